@@ -1,0 +1,1 @@
+"""Analyses of recorded runs. None of them imports a framework."""

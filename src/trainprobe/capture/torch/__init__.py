@@ -1,0 +1,1 @@
+"""Capture for PyTorch."""

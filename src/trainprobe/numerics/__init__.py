@@ -1,0 +1,1 @@
+"""Fingerprints, error metrics and rounding bounds."""

@@ -1,0 +1,1 @@
+"""Records, findings and errors: the vocabulary of every other package."""
