@@ -120,7 +120,7 @@ def encode(value: Fingerprint) -> bytes:
         return head + np.ldexp(value.sketch, -exponent).astype(_STORED).tobytes() + tail
 
 
-def rescale(sketch: NDArray[np.float64], exponent: int) -> NDArray[np.float64]:
+def rescale(sketch: NDArray[np.float64], exponent: int | NDArray[np.int32]) -> NDArray[np.float64]:
     """The sketch times 2**exponent. A bucket beyond float64's range stays at its edge."""
     with np.errstate(over="ignore", under="ignore"):
         scaled: NDArray[np.float64] = np.ldexp(sketch, exponent).clip(-_LARGEST, _LARGEST)

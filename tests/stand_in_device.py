@@ -1,0 +1,107 @@
+"""A pure-Python stand-in for a third-party PyTorch device named "npu".
+
+Importing it changes PyTorch for good, so only a subprocess may import it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("npu")
+DEV = torch.device("npu", 0)
+
+
+@dataclass
+class Traffic:
+    """What would make the host wait on a real device, and what such a device may lack."""
+
+    host_copies: int = 0  # tensors copied to the host
+    host_reads: int = 0  # results that depend on values: item(), nonzero() and their like
+    uploads: int = 0  # tensors copied from the host
+    float64_results: int = 0
+    operators: int = 0  # not counting views
+
+    def reset(self) -> None:
+        self.__init__()
+
+
+TRAFFIC = Traffic()
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Dev(torch.Tensor):
+    """Reports npu:0 and computes on a CPU tensor, `host`."""
+
+    @staticmethod
+    def __new__(cls, host):
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            cls,
+            host.shape,
+            strides=host.stride(),
+            storage_offset=host.storage_offset(),
+            dtype=host.dtype,
+            device=DEV,
+        )
+        wrapper.host = host
+        return wrapper
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __repr__(self):
+        return f"Dev({self.host})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        kwargs, owners = dict(kwargs or {}), {}
+        to_host = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device("cpu")
+
+        def unwrap(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            host = value.host if isinstance(value, Dev) else value
+            owners[id(host)] = value
+            return host
+
+        def wrap(value):
+            if not isinstance(value, torch.Tensor) or to_host:
+                return value
+            return owners[id(value)] if id(value) in owners else Dev(value)
+
+        result = tree_map(wrap, func(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
+        _count(func, args, result, to_host)
+        return result
+
+
+def _count(func, args, result, to_host):
+    if func is torch.ops.aten.copy_.default:
+        TRAFFIC.host_copies += not isinstance(args[0], Dev)
+        TRAFFIC.uploads += not isinstance(args[1], Dev)
+    TRAFFIC.host_copies += to_host
+    TRAFFIC.host_reads += _reads_values(func, args)
+    TRAFFIC.operators += not func.is_view
+    TRAFFIC.float64_results += any(
+        isinstance(leaf, Dev) and leaf.dtype is torch.float64 for leaf in tree_leaves(result)
+    )
+
+
+def _reads_values(func, args):
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return not _READS.isdisjoint(func.tags)
+
+
+def _empty(size, dtype=None, **_):
+    return Dev(torch.empty(size, dtype=dtype, device="cpu"))
+
+
+def _empty_strided(size, stride, dtype=None, **_):
+    return Dev(torch.empty_strided(size, stride, dtype=dtype, device="cpu"))
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("empty.memory_format", _empty, "PrivateUse1")
+_library.impl("empty_strided", _empty_strided, "PrivateUse1")
