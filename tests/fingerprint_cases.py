@@ -61,7 +61,7 @@ def views(x):
     yield from (x.transpose(1, 2), x.permute(0, 2, 3, 1), x.permute(0, 3, 1, 2), x.mT)
     yield from (x[..., : x.shape[-1] // 2], x[..., 1:], x[..., ::2], x[:, 1::2, 1:], x[0, 0, 0, 0])
     yield from (x[:, :1].expand_as(x), x[..., :1].expand_as(x), x[0, 0, 0, 0].expand(70, 9))
-    yield from (matrix.T, matrix[1:, 3:].T, matrix[:, 0], matrix.diagonal(), x.reshape(-1, 2).T)
+    yield from (matrix.T, matrix[1:, 3:].T, matrix[:, 0], matrix.diagonal(), matrix[:3].T)
 
 
 def assert_agree(got, want, exact_mean=False):

@@ -9,6 +9,7 @@
 #ifndef TRAINPROBE_KERNEL_H
 #define TRAINPROBE_KERNEL_H
 
+#include <float.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -89,7 +90,7 @@ typedef struct {
     uint64_t nan, posinf, neginf, zeros, masked;
     /* What the last narrow block needed, as a guess for the next. */
     int careful;
-    float scale;
+    float scale, fill; /* `fill` is the one value of all its mask fills, or 0 */
 } Totals;
 
 /* A rectangle of elements in memory. Strides are in bytes. */
@@ -104,8 +105,9 @@ typedef struct {
     const char *name;
     /* Widens a patch into rows that are `pitch` elements apart. */
     void (*copy)(const Patch *patch, void *out, int64_t pitch);
-    /* Both add `count` widened elements, the first of which has logical index `index`. */
-    void (*scan_narrow)(Totals *, const float *, uint64_t index, int64_t count);
+    /* Both add `count` elements, the first of which has logical index `index`. The first reads
+     * FLOAT32, BFLOAT16 and FLOAT16; the second reads any wide kind, widened to 64 bits. */
+    void (*scan_narrow)(Totals *, const void *, uint64_t index, int64_t count, Kind);
     void (*scan_wide)(Totals *, const void *, uint64_t index, int64_t count, Kind);
 } Variant;
 

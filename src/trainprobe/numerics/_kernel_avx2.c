@@ -22,6 +22,9 @@ INLINE Longs multiply_even(Longs a, Words b) {
     return (Longs)_mm256_mul_epu32((__m256i)a, (__m256i)b);
 }
 INLINE Floats from_halves(Shorts halves) { return _mm256_cvtph_ps((__m128i)halves); }
+INLINE Floats from_bfloats(Shorts bfloats) {
+    return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)bfloats) << 16);
+}
 INLINE Floats load_quads(const char *data, int64_t stride) {
     __m256 x = _mm256_castps128_ps256(LOAD(__m128, data));
     return _mm256_insertf128_ps(x, LOAD(__m128, data + stride), 1);

@@ -23,6 +23,9 @@ INLINE Longs multiply_even(Longs a, Words b) {
     return (Longs)_mm512_mul_epu32((__m512i)a, (__m512i)b);
 }
 INLINE Floats from_halves(Shorts halves) { return _mm512_cvtph_ps((__m256i)halves); }
+INLINE Floats from_bfloats(Shorts bfloats) {
+    return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)bfloats) << 16);
+}
 INLINE Floats load_quads(const char *data, int64_t stride) {
     __m512 x = _mm512_castps128_ps512(LOAD(__m128, data));
     x = _mm512_mask_broadcast_f32x4(x, 0x00F0, LOAD(__m128, data + stride));

@@ -1,12 +1,15 @@
 /* Gathers a patch into row-major order and widens it. Every function is inlined with a constant
  * `kind`, so each kind gets its own loops. */
 
+/* Prefetching a transpose pays when it spans more than this; in cache it only costs. */
+enum { FAR_BYTES = 1 << 23 };
+
 INLINE void copy_one(Kind kind, const float *table, const char *in, char *out) {
     switch (kind) {
     case FLOAT32: STORE(out, LOAD(uint32_t, in)); break;
     case BFLOAT16: STORE(out, (uint32_t)LOAD(uint16_t, in) << 16); break;
     case FLOAT16: STORE(out, half_to_float(LOAD(uint16_t, in))); break;
-    case BOOL: STORE(out, *in ? 1.0f : 0.0f); break;
+    case BOOL: STORE(out, (float)(*in != 0)); break;
     case INT8: STORE(out, (float)(int8_t)*in); break;
     case UINT8: STORE(out, (float)(uint8_t)*in); break;
     case INT16: STORE(out, (float)LOAD(int16_t, in)); break;
@@ -22,10 +25,10 @@ INLINE void copy_several(Kind kind, const float *table, const char *restrict in,
                          char *restrict out, int count) {
     if (kind == FLOAT32) {
         memcpy(out, in, 4 * count);
-    } else if (kind == FLOAT16 && count >= 4) {
+    } else if (kind <= FLOAT16) {
         Shorts halves = {0};
         memcpy(&halves, in, 2 * count);
-        Floats values = from_halves(halves);
+        Floats values = kind == FLOAT16 ? from_halves(halves) : from_bfloats(halves);
         memcpy(out, &values, 4 * count);
     } else {
 /* Left as a loop, it becomes one vector operation. */
@@ -89,11 +92,17 @@ INLINE void transpose_tile(Kind kind, const char *in, int64_t stride, float *out
 /* Tiles at the edges overlap their neighbours. */
 INLINE void copy_transposed(Kind kind, Patch p, float *out, int64_t pitch) {
     int64_t size = item_size(kind), height = 16 / size;
+    int far = p.columns * p.column_stride > FAR_BYTES;
     for (int64_t column = 0; column < p.columns; column += LANES) {
         int64_t c = least(column, p.columns - LANES);
         const char *in = p.data + c * p.column_stride;
         for (int64_t row = 0; row < p.rows; row += height) {
             int64_t r = least(row, p.rows - height);
+            /* The processor does not foresee a walk across so many streams. Four tiles share
+             * their cache lines, so each fetches a quarter of those of the next columns. */
+            for (int i = 0; far && i < LANES / 4; i++)
+                __builtin_prefetch(in + (LANES + row / height % 4 * (LANES / 4) + i) *
+                                   p.column_stride + r * size, 0, 2);
             transpose_tile(kind, in + r * size, p.column_stride, out + r * pitch + c, pitch);
         }
     }
@@ -101,7 +110,9 @@ INLINE void copy_transposed(Kind kind, Patch p, float *out, int64_t pitch) {
 
 INLINE void copy_kind(Kind kind, Patch p, void *out, int64_t pitch) {
     int64_t size = item_size(kind);
-    if (p.column_stride == size && p.columns >= LANES)
+    if (p.column_stride == size && p.columns >= 4 * LANES && size == 1)
+        copy_rows(kind, p, out, pitch, 4 * LANES);
+    else if (p.column_stride == size && p.columns >= LANES)
         copy_rows(kind, p, out, pitch, LANES);
     else if (p.column_stride == size && p.columns >= 8 && LANES > 8)
         copy_rows(kind, p, out, pitch, LANES / 2);

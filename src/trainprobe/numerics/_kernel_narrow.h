@@ -4,6 +4,14 @@
 /* Fills lie between 2^15 and 2^128 in size; times this, their squares fit float32. */
 #define FILL_SCALE 0x1p-70f
 
+typedef enum {
+    PLAIN,   /* assumes ordinary values */
+    SCALED,  /* and that they are all tiny, or huge */
+    MASKED,  /* assumes ordinary values and fills of one known value */
+    CAREFUL, /* assumes nothing */
+    PARTIAL, /* the same, for one row that holds zeros outside [begin, end) */
+} Mode;
+
 typedef struct {
     uint32_t signs[2][BLOCK_ROWS], weight[BLOCK_ROWS], shuffle[BLOCK_ROWS];
 } BlockKeys;
@@ -12,7 +20,7 @@ typedef struct {
     Floats sketch[BUCKETS / LANES];
     Longs words[2][BUCKETS / LANES], fill_words[2][BUCKETS / LANES];
     Floats low, high, sum, squares, fill_low, fill_high, fill_sum, fill_squares;
-    Ints zeros, nan, infinite, neginf, masked;
+    Ints zeros, numbers, posinf, neginf, masked;
 } BlockSums;
 
 INLINE void make_keys(BlockKeys *keys, uint64_t first_row, int rows) {
@@ -37,50 +45,61 @@ INLINE int32_t total(Ints x) {
     return x[0];
 }
 
-/* Lanes are in bucket order throughout. With `careful`, only positions in [begin, end) count. */
-INLINE void pass(BlockSums *restrict out, const float *data, const BlockKeys *keys, int rows,
-                 const int careful, int begin, int end, float scale) {
-    const Floats zero = {0}, top = splat(INFINITY);
-    Floats low = top, high = -top, fill_low = top, fill_high = -top;
-    Floats sum = zero, squares = zero, fill_sum = zero, fill_squares = zero;
-    Ints zeros = {0}, nan = {0}, infinite = {0}, neginf = {0}, masked = {0};
-    /* The careful pass has more sums to keep in registers. */
-    const int strips = careful ? 1 : STRIPS;
+INLINE Floats load(Kind kind, const char *data, int at) {
+    if (kind == FLOAT32) return LOAD(Floats, data + 4 * at);
+    Shorts halves = LOAD(Shorts, data + 2 * at);
+    return kind == FLOAT16 ? from_halves(halves) : from_bfloats(halves);
+}
+
+/* Lanes are in bucket order throughout. `kind` and `mode` are constants wherever this is inlined. */
+INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const BlockKeys *keys,
+                 int rows, Mode mode, float scale, float known_fill, int begin, int end) {
+    const Floats zero = {0}, top = splat(INFINITY), largest = splat(FLT_MAX);
+    const int careful = mode >= CAREFUL, size = item_size(kind);
+    /* A careful pass has more sums to keep in registers. */
+    const int strips = careful ? 1 : mode == MASKED ? STRIPS / 2 : STRIPS;
+    Floats low = top, high = -top, fill_low = zero, fill_high = -top;
+    Ints zeros = {0}, numbers = {0}, posinf = {0}, neginf = {0}, masked = {0};
+    out->sum = out->squares = out->fill_sum = out->fill_squares = zero;
 
     for (int first = 0; first < BUCKETS; first += strips * LANES) {
-        Floats sketch[STRIPS] = {0};
-        Longs even[STRIPS] = {0}, odd[STRIPS] = {0}, fill_even = {0}, fill_odd = {0};
-        for (int r = 0; r < rows; r++) {
+        Floats sketch[STRIPS] = {0}, sum = zero, squares = zero;
+        Floats fill_sum = zero, fill_squares = zero;
+        Longs even[STRIPS] = {0}, odd[STRIPS] = {0}, fill_even[STRIPS] = {0}, fill_odd[STRIPS] = {0};
+        for (size_t r = 0; r < (size_t)rows; r++) {
+            const char *row = data + r * BUCKETS * size;
             uint32_t shuffle = keys->shuffle[r];
             Words weight = (Words){0} + keys->weight[r];
-            Floats row_low, row_high, row_sum, row_squares;
+            Floats row_low = top, row_high = -top, row_sum = zero, row_squares = zero;
 #pragma GCC unroll 4
             for (int s = 0; s < strips; s++) {
-                int bucket = first + s * LANES;
-                int at = r * BUCKETS + (bucket ^ (shuffle & -LANES));
-                if (bucket % 16 == 0) __builtin_prefetch(data + BLOCK + r * BUCKETS + bucket);
+                int bucket = first + s * LANES, at = bucket ^ (shuffle & (BUCKETS - LANES));
+                if (bucket * size % 64 == 0) __builtin_prefetch(row + (BLOCK + bucket) * size);
                 /* Adding zero turns -0 into +0. */
-                Floats x = exchange(LOAD(Floats, data + at), shuffle) + zero;
+                Floats x = exchange(load(kind, row, at), shuffle) + zero;
                 Floats word = x, for_low = x, for_high = x;
-                if (careful) {
-                    Ints position = (lane_numbers() ^ (int32_t)(shuffle % LANES)) + (at - begin);
-                    Ints inside = (Words)position < (uint32_t)(end - begin);
-                    zeros -= inside & (x == zero);
-                    x = (Floats)((Ints)x & inside);
-                    Ints size = (Ints)x & INT32_MAX, is_nan = size > (Ints)top;
-                    Ints fill = (x <= (float)FILL_BELOW) |
-                                ((x >= (float)HALF_FILL_LOW) & (x <= (float)HALF_FILL_HIGH));
-                    Ints finite = inside & (size < (Ints)top);
-                    Ints body = finite & ~fill, finite_fill = finite & fill;
-                    nan -= is_nan;
-                    infinite -= size == (Ints)top;
-                    neginf -= x == -top;
-                    masked -= fill;
-                    word = choose(is_nan, (Floats)((Words){0} + NAN_WORD), x);
+                zeros = tally(zeros, equal(x, zero));
+                Mask fill = equal(x, splat(known_fill));
+                if (mode == MASKED) {
+                    for_low = choose(fill, top, x);
+                    x = choose(fill, zero, x);
+                } else if (careful) {
+                    Mask number = equal(x, x);
+                    Mask finite = at_most((Floats)((Ints)x & INT32_MAX), largest);
+                    fill = both(at_most(splat(HALF_FILL_LOW), x), at_most(x, splat(HALF_FILL_HIGH)));
+                    fill = either(fill, at_most(x, splat(FILL_BELOW)));
+                    Mask body = except(finite, fill), finite_fill = both(finite, fill);
+                    if (mode == PARTIAL) {
+                        Ints lane = (lane_numbers() ^ (int32_t)(shuffle % LANES)) + at;
+                        Floats place = __builtin_convertvector(lane, Floats);
+                        body = both(body, at_most(splat(begin), place));
+                        body = except(body, at_most(splat(end), place));
+                    }
+                    numbers = tally(numbers, number);
+                    posinf = tally(posinf, equal(x, top));
+                    neginf = tally(neginf, equal(x, -top));
+                    word = choose(number, x, (Floats)((Words){0} + NAN_WORD));
 
-                    Longs fill_weight = (Longs)((Words)fill & weight);
-                    fill_even += fill_weight & UINT32_MAX;
-                    fill_odd += fill_weight >> 32;
                     Floats f = choose(finite_fill, x, zero);
                     fill_low = lower(fill_low, f);
                     fill_high = higher(fill_high, choose(finite_fill, x, -top));
@@ -90,10 +109,15 @@ INLINE void pass(BlockSums *restrict out, const float *data, const BlockKeys *ke
 
                     for_low = choose(body, x, top);
                     for_high = choose(body, x, -top);
-                    x = choose(body, x, zero) * scale;
-                } else {
-                    zeros -= x == zero;
+                    x = choose(body, x, zero);
                 }
+                if (mode >= MASKED) {
+                    Longs fill_weight = (Longs)choose(fill, (Floats)weight, zero);
+                    fill_even[s] += fill_weight & UINT32_MAX;
+                    fill_odd[s] += fill_weight >> 32;
+                    masked = tally(masked, fill);
+                }
+                if (mode == SCALED || careful) x *= scale;
                 even[s] += multiply_even((Longs)word, weight);
                 odd[s] += multiply_even((Longs)word >> 32, weight);
                 Words signs = ((Words){0} + keys->signs[bucket / 32][r])
@@ -110,21 +134,21 @@ INLINE void pass(BlockSums *restrict out, const float *data, const BlockKeys *ke
             sum += row_sum;
             squares += row_squares;
         }
+        out->sum += sum, out->squares += squares;
         for (int s = 0; s < strips; s++) {
             out->sketch[first / LANES + s] = sketch[s];
             out->words[0][first / LANES + s] = even[s];
             out->words[1][first / LANES + s] = odd[s];
+            if (mode < MASKED) continue;
+            out->fill_words[0][first / LANES + s] = fill_even[s];
+            out->fill_words[1][first / LANES + s] = fill_odd[s];
         }
-        if (careful) {
-            out->fill_words[0][first / LANES] = fill_even;
-            out->fill_words[1][first / LANES] = fill_odd;
-        }
+        if (careful) out->fill_sum += fill_sum, out->fill_squares += fill_squares;
     }
-    out->low = low, out->high = high, out->sum = sum, out->squares = squares, out->zeros = zeros;
+    out->low = low, out->high = high, out->zeros = zeros, out->masked = masked;
     if (careful) {
         out->fill_low = fill_low, out->fill_high = fill_high;
-        out->fill_sum = fill_sum, out->fill_squares = fill_squares;
-        out->nan = nan, out->infinite = infinite, out->neginf = neginf, out->masked = masked;
+        out->numbers = numbers, out->posinf = posinf, out->neginf = neginf;
     }
 }
 
@@ -160,58 +184,91 @@ INLINE void add_body(Totals *t, const BlockSums *b, float low, float high, doubl
     t->zeros += total(b->zeros);
 }
 
-static __attribute__((noinline)) void scan_carefully(Totals *t, const float *data,
+static __attribute__((noinline)) void scan_carefully(Totals *t, const char *data, Kind kind,
                                                      const BlockKeys *keys, int begin, int end) {
+    int rows = (end + BUCKETS - 1) / BUCKETS, padding = rows * BUCKETS - (end - begin);
+    float widened[BLOCK] ALIGNED;
+    if (padding || kind != FLOAT32) {
+        /* Part of a row is copied too, so that nothing outside the tensor is read. */
+        if (padding) memset(widened, 0, BUCKETS * sizeof(float));
+        copy(&(Patch){data, 1, end - begin, 0, item_size(kind), kind, NULL}, widened + begin, 0);
+        data = (const char *)widened;
+    }
     BlockSums b;
     float low, high, used;
     do {
         used = t->scale;
-        pass(&b, data, keys, (end + BUCKETS - 1) / BUCKETS, 1, begin, end, used);
+        if (padding)
+            pass(&b, data, FLOAT32, keys, 1, PARTIAL, used, 0, begin, end);
+        else
+            pass(&b, data, FLOAT32, keys, rows, CAREFUL, used, 0, 0, 0);
         low = lowest(b.low), high = highest(b.high);
         t->scale = scale_for(low, high);
     } while (t->scale != used);
     add_body(t, &b, low, high, 1.0 / used);
+    t->zeros -= padding;
 
-    int nan = total(b.nan), infinite = total(b.infinite), masked = total(b.masked);
-    int neginf = total(b.neginf);
-    t->nan += nan, t->posinf += infinite - neginf, t->neginf += neginf, t->masked += masked;
+    int nan = rows * BUCKETS - total(b.numbers), masked = total(b.masked);
+    int posinf = total(b.posinf), neginf = total(b.neginf);
+    t->nan += nan, t->posinf += posinf, t->neginf += neginf, t->masked += masked;
     if (masked) add_words(t->fill_words, b.fill_words);
+    t->fill = neginf && neginf == masked ? -INFINITY : 0;
     if (masked > neginf) {
+        float fill_low = lowest(b.fill_low), fill_high = highest(b.fill_high);
+        if (!neginf && fill_low == fill_high) t->fill = fill_low;
         double factor = 1.0 / FILL_SCALE;
         add_floats(t->fills.sum, &b.fill_sum, LANES, factor);
         add_floats(t->fills.squares, &b.fill_squares, LANES, factor * factor);
-        add_range(t, lowest(b.fill_low), highest(b.fill_high));
+        add_range(t, fill_low, fill_high);
     }
-    t->careful = nan || infinite || used != 1 || masked || low <= HALF_FILL_HIGH;
+    t->careful = nan || posinf || (masked && (!t->fill || used != 1)) || low <= HALF_FILL_HIGH;
 }
 
-INLINE int scan_quickly(Totals *t, const float *data, const BlockKeys *keys, int rows) {
+INLINE void add_equal_fills(Totals *t, const BlockSums *b, double fill) {
+    int masked = total(b->masked);
+    if (!masked) return;
+    t->masked += masked;
+    add_words(t->fill_words, b->fill_words);
+    if (fill == -INFINITY) {
+        t->neginf += masked;
+    } else {
+        t->fills.sum[0] += masked * fill, t->fills.squares[0] += masked * fill * fill;
+        add_range(t, fill, fill);
+    }
+}
+
+/* Bets that a block is like the last. Returns 0, having added nothing, if it is not. */
+INLINE int scan_quickly(Totals *t, const char *data, Kind kind, const BlockKeys *keys, int rows) {
     BlockSums b;
-    pass(&b, data, keys, rows, 0, 0, 0, 1);
+    float scale = t->scale, fill = t->fill;
+    if (fill)
+        pass(&b, data, kind, keys, rows, MASKED, 1, fill, 0, 0);
+    else if (scale != 1 && kind != FLOAT16)
+        pass(&b, data, kind, keys, rows, SCALED, scale, 0, 0, 0);
+    else
+        pass(&b, data, kind, keys, rows, PLAIN, 1, 0, 0, 0);
     float low = lowest(b.low), high = highest(b.high);
-    if (total(b.sum != b.sum) || low <= HALF_FILL_HIGH || scale_for(low, high) != 1) return 0;
-    add_body(t, &b, low, high, 1);
+    /* A NaN or an infinity anywhere makes this NaN. */
+    Floats poisoned = b.sum - b.sum;
+    if (total(poisoned != poisoned) || low <= HALF_FILL_HIGH) return 0;
+    if (scale_for(low, high) != scale && (low || high)) return 0;
+    add_body(t, &b, low, high, scale == 1 ? 1 : 1.0 / scale);
+    if (fill) add_equal_fills(t, &b, fill);
     return 1;
 }
 
-static void scan_narrow(Totals *t, const float *data, uint64_t index, int64_t count) {
+static void scan_narrow(Totals *t, const void *start, uint64_t index, int64_t count, Kind kind) {
     BlockKeys keys ALIGNED;
-    while (count > 0) {
-        int begin = index % BUCKETS, taken;
-        if (begin || count < BUCKETS) {
-            /* Part of a row is copied, so that nothing outside the tensor is read. */
-            float row[BUCKETS] ALIGNED = {0};
-            taken = least(count, BUCKETS - begin);
-            memcpy(row + begin, data, taken * sizeof(float));
-            make_keys(&keys, index / BUCKETS, 1);
-            scan_carefully(t, row, &keys, begin, begin + taken);
-        } else {
-            int rows = least(count / BUCKETS, BLOCK_ROWS);
-            taken = rows * BUCKETS;
-            make_keys(&keys, index / BUCKETS, rows);
-            if (t->careful || !scan_quickly(t, data, &keys, rows))
-                scan_carefully(t, data, &keys, 0, taken);
-        }
-        data += taken, index += taken, count -= taken;
+    for (const char *data = start; count > 0;) {
+        int begin = index % BUCKETS, partial = begin || count < BUCKETS;
+        int rows = partial ? 1 : least(count / BUCKETS, BLOCK_ROWS);
+        int taken = least(count, rows * BUCKETS - begin);
+        make_keys(&keys, index / BUCKETS, rows);
+        int done = partial || t->careful ? 0
+                   : kind == FLOAT32     ? scan_quickly(t, data, FLOAT32, &keys, rows)
+                   : kind == BFLOAT16    ? scan_quickly(t, data, BFLOAT16, &keys, rows)
+                                         : scan_quickly(t, data, FLOAT16, &keys, rows);
+        if (!done) scan_carefully(t, data, kind, &keys, begin, begin + taken);
+        data += taken * item_size(kind), index += taken, count -= taken;
     }
 }

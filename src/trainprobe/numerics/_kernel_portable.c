@@ -37,6 +37,9 @@ INLINE Floats from_halves(Shorts h) {
 }
 #endif
 
+INLINE Floats from_bfloats(Shorts bfloats) {
+    return (Floats)(__builtin_convertvector(bfloats, Words) << 16);
+}
 INLINE Floats load_quads(const char *data, int64_t stride) {
     (void)stride;
     return LOAD(Floats, data);

@@ -19,9 +19,31 @@ INLINE Ints lane_numbers(void) {
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
-INLINE Floats choose(Ints mask, Floats yes, Floats no) {
-    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+/* Comparisons, which are false for NaN, and what is done with their results. */
+#if LANES == 16
+/* Spelled out because GCC would move each result from a mask register to a vector and back. */
+typedef __mmask16 Mask;
+INLINE Mask equal(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+INLINE Mask at_most(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
+INLINE Mask both(Mask a, Mask b) { return _kand_mask16(a, b); }
+INLINE Mask either(Mask a, Mask b) { return _kor_mask16(a, b); }
+INLINE Mask except(Mask a, Mask b) { return _kandn_mask16(b, a); }
+INLINE Floats choose(Mask m, Floats yes, Floats no) { return _mm512_mask_blend_ps(m, no, yes); }
+INLINE Ints tally(Ints n, Mask m) {
+    return (Ints)_mm512_mask_add_epi32((__m512i)n, m, (__m512i)n, _mm512_set1_epi32(1));
 }
+#else
+typedef Ints Mask;
+INLINE Mask equal(Floats a, Floats b) { return a == b; }
+INLINE Mask at_most(Floats a, Floats b) { return a <= b; }
+INLINE Mask both(Mask a, Mask b) { return a & b; }
+INLINE Mask either(Mask a, Mask b) { return a | b; }
+INLINE Mask except(Mask a, Mask b) { return a & ~b; }
+INLINE Floats choose(Mask m, Floats yes, Floats no) {
+    return (Floats)((m & (Ints)yes) | (~m & (Ints)no));
+}
+INLINE Ints tally(Ints n, Mask m) { return n - m; }
+#endif
 
 INLINE float half_to_float(uint16_t half) {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = (uint32_t)(half & 0x7FFF) << 13;
@@ -41,6 +63,7 @@ INLINE Floats higher(Floats a, Floats b);
 /* Full products of the even 32-bit lanes. */
 INLINE Longs multiply_even(Longs a, Words b);
 INLINE Floats from_halves(Shorts halves);
+INLINE Floats from_bfloats(Shorts bfloats);
 /* Joins LANES / 4 groups of 16 bytes that lie `stride` bytes apart. */
 INLINE Floats load_quads(const char *data, int64_t stride);
 /* Interleave the first, or the last, two lanes of each group of four. */

@@ -11,8 +11,9 @@ enum {
     THREAD_MINIMUM = 1 << 19, /* elements that repay the start of a thread */
     MAX_THREADS = 32,         /* more do not add memory bandwidth */
     STAGE = 2 * BLOCK,        /* elements gathered at a time; they stay in the L1 cache */
-    /* A transpose with long rows is gathered in panels, which stay in the L2 cache. */
-    LONG_ROW = 512,
+    /* A transpose is gathered in panels, which stay in the L2 cache, if its rows are long or
+     * would share a few cache sets. */
+    CLASHING_ROW = 512,
     PANEL_ROWS = 64,
     PANEL_COLUMNS = 1024,
     PANEL_PITCH = PANEL_COLUMNS + 16, /* a power of two would put all rows in one cache set */
@@ -116,11 +117,12 @@ INLINE void advance(const Tensor *t, Cursor *c, int d, int64_t steps) {
     }
 }
 
-INLINE void scan(const Tensor *t, Totals *totals, const void *data, uint64_t index, int64_t count) {
+INLINE void scan(const Plan *plan, Totals *totals, const void *data, uint64_t index, int64_t n) {
+    const Tensor *t = plan->tensor;
     if (is_wide(t->kind))
-        t->variant->scan_wide(totals, data, index, count, t->kind);
+        t->variant->scan_wide(totals, data, index, n, t->kind);
     else
-        t->variant->scan_narrow(totals, data, index, count);
+        t->variant->scan_narrow(totals, data, index, n, plan->route == IN_PLACE ? t->kind : FLOAT32);
 }
 
 INLINE Patch patch_at(const Tensor *t, const char *data, int64_t rows, int64_t columns) {
@@ -143,7 +145,8 @@ static void gather(const Tensor *t, Cursor *c, int64_t count, char *out) {
     }
 }
 
-static void scan_panels(const Tensor *t, Cursor *c, int64_t count, char *stage, Totals *totals) {
+static void scan_panels(const Plan *plan, Cursor *c, int64_t count, char *stage, Totals *totals) {
+    const Tensor *t = plan->tensor;
     int64_t width = t->dims[0].size;
     for (int64_t left = count / width, rows; left > 0; left -= rows) {
         rows = least(least(left, PANEL_ROWS), t->dims[1].size - c->at[1]);
@@ -152,7 +155,7 @@ static void scan_panels(const Tensor *t, Cursor *c, int64_t count, char *stage, 
             Patch patch = patch_at(t, c->data + first * t->dims[0].stride, rows, columns);
             t->variant->copy(&patch, stage, PANEL_PITCH);
             for (int64_t r = 0; r < rows; r++)
-                scan(t, totals, stage + r * PANEL_PITCH * scanned_size(t->kind),
+                scan(plan, totals, stage + r * PANEL_PITCH * scanned_size(t->kind),
                      c->index + r * t->dims[1].index_stride + first, columns);
         }
         advance(t, c, 1, rows);
@@ -167,7 +170,7 @@ static void run_task(const Plan *plan, int64_t task, char *stage, Totals *totals
     seek(t, position, &c);
     clear(totals, t->kind);
     if (plan->route == PANELS) {
-        scan_panels(t, &c, left, stage, totals);
+        scan_panels(plan, &c, left, stage, totals);
         return;
     }
     for (int64_t in_run = plan->run - position % plan->run; left > 0;) {
@@ -175,12 +178,12 @@ static void run_task(const Plan *plan, int64_t task, char *stage, Totals *totals
         uint64_t index = c.index;
         if (plan->route == IN_PLACE) {
             count = least(count, t->dims[0].size - c.at[0]);
-            scan(t, totals, c.data, index, count);
+            scan(plan, totals, c.data, index, count);
             advance(t, &c, 0, count);
         } else {
             count = least(count, plan->stage);
             gather(t, &c, count, stage);
-            scan(t, totals, stage, index, count);
+            scan(plan, totals, stage, index, count);
         }
         left -= count;
         in_run = in_run == count ? plan->run : in_run - count;
@@ -194,11 +197,11 @@ static Plan make_plan(const Tensor *t) {
     int64_t size = item_size(t->kind), width = t->dims[0].size, unit = STAGE;
     if (t->dims[0].stride == size) {
         int long_rows = width >= least(plan.run, BLOCK);
-        if (size == scanned_size(t->kind) && long_rows && (uintptr_t)t->data % size == 0)
+        if ((t->kind <= FLOAT16 || size == 8) && long_rows && (uintptr_t)t->data % size == 0)
             plan.route = IN_PLACE;
     } else if (t->dims[0].stride != 0 && t->dims[1].stride == size && plan.run >= width) {
         unit = plan.stage = PANEL_ROWS * width;
-        if (width >= LONG_ROW)
+        if (width > PANEL_COLUMNS || width % CLASHING_ROW == 0)
             plan.route = PANELS, plan.stage = PANEL_ROWS * PANEL_PITCH;
         else if (unit < STAGE)
             unit = plan.stage = STAGE / unit * unit;

@@ -92,16 +92,24 @@ INLINE void split_doubles(Totals *t, const double *restrict in, uint64_t index, 
 
 INLINE void split_integers(Totals *t, const uint64_t *restrict in, int count, int is_unsigned,
                            uint64_t *restrict words, double *restrict body) {
-    int64_t low = t->integer_low, high = t->integer_high, zeros = 0;
+    int64_t low = t->integer_low, high = t->integer_high, zeros = 0, large = 0;
     for (int i = 0; i < count; i++) {
         int64_t rank = (int64_t)(is_unsigned ? in[i] ^ TOP_BIT : in[i]);
         low = rank < low ? rank : low;
         high = rank > high ? rank : high;
         zeros += in[i] == 0;
+        large |= (in[i] + (is_unsigned ? 0 : 1 << 24)) >> (is_unsigned ? 24 : 25);
+    }
+    t->integer_low = low, t->integer_high = high, t->zeros += zeros;
+    /* Token ids and their like convert through int32, for which every variant has vectors. */
+    for (int i = 0; !large && i < count; i++) {
+        float narrow = (int32_t)in[i];
+        words[i] = LOAD(uint32_t, &narrow), body[i] = narrow;
+    }
+    for (int i = 0; large && i < count; i++) {
         words[i] = integer_word(in[i], is_unsigned);
         body[i] = is_unsigned ? (double)in[i] : (double)(int64_t)in[i];
     }
-    t->integer_low = low, t->integer_high = high, t->zeros += zeros;
 }
 
 INLINE void add_wide_rows(Totals *t, uint64_t first_row, int rows, const uint64_t *words,

@@ -76,7 +76,9 @@ def as_real(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, P
 def _is_packed(dtype: torch.dtype) -> bool:
     """Whether PyTorch only stores this type, and has no cast for it."""
     name = str(dtype).removeprefix("torch.")
-    return dtype not in _KINDS and (name.startswith(("bits", "int", "uint")) or name.endswith("_x2"))
+    return dtype not in _KINDS and (
+        name.startswith(("bits", "int", "uint")) or name.endswith("_x2")
+    )
 
 
 def _fingerprint_unusual(
