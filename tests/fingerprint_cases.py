@@ -47,6 +47,12 @@ def value_cases(dtype):
             planted = base.clone()
             planted[where] = value
             yield planted.to(dtype)
+    # Each block breaks the C kernel's guess that it is like the one before.
+    blocks = noise(2048, dtype=torch.float64).repeat(9, 1)
+    fills = [-1e9, -1e9, -65504, -math.inf, -math.inf, 0, -1e9, -1e9, -1e9]
+    blocks[:, ::5] = torch.tensor(fills)[:, None]
+    blocks[7:] = torch.where(blocks[7:] < -99, blocks[7:], blocks[7:] * 1e-30)
+    yield blocks.flatten().to(dtype)
     if dtype.itemsize >= 4 or dtype is torch.bfloat16:
         far = (1e-320, 1e-300, 1e-130, 1e130, 1e300) if dtype is torch.float64 else ()
         for scale in (1e-43, 1e-30, 1e-13, 1e17, 5e37, *far):

@@ -50,7 +50,9 @@ static double lane_sum(const double *lanes) {
 
 static double scaled(double x, int exponent) { return exponent ? ldexp(x, exponent) : x; }
 static double norm_of(const Moments *m) { return scaled(sqrt(lane_sum(m->squares)), m->exponent); }
-static double mean_of(const Moments *m, double n) { return scaled(lane_sum(m->sum) / n, m->exponent); }
+static double mean_of(const Moments *m, double count) {
+    return scaled(lane_sum(m->sum) / count, m->exponent);
+}
 
 /* Rounds the sketch to float32 and returns the power of two that it was divided by. */
 static int round_sketch(const Totals *t, int length, float *out) {
@@ -75,7 +77,8 @@ static __attribute__((noinline)) size_t encode(Totals *t, Kind kind, uint64_t co
                                                char *out) {
     uint64_t finite = count - t->nan - t->posinf - t->neginf;
     int flags = (finite < count ? HAS_NONFINITE : 0) | (t->masked ? HAS_MASK : 0);
-    if (finite && is_integer(kind)) flags |= kind == UINT64 && t->integer_high >= 0 ? UNSIGNED : SIGNED;
+    if (finite && is_integer(kind))
+        flags |= kind == UINT64 && t->integer_high >= 0 ? UNSIGNED : SIGNED;
     int64_t integer_low = 0, integer_high = 0;
     if (is_integer(kind) && is_wide(kind)) {
         int64_t flip = kind == UINT64 ? INT64_MIN : 0;
@@ -176,7 +179,8 @@ static int check_storage(const Tensor *t, int64_t reach, int64_t start, int64_t 
     if (!t->data || (uintptr_t)t->data == (uintptr_t)start * size)
         return fail("the tensor has no memory behind it");
     if (bytes >= 0 && reach >= bytes / size - start)
-        return fail("the tensor's storage is smaller than its shape needs: it was freed or resized");
+        return fail("the tensor's storage is smaller than its shape needs: "
+                    "it was freed or resized");
     return 0;
 }
 
@@ -205,10 +209,11 @@ static PyObject *scan(PyObject *module, PyObject *const *args, Py_ssize_t count)
     Totals totals ALIGNED;
     char out[MAX_BYTES];
     size_t size = 0;
+    int length = global_count < BUCKETS ? global_count : BUCKETS;
     FloatMode mode;
     enter_default_mode(&mode);
     if (walk(&t, (int)least(threads, INT_MAX), &totals) == 0)
-        size = encode(&totals, t.kind, t.count, global_count < BUCKETS ? global_count : BUCKETS, out);
+        size = encode(&totals, t.kind, t.count, length, out);
     restore_mode(&mode);
     if (released) PyEval_RestoreThread(released);
     return size ? PyBytes_FromStringAndSize(out, size) : PyErr_NoMemory();

@@ -1,11 +1,12 @@
 from collections.abc import Callable
+from typing import SupportsInt
 
 def scan(
     address: int,
     kind: int | bytes,  # an index into scan.KINDS, or the float32 value of each of 256 bytes
     shape: tuple[int, ...],
     strides: tuple[int, ...],  # in elements
-    storage_offset: int,  # in elements; already part of the address
+    storage_offset: SupportsInt,  # in elements; already part of the address
     storage_bytes: int,  # -1 when the caller vouches for the memory
     threads: Callable[[], int],  # asked only about large tensors
     placement: tuple[int, tuple[int, ...], int] | None,

@@ -51,7 +51,7 @@ INLINE Floats load(Kind kind, const char *data, int at) {
     return kind == FLOAT16 ? from_halves(halves) : from_bfloats(halves);
 }
 
-/* Lanes are in bucket order throughout. `kind` and `mode` are constants wherever this is inlined. */
+/* Lanes are in bucket order throughout. `kind` and `mode` are constants once this is inlined. */
 INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const BlockKeys *keys,
                  int rows, Mode mode, float scale, float known_fill, int begin, int end) {
     const Floats zero = {0}, top = splat(INFINITY), largest = splat(FLT_MAX);
@@ -65,7 +65,8 @@ INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const Blo
     for (int first = 0; first < BUCKETS; first += strips * LANES) {
         Floats sketch[STRIPS] = {0}, sum = zero, squares = zero;
         Floats fill_sum = zero, fill_squares = zero;
-        Longs even[STRIPS] = {0}, odd[STRIPS] = {0}, fill_even[STRIPS] = {0}, fill_odd[STRIPS] = {0};
+        Longs even[STRIPS] = {0}, odd[STRIPS] = {0};
+        Longs fill_even[STRIPS] = {0}, fill_odd[STRIPS] = {0};
         for (size_t r = 0; r < (size_t)rows; r++) {
             const char *row = data + r * BUCKETS * size;
             uint32_t shuffle = keys->shuffle[r];
@@ -86,7 +87,8 @@ INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const Blo
                 } else if (careful) {
                     Mask number = equal(x, x);
                     Mask finite = at_most((Floats)((Ints)x & INT32_MAX), largest);
-                    fill = both(at_most(splat(HALF_FILL_LOW), x), at_most(x, splat(HALF_FILL_HIGH)));
+                    fill = at_most(x, splat(HALF_FILL_HIGH));
+                    fill = both(fill, at_most(splat(HALF_FILL_LOW), x));
                     fill = either(fill, at_most(x, splat(FILL_BELOW)));
                     Mask body = except(finite, fill), finite_fill = both(finite, fill);
                     if (mode == PARTIAL) {

@@ -119,10 +119,11 @@ INLINE void advance(const Tensor *t, Cursor *c, int d, int64_t steps) {
 
 INLINE void scan(const Plan *plan, Totals *totals, const void *data, uint64_t index, int64_t n) {
     const Tensor *t = plan->tensor;
+    Kind narrow = plan->route == IN_PLACE ? t->kind : FLOAT32;
     if (is_wide(t->kind))
         t->variant->scan_wide(totals, data, index, n, t->kind);
     else
-        t->variant->scan_narrow(totals, data, index, n, plan->route == IN_PLACE ? t->kind : FLOAT32);
+        t->variant->scan_narrow(totals, data, index, n, narrow);
 }
 
 INLINE Patch patch_at(const Tensor *t, const char *data, int64_t rows, int64_t columns) {

@@ -91,7 +91,7 @@ def decode(raw: bytes) -> Fingerprint:
     sketch = np.frombuffer(raw, _STORED, length, _SKETCH_AT).astype(np.float64)
     if exponent:
         sketch = rescale(sketch, exponent)
-    sketch.setflags(False)
+    sketch.setflags(write=False)
     return Fingerprint(
         hashed, low, high, mean, norm, nan, posinf, neginf, zeros, masked, mask_hash, body_norm,
         sketch,

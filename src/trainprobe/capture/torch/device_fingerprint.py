@@ -30,6 +30,7 @@ STAGED = 1 << 24
 class _Entry:
     key: int
     length: int  # of its sketch
+    pieces: int = 0
     parts: list[tuple[Fingerprint, int]] = field(default_factory=list)
     sparse: tuple[torch.Tensor, int, tuple[int, ...] | None] | None = None
 
@@ -101,7 +102,10 @@ class DeviceFingerprints:
             self._entries.append(entry)
 
     def collect(self) -> list[tuple[int, bytes]]:
-        """Waits for the devices, and returns each key with its fingerprint, in the order added."""
+        """Waits for the devices, and returns each key with its fingerprint, in the order added.
+
+        If an `add` raised while scanning a batch, the other members of that batch are left out.
+        """
         with self._lock:
             try:
                 self._scan_staged()
@@ -109,13 +113,14 @@ class DeviceFingerprints:
                     if stream is not None and stream != (current := _current_stream(device)):
                         current.wait_stream(stream)
                 self._read_results()
-                return [(entry.key, _finish(entry)) for entry in self._entries]
+                return [(e.key, _finish(e)) for e in self._entries if len(e.parts) == e.pieces]
             finally:
                 self._entries, self._batches, self._staged = [], {}, 0
                 self._results, self._streams = [], set()
 
     def _stage(self, group: _Group, entry: _Entry, piece: torch.Tensor) -> None:
         layout = group.layout
+        entry.pieces += 1
         alone = 2 * layout.cost > CHUNK
         values = piece.to(layout.dtype, memory_format=torch.contiguous_format, copy=not alone)
         if alone:

@@ -270,7 +270,8 @@ def _read_integers(
     for i, (nonzero, low, high) in enumerate(head):
         norm = math.sqrt(products[i].dot(np.outer(places, places).reshape(-1)))
         sketch = places.dot(sketches[i].reshape(_LIMBS, BUCKETS)[:, : lengths[i]])
+        mean = sums[i].dot(places) / layout.elements
         yield Fingerprint(
-            hashes[i], low + bias, high + bias, sums[i].dot(places) / layout.elements, norm, 0, 0, 0,
+            hashes[i], low + bias, high + bias, mean, norm, 0, 0, 0,
             layout.elements - nonzero, 0, 0, norm, sketch.astype(np.float64),
         )  # fmt: skip

@@ -135,8 +135,8 @@ class _Memory:
 
 
 def _fingerprint_sparse(tensor: torch.Tensor, placement: Placement) -> bytes:
+    check_storage(tensor._values() if tensor.is_sparse else tensor.values())
     entries = (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
-    check_storage(entries.values())
     block, placement = as_real(entries.values(), placement)
     values, coordinates = _as_array(block), _as_array(entries.indices())
     strides = np.array(placement.strides, np.int64)
