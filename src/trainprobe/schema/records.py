@@ -1,0 +1,174 @@
+"""What a run is made of. These classes are the stored format: see docs/format.md.
+
+Fields are stored by position. New ones go at the end, with a default; none is ever removed.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+from msgspec import Struct
+
+NONE = -1  # stands for "no such record" wherever an index is expected
+
+
+class Phase(IntEnum):
+    INPUT = 0
+    PARAMETER = 1
+    FORWARD = 2
+    BACKWARD = 3
+    OPTIMIZER = 4
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Kind(IntEnum):
+    """Only an operator computes. Every other kind of call looks at its inputs."""
+
+    OPERATOR = 0
+    ENTER = 1
+    EXIT = 2
+    PARAMETER = 3
+    BUFFER = 4
+    GRADIENT = 5
+    BOUNDARY_GRADIENT = 6
+    SAVED = 7
+    SAVED_GRADIENT = 8
+    OPTIMIZER = 9
+
+
+class Origin(IntEnum):
+    """Where the contents of a value came from."""
+
+    COMPUTED = 0  # by the call that lists it as an output
+    EXTERNAL = 1  # from outside the recording: data, weights, constants
+    CARRIED = 2  # computed in an earlier step
+    REREAD = 3  # memory that the `sources` wrote, read through another view
+    REFRESHED = 4  # `sources[0]` looked at again, since it can change unseen
+    UNRECORDED = 5  # computed by a call that was not selected
+    UNINITIALISED = 6  # allocated, and not seen to be written in full
+
+
+# Bits of Signature.traits.
+VIEW, RANDOM, COLLECTIVE, POINTWISE, GRAD_ENABLED, REDUCTION = 1, 2, 4, 8, 16, 32
+# Bits of Call.flags.
+RECOMPUTED, FAILED = 1, 2
+
+
+class Header(Struct, frozen=True):
+    rank: int
+    world_size: int
+    framework: str
+    versions: dict[str, str]
+    options: dict[str, Any]
+    started: float
+
+
+class Place(Struct, array_like=True, frozen=True, gc=False):
+    """One frame of a call stack."""
+
+    caller: int
+    file: str
+    line: int
+    function: str
+    text: str
+    installed: bool  # in an installed package, as opposed to the user's own files
+
+
+class Module(Struct, array_like=True, frozen=True, gc=False):
+    model: int
+    path: str
+    name: str
+    parent: int
+    class_name: str
+    settings: dict[str, Any]
+
+
+class Spec(Struct, array_like=True, frozen=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str
+    form: str = ""  # what sets it apart from a dense tensor: "sparse_coo", "meta", a class name
+
+
+class Signature(Struct, array_like=True, frozen=True, gc=False):
+    """All that calls share when only their tensors' contents differ."""
+
+    kind: Kind
+    name: str
+    overload: str = ""
+    arguments: dict[str, Any] = {}
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    traits: int = 0
+    requires_grad: tuple[int, ...] = ()  # input slots, here and below
+    written: tuple[int, ...] = ()
+    unread: tuple[int, ...] = ()
+
+
+class Value(Struct, array_like=True, gc=False, omit_defaults=True):
+    """One version of one tensor."""
+
+    spec: int
+    fingerprint: bytes = b""
+    same: int = NONE  # an earlier value with the same elements in the same order
+    origin: Origin = Origin.COMPUTED
+    sources: tuple[int, ...] = ()
+    prior: int = NONE  # the same memory as a value of the step before
+
+
+class Call(Struct, array_like=True, gc=False, omit_defaults=True):
+    signature: int
+    phase: Phase
+    module: int
+    scope: int  # the ENTER call around it
+    place: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...] = ()
+    forward: int = NONE  # in backward: the call whose gradient this is
+    flags: int = 0
+
+
+class SavedTensor(Struct, array_like=True, frozen=True, gc=False):
+    value: int
+    file: int
+    key: str
+    dtype: str
+
+
+class Note(Struct, array_like=True, frozen=True, gc=False):
+    topic: str  # "unseen", "error", "changed", "budget" or "unmatched"
+    text: str
+    call: int = NONE
+
+
+class StepEnd(Struct, frozen=True, omit_defaults=True):
+    scaled: bool = False  # a gradient scaler guarded the update, and skips it on overflow
+    reduced_precision: tuple[str, ...] = ()  # "matmul", "conv": fp32 computed as TF32 or the like
+
+
+class Tables(Struct, omit_defaults=True):
+    """Records that all steps refer to by index."""
+
+    places: list[Place] = []
+    modules: list[Module] = []
+    specs: list[Spec] = []
+    signatures: list[Signature] = []
+
+
+class StepPart(Struct, omit_defaults=True):
+    """The next records of one step. Values and calls count from 0 in each step."""
+
+    values: list[Value] = []
+    calls: list[Call] = []
+    fingerprints: list[tuple[int, bytes]] = []  # of earlier values
+    tensors: list[SavedTensor] = []
+    notes: list[Note] = []
+    end: StepEnd | None = None
+
+
+class RunEnd(Struct, frozen=True, omit_defaults=True):
+    problem: str = ""  # why the recording is incomplete
+    notes: tuple[Note, ...] = ()

@@ -1,0 +1,105 @@
+"""A run as analyses see it, whatever it was read from."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from trainprobe.schema.records import (
+    NONE,
+    Call,
+    Header,
+    Kind,
+    Note,
+    Place,
+    SavedTensor,
+    Signature,
+    Spec,
+    StepEnd,
+    Tables,
+    Value,
+)
+
+
+@dataclass
+class Step:
+    number: int
+    rank: int
+    tables: Tables
+    load: Callable[[SavedTensor], NDArray[Any]]
+    values: list[Value] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    tensors: dict[int, SavedTensor] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    end: StepEnd | None = None  # None: the step was cut short
+
+    def signature(self, call: int) -> Signature:
+        return self.tables.signatures[self.calls[call].signature]
+
+    def spec(self, value: int) -> Spec:
+        return self.tables.specs[self.values[value].spec]
+
+    def size(self, value: int) -> int:
+        return math.prod(self.spec(value).shape)
+
+    def module_path(self, call: int) -> str:
+        module = self.calls[call].module
+        return "" if module == NONE else self.tables.modules[module].path
+
+    def stack(self, call: int) -> list[Place]:
+        """Innermost first."""
+        frames, index = [], self.calls[call].place
+        while index != NONE:
+            frames.append(self.tables.places[index])
+            index = frames[-1].caller
+        return frames
+
+    def saved(self, value: int) -> SavedTensor | None:
+        return self.tensors.get(value) or self.tensors.get(self.values[value].same)
+
+    def tensor(self, value: int) -> NDArray[Any] | None:
+        """The full contents of a value, if they were saved."""
+        saved = self.saved(value)
+        return None if saved is None else self.load(saved).reshape(self.spec(value).shape)
+
+    def producers(self) -> list[int]:
+        """For each value, the call that computed it."""
+        producers = [NONE] * len(self.values)
+        for index, call in enumerate(self.calls):
+            for value in call.outputs:
+                # A view may hand back a value that exists already.
+                if producers[value] == NONE and value > max(call.inputs, default=NONE):
+                    producers[value] = index
+        return producers
+
+    def is_root_call(self, call: int) -> bool:
+        """Whether this enters or leaves a model, as opposed to one of its inner modules."""
+        record, kind = self.calls[call], self.signature(call).kind
+        if kind == Kind.EXIT:
+            record = self.calls[record.scope]
+        return kind in (Kind.ENTER, Kind.EXIT) and record.scope == NONE and not record.flags
+
+
+class Process(Protocol):
+    """What one rank recorded."""
+
+    path: Path
+    header: Header
+    tables: Tables
+    notes: Sequence[Note]
+    problem: str  # why it is incomplete; empty if it is whole
+
+    @property
+    def step_numbers(self) -> list[int]: ...
+
+    def step(self, number: int) -> Step: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    processes: Mapping[int, Process]
+    problems: tuple[str, ...] = ()  # of the run as a whole, such as a missing rank

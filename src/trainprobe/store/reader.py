@@ -1,0 +1,161 @@
+"""Reads runs step by step, keeping all that precedes any damage."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import Header, Note, RunEnd, StepPart, Tables
+from trainprobe.schema.run import Run, Step
+from trainprobe.store import frames, layout
+from trainprobe.store.assembly import extend_step, extend_tables
+from trainprobe.store.frames import DamageError, Frame, FrameType
+from trainprobe.store.tensors import TensorReader
+
+_decode_part = msgspec.msgpack.Decoder(StepPart).decode
+_DAMAGE = (DamageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _NoHeaderError(TrainprobeError):
+    """The file ends before its header does."""
+
+
+class StoredProcess:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tables = Tables()
+        self.notes: Sequence[Note] = ()
+        self.problem = "it was cut short (killed, out of disk space, or still running)"
+        self._frames: dict[int, list[Frame]] = {}
+        self._tensors = TensorReader(path)
+        with _opened(path) as file:
+            self.header, rest = _read_start(file, path)
+            try:
+                for frame in rest:
+                    self._take(file, frame)
+            except _DAMAGE as error:
+                self.problem = f"{path.name} is damaged ({error})"
+
+    @property
+    def step_numbers(self) -> list[int]:
+        return sorted(self._frames)
+
+    def step(self, number: int) -> Step:
+        step = Step(number, self.header.rank, self.tables, self._tensors)
+        with _opened(self.path) as file:
+            try:
+                for frame in self._frames[number]:
+                    extend_step(step, _decode_part(frames.read(file, frame)))
+            except _DAMAGE as error:
+                self.problem = f"{self.path.name} is damaged in step {number} ({error})"
+        for value in step.values:
+            if value.same >= 0:
+                value.fingerprint = step.values[value.same].fingerprint
+        return step
+
+    def _take(self, file: BinaryIO, frame: Frame) -> None:
+        if frame.type == FrameType.STEP:
+            self._frames.setdefault(frame.step, []).append(frame)
+        elif frame.type == FrameType.TABLES:
+            more = msgspec.msgpack.decode(frames.read(file, frame), type=Tables)
+            extend_tables(self.tables, more)
+        elif frame.type == FrameType.END:
+            end = msgspec.msgpack.decode(frames.read(file, frame), type=RunEnd)
+            self.problem, self.notes = end.problem, end.notes
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as file:
+        return _read_start(file, path)[0]
+
+
+def open_run(location: str | os.PathLike[str]) -> Run:
+    """Open a run's folder, or one rank's file."""
+    path = Path(location).expanduser()
+    if path.is_file():
+        only = StoredProcess(path)
+        return Run(path, {only.header.rank: only})
+    processes, problems = {}, []
+    for file in _files_of(path):
+        try:
+            process = StoredProcess(file)
+            processes[process.header.rank] = process
+        except _NoHeaderError:
+            problems.append(f"{file.name} was cut short before anything was recorded")
+    if processes:
+        problems += _missing_ranks([process.header for process in processes.values()], path)
+    return Run(path, processes, tuple(problems))
+
+
+def _files_of(folder: Path) -> list[Path]:
+    try:
+        files = list(layout.rank_files(folder).values())
+        inner = [] if files else sorted({p.parent for p in folder.glob("*/rank*.trainprobe")})
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot open the run {folder}: {error.strerror}. "
+            "Give the folder that was passed to record() or to `trainprobe run -o`."
+        ) from None
+    if not files:
+        remedy = "Record one with `trainprobe run -o FOLDER script.py`."
+        if inner:
+            remedy = f"Did you mean {' or '.join(map(str, inner[:3]))}?"
+        raise TrainprobeError(f"{folder} holds no run (no rank*.trainprobe file). {remedy}")
+    return files
+
+
+def _missing_ranks(headers: list[Header], folder: Path) -> list[str]:
+    first = headers[0]
+    if any((h.world_size, h.options) != (first.world_size, first.options) for h in headers):
+        raise TrainprobeError(
+            f"{folder} mixes files of different runs. Move each run into a folder of its own."
+        )
+    present = {header.rank for header in headers}
+    spans = first.options.get("ranks") or [[0, first.world_size - 1]]
+    wanted = (r for low, high in spans for r in range(low, min(high + 1, first.world_size)))
+    missing = [rank for rank in wanted if rank not in present]
+    listed = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
+    return [f"it has no file for rank {listed} of {first.world_size}"] if missing else []
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot read {path}: {error.strerror}. Check the file and its permissions."
+        ) from None
+
+
+def _read_start(file: BinaryIO, path: Path) -> tuple[Header, Iterator[Frame]]:
+    preamble = file.read(frames.PREAMBLE.size)
+    if not frames.MAGIC.startswith(preamble[: len(frames.MAGIC)]):
+        raise TrainprobeError(
+            f"{path} is not a trainprobe run. Give the folder that was recorded into; "
+            "if you did, copy it again in binary mode."
+        )
+    empty = _NoHeaderError(f"{path} was cut short before anything was recorded. Record again.")
+    if len(preamble) < frames.PREAMBLE.size:
+        raise empty
+    version = frames.PREAMBLE.unpack(preamble)[1]
+    if version != frames.VERSION:
+        raise TrainprobeError(
+            f"{path} has format version {version}, and this release reads {frames.VERSION}. "
+            "Upgrade trainprobe."
+        )
+    listing = frames.scan(file, len(preamble), os.fstat(file.fileno()).st_size)
+    try:
+        first = next(listing, None)
+        if first is None:
+            raise empty
+        return msgspec.msgpack.decode(frames.read(file, first), type=Header), listing
+    except _DAMAGE as error:
+        raise TrainprobeError(
+            f"the header of {path} is damaged ({error}). Copy or record the run again."
+        ) from None

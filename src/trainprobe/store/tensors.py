@@ -1,0 +1,109 @@
+"""Full tensors, in bounded safetensors files."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import SavedTensor
+from trainprobe.store.atomic import atomic_output
+from trainprobe.store.layout import tensor_file
+
+FILE_BYTES = 64 << 20  # also bounds the copies that wait in memory
+_ENTRY_BYTES = 160  # what a tensor adds to a file's header, at most
+_MAX_HEADER = 100_000_000  # the format's own limit
+# Types that every supported safetensors release can name. Others are stored as bytes.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+def _digest(array: NDArray[Any], dtype: str) -> str:
+    digest = hashlib.sha256(dtype.encode())
+    digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:32]
+
+
+class TensorWriter:
+    """Writes equal tensors once, and no more than `budget` bytes in all."""
+
+    def __init__(self, process_file: Path, budget: int) -> None:
+        self._process_file = process_file
+        self.room = budget
+        self._files: dict[str, int] = {}
+        self._number = 0
+        self._waiting: dict[str, NDArray[Any]] = {}
+        self.waiting_bytes = 0
+
+    def add(self, value: int, array: NDArray[Any]) -> SavedTensor | None:
+        """Take over a contiguous array that nobody else writes. None: over the budget."""
+        dtype = array.dtype.name
+        key = _digest(array, dtype)
+        if key not in self._files:
+            cost = array.nbytes + _ENTRY_BYTES
+            if cost > self.room:
+                return None
+            self.room -= cost
+            self.waiting_bytes += cost
+            self._files[key] = self._number
+            self._waiting[key] = array if dtype in _NATIVE else array.reshape(-1).view(np.uint8)
+        return SavedTensor(value, self._files[key], key, dtype)
+
+    def flush(self) -> None:
+        if self._waiting:
+            with atomic_output(tensor_file(self._process_file, self._number)) as scratch:
+                safetensors.numpy.save_file(self._waiting, scratch)
+                # The library makes private files; a run is as readable as its main file.
+                scratch.chmod(self._process_file.stat().st_mode & 0o777)
+            self._number += 1
+            self._waiting, self.waiting_bytes = {}, 0
+
+
+class TensorReader:
+    """Maps tensors into memory one at a time, as flat arrays."""
+
+    def __init__(self, process_file: Path) -> None:
+        self._process_file = process_file
+        self._last: tuple[int, int, dict[str, Any]] = (-1, 0, {})
+
+    def __call__(self, saved: SavedTensor) -> NDArray[Any]:
+        path = tensor_file(self._process_file, saved.file)
+        try:
+            start, entries = self._index(saved.file, path)
+            begin, end = entries[saved.key]["data_offsets"]
+            raw: NDArray[np.uint8] = np.empty(0, np.uint8)
+            if end > begin:
+                raw = np.asarray(np.memmap(path, np.uint8, "r", start + begin, end - begin))
+            dtype = numpy_dtype(saved.dtype)
+            if dtype is None or _digest(raw, saved.dtype) != saved.key:
+                raise ValueError("its contents have changed")
+            return raw.view(dtype)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
+            raise TrainprobeError(
+                f"cannot read a saved tensor from {path}: {cause}. Copy the run's whole folder."
+            ) from error
+
+    def _index(self, number: int, path: Path) -> tuple[int, dict[str, Any]]:
+        # The library's NumPy reader copies whole tensors and does not know bfloat16.
+        if self._last[0] != number:
+            with path.open("rb") as file:
+                length = int.from_bytes(file.read(8), "little")
+                if length > _MAX_HEADER:
+                    raise ValueError("not a safetensors file")
+                self._last = number, 8 + length, json.loads(file.read(length))
+        return self._last[1:]
+
+
+def write_npy(array: NDArray[Any], path: Path) -> None:
+    """Types that NumPy cannot name, such as bfloat16, are widened exactly to float32."""
+    if array.dtype.name.startswith(("bfloat", "float8")):
+        array = array.astype(np.float32)
+    with atomic_output(path) as scratch, scratch.open("wb") as file:
+        np.save(file, array, allow_pickle=False)
