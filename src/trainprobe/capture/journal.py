@@ -1,0 +1,172 @@
+"""Numbers a process's records and hands them to the store in batches."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trainprobe.schema.errors import warn
+from trainprobe.schema.records import (
+    NONE,
+    Call,
+    Module,
+    Note,
+    Place,
+    RunEnd,
+    SavedTensor,
+    Signature,
+    Spec,
+    StepEnd,
+    StepPart,
+    Tables,
+    Value,
+)
+from trainprobe.store.frames import FrameType
+from trainprobe.store.tensors import FILE_BYTES, TensorWriter
+from trainprobe.store.writer import ProcessWriter
+
+FLUSH_SECONDS = 0.25  # what a killed process loses, at most
+_BATCH_CALLS = 2000  # keeps the recorder's memory flat however long a step is
+_CACHE_ENTRIES = 20_000  # scalars such as a learning rate make new signatures for ever
+
+
+class Journal:
+    """Callers hold `lock`: a timer thread writes what a hung or slow step has left."""
+
+    def __init__(
+        self, writer: ProcessWriter, tensor_budget: int, on_error: Callable[[Exception], None]
+    ) -> None:
+        self.lock = threading.RLock()
+        self.step = 0
+        self.signatures: dict[Hashable, int] = {}
+        self._writer, self._on_error = writer, on_error
+        self._tensors = TensorWriter(writer.path, tensor_budget)
+        self._unwritten: list[SavedTensor] = []
+        self._tables, self._part = Tables(), StepPart()
+        self._table_sizes = dict.fromkeys(Tables.__struct_fields__, 0)
+        self._values_written = self._calls_written = 0
+        self._noted: set[str] = set()
+        self._over_budget = False
+        self._closed = threading.Event()
+        self._timer = threading.Thread(target=self._keep_flushing, name="trainprobe", daemon=True)
+        self._timer.start()
+
+    @property
+    def call_count(self) -> int:
+        return self._calls_written + len(self._part.calls)
+
+    def add_place(self, place: Place) -> int:
+        return self._add_to_table("places", place)
+
+    def add_module(self, module: Module) -> int:
+        return self._add_to_table("modules", module)
+
+    def add_spec(self, spec: Spec) -> int:
+        return self._add_to_table("specs", spec)
+
+    def add_signature(self, key: Hashable, signature: Signature) -> int:
+        if len(self.signatures) >= _CACHE_ENTRIES:
+            self.signatures.clear()
+        index = self.signatures[key] = self._add_to_table("signatures", signature)
+        return index
+
+    def add_value(self, value: Value) -> int:
+        values = self._part.values
+        values.append(value)
+        return self._values_written + len(values) - 1
+
+    def add_call(self, call: Call) -> int:
+        calls = self._part.calls
+        calls.append(call)
+        index = self._calls_written + len(calls) - 1
+        if len(calls) >= _BATCH_CALLS:
+            self.flush()
+        return index
+
+    def add_fingerprint(self, value: int, fingerprint: bytes) -> None:
+        if value >= self._values_written:
+            self._part.values[value - self._values_written].fingerprint = fingerprint
+        else:
+            self._part.fingerprints.append((value, fingerprint))
+
+    def has_room(self, size: int) -> bool:
+        """Asked before a tensor is copied. Warns the first time that the answer is no."""
+        if size > self._tensors.room:
+            self._report_budget()
+        return size <= self._tensors.room
+
+    def add_tensor(self, value: int, array: NDArray[Any]) -> None:
+        saved = self._tensors.add(value, array)
+        if saved is None:
+            self._report_budget()
+            return
+        self._unwritten.append(saved)
+        if self._tensors.waiting_bytes >= FILE_BYTES:
+            self._write_tensors()
+
+    def note(self, topic: str, text: str, call: int = NONE) -> None:
+        """Each text is kept once a step."""
+        if text not in self._noted and len(self._noted) < 100:
+            self._noted.add(text)
+            self._part.notes.append(Note(topic, text, call))
+
+    def flush(self) -> None:
+        tables, part = self._tables, self._part
+        if tables != Tables():
+            self._tables = Tables()
+            self._writer.append(FrameType.TABLES, tables)
+        if part != StepPart():
+            self._part = StepPart()
+            self._values_written += len(part.values)
+            self._calls_written += len(part.calls)
+            self._writer.append(FrameType.STEP, part, self.step)
+
+    def end_step(self, end: StepEnd | None) -> None:
+        """Without `end`, the step is stored as cut short."""
+        self._write_tensors()
+        self._part.end = end
+        self.flush()
+        self._values_written = self._calls_written = 0
+        self._noted.clear()
+
+    def close(self, end: RunEnd) -> None:
+        self._closed.set()
+        try:
+            self._writer.append(FrameType.END, end)
+        finally:
+            self._writer.close()
+
+    def join(self) -> None:
+        """Wait for the timer thread, without holding `lock`."""
+        self._closed.set()
+        self._timer.join()
+
+    def _add_to_table(self, name: str, record: object) -> int:
+        getattr(self._tables, name).append(record)
+        self._table_sizes[name] += 1
+        return self._table_sizes[name] - 1
+
+    def _write_tensors(self) -> None:
+        # A tensor is listed only once its file exists, so no run refers to a missing one.
+        self._tensors.flush()
+        self._part.tensors += self._unwritten
+        self._unwritten = []
+
+    def _report_budget(self) -> None:
+        self.note("budget", "some tensors were not saved: the tensor budget is used up")
+        if not self._over_budget:
+            self._over_budget = True
+            warn(
+                f"the tensor budget is used up in step {self.step}. Fingerprints are still "
+                "recorded. Raise tensor_budget, or save fewer tensors with a pattern."
+            )
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(FLUSH_SECONDS):
+            with self.lock:
+                try:
+                    if not self._closed.is_set():
+                        self.flush()
+                except Exception as error:
+                    self._on_error(error)

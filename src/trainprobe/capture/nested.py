@@ -1,0 +1,107 @@
+"""Takes nested values apart into named tensors and plain, storable scalars."""
+
+import dataclasses
+import enum
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+MAX_DEPTH = 100
+_PLAIN = (bool, float, type(None))
+_SEQUENCES = (list, tuple, deque)
+
+
+def storable_text(text: str) -> str:
+    """File names and data may hold lone surrogates, which UTF-8 cannot."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def storable(value: Any) -> Any:
+    """A scalar as itself, and anything else as a one-key mapping that says what it was."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, enum.Enum):
+        return {"symbol": value.name}
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return value.item()
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**64 else {"integer": hex(value)}
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, str):
+        return storable_text(str.__str__(value))
+    if isinstance(value, complex | np.complexfloating):
+        return {"complex": [float(value.real), float(value.imag)]}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, slice | range):
+        return {type(value).__name__: [storable(x) for x in (value.start, value.stop, value.step)]}
+    if type(value).__name__ in ("dtype", "device", "layout", "memory_format"):
+        return {"symbol": str(value).removeprefix("torch.")}
+    return {"object": type(value).__name__}
+
+
+class Flattened:
+    """The leaves of nested values, by path: `batch.ids[0]`."""
+
+    def __init__(self, is_tensor: Callable[[Any], bool], limit: int, open_objects: bool) -> None:
+        self.names: list[str] = []
+        self.tensors: list[Any] = []
+        self.scalars: dict[str, Any] = {}
+        self.truncated = False
+        self._is_tensor, self._room, self._open_objects = is_tensor, limit, open_objects
+        self._inside: dict[int, str] = {}
+
+    def add(self, path: str, value: Any) -> None:
+        self._room -= 1
+        if self._is_tensor(value):
+            self.names.append(path)
+            self.tensors.append(value)
+        elif type(value) in _PLAIN:
+            self.scalars[path] = value
+        elif id(value) in self._inside:
+            self.scalars[path] = {"cycle": self._inside[id(value)]}
+        elif (children := self._children(path, value)) is None:
+            self.scalars[path] = storable(value)
+        else:
+            self._inside[id(value)] = path
+            for child_path, child in children:
+                if self._room <= 0 or len(self._inside) > MAX_DEPTH:
+                    self.truncated = True
+                    break
+                self.add(child_path, child)
+            del self._inside[id(value)]
+
+    def _children(self, path: str, value: Any) -> Iterable[tuple[str, Any]] | None:
+        fields: Iterable[tuple[Any, Any]]
+        if isinstance(value, np.ndarray):  # of strings or objects, or it would be a tensor
+            return ((f"{path}[{index}]", item) for index, item in enumerate(value.flat))
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=lambda item: str(storable(item)))
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            fields = zip(value._fields, value, strict=False)
+        elif isinstance(value, _SEQUENCES):
+            return ((f"{path}[{index}]", item) for index, item in enumerate(value))
+        elif isinstance(value, Mapping):
+            fields = value.items()
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+        elif self._open_objects and _is_plain_object(value):
+            fields = list(vars(value).items())
+        else:
+            return None
+        return ((f"{path}.{_key_text(key)}", item) for key, item in fields)
+
+
+def _is_plain_object(value: Any) -> bool:
+    opaque = isinstance(value, type | ModuleType | FunctionType | enum.Enum)
+    return not opaque and bool(getattr(value, "__dict__", None))
+
+
+def _key_text(key: Any) -> str:
+    # An object's own text may hold its address, which differs from run to run.
+    readable = isinstance(key, str | int | float | tuple | enum.Enum | None)
+    return storable_text(str(key)) if readable else type(key).__name__

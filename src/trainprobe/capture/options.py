@@ -1,0 +1,125 @@
+"""The options of a recording, checked before the training starts."""
+
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import Phase
+
+Numbers = int | str | range | Iterable[int | str] | None
+Patterns = str | Iterable[str] | None
+
+DEPTHS = ("structure", "modules", "operators")
+SIDES = ("all", "inputs", "outputs")
+_OPEN_END = 2**62
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Inclusive ranges of whole numbers. No range at all means every number."""
+
+    spans: tuple[tuple[int, int], ...] = ()
+
+    def __contains__(self, number: int) -> bool:
+        return not self.spans or any(low <= number <= high for low, high in self.spans)
+
+    def ends_before(self, number: int) -> bool:
+        return bool(self.spans) and all(high < number for _, high in self.spans)
+
+    def __str__(self) -> str:
+        return ",".join(
+            str(low) if low == high else f"{low}-{'' if high == _OPEN_END else high}"
+            for low, high in self.spans
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    depth: str = "operators"
+    steps: Spans = Spans()
+    ranks: Spans = Spans()
+    tokens: Spans = Spans()
+    modules: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    scope: tuple[str, ...] = ()
+    phases: frozenset[Phase] = frozenset(Phase)
+    values: str = "all"
+    tensors: tuple[str, ...] = ()
+    tensor_budget: int = 10**10
+    overwrite: bool = False
+
+    def for_header(self) -> dict[str, Any]:
+        """What decides a run's contents, in the form that the header reads back as."""
+        numbers = {"steps": self.steps, "ranks": self.ranks, "tokens": self.tokens}
+        stored = {
+            "depth": self.depth,
+            **{name: [list(span) for span in given.spans] for name, given in numbers.items()},
+            "modules": list(self.modules),
+            "operators": list(self.operators),
+            "scope": list(self.scope),
+            "phases": [p.label for p in sorted(self.phases) if len(self.phases) < len(Phase)],
+            "values": "" if self.values == "all" else self.values,
+            "tensors": list(self.tensors),
+        }
+        return {name: value for name, value in stored.items() if value}
+
+
+def parse_numbers(name: str, given: Numbers) -> Spans:
+    if given is None:
+        return Spans()
+    if isinstance(given, range) and given.step == 1 and given:
+        given = f"{given.start}-{given.stop - 1}"
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    spans = []
+    for item in items:
+        whole = isinstance(item, SupportsIndex) and not isinstance(item, bool)
+        for text in re.split("[,\uff0c]", str(operator.index(item) if whole else item)):  # type: ignore[arg-type]
+            match = re.fullmatch(r"\s*(\d{1,18})\s*(?:([-\u2013])\s*(\d{0,18})\s*)?", text)
+            high = match and (match[3] or (_OPEN_END if match[2] else match[1]))
+            if not match or not high or int(high) < int(match[1]):
+                raise TrainprobeError(
+                    f"{name}: cannot read {text!r}. "
+                    "Give numbers from 0 and rising ranges, such as 3, 4-6, 10- or 0,4-6."
+                )
+            spans.append((int(match[1]), int(high)))
+    return Spans(tuple(spans))
+
+
+def parse_patterns(name: str, given: Patterns) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise TrainprobeError(f"{name}: give a pattern such as 'blocks.*.attn', or a list of them.")
+    return tuple(part.strip() for item in items for part in item.split(","))
+
+
+def parse_phases(given: Patterns) -> frozenset[Phase]:
+    labels = [phase.label for phase in Phase]
+    names = parse_patterns("phases", given) or labels
+    return frozenset(Phase[parse_choice("phases", name, labels).upper()] for name in names)
+
+
+def parse_choice(name: str, given: str, choices: Iterable[str]) -> str:
+    if str(given).lower() not in choices:
+        raise TrainprobeError(f"{name}: {given!r} is not one of {', '.join(choices)}.")
+    return given.lower()
+
+
+def parse_scope(given: Patterns) -> tuple[str, ...]:
+    scope = parse_patterns("scope", given)
+    if len(scope) not in (0, 2):
+        raise TrainprobeError("scope: give two patterns, the first call to record and the last.")
+    return scope
+
+
+def parse_size(name: str, given: int | float | str) -> int:
+    text = str(given).strip().lower()
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?(?:e\+?\d\d?)?)\s*([kmgt]?)(i?)b?", text)
+    if not match:
+        raise TrainprobeError(f"{name}: cannot read {given!r}. Give bytes, or a size like 500MB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])

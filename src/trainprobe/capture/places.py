@@ -1,0 +1,84 @@
+"""Turns Python stacks into interned places in the user's code."""
+
+import linecache
+import os
+import sysconfig
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+
+from trainprobe.capture.nested import storable_text
+from trainprobe.schema.records import Place
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = os.path.join(_PACKAGE, "demo") + os.sep  # the only part of the package that trains
+_LAUNCHER = os.path.join(_PACKAGE, "capture", "launcher.py")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MAX_TEXT = 240
+_USER, _HIDDEN, _LAST = range(3)
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+class Places:
+    def __init__(
+        self, add: Callable[[Place], int], framework: Iterable[str], engine_entries: Iterable[str]
+    ) -> None:
+        """`framework` holds folders to pass over; `engine_entries`, where backward starts."""
+        self._add = add
+        self._framework = (_PACKAGE, *framework)
+        self._engine_entries = frozenset(engine_entries)
+        # By identity, because hashing a code object reads all of it.
+        self._roles: dict[int, int] = {}
+        self._codes: dict[int, CodeType] = {}
+        self._stacks: dict[tuple[int, ...], int] = {}
+        self._frames: dict[tuple[int, int, int], int] = {}
+
+    def capture(self, frame: FrameType | None, stop: FrameType | None, caller: int) -> int:
+        """The user's frames from `frame` up to `stop`, on top of the place `caller`."""
+        roles, key = self._roles, [caller]
+        while frame is not None and frame is not stop:
+            code = id(frame.f_code)
+            role = roles.get(code)
+            if role is None:
+                role = self._classify(frame.f_code)
+            if role == _USER:
+                key += (code, frame.f_lasti)
+            elif role == _LAST:
+                break
+            frame = frame.f_back
+        stack = tuple(key)
+        place = self._stacks.get(stack)
+        if place is None:
+            place = caller
+            for index in range(len(key) - 2, 0, -2):
+                place = self._intern(place, key[index], key[index + 1])
+            self._stacks[stack] = place
+        return place
+
+    def _classify(self, code: CodeType) -> int:
+        file = code.co_filename
+        hidden = (
+            (file.startswith(self._framework) and not file.startswith(_DEMO))
+            or (file.startswith(_STANDARD_LIBRARY) and not _is_installed(file))
+            or file.startswith("<frozen ")
+        )
+        last = hidden and (code.co_name in self._engine_entries or file == _LAUNCHER)
+        self._codes[id(code)] = code
+        role = self._roles[id(code)] = _LAST if last else _HIDDEN if hidden else _USER
+        return role
+
+    def _intern(self, caller: int, code_id: int, instruction: int) -> int:
+        code = self._codes[code_id]
+        lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
+        line = next(lines, None) or code.co_firstlineno
+        key = caller, code_id, line
+        if key not in self._frames:
+            file = code.co_filename
+            text = storable_text(linecache.getline(file, line).strip()[:_MAX_TEXT])
+            place = Place(
+                caller, storable_text(file), line, code.co_name, text, _is_installed(file)
+            )
+            self._frames[key] = self._add(place)
+        return self._frames[key]

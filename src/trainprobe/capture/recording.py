@@ -1,0 +1,163 @@
+"""The state of one recording: its steps, phases and open module calls. Framework-neutral."""
+
+import os
+import threading
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, Protocol
+
+from trainprobe.capture.journal import Journal
+from trainprobe.capture.options import Options
+from trainprobe.capture.selection import Choice, Selection
+from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
+from trainprobe.store.writer import ProcessWriter
+
+_open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
+_fork_handler_installed = False
+
+
+@dataclass(slots=True)
+class Scope:
+    """A module call that has begun and not yet returned."""
+
+    owner: object
+    module: int
+    choice: Choice
+    frame: FrameType | None
+    place: int
+    in_backward: bool
+    call: int  # its ENTER call; if it is not recorded, that of the nearest scope that is
+    recorded: bool = False
+    late_hook: Any = None
+
+    def release(self) -> None:
+        self.frame = self.owner = None  # the frame holds the call's tensors
+        if self.late_hook is not None:
+            self.late_hook.remove()
+
+
+class Backend(Protocol):
+    def finish_step(self, last: bool) -> StepEnd:
+        """Record what belongs at the end of a step, and fetch pending fingerprints."""
+
+    def follow_selection(self) -> None:
+        """Switch the costly hooks on or off, after `Recording.live` has changed."""
+
+
+class Recording:
+    def __init__(self, folder: Path, header: Header, options: Options, backend: Backend) -> None:
+        self.folder, self.options = folder, options
+        self.selection = Selection(options)
+        writer = ProcessWriter(folder, header, options.overwrite)
+        self.journal = Journal(writer, options.tensor_budget, self.fail)
+        self.owner_thread = threading.get_ident()
+        self.open = True  # False for good once the file is closed
+        self.live = 0 in options.steps  # whether the present step is recorded
+        self.scopes: list[Scope] = []
+        self.outside_phase = Phase.FORWARD  # of operators outside any module
+        self.in_optimizer = 0
+        self.automatic_steps = True
+        self.updated = False  # an optimizer has stepped since the last root forward
+        self.in_window = False  # inside the chosen scope and token range
+        self.forked = False
+        self._backend = backend
+        self._warned: set[str] = set()
+        self._steps_recorded = 0
+        self._reset_windows()
+        _watch_for_forks(self)
+
+    def begin_root_forward(self) -> None:
+        if self.updated and self.automatic_steps:
+            self.next_step()
+        self.updated, self.in_optimizer = False, 0
+        self.outside_phase = Phase.FORWARD
+        self._token += 1
+        self.set_scope_window(self._in_scope)
+
+    def set_scope_window(self, inside: bool) -> None:
+        self._in_scope = inside
+        self.in_window = inside and max(self._token, 0) in self.options.tokens
+
+    def next_step(self) -> None:
+        if self.live:
+            self._store_step(whole=True, last=False)
+        self.journal.step += 1
+        self.updated, self.outside_phase = False, Phase.FORWARD
+        self.live = self.journal.step in self.options.steps
+        for scope in self.scopes:  # their ENTER calls belong to the step that has ended
+            scope.call, scope.recorded = NONE, False
+        self._reset_windows()
+        if self.options.steps.ends_before(self.journal.step):
+            self.close()
+        self._backend.follow_selection()
+
+    def warn_once(self, topic: str, text: str) -> None:
+        """Tell the user now, and whoever reads the run later."""
+        self.journal.note(topic, text)
+        if text not in self._warned:
+            self._warned.add(text)
+            warn(text)
+
+    def close(self, problem: str = "") -> None:
+        """`problem` says why the open step is not whole."""
+        if not self.open:
+            return
+        if self.live and self.journal.call_count:
+            self._store_step(whole=not problem, last=True)
+        unmatched = [] if problem else self._what_matched_nothing()
+        self.open = self.live = False
+        self.journal.close(RunEnd(problem, tuple(Note("unmatched", text) for text in unmatched)))
+        for text in unmatched:
+            warn(text)
+
+    def fail(self, error: Exception) -> None:
+        """Give up recording, so that the training can go on."""
+        if not self.open:
+            return
+        self.open = self.live = False
+        if isinstance(error, OSError | TrainprobeError):
+            cause = f"writing failed ({getattr(error, 'strerror', None) or error})"
+        else:
+            cause = f"an internal error occurred ({type(error).__name__}: {error})"
+        problem = f"recording stopped in step {self.journal.step}: {cause}"
+        for salvage in (self.journal.flush, lambda: self.journal.close(RunEnd(problem))):
+            try:
+                salvage()
+            except Exception:  # a missing end marker says the same
+                continue
+        warn(f"{problem}. The training goes on; the run in {self.folder} is incomplete.")
+
+    def _store_step(self, whole: bool, last: bool) -> None:
+        end = self._backend.finish_step(last)
+        self._steps_recorded += bool(self.journal.call_count)
+        self.journal.end_step(end if whole else None)
+
+    def _reset_windows(self) -> None:
+        self._token = -1
+        self.set_scope_window(not self.options.scope)
+
+    def _what_matched_nothing(self) -> list[str]:
+        if self._steps_recorded:
+            return [f"{pattern} matched nothing" for pattern in self.selection.unmatched()]
+        if self.options.steps.spans:
+            last = self.journal.step
+            return [f"steps={self.options.steps} matched nothing: the run ended in step {last}"]
+        return ["nothing was recorded: no model was called in this process"]
+
+
+def _watch_for_forks(recording: Recording) -> None:
+    global _fork_handler_installed
+    _open_recordings.add(recording)
+    if not _fork_handler_installed and hasattr(os, "register_at_fork"):
+        _fork_handler_installed = True
+        os.register_at_fork(after_in_child=_silence_after_fork)
+
+
+def _silence_after_fork() -> None:
+    """A DataLoader worker inherits the hooks and the file, and must use neither."""
+    for recording in _open_recordings:
+        recording.open = recording.live = False
+        recording.forked = True

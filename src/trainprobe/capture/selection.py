@@ -1,0 +1,65 @@
+"""Decides which calls are recorded and whose tensors are saved."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trainprobe.capture.options import Options
+
+
+class PatternSet:
+    """Shell-style patterns that remember whether they ever matched."""
+
+    def __init__(self, option: str, patterns: Iterable[str]) -> None:
+        self.option = option
+        self._tests = {text: re.compile(fnmatch.translate(text)).match for text in patterns}
+        self.unmatched = list(self._tests)
+
+    def __bool__(self) -> bool:
+        return bool(self._tests)
+
+    def matches(self, names: Iterable[str]) -> bool:
+        hits = {t for name in names for t, test in self._tests.items() if t == name or test(name)}
+        self.unmatched = [text for text in self.unmatched if text not in hits]
+        return bool(hits)
+
+
+class Choice(NamedTuple):
+    """What the patterns say of one module or operator."""
+
+    recorded: bool
+    saved: bool
+    opens_scope: bool = False
+    closes_scope: bool = False
+
+
+class Selection:
+    def __init__(self, options: Options) -> None:
+        self._modules = PatternSet("modules", options.modules)
+        self._operators = PatternSet("operators", options.operators)
+        self._tensors = PatternSet("tensors", options.tensors)
+        self._first = PatternSet("scope", options.scope[:1])
+        self._last = PatternSet("scope", options.scope[1:])
+        self.outside = Choice(not self._modules, "*" in options.tensors)
+
+    def module(self, path: str, parent: Choice) -> Choice:
+        """A module that matches includes all that it contains."""
+        recorded = self._modules.matches([path]) or parent.recorded
+        saved = self._tensors.matches([path]) or parent.saved
+        return Choice(recorded, saved, self._first.matches([path]), self._last.matches([path]))
+
+    def operator(self, name: str, overload: str) -> Choice:
+        """`aten.add_.Tensor` answers to that, to `aten.add_`, `add_` and `add`."""
+        short = name.partition(".")[2]
+        names = [f"{name}.{overload}", name, short, name.rstrip("_"), short.rstrip("_")]
+        recorded = self._operators.matches(names) or not self._operators
+        saved = self._tensors.matches(names)
+        return Choice(recorded, saved, self._first.matches(names), self._last.matches(names))
+
+    def saves_parameter(self, name: str) -> bool:
+        return bool(self._tensors) and self._tensors.matches([name])
+
+    def unmatched(self) -> list[str]:
+        sets = self._modules, self._operators, self._tensors, self._first, self._last
+        return [f"{each.option}={text!r}" for each in sets for text in each.unmatched]

@@ -1,0 +1,104 @@
+"""What the PyTorch hooks share, and how they record a call that only looks at values."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from trainprobe.capture.nested import Flattened
+from trainprobe.capture.places import Places
+from trainprobe.capture.recording import Recording
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.models import Models
+from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE, ValueTracker, is_array
+from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
+
+_TORCH = os.path.dirname(torch.__file__)
+_FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
+_MAX_ARGUMENT_LEAVES = 1024  # a module may be handed a long list at every call
+
+
+class Context:
+    def __init__(self, recording: Recording, models: Sequence[torch.nn.Module] | None) -> None:
+        self.recording, self.journal = recording, recording.journal
+        options = recording.options
+        self.places = Places(self.journal.add_place, _FRAMEWORK, private.ENGINE_ENTRIES)
+        self.values = ValueTracker(self.journal, self.unseen)
+        self.models = Models(self.journal, recording.selection, models)
+        self.sees_writes = options.depth != "modules"
+        most = MENTION if options.depth == "structure" else SAVE
+        self.most_of_inputs = MENTION if options.values == "outputs" else most
+        self.most_of_outputs = MENTION if options.values == "inputs" else most
+        self._gradient_hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def guarded(self, action: Callable[..., object], *args: Any) -> None:
+        """Run a piece of the recorder, so that no error of ours reaches the training."""
+        if self.recording.open:
+            with self.journal.lock:
+                try:
+                    if self.recording.open:
+                        action(*args)
+                except Exception as error:
+                    self.recording.fail(error)
+
+    def unseen(self, text: str) -> None:
+        self.recording.warn_once("unseen", text)
+
+    def on_own_thread(self) -> bool:
+        """The thread that opened the recording, or one that runs a backward pass."""
+        return threading.get_ident() == self.recording.owner_thread or private.graph_task() != -1
+
+    def observe(
+        self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool, afresh: bool
+    ) -> int:
+        """Complete and add a call that looks at `leaves`. Returns its index."""
+        if kind in (Kind.ENTER, Kind.PARAMETER, Kind.BUFFER) and call.phase != Phase.OPTIMIZER:
+            most = self.most_of_inputs
+        else:
+            most = SAVE if kind in (Kind.SAVED, Kind.SAVED_GRADIENT) else self.most_of_outputs
+        keep, afresh = min(most, SAVE if saved else FINGERPRINT), afresh or not self.sees_writes
+        call.inputs = tuple(
+            self.values.read(leaf, keep, afresh)
+            if isinstance(leaf, torch.Tensor)
+            else self.values.array(leaf, keep)
+            for leaf in leaves.tensors
+        )
+        tracked = tuple(i for i, leaf in enumerate(leaves.tensors) if _requires_grad(leaf))
+        names, traits = tuple(leaves.names), GRAD_ENABLED * torch.is_grad_enabled()
+        key = kind, name, names, repr(leaves.scalars), tracked, traits
+        signature = self.journal.signatures.get(key)
+        if signature is None:
+            new = Signature(kind, name, "", leaves.scalars, names, (), traits, tracked)
+            signature = self.journal.add_signature(key, new)
+        if leaves.truncated:
+            self.journal.note("unseen", f"a value of {name} is too large or deep to record whole")
+        call.signature = signature
+        return self.journal.add_call(call)
+
+    def watch_gradient(self, tensor: Any, action: Callable[[torch.Tensor], object]) -> None:
+        """Call `action` with the tensor's gradient, if that arrives within this step."""
+
+        @torch.utils.hooks.unserializable_hook
+        def hook(gradient: torch.Tensor | None) -> None:
+            if gradient is not None and self.recording.live and not torch.compiler.is_compiling():
+                self.guarded(action, gradient)
+
+        if _requires_grad(tensor) and not private.is_functorch_wrapper(tensor):
+            self._gradient_hooks.append(tensor.register_hook(hook))
+
+    def drop_gradient_hooks(self) -> None:
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
+
+
+def flattened(**named: Any) -> Flattened:
+    leaves = Flattened(is_array, _MAX_ARGUMENT_LEAVES, open_objects=False)
+    for name, value in named.items():
+        leaves.add(name, value)
+    return leaves
+
+
+def _requires_grad(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.requires_grad

@@ -1,0 +1,189 @@
+"""Records module calls, through global hooks.
+
+Global hooks leave the model untouched: it can be copied or pickled while it is recorded, and
+fast paths that look for hooks on a module stay on.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprobe.capture.nested import Flattened
+from trainprobe.capture.recording import Scope
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.context import Context, flattened
+from trainprobe.capture.torch.models import Entry
+from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.schema.records import NONE, RECOMPUTED, Call, Kind, Phase
+
+
+@dataclass(slots=True)
+class _Boundary:
+    """A tensor at a module's edge, and the module whose backward pass completes its gradient."""
+
+    tensor: weakref.ref[torch.Tensor]
+    node: int
+    name: str
+    call: int
+    blamed: Scope | None
+    reader: Scope | None = None
+    shared: bool = False
+
+
+class ModuleHooks:
+    def __init__(
+        self, context: Context, state: StateRecorder, on_root_forward: Callable[[], None]
+    ) -> None:
+        self._context, self._recording, self._state = context, context.recording, state
+        self._on_root_forward = on_root_forward
+        self._boundaries: dict[int, _Boundary] = {}
+
+    def install(self) -> list[Any]:
+        hooks = nn.modules.module
+        return [
+            hooks.register_module_forward_pre_hook(self._before),
+            hooks.register_module_forward_hook(self._after, always_call=True),
+        ]
+
+    def next_step(self) -> None:
+        self._boundaries.clear()
+
+    def _before(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        recording = self._recording
+        if recording.live or recording.updated:
+            self._context.guarded(self._enter, module, args, sys._getframe(1))
+
+    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        scopes = self._recording.scopes
+        if scopes and not (scopes[-1].late_hook and scopes[-1].owner is module):
+            self._after_own_hooks(module, args, result)
+
+    def _enter(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+        context, recording, scopes = self._context, self._recording, self._recording.scopes
+        entry = context.models.find(module)
+        if not context.on_own_thread():
+            if entry and recording.live:
+                context.unseen("the model also ran on another thread, which is not recorded")
+            return
+        in_backward = private.graph_task() != -1
+        is_root = not scopes and not in_backward
+        discovered = entry is None and is_root
+        if discovered:
+            entry = context.models.discover(module)
+        if entry is None:
+            return
+        if is_root:
+            recording.begin_root_forward()
+            self._on_root_forward()
+        if not recording.live:
+            return
+        outer = scopes[-1] if scopes and scopes[-1].in_backward == in_backward else None
+        if outer:
+            place = context.places.capture(frame, outer.frame, outer.place)
+        else:
+            place = context.places.capture(frame, None, entry.place if in_backward else NONE)
+        if not in_backward:
+            entry.place = place
+        if is_root and (discovered or not self._state.has_weights):
+            self._state.before_forward(place)
+        if entry.choice.opens_scope and not in_backward:
+            recording.set_scope_window(True)
+        call = outer.call if outer else NONE
+        scope = Scope(module, entry.index, entry.choice, frame, place, in_backward, call)
+        self._record_entry(scope, entry, args, is_root)
+        if private.has_forward_hooks(module):
+            # These run after global hooks and may change the result, so end the call after them.
+            scope.late_hook = module.register_forward_hook(self._after_own_hooks, always_call=True)
+        scopes.append(scope)
+
+    def _record_entry(self, scope: Scope, entry: Entry, args: Any, is_root: bool) -> None:
+        context, recording, module = self._context, self._recording, entry.module()
+        assert module is not None and scope.frame is not None
+        phase = Phase.BACKWARD if scope.in_backward else Phase.FORWARD
+        if not (scope.choice.recorded and recording.in_window):
+            return
+        leaves = flattened(args=args)
+        for name, value in private.keyword_arguments(scope.frame).items():
+            leaves.add(name, value)
+        leaves.scalars["self.training"] = module.training
+        inputs = leaves
+        if is_root:
+            phase = Phase.INPUT
+        if phase not in recording.options.phases:
+            inputs = flattened()  # the call still gives the run its structure
+        flags = RECOMPUTED * scope.in_backward
+        call = Call(NONE, phase, scope.module, scope.call, scope.place, (), flags=flags)
+        scope.call = context.observe(
+            call, Kind.ENTER, entry.class_name, inputs, scope.choice.saved, afresh=is_root
+        )
+        scope.recorded = True
+        self._watch_boundaries(leaves, scope.call, scope, entering=True)
+
+    def _after_own_hooks(self, module: nn.Module, args: Any, result: Any) -> None:
+        if self._context.on_own_thread():
+            self._context.guarded(self._leave, module, result)
+
+    def _leave(self, module: nn.Module, result: Any) -> None:
+        context, recording, scopes = self._context, self._recording, self._recording.scopes
+        if not any(scope.owner is module for scope in scopes):
+            return
+        while scopes[-1].owner is not module:  # left by a KeyboardInterrupt, which skips hooks
+            scopes.pop().release()
+        scope = scopes.pop()
+        scope.release()
+        if scope.recorded and recording.live:
+            phase = Phase.BACKWARD if scope.in_backward else Phase.FORWARD
+            leaves = flattened(out=result)
+            outputs = leaves if phase in recording.options.phases else flattened()
+            flags = RECOMPUTED * scope.in_backward
+            call = Call(NONE, phase, scope.module, scope.call, scope.place, (), flags=flags)
+            name = type(module).__name__
+            index = context.observe(call, Kind.EXIT, name, outputs, scope.choice.saved, False)
+            self._watch_boundaries(leaves, index, scope, entering=False)
+        if scope.choice.closes_scope and not scope.in_backward:
+            recording.set_scope_window(False)
+
+    def _watch_boundaries(self, leaves: Flattened, call: int, scope: Scope, entering: bool) -> None:
+        """Without operators, the gradients at modules' edges are all that shows backward."""
+        recording = self._recording
+        if self._context.sees_writes or Phase.BACKWARD not in recording.options.phases:
+            return
+        outer = recording.scopes[-1] if recording.scopes else None
+        for name, tensor in zip(leaves.names, leaves.tensors, strict=True):
+            if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad):
+                continue
+            node = private.sequence_number(tensor.grad_fn) if tensor.grad_fn else NONE
+            known = self._boundaries.get(id(tensor))
+            if known is None or known.tensor() is not tensor or known.node != node:
+                known = _Boundary(weakref.ref(tensor), node, name, call, outer)
+                self._boundaries[id(tensor)] = known
+                self._context.watch_gradient(tensor, self._gradient_recorder(known, scope))
+            if not entering:
+                if known.reader is None:
+                    known.blamed = outer
+            elif known.reader is None or (known.reader is outer and not known.shared):
+                known.blamed = known.reader = scope
+            elif not any(known.blamed is open_scope for open_scope in recording.scopes):
+                known.blamed, known.shared = outer, True  # several modules add to its gradient
+
+    def _gradient_recorder(
+        self, boundary: _Boundary, seen_by: Scope
+    ) -> Callable[[torch.Tensor], None]:
+        def record(gradient: torch.Tensor) -> None:
+            blamed = boundary.blamed
+            module, place = (blamed.module, blamed.place) if blamed else (NONE, seen_by.place)
+            call = Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=boundary.call)
+            leaves, saved = flattened(value=gradient), seen_by.choice.saved
+            self._context.observe(call, Kind.BOUNDARY_GRADIENT, boundary.name, leaves, saved, True)
+
+        return record

@@ -1,0 +1,160 @@
+"""What an operator reads and writes: from its schema, and from tables where that is silent."""
+
+from typing import Any
+
+import torch
+
+from trainprobe.capture.nested import storable
+from trainprobe.capture.selection import Choice
+from trainprobe.capture.torch import private
+from trainprobe.schema.records import (
+    COLLECTIVE,
+    GRAD_ENABLED,
+    POINTWISE,
+    RANDOM,
+    REDUCTION,
+    VIEW,
+    Kind,
+    Signature,
+)
+
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "resize_", "resize_as_"}
+_ALLOCATORS |= {"new_empty", "new_empty_strided"}
+# Kernels that bypass the dispatcher (Triton, extensions) write into buffers made by these.
+_BUFFER_MAKERS = {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "zero_"}
+_IGNORE_SELF = {"copy_", "fill_", "zero_", "set_", "_foreach_copy_", "_foreach_zero_"}
+_IGNORE_SELF |= {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_"}
+_IGNORE_SELF |= {"geometric_", "log_normal_", "resize_", "resize_as_", "wait_tensor"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional"}
+# Scratch space and generator state that kernels return, partly uninitialised.
+_OPAQUE_NAMES = ("philox", "rng_state", "unused", "debug_attn_mask", "cum_seq", "reserve")
+_OPAQUE_OUTPUTS = {
+    "mkldnn_rnn_layer": (3,),
+    "_cudnn_rnn": (3, 4),
+    "miopen_rnn": (3, 4),
+    "cudnn_batch_norm": (3,),
+    "_batch_norm_with_update": (3,),
+    "_embedding_bag": (1, 2, 3),
+    "_embedding_bag_forward_only": (1, 2, 3),
+    "_ctc_loss": (1,),
+    "log_sigmoid_forward": (1,),
+}
+_SILENT_NAMESPACES = {"profiler", "prim"}  # bookkeeping and attribute queries
+_TENSOR = object()
+
+
+class OperatorTraits:
+    def __init__(self, operator: Any) -> None:
+        self.operator = operator  # kept alive, since traits are found by its identity
+        schema = private.schema(operator)
+        qualified = schema.name if schema else f"higher_order::{operator.name()}"
+        namespace, _, short = qualified.partition("::")
+        self.name, self.overload = f"{namespace}.{short}", schema.overload_name if schema else ""
+        self.choice = Choice(True, False)
+        self.silent = namespace in _SILENT_NAMESPACES
+        self._arguments = list(schema.arguments) if schema else []
+        returns = list(schema.returns) if schema else []
+        names = [argument.name for argument in self._arguments]
+
+        self.is_collective = namespace in _COLLECTIVE_NAMESPACES
+        self.allocates = namespace == "aten" and short in _ALLOCATORS
+        self.makes_buffer = short in _BUFFER_MAKERS
+        self.is_view = short in _UNDECLARED_VIEWS or any(
+            result.alias_info and not result.alias_info.is_write for result in returns
+        )
+        self._written = {a.name for a in self._arguments if a.alias_info and a.alias_info.is_write}
+        self._unread = {argument.name for argument in self._arguments if argument.is_out}
+        if namespace == "c10d" and short.endswith("_"):
+            self._written.add(names[0])
+            if names[0].startswith("output") or short.startswith("recv"):
+                self._unread.add(names[0])
+        if ("batch_norm" in short or "instance_norm" in short) and "backward" not in short:
+            self._written |= {"running_mean", "running_var"}
+        makes_alike = namespace == "aten" and (short.endswith("_like") or short.startswith("new_"))
+        if makes_alike or short in _IGNORE_SELF:
+            self._unread.update(names[:1])
+        if self.is_view:
+            self._unread.update(names)
+        named = (i for i, result in enumerate(returns) if result.name.startswith(_OPAQUE_NAMES))
+        self._opaque = {*named, *_OPAQUE_OUTPUTS.get(short, ())}
+        self._result_names = [result.name for result in returns]
+
+        tags = {tag.name for tag in getattr(operator, "tags", ())}
+        self._traits = (
+            VIEW * self.is_view
+            | RANDOM * ("nondeterministic_seeded" in tags)
+            | COLLECTIVE * self.is_collective
+            | POINTWISE * ("pointwise" in tags)
+            | REDUCTION * ("reduction" in tags)
+        )
+
+    def signature(self, args: Any, kwargs: dict[str, Any], grad_enabled: bool) -> Signature:
+        """The inputs' half of a signature. Slots follow the order of `take_apart`."""
+        names = [argument.name for argument in self._arguments]
+        names += map(str, range(len(names), len(args)))
+        slots: list[tuple[str, str, torch.Tensor]] = []
+
+        def describe(value: Any, argument: str, path: str) -> Any:
+            if isinstance(value, torch.Tensor):
+                slots.append((argument, path, value))
+                return {"tensor": len(slots) - 1}
+            if isinstance(value, list | tuple):
+                return [describe(item, argument, f"{path}[{i}]") for i, item in enumerate(value)]
+            return storable(value)
+
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        described = {name: describe(value, name, name) for name, value in given.items()}
+        defaults = {a.name: a.default_value for a in self._arguments if a.has_default_value()}
+        arguments = {
+            name: described[name] if name in described else describe(defaults[name], name, name)
+            for name in dict.fromkeys([*names, *described])
+            if name in described or name in defaults
+        }
+        return Signature(
+            Kind.OPERATOR,
+            self.name,
+            self.overload,
+            arguments,
+            inputs=tuple(path for _, path, _ in slots),
+            traits=self._traits | GRAD_ENABLED * grad_enabled,
+            requires_grad=tuple(i for i, slot in enumerate(slots) if slot[2].requires_grad),
+            written=tuple(i for i, slot in enumerate(slots) if slot[0] in self._written),
+            unread=tuple(i for i, slot in enumerate(slots) if slot[0] in self._unread),
+        )
+
+    def results(self, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
+        """Name, tensor, and whether its contents are opaque, for each tensor returned."""
+        several = len(self._result_names) > 1 and isinstance(result, tuple)
+        found: list[tuple[str, torch.Tensor, bool]] = []
+
+        def visit(value: Any, path: str, opaque: bool) -> None:
+            if isinstance(value, torch.Tensor):
+                found.append((path, value, opaque))
+            elif isinstance(value, list | tuple):
+                for index, item in enumerate(value):
+                    visit(item, f"{path}[{index}]", opaque)
+
+        if not several:
+            visit(result, "out", False)
+        for index, item in enumerate(result if several else ()):
+            visit(item, self._result_names[index] or f"out{index}", index in self._opaque)
+        return found
+
+
+def take_apart(values: Any, tensors: list[torch.Tensor], key: list[Any]) -> None:
+    """Sort arguments into tensors, and a hashable key that stands for everything else."""
+    for value in values:
+        kind = type(value)
+        if kind is int or value is None or kind is str or kind is torch.dtype:
+            key.append(value)
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
+            key += (_TENSOR, value.requires_grad)
+        elif kind is float or kind is bool:
+            key += (kind, value or repr(value))  # or 1, 1.0 and True would be one, as would ±0
+        elif isinstance(value, list | tuple):
+            key += (list, len(value))
+            take_apart(value, tensors, key)
+        else:
+            key += (kind, repr(storable(value)))

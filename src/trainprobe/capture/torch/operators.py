@@ -1,0 +1,265 @@
+"""Records operators, through a dispatch mode."""
+
+import sys
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
+from trainprobe.capture.nested import storable_text
+from trainprobe.capture.selection import Choice
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
+from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE
+from trainprobe.schema.records import FAILED, NONE, RECOMPUTED, Call, Phase, Signature
+
+# Under any dispatch mode, autograd uses a formula for these that rounds differently.
+CHANGED_GRADIENTS = {"aten.prod", "aten.cumprod", "aten.cumprod_"}
+_CACHE_ENTRIES = 20_000
+_UNKNOWN = ForwardCall(NONE, NONE, NONE, True)
+
+
+class _Form:
+    """An operator with given scalar arguments."""
+
+    __slots__ = ("complete", "signature", "unread")
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.unread = signature, frozenset(signature.unread)
+        self.complete: dict[tuple[str, ...], int] = {}  # by the names of the outputs
+
+
+class _Begun(NamedTuple):
+    traits: OperatorTraits
+    form: _Form
+    tensors: list[torch.Tensor]
+    call: Call | None  # None: not selected
+    keep: int
+    context: tuple[int, int, bool]  # module, place, and whether inside the chosen window
+
+
+class OperatorMode(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile would silently run eagerly
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context, self._recording = context, context.recording
+        self._traits: dict[int, OperatorTraits] = {}
+        self._forms: dict[Hashable, _Form] = {}
+        self._forward = ForwardIndex(private.next_sequence_number())
+        # Autograd's device threads number the nodes that they recompute on their own.
+        self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
+
+    def next_step(self) -> None:
+        self._forward.next_step()
+        self._forward.add(private.next_sequence_number(), *_UNKNOWN[:3], True)
+        self._recomputed.clear()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        recording, begun = self._recording, None
+        if recording.live:
+            with recording.journal.lock:
+                try:
+                    begun = self._begin(func, args, kwargs)
+                except Exception as error:
+                    recording.fail(error)
+        try:
+            if any(isinstance(arg, torch.Tensor) and arg.dtype.is_complex for arg in args):
+                with private.lazy_conjugates_resolved():
+                    result = func(*args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
+        except Exception as error:
+            if begun is not None:
+                self._context.guarded(self._keep_failure, begun, error)
+            raise
+        if begun is not None and recording.live:
+            with recording.journal.lock:
+                try:
+                    self._finish(begun, result)
+                except Exception as error:
+                    recording.fail(error)
+        return result
+
+    def _begin(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Begun | None:
+        context, recording = self._context, self._recording
+        traits = self._traits.get(id(operator)) or self._learn(operator)
+        if traits.silent:
+            return None
+        grad_enabled = torch.is_grad_enabled()
+        tensors: list[torch.Tensor] = []
+        key: list[Any] = [traits, grad_enabled]
+        take_apart(args, tensors, key)
+        if kwargs:
+            key += kwargs
+            take_apart(kwargs.values(), tensors, key)
+        form = self._forms.get(tuple(key))
+        if form is None:
+            form = self._new_form(tuple(key), traits.signature(args, kwargs, grad_enabled))
+        if traits.choice.opens_scope:
+            recording.set_scope_window(True)
+        call, choice, in_window = self._situate(form.signature, tensors, grad_enabled)
+        place = call.module, call.place, in_window
+        wanted = in_window and choice.recorded and traits.choice.recorded
+        if not wanted or call.phase not in recording.options.phases:
+            return _Begun(traits, form, tensors, None, MENTION, place)
+
+        keep = SAVE if choice.saved or traits.choice.saved else FINGERPRINT
+        read, unread = context.values.read, form.unread
+        inputs = min(keep, context.most_of_inputs)
+        call.inputs = tuple(
+            [read(t, MENTION if slot in unread else inputs) for slot, t in enumerate(tensors)]
+        )
+        return _Begun(traits, form, tensors, call, min(keep, context.most_of_outputs), place)
+
+    def _situate(
+        self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool
+    ) -> tuple[Call, Choice, bool]:
+        """Phase, module and source line of the operator that is about to run."""
+        context, recording = self._context, self._recording
+        scope = recording.scopes[-1] if recording.scopes else None
+        frame, capture = sys._getframe(2), context.places.capture
+        in_backward = private.graph_task() != -1
+        if scope is not None and scope.in_backward == in_backward:
+            place = capture(frame, scope.frame, scope.place)
+            phase, flags = (Phase.BACKWARD, RECOMPUTED) if in_backward else (Phase.FORWARD, 0)
+            call = Call(NONE, phase, scope.module, scope.call, place, (), flags=flags)
+            return call, scope.choice, recording.in_window or in_backward
+        if not in_backward:
+            phase = self._phase_outside_modules(signature, tensors, grad_enabled)
+            call = Call(NONE, phase, NONE, NONE, capture(frame, None, NONE), ())
+            return call, recording.selection.outside, recording.in_window
+        recording.outside_phase = Phase.BACKWARD
+        forward = self._forward_call(grad_enabled)
+        place = capture(frame, None, forward.place)
+        flags = RECOMPUTED if grad_enabled else 0
+        call = Call(NONE, Phase.BACKWARD, forward.module, NONE, place, (), (), forward.call, flags)
+        return call, context.models.choice(forward.module), bool(forward.in_window)
+
+    def _phase_outside_modules(
+        self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool
+    ) -> Phase:
+        recording = self._recording
+        if recording.in_optimizer:
+            return Phase.OPTIMIZER
+        if recording.outside_phase == Phase.BACKWARD:
+            if any(self._context.models.is_parameter(tensors[i]) for i in signature.written):
+                return Phase.OPTIMIZER  # an update written by hand
+        if grad_enabled and signature.requires_grad:
+            return Phase.FORWARD
+        return recording.outside_phase
+
+    def _forward_call(self, grad_enabled: bool) -> ForwardCall:
+        node = private.current_node()
+        if node is None:
+            return _UNKNOWN
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, torch.Tensor):
+            in_window = not (self._recording.options.scope or self._recording.options.tokens.spans)
+            return ForwardCall(NONE, *self._context.models.owner(leaf), in_window)
+        number = private.sequence_number(node)
+        if self._recomputed and (own := self._recomputed.get(threading.get_ident())):
+            task, index = own
+            if task != private.graph_task():
+                if found := index.find(number):
+                    return found
+            elif not grad_enabled:  # back in the outer graph
+                del self._recomputed[threading.get_ident()]
+        return self._forward.find(number) or _UNKNOWN
+
+    def _finish(self, begun: _Begun, result: Any) -> None:
+        traits, form, tensors, call, _, context = begun
+        if type(result) is torch.Tensor:
+            results = [("out", result, False)]
+        else:
+            results = traits.results(result)
+        index = NONE
+        if call is not None:
+            names, call.outputs = self._outputs(begun, results)
+            index = self._add(call, form, names)
+        elif not traits.is_view:
+            for slot in form.signature.written:
+                self._context.values.unrecorded(tensors[slot], in_place=True)
+            for _, tensor, _ in results:
+                self._context.values.unrecorded(tensor, in_place=False)
+        self._link_new_nodes(index, context)
+        if traits.choice.closes_scope:
+            self._recording.set_scope_window(False)
+
+    def _outputs(
+        self, begun: _Begun, results: list[tuple[str, torch.Tensor, bool]]
+    ) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        traits, form, tensors, _, keep, _ = begun
+        values, signature = self._context.values, form.signature
+        if traits.is_collective:
+            keep = MENTION  # it may still be running: fingerprinted when first read
+        written = {id(tensors[slot]): slot for slot in signature.written}
+        if written:
+            returned = {id(tensor) for _, tensor, _ in results}
+            hidden = (slot for key, slot in written.items() if key not in returned)
+            results += [(signature.inputs[slot], tensors[slot], False) for slot in hidden]
+        outputs = []
+        for _, tensor, opaque in results:
+            if opaque or traits.allocates:
+                outputs.append(values.allocated(tensor))
+            elif id(tensor) in written:
+                outputs.append(values.written(tensor, keep, written[id(tensor)] in form.unread))
+            else:
+                base = tensors[0] if traits.is_view and tensors else None
+                outputs.append(values.produced(tensor, keep, base))
+            if traits.makes_buffer:
+                values.distrust(tensor)
+        return tuple([name for name, _, _ in results]), tuple(outputs)
+
+    def _add(self, call: Call, form: _Form, outputs: tuple[str, ...]) -> int:
+        journal = self._recording.journal
+        if outputs not in form.complete:
+            signature = replace(form.signature, outputs=outputs)
+            form.complete[outputs] = journal.add_signature(None, signature)
+        call.signature = form.complete[outputs]
+        return journal.add_call(call)
+
+    def _link_new_nodes(self, call: int, context: tuple[int, int, bool]) -> None:
+        number, thread = private.next_sequence_number(), threading.get_ident()
+        if thread == self._recording.owner_thread:
+            index = self._forward
+        elif torch.is_grad_enabled():
+            fresh = private.graph_task(), ForwardIndex(number - 1)
+            index = self._recomputed.setdefault(thread, fresh)[1]
+        else:
+            return
+        if number != index.next_number:
+            index.add(number, call, *context)
+
+    def _keep_failure(self, begun: _Begun, error: Exception) -> None:
+        if begun.call is not None:
+            begun.call.flags |= FAILED
+            index = self._add(begun.call, begun.form, ())
+            text = storable_text(f"{type(error).__name__}: {error}"[:1000])
+            self._recording.journal.note("error", text, index)
+
+    def _learn(self, operator: Any) -> OperatorTraits:
+        traits = self._traits[id(operator)] = OperatorTraits(operator)
+        traits.choice = self._recording.selection.operator(traits.name, traits.overload)
+        return traits
+
+    def _new_form(self, key: Hashable, signature: Signature) -> _Form:
+        if len(self._forms) >= _CACHE_ENTRIES:
+            self._forms.clear()
+        if signature.name in CHANGED_GRADIENTS and signature.requires_grad:
+            self._recording.warn_once(
+                "changed",
+                f"the gradient of {signature.name} may differ in its last bits while operators "
+                "are recorded. depth='modules' leaves it exactly as it is.",
+            )
+        form = self._forms[key] = _Form(signature)
+        return form

@@ -1,0 +1,106 @@
+"""Marks the optimizer phase, which is also how the end of a step is found."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.schema.records import NONE, Phase
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _ScalerPatch:
+    """The one patch: when a gradient scaler skips an update, no hook fires."""
+
+    def __init__(self, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self._original = torch.amp.GradScaler.step
+        self._patched = functools.wraps(self._original)(around(self._original))
+        torch.amp.GradScaler.step = self._patched  # type: ignore[method-assign]
+
+    def remove(self) -> None:
+        if torch.amp.GradScaler.step is self._patched:
+            torch.amp.GradScaler.step = self._original  # type: ignore[method-assign]
+
+
+class OptimizerHooks:
+    def __init__(self, context: Context, state: StateRecorder) -> None:
+        self._context, self._recording, self._state = context, context.recording, state
+        self.scaled = False
+        self._updates = 0
+
+    def install(self) -> list[Any]:
+        return [
+            register_optimizer_step_pre_hook(self._before),
+            register_optimizer_step_post_hook(self._after),
+            _ScalerPatch(self._around_scaler),
+        ]
+
+    def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> _Arguments | None:
+        if torch.compiler.is_compiling():
+            return None
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._around_closure(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around_closure(args[1], optimizer), *args[2:]), kwargs
+        self._run(self._begin, optimizer)
+        return None
+
+    def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._run(self._end, optimizer)
+
+    def _around_closure(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+        """A closure holds the forward and backward passes, so the update begins after it."""
+
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            self._recording.in_optimizer = 0
+            loss = closure(*args, **kwargs)
+            self._run(self._begin, optimizer)
+            return loss
+
+        return run_closure
+
+    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            updates = self._updates
+            self.scaled |= self._recording.live and scaler.is_enabled()
+            result = step(scaler, optimizer, *args, **kwargs)
+            if self._updates == updates and hasattr(optimizer, "param_groups"):
+                self._run(self._begin, optimizer)
+                self._run(self._end, optimizer)
+            return result
+
+        return scaler_step
+
+    def _run(self, action: Callable[[Any], None], optimizer: Any) -> None:
+        if self._context.on_own_thread():
+            self._context.guarded(action, optimizer)
+
+    def _begin(self, optimizer: Any) -> None:
+        recording = self._recording
+        recording.in_optimizer += 1
+        if recording.live and recording.in_optimizer == 1:  # not one that another wraps
+            place = self._place()
+            if not self._state.has_weights:
+                self._state.before_forward(place)
+            self._state.before_update(optimizer, place)
+
+    def _end(self, optimizer: Any) -> None:
+        recording = self._recording
+        recording.in_optimizer = max(recording.in_optimizer - 1, 0)
+        recording.updated, recording.outside_phase = True, Phase.OPTIMIZER
+        self._updates += 1
+        if recording.live and not recording.in_optimizer:
+            self._state.after_update(optimizer, self._place())
+
+    def _place(self) -> int:
+        return self._context.places.capture(sys._getframe(), None, NONE)

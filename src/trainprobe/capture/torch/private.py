@@ -1,0 +1,118 @@
+"""Every use of PyTorch's private interface. What a release lacks is listed in MISSING."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+ENGINE_ENTRIES = ("_engine_run_backward",)
+MISSING: list[str] = []
+
+
+def _find(path: str, loss: str, stand_in: Any) -> Callable[..., Any]:
+    try:
+        found: Any = functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        MISSING.append(loss)
+        return lambda *_: stand_in
+    return found  # type: ignore[no-any-return]
+
+
+_BACKWARD = "which forward call a backward operator belongs to"
+current_node = _find("_C._current_autograd_node", _BACKWARD, None)
+next_sequence_number = _find("_C._autograd._get_sequence_nr", _BACKWARD, 0)
+graph_task = _find("_C._current_graph_task_id", "which calls run in backward", -1)
+has_storage = _find("_C._has_storage", "which tensors share memory", False)
+is_functorch_wrapper = _find(
+    "_C._functorch.is_functorch_wrapped_tensor", "tensors inside torch.func", False
+)
+_mode_count = torch._C._len_torch_dispatch_stack
+_pop_mode = _python_dispatch._pop_mode
+_push_mode = _python_dispatch._push_mode
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def schema(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    wrapped = "_orig_mod" in module._modules
+    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def keyword_arguments(hook_caller: FrameType) -> dict[str, Any]:
+    """A global pre-hook is not handed the keyword arguments, but its caller has them."""
+    keywords = hook_caller.f_locals.get("kwargs")
+    return keywords if isinstance(keywords, dict) else {}
+
+
+def start_mode(mode: TorchDispatchMode) -> None:
+    """Put `mode` beneath the user's own modes, which they will pop in their own order."""
+    with _modes_lifted(_mode_count()):
+        mode.__enter__()
+
+
+def stop_mode(mode: TorchDispatchMode) -> None:
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    if mode in stack:
+        with _modes_lifted(len(stack) - 1 - stack.index(mode)):
+            mode.__exit__(None, None, None)
+
+
+def modes_are_called() -> bool:
+    """False after leaving an inference_mode block inside which a mode was started."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Python))
+
+
+def has_modes() -> bool:
+    return bool(_mode_count())
+
+
+@contextmanager
+def _modes_lifted(count: int) -> Iterator[None]:
+    lifted = [_pop_mode() for _ in range(count)]
+    try:
+        yield
+    finally:
+        for mode in reversed(lifted):
+            _push_mode(mode)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own operators: hidden from modes, subclass overrides, tracers and autograd."""
+    with _modes_lifted(_mode_count()), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def lazy_conjugates_resolved() -> Iterator[None]:
+    """Inside a mode, PyTorch ignores the conjugate and sign bits that kernels set themselves."""
+    keys = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys[0], False),
+        torch._C._SetExcludeDispatchKeyGuard(keys[1], False),
+    ):
+        yield

@@ -1,0 +1,175 @@
+"""Installs and removes the PyTorch hooks of one recording."""
+
+import functools
+import os
+import platform
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainprobe import __version__
+from trainprobe.capture.nested import Flattened, storable_text
+from trainprobe.capture.options import Options
+from trainprobe.capture.recording import Recording
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.context import Context, flattened
+from trainprobe.capture.torch.modules import ModuleHooks
+from trainprobe.capture.torch.operators import OperatorMode
+from trainprobe.capture.torch.optimizers import OptimizerHooks
+from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch.values import is_array
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import NONE, Call, Header, Kind, Phase, StepEnd
+
+_MAX_SAVED_LEAVES = 1_000_000
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    for names in _RANK_VARIABLES:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return 0, 1
+
+
+def as_models(given: Any) -> Sequence[torch.nn.Module] | None:
+    models = list(given) if isinstance(given, list | tuple) else [given]
+    if given is not None and not all(isinstance(model, torch.nn.Module) for model in models):
+        raise TrainprobeError(
+            f"the model must be a torch.nn.Module, a list of them, or None, not "
+            f"{type(given).__name__}. Call record(model, folder)."
+        )
+    return None if given is None else models
+
+
+class TorchRecorder:
+    def __init__(self, model: Any, folder: Path, options: Options, wait_for_model: bool) -> None:
+        """With `wait_for_model`, operators before the first model call are left out."""
+        models = as_models(model)
+        versions = {
+            "trainprobe": __version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        }
+        header = Header(
+            *rank_and_world_size(), "torch", versions, options.for_header(), time.time()
+        )
+        self._recording = Recording(folder, header, options, self)
+        self._waiting = wait_for_model
+        self._handles: list[Any] = []
+        self._mode: OperatorMode | None = None
+        self._mode_is_on = False
+        try:
+            self._install(models)
+        except Exception as error:
+            self._recording.fail(error)
+
+    def _install(self, models: Sequence[torch.nn.Module] | None) -> None:
+        with self._recording.journal.lock:
+            self._context = context = Context(self._recording, models)
+            self._state = StateRecorder(context)
+            self._modules = ModuleHooks(context, self._state, self._on_root_forward)
+            self._optimizers = OptimizerHooks(context, self._state)
+            self._handles += self._modules.install()
+            self._handles += self._optimizers.install()
+            if context.sees_writes:
+                self._mode = OperatorMode(context)
+            for loss in dict.fromkeys(private.MISSING):
+                context.unseen(f"this release of PyTorch does not show {loss}")
+            self.follow_selection()
+
+    def step(self) -> None:
+        self._recording.automatic_steps = False
+        if self._recording.open:
+            self._context.guarded(self._recording.next_step)
+
+    def save(self, name: str, value: Any) -> None:
+        if self._recording.live and not torch.compiler.is_compiling():
+            self._context.guarded(self._save, storable_text(str(name)), value)
+
+    def close(self, problem: str) -> None:
+        recording = self._recording
+        try:
+            if recording.open:
+                self._context.guarded(recording.close, problem)
+        finally:
+            recording.live = False
+            if self._mode is not None and self._mode_is_on:
+                private.stop_mode(self._mode)
+            while recording.scopes:
+                recording.scopes.pop().release()
+            if self._handles:
+                self._context.drop_gradient_hooks()
+            while self._handles:
+                self._handles.pop().remove()
+            if not recording.forked:
+                recording.journal.join()
+
+    def finish_step(self, last: bool) -> StepEnd:
+        if self._context.journal.call_count and not self._state.has_weights:
+            self._state.before_forward(NONE)
+        self._state.finish_step()
+        if last:
+            self._state.finish_run()
+        self._context.values.collect()
+        self._context.drop_gradient_hooks()
+        self._modules.next_step()
+        scaled, self._optimizers.scaled = self._optimizers.scaled, False
+        return StepEnd(scaled, reduced_precision())
+
+    def follow_selection(self) -> None:
+        if self._mode is not None and self._recording.live:
+            self._mode.next_step()
+        self._switch_mode()
+
+    def _on_root_forward(self) -> None:
+        self._waiting = False
+        self._switch_mode()
+
+    def _switch_mode(self) -> None:
+        """Steps that are not selected run without the mode, and so at full speed."""
+        if self._mode is None or not self._context.on_own_thread() or private.graph_task() != -1:
+            return
+        wanted = self._recording.live and not self._waiting
+        # Leaving inference_mode restores the dispatcher's state from before it. A mode that
+        # was stopped inside would then crash the next operator; one started inside falls silent.
+        if self._mode_is_on and torch.is_inference_mode_enabled() and private.modes_are_called():
+            return
+        if self._mode_is_on and not (wanted and private.modes_are_called()):
+            private.stop_mode(self._mode)
+            self._mode_is_on = False
+        if wanted and not self._mode_is_on:
+            private.start_mode(self._mode)
+            self._mode_is_on = True
+
+    def _save(self, name: str, value: Any) -> None:
+        context, recording = self._context, self._recording
+        leaves = Flattened(is_array, _MAX_SAVED_LEAVES, open_objects=True)
+        leaves.add(name, value)
+        scope = recording.scopes[-1] if recording.scopes else None
+        module, enter = (scope.module, scope.call) if scope else (NONE, NONE)
+        phase = Phase.FORWARD if scope else recording.outside_phase
+        if private.graph_task() != -1:
+            phase = Phase.BACKWARD
+        place = context.places.capture(sys._getframe(), None, NONE)
+        call = Call(NONE, phase, module, enter, place, ())
+        index = context.observe(call, Kind.SAVED, name, leaves, saved=True, afresh=True)
+
+        def save_gradient(path: str, gradient: torch.Tensor) -> None:
+            call = Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=index)
+            context.observe(call, Kind.SAVED_GRADIENT, path, flattened(value=gradient), True, True)
+
+        for path, leaf in zip(leaves.names, leaves.tensors, strict=True):
+            context.watch_gradient(leaf, functools.partial(save_gradient, path))

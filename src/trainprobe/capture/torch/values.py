@@ -1,0 +1,290 @@
+"""Gives each version of each tensor one value record, and fingerprints it once."""
+
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainprobe.capture.journal import Journal
+from trainprobe.capture.memory import Layout, Memory, MemoryMap, Region, lay_out
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
+from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.schema.records import Origin, Spec, Value
+
+# How much of a value is kept.
+MENTION, FINGERPRINT, SAVE = range(3)
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
+# The kernel reads these straight from memory, so no operator runs that would need hiding.
+_DIRECT = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.bool),
+}
+# Device results are fetched in one copy, after this many tensors or seconds.
+_PENDING_TENSORS, _PENDING_SECONDS = 4096, 2.0
+_CACHE_ENTRIES = 20_000
+
+
+class _Site(NamedTuple):
+    """Where a tensor's elements lie."""
+
+    tensor: torch.Tensor
+    storage: Any
+    start: int
+    layout: Layout
+    form: str
+    direct: bool
+
+
+def is_array(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not torch.nn.parameter.is_lazy(value)
+    return isinstance(value, np.ndarray) and numpy_dtype(value.dtype.name) is not None
+
+
+class ValueTracker:
+    def __init__(self, journal: Journal, unseen: Callable[[str], None]) -> None:
+        self._journal, self._unseen = journal, unseen
+        self._memories = MemoryMap()
+        self._layouts: dict[Hashable, Layout] = {}
+        self._device = DeviceFingerprints()
+        self._collected_at = time.monotonic()
+
+    def read(self, tensor: torch.Tensor, keep: int, afresh: bool = False) -> int:
+        """The value that `tensor` holds now. `afresh` allows for writes that were not seen."""
+        site = self._locate(tensor)
+        memory = self._memory(site) or self._bind(site, Origin.EXTERNAL)
+        key = site.start, site.layout.order
+        region = memory.regions.get(key)
+        if region is None:
+            origin, sources, prior = memory.explain(key, site.start + site.layout.extent)
+            value = Value(site.layout.spec, origin=origin, sources=sources, prior=prior)
+            region = self._new_region(site, memory, value)
+            if origin != Origin.UNINITIALISED:
+                memory.describe(region, _capacity(site))
+        elif keep and region.taken and (afresh or memory.volatile or _is_shared(site)):
+            region = self._look_again(site, memory, region)
+        if keep:
+            self._keep(site, region, keep)
+        value_id = region.values.get(site.layout.spec)
+        return self._alias(site, region, Origin.REREAD) if value_id is None else value_id
+
+    def produced(self, tensor: torch.Tensor, keep: int, base: torch.Tensor | None) -> int:
+        """An operator's result: new memory, or a view. `base` is what its schema says it views."""
+        site = self._locate(tensor)
+        memory = self._memory(site)
+        if memory is None and base is not None and private.is_wrapper(site.tensor):
+            # Each view of a wrapper has a storage of its own that holds nothing.
+            shared = self._memory(self._locate(base))
+            memory = shared and self._memories.bind(site.storage, shared)
+        if memory is None:
+            memory = self._bind(site, None)
+            region = self._new_region(site, memory, Value(site.layout.spec))
+            memory.writes.append(region)
+            if keep:
+                self._keep(site, region, keep)
+            return region.value
+        key = site.start, site.layout.order
+        found = memory.regions.get(key)
+        if found is not None:
+            value_id = found.values.get(site.layout.spec)
+            return self._alias(site, found, Origin.COMPUTED) if value_id is None else value_id
+        origin = Origin.UNINITIALISED if self._holds_garbage(site, memory) else Origin.COMPUTED
+        return self._new_region(site, memory, Value(site.layout.spec, origin=origin)).value
+
+    def allocated(self, tensor: torch.Tensor) -> int:
+        site = self._locate(tensor)
+        value = Value(site.layout.spec, origin=Origin.UNINITIALISED)
+        memory = self._memory(site) or self._bind(site, None)
+        memory.forget(Origin.UNINITIALISED)
+        return self._new_region(site, memory, value).value
+
+    def written(self, tensor: torch.Tensor, keep: int, overwritten: bool) -> int:
+        """A write in place. Unless all is `overwritten`, garbage that was there may remain."""
+        site = self._locate(tensor)
+        memory = self._memory(site) or self._bind(site, Origin.EXTERNAL)
+        garbage = not overwritten and self._holds_garbage(site, memory)
+        memory.invalidate(site.start, site.start + site.layout.extent)
+        memory.computed = True
+        origin = Origin.UNINITIALISED if garbage else Origin.COMPUTED
+        region = self._new_region(site, memory, Value(site.layout.spec, origin=origin))
+        if not garbage:
+            memory.describe(region, _capacity(site))
+        if keep:
+            self._keep(site, region, keep)
+        return region.value
+
+    def distrust(self, tensor: torch.Tensor) -> None:
+        """Fingerprint this memory at every read."""
+        if memory := self._memory(self._locate(tensor)):
+            memory.volatile = True
+
+    def unrecorded(self, tensor: torch.Tensor, in_place: bool) -> None:
+        """The result of a call that is not selected."""
+        site = self._locate(tensor)
+        memory = self._memory(site)
+        if memory is None:
+            self._bind(site, Origin.UNRECORDED)
+        elif in_place:
+            memory.forget(Origin.UNRECORDED)
+
+    def array(self, array: NDArray[Any], keep: int) -> int:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        layout = self._layout(array.dtype.name, array.shape, strides, "cpu", "numpy", 1)
+        fingerprint = fingerprint_array(array) if keep else b""
+        value = self._journal.add_value(Value(layout.spec, fingerprint, origin=Origin.EXTERNAL))
+        if keep == SAVE and self._journal.has_room(array.nbytes):
+            self._journal.add_tensor(value, np.array(array, array.dtype.name, order="C"))
+        return value
+
+    def collect(self) -> None:
+        """Fetch the fingerprints that wait on devices."""
+        if len(self._device):
+            with private.unobserved():
+                for value, fingerprint in self._device.collect():
+                    self._journal.add_fingerprint(value, fingerprint)
+        self._collected_at = time.monotonic()
+
+    def _locate(self, tensor: torch.Tensor) -> _Site:
+        plain = type(tensor) in _PLAIN and tensor.layout is _STRIDED
+        if plain and private.has_storage(tensor) and not (tensor.is_meta or tensor.is_nested):
+            dtype = tensor.dtype
+            layout = self._layouts.get((dtype, tensor.shape, tensor.stride(), tensor.device, ""))
+            if layout is not None and dtype in _DIRECT and not private.is_functorch_wrapper(tensor):
+                start = tensor.storage_offset() * layout.itemsize
+                return _Site(tensor, tensor.untyped_storage(), start, layout, "", tensor.is_cpu)
+        with private.unobserved():
+            return self._locate_unusual(tensor)
+
+    def _locate_unusual(self, tensor: torch.Tensor) -> _Site:
+        tensor, form = unwrap(tensor)
+        if not has_data(form) or tensor.layout is not _STRIDED:
+            # A symbolic length must not be asked for its value: that would fix it.
+            shape = tuple(length if isinstance(length, int) else 0 for length in tensor.shape)
+            layout = self._layout(tensor.dtype, shape, (0,) * len(shape), tensor.device, form, 1)
+            return _Site(tensor, tensor, 0, layout, form, False)
+        form = form or ("conjugate" if tensor.is_conj() else "")
+        size = tensor.element_size()
+        layout = self._layout(
+            tensor.dtype, tensor.shape, tensor.stride(), tensor.device, form, size
+        )
+        start = int(tensor.storage_offset()) * size
+        return _Site(tensor, tensor.untyped_storage(), start, layout, form, False)
+
+    def _layout(
+        self, dtype: Any, shape: Any, strides: Any, device: Any, form: str, itemsize: int
+    ) -> Layout:
+        key = dtype, shape, strides, device, form
+        if key not in self._layouts:
+            if len(self._layouts) >= _CACHE_ENTRIES:
+                self._layouts.clear()
+            spec = Spec(dtype_name(dtype), tuple(shape), tuple(strides), str(device), form)
+            element = spec.dtype, form == "conjugate"
+            index = self._journal.add_spec(spec)
+            self._layouts[key] = lay_out(index, spec.shape, spec.strides, itemsize, element)
+        return self._layouts[key]
+
+    def _memory(self, site: _Site) -> Memory | None:
+        watch = self._memories.watches.get(id(site.storage))
+        if watch is None:
+            return None
+        if watch.memory.step != self._journal.step:
+            watch.memory.carry_into(self._journal.step)
+        return watch.memory
+
+    def _bind(self, site: _Site, background: Origin | None) -> Memory:
+        memory = self._memories.bind(site.storage, Memory(self._journal.step, background))
+        memory.volatile = site.storage is site.tensor  # a sparse tensor's parts change unseen
+        return memory
+
+    def _new_region(self, site: _Site, memory: Memory, value: Value) -> Region:
+        region = Region(self._journal.add_value(value), site.start, site.layout)
+        memory.remember((site.start, site.layout.order), region)
+        return region
+
+    def _alias(self, site: _Site, region: Region, origin: Origin) -> int:
+        sources = () if origin == Origin.COMPUTED else (region.value,)
+        value = Value(site.layout.spec, same=region.value, origin=origin, sources=sources)
+        value_id = region.values[site.layout.spec] = self._journal.add_value(value)
+        return value_id
+
+    def _holds_garbage(self, site: _Site, memory: Memory) -> bool:
+        if memory.background != Origin.UNINITIALISED:
+            return False
+        end = site.start + site.layout.extent
+        return not any(write.covers(site.start, end) for write in memory.writes)
+
+    def _look_again(self, site: _Site, memory: Memory, old: Region) -> Region:
+        fingerprint = self._fingerprint(site, None)
+        if fingerprint == old.fingerprint and (fingerprint or site.tensor.is_cpu):
+            return old
+        memory.invalidate(old.start, old.end)
+        value = Value(site.layout.spec, fingerprint, origin=Origin.REFRESHED, sources=(old.value,))
+        region = self._new_region(site, memory, value)
+        region.fingerprint, region.taken = fingerprint, bool(fingerprint)
+        if not self._holds_garbage(site, memory):
+            memory.describe(region, _capacity(site))
+        return region
+
+    def _keep(self, site: _Site, region: Region, keep: int) -> None:
+        if not region.taken:
+            region.taken = True
+            region.fingerprint = self._fingerprint(site, region.value)
+            if region.fingerprint:
+                self._journal.add_fingerprint(region.value, region.fingerprint)
+        if keep == SAVE and not region.saved and has_data(site.form):
+            region.saved = True
+            if self._journal.has_room(site.tensor.numel() * site.tensor.element_size()):
+                array = self._attempt(site, copy_to_host)
+                if array is not None:
+                    self._journal.add_tensor(region.value, array)
+
+    def _fingerprint(self, site: _Site, value: int | None) -> bytes:
+        """Empty if there is none, or if it will arrive from a device under the name `value`."""
+        tensor = site.tensor
+        if site.direct and not tensor.is_neg():
+            try:
+                return fingerprint_host(tensor)
+            except ValueError:  # the storage has been freed, as sharded training does
+                return b""
+        if not has_data(site.form):
+            return b""
+        if tensor.is_cpu and not private.is_wrapper(tensor):
+            return self._attempt(site, fingerprint_host) or b""
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            self._unseen("values inside a CUDA graph are not seen")
+        elif value is not None:
+            self._attempt(site, lambda tensor: self._device.add(value, tensor))
+            overdue = time.monotonic() - self._collected_at > _PENDING_SECONDS
+            if overdue or len(self._device) >= _PENDING_TENSORS:
+                self.collect()
+        return b""
+
+    def _attempt(self, site: _Site, action: Callable[[torch.Tensor], Any]) -> Any:
+        """One tensor that cannot be read is no reason to stop recording the others."""
+        tensor = site.tensor
+        try:
+            with private.unobserved():
+                freed = site.storage is not tensor and site.storage.nbytes() == 0 < tensor.numel()
+                return None if freed and not private.is_wrapper(tensor) else action(tensor)
+        except Exception as error:
+            kind = f"{site.form or type(tensor).__name__}, {dtype_name(tensor.dtype)}"
+            self._unseen(f"some tensors ({kind}) could not be read: {type(error).__name__}")
+            return None
+
+
+def _capacity(site: _Site) -> int:
+    return site.layout.size if site.storage is site.tensor else int(site.storage.nbytes())
+
+
+def _is_shared(site: _Site) -> bool:
+    """Memory that NumPy or another process can write is the kind that cannot be resized."""
+    return site.direct and not site.storage.resizable()
