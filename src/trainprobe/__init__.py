@@ -1,0 +1,48 @@
+"""Finds where and why a training run parts from its reference or turns NaN.
+
+The names listed here are the public interface. Everything else is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainprobe.capture.session import Recorder, record, seed_everything
+    from trainprobe.questions import compare
+    from trainprobe.report.verdict import Verdict
+    from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
+    from trainprobe.schema.findings import Culprit
+
+__version__ = "0.1.0"
+__all__ = [
+    "Culprit",
+    "Recorder",
+    "TrainprobeError",
+    "TrainprobeWarning",
+    "Verdict",
+    "compare",
+    "record",
+    "seed_everything",
+]
+
+# Loaded on first use, so that importing the package and `trainprobe --help` cost nothing.
+_HOMES = {
+    "Culprit": "schema.findings",
+    "Recorder": "capture.session",
+    "TrainprobeError": "schema.errors",
+    "TrainprobeWarning": "schema.errors",
+    "Verdict": "report.verdict",
+    "compare": "questions",
+    "record": "capture.session",
+    "seed_everything": "capture.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
+    return getattr(import_module(f"trainprobe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

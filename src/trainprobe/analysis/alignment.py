@@ -1,0 +1,235 @@
+"""Pairs the calls of two steps: by module scope, then by sequence, call site and value."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+from trainprobe.analysis.graph import Graph
+from trainprobe.analysis.sequences import align
+from trainprobe.schema.records import NONE, RECOMPUTED, Kind, Phase
+
+_STATE = (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT)
+_UNSCOPED = (*_STATE, Kind.SAVED, Kind.OPTIMIZER)
+_GRADIENT_HOOKS = (Kind.BOUNDARY_GRADIENT, Kind.SAVED_GRADIENT)
+
+
+class Side:
+    """A step's calls, sorted into the sequences that are aligned."""
+
+    def __init__(self, graph: Graph, shared_module: dict[int, int]) -> None:
+        self.graph = graph
+        self.partner = [NONE] * len(graph.calls)
+        # What lies inside a module with no counterpart belongs to the nearest that has one.
+        modules = graph.step.tables.modules
+        self.home = {NONE: NONE}
+        for index, module in enumerate(modules):
+            self.home[index] = shared_module.get(index, self.home[module.parent])
+        self.inside: dict[Hashable, list[int]] = defaultdict(list)
+        self.backward: dict[int, list[int]] = defaultdict(list)
+        self.named: dict[Hashable, list[int]] = defaultdict(list)
+        self.hooks: list[int] = []
+        self.exits: dict[int, int] = {}
+        self.scope = {NONE: NONE}
+        for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+            kind = role.kind
+            if kind == Kind.EXIT:
+                self.exits[call.scope] = index
+            elif kind in _UNSCOPED:
+                owner = shared_module.get(call.module, (self, call.module))
+                name = "" if kind == Kind.OPTIMIZER else role.name
+                self.named[kind, call.phase, owner if kind in _STATE else NONE, name].append(index)
+            elif kind in _GRADIENT_HOOKS:
+                self.hooks.append(index)
+            elif role.is_copy:
+                continue
+            elif call.phase == Phase.BACKWARD and kind == Kind.OPERATOR and call.scope == NONE:
+                self.backward[self.home[call.module]].append(index)
+            else:
+                scope = self.scope.get(call.scope, NONE)
+                if kind == Kind.ENTER:
+                    self.scope[index] = index if call.module in shared_module else scope
+                if kind == Kind.OPERATOR or call.module in shared_module:
+                    top = "recomputed" if call.flags & RECOMPUTED else NONE
+                    self.inside[top if scope == NONE else scope].append(index)
+
+    def unmatched_model_calls(self) -> int:
+        """Calls of a model in which nothing at all has a counterpart."""
+        calls, matched = self.graph.calls, set()
+        for index, other in enumerate(self.partner):
+            while other != NONE and index != NONE and index not in matched:
+                matched.add(index)
+                index = calls[index].scope
+        return sum(c.phase == Phase.INPUT and i not in matched for i, c in enumerate(calls))
+
+    def operation(self, index: int) -> Hashable:
+        role = self.graph.roles[index]
+        if role.kind == Kind.ENTER:
+            return self.home[self.graph.calls[index].module]
+        return role.name, len(role.read), len(role.signature.outputs)
+
+    def shaped(self, index: int) -> Hashable:
+        call, role, elements = self.graph.calls[index], self.graph.roles[index], self.graph.elements
+        if role.kind == Kind.ENTER:
+            return self.operation(index)
+        read = sorted([elements[call.inputs[slot]].size for slot in role.read])
+        return role.name, *read, None, *[elements[value].size for value in call.outputs]
+
+    def configured(self, index: int) -> Hashable:
+        role = self.graph.roles[index]
+        return self.shaped(index), role.kind == Kind.OPERATOR and role.settings
+
+    def written(self, index: int) -> Hashable:
+        """The text of a line survives edits above it, as its number does not."""
+        place = self.graph.calls[index].place
+        return self.shaped(index), place != NONE and self.graph.step.tables.places[place].text
+
+    def exact(self, index: int) -> Hashable:
+        return self.written(index), self.configured(index)
+
+    def valued(self, index: int) -> Hashable:
+        call, hashes = self.graph.calls[index], self.graph.hashes
+        found = [hashes[value] for value in call.outputs or call.inputs]
+        informative = any(any(each) for each in found)
+        return (self.operation(index), *found) if informative else (self, index)
+
+
+class Alignment:
+    """`reference.partner` and `suspect.partner` give each call's counterpart, or NONE."""
+
+    def __init__(self, reference: Graph, suspect: Graph, modules: dict[int, int]) -> None:
+        self.reference = Side(reference, {index: index for index in modules.values()})
+        self.suspect = Side(suspect, modules)
+        # Suspect's calls whose pairing is a guess that their inputs must bear out.
+        self.tentative: set[int] = set()
+        # Suspect's ENTER calls (or NONE) inside which the two runs' operators differ.
+        self.rewritten: set[int] = set()
+        pending: list[tuple[Hashable, Hashable]] = [(NONE, NONE), ("recomputed", "recomputed")]
+        while pending:
+            pending += self._align_scope(*pending.pop())
+        if NONE in self.rewritten:  # optimizers repeat the same calls for every weight
+            calls = enumerate(suspect.calls)
+            self.tentative.update(i for i, call in calls if call.phase == Phase.OPTIMIZER)
+        self._align_named()
+        self._align_backward()
+
+    def _pair(self, left: int, right: int) -> None:
+        self.reference.partner[left], self.suspect.partner[right] = right, left
+
+    def _align(
+        self, lefts: list[int], rights: list[int], *passes: Callable[[Side, int], Hashable]
+    ) -> list[tuple[int, int]]:
+        a, b = self.reference, self.suspect
+        if len(lefts) == len(rights) and all(
+            passes[-1](a, i) == passes[-1](b, j) for i, j in zip(lefts, rights, strict=True)
+        ):
+            pairs = list(zip(lefts, rights, strict=True))
+        else:
+            bound = [(describe.__get__(a), describe.__get__(b)) for describe in passes]
+            pairs = list(align(lefts, rights, bound))
+        for pair in pairs:
+            self._pair(*pair)
+        return pairs
+
+    def _align_scope(self, left: Hashable, right: Hashable) -> list[tuple[int, int]]:
+        a, b = self.reference, self.suspect
+        lefts, rights = a.inside.get(left, []), b.inside.get(right, [])
+        passes = Side.valued, Side.exact, Side.written, Side.configured, Side.shaped
+        if list(map(a.operation, lefts)) == list(map(b.operation, rights)):
+            pairs = self._align(lefts, rights, Side.operation)
+        else:
+            pairs = self._align(lefts, rights, *passes)
+            pairs += self._align_reordered(lefts, rights)
+            self.rewritten.add(right if isinstance(right, int) else NONE)
+        scopes = [(i, j) for i, j in pairs if a.graph.roles[i].kind == Kind.ENTER]
+        for i, j in scopes:
+            if i in a.exits and j in b.exits:
+                self._pair(a.exits[i], b.exits[j])
+        return scopes
+
+    def _align_reordered(self, lefts: list[int], rights: list[int]) -> list[tuple[int, int]]:
+        """Independent calls may have changed places: q, k, v against k, v, q."""
+        a, b = self.reference, self.suspect
+
+        def identity(side: Side, index: int) -> Hashable:
+            is_module = side.graph.roles[index].kind == Kind.ENTER
+            return side.operation(index) if is_module else side.valued(index)
+
+        waiting = defaultdict(list)
+        for index in reversed(lefts):
+            if a.partner[index] == NONE:
+                waiting[identity(a, index)].append(index)
+        pairs = []
+        for index in rights:
+            if b.partner[index] == NONE and (found := waiting.get(identity(b, index))):
+                pairs.append((found.pop(), index))
+                self._pair(*pairs[-1])
+        return pairs
+
+    def _align_named(self) -> None:
+        a, b = self.reference, self.suspect
+        for key, rights in b.named.items():
+            for pair in zip(a.named.get(key, ()), rights, strict=False):
+                self._pair(*pair)
+        # A renamed parameter is known by its place and size among its module's others.
+        left_over: list[dict[Hashable, list[int]]] = [defaultdict(list), defaultdict(list)]
+        for side, groups in zip((a, b), left_over, strict=True):
+            for key, calls in side.named.items():
+                assert isinstance(key, tuple)
+                if key[0] in _STATE and side.partner[calls[0]] == NONE:
+                    size = side.graph.elements[side.graph.calls[calls[0]].inputs[0]].size
+                    groups[(*key[:3], size)] += calls
+        for key, rights in left_over[1].items():
+            if len(left_over[0][key]) == len(rights):
+                for pair in zip(left_over[0][key], rights, strict=True):
+                    self._pair(*pair)
+
+    def _align_backward(self) -> None:
+        """A backward call's counterpart differentiates the counterpart of its forward call."""
+        a, b = self.reference, self.suspect
+        origins = {a: self._forward_names(a), b: self._forward_names(b)}
+
+        def cause(side: Side, index: int) -> Hashable:
+            role = side.graph.roles[index]
+            # Autograd adds gradients up under whichever node happens to finish last.
+            adds = role.kind == Kind.OPERATOR and role.name == "add"
+            return None if adds else origins[side](side.graph.calls[index].forward)
+
+        def strict(side: Side, index: int) -> Hashable:
+            return side.shaped(index), cause(side, index)
+
+        def loose(side: Side, index: int) -> Hashable:
+            return side.operation(index), cause(side, index)
+
+        for module, rights in b.backward.items():
+            lefts = a.backward.get(module, [])
+            self._align(lefts, rights, strict, loose)
+            if self.rewritten or len(lefts) != len(rights):
+                self.tentative.update(j for j in rights if cause(b, j) is None)
+        waiting = {(cause(a, i), a.graph.roles[i].name): i for i in a.hooks}
+        for index in b.hooks:
+            found = waiting.pop((cause(b, index), b.graph.roles[index].name), None)
+            if found is not None:
+                self._pair(found, index)
+
+    def _forward_names(self, side: Side) -> Callable[[int], Hashable]:
+        """Names forward calls alike in both runs. None: a view, a copy, or not recorded."""
+        graph = side.graph
+        originals: dict[Hashable, int] = {}
+
+        def result(index: int) -> Hashable:
+            call = graph.calls[index]
+            hashes = (graph.hashes[value] for value in call.outputs or call.inputs)
+            return call.module, graph.roles[index].kind, graph.roles[index].name, *hashes
+
+        def name(index: int) -> Hashable:
+            if index == NONE or graph.roles[index].is_copy:
+                return None
+            if graph.calls[index].flags & RECOMPUTED and side.partner[index] == NONE:
+                if not originals:
+                    forward = (i for i, c in enumerate(graph.calls) if c.phase == Phase.FORWARD)
+                    originals.update((result(i), i) for i in forward)
+                index = originals.get(result(index), index)
+            if side.partner[index] == NONE:
+                return side, index
+            return index if side is self.reference else side.partner[index]
+
+        return name

@@ -1,0 +1,60 @@
+"""What keeps runs from being checked in full, whatever their values are."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from trainprobe.schema.run import Run
+
+_FILTERS = ("modules", "operators", "scope", "phases", "values", "tokens")
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    runs = [
+        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])
+    ]
+    texts = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return ", ".join(texts[:8]) + (", ..." if len(texts) > 8 else "")
+
+
+def gaps_of(run: Run, name: str) -> list[str]:
+    """Call this after reading the steps: damage shows only then."""
+    gaps = [f"{name} is incomplete: {problem}" for problem in run.problems]
+    by_problem: dict[str, list[int]] = {}
+    for rank, process in run.processes.items():
+        by_problem.setdefault(process.problem, []).append(rank)
+    for problem, ranks in by_problem.items():
+        where = f" on rank {spans(ranks)}" if len(run.processes) > 1 else ""
+        if problem:
+            gaps.append(f"{name} is incomplete{where}: {problem}")
+    if not any(process.step_numbers for process in run.processes.values()):
+        gaps.append(f"{name} is empty")
+    if any(p.header.options.get("depth") == "structure" for p in run.processes.values()):
+        gaps.append(f"{name} holds no values: it was recorded with depth='structure'")
+    return gaps
+
+
+def gaps_between(reference: Run, suspect: Run) -> list[str]:
+    gaps = gaps_of(reference, "the reference") + gaps_of(suspect, "the suspect")
+    for name, run, other in (("reference", reference, suspect), ("suspect", suspect, reference)):
+        if ranks := run.processes.keys() - other.processes.keys():
+            gaps.append(f"rank {spans(ranks)} exists only in the {name}")
+        steps: set[int] = set()
+        for rank in run.processes.keys() & other.processes.keys():
+            steps |= set(run.processes[rank].step_numbers) - set(other.processes[rank].step_numbers)
+        if steps:
+            gaps.append(f"step {spans(steps)} exists only in the {name}")
+    return gaps
+
+
+def notes_on(*runs: Run) -> list[str]:
+    notes = []
+    for run in runs:
+        for process in list(run.processes.values())[:1]:
+            options = process.header.options
+            if chosen := [f"{name}={options[name]}" for name in _FILTERS if name in options]:
+                notes.append(f"only a part was recorded: {', '.join(chosen)}")
+            if options.get("depth") == "modules":
+                notes.append("only modules' edges were recorded, not the operators inside")
+            notes += [note.text for note in process.notes]
+    return list(dict.fromkeys(notes))

@@ -1,0 +1,74 @@
+"""Turns a call and a cause into what users read."""
+
+import math
+
+from trainprobe.analysis.graph import Graph
+from trainprobe.schema.findings import Cause, Culprit
+from trainprobe.schema.records import NONE, Kind, Phase
+
+ADVICE = {
+    Cause.INPUT: "Compare the data pipelines: tokenizer, sampler order, augmentation and seeds.",
+    Cause.WEIGHTS: "Load both runs from one checkpoint, and check how this weight is converted.",
+    Cause.SETTING: "Find where this value is configured, and set it as in the reference.",
+    Cause.CODE: "Read this line beside the reference's.",
+    Cause.PRECISION: "Keep this computation in the wider type; check casts and autocast regions.",
+    Cause.LAYOUT: "Check the transposes, reshapes, strides and head order that lead here.",
+    Cause.FACTOR: "Look for a missing or doubled scale, or a sum where the other run averages.",
+    Cause.RANDOM: "Seed both runs with trainprobe.seed_everything(). Devices draw different "
+    "numbers from one seed: across devices, record both with dropout=False or random_on_cpu=True.",
+    Cause.ALIASING: "Tie or copy the tensor as the reference does; look for a write in place.",
+    Cause.REQUIRES_GRAD: "Look for detach(), no_grad, .data or requires_grad_(False).",
+    Cause.OPERATOR: "Record with check=True, then run `trainprobe check` and `trainprobe repro`.",
+    Cause.UNRECORDED: "Record this part again with depth='operators' and without filters.",
+    Cause.RAISED: "The call's inputs are kept: see `trainprobe show`.",
+    Cause.NAN: "Guard this call's inputs: clamp them, add an epsilon, or leave out empty rows.",
+    Cause.OVERFLOW: "Compute this in a type with more range (bfloat16, float32), or scale it down.",
+}
+_OBSERVED = {
+    Kind.ENTER: "input",
+    Kind.EXIT: "output",
+    Kind.BOUNDARY_GRADIENT: "gradient",
+    Kind.OPTIMIZER: "step",
+}
+
+
+def call_name(graph: Graph, index: int) -> str:
+    signature = graph.roles[index].signature
+    if signature.kind in (Kind.GRADIENT, Kind.SAVED_GRADIENT):
+        return f"{signature.name}.grad"
+    if signature.kind == Kind.BOUNDARY_GRADIENT:
+        return "gradient"
+    suffix = _OBSERVED.get(signature.kind)
+    return f"{signature.name} {suffix}" if suffix else signature.name
+
+
+def make_culprit(
+    graph: Graph, index: int, cause: Cause, reason: str, phase: Phase | None = None, **facts: object
+) -> Culprit:
+    step, call = graph.step, graph.calls[index]
+    module = call.module
+    if graph.roles[index].kind == Kind.ENTER and call.phase != Phase.INPUT:
+        # What is handed to a module is the caller's doing.
+        module = NONE if call.scope == NONE else graph.calls[call.scope].module
+    record = None if module == NONE else step.tables.modules[module]
+    stack = step.stack(index)
+    for name in ("error_in", "error_out", "bound"):
+        if isinstance(number := facts.get(name), float) and not math.isfinite(number):
+            facts[name] = None
+    return Culprit(
+        module=record.path if record else "",
+        phase=(call.phase if phase is None else phase).label,
+        op=call_name(graph, index),
+        file=stack[0].file if stack else None,
+        line=stack[0].line if stack else None,
+        step=step.number,
+        rank=step.rank,
+        reason=reason,
+        kind=cause.value,
+        source=stack[0].text if stack else "",
+        stack=tuple(f"{place.file}:{place.line} in {place.function}" for place in stack),
+        model=record.model if record else 0,
+        call=index,
+        advice=ADVICE[cause],
+        **facts,  # type: ignore[arg-type]
+    )

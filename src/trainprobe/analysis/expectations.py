@@ -1,0 +1,137 @@
+"""What to expect of values that no recorded call computed."""
+
+import math
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.differences import Difference, History, Leads, Route, joined
+from trainprobe.analysis.propagation import CAST, Propagation
+from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.fingerprint import decode
+from trainprobe.schema.records import NONE, Kind, Origin, Phase
+
+# Code that was not recorded may amplify what enters it. With the safety factor on routes, the
+# bound is 8 times the largest error that its module has seen.
+_HIDDEN_GAIN = 2.0
+# Calls left out by a selection may be a whole network.
+_UNRECORDED_GAIN = 8.0
+
+
+class Surroundings:
+    """The largest errors that each open module call has seen, for judging hidden code."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, Difference] = {}
+
+    def absorb(self, key: int, difference: Difference) -> None:
+        seen = self._seen.get(key)
+        if seen is None:
+            seen = self._seen[key] = Difference(0.0, 0.0)
+        if difference.actual > seen.actual:
+            seen.actual = difference.actual
+        if difference.explained > seen.explained:
+            seen.explained = difference.explained
+        seen.tipped |= difference.tipped
+        if difference.leads:
+            seen.leads = joined(seen.leads, difference.leads)
+
+    def of(self, key: int) -> Difference:
+        return self._seen.get(key) or Difference(0.0, 0.0)
+
+
+class Expectations:
+    def __init__(self, history: History, roundoff: float, has_operators: tuple[bool, bool]) -> None:
+        """`roundoff` is that of the narrower run's working type."""
+        self.history, self._has_operators = history, has_operators
+        self.sees_operators = all(has_operators)
+        self._roundoff = max(roundoff, FLOOR)
+        self.scopes, self.weights = Surroundings(), Surroundings()
+        self.scope = NONE  # the suspect's module call that the sweep is in
+
+    def __call__(self, side: Propagation, value: int, call: int) -> Difference:
+        graph, history = side.graph, self.history
+        record, phase, kind = graph.values[value], graph.calls[call].phase, graph.roles[call].kind
+        earlier, fingerprint = self._earlier(side, value, call)
+        if earlier is not None and fingerprint[:8] in (b"", graph.hashes[value]):
+            return earlier
+        if earlier is not None and not graph.hashes[value]:
+            return earlier
+        is_state = kind in (Kind.PARAMETER, Kind.BUFFER)
+        if earlier is not None and kind == Kind.PARAMETER:
+            return self._hidden_update(side, value, earlier, fingerprint)
+        if record.origin == Origin.CARRIED and earlier is None and phase != Phase.INPUT:
+            return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
+        if history.unseen_steps and earlier is None and (is_state or phase == Phase.OPTIMIZER):
+            return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
+        if record.origin == Origin.UNRECORDED:
+            return self._unrecorded(phase)
+        from_outside = phase in (Phase.INPUT, Phase.PARAMETER) or self._has_operators[side.index]
+        if record.origin == Origin.EXTERNAL and earlier is None and from_outside:
+            seen = self.scopes.of(self.scope)
+            if phase in (Phase.INPUT, Phase.PARAMETER) or not seen.actual:
+                return self._source(side, value, phase)
+        return self._hidden(phase, earlier)
+
+    def _earlier(self, side: Propagation, value: int, call: int) -> tuple[Difference | None, bytes]:
+        """What the same memory held when it was last looked at."""
+        record, history = side.graph.values[value], self.history
+        if record.origin == Origin.REFRESHED and record.sources:
+            source = record.sources[0]
+            if side.graph.calls[call].phase != Phase.INPUT:  # else a reused batch buffer
+                return side.get(source, call), side.graph.values[source].fingerprint
+        elif 0 <= record.prior < len(history.values[side.index]):
+            fingerprint = history.fingerprints[side.index][record.prior]
+            refilled = fingerprint[:8] not in (b"", side.graph.hashes[value])
+            if not (refilled and side.graph.calls[call].phase == Phase.INPUT):
+                return history.values[side.index][record.prior], fingerprint
+        return None, b""
+
+    def _source(self, side: Propagation, value: int, phase: Phase) -> Difference:
+        element, found = side.graph.elements[value], side.statistics(value)
+        lost = CAST * element.roundoff
+        if found and found[0]:
+            lost += min(element.spacing * math.sqrt(element.size) / found[0], 1.0)
+        # Inputs are often computed, on whatever device; weights are only loaded and cast.
+        route = Route.SOURCE if phase == Phase.PARAMETER else Route.OPAQUE
+        if phase == Phase.INPUT and not self._has_operators[side.index]:
+            seen = self.scopes.of(NONE)  # it may have been made from an earlier output
+            made = max(lost, seen.explained) if element.is_float else 0.0
+            return Difference(made, made, route, seen.leads)
+        return Difference(lost, lost, route)
+
+    def _hidden(self, phase: Phase, earlier: Difference | None) -> Difference:
+        seen = self.scopes.of(NONE if phase != Phase.FORWARD else self.scope)
+        earlier = earlier or Difference(0.0, 0.0)
+        added = self._roundoff
+        if phase != Phase.FORWARD:  # a kink turns an error e in forward into sqrt(e)
+            added += math.sqrt(seen.explained) / 4 if seen.explained else 0.0
+        return Difference(
+            _HIDDEN_GAIN * (max(seen.actual, earlier.actual) + added),
+            _HIDDEN_GAIN * (max(seen.explained, earlier.explained) + added),
+            Route.OPAQUE,
+            joined(seen.leads, earlier.leads),
+            seen.tipped,
+        )
+
+    def _unrecorded(self, phase: Phase) -> Difference:
+        seen = self.scopes.of(NONE)
+        base = self._roundoff if phase != Phase.BACKWARD else math.sqrt(self._roundoff) / 4
+        drift = math.sqrt(self.history.gradient_error) if self.history.last_step >= 0 else 0.0
+        explained = max(_UNRECORDED_GAIN * base, seen.explained, drift / 4)
+        route = Route.UNKNOWN if self.history.unseen_steps else Route.OPAQUE
+        leads: Leads = joined(seen.leads, self.history.causes)
+        return Difference(max(explained, seen.actual), explained, route, leads)
+
+    def _hidden_update(
+        self, side: Propagation, value: int, earlier: Difference, before: bytes
+    ) -> Difference:
+        """A weight changed where no operator was seen. The change itself limits the damage."""
+        graph = side.graph
+        moved = relative_distance(decode(before), graph.fingerprint(value))
+        # Where gradients differ at all, Adam may take whole steps in other directions.
+        share = 1.0 if self.history.gradient_error or self.history.updates_differ else FLOOR
+        added = share * moved + graph.elements[value].roundoff
+        leads = joined(earlier.leads, self.scopes.of(NONE).leads)
+        explained = min(earlier.explained + added, 1.0)
+        return replace(earlier, actual=max(earlier.actual, explained), explained=explained,
+                       route=Route.OPAQUE, leads=leads, length=0)  # fmt: skip

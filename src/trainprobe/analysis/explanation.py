@@ -1,0 +1,326 @@
+"""Places a confirmed suspicion on a call, and says what kind of cause it is."""
+
+import math
+import os
+
+from trainprobe.analysis.boundary_pairs import module_changes
+from trainprobe.analysis.culprits import call_name, make_culprit
+from trainprobe.analysis.differences import Site, Suspicion
+from trainprobe.analysis.graph import Graph
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.propagation import Propagation
+from trainprobe.analysis.settings import changed_settings
+from trainprobe.analysis.structure import qualified_name
+from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.fingerprint import sketch_dot
+from trainprobe.schema.findings import Cause, Culprit
+from trainprobe.schema.records import COLLECTIVE, NONE, RANDOM, VIEW, Kind, Origin, Phase
+
+_MAX_ROUTE = 400
+Finding = tuple[int, Cause, str]  # the suspect's call, the kind of cause, the reason
+
+
+class Explainer:
+    def __init__(self, inquiry: Inquiry, lead: Suspicion) -> None:
+        self._inquiry, self._lead = inquiry, lead
+        self._reference, self._suspect = inquiry.graphs
+        self._details: list[str] = []
+        self._reference_call = lead.calls[0]
+
+    def culprit(self) -> Culprit:
+        lead, suspect = self._lead, self._suspect
+        call = lead.calls[1] if lead.blamed == NONE else lead.blamed
+        cause: Cause
+        if lead.cause == Cause.PRECISION and not lead.reason:
+            dtype = suspect.elements[suspect.calls[call].outputs[0]].dtype
+            cause = lead.cause
+            reason = f"computes in {dtype}, while the rest of the run uses {suspect.working_type}"
+        elif lead.cause is not None:
+            cause, reason = lead.cause, lead.reason
+        else:
+            call, cause, reason = self._result() if lead.site == Site.RESULT else self._route()
+        call = self._forward_origin(call)
+        if lead.phase == Phase.INPUT and cause != Cause.RANDOM:
+            cause = Cause.INPUT
+        self._add_context(call, cause, reason)
+        return make_culprit(
+            suspect,
+            call,
+            cause,
+            reason,
+            lead.phase,
+            error_in=lead.inherited,
+            error_out=lead.measured,
+            bound=lead.bound,
+            precision=self._inquiry.working_type,
+            details=tuple(self._details),
+        )
+
+    def _result(self) -> Finding:
+        call, (cause, pattern) = self._lead.calls[1], self._pattern()
+        role = self._suspect.roles[call]
+        if _draws(self._suspect, call):
+            return call, Cause.RANDOM, "draws other random numbers than in the reference"
+        if role.signature.traits & COLLECTIVE:
+            return call, Cause.UNRECORDED, "the difference arrives from another rank"
+        inputs = "the same inputs" if not self._lead.inherited else "inputs that agree"
+        reason = f"the same operator gives another result on {inputs}"
+        if cause is not None:
+            self._details.append(pattern)
+        return call, Cause.OPERATOR, reason
+
+    def _route(self) -> Finding:
+        lead, inquiry = self._lead, self._inquiry
+        cause, pattern = self._pattern()
+        theirs = _calls_behind(
+            inquiry.reference, inquiry.alignment.reference.partner, lead.values[0]
+        )
+        ours = _calls_behind(inquiry.suspect, inquiry.alignment.suspect.partner, lead.values[1])
+        extra, missing = _computing(self._suspect, ours), _computing(self._reference, theirs)
+        if missing:
+            self._reference_call = missing[0]
+        if pattern and (extra or missing):
+            self._details.append(pattern)
+        if drawn := [call for call in extra if _draws(self._suspect, call)]:
+            also = any(_draws(self._reference, call) for call in missing)
+            redrawn = self._suspect.calls[drawn[0]].flags
+            if also or redrawn:
+                than = "in the forward pass" if redrawn else "in the reference"
+                return drawn[0], Cause.RANDOM, f"draws other random numbers than {than}"
+        if extra:
+            return self._other_code(extra, missing, cause)
+        if missing:
+            reason = f"the reference also runs {_listed(self._reference, missing)}"
+            return self._where_missing(missing[0]), cause or Cause.CODE, reason
+        if view := self._other_view(ours, theirs):
+            return view
+        return self._other_source(cause, pattern)
+
+    def _other_code(self, extra: list[int], missing: list[int], cause: Cause | None) -> Finding:
+        suspect = self._suspect
+        reason = f"runs {_listed(suspect, extra)}, which the reference does not"
+        if missing:
+            reason = (
+                f"runs {_listed(suspect, extra)} "
+                f"where the reference runs {_listed(self._reference, missing)}"
+            )
+        return extra[0], cause or Cause.CODE, reason
+
+    def _where_missing(self, absent: int) -> int:
+        """The suspect's call nearest to where the reference has one more."""
+        alignment, lead = self._inquiry.alignment, self._lead
+        home = alignment.reference.home[self._reference.calls[absent].module]
+        producer = self._suspect.producers[lead.values[1]]
+        calls = self._suspect.calls
+        for call in (
+            lead.calls[1],
+            producer,
+            *range(lead.calls[1], max(lead.calls[1] - 200, -1), -1),
+        ):
+            if call != NONE and alignment.suspect.home[calls[call].module] == home:
+                kind = self._suspect.roles[call].kind
+                if kind != Kind.ENTER and calls[call].phase == self._reference.calls[absent].phase:
+                    return call
+        return lead.calls[1]
+
+    def _other_view(self, ours: list[int], theirs: list[int]) -> Finding | None:
+        def views(graph: Graph, calls: list[int]) -> dict[tuple[str, str], int]:
+            found = (
+                c for c in calls if graph.roles[c].signature.traits & VIEW and _reorders(graph, c)
+            )
+            return {(graph.roles[call].name, graph.roles[call].settings): call for call in found}
+
+        left, right = views(self._reference, theirs), views(self._suspect, ours)
+        extra = [call for key, call in right.items() if key not in left]
+        missing = [call for key, call in left.items() if key not in right]
+        if missing:
+            self._reference_call = missing[0]
+        if extra and missing:
+            a, b = self._reference.roles[missing[0]], self._suspect.roles[extra[0]]
+            changes = changed_settings(a.signature.arguments, b.signature.arguments, False)
+            if a.name == b.name and changes:
+                return extra[0], Cause.LAYOUT, "; ".join(c.describe() for c in changes[:3])
+        if extra:
+            return (
+                extra[0],
+                Cause.LAYOUT,
+                "takes other elements, or another order, than the reference",
+            )
+        if missing:
+            reason = f"the reference also applies {_listed(self._reference, missing)}"
+            return self._where_missing(missing[0]), Cause.LAYOUT, reason
+        return None
+
+    def _other_source(self, cause: Cause | None, pattern: str) -> Finding:
+        """No call stands between the last agreeing value and this one."""
+        suspect, lead = self._suspect, self._lead
+        call, value = lead.calls[1], lead.values[1]
+        kind, phase = suspect.roles[call].kind, suspect.calls[call].phase
+        slot = suspect.calls[call].inputs.index(value)
+        name, how = suspect.roles[call].signature.inputs[slot], f": {pattern}" if pattern else ""
+        if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
+            return (
+                call,
+                Cause.WEIGHTS,
+                f"{qualified_name(suspect, call)} differs from the start{how}",
+            )
+        if phase == Phase.INPUT:
+            return call, Cause.INPUT, f"the model's input {name} differs{how}"
+        base = self._inquiry.suspect.base[value]
+        origin, writer = suspect.values[base].origin, suspect.producers[base]
+        if origin == Origin.UNRECORDED:
+            return call, Cause.UNRECORDED, f"{name} already differs when it arrives here{how}"
+        if writer == NONE and not self._inquiry.expectations.sees_operators:
+            changes = module_changes(self._inquiry, lead.calls) if kind == Kind.EXIT else []
+            if changes:
+                return call, Cause.SETTING, "; ".join(change.describe() for change in changes[:3])
+            return call, cause or Cause.UNRECORDED, f"differs, although all before it agrees{how}"
+        if origin in (Origin.REFRESHED, Origin.UNINITIALISED):
+            return call, Cause.ALIASING, f"{name} was written by code that cannot be seen{how}"
+        if writer == NONE and origin != Origin.REREAD:
+            return (
+                call,
+                Cause.INPUT,
+                f"{name} comes from outside the recorded calls and differs{how}",
+            )
+        theirs = self._reference.producers[self._inquiry.reference.base[lead.values[0]]]
+        wrote = writer != NONE and suspect.roles[writer].signature.written
+        if (wrote or origin == Origin.REREAD) and not self._was_written(theirs, writer):
+            blamed = call if writer == NONE else writer
+            return blamed, Cause.ALIASING, "a tensor is overwritten here, and read again afterwards"
+        if cause is not None:
+            return call, cause, f"{name} differs{how}"
+        return call, Cause.CODE, f"reads another tensor as {name} than the reference does"
+
+    def _was_written(self, theirs: int, ours: int) -> bool:
+        return theirs != NONE and self._inquiry.alignment.reference.partner[theirs] == ours
+
+    def _forward_origin(self, call: int) -> int:
+        """A change to the loss itself first shows in the gradient: nothing else reads the loss."""
+        forward = self._suspect.calls[call].forward
+        return forward if forward in self._inquiry.loose_calls else call
+
+    def _pattern(self) -> tuple[Cause | None, str]:
+        """What the two tensors' fingerprints say about how they are related."""
+        (a, b), lead = self._lead.values, self._lead
+        left, right = self._reference.elements[a], self._suspect.elements[b]
+        if left.size != right.size:
+            return (
+                None,
+                f"its shape is {list(right.shape)} here and {list(left.shape)} in the reference",
+            )
+        x, y = self._reference.fingerprint(a), self._suspect.fingerprint(b)
+        if (x.nan, x.posinf) != (y.nan, y.posinf):
+            return (
+                None,
+                f"it has {y.nan:,} NaN and {y.posinf:,} Inf, and the reference {x.nan:,} and {x.posinf:,}",
+            )
+        if x.mask_hash != y.mask_hash:
+            return None, f"{y.masked:,} elements are masked here and {x.masked:,} in the reference"
+        if left.size == 1:
+            return None, f"it is {y.mean:.7g} here and {x.mean:.7g} in the reference"
+        noise = max(lead.inherited or 0.0, left.roundoff, right.roundoff, FLOOR)
+        spread, error = max(x.maximum - x.minimum, FLOOR), lead.measured or 0.0
+        ends = max(abs(x.minimum - y.minimum), abs(x.maximum - y.maximum), abs(x.mean - y.mean))
+        if (
+            error > 20 * noise
+            and ends <= 2 * noise * spread
+            and math.isclose(x.norm, y.norm, rel_tol=noise)
+        ):
+            return Cause.LAYOUT, "the same values stand in another order"
+        if x.body_norm and y.body_norm and right.is_float:
+            factor = math.copysign(y.body_norm / x.body_norm, sketch_dot(x, y))
+            if factor > 0 and relative_distance(x, y, factor) < error / 3:
+                return Cause.FACTOR, f"its values are {factor:.5g} times the reference's"
+        return None, ""
+
+    def _add_context(self, call: int, cause: Cause, reason: str) -> None:
+        suspect, reference = self._suspect, self._reference
+        ours = suspect.step.stack(call)[:1]
+        theirs = (
+            reference.step.stack(self._reference_call)[:1] if self._reference_call != NONE else []
+        )
+        if theirs and ours and theirs[0].text != ours[0].text and cause != Cause.PRECISION:
+            place = theirs[0]
+            self._details.append(
+                f"reference: {os.path.basename(place.file)}:{place.line}   {place.text}"
+            )
+        scope = suspect.calls[call].scope
+        other = NONE if scope == NONE else self._inquiry.alignment.suspect.partner[scope]
+        if other != NONE:
+            arguments = (
+                reference.roles[other].signature.arguments,
+                suspect.roles[scope].signature.arguments,
+            )
+            changes = module_changes(self._inquiry, (other, scope)) + changed_settings(
+                *arguments, False
+            )
+            for change in changes[:3]:
+                if change.describe() not in reason:
+                    self._details.append(f"in this module, {change.describe()}")
+        if suspect.calls[call].phase == Phase.OPTIMIZER and (
+            weight := _updated_weight(suspect, call)
+        ):
+            self._details.append(f"while updating {weight}")
+
+
+def _draws(graph: Graph, call: int) -> bool:
+    signature = graph.roles[call].signature
+    return bool(signature.traits & RANDOM) and signature.arguments.get("dropout_p", 1) != 0
+
+
+def _reorders(graph: Graph, call: int) -> bool:
+    record = graph.calls[call]
+    holders = [
+        graph.values[v].same if graph.values[v].same >= 0 else v
+        for v in (record.inputs[0], record.outputs[0])
+    ]
+    return holders[0] != holders[1]
+
+
+def _calls_behind(side: Propagation, partner: list[int], value: int) -> list[int]:
+    """The calls since the last values that were compared, in order."""
+    graph, waiting, seen = side.graph, [value], {value}
+    found: set[int] = set()
+    while waiting and len(found) < _MAX_ROUTE:
+        current = waiting.pop()
+        agrees = side.compared[current] or (
+            graph.hashes[current] in side.foreign_hashes and any(graph.hashes[current])
+        )
+        if current != value and agrees:
+            continue
+        call = graph.producers[current]
+        if call != NONE and partner[call] != NONE and side.compared[current]:
+            continue
+        if call != NONE:
+            found.add(call)
+        parents = [parent for parent in graph.parents(current) if parent not in seen]
+        seen.update(parents)
+        waiting += parents
+    return sorted(found)
+
+
+def _computing(graph: Graph, calls: list[int]) -> list[int]:
+    """Those in the module of the last: a route may reach back to constants made elsewhere."""
+    computing = [call for call in calls if not graph.roles[call].is_copy]
+    if not computing:
+        return []
+    last = graph.calls[computing[-1]]
+    same = (c for c in computing if graph.calls[c].phase == last.phase)
+    return [c for c in same if graph.calls[c].module == last.module or graph.calls[c].flags]
+
+
+def _listed(graph: Graph, calls: list[int]) -> str:
+    names = list(dict.fromkeys(call_name(graph, call) for call in calls))
+    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+
+
+def _updated_weight(graph: Graph, call: int) -> str:
+    marks = bytearray(len(graph.values))
+    for value in graph.calls[call].outputs[:1]:
+        marks[value] = True
+    graph.inherited_marks(marks)
+    for index in range(call, len(graph.calls)):
+        if graph.roles[index].kind == Kind.PARAMETER and marks[graph.calls[index].inputs[0]]:
+            return qualified_name(graph, index)
+    return ""

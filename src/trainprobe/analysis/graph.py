@@ -1,0 +1,148 @@
+"""One step of one run as a dataflow graph."""
+
+import math
+from collections import Counter
+from functools import cached_property
+
+from trainprobe.analysis.roles import Role
+from trainprobe.numerics.fingerprint import Fingerprint, decode
+from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
+from trainprobe.schema.dtypes import float_format, roundoff
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import NONE, Kind, Origin, Phase, Spec
+from trainprobe.schema.run import Step
+
+_HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS
+
+
+class Element:
+    """What a spec says about rounding."""
+
+    __slots__ = ("device", "dtype", "is_float", "roundoff", "shape", "size", "spacing")
+
+    def __init__(self, spec: Spec) -> None:
+        number = float_format(spec.dtype)
+        self.dtype, self.shape, self.size = spec.dtype, spec.shape, math.prod(spec.shape)
+        self.device = spec.device.partition(":")[0]
+        self.is_float = number is not None
+        self.roundoff, self.spacing = (number.roundoff, number.spacing) if number else (0.0, 0.0)
+
+
+class Catalogue:
+    """Roles and elements of one process's tables, shared by its steps."""
+
+    def __init__(self) -> None:
+        self.roles: dict[int, Role] = {}
+        self.elements: dict[int, Element] = {}
+
+
+class Graph:
+    def __init__(self, step: Step, catalogue: Catalogue) -> None:
+        self.step, self.calls, self.values = step, step.calls, step.values
+        roles, elements = catalogue.roles, catalogue.elements
+        if len(roles) + len(elements) > 100_000:  # scalars that change with every step
+            roles.clear()
+            elements.clear()
+        for index in {call.signature for call in step.calls} - roles.keys():
+            roles[index] = Role(step.tables.signatures[index])
+        for index in {value.spec for value in step.values} - elements.keys():
+            elements[index] = Element(step.tables.specs[index])
+        self.roles = [roles[call.signature] for call in step.calls]
+        self.elements = [elements[value.spec] for value in step.values]
+        self.hashes = [value.fingerprint[:8] for value in step.values]
+
+    def fingerprint(self, value: int) -> Fingerprint:
+        try:
+            return decode(self.values[value].fingerprint)
+        except ValueError as error:
+            raise TrainprobeError(
+                f"step {self.step.number} of rank {self.step.rank} holds a {error}. Record again."
+            ) from None
+
+    @cached_property
+    def producers(self) -> list[int]:
+        return self.step.producers()
+
+    def parents(self, value: int) -> list[int]:
+        """The values that this one was made from."""
+        call = self.producers[value]
+        if call == NONE:
+            return list(self.values[value].sources)
+        inputs = self.calls[call].inputs
+        for lane in self.roles[call].lanes:
+            if any(self.calls[call].outputs[slot] == value for slot, _ in lane.outputs):
+                return [inputs[slot] for slot, _ in lane.inputs]
+        return []
+
+    def inherited_marks(self, marks: bytearray) -> bytearray:
+        """Extend marks on values to everything that was made from them."""
+        for value, record in enumerate(self.values):
+            call = self.producers[value]
+            parents = record.sources if call == NONE else self.calls[call].inputs
+            if not marks[value] and any(marks[parent] for parent in parents):
+                marks[value] = True
+        return marks
+
+    def ancestor_marks(self, marks: bytearray) -> bytearray:
+        """Extend marks on values to everything that they were made from."""
+        for value in range(len(marks) - 1, -1, -1):
+            if marks[value]:
+                call = self.producers[value]
+                parents = self.values[value].sources if call == NONE else self.calls[call].inputs
+                for parent in parents:
+                    marks[parent] = True
+        return marks
+
+    @cached_property
+    def from_model(self) -> bytearray:
+        """Which values depend on a model. Where no model is known, all do."""
+        marks = bytearray(len(self.values))
+        for call, role in zip(self.calls, self.roles, strict=True):
+            if role.kind in (Kind.EXIT, Kind.PARAMETER):
+                for value in call.inputs:
+                    marks[value] = True
+        return self.inherited_marks(marks) if any(marks) else bytearray([True]) * len(marks)
+
+    @cached_property
+    def used(self) -> bytearray:
+        """Which values a later call computes with, directly or through views and copies."""
+        marks = bytearray(len(self.values))
+        for call, role in zip(self.calls, self.roles, strict=True):
+            if role.kind == Kind.GRADIENT:
+                marks[call.inputs[0]] = True
+            elif role.kind == Kind.OPERATOR and not role.is_copy and call.outputs:
+                for slot in role.read:
+                    marks[call.inputs[slot]] = True
+        for value in range(len(marks) - 1, -1, -1):
+            maker = self.producers[value]
+            if marks[value] and (maker == NONE or self.roles[maker].is_copy):
+                for parent in self.parents(value):
+                    marks[parent] = True
+        return marks
+
+    @cached_property
+    def working_type(self) -> str:
+        """The type of most matrix products in forward: the precision that was chosen."""
+        heavy: Counter[str] = Counter()
+        others: Counter[str] = Counter()
+        for call, role in zip(self.calls, self.roles, strict=True):
+            if call.phase == Phase.FORWARD and role.kind in (Kind.OPERATOR, Kind.EXIT):
+                for value in (call.outputs or call.inputs)[:1]:
+                    if self.elements[value].is_float and not role.is_copy:
+                        (heavy if role.name in _HEAVY else others)[self.elements[value].dtype] += 1
+        counts = heavy or others
+        # Where only modules are seen, autocast shows in the third or so that multiply matrices.
+        needed = counts.total() / (2 if heavy else 4)
+        for dtype in sorted(counts, key=roundoff, reverse=True):
+            needed -= counts[dtype]
+            if needed < 0:
+                return dtype
+        return "float32"
+
+    def is_garbage(self, value: int) -> bool:
+        return self.values[value].origin == Origin.UNINITIALISED
+
+    def encloses(self, scope: int, call: int) -> bool:
+        while call != NONE and call != scope:
+            call = self.calls[call].scope
+        return call == scope

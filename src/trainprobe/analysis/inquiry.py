@@ -1,0 +1,267 @@
+"""Compares pairs of values, raises suspicions, and follows them until they are confirmed."""
+
+import math
+from collections.abc import Callable
+
+from trainprobe.analysis.alignment import Alignment
+from trainprobe.analysis.differences import (
+    EQUAL,
+    Difference,
+    History,
+    Leads,
+    Route,
+    Site,
+    Suspicion,
+    joined,
+)
+from trainprobe.analysis.expectations import Expectations
+from trainprobe.analysis.graph import Graph
+from trainprobe.analysis.loss_scale import loss_scale
+from trainprobe.analysis.propagation import Propagation
+from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
+from trainprobe.numerics.elementwise_rules import ACTIVATIONS
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
+from trainprobe.schema.dtypes import roundoff
+from trainprobe.schema.findings import Cause, Coverage
+from trainprobe.schema.records import NONE, Kind, Phase
+
+# A difference was undone, not merely diluted, if this little is left of what should arrive.
+_CANCELLED = 0.1
+# Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7.
+_COPY_SAFETY = 2.0
+
+Pair = tuple[int, int]
+# Called with the suspect's call and value, the reference's value, the error and its bound.
+Observer = Callable[[int, int, int, float, float], None]
+
+
+class Inquiry:
+    """The shared state of one step's comparison."""
+
+    def __init__(
+        self,
+        graphs: tuple[Graph, Graph],
+        alignment: Alignment,
+        history: History,
+        coverage: Coverage,
+    ) -> None:
+        self.graphs, self.alignment, self.history = graphs, alignment, history
+        self.coverage = coverage
+        self.working_type = max((graph.working_type for graph in graphs), key=roundoff)
+        self.roundoff = roundoff(self.working_type)
+        self._suspect_roundoff = roundoff(graphs[1].working_type)
+        has_operators = tuple(any(r.kind == Kind.OPERATOR for r in g.roles) for g in graphs)
+        self.expectations = Expectations(history, self.roundoff, has_operators)  # type: ignore[arg-type]
+        self.reference = Propagation(graphs[0], 0, self.expectations)
+        self.suspect = Propagation(graphs[1], 1, self.expectations)
+        self.reference.foreign_hashes = set(graphs[1].hashes)
+        self.suspect.foreign_hashes = set(graphs[0].hashes)
+        self.scale = loss_scale(graphs, alignment)
+        self.overflow_is_expected = any(g.step.end and g.step.end.scaled for g in graphs)
+        self.pairs: dict[tuple[bytes, bytes], Difference] = {}
+        self.suspicions: list[Suspicion] = []
+        self.unproven: list[Suspicion] = []  # exact evidence that waits for any effect at all
+        self.shaken: set[int] = set()  # modules whose code follows a tipped choice
+        self.loose_calls: set[int] = set()  # unmatched, and leading to no compared value
+        self.agreeing = 0
+        self.rounded = False
+        self.observer: Observer | None = None
+        self.excuse: Callable[[Pair, float, float], float] = lambda calls, expected, bound: bound
+
+    def suspicion(self, site: Site, calls: Pair, **facts: object) -> Suspicion:
+        found = Suspicion(site, calls, agreeing_before=self.agreeing, **facts)  # type: ignore[arg-type]
+        self.suspicions.append(found)
+        return found
+
+    def evidence(
+        self, calls: Pair, cause: Cause | None, site: Site = Site.FACT, **facts: object
+    ) -> None:
+        """Exact evidence needs no measurable error, only some difference after it."""
+        self.unproven.append(self.suspicion(site, calls, cause=cause, **facts))
+
+    def is_shaken(self, call: int) -> bool:
+        graph = self.graphs[1]
+        if graph.calls[call].phase == Phase.OPTIMIZER:
+            return self.history.updates_differ
+        module = graph.calls[call].module
+        while self.shaken and module != NONE and module not in self.shaken:
+            module = graph.step.tables.modules[module].parent
+        return module in self.shaken
+
+    def measure(self, a: int, b: int, call: int) -> Difference | None:
+        """The distance between two values whose hashes differ. None if it cannot be known."""
+        reference, suspect = self.graphs
+        if not (reference.hashes[a] and suspect.hashes[b]):
+            return None
+        if reference.elements[a].size != suspect.elements[b].size:
+            return Difference(UNRELATED, 0.0)
+        left, right = reference.fingerprint(a), suspect.fingerprint(b)
+        self.reference.note_statistics(a, left.body_norm, left.minimum, left.maximum)
+        self.suspect.note_statistics(b, right.body_norm, right.minimum, right.maximum)
+        record, factor = suspect.calls[call], 1.0
+        late = record.phase > Phase.FORWARD
+        if self.scale != 1 and (late or record.module == NONE) and left.body_norm * right.body_norm:
+            ratio = math.log(right.body_norm / left.body_norm)
+            factor = min((1.0, self.scale, 1 / self.scale), key=lambda f: abs(math.log(f) - ratio))
+        distance = relative_distance(left, right, factor)
+        norm = max(factor * left.body_norm, right.body_norm)
+        if distance == UNRELATED and (self.overflow_is_expected or factor != 1):
+            out_of_range = (
+                left.nan + left.posinf + left.masked + right.nan + right.posinf + right.masked
+            )
+            if out_of_range and (late or record.module == NONE):
+                return Difference(distance, distance, tipped=True, norm=norm)
+        return Difference(distance, 0.0, norm=norm)
+
+    def meet(self, a: int, b: int, calls: Pair, tentative: bool = False) -> Difference | None:
+        """Compare two values that a pair of calls reads. None: `tentative`, and they disagree."""
+        reference, suspect = self.reference, self.suspect
+        key = reference.graph.hashes[a], suspect.graph.hashes[b]
+        if key[0] == key[1] and key[0] and self._same_size(a, b):
+            reference.settle(a, EQUAL)
+            suspect.settle(b, EQUAL)
+            return EQUAL
+        found = self.pairs.get(key)
+        if found is None:
+            left, right = reference.get(a, calls[0]), suspect.get(b, calls[1])
+            found = self.measure(a, b, calls[1])
+            if found is None:
+                return _merged(left, right)
+            if not self._judge_route(found, (a, b), (left, right), calls, tentative):
+                return None
+            self.pairs[key] = found
+        reference.settle(a, found)
+        suspect.settle(b, found)
+        return found
+
+    def resolve(
+        self, found: Difference, expected: Difference, bound: float, same_code: bool
+    ) -> bool:
+        """Fill in what `found` inherits. False if it is beyond `bound` and nobody is suspected."""
+        error, leads = found.actual, expected.leads
+        if error <= bound + FLOOR and not (
+            leads and bound > LINEAR_LIMIT and error > self.roundoff
+        ):
+            found.explained = error
+            self.rounded |= error > 0
+            if error and leads:
+                self._fade(leads, error < _CANCELLED * expected.actual, same_code)
+            return True
+        found.explained, found.leads = min(expected.explained, error), leads
+        return bool(leads)
+
+    def confirm(self, leads: Leads) -> None:
+        for lead in leads:
+            lead.confirmed = True
+
+    def _fade(self, leads: Leads, cancelled: bool, same_code: bool) -> None:
+        """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
+        for lead in leads:
+            if (lead.escaped and not cancelled) or (
+                same_code and not lead.crossed and (lead.exact or not cancelled)
+            ):
+                lead.confirmed = True
+
+    def _same_size(self, a: int, b: int) -> bool:
+        return self.graphs[0].elements[a].size == self.graphs[1].elements[b].size
+
+    def _judge_route(
+        self,
+        found: Difference,
+        values: Pair,
+        known: tuple[Difference, Difference],
+        calls: Pair,
+        tentative: bool,
+    ) -> bool:
+        (a, b), expected = values, _merged(*known)
+        is_float = self.graphs[1].elements[b].is_float and self.graphs[0].elements[a].is_float
+        if found.tipped or expected.tipped or self.is_shaken(calls[1]):
+            bound = math.inf
+            found.tipped |= not (is_float and self._same_size(a, b))
+        elif expected.route == Route.UNKNOWN:
+            bound, found.tipped = math.inf, not is_float
+        elif not is_float:
+            # Hidden code may have tipped a choice. Otherwise, integers are right or wrong.
+            inexact = expected.route == Route.OPAQUE and expected.actual > 4 * FLOOR
+            bound, found.tipped = (math.inf, True) if inexact else (-math.inf, False)
+        else:
+            spread = max(self.reference.concentration(a), self.suspect.concentration(b))
+            gain = _COPY_SAFETY * spread
+            if expected.route >= Route.COMPUTED:
+                gain = max(SAFETY, gain)
+            bound = gain * expected.explained if expected.explained else 0.0
+            bound = self.excuse(calls, expected.explained, bound)
+            self._check_precision(found, values, known, calls)
+        if self.observer is not None:
+            self.observer(calls[1], b, a, found.actual, bound)
+        if self.resolve(found, expected, bound, expected.route != Route.COMPUTED):
+            if bound < LINEAR_LIMIT and not (expected.leads or tentative):
+                self._check_extra_code(found, values, known, calls)
+            return True
+        if tentative:
+            return False
+        lead = self.suspicion(
+            Site.ROUTE,
+            calls,
+            values=values,
+            inherited=expected.explained,
+            measured=found.actual,
+            bound=max(bound, 0.0) + FLOOR * is_float,
+            exact=not is_float,
+            crossed=not self._same_size(a, b),
+        )
+        found.leads = joined(found.leads, (lead,))
+        return True
+
+    def _check_precision(
+        self, found: Difference, values: Pair, known: tuple[Difference, Difference], calls: Pair
+    ) -> None:
+        """The suspect went through a type that neither it nor the reference otherwise uses."""
+        allowed = max(known[0].coarsest, self.graphs[0].elements[values[0]].roundoff)
+        if known[1].coarsest > max(allowed, self._suspect_roundoff):
+            blamed = known[1].coarse_call
+            self.evidence(
+                calls, Cause.PRECISION, values=values, blamed=blamed, measured=found.actual
+            )
+
+    def _check_extra_code(
+        self, found: Difference, values: Pair, known: tuple[Difference, Difference], calls: Pair
+    ) -> None:
+        """A change too small to measure between the runs shows plainly within one of them."""
+        lengths = known[0].length, known[1].length
+        if lengths == (1, 1):
+            names = {_last_computation(self.graphs[i], values[i]) for i in (0, 1)}
+            if len(names) == 2 and names <= ACTIVATIONS:
+                self.evidence(calls, None, Site.ROUTE, values=values, measured=found.actual)
+        if min(lengths) > 0 or max(lengths) == 0:
+            return
+        longer = int(lengths[1] > 0)
+        graph, start, end = self.graphs[longer], known[longer].start, values[longer]
+        if start == NONE or not graph.hashes[start] or graph.hashes[start] == graph.hashes[end]:
+            return
+        before = self.measure(*((values[0], start) if longer else (start, values[1])), calls[1])
+        moved = relative_distance(graph.fingerprint(start), graph.fingerprint(end))
+        noise = max(known[longer].coarsest, FLOOR) * math.sqrt(lengths[longer])
+        # If the runs agree better after the extra code than before it, it made up for something.
+        if before and before.actual <= found.actual and noise < moved < LINEAR_LIMIT:
+            self.evidence(calls, None, Site.ROUTE, values=values, measured=found.actual)
+
+
+def _last_computation(graph: Graph, value: int) -> str:
+    call = graph.producers[value]
+    while call != NONE and graph.roles[call].is_copy and (parents := graph.parents(value)):
+        value = parents[0]
+        call = graph.producers[value]
+    return "" if call == NONE else graph.roles[call].name
+
+
+def _merged(left: Difference, right: Difference) -> Difference:
+    if left is right:
+        return left
+    return Difference(
+        max(left.actual, right.actual),
+        max(left.explained, right.explained),
+        max(left.route, right.route),
+        joined(left.leads, right.leads),
+        left.tipped or right.tipped,
+    )

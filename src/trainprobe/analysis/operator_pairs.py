@@ -1,0 +1,321 @@
+"""Judges one pair of operator calls: did it add error beyond what it inherited?"""
+
+import math
+from typing import Any, NamedTuple
+
+from trainprobe.analysis.differences import EQUAL, Difference, Leads, Site, joined
+from trainprobe.analysis.inquiry import Inquiry, Pair
+from trainprobe.analysis.roles import Lane, Role
+from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.elementwise_rules import PERIODIC
+from trainprobe.numerics.operands import Computation
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, allowance
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Phase
+
+_COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
+# Error that a sine may take from a rounded angle before positions count as lost.
+_LOST_ANGLE = 0.1
+
+
+class _Input(NamedTuple):
+    name: str
+    values: Pair
+    difference: Difference
+
+
+class OperatorJudge:
+    def __init__(self, inquiry: Inquiry) -> None:
+        self._inquiry = inquiry
+        self._reference, self._suspect = inquiry.graphs
+        self._types_differ = self._reference.working_type != self._suspect.working_type
+
+    def judge(self, calls: Pair) -> bool:
+        """False if the pairing proves wrong, and the calls are to be treated as unmatched."""
+        inquiry = self._inquiry
+        left, right = self._reference.roles[calls[0]], self._suspect.roles[calls[1]]
+        if len(left.lanes) != len(right.lanes):
+            return False
+        tentative = calls[1] in inquiry.alignment.tentative
+        lanes = list(zip(left.lanes, right.lanes, strict=True))
+        inputs = [self._inputs(calls, pair, right, tentative) for pair in lanes]
+        if None in inputs:
+            return False
+        leads: Leads = ()
+        judged = True
+        for pair, read in zip(lanes, inputs, strict=True):
+            assert read is not None
+            changes = [] if left.settings == right.settings else self._changes(pair)
+            found, could_judge = self._results(calls, pair, read, changes)
+            leads, judged = joined(leads, found), judged and could_judge
+        inquiry.coverage.compared += 1
+        inquiry.coverage.unjudged += not (judged or leads)
+        if leads:
+            leads[0].followers += 1
+        else:
+            inquiry.agreeing += 1
+        return True
+
+    def _inputs(
+        self, calls: Pair, lanes: tuple[Lane, Lane], role: Role, tentative: bool
+    ) -> list[_Input] | None:
+        inquiry = self._inquiry
+        theirs, ours = self._reference.calls[calls[0]], self._suspect.calls[calls[1]]
+        lefts = [theirs.inputs[slot] for slot, _ in lanes[0].inputs]
+        rights = [ours.inputs[slot] for slot, _ in lanes[1].inputs]
+        if len(lefts) != len(rights):
+            return None
+        if len(lefts) == 2 and role.name in _COMMUTATIVE and self._is_swapped(lefts, rights, calls):
+            lefts.reverse()
+        inputs = []
+        for (_, name), a, b in zip(lanes[1].inputs, lefts, rights, strict=True):
+            difference = inquiry.meet(a, b, calls, tentative)
+            if difference is None:
+                return None
+            inputs.append(_Input(name, (a, b), difference))
+            if difference.tipped and ours.phase == Phase.FORWARD and ours.module != NONE:
+                if not role.signature.traits & POINTWISE:
+                    inquiry.shaken.add(ours.module)
+        if role.name == "_local_scalar_dense" and inputs:
+            self._note_leak(inputs[0], calls)
+        return inputs
+
+    def _is_swapped(self, lefts: list[int], rights: list[int], calls: Pair) -> bool:
+        inquiry = self._inquiry
+
+        def distance(a: int, b: int) -> float:
+            key = self._reference.hashes[a], self._suspect.hashes[b]
+            if key[0] == key[1]:
+                return 0.0
+            found = inquiry.pairs.get(key) or inquiry.measure(a, b, calls[1])
+            return found.actual if found else 0.0
+
+        straight = distance(lefts[0], rights[0])
+        if straight < LINEAR_LIMIT / 2:
+            return False
+        straight += distance(lefts[1], rights[1])
+        return distance(lefts[1], rights[0]) + distance(lefts[0], rights[1]) < straight / 2
+
+    def _note_leak(self, read: _Input, calls: Pair) -> None:
+        """What Python reads from a tensor may come back as a scalar argument."""
+        history, difference = self._inquiry.history, read.difference
+        if (
+            self._suspect.calls[calls[1]].module == NONE
+            and self._suspect.from_model[read.values[1]]
+        ):
+            self._inquiry.confirm(difference.leads)  # a loss or a metric
+        if difference.actual:
+            a, b = (
+                self._reference.fingerprint(read.values[0]),
+                self._suspect.fingerprint(read.values[1]),
+            )
+            if a.mean and b.mean:
+                history.leaked_ratios = [*history.leaked_ratios[-63:], b.mean / a.mean]
+            if not difference.tipped:
+                history.leaked_error = max(history.leaked_error, difference.explained)
+
+    def _changes(self, lanes: tuple[Lane, Lane]) -> list[Changed]:
+        return changed_settings(lanes[0].arguments, lanes[1].arguments, self._types_differ)
+
+    def _is_deliberate(self, change: Changed) -> bool:
+        """As opposed to a scalar that was rounded, or computed from tensors that were."""
+        inquiry, history = self._inquiry, self._inquiry.history
+        tolerance = max(FLOOR / 2, inquiry.roundoff, min(SAFETY * history.leaked_error, 0.1))
+        derived = is_ratio_of(change, [*history.leaked_ratios, inquiry.scale])
+        return change.gap > tolerance and not derived
+
+    def _results(
+        self, calls: Pair, lanes: tuple[Lane, Lane], inputs: list[_Input], changes: list[Changed]
+    ) -> tuple[Leads, bool]:
+        """The suspicions that the results carry, and whether they could be judged."""
+        inquiry, reference, suspect = self._inquiry, self._reference, self._suspect
+        theirs, ours = reference.calls[calls[0]], suspect.calls[calls[1]]
+        inherited = Difference(0.0, 0.0)
+        for _, _, difference in inputs:
+            if difference is not EQUAL:
+                inherited.actual = max(inherited.actual, difference.actual)
+                inherited.explained = max(inherited.explained, difference.explained)
+                inherited.leads = joined(inherited.leads, difference.leads)
+                inherited.tipped |= difference.tipped
+        for lead in inherited.leads if changes else ():
+            lead.crossed = True
+        leads: Leads = ()
+        judged, unmeasured, first = True, False, True
+        for (left, _), (right, name) in zip(lanes[0].outputs, lanes[1].outputs, strict=False):
+            a, b = theirs.outputs[left], ours.outputs[right]
+            key = reference.hashes[a], suspect.hashes[b]
+            if not (key[0] and key[1]) or reference.is_garbage(a) or suspect.is_garbage(b):
+                unmeasured = True
+                continue
+            found = EQUAL
+            if key[0] != key[1] or reference.elements[a].size != suspect.elements[b].size:
+                found = inquiry.measure(a, b, calls[1]) or EQUAL
+                result = _Input(name, (a, b), found)
+                judged &= self._judge_result(
+                    calls, lanes[1], inputs, inherited, result, changes, first
+                )
+                inquiry.pairs[key], leads = found, joined(leads, found.leads)
+                self._after_result(calls, result)
+            elif inquiry.observer is not None:
+                inquiry.observer(calls[1], b, a, 0.0, 0.0)
+            inquiry.reference.settle(a, found)
+            inquiry.suspect.settle(b, found)
+            first = False
+        if unmeasured:
+            inquiry.reference.advance(calls[0])
+            inquiry.suspect.advance(calls[1])
+        return leads, judged
+
+    def _after_result(self, calls: Pair, result: _Input) -> None:
+        inquiry, suspect = self._inquiry, self._suspect
+        call, (a, b), found = suspect.calls[calls[1]], result.values, result.difference
+        inquiry.expectations.scopes.absorb(call.scope, found)
+        if found.leads and (call.module == NONE or call.phase == Phase.BACKWARD):
+            is_end = not (suspect.used[b] or self._reference.used[a] or call.flags & RECOMPUTED)
+            if is_end and suspect.from_model[b]:
+                inquiry.confirm(found.leads)  # a loss, or a gradient that nothing reads again
+
+    def _judge_result(
+        self,
+        calls: Pair,
+        lane: Lane,
+        inputs: list[_Input],
+        inherited: Difference,
+        result: _Input,
+        changes: list[Changed],
+        is_main: bool,
+    ) -> bool:
+        inquiry, (a, b), found = self._inquiry, result.values, result.difference
+        theirs, ours = self._reference.elements[a], self._suspect.elements[b]
+        shaken = bool(changes or theirs.size != ours.size) and inquiry.is_shaken(calls[1])
+        deliberate = [c for c in changes if self._is_deliberate(c)]
+        if shaken and self._suspect.calls[calls[1]].phase != Phase.OPTIMIZER:
+            deliberate = [c for c in deliberate if not isinstance(c.suspect, int)]
+        elif shaken:
+            deliberate = []
+        expected = Difference(inherited.actual, inherited.explained, leads=inherited.leads)
+        if found.tipped or inherited.tipped or (shaken and not deliberate):
+            bound = math.inf
+            found.tipped |= not ours.is_float or theirs.size != ours.size
+        elif not ours.is_float or theirs.size != ours.size:
+            # Rounding tips choices, and so do ties, which each device breaks in its own way.
+            inexact = inherited.explained or self._differ_in_type(inputs) or not is_main
+            restated = [c for c in changes if not c.gap and c.name != "dim"]
+            found.tipped = bool(inexact) and not (deliberate or restated)
+            bound = math.inf if found.tipped else -math.inf
+            if theirs.size != ours.size and inherited.leads:
+                bound, found.tipped = -math.inf, False
+        else:
+            slack = sum(c.gap for c in changes if c not in deliberate and c.gap < math.inf)
+            expected.explained, bound = self._allow(calls, lane, inputs, result, "explained")
+            expected.explained, bound = expected.explained + slack, bound + SAFETY * slack
+            bound = inquiry.excuse(calls, expected.explained, bound)
+            expected.actual = expected.explained
+            if inherited.leads and found.actual <= bound + FLOOR:
+                expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
+            self._check_angles(calls, inputs, result)
+        if inquiry.observer is not None:
+            inquiry.observer(calls[1], b, a, found.actual, bound)
+        facts: dict[str, Any] = {
+            "values": (a, b),
+            "inherited": inherited.explained,
+            "measured": found.actual,
+        }
+        reason = "; ".join(change.describe() for change in (deliberate or changes)[:3])
+        if inquiry.resolve(found, expected, bound, same_code=not changes):
+            if deliberate and found.actual:
+                behind = inherited.leads
+                inquiry.evidence(calls, Cause.SETTING, reason=reason, behind=behind, **facts)
+            return bound < math.inf
+        lead = inquiry.suspicion(
+            Site.RESULT,
+            calls,
+            cause=Cause.SETTING if changes else None,
+            reason=reason,
+            bound=max(bound, 0.0) + FLOOR * ours.is_float,
+            exact=not ours.is_float or self._masks_differ(a, b),
+            crossed=theirs.size != ours.size,
+            **facts,
+        )
+        found.leads = (lead,)
+        # The same code on agreeing inputs leaves nothing for later values to make up for.
+        call = self._suspect.calls[calls[1]]
+        lead.confirmed = not changes and is_main and call.module != NONE and ours.is_float
+        return True
+
+    def _allow(
+        self, calls: Pair, lane: Lane, inputs: list[_Input], result: _Input, which: str
+    ) -> tuple[float, float]:
+        """Typical error and bound, both relative, if the inputs' errors are `which`."""
+        side, reference, suspect = self._inquiry.suspect, self._reference, self._suspect
+        role, (a, b) = suspect.roles[calls[1]], result.values
+        theirs, ours = [reference.elements[a]], [suspect.elements[b]]
+        operands, worst = [], 0.0
+        for name, (left, right), difference in inputs:
+            element = suspect.elements[right]
+            if element.is_float and element.size:
+                error = getattr(difference, which)
+                operand = side.operand(right, name, error, difference.norm)
+                if operand is None:
+                    return max(error, worst), math.inf
+                operands.append(operand)
+                worst = max(worst, error)
+                theirs.append(reference.elements[left])
+                ours.append(element)
+        out = side.operand(b, result.name, 0.0, result.difference.norm)
+        if out is None or not out.norm:
+            return worst, SAFETY * worst
+        roundoffs = side.roundoffs(role, ours), self._inquiry.reference.roundoffs(role, theirs)
+        siblings = side.results(calls[1], lane, {b: out}) if len(lane.outputs) > 1 else [out]
+        computation = Computation(
+            role.name, lane.arguments, operands, out, siblings, *max(roundoffs)
+        )
+        typical, bound = allowance(computation, role.standard)
+        underflow = max(ours[0].spacing, theirs[0].spacing) * math.sqrt(out.size)
+        typical, bound = (typical + underflow) / out.norm, (bound + SAFETY * underflow) / out.norm
+        if role.signature.traits & COLLECTIVE:  # other ranks bring errors of their own
+            bound += 8 * SAFETY * max(worst, self._inquiry.roundoff)
+        if worst > LINEAR_LIMIT and role.name not in ("add", "sub", "cat", "lerp"):
+            bound = math.inf
+        return min(typical, 1.0), bound
+
+    def _differ_in_type(self, inputs: list[_Input]) -> bool:
+        pairs = (
+            (self._reference.elements[a], self._suspect.elements[b]) for _, (a, b), _ in inputs
+        )
+        return any(x.is_float and (x.dtype, x.device) != (y.dtype, y.device) for x, y in pairs)
+
+    def _masks_differ(self, a: int, b: int) -> bool:
+        left, right = self._reference.fingerprint(a), self._suspect.fingerprint(b)
+        return bool(left.masked and right.masked) and left.mask_hash != right.mask_hash
+
+    def _check_angles(self, calls: Pair, inputs: list[_Input], result: _Input) -> None:
+        """A large angle needs all its bits: rounding explains the damage, but it is a fault."""
+        suspect, found = self._suspect, result.difference
+        if suspect.roles[calls[1]].name not in PERIODIC or found.actual < _LOST_ANGLE:
+            return
+        (a, value), blamed = inputs[-1].values, NONE
+        finest = self._reference.elements[a].roundoff
+        for _ in range(16):  # back to the first call that made the angles narrow
+            is_narrow = suspect.elements[value].roundoff > finest
+            if is_narrow and suspect.producers[value] != NONE:
+                blamed = suspect.producers[value]
+            parents = [p for p in suspect.parents(value) if suspect.elements[p].is_float]
+            if not parents or (blamed != NONE and not is_narrow):
+                break
+            value = max(parents, key=lambda parent: suspect.elements[parent].roundoff)
+        if blamed != NONE and not inputs[-1].difference.leads:
+            name = suspect.roles[calls[1]].name
+            lead = self._inquiry.suspicion(
+                Site.FACT,
+                calls,
+                values=result.values,
+                cause=Cause.PRECISION,
+                blamed=blamed,
+                reason=f"angles as large as {suspect.fingerprint(inputs[-1].values[1]).maximum:.4g} "
+                f"are rounded before {name}, which the reference computes from wider ones",
+                inherited=inputs[-1].difference.actual,
+                measured=found.actual,
+            )
+            lead.confirmed = True

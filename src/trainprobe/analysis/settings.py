@@ -1,0 +1,116 @@
+"""Which scalar arguments of two calls really differ."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trainprobe.schema.dtypes import float_format
+
+# These say where and how a result is stored, or which kernel is used, never what it is.
+_IRRELEVANT = frozenset(
+    "dtype device layout memory_format pin_memory non_blocking generator half_to_float "
+    "copy input_dtype output_mask grad_input_mask sorted unsafe cudnn_enabled benchmark "
+    "deterministic allow_tf32 process_group timeout foreach fused capturable "
+    "differentiable inplace".split()
+)
+# An integer under one of these names takes part in the arithmetic; under others it is geometry.
+_ARITHMETIC = frozenset(
+    "other alpha beta value exponent correction min max fill_value scalar scalars weight "
+    "self threshold min_val max_val weight_decay momentum lr eps".split()
+)
+_MASK_FILL = -1e4  # the mildest fill in common use
+_TYPE_CONSTANTS = [
+    constant
+    for number in map(float_format, ("float64", "float32", "float16", "bfloat16"))
+    if number is not None
+    for constant in (2 * number.roundoff, number.spacing / number.roundoff / 2, number.largest)
+]
+
+
+class Changed(NamedTuple):
+    name: str
+    reference: Any
+    suspect: Any
+    gap: float  # relative; infinite for words, and 0 where only the values can tell
+
+    def describe(self) -> str:
+        name = "the scalar" if self.name in ("other", "scalar", "scalars") else self.name
+        here, there = _distinct(self.suspect, self.reference)
+        return f"{name} is {here} here and {there} in the reference"
+
+
+def changed_settings(
+    reference: Mapping[str, Any], suspect: Mapping[str, Any], types_differ: bool
+) -> list[Changed]:
+    found = []
+    for name, here in suspect.items():
+        leaf = name.rpartition(".")[2]
+        if name not in reference or leaf in _IRRELEVANT:
+            continue
+        there = reference[name]
+        if isinstance(here, list) and isinstance(there, list) and len(here) == len(there):
+            pairs = list(zip(there, here, strict=True))
+        else:
+            pairs = [(there, here)]
+        gaps = [(_gap(leaf, a, b, types_differ), a, b) for a, b in pairs]
+        if differing := [gap for gap in gaps if gap[0] is not None]:
+            gap, a, b = max(differing, key=lambda item: item[0] or 0.0)
+            found.append(Changed(name, a, b, gap) if gap else Changed(name, there, here, 0.0))
+    return found
+
+
+def is_ratio_of(change: Changed, ratios: Sequence[float]) -> bool:
+    """Whether the two scalars stand in one of these ratios, or its inverse."""
+    if not (_is_number(change.reference) and _is_number(change.suspect) and change.reference):
+        return False
+    ratio = change.suspect / change.reference
+    return any(abs(ratio / known - 1) < 1e-5 or abs(ratio * known - 1) < 1e-5 for known in ratios)
+
+
+def _gap(name: str, a: Any, b: Any, types_differ: bool) -> float | None:
+    if a == b or (a != a and b != b) or _is_placeholder(a) or _is_placeholder(b):
+        return None
+    if isinstance(a, str) and isinstance(b, str):
+        return math.inf
+    if not (_is_number(a) and _is_number(b)):
+        return 0.0
+    if isinstance(a, int) and isinstance(b, int) and name not in _ARITHMETIC:
+        return 0.0
+    if max(a, b) <= _MASK_FILL and name in ("value", "fill_value", "s", "other", "min", "self"):
+        return None if max(a, b) < 6 * _MASK_FILL else 0.0
+    if types_differ and _is_type_constant(a) and _is_type_constant(b):
+        return 0.0
+    gap = abs(a - b) / max(abs(a), abs(b))
+    return gap if gap == gap else math.inf
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, dict) and ("tensor" in value or "object" in value)
+
+
+def _is_type_constant(value: float) -> bool:
+    """Such as finfo(dtype).eps, which differs whenever the types do."""
+    return any(math.isclose(abs(value), constant, rel_tol=0.02) for constant in _TYPE_CONSTANTS)
+
+
+def _distinct(a: Any, b: Any) -> tuple[str, str]:
+    """Two values with as few digits as tell them apart."""
+    if isinstance(a, float) and isinstance(b, float):
+        for digits in range(4, 18):
+            if f"{a:.{digits - 1}g}" != f"{b:.{digits - 1}g}":
+                return f"{a:.{digits}g}", f"{b:.{digits}g}"
+    return show(a), show(b)
+
+
+def show(value: Any) -> str:
+    if isinstance(value, dict) and len(value) == 1:
+        ((kind, content),) = value.items()
+        return str(content) if kind == "symbol" else f"{kind}({content})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(show, value[:12]))}{', ...' * (len(value) > 12)}]"
+    text = f"{value:.7g}" if isinstance(value, float) else repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,56 @@
+"""Record an unedited script or module."""
+
+import argparse
+
+from trainprobe.schema.errors import TrainprobeError
+
+EXAMPLES = """\
+  trainprobe run -o runs/reference --steps 0-2 train.py --lr 1e-4
+  trainprobe run -o runs/attention --modules 'blocks.*.attn' --tensors '*' -m mypackage.train
+  torchrun --nproc-per-node 2 -m trainprobe run -o runs/two train.py"""
+
+# Each of these is the keyword of record() with the same name.
+_CHOICES = {
+    "depth": ("DEPTH", "operators (the default), modules, or structure"),
+    "steps": ("N", "steps to record, from 0: 3, 4-6, 10- or 0,4-6"),
+    "ranks": ("N", "ranks to record, written like steps"),
+    "tokens": ("N", "which model calls of each step to record, from 0; for generation"),
+    "scope": ("FROM,TO", "record from the call that matches FROM to the one that matches TO"),
+    "values": ("SIDE", "fingerprint all values (the default), or only inputs or outputs"),
+    "tensor_budget": ("SIZE", "the most that one rank spends on saved tensors (10GB)"),
+}
+_LISTS = {
+    "modules": "record only inside modules that match",
+    "operators": "record only operators that match",
+    "phases": "record only these of input, parameter, forward, backward and optimizer",
+    "tensors": "save the tensors of modules, operators and weights that match; '*' saves all",
+}
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "trainprobe run -o DIR [options] (script.py | -m module) [arguments ...]"
+    add = parser.add_argument
+    add("-o", "--out", metavar="DIR", required=True, help="the folder to record into")
+    add("--overwrite", action="store_true", help="replace a run that is already there")
+    add("--seed", type=int, help="seed everything and ask for deterministic kernels first")
+    for name, (metavar, text) in _CHOICES.items():
+        add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    for name, text in _LISTS.items():
+        add(f"--{name}", action="append", metavar="A,B", help=text)
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from trainprobe.capture.launcher import launch
+    from trainprobe.capture.session import record
+
+    is_module = options.module is not None
+    program = [*(options.module or ()), *options.script]
+    if program[:1] == ["--"]:
+        del program[0]
+    if not program:
+        raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
+    given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, "overwrite")}
+    recorder = record(None, options.out, **{k: v for k, v in given.items() if v is not None})
+    return launch(recorder, program[0], is_module, program[1:], options.seed)

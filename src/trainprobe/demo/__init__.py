@@ -1,0 +1,1 @@
+"""The planted bug that `trainprobe demo` finds."""

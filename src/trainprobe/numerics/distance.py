@@ -1,0 +1,39 @@
+"""The relative distance between two tensors, from their fingerprints."""
+
+import math
+
+from trainprobe.numerics.fingerprint import (
+    HALF_FILL_LOW,
+    Fingerprint,
+    sketch_distance,
+    sketch_floor,
+)
+
+UNRELATED = 1.0  # the distance given to tensors that cannot be subtracted
+# Twice the sketches' own rounding, as a share of the norm: no smaller distance is measurable.
+FLOOR = 2e-6
+
+
+def relative_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> float:
+    """||factor * a - b|| over the larger of the two norms. The hashes are known to differ."""
+    norm = max(factor * a.body_norm, b.body_norm)
+    if (a.nan, a.posinf) != (b.nan, b.posinf) or len(a.sketch) != len(b.sketch):
+        return UNRELATED
+    if a.mask_hash != b.mask_hash and not _strays_into_fills(a, b):
+        return UNRELATED
+    if not norm:
+        return 0.0  # only the kind of mask fill differs
+    # A few differences may cancel in one bucket. Statistics cannot hide them.
+    distance = max(sketch_distance(b, a, factor), abs(factor * a.body_norm - b.body_norm))
+    if not (a.masked or b.masked):
+        ends = abs(factor * a.maximum - b.maximum), abs(factor * a.minimum - b.minimum)
+        distance = max(distance, *ends)
+    if a.hash != b.hash and not (a.masked and not distance):
+        distance = max(distance, sketch_floor(b, a, factor) / 8)
+    relative = distance / norm
+    return relative if math.isfinite(relative) else UNRELATED
+
+
+def _strays_into_fills(a: Fingerprint, b: Fingerprint) -> bool:
+    """Whether ordinary values are so large that some pass for mask fills."""
+    return a.neginf == b.neginf and max(a.maximum, b.maximum) > -HALF_FILL_LOW / 2

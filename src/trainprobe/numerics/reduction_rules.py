@@ -1,0 +1,267 @@
+"""Error rules for operators that sum: products of matrices, norms, softmax and losses.
+
+A sum can cancel, so its error is measured against the size that its terms would add up to with
+random signs, where that is larger than the result. Rules return what elementwise_rules' do.
+"""
+
+import math
+from collections.abc import Callable
+
+from trainprobe.numerics.operands import Computation, Operand, quotient
+
+MATRIX_PRODUCTS = frozenset(
+    "mm bmm addmm baddbmm mv addmv dot matmul linear _grouped_mm _scaled_mm".split()
+)
+CONVOLUTIONS = frozenset("convolution _convolution conv1d conv2d conv3d".split())
+
+
+def _accumulated(call: Computation, terms: float, size: float) -> float:
+    """Rounding in a running total grows as the root of the number of terms."""
+    return (call.roundoff + call.wide_roundoff * math.sqrt(terms)) * size
+
+
+def _bilinear(call: Computation, a: Operand, b: Operand, terms: float) -> tuple[float, float]:
+    out = call.out
+    size = max(out.norm, a.rms * b.rms * math.sqrt(terms * out.size))
+    typical = math.hypot(a.relative, b.relative) * size + _accumulated(call, terms, size)
+    # An error may line up with the other factor's largest entries, as outlier channels make it.
+    extra = sum(
+        x.rms_error * math.sqrt(terms * out.size) * min(y.peak, y.rms * math.sqrt(terms))
+        for x, y in ((a, b), (b, a))
+    )
+    return typical, extra
+
+
+def _with_bias(
+    call: Computation, bias: Operand | None, rest: tuple[float, float]
+) -> tuple[float, float]:
+    added = (bias.error + call.roundoff * bias.norm) * bias.spread_to(call.out) if bias else 0.0
+    return rest[0] + added, rest[1]
+
+
+def _matrix_product(call: Computation) -> tuple[float, float]:
+    fused = call.operator in ("addmm", "baddbmm", "addmv")
+    bias = call.input("self" if fused else "bias")
+    factors = [x for x in call.inputs if x is not bias]
+    if len(factors) < 2:
+        return math.inf, math.inf
+    a, b = factors[:2]
+    typical, extra = _bilinear(call, a, b, a.shape[-1] if a.shape else 1)
+    # baddbmm ignores its first argument when beta is 0, and callers then pass garbage.
+    bias = bias if call.number("beta", default=1.0) else None
+    alpha = max(abs(call.number("alpha", default=1.0)), 1.0)
+    return _with_bias(call, bias, (alpha * typical, alpha * extra))
+
+
+def _convolution(call: Computation) -> tuple[float, float]:
+    x, weight, gradient = call.input("input"), call.input("weight"), call.input("grad_output")
+    if not (x and weight):
+        return math.inf, math.inf
+    swept = x if call.arguments.get("transposed") else gradient or call.out
+    terms = swept.size * weight.size / weight.shape[0] / call.out.size
+    if gradient is None:
+        return _with_bias(call, call.input("bias"), _bilinear(call, x, weight, terms))
+    if call.out.name == "out2":
+        return _sum_of(call, gradient, 1.0)
+    return _bilinear(call, gradient, weight if call.out.name == "out0" else x, terms)
+
+
+def _sum_of(call: Computation, x: Operand, scale: float) -> tuple[float, float]:
+    terms, out = max(x.size / call.out.size, 1.0), call.out
+    size = max(out.norm, scale * x.norm)
+    # Errors of one sign add up in full.
+    return x.relative * size + _accumulated(call, terms, size), scale * x.error * math.sqrt(terms)
+
+
+def _sums(call: Computation) -> tuple[float, float]:
+    return _sum_of(call, call.inputs[0], 1.0)
+
+
+def _averages(call: Computation) -> tuple[float, float]:
+    x = call.inputs[0]
+    return _sum_of(call, x, min(call.out.size / x.size, 1.0))
+
+
+def _scatters(call: Computation) -> tuple[float, float]:
+    """Any number of rows may land on one, and kernels add them in the narrow type."""
+    x = call.inputs[0] if "backward" in call.operator else call.inputs[-1]
+    rows = x.size / x.shape[-1] if len(x.shape) > 1 else x.size
+    if "pool" in call.operator or "upsample" in call.operator:
+        rows = 16  # how many windows share an element
+    others = [] if "backward" in call.operator else call.inputs[:-1]
+    size = max(call.out.norm, x.norm)
+    typical = x.relative * size + call.roundoff * size + sum(y.error for y in others)
+    return typical, (x.error + call.roundoff * size) * math.sqrt(rows)
+
+
+def _running_sum(call: Computation) -> tuple[float, float]:
+    x = call.inputs[0]
+    length = max(x.shape, default=1)
+    size = max(call.out.norm, x.norm * math.sqrt(length))
+    return x.relative * size + _accumulated(call, length, size), x.error * length
+
+
+def _norm(call: Computation) -> tuple[float, float]:
+    x, out = call.inputs[0], call.out
+    terms = x.size / out.size
+    if call.operator.startswith("var") and out is call.siblings[0]:
+        error = x.error / math.sqrt(terms)
+        return 2 * x.relative * out.norm, 4 * error * (math.sqrt(out.peak) + error)
+    # A sequential sum of squares errs with one sign, so linearly in its length.
+    drift = call.wide_roundoff * terms * out.norm
+    gain = math.sqrt(terms) if call.number("ord", "p", default=2.0) < 2 else 1.0
+    return x.relative * out.norm + _accumulated(call, terms, out.norm), 2 * gain * x.error + drift
+
+
+def _softmax(call: Computation) -> tuple[float, float]:
+    """An absolute error in the scores is a relative error in the result."""
+    x, out = call.inputs[0], call.out
+    shifted = call.wide_roundoff * x.peak * out.norm
+    return x.rms_error * out.norm + shifted, x.error * out.peak
+
+
+def _log_softmax(call: Computation) -> tuple[float, float]:
+    x, width = call.inputs[0], max(call.inputs[0].shape, default=1)
+    typical = x.error + call.roundoff * math.sqrt(x.size) + call.wide_roundoff * x.norm
+    return typical, x.error * math.sqrt(width)
+
+
+def _softmax_backward(call: Computation) -> tuple[float, float]:
+    gradient, y = call.inputs[0], call.inputs[-1]
+    if "log" in call.operator:
+        typical = gradient.error + (y.rms_error + call.roundoff) * gradient.norm
+        return typical, 2 * y.error * gradient.peak + gradient.error * math.sqrt(max(y.shape))
+    size = max(call.out.norm, gradient.rms * y.norm)
+    typical = (gradient.relative + y.relative + call.roundoff) * size
+    return typical, 2 * (gradient.error * y.peak + y.error * gradient.peak)
+
+
+def _inverse_deviation(call: Computation) -> tuple[float, float]:
+    """Typical and largest factor by which a normalisation scales its input."""
+    names = ("rstd", "save_invstd", "save_var", "save_var_transform")
+    forward = call.siblings[2:3] if "rms" not in call.operator else call.siblings[1:2]
+    found = call.input(*names) if "backward" in call.operator else next(iter(forward), None)
+    if found and found.norm:
+        return found.rms, found.peak
+    eps = call.number("eps", "epsilon", default=1e-5)
+    if variance := call.input("running_var"):
+        return (variance.rms + eps) ** -0.5, quotient(1, math.sqrt(variance.least + eps))
+    x = call.input("input") or call.inputs[0]
+    return quotient(1, x.rms), quotient(1, math.sqrt(eps))
+
+
+def _normalisation(call: Computation) -> tuple[float, float]:
+    """Subtracting the mean is a cancellation, whose extent the inverse deviation shows."""
+    x, weight, out = call.input("input") or call.inputs[0], call.input("weight"), call.out
+    rms_gain, peak_gain = _inverse_deviation(call)
+    error = x.error + call.wide_roundoff * x.norm
+    if out.size != x.size:  # a mean, a deviation, or a running one
+        previous = call.input(out.name)
+        per_group = error * math.sqrt(out.size / x.size)
+        slope = max(1.0, 2 * x.peak) if "running" in out.name else max(1.0, peak_gain**2)
+        typical = x.relative * out.norm + _accumulated(call, x.size / out.size, out.norm)
+        return typical + (previous.error if previous else 0.0), 2 * per_group * slope
+    rms_weight, peak_weight = (weight.rms, weight.peak) if weight else (1.0, 1.0)
+    rest = [y for y in call.inputs if y is not x and y is not weight]
+    shifts = sum(y.error * y.spread_to(out) * max(1.0, peak_gain * peak_weight) for y in rest)
+    scales = weight.error * weight.spread_to(out) if weight else 0.0
+    typical = error * rms_gain * rms_weight + scales + _accumulated(call, x.shape[-1], out.norm)
+    worst = 2 * error * peak_gain * peak_weight + scales * math.sqrt(x.size / max(x.shape))
+    return typical, worst + 2 * shifts
+
+
+def _normalisation_backward(call: Computation) -> tuple[float, float]:
+    gradient, x = call.input("grad_out", "grad_output"), call.input("input")
+    if not (gradient and x):
+        return math.inf, math.inf
+    weight, out = call.input("weight"), call.out
+    rms_gain, peak_gain = _inverse_deviation(call)
+    others = (y.relative for y in call.inputs if y.name not in ("mean", "save_mean", "bias"))
+    relative = math.hypot(x.rms_error * rms_gain, *others) + call.roundoff
+    if out.name != "out0":
+        size, terms = max(out.norm, gradient.norm), gradient.size / out.size
+        extra = 2 * relative * gradient.norm * math.sqrt(terms)
+        return relative * size + _accumulated(call, terms, size), extra
+    rms_weight, peak_weight = (weight.rms, weight.peak) if weight else (1.0, 1.0)
+    size = max(out.norm, gradient.norm * rms_gain * rms_weight)
+    return relative * size, 2 * relative * gradient.norm * peak_gain * peak_weight
+
+
+def attention(call: Computation) -> tuple[float, float]:
+    q, k, v = call.input("query", "q"), call.input("key", "k"), call.input("value", "v")
+    if not (q and k and v):
+        if len(call.inputs) < 3:
+            return math.inf, math.inf
+        q, k, v = call.inputs[:3]
+    out, width = call.out, q.shape[-1]
+    scale = call.number("scale", default=width**-0.5)
+    # Scores are a sum with random signs at least, and a sum with one sign at most.
+    score = scale * q.rms * k.rms * math.sqrt(width)
+    masks = sum(x.rms_error for x in call.inputs if "mask" in x.name or "bias" in x.name)
+    score_error = math.hypot(q.relative, k.relative, call.roundoff) * score + masks
+    relative = score_error + v.relative + call.roundoff
+    gradient = call.input("grad_out", "grad_out_", "grad_output")
+    if gradient is None:
+        natural = math.sqrt(out.size) * (v.rms if out is call.siblings[0] else 1.0)
+    else:
+        relative += gradient.relative + q.relative + k.relative
+        through = scale * v.rms * math.sqrt(width)
+        natural = math.sqrt(out.size) * gradient.rms * max(1.0, through * max(q.rms, k.rms))
+    worst = (relative + score_error * math.sqrt(width)) * max(natural, out.norm)
+    return relative * out.norm, 2 * worst
+
+
+def _picks_loss(call: Computation) -> tuple[float, float]:
+    x, out = call.inputs[0], call.out
+    if "backward" in call.operator:
+        used = (y.relative for y in call.inputs if y.name != "self")
+        return sum(used) * out.norm, 0.0
+    rows = x.size / x.shape[-1]
+    typical = max(x.relative * out.norm, x.rms_error) + _accumulated(call, rows, out.norm)
+    return typical, x.error * math.sqrt(rows)
+
+
+def _distance_loss(call: Computation) -> tuple[float, float]:
+    """Squared or absolute differences: near convergence, nearly everything cancels."""
+    pair = [x for x in call.inputs if x.name in ("self", "target")]
+    if not pair:
+        return math.inf, math.inf
+    error, size = sum(x.error + call.roundoff * x.norm for x in pair), pair[0].size
+    share = 1 / size if call.number("reduction", default=1.0) == 1 else 1.0
+    if gradient := call.input("grad_output"):
+        return gradient.relative * call.out.norm + 2 * share * gradient.peak * error, 0.0
+    slope = 2 * math.sqrt(share * call.out.peak) if "mse" in call.operator else 1.0
+    return _accumulated(call, size, call.out.norm), 2 * error * (slope + error * math.sqrt(share))
+
+
+def _fused_update(call: Computation) -> tuple[float, float]:
+    """Dividing by the gradient's own size turns noise in tiny gradients into whole steps."""
+    own = call.input(call.out.name)
+    differs = any(x.error for x in call.inputs)
+    return (own.error if own else 0.0), math.inf if differs else 0.0
+
+
+_TABLE: dict[str, Callable[[Computation], tuple[float, float]]] = {
+    " ".join(MATRIX_PRODUCTS): _matrix_product,
+    " ".join([*CONVOLUTIONS, "convolution_backward"]): _convolution,
+    "sum nansum trace": _sums,
+    "mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": _averages,
+    "index_add index_put _index_put_impl scatter_add embedding_dense_backward "
+    "max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
+    "upsample_nearest2d_backward upsample_bilinear2d_backward": _scatters,
+    "cumsum": _running_sum,
+    "norm linalg_vector_norm var std var_mean std_mean": _norm,
+    "_softmax _safe_softmax softmax": _softmax,
+    "_log_softmax log_softmax logsumexp": _log_softmax,
+    "_softmax_backward_data _log_softmax_backward_data": _softmax_backward,
+    "native_layer_norm layer_norm native_batch_norm batch_norm cudnn_batch_norm "
+    "_native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update "
+    "native_group_norm group_norm _fused_rms_norm rms_norm": _normalisation,
+    "native_layer_norm_backward native_batch_norm_backward cudnn_batch_norm_backward "
+    "native_group_norm_backward _fused_rms_norm_backward": _normalisation_backward,
+    "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward": _picks_loss,
+    "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
+    "huber_loss_backward": _distance_loss,
+    "_fused_adam _fused_adamw _fused_adagrad _fused_sgd": _fused_update,
+}
+RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}

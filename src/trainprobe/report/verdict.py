@@ -1,0 +1,111 @@
+"""A verdict: what analyses return to users, and its report."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from trainprobe.schema.findings import Culprit, Outcome
+
+_EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconclusive": 3}
+_SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+
+
+class Verdict:
+    """`status` and `culprit` are the answer. Printed, it is the report of the command."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self.status: str = outcome.status
+        self.culprit: Culprit | None = outcome.culprit
+        self.further: tuple[Culprit, ...] = outcome.further
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._outcome))
+        return result
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, _lines(self._outcome)))
+
+    __repr__ = __str__
+
+
+def exit_code(verdict: Verdict) -> int:
+    return _EXIT_CODES.get(verdict.status, 0)
+
+
+def printable(text: str) -> str:
+    """Names and source lines come from a file, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def location(file: str | None, line: int | None) -> str:
+    return f"{os.path.basename(file)}:{line}" if file else ""
+
+
+def _lines(outcome: Outcome) -> list[str]:
+    culprit, status = outcome.culprit, outcome.status.upper()
+    if culprit is None:
+        lines = [f"{status}  {_headline(outcome)}"]
+    else:
+        lines = [f"{status}  step {culprit.step}, rank {culprit.rank}, {culprit.phase}"]
+        lines += [f"  {line}" for line in _finding(culprit)]
+    lines.append(_coverage(outcome))
+    if culprit is not None:
+        lines.append(f"Cause: {culprit.kind}. {culprit.advice}")
+    for other in outcome.further:
+        where = f"{other.module or '(root)'}   {location(other.file, other.line)}"
+        lines.append(
+            f"Also, in step {other.step}, {other.phase}: {where}   {other.op}: {other.reason}"
+        )
+    lines += [f"Not checked: {gap}." for gap in outcome.gaps[culprit is None :]]
+    return lines + [f"Note: {note}." for note in outcome.notes]
+
+
+def _headline(outcome: Outcome) -> str:
+    if outcome.gaps:
+        return outcome.gaps[0]
+    if outcome.status == "rounding" and outcome.largest_error:
+        return f"rounding explains every difference; outputs are up to {outcome.largest_error:.1e} apart"
+    return {
+        "identical": "the runs agree bit for bit",
+        "rounding": "rounding explains every difference",
+        "clean": "no NaN or Inf reaches a loss, a gradient or a weight",
+    }.get(outcome.status, "")
+
+
+def _finding(culprit: Culprit) -> list[str]:
+    module = (f"model {culprit.model}: " if culprit.model else "") + (culprit.module or "(root)")
+    where = "   ".join(filter(None, (module, location(culprit.file, culprit.line), culprit.source)))
+    lines = [where, f"{culprit.op}: {culprit.reason}"]
+    if culprit.error_out is not None:
+        entering = "" if culprit.error_in is None else f"in {culprit.error_in:.1e} -> out "
+        errors = f"error {entering}{culprit.error_out:.1e}"
+        if culprit.bound:
+            precision = _SHORT_TYPES.get(culprit.precision, culprit.precision)
+            errors += f"; {precision} rounding explains up to {culprit.bound:.1e}"
+        lines.append(errors)
+    lines += culprit.details
+    if culprit.repeats:
+        lines.append(f"the same in {culprit.repeats:,} more module{'s' * (culprit.repeats > 1)}")
+    own = [frame for frame in culprit.stack if "-packages" not in frame]
+    if own and own[0] != culprit.stack[0]:
+        lines.append(f"called from {own[0]}")
+    return lines
+
+
+def _coverage(outcome: Outcome) -> str:
+    counts = outcome.coverage
+    steps = f"{counts.steps:,} step{'s' * (counts.steps != 1)}"
+    if outcome.question != "compare":
+        return f"Checked {counts.compared:,} of {counts.calls:,} calls in {steps}."
+    text = f"Compared {counts.compared:,} of {counts.calls:,} calls in {steps}"
+    if counts.covered:
+        text += f"; {counts.covered:,} more are covered by the values after them"
+    if outcome.culprit is not None:
+        before = f"{counts.agree_before:,} calls before it agree."
+        return f"{before} {counts.follow:,} later differences follow from it. {text}."
+    if counts.unjudged:
+        text += f"; {counts.unjudged:,} had inputs too far apart to be judged on their own"
+    return text + "."
