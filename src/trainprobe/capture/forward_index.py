@@ -2,12 +2,13 @@
 
 from array import array
 from bisect import bisect_right
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from trainprobe.schema.records import NONE
 
 
-class ForwardCall(NamedTuple):
+class ForwardCall(Struct, frozen=True, gc=False):
     call: int
     module: int
     place: int

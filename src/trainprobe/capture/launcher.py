@@ -1,10 +1,13 @@
 """Runs an unedited script or module as `python` would, inside a recording."""
 
+import builtins
+import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import runpy
 import sys
-import traceback
+import types
 from collections.abc import Sequence
 
 from trainprobe.capture.session import Recorder, seed_everything
@@ -28,14 +31,24 @@ def launch(
             started = True
             if is_module:
                 runpy.run_module(target, run_name="__main__", alter_sys=True)
-            else:
+            elif pkgutil.get_importer(target) or target.endswith(".pyc"):  # a folder or archive
                 runpy.run_path(os.path.abspath(target), run_name="__main__")
+            else:
+                _run_script(os.path.abspath(target))
     except Exception as error:
         if not started:
             raise
         _print_own_traceback(error)
         return 1
     return 0
+
+
+def _run_script(path: str) -> None:
+    """Unlike runpy, this leaves sys.argv alone, and `__main__` in place for exit handlers."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def _check_exists(target: str, is_module: bool) -> None:
@@ -53,7 +66,4 @@ def _print_own_traceback(error: Exception) -> None:
     ours = (__file__, runpy.__file__, "<frozen runpy>")
     while frames is not None and frames.tb_frame.f_code.co_filename in ours:
         frames = frames.tb_next
-    if sys.excepthook is sys.__excepthook__:
-        traceback.print_exception(type(error), error, frames)
-    else:
-        sys.excepthook(type(error), error, frames)
+    sys.excepthook(type(error), error.with_traceback(frames), frames)

@@ -3,15 +3,19 @@
 import math
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from trainprobe.schema.records import NONE, Origin
 
 # Bounds the work per write when one buffer is cut into very many views.
 _MAX_REGIONS = 512
 
+Key = tuple[int, Hashable]  # first byte and order
 
-class Layout(NamedTuple):
+
+class Layout(Struct, frozen=True, gc=False):
     """A spec's geometry, worked out once."""
 
     spec: int
@@ -35,34 +39,34 @@ def lay_out(
     return Layout(spec, repr((element, merged)), itemsize, extent * itemsize, size * itemsize)
 
 
-class Region:
+# Structs, here and below, because one is made for nearly every operator and they are built in C.
+class Region(Struct, eq=False, gc=False):
     """The present contents of some elements, in one order."""
 
-    __slots__ = ("end", "fingerprint", "saved", "size", "start", "taken", "value", "values")
-
-    def __init__(self, value: int, start: int, layout: Layout) -> None:
-        self.value = value  # holds the fingerprint for all of `values`
-        self.values = {layout.spec: value}
-        self.start, self.end, self.size = start, start + layout.extent, layout.size
-        self.fingerprint = b""
-        self.taken = self.saved = False
+    value: int  # holds the fingerprint for its aliases too
+    spec: int
+    start: int
+    end: int
+    size: int
+    fingerprint: bytes = b""
+    taken: bool = False
+    saved: bool = False
+    aliases: dict[int, int] | None = None  # the values of other specs with the same order
 
     def covers(self, start: int, end: int) -> bool:
         return self.start <= start and end <= self.end and self.size == self.end - self.start
 
 
-class Memory:
+class Memory(Struct, eq=False, gc=False):
     """One allocation. `background` is the origin of the bytes that no entry of `writes` covers."""
 
-    __slots__ = ("background", "computed", "earlier", "regions", "step", "volatile", "writes")
-
-    def __init__(self, step: int, background: Origin | None) -> None:
-        self.step, self.background = step, background
-        self.computed = background != Origin.EXTERNAL
-        self.volatile = False  # may be written where the recorder cannot see
-        self.regions: dict[tuple[int, Hashable], Region] = {}
-        self.earlier: dict[tuple[int, Hashable], Region] = {}
-        self.writes: list[Region] = []
+    step: int
+    background: Origin | None
+    computed: bool
+    volatile: bool  # may be written where the recorder cannot see
+    regions: dict[Key, Region] = {}
+    writes: list[Region] = []
+    earlier: dict[Key, Region] = {}
 
     def carry_into(self, step: int) -> None:
         """Values are numbered by step, so a new step starts by knowing none."""
@@ -71,9 +75,12 @@ class Memory:
         if self.background != Origin.UNINITIALISED:
             self.background = Origin.CARRIED if self.computed else Origin.EXTERNAL
 
-    def explain(self, key: tuple[int, Hashable], end: int) -> tuple[Origin, tuple[int, ...], int]:
+    def explain(self, key: Key, end: int) -> tuple[Origin, tuple[int, ...], int]:
         """Origin, sources and prior value of a region that is read for the first time."""
         start = key[0]
+        if not self.writes and self.background is not None:
+            prior = self.earlier.get(key)
+            return self.background, (), prior.value if prior else NONE
         touching = [write for write in self.writes if write.start < end and start < write.end]
         sources = tuple(write.value for write in touching)
         if self.background is None or any(write.covers(start, end) for write in touching):
@@ -81,14 +88,16 @@ class Memory:
         prior = None if touching else self.earlier.get(key)
         return self.background, sources, prior.value if prior else NONE
 
-    def remember(self, key: tuple[int, Hashable], region: Region) -> None:
+    def remember(self, key: Key, region: Region) -> None:
         if len(self.regions) >= _MAX_REGIONS:
             del self.regions[next(iter(self.regions))]
         self.regions[key] = region
 
     def describe(self, region: Region, capacity: int) -> None:
         """Let `region` stand for all earlier writes that it covers."""
-        self.writes = [w for w in self.writes if not region.covers(w.start, w.end)]
+        start, end = region.start, region.end
+        if self.writes and region.size == end - start:
+            self.writes = [w for w in self.writes if w.start < start or end < w.end]
         self.writes.append(region)
         if len(self.writes) > _MAX_REGIONS:
             del self.writes[0]

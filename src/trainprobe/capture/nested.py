@@ -57,11 +57,11 @@ class Flattened:
 
     def add(self, path: str, value: Any) -> None:
         self._room -= 1
-        if self._is_tensor(value):
+        if type(value) in _PLAIN:
+            self.scalars[path] = value
+        elif self._is_tensor(value):
             self.names.append(path)
             self.tensors.append(value)
-        elif type(value) in _PLAIN:
-            self.scalars[path] = value
         elif id(value) in self._inside:
             self.scalars[path] = {"cycle": self._inside[id(value)]}
         elif (children := self._children(path, value)) is None:
@@ -77,6 +77,8 @@ class Flattened:
 
     def _children(self, path: str, value: Any) -> Iterable[tuple[str, Any]] | None:
         fields: Iterable[tuple[Any, Any]]
+        if type(value) is tuple and len(value) == 1:  # most modules' arguments
+            return ((path + "[0]", value[0]),)
         if isinstance(value, np.ndarray):  # of strings or objects, or it would be a tensor
             return ((f"{path}[{index}]", item) for index, item in enumerate(value.flat))
         if isinstance(value, set | frozenset):

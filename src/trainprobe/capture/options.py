@@ -86,6 +86,8 @@ def parse_numbers(name: str, given: Numbers) -> Spans:
                     "Give numbers from 0 and rising ranges, such as 3, 4-6, 10- or 0,4-6."
                 )
             spans.append((int(match[1]), int(high)))
+    if not spans:
+        raise TrainprobeError(f"{name}: {given!r} is empty. Leave the option out to record all.")
     return Spans(tuple(spans))
 
 

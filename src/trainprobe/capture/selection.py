@@ -3,7 +3,8 @@
 import fnmatch
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from trainprobe.capture.options import Options
 
@@ -25,7 +26,7 @@ class PatternSet:
         return bool(hits)
 
 
-class Choice(NamedTuple):
+class Choice(Struct, frozen=True, gc=False):
     """What the patterns say of one module or operator."""
 
     recorded: bool

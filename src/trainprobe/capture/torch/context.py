@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import torch
 
 from trainprobe.capture.nested import Flattened
@@ -18,6 +19,10 @@ from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
 _TORCH = os.path.dirname(torch.__file__)
 _FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
 _MAX_ARGUMENT_LEAVES = 1024  # a module may be handed a long list at every call
+_INPUT_KINDS = frozenset((Kind.ENTER, Kind.PARAMETER, Kind.BUFFER))
+_SAVED_KINDS = frozenset((Kind.SAVED, Kind.SAVED_GRADIENT))
+_OPTIMIZER = Phase.OPTIMIZER
+_encode = msgspec.msgpack.encode
 
 
 class Context:
@@ -54,20 +59,26 @@ class Context:
         self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool, afresh: bool
     ) -> int:
         """Complete and add a call that looks at `leaves`. Returns its index."""
-        if kind in (Kind.ENTER, Kind.PARAMETER, Kind.BUFFER) and call.phase != Phase.OPTIMIZER:
+        if kind in _INPUT_KINDS and call.phase != _OPTIMIZER:
             most = self.most_of_inputs
         else:
-            most = SAVE if kind in (Kind.SAVED, Kind.SAVED_GRADIENT) else self.most_of_outputs
-        keep, afresh = min(most, SAVE if saved else FINGERPRINT), afresh or not self.sees_writes
-        call.inputs = tuple(
-            self.values.read(leaf, keep, afresh)
-            if isinstance(leaf, torch.Tensor)
-            else self.values.array(leaf, keep)
-            for leaf in leaves.tensors
-        )
-        tracked = tuple(i for i, leaf in enumerate(leaves.tensors) if _requires_grad(leaf))
+            most = SAVE if kind in _SAVED_KINDS else self.most_of_outputs
+        keep = most if saved or not most else FINGERPRINT
+        afresh = afresh or not self.sees_writes
+        inputs: list[int] = []
+        tracked: tuple[int, ...] = ()
+        for leaf in leaves.tensors:
+            if isinstance(leaf, torch.Tensor):
+                if leaf.requires_grad:
+                    tracked += (len(inputs),)
+                inputs.append(self.values.read(leaf, keep, afresh))
+            else:
+                inputs.append(self.values.array(leaf, keep))
+        call.inputs = tuple(inputs)
         names, traits = tuple(leaves.names), GRAD_ENABLED * torch.is_grad_enabled()
-        key = kind, name, names, repr(leaves.scalars), tracked, traits
+        # The encoding tells 1 from 1.0 and True, and is several times as fast as repr.
+        scalars = _encode(leaves.scalars) if leaves.scalars else b""
+        key = kind, name, names, scalars, tracked, traits
         signature = self.journal.signatures.get(key)
         if signature is None:
             new = Signature(kind, name, "", leaves.scalars, names, (), traits, tracked)

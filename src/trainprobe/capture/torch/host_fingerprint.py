@@ -1,7 +1,7 @@
 """Fingerprints a CPU tensor where it lies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -43,6 +43,22 @@ def fingerprint_host(
         tensor.data_ptr(), kind, tensor.shape, tensor.stride(),
         tensor.storage_offset(), tensor.untyped_storage().nbytes(), _threads, None,
     )  # fmt: skip
+
+
+def scanner_for(tensor: torch.Tensor) -> Callable[[torch.Tensor, Any], bytes] | None:
+    """Fingerprints plain tensors of this one's type and geometry, given with their storage.
+
+    It runs no operator. None if there is no such way.
+    """
+    kind, shape, strides = _KINDS.get(tensor.dtype), tuple(tensor.shape), tensor.stride()
+    if kind is None or not tensor.is_cpu or scan.KERNEL == "plain":
+        return None
+
+    def scanner(tensor: torch.Tensor, storage: Any) -> bytes:
+        offset, size = tensor.storage_offset(), storage.nbytes()
+        return _scan(tensor.data_ptr(), kind, shape, strides, offset, size, _threads, None)
+
+    return scanner
 
 
 def check_storage(tensor: torch.Tensor) -> None:

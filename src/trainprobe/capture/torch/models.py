@@ -12,6 +12,7 @@ from torch import nn
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import storable, storable_text
 from trainprobe.capture.selection import Choice, Selection
+from trainprobe.capture.torch import private
 from trainprobe.schema.records import NONE, Module
 
 _MAX_HEAP_SEARCHES = 8  # each takes a tenth of a second in a large process
@@ -81,9 +82,8 @@ class Models:
         """Tied weights are listed under each of their names."""
         for entry in self._by_index:
             if (module := entry.module()) is not None:
-                members = module.named_buffers if buffers else module.named_parameters
-                for name, tensor in members(recurse=False, remove_duplicate=False):
-                    if not nn.parameter.is_lazy(tensor):
+                for name, tensor in private.own_tensors(module, buffers):
+                    if tensor is not None and not nn.parameter.is_lazy(tensor):
                         yield entry, name, tensor
 
     def _scan(

@@ -43,13 +43,16 @@ class ModuleHooks:
         self._context, self._recording, self._state = context, context.recording, state
         self._on_root_forward = on_root_forward
         self._boundaries: dict[int, _Boundary] = {}
+        self._handles: list[Any] = []
 
-    def install(self) -> list[Any]:
-        hooks = nn.modules.module
-        return [
-            hooks.register_module_forward_pre_hook(self._before),
-            hooks.register_module_forward_hook(self._after, always_call=True),
-        ]
+    def switch(self, on: bool) -> None:
+        """Even an idle global hook sends every module call down a slower path."""
+        if on and not self._handles:
+            hooks = nn.modules.module
+            self._handles.append(hooks.register_module_forward_pre_hook(self._before))
+            self._handles.append(hooks.register_module_forward_hook(self._after, always_call=True))
+        while self._handles and not on:
+            self._handles.pop().remove()
 
     def next_step(self) -> None:
         self._boundaries.clear()

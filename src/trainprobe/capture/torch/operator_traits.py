@@ -42,11 +42,13 @@ _OPAQUE_OUTPUTS = {
 }
 _SILENT_NAMESPACES = {"profiler", "prim"}  # bookkeeping and attribute queries
 _TENSOR = object()
+_SYMBOLS = (torch.device, torch.layout, torch.memory_format)
 
 
 class OperatorTraits:
     def __init__(self, operator: Any) -> None:
         self.operator = operator  # kept alive, since traits are found by its identity
+        self.run = private.entry_point(operator)
         schema = private.schema(operator)
         qualified = schema.name if schema else f"higher_order::{operator.name()}"
         namespace, _, short = qualified.partition("::")
@@ -125,6 +127,8 @@ class OperatorTraits:
 
     def results(self, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
         """Name, tensor, and whether its contents are opaque, for each tensor returned."""
+        if type(result) is torch.Tensor:
+            return [("out", result, False)]
         several = len(self._result_names) > 1 and isinstance(result, tuple)
         found: list[tuple[str, torch.Tensor, bool]] = []
 
@@ -146,15 +150,21 @@ def take_apart(values: Any, tensors: list[torch.Tensor], key: list[Any]) -> None
     """Sort arguments into tensors, and a hashable key that stands for everything else."""
     for value in values:
         kind = type(value)
-        if kind is int or value is None or kind is str or kind is torch.dtype:
+        if kind is torch.Tensor:
+            tensors.append(value)
+            key += (_TENSOR, value.requires_grad)
+        elif kind is int or value is None or kind is str or kind is torch.dtype:
             key.append(value)
+        elif kind is list or isinstance(value, (list, tuple)):
+            key += (list, len(value))
+            take_apart(value, tensors, key)
+        elif kind is float or kind is bool:
+            # Otherwise 1, 1.0 and True would be one, as would ±0, and no NaN would be found again.
+            key += (kind, value if value and value == value else repr(value))
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
             key += (_TENSOR, value.requires_grad)
-        elif kind is float or kind is bool:
-            key += (kind, value or repr(value))  # or 1, 1.0 and True would be one, as would ±0
-        elif isinstance(value, list | tuple):
-            key += (list, len(value))
-            take_apart(value, tensors, key)
+        elif kind in _SYMBOLS:
+            key += (kind, value)
         else:
             key += (kind, repr(storable(value)))

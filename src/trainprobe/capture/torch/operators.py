@@ -3,9 +3,10 @@
 import sys
 import threading
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
@@ -21,25 +22,29 @@ from trainprobe.schema.records import FAILED, NONE, RECOMPUTED, Call, Phase, Sig
 CHANGED_GRADIENTS = {"aten.prod", "aten.cumprod", "aten.cumprod_"}
 _CACHE_ENTRIES = 20_000
 _UNKNOWN = ForwardCall(NONE, NONE, NONE, True)
+_ONE_OUTPUT = ("out",)
+_FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD  # looking up an enum's member is slow
 
 
 class _Form:
     """An operator with given scalar arguments."""
 
-    __slots__ = ("complete", "signature", "unread")
+    __slots__ = ("complete", "is_simple", "signature", "traits", "unread")
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature, self.unread = signature, frozenset(signature.unread)
+    def __init__(self, traits: OperatorTraits, signature: Signature) -> None:
+        self.traits, self.signature, self.unread = traits, signature, frozenset(signature.unread)
+        special = traits.allocates or traits.makes_buffer or traits.is_collective
+        self.is_simple = not (special or signature.written)  # its results are new, or views
         self.complete: dict[tuple[str, ...], int] = {}  # by the names of the outputs
 
 
-class _Begun(NamedTuple):
-    traits: OperatorTraits
+class _Begun(Struct, gc=False):
     form: _Form
     tensors: list[torch.Tensor]
-    call: Call | None  # None: not selected
-    keep: int
-    context: tuple[int, int, bool]  # module, place, and whether inside the chosen window
+    call: Call
+    in_window: bool  # inside the chosen scope and token range
+    selected: bool
+    keep: int = MENTION
 
 
 class OperatorMode(private.TorchDispatchMode):
@@ -48,6 +53,11 @@ class OperatorMode(private.TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise torch.compile would silently run eagerly
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # PyTorch's own way is two wrappers around every call, and an import that takes seconds.
+        return not private.hide_from_compiler(cls.__torch_dispatch__)
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -60,7 +70,7 @@ class OperatorMode(private.TorchDispatchMode):
 
     def next_step(self) -> None:
         self._forward.next_step()
-        self._forward.add(private.next_sequence_number(), *_UNKNOWN[:3], True)
+        self._forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
         self._recomputed.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,12 +82,15 @@ class OperatorMode(private.TorchDispatchMode):
                     begun = self._begin(func, args, kwargs)
                 except Exception as error:
                     recording.fail(error)
+        run = func if begun is None else begun.form.traits.run
         try:
-            if any(isinstance(arg, torch.Tensor) and arg.dtype.is_complex for arg in args):
-                with private.lazy_conjugates_resolved():
-                    result = func(*args, **kwargs)
+            for argument in args if begun is None else begun.tensors:
+                if isinstance(argument, torch.Tensor) and argument.dtype.is_complex:
+                    with private.lazy_conjugates_resolved():
+                        result = run(*args, **kwargs)
+                    break
             else:
-                result = func(*args, **kwargs)
+                result = run(*args, **kwargs)
         except Exception as error:
             if begun is not None:
                 self._context.guarded(self._keep_failure, begun, error)
@@ -97,29 +110,31 @@ class OperatorMode(private.TorchDispatchMode):
             return None
         grad_enabled = torch.is_grad_enabled()
         tensors: list[torch.Tensor] = []
-        key: list[Any] = [traits, grad_enabled]
-        take_apart(args, tensors, key)
+        parts: list[Any] = [traits, grad_enabled]
+        take_apart(args, tensors, parts)
         if kwargs:
-            key += kwargs
-            take_apart(kwargs.values(), tensors, key)
-        form = self._forms.get(tuple(key))
+            parts += kwargs
+            take_apart(kwargs.values(), tensors, parts)
+        key = tuple(parts)
+        form = self._forms.get(key)
         if form is None:
-            form = self._new_form(tuple(key), traits.signature(args, kwargs, grad_enabled))
+            form = self._new_form(key, traits, traits.signature(args, kwargs, grad_enabled))
         if traits.choice.opens_scope:
             recording.set_scope_window(True)
         call, choice, in_window = self._situate(form.signature, tensors, grad_enabled)
-        place = call.module, call.place, in_window
         wanted = in_window and choice.recorded and traits.choice.recorded
         if not wanted or call.phase not in recording.options.phases:
-            return _Begun(traits, form, tensors, None, MENTION, place)
+            return _Begun(form, tensors, call, in_window, False)
 
         keep = SAVE if choice.saved or traits.choice.saved else FINGERPRINT
         read, unread = context.values.read, form.unread
-        inputs = min(keep, context.most_of_inputs)
-        call.inputs = tuple(
-            [read(t, MENTION if slot in unread else inputs) for slot, t in enumerate(tensors)]
-        )
-        return _Begun(traits, form, tensors, call, min(keep, context.most_of_outputs), place)
+        keep_inputs = keep if context.most_of_inputs else MENTION
+        inputs: list[int] = []
+        for tensor in tensors:
+            inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs))
+        call.inputs = tuple(inputs)
+        keep = keep if context.most_of_outputs else MENTION
+        return _Begun(form, tensors, call, in_window, True, keep)
 
     def _situate(
         self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool
@@ -127,22 +142,22 @@ class OperatorMode(private.TorchDispatchMode):
         """Phase, module and source line of the operator that is about to run."""
         context, recording = self._context, self._recording
         scope = recording.scopes[-1] if recording.scopes else None
-        frame, capture = sys._getframe(2), context.places.capture
+        frame, capture = sys._getframe(2).f_back, context.places.capture
         in_backward = private.graph_task() != -1
         if scope is not None and scope.in_backward == in_backward:
             place = capture(frame, scope.frame, scope.place)
-            phase, flags = (Phase.BACKWARD, RECOMPUTED) if in_backward else (Phase.FORWARD, 0)
-            call = Call(NONE, phase, scope.module, scope.call, place, (), flags=flags)
+            phase, flags = (_BACKWARD, RECOMPUTED) if in_backward else (_FORWARD, 0)
+            call = Call(NONE, phase, scope.module, scope.call, place, (), (), NONE, flags)
             return call, scope.choice, recording.in_window or in_backward
         if not in_backward:
             phase = self._phase_outside_modules(signature, tensors, grad_enabled)
             call = Call(NONE, phase, NONE, NONE, capture(frame, None, NONE), ())
             return call, recording.selection.outside, recording.in_window
-        recording.outside_phase = Phase.BACKWARD
+        recording.outside_phase = _BACKWARD
         forward = self._forward_call(grad_enabled)
         place = capture(frame, None, forward.place)
         flags = RECOMPUTED if grad_enabled else 0
-        call = Call(NONE, Phase.BACKWARD, forward.module, NONE, place, (), (), forward.call, flags)
+        call = Call(NONE, _BACKWARD, forward.module, NONE, place, (), (), forward.call, flags)
         return call, context.models.choice(forward.module), bool(forward.in_window)
 
     def _phase_outside_modules(
@@ -177,29 +192,30 @@ class OperatorMode(private.TorchDispatchMode):
         return self._forward.find(number) or _UNKNOWN
 
     def _finish(self, begun: _Begun, result: Any) -> None:
-        traits, form, tensors, call, _, context = begun
-        if type(result) is torch.Tensor:
-            results = [("out", result, False)]
-        else:
-            results = traits.results(result)
+        form, tensors, call = begun.form, begun.tensors, begun.call
+        traits, values = form.traits, self._context.values
         index = NONE
-        if call is not None:
-            names, call.outputs = self._outputs(begun, results)
+        if begun.selected and form.is_simple and type(result) is torch.Tensor:
+            base = tensors[0] if traits.is_view and tensors else None
+            call.outputs = (values.produced(result, begun.keep, base),)
+            index = self._add(call, form, _ONE_OUTPUT)
+        elif begun.selected:
+            names, call.outputs = self._outputs(begun, traits.results(result))
             index = self._add(call, form, names)
         elif not traits.is_view:
             for slot in form.signature.written:
-                self._context.values.unrecorded(tensors[slot], in_place=True)
-            for _, tensor, _ in results:
-                self._context.values.unrecorded(tensor, in_place=False)
-        self._link_new_nodes(index, context)
+                values.unrecorded(tensors[slot], in_place=True)
+            for _, tensor, _ in traits.results(result):
+                values.unrecorded(tensor, in_place=False)
+        self._link_new_nodes(index, begun)
         if traits.choice.closes_scope:
             self._recording.set_scope_window(False)
 
     def _outputs(
         self, begun: _Begun, results: list[tuple[str, torch.Tensor, bool]]
     ) -> tuple[tuple[str, ...], tuple[int, ...]]:
-        traits, form, tensors, _, keep, _ = begun
-        values, signature = self._context.values, form.signature
+        form, tensors, keep = begun.form, begun.tensors, begun.keep
+        values, traits, signature = self._context.values, form.traits, form.signature
         if traits.is_collective:
             keep = MENTION  # it may still be running: fingerprinted when first read
         written = {id(tensors[slot]): slot for slot in signature.written}
@@ -222,13 +238,14 @@ class OperatorMode(private.TorchDispatchMode):
 
     def _add(self, call: Call, form: _Form, outputs: tuple[str, ...]) -> int:
         journal = self._recording.journal
-        if outputs not in form.complete:
+        index = form.complete.get(outputs)
+        if index is None:
             signature = replace(form.signature, outputs=outputs)
-            form.complete[outputs] = journal.add_signature(None, signature)
-        call.signature = form.complete[outputs]
+            index = form.complete[outputs] = journal.add_signature(None, signature)
+        call.signature = index
         return journal.add_call(call)
 
-    def _link_new_nodes(self, call: int, context: tuple[int, int, bool]) -> None:
+    def _link_new_nodes(self, call: int, begun: _Begun) -> None:
         number, thread = private.next_sequence_number(), threading.get_ident()
         if thread == self._recording.owner_thread:
             index = self._forward
@@ -238,10 +255,10 @@ class OperatorMode(private.TorchDispatchMode):
         else:
             return
         if number != index.next_number:
-            index.add(number, call, *context)
+            index.add(number, call, begun.call.module, begun.call.place, begun.in_window)
 
     def _keep_failure(self, begun: _Begun, error: Exception) -> None:
-        if begun.call is not None:
+        if begun.selected:
             begun.call.flags |= FAILED
             index = self._add(begun.call, begun.form, ())
             text = storable_text(f"{type(error).__name__}: {error}"[:1000])
@@ -252,7 +269,7 @@ class OperatorMode(private.TorchDispatchMode):
         traits.choice = self._recording.selection.operator(traits.name, traits.overload)
         return traits
 
-    def _new_form(self, key: Hashable, signature: Signature) -> _Form:
+    def _new_form(self, key: Hashable, traits: OperatorTraits, signature: Signature) -> _Form:
         if len(self._forms) >= _CACHE_ENTRIES:
             self._forms.clear()
         if signature.name in CHANGED_GRADIENTS and signature.requires_grad:
@@ -261,5 +278,5 @@ class OperatorMode(private.TorchDispatchMode):
                 f"the gradient of {signature.name} may differ in its last bits while operators "
                 "are recorded. depth='modules' leaves it exactly as it is.",
             )
-        form = self._forms[key] = _Form(signature)
+        form = self._forms[key] = _Form(traits, signature)
         return form

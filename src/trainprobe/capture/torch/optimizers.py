@@ -32,7 +32,8 @@ class _ScalerPatch:
 
 
 class OptimizerHooks:
-    def __init__(self, context: Context, state: StateRecorder) -> None:
+    def __init__(self, context: Context, state: StateRecorder, on_update: Callable[[], None]) -> None:
+        self._on_update = on_update
         self._context, self._recording, self._state = context, context.recording, state
         self.scaled = False
         self._updates = 0
@@ -99,6 +100,7 @@ class OptimizerHooks:
         recording.in_optimizer = max(recording.in_optimizer - 1, 0)
         recording.updated, recording.outside_phase = True, Phase.OPTIMIZER
         self._updates += 1
+        self._on_update()
         if recording.live and not recording.in_optimizer:
             self._state.after_update(optimizer, self._place())
 

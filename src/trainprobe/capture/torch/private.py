@@ -1,7 +1,7 @@
 """Every use of PyTorch's private interface. What a release lacks is listed in MISSING."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -27,7 +27,6 @@ _BACKWARD = "which forward call a backward operator belongs to"
 current_node = _find("_C._current_autograd_node", _BACKWARD, None)
 next_sequence_number = _find("_C._autograd._get_sequence_nr", _BACKWARD, 0)
 graph_task = _find("_C._current_graph_task_id", "which calls run in backward", -1)
-has_storage = _find("_C._has_storage", "which tensors share memory", False)
 is_functorch_wrapper = _find(
     "_C._functorch.is_functorch_wrapped_tensor", "tensors inside torch.func", False
 )
@@ -45,17 +44,34 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+def entry_point(operator: Any) -> Callable[..., Any]:
+    """What calling `operator` does, less a Python frame."""
+    run: Callable[..., Any] = operator._op if type(operator) is torch._ops.OpOverload else operator
+    return run
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> bool:
+    """Keep torch.compile out of `function` and all it calls, at no cost per call, if possible."""
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
+def own_tensors(module: torch.nn.Module, buffers: bool) -> Iterable[tuple[str, Any]]:
+    """Ten times as fast as `named_parameters(recurse=False)`. Unset ones are None."""
+    return (module._buffers if buffers else module._parameters).items()
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    wrapped = "_orig_mod" in module._modules
-    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
@@ -84,10 +100,6 @@ def stop_mode(mode: TorchDispatchMode) -> None:
 def modes_are_called() -> bool:
     """False after leaving an inference_mode block inside which a mode was started."""
     return bool(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Python))
-
-
-def has_modes() -> bool:
-    return bool(_mode_count())
 
 
 @contextmanager

@@ -81,8 +81,7 @@ class TorchRecorder:
             self._context = context = Context(self._recording, models)
             self._state = StateRecorder(context)
             self._modules = ModuleHooks(context, self._state, self._on_root_forward)
-            self._optimizers = OptimizerHooks(context, self._state)
-            self._handles += self._modules.install()
+            self._optimizers = OptimizerHooks(context, self._state, self._switch_module_hooks)
             self._handles += self._optimizers.install()
             if context.sees_writes:
                 self._mode = OperatorMode(context)
@@ -112,6 +111,7 @@ class TorchRecorder:
                 recording.scopes.pop().release()
             if self._handles:
                 self._context.drop_gradient_hooks()
+                self._modules.switch(False)
             while self._handles:
                 self._handles.pop().remove()
             if not recording.forked:
@@ -132,11 +132,18 @@ class TorchRecorder:
     def follow_selection(self) -> None:
         if self._mode is not None and self._recording.live:
             self._mode.next_step()
+        self._switch_module_hooks()
         self._switch_mode()
 
     def _on_root_forward(self) -> None:
         self._waiting = False
         self._switch_mode()
+
+    def _switch_module_hooks(self) -> None:
+        """Outside the selected steps, they are needed only to see the next step begin."""
+        recording = self._recording
+        awaits_step = recording.open and recording.updated and recording.automatic_steps
+        self._modules.switch(recording.live or awaits_step or bool(recording.scopes))
 
     def _switch_mode(self) -> None:
         """Steps that are not selected run without the mode, and so at full speed."""

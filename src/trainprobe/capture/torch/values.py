@@ -2,49 +2,51 @@
 
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from trainprobe.capture.journal import Journal
-from trainprobe.capture.memory import Layout, Memory, MemoryMap, Region, lay_out
+from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch.host_fingerprint import fingerprint_host, scanner_for
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.dtypes import numpy_dtype
-from trainprobe.schema.records import Origin, Spec, Value
+from trainprobe.schema.records import NONE, Origin, Spec, Value
 
 # How much of a value is kept.
 MENTION, FINGERPRINT, SAVE = range(3)
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
-# The kernel reads these straight from memory, so no operator runs that would need hiding.
-_DIRECT = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.int64, torch.int32, torch.bool),
-}
 # Device results are fetched in one copy, after this many tensors or seconds.
 _PENDING_TENSORS, _PENDING_SECONDS = 4096, 2.0
 _CACHE_ENTRIES = 20_000
 
 
-class _Site(NamedTuple):
+_Scanner = Callable[[torch.Tensor, Any], bytes]
+
+
+class _Site(Struct, gc=False):
     """Where a tensor's elements lie."""
 
     tensor: torch.Tensor
     storage: Any
     start: int
     layout: Layout
-    form: str
-    direct: bool
+    memory: Memory | None  # None: not seen before
+    scanner: _Scanner | None = None
+    form: str = ""
 
 
 def is_array(value: object) -> bool:
+    if type(value) in _PLAIN:
+        return True
     if isinstance(value, torch.Tensor):
         return not torch.nn.parameter.is_lazy(value)
     return isinstance(value, np.ndarray) and numpy_dtype(value.dtype.name) is not None
@@ -55,35 +57,37 @@ class ValueTracker:
         self._journal, self._unseen = journal, unseen
         self._memories = MemoryMap()
         self._layouts: dict[Hashable, Layout] = {}
+        self._dense: dict[Hashable, tuple[Layout, _Scanner | None]] = {}
         self._device = DeviceFingerprints()
         self._collected_at = time.monotonic()
 
     def read(self, tensor: torch.Tensor, keep: int, afresh: bool = False) -> int:
         """The value that `tensor` holds now. `afresh` allows for writes that were not seen."""
         site = self._locate(tensor)
-        memory = self._memory(site) or self._bind(site, Origin.EXTERNAL)
-        key = site.start, site.layout.order
+        memory = site.memory or self._bind(site, Origin.EXTERNAL)
+        key: Key = site.start, site.layout.order
         region = memory.regions.get(key)
         if region is None:
             origin, sources, prior = memory.explain(key, site.start + site.layout.extent)
-            value = Value(site.layout.spec, origin=origin, sources=sources, prior=prior)
+            value = Value(site.layout.spec, b"", NONE, origin, sources, prior)
             region = self._new_region(site, memory, value)
             if origin != Origin.UNINITIALISED:
                 memory.describe(region, _capacity(site))
         elif keep and region.taken and (afresh or memory.volatile or _is_shared(site)):
             region = self._look_again(site, memory, region)
-        if keep:
+        if keep == SAVE or (keep and not region.taken):
             self._keep(site, region, keep)
-        value_id = region.values.get(site.layout.spec)
-        return self._alias(site, region, Origin.REREAD) if value_id is None else value_id
+        if region.spec == site.layout.spec:
+            return region.value
+        return self._alias(site, region, Origin.REREAD)
 
     def produced(self, tensor: torch.Tensor, keep: int, base: torch.Tensor | None) -> int:
         """An operator's result: new memory, or a view. `base` is what its schema says it views."""
         site = self._locate(tensor)
-        memory = self._memory(site)
+        memory = site.memory
         if memory is None and base is not None and private.is_wrapper(site.tensor):
             # Each view of a wrapper has a storage of its own that holds nothing.
-            shared = self._memory(self._locate(base))
+            shared = self._locate(base).memory
             memory = shared and self._memories.bind(site.storage, shared)
         if memory is None:
             memory = self._bind(site, None)
@@ -92,25 +96,23 @@ class ValueTracker:
             if keep:
                 self._keep(site, region, keep)
             return region.value
-        key = site.start, site.layout.order
-        found = memory.regions.get(key)
+        found = memory.regions.get((site.start, site.layout.order))
         if found is not None:
-            value_id = found.values.get(site.layout.spec)
-            return self._alias(site, found, Origin.COMPUTED) if value_id is None else value_id
+            return self._alias(site, found, Origin.COMPUTED)
         origin = Origin.UNINITIALISED if self._holds_garbage(site, memory) else Origin.COMPUTED
         return self._new_region(site, memory, Value(site.layout.spec, origin=origin)).value
 
     def allocated(self, tensor: torch.Tensor) -> int:
         site = self._locate(tensor)
         value = Value(site.layout.spec, origin=Origin.UNINITIALISED)
-        memory = self._memory(site) or self._bind(site, None)
+        memory = site.memory or self._bind(site, None)
         memory.forget(Origin.UNINITIALISED)
         return self._new_region(site, memory, value).value
 
     def written(self, tensor: torch.Tensor, keep: int, overwritten: bool) -> int:
         """A write in place. Unless all is `overwritten`, garbage that was there may remain."""
         site = self._locate(tensor)
-        memory = self._memory(site) or self._bind(site, Origin.EXTERNAL)
+        memory = site.memory or self._bind(site, Origin.EXTERNAL)
         garbage = not overwritten and self._holds_garbage(site, memory)
         memory.invalidate(site.start, site.start + site.layout.extent)
         memory.computed = True
@@ -124,13 +126,13 @@ class ValueTracker:
 
     def distrust(self, tensor: torch.Tensor) -> None:
         """Fingerprint this memory at every read."""
-        if memory := self._memory(self._locate(tensor)):
+        if memory := self._locate(tensor).memory:
             memory.volatile = True
 
     def unrecorded(self, tensor: torch.Tensor, in_place: bool) -> None:
         """The result of a call that is not selected."""
         site = self._locate(tensor)
-        memory = self._memory(site)
+        memory = site.memory
         if memory is None:
             self._bind(site, Origin.UNRECORDED)
         elif in_place:
@@ -154,15 +156,26 @@ class ValueTracker:
         self._collected_at = time.monotonic()
 
     def _locate(self, tensor: torch.Tensor) -> _Site:
-        plain = type(tensor) in _PLAIN and tensor.layout is _STRIDED
-        if plain and private.has_storage(tensor) and not (tensor.is_meta or tensor.is_nested):
-            dtype = tensor.dtype
-            layout = self._layouts.get((dtype, tensor.shape, tensor.stride(), tensor.device, ""))
-            if layout is not None and dtype in _DIRECT and not private.is_functorch_wrapper(tensor):
-                start = tensor.storage_offset() * layout.itemsize
-                return _Site(tensor, tensor.untyped_storage(), start, layout, "", tensor.is_cpu)
+        key = None
+        if type(tensor) in _PLAIN:
+            try:
+                storage = tensor.untyped_storage()
+                key = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu or tensor.device
+            except RuntimeError:  # sparse, nested or transformed: rarer than asking is costly
+                pass
+            else:
+                if tensor.is_neg() or private.is_functorch_wrapper(tensor):
+                    key = None
+                elif known := self._dense.get(key):
+                    layout, scanner = known
+                    start = tensor.storage_offset() * layout.itemsize
+                    return _Site(tensor, storage, start, layout, self._memory(storage), scanner)
         with private.unobserved():
-            return self._locate_unusual(tensor)
+            site = self._locate_unusual(tensor)
+            if key is not None and not site.form and not tensor.is_complex():
+                site.scanner = scanner_for(tensor)
+                self._dense[key] = site.layout, site.scanner
+        return site
 
     def _locate_unusual(self, tensor: torch.Tensor) -> _Site:
         tensor, form = unwrap(tensor)
@@ -170,14 +183,14 @@ class ValueTracker:
             # A symbolic length must not be asked for its value: that would fix it.
             shape = tuple(length if isinstance(length, int) else 0 for length in tensor.shape)
             layout = self._layout(tensor.dtype, shape, (0,) * len(shape), tensor.device, form, 1)
-            return _Site(tensor, tensor, 0, layout, form, False)
-        form = form or ("conjugate" if tensor.is_conj() else "")
-        size = tensor.element_size()
+            return _Site(tensor, tensor, 0, layout, self._memory(tensor), None, form)
+        form = form or ("conjugate" if tensor.is_conj() else "negated" if tensor.is_neg() else "")
+        size, storage = tensor.element_size(), tensor.untyped_storage()
         layout = self._layout(
             tensor.dtype, tensor.shape, tensor.stride(), tensor.device, form, size
         )
         start = int(tensor.storage_offset()) * size
-        return _Site(tensor, tensor.untyped_storage(), start, layout, form, False)
+        return _Site(tensor, storage, start, layout, self._memory(storage), None, form)
 
     def _layout(
         self, dtype: Any, shape: Any, strides: Any, device: Any, form: str, itemsize: int
@@ -186,35 +199,46 @@ class ValueTracker:
         if key not in self._layouts:
             if len(self._layouts) >= _CACHE_ENTRIES:
                 self._layouts.clear()
+                self._dense.clear()
             spec = Spec(dtype_name(dtype), tuple(shape), tuple(strides), str(device), form)
-            element = spec.dtype, form == "conjugate"
+            element = spec.dtype, form in ("conjugate", "negated")
             index = self._journal.add_spec(spec)
             self._layouts[key] = lay_out(index, spec.shape, spec.strides, itemsize, element)
         return self._layouts[key]
 
-    def _memory(self, site: _Site) -> Memory | None:
-        watch = self._memories.watches.get(id(site.storage))
+    def _memory(self, storage: object) -> Memory | None:
+        watch = self._memories.watches.get(id(storage))
         if watch is None:
             return None
-        if watch.memory.step != self._journal.step:
-            watch.memory.carry_into(self._journal.step)
-        return watch.memory
-
-    def _bind(self, site: _Site, background: Origin | None) -> Memory:
-        memory = self._memories.bind(site.storage, Memory(self._journal.step, background))
-        memory.volatile = site.storage is site.tensor  # a sparse tensor's parts change unseen
+        memory = watch.memory
+        if memory.step != self._journal.step:
+            memory.carry_into(self._journal.step)
         return memory
 
+    def _bind(self, site: _Site, background: Origin | None) -> Memory:
+        volatile = site.storage is site.tensor  # a sparse tensor's parts change unseen
+        computed = background is None or background != Origin.EXTERNAL
+        memory = Memory(self._journal.step, background, computed, volatile)
+        return self._memories.bind(site.storage, memory)
+
     def _new_region(self, site: _Site, memory: Memory, value: Value) -> Region:
-        region = Region(self._journal.add_value(value), site.start, site.layout)
-        memory.remember((site.start, site.layout.order), region)
+        start, layout = site.start, site.layout
+        value_id = self._journal.add_value(value)
+        region = Region(value_id, layout.spec, start, start + layout.extent, layout.size)
+        memory.remember((start, layout.order), region)
         return region
 
     def _alias(self, site: _Site, region: Region, origin: Origin) -> int:
-        sources = () if origin == Origin.COMPUTED else (region.value,)
-        value = Value(site.layout.spec, same=region.value, origin=origin, sources=sources)
-        value_id = region.values[site.layout.spec] = self._journal.add_value(value)
-        return value_id
+        spec = site.layout.spec
+        if spec == region.spec:
+            return region.value
+        if region.aliases is None:
+            region.aliases = {}
+        if spec not in region.aliases:
+            sources = () if origin == Origin.COMPUTED else (region.value,)
+            value = Value(spec, b"", region.value, origin, sources)
+            region.aliases[spec] = self._journal.add_value(value)
+        return region.aliases[spec]
 
     def _holds_garbage(self, site: _Site, memory: Memory) -> bool:
         if memory.background != Origin.UNINITIALISED:
@@ -250,9 +274,9 @@ class ValueTracker:
     def _fingerprint(self, site: _Site, value: int | None) -> bytes:
         """Empty if there is none, or if it will arrive from a device under the name `value`."""
         tensor = site.tensor
-        if site.direct and not tensor.is_neg():
+        if site.scanner is not None:
             try:
-                return fingerprint_host(tensor)
+                return site.scanner(tensor, site.storage)
             except ValueError:  # the storage has been freed, as sharded training does
                 return b""
         if not has_data(site.form):
@@ -287,4 +311,4 @@ def _capacity(site: _Site) -> int:
 
 def _is_shared(site: _Site) -> bool:
     """Memory that NumPy or another process can write is the kind that cannot be resized."""
-    return site.direct and not site.storage.resizable()
+    return site.storage is not site.tensor and not site.storage.resizable() and site.tensor.is_cpu
