@@ -23,10 +23,14 @@ def chain(calls: int) -> None:
         x = x * 1.0
 
 
-def slices(calls: int) -> None:
-    table, row = torch.zeros(calls // 2, 8), torch.ones(8)
+def slices(calls: int, allocate: Callable[..., torch.Tensor] = torch.zeros) -> None:
+    table, row = allocate(calls // 2, 8), torch.ones(8)
     for index in range(calls // 2):
         table[index] = row
+
+
+def filling(calls: int) -> None:
+    slices(calls, torch.empty)
 
 
 def backward(calls: int) -> None:
@@ -53,7 +57,7 @@ def main() -> None:
     sizes = parser.parse_args().calls
     torch.set_num_threads(1)
     print(f"{'loop':10}{'calls':>9}{'us a call':>11}{'peak MB':>9}")
-    for loop in chain, slices, backward:
+    for loop in chain, slices, filling, backward:
         recorded(loop, 100)
         for calls in sizes:
             seconds = cpu_time(recorded, loop, calls) - cpu_time(loop, calls)

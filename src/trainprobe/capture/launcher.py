@@ -9,6 +9,7 @@ import runpy
 import sys
 import types
 from collections.abc import Sequence
+from typing import Any
 
 from trainprobe.capture.session import Recorder, seed_everything
 from trainprobe.schema.errors import TrainprobeError
@@ -30,7 +31,8 @@ def launch(
         with recorder:
             started = True
             if is_module:
-                runpy.run_module(target, run_name="__main__", alter_sys=True)
+                _replace_main()
+                runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # as python -m does
             elif pkgutil.get_importer(target) or target.endswith(".pyc"):  # a folder or archive
                 runpy.run_path(os.path.abspath(target), run_name="__main__")
             else:
@@ -43,12 +45,17 @@ def launch(
     return 0
 
 
-def _run_script(path: str) -> None:
-    """Unlike runpy, this leaves sys.argv alone, and `__main__` in place for exit handlers."""
+def _replace_main() -> dict[str, Any]:
+    """For good, unlike runpy: exit handlers and threads may still pickle the program's classes."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    vars(main)["__builtins__"] = builtins
+    return vars(main)
+
+
+def _run_script(path: str) -> None:
+    names, loader = _replace_main(), importlib.machinery.SourceFileLoader("__main__", path)
+    names.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
 
 
 def _check_exists(target: str, is_module: bool) -> None:

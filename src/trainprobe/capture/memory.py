@@ -67,6 +67,7 @@ class Memory(Struct, eq=False, gc=False):
     regions: dict[Key, Region] = {}
     writes: list[Region] = []
     earlier: dict[Key, Region] = {}
+    dropped: int = 0  # bytes of the writes that no longer fit into `writes`
 
     def carry_into(self, step: int) -> None:
         """Values are numbered by step, so a new step starts by knowing none."""
@@ -99,15 +100,17 @@ class Memory(Struct, eq=False, gc=False):
         if self.writes and region.size == end - start:
             self.writes = [w for w in self.writes if w.start < start or end < w.end]
         self.writes.append(region)
+        if region.size >= capacity:
+            self.background, self.dropped = None, 0
+            return
         if len(self.writes) > _MAX_REGIONS:
-            del self.writes[0]
-            self.background = Origin.UNRECORDED
-        elif region.size >= capacity:
-            self.background = None
-        elif self.background == Origin.UNINITIALISED:
+            self.dropped += self.writes.pop(0).size
+            if self.background != Origin.UNINITIALISED:
+                self.background = Origin.UNRECORDED
+        if self.background == Origin.UNINITIALISED:
             parts = {(write.start, write.end): write.size for write in self.writes}
-            if sum(parts.values()) >= capacity:
-                self.background = None
+            if self.dropped + sum(parts.values()) >= capacity:
+                self.background = Origin.UNRECORDED if self.dropped else None
 
     def invalidate(self, start: int, end: int) -> None:
         self.regions = {k: r for k, r in self.regions.items() if r.end <= start or end <= r.start}
@@ -115,7 +118,7 @@ class Memory(Struct, eq=False, gc=False):
 
     def forget(self, origin: Origin) -> None:
         self.regions, self.earlier, self.writes = {}, {}, []
-        self.background, self.computed = origin, True
+        self.background, self.computed, self.dropped = origin, True, 0
 
 
 class _Watch(weakref.ref[Any]):

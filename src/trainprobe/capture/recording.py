@@ -66,6 +66,7 @@ class Recording:
         self._backend = backend
         self._warned: set[str] = set()
         self._steps_recorded = 0
+        self._model_called = self._token_matched = False  # in a selected step
         self._reset_windows()
         _watch_for_forks(self)
 
@@ -75,6 +76,8 @@ class Recording:
         self.updated, self.in_optimizer = False, 0
         self.outside_phase = Phase.FORWARD
         self._token += 1
+        self._model_called |= self.live
+        self._token_matched |= self.live and self._token in self.options.tokens
         self.set_scope_window(self._in_scope)
 
     def set_scope_window(self, inside: bool) -> None:
@@ -140,11 +143,16 @@ class Recording:
         self.set_scope_window(not self.options.scope)
 
     def _what_matched_nothing(self) -> list[str]:
-        if self._steps_recorded:
-            return [f"{pattern} matched nothing" for pattern in self.selection.unmatched()]
-        if self.options.steps.spans:
-            last = self.journal.step
-            return [f"steps={self.options.steps} matched nothing: the run ended in step {last}"]
+        steps, tokens = self.options.steps, self.options.tokens
+        if steps.spans and not self._steps_recorded and not self._model_called:
+            return [f"steps={steps} matched nothing: the run ended in step {self.journal.step}"]
+        unmatched = self.selection.unmatched()
+        if tokens.spans and not self._token_matched:
+            unmatched.append(f"tokens={tokens}")
+        if self._steps_recorded or (self._model_called and unmatched):
+            return [f"{pattern} matched nothing" for pattern in unmatched]
+        if self._model_called:
+            return ["nothing was recorded: the options together matched nothing"]
         return ["nothing was recorded: no model was called in this process"]
 
 

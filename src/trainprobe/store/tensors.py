@@ -58,7 +58,10 @@ class TensorWriter:
     def flush(self) -> None:
         if self._waiting:
             with atomic_output(tensor_file(self._process_file, self._number)) as scratch:
-                safetensors.numpy.save_file(self._waiting, scratch)
+                try:
+                    safetensors.numpy.save_file(self._waiting, scratch)
+                except safetensors.SafetensorError as error:  # how it reports a full disk
+                    raise OSError(str(error)) from error
                 # The library makes private files; a run is as readable as its main file.
                 scratch.chmod(self._process_file.stat().st_mode & 0o777)
             self._number += 1

@@ -91,13 +91,14 @@ class Context:
     def watch_gradient(self, tensor: Any, action: Callable[[torch.Tensor], object]) -> None:
         """Call `action` with the tensor's gradient, if that arrives within this step."""
 
-        @torch.utils.hooks.unserializable_hook
         def hook(gradient: torch.Tensor | None) -> None:
             if gradient is not None and self.recording.live and not torch.compiler.is_compiling():
                 self.guarded(action, gradient)
 
         if _requires_grad(tensor) and not private.is_functorch_wrapper(tensor):
-            self._gradient_hooks.append(tensor.register_hook(hook))
+            self._gradient_hooks.append(
+                tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+            )
 
     def drop_gradient_hooks(self) -> None:
         while self._gradient_hooks:

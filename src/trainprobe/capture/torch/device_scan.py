@@ -90,7 +90,8 @@ def _signed(constant: int) -> int:
 
 def _shift(z: Tensor, bits: int) -> Tensor:
     """A logical right shift."""
-    return (z >> bits) & (2 ** (64 - bits) - 1)
+    mask: int = 2 ** (64 - bits) - 1
+    return (z >> bits) & mask
 
 
 def _fold(z: Tensor) -> Tensor:
@@ -236,11 +237,11 @@ def _read_floats(
     else:
         floats = packed.astype(np.int32).view(np.float32).astype(np.float64)
     finite = layout.elements - counts[:, 1:4].sum(1, keepdims=True)
-    exponents = exponents.astype(np.int32)
+    powers = exponents.astype(np.int32)
     with np.errstate(all="ignore"):
-        means = np.ldexp(floats[:, 2:6:2] / finite, exponents).sum(1)
-        norms = np.ldexp(np.sqrt(floats[:, 3:6:2]), exponents)
-    sketches = rescale(floats[:, 6:], exponents[:, 1:])
+        means = np.ldexp(floats[:, 2:6:2] / finite, powers).sum(1)
+        norms = np.ldexp(np.sqrt(floats[:, 3:6:2]), powers)
+    sketches = rescale(floats[:, 6:], powers[:, 1:])
     rows = zip(
         hashes, _hashes(fill_words), counts.tolist(), floats[:, :2].tolist(), means.tolist(),
         norms.tolist(), sketches, lengths, strict=True,

@@ -79,6 +79,8 @@ class ModuleHooks:
                 context.unseen("the model also ran on another thread, which is not recorded")
             return
         in_backward = private.graph_task() != -1
+        while scopes and scopes[-1].in_backward == in_backward and _has_ended(scopes[-1], frame):
+            scopes.pop().release()
         is_root = not scopes and not in_backward
         discovered = entry is None and is_root
         if discovered:
@@ -190,3 +192,10 @@ class ModuleHooks:
             self._context.observe(call, Kind.BOUNDARY_GRADIENT, boundary.name, leaves, saved, True)
 
         return record
+
+
+def _has_ended(scope: Scope, frame: FrameType | None) -> bool:
+    """A KeyboardInterrupt leaves a module without calling its hooks."""
+    while frame is not None and frame is not scope.frame:
+        frame = frame.f_back
+    return frame is None

@@ -1,5 +1,6 @@
 """What an operator reads and writes: from its schema, and from tables where that is silent."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -96,20 +97,11 @@ class OperatorTraits:
         names = [argument.name for argument in self._arguments]
         names += map(str, range(len(names), len(args)))
         slots: list[tuple[str, str, torch.Tensor]] = []
-
-        def describe(value: Any, argument: str, path: str) -> Any:
-            if isinstance(value, torch.Tensor):
-                slots.append((argument, path, value))
-                return {"tensor": len(slots) - 1}
-            if isinstance(value, list | tuple):
-                return [describe(item, argument, f"{path}[{i}]") for i, item in enumerate(value)]
-            return storable(value)
-
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        described = {name: describe(value, name, name) for name, value in given.items()}
+        described = {name: _describe(value, name, name, slots) for name, value in given.items()}
         defaults = {a.name: a.default_value for a in self._arguments if a.has_default_value()}
         arguments = {
-            name: described[name] if name in described else describe(defaults[name], name, name)
+            name: described[name] if name in described else _describe(defaults[name], "", "", [])
             for name in dict.fromkeys([*names, *described])
             if name in described or name in defaults
         }
@@ -129,21 +121,33 @@ class OperatorTraits:
         """Name, tensor, and whether its contents are opaque, for each tensor returned."""
         if type(result) is torch.Tensor:
             return [("out", result, False)]
-        several = len(self._result_names) > 1 and isinstance(result, tuple)
-        found: list[tuple[str, torch.Tensor, bool]] = []
+        if len(self._result_names) < 2 or not isinstance(result, tuple):
+            return [(path, tensor, False) for path, tensor in _tensors_in(result, "out")]
+        return [
+            (path, tensor, index in self._opaque)
+            for index, item in enumerate(result)
+            for path, tensor in _tensors_in(item, self._result_names[index] or f"out{index}")
+        ]
 
-        def visit(value: Any, path: str, opaque: bool) -> None:
-            if isinstance(value, torch.Tensor):
-                found.append((path, value, opaque))
-            elif isinstance(value, list | tuple):
-                for index, item in enumerate(value):
-                    visit(item, f"{path}[{index}]", opaque)
 
-        if not several:
-            visit(result, "out", False)
-        for index, item in enumerate(result if several else ()):
-            visit(item, self._result_names[index] or f"out{index}", index in self._opaque)
-        return found
+# Not closures: a recursive one is a cycle, and would keep tensors alive until the next collection.
+def _describe(
+    value: Any, argument: str, path: str, slots: list[tuple[str, str, torch.Tensor]]
+) -> Any:
+    if isinstance(value, torch.Tensor):
+        slots.append((argument, path, value))
+        return {"tensor": len(slots) - 1}
+    if isinstance(value, list | tuple):
+        return [_describe(item, argument, f"{path}[{i}]", slots) for i, item in enumerate(value)]
+    return storable(value)
+
+
+def _tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _tensors_in(item, f"{path}[{index}]")
 
 
 def take_apart(values: Any, tensors: list[torch.Tensor], key: list[Any]) -> None:

@@ -16,10 +16,13 @@ from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE
-from trainprobe.schema.records import FAILED, NONE, RECOMPUTED, Call, Phase, Signature
+from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
 
-# Under any dispatch mode, autograd uses a formula for these that rounds differently.
-CHANGED_GRADIENTS = {"aten.prod", "aten.cumprod", "aten.cumprod_"}
+# Under any dispatch mode, autograd uses a formula that rounds differently for these arguments.
+CHANGED_GRADIENTS = {
+    **dict.fromkeys(("aten.prod", "aten.cumprod", "aten.cumprod_"), "self"),
+    **dict.fromkeys(("aten.masked_fill", "aten.masked_fill_"), "value"),
+}
 _CACHE_ENTRIES = 20_000
 _UNKNOWN = ForwardCall(NONE, NONE, NONE, True)
 _ONE_OUTPUT = ("out",)
@@ -254,7 +257,11 @@ class OperatorMode(private.TorchDispatchMode):
             index = self._recomputed.setdefault(thread, fresh)[1]
         else:
             return
-        if number != index.next_number:
+        if number > index.next_number:
+            signature = begun.form.signature
+            if signature.written and signature.requires_grad and signature.name.endswith("_"):
+                # After a write to a view, autograd adds two nodes: for the base, and for the view.
+                number += 2 * sum(private.is_view(begun.tensors[i]) for i in signature.written)
             index.add(number, call, begun.call.module, begun.call.place, begun.in_window)
 
     def _keep_failure(self, begun: _Begun, error: Exception) -> None:
@@ -272,7 +279,8 @@ class OperatorMode(private.TorchDispatchMode):
     def _new_form(self, key: Hashable, traits: OperatorTraits, signature: Signature) -> _Form:
         if len(self._forms) >= _CACHE_ENTRIES:
             self._forms.clear()
-        if signature.name in CHANGED_GRADIENTS and signature.requires_grad:
+        tracked = [signature.inputs[slot] for slot in signature.requires_grad]
+        if CHANGED_GRADIENTS.get(signature.name) in tracked and signature.traits & GRAD_ENABLED:
             self._recording.warn_once(
                 "changed",
                 f"the gradient of {signature.name} may differ in its last bits while operators "

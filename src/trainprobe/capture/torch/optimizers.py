@@ -32,7 +32,9 @@ class _ScalerPatch:
 
 
 class OptimizerHooks:
-    def __init__(self, context: Context, state: StateRecorder, on_update: Callable[[], None]) -> None:
+    def __init__(
+        self, context: Context, state: StateRecorder, on_update: Callable[[], None]
+    ) -> None:
         self._on_update = on_update
         self._context, self._recording, self._state = context, context.recording, state
         self.scaled = False

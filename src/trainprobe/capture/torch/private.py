@@ -70,6 +70,18 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """What torch.func's grad and vmap have wrapped: under vmap, the whole batch."""
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(tensor) or functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
@@ -115,7 +127,12 @@ def _modes_lifted(count: int) -> Iterator[None]:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own operators: hidden from modes, subclass overrides, tracers and autograd."""
-    with _modes_lifted(_mode_count()), torch._C.DisableTorchFunction(), torch.no_grad():
+    with (
+        _modes_lifted(_mode_count()),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
         yield
 
 

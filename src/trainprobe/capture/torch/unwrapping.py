@@ -19,6 +19,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor, str]:
     """The tensor that holds the data, and a word for what is unusual about it."""
     form = ""
+    tensor = tensor.data if torch.nn.parameter.is_lazy(tensor) else tensor
+    tensor = private.without_transforms(tensor)
     for _ in range(_MAX_WRAPPERS):
         if private.is_fake(tensor):
             return tensor, "fake"
@@ -64,4 +66,4 @@ def copy_to_host(tensor: torch.Tensor) -> NDArray[Any]:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     copy.copy_(tensor if tensor.is_cpu else tensor.cpu())
     raw: NDArray[np.uint8] = copy.reshape(-1).view(torch.uint8).numpy()
-    return raw.view(numpy_dtype(dtype_name(tensor.dtype))).reshape(tensor.shape)
+    return raw.view(np.dtype(numpy_dtype(dtype_name(tensor.dtype)))).reshape(tensor.shape)

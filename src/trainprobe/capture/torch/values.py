@@ -168,7 +168,7 @@ class ValueTracker:
                     key = None
                 elif known := self._dense.get(key):
                     layout, scanner = known
-                    start = tensor.storage_offset() * layout.itemsize
+                    start: Any = tensor.storage_offset() * layout.itemsize
                     return _Site(tensor, storage, start, layout, self._memory(storage), scanner)
         with private.unobserved():
             site = self._locate_unusual(tensor)

@@ -1,0 +1,95 @@
+import json
+import warnings
+
+import pytest
+import torch
+from capture.runs import calls, find, mlp, python, record_training, stats, steps_of, train
+
+import trainprobe
+from trainprobe.schema.records import Kind
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+ON_STAND_IN = """
+import dataclasses, json, sys, trainprobe
+from capture.runs import mlp, train
+from stand_in_device import DEV, TRAFFIC
+from trainprobe.capture.torch import values
+
+values._PENDING_SECONDS = float("inf")  # so that only the ends of steps flush
+for name in "operators", "again", "modules", "saved":
+    model = mlp().to(DEV)
+    TRAFFIC.reset()
+    depth = "modules" if name == "modules" else "operators"
+    with trainprobe.record(model, f"{sys.argv[1]}/{name}", depth=depth, tensors=name == "saved"):
+        train(model, 3, DEV)
+    print(json.dumps(dataclasses.asdict(TRAFFIC)))
+"""
+
+
+def assert_like_cpu(folder, reference, device):
+    for step, expected in zip(steps_of(folder), steps_of(reference), strict=True):
+        assert not step.notes
+        for kind in Kind.EXIT, Kind.GRADIENT, Kind.PARAMETER:
+            for ours, theirs in zip(
+                calls(step, kind=kind), calls(expected, kind=kind), strict=True
+            ):
+                assert step.spec(ours.inputs[0]).device == device
+                sketch = stats(expected, theirs.inputs[0]).sketch
+                assert stats(step, ours.inputs[0]).sketch == pytest.approx(sketch, abs=1e-5)
+    verdict = trainprobe.compare(reference, folder)
+    assert verdict.status in ("identical", "rounding"), verdict
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("npu")
+    return folder, [
+        json.loads(line) for line in python("-c", ON_STAND_IN, folder).stdout.splitlines()
+    ]
+
+
+def test_fingerprints_reach_the_host_once_a_step(stand_in):
+    assert [(t["host_copies"], t["host_reads"]) for t in stand_in[1][:3]] == [(3, 0)] * 3
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_stand_in_agrees_with_the_cpu(stand_in, tmp_path, depth):
+    record_training(tmp_path, 3, depth=depth)
+    assert_like_cpu(stand_in[0] / depth, tmp_path, "npu:0")
+
+
+def test_stand_in_reruns_identically_and_saves_tensors(stand_in):
+    folder = stand_in[0]
+    assert trainprobe.compare(folder / "operators", folder / "again").status == "identical"
+    step = steps_of(folder / "saved")[0]
+    weight = calls(step, "weight", Kind.PARAMETER)[0].inputs[0]
+    assert step.tensor(weight).tolist() == mlp()[0].weight.tolist()
+
+
+@needs_cuda
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_cuda_agrees_with_the_cpu(tmp_path, depth):
+    record_training(tmp_path / "cpu", 3, depth=depth)
+    model = mlp().cuda()
+    with trainprobe.record(model, tmp_path / "cuda", depth=depth):
+        train(model, 3, "cuda")
+    assert_like_cpu(tmp_path / "cuda", tmp_path / "cpu", "cuda:0")
+
+
+@needs_cuda
+def test_cuda_is_waited_for_once_a_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainprobe.capture.torch.values._PENDING_SECONDS", float("inf"))
+    model, x = mlp().cuda(), torch.ones(3, 4, device="cuda")
+    with warnings.catch_warnings(record=True) as caught, trainprobe.record(model, tmp_path) as run:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            for _ in range(3):
+                model(x).sum().backward()
+                run.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 3
+    for step in steps_of(tmp_path):
+        assert stats(step, step.calls[find(step, "aten.tanh_backward")[0]].outputs[0]).norm > 0
