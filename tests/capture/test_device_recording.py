@@ -11,8 +11,9 @@ from trainprobe.schema.records import Kind
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 ON_STAND_IN = """
-import dataclasses, json, sys, trainprobe
+import dataclasses, json, sys, threading, torch, trainprobe
 from capture.runs import mlp, train
+from capture.trainings import Net, checkpoint, nn
 from stand_in_device import DEV, TRAFFIC
 from trainprobe.capture.torch import values
 
@@ -24,6 +25,19 @@ for name in "operators", "again", "modules", "saved":
     with trainprobe.record(model, f"{sys.argv[1]}/{name}", depth=depth, tensors=name == "saved"):
         train(model, 3, DEV)
     print(json.dumps(dataclasses.asdict(TRAFFIC)))
+
+torch.npu.get_amp_supported_dtype = lambda: [torch.float16]  # checkpoint asks
+for reentrant in True, False:
+    options = {"use_reentrant": reentrant, "preserve_rng_state": False}
+    block = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    model = Net(block, lambda block, x: checkpoint(block, x, **options)).to(DEV)
+    x, threads = torch.ones(2, 8).to(DEV), set()
+    model.first.weight.register_hook(lambda _: threads.add(threading.get_ident()))
+    with trainprobe.record(model, f"{sys.argv[1]}/checkpoint {reentrant}") as run:
+        for _ in range(2):
+            model(model(x)).sum().backward()
+            run.step()
+    assert threading.get_ident() not in threads
 """
 
 
@@ -65,6 +79,15 @@ def test_stand_in_reruns_identically_and_saves_tensors(stand_in):
     step = steps_of(folder / "saved")[0]
     weight = calls(step, "weight", Kind.PARAMETER)[0].inputs[0]
     assert step.tensor(weight).tolist() == mlp()[0].weight.tolist()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoint_on_autograds_own_thread_keeps_its_modules(stand_in, reentrant):
+    for step in steps_of(stand_in[0] / f"checkpoint {reentrant}"):
+        assert [step.module_path(i) for i in find(step, "aten.tanh")] == ["block.1"] * 4
+        assert [step.module_path(i) for i in find(step, "aten.tanh_backward")] == ["block.1"] * 2
+        layers = ["last", "last", "block.2", "block.2", "block.0", "block.0", "first", "first"]
+        assert [step.module_path(i) for i in find(step, "aten.mm")] == (layers * 2)[:-1]
 
 
 @needs_cuda

@@ -42,7 +42,8 @@ DISTRIBUTED = """
 import os, sys, torch
 from capture.runs import mlp, train
 
-torch.distributed.init_process_group("gloo", sys.argv[1], world_size=2, rank=int(os.environ["RANK"]))
+rank = int(os.environ["RANK"])
+torch.distributed.init_process_group("gloo", sys.argv[1], world_size=2, rank=rank)
 train(torch.nn.parallel.DistributedDataParallel(mlp()), 3)
 torch.distributed.all_reduce(torch.ones(2))
 torch.distributed.barrier()

@@ -32,7 +32,8 @@ class Recorder:
         if not _one_at_a_time.acquire(blocking=False):
             raise TrainprobeError(
                 f"cannot record into {self._folder}: this process is recording already. Pass all "
-                "models to one record() as a list; a script that calls it needs no `trainprobe run`."
+                "models to one record() as a list; a script that calls it needs no "
+                "`trainprobe run`."
             )
         try:
             if rank_and_world_size()[0] in self._options.ranks:

@@ -34,7 +34,7 @@ _U = np.uint64
 
 
 def _scramble(n: Words) -> Words:
-    z = n * _U(GOLDEN)
+    z: Words = n * _U(GOLDEN)
     z = (z ^ (z >> _U(30))) * _U(MIX_FIRST)
     z = (z ^ (z >> _U(27))) * _U(MIX_SECOND)
     return z ^ (z >> _U(31))
@@ -91,6 +91,7 @@ def _scan_chunk(index: NDArray[np.int64], values: NDArray[Any], length: int) -> 
     bucket = (position ^ (more >> _U(26))) & _U(BUCKETS - 1)
     keys = ((more >> _U(32)) | _U(1)) * BUCKET_KEYS[bucket.view(np.int64)]
 
+    finite: NDArray[Any]
     if is_integer(values.dtype):
         unsigned = values.dtype.kind == "u" and values.itemsize == 8
         finite = values.astype(np.uint64 if unsigned else np.int64)

@@ -47,6 +47,7 @@ def roundoff(dtype: str) -> float:
 
 def numpy_dtype(dtype: str) -> np.dtype[np.generic] | None:
     if dtype in _EXTENDED:
-        return np.dtype(getattr(ml_dtypes, dtype))
+        element: type[np.generic] = getattr(ml_dtypes, dtype)
+        return np.dtype(element)
     known = dtype in _FORMATS or is_discrete(dtype)
     return np.dtype(dtype) if known and dtype in np.sctypeDict else None
