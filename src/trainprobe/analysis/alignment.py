@@ -15,14 +15,16 @@ _GRADIENT_HOOKS = (Kind.BOUNDARY_GRADIENT, Kind.SAVED_GRADIENT)
 class Side:
     """A step's calls, sorted into the sequences that are aligned."""
 
-    def __init__(self, graph: Graph, shared_module: dict[int, int]) -> None:
+    def __init__(self, graph: Graph, shared_module: dict[int, int], one_sided: set[int]) -> None:
+        """Modules go by their index in the reference. Only one run calls those in `one_sided`."""
         self.graph = graph
         self.partner = [NONE] * len(graph.calls)
         # What lies inside a module with no counterpart belongs to the nearest that has one.
         modules = graph.step.tables.modules
+        scopes = {own: shared for own, shared in shared_module.items() if shared not in one_sided}
         self.home = {NONE: NONE}
         for index, module in enumerate(modules):
-            self.home[index] = shared_module.get(index, self.home[module.parent])
+            self.home[index] = scopes.get(index, self.home[module.parent])
         self.inside: dict[Hashable, list[int]] = defaultdict(list)
         self.backward: dict[int, list[int]] = defaultdict(list)
         self.named: dict[Hashable, list[int]] = defaultdict(list)
@@ -46,9 +48,10 @@ class Side:
             else:
                 scope = self.scope.get(call.scope, NONE)
                 if kind == Kind.ENTER:
-                    self.scope[index] = index if call.module in shared_module else scope
-                if kind == Kind.OPERATOR or call.module in shared_module:
+                    self.scope[index] = index if call.module in scopes else scope
+                if kind == Kind.OPERATOR or call.module in scopes:
                     top = "recomputed" if call.flags & RECOMPUTED else NONE
+                    top = "optimizer" if call.phase == Phase.OPTIMIZER else top
                     self.inside[top if scope == NONE else scope].append(index)
 
     def unmatched_model_calls(self) -> int:
@@ -96,8 +99,19 @@ class Alignment:
     """`reference.partner` and `suspect.partner` give each call's counterpart, or NONE."""
 
     def __init__(self, reference: Graph, suspect: Graph, modules: dict[int, int]) -> None:
-        self.reference = Side(reference, {index: index for index in modules.values()})
-        self.suspect = Side(suspect, modules)
+        called = [
+            {
+                call.module
+                for call, role in zip(g.calls, g.roles, strict=True)
+                if role.kind == Kind.ENTER
+            }
+            for g in (reference, suspect)
+        ]
+        one_sided = {
+            left for right, left in modules.items() if (left in called[0]) != (right in called[1])
+        }
+        self.reference = Side(reference, {index: index for index in modules.values()}, one_sided)
+        self.suspect = Side(suspect, modules, one_sided)
         # Suspect's calls whose pairing is a guess that their inputs must bear out.
         self.tentative: set[int] = set()
         # Suspect's ENTER calls (or NONE) inside which the two runs' operators differ.
@@ -105,9 +119,7 @@ class Alignment:
         pending: list[tuple[Hashable, Hashable]] = [(NONE, NONE), ("recomputed", "recomputed")]
         while pending:
             pending += self._align_scope(*pending.pop())
-        if NONE in self.rewritten:  # optimizers repeat the same calls for every weight
-            calls = enumerate(suspect.calls)
-            self.tentative.update(i for i, call in calls if call.phase == Phase.OPTIMIZER)
+        self._align_updates()
         self._align_named()
         self._align_backward()
 
@@ -164,6 +176,14 @@ class Alignment:
                 self._pair(*pairs[-1])
         return pairs
 
+    def _align_updates(self) -> None:
+        """Optimizers repeat the same calls for every weight, so any pairing is a guess."""
+        lefts, rights = (
+            side.inside.get("optimizer", []) for side in (self.reference, self.suspect)
+        )
+        self._align(lefts, rights, Side.valued, Side.configured, Side.shaped)
+        self.tentative.update(rights)
+
     def _align_named(self) -> None:
         a, b = self.reference, self.suspect
         for key, rights in b.named.items():
@@ -191,7 +211,12 @@ class Alignment:
             role = side.graph.roles[index]
             # Autograd adds gradients up under whichever node happens to finish last.
             adds = role.kind == Kind.OPERATOR and role.name == "add"
-            return None if adds else origins[side](side.graph.calls[index].forward)
+            call = side.graph.calls[index]
+            if adds or call.forward == NONE or role.kind != Kind.OPERATOR:
+                return None if adds else origins[side](call.forward)
+            # A backward written by hand has lines of its own, and no one forward operator.
+            by_hand = call.place != side.graph.calls[call.forward].place
+            return "by hand" if by_hand else origins[side](call.forward)
 
         def strict(side: Side, index: int) -> Hashable:
             return side.shaped(index), cause(side, index)

@@ -21,6 +21,7 @@ class BoundaryJudge:
         self.output_error: float | None = None
         self.unreadable = 0  # outputs and gradients that one run has no fingerprint of
         self.compared = 0
+        self._routing: set[int] | None = None
 
     def judge(self, calls: Pair) -> None:
         inquiry, suspect = self._inquiry, self._suspect
@@ -28,6 +29,7 @@ class BoundaryJudge:
         scopes = inquiry.expectations.scopes
         if kind == Kind.ENTER:
             scopes.absorb(calls[1], inquiry.expectations.weights.of(call.module))
+            self._notice_routing(calls[1])
         is_root = kind in (Kind.ENTER, Kind.EXIT) and suspect.step.is_root_call(calls[1])
         for a, b in self._value_pairs(calls, is_root):
             found = inquiry.meet(a, b, calls)
@@ -44,18 +46,40 @@ class BoundaryJudge:
         elif kind in (Kind.OPTIMIZER, Kind.SAVED):
             self._check_scalars(calls, kind)
 
+    def _notice_routing(self, entry: int) -> None:
+        """Without operators, a tipped choice shows only as other numbers of rows handed on."""
+        inquiry, suspect = self._inquiry, self._suspect
+        if inquiry.expectations.sees_operators:
+            return
+        if self._routing is None:
+            self._routing = set()
+            for index, other in enumerate(inquiry.alignment.suspect.partner):
+                if other != NONE and suspect.roles[index].kind == Kind.ENTER:
+                    rows = [
+                        [graph.elements[value].shape[:1] for value in graph.calls[call].inputs[:1]]
+                        for graph, call in zip(inquiry.graphs, (other, index), strict=True)
+                    ]
+                    if all(rows) and rows[0] != rows[1]:
+                        self._routing.add(suspect.calls[index].scope)
+        scope = suspect.calls[entry].scope
+        if scope != NONE and scope in self._routing:
+            seen = inquiry.expectations.scopes.of(scope)
+            if seen.explained and not seen.leads:
+                inquiry.shake(scope)
+
     def _differs(
         self, calls: Pair, kind: Kind, is_root: bool, value: int, found: Difference
     ) -> None:
         inquiry, suspect = self._inquiry, self._suspect
         call, expectations = suspect.calls[calls[1]], inquiry.expectations
         is_output = is_root and kind == Kind.EXIT
+        open_leads = [lead for lead in found.leads if not lead.confirmed]  # all of this step
         if kind == Kind.ENTER:
             expectations.scopes.absorb(calls[1], found)
         elif kind == Kind.EXIT:
             self.differing_scopes.add(call.scope)
             expectations.scopes.absorb(suspect.calls[call.scope].scope, found)
-            for lead in found.leads:
+            for lead in open_leads:
                 lead.escaped |= suspect.encloses(call.scope, lead.calls[1])
         elif call.phase == Phase.PARAMETER:
             expectations.weights.absorb(call.module, found)
@@ -67,9 +91,9 @@ class BoundaryJudge:
             if not found.leads and (self.output_error or 0.0) < found.actual:
                 self.output_error = found.actual
         if call.phase in (Phase.INPUT, Phase.PARAMETER):
-            for lead in found.leads:  # made by code outside the model, for the model
+            for lead in open_leads:  # made by code outside the model, for the model
                 made_outside = suspect.calls[lead.calls[1]].module == NONE
-                if not lead.confirmed and made_outside and not suspect.from_model[lead.values[1]]:
+                if made_outside and not suspect.from_model[lead.values[1]]:
                     lead.phase = call.phase
         changed_buffer = kind == Kind.BUFFER and call.phase != Phase.PARAMETER
         read_input = call.phase == Phase.INPUT and suspect.used[value]
@@ -86,19 +110,16 @@ class BoundaryJudge:
             dict(zip(g.roles[c].signature.inputs, g.calls[c].inputs, strict=True))
             for g, c in zip(graphs, calls, strict=True)
         )
-        if list(left) == list(right):
-            return list(zip(left.values(), right.values(), strict=True))
-        pairs = []
-        for name in [name for name in right if name in left]:
-            if (
-                is_root
-                or graphs[0].elements[left[name]].size == graphs[1].elements[right[name]].size
-            ):
-                pairs.append((left.pop(name), right.pop(name)))
 
-        def form(side: int, value: int) -> tuple[tuple[int, ...], bool]:
-            return graphs[side].elements[value].shape, graphs[side].elements[value].is_float
+        def form(side: int, value: int) -> tuple[int, bool]:
+            return graphs[side].elements[value].size, graphs[side].elements[value].is_float
 
+        # Between inner modules, one name may carry a mask of flags here and of fills there.
+        pairs = [
+            (left.pop(name), right.pop(name))
+            for name in list(right)
+            if name in left and (is_root or form(0, left[name]) == form(1, right[name]))
+        ]
         for b in right.values():
             alike = [a for a in left.values() if form(0, a) == form(1, b)]
             if (
@@ -109,13 +130,27 @@ class BoundaryJudge:
         return pairs
 
     def _check_module_settings(self, calls: Pair) -> None:
-        """Where operators are not recorded, a module's attributes are the exact evidence."""
-        inquiry = self._inquiry
-        if inquiry.expectations.sees_operators:
+        """A module's attributes are exact evidence where its operators cannot be paired."""
+        inquiry, suspect = self._inquiry, self._suspect
+        scope = suspect.calls[calls[1]].scope
+        if inquiry.expectations.sees_operators and scope not in inquiry.alignment.rewritten:
             return
         for change in module_changes(inquiry, calls):
             if isinstance(change.suspect, float) and change.gap > max(FLOOR, inquiry.roundoff):
-                inquiry.evidence(calls, Cause.SETTING, reason=change.describe())
+                user = calls[1]
+                if inquiry.expectations.sees_operators:
+                    user = self._call_using(change.suspect, scope, calls[1])
+                if user != NONE:
+                    inquiry.evidence(calls, Cause.SETTING, reason=change.describe(), blamed=user)
+
+    def _call_using(self, scalar: float, scope: int, end: int) -> int:
+        """An unmatched call directly inside `scope` that has `scalar` as an argument."""
+        suspect, partner = self._suspect, self._inquiry.alignment.suspect.partner
+        for index in range(scope + 1, end):
+            if suspect.calls[index].scope == scope and partner[index] == NONE:
+                if scalar in suspect.roles[index].signature.arguments.values():
+                    return index
+        return NONE
 
     def _check_scalars(self, calls: Pair, kind: Kind) -> None:
         inquiry = self._inquiry

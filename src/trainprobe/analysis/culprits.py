@@ -52,6 +52,8 @@ def make_culprit(
         module = NONE if call.scope == NONE else graph.calls[call.scope].module
     record = None if module == NONE else step.tables.modules[module]
     stack = step.stack(index)
+    # Launchers and trainers add dozens of frames beneath the user's own.
+    shown = [place for depth, place in enumerate(stack) if depth < 6 or not place.installed]
     for name in ("error_in", "error_out", "bound"):
         if isinstance(number := facts.get(name), float) and not math.isfinite(number):
             facts[name] = None
@@ -66,7 +68,7 @@ def make_culprit(
         reason=reason,
         kind=cause.value,
         source=stack[0].text if stack else "",
-        stack=tuple(f"{place.file}:{place.line} in {place.function}" for place in stack),
+        stack=tuple(f"{place.file}:{place.line} in {place.function}" for place in shown),
         model=record.model if record else 0,
         call=index,
         advice=ADVICE[cause],

@@ -38,6 +38,7 @@ class Suspicion:
     followers: int = 0
     confirmed: bool = False
     exact: bool = False  # integers or a mask's positions differ, which nothing cancels
+    sized: bool = True  # its size is a distance, so rules can predict what should follow
     crossed: bool = False  # it has passed through code that differs, which may undo it
     escaped: bool = False  # it has left the module in which it arose
     behind: "tuple[Suspicion, ...]" = field(default=())  # those that its inputs carried
@@ -64,6 +65,7 @@ class Difference(Struct, gc=False):
     route: Route = Route.MEASURED
     leads: Leads = ()
     tipped: bool = False  # it rests on a discrete choice that rounding made the other way
+    broken: bool = False  # one side has NaN or Inf, and the other has none
     norm: float = 0.0  # what a measured error is relative to, in the suspect's units
     start: int = NONE  # the compared value that a route set out from
     length: int = 0  # computing calls on the route

@@ -1,6 +1,7 @@
 """What to expect of values that no recorded call computed."""
 
 import math
+import statistics
 
 from msgspec.structs import replace
 
@@ -46,6 +47,7 @@ class Expectations:
         self.sees_operators = all(has_operators)
         self._roundoff = max(roundoff, FLOOR)
         self.scopes, self.weights = Surroundings(), Surroundings()
+        self._gradients: dict[int, tuple[dict[int, float], float]] = {}
         self.scope = NONE  # the suspect's module call that the sweep is in
 
     def __call__(self, side: Propagation, value: int, call: int) -> Difference:
@@ -70,7 +72,27 @@ class Expectations:
             seen = self.scopes.of(self.scope)
             if phase in (Phase.INPUT, Phase.PARAMETER) or not seen.actual:
                 return self._source(side, value, phase)
-        return self._hidden(phase, earlier)
+        hidden = self._hidden(phase, earlier)
+        if kind == Kind.GRADIENT:
+            gain = self._cancellation(side, value, call)
+            hidden.actual, hidden.explained = gain * hidden.actual, gain * hidden.explained
+        return hidden
+
+    def _cancellation(self, side: Propagation, value: int, call: int) -> float:
+        """A gradient far below its neighbours, as of a bias before a norm, is only noise."""
+        if side.index not in self._gradients:
+            graph, sizes = side.graph, []
+            largest: dict[int, float] = {}
+            for record, role in zip(graph.calls, graph.roles, strict=True):
+                if role.kind == Kind.GRADIENT and (found := side.operand(record.inputs[0], "")):
+                    largest[record.module] = max(largest.get(record.module, 0.0), found.norm)
+                    sizes.append(found.rms if found.size else 0.0)
+            self._gradients[side.index] = largest, statistics.median(sizes or [0.0])
+        largest, usual_rms = self._gradients[side.index]
+        own = side.operand(value, "")
+        if own is None or not own.norm:
+            return 1.0
+        return max(1.0, largest[side.graph.calls[call].module] / own.norm, usual_rms / own.rms)
 
     def _earlier(self, side: Propagation, value: int, call: int) -> tuple[Difference | None, bytes]:
         """What the same memory held when it was last looked at."""

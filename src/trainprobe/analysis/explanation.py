@@ -63,6 +63,9 @@ class Explainer:
             return call, Cause.RANDOM, "draws other random numbers than in the reference"
         if role.signature.traits & COLLECTIVE:
             return call, Cause.UNRECORDED, "the difference arrives from another rank"
+        values = self._suspect.fingerprint(self._lead.values[1])
+        if pattern and (values.nan or values.posinf):
+            return call, Cause.NAN if values.nan else Cause.OVERFLOW, pattern
         inputs = "the same inputs" if not self._lead.inherited else "inputs that agree"
         reason = f"the same operator gives another result on {inputs}"
         if cause is not None:

@@ -68,11 +68,9 @@ class Graph:
         call = self.producers[value]
         if call == NONE:
             return list(self.values[value].sources)
-        inputs = self.calls[call].inputs
-        for lane in self.roles[call].lanes:
-            if any(self.calls[call].outputs[slot] == value for slot, _ in lane.outputs):
-                return [inputs[slot] for slot, _ in lane.inputs]
-        return []
+        record, role = self.calls[call], self.roles[call]
+        lane = role.lanes[0] if len(role.lanes) == 1 else role.lane_of[record.outputs.index(value)]
+        return [record.inputs[slot] for slot, _ in lane.inputs]
 
     def inherited_marks(self, marks: bytearray) -> bytearray:
         """Extend marks on values to everything that was made from them."""
@@ -87,9 +85,7 @@ class Graph:
         """Extend marks on values to everything that they were made from."""
         for value in range(len(marks) - 1, -1, -1):
             if marks[value]:
-                call = self.producers[value]
-                parents = self.values[value].sources if call == NONE else self.calls[call].inputs
-                for parent in parents:
+                for parent in self.parents(value):
                     marks[parent] = True
         return marks
 

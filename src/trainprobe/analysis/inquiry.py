@@ -20,10 +20,11 @@ from trainprobe.analysis.loss_scale import loss_scale
 from trainprobe.analysis.propagation import Propagation
 from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
 from trainprobe.numerics.elementwise_rules import ACTIVATIONS
+from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Coverage
-from trainprobe.schema.records import NONE, Kind, Phase
+from trainprobe.schema.records import NONE, POINTWISE, Kind, Phase
 
 # A difference was undone, not merely diluted, if this little is left of what should arrive.
 _CANCELLED = 0.1
@@ -79,6 +80,13 @@ class Inquiry:
         """Exact evidence needs no measurable error, only some difference after it."""
         self.unproven.append(self.suspicion(site, calls, cause=cause, **facts))
 
+    def shake(self, call: int) -> None:
+        """`call` reads a tipped choice, which may steer the Python code around it."""
+        record, role = self.graphs[1].calls[call], self.graphs[1].roles[call]
+        if record.phase <= Phase.FORWARD and record.module != NONE:
+            if not role.signature.traits & POINTWISE:
+                self.shaken.add(record.module)
+
     def is_shaken(self, call: int) -> bool:
         graph = self.graphs[1]
         if graph.calls[call].phase == Phase.OPTIMIZER:
@@ -111,7 +119,8 @@ class Inquiry:
             )
             if out_of_range and (late or record.module == NONE):
                 return Difference(distance, distance, tipped=True, norm=norm)
-        return Difference(distance, 0.0, norm=norm)
+        broken = _is_broken(left) != _is_broken(right)
+        return Difference(distance, 0.0, broken=broken, norm=norm)
 
     def meet(self, a: int, b: int, calls: Pair, tentative: bool = False) -> Difference | None:
         """Compare two values that a pair of calls reads. None: `tentative`, and they disagree."""
@@ -139,9 +148,13 @@ class Inquiry:
     ) -> bool:
         """Fill in what `found` inherits. False if it is beyond `bound` and nobody is suspected."""
         error, leads = found.actual, expected.leads
-        if error <= bound + FLOOR and not (
-            leads and bound > LINEAR_LIMIT and error > self.roundoff
-        ):
+        if found.broken and not expected.tipped:
+            found.explained, found.leads = 0.0, leads
+            return bool(leads)
+        # A bound too wide to mean anything clears no suspicion that could account for the error.
+        lingers = bool(leads) and bound > LINEAR_LIMIT and error > SAFETY * (self.roundoff + FLOOR)
+        lingers = lingers and any(error > _CANCELLED * (lead.measured or 0.0) for lead in leads)
+        if error <= bound + FLOOR and not lingers:
             found.explained = error
             self.rounded |= error > 0
             if error and leads:
@@ -157,10 +170,9 @@ class Inquiry:
     def _fade(self, leads: Leads, cancelled: bool, same_code: bool) -> None:
         """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
         for lead in leads:
-            if (lead.escaped and not cancelled) or (
-                same_code and not lead.crossed and (lead.exact or not cancelled)
-            ):
-                lead.confirmed = True
+            diluted = lead.escaped and lead.sized and not cancelled
+            untouched = same_code and not lead.crossed and (lead.exact or not cancelled)
+            lead.confirmed |= diluted or untouched
 
     def _same_size(self, a: int, b: int) -> bool:
         return self.graphs[0].elements[a].size == self.graphs[1].elements[b].size
@@ -208,6 +220,7 @@ class Inquiry:
             measured=found.actual,
             bound=max(bound, 0.0) + FLOOR * is_float,
             exact=not is_float,
+            sized=is_float and found.actual != UNRELATED,
             crossed=not self._same_size(a, b),
         )
         found.leads = joined(found.leads, (lead,))
@@ -236,6 +249,8 @@ class Inquiry:
         if min(lengths) > 0 or max(lengths) == 0:
             return
         longer = int(lengths[1] > 0)
+        if known[1 - longer].route > Route.SOURCE or not self.expectations.sees_operators:
+            return
         graph, start, end = self.graphs[longer], known[longer].start, values[longer]
         if start == NONE or not graph.hashes[start] or graph.hashes[start] == graph.hashes[end]:
             return
@@ -253,6 +268,10 @@ def _last_computation(graph: Graph, value: int) -> str:
         value = parents[0]
         call = graph.producers[value]
     return "" if call == NONE else graph.roles[call].name
+
+
+def _is_broken(found: Fingerprint) -> bool:
+    return bool(found.nan or found.posinf)
 
 
 def _merged(left: Difference, right: Difference) -> Difference:

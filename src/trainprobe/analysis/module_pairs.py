@@ -94,6 +94,7 @@ class ModulePairs:
         lefts = [i for i in lefts if a.unwrapped(i) not in self._taken]
         rights = [i for i in rights if b.unwrapped(i) not in self.to_reference]
         twins = self._by_weights(lefts, rights, a.contents, b.contents)
+        twins = {k: v for k, v in twins.items() if sum(b.sizes(k)) == sum(a.sizes(v))}
         for index, twin in twins.items():
             self._pair(twin, index)
 
@@ -120,7 +121,9 @@ class ModulePairs:
             (lambda i: (a.kind(i), a.sizes(i)), lambda i: (b.kind(i), b.sizes(i))),
         ]
         for left, right in [*((v, k) for k, v in twins.items()), *align(lefts, rights, passes)]:
-            self._pair(left, right)
+            while NONE not in (left, right) and a.sizes(left) == b.sizes(right):
+                self._pair(left, right)
+                left, right = a.modules[left].parent, b.modules[right].parent
 
     def _by_weights(
         self,

@@ -3,16 +3,18 @@
 import math
 from typing import Any, NamedTuple
 
-from trainprobe.analysis.differences import EQUAL, Difference, Leads, Site, joined
+from msgspec.structs import replace
+
+from trainprobe.analysis.differences import EQUAL, Difference, Leads, Route, Site, joined
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.analysis.roles import Lane, Role
 from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
-from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.distance import FLOOR, UNRELATED
 from trainprobe.numerics.elementwise_rules import PERIODIC
 from trainprobe.numerics.operands import Computation
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, allowance
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Phase
+from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
 # Error that a sine may take from a rounded angle before positions count as lost.
@@ -38,6 +40,8 @@ class OperatorJudge:
         if len(left.lanes) != len(right.lanes):
             return False
         tentative = calls[1] in inquiry.alignment.tentative
+        if tentative and self._result_sizes(0, calls) != self._result_sizes(1, calls):
+            return False
         lanes = list(zip(left.lanes, right.lanes, strict=True))
         inputs = [self._inputs(calls, pair, right, tentative) for pair in lanes]
         if None in inputs:
@@ -57,6 +61,10 @@ class OperatorJudge:
             inquiry.agreeing += 1
         return True
 
+    def _result_sizes(self, side: int, calls: Pair) -> list[int]:
+        graph = self._inquiry.graphs[side]
+        return [graph.elements[value].size for value in graph.calls[calls[side]].outputs]
+
     def _inputs(
         self, calls: Pair, lanes: tuple[Lane, Lane], role: Role, tentative: bool
     ) -> list[_Input] | None:
@@ -74,9 +82,8 @@ class OperatorJudge:
             if difference is None:
                 return None
             inputs.append(_Input(name, (a, b), difference))
-            if difference.tipped and ours.phase == Phase.FORWARD and ours.module != NONE:
-                if not role.signature.traits & POINTWISE:
-                    inquiry.shaken.add(ours.module)
+            if difference.tipped:
+                inquiry.shake(calls[1])
         if role.name == "_local_scalar_dense" and inputs:
             self._note_leak(inputs[0], calls)
         return inputs
@@ -105,7 +112,7 @@ class OperatorJudge:
             and self._suspect.from_model[read.values[1]]
         ):
             self._inquiry.confirm(difference.leads)  # a loss or a metric
-        if difference.actual:
+        if difference.norm and difference.route == Route.MEASURED:
             a, b = (
                 self._reference.fingerprint(read.values[0]),
                 self._suspect.fingerprint(read.values[1]),
@@ -194,7 +201,7 @@ class OperatorJudge:
             deliberate = [c for c in deliberate if not isinstance(c.suspect, int)]
         elif shaken:
             deliberate = []
-        expected = Difference(inherited.actual, inherited.explained, leads=inherited.leads)
+        expected = replace(inherited)
         if found.tipped or inherited.tipped or (shaken and not deliberate):
             bound = math.inf
             found.tipped |= not ours.is_float or theirs.size != ours.size
@@ -235,6 +242,7 @@ class OperatorJudge:
             reason=reason,
             bound=max(bound, 0.0) + FLOOR * ours.is_float,
             exact=not ours.is_float or self._masks_differ(a, b),
+            sized=ours.is_float and found.actual != UNRELATED,
             crossed=theirs.size != ours.size,
             **facts,
         )

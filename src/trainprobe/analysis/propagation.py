@@ -109,7 +109,9 @@ class Propagation:
                 if role.is_copy and lane.inputs:
                     self._copy(index, call.inputs[lane.inputs[0][0]], value)
                 elif digest in self.foreign_hashes and any(digest):
-                    self.known[value] = EQUAL
+                    # The other run has this very value, so only this call's rounding is left.
+                    own = graph.elements[value].roundoff
+                    self.known[value] = Difference(own, own, Route.COMPUTED, length=2)
                 elif call.flags & RECOMPUTED and digest in self.by_hash:
                     self.known[value] = self.by_hash[digest]
                 else:

@@ -27,8 +27,6 @@ class Lane:
 
 
 class Role:
-    __slots__ = ("is_copy", "kind", "lanes", "name", "read", "settings", "signature", "standard")
-
     def __init__(self, signature: Signature) -> None:
         self.signature, self.kind = signature, signature.kind
         namespace, _, short = signature.name.partition(".")
@@ -43,6 +41,7 @@ class Role:
         self.settings = repr(signature.arguments)
         over_lists = short.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
         self.lanes = self._lanes(over_lists and "[" in "".join(signature.inputs[:1]))
+        self.lane_of = {slot: lane for lane in self.lanes for slot, _ in lane.outputs}
 
     def _lanes(self, over_lists: bool) -> list[Lane]:
         signature = self.signature

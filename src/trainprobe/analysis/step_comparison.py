@@ -72,6 +72,9 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
             inquiry.reference.advance(other)
         if role.kind == Kind.OPERATOR:
             inquiry.suspect.advance(index)
+            known = (inquiry.suspect.known[value] for value in suspect.calls[index].inputs)
+            if not role.is_copy and any(each and each.tipped for each in known):
+                inquiry.shake(index)
     return boundaries
 
 
@@ -97,7 +100,10 @@ def _weigh_evidence(inquiry: Inquiry, boundaries: BoundaryJudge) -> None:
         # Behind a suspicion that came to nothing, it is what made up for that one.
         stands_alone = not each.behind or any(lead.confirmed for lead in each.behind)
         each.confirmed = had_effect and stands_alone
-    cut = structure.find_cut_gradient(inquiry)
+    frozen = any(
+        each.cause == Cause.REQUIRES_GRAD and each.phase is None for each in inquiry.suspicions
+    )
+    cut = None if frozen else structure.find_cut_gradient(inquiry)
     later = [
         each
         for each in inquiry.suspicions
@@ -222,7 +228,9 @@ def _remember(inquiry: Inquiry, causes: list[Suspicion]) -> None:
         # A suspicion that came to nothing is raised again if the value matters after all.
         leads = history.causes if any(lead.confirmed for lead in known.leads) else ()
         actual = known.actual if leads else known.explained
-        return Difference(actual, known.explained, known.route, leads, known.tipped, known.norm)
+        return Difference(
+            actual, known.explained, known.route, leads, known.tipped, norm=known.norm
+        )
 
     sides = inquiry.reference, inquiry.suspect
     history.values = tuple([carried(each) for each in side.known] for side in sides)  # type: ignore[assignment]

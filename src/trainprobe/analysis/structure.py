@@ -139,7 +139,7 @@ def find_cut_gradient(inquiry: Inquiry) -> Suspicion | None:
     differentiated = [{call.forward for call in graph.calls} for graph in graphs]
     for index, call in enumerate(graphs[1].calls):
         calls = partner[index], index
-        if calls[0] == NONE or call.phase != Phase.FORWARD:
+        if calls[0] == NONE or call.phase != Phase.FORWARD or inquiry.is_shaken(index):
             continue
         left, right = graphs[0].roles[calls[0]].signature, graphs[1].roles[index].signature
         if left.requires_grad == right.requires_grad or left.inputs != right.inputs:

@@ -105,7 +105,8 @@ def _coverage(outcome: Outcome) -> str:
         text += f"; {counts.covered:,} more are covered by the values after them"
     if outcome.culprit is not None:
         before = f"{counts.agree_before:,} calls before it agree."
-        return f"{before} {counts.follow:,} later differences follow from it. {text}."
+        after = f" {counts.follow:,} later differences follow from it." * bool(counts.follow)
+        return f"{before}{after} {text}."
     if counts.unjudged:
         text += f"; {counts.unjudged:,} had inputs too far apart to be judged on their own"
     return text + "."
