@@ -34,10 +34,14 @@ def filling(calls: int) -> None:
 
 
 def backward(calls: int) -> None:
-    x = torch.ones(8, requires_grad=True)
-    for _ in range(calls // 2):
-        x = x * 1.0
-    x.sum().backward()
+    # One graph of many chains: docs/recording.md has the limit on the depth of one.
+    weight, ends = torch.ones(8, requires_grad=True), []
+    for _ in range(max(1, calls // 2000)):
+        x = weight
+        for _ in range(min(calls // 2, 1000)):
+            x = x * 1.0
+        ends.append(x)
+    torch.stack(ends).sum().backward()
 
 
 def recorded(loop: Callable[[int], None], calls: int) -> None:
