@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainprobe.capture.session import Recorder, record, seed_everything
-    from trainprobe.questions import compare
+    from trainprobe.questions import compare, find_nonfinite
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
     from trainprobe.schema.findings import Culprit
@@ -21,6 +21,7 @@ __all__ = [
     "TrainprobeWarning",
     "Verdict",
     "compare",
+    "find_nonfinite",
     "record",
     "seed_everything",
 ]
@@ -33,6 +34,7 @@ _HOMES = {
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
     "compare": "questions",
+    "find_nonfinite": "questions",
     "record": "capture.session",
     "seed_everything": "capture.session",
 }

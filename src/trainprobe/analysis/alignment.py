@@ -227,8 +227,7 @@ class Alignment:
         for module, rights in b.backward.items():
             lefts = a.backward.get(module, [])
             self._align(lefts, rights, strict, loose)
-            if self.rewritten or len(lefts) != len(rights):
-                self.tentative.update(j for j in rights if cause(b, j) is None)
+            self.tentative.update(j for j in rights if cause(b, j) is None)
         waiting = {(cause(a, i), a.graph.roles[i].name): i for i in a.hooks}
         for index in b.hooks:
             found = waiting.pop((cause(b, index), b.graph.roles[index].name), None)

@@ -12,9 +12,13 @@ from trainprobe.analysis.differences import History, Suspicion
 from trainprobe.analysis.explanation import Explainer
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.analysis.module_pairs import ModulePairs, Renamer
+from trainprobe.analysis.module_pairs import ModulePairs
+from trainprobe.analysis.noise import NoiseProfile
+from trainprobe.analysis.rows import Row, comparison_rows
 from trainprobe.analysis.step_comparison import StepResult, compare_step
 from trainprobe.analysis.structure import weights_of
+from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
 from trainprobe.schema.records import FAILED, NONE, Kind
 from trainprobe.schema.run import Process, Run, Step
@@ -27,9 +31,10 @@ Progress = Callable[[int, int], None]
 
 @dataclass
 class Options:
-    rename: Renamer | None = None
+    mapping: ModuleMapping | None = None
+    noise: list[Run] = field(default_factory=list)
     progress: Progress | None = None
-    prepare: list[Callable[[Inquiry], None]] = field(default_factory=list)
+    tables: list[Callable[[Row], None]] = field(default_factory=list)
 
 
 @dataclass
@@ -50,10 +55,12 @@ class RankComparison:
         self.found: dict[object, Found] = {}
         self.gaps: list[str] = []
         self.notes: list[str] = []
-        self.differs = self.unrelated = False
+        self.differs = self.unrelated = self.compared_values = False
         self.largest_error: float | None = None
 
-    def add(self, reference: Step, suspect: Step) -> None:
+    def add(
+        self, reference: Step, suspect: Step, prepare: Callable[[Inquiry], None] | None = None
+    ) -> None:
         graphs = Graph(reference, self._catalogues[0]), Graph(suspect, self._catalogues[1])
         self._coverage.steps += 1
         computing = sum(r.kind == Kind.OPERATOR and not r.is_copy for r in graphs[1].roles)
@@ -67,14 +74,18 @@ class RankComparison:
             return
         inquiry = Inquiry(graphs, alignment, self._history, self._coverage)
         inquiry.agreeing = self._agreeing
-        for prepare in self._options.prepare:
+        if prepare is not None:
             prepare(inquiry)
         result = compare_step(inquiry)
+        for row in comparison_rows(inquiry) if self._options.tables else ():
+            for add_row in self._options.tables:
+                add_row(row)
         if not computing:
             partner = alignment.suspect.partner
             exits = (i for i, role in enumerate(graphs[1].roles) if role.kind == Kind.EXIT)
             self._coverage.compared += sum(partner[i] != NONE for i in exits)
         self._agreeing = inquiry.agreeing
+        self.compared_values |= any(inquiry.suspect.compared)
         self._keep(inquiry, result)
         self._note_exception(graphs[1], reference)
 
@@ -82,7 +93,7 @@ class RankComparison:
         # A model's weights are first listed in the step in which it is first called.
         sizes = len(weights_of(graphs[0])), len(weights_of(graphs[1]))
         if self._modules is None or self._modules[0] != sizes:
-            pairs = ModulePairs(*graphs, self._options.rename).to_reference
+            pairs = ModulePairs(*graphs, self._options.mapping).to_reference
             self._modules = sizes, {k: v for k, v in pairs.items() if k != NONE}
         return self._modules[1]
 
@@ -123,25 +134,63 @@ def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
     coverage, ranks = Coverage(), []
     shared = sorted(reference.processes.keys() & suspect.processes.keys())
     pairs = [(reference.processes[rank], suspect.processes[rank]) for rank in shared]
-    total, notes = sum(len(list(_shared_steps(*pair))) for pair in pairs), []
+    if options.mapping and pairs:
+        paths = [{m.path for pair in pairs for m in pair[side].tables.modules} for side in (0, 1)]
+        options.mapping.check(*paths)
+    total = sum(len(_shared_steps(*pair)) for pair in pairs)
+    notes = dict.fromkeys(notes_on(reference, suspect))
     for left, right in pairs:
-        rank = RankComparison(options, coverage)
+        rank, noise = RankComparison(options, coverage), _Noise(options, left.header.rank)
+        ranks.append(rank)
         for number in _shared_steps(left, right):
             steps = left.step(number), right.step(number)
-            notes += [
+            texts = (
                 n.text for step in steps for n in step.notes if n.topic in ("unseen", "changed")
-            ]
-            notes = list(dict.fromkeys(notes))[:5]
-            rank.add(*steps)
+            )
+            notes.update(dict.fromkeys(texts))
+            rank.add(*steps, noise.calibration(steps[0]))
             if options.progress:
                 options.progress(coverage.steps, total)
             if rank.unrelated:
                 break
-        ranks.append(rank)
+        notes.update(dict.fromkeys(noise.warnings()))
     gaps = gaps_between(reference, suspect)
-    if not coverage.calls and not gaps:
+    if not gaps and not coverage.calls and not any(rank.compared_values for rank in ranks):
         gaps.append("the runs hold no calls to compare")
-    return conclude(ranks, coverage, gaps, notes_on(reference, suspect) + notes)
+    return conclude(ranks, coverage, gaps, list(notes))
+
+
+class _Noise:
+    """Compares each healthy run with the reference, a step ahead of the suspect."""
+
+    def __init__(self, options: Options, rank: int) -> None:
+        self._runs = []
+        for run in options.noise:
+            if rank not in run.processes:
+                raise TrainprobeError(
+                    f"the noise run {run.path} has no rank {rank}. Record it like the suspect."
+                )
+            comparison = RankComparison(Options(options.mapping), Coverage())
+            self._runs.append((run, run.processes[rank], comparison))
+
+    def calibration(self, reference: Step) -> Callable[[Inquiry], None] | None:
+        profile = NoiseProfile()
+        for run, process, comparison in self._runs:
+            if reference.number in process.step_numbers:
+                comparison.add(reference, process.step(reference.number), profile.learn_from)
+            if comparison.unrelated:
+                raise TrainprobeError(
+                    f"the noise run {run.path} is of another model. Record it like the suspect."
+                )
+        return profile.apply_to if self._runs else None
+
+    def warnings(self) -> Iterator[str]:
+        for run, _, comparison in self._runs:
+            for found in list(comparison.found.values())[:1]:
+                where = found.culprit.module or "the root"
+                yield f"the noise run {run.path} is not healthy: in {where}, {found.culprit.reason}"
+            if not comparison.compared_values:
+                yield f"the noise run {run.path} has no values in common, and was not used"
 
 
 def conclude(
@@ -179,8 +228,8 @@ def _order(found: Found) -> tuple[int, bool, int, int]:
     return culprit.step, culprit.phase != "parameter", culprit.call, culprit.rank
 
 
-def _shared_steps(left: Process, right: Process) -> Iterator[int]:
-    yield from sorted(set(left.step_numbers) & set(right.step_numbers))
+def _shared_steps(left: Process, right: Process) -> list[int]:
+    return sorted(set(left.step_numbers) & set(right.step_numbers))
 
 
 def _are_unrelated(graphs: tuple[Graph, Graph], alignment: Alignment) -> bool:

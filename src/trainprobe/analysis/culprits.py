@@ -1,6 +1,8 @@
 """Turns a call and a cause into what users read."""
 
+import glob
 import math
+import shlex
 
 from trainprobe.analysis.graph import Graph
 from trainprobe.schema.findings import Cause, Culprit
@@ -42,9 +44,31 @@ def call_name(graph: Graph, index: int) -> str:
     return f"{signature.name} {suffix}" if suffix else signature.name
 
 
+def tensor_pattern(graph: Graph, index: int, module: str) -> str:
+    """The narrowest value of `tensors=` that takes in a call."""
+    role = graph.roles[index]
+    if role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT):
+        return glob.escape(f"{module}.{role.name}" if module else role.name)
+    if module:
+        return glob.escape(module)
+    return role.signature.name if role.kind == Kind.OPERATOR else "*"
+
+
+def _saving_options(graph: Graph, index: int, module: str) -> str:
+    pattern = shlex.quote(tensor_pattern(graph, index, module))
+    return f"--steps {graph.step.number} --ranks {graph.step.rank} --tensors {pattern}"
+
+
 def make_culprit(
-    graph: Graph, index: int, cause: Cause, reason: str, phase: Phase | None = None, **facts: object
+    graph: Graph,
+    index: int,
+    cause: Cause,
+    reason: str,
+    phase: Phase | None = None,
+    saved: bool = True,
+    **facts: object,
 ) -> Culprit:
+    """`saved` says whether the tensors around the call are in the run already."""
     step, call = graph.step, graph.calls[index]
     module = call.module
     if graph.roles[index].kind == Kind.ENTER and call.phase != Phase.INPUT:
@@ -72,5 +96,6 @@ def make_culprit(
         model=record.model if record else 0,
         call=index,
         advice=ADVICE[cause],
+        save_with="" if saved else _saving_options(graph, index, record.path if record else ""),
         **facts,  # type: ignore[arg-type]
     )

@@ -42,6 +42,8 @@ class Explainer:
         call = self._forward_origin(call)
         if lead.phase == Phase.INPUT and cause != Cause.RANDOM:
             cause = Cause.INPUT
+        elements = [] if NONE in lead.values else self._inquiry.saved.describe(*lead.values)
+        self._details += elements
         self._add_context(call, cause, reason)
         return make_culprit(
             suspect,
@@ -49,6 +51,7 @@ class Explainer:
             cause,
             reason,
             lead.phase,
+            saved=bool(elements) or NONE in lead.values,
             error_in=lead.inherited,
             error_out=lead.measured,
             bound=lead.bound,
@@ -216,7 +219,8 @@ class Explainer:
         if (x.nan, x.posinf) != (y.nan, y.posinf):
             return (
                 None,
-                f"it has {y.nan:,} NaN and {y.posinf:,} Inf, and the reference {x.nan:,} and {x.posinf:,}",
+                f"it has {y.nan:,} NaN and {y.posinf:,} Inf, "
+                f"and the reference {x.nan:,} and {x.posinf:,}",
             )
         if x.mask_hash != y.mask_hash:
             return None, f"{y.masked:,} elements are masked here and {x.masked:,} in the reference"

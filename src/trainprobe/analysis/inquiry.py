@@ -18,6 +18,7 @@ from trainprobe.analysis.expectations import Expectations
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.loss_scale import loss_scale
 from trainprobe.analysis.propagation import Propagation
+from trainprobe.analysis.saved_tensors import SavedTensors
 from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
 from trainprobe.numerics.elementwise_rules import ACTIVATIONS
 from trainprobe.numerics.fingerprint import Fingerprint
@@ -32,8 +33,8 @@ _CANCELLED = 0.1
 _COPY_SAFETY = 2.0
 
 Pair = tuple[int, int]
-# Called with the suspect's call and value, the reference's value, the error and its bound.
-Observer = Callable[[int, int, int, float, float], None]
+# From the reference's value, its error, the expected error and the bound, to a better bound.
+Calibrate = Callable[[int, float, float, float], float]
 
 
 class Inquiry:
@@ -66,8 +67,9 @@ class Inquiry:
         self.loose_calls: set[int] = set()  # unmatched, and leading to no compared value
         self.agreeing = 0
         self.rounded = False
-        self.observer: Observer | None = None
-        self.excuse: Callable[[Pair, float, float], float] = lambda calls, expected, bound: bound
+        self.saved = SavedTensors(graphs)
+        self.bounds: dict[tuple[bytes, bytes], float] = {}
+        self.calibrate: Calibrate | None = None
 
     def suspicion(self, site: Site, calls: Pair, **facts: object) -> Suspicion:
         found = Suspicion(site, calls, agreeing_before=self.agreeing, **facts)  # type: ignore[arg-type]
@@ -143,6 +145,15 @@ class Inquiry:
         suspect.settle(b, found)
         return found
 
+    def final_bound(
+        self, values: Pair, found: Difference, expected: Difference, bound: float
+    ) -> float:
+        if self.calibrate is not None:
+            bound = self.calibrate(values[0], found.actual, expected.explained, bound)
+            found.tipped |= bound > 0 and not self.graphs[1].elements[values[1]].is_float
+        self.bounds[self.graphs[0].hashes[values[0]], self.graphs[1].hashes[values[1]]] = bound
+        return bound
+
     def resolve(
         self, found: Difference, expected: Difference, bound: float, same_code: bool
     ) -> bool:
@@ -202,10 +213,8 @@ class Inquiry:
             if expected.route >= Route.COMPUTED:
                 gain = max(SAFETY, gain)
             bound = gain * expected.explained if expected.explained else 0.0
-            bound = self.excuse(calls, expected.explained, bound)
             self._check_precision(found, values, known, calls)
-        if self.observer is not None:
-            self.observer(calls[1], b, a, found.actual, bound)
+        bound = self.final_bound(values, found, expected, bound)
         if self.resolve(found, expected, bound, expected.route != Route.COMPUTED):
             if bound < LINEAR_LIMIT and not (expected.leads or tentative):
                 self._check_extra_code(found, values, known, calls)

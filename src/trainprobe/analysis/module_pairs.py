@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.sequences import align
+from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.schema.records import NONE, Kind, Phase
 
@@ -12,8 +13,6 @@ from trainprobe.schema.records import NONE, Kind, Phase
 _WRAPPED = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # Equal weights after a cast to bf16 are 0.4% apart at most; unrelated ones, 140%.
 _SAME_WEIGHTS = 0.02
-
-Renamer = Callable[[str], str | None]  # a suspect's module path to the reference's
 
 
 class ModuleTree:
@@ -54,12 +53,12 @@ class ModuleTree:
 
 
 class ModulePairs:
-    def __init__(self, reference: Graph, suspect: Graph, rename: Renamer | None) -> None:
+    def __init__(self, reference: Graph, suspect: Graph, mapping: ModuleMapping | None) -> None:
         self._left, self._right = ModuleTree(reference), ModuleTree(suspect)
         self.to_reference: dict[int, int] = {NONE: NONE}
         self._taken = {NONE}
-        if rename is not None:
-            self._follow(rename)
+        if mapping is not None:
+            self._follow(mapping)
         self._match_children(NONE, NONE)
         self._match_leftovers()
 
@@ -71,13 +70,12 @@ class ModulePairs:
         if self.to_reference.get(right) == left:
             self._match_children(left, right)
 
-    def _follow(self, rename: Renamer) -> None:
+    def _follow(self, mapping: ModuleMapping) -> None:
         by_path = {(m.model, m.path): index for index, m in enumerate(self._left.modules)}
         # Innermost first, so that an entry for a child overrides what its parent's implies.
         for index, module in reversed(list(enumerate(self._right.modules))):
-            target = by_path.get((module.model, rename(module.path)))  # type: ignore[arg-type]
-            if target is not None:
-                self._pair(target, index)
+            if (found := mapping.lookup(module.path)) and (module.model, found[1]) in by_path:
+                self._pair(by_path[module.model, found[1]], index)
 
     def _match_children(self, left: int, right: int) -> None:
         a, b = self._left, self._right

@@ -35,6 +35,13 @@ class OperatorJudge:
 
     def judge(self, calls: Pair) -> bool:
         """False if the pairing proves wrong, and the calls are to be treated as unmatched."""
+        inquiry, rounded = self._inquiry, self._inquiry.rounded
+        paired = self._judge(calls)
+        if calls[1] in inquiry.alignment.tentative:
+            inquiry.rounded = rounded  # a guess is no proof that bits differ
+        return paired
+
+    def _judge(self, calls: Pair) -> bool:
         inquiry = self._inquiry
         left, right = self._reference.roles[calls[0]], self._suspect.roles[calls[1]]
         if len(left.lanes) != len(right.lanes):
@@ -164,8 +171,6 @@ class OperatorJudge:
                 )
                 inquiry.pairs[key], leads = found, joined(leads, found.leads)
                 self._after_result(calls, result)
-            elif inquiry.observer is not None:
-                inquiry.observer(calls[1], b, a, 0.0, 0.0)
             inquiry.reference.settle(a, found)
             inquiry.suspect.settle(b, found)
             first = False
@@ -217,13 +222,11 @@ class OperatorJudge:
             slack = sum(c.gap for c in changes if c not in deliberate and c.gap < math.inf)
             expected.explained, bound = self._allow(calls, lane, inputs, result, "explained")
             expected.explained, bound = expected.explained + slack, bound + SAFETY * slack
-            bound = inquiry.excuse(calls, expected.explained, bound)
             expected.actual = expected.explained
             if inherited.leads and found.actual <= bound + FLOOR:
                 expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
             self._check_angles(calls, inputs, result)
-        if inquiry.observer is not None:
-            inquiry.observer(calls[1], b, a, found.actual, bound)
+        bound = inquiry.final_bound(result.values, found, expected, bound)
         facts: dict[str, Any] = {
             "values": (a, b),
             "inherited": inherited.explained,
@@ -234,6 +237,11 @@ class OperatorJudge:
             if deliberate and found.actual:
                 behind = inherited.leads
                 inquiry.evidence(calls, Cause.SETTING, reason=reason, behind=behind, **facts)
+            elif inquiry.saved.exist and bound < LINEAR_LIMIT and not inherited.leads:
+                read = [each.values for each in inputs]
+                if inquiry.saved.has_stray_element(calls[1], (a, b), read, expected.explained):
+                    reason = "a few elements are wrong by far more than all the others"
+                    inquiry.evidence(calls, Cause.OPERATOR, reason=reason, **facts)
             return bound < math.inf
         lead = inquiry.suspicion(
             Site.RESULT,
@@ -315,14 +323,15 @@ class OperatorJudge:
             value = max(parents, key=lambda parent: suspect.elements[parent].roundoff)
         if blamed != NONE and not inputs[-1].difference.leads:
             name = suspect.roles[calls[1]].name
+            largest = suspect.fingerprint(inputs[-1].values[1]).maximum
             lead = self._inquiry.suspicion(
                 Site.FACT,
                 calls,
                 values=result.values,
                 cause=Cause.PRECISION,
                 blamed=blamed,
-                reason=f"angles as large as {suspect.fingerprint(inputs[-1].values[1]).maximum:.4g} "
-                f"are rounded before {name}, which the reference computes from wider ones",
+                reason=f"angles as large as {largest:.4g} are rounded before {name}, "
+                "which the reference computes from wider ones",
                 inherited=inputs[-1].difference.actual,
                 measured=found.actual,
             )

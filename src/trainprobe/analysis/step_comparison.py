@@ -186,6 +186,7 @@ def _gaps(inquiry: Inquiry, boundaries: BoundaryJudge) -> list[str]:
             f"in step {number}, the runs end in different code whose results have no counterpart. "
             "Keep them with run.save()"
         )
+    gaps += inquiry.saved.problems
     if boundaries.unreadable:
         gaps.append(
             f"in step {number}, {boundaries.unreadable} outputs or gradients have no values"

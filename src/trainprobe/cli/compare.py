@@ -4,20 +4,41 @@ import argparse
 
 from trainprobe.cli.output import Progress, add_json_option, print_verdict
 
-EXAMPLES = "  trainprobe compare runs/reference runs/suspect"
+EXAMPLES = """\
+  trainprobe compare runs/reference runs/suspect
+  trainprobe compare runs/fp32 runs/bf16 --noise runs/bf16-healthy --xlsx all.xlsx"""
+_TABLES = ("csv", "xlsx", "parquet")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("reference", help="the run that is trusted")
-    parser.add_argument("suspect", help="the run in question")
+    add = parser.add_argument
+    add("reference", help="the run that is trusted")
+    add("suspect", help="the run in question")
+    add("--noise", metavar="RUN", action="append", help="a healthy run to calibrate bounds from")
+    add("--mapping", metavar="FILE", help="YAML or JSON: suspect's modules to the reference's")
+    for kind in _TABLES:
+        add(f"--{kind}", metavar="FILE", help=f"write every compared value as {kind}")
     add_json_option(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.comparison import Options, compare_runs
+    from contextlib import ExitStack
+    from pathlib import Path
+
+    from trainprobe.analysis.comparison import compare_runs
+    from trainprobe.analysis.rows import COMPARISON_COLUMNS
+    from trainprobe.questions import comparison_options
+    from trainprobe.report.tables import table_writer
     from trainprobe.report.verdict import Verdict
     from trainprobe.store.reader import open_run
 
     runs = open_run(options.reference), open_run(options.suspect)
-    outcome = compare_runs(*runs, Options(progress=Progress("steps compared")))
+    settings = comparison_options(options.noise or (), options.mapping)
+    settings.progress = Progress("steps compared")
+    with ExitStack() as files:
+        for kind in _TABLES:
+            if path := getattr(options, kind):
+                writer = table_writer(Path(path), COMPARISON_COLUMNS, kind)
+                settings.tables.append(files.enter_context(writer))
+        outcome = compare_runs(*runs, settings)
     return print_verdict(Verdict(outcome), options.json)

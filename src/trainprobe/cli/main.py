@@ -8,10 +8,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import compare, demo, run, show
+from trainprobe.cli import compare, demo, export, nan, run, show
 from trainprobe.schema.errors import TrainprobeError
 
-_COMMANDS = {"demo": demo, "run": run, "compare": compare, "show": show}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "compare": compare,
+    "nan": nan,
+    "show": show,
+    "export": export,
+}
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
 

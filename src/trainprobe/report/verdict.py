@@ -54,6 +54,9 @@ def _lines(outcome: Outcome) -> list[str]:
     lines.append(_coverage(outcome))
     if culprit is not None:
         lines.append(f"Cause: {culprit.kind}. {culprit.advice}")
+        if culprit.save_with:
+            runs = "both runs" if outcome.question == "compare" else "the run"
+            lines.append(f"To see its tensors, record {runs} again with: {culprit.save_with}")
     for other in outcome.further:
         where = f"{other.module or '(root)'}   {location(other.file, other.line)}"
         lines.append(
@@ -67,7 +70,7 @@ def _headline(outcome: Outcome) -> str:
     if outcome.gaps:
         return outcome.gaps[0]
     if outcome.status == "rounding" and outcome.largest_error:
-        return f"rounding explains every difference; outputs are up to {outcome.largest_error:.1e} apart"
+        return f"rounding explains every difference; outputs are {outcome.largest_error:.1e} apart"
     return {
         "identical": "the runs agree bit for bit",
         "rounding": "rounding explains every difference",

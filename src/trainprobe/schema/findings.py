@@ -46,6 +46,7 @@ class Culprit(Struct, frozen=True, kw_only=True):
     precision: str = ""  # the narrowest type that `bound` allows for
     details: tuple[str, ...] = ()
     advice: str = ""
+    save_with: str = ""  # the options of `trainprobe run` that save the tensors around it
     repeats: int = 0  # further calls with the same cause on the same line
 
 

@@ -1,0 +1,1 @@
+"""Faults planted at seeded random places in stock architectures, and healthy pairs."""

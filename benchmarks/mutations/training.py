@@ -1,0 +1,103 @@
+"""Records a few steps of one architecture in one set-up."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import trainprobe
+from mutations import architectures, faults
+
+PRECISIONS = ("fp32", "bf16", "fp16", "autocast-bf16", "autocast-fp16")
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Setup:
+    architecture: str
+    seed: int
+    optimizer: str
+    dropout: float
+    clip: bool
+    steps: int
+    precision: str = "fp32"
+    attention: str = "sdpa"
+    checkpointing: bool = False
+    implementation: str = ""  # of the optimizer: "foreach" or "fused"
+    fault: str = ""
+    broken: bool = True  # False: only the part of the fault that both runs share
+
+
+def record(setup: Setup, folder: Path, **options) -> list[str]:
+    """Returns the modules that may be blamed."""
+    torch.manual_seed(setup.seed)
+    model = architectures.build(setup.architecture, setup.attention, setup.dropout)
+    generator = torch.Generator().manual_seed(setup.seed)
+    batches = [architectures.batch(setup.architecture, generator) for _ in range(setup.steps)]
+    called = _called_modules(model, batches[0]) if setup.fault else set()
+    plant = faults.Plant(model, random.Random(setup.seed), setup.precision != "fp32", called)
+    extra = () if setup.broken else (False,)
+    blamed = faults.FAULTS[setup.fault](plant, *extra) if setup.fault else []
+
+    autocast = setup.precision.startswith("autocast")
+    dtype = _TYPES[setup.precision.removeprefix("autocast-")]
+    if not autocast:
+        _cast_weights(model, dtype)
+    if setup.checkpointing and model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": setup.seed % 2 == 0})
+    optimizer = _optimizer(setup, model, plant.optimizer_settings)
+    scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=setup.precision == "autocast-fp16")
+    for batch in batches:
+        first = next(iter(batch))
+        if plant.shift_inputs:
+            batch[first] = batch[first].roll(1, -1)
+        if batch[first].is_floating_point() and not autocast:
+            batch[first] = batch[first].to(dtype)
+
+    torch.manual_seed(setup.seed)
+    with trainprobe.record(model, folder, **options):
+        for step, batch in enumerate(batches):
+            plant.step = step
+            with torch.autocast("cpu", dtype, enabled=autocast):
+                loss = model(**batch).loss
+            if loss.requires_grad:
+                scaler.scale(loss).backward()
+                if setup.clip:
+                    scaler.unscale_(optimizer)
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                scaler.step(optimizer)
+                scaler.update()
+            optimizer.zero_grad()
+    return blamed
+
+
+def _cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """As from_pretrained(dtype=...) does, which leaves rotary frequencies in fp32."""
+    kept = [(m, m.inv_freq) for m in model.modules() if hasattr(m, "inv_freq")]
+    model.to(dtype)
+    for module, frequencies in kept:
+        module.inv_freq = frequencies
+
+
+def _optimizer(setup: Setup, model: torch.nn.Module, changes: dict) -> torch.optim.Optimizer:
+    settings = {"lr": 1e-3, "weight_decay": 0.01, **changes}
+    if setup.implementation:
+        settings[setup.implementation] = True
+    if setup.optimizer == "sgd":
+        return torch.optim.SGD(model.parameters(), momentum=0.9, **settings)
+    return torch.optim.AdamW(model.parameters(), **settings)
+
+
+def _called_modules(model: torch.nn.Module, batch: dict) -> set[str]:
+    called: set[str] = set()
+    handles = [
+        module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
+        for name, module in model.named_modules()
+    ]
+    with torch.no_grad():
+        model.eval()(**batch)
+    model.train()
+    for handle in handles:
+        handle.remove()
+    return called

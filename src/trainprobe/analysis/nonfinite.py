@@ -1,0 +1,253 @@
+"""Finds the first NaN or Inf that does harm: one that reaches a loss, a gradient or a weight."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.births import Births, Lineage
+from trainprobe.analysis.completeness import gaps_of, notes_on
+from trainprobe.analysis.culprits import make_culprit
+from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.structure import qualified_name
+from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.schema.dtypes import float_format
+from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
+from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, Kind, Phase
+from trainprobe.schema.run import Run, Step
+
+# A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
+_HOPELESS_SKIPS = 25
+
+
+class NonfiniteSearch:
+    """Fed one rank's steps in order."""
+
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage, self._catalogue = coverage, Catalogue()
+        self._earlier: tuple[int, dict[int, Lineage]] = (-1, {})
+        self._skips: list[Culprit] = []  # of the latest steps in a row
+        self._unapplied: Culprit | None = None
+        self.skipped_steps = self.unreadable = 0
+        self.arrived = False  # whether the latest culprit only received it from another rank
+        self.birth: Lineage | None = None
+
+    def add(self, step: Step) -> Culprit | None:
+        graph = Graph(step, self._catalogue)
+        self._count(graph)
+        earlier = self._earlier[1] if self._earlier[0] == step.number - 1 else {}
+        births = Births(graph, earlier)
+        self._earlier = step.number, births.lineages
+        harms = list(_harms(graph, births.lineages)) if births.lineages else []
+        scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.roles)
+        updates = any(role.kind == Kind.OPTIMIZER for role in graph.roles)
+        excused = None
+        self.skipped_steps += self._unapplied is not None and not harms
+        self._unapplied = None
+        for lineage, target, lasting in harms:
+            birth = lineage.birth()
+            call = birth.graph.calls[birth.call]
+            is_scaling = call.module == NONE and birth.graph.roles[birth.call].name == "mul"
+            passing = not lasting and (call.phase > Phase.FORWARD or is_scaling)
+            if passing and (scaled or (graph.working_type == "float16" and not updates)):
+                excused = excused or self._culprit(lineage, target)
+            else:
+                return self._culprit(lineage, target)
+        self._skips = [*self._skips, excused] if excused else []
+        if excused and not scaled:  # a trainer's own scaler, if the run goes on unharmed
+            self._unapplied = excused
+        self.skipped_steps += bool(excused and scaled)
+        return self._skips[0] if len(self._skips) == _HOPELESS_SKIPS else None
+
+    def finish(self) -> Culprit | None:
+        return self._unapplied
+
+    def _count(self, graph: Graph) -> None:
+        self._coverage.steps += 1
+        has_operators = any(role.kind == Kind.OPERATOR for role in graph.roles)
+        for call, role in zip(graph.calls, graph.roles, strict=True):
+            if role.kind == (Kind.OPERATOR if has_operators else Kind.EXIT) and not role.is_copy:
+                self._coverage.calls += 1
+                seen = any(graph.hashes[value] for value in call.outputs or call.inputs)
+                self._coverage.compared += seen or not (call.outputs or call.inputs)
+            if role.kind == Kind.GRADIENT or (
+                role.kind == Kind.EXIT and graph.calls[call.scope].phase == Phase.INPUT
+            ):
+                self.unreadable += not all(graph.hashes[value] for value in call.inputs)
+
+    def _culprit(self, lineage: Lineage, target: str) -> Culprit:
+        self.birth = birth = lineage.birth()
+        graph, index = birth.graph, birth.call
+        call, role = graph.calls[index], graph.roles[index]
+        self.arrived = bool(role.signature.traits & COLLECTIVE)
+        element, phase = graph.elements[birth.value], call.phase
+        what = f"{_counts(birth.found)} of {element.size:,} elements"
+        cause = Cause.NAN if birth.found.nan else Cause.OVERFLOW
+        details = []
+        if role.kind == Kind.OPERATOR and graph.producers[birth.value] != NONE:
+            inputs = [(role.signature.inputs[slot], call.inputs[slot]) for slot in role.read]
+            known = [
+                (name, graph.fingerprint(value)) for name, value in inputs if graph.hashes[value]
+            ]
+            hint, divides = _hint(
+                role.name, [found for _, found in known], birth.found, element.dtype
+            )
+            cause = Cause.NAN if divides else cause
+            reason = f"makes {what}{hint}"
+            details = [f"input {name}: {_summary(found)}" for name, found in known[:4]]
+            if self.arrived:
+                cause, reason = Cause.UNRECORDED, f"{what} arrive from another rank"
+            elif (
+                call.module == NONE and not graph.from_model[birth.value] and _enters_model(lineage)
+            ):
+                cause, phase = Cause.INPUT, Phase.INPUT
+        elif phase == Phase.PARAMETER:
+            cause, reason = (
+                Cause.WEIGHTS,
+                f"{qualified_name(graph, index)} holds {what} from the start",
+            )
+        elif phase == Phase.INPUT or role.kind == Kind.OPERATOR:
+            name = role.signature.inputs[call.inputs.index(birth.value)]
+            cause, reason = Cause.INPUT, f"{name} arrives with {what}"
+        else:
+            reason = f"has {what}, and all before it was finite"
+        details.append(f"path: {_path(lineage, target)}")
+        saved = graph.step.saved(birth.value) is not None
+        culprit = make_culprit(graph, index, cause, reason, phase, saved, details=tuple(details))
+        if phase == Phase.INPUT and graph is not lineage.graph:
+            # The next batch is prepared before its step begins.
+            culprit = replace(culprit, step=lineage.graph.step.number, call=NONE)
+        return culprit
+
+
+def find_in_run(run: Run, progress: Callable[[int, int], None] | None = None) -> Outcome:
+    coverage, notes = Coverage(), notes_on(run)
+    found: list[tuple[int, bool, int, int, Culprit]] = []
+    total = sum(len(process.step_numbers) for process in run.processes.values())
+    unreadable = skipped = 0
+    for process in run.processes.values():
+        search, culprit = NonfiniteSearch(coverage), None
+        for number in process.step_numbers:
+            if found and number > min(found)[0]:
+                break
+            culprit = search.add(process.step(number))
+            if progress:
+                progress(coverage.steps, total)
+            if culprit:
+                break
+        if culprit := culprit or search.finish():
+            found.append((culprit.step, search.arrived, culprit.call, culprit.rank, culprit))
+        unreadable, skipped = unreadable + search.unreadable, max(skipped, search.skipped_steps)
+    gaps = gaps_of(run, "the run")
+    if not gaps and (unreadable or not coverage.compared):
+        gaps.append("outputs or gradients were recorded without their values")
+    if skipped:
+        notes.append(f"gradients overflowed in {skipped:,} steps, whose updates were skipped")
+    culprits = [entry[-1] for entry in sorted(found) if not entry[1] or entry == min(found)]
+    return Outcome(
+        status="nonfinite" if found else "inconclusive" if gaps else "clean",
+        question="nan",
+        culprit=culprits[0] if culprits else None,
+        further=tuple(culprits[1:4]),
+        gaps=tuple(gaps),
+        notes=tuple(notes),
+        coverage=coverage,
+    )
+
+
+def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage, str, bool]]:
+    """Each harmful value, what it is, and whether it outlives a skipped update."""
+    passed_on = bytearray(len(graph.values))  # read by a call that computes a float from it
+    for call, role in zip(graph.calls, graph.roles, strict=True):
+        if role.kind == Kind.OPERATOR and call.phase == Phase.FORWARD:
+            if (
+                any(graph.elements[value].is_float for value in call.outputs)
+                and role.name != "detach"
+            ):
+                for slot in role.read or range(len(call.inputs) * role.is_copy):
+                    passed_on[call.inputs[slot]] = True
+    trains = any(call.phase == Phase.BACKWARD for call in graph.calls)
+    has_gradients = any(role.kind == Kind.GRADIENT for role in graph.roles)
+    from_outputs: set[int] = set()  # lineages that a model has returned
+    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+        for value in call.outputs if role.kind == Kind.OPERATOR else call.inputs:
+            lineage = lineages.get(value)
+            if lineage is None or lineage.deliberate:
+                continue
+            is_scalar, learns = (
+                graph.elements[value].size == 1,
+                role.signature.traits & GRAD_ENABLED,
+            )
+            if role.kind == Kind.GRADIENT:
+                yield lineage, f"the gradient of {qualified_name(graph, index)}", False
+            elif role.kind == Kind.PARAMETER or (
+                role.kind == Kind.BUFFER
+                and call.phase != Phase.PARAMETER
+                and lineage.birth().graph.roles[lineage.birth().call].kind != Kind.BUFFER
+            ):
+                yield lineage, qualified_name(graph, index), True
+            elif role.kind == Kind.EXIT and graph.step.is_root_call(index):
+                from_outputs.add(id(lineage))
+                if not passed_on[value] and (is_scalar or not (trains and learns)):
+                    yield lineage, "the loss" if is_scalar else "the model's output", False
+            elif role.kind == Kind.OPERATOR and call.phase == Phase.BACKWARD:
+                if not (has_gradients or graph.used[value] or call.flags):
+                    yield lineage, "a gradient", False
+            elif role.kind == Kind.OPERATOR and call.module == NONE:
+                if id(lineage.parent) in from_outputs:
+                    from_outputs.add(id(lineage))
+                is_loss = is_scalar and learns and role.signature.requires_grad
+                is_result = not trains or (id(lineage) in from_outputs and not learns)
+                if not passed_on[value] and graph.from_model[value] and (is_loss or is_result):
+                    yield lineage, "the loss" if is_scalar else "a result", False
+
+
+def _enters_model(lineage: Lineage | None) -> bool:
+    while lineage is not None:
+        calls = lineage.graph.calls
+        if any(call.phase == Phase.INPUT and lineage.value in call.inputs for call in calls):
+            return True
+        lineage = lineage.parent
+    return False
+
+
+def _path(lineage: Lineage | None, target: str) -> str:
+    stops = []
+    while lineage is not None:
+        graph, call = lineage.graph, lineage.graph.calls[lineage.call]
+        name = graph.step.module_path(lineage.call) or "(root)"
+        stops.append(name + f" ({call.phase.label})" * (call.phase > Phase.FORWARD))
+        lineage = lineage.parent
+    stops = list(dict.fromkeys(reversed(stops)))
+    if len(stops) > 6:
+        stops[3:-2] = [f"{len(stops) - 5} more"]
+    return " -> ".join([*stops, target])
+
+
+def _counts(found: Fingerprint) -> str:
+    counts = ((found.nan, "NaN"), (found.posinf, "+Inf"), (found.neginf, "-Inf"))
+    return " and ".join(f"{count:,} {name}" for count, name in counts if count)
+
+
+def _summary(found: Fingerprint) -> str:
+    parts = [f"from {found.minimum:.6g} to {found.maximum:.6g}"] * (found.minimum == found.minimum)
+    parts += [f"{found.zeros:,} zeros"] * bool(found.zeros)
+    return ", ".join(filter(None, [*parts, _counts(found)]))
+
+
+def _hint(
+    operator: str, inputs: list[Fingerprint], result: Fingerprint, dtype: str
+) -> tuple[str, bool]:
+    """The likely reason, and whether it is a matter of domain and not of range."""
+    if inputs and "softmax" in operator and inputs[0].neginf:
+        return ": a row is masked entirely", True
+    if inputs and operator in ("div", "addcdiv", "reciprocal", "rsqrt", "pow") and inputs[-1].zeros:
+        return ": a division by zero", True
+    if inputs and operator.startswith(("log", "sqrt", "rsqrt", "pow")) and inputs[0].minimum <= 0:
+        if result.nan or operator.startswith("log"):
+            return f": its input goes down to {inputs[0].minimum:.6g}", True
+    if any(found.posinf or found.neginf for found in inputs):
+        return " from infinities that were harmless until here", True
+    number = float_format(dtype)
+    if number and not result.nan:
+        return f": {dtype} ends at {number.largest:.6g}", False
+    return " from finite inputs", True

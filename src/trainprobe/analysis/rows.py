@@ -1,0 +1,145 @@
+"""Runs and comparisons as full tables, a row for each tensor of each call."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from trainprobe.analysis.culprits import call_name
+from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.schema.records import NONE, Kind
+from trainprobe.schema.run import Run
+
+_CALL = {"rank": int, "step": int, "call": int, "phase": str, "module": str, "op": str}
+_CALL |= {"file": str, "line": int, "tensor": str}
+_TENSOR = {"dtype": str, "shape": str, "min": float, "max": float, "mean": float, "norm": float}
+_TENSOR |= {"nan": int, "posinf": int, "neginf": int}
+_METRICS = ("cosine", "distance", "max_abs_error", "max_rel_error")
+_METRICS += ("within_0_1_percent", "within_0_5_percent", "max_ulp", "mean_ulp")  # type: ignore[assignment]
+
+RUN_COLUMNS = {**_CALL, "side": str, "value": int, **_TENSOR, "hash": str, "arguments": str}
+COMPARISON_COLUMNS = {
+    **_CALL,
+    **{"result": str, "error": float, "bound": float, **_TENSOR},
+    **{"reference_call": int, "reference_module": str},
+    **{f"reference_{name}": kind for name, kind in _TENSOR.items()},
+    **dict.fromkeys(_METRICS, float),
+}
+Row = list[Any]
+
+
+def run_rows(run: Run) -> Iterator[Row]:
+    for process in run.processes.values():
+        catalogue = Catalogue()
+        for number in process.step_numbers:
+            graph = Graph(process.step(number), catalogue)
+            for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+                start, signature = _call(graph, index), role.signature
+                sides = (
+                    ("input", signature.inputs, call.inputs),
+                    ("output", signature.outputs, call.outputs),
+                )
+                if not (call.inputs or call.outputs):
+                    yield [*start, *[None] * (len(_TENSOR) + 4), role.settings]
+                for side, names, values in sides:
+                    for name, value in zip(names, values, strict=True):
+                        digest = graph.hashes[value][::-1].hex() or None
+                        yield [
+                            *start,
+                            name,
+                            side,
+                            value,
+                            *_tensor(graph, value),
+                            digest,
+                            role.settings,
+                        ]
+
+
+def comparison_rows(inquiry: Inquiry) -> Iterator[Row]:
+    """The results of each of the suspect's calls, then the calls that only the reference has."""
+    reference, suspect = inquiry.graphs
+    causes = {lead.calls[1] for lead in inquiry.suspicions if lead.confirmed}
+    blank, no_metrics = [None] * len(_TENSOR), [None] * len(_METRICS)
+    for index, other in enumerate(inquiry.alignment.suspect.partner):
+        theirs = {} if other == NONE else _results(reference, other)
+        ours = _results(suspect, index)
+        if len(theirs) == len(ours) and theirs.keys() != ours.keys():
+            theirs = dict(zip(ours, theirs.values(), strict=True))
+        for name, b in ours.items():
+            start = [*_call(suspect, index), name]
+            if (a := theirs.get(name)) is None:
+                result = "only in the suspect"
+                yield [
+                    *start,
+                    result,
+                    None,
+                    None,
+                    *_tensor(suspect, b),
+                    None,
+                    None,
+                    *blank,
+                    *no_metrics,
+                ]
+                continue
+            key = reference.hashes[a], suspect.hashes[b]
+            found, bound = inquiry.pairs.get(key), inquiry.bounds.get(key, math.inf)
+            error = found.actual if found else None
+            if (
+                key[0]
+                and key[0] == key[1]
+                and reference.elements[a].size == suspect.elements[b].size
+            ):
+                result, error = "identical", 0.0
+            elif found is None:
+                result = "not compared"
+            elif index in causes:
+                result = "cause"
+            elif found.leads:
+                result = (
+                    "follows" if any(x.confirmed for x in found.leads) else "agrees again later"
+                )
+            else:
+                result = "rounding" if bound < math.inf else "not judged"
+            metrics = inquiry.saved.metrics(a, b)
+            yield [
+                *(*start, result, error, bound if math.isfinite(bound) else None),
+                *(
+                    *_tensor(suspect, b),
+                    other,
+                    reference.step.module_path(other),
+                    *_tensor(reference, a),
+                ),
+                *([getattr(metrics, name) for name in _METRICS] if metrics else no_metrics),
+            ]
+    for index, other in enumerate(inquiry.alignment.reference.partner):
+        for name, a in _results(reference, index).items() if other == NONE else ():
+            start = _call(reference, index)
+            start[2], module = None, start[4]
+            known = [index, module, *_tensor(reference, a)]
+            yield [*start, name, "only in the reference", None, None, *blank, *known, *no_metrics]
+
+
+def _results(graph: Graph, index: int) -> dict[str, int]:
+    call, role = graph.calls[index], graph.roles[index]
+    if role.kind != Kind.OPERATOR:
+        return dict(zip(role.signature.inputs, call.inputs, strict=True))
+    return {} if role.is_copy else dict(zip(role.signature.outputs, call.outputs, strict=True))
+
+
+def _call(graph: Graph, index: int) -> Row:
+    step, call = graph.step, graph.calls[index]
+    place = None if call.place == NONE else step.tables.places[call.place]
+    return [
+        *(step.rank, step.number, index, call.phase.label, step.module_path(index)),
+        *(call_name(graph, index), place and place.file, place and place.line),
+    ]
+
+
+def _tensor(graph: Graph, value: int) -> Row:
+    element = graph.elements[value]
+    row: Row = [element.dtype, str(list(element.shape))]
+    if not graph.hashes[value]:
+        return row + [None] * (len(_TENSOR) - 2)
+    found = graph.fingerprint(value)
+    numbers = map(float, (found.minimum, found.maximum, found.mean, found.norm))
+    return [*row, *numbers, found.nan, found.posinf, found.neginf]

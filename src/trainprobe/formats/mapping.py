@@ -1,0 +1,98 @@
+"""Mapping files: which module of the suspect is which module of the reference."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from trainprobe.formats.text import read_text
+from trainprobe.schema.errors import TrainprobeError
+
+MAX_BYTES = 4_000_000
+_FORM = "Write one `suspect.module: reference.module` on each line."
+
+
+class ModuleMapping:
+    """`*` stands for one part of a path, and is carried over to the other side."""
+
+    def __init__(self, entries: Mapping[str, str], origin: str) -> None:
+        self.origin, self.entries = origin, dict(entries)
+        self._patterns = []
+        for left, right in self.entries.items():
+            if not (isinstance(left, str) and isinstance(right, str)):
+                raise TrainprobeError(f"{origin}: {left!r} is not mapped to a module's name.")
+            if left.count("*") != right.count("*") or left.count("*") > 4:
+                raise TrainprobeError(
+                    f"{origin}: {left!r} and {right!r} need the same number of *, four at most."
+                )
+            if "*" in left:
+                pattern = re.compile("([^.]+)".join(map(re.escape, left.split("*"))))
+                self._patterns.append((left, pattern, right.split("*")))
+
+    def lookup(self, path: str) -> tuple[str, str] | None:
+        """The entry that applies to a suspect's module, and the reference's module."""
+        if path in self.entries:
+            return path, self.entries[path]
+        for entry, pattern, pieces in self._patterns:
+            if match := pattern.fullmatch(path):
+                parts = zip(pieces, [*match.groups(), ""], strict=True)
+                return entry, "".join(piece + part for piece, part in parts)
+        return None
+
+    def check(self, reference: set[str], suspect: set[str]) -> None:
+        """An entry that pairs nothing is a mistake, and ignoring it would hide that."""
+        found = [hit for path in suspect if (hit := self.lookup(path))]
+        used = {entry for entry, target in found if target in reference}
+        for left, right in self.entries.items():
+            if left not in used:
+                known = any(entry == left for entry, _ in found)
+                lacking = (
+                    f"the reference has no module {right!r}"
+                    if known
+                    else f"the suspect has no module {left!r}"
+                )
+                raise TrainprobeError(
+                    f"{self.origin}: {lacking}. The suspect's names go on the left; "
+                    "`trainprobe show RUN` lists them."
+                )
+
+
+def read_mapping(path: Path) -> ModuleMapping:
+    """YAML or JSON. Every name is text, so that `0` and `no` mean the modules so named."""
+    # NFKC turns the full-width colons and no-break spaces of input methods into plain ones.
+    text = unicodedata.normalize("NFKC", read_text(path, MAX_BYTES)).expandtabs(4)
+    text = text.translate(str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''"))
+    entries: dict[str, str] = {}
+    names: list[str] = []
+    depth = 0
+    try:
+        # Events, not objects: nothing is constructed, and aliases cannot expand.
+        for event in yaml.parse(text, yaml.BaseLoader):
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            depth += isinstance(event, yaml.MappingStartEvent) - isinstance(
+                event, yaml.MappingEndEvent
+            )
+            nested = depth > 1 or isinstance(event, yaml.SequenceStartEvent | yaml.AliasEvent)
+            name = event.value.strip() if isinstance(event, yaml.ScalarEvent) else None
+            if nested or (name and not depth):
+                raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {_FORM}")
+            if name is not None and depth:
+                names.append(name)
+            if len(names) == 2:
+                if entries.setdefault(names[0], names[1]) != names[1]:
+                    raise TrainprobeError(
+                        f"{path}, line {line}: {names[0]!r} is mapped twice. Keep one."
+                    )
+                names.clear()
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else str(path)
+        problem = getattr(error, "problem", None) or "it holds a control character"
+        raise TrainprobeError(
+            f"{where}: {problem}. {_FORM} Quote a name that begins with *."
+        ) from None
+    if not entries:
+        raise TrainprobeError(f"{path} maps no module. {_FORM}")
+    return ModuleMapping(entries, str(path))

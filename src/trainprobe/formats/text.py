@@ -1,0 +1,34 @@
+"""Reads text files as editors on any system save them."""
+
+import codecs
+from pathlib import Path
+
+from trainprobe.schema.errors import TrainprobeError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """UTF-8, UTF-16 or UTF-32, or else GB 18030, which Chinese Windows writes."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(raw) > limit:
+        raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
+    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
+    if not encodings and b"\0" in raw[:2]:
+        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
+    for encoding in encodings or ("utf-8-sig", "gb18030"):
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    raise TrainprobeError(f"{path} is not text in a known encoding. Save it as UTF-8.")

@@ -1,0 +1,73 @@
+import csv
+
+import openpyxl
+import polars
+import pytest
+from toy import train
+
+from trainprobe.cli.main import main
+from trainprobe.report import tables
+
+TEXTS = ["=1+1", "+1", "-1", "@SUM(A1)", "\uff1d1", "\uff0b1", "\uff0d1", "\uff201", " =1", "\t=1"]
+COLUMNS = {"name": str, "number": float}
+
+
+def write(path, rows):
+    with tables.table_writer(path, COLUMNS) as add_row:
+        for row in rows:
+            add_row(row)
+    return path
+
+
+def test_csv_text_cannot_be_a_formula(tmp_path):
+    path = write(tmp_path / "t.csv", [[text, -1.5] for text in [*TEXTS, "模块"]])
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    assert rows == [[f"'{text}", "-1.5"] for text in TEXTS] + [["模块", "-1.5"]]
+
+
+def test_xlsx_text_stays_text_and_sheets_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "EXCEL_ROWS", 5)
+    book = openpyxl.load_workbook(
+        write(tmp_path / "t.xlsx", [[text, float("nan")] for text in TEXTS])
+    )
+    assert [sheet.max_row for sheet in book] == [5, 5, 3]
+    assert {sheet["A1"].value for sheet in book} == {"name"}
+    cells = [row[0] for sheet in book for row in sheet.iter_rows(min_row=2)]
+    assert [cell.value for cell in cells] == TEXTS and {cell.data_type for cell in cells} == {"s"}
+
+
+def test_parquet_keeps_every_row_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_PARQUET_BATCH", 3)
+    rows = [(f"={index}", None if index == 4 else index / 2) for index in range(40)]
+    assert polars.read_parquet(write(tmp_path / "t.parquet", rows)).rows() == rows
+
+
+def test_failed_writing_keeps_the_old_file(tmp_path):
+    path = write(tmp_path / "t.csv", [["old", 1.0]])
+    with pytest.raises(ZeroDivisionError):
+        write(path, ([str(1 / n), 0.0] for n in (1, 0)))
+    assert "old" in path.read_text() and list(tmp_path.iterdir()) == [path]
+
+
+def test_commands_write_full_tables(tmp_path):
+    reference = train(tmp_path / "a", tensors="blocks.1")
+    suspect = train(
+        tmp_path / "b", lambda m: setattr(m.blocks[1].norm, "eps", 0.1), tensors="blocks.1"
+    )
+    files = [tmp_path / f"all.{kind}" for kind in ("csv", "xlsx", "parquet")]
+    flags = [word for file in files for word in (f"--{file.suffix[1:]}", str(file))]
+    assert main(["compare", str(reference), str(suspect), *flags]) == 1
+    table = polars.read_parquet(files[2])
+    assert len(polars.read_csv(files[0], infer_schema=False)) == len(table)
+    assert openpyxl.load_workbook(files[1], read_only=True).active.max_row == len(table) + 1
+    cause = table.filter(result="cause").row(0, named=True)
+    assert (cause["module"], cause["op"]) == ("blocks.1.norm", "aten.native_layer_norm")
+    assert cause["error"] == pytest.approx(cause["distance"] / cause["reference_norm"], rel=0.4)
+    assert {"identical", "follows"} <= set(table["result"])
+
+    assert main(["export", str(suspect), "-o", str(tmp_path / "run.parquet")]) == 0
+    weight = polars.read_parquet(tmp_path / "run.parquet").filter(
+        module="blocks.0.norm", op="weight"
+    )
+    assert weight.select("shape", "min", "max").row(0) == ("[32]", 1.0, 1.0)
