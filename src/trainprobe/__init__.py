@@ -7,15 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainprobe.capture.session import Recorder, record, seed_everything
     from trainprobe.questions import compare, find_nonfinite
     from trainprobe.report.verdict import Verdict
-    from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
+    from trainprobe.schema.errors import DivergenceError, TrainprobeError, TrainprobeWarning
     from trainprobe.schema.findings import Culprit
+    from trainprobe.session import Recorder, record, seed_everything
 
 __version__ = "0.1.0"
 __all__ = [
     "Culprit",
+    "DivergenceError",
     "Recorder",
     "TrainprobeError",
     "TrainprobeWarning",
@@ -29,14 +30,15 @@ __all__ = [
 # Loaded on first use, so that importing the package and `trainprobe --help` cost nothing.
 _HOMES = {
     "Culprit": "schema.findings",
-    "Recorder": "capture.session",
+    "DivergenceError": "schema.errors",
+    "Recorder": "session",
     "TrainprobeError": "schema.errors",
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
     "compare": "questions",
     "find_nonfinite": "questions",
-    "record": "capture.session",
-    "seed_everything": "capture.session",
+    "record": "session",
+    "seed_everything": "session",
 }
 
 

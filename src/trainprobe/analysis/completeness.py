@@ -56,5 +56,7 @@ def notes_on(*runs: Run) -> list[str]:
                 notes.append(f"only a part was recorded: {', '.join(chosen)}")
             if options.get("depth") == "modules":
                 notes.append("only modules' edges were recorded, not the operators inside")
-            notes += [note.text for note in process.notes]
+            if options.get("no_dropout"):
+                notes.append("dropout was turned off for the recording")
+            notes += [note.text for note in process.notes if note.topic != "event"]
     return list(dict.fromkeys(notes))

@@ -16,8 +16,9 @@ ADVICE = {
     Cause.PRECISION: "Keep this computation in the wider type; check casts and autocast regions.",
     Cause.LAYOUT: "Check the transposes, reshapes, strides and head order that lead here.",
     Cause.FACTOR: "Look for a missing or doubled scale, or a sum where the other run averages.",
-    Cause.RANDOM: "Seed both runs with trainprobe.seed_everything(). Devices draw different "
-    "numbers from one seed: across devices, record both with dropout=False or random_on_cpu=True.",
+    Cause.RANDOM: "Seed both runs (seed_everything, --seed). Devices draw different numbers from "
+    "one seed: record both with --random-on-cpu or --no-dropout, or the reference with "
+    "--save-start and the suspect with --start-from.",
     Cause.ALIASING: "Tie or copy the tensor as the reference does; look for a write in place.",
     Cause.REQUIRES_GRAD: "Look for detach(), no_grad, .data or requires_grad_(False).",
     Cause.OPERATOR: "Record with check=True, then run `trainprobe check` and `trainprobe repro`.",

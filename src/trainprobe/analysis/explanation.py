@@ -10,7 +10,7 @@ from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.propagation import Propagation
 from trainprobe.analysis.settings import changed_settings
-from trainprobe.analysis.structure import qualified_name
+from trainprobe.analysis.structure import qualified_name, weights_of
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import sketch_dot
 from trainprobe.schema.findings import Cause, Culprit
@@ -165,6 +165,9 @@ class Explainer:
         slot = suspect.calls[call].inputs.index(value)
         name, how = suspect.roles[call].signature.inputs[slot], f": {pattern}" if pattern else ""
         if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
+            if redrawn := self._redrawn_weights():
+                reason = f"{redrawn} weights have the reference's distribution but other values"
+                return call, Cause.RANDOM, f"{reason}: the runs were initialised differently"
             return (
                 call,
                 Cause.WEIGHTS,
@@ -197,6 +200,19 @@ class Explainer:
         if cause is not None:
             return call, cause, f"{name} differs{how}"
         return call, Cause.CODE, f"reads another tensor as {name} than the reference does"
+
+    def _redrawn_weights(self) -> int:
+        """How many weights look like another draw, if most of those that are not constant do."""
+        inquiry, redrawn, varied = self._inquiry, 0, 0
+        for call in weights_of(self._suspect):
+            other, b = inquiry.alignment.suspect.partner[call], self._suspect.calls[call].inputs[0]
+            known, ours = inquiry.suspect.known[b], inquiry.suspect.statistics(b)
+            if other != NONE and known and ours and ours[1] != ours[2]:
+                theirs = inquiry.reference.statistics(self._reference.calls[other].inputs[0])
+                varied += 1
+                similar = theirs is not None and math.isclose(theirs[0], ours[0], rel_tol=0.3)
+                redrawn += known.actual > 0.7 and similar and theirs != ours
+        return redrawn if 2 * redrawn > varied else 0
 
     def _was_written(self, theirs: int, ours: int) -> bool:
         return theirs != NONE and self._inquiry.alignment.reference.partner[theirs] == ours

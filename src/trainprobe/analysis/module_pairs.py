@@ -8,9 +8,8 @@ from trainprobe.analysis.sequences import align
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.schema.records import NONE, Kind, Phase
+from trainprobe.schema.run import WRAPPER_NAMES
 
-# The attribute under which DDP, FSDP, torch.compile and checkpointing keep what they wrap.
-_WRAPPED = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # Equal weights after a cast to bf16 are 0.4% apart at most; unrelated ones, 140%.
 _SAME_WEIGHTS = 0.02
 
@@ -37,7 +36,7 @@ class ModuleTree:
 
     def unwrapped(self, index: int) -> int:
         while index != NONE and len(inner := self._children[index]) == 1:
-            if self.modules[inner[0]].name not in _WRAPPED:
+            if self.modules[inner[0]].name not in WRAPPER_NAMES:
                 break
             index = inner[0]
         return index

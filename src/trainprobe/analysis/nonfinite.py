@@ -140,6 +140,8 @@ def find_in_run(run: Run, progress: Callable[[int, int], None] | None = None) ->
     gaps = gaps_of(run, "the run")
     if not gaps and (unreadable or not coverage.compared):
         gaps.append("outputs or gradients were recorded without their values")
+    if not found:  # its step was dropped before it proved harmful
+        gaps += [n.text for p in run.processes.values() for n in p.notes if n.topic == "event"]
     if skipped:
         notes.append(f"gradients overflowed in {skipped:,} steps, whose updates were skipped")
     culprits = [entry[-1] for entry in sorted(found) if not entry[1] or entry == min(found)]

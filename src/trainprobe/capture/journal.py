@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trainprobe.capture.supervision import Decision, Supervision
 from trainprobe.schema.errors import warn
 from trainprobe.schema.records import (
     NONE,
@@ -35,10 +36,15 @@ class Journal:
     """Callers hold `lock`: a timer thread writes what a hung or slow step has left."""
 
     def __init__(
-        self, writer: ProcessWriter, tensor_budget: int, on_error: Callable[[Exception], None]
+        self,
+        writer: ProcessWriter,
+        tensor_budget: int,
+        on_error: Callable[[Exception], None],
+        supervision: Supervision | None,
     ) -> None:
         self.lock = threading.RLock()
         self.step = 0
+        self.supervision = supervision
         self.signatures: dict[Hashable, int] = {}
         self._writer, self._on_error = writer, on_error
         self._tensors = TensorWriter(writer.path, tensor_budget)
@@ -112,23 +118,52 @@ class Journal:
             self._part.notes.append(Note(topic, text, call))
 
     def flush(self) -> None:
-        tables, part = self._tables, self._part
+        tables, part, supervision = self._tables, self._part, self.supervision
         if tables != Tables():
             self._tables = Tables()
             self._writer.append(FrameType.TABLES, tables)
+            if supervision:
+                supervision.add_tables(tables)
         if part != StepPart():
             self._part = StepPart()
             self._values_written += len(part.values)
             self._calls_written += len(part.calls)
-            self._writer.append(FrameType.STEP, part, self.step)
+            if supervision:
+                supervision.parts.append(part)
+            if not (supervision and supervision.window.maxlen):
+                self._writer.append(FrameType.STEP, part, self.step)
 
-    def end_step(self, end: StepEnd | None) -> None:
+    def end_step(self, end: StepEnd | None) -> Decision:
         """Without `end`, the step is stored as cut short."""
         self._write_tensors()
         self._part.end = end
         self.flush()
+        decision = self._consult(self.supervision, end) if self.supervision else Decision()
         self._values_written = self._calls_written = 0
         self._noted.clear()
+        return decision
+
+    def store_window(self) -> None:
+        while self.supervision and self.supervision.window:
+            number, parts = self.supervision.window.popleft()
+            for part in parts:
+                self._writer.append(FrameType.STEP, part, number)
+
+    def _consult(self, supervision: Supervision, end: StepEnd | None) -> Decision:
+        decision = supervision.review(self.step)
+        for value in sorted(decision.tensors):
+            self.add_tensor(value, supervision.held[value])
+        if self._unwritten:
+            self._write_tensors()
+            self._part.end = end
+            self.flush()
+        if decision.store:
+            self.store_window()  # the steps that led up to it
+        supervision.window.append((self.step, supervision.parts))
+        if decision.store:
+            self.store_window()
+        supervision.next_step()
+        return decision
 
     def close(self, end: RunEnd) -> None:
         self._closed.set()

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 from trainprobe.schema.errors import TrainprobeError
@@ -51,6 +52,14 @@ class Options:
     tensors: tuple[str, ...] = ()
     tensor_budget: int = 10**10
     overwrite: bool = False
+    against: Path | None = None
+    stop: bool = False
+    watch: int = 0
+    window: int = 2
+    dropout: bool = True
+    random_on_cpu: bool = False
+    save_start: bool = False
+    start_from: Path | None = None
 
     def for_header(self) -> dict[str, Any]:
         """What decides a run's contents, in the form that the header reads back as."""
@@ -64,6 +73,10 @@ class Options:
             "phases": [p.label for p in sorted(self.phases) if len(self.phases) < len(Phase)],
             "values": "" if self.values == "all" else self.values,
             "tensors": list(self.tensors),
+            "watch": self.watch,
+            "no_dropout": not self.dropout,
+            "random_on_cpu": self.random_on_cpu,
+            "save_start": self.save_start,
         }
         return {name: value for name, value in stored.items() if value}
 
@@ -117,6 +130,12 @@ def parse_scope(given: Patterns) -> tuple[str, ...]:
     if len(scope) not in (0, 2):
         raise TrainprobeError("scope: give two patterns, the first call to record and the last.")
     return scope
+
+
+def parse_count(name: str, given: int, least: int) -> int:
+    if not isinstance(given, int) or given < least:
+        raise TrainprobeError(f"{name}: give a whole number from {least}, not {given!r}.")
+    return int(given)
 
 
 def parse_size(name: str, given: int | float | str) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import Choice, Selection
+from trainprobe.capture.supervision import Decision, Supervision, Supervisor
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
 from trainprobe.store.writer import ProcessWriter
@@ -43,16 +44,29 @@ class Backend(Protocol):
     def finish_step(self, last: bool) -> StepEnd:
         """Record what belongs at the end of a step, and fetch pending fingerprints."""
 
+    def choose_again(self) -> None:
+        """Apply the selection anew, if `Selection.changed`."""
+
     def follow_selection(self) -> None:
         """Switch the costly hooks on or off, after `Recording.live` has changed."""
 
 
 class Recording:
-    def __init__(self, folder: Path, header: Header, options: Options, backend: Backend) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        header: Header,
+        options: Options,
+        backend: Backend,
+        supervisor: Supervisor | None,
+    ) -> None:
         self.folder, self.options = folder, options
         self.selection = Selection(options)
         writer = ProcessWriter(folder, header, options.overwrite)
-        self.journal = Journal(writer, options.tensor_budget, self.fail)
+        supervision = Supervision(supervisor, header.rank) if supervisor else None
+        self.journal = Journal(writer, options.tensor_budget, self.fail, supervision)
+        self._supervisor, self._decision = supervisor, Decision()
+        self.interrupt: BaseException | None = None  # to be raised once the lock is free
         self.owner_thread = threading.get_ident()
         self.open = True  # False for good once the file is closed
         self.live = 0 in options.steps  # whether the present step is recorded
@@ -75,14 +89,14 @@ class Recording:
             self.next_step()
         self.updated, self.in_optimizer = False, 0
         self.outside_phase = Phase.FORWARD
-        self._token += 1
+        self.token += 1
         self._model_called |= self.live
-        self._token_matched |= self.live and self._token in self.options.tokens
+        self._token_matched |= self.live and self.token in self.options.tokens
         self.set_scope_window(self._in_scope)
 
     def set_scope_window(self, inside: bool) -> None:
         self._in_scope = inside
-        self.in_window = inside and max(self._token, 0) in self.options.tokens
+        self.in_window = inside and max(self.token, 0) in self.options.tokens
 
     def next_step(self) -> None:
         if self.live:
@@ -93,7 +107,10 @@ class Recording:
         for scope in self.scopes:  # their ENTER calls belong to the step that has ended
             scope.call, scope.recorded = NONE, False
         self._reset_windows()
-        if self.options.steps.ends_before(self.journal.step):
+        if self._decision.done:
+            self.live = False
+            self.close("it was stopped at its first divergence" if self.interrupt else "")
+        elif self.options.steps.ends_before(self.journal.step):
             self.close()
         self._backend.follow_selection()
 
@@ -111,8 +128,11 @@ class Recording:
         if self.live and self.journal.call_count:
             self._store_step(whole=not problem, last=True)
         unmatched = [] if problem else self._what_matched_nothing()
+        notes = [Note("unmatched", text) for text in unmatched]
+        notes += self._supervisor.finish(problem) if self._supervisor else []
+        self.journal.store_window()
         self.open = self.live = False
-        self.journal.close(RunEnd(problem, tuple(Note("unmatched", text) for text in unmatched)))
+        self.journal.close(RunEnd(problem, tuple(notes)))
         for text in unmatched:
             warn(text)
 
@@ -136,10 +156,13 @@ class Recording:
     def _store_step(self, whole: bool, last: bool) -> None:
         end = self._backend.finish_step(last)
         self._steps_recorded += bool(self.journal.call_count)
-        self.journal.end_step(end if whole else None)
+        self._decision = self.journal.end_step(end if whole else None)
+        self.interrupt = self._decision.interrupt
+        self.selection.save_for_one_step(self._decision.save_next)
+        self._backend.choose_again()
 
     def _reset_windows(self) -> None:
-        self._token = -1
+        self.token = -1
         self.set_scope_window(not self.options.scope)
 
     def _what_matched_nothing(self) -> list[str]:

@@ -43,11 +43,17 @@ class Selection:
         self._first = PatternSet("scope", options.scope[:1])
         self._last = PatternSet("scope", options.scope[1:])
         self.outside = Choice(not self._modules, "*" in options.tensors)
+        self._extra = PatternSet("tensors", ())
+        self.changed = False
+
+    def save_for_one_step(self, pattern: str) -> None:
+        self.changed = bool(pattern or self._extra)
+        self._extra = PatternSet("tensors", filter(None, [pattern]))
 
     def module(self, path: str, parent: Choice) -> Choice:
         """A module that matches includes all that it contains."""
         recorded = self._modules.matches([path]) or parent.recorded
-        saved = self._tensors.matches([path]) or parent.saved
+        saved = self._saves([path]) or parent.saved
         return Choice(recorded, saved, self._first.matches([path]), self._last.matches([path]))
 
     def operator(self, name: str, overload: str) -> Choice:
@@ -55,11 +61,14 @@ class Selection:
         short = name.partition(".")[2]
         names = [f"{name}.{overload}", name, short, name.rstrip("_"), short.rstrip("_")]
         recorded = self._operators.matches(names) or not self._operators
-        saved = self._tensors.matches(names)
+        saved = self._saves(names)
         return Choice(recorded, saved, self._first.matches(names), self._last.matches(names))
 
     def saves_parameter(self, name: str) -> bool:
-        return bool(self._tensors) and self._tensors.matches([name])
+        return bool(self._tensors or self._extra) and self._saves([name])
+
+    def _saves(self, names: list[str]) -> bool:
+        return self._tensors.matches(names) or self._extra.matches(names)
 
     def unmatched(self) -> list[str]:
         sets = self._modules, self._operators, self._tensors, self._first, self._last

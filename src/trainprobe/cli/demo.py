@@ -19,8 +19,8 @@ def execute(options: argparse.Namespace) -> int:
     import tempfile
     from pathlib import Path
 
-    from trainprobe.capture.session import require_torch
     from trainprobe.questions import compare
+    from trainprobe.session import require_torch
 
     require_torch()
     from trainprobe.demo.training import STORY, record_both

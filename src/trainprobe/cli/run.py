@@ -25,6 +25,17 @@ _LISTS = {
     "phases": "record only these of input, parameter, forward, backward and optimizer",
     "tensors": "save the tensors of modules, operators and weights that match; '*' saves all",
 }
+_OTHERS = (
+    "overwrite",
+    "against",
+    "stop",
+    "watch",
+    "window",
+    "dropout",
+    "random_on_cpu",
+    "save_start",
+    "start_from",
+)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +44,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", metavar="DIR", required=True, help="the folder to record into")
     add("--overwrite", action="store_true", help="replace a run that is already there")
     add("--seed", type=int, help="seed everything and ask for deterministic kernels first")
+    add("--against", metavar="RUN", help="compare while running; save tensors where the runs part")
+    add("--stop", action="store_true", help="with --against: end the script there")
+    add("--watch", type=int, metavar="N", help="store only the steps around the first N NaNs")
+    add("--window", type=int, metavar="N", help="with --watch: steps to store before each (2)")
+    add("--no-dropout", dest="dropout", action="store_false", help="turn all dropout off")
+    add("--random-on-cpu", action="store_true", help="draw all random numbers on the CPU")
+    add("--save-start", action="store_true", help="save the first weights and every batch")
+    add("--start-from", metavar="RUN", help="use that run's first weights and batches")
     for name, (metavar, text) in _CHOICES.items():
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     for name, text in _LISTS.items():
@@ -42,8 +61,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.capture.launcher import launch
-    from trainprobe.capture.session import record
+    from trainprobe.launcher import launch
+    from trainprobe.session import record
 
     is_module = options.module is not None
     program = [*(options.module or ()), *options.script]
@@ -51,6 +70,6 @@ def execute(options: argparse.Namespace) -> int:
         del program[0]
     if not program:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
-    given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, "overwrite")}
+    given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, *_OTHERS)}
     recorder = record(None, options.out, **{k: v for k, v in given.items() if v is not None})
     return launch(recorder, program[0], is_module, program[1:], options.seed)

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from trainprobe.capture.session import record
 from trainprobe.demo.model import HEADS, LENGTH, VOCABULARY, WIDTH, Transformer
+from trainprobe.session import record
 
 STORY = (
     "Training a 4-block transformer twice, for 3 steps. The reference runs in fp32. The suspect\n"

@@ -1,11 +1,20 @@
-"""The one error and the one warning that users see."""
+"""The errors and the warning that users see."""
 
 import sys
 import warnings
+from typing import Any
 
 
 class TrainprobeError(Exception):
     """Bad input or usage. The message names the file, the cause and the remedy."""
+
+
+class DivergenceError(Exception):
+    """Ends a training that was recorded with `against` and `stop=True`. Has the `verdict`."""
+
+    def __init__(self, verdict: Any) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
 
 
 class TrainprobeWarning(UserWarning):

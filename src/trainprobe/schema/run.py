@@ -23,6 +23,9 @@ from trainprobe.schema.records import (
     Value,
 )
 
+# The attribute under which DDP, FSDP, torch.compile and checkpointing keep what they wrap.
+WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
 
 @dataclass
 class Step:

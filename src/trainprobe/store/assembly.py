@@ -28,6 +28,13 @@ def extend_step(step: Step, part: StepPart) -> None:
     step.end = part.end
 
 
+def share_fingerprints(step: Step) -> None:
+    """Give each whole view the fingerprint of the value that it repeats."""
+    for value in step.values:
+        if value.same != NONE:
+            value.fingerprint = step.values[value.same].fingerprint
+
+
 def _is_sound(step: Step, part: StepPart) -> bool:
     tables = step.tables
     specs, modules, places = len(tables.specs), len(tables.modules), len(tables.places)

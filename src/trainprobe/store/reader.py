@@ -12,7 +12,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Header, Note, RunEnd, StepPart, Tables
 from trainprobe.schema.run import Run, Step
 from trainprobe.store import frames, layout
-from trainprobe.store.assembly import extend_step, extend_tables
+from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.tensors import TensorReader
 
@@ -52,9 +52,7 @@ class StoredProcess:
                     extend_step(step, _decode_part(frames.read(file, frame)))
             except _DAMAGE as error:
                 self.problem = f"{self.path.name} is damaged in step {number} ({error})"
-        for value in step.values:
-            if value.same >= 0:
-                value.fingerprint = step.values[value.same].fingerprint
+        share_fingerprints(step)
         return step
 
     def _take(self, file: BinaryIO, frame: Frame) -> None:

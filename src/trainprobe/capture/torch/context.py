@@ -47,6 +47,9 @@ class Context:
                         action(*args)
                 except Exception as error:
                     self.recording.fail(error)
+            if self.recording.interrupt is not None:
+                interrupt, self.recording.interrupt = self.recording.interrupt, None
+                raise interrupt
 
     def unseen(self, text: str) -> None:
         self.recording.warn_once("unseen", text)
@@ -75,6 +78,8 @@ class Context:
             else:
                 inputs.append(self.values.array(leaf, keep))
         call.inputs = tuple(inputs)
+        if self.journal.supervision:
+            self.values.offer([x for x in leaves.tensors if isinstance(x, torch.Tensor)], ())
         names, traits = tuple(leaves.names), GRAD_ENABLED * torch.is_grad_enabled()
         # The encoding tells 1 from 1.0 and True, and is several times as fast as repr.
         scalars = _encode(leaves.scalars) if leaves.scalars else b""

@@ -22,6 +22,8 @@ _MAX_HEAP_SEARCHES = 8  # each takes a tenth of a second in a large process
 class Entry:
     module: weakref.ref[nn.Module]
     index: int
+    model: int
+    parent: int
     path: str
     class_name: str
     choice: Choice
@@ -66,6 +68,10 @@ class Models:
             self._owners.setdefault(id(parameter), entry)
             self._parameter_memory.add(_address(parameter))
 
+    def choose_again(self) -> None:
+        for entry in self._by_index:
+            entry.choice = self._selection.module(entry.path, self.choice(entry.parent))
+
     def choice(self, index: int) -> Choice:
         return self._selection.outside if index == NONE else self._by_index[index].choice
 
@@ -107,7 +113,9 @@ class Models:
                 path, parent.choice if parent else self._selection.outside
             )
             index = self._journal.add_module(record)
-            entry = Entry(weakref.ref(module), index, path, record.class_name, choice)
+            entry = Entry(
+                weakref.ref(module), index, model, record.parent, path, record.class_name, choice
+            )
             self._entries[id(module)] = entry
             self._by_index.append(entry)
         for name, child in module.named_children():

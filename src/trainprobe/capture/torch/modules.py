@@ -38,7 +38,7 @@ class _Boundary:
 
 class ModuleHooks:
     def __init__(
-        self, context: Context, state: StateRecorder, on_root_forward: Callable[[], None]
+        self, context: Context, state: StateRecorder, on_root_forward: Callable[[Flattened], None]
     ) -> None:
         self._context, self._recording, self._state = context, context.recording, state
         self._on_root_forward = on_root_forward
@@ -89,7 +89,7 @@ class ModuleHooks:
             return
         if is_root:
             recording.begin_root_forward()
-            self._on_root_forward()
+            self._on_root_forward(_arguments(args, frame))
         if not recording.live:
             return
         outer = scopes[-1] if scopes and scopes[-1].in_backward == in_backward else None
@@ -117,9 +117,7 @@ class ModuleHooks:
         phase = Phase.BACKWARD if scope.in_backward else Phase.FORWARD
         if not (scope.choice.recorded and recording.in_window):
             return
-        leaves = flattened(args=args)
-        for name, value in private.keyword_arguments(scope.frame).items():
-            leaves.add(name, value)
+        leaves = _arguments(args, scope.frame)
         leaves.scalars["self.training"] = module.training
         inputs = leaves
         if is_root:
@@ -128,8 +126,9 @@ class ModuleHooks:
             inputs = flattened()  # the call still gives the run its structure
         flags = RECOMPUTED * scope.in_backward
         call = Call(NONE, phase, scope.module, scope.call, scope.place, (), flags=flags)
+        saved = scope.choice.saved or (is_root and recording.options.save_start)
         scope.call = context.observe(
-            call, Kind.ENTER, entry.class_name, inputs, scope.choice.saved, afresh=is_root
+            call, Kind.ENTER, entry.class_name, inputs, saved, afresh=is_root
         )
         scope.recorded = True
         self._watch_boundaries(leaves, scope.call, scope, entering=True)
@@ -192,6 +191,13 @@ class ModuleHooks:
             self._context.observe(call, Kind.BOUNDARY_GRADIENT, boundary.name, leaves, saved, True)
 
         return record
+
+
+def _arguments(args: Any, frame: FrameType) -> Flattened:
+    leaves = flattened(args=args)
+    for name, value in private.keyword_arguments(frame).items():
+        leaves.add(name, value)
+    return leaves
 
 
 def _has_ended(scope: Scope, frame: FrameType | None) -> bool:

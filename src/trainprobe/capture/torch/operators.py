@@ -14,6 +14,7 @@ from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.deep_graphs import Anchors
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
@@ -68,8 +69,13 @@ class OperatorMode(private.TorchDispatchMode):
         self._traits: dict[int, OperatorTraits] = {}
         self._forms: dict[Hashable, _Form] = {}
         self._forward = ForwardIndex(private.next_sequence_number())
+        self._anchors = Anchors()
         # Autograd's device threads number the nodes that they recompute on their own.
         self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
+
+    def choose_again(self) -> None:
+        for traits in self._traits.values():
+            traits.choice = self._recording.selection.operator(traits.name, traits.overload)
 
     def next_step(self) -> None:
         self._forward.next_step()
@@ -180,6 +186,7 @@ class OperatorMode(private.TorchDispatchMode):
         node = private.current_node()
         if node is None:
             return _UNKNOWN
+        self._anchors.looked_at(node, private.graph_task())
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, torch.Tensor):
             in_window = not (self._recording.options.scope or self._recording.options.tokens.spans)
@@ -210,6 +217,12 @@ class OperatorMode(private.TorchDispatchMode):
                 values.unrecorded(tensors[slot], in_place=True)
             for _, tensor, _ in traits.results(result):
                 values.unrecorded(tensor, in_place=False)
+        if self._recording.journal.supervision and begun.selected and not traits.is_view:
+            results = [tensor for _, tensor, _ in traits.results(result)]
+            written = [tensors[slot] for slot in form.signature.written]
+            values.offer(
+                results + written, [t for t in tensors if not any(t is w for w in written)]
+            )
         self._link_new_nodes(index, begun)
         if traits.choice.closes_scope:
             self._recording.set_scope_window(False)

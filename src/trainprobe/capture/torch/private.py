@@ -86,6 +86,11 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def functions_behind_layers() -> Any:
+    """The namespace through which torch.nn calls dropout and recurrent kernels."""
+    return torch._VF
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
 

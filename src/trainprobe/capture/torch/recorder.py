@@ -15,7 +15,9 @@ from trainprobe import __version__
 from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Recording
-from trainprobe.capture.torch import private
+from trainprobe.capture.supervision import Supervisor
+from trainprobe.capture.torch import deep_graphs, private
+from trainprobe.capture.torch.borrowing import BATCH, Borrower, open_lender
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
@@ -23,7 +25,8 @@ from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.capture.torch.values import is_array
-from trainprobe.schema.errors import TrainprobeError
+from trainprobe.numerics import scan
+from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import NONE, Call, Header, Kind, Phase, StepEnd
 
 _MAX_SAVED_LEAVES = 1_000_000
@@ -55,7 +58,14 @@ def as_models(given: Any) -> Sequence[torch.nn.Module] | None:
 
 
 class TorchRecorder:
-    def __init__(self, model: Any, folder: Path, options: Options, wait_for_model: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        folder: Path,
+        options: Options,
+        wait_for_model: bool,
+        supervisor: Supervisor | None,
+    ) -> None:
         """With `wait_for_model`, operators before the first model call are left out."""
         models = as_models(model)
         versions = {
@@ -66,7 +76,8 @@ class TorchRecorder:
         header = Header(
             *rank_and_world_size(), "torch", versions, options.for_header(), time.time()
         )
-        self._recording = Recording(folder, header, options, self)
+        self._lender = options.start_from and open_lender(options.start_from, header.rank)
+        self._recording = Recording(folder, header, options, self, supervisor)
         self._waiting = wait_for_model
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
@@ -80,11 +91,17 @@ class TorchRecorder:
         with self._recording.journal.lock:
             self._context = context = Context(self._recording, models)
             self._state = StateRecorder(context)
+            self._borrower = self._lender and Borrower(context, self._lender)
             self._modules = ModuleHooks(context, self._state, self._on_root_forward)
             self._optimizers = OptimizerHooks(context, self._state, self._switch_module_hooks)
             self._handles += self._optimizers.install()
             if context.sees_writes:
                 self._mode = OperatorMode(context)
+            if scan.KERNEL == "plain":
+                warn(
+                    "the C kernel is not built, so the slow kernel takes the fingerprints. "
+                    "Install a C compiler and reinstall trainprobe to record faster."
+                )
             for loss in dict.fromkeys(private.MISSING):
                 context.unseen(f"this release of PyTorch does not show {loss}")
             self.follow_selection()
@@ -97,6 +114,14 @@ class TorchRecorder:
     def save(self, name: str, value: Any) -> None:
         if self._recording.live and not torch.compiler.is_compiling():
             self._context.guarded(self._save, storable_text(str(name)), value)
+
+    def batch(self, value: Any) -> None:
+        if self._recording.live and self._borrower:
+            leaves = Flattened(is_array, _MAX_SAVED_LEAVES, open_objects=True)
+            leaves.add(BATCH, value)
+            self._context.guarded(self._borrower.replace_batch, leaves)
+        if self._recording.options.save_start or self._borrower:
+            self.save(BATCH, value)
 
     def close(self, problem: str) -> None:
         recording = self._recording
@@ -114,6 +139,7 @@ class TorchRecorder:
                 self._modules.switch(False)
             while self._handles:
                 self._handles.pop().remove()
+            deep_graphs.release()
             if not recording.forked:
                 recording.journal.join()
 
@@ -126,6 +152,7 @@ class TorchRecorder:
         self._context.values.collect()
         self._context.drop_gradient_hooks()
         self._modules.next_step()
+        deep_graphs.release()
         scaled, self._optimizers.scaled = self._optimizers.scaled, False
         return StepEnd(scaled, reduced_precision())
 
@@ -135,7 +162,15 @@ class TorchRecorder:
         self._switch_module_hooks()
         self._switch_mode()
 
-    def _on_root_forward(self) -> None:
+    def choose_again(self) -> None:
+        if self._recording.selection.changed:
+            self._context.models.choose_again()
+            if self._mode is not None:
+                self._mode.choose_again()
+
+    def _on_root_forward(self, inputs: Flattened) -> None:
+        if self._borrower and self._recording.live:
+            self._borrower.before_forward(self._recording.token, inputs)
         self._waiting = False
         self._switch_mode()
 

@@ -19,6 +19,7 @@ class StateRecorder:
         self._context = context
         self._listed: set[int] = set()  # modules whose weights this step has recorded
         self._gradients_listed = False
+        self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
 
     def before_forward(self, place: int) -> None:
         """Record the weights of every model that this step has not seen yet."""
@@ -101,6 +102,10 @@ class StateRecorder:
         selection = self._context.recording.selection
         full_name = f"{entry.path}.{name}" if entry and entry.path else name
         saved = selection.saves_parameter(full_name) or bool(entry and entry.choice.saved)
+        if phase == Phase.PARAMETER and self._context.recording.options.save_start:
+            identity = entry.index if entry else NONE, name
+            saved |= identity not in self._started
+            self._started.add(identity)
         if self._wanted(phase, entry):
             if entry and kind != Kind.PARAMETER and entry.place != NONE:
                 place = entry.place

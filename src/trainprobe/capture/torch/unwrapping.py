@@ -54,6 +54,17 @@ def _inner_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
     return max(tensors, key=torch.Tensor.numel, default=None)
 
 
+def from_host(array: NDArray[Any]) -> torch.Tensor:
+    """A tensor of its own, in the array's type."""
+    raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
+    dtype = getattr(torch, array.dtype.name)
+    return (
+        raw.view(dtype).reshape(array.shape)
+        if array.size
+        else torch.empty(array.shape, dtype=dtype)
+    )
+
+
 def copy_to_host(tensor: torch.Tensor) -> NDArray[Any]:
     """A contiguous copy that later writes to `tensor` do not reach."""
     tensor = tensor.detach()

@@ -1,7 +1,7 @@
 """Gives each version of each tensor one value record, and fingerprints it once."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,33 @@ class ValueTracker:
         if keep:
             self._keep(site, region, keep)
         return region.value
+
+    def replaced(self, tensor: torch.Tensor) -> None:
+        """Its contents now come from outside."""
+        self._bind(self._locate(tensor), Origin.EXTERNAL)
+
+    def offer(self, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        """Hold copies of a call's tensors until the step ends, if the supervisor wants them."""
+        supervision = self._journal.supervision
+        if supervision is None:
+            return
+        outputs, sources = self._regions(results), self._regions(inputs)
+        known, step = [region.fingerprint for _, region in sources], self._journal.step
+        if any(supervision.supervisor.is_notable(step, r.fingerprint, known) for _, r in outputs):
+            for site, region in (*outputs, *sources):
+                fits = site.tensor.numel() * site.tensor.element_size() <= supervision.room
+                if fits and not region.saved and region.value not in supervision.held:
+                    if (array := self._attempt(site, copy_to_host)) is not None:
+                        supervision.hold(region.value, array)
+
+    def _regions(self, tensors: Sequence[torch.Tensor]) -> list[tuple[_Site, Region]]:
+        """Of those that have been fingerprinted as they are now."""
+        found = []
+        for site in map(self._locate, tensors):
+            region = site.memory and site.memory.regions.get((site.start, site.layout.order))
+            if region and region.taken and has_data(site.form):
+                found.append((site, region))
+        return found
 
     def distrust(self, tensor: torch.Tensor) -> None:
         """Fingerprint this memory at every read."""

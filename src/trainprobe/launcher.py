@@ -11,8 +11,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from trainprobe.capture.session import Recorder, seed_everything
-from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.errors import DivergenceError, TrainprobeError
+from trainprobe.session import Recorder, seed_everything
 
 
 def launch(
@@ -37,6 +37,9 @@ def launch(
                 runpy.run_path(os.path.abspath(target), run_name="__main__")
             else:
                 _run_script(os.path.abspath(target))
+    except DivergenceError as error:
+        print(f"trainprobe: {error.verdict}", file=sys.stderr)
+        return 1
     except Exception as error:
         if not started:
             raise

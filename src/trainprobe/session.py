@@ -3,16 +3,19 @@
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Options, Patterns
-from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.errors import DivergenceError, TrainprobeError
 
 if TYPE_CHECKING:
     from trainprobe.capture.torch.recorder import TorchRecorder
+    from trainprobe.live import LiveComparison, NonfiniteWatch
+    from trainprobe.report.verdict import Verdict
 
 _one_at_a_time = threading.Lock()
 
@@ -24,9 +27,17 @@ class Recorder:
         self._model, self._folder, self._options = model, folder, options
         self._wait_for_model = False
         self._backend: TorchRecorder | None = None
+        self._supervisor: LiveComparison | NonfiniteWatch | None = None
+        self._undo = ExitStack()
+
+    @property
+    def verdict(self) -> "Verdict | None":
+        """With `against` or `watch`: what has been found so far."""
+        return self._supervisor.verdict if self._supervisor else None
 
     def __enter__(self) -> "Recorder":
         require_torch()
+        from trainprobe.capture.torch import randomness
         from trainprobe.capture.torch.recorder import TorchRecorder, rank_and_world_size
 
         if not _one_at_a_time.acquire(blocking=False):
@@ -35,14 +46,20 @@ class Recorder:
                 "models to one record() as a list; a script that calls it needs no "
                 "`trainprobe run`."
             )
-        try:
-            if rank_and_world_size()[0] in self._options.ranks:
+        options, rank = self._options, rank_and_world_size()[0]
+        with ExitStack() as undo:
+            undo.callback(_one_at_a_time.release)
+            # On every rank, recorded or not: all must train alike.
+            if not options.dropout:
+                undo.enter_context(randomness.dropout_off())
+            if options.random_on_cpu:
+                undo.enter_context(randomness.RandomOnCpu())
+            if rank in options.ranks:
+                self._supervisor = _supervisor(options, rank)
                 self._backend = TorchRecorder(
-                    self._model, self._folder, self._options, self._wait_for_model
+                    self._model, self._folder, options, self._wait_for_model, self._supervisor
                 )
-        except BaseException:
-            _one_at_a_time.release()
-            raise
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(
@@ -52,11 +69,13 @@ class Recorder:
         traceback: TracebackType | None,
     ) -> None:
         backend, self._backend = self._backend, None
-        try:
-            if backend is not None:
-                backend.close(_describe_failure(error))
-        finally:
-            _one_at_a_time.release()
+        with self._undo:
+            try:
+                if backend is not None:
+                    backend.close(_describe_failure(error))
+            except DivergenceError:
+                if not _describe_failure(error):  # the training's own exception comes first
+                    raise
 
     def step(self) -> None:
         """End the present step. After the first call, optimizers no longer end steps."""
@@ -67,6 +86,14 @@ class Recorder:
         """Keep any nested value in full, and the gradients of the tensors in it."""
         if self._backend is not None:
             self._backend.save(name, value)
+
+    def batch(self, value: Any) -> None:
+        """Mark data that is not passed to the model, such as labels, as part of the batch.
+
+        With `save_start` it is saved; with `start_from` its tensors are overwritten in place.
+        """
+        if self._backend is not None:
+            self._backend.batch(value)
 
 
 def record(
@@ -85,6 +112,14 @@ def record(
     tensors: bool | Patterns = False,
     tensor_budget: int | str = "10GB",
     overwrite: bool = False,
+    against: str | os.PathLike[str] | None = None,
+    stop: bool = False,
+    watch: int = 0,
+    window: int = 2,
+    dropout: bool = True,
+    random_on_cpu: bool = False,
+    save_start: bool = False,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> Recorder:
     """Record what runs inside the `with` block into `folder`. All ranks pass the same folder.
 
@@ -102,6 +137,15 @@ def record(
         tensors: Save full tensors: all, or those of matching modules, operators and parameters.
         tensor_budget: The most that one rank may spend on saved tensors.
         overwrite: Replace a run that is already in `folder`.
+        against: A reference run to compare each step with. At the first real divergence, the
+            verdict is printed and the tensors around the culprit are saved.
+        stop: With `against`, then also raise DivergenceError.
+        watch: Store only the steps around the first so many harmful NaNs or Infs, with tensors.
+        window: With `watch`, how many steps before each of them to store.
+        dropout: False turns all dropout off. This and the options below change the training.
+        random_on_cpu: Draw all random numbers on the CPU, so that devices get the same ones.
+        save_start: Save the first weights and every batch, for another run's `start_from`.
+        start_from: Overwrite the first weights and every batch with that run's.
     """
     if not isinstance(folder, str | os.PathLike):
         raise TrainprobeError("the second argument must be a folder. Call record(model, folder).")
@@ -120,9 +164,24 @@ def record(
         tensors=parse.parse_patterns("tensors", tensors),
         tensor_budget=parse.parse_size("tensor_budget", tensor_budget),
         overwrite=overwrite,
+        against=None if against is None else _absolute(against),
+        stop=stop,
+        watch=parse.parse_count("watch", watch, 0),
+        window=parse.parse_count("window", window, 1),
+        dropout=dropout,
+        random_on_cpu=random_on_cpu,
+        save_start=save_start,
+        start_from=None if start_from is None else _absolute(start_from),
     )
-    # Absolute, because the script may change its directory.
-    return Recorder(model, Path(folder).expanduser().absolute(), options)
+    if stop and against is None:
+        raise TrainprobeError("stop needs a reference: give against=FOLDER (--against) too.")
+    if watch and against is not None:
+        raise TrainprobeError("watch and against cannot be combined. Choose one of them.")
+    if _absolute(folder).resolve() in (
+        p and p.resolve() for p in (options.against, options.start_from)
+    ):
+        raise TrainprobeError(f"{folder} is the reference. Record into another folder.")
+    return Recorder(model, _absolute(folder), options)
 
 
 def seed_everything(seed: int = 0, *, deterministic: bool = True) -> None:
@@ -141,6 +200,20 @@ def require_torch() -> None:
             f"this needs PyTorch, which cannot be imported ({error}). "
             "Install it with `pip install torch`."
         ) from None
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()  # the script may change its directory
+
+
+def _supervisor(options: Options, rank: int) -> "LiveComparison | NonfiniteWatch | None":
+    if options.against is None and not options.watch:
+        return None
+    from trainprobe.live import LiveComparison, NonfiniteWatch
+
+    if options.against is not None:
+        return LiveComparison(options.against, rank, options.stop)
+    return NonfiniteWatch(options.watch, options.window)
 
 
 def _describe_failure(error: BaseException | None) -> str:

@@ -1,0 +1,67 @@
+"""Lets an analysis look at each step as it ends, and decide what of it is stored."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from trainprobe.schema.records import Note, SavedTensor, StepPart, Tables
+from trainprobe.schema.run import Step
+from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
+
+HELD_BYTES = 2 << 30  # of tensors that wait in memory for the step's verdict
+
+
+@dataclass(frozen=True)
+class Decision:
+    store: bool = True  # False: keep the step only while it is in the window
+    tensors: frozenset[int] = frozenset()  # held values that are worth saving
+    save_next: str = ""  # a pattern to save in the next step, for tensors that were not held
+    done: bool = False  # nothing more is to be recorded
+    interrupt: BaseException | None = None  # raised in the training, which asked for that
+
+
+class Supervisor(Protocol):
+    window: int  # steps kept in memory unless asked for; 0 stores every step as it runs
+
+    def is_notable(self, step: int, result: bytes, inputs: list[bytes]) -> bool:
+        """Whether to hold a call's tensors, by their fingerprints. Empty: still on a device."""
+
+    def review(self, step: Step, held: frozenset[int]) -> Decision: ...
+
+    def finish(self, problem: str) -> list[Note]: ...
+
+
+class Supervision:
+    """A supervisor's copy of the open step, and the steps and tensors that wait for it."""
+
+    def __init__(self, supervisor: Supervisor, rank: int) -> None:
+        self.supervisor, self._rank = supervisor, rank
+        self.tables = Tables()
+        self.parts: list[StepPart] = []
+        self.window: deque[tuple[int, list[StepPart]]] = deque(maxlen=supervisor.window)
+        self.held: dict[int, NDArray[Any]] = {}
+        self.room = HELD_BYTES
+
+    def add_tables(self, tables: Tables) -> None:
+        extend_tables(self.tables, tables)
+
+    def hold(self, value: int, array: NDArray[Any]) -> None:
+        self.held[value] = array
+        self.room -= array.nbytes
+
+    def review(self, number: int) -> Decision:
+        step = Step(number, self._rank, self.tables, _not_loaded)
+        for part in self.parts:
+            extend_step(step, part)
+        step.tensors.clear()
+        share_fingerprints(step)
+        return self.supervisor.review(step, frozenset(self.held))
+
+    def next_step(self) -> None:
+        self.parts, self.held, self.room = [], {}, HELD_BYTES
+
+
+def _not_loaded(saved: SavedTensor) -> NDArray[Any]:
+    raise LookupError("a step under review lists no saved tensors")

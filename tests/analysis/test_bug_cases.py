@@ -1,0 +1,15 @@
+"""The labelled pairs of benchmarks/bug_cases, scored as the benchmark scores them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+SCORE = Path(__file__).parents[2] / "benchmarks" / "bug_cases" / "score.py"
+
+
+def test_one_process_cases():
+    command = [sys.executable, SCORE, "--ranks", "1", "--min-found", "16"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    missed = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("missed")}
+    assert missed <= {"single_element:", "narrow_accumulator:"}  # below the noise of bf16
