@@ -47,11 +47,12 @@ def draw(seed: int, names: list[str], steps: int) -> tuple[Setup, Setup, list[st
     return reference, suspect, chance.sample(list(FAULTS), len(FAULTS))
 
 
-def record_seed(seed: int, names: list[str], steps: int, folder: Path, depth: str) -> dict:
+def record_seed(seed: int, folder: Path, args: argparse.Namespace) -> dict:
     label = folder / "label.json"
     if not label.exists():
-        reference, healthy, faults = draw(seed, names, steps)
-        options = {"depth": depth, "overwrite": True}
+        reference, healthy, faults = draw(seed, args.architectures, args.steps)
+        healthy = replace(healthy, device=args.device)
+        options = {"depth": args.depth, "overwrite": True, "random_on_cpu": args.device != "cpu"}
         for fault in faults:
             try:
                 blamed = record(replace(healthy, fault=fault), folder / "faulty", **options)
@@ -73,6 +74,7 @@ def main() -> int:
     parser.add_argument("--architectures", nargs="+", default=list(ARCHITECTURES))
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--depth", default="operators")
+    parser.add_argument("--device", default="cpu", help="of the suspects")
     parser.add_argument("--keep", type=Path, help="keep the runs here, and reuse those found")
     parser.add_argument("--verbose", action="store_true", help="print each wrong verdict")
     args = parser.parse_args()
@@ -84,7 +86,7 @@ def main() -> int:
     for seed in range(*args.seeds):
         with tempfile.TemporaryDirectory() as scratch:
             folder = (args.keep or Path(scratch)) / str(seed)
-            label = record_seed(seed, args.architectures, args.steps, folder, args.depth)
+            label = record_seed(seed, folder, args)
             healthy = trainprobe.compare(folder / "reference", folder / "healthy")
             faulty = trainprobe.compare(folder / "reference", folder / "faulty")
         alarm = healthy.status not in ("identical", "rounding")

@@ -21,6 +21,7 @@ class Setup:
     dropout: float
     clip: bool
     steps: int
+    device: str = "cpu"
     precision: str = "fp32"
     attention: str = "sdpa"
     checkpointing: bool = False
@@ -42,12 +43,14 @@ def record(setup: Setup, folder: Path, **options) -> list[str]:
 
     autocast = setup.precision.startswith("autocast")
     dtype = _TYPES[setup.precision.removeprefix("autocast-")]
+    model.to(setup.device)
+    batches = [{k: v.to(setup.device) for k, v in batch.items()} for batch in batches]
     if not autocast:
         _cast_weights(model, dtype)
     if setup.checkpointing and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": setup.seed % 2 == 0})
     optimizer = _optimizer(setup, model, plant.optimizer_settings)
-    scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=setup.precision == "autocast-fp16")
+    scaler = torch.amp.GradScaler(setup.device, 1024.0, enabled=setup.precision == "autocast-fp16")
     for batch in batches:
         first = next(iter(batch))
         if plant.shift_inputs:
@@ -59,7 +62,7 @@ def record(setup: Setup, folder: Path, **options) -> list[str]:
     with trainprobe.record(model, folder, **options):
         for step, batch in enumerate(batches):
             plant.step = step
-            with torch.autocast("cpu", dtype, enabled=autocast):
+            with torch.autocast(setup.device, dtype, enabled=autocast):
                 loss = model(**batch).loss
             if loss.requires_grad:
                 scaler.scale(loss).backward()
