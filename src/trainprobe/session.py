@@ -13,6 +13,7 @@ from trainprobe.capture.options import Numbers, Options, Patterns
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
 
 if TYPE_CHECKING:
+    from trainprobe.capture.torch.context import Checker
     from trainprobe.capture.torch.recorder import TorchRecorder
     from trainprobe.live import LiveComparison, NonfiniteWatch
     from trainprobe.report.verdict import Verdict
@@ -57,7 +58,12 @@ class Recorder:
             if rank in options.ranks:
                 self._supervisor = _supervisor(options, rank)
                 self._backend = TorchRecorder(
-                    self._model, self._folder, options, self._wait_for_model, self._supervisor
+                    self._model,
+                    self._folder,
+                    options,
+                    self._wait_for_model,
+                    self._supervisor,
+                    _checker(options),
                 )
             self._undo = undo.pop_all()
         return self
@@ -112,6 +118,7 @@ def record(
     tensors: bool | Patterns = False,
     tensor_budget: int | str = "10GB",
     overwrite: bool = False,
+    check: bool = False,
     against: str | os.PathLike[str] | None = None,
     stop: bool = False,
     watch: int = 0,
@@ -137,6 +144,7 @@ def record(
         tensors: Save full tensors: all, or those of matching modules, operators and parameters.
         tensor_budget: The most that one rank may spend on saved tensors.
         overwrite: Replace a run that is already in `folder`.
+        check: Recompute each operator in float64, and store the error that it added. Slow.
         against: A reference run to compare each step with. At the first real divergence, the
             verdict is printed and the tensors around the culprit are saved.
         stop: With `against`, then also raise DivergenceError.
@@ -164,6 +172,7 @@ def record(
         tensors=parse.parse_patterns("tensors", tensors),
         tensor_budget=parse.parse_size("tensor_budget", tensor_budget),
         overwrite=overwrite,
+        check=bool(check),
         against=None if against is None else _absolute(against),
         stop=stop,
         watch=parse.parse_count("watch", watch, 0),
@@ -173,6 +182,8 @@ def record(
         save_start=save_start,
         start_from=None if start_from is None else _absolute(start_from),
     )
+    if check and options.depth != "operators":
+        raise TrainprobeError("check needs depth='operators'. Leave out depth, or check.")
     if stop and against is None:
         raise TrainprobeError("stop needs a reference: give against=FOLDER (--against) too.")
     if watch and against is not None:
@@ -214,6 +225,14 @@ def _supervisor(options: Options, rank: int) -> "LiveComparison | NonfiniteWatch
     if options.against is not None:
         return LiveComparison(options.against, rank, options.stop)
     return NonfiniteWatch(options.watch, options.window)
+
+
+def _checker(options: Options) -> "Checker | None":
+    if not options.check:
+        return None
+    from trainprobe.replay.torch.online import OnlineChecker
+
+    return OnlineChecker()
 
 
 def _describe_failure(error: BaseException | None) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.sequences import align
+from trainprobe.numerics.elementwise_rules import ACTIVATIONS
 from trainprobe.schema.records import NONE, RECOMPUTED, Kind, Phase
 
 _STATE = (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT)
@@ -116,6 +117,7 @@ class Alignment:
         self.tentative: set[int] = set()
         # Suspect's ENTER calls (or NONE) inside which the two runs' operators differ.
         self.rewritten: set[int] = set()
+        self.swapped: list[tuple[int, int]] = []
         pending: list[tuple[Hashable, Hashable]] = [(NONE, NONE), ("recomputed", "recomputed")]
         while pending:
             pending += self._align_scope(*pending.pop())
@@ -150,12 +152,24 @@ class Alignment:
         else:
             pairs = self._align(lefts, rights, *passes)
             pairs += self._align_reordered(lefts, rights)
+            self._find_swapped_activations(lefts, rights)
             self.rewritten.add(right if isinstance(right, int) else NONE)
         scopes = [(i, j) for i, j in pairs if a.graph.roles[i].kind == Kind.ENTER]
         for i, j in scopes:
             if i in a.exits and j in b.exits:
                 self._pair(a.exits[i], b.exits[j])
         return scopes
+
+    def _find_swapped_activations(self, lefts: list[int], rights: list[int]) -> None:
+        """One activation for another, in code that is otherwise the same, is no refactoring."""
+        a, b = self.reference, self.suspect
+        if len(lefts) == len(rights):
+            pairs = zip(lefts, rights, strict=True)
+            differing = [(i, j) for i, j in pairs if a.operation(i) != b.operation(j)]
+            if all(
+                {a.graph.roles[i].name, b.graph.roles[j].name} <= ACTIVATIONS for i, j in differing
+            ):
+                self.swapped += differing
 
     def _align_reordered(self, lefts: list[int], rights: list[int]) -> list[tuple[int, int]]:
         """Independent calls may have changed places: q, k, v against k, v, q."""

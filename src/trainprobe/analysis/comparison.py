@@ -10,7 +10,7 @@ from trainprobe.analysis.completeness import gaps_between, notes_on
 from trainprobe.analysis.culprits import make_culprit
 from trainprobe.analysis.differences import History, Suspicion
 from trainprobe.analysis.explanation import Explainer
-from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.graph import Catalogue, Graph, collection_paused
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.module_pairs import ModulePairs
 from trainprobe.analysis.noise import NoiseProfile
@@ -74,6 +74,7 @@ class RankComparison:
             return
         inquiry = Inquiry(graphs, alignment, self._history, self._coverage)
         inquiry.agreeing = self._agreeing
+        inquiry.needs_bounds |= bool(self._options.tables)
         if prepare is not None:
             prepare(inquiry)
         result = compare_step(inquiry)
@@ -130,6 +131,7 @@ class RankComparison:
             self.found["raised"] = Found(make_culprit(suspect, failed[-1], Cause.RAISED, reason))
 
 
+@collection_paused()
 def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
     coverage, ranks = Coverage(), []
     shared = sorted(reference.processes.keys() & suspect.processes.keys())

@@ -1,7 +1,10 @@
 """One step of one run as a dataflow graph."""
 
+import gc
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from trainprobe.analysis.roles import Role
@@ -13,6 +16,17 @@ from trainprobe.schema.records import NONE, Kind, Origin, Phase, Spec
 from trainprobe.schema.run import Step
 
 _HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Graphs are millions of small objects with no cycles, which the collector would rescan."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Element:
@@ -50,6 +64,14 @@ class Graph:
         self.roles = [roles[call.signature] for call in step.calls]
         self.elements = [elements[value.spec] for value in step.values]
         self.hashes = [value.fingerprint[:8] for value in step.values]
+
+    @cached_property
+    def by_kind(self) -> list[list[int]]:
+        """The calls of each Kind."""
+        calls: list[list[int]] = [[] for _ in Kind]
+        for index, role in enumerate(self.roles):
+            calls[role.kind].append(index)
+        return calls
 
     def fingerprint(self, value: int) -> Fingerprint:
         try:

@@ -20,7 +20,6 @@ from trainprobe.analysis.loss_scale import loss_scale
 from trainprobe.analysis.propagation import Propagation
 from trainprobe.analysis.saved_tensors import SavedTensors
 from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
-from trainprobe.numerics.elementwise_rules import ACTIVATIONS
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.dtypes import roundoff
@@ -69,6 +68,7 @@ class Inquiry:
         self.rounded = False
         self.saved = SavedTensors(graphs)
         self.bounds: dict[tuple[bytes, bytes], float] = {}
+        self.needs_bounds = self.saved.exist  # even where the error is plainly within them
         self.calibrate: Calibrate | None = None
 
     def suspicion(self, site: Site, calls: Pair, **facts: object) -> Suspicion:
@@ -251,10 +251,6 @@ class Inquiry:
     ) -> None:
         """A change too small to measure between the runs shows plainly within one of them."""
         lengths = known[0].length, known[1].length
-        if lengths == (1, 1):
-            names = {_last_computation(self.graphs[i], values[i]) for i in (0, 1)}
-            if len(names) == 2 and names <= ACTIVATIONS:
-                self.evidence(calls, None, Site.ROUTE, values=values, measured=found.actual)
         if min(lengths) > 0 or max(lengths) == 0:
             return
         longer = int(lengths[1] > 0)
@@ -269,14 +265,6 @@ class Inquiry:
         # If the runs agree better after the extra code than before it, it made up for something.
         if before and before.actual <= found.actual and noise < moved < LINEAR_LIMIT:
             self.evidence(calls, None, Site.ROUTE, values=values, measured=found.actual)
-
-
-def _last_computation(graph: Graph, value: int) -> str:
-    call = graph.producers[value]
-    while call != NONE and graph.roles[call].is_copy and (parents := graph.parents(value)):
-        value = parents[0]
-        call = graph.producers[value]
-    return "" if call == NONE else graph.roles[call].name
 
 
 def _is_broken(found: Fingerprint) -> bool:

@@ -31,7 +31,7 @@ class NoiseProfile:
                 self._gains[key] = max(self._gains.get(key, 0.0), error / expected)
             return math.inf  # whatever a healthy run does is healthy
 
-        inquiry.calibrate = learn
+        inquiry.calibrate, inquiry.needs_bounds = learn, True
 
     def apply_to(self, inquiry: Inquiry) -> None:
         working_type, elements = inquiry.graphs[1].working_type, inquiry.graphs[0].elements
@@ -43,4 +43,4 @@ class NoiseProfile:
                 bound = min(bound, _MARGIN * max(gain, 0.5) * expected + FLOOR)
             return max(bound, _MARGIN * self._errors[value]) if value in self._errors else bound
 
-        inquiry.calibrate = calibrate
+        inquiry.calibrate, inquiry.needs_bounds = calibrate, True

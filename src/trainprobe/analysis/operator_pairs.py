@@ -166,9 +166,15 @@ class OperatorJudge:
             if key[0] != key[1] or reference.elements[a].size != suspect.elements[b].size:
                 found = inquiry.measure(a, b, calls[1]) or EQUAL
                 result = _Input(name, (a, b), found)
-                judged &= self._judge_result(
-                    calls, lanes[1], inputs, inherited, result, changes, first
-                )
+                if not changes and self._is_plainly_rounding(calls, inputs, inherited, result):
+                    found.explained, inquiry.rounded = (
+                        found.actual,
+                        inquiry.rounded or found.actual > 0,
+                    )
+                else:
+                    judged &= self._judge_result(
+                        calls, lanes[1], inputs, inherited, result, changes, first
+                    )
                 inquiry.pairs[key], leads = found, joined(leads, found.leads)
                 self._after_result(calls, result)
             inquiry.reference.settle(a, found)
@@ -178,6 +184,23 @@ class OperatorJudge:
             inquiry.reference.advance(calls[0])
             inquiry.suspect.advance(calls[1])
         return leads, judged
+
+    def _is_plainly_rounding(
+        self, calls: Pair, inputs: list[_Input], inherited: Difference, result: _Input
+    ) -> bool:
+        """Below what every rule allows, so that none need be worked out. Most results are."""
+        (a, b), found = result.values, result.difference
+        if (
+            inherited.leads
+            or inherited.actual > LINEAR_LIMIT
+            or found.broken
+            or self._inquiry.needs_bounds
+        ):
+            return False
+        theirs, ours = self._reference.elements[a], self._suspect.elements[b]
+        least = min([each.difference.actual for each in inputs], default=0.0)
+        allowed = max(SAFETY * max(theirs.roundoff, ours.roundoff), least, FLOOR)
+        return ours.is_float and found.actual <= min(allowed, _LOST_ANGLE)
 
     def _after_result(self, calls: Pair, result: _Input) -> None:
         inquiry, suspect = self._inquiry, self._suspect

@@ -177,6 +177,8 @@ class Propagation:
                 elements.append(graph.elements[source])
         roundoff, wide = self.roundoffs(role, elements)
         out, worst = self.operand(value, name), max(errors, default=0.0)
+        if out is not None and not out.norm and graph.elements[value].spacing > _FP32**2:
+            return 1.0 if any(x and x.norm for x in inputs) else 0.0  # all may have underflowed
         if out is None or not out.norm or None in inputs:
             return min(math.hypot(*errors, roundoff), 1.0)
         siblings = self.results(index, lane, {value: out})

@@ -54,7 +54,7 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
     partner, theirs = inquiry.alignment.suspect.partner, inquiry.alignment.reference.partner
     operators, boundaries = OperatorJudge(inquiry), BoundaryJudge(inquiry)
     _note_skipped_updates(inquiry)
-    done = 0
+    done, swapped = 0, {ours: other for other, ours in inquiry.alignment.swapped}
     for index, role in enumerate(suspect.roles):
         other = partner[index]
         inquiry.expectations.scope = suspect.calls[index].scope
@@ -72,6 +72,9 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
             inquiry.reference.advance(other)
         if role.kind == Kind.OPERATOR:
             inquiry.suspect.advance(index)
+            if index in swapped:
+                reason = f"the reference runs {reference.roles[swapped[index]].signature.name}"
+                inquiry.evidence((swapped[index], index), Cause.CODE, reason=reason)
             known = (inquiry.suspect.known[value] for value in suspect.calls[index].inputs)
             if not role.is_copy and any(each and each.tipped for each in known):
                 inquiry.shake(index)

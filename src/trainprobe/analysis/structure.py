@@ -20,9 +20,8 @@ def qualified_name(graph: Graph, call: int) -> str:
 
 
 def weights_of(graph: Graph, kind: Kind = Kind.PARAMETER) -> list[int]:
-    phase = Phase.PARAMETER if kind == Kind.PARAMETER else Phase.BACKWARD
-    calls = enumerate(zip(graph.calls, graph.roles, strict=True))
-    return [i for i, (call, role) in calls if role.kind == kind and call.phase == phase]
+    calls = graph.by_kind[kind]
+    return [i for i in calls if kind != Kind.PARAMETER or graph.calls[i].phase == Phase.PARAMETER]
 
 
 def check_weights(inquiry: Inquiry) -> None:

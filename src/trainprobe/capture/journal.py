@@ -11,6 +11,7 @@ from trainprobe.schema.errors import warn
 from trainprobe.schema.records import (
     NONE,
     Call,
+    Check,
     Module,
     Note,
     Place,
@@ -95,6 +96,9 @@ class Journal:
             self._part.values[value - self._values_written].fingerprint = fingerprint
         else:
             self._part.fingerprints.append((value, fingerprint))
+
+    def add_check(self, check: Check) -> None:
+        self._part.checks.append(check)
 
     def has_room(self, size: int) -> bool:
         """Asked before a tensor is copied. Warns the first time that the answer is no."""

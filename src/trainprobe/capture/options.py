@@ -52,6 +52,7 @@ class Options:
     tensors: tuple[str, ...] = ()
     tensor_budget: int = 10**10
     overwrite: bool = False
+    check: bool = False
     against: Path | None = None
     stop: bool = False
     watch: int = 0
@@ -73,6 +74,7 @@ class Options:
             "phases": [p.label for p in sorted(self.phases) if len(self.phases) < len(Phase)],
             "values": "" if self.values == "all" else self.values,
             "tensors": list(self.tensors),
+            "check": self.check,
             "watch": self.watch,
             "no_dropout": not self.dropout,
             "random_on_cpu": self.random_on_cpu,

@@ -27,6 +27,7 @@ _LISTS = {
 }
 _OTHERS = (
     "overwrite",
+    "check",
     "against",
     "stop",
     "watch",
@@ -44,6 +45,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", metavar="DIR", required=True, help="the folder to record into")
     add("--overwrite", action="store_true", help="replace a run that is already there")
     add("--seed", type=int, help="seed everything and ask for deterministic kernels first")
+    add("--check", action="store_true", help="recompute each operator in float64; slow")
     add("--against", metavar="RUN", help="compare while running; save tensors where the runs part")
     add("--stop", action="store_true", help="with --against: end the script there")
     add("--watch", type=int, metavar="N", help="store only the steps around the first N NaNs")

@@ -1,8 +1,8 @@
 """Element types by their framework-neutral names."""
 
+import sys
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 
@@ -12,20 +12,22 @@ class FloatFormat(NamedTuple):
     largest: float
 
 
-def _format(dtype: type) -> FloatFormat:
-    info = ml_dtypes.finfo(dtype)
-    return FloatFormat(float(info.eps) / 2, float(info.smallest_subnormal), float(info.max))
+def _format(precision: int, least_exponent: int, largest: float) -> FloatFormat:
+    return FloatFormat(2.0**-precision, 2.0 ** (least_exponent - precision + 1), largest)
 
 
-_EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_EXTENDED = {
+    "bfloat16": _format(8, -126, 2.0**128 - 2.0**120),
+    "float8_e4m3fn": _format(4, -6, 448.0),
+    "float8_e4m3fnuz": _format(4, -7, 240.0),
+    "float8_e5m2": _format(3, -14, 57344.0),
+    "float8_e5m2fnuz": _format(3, -15, 57344.0),
+}
 _FORMATS = {
-    "float64": _format(np.float64),
-    "float32": _format(np.float32),
-    "float16": _format(np.float16),
-    "complex128": _format(np.float64),
-    "complex64": _format(np.float32),
-    "complex32": _format(np.float16),
-    **{name: _format(getattr(ml_dtypes, name)) for name in _EXTENDED},
+    **dict.fromkeys(("float64", "complex128"), _format(53, -1022, sys.float_info.max)),
+    **dict.fromkeys(("float32", "complex64"), _format(24, -126, 2.0**128 - 2.0**104)),
+    **dict.fromkeys(("float16", "complex32"), _format(11, -14, 65504.0)),
+    **_EXTENDED,
 }
 
 
@@ -47,6 +49,8 @@ def roundoff(dtype: str) -> float:
 
 def numpy_dtype(dtype: str) -> np.dtype[np.generic] | None:
     if dtype in _EXTENDED:
+        import ml_dtypes  # only now: loading it can take a second
+
         element: type[np.generic] = getattr(ml_dtypes, dtype)
         return np.dtype(element)
     known = dtype in _FORMATS or is_discrete(dtype)

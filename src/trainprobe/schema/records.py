@@ -139,9 +139,20 @@ class SavedTensor(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Note(Struct, array_like=True, frozen=True, gc=False):
-    topic: str  # unseen, error, changed, budget, unmatched, watched or event
+    topic: str  # unseen, error, changed, budget, unmatched, watched, event or compiled
     text: str
     call: int = NONE
+
+
+class Check(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
+    """How one operator's results compare with a float64 reference on the same inputs."""
+
+    call: int
+    result: str  # passed, failed, exempt (nothing can check it) or unchecked (this could not)
+    standard: str = ""
+    error: float = 0.0  # relative L2, of the result that is furthest out
+    bound: float = 0.0
+    reason: str = ""
 
 
 class StepEnd(Struct, frozen=True, omit_defaults=True):
@@ -166,6 +177,7 @@ class StepPart(Struct, omit_defaults=True):
     fingerprints: list[tuple[int, bytes]] = []  # of earlier values
     tensors: list[SavedTensor] = []
     notes: list[Note] = []
+    checks: list[Check] = []
     end: StepEnd | None = None
 
 

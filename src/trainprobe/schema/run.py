@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trainprobe.schema.records import (
     NONE,
     Call,
+    Check,
     Header,
     Kind,
     Note,
@@ -37,6 +38,7 @@ class Step:
     calls: list[Call] = field(default_factory=list)
     tensors: dict[int, SavedTensor] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    checks: dict[int, Check] = field(default_factory=dict)
     end: StepEnd | None = None  # None: the step was cut short
 
     def signature(self, call: int) -> Signature:

@@ -25,6 +25,7 @@ def extend_step(step: Step, part: StepPart) -> None:
         step.values[value].fingerprint = fingerprint
     step.tensors.update((saved.value, saved) for saved in part.tensors)
     step.notes += part.notes
+    step.checks.update((check.call, check) for check in part.checks)
     step.end = part.end
 
 
@@ -58,4 +59,6 @@ def _is_sound(step: Step, part: StepPart) -> bool:
             return False
         used += call.inputs
         used += call.outputs
+    if not all(0 <= check.call < len(step.calls) + len(part.calls) for check in part.checks):
+        return False
     return not used or 0 <= min(used) <= max(used) < len(step.values) + len(part.values)

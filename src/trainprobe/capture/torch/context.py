@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 import torch
 
+from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.places import Places
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.models import Models
+from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE, ValueTracker, is_array
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
 
@@ -24,9 +26,20 @@ _SAVED_KINDS = frozenset((Kind.SAVED, Kind.SAVED_GRADIENT))
 _OPTIMIZER = Phase.OPTIMIZER
 _encode = msgspec.msgpack.encode
 
+# Called before an operator with its traits, signature and arguments. What it returns is called
+# afterwards with the result, the call's number, its input values and the journal.
+Conclude = Callable[[Any, int, tuple[int, ...], Journal], None]
+Checker = Callable[[OperatorTraits, Signature, Any, dict[str, Any]], Conclude | None]
+
 
 class Context:
-    def __init__(self, recording: Recording, models: Sequence[torch.nn.Module] | None) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        models: Sequence[torch.nn.Module] | None,
+        checker: Checker | None,
+    ) -> None:
+        self.checker = checker
         self.recording, self.journal = recording, recording.journal
         options = recording.options
         self.places = Places(self.journal.add_place, _FRAMEWORK, private.ENGINE_ENTRIES)

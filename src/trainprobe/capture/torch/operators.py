@@ -13,7 +13,7 @@ from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import private
-from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.deep_graphs import Anchors
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE
@@ -49,6 +49,7 @@ class _Begun(Struct, gc=False):
     in_window: bool  # inside the chosen scope and token range
     selected: bool
     keep: int = MENTION
+    conclude: Conclude | None = None
 
 
 class OperatorMode(private.TorchDispatchMode):
@@ -143,7 +144,10 @@ class OperatorMode(private.TorchDispatchMode):
             inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs))
         call.inputs = tuple(inputs)
         keep = keep if context.most_of_outputs else MENTION
-        return _Begun(form, tensors, call, in_window, True, keep)
+        begun = _Begun(form, tensors, call, in_window, True, keep)
+        if context.checker is not None and not traits.is_view:
+            begun.conclude = context.checker(traits, form.signature, args, kwargs)
+        return begun
 
     def _situate(
         self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool
@@ -217,6 +221,8 @@ class OperatorMode(private.TorchDispatchMode):
                 values.unrecorded(tensors[slot], in_place=True)
             for _, tensor, _ in traits.results(result):
                 values.unrecorded(tensor, in_place=False)
+        if begun.conclude is not None:
+            begun.conclude(result, index, call.inputs, self._recording.journal)
         if self._recording.journal.supervision and begun.selected and not traits.is_view:
             results = [tensor for _, tensor, _ in traits.results(result)]
             written = [tensors[slot] for slot in form.signature.written]
@@ -265,7 +271,7 @@ class OperatorMode(private.TorchDispatchMode):
         number, thread = private.next_sequence_number(), threading.get_ident()
         if thread == self._recording.owner_thread:
             index = self._forward
-        elif torch.is_grad_enabled():
+        elif begun.call.flags & RECOMPUTED:
             fresh = private.graph_task(), ForwardIndex(number - 1)
             index = self._recomputed.setdefault(thread, fresh)[1]
         else:

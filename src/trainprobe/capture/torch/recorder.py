@@ -18,7 +18,7 @@ from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.capture.torch import deep_graphs, private
 from trainprobe.capture.torch.borrowing import BATCH, Borrower, open_lender
-from trainprobe.capture.torch.context import Context, flattened
+from trainprobe.capture.torch.context import Checker, Context, flattened
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
@@ -65,6 +65,7 @@ class TorchRecorder:
         options: Options,
         wait_for_model: bool,
         supervisor: Supervisor | None,
+        checker: Checker | None,
     ) -> None:
         """With `wait_for_model`, operators before the first model call are left out."""
         models = as_models(model)
@@ -83,13 +84,13 @@ class TorchRecorder:
         self._mode: OperatorMode | None = None
         self._mode_is_on = False
         try:
-            self._install(models)
+            self._install(models, checker)
         except Exception as error:
             self._recording.fail(error)
 
-    def _install(self, models: Sequence[torch.nn.Module] | None) -> None:
+    def _install(self, models: Sequence[torch.nn.Module] | None, checker: Checker | None) -> None:
         with self._recording.journal.lock:
-            self._context = context = Context(self._recording, models)
+            self._context = context = Context(self._recording, models, checker)
             self._state = StateRecorder(context)
             self._borrower = self._lender and Borrower(context, self._lender)
             self._modules = ModuleHooks(context, self._state, self._on_root_forward)
