@@ -38,7 +38,7 @@ def test_empty_runs(tmp_path):
 
 def test_fewer_steps(tmp_path):
     verdict = compare(tmp_path, {"steps_recorded": 0})
-    assert_inconclusive(verdict, "step 1 exists only in the reference")
+    assert_inconclusive(verdict, "only the reference has step 1")
 
 
 def test_structure_only(tmp_path):

@@ -242,11 +242,12 @@ class Alignment:
             lefts = a.backward.get(module, [])
             self._align(lefts, rights, strict, loose)
             self.tentative.update(j for j in rights if cause(b, j) is None)
-        waiting = {(cause(a, i), a.graph.roles[i].name): i for i in a.hooks}
+        waiting = defaultdict(list)  # a hook fires once in each backward pass
+        for index in reversed(a.hooks):
+            waiting[cause(a, index), a.graph.roles[index].name].append(index)
         for index in b.hooks:
-            found = waiting.pop((cause(b, index), b.graph.roles[index].name), None)
-            if found is not None:
-                self._pair(found, index)
+            if found := waiting[cause(b, index), b.graph.roles[index].name]:
+                self._pair(found.pop(), index)
 
     def _forward_names(self, side: Side) -> Callable[[int], Hashable]:
         """Names forward calls alike in both runs. None: a view, a copy, or not recorded."""

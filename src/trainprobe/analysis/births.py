@@ -119,7 +119,7 @@ class Births:
                 return graph.values[lineage.value].origin != Origin.UNRECORDED or not found.posinf
             return not found.posinf and role.kind in (Kind.ENTER, Kind.EXIT, Kind.SAVED)
         if _holds_infinity(role.signature.arguments):
-            return True
+            return graph.elements[lineage.value].size > 1 or not role.signature.requires_grad
         if parents:  # still a mask, unless it has become a loss
             shrunk = graph.elements[lineage.value].size == 1 and not role.is_copy
             return not shrunk and (not found.posinf or any(p.found.posinf for p in parents))

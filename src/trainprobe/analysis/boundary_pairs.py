@@ -1,5 +1,7 @@
 """Judges one pair of calls that only look at values: module edges, weights, saved values."""
 
+import math
+
 from trainprobe.analysis.differences import Difference, Site
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.analysis.settings import Changed, changed_settings
@@ -21,6 +23,9 @@ class BoundaryJudge:
         self.output_error: float | None = None
         self.unreadable = 0  # outputs and gradients that one run has no fingerprint of
         self.compared = 0
+        self.entering_error = 0.0  # the largest of the inputs', and the weights' taken together
+        self._weight_squares = [0.0, 0.0]
+        self.input_was_tipped = False
         self._routing: set[int] | None = None
 
     def judge(self, calls: Pair) -> None:
@@ -74,6 +79,12 @@ class BoundaryJudge:
         call, expectations = suspect.calls[calls[1]], inquiry.expectations
         is_output = is_root and kind == Kind.EXIT
         open_leads = [lead for lead in found.leads if not lead.confirmed]  # all of this step
+        if is_output and self._weight_squares[1]:
+            weights = math.sqrt(self._weight_squares[0] / self._weight_squares[1])
+            self.entering_error = max(self.entering_error, weights)
+        if call.phase == Phase.INPUT:
+            self.entering_error = max(self.entering_error, found.actual)
+            self.input_was_tipped |= found.tipped
         if kind == Kind.ENTER:
             expectations.scopes.absorb(calls[1], found)
         elif kind == Kind.EXIT:
@@ -83,6 +94,8 @@ class BoundaryJudge:
                 lead.escaped |= suspect.encloses(call.scope, lead.calls[1])
         elif call.phase == Phase.PARAMETER:
             expectations.weights.absorb(call.module, found)
+            self._weight_squares[0] += (found.actual * found.norm) ** 2
+            self._weight_squares[1] += found.norm**2
         if call.phase != Phase.PARAMETER and kind != Kind.GRADIENT:
             expectations.scopes.absorb(call.scope if kind == Kind.ENTER else NONE, found)
         if kind in (Kind.GRADIENT, Kind.BOUNDARY_GRADIENT):
@@ -92,7 +105,7 @@ class BoundaryJudge:
                 self.output_error = found.actual
         if call.phase in (Phase.INPUT, Phase.PARAMETER):
             for lead in open_leads:  # made by code outside the model, for the model
-                made_outside = suspect.calls[lead.calls[1]].module == NONE
+                made_outside = lead.calls == calls or suspect.calls[lead.calls[1]].module == NONE
                 if made_outside and not suspect.from_model[lead.values[1]]:
                     lead.phase = call.phase
         changed_buffer = kind == Kind.BUFFER and call.phase != Phase.PARAMETER
@@ -157,9 +170,17 @@ class BoundaryJudge:
         left, right = self._reference.roles[calls[0]], self._suspect.roles[calls[1]]
         changes = changed_settings(left.signature.arguments, right.signature.arguments, False)
         if kind == Kind.OPTIMIZER:
-            changes = [c for c in changes if c.gap > FLOOR and not inquiry.history.updates_differ]
-            if changes and left.name == right.name:
-                inquiry.evidence(calls, Cause.SETTING, reason=changes[0].describe())
+            settings = left.signature.arguments, right.signature.arguments
+            decays = any(v for name, v in settings[1].items() if name.endswith(".weight_decay"))
+            reasons = [
+                change.describe()
+                for change in changes
+                if change.gap > FLOOR and (decays or "decoupled" not in change.name)
+            ]
+            if len({any(".betas" in name for name in each) for each in settings}) == 2:
+                reasons = [f"the reference uses {left.name}"]
+            if reasons and not inquiry.history.updates_differ:
+                inquiry.evidence(calls, Cause.SETTING, reason=reasons[0])
             return
         # A saved number is often a loss or a norm that Python has read.
         seen = inquiry.expectations.scopes.of(NONE)

@@ -112,7 +112,8 @@ class RankComparison:
         for found in sorted(culprits, key=_order):
             culprit = found.culprit
             # After a first cause, only exact evidence is independent of it for certain.
-            if had_cause and culprit.kind not in (Cause.SETTING.value, Cause.INPUT.value):
+            is_exact = found.lead and found.lead.cause == Cause.SETTING
+            if had_cause and not (is_exact or culprit.phase == "input"):
                 continue
             key = culprit.kind if culprit.phase == "parameter" else (culprit.file, culprit.line)
             first = self.found.setdefault(key, found)

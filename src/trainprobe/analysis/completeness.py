@@ -17,6 +17,10 @@ def spans(numbers: Iterable[int]) -> str:
     return ", ".join(texts[:8]) + (", ..." if len(texts) > 8 else "")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def gaps_of(run: Run, name: str) -> list[str]:
     """Call this after reading the steps: damage shows only then."""
     gaps = [f"{name} is incomplete: {problem}" for problem in run.problems]
@@ -38,12 +42,12 @@ def gaps_between(reference: Run, suspect: Run) -> list[str]:
     gaps = gaps_of(reference, "the reference") + gaps_of(suspect, "the suspect")
     for name, run, other in (("reference", reference, suspect), ("suspect", suspect, reference)):
         if ranks := run.processes.keys() - other.processes.keys():
-            gaps.append(f"rank {spans(ranks)} exists only in the {name}")
+            gaps.append(f"only the {name} has rank {spans(ranks)}")
         steps: set[int] = set()
         for rank in run.processes.keys() & other.processes.keys():
             steps |= set(run.processes[rank].step_numbers) - set(other.processes[rank].step_numbers)
         if steps:
-            gaps.append(f"step {spans(steps)} exists only in the {name}")
+            gaps.append(f"only the {name} has step {spans(steps)}")
     return gaps
 
 
@@ -55,7 +59,9 @@ def notes_on(*runs: Run) -> list[str]:
             if chosen := [f"{name}={options[name]}" for name in _FILTERS if name in options]:
                 notes.append(f"only a part was recorded: {', '.join(chosen)}")
             if options.get("depth") == "modules":
-                notes.append("only modules' edges were recorded, not the operators inside")
+                notes.append(
+                    "only modules' edges were recorded, not operators, nor a loss computed outside"
+                )
             if options.get("no_dropout"):
                 notes.append("dropout was turned off for the recording")
             notes += [note.text for note in process.notes if note.topic != "event"]

@@ -66,6 +66,7 @@ class Difference(Struct, gc=False):
     leads: Leads = ()
     tipped: bool = False  # it rests on a discrete choice that rounding made the other way
     broken: bool = False  # one side has NaN or Inf, and the other has none
+    fresh: bool = False  # made from equal values, element by element: each errs by its size
     norm: float = 0.0  # what a measured error is relative to, in the suspect's units
     start: int = NONE  # the compared value that a route set out from
     length: int = 0  # computing calls on the route
@@ -93,8 +94,10 @@ class History:
     values: tuple[list[Difference | None], list[Difference | None]] = ([], [])
     fingerprints: tuple[list[bytes], list[bytes]] = ([], [])
     gradient_error: float = 0.0  # the largest so far
+    output_error: float = 0.0
     leaked_error: float = 0.0  # the largest in a value that Python has read
     leaked_ratios: list[float] = field(default_factory=list)
     causes: Leads = ()
+    tipped: bool = False
     unseen_steps: bool = False  # the runs had the chance to drift in steps not compared
     updates_differ: bool = False  # one run skipped an update, for a reason that is no fault

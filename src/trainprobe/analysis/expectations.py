@@ -62,7 +62,10 @@ class Expectations:
         if earlier is not None and kind == Kind.PARAMETER:
             return self._hidden_update(side, value, earlier, fingerprint)
         if record.origin == Origin.CARRIED and earlier is None and phase != Phase.INPUT:
-            return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
+            if phase != Phase.FORWARD or history.unseen_steps:
+                return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
+            error = _HIDDEN_GAIN * (history.output_error + self._roundoff)  # a state, a cache
+            return Difference(error, error, Route.OPAQUE, history.causes, history.tipped)
         if history.unseen_steps and earlier is None and (is_state or phase == Phase.OPTIMIZER):
             return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
         if record.origin == Origin.UNRECORDED:
@@ -119,7 +122,7 @@ class Expectations:
             seen = self.scopes.of(NONE)  # it may have been made from an earlier output
             made = max(lost, seen.explained) if element.is_float else 0.0
             return Difference(made, made, route, seen.leads)
-        return Difference(lost, lost, route)
+        return Difference(lost, lost, route, fresh=True)
 
     def _hidden(self, phase: Phase, earlier: Difference | None) -> Difference:
         seen = self.scopes.of(NONE if phase != Phase.FORWARD else self.scope)

@@ -39,7 +39,15 @@ class Explainer:
             cause, reason = lead.cause, lead.reason
         else:
             call, cause, reason = self._result() if lead.site == Site.RESULT else self._route()
-        call = self._forward_origin(call)
+        call, phase = self._forward_origin(call), lead.phase
+        record = suspect.calls[call]
+        after_backward = (record.phase, record.module, record.forward) == (
+            Phase.BACKWARD,
+            NONE,
+            NONE,
+        )
+        if phase is None and after_backward and suspect.updates_by_hand:
+            phase = Phase.OPTIMIZER
         if lead.phase == Phase.INPUT and cause != Cause.RANDOM:
             cause = Cause.INPUT
         elements = [] if NONE in lead.values else self._inquiry.saved.describe(*lead.values)
@@ -50,7 +58,7 @@ class Explainer:
             call,
             cause,
             reason,
-            lead.phase,
+            phase,
             saved=bool(elements) or NONE in lead.values,
             error_in=lead.inherited,
             error_out=lead.measured,
@@ -69,11 +77,29 @@ class Explainer:
         values = self._suspect.fingerprint(self._lead.values[1])
         if pattern and (values.nan or values.posinf):
             return call, Cause.NAN if values.nan else Cause.OVERFLOW, pattern
+        sizes = (
+            g.elements[v].size for g, v in zip(self._inquiry.graphs, self._lead.values, strict=True)
+        )
+        if len(set(sizes)) == 2:
+            return call, Cause.LAYOUT, f"{pattern}: its inputs have other shapes"
+        if self._reads_scaled_gradient():
+            return call, Cause.FACTOR, "reads gradients that still carry the loss scale"
         inputs = "the same inputs" if not self._lead.inherited else "inputs that agree"
         reason = f"the same operator gives another result on {inputs}"
         if cause is not None:
             self._details.append(pattern)
         return call, Cause.OPERATOR, reason
+
+    def _reads_scaled_gradient(self) -> bool:
+        inquiry = self._inquiry
+        theirs, ours = (
+            g.calls[c].inputs for g, c in zip(inquiry.graphs, self._lead.calls, strict=True)
+        )
+        for a, b in zip(theirs, ours, strict=False) if inquiry.scale != 1 else ():
+            left, right = inquiry.reference.statistics(a), inquiry.suspect.statistics(b)
+            if left and right and left[0] and right[0] and not 0.5 < left[0] / right[0] < 2:
+                return self._suspect.calls[self._lead.calls[1]].module == NONE
+        return False
 
     def _route(self) -> Finding:
         lead, inquiry = self._lead, self._inquiry
@@ -98,9 +124,16 @@ class Explainer:
         if missing:
             reason = f"the reference also runs {_listed(self._reference, missing)}"
             return self._where_missing(missing[0]), cause or Cause.CODE, reason
-        if view := self._other_view(ours, theirs):
+        if self._have_one_base() and (view := self._other_view(ours, theirs)):
             return view
         return self._other_source(cause, pattern)
+
+    def _have_one_base(self) -> bool:
+        """Whether the two values are views of tensors that agree."""
+        sides, values = (self._inquiry.reference, self._inquiry.suspect), self._lead.values
+        key = tuple(_viewed(side.graph, value) for side, value in zip(sides, values, strict=True))
+        known = self._inquiry.pairs.get(key)  # type: ignore[arg-type]
+        return key[0] == key[1] or not all(key) or (known is not None and not known.leads)
 
     def _other_code(self, extra: list[int], missing: list[int], cause: Cause | None) -> Finding:
         suspect = self._suspect
@@ -110,6 +143,14 @@ class Explainer:
                 f"runs {_listed(suspect, extra)} "
                 f"where the reference runs {_listed(self._reference, missing)}"
             )
+        if missing and _listed(suspect, extra) == _listed(self._reference, missing):
+            a, b = self._reference.roles[missing[0]].signature, suspect.roles[extra[0]].signature
+            changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
+            changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
+            changes += [f"only the reference passes {n}" for n in a.inputs if n not in b.inputs]
+            if changes:
+                return extra[0], Cause.SETTING, "; ".join(changes[:3])
+            reason = "runs on tensors of other shapes than in the reference"
         return extra[0], cause or Cause.CODE, reason
 
     def _where_missing(self, absent: int) -> int:
@@ -119,8 +160,8 @@ class Explainer:
         producer = self._suspect.producers[lead.values[1]]
         calls = self._suspect.calls
         for call in (
-            lead.calls[1],
             producer,
+            lead.calls[1],
             *range(lead.calls[1], max(lead.calls[1] - 200, -1), -1),
         ):
             if call != NONE and alignment.suspect.home[calls[call].module] == home:
@@ -186,13 +227,13 @@ class Explainer:
             return call, cause or Cause.UNRECORDED, f"differs, although all before it agrees{how}"
         if origin in (Origin.REFRESHED, Origin.UNINITIALISED):
             return call, Cause.ALIASING, f"{name} was written by code that cannot be seen{how}"
-        if writer == NONE and origin != Origin.REREAD:
+        theirs = self._reference.producers[self._inquiry.reference.base[lead.values[0]]]
+        if writer == NONE == theirs and origin != Origin.REREAD:
             return (
                 call,
                 Cause.INPUT,
                 f"{name} comes from outside the recorded calls and differs{how}",
             )
-        theirs = self._reference.producers[self._inquiry.reference.base[lead.values[0]]]
         wrote = writer != NONE and suspect.roles[writer].signature.written
         if (wrote or origin == Origin.REREAD) and not self._was_written(theirs, writer):
             blamed = call if writer == NONE else writer
@@ -292,6 +333,15 @@ def _draws(graph: Graph, call: int) -> bool:
     return bool(signature.traits & RANDOM) and signature.arguments.get("dropout_p", 1) != 0
 
 
+def _viewed(graph: Graph, value: int) -> bytes:
+    """The hash of the tensor that a value is a view or a copy of."""
+    while graph.producers[value] != NONE and graph.roles[graph.producers[value]].is_copy:
+        if not (parents := graph.parents(value)):
+            break
+        value = parents[0]
+    return graph.hashes[value]
+
+
 def _reorders(graph: Graph, call: int) -> bool:
     record = graph.calls[call]
     holders = [
@@ -329,7 +379,11 @@ def _computing(graph: Graph, calls: list[int]) -> list[int]:
     if not computing:
         return []
     last = graph.calls[computing[-1]]
-    same = (c for c in computing if graph.calls[c].phase == last.phase)
+    same = (
+        c
+        for c in computing
+        if (graph.calls[c].phase > Phase.FORWARD) == (last.phase > Phase.FORWARD)
+    )
     return [c for c in same if graph.calls[c].module == last.module or graph.calls[c].flags]
 
 

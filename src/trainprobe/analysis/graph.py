@@ -2,6 +2,7 @@
 
 import gc
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -156,6 +157,25 @@ class Graph:
             if needed < 0:
                 return dtype
         return "float32"
+
+    @cached_property
+    def updates_by_hand(self) -> bool:
+        operators = (self.calls[index] for index in self.by_kind[Kind.OPERATOR])
+        return not self.by_kind[Kind.OPTIMIZER] and any(
+            c.phase == Phase.OPTIMIZER for c in operators
+        )
+
+    @cached_property
+    def is_accelerated(self) -> bool:
+        return any(element.device != "cpu" for element in self.elements)
+
+    def in_optimizer(self, index: int) -> bool:
+        """Whether a call lies between an optimizer's start and the listing of its new weights."""
+        starts, weights = self.by_kind[Kind.OPTIMIZER], self.by_kind[Kind.PARAMETER]
+        start, weight = bisect_left(starts, index), bisect_left(weights, index)
+        return self.updates_by_hand or (
+            start > 0 and (not weight or weights[weight - 1] < starts[start - 1])
+        )
 
     def is_garbage(self, value: int) -> bool:
         return self.values[value].origin == Origin.UNINITIALISED

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from trainprobe.analysis.alignment import Alignment
 from trainprobe.analysis.differences import (
     EQUAL,
@@ -65,7 +67,12 @@ class Inquiry:
         self.shaken: set[int] = set()  # modules whose code follows a tipped choice
         self.loose_calls: set[int] = set()  # unmatched, and leading to no compared value
         self.agreeing = 0
-        self.rounded = False
+        self.rounded = self.tipped = False
+        self.loss_leads: Leads = ()
+        self.notes: list[str] = []
+        self.reduced_precision = [
+            g.step.end.reduced_precision for g in graphs if g.step.end and g.is_accelerated
+        ]
         self.saved = SavedTensors(graphs)
         self.bounds: dict[tuple[bytes, bytes], float] = {}
         self.needs_bounds = self.saved.exist  # even where the error is plainly within them
@@ -132,6 +139,8 @@ class Inquiry:
             reference.settle(a, EQUAL)
             suspect.settle(b, EQUAL)
             return EQUAL
+        if suspect.graph.is_garbage(b) and not suspect.graph.elements[b].is_float:
+            return EQUAL  # a kernel's scratch space
         found = self.pairs.get(key)
         if found is None:
             left, right = reference.get(a, calls[0]), suspect.get(b, calls[1])
@@ -151,6 +160,7 @@ class Inquiry:
         if self.calibrate is not None:
             bound = self.calibrate(values[0], found.actual, expected.explained, bound)
             found.tipped |= bound > 0 and not self.graphs[1].elements[values[1]].is_float
+        self.tipped |= found.tipped or expected.tipped or self.calibrate is not None
         self.bounds[self.graphs[0].hashes[values[0]], self.graphs[1].hashes[values[1]]] = bound
         return bound
 
@@ -198,11 +208,19 @@ class Inquiry:
     ) -> bool:
         (a, b), expected = values, _merged(*known)
         is_float = self.graphs[1].elements[b].is_float and self.graphs[0].elements[a].is_float
+        if (
+            expected.route == Route.COMPUTED
+            and is_float
+            and self._differ_in_masked_rows(values, found)
+        ):
+            expected = replace(expected, tipped=True)
         if found.tipped or expected.tipped or self.is_shaken(calls[1]):
             bound = math.inf
             found.tipped |= not (is_float and self._same_size(a, b))
         elif expected.route == Route.UNKNOWN:
             bound, found.tipped = math.inf, not is_float
+        elif not self._same_size(a, b) and expected.route != Route.OPAQUE:
+            bound = -math.inf
         elif not is_float:
             # Hidden code may have tipped a choice. Otherwise, integers are right or wrong.
             inexact = expected.route == Route.OPAQUE and expected.actual > 4 * FLOOR
@@ -235,6 +253,27 @@ class Inquiry:
         found.leads = joined(found.leads, (lead,))
         return True
 
+    def _differ_in_masked_rows(self, values: Pair, found: Difference) -> bool:
+        """For a query that may attend to nothing, fused attention gives zeros and softmax an
+        average. Those rows are padding. They must account for the whole difference."""
+        fused = [_comes_from_attention(g, v) for g, v in zip(self.graphs, values, strict=True)]
+        if (
+            fused[0] == fused[1]
+            or not self._same_size(*values)
+            or found.actual < SAFETY * self.roundoff
+        ):
+            return False
+        prints = [g.fingerprint(v) for g, v in zip(self.graphs, values, strict=True)]
+        zeroed, averaged = prints[::-1] if fused[1] else prints
+        lost = math.sqrt(max(1 - (zeroed.norm / averaged.norm) ** 2, 0.0)) if averaged.norm else 0.0
+        rows_are_zero = zeroed.zeros > 2 * averaged.zeros + 3
+        if rows_are_zero and found.actual < _COPY_SAFETY * (lost + math.sqrt(self.roundoff)):
+            self.notes[:] = [
+                "fully masked rows of attention differ, as they do between fused and plain code"
+            ]
+            return True
+        return False
+
     def _check_precision(
         self, found: Difference, values: Pair, known: tuple[Difference, Difference], calls: Pair
     ) -> None:
@@ -265,6 +304,18 @@ class Inquiry:
         # If the runs agree better after the extra code than before it, it made up for something.
         if before and before.actual <= found.actual and noise < moved < LINEAR_LIMIT:
             self.evidence(calls, None, Site.ROUTE, values=values, measured=found.actual)
+
+
+def _comes_from_attention(graph: Graph, value: int) -> bool:
+    call = graph.producers[value]
+    while call != NONE and graph.roles[call].is_copy and (parents := graph.parents(value)):
+        value = parents[0]
+        call = graph.producers[value]
+    return (
+        call != NONE
+        and graph.calls[call].phase == Phase.FORWARD
+        and "attention" in graph.roles[call].name
+    )
 
 
 def _is_broken(found: Fingerprint) -> bool:

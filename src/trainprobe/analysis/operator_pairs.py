@@ -11,11 +11,13 @@ from trainprobe.analysis.roles import Lane, Role
 from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
 from trainprobe.numerics.distance import FLOOR, UNRELATED
 from trainprobe.numerics.elementwise_rules import PERIODIC
-from trainprobe.numerics.operands import Computation
+from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, allowance
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 
+# The shapes of these operators' results depend on their inputs' values.
+_DATA_SHAPED = ("nonzero", "unique", "_unique", "masked_select", "index", "bincount", "repeat_int")
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
 # Error that a sine may take from a rounded angle before positions count as lost.
 _LOST_ANGLE = 0.1
@@ -57,9 +59,11 @@ class OperatorJudge:
         judged = True
         for pair, read in zip(lanes, inputs, strict=True):
             assert read is not None
-            changes = [] if left.settings == right.settings else self._changes(pair)
+            changes = [] if left.settings == right.settings else self._changes(pair, read)
             found, could_judge = self._results(calls, pair, read, changes)
             leads, judged = joined(leads, found), judged and could_judge
+        if right.name == "ones_like":
+            self._compare_losses(calls)
         inquiry.coverage.compared += 1
         inquiry.coverage.unjudged += not (judged or leads)
         if leads:
@@ -129,8 +133,30 @@ class OperatorJudge:
             if not difference.tipped:
                 history.leaked_error = max(history.leaked_error, difference.explained)
 
-    def _changes(self, lanes: tuple[Lane, Lane]) -> list[Changed]:
-        return changed_settings(lanes[0].arguments, lanes[1].arguments, self._types_differ)
+    def _compare_losses(self, calls: Pair) -> None:
+        """Backward starts from ones_like(loss), which is the only call that touches the loss."""
+        inquiry = self._inquiry
+        a, b = (
+            graph.calls[call].inputs[0] for graph, call in zip(inquiry.graphs, calls, strict=True)
+        )
+        if self._suspect.calls[calls[1]].module == NONE and self._suspect.elements[b].size == 1:
+            found = inquiry.meet(a, b, calls)
+            inquiry.loss_leads = joined(inquiry.loss_leads, found.leads if found else ())
+            inquiry.loss_leads = tuple(x for x in inquiry.loss_leads if not x.confirmed)
+
+    def _changes(self, lanes: tuple[Lane, Lane], inputs: list[_Input]) -> list[Changed]:
+        arguments = [lane.arguments for lane in lanes]
+        if inputs and all("dim" in each for each in arguments):  # -1 and 2 may be one axis
+            for side, graph in enumerate(self._inquiry.graphs):
+                rank, axes = (
+                    len(graph.elements[inputs[0].values[side]].shape),
+                    arguments[side]["dim"],
+                )
+                listed = axes if isinstance(axes, list) else [axes]
+                if all(isinstance(axis, int) for axis in listed):
+                    from_end = sorted(axis - rank if axis >= 0 else axis for axis in listed)
+                    arguments[side] = {**arguments[side], "dim": from_end}
+        return changed_settings(arguments[0], arguments[1], self._types_differ)
 
     def _is_deliberate(self, change: Changed) -> bool:
         """As opposed to a scalar that was rounded, or computed from tensors that were."""
@@ -236,7 +262,9 @@ class OperatorJudge:
         elif not ours.is_float or theirs.size != ours.size:
             # Rounding tips choices, and so do ties, which each device breaks in its own way.
             inexact = inherited.explained or self._differ_in_type(inputs) or not is_main
-            restated = [c for c in changes if not c.gap and c.name != "dim"]
+            restated = [c for c in changes if not c.gap]
+            if theirs.size != ours.size and is_main:
+                inexact = inexact and self._suspect.roles[calls[1]].name.startswith(_DATA_SHAPED)
             found.tipped = bool(inexact) and not (deliberate or restated)
             bound = math.inf if found.tipped else -math.inf
             if theirs.size != ours.size and inherited.leads:
@@ -245,6 +273,8 @@ class OperatorJudge:
             slack = sum(c.gap for c in changes if c not in deliberate and c.gap < math.inf)
             expected.explained, bound = self._allow(calls, lane, inputs, result, "explained")
             expected.explained, bound = expected.explained + slack, bound + SAFETY * slack
+            if any(not c.gap for c in changes):  # only the values can tell, so ask more of them
+                bound = min(bound, 2 * SAFETY * expected.explained)
             expected.actual = expected.explained
             if inherited.leads and found.actual <= bound + FLOOR:
                 expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
@@ -298,13 +328,14 @@ class OperatorJudge:
                 operand = side.operand(right, name, error, difference.norm)
                 if operand is None:
                     return max(error, worst), math.inf
-                operands.append(operand)
+                operands.append(self._over_both_runs(operand, left))
                 worst = max(worst, error)
                 theirs.append(reference.elements[left])
                 ours.append(element)
         out = side.operand(b, result.name, 0.0, result.difference.norm)
         if out is None or not out.norm:
             return worst, SAFETY * worst
+        out = self._over_both_runs(out, a)
         roundoffs = side.roundoffs(role, ours), self._inquiry.reference.roundoffs(role, theirs)
         siblings = side.results(calls[1], lane, {b: out}) if len(lane.outputs) > 1 else [out]
         computation = Computation(
@@ -318,6 +349,13 @@ class OperatorJudge:
         if worst > LINEAR_LIMIT and role.name not in ("add", "sub", "cat", "lerp"):
             bound = math.inf
         return min(typical, 1.0), bound
+
+    def _over_both_runs(self, operand: Operand, theirs: int) -> Operand:
+        """A slope must hold over the range of both tensors, where they have one scale."""
+        other = self._inquiry.reference.statistics(theirs)
+        if other is not None and other[0] < 2 * operand.norm < 4 * other[0]:
+            operand.low, operand.high = min(operand.low, other[1]), max(operand.high, other[2])
+        return operand
 
     def _differ_in_type(self, inputs: list[_Input]) -> bool:
         pairs = (

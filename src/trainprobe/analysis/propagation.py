@@ -11,7 +11,7 @@ from trainprobe.analysis.roles import Lane, Role
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, Allowance, allowance
-from trainprobe.schema.records import NONE, RECOMPUTED, Origin
+from trainprobe.schema.records import NONE, POINTWISE, RECOMPUTED, Origin
 
 # A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
 # Bounds on copies are twice the expectation, so this covers a single element with room.
@@ -65,11 +65,12 @@ class Propagation:
     def concentration(self, value: int) -> float:
         """How much larger a slice's relative error is, if all of its base's error lies in it."""
         base, elements = self.base[value], self.graph.elements
-        if elements[base].size == elements[value].size:
+        known = self.known[value]
+        if elements[base].size == elements[value].size or (known and known.fresh):
             return 1.0
         whole, part = self.statistics(base), self.statistics(value)
         if not (whole and part and part[0] and elements[base].size):
-            return math.inf
+            return math.sqrt(max(elements[base].size / max(elements[value].size, 1), 1.0))
         repeats = math.sqrt(max(elements[value].size / elements[base].size, 1.0))
         return max(whole[0] * repeats / part[0], 1.0)
 
@@ -111,7 +112,7 @@ class Propagation:
                 elif digest in self.foreign_hashes and any(digest):
                     # The other run has this very value, so only this call's rounding is left.
                     own = graph.elements[value].roundoff
-                    self.known[value] = Difference(own, own, Route.COMPUTED, length=2)
+                    self.known[value] = Difference(own, own, Route.COMPUTED, fresh=True, length=2)
                 elif call.flags & RECOMPUTED and digest in self.by_hash:
                     self.known[value] = self.by_hash[digest]
                 else:
@@ -158,7 +159,10 @@ class Propagation:
             return result
         if element.roundoff > result.coarsest:
             result.coarsest, result.coarse_call = element.roundoff, index
-        result.explained = self._predict(index, lane, value, name, [k.explained for k in known])
+        by_element = role.signature.traits & POINTWISE or len(role.lanes) > 1 or not inputs
+        result.fresh = bool(by_element) and all(k.fresh or not k.explained for k in known)
+        errors = [each.explained for each in known]
+        result.explained = self._predict(index, lane, value, name, errors, result.fresh)
         result.actual = result.explained
         if result.leads:
             result.actual = self._predict(index, lane, value, name, [k.actual for k in known])
@@ -166,7 +170,15 @@ class Propagation:
             result.route = Route.OPAQUE
         return result
 
-    def _predict(self, index: int, lane: Lane, value: int, name: str, errors: list[float]) -> float:
+    def _predict(
+        self,
+        index: int,
+        lane: Lane,
+        value: int,
+        name: str,
+        errors: list[float],
+        fresh: bool = False,
+    ) -> float:
         graph = self.graph
         call, role = graph.calls[index], graph.roles[index]
         inputs, elements = [], [graph.elements[value]]
@@ -185,7 +197,9 @@ class Propagation:
         known = [x for x in inputs if x is not None]
         computation = Computation(role.name, lane.arguments, known, out, siblings, roundoff, wide)
         found = allowance(computation, role.standard)
-        predicted = _prediction(found) / out.norm + self._underflow(value, value)
+        predicted = (found.typical if fresh else _prediction(found)) / out.norm + self._underflow(
+            value, value
+        )
         return min(predicted, 1.0) if worst <= LINEAR_LIMIT or role.name in ("add", "cat") else 1.0
 
     def results(self, index: int, lane: Lane, given: dict[int, Operand]) -> list[Operand]:

@@ -18,6 +18,12 @@ _ARITHMETIC = frozenset(
     "other alpha beta value exponent correction min max fill_value scalar scalars weight "
     "self threshold min_val max_val weight_decay momentum lr eps".split()
 )
+# Switches that choose another formula. Others, such as keepdim, only choose a spelling.
+_FORMULA_SWITCHES = frozenset(
+    "align_corners ceil_mode count_include_pad unbiased descending largest training antialias "
+    "log_target scale_grad_by_freq amsgrad nesterov maximize centered "
+    "decoupled_weight_decay".split()
+)
 _MASK_FILL = -1e4  # the mildest fill in common use
 _TYPE_CONSTANTS = [
     constant
@@ -70,7 +76,8 @@ def is_ratio_of(change: Changed, ratios: Sequence[float]) -> bool:
 def _gap(name: str, a: Any, b: Any, types_differ: bool) -> float | None:
     if a == b or (a != a and b != b) or _is_placeholder(a) or _is_placeholder(b):
         return None
-    if isinstance(a, str) and isinstance(b, str):
+    is_switch = name in _FORMULA_SWITCHES and isinstance(a, bool) and isinstance(b, bool)
+    if is_switch or (isinstance(a, str) and isinstance(b, str)):
         return math.inf
     if not (_is_number(a) and _is_number(b)):
         return 0.0

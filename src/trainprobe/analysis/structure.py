@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from trainprobe.analysis.completeness import counted
 from trainprobe.analysis.differences import Site, Suspicion
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry, Pair
@@ -105,7 +106,8 @@ def _check_totals(
         if kind == Kind.PARAMETER:
             _fact(inquiry, pair, Cause.WEIGHTS, f"the weight {name} exists only {where}", phase)
         else:
-            _fact(inquiry, pair, Cause.REQUIRES_GRAD, f"{name} gets a gradient only {where}", phase)
+            reason = f"{name} is trained only {where}: elsewhere it is unused, or in no optimizer"
+            _fact(inquiry, pair, Cause.CODE, reason, phase)
         return False
     if not all(g.hashes[v] for g, own in zip(graphs, values, strict=True) for v in own):
         return False
@@ -129,6 +131,23 @@ def _check_totals(
         if not any(each.confirmed for each in inquiry.suspicions) or kind == Kind.PARAMETER:
             _fact(inquiry, pair, Cause.WEIGHTS if kind == Kind.PARAMETER else Cause.CODE, reason)
     return True
+
+
+def check_updates(inquiry: Inquiry) -> None:
+    """An optimizer that steps twice where the other run's steps once."""
+    sides = inquiry.alignment.reference, inquiry.alignment.suspect
+    if any(side.unmatched_model_calls() for side in sides):
+        return
+    for key, ours in sides[1].named.items():
+        theirs = sides[0].named.get(key, [])
+        is_update = isinstance(key, tuple) and key[:2] == (Kind.PARAMETER, Phase.OPTIMIZER)
+        if is_update and theirs and len(theirs) != len(ours):
+            starts = sides[1].graph.by_kind[Kind.OPTIMIZER] or ours
+            name = qualified_name(sides[1].graph, ours[0])
+            here, there = counted(len(ours), "time"), counted(len(theirs), "time")
+            reason = f"{name} is updated {here} here and {there} in the reference"
+            _fact(inquiry, (NONE, starts[-1]), Cause.CODE, reason)
+            return
 
 
 def find_cut_gradient(inquiry: Inquiry) -> Suspicion | None:

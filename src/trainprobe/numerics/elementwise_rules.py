@@ -168,9 +168,10 @@ _TABLE: dict[str, Callable[[Computation], tuple[float, float]]] = {
     "roll slice_backward select_backward diagonal_backward slice_scatter select_scatter "
     "nan_to_num sort topk max min amax amin masked_select pixel_shuffle": _moves,
     "add sub rsub lerp where masked_fill maximum minimum clamp clamp_min clamp_max repeat fill "
-    "masked_scatter scatter index_copy reflection_pad2d replication_pad2d": _adds,
+    "masked_scatter scatter index_copy reflection_pad2d replication_pad2d upsample_nearest2d "
+    "upsample_bilinear2d": _adds,
     "embedding index index_select gather take max_pool2d_with_indices max_pool3d_with_indices "
-    "max_pool2d adaptive_max_pool2d upsample_nearest2d upsample_bilinear2d im2col": _selects,
+    "max_pool2d adaptive_max_pool2d im2col": _selects,
     "mul": _multiplies,
     "div true_divide": _divides,
     "addcmul addcdiv": _adds_product,

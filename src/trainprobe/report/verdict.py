@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from trainprobe.analysis.completeness import counted
 from trainprobe.schema.findings import Culprit, Outcome
 
 _EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconclusive": 3}
@@ -74,7 +75,7 @@ def _headline(outcome: Outcome) -> str:
     return {
         "identical": "the runs agree bit for bit",
         "rounding": "rounding explains every difference",
-        "clean": "no NaN or Inf reaches a loss, a gradient or a weight",
+        "clean": "no NaN or Inf reaches a recorded loss, gradient or weight",
     }.get(outcome.status, "")
 
 
@@ -100,14 +101,15 @@ def _finding(culprit: Culprit) -> list[str]:
 
 def _coverage(outcome: Outcome) -> str:
     counts = outcome.coverage
-    steps = f"{counts.steps:,} step{'s' * (counts.steps != 1)}"
+    steps = counted(counts.steps, "step")
     if outcome.question != "compare":
         return f"Checked {counts.compared:,} of {counts.calls:,} calls in {steps}."
     text = f"Compared {counts.compared:,} of {counts.calls:,} calls in {steps}"
     if counts.covered:
         text += f"; {counts.covered:,} more are covered by the values after them"
     if outcome.culprit is not None:
-        before = f"{counts.agree_before:,} calls before it agree."
+        verb = "agrees" if counts.agree_before == 1 else "agree"
+        before = f"{counted(counts.agree_before, 'call')} before it {verb}."
         after = f" {counts.follow:,} later differences follow from it." * bool(counts.follow)
         return f"{before}{after} {text}."
     if counts.unjudged:

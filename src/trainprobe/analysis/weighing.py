@@ -1,0 +1,149 @@
+"""After a step's sweep: which exact evidence had an effect, and which cause explains others."""
+
+import statistics
+
+from trainprobe.analysis import structure
+from trainprobe.analysis.boundary_pairs import BoundaryJudge
+from trainprobe.analysis.differences import Site, Suspicion
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.rounding import SAFETY
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import NONE, Kind, Phase
+
+_REWIRING = (Cause.REQUIRES_GRAD, Cause.ALIASING, Cause.WEIGHTS)
+
+
+def weigh(inquiry: Inquiry, boundaries: BoundaryJudge) -> None:
+    _confirm_evidence(inquiry, boundaries)
+    _confirm_failed_checks(inquiry)
+    _prefer_the_input(inquiry)
+    _prefer_the_loss(inquiry)
+    _prefer_the_graph(inquiry)
+    if any(graph.updates_by_hand for graph in inquiry.graphs):
+        sides = inquiry.alignment.reference, inquiry.alignment.suspect
+        if any(side.unmatched_model_calls() for side in sides):  # their steps are not the same
+            for each in _confirmed_in(inquiry, Phase.BACKWARD, Phase.OPTIMIZER):
+                each.confirmed = False
+
+
+def _confirmed_in(inquiry: Inquiry, *phases: Phase) -> list[Suspicion]:
+    calls = inquiry.graphs[1].calls
+    return [
+        each
+        for each in inquiry.suspicions
+        if each.confirmed
+        and (calls[each.calls[1]].phase if each.phase is None else each.phase) in phases
+    ]
+
+
+def _absorb(cause: Suspicion, victims: list[Suspicion]) -> None:
+    cause.confirmed = True
+    for each in victims:
+        if each is not cause:
+            each.confirmed = False
+            cause.followers += each.followers
+
+
+def _confirm_evidence(inquiry: Inquiry, boundaries: BoundaryJudge) -> None:
+    suspect = inquiry.graphs[1]
+    for each in inquiry.unproven:
+        call = suspect.calls[each.calls[1]]
+        had_effect = boundaries.last_difference >= each.calls[1]
+        if call.phase == Phase.FORWARD and suspect.roles[each.calls[1]].kind != Kind.ENTER:
+            had_effect &= call.scope == NONE or call.scope in boundaries.differing_scopes
+        # Behind a suspicion that came to nothing, it is what made up for that one.
+        stands_alone = not each.behind or any(lead.confirmed for lead in each.behind)
+        each.confirmed = had_effect and stands_alone
+
+
+def _confirm_failed_checks(inquiry: Inquiry) -> None:
+    """A check sees an operator's own error, however much it inherited."""
+    reference, suspect = inquiry.graphs
+    for index, check in suspect.step.checks.items():
+        other = inquiry.alignment.suspect.partner[index]
+        theirs = reference.step.checks.get(other)
+        if check.result != "failed" or (
+            theirs and theirs.result == "failed" and check.error < 2 * theirs.error
+        ):
+            continue
+        results = [suspect.hashes[value] for value in suspect.calls[index].outputs]
+        if all(digest in inquiry.suspect.foreign_hashes for digest in results):
+            continue  # the reference has the same fault, so the runs do not part here
+        lead = Suspicion(Site.FACT, (other, index), cause=Cause.OPERATOR, measured=check.error)
+        lead.reason, lead.bound = f"against float64 on its own inputs, {check.reason}", check.bound
+        lead.agreeing_before = sum(p != NONE for p in inquiry.alignment.suspect.partner[:index])
+        _absorb(lead, [each for each in inquiry.suspicions if each.calls[1] == index])
+        inquiry.suspicions.append(lead)
+
+
+def _prefer_the_input(inquiry: Inquiry) -> None:
+    """Where the batches differ, so does all code that looks at them on the side."""
+    suspect = inquiry.graphs[1]
+    for cause in _confirmed_in(inquiry, Phase.INPUT)[:1]:
+        beside = [
+            each
+            for each in _confirmed_in(inquiry, Phase.FORWARD, Phase.OPTIMIZER)
+            if suspect.calls[each.calls[1]].module == NONE
+            and each.values[1] != NONE
+            and not suspect.from_model[each.values[1]]
+        ]
+        _absorb(cause, beside)
+
+
+def _prefer_the_loss(inquiry: Inquiry) -> None:
+    """No call reads the loss, so a change to it would first be confirmed in backward."""
+    later = [each for each in _confirmed_in(inquiry, Phase.BACKWARD) if each.site != Site.FACT]
+    if later and inquiry.loss_leads:
+        _absorb(inquiry.loss_leads[0], later)
+
+
+def _prefer_the_graph(inquiry: Inquiry) -> None:
+    """With another graph to differentiate, all of backward differs."""
+    later = _confirmed_in(inquiry, Phase.BACKWARD, Phase.OPTIMIZER)
+    early = _confirmed_in(inquiry, Phase.PARAMETER, Phase.INPUT, Phase.FORWARD)
+    if rewired := [each for each in early if each.site == Site.FACT and each.cause in _REWIRING]:
+        _absorb(rewired[0], later)
+        return
+    cut = structure.find_cut_gradient(inquiry)
+    has_backward = any(call.phase == Phase.BACKWARD for call in inquiry.graphs[1].calls)
+    # In a narrow type, agreeing gradients do not show that the cut is harmless.
+    if cut and (later or (has_backward and inquiry.roundoff > FLOOR)):
+        inquiry.suspicions.append(cut)
+        _absorb(cut, later)
+    elif early:
+        _absorb(
+            early[0],
+            [each for each in later if each.site == Site.FACT and each.cause == Cause.CODE],
+        )
+
+
+def weights_after_unseen_steps(inquiry: Inquiry, causes: list[Suspicion]) -> list[str]:
+    """Weights that drifted in steps that were not recorded can only be judged by each other."""
+    history, suspect = inquiry.history, inquiry.graphs[1]
+    if not history.unseen_steps:
+        return []
+    found = []
+    for call in structure.weights_of(suspect):
+        other, value = inquiry.alignment.suspect.partner[call], suspect.calls[call].inputs[0]
+        known = inquiry.suspect.known[value]
+        if other != NONE and known is not None:
+            rms = known.actual * known.norm / max(suspect.elements[value].size, 1) ** 0.5
+            found.append((rms, known.actual, (other, call)))
+    if not found:
+        return []
+    rounding = SAFETY * inquiry.roundoff * (1 + suspect.step.number) ** 0.5 + FLOOR
+    typical = statistics.median(error for _, error, _ in found)
+    usual = sorted(rms for rms, _, _ in found)[(len(found) - 1) * 3 // 4]
+    rms, error, calls = max(found)
+    if error > rounding and rms > 8 * SAFETY * usual and not history.causes:
+        values = tuple(g.calls[c].inputs[0] for g, c in zip(inquiry.graphs, calls, strict=True))
+        lead = Suspicion(Site.ROUTE, calls, values, measured=error, bound=rounding)  # type: ignore[arg-type]
+        lead.confirmed = True
+        causes.append(lead)
+    if typical <= 8 * rounding:
+        return []
+    return [
+        f"the weights are {typical:.1e} apart when step {suspect.step.number} begins, so the runs "
+        "parted in steps that were not compared. Record those steps"
+    ]
