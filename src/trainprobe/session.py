@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Options, Patterns
-from trainprobe.schema.errors import DivergenceError, TrainprobeError
+from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
 
 if TYPE_CHECKING:
     from trainprobe.capture.torch.context import Checker
     from trainprobe.capture.torch.recorder import TorchRecorder
+    from trainprobe.capture.torch.what_if import WhatIf
     from trainprobe.live import LiveComparison, NonfiniteWatch
     from trainprobe.report.verdict import Verdict
 
@@ -29,6 +30,7 @@ class Recorder:
         self._wait_for_model = False
         self._backend: TorchRecorder | None = None
         self._supervisor: LiveComparison | NonfiniteWatch | None = None
+        self._what_if: WhatIf | None = None
         self._undo = ExitStack()
 
     @property
@@ -39,7 +41,8 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         require_torch()
         from trainprobe.capture.torch import randomness
-        from trainprobe.capture.torch.recorder import TorchRecorder, rank_and_world_size
+        from trainprobe.capture.torch.recorder import TorchRecorder, as_models, rank_and_world_size
+        from trainprobe.capture.torch.what_if import WhatIf
 
         if not _one_at_a_time.acquire(blocking=False):
             raise TrainprobeError(
@@ -55,6 +58,8 @@ class Recorder:
                 undo.enter_context(randomness.dropout_off())
             if options.random_on_cpu:
                 undo.enter_context(randomness.RandomOnCpu())
+            if options.widen or options.on_cpu or options.inputs_of:
+                self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
             if rank in options.ranks:
                 self._supervisor = _supervisor(options, rank)
                 self._backend = TorchRecorder(
@@ -64,6 +69,7 @@ class Recorder:
                     self._wait_for_model,
                     self._supervisor,
                     _checker(options),
+                    self._what_if,
                 )
             self._undo = undo.pop_all()
         return self
@@ -75,6 +81,7 @@ class Recorder:
         traceback: TracebackType | None,
     ) -> None:
         backend, self._backend = self._backend, None
+        what_if, self._what_if = self._what_if, None
         with self._undo:
             try:
                 if backend is not None:
@@ -82,9 +89,13 @@ class Recorder:
             except DivergenceError:
                 if not _describe_failure(error):  # the training's own exception comes first
                     raise
+        for text in what_if.unmatched() if what_if and not _describe_failure(error) else ():
+            warn(text)
 
     def step(self) -> None:
         """End the present step. After the first call, optimizers no longer end steps."""
+        if self._what_if is not None:
+            self._what_if.step()
         if self._backend is not None:
             self._backend.step()
 
@@ -127,6 +138,10 @@ def record(
     random_on_cpu: bool = False,
     save_start: bool = False,
     start_from: str | os.PathLike[str] | None = None,
+    widen: Patterns = None,
+    on_cpu: Patterns = None,
+    inputs_from: str | os.PathLike[str] | None = None,
+    inputs_of: Patterns = None,
 ) -> Recorder:
     """Record what runs inside the `with` block into `folder`. All ranks pass the same folder.
 
@@ -154,6 +169,10 @@ def record(
         random_on_cpu: Draw all random numbers on the CPU, so that devices get the same ones.
         save_start: Save the first weights and every batch, for another run's `start_from`.
         start_from: Overwrite the first weights and every batch with that run's.
+        widen: Compute matching modules and operators in the next wider type, and round back.
+        on_cpu: Compute matching modules and operators on the CPU.
+        inputs_from: A reference run that has saved the inputs of the modules in `inputs_of`.
+        inputs_of: Modules that get the reference's inputs, so that error cannot accumulate.
     """
     if not isinstance(folder, str | os.PathLike):
         raise TrainprobeError("the second argument must be a folder. Call record(model, folder).")
@@ -181,7 +200,21 @@ def record(
         random_on_cpu=random_on_cpu,
         save_start=save_start,
         start_from=None if start_from is None else _absolute(start_from),
+        widen=parse.parse_patterns("widen", widen),
+        on_cpu=parse.parse_patterns("on_cpu", on_cpu),
+        inputs_from=None if inputs_from is None else _absolute(inputs_from),
+        inputs_of=parse.parse_patterns("inputs_of", inputs_of),
     )
+    if bool(options.inputs_of) != (inputs_from is not None):
+        raise TrainprobeError(
+            "inputs_from and inputs_of need each other: give the reference run (--inputs-from) "
+            "and the modules that get its inputs (--inputs-of)."
+        )
+    if check and options.widen:
+        raise TrainprobeError(
+            "check and widen cannot be combined: widened operators do not compute from the "
+            "inputs that a check sees. Record one run with each."
+        )
     if check and options.depth != "operators":
         raise TrainprobeError("check needs depth='operators'. Leave out depth, or check.")
     if stop and against is None:
@@ -189,7 +222,7 @@ def record(
     if watch and against is not None:
         raise TrainprobeError("watch and against cannot be combined. Choose one of them.")
     if _absolute(folder).resolve() in (
-        p and p.resolve() for p in (options.against, options.start_from)
+        p and p.resolve() for p in (options.against, options.start_from, options.inputs_from)
     ):
         raise TrainprobeError(f"{folder} is the reference. Record into another folder.")
     return Recorder(model, _absolute(folder), options)

@@ -2,7 +2,7 @@
 
 import math
 
-from trainprobe.analysis.differences import Difference, Site
+from trainprobe.analysis.differences import EQUAL, Difference, Site
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.analysis.settings import Changed, changed_settings
 from trainprobe.numerics.distance import FLOOR
@@ -37,8 +37,11 @@ class BoundaryJudge:
             self._notice_routing(calls[1])
         is_root = kind in (Kind.ENTER, Kind.EXIT) and suspect.step.is_root_call(calls[1])
         for a, b in self._value_pairs(calls, is_root):
+            lent = kind == Kind.ENTER and self._judge_displaced(calls, a, b)
             found = inquiry.meet(a, b, calls)
             assert found is not None
+            if lent:
+                inquiry.reference.known[a] = found
             hashes = self._reference.hashes[a], suspect.hashes[b]
             if all(hashes):
                 self.compared += 1
@@ -50,6 +53,18 @@ class BoundaryJudge:
             self._check_module_settings(calls)
         elif kind in (Kind.OPTIMIZER, Kind.SAVED):
             self._check_scalars(calls, kind)
+
+    def _judge_displaced(self, calls: Pair, a: int, b: int) -> bool:
+        """An input that was replaced ends here: nothing later could confirm its difference."""
+        inquiry, own = self._inquiry, self._suspect.displaced(b)
+        found = None if own == NONE else inquiry.meet(a, own, calls)
+        if found is None:
+            return False
+        if found.actual or found.leads:
+            self.last_difference = calls[1]
+            inquiry.confirm(found.leads)
+        inquiry.reference.known[a] = EQUAL
+        return True
 
     def _notice_routing(self, entry: int) -> None:
         """Without operators, a tipped choice shows only as other numbers of rows handed on."""

@@ -1,7 +1,8 @@
 """What keeps runs from being checked in full, whatever their values are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 from trainprobe.schema.run import Run
 
@@ -51,6 +52,19 @@ def gaps_between(reference: Run, suspect: Run) -> list[str]:
     return gaps
 
 
+def what_if_notes(options: Mapping[str, Any]) -> list[str]:
+    changes = {
+        "widen": "computed in a wider type",
+        "on_cpu": "computed on the CPU",
+        "inputs_of": f"got the inputs of {options.get('inputs_from')}",
+    }
+    return [
+        f"the training was changed ({name}): {', '.join(map(repr, options[name]))} {change}"
+        for name, change in changes.items()
+        if name in options
+    ]
+
+
 def notes_on(*runs: Run) -> list[str]:
     notes = []
     for run in runs:
@@ -64,5 +78,6 @@ def notes_on(*runs: Run) -> list[str]:
                 )
             if options.get("no_dropout"):
                 notes.append("dropout was turned off for the recording")
+            notes += what_if_notes(options)
             notes += [note.text for note in process.notes if note.topic != "event"]
     return list(dict.fromkeys(notes))

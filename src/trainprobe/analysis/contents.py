@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.completeness import gaps_of, spans
+from trainprobe.analysis.completeness import gaps_of, spans, what_if_notes
 from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.structure import qualified_name
@@ -37,7 +37,7 @@ def overview(run: Run, rank: int | None, step: int | None) -> Data:
         "steps": process.step_numbers,
         "versions": process.header.versions,
         "options": process.header.options,
-        "notes": [note.text for note in process.notes],
+        "notes": what_if_notes(process.header.options) + [note.text for note in process.notes],
     }
     if process.step_numbers or step is not None:
         graph = open_step(run, rank, step)
@@ -57,6 +57,7 @@ def overview(run: Run, rank: int | None, step: int | None) -> Data:
             note.text if note.call == NONE else f"call {note.call}: {note.text}"
             for note in graph.step.notes
         ]
+    data["notes"] = list(dict.fromkeys(data["notes"]))
     data["problems"] = gaps_of(run, "the run")
     data["complete"] = not (run.problems or any(p.problem for p in run.processes.values()))
     return data

@@ -53,6 +53,8 @@ class Expectations:
     def __call__(self, side: Propagation, value: int, call: int) -> Difference:
         graph, history = side.graph, self.history
         record, phase, kind = graph.values[value], graph.calls[call].phase, graph.roles[call].kind
+        if graph.displaced(value) != NONE:
+            return self._source(side, value, Phase.PARAMETER)  # only loaded and cast
         earlier, fingerprint = self._earlier(side, value, call)
         if earlier is not None and fingerprint[:8] in (b"", graph.hashes[value]):
             return earlier

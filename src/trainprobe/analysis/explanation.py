@@ -8,7 +8,7 @@ from trainprobe.analysis.culprits import call_name, make_culprit
 from trainprobe.analysis.differences import Site, Suspicion
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.analysis.propagation import Propagation
+from trainprobe.analysis.routes import calls_behind, computing_calls, reorders, viewed
 from trainprobe.analysis.settings import changed_settings
 from trainprobe.analysis.structure import qualified_name, weights_of
 from trainprobe.numerics.distance import FLOOR, relative_distance
@@ -16,7 +16,6 @@ from trainprobe.numerics.fingerprint import sketch_dot
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import COLLECTIVE, NONE, RANDOM, VIEW, Kind, Origin, Phase
 
-_MAX_ROUTE = 400
 Finding = tuple[int, Cause, str]  # the suspect's call, the kind of cause, the reason
 
 
@@ -104,11 +103,14 @@ class Explainer:
     def _route(self) -> Finding:
         lead, inquiry = self._lead, self._inquiry
         cause, pattern = self._pattern()
-        theirs = _calls_behind(
+        theirs = calls_behind(
             inquiry.reference, inquiry.alignment.reference.partner, lead.values[0]
         )
-        ours = _calls_behind(inquiry.suspect, inquiry.alignment.suspect.partner, lead.values[1])
-        extra, missing = _computing(self._suspect, ours), _computing(self._reference, theirs)
+        ours = calls_behind(inquiry.suspect, inquiry.alignment.suspect.partner, lead.values[1])
+        extra, missing = (
+            computing_calls(self._suspect, ours),
+            computing_calls(self._reference, theirs),
+        )
         if missing:
             self._reference_call = missing[0]
         if pattern and (extra or missing):
@@ -131,7 +133,7 @@ class Explainer:
     def _have_one_base(self) -> bool:
         """Whether the two values are views of tensors that agree."""
         sides, values = (self._inquiry.reference, self._inquiry.suspect), self._lead.values
-        key = tuple(_viewed(side.graph, value) for side, value in zip(sides, values, strict=True))
+        key = tuple(viewed(side.graph, value) for side, value in zip(sides, values, strict=True))
         known = self._inquiry.pairs.get(key)  # type: ignore[arg-type]
         return key[0] == key[1] or not all(key) or (known is not None and not known.leads)
 
@@ -173,7 +175,7 @@ class Explainer:
     def _other_view(self, ours: list[int], theirs: list[int]) -> Finding | None:
         def views(graph: Graph, calls: list[int]) -> dict[tuple[str, str], int]:
             found = (
-                c for c in calls if graph.roles[c].signature.traits & VIEW and _reorders(graph, c)
+                c for c in calls if graph.roles[c].signature.traits & VIEW and reorders(graph, c)
             )
             return {(graph.roles[call].name, graph.roles[call].settings): call for call in found}
 
@@ -203,7 +205,8 @@ class Explainer:
         suspect, lead = self._suspect, self._lead
         call, value = lead.calls[1], lead.values[1]
         kind, phase = suspect.roles[call].kind, suspect.calls[call].phase
-        slot = suspect.calls[call].inputs.index(value)
+        read = suspect.calls[call].inputs
+        slot = next(i for i, v in enumerate(read) if value in (v, suspect.displaced(v)))
         name, how = suspect.roles[call].signature.inputs[slot], f": {pattern}" if pattern else ""
         if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
             if redrawn := self._redrawn_weights():
@@ -331,60 +334,6 @@ class Explainer:
 def _draws(graph: Graph, call: int) -> bool:
     signature = graph.roles[call].signature
     return bool(signature.traits & RANDOM) and signature.arguments.get("dropout_p", 1) != 0
-
-
-def _viewed(graph: Graph, value: int) -> bytes:
-    """The hash of the tensor that a value is a view or a copy of."""
-    while graph.producers[value] != NONE and graph.roles[graph.producers[value]].is_copy:
-        if not (parents := graph.parents(value)):
-            break
-        value = parents[0]
-    return graph.hashes[value]
-
-
-def _reorders(graph: Graph, call: int) -> bool:
-    record = graph.calls[call]
-    holders = [
-        graph.values[v].same if graph.values[v].same >= 0 else v
-        for v in (record.inputs[0], record.outputs[0])
-    ]
-    return holders[0] != holders[1]
-
-
-def _calls_behind(side: Propagation, partner: list[int], value: int) -> list[int]:
-    """The calls since the last values that were compared, in order."""
-    graph, waiting, seen = side.graph, [value], {value}
-    found: set[int] = set()
-    while waiting and len(found) < _MAX_ROUTE:
-        current = waiting.pop()
-        agrees = side.compared[current] or (
-            graph.hashes[current] in side.foreign_hashes and any(graph.hashes[current])
-        )
-        if current != value and agrees:
-            continue
-        call = graph.producers[current]
-        if call != NONE and partner[call] != NONE and side.compared[current]:
-            continue
-        if call != NONE:
-            found.add(call)
-        parents = [parent for parent in graph.parents(current) if parent not in seen]
-        seen.update(parents)
-        waiting += parents
-    return sorted(found)
-
-
-def _computing(graph: Graph, calls: list[int]) -> list[int]:
-    """Those in the module of the last: a route may reach back to constants made elsewhere."""
-    computing = [call for call in calls if not graph.roles[call].is_copy]
-    if not computing:
-        return []
-    last = graph.calls[computing[-1]]
-    same = (
-        c
-        for c in computing
-        if (graph.calls[c].phase > Phase.FORWARD) == (last.phase > Phase.FORWARD)
-    )
-    return [c for c in same if graph.calls[c].module == last.module or graph.calls[c].flags]
 
 
 def _listed(graph: Graph, calls: list[int]) -> str:

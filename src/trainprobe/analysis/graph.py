@@ -169,6 +169,16 @@ class Graph:
     def is_accelerated(self) -> bool:
         return any(element.device != "cpu" for element in self.elements)
 
+    @cached_property
+    def is_widened(self) -> bool:
+        """Whether operators may have read more bits of their inputs than were recorded."""
+        return any(note.topic == "widened" for note in self.step.notes)
+
+    def displaced(self, value: int) -> int:
+        """The run's own value, if this one was lent by another run to take its place."""
+        record = self.values[value]
+        return record.sources[0] if record.origin == Origin.EXTERNAL and record.sources else NONE
+
     def in_optimizer(self, index: int) -> bool:
         """Whether a call lies between an optimizer's start and the listing of its new weights."""
         starts, weights = self.by_kind[Kind.OPTIMIZER], self.by_kind[Kind.PARAMETER]

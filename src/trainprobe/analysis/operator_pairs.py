@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from trainprobe.analysis.angles import LOST_ANGLE, check_angles
 from trainprobe.analysis.differences import EQUAL, Difference, Leads, Route, Site, joined
 from trainprobe.analysis.inquiry import Inquiry, Pair
+from trainprobe.analysis.propagation import CAST
 from trainprobe.analysis.roles import Lane, Role
 from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
 from trainprobe.numerics.distance import FLOOR, UNRELATED
-from trainprobe.numerics.elementwise_rules import PERIODIC
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, allowance
 from trainprobe.schema.findings import Cause
@@ -19,8 +20,6 @@ from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 # The shapes of these operators' results depend on their inputs' values.
 _DATA_SHAPED = ("nonzero", "unique", "_unique", "masked_select", "index", "bincount", "repeat_int")
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
-# Error that a sine may take from a rounded angle before positions count as lost.
-_LOST_ANGLE = 0.1
 
 
 class _Input(NamedTuple):
@@ -33,6 +32,7 @@ class OperatorJudge:
     def __init__(self, inquiry: Inquiry) -> None:
         self._inquiry = inquiry
         self._reference, self._suspect = inquiry.graphs
+        self._widened = any(graph.is_widened for graph in inquiry.graphs)
         self._types_differ = self._reference.working_type != self._suspect.working_type
 
     def judge(self, calls: Pair) -> bool:
@@ -226,7 +226,7 @@ class OperatorJudge:
         theirs, ours = self._reference.elements[a], self._suspect.elements[b]
         least = min([each.difference.actual for each in inputs], default=0.0)
         allowed = max(SAFETY * max(theirs.roundoff, ours.roundoff), least, FLOOR)
-        return ours.is_float and found.actual <= min(allowed, _LOST_ANGLE)
+        return ours.is_float and found.actual <= min(allowed, LOST_ANGLE)
 
     def _after_result(self, calls: Pair, result: _Input) -> None:
         inquiry, suspect = self._inquiry, self._suspect
@@ -262,6 +262,7 @@ class OperatorJudge:
         elif not ours.is_float or theirs.size != ours.size:
             # Rounding tips choices, and so do ties, which each device breaks in its own way.
             inexact = inherited.explained or self._differ_in_type(inputs) or not is_main
+            inexact = inexact or (self._widened and self._reads_floats(inputs))
             restated = [c for c in changes if not c.gap]
             if theirs.size != ours.size and is_main:
                 inexact = inexact and self._suspect.roles[calls[1]].name.startswith(_DATA_SHAPED)
@@ -278,7 +279,9 @@ class OperatorJudge:
             expected.actual = expected.explained
             if inherited.leads and found.actual <= bound + FLOOR:
                 expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
-            self._check_angles(calls, inputs, result)
+            if inputs:
+                read = inputs[-1]
+                check_angles(inquiry, calls, read.values, read.difference, result.values, found)
         bound = inquiry.final_bound(result.values, found, expected, bound)
         facts: dict[str, Any] = {
             "values": (a, b),
@@ -324,7 +327,7 @@ class OperatorJudge:
         for name, (left, right), difference in inputs:
             element = suspect.elements[right]
             if element.is_float and element.size:
-                error = getattr(difference, which)
+                error = getattr(difference, which) + self._widened * CAST * element.roundoff
                 operand = side.operand(right, name, error, difference.norm)
                 if operand is None:
                     return max(error, worst), math.inf
@@ -363,37 +366,9 @@ class OperatorJudge:
         )
         return any(x.is_float and (x.dtype, x.device) != (y.dtype, y.device) for x, y in pairs)
 
+    def _reads_floats(self, inputs: list[_Input]) -> bool:
+        return any(self._suspect.elements[each.values[1]].is_float for each in inputs)
+
     def _masks_differ(self, a: int, b: int) -> bool:
         left, right = self._reference.fingerprint(a), self._suspect.fingerprint(b)
         return bool(left.masked and right.masked) and left.mask_hash != right.mask_hash
-
-    def _check_angles(self, calls: Pair, inputs: list[_Input], result: _Input) -> None:
-        """A large angle needs all its bits: rounding explains the damage, but it is a fault."""
-        suspect, found = self._suspect, result.difference
-        if suspect.roles[calls[1]].name not in PERIODIC or found.actual < _LOST_ANGLE:
-            return
-        (a, value), blamed = inputs[-1].values, NONE
-        finest = self._reference.elements[a].roundoff
-        for _ in range(16):  # back to the first call that made the angles narrow
-            is_narrow = suspect.elements[value].roundoff > finest
-            if is_narrow and suspect.producers[value] != NONE:
-                blamed = suspect.producers[value]
-            parents = [p for p in suspect.parents(value) if suspect.elements[p].is_float]
-            if not parents or (blamed != NONE and not is_narrow):
-                break
-            value = max(parents, key=lambda parent: suspect.elements[parent].roundoff)
-        if blamed != NONE and not inputs[-1].difference.leads:
-            name = suspect.roles[calls[1]].name
-            largest = suspect.fingerprint(inputs[-1].values[1]).maximum
-            lead = self._inquiry.suspicion(
-                Site.FACT,
-                calls,
-                values=result.values,
-                cause=Cause.PRECISION,
-                blamed=blamed,
-                reason=f"angles as large as {largest:.4g} are rounded before {name}, "
-                "which the reference computes from wider ones",
-                inherited=inputs[-1].difference.actual,
-                measured=found.actual,
-            )
-            lead.confirmed = True

@@ -125,6 +125,9 @@ class Propagation:
         if before.dtype != after.dtype and graph.hashes[source] != graph.hashes[value]:
             if not after.is_float:
                 known = replace(known, tipped=known.tipped or known.actual > 0)
+            elif graph.is_widened and after.roundoff < before.roundoff:
+                won = CAST * before.roundoff  # it was made from the unrounded twin
+                known = replace(known, actual=known.actual + won, explained=known.explained + won)
             elif after.roundoff > before.roundoff or after.spacing > before.spacing:
                 lost = CAST * after.roundoff + self._underflow(value, source)
                 known = replace(known, actual=known.actual + lost, explained=known.explained + lost)
@@ -185,6 +188,7 @@ class Propagation:
         for (slot, argument), error in zip(lane.inputs, errors, strict=True):
             source = call.inputs[slot]
             if graph.elements[source].is_float and graph.elements[source].size:
+                error += graph.is_widened * CAST * graph.elements[source].roundoff
                 inputs.append(self.operand(source, argument, error))
                 elements.append(graph.elements[source])
         roundoff, wide = self.roundoffs(role, elements)

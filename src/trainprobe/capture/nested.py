@@ -1,5 +1,6 @@
 """Takes nested values apart into named tensors and plain, storable scalars."""
 
+import copy
 import dataclasses
 import enum
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 MAX_DEPTH = 100
+_MAX_SUBSTITUTED_DEPTH = 8  # arguments may refer to themselves
 _PLAIN = (bool, float, type(None))
 _SEQUENCES = (list, tuple, deque)
 
@@ -96,6 +98,35 @@ class Flattened:
         else:
             return None
         return ((f"{path}.{_key_text(key)}", item) for key, item in fields)
+
+
+def substituted(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """`value` with `change` applied to its leaves. Only containers that change are copied."""
+    keys: Iterable[Any]
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    if isinstance(value, list | tuple):
+        keys, items = range(len(value)), list(value)
+    elif isinstance(value, dict):
+        keys, items, is_record = value.keys(), list(value.values()), False
+    elif is_record:
+        keys = [field.name for field in dataclasses.fields(value)]
+        items = [getattr(value, key, None) for key in keys]
+    else:
+        return change(value)
+    if depth >= _MAX_SUBSTITUTED_DEPTH:
+        return value
+    new = [substituted(item, change, depth + 1) for item in items]
+    if all(a is b for a, b in zip(items, new, strict=True)):
+        return value
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", type(value))(new)
+    result = copy.copy(value)
+    for key, item in zip(keys, new, strict=True):
+        if is_record:
+            object.__setattr__(result, str(key), item)  # it may be frozen
+        else:
+            result[key] = item
+    return result
 
 
 def _is_plain_object(value: Any) -> bool:

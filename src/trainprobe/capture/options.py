@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+from trainprobe.capture.nested import storable_text
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Phase
 
@@ -61,6 +62,10 @@ class Options:
     random_on_cpu: bool = False
     save_start: bool = False
     start_from: Path | None = None
+    widen: tuple[str, ...] = ()
+    on_cpu: tuple[str, ...] = ()
+    inputs_from: Path | None = None
+    inputs_of: tuple[str, ...] = ()
 
     def for_header(self) -> dict[str, Any]:
         """What decides a run's contents, in the form that the header reads back as."""
@@ -79,6 +84,10 @@ class Options:
             "no_dropout": not self.dropout,
             "random_on_cpu": self.random_on_cpu,
             "save_start": self.save_start,
+            "widen": list(self.widen),
+            "on_cpu": list(self.on_cpu),
+            "inputs_from": storable_text(str(self.inputs_from or "")),
+            "inputs_of": list(self.inputs_of),
         }
         return {name: value for name, value in stored.items() if value}
 

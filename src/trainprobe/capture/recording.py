@@ -44,6 +44,9 @@ class Backend(Protocol):
     def finish_step(self, last: bool) -> StepEnd:
         """Record what belongs at the end of a step, and fetch pending fingerprints."""
 
+    def run_notes(self) -> list[Note]:
+        """What is to be said of the run as a whole."""
+
     def choose_again(self) -> None:
         """Apply the selection anew, if `Selection.changed`."""
 
@@ -129,6 +132,7 @@ class Recording:
             self._store_step(whole=not problem, last=True)
         unmatched = [] if problem else self._what_matched_nothing()
         notes = [Note("unmatched", text) for text in unmatched]
+        notes += [n for n in self._backend.run_notes() if not (problem and n.topic == "unmatched")]
         notes += self._supervisor.finish(problem) if self._supervisor else []
         self.journal.store_window()
         self.open = self.live = False

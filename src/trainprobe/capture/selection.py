@@ -26,6 +26,18 @@ class PatternSet:
         return bool(hits)
 
 
+def operator_names(name: str, overload: str) -> list[str]:
+    """`aten.add_.Tensor` answers to that, to `aten.add_`, `add_` and `add`."""
+    short = name.partition(".")[2]
+    return [f"{name}.{overload}", name, short, name.rstrip("_"), short.rstrip("_")]
+
+
+def enclosing_paths(path: str) -> list[str]:
+    """From the model's own, which is empty, down to `path`."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
 class Choice(Struct, frozen=True, gc=False):
     """What the patterns say of one module or operator."""
 
@@ -57,9 +69,7 @@ class Selection:
         return Choice(recorded, saved, self._first.matches([path]), self._last.matches([path]))
 
     def operator(self, name: str, overload: str) -> Choice:
-        """`aten.add_.Tensor` answers to that, to `aten.add_`, `add_` and `add`."""
-        short = name.partition(".")[2]
-        names = [f"{name}.{overload}", name, short, name.rstrip("_"), short.rstrip("_")]
+        names = operator_names(name, overload)
         recorded = self._operators.matches(names) or not self._operators
         saved = self._saves(names)
         return Choice(recorded, saved, self._first.matches(names), self._last.matches(names))

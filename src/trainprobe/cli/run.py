@@ -24,6 +24,9 @@ _LISTS = {
     "operators": "record only operators that match",
     "phases": "record only these of input, parameter, forward, backward and optimizer",
     "tensors": "save the tensors of modules, operators and weights that match; '*' saves all",
+    "widen": "compute modules and operators that match in the next wider type",
+    "on_cpu": "compute modules and operators that match on the CPU",
+    "inputs_of": "with --inputs-from: the modules that get that run's inputs",
 }
 _OTHERS = (
     "overwrite",
@@ -36,6 +39,7 @@ _OTHERS = (
     "random_on_cpu",
     "save_start",
     "start_from",
+    "inputs_from",
 )
 
 
@@ -54,10 +58,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--random-on-cpu", action="store_true", help="draw all random numbers on the CPU")
     add("--save-start", action="store_true", help="save the first weights and every batch")
     add("--start-from", metavar="RUN", help="use that run's first weights and batches")
+    add("--inputs-from", metavar="RUN", help="take the inputs of --inputs-of from that run")
     for name, (metavar, text) in _CHOICES.items():
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     for name, text in _LISTS.items():
-        add(f"--{name}", action="append", metavar="A,B", help=text)
+        add(f"--{name.replace('_', '-')}", action="append", metavar="A,B", help=text)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
 

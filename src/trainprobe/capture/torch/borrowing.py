@@ -8,10 +8,11 @@ import torch
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.lent_inputs import bare_path
 from trainprobe.capture.torch.unwrapping import from_host
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Phase
-from trainprobe.schema.run import WRAPPER_NAMES, Process, Step
+from trainprobe.schema.run import Process, Step
 from trainprobe.store.reader import open_run
 
 BATCH = "batch"  # the name under which Recorder.batch saves
@@ -79,10 +80,12 @@ class Borrower:
         for index, call in enumerate(step.calls if members else ()):
             if call.phase == Phase.PARAMETER and call.module != NONE:
                 module = step.tables.modules[call.module]
-                saved[module.model, _bare(module.path), step.signature(index).name] = call.inputs[0]
+                saved[module.model, bare_path(module.path), step.signature(index).name] = (
+                    call.inputs[0]
+                )
         for entry, name, tensor in members:
             self._lent.add(entry.index)
-            value = saved.get((entry.model, _bare(entry.path), name))
+            value = saved.get((entry.model, bare_path(entry.path), name))
             self._overwrite(tensor, step, value, f"{entry.path}.{name}".lstrip("."))
 
     def _replace_leaves(self, leaves: Flattened, step: Step, call: int) -> None:
@@ -109,7 +112,3 @@ class Borrower:
     def _missing(self, what: str) -> None:
         text = f"start_from: the other run has not saved {what}, so this run keeps its own"
         self._context.recording.warn_once("changed", text)
-
-
-def _bare(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in WRAPPER_NAMES)

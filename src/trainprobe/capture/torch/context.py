@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
@@ -17,6 +17,9 @@ from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE, ValueTracker, is_array
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
+
+if TYPE_CHECKING:
+    from trainprobe.capture.torch.what_if import WhatIf
 
 _TORCH = os.path.dirname(torch.__file__)
 _FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
@@ -38,13 +41,15 @@ class Context:
         recording: Recording,
         models: Sequence[torch.nn.Module] | None,
         checker: Checker | None,
+        what_if: "WhatIf | None",
     ) -> None:
         self.checker = checker
+        self.what_if = what_if
         self.recording, self.journal = recording, recording.journal
         options = recording.options
         self.places = Places(self.journal.add_place, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.values = ValueTracker(self.journal, self.unseen)
-        self.models = Models(self.journal, recording.selection, models)
+        self.models = Models(self.journal.add_module, recording.selection, models)
         self.sees_writes = options.depth != "modules"
         most = MENTION if options.depth == "structure" else SAVE
         self.most_of_inputs = MENTION if options.values == "outputs" else most

@@ -2,14 +2,13 @@
 
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import storable, storable_text
 from trainprobe.capture.selection import Choice, Selection
 from trainprobe.capture.torch import private
@@ -34,9 +33,9 @@ class Models:
     """Holds modules weakly: a model that the script drops must be freed."""
 
     def __init__(
-        self, journal: Journal, selection: Selection, given: Sequence[nn.Module] | None
+        self, add: Callable[[Module], int], selection: Selection, given: Sequence[nn.Module] | None
     ) -> None:
-        self._journal, self._selection = journal, selection
+        self._add, self._selection = add, selection
         self._discovers = given is None
         self._roots = [weakref.ref(model) for model in given or ()]
         self._entries: dict[int, Entry] = {}
@@ -112,7 +111,7 @@ class Models:
             choice = self._selection.module(
                 path, parent.choice if parent else self._selection.outside
             )
-            index = self._journal.add_module(record)
+            index = self._add(record)
             entry = Entry(
                 weakref.ref(module), index, model, record.parent, path, record.class_name, choice
             )

@@ -20,6 +20,7 @@ from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.models import Entry
 from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch.values import FINGERPRINT
 from trainprobe.schema.records import NONE, RECOMPUTED, Call, Kind, Phase
 
 
@@ -79,7 +80,9 @@ class ModuleHooks:
                 context.unseen("the model also ran on another thread, which is not recorded")
             return
         in_backward = private.graph_task() != -1
-        while scopes and scopes[-1].in_backward == in_backward and _has_ended(scopes[-1], frame):
+        while (
+            scopes and scopes[-1].in_backward == in_backward and has_ended(scopes[-1].frame, frame)
+        ):
             scopes.pop().release()
         is_root = not scopes and not in_backward
         discovered = entry is None and is_root
@@ -89,7 +92,7 @@ class ModuleHooks:
             return
         if is_root:
             recording.begin_root_forward()
-            self._on_root_forward(_arguments(args, frame))
+            self._on_root_forward(call_arguments(args, frame))
         if not recording.live:
             return
         outer = scopes[-1] if scopes and scopes[-1].in_backward == in_backward else None
@@ -117,13 +120,15 @@ class ModuleHooks:
         phase = Phase.BACKWARD if scope.in_backward else Phase.FORWARD
         if not (scope.choice.recorded and recording.in_window):
             return
-        leaves = _arguments(args, scope.frame)
+        leaves = call_arguments(args, scope.frame)
         leaves.scalars["self.training"] = module.training
         inputs = leaves
         if is_root:
             phase = Phase.INPUT
         if phase not in recording.options.phases:
             inputs = flattened()  # the call still gives the run its structure
+        for own, lent in context.what_if.replaced if context.what_if and inputs.tensors else ():
+            context.values.exchanged(own, lent, min(context.most_of_inputs, FINGERPRINT))
         flags = RECOMPUTED * scope.in_backward
         call = Call(NONE, phase, scope.module, scope.call, scope.place, (), flags=flags)
         saved = scope.choice.saved or (is_root and recording.options.save_start)
@@ -193,15 +198,15 @@ class ModuleHooks:
         return record
 
 
-def _arguments(args: Any, frame: FrameType) -> Flattened:
+def call_arguments(args: Any, frame: FrameType) -> Flattened:
     leaves = flattened(args=args)
     for name, value in private.keyword_arguments(frame).items():
         leaves.add(name, value)
     return leaves
 
 
-def _has_ended(scope: Scope, frame: FrameType | None) -> bool:
+def has_ended(call: FrameType | None, frame: FrameType | None) -> bool:
     """A KeyboardInterrupt leaves a module without calling its hooks."""
-    while frame is not None and frame is not scope.frame:
+    while frame is not None and frame is not call:
         frame = frame.f_back
     return frame is None

@@ -117,6 +117,15 @@ class OperatorTraits:
             unread=tuple(i for i, slot in enumerate(slots) if slot[0] in self._unread),
         )
 
+    def named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = (argument.name for argument in self._arguments)
+        return {**dict(zip(names, args, strict=False)), **kwargs}
+
+    def written(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        given = self.named(args, kwargs) if self._written else {}
+        values = [value for name, value in given.items() if name in self._written]
+        return [tensor for _, tensor in _tensors_in(values, "")]
+
     def results(self, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
         """Name, tensor, and whether its contents are opaque, for each tensor returned."""
         if type(result) is torch.Tensor:

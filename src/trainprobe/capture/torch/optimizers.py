@@ -18,7 +18,7 @@ from trainprobe.schema.records import NONE, Phase
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _ScalerPatch:
+class ScalerPatch:
     """The one patch: when a gradient scaler skips an update, no hook fires."""
 
     def __init__(self, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -44,7 +44,7 @@ class OptimizerHooks:
         return [
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
-            _ScalerPatch(self._around_scaler),
+            ScalerPatch(self._around_scaler),
         ]
 
     def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> _Arguments | None:

@@ -103,7 +103,8 @@ def keyword_arguments(hook_caller: FrameType) -> dict[str, Any]:
 
 def start_mode(mode: TorchDispatchMode) -> None:
     """Put `mode` beneath the user's own modes, which they will pop in their own order."""
-    with _modes_lifted(_mode_count()):
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    with _modes_lifted(sum(not getattr(other, "stays_lowest", False) for other in stack)):
         mode.__enter__()
 
 

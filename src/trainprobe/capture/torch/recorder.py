@@ -25,9 +25,10 @@ from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.capture.torch.values import is_array
+from trainprobe.capture.torch.what_if import WhatIf
 from trainprobe.numerics import scan
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.schema.records import NONE, Call, Header, Kind, Phase, StepEnd
+from trainprobe.schema.records import NONE, Call, Header, Kind, Note, Phase, StepEnd
 
 _MAX_SAVED_LEAVES = 1_000_000
 _RANK_VARIABLES = (
@@ -66,6 +67,7 @@ class TorchRecorder:
         wait_for_model: bool,
         supervisor: Supervisor | None,
         checker: Checker | None,
+        what_if: WhatIf | None,
     ) -> None:
         """With `wait_for_model`, operators before the first model call are left out."""
         models = as_models(model)
@@ -79,7 +81,7 @@ class TorchRecorder:
         )
         self._lender = options.start_from and open_lender(options.start_from, header.rank)
         self._recording = Recording(folder, header, options, self, supervisor)
-        self._waiting = wait_for_model
+        self._waiting, self._what_if = wait_for_model, what_if
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
         self._mode_is_on = False
@@ -90,7 +92,7 @@ class TorchRecorder:
 
     def _install(self, models: Sequence[torch.nn.Module] | None, checker: Checker | None) -> None:
         with self._recording.journal.lock:
-            self._context = context = Context(self._recording, models, checker)
+            self._context = context = Context(self._recording, models, checker, self._what_if)
             self._state = StateRecorder(context)
             self._borrower = self._lender and Borrower(context, self._lender)
             self._modules = ModuleHooks(context, self._state, self._on_root_forward)
@@ -150,12 +152,20 @@ class TorchRecorder:
         self._state.finish_step()
         if last:
             self._state.finish_run()
+        if self._recording.options.widen and self._context.journal.call_count:
+            self._context.journal.note("widened", "some operators read unrounded inputs")
         self._context.values.collect()
         self._context.drop_gradient_hooks()
         self._modules.next_step()
         deep_graphs.release()
         scaled, self._optimizers.scaled = self._optimizers.scaled, False
         return StepEnd(scaled, reduced_precision())
+
+    def run_notes(self) -> list[Note]:
+        if self._what_if is None:
+            return []
+        notes = [Note("changed", storable_text(text)) for text in self._what_if.warnings]
+        return notes + [Note("unmatched", text) for text in self._what_if.unmatched()]
 
     def follow_selection(self) -> None:
         if self._mode is not None and self._recording.live:

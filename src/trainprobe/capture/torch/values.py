@@ -128,6 +128,13 @@ class ValueTracker:
         """Its contents now come from outside."""
         self._bind(self._locate(tensor), Origin.EXTERNAL)
 
+    def exchanged(self, own: torch.Tensor, lent: torch.Tensor, keep: int) -> None:
+        """`lent` comes from outside and takes the place of `own`, which becomes its source."""
+        source, site = self.read(own, keep), self._locate(lent)
+        memory = self._bind(site, Origin.EXTERNAL)
+        value = Value(site.layout.spec, origin=Origin.EXTERNAL, sources=(source,))
+        memory.describe(self._new_region(site, memory, value), _capacity(site))
+
     def offer(self, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
         """Hold copies of a call's tensors until the step ends, if the supervisor wants them."""
         supervision = self._journal.supervision
