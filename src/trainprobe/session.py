@@ -41,6 +41,7 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         require_torch()
         from trainprobe.capture.torch import randomness
+        from trainprobe.capture.torch.compile_gate import CompileGate
         from trainprobe.capture.torch.recorder import TorchRecorder, as_models, rank_and_world_size
         from trainprobe.capture.torch.what_if import WhatIf
 
@@ -53,6 +54,7 @@ class Recorder:
         options, rank = self._options, rank_and_world_size()[0]
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
+            gate = undo.enter_context(CompileGate())
             # On every rank, recorded or not: all must train alike.
             if not options.dropout:
                 undo.enter_context(randomness.dropout_off())
@@ -60,6 +62,7 @@ class Recorder:
                 undo.enter_context(randomness.RandomOnCpu())
             if options.widen or options.on_cpu or options.inputs_of:
                 self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
+                gate.listeners.append(self._what_if)
             if rank in options.ranks:
                 self._supervisor = _supervisor(options, rank)
                 self._backend = TorchRecorder(
@@ -71,6 +74,7 @@ class Recorder:
                     _checker(options),
                     self._what_if,
                 )
+                gate.listeners += self._backend.listeners
             self._undo = undo.pop_all()
         return self
 
@@ -142,6 +146,7 @@ def record(
     on_cpu: Patterns = None,
     inputs_from: str | os.PathLike[str] | None = None,
     inputs_of: Patterns = None,
+    inside_compiled: bool = False,
 ) -> Recorder:
     """Record what runs inside the `with` block into `folder`. All ranks pass the same folder.
 
@@ -173,6 +178,7 @@ def record(
         on_cpu: Compute matching modules and operators on the CPU.
         inputs_from: A reference run that has saved the inputs of the modules in `inputs_of`.
         inputs_of: Modules that get the reference's inputs, so that error cannot accumulate.
+        inside_compiled: Record the modules inside compiled code too, which may change its fusion.
     """
     if not isinstance(folder, str | os.PathLike):
         raise TrainprobeError("the second argument must be a folder. Call record(model, folder).")
@@ -204,6 +210,7 @@ def record(
         on_cpu=parse.parse_patterns("on_cpu", on_cpu),
         inputs_from=None if inputs_from is None else _absolute(inputs_from),
         inputs_of=parse.parse_patterns("inputs_of", inputs_of),
+        inside_compiled=bool(inside_compiled),
     )
     if bool(options.inputs_of) != (inputs_from is not None):
         raise TrainprobeError(

@@ -73,6 +73,7 @@ class Expectations:
         if record.origin == Origin.UNRECORDED:
             return self._unrecorded(phase)
         from_outside = phase in (Phase.INPUT, Phase.PARAMETER) or self._has_operators[side.index]
+        from_outside &= not graph.is_from_compiled(value, call)
         if record.origin == Origin.EXTERNAL and earlier is None and from_outside:
             seen = self.scopes.of(self.scope)
             if phase in (Phase.INPUT, Phase.PARAMETER) or not seen.actual:

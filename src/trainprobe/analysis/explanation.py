@@ -4,8 +4,14 @@ import math
 import os
 
 from trainprobe.analysis.boundary_pairs import module_changes
+from trainprobe.analysis.compiled import (
+    backward_unit,
+    compiled_culprit,
+    compiled_exits,
+    is_copy_of_compiled,
+)
 from trainprobe.analysis.culprits import call_name, make_culprit
-from trainprobe.analysis.differences import Site, Suspicion
+from trainprobe.analysis.differences import EQUAL, Site, Suspicion
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.routes import calls_behind, computing_calls, reorders, viewed
@@ -29,6 +35,8 @@ class Explainer:
     def culprit(self) -> Culprit:
         lead, suspect = self._lead, self._suspect
         call = lead.calls[1] if lead.blamed == NONE else lead.blamed
+        if lead.cause is None and lead.site == Site.ROUTE and (found := self._in_compiled_code()):
+            return found
         cause: Cause
         if lead.cause == Cause.PRECISION and not lead.reason:
             dtype = suspect.elements[suspect.calls[call].outputs[0]].dtype
@@ -64,6 +72,33 @@ class Explainer:
             bound=lead.bound,
             precision=self._inquiry.working_type,
             details=tuple(self._details),
+        )
+
+    def _in_compiled_code(self) -> Culprit | None:
+        inquiry, lead, suspect = self._inquiry, self._lead, self._suspect
+        places = zip(inquiry.graphs, lead.values, lead.calls, strict=True)
+        if lead.phase is not None or not any(is_copy_of_compiled(*each) for each in places):
+            return None
+        unit = reader = lead.calls[1]
+        if suspect.calls[reader].phase == Phase.BACKWARD:
+            theirs = (
+                inquiry.alignment.reference.partner[i] for i in compiled_exits(self._reference)
+            )
+            units = sorted({*compiled_exits(suspect), *theirs} - {NONE})
+            known = inquiry.suspect.known
+            unit = backward_unit(suspect, units, reader, lambda v: bool((known[v] or EQUAL).leads))
+        pattern = self._pattern()[1]
+        return compiled_culprit(
+            suspect,
+            unit,
+            reader,
+            Cause.UNRECORDED,
+            "code that ran under torch.compile gives another result from inputs that agree",
+            error_in=lead.inherited,
+            error_out=lead.measured,
+            bound=lead.bound,
+            precision=inquiry.working_type,
+            details=(pattern,) if pattern else (),
         )
 
     def _result(self) -> Finding:

@@ -174,6 +174,21 @@ class Graph:
         """Whether operators may have read more bits of their inputs than were recorded."""
         return any(note.topic == "widened" for note in self.step.notes)
 
+    @cached_property
+    def is_compiled(self) -> bool:
+        return any(note.topic == "compiled" for note in self.step.notes)
+
+    def is_from_compiled(self, value: int, reader: int) -> bool:
+        """Whether a value that no recorded call made is best put down to compiled code."""
+        if not self.is_compiled or self.producers[value] != NONE:
+            return False
+        origin, phase = self.values[value].origin, self.calls[reader].phase
+        if phase < Phase.FORWARD or self.displaced(value) != NONE:
+            return False
+        if self.roles[reader].kind != Kind.OPERATOR or origin == Origin.UNRECORDED:
+            return True
+        return phase > Phase.FORWARD and self.elements[value].is_float
+
     def displaced(self, value: int) -> int:
         """The run's own value, if this one was lent by another run to take its place."""
         record = self.values[value]

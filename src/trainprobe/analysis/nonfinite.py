@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from trainprobe.analysis.births import Births, Lineage
+from trainprobe.analysis.compiled import backward_unit, compiled_culprit, compiled_exits
 from trainprobe.analysis.completeness import gaps_of, notes_on
 from trainprobe.analysis.culprits import make_culprit
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.structure import qualified_name
-from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.numerics.fingerprint import Fingerprint, has_nonfinite
 from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
 from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, Kind, Phase
@@ -83,6 +84,8 @@ class NonfiniteSearch:
         what = f"{_counts(birth.found)} of {element.size:,} elements"
         cause = Cause.NAN if birth.found.nan else Cause.OVERFLOW
         details = []
+        if graph.is_from_compiled(birth.value, index):
+            return _born_in_compiled_code(birth, cause, what, _path(lineage, target))
         if role.kind == Kind.OPERATOR and graph.producers[birth.value] != NONE:
             inputs = [(role.signature.inputs[slot], call.inputs[slot]) for slot in role.read]
             known = [
@@ -117,6 +120,18 @@ class NonfiniteSearch:
             # The next batch is prepared before its step begins.
             culprit = replace(culprit, step=lineage.graph.step.number, call=NONE)
         return culprit
+
+
+def _born_in_compiled_code(birth: Lineage, cause: Cause, what: str, path: str) -> Culprit:
+    graph, unit = birth.graph, birth.call
+
+    def is_bad(value: int) -> bool:
+        return bool(graph.hashes[value]) and has_nonfinite(graph.values[value].fingerprint)
+
+    if graph.calls[unit].phase == Phase.BACKWARD:
+        unit = backward_unit(graph, compiled_exits(graph), unit, is_bad)
+    reason = f"code that ran under torch.compile makes {what}"
+    return compiled_culprit(graph, unit, birth.call, cause, reason, details=(f"path: {path}",))
 
 
 def find_in_run(run: Run, progress: Callable[[int, int], None] | None = None) -> Outcome:

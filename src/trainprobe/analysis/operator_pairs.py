@@ -280,8 +280,8 @@ class OperatorJudge:
             if inherited.leads and found.actual <= bound + FLOOR:
                 expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
             if inputs:
-                read = inputs[-1]
-                check_angles(inquiry, calls, read.values, read.difference, result.values, found)
+                last = inputs[-1]
+                check_angles(inquiry, calls, last.values, last.difference, result.values, found)
         bound = inquiry.final_bound(result.values, found, expected, bound)
         facts: dict[str, Any] = {
             "values": (a, b),

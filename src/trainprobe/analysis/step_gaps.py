@@ -55,6 +55,8 @@ def _only_in(name: str, side: Side, other: Graph, loose: list[int]) -> list[str]
         other.by_kind[Kind.OPTIMIZER] or other.updates_by_hand
     ):
         gaps.append(f"only the {name} has an optimizer step")
+    elif other.is_compiled and graph.by_kind[Kind.GRADIENT] and not other.by_kind[Kind.GRADIENT]:
+        gaps.append(f"only the {name} has gradients. Call the optimizer outside the compiled code")
     if saved := [i for i in graph.by_kind[Kind.SAVED] if side.partner[i] == NONE]:
         gaps.append(f"{graph.roles[saved[0]].name!r} was saved only in the {name}")
     for index in loose:

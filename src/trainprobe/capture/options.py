@@ -66,6 +66,7 @@ class Options:
     on_cpu: tuple[str, ...] = ()
     inputs_from: Path | None = None
     inputs_of: tuple[str, ...] = ()
+    inside_compiled: bool = False
 
     def for_header(self) -> dict[str, Any]:
         """What decides a run's contents, in the form that the header reads back as."""
@@ -88,6 +89,7 @@ class Options:
             "on_cpu": list(self.on_cpu),
             "inputs_from": storable_text(str(self.inputs_from or "")),
             "inputs_of": list(self.inputs_of),
+            "inside_compiled": self.inside_compiled,
         }
         return {name: value for name, value in stored.items() if value}
 

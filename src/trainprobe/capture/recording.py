@@ -32,6 +32,7 @@ class Scope:
     in_backward: bool
     call: int  # its ENTER call; if it is not recorded, that of the nearest scope that is
     recorded: bool = False
+    compiled: bool = False  # it runs compiled code, or runs inside some
     late_hook: Any = None
 
     def release(self) -> None:

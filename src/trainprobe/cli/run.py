@@ -40,6 +40,7 @@ _OTHERS = (
     "save_start",
     "start_from",
     "inputs_from",
+    "inside_compiled",
 )
 
 
@@ -59,6 +60,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--save-start", action="store_true", help="save the first weights and every batch")
     add("--start-from", metavar="RUN", help="use that run's first weights and batches")
     add("--inputs-from", metavar="RUN", help="take the inputs of --inputs-of from that run")
+    add("--inside-compiled", action="store_true", help="record modules inside torch.compile too")
     for name, (metavar, text) in _CHOICES.items():
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     for name, text in _LISTS.items():

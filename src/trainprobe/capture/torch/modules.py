@@ -63,7 +63,7 @@ class ModuleHooks:
             return
         recording = self._recording
         if recording.live or recording.updated:
-            self._context.guarded(self._enter, module, args, sys._getframe(1))
+            self._context.guarded(self.enter, module, args, sys._getframe(1))
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
         if torch.compiler.is_compiling():
@@ -72,7 +72,32 @@ class ModuleHooks:
         if scopes and not (scopes[-1].late_hook and scopes[-1].owner is module):
             self._after_own_hooks(module, args, result)
 
-    def _enter(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+    def enter_unseen(self, modules: list[nn.Module], frame: FrameType) -> None:
+        """A compiled function is about to call these, where no hook will fire."""
+        models, recording = self._context.models, self._recording
+        if [module for module in modules if models.find(module) or models.discover(module)]:
+            recording.begin_root_forward()
+            self._on_root_forward(flattened())
+            if recording.live:
+                self._state.before_forward(self._context.places.capture(frame, None, NONE))
+
+    def tap(self, module: nn.Module, leaves: Flattened, entering: bool, frame: FrameType) -> None:
+        """The edge of a module inside the compiled code that `frame` has called."""
+        entry, scopes = self._context.models.find(module), self._recording.scopes
+        if entry is not None and entering:
+            in_backward = private.graph_task() != -1
+            call = scopes[-1].call if scopes else NONE
+            entry.place = place = self._context.places.capture(frame, None, NONE)
+            scope = Scope(module, entry.index, entry.choice, frame, place, in_backward, call)
+            scope.compiled = True
+            self._record_entry(scope, entry, leaves, is_root=not scopes and not in_backward)
+            scopes.append(scope)
+        elif entry is not None:
+            self.leave(module, leaves)
+
+    def enter(self, module: nn.Module, args: Any, frame: FrameType, compiled: bool = False) -> None:
+        if private.is_compiled_wrapper(module):
+            return  # what it wraps is entered next, and stands for it
         context, recording, scopes = self._context, self._recording, self._recording.scopes
         entry = context.models.find(module)
         if not context.on_own_thread():
@@ -108,19 +133,19 @@ class ModuleHooks:
             recording.set_scope_window(True)
         call = outer.call if outer else NONE
         scope = Scope(module, entry.index, entry.choice, frame, place, in_backward, call)
-        self._record_entry(scope, entry, args, is_root)
-        if private.has_forward_hooks(module):
+        if scope.choice.recorded and recording.in_window:
+            self._record_entry(scope, entry, call_arguments(args, frame), is_root)
+        if private.has_forward_hooks(module) and not compiled:
             # These run after global hooks and may change the result, so end the call after them.
             scope.late_hook = module.register_forward_hook(self._after_own_hooks, always_call=True)
         scopes.append(scope)
 
-    def _record_entry(self, scope: Scope, entry: Entry, args: Any, is_root: bool) -> None:
+    def _record_entry(self, scope: Scope, entry: Entry, leaves: Flattened, is_root: bool) -> None:
         context, recording, module = self._context, self._recording, entry.module()
-        assert module is not None and scope.frame is not None
+        assert module is not None
         phase = Phase.BACKWARD if scope.in_backward else Phase.FORWARD
         if not (scope.choice.recorded and recording.in_window):
             return
-        leaves = call_arguments(args, scope.frame)
         leaves.scalars["self.training"] = module.training
         inputs = leaves
         if is_root:
@@ -140,9 +165,9 @@ class ModuleHooks:
 
     def _after_own_hooks(self, module: nn.Module, args: Any, result: Any) -> None:
         if self._context.on_own_thread():
-            self._context.guarded(self._leave, module, result)
+            self._context.guarded(self.leave, module, result)
 
-    def _leave(self, module: nn.Module, result: Any) -> None:
+    def leave(self, module: nn.Module, result: Any) -> None:
         context, recording, scopes = self._context, self._recording, self._recording.scopes
         if not any(scope.owner is module for scope in scopes):
             return
@@ -152,8 +177,10 @@ class ModuleHooks:
         scope.release()
         if scope.recorded and recording.live:
             phase = Phase.BACKWARD if scope.in_backward else Phase.FORWARD
-            leaves = flattened(out=result)
+            leaves = result if isinstance(result, Flattened) else flattened(out=result)
             outputs = leaves if phase in recording.options.phases else flattened()
+            if scope.compiled:
+                outputs.scalars["self.compiled"] = True
             flags = RECOMPUTED * scope.in_backward
             call = Call(NONE, phase, scope.module, scope.call, scope.place, (), flags=flags)
             name = type(module).__name__

@@ -26,6 +26,7 @@ CHANGED_GRADIENTS = {
 }
 _CACHE_ENTRIES = 20_000
 _UNKNOWN = ForwardCall(NONE, NONE, NONE, True)
+_COMPILED = -2  # as the place of a forward call
 _ONE_OUTPUT = ("out",)
 _FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD  # looking up an enum's member is slow
 
@@ -73,6 +74,8 @@ class OperatorMode(private.TorchDispatchMode):
         self._anchors = Anchors()
         # Autograd's device threads number the nodes that they recompute on their own.
         self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
+        self.paused = False  # inside compiled code, of which a mode would see only scraps
+        self._has_compiled = False
 
     def choose_again(self) -> None:
         for traits in self._traits.values():
@@ -83,10 +86,17 @@ class OperatorMode(private.TorchDispatchMode):
         self._forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
         self._recomputed.clear()
 
+    def link_compiled_nodes(self, compiled: bool) -> None:
+        """Whether the autograd nodes made since the last operator are those of compiled code."""
+        number, self._has_compiled = private.next_sequence_number(), True
+        on_own_thread = threading.get_ident() == self._recording.owner_thread
+        if on_own_thread and number > self._forward.next_number:
+            self._forward.add(number, NONE, NONE, _COMPILED if compiled else NONE, True)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recording, begun = self._recording, None
-        if recording.live:
+        if recording.live and not self.paused:
             with recording.journal.lock:
                 try:
                     begun = self._begin(func, args, kwargs)
@@ -119,6 +129,10 @@ class OperatorMode(private.TorchDispatchMode):
         if traits.silent:
             return None
         grad_enabled = torch.is_grad_enabled()
+        if self._has_compiled and self._in_compiled_backward(grad_enabled):
+            for tensor in traits.written(args, kwargs):
+                context.values.replaced(tensor)
+            return None
         tensors: list[torch.Tensor] = []
         parts: list[Any] = [traits, grad_enabled]
         take_apart(args, tensors, parts)
@@ -148,6 +162,13 @@ class OperatorMode(private.TorchDispatchMode):
         if context.checker is not None and not traits.is_view:
             begun.conclude = context.checker(traits, form.signature, args, kwargs)
         return begun
+
+    def _in_compiled_backward(self, grad_enabled: bool) -> bool:
+        scopes = self._recording.scopes
+        if private.graph_task() == -1 or (scopes and scopes[-1].in_backward):
+            return False
+        self._recording.outside_phase = _BACKWARD
+        return self._forward_call(grad_enabled).place == _COMPILED or private.in_compiled_node()
 
     def _situate(
         self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool

@@ -47,6 +47,11 @@ class OptimizerHooks:
             ScalerPatch(self._around_scaler),
         ]
 
+    def after_unseen_update(self, optimizer: Any, with_gradients: bool) -> None:
+        """Compiled code has stepped the optimizer, where no hook fires."""
+        self._begin(optimizer, with_gradients)
+        self._end(optimizer)
+
     def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> _Arguments | None:
         if torch.compiler.is_compiling():
             return None
@@ -88,14 +93,14 @@ class OptimizerHooks:
         if self._context.on_own_thread():
             self._context.guarded(action, optimizer)
 
-    def _begin(self, optimizer: Any) -> None:
+    def _begin(self, optimizer: Any, with_gradients: bool = True) -> None:
         recording = self._recording
         recording.in_optimizer += 1
         if recording.live and recording.in_optimizer == 1:  # not one that another wraps
             place = self._place()
             if not self._state.has_weights:
                 self._state.before_forward(place)
-            self._state.before_update(optimizer, place)
+            self._state.before_update(optimizer, place, with_gradients)
 
     def _end(self, optimizer: Any) -> None:
         recording = self._recording

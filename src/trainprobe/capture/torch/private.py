@@ -1,10 +1,13 @@
 """Every use of PyTorch's private interface. What a release lacks is listed in MISSING."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from types import FrameType, MethodType
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.utils import _python_dispatch
@@ -12,6 +15,8 @@ from torch.utils import _python_dispatch
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 ENGINE_ENTRIES = ("_engine_run_backward",)
 MISSING: list[str] = []
+_COMPILER = "torch._dynamo.eval_frame"
+_HOOK_KEY = -1
 
 
 def _find(path: str, loss: str, stand_in: Any) -> Callable[..., Any]:
@@ -151,3 +156,127 @@ def lazy_conjugates_resolved() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(keys[1], False),
     ):
         yield
+
+
+def version(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+class CompiledCall(NamedTuple):
+    function: Any
+    args: Any
+    kwargs: Any
+    result: Any
+
+
+def compiler_is_loaded() -> bool:
+    return _COMPILER in sys.modules
+
+
+def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitStack) -> bool:
+    """Call `passing` at both ends of each compiled call, while the compiler is switched off."""
+    compiler, hooks = importlib.import_module(_COMPILER), torch.nn.modules.module
+    original = getattr(compiler, "_maybe_set_eval_frame", None)
+    if original is None:
+        return False
+
+    def switch(callback: Any) -> Any:
+        frame = sys._getframe(1)
+        if frame.f_code.co_name == "compile_wrapper":
+            passing(frame, callback is not None)
+        return original(callback)
+
+    def has_other_hooks() -> bool:
+        """A compiled module warns of global hooks, and warnings may be errors."""
+        with own_hooks_lifted():
+            return bool(has_any and has_any())
+
+    hide_from_compiler(switch)
+    undo.enter_context(patch.object(compiler, "_maybe_set_eval_frame", switch))
+    if has_any := getattr(hooks, "_has_any_global_hook", None):
+        undo.enter_context(patch.object(hooks, "_has_any_global_hook", has_other_hooks))
+    return True
+
+
+def compiled_call(frame: FrameType) -> CompiledCall:
+    names = frame.f_locals
+    return CompiledCall(
+        names.get("fn"), names.get("args", ()), names.get("kwargs", {}), names.get("result")
+    )
+
+
+def called_module(function: Any) -> torch.nn.Module | None:
+    """The module whose whole call, hooks included, `function` is."""
+    while not isinstance(function, torch.nn.Module | MethodType | None):
+        function = getattr(function, "__wrapped__", None)
+    if isinstance(function, MethodType):
+        whole = function.__name__ in ("__call__", "_call_impl", "_wrapped_call_impl")
+        function = function.__self__ if whole else None
+    return function if isinstance(function, torch.nn.Module) else None
+
+
+def in_compiled_node() -> bool:
+    return type(current_node()).__name__ == "CompiledFunctionBackward"
+
+
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def without_compiled_wrapper(path: str) -> str:
+    return path.removesuffix("_orig_mod").removesuffix(".")
+
+
+@contextmanager
+def own_hooks_lifted() -> Iterator[None]:
+    modules, optimizers = torch.nn.modules.module, sys.modules["torch.optim.optimizer"]
+    tables = (
+        modules._global_forward_pre_hooks,
+        modules._global_forward_hooks,
+        optimizers._global_optimizer_pre_hooks,
+        optimizers._global_optimizer_post_hooks,
+    )
+    ours = {
+        key
+        for table in tables
+        for key, hook in table.items()
+        if str(getattr(hook, "__module__", "")).startswith("trainprobe.")
+    }
+    lifted: list[tuple[Any, Any]] = [
+        (table, {key: table.pop(key) for key in ours & table.keys()})
+        for table in (*tables, modules._global_forward_hooks_always_called)
+    ]
+    try:
+        yield
+    finally:
+        for table, hooks in lifted:
+            table.update(hooks)
+            for key in sorted(table) if hooks else ():  # keys rise in the order of registration
+                table[key] = table.pop(key)
+
+
+@contextmanager
+def hooks_with_fixed_keys(
+    module: torch.nn.Module, before: Callable[..., None], after: Callable[..., None]
+) -> Iterator[None]:
+    """Compiled code is guarded on its hooks' keys, which registering would number anew."""
+    entries: tuple[tuple[dict[int, Any], Any], ...] = (
+        (module._forward_pre_hooks, before),
+        (module._forward_pre_hooks_with_kwargs, True),
+        (module._forward_hooks, after),
+    )
+    for table, entry in entries:
+        table[_HOOK_KEY] = entry
+    module._forward_pre_hooks.move_to_end(_HOOK_KEY, last=False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        for table, _ in entries:
+            table.pop(_HOOK_KEY, None)
+
+
+def keep_in_order(operator: Any) -> None:
+    """The compiler would drop a custom operator that returns nothing."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)

@@ -18,6 +18,7 @@ from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.capture.torch import deep_graphs, private
 from trainprobe.capture.torch.borrowing import BATCH, Borrower, open_lender
+from trainprobe.capture.torch.compiled_calls import CompiledCalls
 from trainprobe.capture.torch.context import Checker, Context, flattened
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
@@ -85,6 +86,7 @@ class TorchRecorder:
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
         self._mode_is_on = False
+        self.listeners: list[CompiledCalls] = []
         try:
             self._install(models, checker)
         except Exception as error:
@@ -100,6 +102,8 @@ class TorchRecorder:
             self._handles += self._optimizers.install()
             if context.sees_writes:
                 self._mode = OperatorMode(context)
+            compiled = CompiledCalls(context, self._modules, self._optimizers, self._mode)
+            self.listeners.append(compiled)
             if scan.KERNEL == "plain":
                 warn(
                     "the C kernel is not built, so the slow kernel takes the fingerprints. "
@@ -115,7 +119,7 @@ class TorchRecorder:
             self._context.guarded(self._recording.next_step)
 
     def save(self, name: str, value: Any) -> None:
-        if self._recording.live and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self._recording.live:
             self._context.guarded(self._save, storable_text(str(name)), value)
 
     def batch(self, value: Any) -> None:
@@ -162,9 +166,10 @@ class TorchRecorder:
         return StepEnd(scaled, reduced_precision())
 
     def run_notes(self) -> list[Note]:
+        notes = [note for compiled in self.listeners for note in compiled.notes()]
         if self._what_if is None:
-            return []
-        notes = [Note("changed", storable_text(text)) for text in self._what_if.warnings]
+            return notes
+        notes += [Note("changed", storable_text(text)) for text in self._what_if.warnings]
         return notes + [Note("unmatched", text) for text in self._what_if.unmatched()]
 
     def follow_selection(self) -> None:

@@ -91,7 +91,7 @@ class Rerouting(private.TorchDispatchMode):
     def _dispatch(
         self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> Any:
-        if self.paused:
+        if self.paused or private.in_compiled_node():
             return func(*args, **kwargs)
         operator = self._operators.get(id(func)) or self._learn(func)
         treatment = self._in_module() or self._of_forward_call()

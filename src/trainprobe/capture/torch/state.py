@@ -37,8 +37,8 @@ class StateRecorder:
     def has_weights(self) -> bool:
         return bool(self._listed)
 
-    def before_update(self, optimizer: Any, place: int) -> None:
-        self._gradients(self._members_of(optimizer), place)
+    def before_update(self, optimizer: Any, place: int, with_gradients: bool) -> None:
+        self._gradients(self._members_of(optimizer) if with_gradients else iter(()), place)
         groups = [
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
             for group in optimizer.param_groups

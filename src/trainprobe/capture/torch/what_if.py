@@ -20,6 +20,7 @@ from trainprobe.capture.nested import substituted
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import PatternSet, Selection, enclosing_paths
 from trainprobe.capture.torch import deep_graphs, private
+from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.lent_inputs import LentInputs
 from trainprobe.capture.torch.models import Entry, Models
 from trainprobe.capture.torch.modules import call_arguments, has_ended
@@ -89,6 +90,21 @@ class WhatIf:
         if self._on_cpu and not (self._on_cpu.unmatched or self._mode.moved):
             texts.append("on_cpu changed nothing: no operator was moved from another device")
         return texts
+
+    def enter_compiled(self, region: Region) -> None:
+        if not self._calls and private.graph_task() == -1:
+            named = region.models if region.module is None else [region.module]
+            known = (self._models.find(m) or self._models.discover(m) for m in named)
+            if any(known):
+                self._begin_model_call()
+        self._mode.link_new_nodes(self._treatment() or UNTREATED)
+        self._mode.paused = True
+        self._warn("widen, on_cpu and inputs_of do not reach into compiled code. Run it uncompiled")
+
+    def leave_compiled(self, region: Region, result: Any) -> None:
+        self._mode.link_new_nodes(UNTREATED)
+        self._mode.paused = False
+        self._updated |= bool(region.optimizers)
 
     def _before(self, module: nn.Module, args: Any) -> Any:
         if torch.compiler.is_compiling():
