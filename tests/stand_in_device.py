@@ -28,6 +28,7 @@ class Traffic:
 
 
 TRAFFIC = Traffic()
+KERNELS = {}  # operator: the function that this device computes it with, instead of the CPU's
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -71,7 +72,8 @@ class Dev(torch.Tensor):
                 return value
             return owners[id(value)] if id(value) in owners else Dev(value)
 
-        result = tree_map(wrap, func(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
+        kernel = KERNELS.get(func, func)
+        result = tree_map(wrap, kernel(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
         _count(func, args, result, to_host)
         return result
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainprobe.questions import compare, find_nonfinite
+    from trainprobe.replay.registry import register_reference
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import DivergenceError, TrainprobeError, TrainprobeWarning
     from trainprobe.schema.findings import Culprit
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "find_nonfinite",
     "record",
+    "register_reference",
     "seed_everything",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "compare": "questions",
     "find_nonfinite": "questions",
     "record": "session",
+    "register_reference": "replay.registry",
     "seed_everything": "session",
 }
 

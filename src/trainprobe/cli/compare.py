@@ -2,12 +2,17 @@
 
 import argparse
 
-from trainprobe.cli.output import Progress, add_json_option, print_verdict
+from trainprobe.cli.output import (
+    Progress,
+    add_json_option,
+    add_table_options,
+    open_tables,
+    print_verdict,
+)
 
 EXAMPLES = """\
   trainprobe compare runs/reference runs/suspect
   trainprobe compare runs/fp32 runs/bf16 --noise runs/bf16-healthy --xlsx all.xlsx"""
-_TABLES = ("csv", "xlsx", "parquet")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -16,29 +21,20 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("suspect", help="the run in question")
     add("--noise", metavar="RUN", action="append", help="a healthy run to calibrate bounds from")
     add("--mapping", metavar="FILE", help="YAML or JSON: suspect's modules to the reference's")
-    for kind in _TABLES:
-        add(f"--{kind}", metavar="FILE", help=f"write every compared value as {kind}")
+    add_table_options(parser, "every compared value")
     add_json_option(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from contextlib import ExitStack
-    from pathlib import Path
-
     from trainprobe.analysis.comparison import compare_runs
     from trainprobe.analysis.rows import COMPARISON_COLUMNS
     from trainprobe.questions import comparison_options
-    from trainprobe.report.tables import table_writer
     from trainprobe.report.verdict import Verdict
     from trainprobe.store.reader import open_run
 
     runs = open_run(options.reference), open_run(options.suspect)
     settings = comparison_options(options.noise or (), options.mapping)
     settings.progress = Progress("steps compared")
-    with ExitStack() as files:
-        for kind in _TABLES:
-            if path := getattr(options, kind):
-                writer = table_writer(Path(path), COMPARISON_COLUMNS, kind)
-                settings.tables.append(files.enter_context(writer))
+    with open_tables(options, COMPARISON_COLUMNS) as settings.tables:
         outcome = compare_runs(*runs, settings)
     return print_verdict(Verdict(outcome), options.json)

@@ -5,16 +5,37 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainprobe.report.verdict import Verdict
 
+_TABLES = ("csv", "xlsx", "parquet")
 _COLOURS = {0: 32, 1: 31, 3: 33}  # by exit code
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and no more")
+
+
+def add_table_options(parser: argparse.ArgumentParser, contents: str) -> None:
+    for kind in _TABLES:
+        parser.add_argument(f"--{kind}", metavar="FILE", help=f"write {contents} as {kind}")
+
+
+@contextmanager
+def open_tables(
+    options: argparse.Namespace, columns: Mapping[str, type]
+) -> Iterator[list[Callable[[Any], None]]]:
+    from pathlib import Path
+
+    from trainprobe.report.tables import table_writer
+
+    with ExitStack() as files:
+        paths = {kind: Path(path) for kind in _TABLES if (path := getattr(options, kind))}
+        yield [files.enter_context(table_writer(p, columns, kind)) for kind, p in paths.items()]
 
 
 def print_json(data: Any) -> None:

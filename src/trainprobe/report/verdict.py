@@ -75,6 +75,7 @@ def _headline(outcome: Outcome) -> str:
     return {
         "identical": "the runs agree bit for bit",
         "rounding": "rounding explains every difference",
+        "accurate": "every operator that can be checked is as accurate as its type allows",
         "clean": "no NaN or Inf reaches a recorded loss, gradient or weight",
     }.get(outcome.status, "")
 

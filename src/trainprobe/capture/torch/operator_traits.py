@@ -67,7 +67,8 @@ class OperatorTraits:
             result.alias_info and not result.alias_info.is_write for result in returns
         )
         self._written = {a.name for a in self._arguments if a.alias_info and a.alias_info.is_write}
-        self._unread = {argument.name for argument in self._arguments if argument.is_out}
+        # Others' `out` arguments may be state that is read too, as in Ascend's fused Adam.
+        self._unread = {a.name for a in self._arguments if a.is_out and namespace == "aten"}
         if namespace == "c10d" and short.endswith("_"):
             self._written.add(names[0])
             if names[0].startswith("output") or short.startswith("recv"):

@@ -1,0 +1,1 @@
+"""Running recorded operators again. Only `torch/` knows a framework."""

@@ -1,0 +1,183 @@
+"""What is asked of each class of operator. docs/check.md gives the table and its reasons."""
+
+import math
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
+from trainprobe.replay.invocation import Invocation, short_name
+from trainprobe.schema.dtypes import float_format, roundoff
+from trainprobe.schema.records import COLLECTIVE, POINTWISE, RANDOM, VIEW, Kind, Signature
+
+EXACT, ULP, THRESHOLD = "exact", "ULP", "threshold"
+WIDE_SUM, NARROW_SUM, GENERAL = "wide sum", "narrow sum", "general"
+ELEMENTWISE = (EXACT, ULP, THRESHOLD)
+DRAWS, COMMUNICATES = "it draws random numbers", "it needs other ranks"
+
+_MEMBERS = {
+    EXACT: "clone copy _to_copy cat stack where masked_fill masked_select masked_scatter index "
+    "_unsafe_index index_select index_fill index_copy index_put _index_put_impl put take gather "
+    "scatter embedding tril triu flip roll repeat repeat_interleave constant_pad_nd "
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
+    "replication_pad3d slice_backward select_backward diagonal_backward slice_scatter "
+    "select_scatter diagonal_scatter diag_embed im2col pixel_shuffle pixel_unshuffle "
+    "channel_shuffle zeros ones full eye zeros_like ones_like full_like new_zeros new_ones "
+    "new_full scalar_tensor fill zero lift_fresh_copy abs neg sign sgn relu threshold "
+    "threshold_backward hardtanh hardtanh_backward clamp clamp_min clamp_max maximum minimum "
+    "fmax fmin floor ceil trunc copysign eq ne lt le gt ge isnan isinf isneginf isposinf isin "
+    "logical_and logical_or logical_not logical_xor any all max min amax amin aminmax argmax "
+    "argmin sort topk kthvalue median nanmedian cummax cummin nonzero count_nonzero bucketize "
+    "searchsorted max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d "
+    "adaptive_max_pool3d",
+    ULP: "add sub rsub mul div true_divide reciprocal sqrt rsqrt square addcmul addcdiv lerp "
+    "leaky_relu leaky_relu_backward native_dropout_backward _prelu_kernel",
+    THRESHOLD: "_fused_adam _fused_adamw _fused_sgd _fused_adagrad exp log sigmoid tanh pow erf "
+    "gelu gelu_backward silu silu_backward elu elu_backward softplus softplus_backward mish "
+    "mish_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward floor_divide "
+    "_amp_foreach_non_finite_check_and_unscale",
+    WIDE_SUM: "mm bmm addmm baddbmm mv addmv dot vdot matmul linear sum nansum mean "
+    "linalg_vector_norm norm",
+    # Stock kernels add these up in the result's own type, often by atomic operations.
+    NARROW_SUM: "embedding_dense_backward index_add index_reduce scatter_add scatter_reduce "
+    "_embedding_bag_dense_backward _embedding_bag_backward col2im unfold_backward addbmm "
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward cumsum cumprod prod "
+    "logcumsumexp bincount histc segment_reduce nll_loss_forward nll_loss2d_forward",
+}
+_STANDARDS = {name: standard for standard, names in _MEMBERS.items() for name in names.split()}
+# Backward kernels of these families add into their results too, if only for the weights.
+_ADDS_IN_BACKWARD = re.compile(r"(pool|upsample|pad|sampler|_norm|convolution|ctc|cdist).*backward")
+_OVERWRITING = frozenset("scatter index_put _index_put_impl index_copy put".split())
+_NOT_COMPUTING = frozenset(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as "
+    "set detach t transpose squeeze unsqueeze as_strided swapaxes record_stream _pin_memory "
+    "_local_scalar_dense is_nonzero equal allclose wait_tensor _wrap_tensor_autograd".split()
+)
+_EXEMPT = {
+    "its result depends on the type's bits or range": "nextafter view_copy nan_to_num "
+    "_amp_update_scale",
+    "its result depends on the memory layout": "as_strided_copy as_strided_scatter "
+    "_reshape_alias_copy",
+    "its result is not unique": "linalg_eig mode linalg_lu linalg_lu_factor_ex geqrf "
+    "linalg_ldl_factor_ex max_unpool2d max_unpool3d",
+}
+_EXEMPTIONS = {name: reason for reason, names in _EXEMPT.items() for name in names.split()}
+_COLLECTIVE_NAME = re.compile(
+    r"all_?(reduce|gather|to_?all)|reduce_scatter|distribute|(^|_)(send|recv|barrier)(_|$)"
+)
+_GROUP_ARGUMENTS = {"hcom", "group", "group_name", "process_group", "group_ep"}
+_TOUCHES_FILES = re.compile(r"file|save|load|print|dump|system|exec")
+_FP32, _TF32, _BF16 = 2.0**-24, 2.0**-11, 2.0**-8
+
+
+def computes(signature: Signature) -> bool:
+    """Views, allocations and reads of a scalar have nothing to get wrong."""
+    if signature.kind != Kind.OPERATOR or signature.traits & VIEW:
+        return False
+    return short_name(signature) not in _NOT_COMPUTING
+
+
+def is_stock(signature: Signature) -> bool:
+    return signature.name.startswith(("aten.", "prims."))
+
+
+def exemption(signature: Signature) -> str:
+    """Why no check can apply, if that is so."""
+    name, arguments = short_name(signature), signature.arguments
+    communicates = _COLLECTIVE_NAME.search(name) or _GROUP_ARGUMENTS & arguments.keys()
+    if signature.traits & COLLECTIVE or (communicates and not is_stock(signature)):
+        return COMMUNICATES
+    rates = [arguments[key] for key in ("dropout_p", "dropout") if key in arguments]
+    rates += [1 - arguments["keep_prob"]] if isinstance(arguments.get("keep_prob"), float) else []
+    if arguments.get("train") is not False and (any(rates) if rates else signature.traits & RANDOM):
+        return DRAWS
+    if _TOUCHES_FILES.search(name) and any(isinstance(a, str) for a in arguments.values()):
+        return "it may touch files"
+    return _EXEMPTIONS.get(name, "") if is_stock(signature) else ""
+
+
+def standard_of(call: Invocation) -> str:
+    signature, name = call.signature, call.name
+    if not is_stock(signature):
+        return GENERAL
+    if signature.arguments.get("accumulate") or signature.arguments.get("reduce"):
+        return NARROW_SUM
+    standard = _STANDARDS.get(name)
+    if standard is None and _ADDS_IN_BACKWARD.search(name):
+        return NARROW_SUM
+    if standard is None:
+        standard = THRESHOLD if signature.traits & POINTWISE else GENERAL
+    is_complex = any(each.array.dtype.kind == "c" for each in call.inputs.values())
+    # A complex result errs by its modulus, however small one of its parts is.
+    if is_complex and standard in ELEMENTWISE and (standard != EXACT or name in ("abs", "sgn")):
+        return GENERAL
+    return standard
+
+
+def may_vary(call: Invocation, standard: str) -> bool:
+    """Whether a healthy kernel may add in another order each time."""
+    return standard not in (*ELEMENTWISE, WIDE_SUM) or call.name in _OVERWRITING
+
+
+class Limits(NamedTuple):
+    """What one result may be off by. Factors are on relative errors."""
+
+    standard: str
+    roundoff: float  # of the narrowest type in the call
+    ulps: float = 0.0  # for each element
+    own: float = 0.0  # times the result
+    wide: float = 0.0  # times the result and its sensitivity: rounding in the accumulator
+    narrow: float = 0.0  # times its sensitivity: rounding of intermediates to the narrow type
+    floor: float = 0.0  # absolute, for each element
+
+
+def limits_for(call: Invocation, standard: str, dtype: str, size: int) -> Limits:
+    """For a result of this type and size."""
+    number = float_format(dtype)
+    arrays = call.floats().values()
+    unit = max([roundoff(dtype), *(roundoff(array.dtype.name) for array in arrays)])
+    if number is None or standard == EXACT:
+        return Limits(standard, unit, narrow=unit * (standard != EXACT))
+    wide = min(unit, _FP32)
+    if standard == ULP:
+        return Limits(standard, unit, ulps=2.0, own=2 * (unit - number.roundoff), narrow=2 * unit)
+    # Library functions and matrix units flush what is subnormal in fp32.
+    floor = max(number.spacing, min(number.spacing / number.roundoff, 2.0**-125))
+    if standard == THRESHOLD:
+        return Limits(standard, unit, own=4 * unit, wide=32 * wide, narrow=4 * unit, floor=floor)
+    terms, device = _terms(call, size), call.device.partition(":")[0]
+    own, narrow = 1.5 * unit, unit
+    if standard == WIDE_SUM:
+        # cuBLAS may round partial sums, and a bias is added after the product has been rounded.
+        own, narrow = 1.2 * unit, unit * (device == "cuda" or call.name.startswith(("add", "badd")))
+        narrow /= 2
+    elif standard == NARROW_SUM:
+        own = narrow = unit * (1.5 + math.sqrt(terms) / 2)
+        floor *= math.sqrt(terms)
+    if unit == _FP32 and f"{device}.{_family(call.name)}" in call.reduced_precision:
+        narrow = max(narrow, 2 * (_BF16 if device == "cpu" else _TF32))
+        own = max(own, narrow)  # cutting off bits shrinks every product
+    return Limits(standard, unit, 0.0, own, wide * (64 + 2 * math.sqrt(terms)), narrow, floor)
+
+
+def _family(name: str) -> str:
+    if name.removesuffix("_backward") in CONVOLUTIONS:
+        return "conv"
+    is_product = name in MATRIX_PRODUCTS or any(w in name for w in ("attention", "rnn", "linalg"))
+    return "matmul" if is_product else ""
+
+
+def _terms(call: Invocation, size: int) -> float:
+    """How many terms one element of a result may be the sum of."""
+    shapes = [each.array.shape for each in call.inputs.values() if each.array.size] or [()]
+    if call.name in ("embedding_dense_backward", "index_add"):
+        index = next(x for x in map(call.tensor, ("indices", "index")) if x is not None)
+        return _most_repeats(index.reshape(-1).tolist())
+    if "conv" in call.name:
+        return max(math.prod(s) / min(s[:2]) if len(s) > 2 else 1 for s in shapes)
+    longest = max(max(shape, default=1) for shape in shapes)
+    return max(max(map(math.prod, shapes)) / max(size, 1), longest)
+
+
+def _most_repeats(indices: list[int]) -> int:
+    return max(Counter(indices).values(), default=1)

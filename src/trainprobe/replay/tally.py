@@ -1,0 +1,132 @@
+"""Adds up the checks of a run's calls into one verdict."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.completeness import counted, gaps_of, notes_on
+from trainprobe.analysis.culprits import make_culprit
+from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.rows import Row
+from trainprobe.replay.examination import REPEAT
+from trainprobe.replay.jobs import Reply
+from trainprobe.replay.recorded import GENERATED, SAVED
+from trainprobe.replay.survey import Entry
+from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
+from trainprobe.schema.run import Run
+
+REAL = "real"
+CHECK_COLUMNS: dict[str, type] = {
+    **dict.fromkeys(("rank", "step", "call", "equal_calls"), int),
+    **dict.fromkeys(("phase", "module", "operator", "dtype", "shape", "device", "inputs"), str),
+    **dict.fromkeys(("result", "standard"), str),
+    **dict.fromkeys(("error", "bound"), float),
+    "reason": str,
+}
+_LISTED = 6
+_EVIDENCE = {
+    REAL: "checked while the training ran",
+    SAVED: "checked on its saved inputs",
+    GENERATED: "replayed on inputs generated to fit the recorded ones",
+}
+
+
+class Tally:
+    def __init__(self, run: Run, tables: list[Callable[[Row], None]]) -> None:
+        self._run, self._tables = run, tables
+        self._coverage = Coverage()
+        self._left_out: dict[tuple[str, str], Counter[str]] = {}
+        self._failures: dict[str, tuple[Entry, Reply]] = {}  # each operator's first
+        self._failed: Counter[str] = Counter()
+        self._judged: Counter[str] = Counter()
+        self._varying: Counter[str] = Counter()
+        self._generated = 0
+        self.notes: list[str] = []
+
+    def add(self, entry: Entry, reply: Reply) -> None:
+        check, name = reply.check, entry.operator
+        self._coverage.calls += entry.count
+        if check.result in ("passed", "failed"):
+            self._coverage.compared += entry.count
+            self._judged[name] += entry.count
+            self._generated += entry.count * (reply.inputs == GENERATED)
+        else:
+            self._left_out.setdefault((check.result, check.reason), Counter())[name] += entry.count
+        if check.result == "failed":
+            self._failed[name] += entry.count
+            if name not in self._failures or entry.job < self._failures[name][0].job:
+                self._failures[name] = entry, reply
+        elif check.standard == REPEAT:
+            self._varying[name] += entry.count
+        for add_row in self._tables:
+            add_row(_row(entry, reply))
+
+    def outcome(self, steps: int) -> Outcome:
+        self._coverage.steps = steps
+        gaps, notes = gaps_of(self._run, "the run"), [*self.notes, *notes_on(self._run)]
+        for (result, reason), names in sorted(self._left_out.items(), key=lambda x: -x[1].total()):
+            text = f"{counted(names.total(), 'call')} of {_listed(names)}: {reason}"
+            if result == "exempt":
+                notes.append(f"unchecked, as no check can apply: {text}")
+            else:
+                gaps.append(text)
+        if not self._coverage.compared and not gaps:
+            remedy = "" if self._coverage.calls else ". Record with depth='operators'"
+            gaps.append(f"the run holds no operator that can be checked{remedy}")
+        if self._generated:
+            notes.append(
+                f"{counted(self._generated, 'call')} had generated inputs, so faults that need "
+                "the real values are not seen: record with check=True"
+            )
+        if self._varying:
+            notes.append(f"{_listed(self._varying)} may differ from run to run, within rounding")
+        first = sorted(self._failures.values(), key=lambda pair: pair[0].job)[:_LISTED]
+        culprits = [self._culprit(*pair) for pair in first]
+        return Outcome(
+            status="inaccurate" if culprits else "inconclusive" if gaps else "accurate",
+            question="check",
+            culprit=culprits[0] if culprits else None,
+            further=tuple(culprits[1:]),
+            gaps=tuple(gaps[:12]),
+            notes=tuple(notes[:12]),
+            coverage=self._coverage,
+        )
+
+    def _culprit(self, entry: Entry, reply: Reply) -> Culprit:
+        job, check = entry.job, reply.check
+        graph = Graph(self._run.processes[job.rank].step(job.step), Catalogue())
+        failed, judged = self._failed[entry.operator], self._judged[entry.operator]
+        details = (
+            f"{entry.dtype} {list(entry.shape)} on {reply.device}, {_EVIDENCE[reply.inputs]}",
+            f"{failed:,} of {counted(judged, 'call')} of this operator failed "
+            f"(standard: {check.standard})",
+        )
+        culprit = make_culprit(
+            graph,
+            job.call,
+            Cause.OPERATOR,
+            check.reason,
+            error_out=check.error,
+            bound=check.bound or None,
+            precision=entry.dtype,
+            details=details,
+        )
+        command = f"trainprobe repro {shlex.quote(str(self._run.path))}"
+        return replace(culprit, advice=f"`{command}` writes a script that shows it.")
+
+
+def _listed(names: Counter[str]) -> str:
+    common = [name for name, _ in names.most_common(3)]
+    return ", ".join(common) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _row(entry: Entry, reply: Reply) -> Row:
+    job, check = entry.job, reply.check
+    return [
+        *(job.rank, job.step, job.call, entry.count),
+        *(entry.phase, entry.module, entry.operator, entry.dtype, str(list(entry.shape))),
+        *(reply.device, reply.inputs, check.result, check.standard),
+        *(check.error, check.bound or None, check.reason),
+    ]

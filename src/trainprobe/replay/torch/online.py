@@ -1,0 +1,116 @@
+"""Checks each operator while the training runs."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from trainprobe.capture.journal import Journal
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.context import Conclude
+from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
+from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.capture.torch.unwrapping import copy_to_host
+from trainprobe.replay import standards
+from trainprobe.replay.examination import MAX_ELEMENTS, examine, verdict
+from trainprobe.replay.invocation import Input, Invocation, is_contiguous
+from trainprobe.replay.torch import internals
+from trainprobe.replay.torch.kernel import TorchKernel, is_replayable
+from trainprobe.schema.records import Check, Signature
+
+_KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
+
+
+class OnlineChecker:
+    def __init__(self) -> None:
+        self._kernels: dict[OperatorTraits, TorchKernel] = {}
+        self._failures: Counter[str] = Counter()
+
+    def __call__(
+        self, traits: OperatorTraits, signature: Signature, args: Any, kwargs: dict[str, Any]
+    ) -> Conclude | None:
+        if not standards.computes(signature):
+            return None
+        tensors: list[torch.Tensor] = []
+        take_apart((*args, *kwargs.values()), tensors, [])
+        if reason := standards.exemption(signature):
+            return _stating("exempt", reason)
+        try:
+            with private.unobserved():
+                if reason := _obstacle(traits, tensors):
+                    return _stating("unchecked", reason)
+                call = _snapshot(signature, tensors, kwargs.get("device"))
+                effects = _side_effects(call)
+        except Exception as error:  # out of memory, or a tensor whose storage has been freed
+            return _stating("unchecked", f"its inputs could not be copied ({type(error).__name__})")
+        if traits not in self._kernels:
+            self._kernels[traits] = TorchKernel(traits)
+        kernel = self._kernels[traits]
+
+        def conclude(result: Any, index: int, values: tuple[int, ...], journal: Journal) -> None:
+            try:
+                with private.unobserved():
+                    check = _examined(kernel, call, result, tensors, effects)
+            except Exception as error:  # one odd call is no reason to stop recording
+                check = verdict("unchecked", f"checking it raised {type(error).__name__}").check
+            journal.add_check(replace(check, call=index))
+            if check.result == "failed":
+                self._keep_inputs(call, values, journal)
+
+        return conclude
+
+    def _keep_inputs(self, call: Invocation, values: tuple[int, ...], journal: Journal) -> None:
+        self._failures[call.signature.name] += 1
+        if self._failures[call.signature.name] <= _KEPT_FAILURES:
+            for slot, each in call.inputs.items():
+                if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
+                    journal.add_tensor(values[slot], each.array)
+
+
+def _stating(result: str, reason: str) -> Conclude:
+    return lambda _, index, values, journal: journal.add_check(Check(index, result, reason=reason))
+
+
+def _obstacle(traits: OperatorTraits, tensors: list[torch.Tensor]) -> str:
+    if private.schema(traits.operator) is None:
+        return "it runs a graph of other operators"
+    if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+        return "it is being captured into a CUDA graph"
+    if not all(map(is_replayable, tensors)):
+        return "it takes a sparse, quantised, meta or subclass tensor"
+    return "it is too large" if any(tensor.numel() > MAX_ELEMENTS for tensor in tensors) else ""
+
+
+def _snapshot(signature: Signature, tensors: list[torch.Tensor], device: Any) -> Invocation:
+    inputs = {}
+    for slot, tensor in enumerate(tensors):
+        strides = None if is_contiguous(tuple(tensor.shape), tensor.stride()) else tensor.stride()
+        inputs[slot] = Input(copy_to_host(tensor), strides, str(tensor.device))
+    devices = [*(each.device for each in inputs.values()), str(device or "cpu")]
+    own = next((each for each in devices if each != "cpu"), "cpu")
+    return Invocation(signature, inputs, own, reduced_precision=reduced_precision())
+
+
+def _side_effects(call: Invocation) -> tuple[list[bytes], int] | None:
+    """A custom operator need not declare that it draws numbers or communicates."""
+    if standards.is_stock(call.signature):
+        return None
+    return internals.random_state(call.device), internals.collectives_so_far()
+
+
+def _examined(
+    kernel: TorchKernel,
+    call: Invocation,
+    result: Any,
+    tensors: list[torch.Tensor],
+    before: tuple[list[bytes], int] | None,
+) -> Check:
+    after = _side_effects(call)
+    if before and after and before != after:
+        drew = before[1] == after[1]
+        return verdict("exempt", standards.DRAWS if drew else standards.COMMUNICATES).check
+    results = kernel.results(result, call.signature, dict(enumerate(tensors)))
+    if not all(map(is_replayable, results.values())):
+        return verdict("unchecked", "it gives a sparse, quantised, meta or subclass tensor").check
+    return examine(kernel, call, {k: copy_to_host(v) for k, v in results.items()}).check

@@ -1,0 +1,113 @@
+"""Answers a worker's jobs: checks a recorded call, or writes its reproducer."""
+
+import math
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import torch
+
+from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.replay import recorded
+from trainprobe.replay.examination import Examination, verdict
+from trainprobe.replay.invocation import CannotRunError, Invocation
+from trainprobe.replay.jobs import Job, Reply, Settings
+from trainprobe.replay.replaying import replay, run_and_judge
+from trainprobe.replay.shrinking import shrink
+from trainprobe.replay.torch.internals import allow_reduced_precision
+from trainprobe.replay.torch.kernel import TorchKernel, find_kernel
+from trainprobe.replay.torch.reproducer import write_inputs, write_reproducer
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.run import Step
+from trainprobe.store.reader import open_run
+
+_KEPT_FAILURES = 3  # of each operator
+
+
+@cache
+def can_run(device: str) -> bool:
+    try:
+        torch.zeros(1).to(device).cpu()
+    except Exception:
+        return False
+    return True
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        if settings.device and not can_run(settings.device):
+            raise TrainprobeError(
+                f"there is no device {settings.device!r} here. Give one such as cpu, cuda:0 or "
+                "npu:0; a plug-in device may need --import."
+            )
+        self._settings, self._run = settings, open_run(settings.run)
+        self._step: Step | None = None
+        self._device = "cpu"
+        self._failed: list[str] = []
+
+    def is_sound(self) -> bool:
+        return not can_run(self._device) or can_run.__wrapped__(self._device)
+
+    def answer(self, job: Job) -> Reply:
+        inputs = ""
+        try:
+            if self._step is None or (self._step.rank, self._step.number) != (job.rank, job.step):
+                self._step = self._run.processes[job.rank].step(job.step)
+            kernel = find_kernel(self._step.signature(job.call))
+            call, inputs = recorded.rebuild(self._step, job.call)
+            call = self._placed(call)
+            if self._settings.script:
+                found = self._reproduce(kernel, call, job)
+            else:
+                origin = self._step, job.call
+                found = replay(kernel, call, inputs, self._settings, origin, can_run)
+                self._keep_inputs(found, job)
+        except (CannotRunError, TrainprobeError) as error:
+            found = verdict("unchecked", str(error).rstrip("."))
+        except Exception as error:
+            found = verdict("unchecked", f"checking it raised {type(error).__name__}: {error}")
+        shapes = [each.array.shape for each in found.call.inputs.values()] if found.call else []
+        error_size = found.check.error if math.isfinite(found.check.error) else 1.0
+        bound = found.check.bound if math.isfinite(found.check.bound) else 0.0
+        check = msgspec.structs.replace(found.check, call=job.call, error=error_size, bound=bound)
+        return Reply(
+            job, check, inputs, self._device, tuple(shapes if self._settings.script else ())
+        )
+
+    def _placed(self, call: Invocation) -> Invocation:
+        device = self._settings.device or call.device
+        if not can_run(device) and can_run(first := device.partition(":")[0]):
+            device = first  # rank 7's card, on a machine with one
+        self._device = device
+        allow_reduced_precision(call.reduced_precision)
+        reduced = (*call.reduced_precision, *reduced_precision())
+        return replace(call.on(device), reduced_precision=reduced)
+
+    def _keep_inputs(self, found: Examination, job: Job) -> None:
+        if found.check.result == "failed" and found.call and self._settings.folder:
+            self._failed.append(found.call.signature.name)
+            if self._failed.count(self._failed[-1]) <= _KEPT_FAILURES:
+                name = f"rank{job.rank}-step{job.step}-call{job.call}.safetensors"
+                write_inputs(found.call, Path(self._settings.folder, name))
+
+    def _reproduce(self, kernel: TorchKernel, call: Invocation, job: Job) -> Examination:
+        settings = self._settings
+        if not can_run(call.device):
+            raise CannotRunError(f"there is no {call.device} here: choose one with --device")
+        found = run_and_judge(kernel, call, settings.perturb)
+        if found.check.result == "failed" and settings.shrink:
+            like = kernel.run(found.call or call)
+
+            def judge(smaller: Invocation) -> Examination:
+                try:
+                    kernel.reference(smaller, like)  # a bad index must not reach the device
+                except CannotRunError:
+                    return verdict("unchecked", "")
+                return run_and_judge(kernel, smaller, settings.perturb)
+
+            found = shrink(found, judge)
+        assert self._step is not None
+        if found.check.result in ("passed", "failed"):
+            write_reproducer(kernel, found, Path(settings.script), settings.imports, job)
+        return found

@@ -1,0 +1,58 @@
+"""A process that replays the calls it is sent. `workers.py` starts it."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from trainprobe.replay.jobs import Job, Reply, Settings
+from trainprobe.replay.workers import READY
+from trainprobe.schema.errors import TrainprobeError
+
+if TYPE_CHECKING:
+    from trainprobe.replay.torch.service import Service
+
+
+def _start(settings: Settings) -> "Service":
+    try:
+        from trainprobe.replay.torch.service import Service
+    except ImportError as error:
+        raise TrainprobeError(
+            f"replaying needs PyTorch, which cannot be imported ({error}). "
+            "Install it with `pip install torch`."
+        ) from None
+    for name in settings.imports:
+        try:
+            if name.endswith(".py"):
+                sys.path.insert(0, str(Path(name).resolve().parent))
+            importlib.import_module(Path(name).stem if name.endswith(".py") else name)
+        except Exception as error:
+            raise TrainprobeError(
+                f"--import {name} raised {type(error).__name__}: {error}. "
+                "Name a module or a .py file that defines the operators."
+            ) from None
+    return Service(settings)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # operators may print
+    requests = iter(sys.stdin.buffer)
+    try:
+        service = _start(msgspec.json.decode(next(requests), type=Settings))
+    except TrainprobeError as error:
+        replies.write(" ".join(str(error).split()).encode() + b"\n")
+        return
+    replies.write(READY)
+    for line in requests:
+        reply: Reply = service.answer(msgspec.json.decode(line, type=Job))
+        replies.write(msgspec.json.encode(reply) + b"\n")
+        if not service.is_sound():
+            return  # after a device fault, every later call would fail too
+
+
+if __name__ == "__main__":
+    main()
