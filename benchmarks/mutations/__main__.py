@@ -23,7 +23,7 @@ import transformers
 import trainprobe
 from mutations.architectures import ARCHITECTURES
 from mutations.faults import FAULTS
-from mutations.training import PRECISIONS, Setup, record
+from mutations.training import PRECISIONS, Setup, has_effect, record
 
 
 def draw(seed: int, names: list[str], steps: int) -> tuple[Setup, Setup, list[str]]:
@@ -83,12 +83,16 @@ def main() -> int:
     warnings.simplefilter("ignore")
 
     planted, missed, alarms = Counter(), Counter(), 0
+    inert = 0
     for seed in range(*args.seeds):
         with tempfile.TemporaryDirectory() as scratch:
             folder = (args.keep or Path(scratch)) / str(seed)
             label = record_seed(seed, folder, args)
             healthy = trainprobe.compare(folder / "reference", folder / "healthy")
             faulty = trainprobe.compare(folder / "reference", folder / "faulty")
+            if faulty.culprit is None and label["fault"] != "optimizer_setting":
+                setup = Setup(**{k: v for k, v in label.items() if k != "blamed"})
+                inert += not has_effect(setup, Path(scratch, "plain"))
         alarm = healthy.status not in ("identical", "rounding")
         miss = faulty.culprit is None or faulty.culprit.module not in label["blamed"]
         planted[label["fault"]] += 1
@@ -101,6 +105,7 @@ def main() -> int:
                     print(verdict)
     total = planted.total()
     print(f"placed {total - missed.total()}/{total}, false alarms {alarms}/{total}")
+    print(f"{inert} of the missed faults change no gradient")
     for fault, count in sorted(planted.items()):
         print(f"  {fault:20} missed {missed[fault]} of {count}")
     return 0

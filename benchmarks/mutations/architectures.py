@@ -37,8 +37,6 @@ TUNED_ON = {
         {**IMAGES, "num_stages": 2, "hidden_sizes": [24, 48], "depths": [2, 2]}
         | {"layer_scale_init_value": 0.5},
     ),
-}
-HELD_OUT = {
     "bart": (
         "BartForConditionalGeneration",
         "BartConfig",
@@ -51,6 +49,20 @@ HELD_OUT = {
         "SwinConfig",
         {**IMAGES, "embed_dim": 24, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
         | {"drop_path_rate": 0.0},
+    ),
+}
+HELD_OUT = {
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        "Gemma2Config",
+        {**DECODER, "head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": None},
+    ),
+    "segformer": (
+        "SegformerForImageClassification",
+        "SegformerConfig",
+        {**IMAGES, "num_encoder_blocks": 2, "depths": [2, 2], "hidden_sizes": [24, 48]}
+        | {"sr_ratios": [2, 1], "patch_sizes": [7, 3], "strides": [4, 2], "mlp_ratios": [2, 2]}
+        | {"num_attention_heads": [2, 4], "drop_path_rate": 0.0},
     ),
 }
 ARCHITECTURES = TUNED_ON | HELD_OUT

@@ -1,10 +1,11 @@
 """Records a few steps of one architecture in one set-up."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import trainprobe
 from mutations import architectures, faults
@@ -73,6 +74,24 @@ def record(setup: Setup, folder: Path, **options) -> list[str]:
                 scaler.update()
             optimizer.zero_grad()
     return blamed
+
+
+def has_effect(setup: Setup, folder: Path) -> bool:
+    """Whether the fault moves any gradient in fp32. A shift or scale before a norm does not."""
+    gradients = []
+    plain = replace(setup, precision="fp32", device="cpu", optimizer="sgd", dropout=0.0)
+    for variant in plain, replace(plain, fault=""):
+        seen: list[torch.Tensor] = []
+
+        def keep(optimizer, *_, seen=seen):
+            weights = optimizer.param_groups[0]["params"]
+            seen.extend(torch.zeros_like(w) if w.grad is None else w.grad.clone() for w in weights)
+
+        with register_optimizer_step_pre_hook(keep):
+            record(variant, folder, depth="structure", overwrite=True)
+        gradients.append(torch.cat([each.flatten() for each in seen] or [torch.zeros(1)]))
+    faulty, healthy = gradients
+    return faulty.shape != healthy.shape or (faulty - healthy).norm() > 1e-5 * healthy.norm()
 
 
 def _cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from capture.runs import calls, find, mlp, steps_of
+from capture.runs import find, mlp, steps_of
 from capture.trainings import TRAININGS, Counting, outcome
 
 import trainprobe
@@ -75,7 +75,7 @@ def test_compiled_model_stays_compiled(tmp_path):
         result = compiled(x)
     assert torch.equal(result, model(x) * 2)
     assert len(graphs) == 1
-    assert len(calls(steps_of(tmp_path)[0], "aten.tanh")) == 1
+    assert [note.topic for note in steps_of(tmp_path)[0].notes] == ["compiled"]
 
 
 @pytest.mark.parametrize(

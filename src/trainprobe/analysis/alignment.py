@@ -58,11 +58,14 @@ class Side:
     def unmatched_model_calls(self) -> int:
         """Calls of a model in which nothing at all has a counterpart."""
         calls, matched = self.graph.calls, set()
+        models = [i for i in self.graph.by_kind[Kind.ENTER] if calls[i].phase == Phase.INPUT]
+        if all(self.partner[index] != NONE for index in models):
+            return 0
         for index, other in enumerate(self.partner):
             while other != NONE and index != NONE and index not in matched:
                 matched.add(index)
                 index = calls[index].scope
-        return sum(c.phase == Phase.INPUT and i not in matched for i, c in enumerate(calls))
+        return sum(index not in matched for index in models)
 
     def operation(self, index: int) -> Hashable:
         role = self.graph.roles[index]
@@ -148,7 +151,9 @@ class Alignment:
         lefts, rights = a.inside.get(left, []), b.inside.get(right, [])
         passes = Side.valued, Side.exact, Side.written, Side.configured, Side.shaped
         if list(map(a.operation, lefts)) == list(map(b.operation, rights)):
-            pairs = self._align(lefts, rights, Side.operation)
+            pairs = list(zip(lefts, rights, strict=True))
+            for pair in pairs:
+                self._pair(*pair)
         else:
             pairs = self._align(lefts, rights, *passes)
             pairs += self._align_reordered(lefts, rights)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from trainprobe.analysis.alignment import Alignment
 from trainprobe.analysis.completeness import gaps_between, notes_on
 from trainprobe.analysis.culprits import make_culprit
-from trainprobe.analysis.differences import History, Suspicion
+from trainprobe.analysis.differences import History, Site, Suspicion
 from trainprobe.analysis.explanation import Explainer
 from trainprobe.analysis.graph import Catalogue, Graph, collection_paused
 from trainprobe.analysis.inquiry import Inquiry
@@ -212,8 +212,8 @@ def conclude(
         status = "inconclusive"
     else:
         status = "rounding" if any(rank.differs for rank in ranks) else "identical"
-    places = {(f.culprit.file, f.culprit.line, f.culprit.kind): f.culprit for f in reversed(found)}
-    culprits = sorted(places.values(), key=lambda culprit: _order(Found(culprit)))
+    places = {(f.culprit.file, f.culprit.line, f.culprit.kind): f for f in reversed(found)}
+    culprits = [each.culprit for each in sorted(places.values(), key=_order)]
     errors = [rank.largest_error for rank in ranks if rank.largest_error is not None]
     return Outcome(
         status=status,
@@ -228,7 +228,9 @@ def conclude(
 
 def _order(found: Found) -> tuple[int, bool, int, int]:
     culprit = found.culprit
-    return culprit.step, culprit.phase != "parameter", culprit.call, culprit.rank
+    # By where it first showed: a mask that is made early in another form may be harmless.
+    shown = found.lead.calls[1] if found.lead and found.lead.site == Site.ROUTE else culprit.call
+    return culprit.step, culprit.phase != "parameter", shown, culprit.rank
 
 
 def _shared_steps(left: Process, right: Process) -> list[int]:

@@ -40,6 +40,7 @@ class Suspicion:
     exact: bool = False  # integers or a mask's positions differ, which nothing cancels
     sized: bool = True  # its size is a distance, so rules can predict what should follow
     crossed: bool = False  # it has passed through code that differs, which may undo it
+    undone: bool = False  # on some path, later code has made up for it
     escaped: bool = False  # it has left the module in which it arose
     behind: "tuple[Suspicion, ...]" = field(default=())  # those that its inputs carried
 

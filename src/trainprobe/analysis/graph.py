@@ -16,6 +16,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Origin, Phase, Spec
 from trainprobe.schema.run import Step
 
+_UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
 _HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS
 
 
@@ -144,8 +145,9 @@ class Graph:
         """The type of most matrix products in forward: the precision that was chosen."""
         heavy: Counter[str] = Counter()
         others: Counter[str] = Counter()
+        forward, computing = Phase.FORWARD, (Kind.OPERATOR, Kind.EXIT)
         for call, role in zip(self.calls, self.roles, strict=True):
-            if call.phase == Phase.FORWARD and role.kind in (Kind.OPERATOR, Kind.EXIT):
+            if call.phase == forward and role.kind in computing:
                 for value in (call.outputs or call.inputs)[:1]:
                     if self.elements[value].is_float and not role.is_copy:
                         (heavy if role.name in _HEAVY else others)[self.elements[value].dtype] += 1
@@ -203,7 +205,7 @@ class Graph:
         )
 
     def is_garbage(self, value: int) -> bool:
-        return self.values[value].origin == Origin.UNINITIALISED
+        return self.values[value].origin == _UNINITIALISED
 
     def encloses(self, scope: int, call: int) -> bool:
         while call != NONE and call != scope:

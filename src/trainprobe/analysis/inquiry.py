@@ -30,8 +30,9 @@ from trainprobe.schema.records import NONE, POINTWISE, Kind, Phase
 
 # A difference was undone, not merely diluted, if this little is left of what should arrive.
 _CANCELLED = 0.1
-# Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7.
-_COPY_SAFETY = 2.0
+# Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7, and room for the
+# tail among thousands of weights.
+_COPY_SAFETY = 2.5
 
 Pair = tuple[int, int]
 # From the reference's value, its error, the expected error and the bound, to a better bound.
@@ -174,7 +175,9 @@ class Inquiry:
             return bool(leads)
         # A bound too wide to mean anything clears no suspicion that could account for the error.
         lingers = bool(leads) and bound > LINEAR_LIMIT and error > SAFETY * (self.roundoff + FLOOR)
-        lingers = lingers and any(error > _CANCELLED * (lead.measured or 0.0) for lead in leads)
+        lingers = lingers and any(
+            error > _CANCELLED * (lead.measured or 0.0) and not lead.undone for lead in leads
+        )
         if error <= bound + FLOOR and not lingers:
             found.explained = error
             self.rounded |= error > 0
@@ -185,7 +188,8 @@ class Inquiry:
         return bool(leads)
 
     def confirm(self, leads: Leads) -> None:
-        for lead in leads:
+        """One that was undone elsewhere, as a mask in another form is, only travels along."""
+        for lead in [each for each in leads if not each.undone] or leads:
             lead.confirmed = True
 
     def _fade(self, leads: Leads, cancelled: bool, same_code: bool) -> None:
@@ -194,6 +198,7 @@ class Inquiry:
             diluted = lead.escaped and lead.sized and not cancelled
             untouched = same_code and not lead.crossed and (lead.exact or not cancelled)
             lead.confirmed |= diluted or untouched
+            lead.undone |= cancelled and not lead.confirmed
 
     def _same_size(self, a: int, b: int) -> bool:
         return self.graphs[0].elements[a].size == self.graphs[1].elements[b].size

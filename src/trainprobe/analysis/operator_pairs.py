@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.angles import LOST_ANGLE, check_angles
+from trainprobe.analysis.angles import check_angles
 from trainprobe.analysis.differences import EQUAL, Difference, Leads, Route, Site, joined
 from trainprobe.analysis.inquiry import Inquiry, Pair
+from trainprobe.analysis.plain_pairs import PlainPairs, is_plainly_rounding
 from trainprobe.analysis.propagation import CAST
 from trainprobe.analysis.roles import Lane, Role
 from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
@@ -32,13 +33,14 @@ class OperatorJudge:
     def __init__(self, inquiry: Inquiry) -> None:
         self._inquiry = inquiry
         self._reference, self._suspect = inquiry.graphs
+        self._plain = PlainPairs(inquiry)
         self._widened = any(graph.is_widened for graph in inquiry.graphs)
         self._types_differ = self._reference.working_type != self._suspect.working_type
 
     def judge(self, calls: Pair) -> bool:
         """False if the pairing proves wrong, and the calls are to be treated as unmatched."""
         inquiry, rounded = self._inquiry, self._inquiry.rounded
-        paired = self._judge(calls)
+        paired = self._plain.agrees(*calls) or self._judge(calls)
         if calls[1] in inquiry.alignment.tentative:
             inquiry.rounded = rounded  # a guess is no proof that bits differ
         return paired
@@ -203,6 +205,9 @@ class OperatorJudge:
                     )
                 inquiry.pairs[key], leads = found, joined(leads, found.leads)
                 self._after_result(calls, result)
+            elif first and any(key[0]):
+                for lead in inherited.leads:
+                    lead.undone = True
             inquiry.reference.settle(a, found)
             inquiry.suspect.settle(b, found)
             first = False
@@ -223,10 +228,9 @@ class OperatorJudge:
             or self._inquiry.needs_bounds
         ):
             return False
-        theirs, ours = self._reference.elements[a], self._suspect.elements[b]
         least = min([each.difference.actual for each in inputs], default=0.0)
-        allowed = max(SAFETY * max(theirs.roundoff, ours.roundoff), least, FLOOR)
-        return ours.is_float and found.actual <= min(allowed, LOST_ANGLE)
+        elements = self._reference.elements[a], self._suspect.elements[b]
+        return is_plainly_rounding(found.actual, least, *elements)
 
     def _after_result(self, calls: Pair, result: _Input) -> None:
         inquiry, suspect = self._inquiry, self._suspect

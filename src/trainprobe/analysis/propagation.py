@@ -113,6 +113,9 @@ class Propagation:
                     # The other run has this very value, so only this call's rounding is left.
                     own = graph.elements[value].roundoff
                     self.known[value] = Difference(own, own, Route.COMPUTED, fresh=True, length=2)
+                    for source, _ in lane.inputs:
+                        for lead in (self.known[call.inputs[source]] or EQUAL).leads:
+                            lead.undone = True
                 elif call.flags & RECOMPUTED and digest in self.by_hash:
                     self.known[value] = self.by_hash[digest]
                 else:

@@ -29,6 +29,8 @@ _NONFINITE, _MASK = struct.Struct("<QQQ"), struct.Struct("<QQd")
 # Indexed by the two flags that give the type of the minimum and maximum.
 _HEADS = [struct.Struct(f"<QBBh{code}{code}ddQ") for code in "dqQ"]
 _STORED = np.dtype("<f4")
+_STATISTICS = ("minimum", "maximum", "mean", "norm")
+_FULL = _SKETCH_AT + 4 * BUCKETS
 
 _ROUNDOFF = 2.0**-24
 # Summing 32 rows in float32 and storing the total errs by about two roundoffs of the norm
@@ -98,6 +100,21 @@ def decode(raw: bytes) -> Fingerprint:
     )  # fmt: skip
 
 
+def decode_plain(raws: Sequence[bytes]) -> NDArray[np.void]:
+    """Many fingerprints for which `is_plain` holds and whose length is the same, as a table."""
+    buckets = (len(raws[0]) - _SKETCH_AT) // 4
+    head = [("hash", "<u8"), ("flags", "<u4"), *((name, "<f8") for name in _STATISTICS)]
+    return np.frombuffer(b"".join(raws), [*head, ("zeros", "<u8"), ("sketch", _STORED, (buckets,))])
+
+
+def is_plain(raw: bytes) -> bool:
+    """Whether it is of finite floats of ordinary size, none of them a mask fill."""
+    if len(raw) <= _SKETCH_AT:
+        return False
+    flags, length, low, high = raw[_FLAGS_AT : _FLAGS_AT + 4]
+    return not (flags or low or high) and len(raw) == _SKETCH_AT + 4 * length <= _FULL
+
+
 def encode(value: Fingerprint) -> bytes:
     """The stored form of a fingerprint."""
     flags, tail = 0, b""
@@ -140,9 +157,13 @@ def sketch_distance(a: Fingerprint, b: Fingerprint, scale_b: float = 1.0) -> flo
 
 def sketch_floor(a: Fingerprint, b: Fingerprint, scale_b: float = 1.0) -> float:
     """The distance below which the sketches' own rounding decides `sketch_distance`."""
-    # A short sketch is the elements themselves, each rounded once.
-    unit = _ROUNDOFF if len(a.sketch) < BUCKETS else _SUMMED_FLOOR
+    unit = floor_share(len(a.sketch))
     return unit * a.body_norm + unit * abs(scale_b) * b.body_norm
+
+
+def floor_share(buckets: int) -> float:
+    """A short sketch is the elements themselves, each rounded once."""
+    return _ROUNDOFF if buckets < BUCKETS else _SUMMED_FLOOR
 
 
 def sketch_dot(a: Fingerprint, b: Fingerprint) -> float:

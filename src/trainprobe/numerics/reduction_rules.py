@@ -180,7 +180,8 @@ def _normalisation_backward(call: Computation) -> tuple[float, float]:
     relative = math.hypot(x.rms_error * rms_gain, *others) + call.roundoff
     if out.name != "out0":
         size, terms = max(out.norm, gradient.norm), gradient.size / out.size
-        extra = 2 * relative * gradient.norm * math.sqrt(terms)
+        # The CPU's kernels add these up in the narrow type.
+        extra = 2 * (relative * gradient.norm + call.roundoff * size) * math.sqrt(terms)
         return relative * size + _accumulated(call, terms, size), extra
     rms_weight, peak_weight = (weight.rms, weight.peak) if weight else (1.0, 1.0)
     size = max(out.norm, gradient.norm * rms_gain * rms_weight)
