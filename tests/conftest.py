@@ -6,12 +6,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and sta
 
 
 def pytest_addoption(parser):
-    parser.addoption("--heavy", action="store_true", help="also run tests that download or build")
+    parser.addoption("--heavy", action="store_true", help="also run slow tests and downloads")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--heavy"):
-        skip = pytest.mark.skip(reason="downloads a model or builds the package: add --heavy")
+        skip = pytest.mark.skip(reason="is slow, or downloads something: add --heavy")
         for item in items:
             if "heavy" in item.keywords:
                 item.add_marker(skip)

@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+import torch
+from checks import stored
 
 import trainprobe
 
@@ -50,3 +53,17 @@ def test_fine_tuning(tmp_path):
     culprit = against_reference("eps").culprit
     assert culprit.module == "transformer.h.3.ln_2"
     assert culprit.reason == "eps is 1e-06 here and 1e-05 in the reference"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_no_operator_fails_its_check(tmp_path, dtype):
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype).train()
+    tokens = torch.randint(5000, (1, 24))
+    with trainprobe.record(model, tmp_path, check=True):
+        model(tokens, labels=tokens).loss.backward()
+    results = Counter(check.result for _, check in stored(tmp_path))
+    assert not results["failed"]
+    assert results["passed"] >= 0.95 * results.total()

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCORE = Path(__file__).parents[2] / "benchmarks" / "bug_cases" / "score.py"
 
 
@@ -13,3 +15,10 @@ def test_one_process_cases():
     assert done.returncode == 0, done.stdout + done.stderr
     missed = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("missed")}
     assert missed <= {"single_element:", "narrow_accumulator:"}  # below the noise of bf16
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("options", [("--ranks", "1", "--deep"), ("--ranks", "2")])
+def test_every_case_is_found(options):
+    done = subprocess.run([sys.executable, SCORE, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -26,6 +26,17 @@ def test_training_is_bit_identical_and_so_is_its_rerun(tmp_path, name, depth, de
     assert verdict.status == "identical" or (name == "thread" and not verdict.culprit), verdict
 
 
+@pytest.mark.filterwarnings("ignore:.*(another thread|nested tensors|multi-threaded)")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("name", TRAININGS)
+def test_checking_changes_no_bit_and_fails_no_operator(tmp_path, name, device):
+    plain = outcome(None, "operators", device, **TRAININGS[name])
+    assert outcome(tmp_path, "operators", device, check=True, **TRAININGS[name]) == plain
+    checks = [(s.signature(i).name, c) for s in steps_of(tmp_path) for i, c in s.checks.items()]
+    assert any(check.result == "passed" for _, check in checks)
+    assert not [each for each in checks if each[1].result == "failed"]
+
+
 def test_skipped_update_ends_its_step(tmp_path):
     outcome(tmp_path, "operators", **TRAININGS["scaler"])
     steps = steps_of(tmp_path)

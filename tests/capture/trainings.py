@@ -174,7 +174,7 @@ TRAININGS = {
 }
 
 
-def outcome(folder, depth, device="cpu", build=Net, loss=loss_of, style="", **adam):
+def outcome(folder, depth, device="cpu", build=Net, loss=loss_of, style="", check=False, **adam):
     """Losses, gradients, weights and random state after three steps; unrecorded if no folder."""
     torch.manual_seed(0)
     model, results = build().to(device), []
@@ -204,7 +204,7 @@ def outcome(folder, depth, device="cpu", build=Net, loss=loss_of, style="", **ad
         for number in range(3):
             step(number)
     else:
-        with trainprobe.record(model, folder, depth=depth):
+        with trainprobe.record(model, folder, depth=depth, check=check):
             for number in range(3):
                 step(number)
     results += [p.grad for p in model.parameters()] + list(model.state_dict().values())

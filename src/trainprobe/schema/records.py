@@ -139,7 +139,7 @@ class SavedTensor(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Note(Struct, array_like=True, frozen=True, gc=False):
-    topic: str  # unseen, error, changed, budget, unmatched, watched, event or compiled
+    topic: str  # unseen, error, changed, budget, unmatched, watched, event, compiled, widened
     text: str
     call: int = NONE
 
