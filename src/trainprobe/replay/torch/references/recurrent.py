@@ -1,9 +1,10 @@
-"""The pointwise halves of LSTM and GRU cells, which PyTorch fuses on an accelerator.
+"""The pointwise halves of LSTM and GRU cells, which PyTorch fuses on an accelerator, and the whole
+LSTM layer that it fuses on the CPU.
 
-Each forward returns a workspace of activations, side by side, from which its backward works.
+Each cell's forward returns a workspace of activations, side by side, from which its backward works.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +69,66 @@ def lstm_cell_backward(
     return d_gates, d_cy * keep, d_gates.sum(0) if has_bias else None
 
 
+def _lstm_steps(
+    x: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, reverse: bool, has_biases: bool
+) -> Iterator[tuple[int, tuple[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]]:
+    """Each time, with the state before it and the cell's results. `x` is always time-major."""
+    bias = weights[2] + weights[3] if has_biases else None
+    h, c = h.reshape(x.shape[1], -1), c.reshape(x.shape[1], -1)
+    for time in range(len(x))[:: -1 if reverse else 1]:
+        after = lstm_cell(
+            input_gates=x[time] @ weights[0].T, hidden_gates=h @ weights[1].T, cx=c, input_bias=bias
+        )
+        yield time, (h, c), after
+        h, c = after[:2]
+
+
+def lstm_layer(
+    *, input: Tensor, hx_: Tensor, cx_: Tensor, reverse: bool, has_biases: bool, **rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    weights = [rest[f"weight{index}"] for index in range(4)]
+    out = input.new_zeros(*input.shape[:2], hx_.shape[-1])
+    h, c = hx_, cx_
+    for time, _, after in _lstm_steps(input, weights, hx_, cx_, reverse, has_biases):
+        h, c = after[:2]
+        out[time] = h
+    return out, h, c
+
+
+def lstm_layer_backward(
+    *,
+    input: Tensor,
+    hx_: Tensor,
+    cx_tmp: Tensor,
+    grad_output: Tensor | None,
+    grad_hy: Tensor | None,
+    grad_cy: Tensor | None,
+    reverse: bool,
+    has_biases: bool,
+    **rest: Any,
+) -> tuple[Tensor | None, ...]:
+    """The activations are recomputed, since the workspace has oneDNN's own layout."""
+    weights = [rest[f"weight{index}"] for index in range(1, 5)]
+    steps = list(_lstm_steps(input, weights, hx_, cx_tmp, reverse, has_biases))
+    d_input, d_ih, d_hh = map(torch.zeros_like, (input, *weights[:2]))
+    d_bias = input.new_zeros(len(d_ih))
+    d_h, d_c = (
+        (torch.zeros_like(hx_) if grad is None else grad).reshape(input.shape[1], -1)
+        for grad in (grad_hy, grad_cy)
+    )
+    for time, (h, c), (_, cy, workspace) in reversed(steps):
+        d_h = d_h if grad_output is None else d_h + grad_output[time]
+        d_gates, d_cx, _ = lstm_cell_backward(
+            grad_hy=d_h, grad_cy=d_c, cx=c, cy=cy, workspace=workspace, has_bias=False
+        )
+        assert d_gates is not None and d_cx is not None
+        d_input[time], d_h, d_c = d_gates @ weights[0], d_gates @ weights[1], d_cx
+        d_ih += d_gates.T @ input[time]
+        d_hh += d_gates.T @ h
+        d_bias += d_gates.sum(0)
+    return d_input, d_ih, d_hh, *[d_bias if has_biases else None] * 2, d_h, d_c
+
+
 def gru_cell(
     *,
     input_gates: Tensor,
@@ -104,4 +165,6 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "aten._thnn_fused_lstm_cell_backward_impl": lstm_cell_backward,
     "aten._thnn_fused_gru_cell": gru_cell,
     "aten._thnn_fused_gru_cell_backward": gru_cell_backward,
+    "aten.mkldnn_rnn_layer": lstm_layer,
+    "aten.mkldnn_rnn_layer_backward": lstm_layer_backward,
 }
