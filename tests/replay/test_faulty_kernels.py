@@ -1,6 +1,7 @@
 """Faulty kernels on the stand-in device, each found from one run and shown by its script."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,7 @@ def test_found_and_reproduced(runs, fault, capsys, tmp_path, monkeypatch):
     script = tmp_path / "show it.py"
     code, made = command(capsys, "repro", runs / fault / "online", "-o", script, *DEVICE)
     assert code == 0 and made["fails"] and max(max(shape) for shape in made["shapes"]) <= 8
-    assert "trainprobe" not in script.read_text()
+    assert not re.search(r"(import|from) trainprobe", script.read_text())
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()[-1]) == (1, "FAILED"), done.stderr
     if fault == "ignored strides":

@@ -137,3 +137,23 @@ def test_shipped_reference_judges_an_ascend_operator(tmp_path):
             assert checked(tmp_path / str(forgotten), action)["npu.npu_rms_norm"].result == result
     finally:
         library._destroy()
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("used", ["output", "state"])
+def test_lstm_on_the_cpu_is_checked(tmp_path, bias, used):
+    torch.manual_seed(0)
+    lstm = torch.nn.LSTM(10, 24, 2, bias=bias, batch_first=True, bidirectional=True)
+    x, state = torch.randn(5, 40, 10), torch.randn(2, 4, 5, 24).unbind()
+    with trainprobe.record(lstm, tmp_path, check=True):
+        out, (h, c) = lstm(x, state)
+        (out if used == "output" else h * c).square().sum().backward()
+    assert [(n, c) for n, c in stored(tmp_path) if c.result != "passed"] == []
+
+
+def test_compiled_code_does_not_pass(tmp_path, capsys):
+    model = torch.compile(torch.nn.Linear(4, 4), backend="eager")
+    with trainprobe.record(model, tmp_path, check=True):
+        model(torch.randn(3, 4)).square().mean().backward()
+    code, found = command(capsys, "check", tmp_path)
+    assert code == 3 and "compiled" in found["gaps"][0]

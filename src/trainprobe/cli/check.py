@@ -52,6 +52,12 @@ def replay_options(options: argparse.Namespace, folder: str | None) -> "Options"
     modes = {parse_choice("--perturb", mode, (*PERTURBATIONS, "all")) for mode in given}
     if not 0 < options.timeout < 1e6:
         raise TrainprobeError(f"--timeout: give seconds above 0, not {options.timeout}.")
+    for name in options.imports or ():
+        if name.endswith(".py") and not os.path.isfile(name):
+            raise TrainprobeError(
+                f"--import: there is no file {name}. "
+                "Name a module or a .py file that defines the operators."
+            )
     settings = Settings(
         run=str(run),
         device=(options.device or "").strip().lower(),

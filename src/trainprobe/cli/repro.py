@@ -34,8 +34,11 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.replay.jobs import Job
     from trainprobe.replay.reproduction import find_culprit, reproduce, script_path
     from trainprobe.report.verdict import Verdict, exit_code, printable
+    from trainprobe.schema.errors import TrainprobeError
     from trainprobe.store.reader import open_run
 
+    if options.call is None and (options.rank, options.step) != (None, None):
+        raise TrainprobeError("--rank and --step say where a call is. Give its number with --call.")
     run, chosen = open_run(options.run), replay_options(options, None)
     path = script_path(Path(options.out).expanduser(), options.overwrite)
     if options.call is not None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.rows import Row
 from trainprobe.replay import ledger
+from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.replay.standards import EXACT, GENERAL, NARROW_SUM, THRESHOLD, ULP, WIDE_SUM
 from trainprobe.replay.survey import Entry, Survey, likeness
@@ -16,6 +17,7 @@ from trainprobe.replay.workers import replay_all
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
+from trainprobe.schema.records import Check
 from trainprobe.schema.run import Run
 
 SECOND_DEVICE = "second device"
@@ -45,9 +47,7 @@ def check_run(run: Run, options: Options) -> Outcome:
         stored = entry.stored
         asked = settings.device or settings.perturb or options.baseline
         again = asked or (settings.imports and not entry.stock)
-        if stored and (
-            stored.result in ("exempt", "failed") or (stored.result == "passed" and not again)
-        ):
+        if stored and _stands(stored, bool(again)):
             tally.add(entry, Reply(entry.job, stored, REAL, entry.device))
             continue
         first = merged.setdefault((likeness(step, entry.job.call), stored and stored.result), entry)
@@ -61,6 +61,8 @@ def check_run(run: Run, options: Options) -> Outcome:
         entry = entries[reply.job]
         elsewhere = settings.device.partition(":")[0] not in ("", entry.device.partition(":")[0])
         if reply.check.result == "unchecked" and entry.stored and not elsewhere:
+            if entry.stored.result == "passed":
+                tally.not_replayed(entry, reply.check.reason)
             reply = Reply(reply.job, entry.stored, REAL, entry.device)
         elif baseline is not None:
             reply = _against_baseline(reply, baseline.get(reply.job), entry.dtype)
@@ -68,6 +70,13 @@ def check_run(run: Run, options: Options) -> Outcome:
         if options.progress:
             options.progress(done, len(entries))
     return tally.outcome(len(survey.steps))
+
+
+def _stands(stored: Check, again: bool) -> bool:
+    """Another device or a new reference can judge a call that was its own reference."""
+    if stored.result == "passed" or stored.reason == OWN_REFERENCE:
+        return not again
+    return stored.result != "unchecked"
 
 
 def run_identity(run: Run) -> float:
@@ -118,7 +127,8 @@ def _against_baseline(reply: Reply, theirs: Reply | None, dtype: str) -> Reply:
         return reply
     if theirs is None or theirs.check.standard not in (*_BY_RATIO, EXACT):
         return reply
-    if check.result == "failed" and not check.bound and theirs.check.result == "passed":
+    shared = theirs.check.result == "failed" and not theirs.check.bound
+    if check.result == "failed" and not check.bound and not shared:
         return reply  # single elements, which no average shows
     unit = roundoff(dtype)
     bound = _RATIO * max(theirs.check.error, unit / 2, 32 * min(unit, roundoff("float32")))

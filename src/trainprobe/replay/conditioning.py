@@ -140,6 +140,26 @@ def _shaken(array: Array, step: float, chance: np.random.Generator) -> Array:
     return np.asarray(shaken).reshape(-1).view(array.dtype).reshape(array.shape)
 
 
+def narrows_its_inputs(
+    call: Invocation, reference: Reference, expected: Array, unit: float
+) -> bool:
+    """Whether a result follows a coarse change of the inputs, but none well below `unit`."""
+    chance = np.random.default_rng(0)
+
+    def moved(step: float) -> int:
+        nudged = {slot: _shaken(widened(x), step, chance) for slot, x in call.floats().items()}
+        other = reference(call.with_arrays(nudged))
+        if other.shape != expected.shape:
+            return 0
+        return int(np.count_nonzero((other != expected) & (expected == expected)))
+
+    with suppress(CannotRunError), np.errstate(all="ignore"):
+        fine = moved(unit / 64)
+        # An input that lies on a tie is rounded the other way.
+        return 100 * fine < expected.size and 100 * fine < moved(2.0**-5)
+    return False
+
+
 def _beyond_a_factor(comparison: Comparison, other: Array) -> Floats:
     """Rounding an intermediate, such as a score, moves all its terms together. Where that only
     scales the result, as in a sum, it is no reason for a wider limit."""

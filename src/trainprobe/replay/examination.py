@@ -8,10 +8,10 @@ import numpy as np
 from trainprobe.numerics.elements import as_real
 from trainprobe.replay import ambiguity, standards
 from trainprobe.replay.accuracy import Accuracy, Comparison, peak
-from trainprobe.replay.conditioning import refinements
+from trainprobe.replay.conditioning import narrows_its_inputs, refinements
 from trainprobe.replay.invocation import Array, CannotRunError, Invocation, Kernel, Results
 from trainprobe.replay.standards import EXACT, THRESHOLD, ULP
-from trainprobe.schema.dtypes import float_format, is_discrete
+from trainprobe.schema.dtypes import float_format, is_discrete, roundoff
 from trainprobe.schema.records import NONE, Check
 
 REPEAT = "repeat"
@@ -19,6 +19,7 @@ MAX_ELEMENTS = 1 << 28  # of one tensor: 2 GiB in float64, of which several are 
 _HOPELESS = 100  # times the limit; a better measure of the conditioning changes that by 2 or 3
 _WIDEST = ("float64", "complex128")
 _NO_PREDICTION = "no wider result can be had: register a reference for it"
+OWN_REFERENCE = "it is its own reference: float64 or integers on the CPU"
 _RANK = {"passed": 0, "exempt": 1, "unchecked": 2, "failed": 3}
 
 
@@ -28,6 +29,7 @@ class Examination:
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     call: Invocation | None = None  # the one, or the item of a list, that `check` is about
     excess: float = math.inf  # how many times its limit the worst error is
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of results that lack them
 
 
 def verdict(result: str, reason: str, standard: str = "", error: float = 0.0) -> Examination:
@@ -44,20 +46,25 @@ def examine(kernel: Kernel, call: Invocation, actual: Results, repeats: int = 1)
         return verdict("exempt", "it returns no tensor")
     if max(array.size for array in actual.values()) > MAX_ELEMENTS:
         return verdict("unchecked", "it is too large")
-    found = verdict("exempt", "it is its own reference: float64 or integers on the CPU")
+    found = verdict("exempt", OWN_REFERENCE)
     lanes = [] if _is_own_reference(kernel, call, actual) else call.lanes()
     for number, lane in enumerate(lanes):
         mine = {k: v for k, v in actual.items() if lane.lane == NONE or _is_of(k, lane.lane)}
         try:
             judged = against_reference(kernel, lane, mine)
         except CannotRunError as error:
-            judged = verdict("unchecked", str(error))
+            judged = verdict(error.result, str(error))
         found = worst([found, judged]) if number else judged
     if repeats and found.check.result != "failed":
         varied = repeatability(kernel, call, actual, repeats)
         if varied is not None and varied.check.result == "failed":
             return varied
         if varied is not None and found.check.result == "passed":
+            if _varies_beyond_rounding(kernel, call, actual):
+                varied.check = Check(
+                    NONE, "failed", REPEAT, varied.check.error, 0.0, varied.check.reason
+                )
+                return varied
             found.check = Check(NONE, "passed", REPEAT, found.check.error, 0.0, varied.check.reason)
     return found
 
@@ -69,13 +76,20 @@ def against_reference(
     second_opinion = expected is not None
     expected = ambiguity.settled(call, expected or kernel.reference(call, actual))
     standard = standards.standard_of(call)
-    found, comparisons = [], {}
+    stock = standards.is_stock(call.signature)
+    by_itself = not (stock or kernel.has_reference or second_opinion)
+    found, comparisons, shapes = [], {}, {}
     for name, array in ambiguity.settled(call, actual).items():
+        if by_itself and array.size and not _is_wider(kernel, call, actual, name, expected):
+            found.append(verdict("unchecked", _NO_PREDICTION))
+            continue
         if name not in expected or not (array.size or expected[name].size):
             continue
-        if as_real(expected[name]).size != as_real(array).size:
-            shapes = f"{list(array.shape)}, and the reference's {list(expected[name].shape)}"
-            found.append(verdict("failed", f"its result has the shape {shapes}", standard, 1.0))
+        permuted = not stock and array.squeeze().shape != expected[name].squeeze().shape
+        if permuted or as_real(expected[name]).size != as_real(array).size:
+            shapes[name] = expected[name].shape
+            both = f"{list(array.shape)}, and the reference's {list(shapes[name])}"
+            found.append(verdict("failed", f"its result has the shape {both}", standard, 1.0))
             continue
         limits = standards.limits_for(call, standard, array.dtype.name, array.size)
         if second_opinion:
@@ -92,8 +106,9 @@ def against_reference(
         found.append(Examination(check, excess=accuracy.excess))
     if not found:
         empty = not any(array.size for array in actual.values())
-        return verdict("passed", "", standard) if empty else verdict("unchecked", _NO_PREDICTION)
-    judged = replace(worst(found), comparisons=comparisons, call=call)
+        reason = "its reference returns no tensor" if kernel.has_reference else _NO_PREDICTION
+        return verdict("passed", "", standard) if empty else verdict("unchecked", reason)
+    judged = replace(worst(found), comparisons=comparisons, call=call, shapes=shapes)
     if judged.check.result == "failed" and ambiguity.writes_one_place_twice(call):
         return verdict("exempt", "it writes one element twice, and either value may stay")
     return judged
@@ -117,6 +132,42 @@ def repeatability(
     excused = standards.may_vary(call, standard) and (stock or not strict)
     reason = f"two runs on the same inputs give results {distance:.1e} apart"
     return replace(verdict("passed" if excused else "failed", reason, REPEAT, distance), call=call)
+
+
+def _is_wider(
+    kernel: Kernel, call: Invocation, actual: Results, name: str, expected: Results
+) -> bool:
+    """An operator that casts its inputs down only repeats itself when it is handed float64."""
+    if name not in expected:
+        return False
+    array = actual[name]
+    if is_discrete(array.dtype.name) or array.dtype.name in _WIDEST or not call.floats():
+        return True
+    if not np.array_equal(array.astype(expected[name].dtype), expected[name], equal_nan=True):
+        return True
+    return not narrows_its_inputs(
+        call,
+        lambda changed: kernel.reference(changed, actual)[name],
+        expected[name],
+        roundoff(array.dtype.name),
+    )
+
+
+def _varies_beyond_rounding(kernel: Kernel, call: Invocation, actual: Results) -> bool:
+    """Where an operator is its own reference, its variation passes for bad conditioning. But in
+    float64, another order of adding moves it by less than the narrow type's rounding."""
+    if standards.is_stock(call.signature) or kernel.has_reference:
+        return False
+    try:
+        first = kernel.reference(call, actual)
+        drift = max(_distance(first, kernel.reference(call, actual)) or 0.0 for _ in range(3))
+    except CannotRunError:
+        return False
+    limits = (
+        standards.limits_for(call, standards.GENERAL, array.dtype.name, array.size)
+        for array in actual.values()
+    )
+    return drift > 4 * max(each.own + each.wide for each in limits)
 
 
 def _measured(

@@ -18,6 +18,14 @@ Results = dict[str, Array]  # what is written in place goes by its argument's na
 class CannotRunError(Exception):
     """The message says why, as the reason for leaving a call unchecked."""
 
+    result = "unchecked"
+
+
+class DrawsError(CannotRunError):
+    """A custom operator has turned out to be random."""
+
+    result = "exempt"
+
 
 @dataclass(frozen=True)
 class Input:
@@ -130,6 +138,24 @@ def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
             return 0 in shape
         expected *= length
     return True
+
+
+def fitted(array: Array, strides: tuple[int, ...] | None) -> Array:
+    """Elements that share memory, as in an expanded or unfolded view, get one value."""
+    if strides is None or not array.size:
+        return array
+    extent, overlaps = 1, False
+    for stride, length in sorted(zip(strides, array.shape, strict=True)):
+        overlaps |= length > 1 and stride < extent
+        extent += (length - 1) * stride
+    if not overlaps:
+        return array
+    steps = [stride * array.itemsize for stride in strides]
+    view: Array = np.ndarray(
+        array.shape, array.dtype, np.zeros(extent * array.itemsize, "u1"), 0, steps
+    )
+    view[...] = array
+    return view.copy()
 
 
 def _slots(value: Any) -> Iterator[int]:

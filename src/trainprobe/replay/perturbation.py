@@ -21,6 +21,7 @@ from trainprobe.replay.invocation import (
     Invocation,
     Kernel,
     Results,
+    fitted,
     takes_own_results,
 )
 from trainprobe.schema.dtypes import is_discrete, roundoff
@@ -73,13 +74,18 @@ def _on_other_inputs(
     if not arrays or (kernel.has_reference and takes_own_results(call)):
         return None
     chance = np.random.default_rng(0)
-    changed = call.with_arrays({s: _changed(a, mode, chance, 2) for s, a in arrays.items()})
+
+    def variant(way: str, roundoffs: int) -> Invocation:
+        new = {slot: _changed(array, way, chance, roundoffs) for slot, array in arrays.items()}
+        return call.with_arrays({s: fitted(a, call.inputs[s].strides) for s, a in new.items()})
+
+    changed = variant(mode, 2)
     moved = kernel.run(changed)
     found = examine(kernel, changed, moved, repeats=0)
     if found.check.result != "unchecked" or mode == "swap":
         return found
-    far = call.with_arrays({s: _changed(a, "noise", chance, _FAR) for s, a in arrays.items()})
-    return _by_its_own_slope(actual, moved, kernel.run(far), standards.standard_of(call))
+    far = kernel.run(variant("noise", _FAR))
+    return _by_its_own_slope(actual, moved, far, standards.standard_of(call))
 
 
 @np.errstate(all="ignore")

@@ -11,6 +11,7 @@ from trainprobe.replay.invocation import (
     Input,
     Invocation,
     Results,
+    fitted,
     is_contiguous,
 )
 from trainprobe.schema.dtypes import numpy_dtype
@@ -46,6 +47,7 @@ def rebuild(step: Step, index: int) -> tuple[Invocation, str]:
         extent = sum(n * abs(stride) for n, stride in zip(spec.shape, spec.strides, strict=False))
         if max(step.size(value), extent // 8) > MAX_ELEMENTS:
             raise CannotRunError("it is too large")
+        strides = None if is_contiguous(spec.shape, spec.strides) else spec.strides
         array: Array | None
         if slot in signature.unread or not step.size(value):
             array = np.zeros(spec.shape, dtype)
@@ -55,12 +57,10 @@ def rebuild(step: Step, index: int) -> tuple[Invocation, str]:
             array = by_value[value] = np.array(array)
         elif raw := step.values[value].fingerprint:
             name, ignored = signature.inputs[slot], signature.arguments.get("ignore_index")
-            array = by_value[value] = generate(
-                decode(raw), spec.shape, dtype, chance, name, ignored
-            )
+            array = generate(decode(raw), spec.shape, dtype, chance, name, ignored)
+            array = by_value[value] = fitted(array, strides)
         else:
             raise CannotRunError("the values of its inputs were not recorded")
-        strides = None if is_contiguous(spec.shape, spec.strides) else spec.strides
         inputs[slot] = Input(array, strides, spec.device)
     reduced = step.end.reduced_precision if step.end else ()
     call = Invocation(signature, inputs, device_of(step, index), reduced_precision=reduced)

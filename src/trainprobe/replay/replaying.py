@@ -4,9 +4,16 @@ from collections.abc import Callable
 
 from trainprobe.replay import recorded
 from trainprobe.replay.examination import Examination, examine, verdict, worst
-from trainprobe.replay.invocation import CannotRunError, Invocation, Kernel, takes_own_results
+from trainprobe.replay.invocation import (
+    CannotRunError,
+    DrawsError,
+    Invocation,
+    Kernel,
+    takes_own_results,
+)
 from trainprobe.replay.jobs import Settings
 from trainprobe.replay.perturbation import perturbed
+from trainprobe.replay.standards import DRAWS, is_stock
 from trainprobe.schema.run import Step
 
 
@@ -30,16 +37,27 @@ def replay(
     if results is not None:
         named = {kernel.result_name(name): array for name, array in results.items()}
         found.append(examine(kernel, call, named, repeats=int(can_run(call.device))))
+        if found[0].check.result == "failed" and can_run(call.device) and _draws(kernel, call):
+            return verdict("exempt", DRAWS)
     if results is None or (settings.perturb and can_run(call.device)):
         found.append(run_and_judge(kernel, call, settings.perturb))
     return worst(found)
+
+
+def _draws(kernel: Kernel, call: Invocation) -> bool:
+    try:
+        if not is_stock(call.signature):
+            kernel.run(call)
+    except CannotRunError as error:
+        return isinstance(error, DrawsError)
+    return False
 
 
 def run_and_judge(kernel: Kernel, call: Invocation, modes: tuple[str, ...]) -> Examination:
     try:
         actual = kernel.run(call)
     except CannotRunError as error:
-        return verdict("unchecked", str(error))
+        return verdict(error.result, str(error))
     plain = examine(kernel, call, actual)
     if plain.check.result == "failed":
         return plain

@@ -1,5 +1,6 @@
 """Makes a failing call smaller for as long as it still fails."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,6 +26,8 @@ def shrink(found: Examination, judge: Judge) -> Examination:
             # A failure at the edge of its limit would not show on the next machine.
             clear = attempt.excess >= min(found.excess, 1.5)
             same = attempt.check.standard == found.check.standard
+            # A NaN that only the smaller call makes, as a variance of one does, is another fault.
+            same &= math.isinf(attempt.excess) == math.isinf(found.excess)
             if attempt.check.result == "failed" and clear and same:
                 found = attempt
                 break

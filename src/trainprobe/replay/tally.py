@@ -42,6 +42,7 @@ class Tally:
         self._failed: Counter[str] = Counter()
         self._judged: Counter[str] = Counter()
         self._varying: Counter[str] = Counter()
+        self._not_replayed: dict[str, Counter[str]] = {}
         self._generated = 0
         self.notes: list[str] = []
 
@@ -63,9 +64,22 @@ class Tally:
         for add_row in self._tables:
             add_row(_row(entry, reply))
 
+    def not_replayed(self, entry: Entry, reason: str) -> None:
+        """It passed online, and what was asked beyond that could not be done."""
+        self._not_replayed.setdefault(reason, Counter())[entry.operator] += entry.count
+
     def outcome(self, steps: int) -> Outcome:
         self._coverage.steps = steps
         gaps, notes = gaps_of(self._run, "the run"), [*self.notes, *notes_on(self._run)]
+        processes = self._run.processes.values()
+        if any(note.topic == "compiled" for process in processes for note in process.notes):
+            gaps.append("the operators inside compiled code: record an eager run to check them")
+        failures = sorted(self._failures.values(), key=lambda pair: pair[0].job)
+        if rest := [entry.operator for entry, _ in failures[_LISTED:]]:
+            notes.insert(0, f"{', '.join(rest)} failed too: --csv lists every call")
+        for reason, names in self._not_replayed.items():
+            calls = f"{counted(names.total(), 'call')} of {_listed(names)}"
+            notes.append(f"{calls} passed online, but could not be checked again: {reason}")
         for (result, reason), names in sorted(self._left_out.items(), key=lambda x: -x[1].total()):
             text = f"{counted(names.total(), 'call')} of {_listed(names)}: {reason}"
             if result == "exempt":
@@ -82,8 +96,7 @@ class Tally:
             )
         if self._varying:
             notes.append(f"{_listed(self._varying)} may differ from run to run, within rounding")
-        first = sorted(self._failures.values(), key=lambda pair: pair[0].job)[:_LISTED]
-        culprits = [self._culprit(*pair) for pair in first]
+        culprits = [self._culprit(*pair) for pair in failures[:_LISTED]]
         return Outcome(
             status="inaccurate" if culprits else "inconclusive" if gaps else "accurate",
             question="check",

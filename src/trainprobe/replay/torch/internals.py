@@ -1,9 +1,11 @@
 """What replay needs of PyTorch's private interface, and of its global state."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -45,8 +47,28 @@ def _generators(device: str) -> list[torch.Generator]:
     return [torch.default_generator, *own[place.index or 0 :][:1]]
 
 
-def random_state(device: str) -> list[bytes]:
-    return [generator.get_state().numpy().tobytes() for generator in _generators(device)]
+def random_state(device: str) -> list[object]:
+    own = [generator.get_state().numpy().tobytes() for generator in _generators(device)]
+    return [*own, random.getstate(), _comparable(np.random.get_state(legacy=False))]
+
+
+def _comparable(state: object) -> object:
+    if isinstance(state, dict):
+        return [_comparable(part) for part in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+@contextmanager
+def host_random_state_kept() -> Iterator[None]:
+    """Python's and NumPy's global generators, which a custom operator may draw from."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        if random.getstate() != python:
+            random.setstate(python)
+        if _comparable(np.random.get_state(legacy=False)) != _comparable(numpy):
+            np.random.set_state(numpy)
 
 
 @contextmanager

@@ -11,9 +11,16 @@ import torch
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name
-from trainprobe.replay.invocation import Array, CannotRunError, Input, Invocation, Results
+from trainprobe.replay.invocation import (
+    Array,
+    CannotRunError,
+    DrawsError,
+    Input,
+    Invocation,
+    Results,
+)
 from trainprobe.replay.registry import REGISTERED
-from trainprobe.replay.standards import is_stock
+from trainprobe.replay.standards import DRAWS, is_stock
 from trainprobe.replay.torch import internals
 from trainprobe.replay.torch.references import SHIPPED, Unsupported
 from trainprobe.schema.dtypes import is_discrete, numpy_dtype, roundoff
@@ -68,7 +75,7 @@ class TorchKernel:
         with _contained(call.device, "running it"):
             tensors = {slot: _placed(each, widen) for slot, each in call.inputs.items()}
             arguments = _arguments(call, tensors, widen, torch.device(call.device))
-            returned = self._call(self._traits.run, arguments)
+            returned = self._operate(call.signature, arguments, call.device)
             found = self.results(returned, call.signature, tensors)
             return {_in_lane(name, call): copy_to_host(tensor) for name, tensor in found.items()}
 
@@ -114,15 +121,27 @@ class TorchKernel:
             if gives_floats and not call.inputs and arguments.get("dtype", 0) is None:
                 arguments["dtype"] = widen(as_tensor(next(iter(like.values()))).dtype)
             if function := self._registered():
-                returned = self._call(function, arguments)
+                with internals.host_random_state_kept():
+                    returned = self._call(function, arguments)
             elif function := self._shipped():
                 returned = function(**arguments)
             else:
-                returned = self._call(self._traits.run, arguments)
+                returned = self._operate(signature, arguments, str(device))
             if len(self._schema.returns) > 1 and not isinstance(returned, tuple):
                 returned = tuple(returned) if isinstance(returned, list) else (returned,)
             found = self.results(returned, signature, tensors)
             return {_in_lane(name, call): _as_array(tensor) for name, tensor in found.items()}
+
+    def _operate(self, signature: Signature, arguments: dict[str, Any], device: str) -> Any:
+        """A custom operator need not declare that it draws numbers."""
+        if is_stock(signature):
+            return self._call(self._traits.run, arguments)
+        with internals.host_random_state_kept():
+            before = internals.random_state(device)
+            returned = self._call(self._traits.run, arguments)
+            if internals.random_state(device) != before:
+                raise DrawsError(DRAWS)
+        return returned
 
     def _call(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         declared = [a for a in self._schema.arguments if a.name in arguments]
@@ -146,7 +165,8 @@ def _contained(device: str, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         text = (str(error).strip().splitlines() or [""])[0].split(". ")[0]
-        raise CannotRunError(f"{what} raised {type(error).__name__}: {text[:160]}") from None
+        cause = f"{type(error).__name__}: {text[:160]}".removesuffix(": ")
+        raise CannotRunError(f"{what} raised {cause}") from None
 
 
 def _same(dtype: torch.dtype) -> torch.dtype:

@@ -92,7 +92,7 @@ def _snapshot(signature: Signature, tensors: list[torch.Tensor], device: Any) ->
     return Invocation(signature, inputs, own, reduced_precision=reduced_precision())
 
 
-def _side_effects(call: Invocation) -> tuple[list[bytes], int] | None:
+def _side_effects(call: Invocation) -> tuple[list[object], int] | None:
     """A custom operator need not declare that it draws numbers or communicates."""
     if standards.is_stock(call.signature):
         return None
@@ -104,7 +104,7 @@ def _examined(
     call: Invocation,
     result: Any,
     tensors: list[torch.Tensor],
-    before: tuple[list[bytes], int] | None,
+    before: tuple[list[object], int] | None,
 ) -> Check:
     after = _side_effects(call)
     if before and after and before != after:

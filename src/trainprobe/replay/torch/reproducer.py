@@ -39,6 +39,8 @@ def write_reproducer(
         comparison = found.comparisons.get(name)
         if found.check.standard == REPEAT or (comparison and settled.get(name) is array):
             results[name] = {"at": kernel.position(name, call), "limit": 0.0}
+        if name in found.shapes:
+            results[name] = {"at": kernel.position(name, call), "shape": list(found.shapes[name])}
         if comparison and name in results:
             results[name]["limit"] = comparison.measure().bound
             arrays[f"expected.{name}"] = comparison.reference

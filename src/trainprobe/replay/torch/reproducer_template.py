@@ -3,13 +3,16 @@
     python THIS_FILE [--device DEVICE] [--import MODULE]
 
 It needs torch, safetensors, and the .safetensors file of the same name. It exits with 1 if the
-operator is wrong. The file holds each element's float64 value, and the error that rounding allows.
+operator is wrong, and with 2 if it cannot be run. That file holds each element's float64 value,
+and the error that rounding allows.
 """
 
 import argparse
-import importlib
+import importlib.util
+import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
@@ -55,11 +58,11 @@ def run(operator, stored, device):
         found = tensors.get(name, returned)
         for index in result["at"]:
             found = found[index]
-        found = found.cpu().resolve_conj()
-        yield name, (torch.view_as_real(found) if found.is_complex() else found).flatten()
+        yield name, found.cpu().resolve_conj()
 
 
 def is_right(name, found, expected, allowed):
+    found = (torch.view_as_real(found) if found.is_complex() else found).flatten()
     if found.shape != expected.shape:
         print(f"{name}: {found.numel()} elements, and there should be {expected.numel()}")
         return False
@@ -75,15 +78,29 @@ def is_right(name, found, expected, allowed):
     return not wrong.any() and not 0 < limit < relative
 
 
+def load(name):
+    if "trainprobe" not in sys.modules and not importlib.util.find_spec("trainprobe"):
+        # A module may register references beside its operators.
+        sys.modules["trainprobe"] = SimpleNamespace(register_reference=lambda _: lambda f: f)
+    path = Path(name).resolve()
+    sys.path.insert(0, str(path.parent if name.endswith(".py") else Path.cwd()))
+    if not name.endswith(".py"):
+        importlib.import_module(name)
+    elif path.stem.isidentifier() and str(path) == getattr(
+        importlib.util.find_spec(path.stem), "origin", ""
+    ):
+        importlib.import_module(path.stem)
+    else:
+        runpy.run_path(str(path))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", default=CALL["device"])
     parser.add_argument("--import", dest="imports", action="append", metavar="MODULE")
     options = parser.parse_args()
     for name in options.imports or CALL["imports"]:
-        path = Path(name)
-        sys.path.insert(0, str(path.parent if name.endswith(".py") else Path.cwd()))
-        importlib.import_module(path.stem if name.endswith(".py") else name)
+        load(name)
     namespace, name, overload = CALL["operator"]
     operator = getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
     if not isinstance(operator, torch._ops.OpOverload):
@@ -95,6 +112,9 @@ def main():
     for name, found in first.items():
         if f"expected.{name}" in stored:
             right &= is_right(name, found, stored[f"expected.{name}"], stored[f"allowed.{name}"])
+        if (shape := CALL["results"][name].get("shape", list(found.shape))) != list(found.shape):
+            print(f"{name}: its shape is {list(found.shape)} and should be {shape}")
+            right = False
         same = [torch.allclose(found, each[name], 0, 0, equal_nan=True) for each in again]
         if not all(same):
             print(f"{name}: {same.count(False)} of {len(same)} repeats give another result")
@@ -104,4 +124,8 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except Exception as error:  # no verdict on the operator, so not 1
+        print(f"cannot run: {type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(2)

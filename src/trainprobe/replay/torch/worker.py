@@ -1,7 +1,8 @@
 """A process that replays the calls it is sent. `workers.py` starts it."""
 
-import importlib
+import importlib.util
 import os
+import runpy
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +17,20 @@ if TYPE_CHECKING:
     from trainprobe.replay.torch.service import Service
 
 
+def _load(name: str) -> None:
+    """A file is imported by its name if that finds it, so that it runs once whoever imports it."""
+    if not name.endswith(".py"):
+        importlib.import_module(name)
+        return
+    path = Path(name).resolve()
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if spec and spec.origin == str(path):
+        importlib.import_module(path.stem)
+    else:
+        runpy.run_path(str(path))
+
+
 def _start(settings: Settings) -> "Service":
     try:
         from trainprobe.replay.torch.service import Service
@@ -26,9 +41,12 @@ def _start(settings: Settings) -> "Service":
         ) from None
     for name in settings.imports:
         try:
-            if name.endswith(".py"):
-                sys.path.insert(0, str(Path(name).resolve().parent))
-            importlib.import_module(Path(name).stem if name.endswith(".py") else name)
+            _load(name)
+        except SystemExit:
+            raise TrainprobeError(
+                f"--import {name} exits when it is imported. "
+                'Put what it runs under `if __name__ == "__main__":`.'
+            ) from None
         except Exception as error:
             raise TrainprobeError(
                 f"--import {name} raised {type(error).__name__}: {error}. "
