@@ -3,10 +3,11 @@
 import sys
 from pathlib import Path
 
-from trainprobe.analysis.comparison import Options, RankComparison, conclude
+from trainprobe.analysis.conclusion import conclude
 from trainprobe.analysis.culprits import tensor_pattern
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.nonfinite import NonfiniteSearch
+from trainprobe.analysis.rank_comparison import RankComparison
 from trainprobe.capture.supervision import Decision
 from trainprobe.numerics.fingerprint import decode, has_nonfinite
 from trainprobe.report.verdict import Verdict
@@ -30,9 +31,9 @@ class LiveComparison:
             )
         self._reference, self._stop = processes[rank], stop
         self._numbers = set(self._reference.step_numbers)
-        self._coverage = Coverage()
-        self._comparison = RankComparison(Options(), self._coverage)
+        self._comparison = RankComparison()
         self._loaded: tuple[int, Step | None, set[bytes]] = (NONE, None, set())
+        self._is_job = self._reference.header.world_size > 1
         self._gaps: list[str] = []
         self.verdict: Verdict | None = None
 
@@ -41,7 +42,7 @@ class LiveComparison:
         return reference is not None and not (result and result[:8] in hashes)
 
     def review(self, step: Step, held: frozenset[int]) -> Decision:
-        if self._comparison.found:
+        if self._comparison.result.found:
             return Decision()
         reference = self._step(step.number)[0]
         if reference is not None:
@@ -58,10 +59,10 @@ class LiveComparison:
         return Decision(True, tensors, pattern)
 
     def finish(self, problem: str) -> list[Note]:
-        if not self._comparison.found:
+        if not self._comparison.result.found:
             if problem := problem or self._reference.problem:
                 self._gaps.append(f"a run is incomplete: {problem}")
-            if not self._comparison.compared_values:
+            if not self._comparison.result.compared_values:
                 self._gaps.append("no values were compared")
             self.verdict = self._verdict()
             if self.verdict.status == "inconclusive":
@@ -69,10 +70,16 @@ class LiveComparison:
         return []
 
     def _verdict(self) -> Verdict:
-        return Verdict(conclude([self._comparison], self._coverage, self._gaps, []))
+        return Verdict(
+            conclude([self._comparison.result], self._gaps, [], lacks_ranks=self._is_job)
+        )
 
     def _step(self, number: int) -> tuple[Step | None, set[bytes]]:
-        if self._comparison.found or self._comparison.unrelated or number not in self._numbers:
+        if (
+            self._comparison.result.found
+            or self._comparison.result.unrelated
+            or number not in self._numbers
+        ):
             return None, set()
         if self._loaded[0] != number:
             step = self._reference.step(number)

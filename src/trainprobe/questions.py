@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from trainprobe.analysis.comparison import Options, compare_runs
-from trainprobe.analysis.nonfinite import find_in_run
+from trainprobe.analysis.nonfinite_ranks import find_in_run
+from trainprobe.analysis.ranks.spreading import Workforce
+from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import ModuleMapping, read_mapping
+from trainprobe.formats.parallel import GivenLayout, read_layout
 from trainprobe.report.verdict import Verdict
 from trainprobe.store.reader import open_run
 
@@ -19,6 +22,10 @@ def compare(
     *,
     noise: RunPath | Iterable[RunPath] = (),
     mapping: RunPath | Mapping[str, str] | None = None,
+    layout: GivenLayout | None = None,
+    reference_layout: GivenLayout | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
 ) -> Verdict:
     """Find where two recorded runs really part.
 
@@ -30,24 +37,38 @@ def compare(
         noise: Runs known to be healthy, set up like the suspect. They calibrate the bounds.
         mapping: The suspect's modules to the reference's, as a dictionary or a YAML or JSON
             file. Needed only where names, structure and weights do not show it.
+        layout: The suspect's parallel layout, if it was recorded without. Needs saved tensors.
+        reference_layout: The same for the reference.
+        workers: Processes to spread the ranks over. By default, one a core for large runs.
+        scheduler: The address of a Dask cluster to use instead.
     """
-    options = comparison_options(noise, mapping)
+    options = comparison_options(noise, mapping, (reference_layout, layout))
+    options.workforce = workforce(workers, scheduler)
     return Verdict(compare_runs(open_run(reference), open_run(suspect), options))
 
 
-def find_nonfinite(run: RunPath) -> Verdict:
+def find_nonfinite(
+    run: RunPath, *, workers: int | None = None, scheduler: str | None = None
+) -> Verdict:
     """Find where the first harmful NaN or Inf was born.
 
-    The status is "clean", "nonfinite" or "inconclusive".
+    The status is "clean", "nonfinite" or "inconclusive". The keywords are those of `compare`.
     """
-    return Verdict(find_in_run(open_run(run)))
+    return Verdict(find_in_run(open_run(run), None, workforce(workers, scheduler)))
+
+
+def workforce(workers: int | None, scheduler: str | None) -> Workforce:
+    return Workforce(None if workers is None else parse_count("workers", workers, 1), scheduler)
 
 
 def comparison_options(
-    noise: RunPath | Iterable[RunPath], mapping: RunPath | Mapping[str, str] | None
+    noise: RunPath | Iterable[RunPath],
+    mapping: RunPath | Mapping[str, str] | None,
+    layouts: tuple[GivenLayout | None, GivenLayout | None] = (None, None),
 ) -> Options:
     paths = [noise] if isinstance(noise, str | os.PathLike) else noise
-    options = Options(noise=[open_run(path) for path in paths])
+    theirs, ours = (None if given is None else read_layout(given) for given in layouts)
+    options = Options(noise=[open_run(path) for path in paths], layouts=(theirs, ours))
     if isinstance(mapping, Mapping):
         options.mapping = ModuleMapping(mapping, "mapping")
     elif mapping is not None:

@@ -1,5 +1,6 @@
 """The public face of recording. PyTorch is imported only when a recording starts."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterable
@@ -10,14 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Options, Patterns
-from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
+from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
     from trainprobe.capture.torch.context import Checker
     from trainprobe.capture.torch.recorder import TorchRecorder
     from trainprobe.capture.torch.what_if import WhatIf
+    from trainprobe.formats.parallel import GivenLayout
     from trainprobe.live import LiveComparison, NonfiniteWatch
     from trainprobe.report.verdict import Verdict
+    from trainprobe.schema.parallel import ParallelLayout
 
 _one_at_a_time = threading.Lock()
 
@@ -44,6 +47,7 @@ class Recorder:
         from trainprobe.capture.torch.compile_gate import CompileGate
         from trainprobe.capture.torch.recorder import TorchRecorder, as_models, rank_and_world_size
         from trainprobe.capture.torch.what_if import WhatIf
+        from trainprobe.store.job_warnings import is_first_to_warn
 
         if not _one_at_a_time.acquire(blocking=False):
             raise TrainprobeError(
@@ -51,9 +55,12 @@ class Recorder:
                 "models to one record() as a list; a script that calls it needs no "
                 "`trainprobe run`."
             )
-        options, rank = self._options, rank_and_world_size()[0]
+        options, (rank, world_size) = self._options, rank_and_world_size()
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
+            if world_size > 1:
+                is_first = functools.partial(is_first_to_warn, self._folder)
+                undo.enter_context(warning_once_per_job(rank, is_first))
             gate = undo.enter_context(CompileGate())
             # On every rank, recorded or not: all must train alike.
             if not options.dropout:
@@ -93,8 +100,8 @@ class Recorder:
             except DivergenceError:
                 if not _describe_failure(error):  # the training's own exception comes first
                     raise
-        for text in what_if.unmatched() if what_if and not _describe_failure(error) else ():
-            warn(text)
+            for text in what_if.unmatched() if what_if and not _describe_failure(error) else ():
+                warn(text)
 
     def step(self) -> None:
         """End the present step. After the first call, optimizers no longer end steps."""
@@ -147,6 +154,7 @@ def record(
     inputs_from: str | os.PathLike[str] | None = None,
     inputs_of: Patterns = None,
     inside_compiled: bool = False,
+    layout: "GivenLayout | None" = None,
 ) -> Recorder:
     """Record what runs inside the `with` block into `folder`. All ranks pass the same folder.
 
@@ -179,6 +187,8 @@ def record(
         inputs_from: A reference run that has saved the inputs of the modules in `inputs_of`.
         inputs_of: Modules that get the reference's inputs, so that error cannot accumulate.
         inside_compiled: Record the modules inside compiled code too, which may change its fusion.
+        layout: How the job is spread over ranks, where DDP, FSDP2 and DTensor do not say it:
+            `"tensor=2,pipeline=2"`, a dictionary or a file. For comparing across layouts.
     """
     if not isinstance(folder, str | os.PathLike):
         raise TrainprobeError("the second argument must be a folder. Call record(model, folder).")
@@ -211,6 +221,7 @@ def record(
         inputs_from=None if inputs_from is None else _absolute(inputs_from),
         inputs_of=parse.parse_patterns("inputs_of", inputs_of),
         inside_compiled=bool(inside_compiled),
+        layout=None if layout is None else _layout(layout),
     )
     if bool(options.inputs_of) != (inputs_from is not None):
         raise TrainprobeError(
@@ -255,6 +266,12 @@ def require_torch() -> None:
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()  # the script may change its directory
+
+
+def _layout(given: "GivenLayout") -> "ParallelLayout":
+    from trainprobe.formats.parallel import read_layout
+
+    return read_layout(given)
 
 
 def _supervisor(options: Options, rank: int) -> "LiveComparison | NonfiniteWatch | None":

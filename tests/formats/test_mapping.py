@@ -29,8 +29,8 @@ def test_as_people_save_it(tmp_path, content):
     [
         ("", "maps no module"),
         ("a:b\n", "line 1: this is not a pair"),
-        ("a: b\nc:\n  d: e\n", "line 3: this is not a pair"),
-        ("a: b\na: c\n", "line 2: 'a' is mapped twice"),
+        ("a: b\nc:\n  d: e\n", "line 2: this is not a pair"),
+        ("a: b\na: c\n", "line 2: 'a' is given twice"),
         ("a: &x b\nc: *x\n", "line 2"),
         ("a: !!python/object/apply:os.getcwd []\n", "not a pair"),
         ("a.*: b\n", "same number of"),

@@ -22,17 +22,24 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def is_filtered(run: Run) -> bool:
+    """Whether some of a step's calls were left out."""
+    options = next((process.header.options for process in run.processes.values()), {})
+    return any(name in options for name in _FILTERS) or bool(options.get("watch"))
+
+
 def gaps_of(run: Run, name: str) -> list[str]:
     """Call this after reading the steps: damage shows only then."""
     gaps = [f"{name} is incomplete: {problem}" for problem in run.problems]
     by_problem: dict[str, list[int]] = {}
-    for rank, process in run.processes.items():
-        by_problem.setdefault(process.problem, []).append(rank)
+    statuses = {rank: run.status_of(rank) for rank in run.processes}
+    for rank, status in statuses.items():
+        by_problem.setdefault(status.problem, []).append(rank)
     for problem, ranks in by_problem.items():
         where = f" on rank {spans(ranks)}" if len(run.processes) > 1 else ""
         if problem:
             gaps.append(f"{name} is incomplete{where}: {problem}")
-    if not any(process.step_numbers for process in run.processes.values()):
+    if not any(status.step_numbers for status in statuses.values()):
         gaps.append(f"{name} is empty")
     if any(p.header.options.get("depth") == "structure" for p in run.processes.values()):
         gaps.append(f"{name} holds no values: it was recorded with depth='structure'")
@@ -46,7 +53,7 @@ def gaps_between(reference: Run, suspect: Run) -> list[str]:
             gaps.append(f"only the {name} has rank {spans(ranks)}")
         steps: set[int] = set()
         for rank in run.processes.keys() & other.processes.keys():
-            steps |= set(run.processes[rank].step_numbers) - set(other.processes[rank].step_numbers)
+            steps |= set(run.status_of(rank).step_numbers) - set(other.status_of(rank).step_numbers)
         if steps:
             gaps.append(f"only the {name} has step {spans(steps)}")
     return gaps
@@ -68,7 +75,7 @@ def what_if_notes(options: Mapping[str, Any]) -> list[str]:
 def notes_on(*runs: Run) -> list[str]:
     notes = []
     for run in runs:
-        for process in list(run.processes.values())[:1]:
+        for process in map(run.status_of, list(run.processes)[:1]):
             options = process.header.options
             if chosen := [f"{name}={options[name]}" for name in _FILTERS if name in options]:
                 notes.append(f"only a part was recorded: {', '.join(chosen)}")

@@ -199,6 +199,7 @@ def _value(graph: Graph, value: int) -> Data:
         "strides": list(spec.strides),
         "device": spec.device,
         "form": spec.form,
+        "placement": spec.placement,
         "origin": graph.values[value].origin.name.lower(),
         "producer": None if producer == NONE else producer,
         "saved": graph.step.saved(value) is not None,

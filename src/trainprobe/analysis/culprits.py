@@ -4,9 +4,12 @@ import glob
 import math
 import shlex
 
-from trainprobe.analysis.graph import Graph
+from msgspec.structs import replace
+
+from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE, Kind, Phase
+from trainprobe.schema.run import Run
 
 ADVICE = {
     Cause.INPUT: "Compare the data pipelines: tokenizer, sampler order, augmentation and seeds.",
@@ -23,6 +26,10 @@ ADVICE = {
     Cause.REQUIRES_GRAD: "Look for detach(), no_grad, .data or requires_grad_(False).",
     Cause.OPERATOR: "Record with check=True, then run `trainprobe check` and `trainprobe repro`.",
     Cause.UNRECORDED: "Record this part again with depth='operators' and without filters.",
+    Cause.COLLECTIVE: "All ranks of a group must make the same collectives in the same order, and "
+    "wait for each before they use its result. Look for code that depends on the rank or its data.",
+    Cause.REPLICA: "Look for a gradient that is not reduced, a weight that is not broadcast at the "
+    "start, or code that writes to it on some ranks only.",
     Cause.RAISED: "The call's inputs are kept: see `trainprobe show`.",
     Cause.NAN: "Guard this call's inputs: clamp them, add an epsilon, or leave out empty rows.",
     Cause.OVERFLOW: "Compute this in a type with more range (bfloat16, float32), or scale it down.",
@@ -100,3 +107,19 @@ def make_culprit(
         save_with="" if saved else _saving_options(graph, index, record.path if record else ""),
         **facts,  # type: ignore[arg-type]
     )
+
+
+def culprit_at(
+    run: Run,
+    step: int,
+    rank: int,
+    call: int,
+    cause: Cause,
+    reason: str,
+    blamed_rank: int | None = None,
+    **facts: object,
+) -> Culprit:
+    """For a call that is known from a summary. `blamed_rank` may be one that failed to make it."""
+    graph = Graph(run.step(rank, step), Catalogue())
+    culprit = make_culprit(graph, call, cause, reason, **facts)  # type: ignore[arg-type]
+    return culprit if blamed_rank in (None, rank) else replace(culprit, rank=blamed_rank, call=NONE)

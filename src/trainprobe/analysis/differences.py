@@ -86,10 +86,19 @@ def joined(first: Leads, second: Leads) -> Leads:
     return tuple(dict.fromkeys(first + second))[:_MAX_LEADS]
 
 
+@dataclass(frozen=True)
+class Remote:
+    """What other ranks' comparisons say of the values that they sent."""
+
+    error: float = 0.0  # the largest that they put down to rounding
+    sent: frozenset[bytes] = frozenset()  # hashes of messages that they judged themselves
+
+
 @dataclass(slots=True)
 class History:
     """What one rank's earlier steps leave to the next."""
 
+    remote: Remote = Remote()
     last_step: int = -1
     # By side, then by value of the last step: what was known of it, and its fingerprint.
     values: tuple[list[Difference | None], list[Difference | None]] = ([], [])

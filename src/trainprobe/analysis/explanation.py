@@ -3,6 +3,8 @@
 import math
 import os
 
+from msgspec.structs import replace
+
 from trainprobe.analysis.boundary_pairs import module_changes
 from trainprobe.analysis.compiled import (
     backward_unit,
@@ -60,7 +62,7 @@ class Explainer:
         elements = [] if NONE in lead.values else self._inquiry.saved.describe(*lead.values)
         self._details += elements
         self._add_context(call, cause, reason)
-        return make_culprit(
+        culprit = make_culprit(
             suspect,
             call,
             cause,
@@ -73,6 +75,9 @@ class Explainer:
             precision=self._inquiry.working_type,
             details=tuple(self._details),
         )
+        if cause == Cause.OPERATOR and call in suspect.step.checks:
+            return replace(culprit, advice="Run `trainprobe repro` on the suspect for a script.")
+        return culprit
 
     def _in_compiled_code(self) -> Culprit | None:
         inquiry, lead, suspect = self._inquiry, self._lead, self._suspect

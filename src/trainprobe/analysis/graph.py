@@ -194,7 +194,11 @@ class Graph:
     def displaced(self, value: int) -> int:
         """The run's own value, if this one was lent by another run to take its place."""
         record = self.values[value]
-        return record.sources[0] if record.origin == Origin.EXTERNAL and record.sources else NONE
+        if record.origin != Origin.EXTERNAL or len(record.sources) != 1:
+            return NONE
+        # Memory from outside that has been written in part has that write as its source.
+        (own,) = record.sources
+        return own if self.elements[own].size == self.elements[value].size else NONE
 
     def in_optimizer(self, index: int) -> bool:
         """Whether a call lies between an optimizer's start and the listing of its new weights."""

@@ -158,6 +158,9 @@ class Inquiry:
     def final_bound(
         self, values: Pair, found: Difference, expected: Difference, bound: float
     ) -> float:
+        if self.graphs[1].hashes[values[1]] in self.history.remote.sent:
+            bound = math.inf
+            found.tipped |= not self.graphs[1].elements[values[1]].is_float
         if self.calibrate is not None:
             bound = self.calibrate(values[0], found.actual, expected.explained, bound)
             found.tipped |= bound > 0 and not self.graphs[1].elements[values[1]].is_float

@@ -1,23 +1,24 @@
 """Finds the first NaN or Inf that does harm: one that reaches a loss, a gradient or a weight."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from trainprobe.analysis.births import Births, Lineage
 from trainprobe.analysis.compiled import backward_unit, compiled_culprit, compiled_exits
-from trainprobe.analysis.completeness import gaps_of, notes_on
 from trainprobe.analysis.culprits import make_culprit
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.fingerprint import Fingerprint, has_nonfinite
 from trainprobe.schema.dtypes import float_format
-from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
+from trainprobe.schema.findings import Cause, Coverage, Culprit
 from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, Kind, Phase
-from trainprobe.schema.run import Run, Step
+from trainprobe.schema.run import Step
 
 # A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
 _HOPELESS_SKIPS = 25
+_MOST_HANDED = 64
 
 
 class NonfiniteSearch:
@@ -31,6 +32,8 @@ class NonfiniteSearch:
         self.skipped_steps = self.unreadable = 0
         self.arrived = False  # whether the latest culprit only received it from another rank
         self.birth: Lineage | None = None
+        # The latest that were born on this rank and sent to others, each with the value's hash.
+        self.handed: deque[tuple[Culprit, bytes]] = deque(maxlen=_MOST_HANDED)
 
     def add(self, step: Step) -> Culprit | None:
         graph = Graph(step, self._catalogue)
@@ -38,6 +41,7 @@ class NonfiniteSearch:
         earlier = self._earlier[1] if self._earlier[0] == step.number - 1 else {}
         births = Births(graph, earlier)
         self._earlier = step.number, births.lineages
+        self._note_handed(graph, births.lineages)
         harms = list(_harms(graph, births.lineages)) if births.lineages else []
         scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.roles)
         updates = any(role.kind == Kind.OPTIMIZER for role in graph.roles)
@@ -61,6 +65,16 @@ class NonfiniteSearch:
 
     def finish(self) -> Culprit | None:
         return self._unapplied
+
+    def _note_handed(self, graph: Graph, lineages: dict[int, Lineage]) -> None:
+        sent = (value for each in graph.step.transfers for value in each.sent if value in lineages)
+        births = {
+            id(lineages[v].birth()): v for v in reversed(list(sent)) if not lineages[v].deliberate
+        }
+        for value in list(births.values())[-4:]:
+            culprit = self._culprit(lineages[value], "other ranks")
+            if not self.arrived:
+                self.handed.append((culprit, graph.hashes[value]))
 
     def _count(self, graph: Graph) -> None:
         self._coverage.steps += 1
@@ -132,43 +146,6 @@ def _born_in_compiled_code(birth: Lineage, cause: Cause, what: str, path: str) -
         unit = backward_unit(graph, compiled_exits(graph), unit, is_bad)
     reason = f"code that ran under torch.compile makes {what}"
     return compiled_culprit(graph, unit, birth.call, cause, reason, details=(f"path: {path}",))
-
-
-def find_in_run(run: Run, progress: Callable[[int, int], None] | None = None) -> Outcome:
-    coverage, notes = Coverage(), notes_on(run)
-    found: list[tuple[int, bool, int, int, Culprit]] = []
-    total = sum(len(process.step_numbers) for process in run.processes.values())
-    unreadable = skipped = 0
-    for process in run.processes.values():
-        search, culprit = NonfiniteSearch(coverage), None
-        for number in process.step_numbers:
-            if found and number > min(found)[0]:
-                break
-            culprit = search.add(process.step(number))
-            if progress:
-                progress(coverage.steps, total)
-            if culprit:
-                break
-        if culprit := culprit or search.finish():
-            found.append((culprit.step, search.arrived, culprit.call, culprit.rank, culprit))
-        unreadable, skipped = unreadable + search.unreadable, max(skipped, search.skipped_steps)
-    gaps = gaps_of(run, "the run")
-    if not gaps and (unreadable or not coverage.compared):
-        gaps.append("outputs or gradients were recorded without their values")
-    if not found:  # its step was dropped before it proved harmful
-        gaps += [n.text for p in run.processes.values() for n in p.notes if n.topic == "event"]
-    if skipped:
-        notes.append(f"gradients overflowed in {skipped:,} steps, whose updates were skipped")
-    culprits = [entry[-1] for entry in sorted(found) if not entry[1] or entry == min(found)]
-    return Outcome(
-        status="nonfinite" if found else "inconclusive" if gaps else "clean",
-        question="nan",
-        culprit=culprits[0] if culprits else None,
-        further=tuple(culprits[1:4]),
-        gaps=tuple(gaps),
-        notes=tuple(notes),
-        coverage=coverage,
-    )
 
 
 def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage, str, bool]]:

@@ -267,6 +267,8 @@ class OperatorJudge:
             # Rounding tips choices, and so do ties, which each device breaks in its own way.
             inexact = inherited.explained or self._differ_in_type(inputs) or not is_main
             inexact = inexact or (self._widened and self._reads_floats(inputs))
+            is_transfer = self._suspect.roles[calls[1]].signature.traits & COLLECTIVE
+            inexact = inexact or (is_transfer and inquiry.history.remote.error == math.inf)
             restated = [c for c in changes if not c.gap]
             if theirs.size != ours.size and is_main:
                 inexact = inexact and self._suspect.roles[calls[1]].name.startswith(_DATA_SHAPED)
@@ -352,7 +354,9 @@ class OperatorJudge:
         underflow = max(ours[0].spacing, theirs[0].spacing) * math.sqrt(out.size)
         typical, bound = (typical + underflow) / out.norm, (bound + SAFETY * underflow) / out.norm
         if role.signature.traits & COLLECTIVE:  # other ranks bring errors of their own
-            bound += 8 * SAFETY * max(worst, self._inquiry.roundoff)
+            bound += (
+                8 * SAFETY * max(worst, self._inquiry.roundoff, self._inquiry.history.remote.error)
+            )
         if worst > LINEAR_LIMIT and role.name not in ("add", "sub", "cat", "lerp"):
             bound = math.inf
         return min(typical, 1.0), bound

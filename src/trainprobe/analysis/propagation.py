@@ -11,7 +11,7 @@ from trainprobe.analysis.roles import Lane, Role
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, Allowance, allowance
-from trainprobe.schema.records import NONE, POINTWISE, RECOMPUTED, Origin
+from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin
 
 # A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
 # Bounds on copies are twice the expectation, so this covers a single element with room.
@@ -172,7 +172,7 @@ class Propagation:
         result.actual = result.explained
         if result.leads:
             result.actual = self._predict(index, lane, value, name, [k.actual for k in known])
-        if role.signature.name.startswith(("c10d", "_c10d")):
+        if role.signature.traits & COLLECTIVE:
             result.route = Route.OPAQUE
         return result
 

@@ -9,8 +9,9 @@ from trainprobe.schema.records import VIEW, Kind, Signature
 _COPIES = frozenset(
     "clone _to_copy to contiguous copy lift_fresh_copy _reshape_copy view_copy alias_copy "
     "detach wait_tensor _wrap_tensor_autograd set resize resize_as _pin_memory "
-    "record_stream t transpose squeeze unsqueeze as_strided".split()
+    "record_stream t transpose squeeze unsqueeze as_strided split_with_sizes_copy".split()
 )
+_CONCATENATIONS = ("fsdp.all_gather_copy_in", "fsdp.chunk_cat", "aten._chunk_cat")
 _STANDARD_NAMESPACES = ("aten", "prims")
 _LIST_ITEM = re.compile(r"(.*)\[(\d+)\]")
 
@@ -34,6 +35,8 @@ class Role:
         self.standard = namespace in _STANDARD_NAMESPACES
         short = short if short.endswith("__") else short.removesuffix("_")
         self.name = short.removeprefix("_foreach_") if operator else signature.name
+        if signature.name in _CONCATENATIONS:
+            self.name, self.standard = "cat", True
         allocates = self.name.startswith(("empty", "new_empty"))
         copies = self.name in _COPIES or allocates or bool(signature.traits & VIEW)
         self.is_copy = operator and copies

@@ -8,7 +8,7 @@ from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.schema.records import NONE, Kind
-from trainprobe.schema.run import Run
+from trainprobe.schema.run import Process, Run
 
 _CALL = {"rank": int, "step": int, "call": int, "phase": str, "module": str, "op": str}
 _CALL |= {"file": str, "line": int, "tensor": str}
@@ -29,30 +29,30 @@ Row = list[Any]
 
 
 def run_rows(run: Run) -> Iterator[Row]:
-    for process in run.processes.values():
-        catalogue = Catalogue()
-        for number in process.step_numbers:
-            graph = Graph(process.step(number), catalogue)
-            for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
-                start, signature = _call(graph, index), role.signature
-                sides = (
-                    ("input", signature.inputs, call.inputs),
-                    ("output", signature.outputs, call.outputs),
-                )
-                if not (call.inputs or call.outputs):
-                    yield [*start, *[None] * (len(_TENSOR) + 4), role.settings]
-                for side, names, values in sides:
-                    for name, value in zip(names, values, strict=True):
-                        digest = graph.hashes[value][::-1].hex() or None
-                        yield [
-                            *start,
-                            name,
-                            side,
-                            value,
-                            *_tensor(graph, value),
-                            digest,
-                            role.settings,
-                        ]
+    for rank, process in run.processes.items():
+        process = process.unread()
+        yield from process_rows(process)
+        run.statuses[rank] = process.status
+
+
+def process_rows(process: Process, results_only: bool = False) -> Iterator[Row]:
+    catalogue = Catalogue()
+    for number in process.step_numbers:
+        graph = Graph(process.step(number), catalogue)
+        for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+            start, signature = _call(graph, index), role.signature
+            sides = {
+                "input": zip(signature.inputs, call.inputs, strict=True),
+                "output": zip(signature.outputs, call.outputs, strict=True),
+            }
+            if not (call.inputs or call.outputs):
+                yield [*start, *[None] * (len(_TENSOR) + 4), role.settings]
+            for side, values in (
+                {"": _results(graph, index).items()} if results_only else sides
+            ).items():
+                for name, value in values:
+                    digest = graph.hashes[value][::-1].hex() or None
+                    yield [*start, name, side, value, *_tensor(graph, value), digest, role.settings]
 
 
 def comparison_rows(inquiry: Inquiry) -> Iterator[Row]:

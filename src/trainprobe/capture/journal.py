@@ -12,16 +12,19 @@ from trainprobe.schema.records import (
     NONE,
     Call,
     Check,
+    Group,
     Module,
     Note,
     Place,
     RunEnd,
     SavedTensor,
+    Share,
     Signature,
     Spec,
     StepEnd,
     StepPart,
     Tables,
+    Transfer,
     Value,
 )
 from trainprobe.store.frames import FrameType
@@ -53,6 +56,7 @@ class Journal:
         self._tables, self._part = Tables(), StepPart()
         self._table_sizes = dict.fromkeys(Tables.__struct_fields__, 0)
         self._values_written = self._calls_written = 0
+        self._groups: dict[Group, int] = {}
         self._noted: set[str] = set()
         self._over_budget = False
         self._closed = threading.Event()
@@ -71,6 +75,11 @@ class Journal:
 
     def add_spec(self, spec: Spec) -> int:
         return self._add_to_table("specs", spec)
+
+    def add_group(self, group: Group) -> int:
+        if group not in self._groups:
+            self._groups[group] = self._add_to_table("groups", group)
+        return self._groups[group]
 
     def add_signature(self, key: Hashable, signature: Signature) -> int:
         if len(self.signatures) >= _CACHE_ENTRIES:
@@ -99,6 +108,15 @@ class Journal:
 
     def add_check(self, check: Check) -> None:
         self._part.checks.append(check)
+
+    def add_transfer(self, transfer: Transfer) -> None:
+        self._part.transfers.append(transfer)
+
+    def add_share(self, share: Share) -> None:
+        self._part.shares.append(share)
+
+    def add_replicas(self, call: int, group: int) -> None:
+        self._part.replicas.append((call, group))
 
     def has_room(self, size: int) -> bool:
         """Asked before a tensor is copied. Warns the first time that the answer is no."""

@@ -84,7 +84,7 @@ class Memory(Struct, eq=False, gc=False):
             return self.background, (), prior.value if prior else NONE
         touching = [write for write in self.writes if write.start < end and start < write.end]
         sources = tuple(write.value for write in touching)
-        if self.background is None or any(write.covers(start, end) for write in touching):
+        if self.background is None or _cover(touching, start, end):
             return Origin.REREAD, sources, NONE
         prior = None if touching else self.earlier.get(key)
         return self.background, sources, prior.value if prior else NONE
@@ -119,6 +119,14 @@ class Memory(Struct, eq=False, gc=False):
     def forget(self, origin: Origin) -> None:
         self.regions, self.earlier, self.writes = {}, {}, []
         self.background, self.computed, self.dropped = origin, True, 0
+
+
+def _cover(writes: list[Region], start: int, end: int) -> bool:
+    """One write, or many side by side, as in a bucket of gradients."""
+    for write in sorted(writes, key=lambda write: write.start):
+        if write.start <= start and write.size == write.end - write.start:
+            start = max(start, write.end)
+    return start >= end and bool(writes)
 
 
 class _Watch(weakref.ref[Any]):

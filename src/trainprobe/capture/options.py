@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 from trainprobe.capture.nested import storable_text
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Phase
 
 Numbers = int | str | range | Iterable[int | str] | None
@@ -67,6 +68,7 @@ class Options:
     inputs_from: Path | None = None
     inputs_of: tuple[str, ...] = ()
     inside_compiled: bool = False
+    layout: ParallelLayout | None = None
 
     def for_header(self) -> dict[str, Any]:
         """What decides a run's contents, in the form that the header reads back as."""
@@ -90,6 +92,7 @@ class Options:
             "inputs_from": storable_text(str(self.inputs_from or "")),
             "inputs_of": list(self.inputs_of),
             "inside_compiled": self.inside_compiled,
+            "layout": self.layout and self.layout.for_header(),
         }
         return {name: value for name, value in stored.items() if value}
 

@@ -42,7 +42,7 @@ class Scope:
 
 
 class Backend(Protocol):
-    def finish_step(self, last: bool) -> StepEnd:
+    def finish_step(self, whole: bool, last: bool) -> StepEnd:
         """Record what belongs at the end of a step, and fetch pending fingerprints."""
 
     def run_notes(self) -> list[Note]:
@@ -64,7 +64,7 @@ class Recording:
         backend: Backend,
         supervisor: Supervisor | None,
     ) -> None:
-        self.folder, self.options = folder, options
+        self.folder, self.header, self.options = folder, header, options
         self.selection = Selection(options)
         writer = ProcessWriter(folder, header, options.overwrite)
         supervision = Supervision(supervisor, header.rank) if supervisor else None
@@ -80,6 +80,7 @@ class Recording:
         self.automatic_steps = True
         self.updated = False  # an optimizer has stepped since the last root forward
         self.in_window = False  # inside the chosen scope and token range
+        self.rehearsing = False  # since a model call on made-up input
         self.forked = False
         self._backend = backend
         self._warned: set[str] = set()
@@ -91,7 +92,7 @@ class Recording:
     def begin_root_forward(self) -> None:
         if self.updated and self.automatic_steps:
             self.next_step()
-        self.updated, self.in_optimizer = False, 0
+        self.updated, self.in_optimizer, self.rehearsing = False, 0, False
         self.outside_phase = Phase.FORWARD
         self.token += 1
         self._model_called |= self.live
@@ -159,7 +160,7 @@ class Recording:
         warn(f"{problem}. The training goes on; the run in {self.folder} is incomplete.")
 
     def _store_step(self, whole: bool, last: bool) -> None:
-        end = self._backend.finish_step(last)
+        end = self._backend.finish_step(whole, last)
         self._steps_recorded += bool(self.journal.call_count)
         self._decision = self.journal.end_step(end if whole else None)
         self.interrupt = self._decision.interrupt

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from trainprobe.schema.records import Note, SavedTensor, StepPart, Tables
-from trainprobe.schema.run import Step
+from trainprobe.schema.records import Note, StepPart, Tables
+from trainprobe.schema.run import Step, nothing_saved
 from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
 
 HELD_BYTES = 2 << 30  # of tensors that wait in memory for the step's verdict
@@ -52,7 +52,7 @@ class Supervision:
         self.room -= array.nbytes
 
     def review(self, number: int) -> Decision:
-        step = Step(number, self._rank, self.tables, _not_loaded)
+        step = Step(number, self._rank, self.tables, nothing_saved)
         for part in self.parts:
             extend_step(step, part)
         step.tensors.clear()
@@ -61,7 +61,3 @@ class Supervision:
 
     def next_step(self) -> None:
         self.parts, self.held, self.room = [], {}, HELD_BYTES
-
-
-def _not_loaded(saved: SavedTensor) -> NDArray[Any]:
-    raise LookupError("a step under review lists no saved tensors")

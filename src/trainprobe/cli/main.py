@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import check, compare, demo, export, nan, repro, run, show
+from trainprobe.cli import check, compare, demo, export, nan, ranks, repro, run, show
 from trainprobe.schema.errors import TrainprobeError
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": run,
     "compare": compare,
     "nan": nan,
+    "ranks": ranks,
     "check": check,
     "repro": repro,
     "show": show,

@@ -2,20 +2,23 @@
 
 import argparse
 
-from trainprobe.cli.output import Progress, add_json_option, print_verdict
+from trainprobe.cli.output import Progress, add_json_option, add_worker_options, print_verdict
 
 EXAMPLES = "  trainprobe nan runs/suspect"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="the recorded run")
+    add_worker_options(parser)
     add_json_option(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.nonfinite import find_in_run
+    from trainprobe.analysis.nonfinite_ranks import find_in_run
+    from trainprobe.questions import workforce
     from trainprobe.report.verdict import Verdict
     from trainprobe.store.reader import open_run
 
-    outcome = find_in_run(open_run(options.run), Progress("steps searched"))
+    workers = workforce(options.workers, options.scheduler)
+    outcome = find_in_run(open_run(options.run), Progress("searched"), workers)
     return print_verdict(Verdict(outcome), options.json)

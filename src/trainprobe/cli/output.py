@@ -20,6 +20,12 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and no more")
 
 
+def add_worker_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--workers", type=int, metavar="N", help="processes to spread the ranks over (one a core)")
+    add("--scheduler", metavar="ADDRESS", help="spread the ranks over this Dask cluster instead")
+
+
 def add_table_options(parser: argparse.ArgumentParser, contents: str) -> None:
     for kind in _TABLES:
         parser.add_argument(f"--{kind}", metavar="FILE", help=f"write {contents} as {kind}")

@@ -18,6 +18,7 @@ _CHOICES = {
     "scope": ("FROM,TO", "record from the call that matches FROM to the one that matches TO"),
     "values": ("SIDE", "fingerprint all values (the default), or only inputs or outputs"),
     "tensor_budget": ("SIZE", "the most that one rank spends on saved tensors (10GB)"),
+    "layout": ("LAYOUT", "a file, or sizes such as tensor=2,pipeline=2; to compare across layouts"),
 }
 _LISTS = {
     "modules": "record only inside modules that match",

@@ -1,13 +1,10 @@
 """Mapping files: which module of the suspect is which module of the reference."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
-
-from trainprobe.formats.text import read_text
+from trainprobe.formats.documents import read_document
 from trainprobe.schema.errors import TrainprobeError
 
 MAX_BYTES = 4_000_000
@@ -60,39 +57,11 @@ class ModuleMapping:
 
 
 def read_mapping(path: Path) -> ModuleMapping:
-    """YAML or JSON. Every name is text, so that `0` and `no` mean the modules so named."""
-    # NFKC turns the full-width colons and no-break spaces of input methods into plain ones.
-    text = unicodedata.normalize("NFKC", read_text(path, MAX_BYTES)).expandtabs(4)
-    text = text.translate(str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''"))
-    entries: dict[str, str] = {}
-    names: list[str] = []
-    depth = 0
-    try:
-        # Events, not objects: nothing is constructed, and aliases cannot expand.
-        for event in yaml.parse(text, yaml.BaseLoader):
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            depth += isinstance(event, yaml.MappingStartEvent) - isinstance(
-                event, yaml.MappingEndEvent
-            )
-            nested = depth > 1 or isinstance(event, yaml.SequenceStartEvent | yaml.AliasEvent)
-            name = event.value.strip() if isinstance(event, yaml.ScalarEvent) else None
-            if nested or (name and not depth):
-                raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {_FORM}")
-            if name is not None and depth:
-                names.append(name)
-            if len(names) == 2:
-                if entries.setdefault(names[0], names[1]) != names[1]:
-                    raise TrainprobeError(
-                        f"{path}, line {line}: {names[0]!r} is mapped twice. Keep one."
-                    )
-                names.clear()
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else str(path)
-        problem = getattr(error, "problem", None) or "it holds a control character"
-        raise TrainprobeError(
-            f"{where}: {problem}. {_FORM} Quote a name that begins with *."
-        ) from None
+    entries = read_document(path, MAX_BYTES, _FORM)
     if not entries:
         raise TrainprobeError(f"{path} maps no module. {_FORM}")
+    for name, target in entries.items() if isinstance(entries, dict) else [(entries, None)]:
+        if not isinstance(target, str):
+            line = getattr(name, "line", 1)
+            raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {_FORM}")
     return ModuleMapping(entries, str(path))

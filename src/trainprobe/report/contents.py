@@ -109,7 +109,8 @@ def _summary(value: Data | None) -> str:
 def _details(value: Data) -> Iterator[str]:
     source = value["origin"] if value["producer"] is None else f"from call #{value['producer']}"
     facts = [f"{value['dtype']}{value['shape']}", f"strides {value['strides']}", value["device"]]
-    facts += [value["form"], "requires_grad" * value.get("requires_grad", False), source]
+    facts += [value["form"], value["placement"]]
+    facts += ["requires_grad" * value.get("requires_grad", False), source]
     yield ", ".join(filter(None, [*facts, "saved" * value["saved"]]))
     if "norm" in value:
         names = "min", "max", "mean", "norm", "zeros", "nan", "posinf", "neginf"

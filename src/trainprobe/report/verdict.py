@@ -8,7 +8,7 @@ import msgspec
 from trainprobe.analysis.completeness import counted
 from trainprobe.schema.findings import Culprit, Outcome
 
-_EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconclusive": 3}
+_EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconsistent": 1, "inconclusive": 3}
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 
 
@@ -76,6 +76,7 @@ def _headline(outcome: Outcome) -> str:
         "identical": "the runs agree bit for bit",
         "rounding": "rounding explains every difference",
         "accurate": "every operator that can be checked is as accurate as its type allows",
+        "consistent": "the ranks' exchanges match, and their replicas are equal",
         "clean": "no NaN or Inf reaches a recorded loss, gradient or weight",
     }.get(outcome.status, "")
 
@@ -103,6 +104,11 @@ def _finding(culprit: Culprit) -> list[str]:
 def _coverage(outcome: Outcome) -> str:
     counts = outcome.coverage
     steps = counted(counts.steps, "step")
+    if outcome.question == "ranks":
+        return (
+            f"Matched {counts.compared:,} of {counts.calls:,} exchanges, and compared "
+            f"{counts.replicas:,} replicated weights and gradients, in {steps}."
+        )
     if outcome.question != "compare":
         return f"Checked {counts.compared:,} of {counts.calls:,} calls in {steps}."
     text = f"Compared {counts.compared:,} of {counts.calls:,} calls in {steps}"

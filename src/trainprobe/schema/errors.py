@@ -2,7 +2,11 @@
 
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+_job: list[tuple[int, Callable[[str], bool]]] = []
 
 
 class TrainprobeError(Exception):
@@ -21,8 +25,21 @@ class TrainprobeWarning(UserWarning):
     """Something was not recorded as asked. The training is not affected."""
 
 
+@contextmanager
+def warning_once_per_job(rank: int, is_first: Callable[[str], bool]) -> Iterator[None]:
+    _job.append((rank, is_first))
+    try:
+        yield
+    finally:
+        _job.clear()
+
+
 def warn(message: str) -> None:
     """Warn without ever raising, even where warnings are turned into errors."""
+    for rank, is_first in _job:
+        if not is_first(message):
+            return
+        message = f"on rank {rank}, and perhaps others: {message}"
     try:
         warnings.warn(f"trainprobe: {message}", TrainprobeWarning, stacklevel=2)
     except TrainprobeWarning:

@@ -18,6 +18,8 @@ class Cause(str, Enum):
     REQUIRES_GRAD = "requires_grad"
     OPERATOR = "operator"
     UNRECORDED = "unrecorded code"
+    COLLECTIVE = "communication"
+    REPLICA = "replicas differ"
     RAISED = "exception"
     NAN = "nan"
     OVERFLOW = "overflow"
@@ -60,6 +62,15 @@ class Coverage(Struct, kw_only=True):
     unjudged: int = 0  # compared, but their inputs were too far apart to blame or clear them
     agree_before: int = 0
     follow: int = 0
+    replicas: int = 0  # weights and gradients that were held against other ranks'
+
+    def add(self, other: "Coverage") -> None:
+        """That of another rank, whose steps are the same ones."""
+        self.steps = max(self.steps, other.steps)
+        self.calls += other.calls
+        self.compared += other.compared
+        self.covered += other.covered
+        self.unjudged += other.unjudged
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

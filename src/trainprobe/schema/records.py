@@ -91,6 +91,7 @@ class Spec(Struct, array_like=True, frozen=True, gc=False):
     strides: tuple[int, ...]
     device: str
     form: str = ""  # what sets it apart from a dense tensor: "sparse_coo", "meta", a class name
+    placement: str = ""  # of a distributed tensor's local part: "dp=2: Shard(0), tp=4: Replicate"
 
 
 class Signature(Struct, array_like=True, frozen=True, gc=False):
@@ -155,9 +156,43 @@ class Check(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     reason: str = ""
 
 
+class Group(Struct, array_like=True, frozen=True, gc=False):
+    name: str  # the framework's; empty for ranks that only a layout puts together
+    ranks: tuple[int, ...]
+
+
+class Transfer(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
+    """This rank's part in one collective or point-to-point exchange."""
+
+    call: int
+    group: int
+    # all_reduce, reduce, reduce_scatter, all_gather, gather, scatter, broadcast, all_to_all,
+    # barrier, send or recv
+    pattern: str
+    sent: tuple[int, ...] = ()  # values
+    received: tuple[int, ...] = ()
+    sequence: int = NONE  # the backend's own count of the group's calls
+    reduction: str = ""
+    peer: int = NONE  # the root, source or destination, as a rank of the job
+    tag: int = 0
+
+
+class Share(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
+    """Where the input `slot` of a call lies in a whole tensor, under one way to cut that."""
+
+    call: int
+    slot: int
+    cut: str  # equal for the shares that add up to the whole
+    whole: tuple[int, ...]  # its shape; along the batch, at least this long
+    start: tuple[int, ...]
+    part: int  # a value with the share's shape, fingerprinted by position in the whole
+    partial: str = ""  # "sum" or "avg", if the ranks that hold this place are yet to be reduced
+
+
 class StepEnd(Struct, frozen=True, omit_defaults=True):
     scaled: bool = False  # a gradient scaler guarded the update, and skips it on overflow
     reduced_precision: tuple[str, ...] = ()  # "matmul", "conv": fp32 computed as TF32 or the like
+    peers: tuple[int, ...] = ()  # groups whose ranks are known to run the same modules
 
 
 class Tables(Struct, omit_defaults=True):
@@ -167,6 +202,7 @@ class Tables(Struct, omit_defaults=True):
     modules: list[Module] = []
     specs: list[Spec] = []
     signatures: list[Signature] = []
+    groups: list[Group] = []
 
 
 class StepPart(Struct, omit_defaults=True):
@@ -178,6 +214,9 @@ class StepPart(Struct, omit_defaults=True):
     tensors: list[SavedTensor] = []
     notes: list[Note] = []
     checks: list[Check] = []
+    transfers: list[Transfer] = []
+    shares: list[Share] = []
+    replicas: list[tuple[int, int]] = []  # a weight's call, and a group over which it is equal
     end: StepEnd | None = None
 
 

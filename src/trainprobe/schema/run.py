@@ -17,10 +17,12 @@ from trainprobe.schema.records import (
     Note,
     Place,
     SavedTensor,
+    Share,
     Signature,
     Spec,
     StepEnd,
     Tables,
+    Transfer,
     Value,
 )
 
@@ -39,6 +41,9 @@ class Step:
     tensors: dict[int, SavedTensor] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     checks: dict[int, Check] = field(default_factory=dict)
+    transfers: list[Transfer] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
+    replicas: list[tuple[int, int]] = field(default_factory=list)
     end: StepEnd | None = None  # None: the step was cut short
 
     def signature(self, call: int) -> Signature:
@@ -88,19 +93,46 @@ class Step:
         return kind in (Kind.ENTER, Kind.EXIT) and record.scope == NONE and not record.flags
 
 
+@dataclass(frozen=True)
+class Status:
+    """How much one rank recorded. Damage shows only once its steps have been read."""
+
+    header: Header
+    step_numbers: list[int]
+    problem: str  # why it is incomplete; empty if it is whole
+    notes: Sequence[Note] = ()
+    has_ended: bool = True  # by itself, as opposed to killed or still running
+
+
 class Process(Protocol):
-    """What one rank recorded."""
+    """What one rank recorded. Until it is read it is small, and can be sent to a worker."""
 
     path: Path
     header: Header
-    tables: Tables
-    notes: Sequence[Note]
-    problem: str  # why it is incomplete; empty if it is whole
+
+    @property
+    def status(self) -> Status: ...
+
+    @property
+    def problem(self) -> str: ...
+
+    @property
+    def notes(self) -> Sequence[Note]: ...
+
+    @property
+    def tables(self) -> Tables: ...
 
     @property
     def step_numbers(self) -> list[int]: ...
 
+    @property
+    def size(self) -> int:
+        """In bytes, as a measure of the work to read it."""
+
     def step(self, number: int) -> Step: ...
+
+    def unread(self) -> "Process":
+        """A twin, whose memory is freed when it is dropped."""
 
 
 @dataclass(frozen=True)
@@ -108,3 +140,20 @@ class Run:
     path: Path
     processes: Mapping[int, Process]
     problems: tuple[str, ...] = ()  # of the run as a whole, such as a missing rank
+    # Reported by whoever has read a rank's steps, so that it need not be opened here.
+    statuses: dict[int, Status] = field(default_factory=dict)
+
+    @property
+    def world_size(self) -> int:
+        return next((process.header.world_size for process in self.processes.values()), 1)
+
+    def status_of(self, rank: int) -> Status:
+        return self.statuses.get(rank) or self.processes[rank].status
+
+    def step(self, rank: int, number: int) -> Step:
+        return self.processes[rank].unread().step(number)
+
+
+def nothing_saved(saved: SavedTensor) -> NDArray[Any]:
+    """The `load` of a step that lists no tensors."""
+    raise LookupError("this step has no saved tensors")

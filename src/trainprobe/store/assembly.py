@@ -4,16 +4,21 @@ from trainprobe.schema.records import NONE, StepPart, Tables
 from trainprobe.schema.run import Step
 from trainprobe.store.frames import DamageError
 
+_MOST_RANKS = 1 << 22
+
 
 def extend_tables(tables: Tables, more: Tables) -> None:
     callers = enumerate((place.caller for place in more.places), len(tables.places))
     parents = enumerate((module.parent for module in more.modules), len(tables.modules))
     if not all(NONE <= link < index for index, link in (*callers, *parents)):
         raise DamageError("a table refers to a later entry")
+    if not _are_below([rank for group in more.groups for rank in group.ranks], _MOST_RANKS):
+        raise DamageError("a group holds an impossible rank")
     tables.places += more.places
     tables.modules += more.modules
     tables.specs += more.specs
     tables.signatures += more.signatures
+    tables.groups += more.groups
 
 
 def extend_step(step: Step, part: StepPart) -> None:
@@ -26,6 +31,9 @@ def extend_step(step: Step, part: StepPart) -> None:
     step.tensors.update((saved.value, saved) for saved in part.tensors)
     step.notes += part.notes
     step.checks.update((check.call, check) for check in part.checks)
+    step.transfers += part.transfers
+    step.shares += part.shares
+    step.replicas += part.replicas
     step.end = part.end
 
 
@@ -59,6 +67,16 @@ def _is_sound(step: Step, part: StepPart) -> bool:
             return False
         used += call.inputs
         used += call.outputs
-    if not all(0 <= check.call < len(step.calls) + len(part.calls) for check in part.checks):
-        return False
-    return not used or 0 <= min(used) <= max(used) < len(step.values) + len(part.values)
+    used += [value for each in part.transfers for value in (*each.sent, *each.received)]
+    used += [share.part for share in part.shares]
+    calls = [each.call for kind in (part.checks, part.transfers, part.shares) for each in kind]
+    groups = [each.group for each in part.transfers] + [group for _, group in part.replicas]
+    return (
+        _are_below(used, len(step.values) + len(part.values))
+        and _are_below(calls + [c for c, _ in part.replicas], len(step.calls) + len(part.calls))
+        and _are_below([*groups, *(part.end.peers if part.end else ())], len(tables.groups))
+    )
+
+
+def _are_below(indices: list[int], limit: int) -> bool:
+    return not indices or 0 <= min(indices) <= max(indices) < limit

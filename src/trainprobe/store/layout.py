@@ -21,3 +21,7 @@ def tensor_folder(process_file: Path) -> Path:
 
 def tensor_file(process_file: Path, number: int) -> Path:
     return tensor_folder(process_file) / f"{number:06d}.safetensors"
+
+
+def warning_folder(folder: Path) -> Path:
+    return folder / "warnings"

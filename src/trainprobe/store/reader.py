@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +11,7 @@ import msgspec
 
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Header, Note, RunEnd, StepPart, Tables
-from trainprobe.schema.run import Run, Step
+from trainprobe.schema.run import Run, Status, Step
 from trainprobe.store import frames, layout
 from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
 from trainprobe.store.frames import DamageError, Frame, FrameType
@@ -24,46 +25,82 @@ class _NoHeaderError(TrainprobeError):
     """The file ends before its header does."""
 
 
-class StoredProcess:
+class _Index:
+    """A file's tables, and where its steps lie."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.tables = Tables()
-        self.notes: Sequence[Note] = ()
-        self.problem = "it was cut short (killed, out of disk space, or still running)"
-        self._frames: dict[int, list[Frame]] = {}
-        self._tensors = TensorReader(path)
+        self.frames: dict[int, list[Frame]] = {}
+        self.end: RunEnd | None = None
+        self.damage = ""
+        self.tensors = TensorReader(path)
         with _opened(path) as file:
-            self.header, rest = _read_start(file, path)
             try:
-                for frame in rest:
+                for frame in _read_start(file, path)[1]:
                     self._take(file, frame)
             except _DAMAGE as error:
-                self.problem = f"{path.name} is damaged ({error})"
-
-    @property
-    def step_numbers(self) -> list[int]:
-        return sorted(self._frames)
-
-    def step(self, number: int) -> Step:
-        step = Step(number, self.header.rank, self.tables, self._tensors)
-        with _opened(self.path) as file:
-            try:
-                for frame in self._frames[number]:
-                    extend_step(step, _decode_part(frames.read(file, frame)))
-            except _DAMAGE as error:
-                self.problem = f"{self.path.name} is damaged in step {number} ({error})"
-        share_fingerprints(step)
-        return step
+                self.damage = f"{path.name} is damaged ({error})"
 
     def _take(self, file: BinaryIO, frame: Frame) -> None:
         if frame.type == FrameType.STEP:
-            self._frames.setdefault(frame.step, []).append(frame)
+            self.frames.setdefault(frame.step, []).append(frame)
         elif frame.type == FrameType.TABLES:
             more = msgspec.msgpack.decode(frames.read(file, frame), type=Tables)
             extend_tables(self.tables, more)
         elif frame.type == FrameType.END:
-            end = msgspec.msgpack.decode(frames.read(file, frame), type=RunEnd)
-            self.problem, self.notes = end.problem, end.notes
+            self.end = msgspec.msgpack.decode(frames.read(file, frame), type=RunEnd)
+
+
+class StoredProcess:
+    def __init__(self, path: Path, header: Header | None = None) -> None:
+        self.path, self.header = path, header or read_header(path)
+
+    @cached_property
+    def _index(self) -> _Index:
+        return _Index(self.path)
+
+    @property
+    def status(self) -> Status:
+        index = self._index
+        end = index.end or RunEnd("it was cut short (killed, out of disk space, or still running)")
+        problem = index.damage or end.problem
+        return Status(self.header, self.step_numbers, problem, end.notes, index.end is not None)
+
+    @property
+    def problem(self) -> str:
+        return self.status.problem
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        return self.status.notes
+
+    @property
+    def tables(self) -> Tables:
+        return self._index.tables
+
+    @property
+    def step_numbers(self) -> list[int]:
+        return sorted(self._index.frames)
+
+    @property
+    def size(self) -> int:
+        with _opened(self.path) as file:
+            return os.fstat(file.fileno()).st_size
+
+    def step(self, number: int) -> Step:
+        index = self._index
+        step = Step(number, self.header.rank, index.tables, index.tensors)
+        with _opened(self.path) as file:
+            try:
+                for frame in index.frames[number]:
+                    extend_step(step, _decode_part(frames.read(file, frame)))
+            except _DAMAGE as error:
+                index.damage = f"{self.path.name} is damaged in step {number} ({error})"
+        share_fingerprints(step)
+        return step
+
+    def unread(self) -> "StoredProcess":
+        return StoredProcess(self.path.absolute(), self.header)
 
 
 def read_header(path: Path) -> Header:

@@ -10,6 +10,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Header
 from trainprobe.store import frames, layout
 from trainprobe.store.frames import FrameType
+from trainprobe.store.job_warnings import forget_warnings
 from trainprobe.store.reader import read_header
 
 
@@ -69,6 +70,7 @@ def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
         if not overwrite:
             raise _occupied(folder)
         files[rank].unlink(missing_ok=True)
+        forget_warnings(folder)
         tensors = layout.tensor_folder(files[rank])
         if tensors.is_symlink():
             tensors.unlink()

@@ -13,9 +13,11 @@ from trainprobe.capture.nested import Flattened
 from trainprobe.capture.places import Places
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.torch import private
+from trainprobe.capture.torch.job_values import JobValues
 from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.operator_traits import OperatorTraits
-from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE, ValueTracker, is_array
+from trainprobe.capture.torch.shares import Shares
+from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE, is_array
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
 
 if TYPE_CHECKING:
@@ -48,8 +50,11 @@ class Context:
         self.recording, self.journal = recording, recording.journal
         options = recording.options
         self.places = Places(self.journal.add_place, _FRAMEWORK, private.ENGINE_ENTRIES)
-        self.values = ValueTracker(self.journal, self.unseen)
+        self.values = JobValues(self.journal, self.unseen)
         self.models = Models(self.journal.add_module, recording.selection, models)
+        header, self.shares = recording.header, None
+        if (header.world_size > 1 or options.layout) and options.depth != "structure":
+            self.shares = Shares(self.journal, self.values, self.models, header, options.layout)
         self.sees_writes = options.depth != "modules"
         most = MENTION if options.depth == "structure" else SAVE
         self.most_of_inputs = MENTION if options.values == "outputs" else most
@@ -86,13 +91,17 @@ class Context:
             most = SAVE if kind in _SAVED_KINDS else self.most_of_outputs
         keep = most if saved or not most else FINGERPRINT
         afresh = afresh or not self.sees_writes
+        # An optimizer is about to read its gradients, so the program has waited for them.
+        read = self.values.look if self.shares and kind != Kind.GRADIENT else self.values.read
+        if self.shares and not self.sees_writes:
+            self.values.arrivals.poll()
         inputs: list[int] = []
         tracked: tuple[int, ...] = ()
         for leaf in leaves.tensors:
             if isinstance(leaf, torch.Tensor):
                 if leaf.requires_grad:
                     tracked += (len(inputs),)
-                inputs.append(self.values.read(leaf, keep, afresh))
+                inputs.append(read(leaf, keep, afresh))
             else:
                 inputs.append(self.values.array(leaf, keep))
         call.inputs = tuple(inputs)
@@ -109,7 +118,10 @@ class Context:
         if leaves.truncated:
             self.journal.note("unseen", f"a value of {name} is too large or deep to record whole")
         call.signature = signature
-        return self.journal.add_call(call)
+        index = self.journal.add_call(call)
+        if self.shares and keep and kind in (Kind.ENTER, Kind.EXIT) and not call.flags:
+            self.shares.add_edge(index, leaves.tensors, inputs)
+        return index
 
     def watch_gradient(self, tensor: Any, action: Callable[[torch.Tensor], object]) -> None:
         """Call `action` with the tensor's gradient, if that arrives within this step."""

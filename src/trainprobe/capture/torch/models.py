@@ -83,6 +83,9 @@ class Models:
         """Also through `.data`."""
         return id(tensor) in self._owners or 0 != _address(tensor) in self._parameter_memory
 
+    def modules(self) -> Iterator[nn.Module]:
+        return (module for entry in self._by_index if (module := entry.module()) is not None)
+
     def tensors(self, buffers: bool) -> Iterator[tuple[Entry, str, torch.Tensor]]:
         """Tied weights are listed under each of their names."""
         for entry in self._by_index:

@@ -16,7 +16,7 @@ from torch import nn
 
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.recording import Scope
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.models import Entry
 from trainprobe.capture.torch.state import StateRecorder
@@ -110,6 +110,11 @@ class ModuleHooks:
         ):
             scopes.pop().release()
         is_root = not scopes and not in_backward
+        if is_root and context.shares:
+            context.shares.notice(module)
+            if distributed.is_rehearsal(frame):
+                recording.in_window, recording.rehearsing = False, True
+                return
         discovered = entry is None and is_root
         if discovered:
             entry = context.models.discover(module)
@@ -150,6 +155,8 @@ class ModuleHooks:
         inputs = leaves
         if is_root:
             phase = Phase.INPUT
+            if context.shares:
+                context.shares.begin_model_call(scope.module)
         if phase not in recording.options.phases:
             inputs = flattened()  # the call still gives the run its structure
         for own, lent in context.what_if.replaced if context.what_if and inputs.tensors else ():

@@ -25,8 +25,9 @@ _ALLOCATORS |= {"new_empty", "new_empty_strided"}
 _BUFFER_MAKERS = {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "zero_"}
 _IGNORE_SELF = {"copy_", "fill_", "zero_", "set_", "_foreach_copy_", "_foreach_zero_"}
 _IGNORE_SELF |= {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_"}
-_IGNORE_SELF |= {"geometric_", "log_normal_", "resize_", "resize_as_", "wait_tensor"}
+_IGNORE_SELF |= {"geometric_", "log_normal_", "resize_", "resize_as_"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_UNDECLARED_VIEWS |= {"wait_tensor", "_wrap_tensor_autograd"}
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional"}
 # Scratch space and generator state that kernels return, partly uninitialised.
 _OPAQUE_NAMES = ("philox", "rng_state", "unused", "debug_attn_mask", "cum_seq", "reserve")
@@ -60,7 +61,10 @@ class OperatorTraits:
         returns = list(schema.returns) if schema else []
         names = [argument.name for argument in self._arguments]
 
-        self.is_collective = namespace in _COLLECTIVE_NAMESPACES
+        communicates = namespace in _COLLECTIVE_NAMESPACES or short == "shard_dim_alltoall"
+        self.is_collective = communicates and short not in _UNDECLARED_VIEWS
+        self.completes = communicates and short == "wait_tensor"
+        self.fills_slice = self.name == "fsdp.all_gather_copy_in"
         self.allocates = namespace == "aten" and short in _ALLOCATORS
         self.makes_buffer = short in _BUFFER_MAKERS
         self.is_view = short in _UNDECLARED_VIEWS or any(
@@ -68,7 +72,10 @@ class OperatorTraits:
         )
         self._written = {a.name for a in self._arguments if a.alias_info and a.alias_info.is_write}
         # Others' `out` arguments may be state that is read too, as in Ascend's fused Adam.
-        self._unread = {a.name for a in self._arguments if a.is_out and namespace == "aten"}
+        overwrites = namespace in ("aten", "fsdp")
+        self._unread = {a.name for a in self._arguments if a.is_out and overwrites}
+        if self.fills_slice:
+            self._unread.add("all_gather_output")
         if namespace == "c10d" and short.endswith("_"):
             self._written.add(names[0])
             if names[0].startswith("output") or short.startswith("recv"):
@@ -131,6 +138,8 @@ class OperatorTraits:
         """Name, tensor, and whether its contents are opaque, for each tensor returned."""
         if type(result) is torch.Tensor:
             return [("out", result, False)]
+        if self.fills_slice:  # it also hands back the whole buffer, which is still garbage
+            return [("out", result[0], False)]
         if len(self._result_names) < 2 or not isinstance(result, tuple):
             return [(path, tensor, False) for path, tensor in _tensors_in(result, "out")]
         return [

@@ -1,5 +1,6 @@
 """Records operators, through a dispatch mode."""
 
+import functools
 import sys
 import threading
 from collections.abc import Hashable
@@ -12,10 +13,11 @@ from msgspec.structs import replace
 from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.deep_graphs import Anchors
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
+from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
 from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
 
@@ -39,6 +41,7 @@ class _Form:
     def __init__(self, traits: OperatorTraits, signature: Signature) -> None:
         self.traits, self.signature, self.unread = traits, signature, frozenset(signature.unread)
         special = traits.allocates or traits.makes_buffer or traits.is_collective
+        special = special or traits.completes or traits.fills_slice
         self.is_simple = not (special or signature.written)  # its results are new, or views
         self.complete: dict[tuple[str, ...], int] = {}  # by the names of the outputs
 
@@ -51,6 +54,7 @@ class _Begun(Struct, gc=False):
     selected: bool
     keep: int = MENTION
     conclude: Conclude | None = None
+    exchange: Exchange | None = None
 
 
 class OperatorMode(private.TorchDispatchMode):
@@ -75,7 +79,8 @@ class OperatorMode(private.TorchDispatchMode):
         # Autograd's device threads number the nodes that they recompute on their own.
         self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
         self.paused = False  # inside compiled code, of which a mode would see only scraps
-        self._has_compiled = False
+        self._has_compiled = self._has_meshes = False
+        self._transfers = Transfers(context.journal, self._recording.header.rank, context.unseen)
 
     def choose_again(self) -> None:
         for traits in self._traits.values():
@@ -97,6 +102,9 @@ class OperatorMode(private.TorchDispatchMode):
         kwargs = kwargs or {}
         recording, begun = self._recording, None
         if recording.live and not self.paused:
+            if types and any(map(distributed.hides_communication, types)):
+                self._has_meshes = True
+                return NotImplemented  # the subclass goes first, and its parts then arrive here
             with recording.journal.lock:
                 try:
                     begun = self._begin(func, args, kwargs)
@@ -126,12 +134,18 @@ class OperatorMode(private.TorchDispatchMode):
     def _begin(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Begun | None:
         context, recording = self._context, self._recording
         traits = self._traits.get(id(operator)) or self._learn(operator)
-        if traits.silent:
+        if traits.silent or (self._has_meshes and distributed.is_planning()):
             return None
         grad_enabled = torch.is_grad_enabled()
         if self._has_compiled and self._in_compiled_backward(grad_enabled):
             for tensor in traits.written(args, kwargs):
                 context.values.replaced(tensor)
+            return None
+        if context.values.arrivals.waiting and traits.name == "aten.copy_":
+            # Gloo delivers some results by a copy of its own, while the program waits.
+            if args[0].is_cpu and context.values.is_being_delivered(args[0]):
+                return None
+        if self._transfers.is_pickling() and not traits.is_collective:
             return None
         tensors: list[torch.Tensor] = []
         parts: list[Any] = [traits, grad_enabled]
@@ -139,26 +153,37 @@ class OperatorMode(private.TorchDispatchMode):
         if kwargs:
             parts += kwargs
             take_apart(kwargs.values(), tensors, parts)
+        exchange = None
+        if traits.is_collective:  # what it reads depends on the group, which no key shows
+            signature = traits.signature(args, kwargs, grad_enabled)
+            exchange = self._transfers.read(signature, traits.named(args, kwargs))
+            parts.append(exchange and repr(exchange.signature))
         key = tuple(parts)
         form = self._forms.get(key)
         if form is None:
-            form = self._new_form(key, traits, traits.signature(args, kwargs, grad_enabled))
+            signature = (
+                exchange.signature if exchange else traits.signature(args, kwargs, grad_enabled)
+            )
+            form = self._new_form(key, traits, signature)
         if traits.choice.opens_scope:
             recording.set_scope_window(True)
         call, choice, in_window = self._situate(form.signature, tensors, grad_enabled)
+        in_window = in_window or (traits.is_collective and recording.rehearsing)
         wanted = in_window and choice.recorded and traits.choice.recorded
         if not wanted or call.phase not in recording.options.phases:
-            return _Begun(form, tensors, call, in_window, False)
+            return _Begun(form, tensors, call, in_window, False, exchange=exchange)
 
         keep = SAVE if choice.saved or traits.choice.saved else FINGERPRINT
-        read, unread = context.values.read, form.unread
+        # A collective may be queued behind the one that writes its input.
+        read, unread = context.values.look if exchange else context.values.read, form.unread
         keep_inputs = keep if context.most_of_inputs else MENTION
         inputs: list[int] = []
+        afresh = exchange is not None  # other ranks' results are held against what it sends
         for tensor in tensors:
-            inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs))
+            inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs, afresh))
         call.inputs = tuple(inputs)
         keep = keep if context.most_of_outputs else MENTION
-        begun = _Begun(form, tensors, call, in_window, True, keep)
+        begun = _Begun(form, tensors, call, in_window, True, keep, None, exchange)
         if context.checker is not None and not traits.is_view:
             begun.conclude = context.checker(traits, form.signature, args, kwargs)
         return begun
@@ -234,6 +259,8 @@ class OperatorMode(private.TorchDispatchMode):
             base = tensors[0] if traits.is_view and tensors else None
             call.outputs = (values.produced(result, begun.keep, base),)
             index = self._add(call, form, _ONE_OUTPUT)
+        elif begun.exchange is not None:
+            index = self._finish_exchange(begun, begun.exchange, result)
         elif begun.selected:
             names, call.outputs = self._outputs(begun, traits.results(result))
             index = self._add(call, form, names)
@@ -242,6 +269,8 @@ class OperatorMode(private.TorchDispatchMode):
                 values.unrecorded(tensors[slot], in_place=True)
             for _, tensor, _ in traits.results(result):
                 values.unrecorded(tensor, in_place=False)
+        if traits.completes:
+            values.arrived(tensors[0])
         if begun.conclude is not None:
             begun.conclude(result, index, call.inputs, self._recording.journal)
         if self._recording.journal.supervision and begun.selected and not traits.is_view:
@@ -253,6 +282,29 @@ class OperatorMode(private.TorchDispatchMode):
         self._link_new_nodes(index, begun)
         if traits.choice.closes_scope:
             self._recording.set_scope_window(False)
+
+    def _finish_exchange(self, begun: _Begun, exchange: Exchange, result: Any) -> int:
+        """Its results are fingerprinted when they are known to be complete."""
+        values, signature, tensors = self._context.values, begun.form.signature, begun.tensors
+        fresh, index = new_results(exchange, result, tensors), NONE
+        received = [tensors[slot] for slot in signature.written]
+        if begun.selected:
+            written = {s: values.written(tensors[s], MENTION, True) for s in signature.written}
+            made = tuple(values.produced(tensor, MENTION, None) for tensor in fresh)
+            names = [signature.inputs[slot] for slot in written]
+            names += ["out"] if len(made) == 1 else [f"out[{i}]" for i in range(len(made))]
+            begun.call.outputs = (*written.values(), *made)
+            index = self._add(begun.call, begun.form, tuple(names))
+            self._transfers.add(exchange, index, begun.call.inputs, written, made)
+        else:
+            for tensor in (*received, *fresh):
+                values.unrecorded(tensor, in_place=True)
+        for slot in exchange.scratch:
+            values.written(tensors[slot], MENTION, True, garbage=True)
+        is_done = functools.partial(distributed.is_complete, distributed.work_in(result))
+        for tensor in (*received, *fresh):
+            values.expect(tensor, begun.keep, is_done)
+        return index
 
     def _outputs(
         self, begun: _Begun, results: list[tuple[str, torch.Tensor, bool]]
@@ -270,6 +322,8 @@ class OperatorMode(private.TorchDispatchMode):
         for _, tensor, opaque in results:
             if opaque or traits.allocates:
                 outputs.append(values.allocated(tensor))
+            elif traits.fills_slice:
+                outputs.append(values.written(tensor, keep, True))
             elif id(tensor) in written:
                 outputs.append(values.written(tensor, keep, written[id(tensor)] in form.unread))
             else:

@@ -159,7 +159,7 @@ def lazy_conjugates_resolved() -> Iterator[None]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    return int(tensor._version)
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 class CompiledCall(NamedTuple):

@@ -80,6 +80,8 @@ class TorchRecorder:
         header = Header(
             *rank_and_world_size(), "torch", versions, options.for_header(), time.time()
         )
+        if options.layout:
+            options.layout.sizes(header.world_size)  # refused before the training starts
         self._lender = options.start_from and open_lender(options.start_from, header.rank)
         self._recording = Recording(folder, header, options, self, supervisor)
         self._waiting, self._what_if = wait_for_model, what_if
@@ -150,7 +152,7 @@ class TorchRecorder:
             if not recording.forked:
                 recording.journal.join()
 
-    def finish_step(self, last: bool) -> StepEnd:
+    def finish_step(self, whole: bool, last: bool) -> StepEnd:
         if self._context.journal.call_count and not self._state.has_weights:
             self._state.before_forward(NONE)
         self._state.finish_step()
@@ -158,12 +160,17 @@ class TorchRecorder:
             self._state.finish_run()
         if self._recording.options.widen and self._context.journal.call_count:
             self._context.journal.note("widened", "some operators read unrounded inputs")
-        self._context.values.collect()
+        values, shares = self._context.values, self._context.shares
+        values.collect()
+        if whole:  # a collective that has failed calls itself complete too
+            values.arrivals.poll()  # now that the device has caught up
+        values.arrivals.next_step()
+        values.collect()
         self._context.drop_gradient_hooks()
         self._modules.next_step()
         deep_graphs.release()
         scaled, self._optimizers.scaled = self._optimizers.scaled, False
-        return StepEnd(scaled, reduced_precision())
+        return StepEnd(scaled, reduced_precision(), shares.finish_step() if shares else ())
 
     def run_notes(self) -> list[Note]:
         notes = [note for compiled in self.listeners for note in compiled.notes()]

@@ -75,7 +75,9 @@ class StateRecorder:
             if gradient is None and parameter.is_leaf:
                 gradient = parameter.grad
             if gradient is not None:
-                self._record(Kind.GRADIENT, Phase.BACKWARD, (entry, name, gradient), place)
+                self._record(
+                    Kind.GRADIENT, Phase.BACKWARD, (entry, name, parameter), place, gradient
+                )
 
     def _members_of(self, optimizer: Any) -> Iterator[_Member]:
         """An optimizer's parameters, by their names in a model where they have one."""
@@ -97,8 +99,11 @@ class StateRecorder:
         inside = phase == Phase.PARAMETER or not windowed
         return inside and choice.recorded and phase in recording.options.phases
 
-    def _record(self, kind: Kind, phase: Phase, member: _Member, place: int) -> None:
-        entry, name, tensor = member
+    def _record(
+        self, kind: Kind, phase: Phase, member: _Member, place: int, gradient: Any = None
+    ) -> None:
+        entry, name, owner = member
+        tensor = owner if gradient is None else gradient
         selection = self._context.recording.selection
         full_name = f"{entry.path}.{name}" if entry and entry.path else name
         saved = selection.saves_parameter(full_name) or bool(entry and entry.choice.saved)
@@ -110,4 +115,9 @@ class StateRecorder:
             if entry and kind != Kind.PARAMETER and entry.place != NONE:
                 place = entry.place
             call = Call(NONE, phase, entry.index if entry else NONE, NONE, place, ())
-            self._context.observe(call, kind, name, flattened(value=tensor), saved, afresh=True)
+            leaves, shares = flattened(value=tensor), self._context.shares
+            index = self._context.observe(call, kind, name, leaves, saved, afresh=True)
+            if shares and kind != Kind.BUFFER:
+                shares.add_weight(index, tensor, call.inputs[0], full_name, owner)
+                if phase == Phase.PARAMETER:
+                    shares.add_replicas(index, owner)

@@ -9,9 +9,10 @@ import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from trainprobe.capture.arrivals import Arrivals
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host, scanner_for
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
@@ -43,6 +44,10 @@ class _Site(Struct, gc=False):
     scanner: _Scanner | None = None
     form: str = ""
 
+    @property
+    def end(self) -> int:
+        return self.start + self.layout.extent
+
 
 def is_array(value: object) -> bool:
     if type(value) in _PLAIN:
@@ -60,11 +65,14 @@ class ValueTracker:
         self._dense: dict[Hashable, tuple[Layout, _Scanner | None]] = {}
         self._device = DeviceFingerprints()
         self._collected_at = time.monotonic()
+        self.arrivals = Arrivals()
 
     def read(self, tensor: torch.Tensor, keep: int, afresh: bool = False) -> int:
         """The value that `tensor` holds now. `afresh` allows for writes that were not seen."""
         site = self._locate(tensor)
         memory = site.memory or self._bind(site, Origin.EXTERNAL)
+        if keep and self.arrivals.waiting:
+            self.arrivals.land(memory, site.start, site.end)
         key: Key = site.start, site.layout.order
         region = memory.regions.get(key)
         if region is None:
@@ -109,11 +117,13 @@ class ValueTracker:
         memory.forget(Origin.UNINITIALISED)
         return self._new_region(site, memory, value).value
 
-    def written(self, tensor: torch.Tensor, keep: int, overwritten: bool) -> int:
+    def written(
+        self, tensor: torch.Tensor, keep: int, overwritten: bool, garbage: bool = False
+    ) -> int:
         """A write in place. Unless all is `overwritten`, garbage that was there may remain."""
         site = self._locate(tensor)
         memory = site.memory or self._bind(site, Origin.EXTERNAL)
-        garbage = not overwritten and self._holds_garbage(site, memory)
+        garbage = garbage or (not overwritten and self._holds_garbage(site, memory))
         memory.invalidate(site.start, site.start + site.layout.extent)
         memory.computed = True
         origin = Origin.UNINITIALISED if garbage else Origin.COMPUTED
@@ -212,6 +222,7 @@ class ValueTracker:
         return site
 
     def _locate_unusual(self, tensor: torch.Tensor) -> _Site:
+        placement = distributed.placement_text(tensor) if distributed.is_distributed(tensor) else ""
         tensor, form = unwrap(tensor)
         if not has_data(form) or tensor.layout is not _STRIDED:
             # A symbolic length must not be asked for its value: that would fix it.
@@ -221,20 +232,29 @@ class ValueTracker:
         form = form or ("conjugate" if tensor.is_conj() else "negated" if tensor.is_neg() else "")
         size, storage = tensor.element_size(), tensor.untyped_storage()
         layout = self._layout(
-            tensor.dtype, tensor.shape, tensor.stride(), tensor.device, form, size
+            tensor.dtype, tensor.shape, tensor.stride(), tensor.device, form, size, placement
         )
         start = int(tensor.storage_offset()) * size
         return _Site(tensor, storage, start, layout, self._memory(storage), None, form)
 
     def _layout(
-        self, dtype: Any, shape: Any, strides: Any, device: Any, form: str, itemsize: int
+        self,
+        dtype: Any,
+        shape: Any,
+        strides: Any,
+        device: Any,
+        form: str,
+        itemsize: int,
+        placement: str = "",
     ) -> Layout:
-        key = dtype, shape, strides, device, form
+        key = dtype, shape, strides, device, form, placement
         if key not in self._layouts:
             if len(self._layouts) >= _CACHE_ENTRIES:
                 self._layouts.clear()
                 self._dense.clear()
-            spec = Spec(dtype_name(dtype), tuple(shape), tuple(strides), str(device), form)
+            spec = Spec(
+                dtype_name(dtype), tuple(shape), tuple(strides), str(device), form, placement
+            )
             element = spec.dtype, form in ("conjugate", "negated")
             index = self._journal.add_spec(spec)
             self._layouts[key] = lay_out(index, spec.shape, spec.strides, itemsize, element)

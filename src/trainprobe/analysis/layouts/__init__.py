@@ -1,0 +1,1 @@
+"""Compares runs that spread one model over their ranks in different ways."""

@@ -1,0 +1,176 @@
+"""Compares two runs of different layouts, as if one process had run each."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from trainprobe.analysis.completeness import gaps_of, notes_on, spans
+from trainprobe.analysis.conclusion import conclude
+from trainprobe.analysis.layouts.blame import Blame
+from trainprobe.analysis.layouts.outline import OutlineJob, outline_rank
+from trainprobe.analysis.layouts.pairing import Pairing
+from trainprobe.analysis.layouts.stages import WholeModel
+from trainprobe.analysis.layouts.twins import Twins
+from trainprobe.analysis.rank_comparison import AddRow, Found, RankComparison, RankResult
+from trainprobe.analysis.ranks.spreading import Spreader
+from trainprobe.analysis.ranks.traffic import Traffic
+from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.schema.findings import Outcome
+from trainprobe.schema.parallel import ParallelLayout
+from trainprobe.schema.records import Kind, Phase
+from trainprobe.schema.run import Run
+
+_REMEDY = "Record with the job's layout (--layout), or with --tensors '*' and give it to compare"
+_NOTE = "the layouts differ, so modules' edges, weights and gradients were merged and compared"
+
+
+def differ_in_layout(reference: Run, suspect: Run) -> bool:
+    if not (reference.processes and suspect.processes):
+        return False
+    if reference.world_size != suspect.world_size:
+        return True
+    shared = reference.processes.keys() & suspect.processes.keys()
+    has_layout = any(
+        "layout" in p.header.options for r in (reference, suspect) for p in r.processes.values()
+    )
+    if not shared or (suspect.world_size == 1 and not has_layout):
+        return False
+    traits = []
+    for run in reference, suspect:
+        process = run.processes[min(shared)].unread()
+        outline = outline_rank(OutlineJob(process, min(process.step_numbers, default=0), None))[0]
+        if outline is None or outline.end is None:
+            return False
+        sizes = [(site, p.shape) for site, pieces in outline.sites.items() for p in pieces.values()]
+        weights = sum(math.prod(shape) for site, shape in sizes if site.phase == Phase.PARAMETER)
+        edges = [(site.micro_batch, shape) for site, shape in sizes if site.phase == Phase.FORWARD]
+        spread = sorted(outline.peers), max((number for number, _ in edges), default=0)
+        stages = outline.has_messages * len({site.module[0] for site in outline.sites})
+        traits.append((weights, edges[:1], spread, stages))
+    (theirs, their_input, their_spread, their_stages), (ours, our_input, our_spread, our_stages) = (
+        traits
+    )
+    if their_stages and our_stages and their_stages != our_stages:
+        return True
+    is_resharded = suspect.world_size > 1 and not math.isclose(theirs, ours, rel_tol=0.01)
+    return is_resharded or (their_input != our_input and their_spread != our_spread)
+
+
+def compare_across(
+    runs: tuple[Run, Run],
+    spreader: Spreader,
+    layouts: tuple[ParallelLayout | None, ParallelLayout | None],
+    mapping: ModuleMapping | None,
+    tables: Sequence[AddRow],
+    progress: Callable[[int, int], None] | None,
+) -> Outcome:
+    names = "the reference", "the suspect"
+    for run, layout in zip(runs, layouts, strict=True):
+        if layout:
+            layout.sizes(run.world_size)
+    if partial := [
+        n for n, run in zip(names, runs, strict=True) if len(run.processes) < run.world_size
+    ]:
+        return conclude(
+            [],
+            [f"the layouts differ, so all ranks of {partial[0]} are needed. Record them all"],
+            [],
+        )
+    numbers = [set(next(iter(run.processes.values())).unread().step_numbers) for run in runs]
+    comparison, twins, traffic = RankComparison(tables=tables), Twins(), Traffic()
+    found: list[Found] = []
+    gaps, notes = [], [_NOTE]
+    for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
+        models = [
+            _whole_model(run, number, layout, spreader, traffic if run is runs[1] else Traffic())
+            for run, layout in zip(runs, layouts, strict=True)
+        ]
+        if models[0] is None or models[1] is None:
+            gaps.append(f"not every rank has step {number}")
+            break
+        if mapping and done == 1:
+            mapping.check(*({path for _, path in model.modules} for model in models if model))
+        pairing = Pairing((models[0], models[1]), mapping)
+        if not any(each.matches for each in pairing.weights + pairing.edges) or _is_flattened(
+            pairing
+        ):
+            gaps.append("no tensors could be merged: the models differ, or FSDP1 has flattened one")
+            break
+        comparison.add(*twins.steps(number, pairing))
+        _note_what_was_rough(pairing, number, gaps, notes)
+        if found := _first_finding(comparison.result, twins, pairing, Blame(runs, number, pairing)):
+            break
+        if progress:
+            progress(done, len(numbers[0] & numbers[1]))
+    result, report = comparison.result, traffic.report(runs[1])
+    result.found, result.differs = found, result.differs or len(notes) > 1
+    for name, run, own, other in zip(names, runs, numbers, numbers[::-1], strict=True):
+        gaps += gaps_of(run, name) + [f"only {name} has step {spans(own - other)}"] * bool(
+            own - other
+        )
+    return conclude([result], report.gaps + gaps, notes + notes_on(*runs), report.culprits)
+
+
+def _whole_model(
+    run: Run, step: int, layout: ParallelLayout | None, spreader: Spreader, traffic: Traffic
+) -> WholeModel | None:
+    outlines = []
+    jobs = (OutlineJob(process.unread(), step, layout) for process in run.processes.values())
+    for outline, status, parts in spreader.map(outline_rank, jobs):
+        known = run.statuses.get(status.header.rank)
+        run.statuses[status.header.rank] = known if known and known.problem else status
+        traffic.add(parts)
+        outlines += [outline] if outline else []
+    return WholeModel(outlines) if len(outlines) == len(run.processes) else None
+
+
+def _is_flattened(pairing: Pairing) -> bool:
+    return any(site.name == "_flat_param" for model in pairing.models for site in model.sites)
+
+
+def _first_finding(result: RankResult, twins: Twins, pairing: Pairing, blame: Blame) -> list[Found]:
+    """Merged tensors show the first cause; what comes after it is not told apart."""
+    found = min(result.found, key=Found.order, default=None)
+    site = twins.sites[found.culprit.call] if found else None
+    if pairing.strays:
+        stray = min(pairing.strays, key=lambda each: each.position)
+        if site is None or not (
+            site.site.phase == Phase.PARAMETER
+            or any(site is e for e in pairing.edges[: stray.position])
+        ):
+            return [Found(blame.of_stray(stray), 0)]
+    if found is None:
+        return []
+    before = twins.sites[: found.culprit.call]
+    agreeing = sum(each is not None and each.site.kind == Kind.EXIT for each in before)
+    return [Found(blame.of(found.culprit, site), found.shown, agreeing)]
+
+
+def _note_what_was_rough(pairing: Pairing, step: int, gaps: list[str], notes: list[str]) -> None:
+    """Totals say nothing of order. That passes only where positions were at least tried."""
+    has_gradients = [
+        any(site.kind == Kind.GRADIENT for site in model.sites) for model in pairing.models
+    ]
+    results = pairing.edges[-1:] if not all(has_gradients) else []
+    unplaced = [
+        each.name
+        for each in (*pairing.weights, *results)
+        if not each.matches
+        or any(m.by_totals and not m.is_reordered for m in each.matches.values())
+    ]
+    if unplaced and not gaps:
+        more = f" and {len(set(unplaced)) - 1:,} more" * (len(set(unplaced)) > 1)
+        gaps.append(
+            f"in step {step}, the shards of {unplaced[0]}{more} have no known order. {_REMEDY}"
+        )
+    if has_gradients[0] != has_gradients[1]:
+        gaps.append(f"in step {step}, only one of the runs has gradients")
+    rough = [
+        e.name
+        for e in pairing.weights + pairing.edges
+        if any(m.by_totals for m in e.matches.values())
+    ]
+    if rough and len(notes) == 1:
+        notes.append(
+            f"{len(rough):,} tensors, the first at {rough[0]}, stand in an unknown order, "
+            "and were compared by norm, mean and range only"
+        )

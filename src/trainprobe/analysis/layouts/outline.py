@@ -1,0 +1,230 @@
+"""One rank's step, reduced to what every layout has: modules' edges, weights and gradients."""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.ranks.parts import DIRECT, Part, parts_of
+from trainprobe.analysis.ranks.sets import mask_of
+from trainprobe.numerics import cuts
+from trainprobe.numerics.cuts import Box
+from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.schema.parallel import ParallelLayout
+from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Module, Phase, Share, StepEnd
+from trainprobe.schema.run import WRAPPER_NAMES, Process, Status
+
+# A sum over ranks may be put off through these.
+_LINEAR = frozenset(
+    "add sub mul div neg sum mean cat stack index index_add index_put index_select gather "
+    "scatter_add masked_fill where".split()
+)
+_SUMMING = ("all_reduce", "reduce", "reduce_scatter")
+
+Name = tuple[int, str]  # a module's model, and its path without wrappers
+
+
+class Shard(NamedTuple):
+    box: Box
+    fingerprint: bytes
+    partial: str = ""
+
+
+class Piece(Struct, gc=False):
+    """One rank's tensor at one site."""
+
+    rank: int
+    call: int
+    value: int
+    shape: tuple[int, ...]
+    dtype: str
+    fingerprint: bytes
+    shards: list[Shard]
+    is_summed: bool  # it goes on into a sum over ranks, or may do so unseen
+    code: int  # a digest of the operators in its module's call
+
+
+class Site(NamedTuple):
+    module: Name
+    kind: Kind
+    phase: Phase
+    name: str = ""  # of a weight
+    micro_batch: int = 0
+    occurrence: int = 0
+
+
+@dataclass
+class Outline:
+    rank: int
+    modules: dict[Name, Module] = field(default_factory=dict)
+    sites: dict[Site, dict[str, Piece]] = field(default_factory=dict)  # in order of execution
+    frozen: set[tuple[Name, str]] = field(default_factory=set)
+    optimizer: tuple[str, dict[str, Any], int] | None = None  # class, settings and call
+    peers: list[int] = field(default_factory=list)
+    has_messages: bool = False
+    end: StepEnd | None = None
+
+
+class OutlineJob(NamedTuple):
+    process: Process
+    step: int
+    layout: ParallelLayout | None  # given after the recording
+
+
+def outline_rank(job: OutlineJob) -> tuple[Outline | None, Status, list[Part]]:
+    process = job.process.unread()
+    if job.step not in process.step_numbers:
+        return None, process.status, []
+    graph = Graph(process.step(job.step), Catalogue())
+    outline = _Outliner(graph, process.header.world_size, job.layout).outline()
+    return outline, process.status, parts_of(graph.step)
+
+
+def module_names(modules: list[Module]) -> list[Name]:
+    """A wrapper and what it wraps share one name."""
+    children, names = Counter(module.parent for module in modules), list[Name]()
+    for module in modules:
+        parent = "" if module.parent == NONE else names[module.parent][1]
+        is_wrapped = module.name in WRAPPER_NAMES and children[module.parent] == 1
+        path = parent if is_wrapped else f"{parent}.{module.name}".removeprefix(".")
+        names.append((module.model, path))
+    return names
+
+
+def own_operators(graph: Graph) -> dict[int, list[int]]:
+    """For each module call, the operators directly in it that compute or write."""
+    inside = defaultdict(list)
+    for index in graph.by_kind[Kind.OPERATOR]:
+        role = graph.roles[index]
+        if (not role.is_copy or role.signature.written) and not role.signature.traits & COLLECTIVE:
+            inside[graph.calls[index].scope].append(index)
+    return inside
+
+
+def operation(graph: Graph, call: int) -> tuple[object, ...]:
+    """Integers are left out: sizes and offsets differ between layouts, and between ranks."""
+    role = graph.roles[call]
+    return role.name, *(x for x in role.signature.arguments.values() if isinstance(x, float))
+
+
+class _Outliner:
+    def __init__(self, graph: Graph, world_size: int, layout: ParallelLayout | None) -> None:
+        self._graph, self._step, self._layout = graph, graph.step, layout
+        self._world_size, self._names = world_size, module_names(graph.step.tables.modules)
+        self._shares: dict[tuple[int, int], list[Share]] = defaultdict(list)
+        for share in graph.step.shares:
+            self._shares[share.call, share.slot].append(share)
+        self._summed = self._summed_values()
+        self._code = {
+            scope: zlib.crc32(repr([operation(graph, call) for call in calls]).encode())
+            for scope, calls in own_operators(graph).items()
+        }
+
+    def outline(self) -> Outline:
+        step, graph = self._step, self._graph
+        found = Outline(step.rank, end=step.end)
+        found.modules = dict(zip(self._names, step.tables.modules, strict=True))
+        found.has_messages = any(transfer.pattern in DIRECT for transfer in step.transfers)
+        lines = [step.tables.groups[group].ranks for group in (step.end.peers if step.end else ())]
+        if self._layout:
+            lines = [self._layout.line(a, step.rank, self._world_size) for a in ("data", "tensor")]
+        found.peers = list(map(mask_of, lines))
+        for index, site in self._sites():
+            signature = graph.roles[index].signature
+            pieces = {
+                name: self._piece(index, slot, site) for slot, name in enumerate(signature.inputs)
+            }
+            if site.phase == Phase.OPTIMIZER or site not in found.sites:
+                found.sites[site] = pieces
+            if site.phase == Phase.PARAMETER and not signature.requires_grad:
+                found.frozen.add((site.module, site.name))
+        for index in graph.by_kind[Kind.OPTIMIZER][:1]:
+            signature = graph.roles[index].signature
+            found.optimizer = signature.name, signature.arguments, index
+        return found
+
+    def _sites(self) -> Iterator[tuple[int, Site]]:
+        graph, micro_batch = self._graph, 0
+        counts: Counter[object] = Counter()
+        entries: dict[int, Site] = {}
+        for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+            if call.module == NONE or call.flags or role.kind == Kind.OPERATOR:
+                continue
+            name = self._names[call.module]
+            if role.kind in (Kind.PARAMETER, Kind.GRADIENT):
+                yield index, Site(name, role.kind, call.phase, role.name)
+            elif role.kind == Kind.EXIT and call.scope in entries:
+                yield index, entries[call.scope]._replace(kind=Kind.EXIT)
+            elif role.kind == Kind.ENTER:
+                if call.scope == NONE:
+                    micro_batch = counts[call.module]
+                    counts[call.module] += 1
+                elif self._names[graph.calls[call.scope].module] == name:
+                    continue
+                occurrence = counts[name, micro_batch]
+                counts[name, micro_batch] += 1
+                entries[index] = Site(name, Kind.ENTER, Phase.FORWARD, "", micro_batch, occurrence)
+                yield index, entries[index]
+
+    def _piece(self, index: int, slot: int, site: Site) -> Piece:
+        step, call = self._step, self._graph.calls[index]
+        value = call.inputs[slot]
+        spec = step.spec(value)
+        shards = [
+            Shard(
+                Box(s.cut, s.whole, s.start, step.spec(s.part).shape),
+                step.values[s.part].fingerprint,
+                s.partial,
+            )
+            for s in self._shares.get((index, slot), ())
+            if len(s.whole) == len(s.start) == len(step.spec(s.part).shape)
+        ]
+        is_declared = any(shard.box.cut.startswith(cuts.DECLARED) for shard in shards)
+        if step.saved(value) and not is_declared and (self._layout or not shards):
+            shards = list(self._shards_of_saved(value, site))
+        is_summed = self._summed is None or bool(self._summed[value])
+        fingerprint, code = step.values[value].fingerprint, self._code.get(call.scope, 0)
+        is_summed = is_summed and site.phase == Phase.FORWARD
+        return Piece(
+            step.rank, index, value, spec.shape, spec.dtype, fingerprint, shards, is_summed, code
+        )
+
+    def _shards_of_saved(self, value: int, site: Site) -> Iterator[Shard]:
+        rank, element = self._step.rank, self._graph.elements[value]
+        seats = cuts.guessed_seats(rank, self._world_size)[-1 if self._world_size == 1 else 0 :]
+        if self._layout:
+            seats = [cuts.seat_in(self._layout, rank, self._world_size)]
+        name, array = f"{site.module[1]}.{site.name}".removeprefix("."), None
+        for seat in seats:
+            boxes = cuts.weight_boxes(element.shape, seat, name)
+            if site.phase == Phase.FORWARD:
+                boxes = cuts.activation_boxes(
+                    element.shape, element.is_float, seat, site.micro_batch
+                )
+            for box in boxes:
+                if box.is_in_place:
+                    yield Shard(box, self._step.values[value].fingerprint)
+                elif (array := self._step.tensor(value) if array is None else array) is not None:
+                    yield Shard(box, fingerprint_array(array, box.offset, box.whole))
+
+    def _summed_values(self) -> bytearray | None:
+        graph = self._graph
+        if not graph.by_kind[Kind.OPERATOR]:
+            return None
+        marks = bytearray(len(graph.values))
+        for transfer in graph.step.transfers:
+            if transfer.pattern in _SUMMING and graph.calls[transfer.call].phase <= Phase.FORWARD:
+                for value in transfer.sent:
+                    marks[value] = True
+        for value in range(len(marks) - 1, -1, -1):
+            role = graph.roles[graph.producers[value]]
+            if marks[value] and (
+                graph.producers[value] == NONE or role.is_copy or role.name in _LINEAR
+            ):
+                for parent in graph.parents(value):
+                    marks[parent] = True
+        return marks

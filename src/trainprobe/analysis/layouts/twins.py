@@ -1,0 +1,103 @@
+"""Writes a pairing as two steps with the same calls: what one process would have recorded."""
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.layouts.matching import at_least, distance_between
+from trainprobe.analysis.layouts.outline import Name
+from trainprobe.analysis.layouts.pairing import Paired, Pairing
+from trainprobe.analysis.layouts.stages import lineage, parent_of
+from trainprobe.analysis.layouts.virtual import VirtualRun
+from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.schema.records import NONE, Kind, Phase
+from trainprobe.schema.run import Step
+
+
+class Twins:
+    def __init__(self) -> None:
+        self._runs = VirtualRun(), VirtualRun()
+        self._modules: dict[Name, int] = {}
+        self._first_weights: dict[object, Fingerprint] = {}
+        self.sites: list[Paired | None] = []  # of each call in the latest step
+
+    def steps(self, number: int, pairing: Pairing) -> tuple[Step, Step]:
+        self._pairing, self.sites = pairing, []
+        for run, model in zip(self._runs, pairing.models, strict=True):
+            run.begin_step(number, model.end)
+        weights = [each for each in pairing.weights if each.matches]
+        for each in weights:
+            if each.site.phase == Phase.PARAMETER:
+                self._add(each, Phase.PARAMETER, NONE)
+        scopes: dict[object, int] = {}
+        for each in pairing.edges:
+            entry, outer = (
+                each.site._replace(kind=Kind.ENTER),
+                next(reversed(scopes.values()), NONE),
+            )
+            if each.site.kind == Kind.ENTER:
+                scopes[entry] = self._add(
+                    each, Phase.INPUT if outer == NONE else Phase.FORWARD, outer
+                )
+            elif entry in scopes:
+                self._add(each, Phase.FORWARD, scopes.pop(entry))
+        for each in in_backward_order(pairing):
+            self._add(each, Phase.BACKWARD, NONE)
+        if all(model.optimizer for model in pairing.models):
+            self.sites.append(None)
+            for run, model in zip(self._runs, pairing.models, strict=True):
+                name, settings, _ = model.optimizer or ("", {}, 0)
+                run.add_call(Kind.OPTIMIZER, name, Phase.OPTIMIZER, NONE, {}, arguments=settings)
+        for each in weights:
+            if each.site.phase == Phase.OPTIMIZER:
+                self._add(each, Phase.OPTIMIZER, NONE)
+        return self._runs[0].step, self._runs[1].step
+
+    def _add(self, paired: Paired, phase: Phase, scope: int) -> int:
+        site, module = paired.site, self._module(paired.site.module)
+        weight = (site.module, site.name) if site.kind == Kind.PARAMETER else None
+        stored = {name: match.stored() for name, match in paired.matches.items()}
+        for name, match in paired.matches.items() if weight else ():
+            first = self._first_weights.setdefault(weight, match.fingerprints[0])
+            if match.by_totals:  # each update may have gone another way
+                stored[name] = at_least(
+                    match, distance_between(first, match.fingerprints[0])
+                ).stored()
+        for side, run in enumerate(self._runs):
+            inputs = {}
+            for name, match in paired.matches.items():
+                places = (match.theirs, match.ours)[side].places
+                piece = places[0][0].piece if places else paired.pieces[side]["value"][0]
+                inputs[name] = run.add_value(
+                    piece.dtype, match.theirs.shape, stored[name][side], weight
+                )
+            own = site.module if side else self._pairing.to_reference.get(site.module)
+            learns = bool(weight) and (own, site.name) not in self._pairing.models[side].frozen
+            name = site.name or run.tables.modules[module].class_name
+            run.add_call(site.kind, name, phase, module, inputs, scope, requires_grad=learns)
+        self.sites.append(paired)
+        return len(self.sites) - 1
+
+    def _module(self, name: Name) -> int:
+        """Both twins have the suspect's tree, each with its own modules' settings."""
+        if name not in self._modules:
+            parent = self._module(parent_of(name)) if name[1] else NONE
+            theirs, ours = (model.modules for model in self._pairing.models)
+            module = replace(
+                ours[name], path=name[1], name=name[1].rpartition(".")[2], parent=parent
+            )
+            other = theirs.get(self._pairing.to_reference.get(name, (NONE, "")), module)
+            self._modules[name] = len(self._modules)
+            self._runs[0].tables.modules.append(replace(module, settings=other.settings))
+            self._runs[1].tables.modules.append(module)
+        return self._modules[name]
+
+
+def in_backward_order(pairing: Pairing) -> list[Paired]:
+    entered: dict[Name, int] = {}
+    for number, each in enumerate(pairing.edges):
+        entered.setdefault(each.site.module, number)
+
+    def position(paired: Paired) -> int:
+        return next((entered[m] for m in lineage(paired.site.module) if m in entered), 0)
+
+    gradients = [w for w in pairing.weights if w.site.kind == Kind.GRADIENT and w.matches]
+    return sorted(gradients, key=position, reverse=True)

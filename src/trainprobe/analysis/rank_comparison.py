@@ -1,0 +1,284 @@
+"""Compares one rank of two runs, step by step, and sums it up for the job."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.alignment import Alignment
+from trainprobe.analysis.culprits import make_culprit
+from trainprobe.analysis.differences import History, Remote, Site, Suspicion
+from trainprobe.analysis.explanation import Explainer
+from trainprobe.analysis.graph import Catalogue, Graph, collection_paused
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.module_pairs import ModulePairs
+from trainprobe.analysis.noise import NoiseProfile
+from trainprobe.analysis.ranks.parts import Part, parts_of
+from trainprobe.analysis.rows import Row, comparison_rows
+from trainprobe.analysis.step_comparison import StepResult, compare_step
+from trainprobe.analysis.structure import weights_of
+from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.findings import Cause, Coverage, Culprit
+from trainprobe.schema.records import COLLECTIVE, FAILED, NONE, Kind
+from trainprobe.schema.run import Process, Status, Step
+
+_MAX_EXPLAINED = 40  # causes in one step; one wrong setting repeats in every layer
+
+AddRow = Callable[[Row], None]
+
+
+@dataclass
+class Found:
+    culprit: Culprit
+    shown: int  # the call at which it first showed: a mask made early in another form is harmless
+    agreeing_before: int = 0
+    followers: int = 0
+    digest: bytes = b""  # of the suspect's value
+    arrived: bool = False  # from another rank
+    after_arrival: bool = False
+
+    def order(self) -> tuple[int, bool, bool, int, int]:
+        culprit = self.culprit
+        return (
+            culprit.step,
+            self.after_arrival,
+            culprit.phase != "parameter",
+            self.shown,
+            culprit.rank,
+        )
+
+
+@dataclass
+class RankResult:
+    coverage: Coverage = field(default_factory=Coverage)
+    found: list[Found] = field(default_factory=list)
+    handed: list[Found] = field(
+        default_factory=list
+    )  # suspicions that only other ranks can confirm
+    sent: dict[int, set[bytes]] = field(default_factory=dict)  # differing values, by destination
+    sent_error: float = 0.0  # the largest that rounding put into what it gave other ranks
+    gaps: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    differs: bool = False
+    unrelated: bool = False
+    compared_values: bool = False
+    largest_error: float | None = None
+
+
+class RankComparison:
+    """Fed one step at a time, so that memory does not grow with the length of the runs."""
+
+    def __init__(
+        self,
+        mapping: ModuleMapping | None = None,
+        tables: Sequence[AddRow] = (),
+        remote: Remote | None = None,
+    ) -> None:
+        self._mapping, self._tables = mapping, tables
+        self._catalogues = Catalogue(), Catalogue()
+        self._history = History(remote=remote or Remote())
+        self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
+        self._agreeing = 0
+        self._found: dict[object, tuple[Found, Suspicion | None]] = {}
+        self._result = RankResult()
+
+    @property
+    def result(self) -> RankResult:
+        for found, lead in self._found.values():
+            found.followers = lead.followers if lead else 0
+        self._result.found = [found for found, _ in self._found.values()]
+        return self._result
+
+    def add(
+        self, reference: Step, suspect: Step, prepare: Callable[[Inquiry], None] | None = None
+    ) -> None:
+        graphs = Graph(reference, self._catalogues[0]), Graph(suspect, self._catalogues[1])
+        coverage = self._result.coverage
+        coverage.steps += 1
+        computing = sum(r.kind == Kind.OPERATOR and not r.is_copy for r in graphs[1].roles)
+        coverage.calls += computing or sum(r.kind == Kind.EXIT for r in graphs[1].roles)
+        self._history.unseen_steps = suspect.number != self._history.last_step + 1
+        if self._history.unseen_steps:
+            self._history.values, self._history.fingerprints = ([], []), ([], [])
+        alignment = Alignment(*graphs, self._module_pairs(graphs))
+        if self._history.last_step < 0 and _are_unrelated(graphs, alignment):
+            self._result.unrelated = True
+            return
+        inquiry = Inquiry(graphs, alignment, self._history, coverage)
+        inquiry.agreeing = self._agreeing
+        inquiry.needs_bounds |= bool(self._tables)
+        if prepare is not None:
+            prepare(inquiry)
+        result = compare_step(inquiry)
+        for row in comparison_rows(inquiry) if self._tables else ():
+            for add_row in self._tables:
+                add_row(row)
+        if not computing:
+            partner = alignment.suspect.partner
+            exits = (i for i, role in enumerate(graphs[1].roles) if role.kind == Kind.EXIT)
+            coverage.compared += sum(partner[i] != NONE for i in exits)
+        self._agreeing = inquiry.agreeing
+        self._result.compared_values |= any(inquiry.suspect.compared)
+        self._keep(inquiry, result)
+        self._note_transfers(inquiry)
+        self._note_exception(graphs[1], reference)
+
+    def _module_pairs(self, graphs: tuple[Graph, Graph]) -> dict[int, int]:
+        # A model's weights are first listed in the step in which it is first called.
+        sizes = len(weights_of(graphs[0])), len(weights_of(graphs[1]))
+        if self._modules is None or self._modules[0] != sizes:
+            pairs = ModulePairs(*graphs, self._mapping).to_reference
+            self._modules = sizes, {k: v for k, v in pairs.items() if k != NONE}
+        return self._modules[1]
+
+    def _keep(self, inquiry: Inquiry, step: StepResult) -> None:
+        result = self._result
+        result.differs |= step.differs
+        result.gaps += step.gaps[: max(6 - len(result.gaps), 0)]
+        result.notes += step.notes[: max(3 - len(result.notes), 0)]
+        if step.output_error is not None:
+            result.largest_error = max(result.largest_error or 0.0, step.output_error)
+        had_cause = bool(self._found)
+        causes = sorted(step.causes, key=lambda lead: lead.calls[1])
+        explained = [(_explain(inquiry, lead), lead) for lead in causes[:_MAX_EXPLAINED]]
+        for found, lead in sorted(explained, key=lambda each: each[0].order()):
+            culprit = found.culprit
+            # After a first cause, only exact evidence is independent of it for certain.
+            if had_cause and not (lead.cause == Cause.SETTING or culprit.phase == "input"):
+                continue
+            key = (
+                culprit.kind
+                if culprit.phase == "parameter"
+                else (culprit.file, culprit.line, found.arrived)
+            )
+            first, first_lead = self._found.setdefault(key, (found, lead))
+            if (first.culprit.step, first.culprit.phase) == (culprit.step, culprit.phase):
+                if first is not found and first.culprit.module != culprit.module:
+                    first.culprit = replace(first.culprit, repeats=first.culprit.repeats + 1)
+            if first is not found and first_lead:
+                first_lead.followers += lead.followers
+
+    def _note_transfers(self, inquiry: Inquiry) -> None:
+        result, suspect = self._result, inquiry.graphs[1]
+        for transfer in suspect.step.transfers:
+            for value in transfer.sent:
+                known = inquiry.suspect.known[value]
+                if known is None or not (known.actual or known.leads):
+                    continue
+                if transfer.pattern in ("send", "broadcast"):
+                    to = transfer.peer if transfer.pattern == "send" else NONE
+                    result.sent.setdefault(to, set()).add(suspect.hashes[value])
+                if not known.leads:
+                    error = float("inf") if known.tipped else known.actual
+                    result.sent_error = max(result.sent_error, error)
+                elif not (result.handed or known.leads[0].confirmed):
+                    result.handed.append(_explain(inquiry, known.leads[0]))
+
+    def _note_exception(self, suspect: Graph, reference: Step) -> None:
+        operators = [i for i, role in enumerate(suspect.roles) if role.kind == Kind.OPERATOR]
+        failed = [i for i in operators[-8:] if suspect.calls[i].flags & FAILED]
+        if failed and suspect.step.end is None and reference.end is not None:
+            text = next((n.text for n in suspect.step.notes if n.call == failed[-1]), "an error")
+            reason = f"raised {text.splitlines()[0]}"
+            culprit = make_culprit(suspect, failed[-1], Cause.RAISED, reason)
+            arrived = bool(suspect.roles[failed[-1]].signature.traits & COLLECTIVE)
+            self._found["raised"] = Found(culprit, culprit.call, arrived=arrived), None
+
+
+def _explain(inquiry: Inquiry, lead: Suspicion) -> Found:
+    culprit, suspect = Explainer(inquiry, lead).culprit(), inquiry.graphs[1]
+    value = lead.values[1]
+    found = Found(culprit, lead.calls[1] if lead.site == Site.ROUTE else culprit.call)
+    found.agreeing_before, found.followers = lead.agreeing_before, lead.followers
+    if value != NONE:
+        found.digest, maker = suspect.hashes[value], suspect.producers[inquiry.suspect.base[value]]
+        is_transfer = maker != NONE and suspect.roles[maker].signature.traits & COLLECTIVE
+        is_paired = maker != NONE and inquiry.alignment.suspect.partner[maker] != NONE
+        found.arrived = bool(is_transfer and is_paired and culprit.kind == Cause.UNRECORDED)
+    return found
+
+
+@dataclass
+class RankJob:
+    reference: Process
+    suspect: Process
+    mapping: ModuleMapping | None = None
+    noise: Sequence[Process] = ()
+    remote: Remote | None = None
+
+
+@dataclass
+class RankSummary:
+    result: RankResult
+    statuses: tuple[Status, Status]
+    module_paths: tuple[set[str], set[str]]  # only where there is a mapping to check
+    parts: list[Part]
+
+
+@collection_paused()
+def compare_rank(
+    job: RankJob, tables: Sequence[AddRow] = (), progress: Callable[[int, int], None] | None = None
+) -> RankSummary:
+    left, right = job.reference.unread(), job.suspect.unread()
+    comparison, noise = RankComparison(job.mapping, tables, job.remote), _Noise(job)
+    shared = set(left.step_numbers) & set(right.step_numbers)
+    notes: dict[str, None] = {}
+    parts = []
+    for done, number in enumerate(right.step_numbers, 1):
+        if number not in shared and right.header.world_size == 1:
+            continue
+        suspect = right.step(number)
+        parts += parts_of(suspect)
+        if number in shared and not comparison.result.unrelated:
+            steps = left.step(number), suspect
+            texts = (
+                n.text for step in steps for n in step.notes if n.topic in ("unseen", "changed")
+            )
+            notes.update(dict.fromkeys(texts))
+            comparison.add(*steps, noise.calibration(steps[0]))
+        if progress:
+            progress(done, len(right.step_numbers))
+    result = comparison.result
+    result.notes[:0] = [*notes, *noise.warnings()]
+    theirs, ours = ({m.path for m in p.tables.modules if job.mapping} for p in (left, right))
+    return RankSummary(result, (left.status, right.status), (theirs, ours), parts)
+
+
+class _Noise:
+    """Compares each healthy run with the reference, a step ahead of the suspect."""
+
+    def __init__(self, job: RankJob) -> None:
+        self._runs = [(p.path.parent, p.unread(), RankComparison(job.mapping)) for p in job.noise]
+
+    def calibration(self, reference: Step) -> Callable[[Inquiry], None] | None:
+        profile = NoiseProfile()
+        for path, process, comparison in self._runs:
+            if reference.number in process.step_numbers:
+                comparison.add(reference, process.step(reference.number), profile.learn_from)
+            if comparison.result.unrelated:
+                raise TrainprobeError(
+                    f"the noise run {path} is of another model. Record it like the suspect."
+                )
+        return profile.apply_to if self._runs else None
+
+    def warnings(self) -> Iterator[str]:
+        for path, _, comparison in self._runs:
+            for found in comparison.result.found[:1]:
+                where = found.culprit.module or "the root"
+                yield f"the noise run {path} is not healthy: in {where}, {found.culprit.reason}"
+            if not comparison.result.compared_values:
+                yield f"the noise run {path} has no values in common, and was not used"
+
+
+def _are_unrelated(graphs: tuple[Graph, Graph], alignment: Alignment) -> bool:
+    """Judged by the weights: few have a counterpart of their size, and the totals differ."""
+    sizes = [
+        {call: graph.elements[graph.calls[call].inputs[0]].size for call in weights_of(graph)}
+        for graph in graphs
+    ]
+    if not all(sizes) or sum(sizes[0].values()) == sum(sizes[1].values()):
+        return False
+    partner = alignment.suspect.partner
+    matched = sum(sizes[0].get(partner[call]) == size for call, size in sizes[1].items())
+    return 4 * matched <= min(map(len, sizes))

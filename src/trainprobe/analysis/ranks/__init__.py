@@ -1,0 +1,1 @@
+"""What only the ranks of a job together can show."""

@@ -1,0 +1,56 @@
+"""Checks one run's ranks against each other: their exchanges and their replicas."""
+
+from collections.abc import Callable
+
+from trainprobe.analysis.completeness import gaps_of, notes_on
+from trainprobe.analysis.ranks.parts import Part, parts_of
+from trainprobe.analysis.ranks.replicas import Holdings, Replicas, holdings_of
+from trainprobe.analysis.ranks.spreading import Workforce, spreading
+from trainprobe.analysis.ranks.traffic import Traffic
+from trainprobe.schema.findings import Coverage, Outcome
+from trainprobe.schema.run import Process, Run, Status
+
+
+def _summarise(process: Process) -> tuple[Status, list[Part], list[Holdings]]:
+    process, parts, holdings = process.unread(), [], []
+    for step in map(process.step, process.step_numbers):
+        parts += parts_of(step)
+        holdings.append(holdings_of(step))
+    return process.status, parts, holdings
+
+
+def check_ranks(
+    run: Run, workforce: Workforce, progress: Callable[[int, int], None] | None = None
+) -> Outcome:
+    traffic, replicas = Traffic(), Replicas()
+    with spreading(workforce, run) as spreader:
+        summaries = spreader.map(_summarise, (p.unread() for p in run.processes.values()))
+        for done, (status, parts, holdings) in enumerate(summaries, 1):
+            run.statuses[status.header.rank] = status
+            traffic.add(parts)
+            replicas.add(status.header.rank, holdings)
+            if progress:
+                progress(done, len(run.processes))
+    report = traffic.report(run)
+    culprits = sorted(
+        [*report.culprits, *replicas.culprits(run)], key=lambda c: (c.step, c.phase != "parameter")
+    )
+    gaps, notes = report.gaps + gaps_of(run, "the run"), notes_on(run) + replicas.notes
+    if len(run.processes) < 2:
+        gaps.append("the run has no two ranks to hold against each other")
+    elif not (report.matched or replicas.checked):
+        gaps.append("the ranks have no exchange and no replica in common")
+    elif not replicas.checked:
+        notes.append("no weight is known to be a replica, so only exchanges were checked")
+    steps = {number for status in run.statuses.values() for number in status.step_numbers}
+    return Outcome(
+        status="inconsistent" if culprits else "inconclusive" if gaps else "consistent",
+        question="ranks",
+        culprit=culprits[0] if culprits else None,
+        further=tuple(culprits[1:]),
+        gaps=tuple(gaps),
+        notes=tuple(notes),
+        coverage=Coverage(
+            steps=len(steps), calls=report.total, compared=report.matched, replicas=replicas.checked
+        ),
+    )

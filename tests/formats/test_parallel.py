@@ -1,0 +1,84 @@
+import random
+
+import numpy as np
+import pytest
+
+from trainprobe.formats.parallel import read_layout
+from trainprobe.numerics import cuts
+from trainprobe.numerics.fingerprint import decode, merge
+from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.parallel import ParallelLayout
+
+TEXT = "# 并行\ntensor: 2\nPP: '4'\norder: tp-cp-ep-pp-dp\nshards:\n  '*.up.weight': 0\n"
+STORED = {"tensor": 2, "pipeline": 4, "order": ["tensor", "pipeline", "data"]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "gbk")),
+        TEXT.replace("\n", "\r\n").replace(": ", "\uff1a ").encode(),
+        b'{"TP": 2.0, "pp": 4, "order": ["tp", "pp"], "shards": {"*.up.weight": "0"}}',
+    ],
+)
+def test_as_people_save_it(tmp_path, content):
+    (tmp_path / "layout").write_bytes(content)
+    assert read_layout(tmp_path / "layout").for_header() == {**STORED, "shards": {"*.up.weight": 0}}
+
+
+def test_as_people_type_it():
+    assert read_layout("TP=2, pp = 4\uff0corder=tp,pp").for_header() == STORED
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("tensr=2", "Did you mean tensor"),
+        ("tp=2,tensor=2", "given twice"),
+        ("tp=two", "whole number"),
+        ("tp=0", "from 1"),
+        ("order=tp-tp", "each axis once"),
+        ({"shards": 3}, "patterns"),
+        ("no-such-file.yaml", "cannot read"),
+    ],
+)
+def test_mistakes_are_named(given, words):
+    with pytest.raises(TrainprobeError, match=words):
+        read_layout(given)
+
+
+def test_ranks_are_placed_as_megatron_places_them():
+    layout = read_layout("tp=2,pp=4")
+    assert layout.line("tensor", 5, 16) == (4, 5)
+    assert layout.line("data", 5, 16) == (5, 7)
+    assert layout.line("pipeline", 5, 16) == (1, 5, 9, 13)
+    with pytest.raises(TrainprobeError, match="not the job's 12 ranks"):
+        layout.sizes(12)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shards_add_up_to_the_whole(seed):
+    chance = random.Random(seed)
+    data, tensor, count, stride = (chance.randint(1, 3) for _ in range(4))
+    layout = ParallelLayout(tensor + 1, data, micro_batches=count, batch_dim=seed % 2)
+    shape = [5, 5, (tensor + 1) * stride * chance.randint(1, 9)]
+    shape[layout.batch_dim] = data * count * 2
+    whole = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+    activations, weights = [], []
+    for rank in range(data * (tensor + 1)):
+        seat = cuts.seat_in(layout, rank, data * (tensor + 1))
+        columns = np.split(whole, tensor + 1, -1)[seat.tensor[0]]
+        rows = np.split(columns, data, layout.batch_dim)[seat.data[0]]
+        for number, own in enumerate(np.split(rows, count, layout.batch_dim)):
+            boxes = cuts.activation_boxes(own.shape, True, seat, number)
+            activations += [(own, box) for box in boxes if box.cut == "dim 2 micro"]
+        fused = [
+            np.split(each, tensor + 1, -1)[seat.tensor[0]] for each in np.split(whole, stride, -1)
+        ]
+        own = np.concatenate(fused, -1)
+        boxes = cuts.weight_boxes(own.shape, seat, "", -1, stride)
+        weights += [(own[box.within], box) for box in boxes if seat.data[0] == 0]
+    for shards in activations, weights:
+        parts = [(decode(fingerprint_array(a, b.offset, b.whole)), a.size) for a, b in shards]
+        assert merge(parts).hash == decode(fingerprint_array(whole)).hash

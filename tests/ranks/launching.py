@@ -1,0 +1,21 @@
+"""Starts real jobs under torchrun, with nothing that listens beyond loopback."""
+
+import socket
+from pathlib import Path
+
+from capture.runs import python
+
+HERE = Path(__file__).parent
+
+
+def torchrun(ranks, folder, *program, check=True):
+    # torchrun's own TCP store would listen on every interface, so it and the ranks meet in files.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    variables = {"GLOO_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    return python(
+        *("-m", "torch.distributed.run", "--nproc-per-node", ranks, "--local-addr", "127.0.0.1"),
+        *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"),
+        *("--rdzv-endpoint", folder / "torchrun", *program),
+        variables=variables,
+        check=check,
+    )
