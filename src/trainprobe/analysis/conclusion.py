@@ -98,7 +98,7 @@ def _unexplained(found: Found, lacks_ranks: bool) -> Found:
     culprit = found.culprit
     if culprit.kind != Cause.RAISED:
         reason = "the result differs, although no rank was seen to send anything that does"
-        advice = "Run `trainprobe ranks` on the suspect, and check the order of ranks in the group."
+        advice = "Run `trainprobe ranks` on the suspect, and check the group's order of ranks."
         if lacks_ranks:
             reason, advice = (
                 "the difference arrives from another rank",

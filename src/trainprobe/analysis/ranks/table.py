@@ -32,7 +32,7 @@ def rank_table(run: Run, reference: Run | None, metric: str, workforce: Workforc
     if reference is not None and not run.processes.keys() <= reference.processes.keys():
         raise TrainprobeError(f"{reference.path} lacks ranks of {run.path}. Record both alike.")
     jobs = (
-        (p.unread(), reference and reference.processes[r].unread(), metric)
+        (p.unread(), reference.processes[r].unread() if reference else None, metric)
         for r, p in run.processes.items()
     )
     rows: dict[Any, NDArray[np.float64]] = {}
