@@ -1,6 +1,7 @@
 """Reads text files as editors on any system save them."""
 
 import codecs
+from contextlib import suppress
 from pathlib import Path
 
 from trainprobe.schema.errors import TrainprobeError
@@ -22,13 +23,26 @@ def read_text(path: Path, limit: int) -> str:
         raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if len(raw) > limit:
         raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
-    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw[:2]:
-        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
-    for encoding in encodings or ("utf-8-sig", "gb18030"):
+    for encoding in _candidates(raw):
         try:
             text = raw.decode(encoding)
         except UnicodeDecodeError:
             continue
         return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     raise TrainprobeError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def guess_encoding(start: bytes) -> str:
+    """Of a file that is too large to read at once, from its first bytes."""
+    for encoding in _candidates(start):
+        with suppress(UnicodeError):
+            codecs.getincrementaldecoder(encoding)().decode(start)
+            return encoding
+    return "utf-8"
+
+
+def _candidates(raw: bytes) -> list[str]:
+    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
+    if not encodings and b"\0" in raw[:2]:
+        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
+    return encodings or ["utf-8-sig", "gb18030"]

@@ -1,0 +1,1 @@
+"""Reads the dumps of msprobe 8 and 26."""

@@ -1,0 +1,121 @@
+"""Reads a dump's JSON one entry at a time, so that a file that was cut short yields what it has."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trainprobe.formats.text import guess_encoding
+from trainprobe.schema.errors import TrainprobeError
+
+_CHUNK = 4 << 20
+_MAX_ENTRY = 256 << 20
+_KEY = re.compile(r'\s*,?\s*(?:"((?:[^"\\]|\\.)*)"\s*:\s*|(\}))')
+_OPENING = re.compile(r"\s*\{")
+_decode = json.JSONDecoder(strict=False).raw_decode  # takes bare NaN and Infinity
+
+
+class _CutShortError(Exception):
+    pass
+
+
+class JsonEntries:
+    """The members of a file's object, or of the object under the key `inside`."""
+
+    def __init__(self, path: Path, inside: str | None = None) -> None:
+        self.path, self._inside = path, inside
+        self.header: dict[str, Any] = {}  # the other top-level keys, as far as the file was read
+        self.problem = ""  # why the entries ended early
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        self._text, self._at, count, found = "", 0, 0, self._inside is None
+        try:
+            with self.path.open("rb") as file:
+                self._open(file)
+                for key in self._keys():
+                    if self._inside is None:
+                        yield key, self._value()
+                    elif key != self._inside:
+                        self.header[key] = self._value()
+                    else:
+                        found = True
+                        for name in self._keys():
+                            yield name, self._value()
+                            count += 1
+        except OSError as error:
+            raise TrainprobeError(
+                f"cannot read {self.path}: {error.strerror}. Check the path."
+            ) from None
+        except _CutShortError:
+            self.problem = f"{self.path.name} is cut short or damaged after {count:,} whole entries"
+            found = found or "task" in self.header or not self._text.strip()
+        if not found:
+            raise TrainprobeError(
+                f"{self.path} is not a dump of msprobe. Give a dump.json or debug.json, or a folder of them."
+            )
+
+    def _open(self, file: BinaryIO) -> None:
+        self._file = file
+        self._decoder = codecs.getincrementaldecoder(guess_encoding(file.read(1 << 16)))("replace")
+        file.seek(0)
+
+    def _more(self) -> None:
+        waiting = len(self._text) - self._at
+        raw = self._file.read(max(_CHUNK, waiting)) if waiting < _MAX_ENTRY else b""
+        if not raw:
+            raise _CutShortError
+        self._text, self._at = self._text[self._at :] + self._decoder.decode(raw), 0
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        while not (match := pattern.match(self._text, self._at)):
+            self._more()
+        self._at = match.end()
+        return match
+
+    def _keys(self) -> Iterator[str]:
+        self._match(_OPENING)
+        while not (match := self._match(_KEY))[2]:
+            yield _unescaped(match[1]) if "\\" in match[1] else match[1]
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self._text, self._at)
+                if end < len(self._text) or isinstance(value, dict | list):  # a number may go on
+                    self._at = end
+                    return value
+            except (ValueError, RecursionError):
+                pass
+            self._more()
+            self._text = self._text.lstrip()
+
+
+def _unescaped(key: str) -> str:
+    try:
+        return str(_decode(f'"{key}"')[0]).encode("utf-8", "backslashreplace").decode()
+    except ValueError:
+        return key
+
+
+def read_stacks(folder: Path) -> dict[str, list[str]]:
+    """Each entry's frames, innermost first, from either form of stack.json. It may be absent."""
+    stacks: dict[str, list[str]] = {}
+    path = folder / "stack.json"
+    for key, value in JsonEntries(path) if path.is_file() else ():
+        if isinstance(value, list) and len(value) == 2 and all(isinstance(x, list) for x in value):
+            stacks.update(dict.fromkeys(map(str, value[0]), value[1]))
+        elif isinstance(value, list):
+            stacks[key] = value
+    return stacks
+
+
+def read_parents(folder: Path) -> dict[str, str | None]:
+    """construct.json, in which a parent may come with a micro step. It may be absent."""
+    path, parents = folder / "construct.json", dict[str, str | None]()
+    for key, value in JsonEntries(path) if path.is_file() else ():
+        parent = value[0] if isinstance(value, list) and value else value
+        if parent is None or isinstance(parent, str):
+            parents[key] = parent
+    return parents
