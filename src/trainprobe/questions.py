@@ -10,8 +10,8 @@ from trainprobe.analysis.ranks.spreading import Workforce
 from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import ModuleMapping, read_mapping
 from trainprobe.formats.parallel import GivenLayout, read_layout
+from trainprobe.formats.runs import open_run
 from trainprobe.report.verdict import Verdict
-from trainprobe.store.reader import open_run
 
 RunPath = str | os.PathLike[str]
 

@@ -26,6 +26,8 @@ class Side:
         self.home = {NONE: NONE}
         for index, module in enumerate(modules):
             self.home[index] = scopes.get(index, self.home[module.parent])
+        if graph.step.is_flat:
+            self.home = dict.fromkeys(self.home, NONE)
         self.inside: dict[Hashable, list[int]] = defaultdict(list)
         self.backward: dict[int, list[int]] = defaultdict(list)
         self.named: dict[Hashable, list[int]] = defaultdict(list)

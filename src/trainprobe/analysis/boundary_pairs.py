@@ -49,6 +49,9 @@ class BoundaryJudge:
                 self.unreadable += 1
             if hashes[0] != hashes[1] or found.actual:
                 self._differs(calls, kind, is_root, b, found)
+        if kind == suspect.counted_kind:
+            known = (inquiry.suspect.known[value] for value in call.inputs)
+            inquiry.agreeing += not any(each and each.leads for each in known)
         if kind == Kind.EXIT:
             self._check_module_settings(calls)
         elif kind in (Kind.OPTIMIZER, Kind.SAVED):
@@ -104,6 +107,8 @@ class BoundaryJudge:
             expectations.scopes.absorb(calls[1], found)
         elif kind == Kind.EXIT:
             self.differing_scopes.add(call.scope)
+            if inquiry.has_dump and not (found.leads or expectations.sees_operators):
+                expectations.ambient.note(found.actual, call.phase)
             expectations.scopes.absorb(suspect.calls[call.scope].scope, found)
             for lead in open_leads:
                 lead.escaped |= suspect.encloses(call.scope, lead.calls[1])

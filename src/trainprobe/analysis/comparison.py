@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from trainprobe.analysis.completeness import gaps_between, notes_on
 from trainprobe.analysis.conclusion import conclude, mark_arrivals, sent_to
 from trainprobe.analysis.differences import Remote
+from trainprobe.analysis.excerpts import narrowed
 from trainprobe.analysis.layouts.across import compare_across, differ_in_layout
 from trainprobe.analysis.rank_comparison import (
     AddRow,
@@ -34,8 +35,14 @@ class Options:
 
 
 def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
+    reference, suspect = narrowed(reference, suspect)
+    has_dump = reference.is_dump or suspect.is_dump
+    if has_dump and any(options.layouts):
+        raise TrainprobeError(
+            "a dump cannot be merged across layouts. Record with `trainprobe run`."
+        )
     with spreading(options.workforce, reference, suspect) as spreader:
-        if any(options.layouts) or differ_in_layout(reference, suspect):
+        if any(options.layouts) or (not has_dump and differ_in_layout(reference, suspect)):
             if options.noise:
                 raise TrainprobeError("noise runs cannot be used across layouts. Leave them out.")
             settings = options.layouts, options.mapping, options.tables, options.progress

@@ -34,6 +34,7 @@ ADVICE = {
     Cause.NAN: "Guard this call's inputs: clamp them, add an epsilon, or leave out empty rows.",
     Cause.OVERFLOW: "Compute this in a type with more range (bfloat16, float32), or scale it down.",
 }
+_OF_DUMPS = "Record both runs with `trainprobe run`, which sees every operator and its dataflow."
 _OBSERVED = {
     Kind.ENTER: "input",
     Kind.EXIT: "output",
@@ -43,6 +44,8 @@ _OBSERVED = {
 
 
 def call_name(graph: Graph, index: int) -> str:
+    if graph.step.labels and graph.step.labels[index]:
+        return graph.step.labels[index]
     signature = graph.roles[index].signature
     if signature.kind in (Kind.GRADIENT, Kind.SAVED_GRADIENT):
         return f"{signature.name}.grad"
@@ -103,8 +106,12 @@ def make_culprit(
         stack=tuple(f"{place.file}:{place.line} in {place.function}" for place in shown),
         model=record.model if record else 0,
         call=index,
-        advice=ADVICE[cause],
-        save_with="" if saved else _saving_options(graph, index, record.path if record else ""),
+        advice=_OF_DUMPS
+        if step.is_dump and cause in (Cause.OPERATOR, Cause.UNRECORDED)
+        else ADVICE[cause],
+        save_with=""
+        if saved or step.is_dump
+        else _saving_options(graph, index, record.path if record else ""),
         **facts,  # type: ignore[arg-type]
     )
 

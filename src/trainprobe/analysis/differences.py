@@ -5,6 +5,7 @@ from enum import Enum, IntEnum
 
 from msgspec import Struct
 
+from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Phase
 
@@ -107,6 +108,7 @@ class History:
     output_error: float = 0.0
     leaked_error: float = 0.0  # the largest in a value that Python has read
     leaked_ratios: list[float] = field(default_factory=list)
+    first_weights: dict[str, Fingerprint] = field(default_factory=dict)  # the reference's
     causes: Leads = ()
     tipped: bool = False
     unseen_steps: bool = False  # the runs had the chance to drift in steps not compared

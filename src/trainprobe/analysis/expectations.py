@@ -5,10 +5,12 @@ import statistics
 
 from msgspec.structs import replace
 
+from trainprobe.analysis.ambient import Ambient
 from trainprobe.analysis.differences import Difference, History, Leads, Route, joined
 from trainprobe.analysis.propagation import CAST, Propagation
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import decode
+from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.records import NONE, Kind, Origin, Phase
 
 # Code that was not recorded may amplify what enters it. With the safety factor on routes, the
@@ -41,12 +43,15 @@ class Surroundings:
 
 
 class Expectations:
-    def __init__(self, history: History, roundoff: float, has_operators: tuple[bool, bool]) -> None:
+    def __init__(
+        self, history: History, roundoff: float, has_operators: tuple[bool, bool], has_dump: bool
+    ) -> None:
         """`roundoff` is that of the narrower run's working type."""
         self.history, self._has_operators = history, has_operators
         self.sees_operators = all(has_operators)
         self._roundoff = max(roundoff, FLOOR)
         self.scopes, self.weights = Surroundings(), Surroundings()
+        self._has_dump, self.ambient = has_dump, Ambient(self._roundoff, history.output_error)
         self._gradients: dict[int, tuple[dict[int, float], float]] = {}
         self.scope = NONE  # the suspect's module call that the sweep is in
 
@@ -64,12 +69,14 @@ class Expectations:
         if earlier is not None and kind == Kind.PARAMETER:
             return self._hidden_update(side, value, earlier, fingerprint)
         if record.origin == Origin.CARRIED and earlier is None and phase != Phase.INPUT:
-            if phase != Phase.FORWARD or history.unseen_steps:
+            if phase != Phase.FORWARD or history.unseen_steps or self._has_dump:
                 return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
             error = _HIDDEN_GAIN * (history.output_error + self._roundoff)  # a state, a cache
             return Difference(error, error, Route.OPAQUE, history.causes, history.tipped)
         if history.unseen_steps and earlier is None and (is_state or phase == Phase.OPTIMIZER):
             return Difference(0.0, 0.0, Route.UNKNOWN, history.causes)
+        if record.origin == Origin.UNRECORDED and self._has_dump:
+            return self._between_entries(side, value, call)
         if record.origin == Origin.UNRECORDED:
             return self._unrecorded(phase)
         from_outside = phase in (Phase.INPUT, Phase.PARAMETER) or self._has_operators[side.index]
@@ -83,6 +90,20 @@ class Expectations:
             gain = self._cancellation(side, value, call)
             hidden.actual, hidden.explained = gain * hidden.actual, gain * hidden.explained
         return hidden
+
+    def _between_entries(self, side: Propagation, value: int, call: int) -> Difference:
+        """A dump's calls lie close together, with views and sums of gradients between them."""
+        graph = side.graph
+        error = self.ambient.bound(graph.calls[call].phase) / SAFETY
+        if graph.roles[call].kind == Kind.GRADIENT:
+            error *= self._cancellation(side, value, call)
+        elif graph.roles[call].kind in (Kind.SAVED, Kind.SAVED_GRADIENT):
+            error = max(error, self._unrecorded(graph.calls[call].phase).explained)
+        around = self.scopes.of(NONE), self.scopes.of(self.scope)
+        leads = joined(joined(around[1].leads, around[0].leads), self.history.causes)
+        actual = max(error, *(each.actual for each in around)) if leads else error
+        is_exact = not (graph.elements[value].is_float or self.ambient.level())
+        return Difference(0.0 if is_exact else actual, error, Route.OPAQUE, leads)
 
     def _cancellation(self, side: Propagation, value: int, call: int) -> float:
         """A gradient far below its neighbours, as of a bias before a norm, is only noise."""

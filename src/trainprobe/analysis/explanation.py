@@ -21,6 +21,7 @@ from trainprobe.analysis.settings import changed_settings
 from trainprobe.analysis.structure import qualified_name, weights_of
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import sketch_dot
+from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import COLLECTIVE, NONE, RANDOM, VIEW, Kind, Origin, Phase
 
@@ -123,6 +124,14 @@ class Explainer:
             return call, Cause.LAYOUT, f"{pattern}: its inputs have other shapes"
         if self._reads_scaled_gradient():
             return call, Cause.FACTOR, "reads gradients that still carry the loss scale"
+        if not all(
+            has_sketch(self._suspect.fingerprint(v))
+            for v in self._suspect.calls[call].inputs
+            if self._suspect.hashes[v]
+        ):
+            self._details += [pattern] * bool(pattern)
+            reason = "gives another result from inputs whose statistics agree"
+            return call, Cause.UNRECORDED, f"{reason}: their elements may stand in another order"
         inputs = "the same inputs" if not self._lead.inherited else "inputs that agree"
         reason = f"the same operator gives another result on {inputs}"
         if cause is not None:
@@ -185,7 +194,11 @@ class Explainer:
                 f"runs {_listed(suspect, extra)} "
                 f"where the reference runs {_listed(self._reference, missing)}"
             )
-        if missing and _listed(suspect, extra) == _listed(self._reference, missing):
+        names = [
+            {g.roles[c].signature.name for c in own}
+            for g, own in zip(self._inquiry.graphs, (missing, extra), strict=True)
+        ]
+        if names[0] == names[1]:
             a, b = self._reference.roles[missing[0]].signature, suspect.roles[extra[0]].signature
             changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
             changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
@@ -261,13 +274,19 @@ class Explainer:
             return call, Cause.INPUT, f"the model's input {name} differs{how}"
         base = self._inquiry.suspect.base[value]
         origin, writer = suspect.values[base].origin, suspect.producers[base]
+        if kind == Kind.SAVED and suspect.step.is_dump:
+            return call, cause or Cause.UNRECORDED, f"is the first saved value that differs{how}"
         if origin == Origin.UNRECORDED:
             return call, Cause.UNRECORDED, f"{name} already differs when it arrives here{how}"
         if writer == NONE and not self._inquiry.expectations.sees_operators:
             changes = module_changes(self._inquiry, lead.calls) if kind == Kind.EXIT else []
             if changes:
                 return call, Cause.SETTING, "; ".join(change.describe() for change in changes[:3])
-            return call, cause or Cause.UNRECORDED, f"differs, although all before it agrees{how}"
+            what = f"{'input' if kind == Kind.ENTER else 'its'} {name} " * (
+                suspect.step.is_dump and kind in (Kind.ENTER, Kind.EXIT)
+            )
+            reason = f"{what}differs, although all before it agrees{how}"
+            return call, cause or Cause.UNRECORDED, reason
         if origin in (Origin.REFRESHED, Origin.UNINITIALISED):
             return call, Cause.ALIASING, f"{name} was written by code that cannot be seen{how}"
         theirs = self._reference.producers[self._inquiry.reference.base[lead.values[0]]]
@@ -316,7 +335,15 @@ class Explainer:
                 f"its shape is {list(right.shape)} here and {list(left.shape)} in the reference",
             )
         x, y = self._reference.fingerprint(a), self._suspect.fingerprint(b)
-        if (x.nan, x.posinf) != (y.nan, y.posinf):
+        if not (has_sketch(x) and has_sketch(y)):
+            if bool(x.nan or x.posinf) != bool(y.nan or y.posinf):
+                return (
+                    None,
+                    f"only {'this run' if y.nan or y.posinf else 'the reference'} has NaN or Inf",
+                )
+            if x.masked or y.masked or not (x.norm and y.norm):
+                return None, ""
+        elif (x.nan, x.posinf) != (y.nan, y.posinf):
             return (
                 None,
                 f"it has {y.nan:,} NaN and {y.posinf:,} Inf, "
@@ -336,7 +363,8 @@ class Explainer:
         ):
             return Cause.LAYOUT, "the same values stand in another order"
         if x.body_norm and y.body_norm and right.is_float:
-            factor = math.copysign(y.body_norm / x.body_norm, sketch_dot(x, y))
+            sign = sketch_dot(x, y) if has_sketch(x) and has_sketch(y) else 1.0
+            factor = math.copysign(y.body_norm / x.body_norm, sign)
             if factor > 0 and relative_distance(x, y, factor) < error / 3:
                 return Cause.FACTOR, f"its values are {factor:.5g} times the reference's"
         return None, ""

@@ -75,6 +75,11 @@ class Graph:
             calls[role.kind].append(index)
         return calls
 
+    @cached_property
+    def counted_kind(self) -> Kind:
+        """What a verdict's coverage counts as a call."""
+        return next((k for k in (Kind.OPERATOR, Kind.EXIT) if self.by_kind[k]), Kind.SAVED)
+
     def fingerprint(self, value: int) -> Fingerprint:
         try:
             return decode(self.values[value].fingerprint)

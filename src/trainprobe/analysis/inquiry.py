@@ -24,6 +24,7 @@ from trainprobe.analysis.saved_tensors import SavedTensors
 from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
+from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Coverage
 from trainprobe.schema.records import NONE, POINTWISE, Kind, Phase
@@ -55,7 +56,8 @@ class Inquiry:
         self.roundoff = roundoff(self.working_type)
         self._suspect_roundoff = roundoff(graphs[1].working_type)
         has_operators = tuple(any(r.kind == Kind.OPERATOR for r in g.roles) for g in graphs)
-        self.expectations = Expectations(history, self.roundoff, has_operators)  # type: ignore[arg-type]
+        self.has_dump = any(graph.step.is_dump for graph in graphs)
+        self.expectations = Expectations(history, self.roundoff, has_operators, self.has_dump)  # type: ignore[arg-type]
         self.reference = Propagation(graphs[0], 0, self.expectations)
         self.suspect = Propagation(graphs[1], 1, self.expectations)
         self.reference.foreign_hashes = set(graphs[1].hashes)
@@ -114,6 +116,9 @@ class Inquiry:
         if reference.elements[a].size != suspect.elements[b].size:
             return Difference(UNRELATED, 0.0)
         left, right = reference.fingerprint(a), suspect.fingerprint(b)
+        is_rough = not (has_sketch(left) and has_sketch(right))
+        if is_rough and not suspect.elements[b].is_float and relative_distance(left, right) < FLOOR:
+            return EQUAL  # the same integers, described in two ways
         self.reference.note_statistics(a, left.body_norm, left.minimum, left.maximum)
         self.suspect.note_statistics(b, right.body_norm, right.minimum, right.maximum)
         record, factor = suspect.calls[call], 1.0
@@ -148,7 +153,9 @@ class Inquiry:
             found = self.measure(a, b, calls[1])
             if found is None:
                 return _merged(left, right)
-            if not self._judge_route(found, (a, b), (left, right), calls, tentative):
+            if found is not EQUAL and not self._judge_route(
+                found, (a, b), (left, right), calls, tentative
+            ):
                 return None
             self.pairs[key] = found
         reference.settle(a, found)
@@ -181,6 +188,11 @@ class Inquiry:
         lingers = lingers and any(
             error > _CANCELLED * (lead.measured or 0.0) and not lead.undone for lead in leads
         )
+        if self.has_dump and leads and error <= bound + FLOOR:
+            # Statistics come to agree behind any norm layer. That undoes nothing.
+            for lead in leads:
+                lead.confirmed |= same_code and not (lead.crossed or lead.undone) and error > 0
+            lingers |= any(lead.confirmed for lead in leads)
         if error <= bound + FLOOR and not lingers:
             found.explained = error
             self.rounded |= error > 0
@@ -239,6 +251,15 @@ class Inquiry:
             if expected.route >= Route.COMPUTED:
                 gain = max(SAFETY, gain)
             bound = gain * expected.explained if expected.explained else 0.0
+            if self.has_dump and expected.route != Route.SOURCE:
+                phase = self.graphs[1].calls[calls[1]].phase
+                bound = max(bound, spread * self.expectations.ambient.bound(phase))
+            elif self.has_dump:  # a statistic may itself be rounded, or summed in fp32
+                bound += (
+                    SAFETY
+                    * max(self.graphs[side].elements[v].roundoff for side, v in enumerate(values))
+                    + 8 * FLOOR
+                )
             self._check_precision(found, values, known, calls)
         bound = self.final_bound(values, found, expected, bound)
         if self.resolve(found, expected, bound, expected.route != Route.COMPUTED):
@@ -287,7 +308,7 @@ class Inquiry:
     ) -> None:
         """The suspect went through a type that neither it nor the reference otherwise uses."""
         allowed = max(known[0].coarsest, self.graphs[0].elements[values[0]].roundoff)
-        if known[1].coarsest > max(allowed, self._suspect_roundoff):
+        if known[1].coarsest > max(allowed, self._suspect_roundoff) and not self.has_dump:
             blamed = known[1].coarse_call
             self.evidence(
                 calls, Cause.PRECISION, values=values, blamed=blamed, measured=found.actual
@@ -298,7 +319,7 @@ class Inquiry:
     ) -> None:
         """A change too small to measure between the runs shows plainly within one of them."""
         lengths = known[0].length, known[1].length
-        if min(lengths) > 0 or max(lengths) == 0:
+        if min(lengths) > 0 or max(lengths) == 0 or self.has_dump:
             return
         longer = int(lengths[1] > 0)
         if known[1 - longer].route > Route.SOURCE or not self.expectations.sees_operators:

@@ -35,6 +35,9 @@ def loss_scale(graphs: tuple[Graph, Graph], alignment: Alignment) -> float:
     power = 2.0 ** round(math.log2(ratio))
     factor = power if abs(ratio / power - 1) < 0.1 else ratio
     has_scaler = any(graph.step.end and graph.step.end.scaled for graph in graphs)
+    # A dump does not show the scaler, whose factors are large powers of two.
+    is_half = any(graph.step.is_dump and graph.working_type == "float16" for graph in graphs)
+    has_scaler |= is_half and factor == power and abs(math.log2(power)) >= 6
     # It must start at the loss: one that starts inside the model fades in the gradients too.
     undone = scaled[0] in flowing[:2] and bool(final) and 0.6 < statistics.median(final) < 1.6
     return factor if has_scaler or undone else 1.0

@@ -11,6 +11,7 @@ from trainprobe.analysis.culprits import make_culprit
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.fingerprint import Fingerprint, has_nonfinite
+from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.findings import Cause, Coverage, Culprit
 from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, Kind, Phase
@@ -78,9 +79,9 @@ class NonfiniteSearch:
 
     def _count(self, graph: Graph) -> None:
         self._coverage.steps += 1
-        has_operators = any(role.kind == Kind.OPERATOR for role in graph.roles)
+        self.unreadable += any(note.topic == "checksums" for note in graph.step.notes)
         for call, role in zip(graph.calls, graph.roles, strict=True):
-            if role.kind == (Kind.OPERATOR if has_operators else Kind.EXIT) and not role.is_copy:
+            if role.kind == graph.counted_kind and not role.is_copy:
                 self._coverage.calls += 1
                 seen = any(graph.hashes[value] for value in call.outputs or call.inputs)
                 self._coverage.compared += seen or not (call.outputs or call.inputs)
@@ -108,6 +109,8 @@ class NonfiniteSearch:
             hint, divides = _hint(
                 role.name, [found for _, found in known], birth.found, element.dtype
             )
+            if role.name == "div" and role.signature.arguments.get("other") == 0:
+                hint, divides = ": a division by zero", True
             cause = Cause.NAN if divides else cause
             reason = f"makes {what}{hint}"
             details = [f"input {name}: {_summary(found)}" for name, found in known[:4]]
@@ -171,7 +174,9 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
                 graph.elements[value].size == 1,
                 role.signature.traits & GRAD_ENABLED,
             )
-            if role.kind == Kind.GRADIENT:
+            if role.kind == Kind.SAVED and graph.step.is_dump:
+                yield lineage, role.name, True  # saved values are all that such a dump has
+            elif role.kind == Kind.GRADIENT:
                 yield lineage, f"the gradient of {qualified_name(graph, index)}", False
             elif role.kind == Kind.PARAMETER or (
                 role.kind == Kind.BUFFER
@@ -219,7 +224,9 @@ def _path(lineage: Lineage | None, target: str) -> str:
 
 def _counts(found: Fingerprint) -> str:
     counts = ((found.nan, "NaN"), (found.posinf, "+Inf"), (found.neginf, "-Inf"))
-    return " and ".join(f"{count:,} {name}" for count, name in counts if count)
+    # Statistics show that there are some, not how many.
+    texts = ((f"{n:,}" if has_sketch(found) else "some", name) for n, name in counts if n)
+    return " and ".join(map(" ".join, texts))
 
 
 def _summary(found: Fingerprint) -> str:

@@ -20,6 +20,8 @@ from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 
 # The shapes of these operators' results depend on their inputs' values.
 _DATA_SHAPED = ("nonzero", "unique", "_unique", "masked_select", "index", "bincount", "repeat_int")
+# Their slope depends on single elements, of which a dump may know nothing.
+_STEEP = frozenset("addcdiv reciprocal sign round floor ceil sin cos remainder fmod".split())
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
 
 
@@ -194,7 +196,9 @@ class OperatorJudge:
             if key[0] != key[1] or reference.elements[a].size != suspect.elements[b].size:
                 found = inquiry.measure(a, b, calls[1]) or EQUAL
                 result = _Input(name, (a, b), found)
-                if not changes and self._is_plainly_rounding(calls, inputs, inherited, result):
+                if found is EQUAL:
+                    pass
+                elif not changes and self._is_plainly_rounding(calls, inputs, inherited, result):
                     found.explained, inquiry.rounded = (
                         found.actual,
                         inquiry.rounded or found.actual > 0,
@@ -236,6 +240,8 @@ class OperatorJudge:
         inquiry, suspect = self._inquiry, self._suspect
         call, (a, b), found = suspect.calls[calls[1]], result.values, result.difference
         inquiry.expectations.scopes.absorb(call.scope, found)
+        if inquiry.has_dump and not found.leads and suspect.elements[b].is_float:
+            inquiry.expectations.ambient.note(found.actual, call.phase)
         if found.leads and (call.module == NONE or call.phase == Phase.BACKWARD):
             is_end = not (suspect.used[b] or self._reference.used[a] or call.flags & RECOMPUTED)
             if is_end and suspect.from_model[b]:
@@ -280,12 +286,14 @@ class OperatorJudge:
             slack = sum(c.gap for c in changes if c not in deliberate and c.gap < math.inf)
             expected.explained, bound = self._allow(calls, lane, inputs, result, "explained")
             expected.explained, bound = expected.explained + slack, bound + SAFETY * slack
+            if inquiry.has_dump:
+                bound = self._bound_in_a_dump(calls, inputs, bound)
             if any(not c.gap for c in changes):  # only the values can tell, so ask more of them
                 bound = min(bound, 2 * SAFETY * expected.explained)
             expected.actual = expected.explained
             if inherited.leads and found.actual <= bound + FLOOR:
                 expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
-            if inputs:
+            if inputs and not inquiry.has_dump:
                 last = inputs[-1]
                 check_angles(inquiry, calls, last.values, last.difference, result.values, found)
         bound = inquiry.final_bound(result.values, found, expected, bound)
@@ -320,7 +328,18 @@ class OperatorJudge:
         # The same code on agreeing inputs leaves nothing for later values to make up for.
         call = self._suspect.calls[calls[1]]
         lead.confirmed = not changes and is_main and call.module != NONE and ours.is_float
+        # A dump's dataflow has holes, and later statistics may agree although the values do not.
+        lead.confirmed |= inquiry.has_dump and (is_main or bool(deliberate)) and ours.is_float
         return True
+
+    def _bound_in_a_dump(self, calls: Pair, inputs: list[_Input], by_rule: float) -> float:
+        role, phase = self._suspect.roles[calls[1]], self._suspect.calls[calls[1]].phase
+        ambient = self._inquiry.expectations.ambient
+        name = role.name.removesuffix("_backward")
+        is_steep = name in _STEEP or (name == "div" and (len(inputs) > 1 or name != role.name))
+        if is_steep and (ambient.level() or any(each.difference.actual for each in inputs)):
+            return math.inf
+        return max(by_rule, ambient.bound(phase))
 
     def _allow(
         self, calls: Pair, lane: Lane, inputs: list[_Input], result: _Input, which: str

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from trainprobe.analysis.alignment import Alignment
+from trainprobe.analysis.common_ground import on_common_ground
 from trainprobe.analysis.culprits import make_culprit
 from trainprobe.analysis.differences import History, Remote, Site, Suspicion
 from trainprobe.analysis.explanation import Explainer
@@ -24,6 +25,7 @@ from trainprobe.schema.records import COLLECTIVE, FAILED, NONE, Kind
 from trainprobe.schema.run import Process, Status, Step
 
 _MAX_EXPLAINED = 40  # causes in one step; one wrong setting repeats in every layer
+_NOTED = ("unseen", "changed", "statistics", "checksums")
 
 AddRow = Callable[[Row], None]
 
@@ -93,11 +95,14 @@ class RankComparison:
     def add(
         self, reference: Step, suspect: Step, prepare: Callable[[Inquiry], None] | None = None
     ) -> None:
+        reduced = on_common_ground(reference, suspect)
+        if reduced[0] is not reference:  # with signatures of its own
+            (reference, suspect), self._catalogues = reduced, (Catalogue(), Catalogue())
         graphs = Graph(reference, self._catalogues[0]), Graph(suspect, self._catalogues[1])
         coverage = self._result.coverage
         coverage.steps += 1
-        computing = sum(r.kind == Kind.OPERATOR and not r.is_copy for r in graphs[1].roles)
-        coverage.calls += computing or sum(r.kind == Kind.EXIT for r in graphs[1].roles)
+        counted = graphs[1].by_kind[graphs[1].counted_kind]
+        coverage.calls += sum(not graphs[1].roles[index].is_copy for index in counted)
         self._history.unseen_steps = suspect.number != self._history.last_step + 1
         if self._history.unseen_steps:
             self._history.values, self._history.fingerprints = ([], []), ([], [])
@@ -114,10 +119,8 @@ class RankComparison:
         for row in comparison_rows(inquiry) if self._tables else ():
             for add_row in self._tables:
                 add_row(row)
-        if not computing:
-            partner = alignment.suspect.partner
-            exits = (i for i, role in enumerate(graphs[1].roles) if role.kind == Kind.EXIT)
-            coverage.compared += sum(partner[i] != NONE for i in exits)
+        if graphs[1].counted_kind != Kind.OPERATOR:
+            coverage.compared += sum(alignment.suspect.partner[index] != NONE for index in counted)
         self._agreeing = inquiry.agreeing
         self._result.compared_values |= any(inquiry.suspect.compared)
         self._keep(inquiry, result)
@@ -134,7 +137,9 @@ class RankComparison:
 
     def _keep(self, inquiry: Inquiry, step: StepResult) -> None:
         result = self._result
-        result.differs |= step.differs
+        # Equal statistics are no proof of equal bits.
+        topics = {note.topic for graph in inquiry.graphs for note in graph.step.notes}
+        result.differs |= step.differs or "statistics" in topics
         result.gaps += step.gaps[: max(6 - len(result.gaps), 0)]
         result.notes += step.notes[: max(3 - len(result.notes), 0)]
         if step.output_error is not None:
@@ -226,15 +231,13 @@ def compare_rank(
     notes: dict[str, None] = {}
     parts = []
     for done, number in enumerate(right.step_numbers, 1):
-        if number not in shared and right.header.world_size == 1:
+        if shared and number not in shared and right.header.world_size == 1:
             continue
         suspect = right.step(number)
-        parts += parts_of(suspect)
+        parts += [] if suspect.is_dump else parts_of(suspect)
         if number in shared and not comparison.result.unrelated:
             steps = left.step(number), suspect
-            texts = (
-                n.text for step in steps for n in step.notes if n.topic in ("unseen", "changed")
-            )
+            texts = (n.text for step in steps for n in step.notes if n.topic in _NOTED)
             notes.update(dict.fromkeys(texts))
             comparison.add(*steps, noise.calibration(steps[0]))
         if progress:

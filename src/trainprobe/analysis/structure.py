@@ -47,7 +47,7 @@ def check_weights(inquiry: Inquiry) -> None:
             names.setdefault(_identity(graph, graph.calls[call].inputs[0]), index)
             for names, graph, call in zip(first_names, (reference, suspect), calls, strict=True)
         ]
-        if firsts[0] != firsts[1] and any(trained):
+        if firsts[0] != firsts[1] and any(trained) and not inquiry.has_dump:
             tied, other = (_HERE, _THERE) if firsts[1] != index else (_THERE, _HERE)
             names = qualified_name(suspect, index), qualified_name(suspect, min(firsts))
             reason = f"{names[0]} is tied to {names[1]} {tied}, but not {other}"
@@ -68,6 +68,8 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
     totals under the nearest common module. Returns notes on what was checked only so."""
     sides = inquiry.alignment.reference, inquiry.alignment.suspect
     notes = []
+    if inquiry.has_dump:  # it lists the weights of the modules that it saw called, and no others
+        return []
     has_gradients = all(weights_of(graph, Kind.GRADIENT) for graph in inquiry.graphs)
     for kind in (Kind.PARAMETER, Kind.GRADIENT)[: 1 + has_gradients]:
         groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))

@@ -6,11 +6,13 @@ from trainprobe.analysis import structure
 from trainprobe.analysis.boundary_pairs import BoundaryJudge
 from trainprobe.analysis.differences import Site, Suspicion
 from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Kind, Phase
 
+# Under Adam, rounding turns the updates of a few percent of the elements round.
+_OF_THE_UPDATE = 0.3
 _REWIRING = (Cause.REQUIRES_GRAD, Cause.ALIASING, Cause.WEIGHTS)
 
 
@@ -118,9 +120,42 @@ def _prefer_the_graph(inquiry: Inquiry) -> None:
         )
 
 
+def _judge_updates_by_their_ends(inquiry: Inquiry, causes: list[Suspicion]) -> None:
+    """A dump has no optimizer. Most weights must be closer together than they have moved."""
+    (reference, suspect), history, shares = inquiry.graphs, inquiry.history, []
+    for call in structure.weights_of(suspect):
+        other, value = inquiry.alignment.suspect.partner[call], suspect.calls[call].inputs[0]
+        known = inquiry.suspect.known[value]
+        if (
+            other != NONE
+            and known is not None
+            and reference.hashes[reference.calls[other].inputs[0]]
+        ):
+            now = reference.fingerprint(reference.calls[other].inputs[0])
+            first = history.first_weights.setdefault(
+                structure.qualified_name(reference, other), now
+            )
+            if first.hash != now.hash and not history.unseen_steps:
+                allowed = (
+                    _OF_THE_UPDATE * relative_distance(first, now)
+                    + SAFETY * inquiry.roundoff
+                    + FLOOR
+                )
+                shares.append((known.actual / allowed, known.actual, (other, call)))
+    if len(shares) >= 4 and not (history.causes or causes or history.updates_differ):
+        share, error, calls = sorted(shares)[len(shares) // 2]
+        if share > 1:
+            reason = "most weights differ by much of what they have moved, although the gradients agreed: the optimizer, which a dump does not show, differs"
+            lead = Suspicion(Site.FACT, calls, cause=Cause.SETTING, reason=reason, measured=error)
+            lead.confirmed = True
+            causes.append(lead)
+
+
 def weights_after_unseen_steps(inquiry: Inquiry, causes: list[Suspicion]) -> list[str]:
     """Weights that drifted in steps that were not recorded can only be judged by each other."""
     history, suspect = inquiry.history, inquiry.graphs[1]
+    if inquiry.has_dump:
+        _judge_updates_by_their_ends(inquiry, causes)
     if not history.unseen_steps:
         return []
     found = []
@@ -136,7 +171,7 @@ def weights_after_unseen_steps(inquiry: Inquiry, causes: list[Suspicion]) -> lis
     typical = statistics.median(error for _, error, _ in found)
     usual = sorted(rms for rms, _, _ in found)[(len(found) - 1) * 3 // 4]
     rms, error, calls = max(found)
-    if error > rounding and rms > 8 * SAFETY * usual and not history.causes:
+    if error > rounding and rms > 8 * SAFETY * usual and not (history.causes or inquiry.has_dump):
         values = tuple(g.calls[c].inputs[0] for g, c in zip(inquiry.graphs, calls, strict=True))
         lead = Suspicion(Site.ROUTE, calls, values, measured=error, bound=rounding)  # type: ignore[arg-type]
         lead.confirmed = True

@@ -83,7 +83,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.replay.checking import check_run
     from trainprobe.replay.tally import CHECK_COLUMNS
     from trainprobe.report.verdict import Verdict
-    from trainprobe.store.reader import open_run
+    from trainprobe.formats.runs import open_run
 
     run, chosen = open_run(options.run), replay_options(options, options.out)
     chosen.resume, chosen.baseline = options.resume, options.baseline and Path(options.baseline)

@@ -34,7 +34,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.rows import COMPARISON_COLUMNS
     from trainprobe.questions import comparison_options, workforce
     from trainprobe.report.verdict import Verdict
-    from trainprobe.store.reader import open_run
+    from trainprobe.formats.runs import open_run
 
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout

@@ -17,7 +17,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.nonfinite_ranks import find_in_run
     from trainprobe.questions import workforce
     from trainprobe.report.verdict import Verdict
-    from trainprobe.store.reader import open_run
+    from trainprobe.formats.runs import open_run
 
     workers = workforce(options.workers, options.scheduler)
     outcome = find_in_run(open_run(options.run), Progress("searched"), workers)

@@ -35,7 +35,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.replay.reproduction import find_culprit, reproduce, script_path
     from trainprobe.report.verdict import Verdict, exit_code, printable
     from trainprobe.schema.errors import TrainprobeError
-    from trainprobe.store.reader import open_run
+    from trainprobe.formats.runs import open_run
 
     if options.call is None and (options.rank, options.step) != (None, None):
         raise TrainprobeError("--rank and --step say where a call is. Give its number with --call.")

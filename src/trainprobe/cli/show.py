@@ -30,7 +30,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis import contents
     from trainprobe.report import contents as text
     from trainprobe.schema.errors import TrainprobeError
-    from trainprobe.store.reader import open_run
+    from trainprobe.formats.runs import open_run
     from trainprobe.store.tensors import write_npy
 
     if options.out and options.tensor is None:

@@ -13,6 +13,7 @@ from trainprobe.numerics.fingerprint import (
     sketch_distance,
     sketch_floor,
 )
+from trainprobe.numerics.statistics import has_sketch, statistics_distance
 
 UNRELATED = 1.0  # the distance given to tensors that cannot be subtracted
 # Twice the sketches' own rounding, as a share of the norm: no smaller distance is measurable.
@@ -21,6 +22,9 @@ FLOOR = 2e-6
 
 def relative_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> float:
     """||factor * a - b|| over the larger of the two norms. The hashes are known to differ."""
+    if not (has_sketch(a) and has_sketch(b)):
+        rough = statistics_distance(a, b, factor)
+        return UNRELATED if rough is None else rough
     norm = max(factor * a.body_norm, b.body_norm)
     if (a.nan, a.posinf) != (b.nan, b.posinf) or len(a.sketch) != len(b.sketch):
         return UNRELATED

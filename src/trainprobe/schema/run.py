@@ -45,6 +45,10 @@ class Step:
     shares: list[Share] = field(default_factory=list)
     replicas: list[tuple[int, int]] = field(default_factory=list)
     end: StepEnd | None = None  # None: the step was cut short
+    # Of another tool: its operators are calls of the framework's functions, not all of them seen.
+    is_dump: bool = False
+    labels: list[str] = field(default_factory=list)  # that tool's name for each call
+    is_flat: bool = False  # its calls are to be paired without regard to their modules
 
     def signature(self, call: int) -> Signature:
         return self.tables.signatures[self.calls[call].signature]
@@ -142,6 +146,12 @@ class Run:
     problems: tuple[str, ...] = ()  # of the run as a whole, such as a missing rank
     # Reported by whoever has read a rank's steps, so that it need not be opened here.
     statuses: dict[int, Status] = field(default_factory=dict)
+
+    @property
+    def is_dump(self) -> bool:
+        return any(
+            "format" in process.header.options for process in list(self.processes.values())[:1]
+        )
 
     @property
     def world_size(self) -> int:

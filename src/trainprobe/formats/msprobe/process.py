@@ -1,0 +1,108 @@
+"""One rank of a dump, as analyses read it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainprobe.formats.msprobe.entries import JsonEntries, read_parents, read_stacks
+from trainprobe.formats.msprobe.folders import DumpFiles
+from trainprobe.formats.msprobe.items import ItemReader
+from trainprobe.formats.msprobe.tables import DumpTables
+from trainprobe.formats.msprobe.translation import Translation
+from trainprobe.formats.tensor_files import read_tensor
+from trainprobe.schema.records import Header, Note, StepEnd, Tables
+from trainprobe.schema.run import Run, Status, Step
+
+_UNSEEN = "a dump leaves out views, indexing, the optimizer, and what a module computes unrecorded"
+_STATISTICS = (
+    "a dump of statistics cannot show elements in another order, nor errors that leave the "
+    "extremes, the mean and the norm as they were. `trainprobe run` records enough for those"
+)
+_CHECKSUMS = "checksums alone cannot tell a fault from rounding: any difference counts as one"
+
+
+class DumpProcess:
+    def __init__(self, files: dict[int, Path], header: Header, ranks: tuple[int, ...]) -> None:
+        self.files, self.header, self._ranks = files, header, ranks
+        self.path = next(iter(files.values()))
+        self._tables = DumpTables()
+        self._problems: dict[int, str] = {}
+        self._tensor_files: dict[int, tuple[int, int]] = {}
+
+    @property
+    def status(self) -> Status:
+        return Status(self.header, self.step_numbers, self.problem, self.notes)
+
+    @property
+    def problem(self) -> str:
+        problems = list(self._problems.values())[:1]
+        missing, named = (
+            sum(each[side] for each in self._tensor_files.values()) for side in (0, 1)
+        )
+        if missing:
+            problems.append(
+                f"{missing:,} of its {named:,} tensor files are missing or unreadable, and statistics stood in"
+            )
+        return "; ".join(problems)
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        return ()
+
+    @property
+    def tables(self) -> Tables:
+        return self._tables.tables
+
+    @property
+    def step_numbers(self) -> list[int]:
+        return sorted(self.files)
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files.values())
+
+    def step(self, number: int) -> Step:
+        path = self.files[number]
+        given, reader = JsonEntries(path, "data"), ItemReader(path)
+        entries = [reader.entry(label, value) for label, value in given]
+        parents, folder = read_parents(path.parent), path.parent / "dump_tensor_data"
+        step = Step(
+            number, self.header.rank, self.tables, lambda saved: read_tensor(folder / saved.key)
+        )
+        step.is_dump, task = True, given.header.get("task")
+        problem = given.problem or given.header.get("incomplete")
+        if task == "structure":
+            entries = entries or [reader.entry(label, {}) for label in parents]
+            problem = "it holds no values: its task is 'structure'"
+        elif not entries and not problem:
+            problem = "it has no entries: the process was killed, or nothing matched its filters"
+        elif (path.parent / "dump_error_info.log").exists():
+            problem = problem or "some entries could not be written: see its dump_error_info.log"
+        Translation(step, self._tables, parents, read_stacks(path.parent), self._ranks).add(entries)
+        if problem:
+            self._problems[number] = (
+                f"in step {number}, {problem if isinstance(problem, str) else 'it was cut short'}"
+            )
+        else:
+            step.end = StepEnd()
+        self._tensor_files[number] = reader.missing_files, reader.files
+        step.notes += [Note("unseen", _UNSEEN)] * (given.header.get("level") != "debug")
+        if reader.statistics:
+            step.notes.append(Note("statistics", _STATISTICS))
+        if reader.checksums and not reader.measured:
+            step.notes.append(Note("checksums", _CHECKSUMS))
+        return step
+
+    def unread(self) -> "DumpProcess":
+        files = {number: path.absolute() for number, path in self.files.items()}
+        return DumpProcess(files, self.header, self._ranks)
+
+
+def open_dump(path: Path, found: DumpFiles) -> Run:
+    ranks = tuple(found.by_rank)
+    options = {"format": "msprobe", "one_step": found.is_one_step, "one_rank": found.is_one_rank}
+    options = {name: value for name, value in options.items() if value}
+    processes = {
+        rank: DumpProcess(files, Header(rank, max(ranks) + 1, "", {}, options, 0.0), ranks)
+        for rank, files in found.by_rank.items()
+    }
+    return Run(path, processes)

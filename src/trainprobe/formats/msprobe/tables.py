@@ -1,0 +1,149 @@
+"""The tables that a dump's steps share: modules, places, specs and signatures."""
+
+import re
+from typing import Any
+
+from trainprobe.formats.msprobe.items import Items, Tensor
+from trainprobe.schema.records import (
+    COLLECTIVE,
+    GRAD_ENABLED,
+    NONE,
+    RANDOM,
+    VIEW,
+    Kind,
+    Module,
+    Place,
+    Signature,
+    Spec,
+    Tables,
+)
+
+ROOT = 0
+
+_FRAME = re.compile(r"File (.*), line (\d{1,9}), in (.*?), \n ?(.*)", re.DOTALL)
+_FRAMEWORK = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|trainprobe)[/\\]|^<frozen ")
+_SPELLINGS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub"}
+_SPELLINGS |= {
+    "divide": "div",
+    "concat": "cat",
+    "softmax": "_softmax",
+    "log_softmax": "_log_softmax",
+}
+_IN_PLACE_OR_REFLECTED = re.compile(r"[ir](add|sub|mul|truediv|div|pow|matmul|mod|and|or|xor)")
+_COPIES = frozenset(
+    "to type type_as float half double bfloat16 long int bool cpu cuda npu clone detach contiguous "
+    "reshape reshape_as view view_as flatten unflatten squeeze unsqueeze expand expand_as permute "
+    "transpose t swapaxes movedim unbind split chunk narrow select getitem astype".split()
+)
+_RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "multinomial")
+
+
+class DumpTables:
+    def __init__(self) -> None:
+        self.tables = Tables(modules=[Module(0, "", "", NONE, "", {})])
+        self._modules = {"": ROOT}
+        self._specs: dict[object, int] = {}
+        self._signatures: dict[object, int] = {}
+        self._stacks: dict[tuple[Any, ...], int] = {}
+        self._frames: dict[tuple[int, str], int] = {}
+        self._operators: dict[str, tuple[str, int]] = {}
+
+    def module(self, path: str, class_name: str = "") -> int:
+        modules, index = self.tables.modules, self._modules.get(path)
+        if index is None:
+            parent = ROOT
+            for end in [match.start() for match in re.finditer(r"\.", path)][:64]:
+                parent = self._modules.get(path[:end]) or self._add_module(path[:end], parent)
+            index = self._add_module(path, parent)
+        if class_name and not modules[index].class_name:
+            old = modules[index]
+            modules[index] = Module(0, old.path, old.name, old.parent, class_name, {})
+        return index
+
+    def _add_module(self, path: str, parent: int) -> int:
+        self._modules[path] = len(self.tables.modules)
+        self.tables.modules.append(Module(0, path, path.rpartition(".")[2], parent, "", {}))
+        return self._modules[path]
+
+    def spec(self, tensor: Tensor) -> int:
+        key = tensor.dtype, tensor.shape
+        index = self._specs.get(key)
+        if index is None:
+            index = self._specs[key] = len(self.tables.specs)
+            self.tables.specs.append(Spec(tensor.dtype, tensor.shape, (), "unknown"))
+        return index
+
+    def place(self, frames: list[Any] | None) -> int:
+        key = tuple(map(str, frames or ()))
+        if key not in self._stacks:
+            place = NONE
+            for text in reversed(key):
+                place = self._frame(place, text)
+            self._stacks[key] = place
+        return self._stacks[key]
+
+    def _frame(self, caller: int, text: str) -> int:
+        if (caller, text) not in self._frames:
+            match, index = _FRAME.match(text.encode("utf-8", "backslashreplace").decode()), caller
+            is_installed = match is not None and "-packages" in match[1]
+            is_own = match is not None and match[1].endswith(
+                ("/trainprobe/launcher.py", "/runpy.py")
+            )
+            if match and not (
+                is_own or (_FRAMEWORK.search(match[1]) and (is_installed or match[1][0] == "<"))
+            ):
+                index, source = len(self.tables.places), match[4].strip()[:240]
+                self.tables.places.append(
+                    Place(caller, match[1], int(match[2]), match[3], source, is_installed)
+                )
+            self._frames[caller, text] = index
+        return self._frames[caller, text]
+
+    def operator(self, api: str) -> tuple[str, int]:
+        """A name that is the same however the function was spelt, and its traits."""
+        if api not in self._operators:
+            prefix, short = api.partition(".")[0], api.rpartition(".")[2]
+            if short.startswith("__"):
+                short = short.strip("_")
+                short = (
+                    short[1:]
+                    if _IN_PLACE_OR_REFLECTED.fullmatch(short) and short != "rsub"
+                    else short
+                )
+            short = _SPELLINGS.get(short.rstrip("_"), short.rstrip("_"))
+            traits = (
+                GRAD_ENABLED
+                | VIEW * (short in _COPIES)
+                | RANDOM * any(word in short for word in _RANDOM)
+            )
+            self._operators[api] = (
+                f"{prefix}.{short}",
+                traits | COLLECTIVE * ("Distributed" in prefix),
+            )
+        return self._operators[api]
+
+    def signature(
+        self,
+        kind: Kind,
+        name: str,
+        inputs: Items,
+        outputs: tuple[str, ...] = (),
+        traits: int = GRAD_ENABLED,
+    ) -> int:
+        names = tuple(inputs.names)
+        tracked = tuple(
+            [slot for slot, tensor in enumerate(inputs.tensors) if tensor.requires_grad]
+        )
+        key = kind, name, names, outputs, tracked, (inputs.scalars and repr(inputs.scalars)) or ""
+        index = self._signatures.get(key)
+        if index is None:
+            index = self._signatures[key] = len(self.tables.signatures)
+            short = name.partition(".")[2]
+            alike = kind == Kind.OPERATOR and (short.endswith("_like") or short.startswith("new_"))
+            unread = tuple(range(len(names) if traits & VIEW else alike and bool(names)))
+            self.tables.signatures.append(
+                Signature(
+                    kind, name, "", inputs.scalars, names, outputs, traits, tracked, (), unread
+                )
+            )
+        return index

@@ -1,0 +1,101 @@
+"""A tensor file, or a folder of them, as a run of one step in which each was saved."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainprobe.formats.tensor_files import SUFFIXES, read_tensor
+from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import (
+    NONE,
+    Call,
+    Header,
+    Kind,
+    Note,
+    Origin,
+    Phase,
+    SavedTensor,
+    Signature,
+    Spec,
+    StepEnd,
+    Tables,
+    Value,
+)
+from trainprobe.schema.run import Run, Status, Step
+
+_DEEPEST = 6
+
+
+class TensorFiles:
+    notes: Sequence[Note] = ()
+
+    def __init__(self, path: Path, files: dict[str, Path]) -> None:
+        self.path, self._files = path, files
+        self.header = Header(
+            0, 1, "", {}, {"format": "tensors", "one_step": True, "one_rank": True}, 0.0
+        )
+        self.tables, self.problem, self.step_numbers, self.size = Tables(), "", [0], 0
+
+    @property
+    def status(self) -> Status:
+        return Status(self.header, self.step_numbers, self.problem)
+
+    def step(self, number: int) -> Step:
+        tables = self.tables = Tables()
+        step = Step(
+            0,
+            0,
+            tables,
+            lambda saved: read_tensor(self._files[saved.key]),
+            end=StepEnd(),
+            is_dump=True,
+        )
+        for name, path in self._files.items():
+            try:
+                array = read_tensor(path)
+            except TrainprobeError as error:
+                if len(self._files) == 1:
+                    raise
+                self.problem = self.problem or str(error).partition(". Save")[0]
+                continue
+            index = len(step.calls)
+            tables.specs.append(Spec(array.dtype.name, array.shape, (), "unknown"))
+            tables.signatures.append(Signature(Kind.SAVED, name, inputs=(name,)))
+            step.values.append(Value(index, fingerprint_array(array), origin=Origin.UNRECORDED))
+            step.calls.append(Call(index, Phase.FORWARD, NONE, NONE, NONE, (index,)))
+            step.tensors[index] = SavedTensor(index, 0, name, array.dtype.name)
+        return step
+
+    def unread(self) -> "TensorFiles":
+        return TensorFiles(self.path, {name: path.absolute() for name, path in self._files.items()})
+
+
+def open_tensor_files(path: Path) -> Run | None:
+    """Files go by their names without the ending. A single one has no name to differ in."""
+    if path.is_file():
+        return (
+            Run(path, {0: TensorFiles(path, {"tensor": path})}) if _is_tensor(path.name) else None
+        )
+    files = {}
+    for folder, inner, names in os.walk(path):
+        within = Path(folder).relative_to(path)
+        if any(name.endswith(".trainprobe") or name == "dump.json" for name in names):
+            return None  # a folder of runs
+        inner[:] = [
+            n for n in inner if not n.startswith((".", "__")) and len(within.parts) < _DEEPEST
+        ]
+        for name in filter(_is_tensor, names):
+            text = (within / name).with_suffix("").as_posix()
+            files[text.encode("utf-8", "backslashreplace").decode()] = Path(folder, name)
+    ordered = sorted(files, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
+    return (
+        Run(path, {0: TensorFiles(path, {name: files[name] for name in ordered})})
+        if files
+        else None
+    )
+
+
+def _is_tensor(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
