@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import check, compare, demo, export, nan, ranks, repro, run, show
+from trainprobe.cli import check, compare, demo, export, msprobe, nan, ranks, repro, run, show
 from trainprobe.schema.errors import TrainprobeError
 
 _COMMANDS = {
@@ -21,6 +21,7 @@ _COMMANDS = {
     "repro": repro,
     "show": show,
     "export": export,
+    "msprobe": msprobe,
 }
 _BAD_INPUT, _INTERRUPTED = 2, 130
 

@@ -12,7 +12,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import atomic_output
 
 EXCEL_ROWS = 1_048_576
-_EXCEL_CHARACTERS = 32_767
+EXCEL_CHARACTERS = 32_767
 _PARQUET_BATCH = 50_000
 # What makes a spreadsheet take a CSV field for a formula, in both widths.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20\ufe66\ufe62\ufe63\ufe6b")
@@ -34,7 +34,7 @@ def table_writer(path: Path, columns: Columns, kind: str | None = None) -> Itera
         yield add_row
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     if isinstance(value, str) and (
         value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r")
     ):
@@ -48,7 +48,7 @@ def _csv(path: Path, columns: Columns) -> Iterator[AddRow]:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(columns)
-        yield lambda row: writer.writerow(map(_as_text, row))
+        yield lambda row: writer.writerow(map(as_text, row))
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def _xlsx(path: Path, columns: Columns) -> Iterator[AddRow]:
                 if isinstance(value, int | float) and math.isfinite(value):
                     sheet.write_number(line, column, value)
                 elif value is not None:
-                    text = str(value)[:_EXCEL_CHARACTERS]
+                    text = str(value)[:EXCEL_CHARACTERS]
                     # The library takes this form for markup of its own, and does not escape it.
                     sheet.write_string(line, column, f" {text}" if text.startswith("<r>") else text)
 

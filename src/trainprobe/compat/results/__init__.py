@@ -1,0 +1,1 @@
+"""The commands of msprobe and their result files, with the verdicts of the one engine."""
