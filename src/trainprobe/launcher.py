@@ -1,4 +1,4 @@
-"""Runs an unedited script or module as `python` would, inside a recording."""
+"""Runs an unedited script or module as `python` would, inside a recording or without one."""
 
 import builtins
 import importlib.machinery
@@ -9,6 +9,7 @@ import runpy
 import sys
 import types
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
@@ -16,7 +17,11 @@ from trainprobe.session import Recorder, seed_everything
 
 
 def launch(
-    recorder: Recorder, target: str, is_module: bool, arguments: Sequence[str], seed: int | None
+    recorder: Recorder | None,
+    target: str,
+    is_module: bool,
+    arguments: Sequence[str],
+    seed: int | None,
 ) -> int:
     """Returns the program's exit code."""
     sys.argv = [target, *arguments]
@@ -24,11 +29,12 @@ def launch(
     _check_exists(target, is_module)
     if seed is not None:
         seed_everything(seed)
-    # Building and loading a model is not training, and its result is recorded as the weights.
-    recorder._wait_for_model = True
+    if recorder is not None:
+        # Building and loading a model is not training, and its result is recorded as the weights.
+        recorder._wait_for_model = True
     started = False
     try:
-        with recorder:
+        with recorder or nullcontext():
             started = True
             if is_module:
                 _replace_main()
@@ -76,4 +82,5 @@ def _print_own_traceback(error: Exception) -> None:
     ours = (__file__, runpy.__file__, "<frozen runpy>")
     while frames is not None and frames.tb_frame.f_code.co_filename in ours:
         frames = frames.tb_next
+    sys.last_value = error  # as Python leaves it for exit handlers
     sys.excepthook(type(error), error.with_traceback(frames), frames)

@@ -2,8 +2,9 @@
 
 import functools
 import os
+import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
@@ -14,6 +15,7 @@ from trainprobe.capture.options import Numbers, Options, Patterns
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
+    from trainprobe.capture.torch.compile_gate import CompileGate
     from trainprobe.capture.torch.context import Checker
     from trainprobe.capture.torch.recorder import TorchRecorder
     from trainprobe.capture.torch.what_if import WhatIf
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from trainprobe.schema.parallel import ParallelLayout
 
 _one_at_a_time = threading.Lock()
+_open: list["Recorder"] = []
 
 
 class Recorder:
@@ -35,6 +38,11 @@ class Recorder:
         self._supervisor: LiveComparison | NonfiniteWatch | None = None
         self._what_if: WhatIf | None = None
         self._undo = ExitStack()
+        # For msprobe's interface, which dumps beside a recording or drives one of its own.
+        self._gate: CompileGate
+        self._own_checker: Checker | None = None
+        self._before_exit: list[Callable[[BaseException | None], None]] = []
+        self._dump_copies: Path | None = None
 
     @property
     def verdict(self) -> "Verdict | None":
@@ -61,7 +69,7 @@ class Recorder:
             if world_size > 1:
                 is_first = functools.partial(is_first_to_warn, self._folder)
                 undo.enter_context(warning_once_per_job(rank, is_first))
-            gate = undo.enter_context(CompileGate())
+            gate = self._gate = undo.enter_context(CompileGate())
             # On every rank, recorded or not: all must train alike.
             if not options.dropout:
                 undo.enter_context(randomness.dropout_off())
@@ -78,10 +86,14 @@ class Recorder:
                     options,
                     self._wait_for_model,
                     self._supervisor,
-                    _checker(options),
+                    self._own_checker or _checker(options),
                     self._what_if,
                 )
                 gate.listeners += self._backend.listeners
+                self._dump_copies = dump_copies(self._folder, rank)
+                shutil.rmtree(self._dump_copies, ignore_errors=True)  # of an overwritten run
+            _open.append(self)
+            undo.callback(_open.clear)
             self._undo = undo.pop_all()
         return self
 
@@ -91,6 +103,8 @@ class Recorder:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        while self._before_exit:
+            self._before_exit.pop()(error if _describe_failure(error) else None)
         backend, self._backend = self._backend, None
         what_if, self._what_if = self._what_if, None
         with self._undo:
@@ -122,6 +136,21 @@ class Recorder:
         """
         if self._backend is not None:
             self._backend.batch(value)
+
+    def _let_through(self, calls: bool) -> None:
+        """Record calls, or not, until the step ends. Only `step` ends steps from now on."""
+        if self._backend is not None:
+            self._backend._recording.automatic_steps = False
+            self._backend._recording.set_scope_window(calls)
+
+
+def open_recorder() -> Recorder | None:
+    return _open[0] if _open else None
+
+
+def dump_copies(run: Path, rank: int) -> Path:
+    """Where a run keeps the steps that msprobe's interface dumped while it was recorded."""
+    return run / f"rank{rank}.msprobe"
 
 
 def record(

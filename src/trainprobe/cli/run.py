@@ -1,13 +1,16 @@
 """Record an unedited script or module."""
 
 import argparse
+import os
+import sys
 
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
   trainprobe run -o runs/reference --steps 0-2 train.py --lr 1e-4
   trainprobe run -o runs/attention --modules 'blocks.*.attn' --tensors '*' -m mypackage.train
-  torchrun --nproc-per-node 2 -m trainprobe run -o runs/two train.py"""
+  torchrun --nproc-per-node 2 -m trainprobe run -o runs/two train.py
+  trainprobe run script_that_imports_msprobe.py"""
 
 # Each of these is the keyword of record() with the same name.
 _CHOICES = {
@@ -46,9 +49,9 @@ _OTHERS = (
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "trainprobe run -o DIR [options] (script.py | -m module) [arguments ...]"
+    parser.usage = "trainprobe run [-o DIR] [options] (script.py | -m module) [arguments ...]"
     add = parser.add_argument
-    add("-o", "--out", metavar="DIR", required=True, help="the folder to record into")
+    add("-o", "--out", metavar="DIR", help="where to record; a script that uses msprobe needs none")
     add("--overwrite", action="store_true", help="replace a run that is already there")
     add("--seed", type=int, help="seed everything and ask for deterministic kernels first")
     add("--check", action="store_true", help="recompute each operator in float64; slow")
@@ -71,6 +74,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from trainprobe.compat import importable
     from trainprobe.launcher import launch
     from trainprobe.session import record
 
@@ -81,5 +85,24 @@ def execute(options: argparse.Namespace) -> int:
     if not program:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
     given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, *_OTHERS)}
-    recorder = record(None, options.out, **{k: v for k, v in given.items() if v is not None})
-    return launch(recorder, program[0], is_module, program[1:], options.seed)
+    given = {name: value for name, value in given.items() if value is not None}
+    if options.out is None:
+        _refuse_recording_options(given)
+    recorder = None if options.out is None else record(None, options.out, **given)
+    sys.path.insert(0, os.path.dirname(importable.__file__))  # where `import msprobe` leads
+    code = launch(recorder, program[0], is_module, program[1:], options.seed)
+    if recorder is None and not code and "msprobe" not in sys.modules:
+        print(
+            f"trainprobe: nothing was recorded here: {program[0]} did not import msprobe. "
+            "Name a folder with -o.",
+            file=sys.stderr,
+        )
+    return code
+
+
+def _refuse_recording_options(given: dict[str, object]) -> None:
+    for name, value in given.items():
+        is_set = not value if name == "dropout" else value is not False
+        if is_set:
+            flag = "no-dropout" if name == "dropout" else name.replace("_", "-")
+            raise TrainprobeError(f"--{flag} is an option of a recording. Name its folder with -o.")

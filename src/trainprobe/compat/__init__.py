@@ -1,1 +1,26 @@
-"""msprobe's Python interface."""
+"""msprobe's Python interface. The names listed here are public; everything else is private."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use: most of them import PyTorch.
+_HOMES = {
+    "PrecisionDebugger": "pytorch.debugger",
+    "compare": "results.api",
+    "compare_distributed": "results.api",
+    "module_dump": "pytorch.debugger",
+    "module_dump_end": "pytorch.debugger",
+    "random_save": "pytorch.seeding",
+    "seed_all": "pytorch.seeding",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainprobe.compat' has no attribute {name!r}")
+    return getattr(import_module(f"trainprobe.compat.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

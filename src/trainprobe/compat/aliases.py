@@ -1,0 +1,96 @@
+"""The modules that a script gets when it imports msprobe under `trainprobe run`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from trainprobe import compat
+from trainprobe.schema.errors import TrainprobeError
+
+_MONITOR = "belongs to msprobe's monitor, which this interface does not have"
+_CONFIGURATION = "belongs to msprobe's configuration check, which this interface does not have"
+_SINGLE = "is not available. Use PrecisionDebugger.save at level debug, then `trainprobe compare`"
+# Scripts import these beside names that they do use, so only using them is refused.
+_REFUSED = {
+    "TrainerMon": _MONITOR,
+    "TrainerMonitorV2": _MONITOR,
+    "GradComparator": _MONITOR,
+    "csv2db": _MONITOR,
+    "CSV2DBConfig": _MONITOR,
+    "csv2tensorboard_by_step": _MONITOR,
+    "ConfigChecker": _CONFIGURATION,
+    "SingleSave": _SINGLE,
+    "SingleComparator": _SINGLE,
+    "PtdbgDispatch": "is not available. Use the task acc_check, or `trainprobe run --check`",
+    "PrecisionChecker": "is not available. Compare an eager run with a compiled one that is "
+    "recorded with `trainprobe run --inside-compiled`",
+}
+_MODULES = {
+    "msprobe": ["GradComparator"],
+    "msprobe.core": ["SingleSave", "SingleComparator"],
+    "msprobe.core.config_check": ["ConfigChecker"],
+    "msprobe.core.monitor": [],
+    "msprobe.core.monitor.csv2db": ["csv2db", "CSV2DBConfig"],
+    "msprobe.core.monitor_v2": [],
+    "msprobe.core.monitor_v2.trainer": ["TrainerMonitorV2"],
+    "msprobe.pytorch": [*compat.__all__, "TrainerMon"],
+    "msprobe.pytorch.compile_accuracy_checker": [],
+    "msprobe.pytorch.compile_accuracy_checker.precision_checker": ["PrecisionChecker"],
+    "msprobe.pytorch.monitor": [],
+    "msprobe.pytorch.monitor.csv2tb": ["csv2tensorboard_by_step"],
+    "msprobe.pytorch.online_dispatch": ["PtdbgDispatch"],
+}
+
+
+class _AbsentModuleError(TrainprobeError, ModuleNotFoundError):
+    """Also an ImportError, for scripts that try one framework and then another."""
+
+
+class _Refused:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TrainprobeError(f"{self._name} {_REFUSED[self._name]}. See docs/msprobe.md.")
+
+    def __getattr__(self, method: str) -> "_Refused":
+        if method.startswith("_"):
+            raise AttributeError(method)
+        return self
+
+
+class _Aliases(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname in _MODULES:
+            return ModuleSpec(fullname, self, is_package=True)
+        if fullname.startswith("msprobe."):
+            raise _AbsentModuleError(
+                f"{fullname} is not available: trainprobe stands in for the documented interface "
+                "of msprobe.pytorch. See docs/msprobe.md."
+            )
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = _MODULES[module.__name__]
+
+        def find(name: str) -> Any:
+            if name in names:
+                return _Refused(name) if name in _REFUSED else getattr(compat, name)
+            if f"{module.__name__}.{name}" in _MODULES:
+                return importlib.import_module(f"{module.__name__}.{name}")
+            raise AttributeError(f"trainprobe's {module.__name__} has no {name!r}")
+
+        vars(module).update(__all__=names, __getattr__=find)
+
+
+def take_over() -> None:
+    """Called while `import msprobe` runs, which returns what it then finds in `sys.modules`."""
+    sys.meta_path.insert(0, _Aliases())
+    sys.modules.pop("msprobe", None)
+    importlib.import_module("msprobe")

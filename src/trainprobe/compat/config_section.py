@@ -1,0 +1,162 @@
+"""One object of config.json, whose values are read as people type them."""
+
+import difflib
+import json
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainprobe.capture.options import Spans, parse_numbers
+from trainprobe.formats.text import read_text
+from trainprobe.schema.errors import TrainprobeError, warn
+
+_MAX_BYTES = 16 << 20
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(_plain(key), value) != value:
+                raise TrainprobeError(f"{path}: {key!r} is given twice. Keep one.")
+        return found
+
+    try:
+        document = json.loads(read_text(path, _MAX_BYTES), object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        raise TrainprobeError(
+            f"{path}, line {error.lineno}: not JSON at {near!r} ({error.msg}). Use straight double "
+            "quotes, / in paths, no comments, and no comma after the last item."
+        ) from None
+    except (RecursionError, ValueError):
+        document = None
+    if not isinstance(document, dict):
+        raise TrainprobeError(f'{path} must hold one object, such as {{"dump_path": "dump"}}.')
+    return document
+
+
+class Section:
+    def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
+        """`source` and `prefix` place a key in messages. Null and blank values count as absent."""
+        self._source, self._prefix, self._keys = source, prefix, list(values)
+        self._values = {
+            key: value.strip() if isinstance(value, str) else value
+            for key, value in values.items()
+            if value is not None and not (isinstance(value, str) and not value.strip())
+        }
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def refuse(self, key: str, cause: str) -> NoReturn:
+        raise TrainprobeError(f"{self._source}: {self._prefix}{key}: {cause}")
+
+    def warn(self, key: str, text: str) -> None:
+        warn(f"{self._source}: {self._prefix}{key}: {text}")
+
+    def warn_of_unknown_keys(self, known: Collection[str], elsewhere: Mapping[str, str]) -> None:
+        """`elsewhere` says where other keys belong."""
+        for key in self._keys:
+            if key in known:
+                continue
+            if key in elsewhere:
+                hint = f"It belongs {elsewhere[key]}."
+            else:
+                hint = f"The nearest known key is {_nearest(key, known)!r}."
+            self.warn(key, f"unknown key, which has no effect. {hint}")
+
+    def only(self, keys: Collection[str]) -> "Section":
+        values = {key: value for key, value in self._values.items() if key in keys}
+        return Section(values, self._source, self._prefix)
+
+    def section(self, key: str) -> "Section":
+        return self._as_section(key, self._values.get(key, {}))
+
+    def sections(self, key: str) -> list["Section"]:
+        return [self._as_section(key, item) for item in self._items(key)]
+
+    def text(self, key: str) -> str:
+        return self._as_text(key, self._values.get(key, ""))
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        given = (self._as_text(key, item) for item in self._items(key))
+        parts = (part for text in given for part in _split(text))
+        return tuple(part.strip() for part in parts if part.strip())
+
+    def path(self, key: str) -> Path | None:
+        if "\0" in self.text(key):
+            self.refuse(key, "a path cannot hold a NUL character. Remove it.")
+        # Absolute, because the script may change its directory.
+        return Path(self.text(key)).expanduser().absolute() if key in self else None
+
+    def choice(self, key: str, choices: tuple[str, ...]) -> str:
+        """The first choice is the default."""
+        return self._chosen(key, self.text(key), choices) if key in self else choices[0]
+
+    def choices(self, key: str, choices: tuple[str, ...]) -> set[str]:
+        return {self._chosen(key, text, choices) for text in self.texts(key)}
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(key), list)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._values.get(key, default)
+        if str(value).lower() not in _FLAGS:
+            self.refuse(key, f"give true or false, not {value!r}.")
+        return _FLAGS[str(value).lower()]
+
+    def integer(self, key: str, default: int) -> int:
+        value = self._values.get(key, default)
+        if not (match := re.fullmatch(r"([-+]?\d{1,18})(\.0*)?", str(value))):
+            self.refuse(key, f"give a whole number, not {value!r}.")
+        return int(match[1])
+
+    def limit(self, key: str) -> int:
+        """How many times something may happen; -1 for no limit."""
+        count = self.integer(key, 1)
+        if count < 1 and count != -1:
+            self.refuse(key, f"give a number from 1, or -1 for no limit, not {count}.")
+        return count
+
+    def numbers(self, key: str) -> Spans:
+        items = [int(x) if isinstance(x, float) and x.is_integer() else x for x in self._items(key)]
+        return parse_numbers(f"{self._source}: {self._prefix}{key}", items or None)
+
+    def _items(self, key: str) -> list[Any]:
+        value = self._values.get(key, [])
+        return list(value) if isinstance(value, list | tuple | range) else [value]
+
+    def _as_section(self, key: str, value: Any) -> "Section":
+        if not isinstance(value, Mapping):
+            self.refuse(key, f"give an object in braces, not {value!r}.")
+        return Section(value, self._source, f"{self._prefix}{key}.")
+
+    def _as_text(self, key: str, value: Any) -> str:
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            self.refuse(key, f"give text in quotes, not {value!r}.")
+        return str(value)
+
+    def _chosen(self, key: str, text: str, choices: tuple[str, ...]) -> str:
+        for choice in choices:
+            if _plain(choice) == _plain(text):
+                return choice
+        self.refuse(
+            key,
+            f"{text!r} is not one of {', '.join(choices)}. "
+            f"The nearest is {_nearest(text, choices)!r}.",
+        )
+
+
+def _plain(word: str) -> str:
+    return re.sub(r"[-\s]", "_", word.strip().lower())
+
+
+def _split(text: str) -> list[str]:
+    return [text] if text.startswith("name-regex(") else re.split("[,\uff0c]", text)
+
+
+def _nearest(word: str, known: Collection[str]) -> str:
+    return max(known, key=lambda k: difflib.SequenceMatcher(None, _plain(word), _plain(k)).ratio())

@@ -1,0 +1,1 @@
+"""All of msprobe's interface that knows PyTorch."""

@@ -1,0 +1,241 @@
+"""Backward entries, from hooks on the nodes that autograd has made anyway.
+
+A node of our own at a module's edge would change the order in which gradients are added, and so
+their bits. No hook refers to a node: that cycle would keep the graph alive.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from trainprobe.capture.torch import private
+from trainprobe.compat.pytorch import internals
+from trainprobe.compat.pytorch.dumper import Dumper
+from trainprobe.compat.pytorch.values import Entry
+from trainprobe.compat.selection import Call
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+def hook_for(dumper: Dumper, action: Callable[..., None]) -> Callable[..., None]:
+    """A hook that changes no gradient, and falls silent when its step is over."""
+    epoch = dumper.epoch
+
+    def hook(*args: Any) -> None:
+        if not torch.compiler.is_compiling() and dumper.epoch == epoch and dumper.is_watching():
+            dumper.guarded(action, *args)
+
+    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
+
+
+def needs_backward(dumper: Dumper, call: Call) -> bool:
+    named = call.name("backward") in dumper.config.scope
+    return dumper.writer is not None and (named or dumper.selection.wants(call, "backward"))
+
+
+def watch_api(dumper: Dumper, call: Call, output: torch.Tensor, first_node: int) -> None:
+    """Like msprobe's, the entry shows what the last of the API's nodes takes and gives."""
+    shape, seen_in = output.shape, [-1]
+
+    def record(gives: Gradients, takes: Gradients) -> None:
+        seen_in[0] = private.graph_task()
+        if entry := dumper.begin(call, "backward"):
+            for side, gradients in ("input", takes), ("output", gives):
+                if side in dumper.config.sides:
+                    item = f"{entry.name}.{side}"
+                    entry.fields[side] = dumper.values.describe(gradients, item, entry)
+            dumper.complete(entry)
+        dumper.selection.ends(call.name("backward"))
+
+    def record_if_bypassed(number: int, takes: Gradients) -> None:
+        if seen_in[0] != private.graph_task() and (gradient := takes[number]) is not None:
+            record([gradient], [gradient.reshape(shape)])
+
+    assert output.grad_fn is not None
+    output.grad_fn.register_hook(hook_for(dumper, record))
+    if (base := _new_base(output, first_node)) is not None:
+        bypassed = functools.partial(record_if_bypassed, base.output_nr)
+        base.grad_fn.register_prehook(hook_for(dumper, bypassed))
+
+
+def _new_base(output: torch.Tensor, first_node: int) -> Any:
+    """After a write to a view, as by an in-place ReLU, only its base's node sees the gradient."""
+    base = internals.whole_base(output)
+    is_new = base is not None and base.grad_fn is not None
+    return base if is_new and private.sequence_number(base.grad_fn) >= first_node else None  # type: ignore[union-attr]
+
+
+class Source(NamedTuple):
+    """Where an input's gradient goes, as it was before the module ran."""
+
+    tensor: torch.Tensor
+    version: int
+    edge: tuple[Any, int]
+    base_edge: tuple[Any, int] | None
+
+
+def source_of(tensor: torch.Tensor) -> Source:
+    base = internals.whole_base(tensor)
+    base_edge = None if base is None else _edge(base)
+    return Source(tensor, private.version(tensor), _edge(tensor), base_edge)
+
+
+def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    return (tensor, 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+class ModuleBackward:
+    """The gradients of a module call's results, and its own share of those of its inputs."""
+
+    def __init__(
+        self,
+        dumper: Dumper,
+        call: Call,
+        sources: list[Source],
+        outputs: list[torch.Tensor],
+        first_node: int,
+    ) -> None:
+        self._dumper, self._call = dumper, call
+        self._input_shapes = [source.tensor.shape for source in sources]
+        self._output_shapes = [output.shape for output in outputs]
+        self._edges = 0  # that lead from inside the call to its inputs
+        self._handed_on: dict[int, list[int]] = {}  # results that are inputs too
+        self._entry: Entry | None = None
+        self._is_open = False
+        self._seen_in = [-1] * len(outputs)  # the backward pass that last reached each result
+        targets: dict[tuple[int, int], list[int]] = {}
+        for slot, source in enumerate(sources):
+            written = private.version(source.tensor) != source.version
+            for node, number in filter(None, (source.edge, written and source.base_edge)):
+                targets.setdefault((id(node), number), []).append(slot)
+        for slot, output in enumerate(outputs):
+            node, number = _edge(output)
+            if slots := targets.get((id(node), number)):
+                self._handed_on[slot] = slots
+                self._edges += 1
+            for tensor in output, _new_base(output, first_node):
+                if tensor is not None and tensor.grad_fn is not None:
+                    arrive = functools.partial(self._arrive, slot, tensor.output_nr)
+                    tensor.grad_fn.register_prehook(hook_for(dumper, arrive))
+        self._watch_edges([output.grad_fn for output in outputs], targets, first_node)
+
+    def _watch_edges(
+        self, nodes: list[Any], targets: dict[tuple[int, int], list[int]], first_node: int
+    ) -> None:
+        own_numbers, seen = range(first_node, private.next_sequence_number()), set()
+        while nodes and targets:
+            node = nodes.pop()
+            if node is None or node in seen or private.sequence_number(node) not in own_numbers:
+                continue
+            seen.add(node)
+            for position, (target, number) in enumerate(node.next_functions):
+                leaf = getattr(target, "variable", target)
+                if slots := targets.get((id(leaf), number)):
+                    self._edges += 1
+                    leave = functools.partial(self._leave, position, slots)
+                    node.register_hook(hook_for(self._dumper, leave))
+                else:
+                    nodes.append(target)
+
+    def _open(self) -> None:
+        if not self._is_open:
+            self._is_open, self._entry = True, self._dumper.begin(self._call, "backward")
+            self._taken: list[Any] = [None] * len(self._output_shapes)
+            self._sums: list[torch.Tensor | None] = [None] * len(self._input_shapes)
+            # Without an input that needs a gradient, there is nothing to wait for but the results'.
+            self._awaited = self._edges or len(self._output_shapes)
+            internals.after_backward(hook_for(self._dumper, self._close))
+
+    def _arrive(self, slot: int, number: int, gradients: Gradients) -> None:
+        gradient, dumper = gradients[number], self._dumper
+        if self._seen_in[slot] == private.graph_task():
+            return
+        self._seen_in[slot] = private.graph_task()
+        self._open()
+        if self._entry and gradient is not None and "input" in dumper.config.sides:
+            item = f"{self._entry.name}.input.{slot}"
+            shaped = _shaped(gradient, self._output_shapes[slot])
+            self._taken[slot] = dumper.values.describe(shaped, item, self._entry)
+        if slot in self._handed_on or not self._edges:
+            self._add(self._handed_on.get(slot, []), gradient)
+
+    def _leave(self, position: int, slots: list[int], gives: Gradients, takes: Gradients) -> None:
+        if self._is_open:
+            self._add(slots, gives[position])
+
+    def _add(self, slots: list[int], gradient: torch.Tensor | None) -> None:
+        self._awaited -= 1
+        if self._entry and gradient is not None and "output" in self._dumper.config.sides:
+            for slot in slots:
+                share, total = _shaped(gradient, self._input_shapes[slot]), self._sums[slot]
+                if total is not None:
+                    share = total + share
+                elif self._awaited:
+                    share = share.clone()  # autograd adds the next one in place
+                self._sums[slot] = share
+        if not self._awaited:
+            self._close()
+
+    def _close(self) -> None:
+        if not self._is_open:
+            return
+        dumper, entry, sums = self._dumper, self._entry, self._sums
+        self._is_open, self._entry, self._sums = False, None, []
+        if entry is not None:
+            if "input" in dumper.config.sides:
+                entry.fields["input"] = self._taken
+            if "output" in dumper.config.sides:
+                entry.fields["output"] = dumper.values.describe(sums, f"{entry.name}.output", entry)
+            dumper.complete(entry)
+        dumper.selection.ends(self._call.name("backward"))
+
+
+def _shaped(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return gradient if gradient.shape == shape else gradient.reshape(shape)
+
+
+class ParameterGradients:
+    """One entry for each backward pass through a module's own parameters."""
+
+    def __init__(self, dumper: Dumper, call: Call) -> None:
+        self._dumper, self._call = dumper, call
+        self._watched: dict[str, tuple[torch.Tensor, Any]] = {}
+        self._arrived: set[str] = set()
+        self._name = ""
+        self._entry: Entry | None = None
+
+    def watch(self, parameters: dict[str, torch.Tensor]) -> None:
+        """At each call, because FSDP puts other tensors in their places."""
+        for name, parameter in parameters.items():
+            known, handle = self._watched.get(name, (None, None))
+            if parameter.requires_grad and known is not parameter:
+                if handle is not None:
+                    handle.remove()
+                hook = hook_for(self._dumper, functools.partial(self._arrive, name))
+                self._watched[name] = parameter, parameter.register_hook(hook)
+
+    def remove(self) -> None:
+        while self._watched:
+            self._watched.popitem()[1][1].remove()
+
+    def _arrive(self, name: str, gradient: torch.Tensor | None) -> None:
+        dumper = self._dumper
+        if not self._arrived:
+            self._name = stem = f"{self._call.stem}.parameters_grad"
+            if dumper.config.version != 8:
+                self._name += f".{dumper.selection.number(stem)}"
+            self._entry = dumper.begin(self._call, "backward", self._name)
+            internals.after_backward(hook_for(dumper, self._close))
+        self._arrived.add(name)
+        if entry := self._entry:
+            entry.fields[name] = [dumper.values.describe(gradient, f"{entry.name}.{name}", entry)]
+        if len(self._arrived) == len(self._watched):
+            self._close()
+
+    def _close(self) -> None:
+        entry, self._entry, self._arrived = self._entry, None, set()
+        if entry is not None:
+            self._dumper.complete(entry)
+        self._dumper.selection.ends(self._name)

@@ -1,0 +1,150 @@
+"""Entries of modules: level L0. Global hooks leave the model, and its fast paths, untouched."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trainprobe.capture.torch import private
+from trainprobe.compat.pytorch import forward_entries, gradients
+from trainprobe.compat.pytorch.dumper import Dumper
+from trainprobe.compat.pytorch.earlier_dumps import EarlierStep
+from trainprobe.compat.pytorch.values import Entry
+from trainprobe.compat.selection import Call
+
+
+class _Open(NamedTuple):
+    module: nn.Module
+    call: Call
+    entry: Entry | None
+    sources: list[gradients.Source]
+    first_node: int
+    handled: BaseException | None  # the exception that the caller is handling
+
+
+class ModuleCalls:
+    def __init__(self, dumper: Dumper) -> None:
+        self._dumper = dumper
+        self.tokens: range | None = None
+        self.lender: EarlierStep | None = None
+        self.loaded: set[str] = set()
+        self._token = -1
+        # By identity, since a module may define its own equality.
+        self._stems: dict[int, tuple[weakref.ref[nn.Module], str, bool]] = {}
+        self._roots: set[int] = set()
+        self._parameters: dict[str, gradients.ParameterGradients] = {}
+
+    def set_models(self, models: nn.Module | Sequence[nn.Module]) -> None:
+        """A model itself has no entry. Those of a list are told apart by their index."""
+        self._stems = {key: known for key, known in self._stems.items() if known[2]}
+        listed = {"": models} if isinstance(models, nn.Module) else dict(enumerate(models))
+        self._roots = {id(model) for model in listed.values()}
+        for index, model in listed.items():
+            for path, module in model.named_modules(prefix=str(index)):
+                if module is not model and self._stem_of(module) is None:
+                    self._name(module, path, is_named=False)
+
+    def name_tree(self, root: nn.Module, name: str) -> None:
+        for path, module in root.named_modules(prefix=name):
+            self._name(module, path, is_named=True)
+
+    def install(self, undo: ExitStack) -> None:
+        hooks = nn.modules.module
+        undo.callback(hooks.register_module_forward_pre_hook(self._before).remove)
+        undo.callback(hooks.register_module_forward_hook(self._after, always_call=True).remove)
+        self._follow_tokens()
+
+    def next_step(self) -> None:
+        self._token = -1
+        while self._parameters:
+            self._parameters.popitem()[1].remove()
+
+    def _name(self, module: nn.Module, path: str, is_named: bool) -> None:
+        stem = f"Module.{path}.{type(module).__name__}"
+        self._stems[id(module)] = weakref.ref(module), stem, is_named
+
+    def _stem_of(self, module: nn.Module) -> tuple[str, bool] | None:
+        known = self._stems.get(id(module))
+        return known[1:] if known is not None and known[0]() is module else None
+
+    def _follow_tokens(self) -> None:
+        self._dumper.in_tokens = self.tokens is None or self._token in self.tokens
+
+    def _before(self, module: nn.Module, args: Any) -> Any:
+        dumper = self._dumper
+        if torch.compiler.is_compiling() or not dumper.is_watching():
+            return None
+        if id(module) in self._roots and private.graph_task() == -1:
+            self._token += 1
+            self._follow_tokens()
+        known = self._stem_of(module)
+        if known is None or not dumper.in_tokens:
+            return None
+        call = dumper.guarded(dumper.new_call, known[0], True, known[1])
+        if call is None:
+            return None
+        kwargs, load = private.keyword_arguments(sys._getframe(1)), dumper.config.load
+        if self.lender and load and call.name("forward") in load.modules:
+            args = self._load(self.lender, call.name("forward"), args, kwargs)
+        dumper.guarded(self._enter, module, call, args, kwargs, torch.is_grad_enabled())
+        return args
+
+    def _load(self, lender: EarlierStep, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Unguarded: a run that went on with its own inputs would mislead."""
+        thread = self._dumper.thread
+        was_busy, thread.busy = thread.busy, True
+        try:
+            self.loaded.add(name)
+            kwargs.update(lender.loaded(dict(kwargs), f"{name}.input"))
+            return lender.loaded(args, f"{name}.input")
+        finally:
+            thread.busy = was_busy
+
+    def _enter(
+        self, module: nn.Module, call: Call, args: Any, kwargs: dict[str, Any], with_grad: bool
+    ) -> None:
+        dumper = self._dumper
+        entry = forward_entries.begin_forward(dumper, call, args, kwargs)
+        inputs = forward_entries.differentiable(args) if with_grad else ()
+        sources = [gradients.source_of(tensor) for tensor in inputs]
+        first_node, handled = private.next_sequence_number(), sys.exc_info()[1]
+        dumper.thread.modules.append(_Open(module, call, entry, sources, first_node, handled))
+
+    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
+        dumper = self._dumper
+        if not torch.compiler.is_compiling() and dumper.thread.modules and dumper.is_watching():
+            dumper.guarded(self._leave, module, result, torch.is_grad_enabled())
+
+    def _leave(self, module: nn.Module, result: Any, with_grad: bool) -> None:
+        dumper, calls = self._dumper, self._dumper.thread.modules
+        if not any(each.module is module for each in calls):
+            return
+        while calls[-1].module is not module:  # left by a KeyboardInterrupt, which skips hooks
+            calls.pop()
+        _, call, entry, sources, first_node, handled = calls.pop()
+        if (error := sys.exc_info()[1]) not in (None, handled):
+            assert error is not None
+            failed = entry if forward_entries.is_failure(error) else None
+            forward_entries.end_forward(dumper, call, failed)
+            return
+        own = private.own_tensors(module, buffers=False)
+        parameters = {name: tensor for name, tensor in own if tensor is not None}
+        if entry is not None:
+            forward_entries.add_result(dumper, entry, result)
+            if "output" in dumper.config.sides:
+                item = f"{entry.name}.parameters"
+                entry.fields["parameters"] = dumper.values.describe(parameters, item, entry)
+        forward_entries.end_forward(dumper, call, entry)
+        if not with_grad or dumper.writer is None or "backward" not in dumper.config.directions:
+            return
+        outputs = list(forward_entries.differentiable(result))
+        if outputs and gradients.needs_backward(dumper, call):
+            gradients.ModuleBackward(dumper, call, sources, outputs, first_node)
+        if parameters:
+            if call.stem not in self._parameters:
+                self._parameters[call.stem] = gradients.ParameterGradients(dumper, call)
+            self._parameters[call.stem].watch(parameters)

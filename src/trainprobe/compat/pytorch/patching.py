@@ -1,0 +1,94 @@
+"""Replaces functions in their namespaces, and puts them back. Only this gives msprobe's names."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_INHERITED = object()
+
+
+class StandIn:
+    """Equal to the function that it replaces, since tensor subclasses and modes look those up."""
+
+    def __init__(self, owner: Any, attribute: str, around: Around) -> None:
+        self.__wrapped__, self._around = getattr(owner, attribute), around
+        stored = inspect.getattr_static(owner, attribute, None)
+        is_method = isinstance(owner, type) and not isinstance(stored, staticmethod | classmethod)
+        self._binds = is_method or (not isinstance(owner, type) and inspect.isfunction(stored))
+        for name in ("__module__", "__doc__"):  # the class has its own
+            vars(self)[name] = getattr(self.__wrapped__, name, None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # a script has kept it, and now compiles it
+            return self.__wrapped__(*args, **kwargs)
+        return self._around(self.__wrapped__, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return MethodType(self, instance) if self._binds and instance is not None else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model that has kept it is copied and saved with the original, and needs nothing of ours.
+        return next, (iter([self.__wrapped__]),)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._applied: list[tuple[Any, str, Any, StandIn]] = []
+
+    def add(self, owner: Any, attribute: str, around: Around) -> None:
+        stand_in = StandIn(owner, attribute, around)
+        self._applied.append((owner, attribute, vars(owner).get(attribute, _INHERITED), stand_in))
+        setattr(owner, attribute, stand_in)
+
+    def remove(self) -> None:
+        self._restore()
+        self._applied = []
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For compilers and pickling, which know functions by their identity."""
+        restored = self._restore()
+        try:
+            yield
+        finally:
+            for owner, attribute, stand_in in reversed(restored):
+                setattr(owner, attribute, stand_in)
+
+    def lift_during(self, owner: Any, attribute: str) -> None:
+        def around(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if original.__name__ == "script" and len(args) < 3:
+                # It looks for a class's names in its caller's frame.
+                kwargs = {**kwargs, "_frames_up": kwargs.get("_frames_up", 0) + 2}
+            with self.lifted():
+                return original(*args, **kwargs)
+
+        self.add(owner, attribute, around)
+
+    def _restore(self) -> list[tuple[Any, str, StandIn]]:
+        restored = []
+        for owner, attribute, original, stand_in in reversed(self._applied):
+            if vars(owner).get(attribute) is not stand_in:
+                continue  # the script has put its own there since, which stays
+            restored.append((owner, attribute, stand_in))
+            if original is _INHERITED:
+                delattr(owner, attribute)
+            else:
+                setattr(owner, attribute, original)
+        return restored

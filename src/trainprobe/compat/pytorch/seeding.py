@@ -1,0 +1,123 @@
+"""`seed_all` and `random_save`."""
+
+import csv
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainprobe.capture.torch import randomness, settings
+from trainprobe.capture.torch.recorder import rank_and_world_size
+from trainprobe.compat.pytorch.patching import Patches
+from trainprobe.compat.pytorch.stacks import Stacks
+from trainprobe.schema.errors import TrainprobeError, warn
+
+_DRAWS: dict[str, tuple[Any, str]] = {
+    "random": (random, "random randint randrange uniform gauss choice choices sample shuffle"),
+    "numpy.random": (np.random, "rand randn randint random uniform normal choice shuffle permutation"),
+    "torch": (torch, "rand randn randint randperm rand_like randn_like randint_like normal bernoulli "
+              "multinomial poisson"),
+    "torch.Tensor": (torch.Tensor, "uniform_ normal_ bernoulli_ random_ exponential_"),
+    "torch.nn.functional": (torch.nn.functional, "dropout dropout1d dropout2d dropout3d"),
+}  # fmt: skip
+
+
+class _Draws:
+    """Random functions, once they are patched. That lasts as long as the process."""
+
+    def __init__(self) -> None:
+        self.seed: int | None = None  # from which every draw starts
+        self.log: Path | None = None
+        self.without_dropout = ExitStack()
+        self._patches: Patches | None = None
+        self._stacks, self._logged = Stacks(), set[tuple[str, tuple[str, ...]]]()
+
+    def follow(self) -> None:
+        wanted = self.seed is not None or self.log is not None
+        if wanted and self._patches is None:
+            self._patches = Patches()
+            for prefix, (owner, names) in _DRAWS.items():
+                for name in names.split():
+                    self._patches.add(owner, name, functools.partial(self._draw, prefix, name))
+        elif not wanted and self._patches is not None:
+            self._patches.remove()
+            self._patches = None
+
+    def start_log(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("api_name,stack\n", "utf-8")
+        self.log, self._logged = path, set()
+
+    def _draw(
+        self,
+        prefix: str,
+        name: str,
+        original: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if self.log is not None:
+            self._note(self.log, f"{prefix}.{name}")
+        if self.seed is not None:
+            seeders = {"random": random.seed, "numpy.random": np.random.seed}
+            seeders.get(prefix, torch.manual_seed)(self.seed)  # type: ignore[operator]
+        return original(*args, **kwargs)
+
+    def _note(self, log: Path, api: str) -> None:
+        place = api, self._stacks.capture(sys._getframe(1))[0]
+        if place not in self._logged:
+            self._logged.add(place)
+            try:
+                with log.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                    csv.writer(file).writerow([api, "\n".join(place[1])])
+            except OSError as error:
+                self.log = None
+                warn(f"random_save stopped: cannot write {log} ({error.strerror}).")
+
+
+_draws = _Draws()
+
+
+def seed_all(
+    seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False
+) -> None:
+    """Seed Python, NumPy and PyTorch, and make cuDNN, cuBLAS and HCCL deterministic.
+
+    Args:
+        mode: Also ask PyTorch for deterministic algorithms.
+        rm_dropout: Turn all dropout off.
+        is_enhanced: Start every call of a random function from `seed`.
+    """
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+        raise TrainprobeError(f"seed_all: give a seed from 0 to {2**32 - 1}, not {seed!r}.")
+    for name, flag in ("mode", mode), ("rm_dropout", rm_dropout), ("is_enhanced", is_enhanced):
+        if not isinstance(flag, bool):
+            raise TrainprobeError(f"seed_all: {name} must be True or False, not {flag!r}.")
+    settings.seed_everything(int(seed), deterministic=mode)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+    _draws.without_dropout.close()
+    if rm_dropout:
+        _draws.without_dropout.enter_context(randomness.dropout_off())
+    _draws.seed = int(seed) if is_enhanced else None
+    _draws.follow()
+
+
+def random_save(output_path: str | os.PathLike[str] = "./output") -> None:
+    """From now on, list each place that calls a random function in `random_rank<R>.csv`."""
+    path = Path(output_path).expanduser().absolute() / f"random_rank{rank_and_world_size()[0]}.csv"
+    try:
+        _draws.start_log(path)
+    except OSError as error:
+        raise TrainprobeError(
+            f"random_save: cannot write {path}: {error.strerror}. Choose a writable folder."
+        ) from None
+    _draws.follow()

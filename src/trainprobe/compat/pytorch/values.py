@@ -1,0 +1,205 @@
+"""Describes arguments and results as dump.json does."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+
+from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.host_fingerprint import check_storage, fingerprint_host
+from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
+from trainprobe.compat import summaries
+from trainprobe.compat.config import Config, Slice
+
+_MAX_DEPTH = 32
+Described = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Entry:
+    name: str
+    saves: Callable[[str, Described], bool] | None  # whether to keep an item's tensor
+    fields: Any = field(default_factory=dict)
+    tensors: list[tuple[str, Described, torch.Tensor]] = field(default_factory=list)
+
+
+class Values:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.request_rows: Slice | None = None
+        self._on_devices = DeviceFingerprints()
+        self._waiting: dict[int, tuple[Described, str]] = {}
+
+    @property
+    def waiting(self) -> int:
+        """How many tensors' statistics are still on a device."""
+        return len(self._waiting)
+
+    def settle(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for key, fingerprint in self._on_devices.collect() if waiting else ():
+            self._fill(*waiting[key], fingerprint)
+
+    def describe(self, value: Any, item: str, entry: Entry, inside: tuple[int, ...] = ()) -> Any:
+        """`item` names the value, as result rows and tensor files do."""
+        if value is None:
+            return None
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, item, entry)
+        if (described := _plain(value)) is not None:
+            return described
+        if id(value) in inside or len(inside) > _MAX_DEPTH:
+            return {}
+        inside += (id(value),)
+        if isinstance(value, list | tuple):
+            return [self.describe(x, f"{item}.{n}", entry, inside) for n, x in enumerate(value)]
+        if isinstance(value, np.ndarray):
+            return _array(value)
+        if distributed.is_available() and isinstance(value, distributed.P2POp):
+            return self._exchange(value, item, entry)
+        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+            value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        if isinstance(value, Mapping):
+            return {
+                str(k): self.describe(x, f"{item}.{k}", entry, inside) for k, x in value.items()
+            }
+        return {}
+
+    def keywords(self, kwargs: Mapping[str, Any], item: str, entry: Entry) -> Described:
+        """A dtype or a device is named only here. By position it shows as `{}`."""
+        return {
+            name: {"type": f"torch.{type(value).__name__}", "value": str(value)}
+            if isinstance(value, torch.dtype | torch.device)
+            else self.describe(value, f"{item}.{name}", entry)
+            for name, value in kwargs.items()
+        }
+
+    def _exchange(self, exchange: Any, item: str, entry: Entry) -> Described:
+        return {
+            "class_type": "torch.distributed.P2POp",
+            "tensor": self.describe(exchange.tensor, f"{item}.tensor", entry),
+            "op": exchange.op.__name__,
+            "peer": exchange.peer,
+            "tag": exchange.tag,
+            "group_id": exchange.group and _group(exchange.group)["group_id"],
+        }
+
+    def _tensor(self, given: torch.Tensor, item: str, entry: Entry) -> Described:
+        tensor, form = unwrap(given)
+        is_readable = has_data(form) and _has_memory(tensor)
+        if is_readable and tensor.layout is torch.strided:
+            tensor = self._sliced(tensor.detach())
+        mode = self._config.summary_mode
+        described: Described = {"type": "torch.Tensor", "dtype": str(tensor.dtype)}
+        described["shape"] = list(tensor.shape)
+        if mode != "xor":
+            described.update(dict.fromkeys(summaries.STATISTICS))
+            if is_readable and tensor.numel():
+                self._measure(tensor, described)
+        described["requires_grad"] = given.requires_grad
+        if mode != "statistics":
+            checksum = summaries.crc32 if mode == "md5" else summaries.xor
+            described["md5"] = checksum(copy_to_host(tensor)) if is_readable else None
+        if form == "DTensor":
+            spread: Any = given
+            described["device_mesh"] = spread.device_mesh.mesh.tolist()
+            described["placements"] = [repr(placement) for placement in spread.placements]
+        if is_readable and entry.saves and entry.saves(item, described):
+            entry.tensors.append((item, described, self._copy(tensor)))
+        return described
+
+    def _sliced(self, tensor: torch.Tensor) -> torch.Tensor:
+        for cut in (*self._config.slices, *filter(None, [self.request_rows])):
+            if -tensor.ndim <= cut.dim < tensor.ndim and cut.size in (None, tensor.shape[cut.dim]):
+                begin, end, _ = slice(cut.begin, cut.end).indices(tensor.shape[cut.dim])
+                tensor = tensor.narrow(cut.dim, begin, max(end - begin, 0))
+        return tensor
+
+    def _measure(self, tensor: torch.Tensor, described: Described) -> None:
+        tensor = tensor.abs() if tensor.is_complex() else tensor
+        dtype = "float32" if tensor.is_quantized else dtype_name(tensor.dtype)
+        if tensor.is_cpu:
+            self._fill(described, dtype, fingerprint_host(tensor))
+        else:
+            self._on_devices.add(len(self._waiting), tensor)
+            self._waiting[len(self._waiting)] = described, dtype
+
+    def _fill(self, described: Described, dtype: str, fingerprint: bytes) -> None:
+        config, shape = self._config, tuple(described["shape"])
+        described.update(
+            summaries.statistics(fingerprint, dtype, shape, config.precision, config.version)
+        )
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """It stays on its device where the host is not to wait, or may never need it."""
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            return tensor.detach().clone()
+        stays = self._config.async_dump or self._config.task == "overflow_check"
+        device = tensor.device if stays else "cpu"
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """FSDP frees the storage of parameters that it has sharded."""
+    try:
+        if tensor.layout is torch.strided:
+            check_storage(tensor)
+    except (ValueError, RuntimeError):
+        return False
+    return True
+
+
+def _plain(value: Any) -> Described | None:
+    if isinstance(value, np.generic):
+        is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
+        return {"type": type(value).__name__, "value": value.item() if is_number else str(value)}
+    for kind in bool, int, float, str:
+        if isinstance(value, kind):
+            return {"type": kind.__name__, "value": value}
+    if isinstance(value, torch.Size):
+        return {"type": "torch.Size", "value": [_bound(length) for length in value]}
+    if isinstance(value, slice):
+        return {
+            "type": "slice",
+            "value": [_bound(x) for x in (value.start, value.stop, value.step)],
+        }
+    if value is ...:
+        return {"type": "ellipsis", "value": "..."}
+    if isinstance(value, torch.memory_format):
+        return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
+    if distributed.is_available():
+        if isinstance(value, distributed.ProcessGroup):
+            return _group(value)
+        if isinstance(value, distributed.ReduceOp):
+            reduction = getattr(value, "op", value)
+            return {"type": "torch.distributed.ReduceOp", "value": str(reduction)}
+    return None
+
+
+def _bound(value: Any) -> int | None:
+    is_number = isinstance(value, int | np.integer) or (
+        type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
+    )
+    return int(value) if is_number else None
+
+
+def _group(group: Any) -> Described:
+    try:
+        ranks = distributed.get_process_group_ranks(group)
+    except (KeyError, ValueError):  # made outside torch.distributed's own tables
+        ranks = []
+    # The same on every member, as the reader that matches ranks' calls needs it.
+    identity = summaries.crc32(np.array(ranks, np.int64))
+    return {"type": "torch.ProcessGroup", "group_ranks": ranks, "group_id": identity}
+
+
+def _array(array: np.ndarray[Any, Any]) -> Described:
+    described = {"type": "numpy.ndarray", "dtype": array.dtype.name, "shape": list(array.shape)}
+    fingerprint = b""
+    if array.dtype.kind in "biuf":
+        fingerprint = fingerprint_host(torch.from_numpy(np.array(array, np.float64, order="C")))
+    return {**described, **summaries.statistics(fingerprint, "float64", array.shape, "high", 8)}
