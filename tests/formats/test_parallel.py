@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 
+from trainprobe.formats.mapping import read_mapping
 from trainprobe.formats.parallel import read_layout
 from trainprobe.numerics import cuts
 from trainprobe.numerics.fingerprint import decode, merge
@@ -82,3 +83,16 @@ def test_shards_add_up_to_the_whole(seed):
     for shards in activations, weights:
         parts = [(decode(fingerprint_array(a, b.offset, b.whole)), a.size) for a, b in shards]
         assert merge(parts).hash == decode(fingerprint_array(whole)).hash
+
+
+def test_comments_in_json(tmp_path):
+    (tmp_path / "layout").write_text('{\n  // sizes: of the small job\n  "tp": 2\n}')
+    assert read_layout(tmp_path / "layout").tensor == 2
+
+
+def test_a_forgotten_name_is_not_the_root(tmp_path):
+    (tmp_path / "map").write_text('model: ""\n')
+    assert read_mapping(tmp_path / "map").entries == {"model": ""}
+    (tmp_path / "map").write_text("a: b\nhead:\n")
+    with pytest.raises(TrainprobeError, match="line 2"):
+        read_mapping(tmp_path / "map")

@@ -1,5 +1,6 @@
 """Reads YAML and JSON that people have typed, as nested lists and dictionaries of text."""
 
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ class Text(str):
     """A scalar that knows its line."""
 
     line = 1
+    is_missing = False  # nothing stands there, not even quotes
 
 
 def plain_characters(text: str) -> str:
@@ -27,6 +29,7 @@ def plain_characters(text: str) -> str:
 def read_document(path: Path, limit: int, form: str) -> Any:
     """Every scalar stays text, so that `0` and `no` can be names. `form` is the remedy to give."""
     text = plain_characters(read_text(path, limit))
+    text = re.sub(r"(?m)^ *//.*", "", text)  # editors allow such comments in JSON
     documents: list[Any] = []
     nesting: list[list[Any]] = [documents]
     try:
@@ -43,6 +46,7 @@ def read_document(path: Path, limit: int, form: str) -> Any:
             elif isinstance(event, yaml.ScalarEvent):
                 nesting[-1].append(Text(event.value.strip()))
                 nesting[-1][-1].line = line
+                nesting[-1][-1].is_missing = not (event.value or event.style)
             elif isinstance(event, yaml.CollectionEndEvent):
                 items = nesting.pop()
                 is_list = isinstance(event, yaml.SequenceEndEvent)

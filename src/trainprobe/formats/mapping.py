@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainprobe.formats.documents import read_document
+from trainprobe.formats.documents import Text, read_document
 from trainprobe.schema.errors import TrainprobeError
 
 MAX_BYTES = 4_000_000
@@ -61,7 +61,7 @@ def read_mapping(path: Path) -> ModuleMapping:
     if not entries:
         raise TrainprobeError(f"{path} maps no module. {_FORM}")
     for name, target in entries.items() if isinstance(entries, dict) else [(entries, None)]:
-        if not isinstance(target, str):
+        if not isinstance(target, Text) or target.is_missing:
             line = getattr(name, "line", 1)
             raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {_FORM}")
     return ModuleMapping(entries, str(path))
