@@ -1,15 +1,10 @@
 """Run a command of msprobe 8 or 26, and get its result files with trainprobe's verdict."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from trainprobe.cli.output import Progress, add_json_option, print_json, print_text
+from trainprobe.cli.output import add_json_option, print_json, print_text
 from trainprobe.schema.errors import TrainprobeError
-
-if TYPE_CHECKING:
-    from trainprobe.compat.results.findings import Report
 
 EXAMPLES = """\
   trainprobe msprobe compare -tp npu/step0 -gp gpu/step0 -o results
@@ -28,12 +23,6 @@ _REFUSED_COMMANDS = {
     "offline_dump": _ASCEND,
     "install_deps": f"installs a part that {_ASCEND}",
 }
-_VERL = "pairs verl's training with its inference, which is not supported. Use -cm or -dm"
-_REFUSED_OPTIONS = {
-    "config": "post-processes tensors, which is not supported. Leave it out",
-    "consistent_check": _VERL,
-    "backend": _VERL,
-}
 
 
 def _path(text: str) -> Path:
@@ -47,35 +36,69 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
 
-    def command(
-        names: str, run: Callable[[argparse.Namespace], "Report"], text: str, output: str
-    ) -> argparse.ArgumentParser:
+    def command(names: str, text: str, output: str | None = "output") -> argparse.ArgumentParser:
         name, *aliases = names.split()
         sub = commands.add_parser(
             name, aliases=aliases, help=text, description=text, allow_abbrev=False
         )
-        spellings = "-o", "--output_path", "--output_dir", "--out_path", "--api_output_path"
-        sub.add_argument(spellings[0], spellings[1], dest="output", type=_path, default=output,
-                         metavar="DIR", help=f"the folder for the results ({output})")  # fmt: skip
-        sub.add_argument(*spellings[2:], dest="output", type=_path, help=argparse.SUPPRESS,
-                         default=argparse.SUPPRESS)  # fmt: skip
+        add, folder = sub.add_argument, f"the folder for the results ({output or 'none'})"
+        add("-o", "--output_path", dest="output", type=_path, default=output, help=folder)
+        others = "--output_dir", "--out_path", "--api_output_path"
+        add(*others, dest="output", type=_path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
         add_json_option(sub)
-        sub.set_defaults(run=run)
+        sub.set_defaults(action=name)
         return sub
 
-    _declare_compare(command("compare", _compare, "compare two dumps", "./output"))
-    add = command("nan_analyze overflow_check", _nan, "find the first NaN", "./output").add_argument
-    add("-i", "--input_path", type=_path, required=True, help="a dump, usually a step folder")
-    add = command(
-        "merge_result", _merge, "set ranks' results side by side", "./output"
-    ).add_argument
+    _declare_compare(command("compare", "compare two dumps"))
+    add = command("merge_result", "set the ranks' results side by side").add_argument
     add("-i", "--input_dir", type=_path, required=True, help="the output folder of compare")
-    add("-config", "--config-path", "--config_path", dest="config", type=_path, required=True,
-        help="YAML with api and compare_index")  # fmt: skip
+    names = "-config", "--config_path", "--config-path"
+    add(*names, type=_path, required=True, help="YAML with api and compare_index")
+    add = command("nan_analyze overflow_check", "find the first NaN or Inf").add_argument
+    add("-i", "--input_path", type=_path, required=True, help="a dump, usually a step folder")
+    _declare_precheck(command("run_ut acc_check", "check each call's accuracy", "."))
+    many = command("multi_run_ut multi_acc_check", "the same, in several processes", ".")
+    _declare_precheck(many)
+    many.add_argument("-n", "--num_splits", type=int, help="processes on each device, 1 to 64")
+    add = command("api_precision_compare", "compare two devices' checks", ".").add_argument
+    for device in "npu", "gpu":
+        text = "its accuracy_checking_details file"
+        add(f"-{device}", f"--{device}_csv_path", type=_path, required=True, help=text)
+    _declare_calls(command("run_overflow_check", "run the calls that overflowed again", None))
+    script = command("op_generate", "write a script for one call", ".")
+    script.add_argument("-i", "--config_input", type=_path, required=True, help="JSON: which call")
+    _declare_device(script)
+    add = command("parse", "convert .npy and .pt files, or without -d look into them").add_argument
+    add("-d", "--dump_path", type=_path, help="a file or a folder")
+    add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
     for name in _REFUSED_COMMANDS:
-        # No option is one of these commands', so that each reaches its refusal.
+        # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")
     parser.set_defaults(print_help=parser.print_help)
+
+
+def _declare_device(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-d", "--device", nargs="+", default=["0"], help="numbers, or names such as cpu or cuda:1")
+    text = "a module or .py file that defines a device, operators or references"
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help=text)
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="for one call (600)")
+
+
+def _declare_calls(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-api_info", "--api_info_file", type=_path, required=True, help="a dump.json of L1 or mix")
+    add("-j", "--jit_compile", action="store_true", help=argparse.SUPPRESS)
+    _declare_device(parser)
+
+
+def _declare_precheck(parser: argparse.ArgumentParser) -> None:
+    _declare_calls(parser)
+    add = parser.add_argument
+    add("-save_error_data", action="store_true", help="keep the tensors of calls that fail")
+    add("-csv_path", "--result_csv_path", type=_path, help="go on with this result file")
+    add("-f", "--filter_api", action="store_true", help="one call for each API and its shapes")
+    add("-config", "--config_path", type=_path, help="JSON with white_list and black_list")
 
 
 def _declare_compare(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +124,7 @@ def _declare_compare(parser: argparse.ArgumentParser) -> None:
         text = f"YAML: msprobe's {kind} mapping"
         add(short, f"--{kind}_mapping", metavar="FILE", nargs="?", const=True, help=text)
     add("-m", "--mode", type=str.lower, default="auto", help="only auto")
-    for name in _REFUSED_OPTIONS:
+    for name in "config", "consistent_check", "backend":  # refused by name
         add(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
 
 
@@ -111,72 +134,11 @@ def execute(options: argparse.Namespace) -> int:
         return 2
     if reason := _REFUSED_COMMANDS.get(options.command):
         raise TrainprobeError(f"msprobe {options.command} {reason}.")
-    report = options.run(options)
+    from trainprobe.cli.msprobe_actions import ACTIONS
+
+    report = ACTIONS[options.action](options)
     if options.json:
         print_json(report.to_dict())
     elif text := str(report):
         print_text(text)
     return 0  # whatever was found: scripts written for msprobe rely on it
-
-
-def _compare(options: argparse.Namespace) -> "Report":
-    from trainprobe.compat.results import api
-    from trainprobe.compat.results.comparison import Request, compare_dumps
-    from trainprobe.compat.results.mappings import read_mappings
-    from trainprobe.compat.results.settings import read_settings
-
-    for name, reason in _REFUSED_OPTIONS.items():
-        if getattr(options, name):
-            raise TrainprobeError(f"--{name} {reason}.")
-    if options.mode != "auto":
-        raise TrainprobeError(f"--mode {options.mode} {_ASCEND}, or leave the option out.")
-    paths = options.target_path, options.golden_path
-    if options.input_path and not any(paths):
-        inputs = read_settings(options.input_path, api.INPUT_KEYS, api.INPUT_FORM)
-        request = api.request_from(inputs, options.output)
-    elif all(paths) and not options.input_path:
-        request = Request(*paths, options.output, 8 if options.framework else 26)
-    else:
-        raise TrainprobeError("compare needs two dumps. Give either -tp and -gp, or -i FILE.")
-    request.xlsx = options.xlsx or options.highlight or request.version == 8
-    request.advisor = request.version == 8 and not options.compare_only
-    request.highlight, request.fuzzy = options.highlight, options.fuzzy_match
-    request.first_difference = options.diff_analyze
-    request.ranks, request.steps = _chosen("--rank", options.rank), _chosen("--step", options.step)
-    request.mappings = read_mappings(
-        options.data_mapping, options.cell_mapping, options.api_mapping, options.layer_mapping
-    )
-    request.progress = _log_table if options.is_print_compare_log else Progress("tables")
-    return compare_dumps(request)
-
-
-def _log_table(done: int, total: int) -> None:
-    import sys
-
-    print(f"tables: {done:,} of {total:,}", file=sys.stderr)
-
-
-def _chosen(option: str, text: str | None) -> Callable[[int], bool] | None:
-    import re
-
-    if text is None:
-        return None
-    parts = [
-        re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", x.strip()) for x in text.strip("[]").split(",")
-    ]
-    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
-    if len(ranges) < len(parts):
-        raise TrainprobeError(f"{option} is {text!r}. Give numbers and ranges, such as 0,4-6.")
-    return lambda number: any(number in each for each in ranges)
-
-
-def _nan(options: argparse.Namespace) -> "Report":
-    from trainprobe.compat.results.findings import analyze_nonfinite
-
-    return analyze_nonfinite(options.input_path, options.output)
-
-
-def _merge(options: argparse.Namespace) -> "Report":
-    from trainprobe.compat.results.merging import merge_results
-
-    return merge_results(options.input_dir, options.config, options.output)

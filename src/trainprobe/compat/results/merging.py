@@ -81,7 +81,8 @@ def _metrics(
     for name in chosen:
         if folded(name) not in known:
             raise TrainprobeError(
-                f"{config}: these results have no {name!r}. Choose from {', '.join(known.values())}."
+                f"{config}: these results have no {name!r}. "
+                f"Choose from {', '.join(known.values())}."
             )
     return [known[folded(name)] for name in chosen] or list(known.values())
 

@@ -59,16 +59,16 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
         # Excel reads UTF-8 only when it has the mark.
         file.write(b"\xef\xbb\xbf" + ",".join(columns).encode() + b"\r\n")
         for batch in _batches(rows):
-            file.write(_csv_lines(batch))
+            file.write(csv_lines(batch))
 
 
-def _csv_lines(rows: list[Row]) -> bytes:
+def csv_lines(rows: list[Row]) -> bytes:
     data = _as_json(rows)
     if data is not None and not _SUSPECT_START.search(data):
         data = data[1:-2].replace(b"]\n[", b"\r\n")
         return _unescaped(data, b'""') + b"\r\n"
     if len(rows) > 8:
-        return b"".join(map(_csv_lines, _batches(rows, len(rows) // 8)))
+        return b"".join(map(csv_lines, _batches(rows, len(rows) // 8)))
     text = io.StringIO()
     cells = ([as_text(_printable(c)) if isinstance(c, str) else c for c in row] for row in rows)
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)

@@ -1,0 +1,135 @@
+"""Carries out the commands that `msprobe.py` declares. It is imported only when one runs."""
+
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+
+from trainprobe.cli.output import Progress, print_text
+from trainprobe.compat.results import api, tensor_tools
+from trainprobe.compat.results.comparison import Request, compare_dumps
+from trainprobe.compat.results.findings import Report, analyze_nonfinite
+from trainprobe.compat.results.mappings import read_mappings
+from trainprobe.compat.results.merging import merge_results
+from trainprobe.compat.results.precheck.checking import Precheck, check_calls, check_overflows
+from trainprobe.compat.results.precheck.scripts import generate_script
+from trainprobe.compat.results.precheck.second_stage import compare_prechecks
+from trainprobe.compat.results.settings import read_settings
+from trainprobe.schema.errors import TrainprobeError
+
+_VERL = "pairs verl's training with its inference, which is not supported. Use -cm or -dm"
+_REFUSED_OPTIONS = {
+    "config": "post-processes tensors, which is not supported. Leave it out",
+    "consistent_check": _VERL,
+    "backend": _VERL,
+    "jit_compile": "sets a mode of Ascend's own runtime. Leave it out, or set it with --import",
+}
+_RANGE = re.compile(r"\s*(\d{1,12})(?:-(\d{1,12}))?\s*")
+
+
+def _refuse_options(options: Namespace) -> None:
+    for name, reason in _REFUSED_OPTIONS.items():
+        if getattr(options, name, None):
+            raise TrainprobeError(f"--{name} {reason}.")
+
+
+def _compare(options: Namespace) -> Report:
+    _refuse_options(options)
+    if options.mode != "auto":
+        raise TrainprobeError(
+            f"--mode {options.mode} needs Ascend's own runtime. Run it with msprobe."
+        )
+    target, reference = paths = options.target_path, options.golden_path
+    if options.input_path and not any(paths):
+        inputs = read_settings(options.input_path, api.INPUT_KEYS, api.INPUT_FORM)
+        request = api.request_from(inputs, options.output)
+    elif all(paths) and not options.input_path:
+        request = Request(target, reference, options.output, 8 if options.framework else 26)
+    else:
+        raise TrainprobeError("compare needs two dumps. Give either -tp and -gp, or -i FILE.")
+    request.xlsx = options.xlsx or options.highlight or request.version == 8
+    request.advisor = request.version == 8 and not options.compare_only
+    request.highlight, request.fuzzy = options.highlight, options.fuzzy_match
+    request.first_difference = options.diff_analyze
+    request.ranks, request.steps = _chosen("--rank", options.rank), _chosen("--step", options.step)
+    request.mappings = read_mappings(
+        options.data_mapping, options.cell_mapping, options.api_mapping, options.layer_mapping
+    )
+    request.progress = _log_table if options.is_print_compare_log else Progress("tables")
+    return compare_dumps(request)
+
+
+def _log_table(done: int, total: int) -> None:
+    print(f"tables: {done:,} of {total:,}", file=sys.stderr)
+
+
+def _chosen(option: str, text: str | None) -> Callable[[int], bool] | None:
+    if text is None:
+        return None
+    parts = [_RANGE.fullmatch(part) for part in text.strip("[]").split(",")]
+    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if len(ranges) < len(parts):
+        raise TrainprobeError(f"{option} is {text!r}. Give numbers and ranges, such as 0,4-6.")
+    return lambda number: any(number in each for each in ranges)
+
+
+def _replaying(options: Namespace) -> Precheck:
+    _refuse_options(options)
+    if options.framework == "mindspore":
+        raise TrainprobeError(
+            f"{options.command} cannot run MindSpore's operators. Run it with msprobe."
+        )
+    if not 0 < options.timeout < 1e6:
+        raise TrainprobeError(f"--timeout: give seconds above 0, not {options.timeout}.")
+    return Precheck(
+        getattr(options, "api_info_file", None) or options.config_input,
+        options.output,
+        tuple(device.strip().lower() for device in options.device),
+        imports=tuple(options.imports),
+        timeout=options.timeout,
+        progress=Progress("calls replayed"),
+    )
+
+
+def _precheck(options: Namespace) -> Report:
+    request = _replaying(options)
+    request.config, request.resume = options.config_path, options.result_csv_path
+    request.once_each, request.save_errors = options.filter_api, options.save_error_data
+    if "num_splits" in options:
+        default = min(os.cpu_count() or 1, 8)
+        request.processes = default if options.num_splits is None else options.num_splits
+        if not 1 <= request.processes <= 64:
+            raise TrainprobeError(f"-n is {request.processes}. Give a number from 1 to 64.")
+    return check_calls(request)
+
+
+def _script(options: Namespace) -> Report:
+    request = _replaying(options)
+    if len(request.devices) > 1:
+        raise TrainprobeError("a script is written on one device. Give -d only one.")
+    return generate_script(options.config_input, options.output, *request.ways(), request.timeout)
+
+
+def _parse(options: Namespace) -> Report:
+    if options.dump_path:
+        return tensor_tools.convert(options.dump_path, options.type or "pt", options.output)
+    if options.type or options.json:
+        raise TrainprobeError("-t and --json are for converting. Give the files with -d.")
+    tensor_tools.prompt(sys.stdin, print_text)
+    return Report()
+
+
+ACTIONS: dict[str, Callable[[Namespace], Report]] = {
+    "compare": _compare,
+    "merge_result": lambda given: merge_results(given.input_dir, given.config_path, given.output),
+    "nan_analyze": lambda given: analyze_nonfinite(given.input_path, given.output),
+    "run_ut": _precheck,
+    "multi_run_ut": _precheck,
+    "api_precision_compare": lambda given: compare_prechecks(
+        given.npu_csv_path, given.gpu_csv_path, given.output
+    ),
+    "run_overflow_check": lambda given: check_overflows(_replaying(given)),
+    "op_generate": _script,
+    "parse": _parse,
+}

@@ -1,0 +1,1 @@
+"""Runs the calls of a dump again, under the operator checks of `trainprobe.replay`."""

@@ -1,0 +1,100 @@
+"""msprobe's `op_generate`: a standalone script for one dumped call."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from trainprobe.compat.results.findings import Report, write_text
+from trainprobe.compat.results.precheck.calls import ApiCall, Way, one_dump, read_calls
+from trainprobe.compat.results.precheck.processes import Worker
+from trainprobe.compat.results.settings import Settings, read_settings
+from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.msprobe.names import BACKWARD, FORWARD, parse_name
+from trainprobe.replay import jobs
+from trainprobe.replay.checking import Options
+from trainprobe.replay.reproduction import reproduce, script_path
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.reader import open_run
+
+_KEYS = "dump_json_path api_name extract_api_path propagation data_mode random_seed iter_times"
+_FORM = 'Write {"dump_json_path": "...", "api_name": "Functional.softmax.0"}.'
+_SOURCE = "dump_json_path"
+
+
+def generate_script(config: Path, output: Path, way: Way, timeout: float) -> Report:
+    settings, report = read_settings(config, _KEYS.split(), _FORM), Report()
+    direction = settings.choice("propagation", (FORWARD, BACKWARD))
+    is_real = settings.choice("data_mode", ("random_data", "real_data")) == "real_data"
+    seed = settings.count("random_seed", 1234, 0, 2**63)
+    tries = settings.count("iter_times", 1, 1, 1000)
+    call = _find_call(settings, report.files)
+    if direction not in call.directions:
+        raise TrainprobeError(
+            f"{config}: the dump has no backward entry of {call.name}. Set propagation to forward."
+        )
+    path = script_path(output / f"{call.file_name}.{direction}.py", overwrite=False)
+    worker = Worker(timeout)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            # The script holds one set of inputs: the first that fails, or else the last.
+            for attempt in range(1 if is_real else tries):
+                keep = Path(scratch, str(attempt))
+                way = replace(
+                    way, seed=seed + attempt, saved_inputs=is_real, keep=keep, keep_all=True
+                )
+                half = worker.replay(call, way).halves[direction]
+                if half.check.result != "passed":
+                    break
+        finally:
+            worker.close()
+        if half.job is None or half.check.result == "unchecked":
+            reason = half.check.reason or "it runs no operator that computes"
+            raise TrainprobeError(f"there is no script for {call.name}.{direction}: {reason}.")
+        run = keep / call.file_name
+        options = Options(jobs.Settings(str(run), imports=way.imports), timeout=timeout)
+        made = reproduce(open_run(run), half.job, options, path, shrink=True)
+    outcome = f"It fails: {made['reason']}." if made["fails"] else "It does not fail here."
+    inputs = "saved" if is_real else "generated"
+    report.lines.append(
+        f"{call.name}.{direction} runs {made['op']} on {made['device']}, with {inputs} inputs."
+    )
+    report.lines.append(outcome)
+    report.files += [path, path.with_suffix(".safetensors")]
+    return report
+
+
+def _find_call(settings: Settings, written: list[Path]) -> ApiCall:
+    """From the dump, which also fills `extract_api_path`, or else from that file."""
+    has_extract = bool(settings.get("extract_api_path"))
+    if has_extract and not settings.get(_SOURCE):
+        return _read_extract(settings.path("extract_api_path"))
+    dump = one_dump(settings.path(_SOURCE))
+    name = settings.text("api_name").removesuffix(".forward").removesuffix(".backward")
+    calls = read_calls(dump)[0]
+    call = next((each for each in calls if each.name.casefold() == name.casefold()), None)
+    if call is None:
+        raise TrainprobeError(
+            f"{settings.origin}: {dump} has no call {name!r}. Give one such as {calls[0].name}."
+        )
+    if has_extract:
+        path = settings.path("extract_api_path")
+        if path.resolve() == dump.resolve():
+            raise TrainprobeError(f"{settings.origin}: extract_api_path is the dump. Give another.")
+        entries = {f"{call.name}.{x}": getattr(call, x) for x in call.directions}
+        folder = {"real_data_path": str(dump.absolute().with_name("dump_tensor_data"))}
+        written.append(write_text(path, json.dumps(entries | folder, indent=1)))
+    return call
+
+
+def _read_extract(path: Path) -> ApiCall:
+    entries = dict(JsonEntries(path))
+    names = [name for name, entry in entries.items() if isinstance(entry, dict)]
+    forward = next((name for name in names if name.endswith(f".{FORWARD}")), None)
+    if forward is None:
+        raise TrainprobeError(f"{path} holds no forward call. Give {_SOURCE} and api_name.")
+    name = forward.removesuffix(f".{FORWARD}")
+    backward = entries[f"{name}.{BACKWARD}"] if f"{name}.{BACKWARD}" in names else None
+    folder = entries.get("real_data_path")
+    dump = Path(folder).parent / "dump.json" if isinstance(folder, str) else path
+    return ApiCall(name, parse_name(forward).name, dump, entries[forward], backward)
