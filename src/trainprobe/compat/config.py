@@ -132,6 +132,8 @@ def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     _read_values(options, config)
     _read_checks(options, config)
     _check_combination(top, config)
+    if config.records_operators:
+        _warn_of_options_for_entries(options, config)
     return config
 
 
@@ -251,6 +253,19 @@ def _read_checks(options: Section, config: Config) -> None:
             "no thresholds are learnt, so preheat_step and max_sample have no effect either: "
             "each call is judged by its own conditioning from the first step on.",
         )
+
+
+def _warn_of_options_for_entries(options: Section, config: Config) -> None:
+    given = {
+        "data_mode": len(config.directions) + len(config.sides) < 4,
+        "summary_mode": config.summary_mode != "statistics",
+        "slice": config.slices,
+        "request_id": config.request_id,
+        "tensor_list": config.tensor_list,
+        "bench_path": config.bench_path,
+    }
+    for key in filter(given.get, given):
+        options.warn(key, "it has no effect at level L2, which records a trainprobe run.")
 
 
 def _check_combination(top: Section, config: Config) -> None:

@@ -14,7 +14,7 @@ _LOW_RISK = frozenset(
     full""".split()
 )
 _CORE = re.compile(
-    r"attention|softmax|(batch|layer|group|instance|rms)_norm"
+    r"attention|embedding|gather|addmm|(batch|layer|group|instance|rms)_norm"
     r"|\.conv(\d|_transpose|olution)|matmul|\.b?mm$"
 )
 

@@ -44,9 +44,8 @@ def statistics(
 
 
 def crc32(array: NDArray[Any]) -> str:
-    """What msprobe calls md5."""
-    widened = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-    return f"{zlib.crc32(_bytes_of(widened).data):08x}"
+    """What msprobe calls md5. Its dumps show that bfloat16 counts as it is stored."""
+    return f"{zlib.crc32(_bytes_of(array).data):08x}"
 
 
 def xor(array: NDArray[Any]) -> Any:

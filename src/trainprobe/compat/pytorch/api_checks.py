@@ -99,9 +99,11 @@ class ApiChecks:
             return
         name = "free_benchmark" if self._perturbs else f"accuracy_checking_result_{self._started}"
         rows = self._benchmark_rows() if self._perturbs else self._check_rows()
-        with atomic_output(folder / f"{name}.csv") as scratch:
-            with scratch.open("w", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerows(rows)
+        with (
+            atomic_output(folder / f"{name}.csv") as scratch,
+            scratch.open("w", encoding="utf-8", newline="") as file,
+        ):
+            csv.writer(file).writerows(rows)
 
     def _mark(self, api: str | None) -> None:
         number = private.next_sequence_number()

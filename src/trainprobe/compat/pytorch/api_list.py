@@ -1,4 +1,4 @@
-"""Which functions count as APIs. They are found by rule, so new releases of PyTorch need no list."""
+"""Which functions count as APIs. They are found by rule, whatever the release of PyTorch."""
 
 import functools
 import re

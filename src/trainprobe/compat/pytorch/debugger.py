@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,21 +42,25 @@ class PrecisionDebugger:
         step: Sequence[int | str] | None = None,
     ) -> None:
         if step is None and _is_step_list(model):  # version 26 has `step` in this place
-            model, step = None, model  # type: ignore[assignment]
+            model, step = None, model
         if not isinstance(config_path, str | os.PathLike | None):
             raise TrainprobeError(f"config_path must be a file's path, not {config_path!r}.")
         self._path = None if config_path is None else Path(config_path).expanduser().absolute()
         folder = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
         overrides = {"task": task, "dump_path": folder, "level": level, "step": step}
-        self._given = self._path, overrides
-        if (earlier := PrecisionDebugger._instance) is not None:
-            # Scripts construct it inside their loops, and expect the steps to count on.
-            if self._given in (earlier._given, (None, dict.fromkeys(overrides))):
-                vars(self).update(vars(earlier))
-                return
-        config = read_config(self._path, overrides)
+        earlier = PrecisionDebugger._instance
+        is_bare = self._path is None and not any(overrides.values())
+        config = (
+            earlier._steps.config if earlier and is_bare else read_config(self._path, overrides)
+        )
+        # Scripts construct it inside their loops, and expect the steps to count on.
+        if earlier and replace(earlier._steps.config, dump_enable=config.dump_enable) == config:
+            vars(self).update(vars(earlier))
+            self._steps.models = self._steps.models if model is None else _checked(model)
+            return
         _close()
-        self._steps, self._loader = Steps(config), Patches()
+        self._steps: Steps = Steps(config)
+        self._loader = Patches()
         self._steps.models = _checked(model)
         PrecisionDebugger._instance = self
         if config.enable_dataloader:
@@ -92,6 +97,7 @@ class PrecisionDebugger:
                 "the levels L0 and mix, token_range and load need the model. Call start(model)."
             )
         debugger._read_switch()
+        steps.dumper.adopt_process()
         steps.start(scheduled_tokens)
 
     @classmethod

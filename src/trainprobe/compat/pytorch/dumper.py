@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainprobe.capture.torch import deep_graphs, private
+from trainprobe.capture.torch import private
 from trainprobe.compat.config import Config
 from trainprobe.compat.dump_writer import DumpWriter, copy_dump, tensor_file_name
 from trainprobe.compat.pytorch.earlier_dumps import EarlierStep
+from trainprobe.compat.pytorch.seen_nodes import SeenNodes
 from trainprobe.compat.pytorch.stacks import Stacks
 from trainprobe.compat.pytorch.values import Described, Entry, Values
 from trainprobe.compat.selection import Call, Selection
@@ -30,13 +31,18 @@ _save = torch.save  # before it is patched
 @dataclass
 class _OnThread(threading.local):
     busy: bool = False  # inside an API or our own code, whose calls get no entries
+    with_grad: bool = False  # the grad mode of the code that we have interrupted
     api: Call | None = None
     modules: list[Any] = field(default_factory=list)  # open calls, each with its `call`
 
 
 class Dumper:
     def __init__(self, config: Config) -> None:
-        self.config, self.selection, self.values = config, Selection(config), Values(config)
+        self.config, self.selection, self.values = (
+            config,
+            Selection(config),
+            Values(config, self.warn_once),
+        )
         self.step = self.rank = 0
         self.epoch = 0  # rises with each step, so that late hooks know that theirs is over
         self.on = False  # between start and stop
@@ -44,7 +50,7 @@ class Dumper:
         self.ended = False  # for good: by an error, or by `overflow_nums`
         self.folder: Path | None = None  # of the open step
         self.writer: DumpWriter | None = None
-        self.thread = _OnThread()
+        self.thread, self.nodes = _OnThread(), SeenNodes()
         self._owner, self._process = threading.get_ident(), os.getpid()
         self._lock, self._stacks = threading.RLock(), Stacks()
         self._queue: list[Entry] = []
@@ -80,16 +86,24 @@ class Dumper:
         writer, self.writer, self.folder = self.writer, None, None
         self.epoch += 1
         self.selection.next_step()
-        deep_graphs.release()
+        self.nodes.next_step()
         if writer is not None:
             writer.close()
             if (recorder := open_recorder()) and recorder._dump_copies:
                 copies = recorder._dump_copies / writer.folder.parent.name / writer.folder.name
-                self.guarded(copy_dump, writer.folder, copies)
+                try:
+                    copy_dump(writer.folder, copies)
+                except OSError:
+                    self.warn_once(f"cannot copy the dump into {recorder._dump_copies}")
 
     def in_own_process(self) -> bool:
         """A DataLoader's worker inherits the hooks and the open file, and must use neither."""
         return os.getpid() == self._process
+
+    def adopt_process(self) -> None:
+        """A forked worker that calls `start` itself is a trainer."""
+        if self.folder is None:
+            self._process = os.getpid()
 
     def is_watching(self) -> bool:
         if not self.on or self.ended or not self.in_own_process():
@@ -97,9 +111,9 @@ class Dumper:
         return threading.get_ident() == self._owner or private.graph_task() != -1
 
     def guarded(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
-        """Run a piece of the dump, so that no error and no operator of ours reaches the training."""
+        """Run a piece of the dump, so that no error or operator of ours reaches the training."""
         thread = self.thread
-        was_busy, thread.busy = thread.busy, True
+        was_busy, thread.busy, thread.with_grad = thread.busy, True, torch.is_grad_enabled()
         try:
             with self._lock, private.unobserved():
                 return None if self.ended else action(*args)

@@ -32,7 +32,7 @@ def add_result(dumper: Dumper, entry: Entry, result: Any) -> None:
 
 def end_forward(dumper: Dumper, call: Call, entry: Entry | None) -> None:
     if entry is not None:
-        is_recomputed = private.graph_task() != -1
+        is_recomputed = private.graph_task() != -1 and dumper.thread.with_grad
         if is_recomputed or dumper.config.version == 8:
             entry.fields["is_recompute"] = is_recomputed
         dumper.complete(entry)

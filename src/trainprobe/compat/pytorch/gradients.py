@@ -53,8 +53,15 @@ def watch_api(dumper: Dumper, call: Call, output: torch.Tensor, first_node: int)
         if seen_in[0] != private.graph_task() and (gradient := takes[number]) is not None:
             record([gradient], [gradient.reshape(shape)])
 
-    assert output.grad_fn is not None
-    output.grad_fn.register_hook(hook_for(dumper, record))
+    node = output.grad_fn
+    assert node is not None
+    dumper.nodes.looked_at(node)
+    if private.sequence_number(node) < first_node and dumper.nodes.is_module_edge(node):
+        # A cast that had nothing to do. Where msprobe has a node of its own, it shows the same.
+        unchanged = functools.partial(record_if_bypassed, output.output_nr)
+        node.register_prehook(hook_for(dumper, unchanged))
+        return
+    node.register_hook(hook_for(dumper, record))
     if (base := _new_base(output, first_node)) is not None:
         bypassed = functools.partial(record_if_bypassed, base.output_nr)
         base.grad_fn.register_prehook(hook_for(dumper, bypassed))
@@ -108,10 +115,13 @@ class ModuleBackward:
         targets: dict[tuple[int, int], list[int]] = {}
         for slot, source in enumerate(sources):
             written = private.version(source.tensor) != source.version
-            for node, number in filter(None, (source.edge, written and source.base_edge)):
+            for node, number in filter(None, (source.edge, source.base_edge if written else None)):
                 targets.setdefault((id(node), number), []).append(slot)
         for slot, output in enumerate(outputs):
             node, number = _edge(output)
+            if output.grad_fn is not None:
+                dumper.nodes.looked_at(node)
+                dumper.nodes.mark_module_edge(node)
             if slots := targets.get((id(node), number)):
                 self._handed_on[slot] = slots
                 self._edges += 1
@@ -130,6 +140,7 @@ class ModuleBackward:
             if node is None or node in seen or private.sequence_number(node) not in own_numbers:
                 continue
             seen.add(node)
+            self._dumper.nodes.looked_at(node)
             for position, (target, number) in enumerate(node.next_functions):
                 leaf = getattr(target, "variable", target)
                 if slots := targets.get((id(leaf), number)):

@@ -90,7 +90,7 @@ class ModuleCalls:
         kwargs, load = private.keyword_arguments(sys._getframe(1)), dumper.config.load
         if self.lender and load and call.name("forward") in load.modules:
             args = self._load(self.lender, call.name("forward"), args, kwargs)
-        dumper.guarded(self._enter, module, call, args, kwargs, torch.is_grad_enabled())
+        dumper.guarded(self._enter, module, call, args, kwargs)
         return args
 
     def _load(self, lender: EarlierStep, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -104,22 +104,22 @@ class ModuleCalls:
         finally:
             thread.busy = was_busy
 
-    def _enter(
-        self, module: nn.Module, call: Call, args: Any, kwargs: dict[str, Any], with_grad: bool
-    ) -> None:
+    def _enter(self, module: nn.Module, call: Call, args: Any, kwargs: dict[str, Any]) -> None:
         dumper = self._dumper
         entry = forward_entries.begin_forward(dumper, call, args, kwargs)
-        inputs = forward_entries.differentiable(args) if with_grad else ()
+        inputs = forward_entries.differentiable(args) if dumper.thread.with_grad else ()
         sources = [gradients.source_of(tensor) for tensor in inputs]
+        for source in sources:
+            dumper.nodes.mark_module_edge(source.tensor.grad_fn)
         first_node, handled = private.next_sequence_number(), sys.exc_info()[1]
         dumper.thread.modules.append(_Open(module, call, entry, sources, first_node, handled))
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
         dumper = self._dumper
         if not torch.compiler.is_compiling() and dumper.thread.modules and dumper.is_watching():
-            dumper.guarded(self._leave, module, result, torch.is_grad_enabled())
+            dumper.guarded(self._leave, module, result)
 
-    def _leave(self, module: nn.Module, result: Any, with_grad: bool) -> None:
+    def _leave(self, module: nn.Module, result: Any) -> None:
         dumper, calls = self._dumper, self._dumper.thread.modules
         if not any(each.module is module for each in calls):
             return
@@ -139,6 +139,7 @@ class ModuleCalls:
                 item = f"{entry.name}.parameters"
                 entry.fields["parameters"] = dumper.values.describe(parameters, item, entry)
         forward_entries.end_forward(dumper, call, entry)
+        with_grad = dumper.thread.with_grad
         if not with_grad or dumper.writer is None or "backward" not in dumper.config.directions:
             return
         outputs = list(forward_entries.differentiable(result))

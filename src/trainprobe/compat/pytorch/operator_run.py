@@ -27,7 +27,7 @@ class OperatorRun:
                 f"{config.dump_path}, and this process is recording already. Leave out -o."
             )
         self.checks = ApiChecks(dumper) if config.checks_operators else None
-        self._is_narrowed = bool(config.listed or config.scope) and self.checks is None
+        self._is_narrowed = False  # to the operators of chosen APIs
         namespaces = ["aten", *["npu"] * ("torch_npu" in sys.modules), *config.custom_op_namespaces]
         overflows = config.overflow_nums % _NO_LIMIT if config.task == "overflow_check" else 0
         self._recorder = record(
@@ -43,7 +43,9 @@ class OperatorRun:
         self._recorder.__enter__()
         self._step = 0
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, by_token: bool) -> None:
+        config = self._dumper.config
+        self._is_narrowed = self.checks is None and bool(config.listed or config.scope or by_token)
         for _ in range(self._step, step):
             self._recorder.step()
         self._step = max(step, self._step)
@@ -62,7 +64,7 @@ class OperatorRun:
             self.checks.next_step()
 
     def close(self, error: BaseException | None) -> None:
-        self._recorder.__exit__(error and type(error), error, None)
+        self._recorder.__exit__(None if error is None else type(error), error, None)
 
     def enter_api(self, call: Call) -> None:
         if self.checks is not None:

@@ -21,12 +21,18 @@ from trainprobe.schema.errors import TrainprobeError, warn
 
 _DRAWS: dict[str, tuple[Any, str]] = {
     "random": (random, "random randint randrange uniform gauss choice choices sample shuffle"),
-    "numpy.random": (np.random, "rand randn randint random uniform normal choice shuffle permutation"),
-    "torch": (torch, "rand randn randint randperm rand_like randn_like randint_like normal bernoulli "
-              "multinomial poisson"),
+    "numpy.random": (
+        np.random,
+        "rand randn randint random uniform normal choice shuffle permutation",
+    ),
+    "torch": (
+        torch,
+        "rand randn randint randperm rand_like randn_like randint_like normal bernoulli "
+        "multinomial poisson",
+    ),
     "torch.Tensor": (torch.Tensor, "uniform_ normal_ bernoulli_ random_ exponential_"),
     "torch.nn.functional": (torch.nn.functional, "dropout dropout1d dropout2d dropout3d"),
-}  # fmt: skip
+}
 
 
 class _Draws:

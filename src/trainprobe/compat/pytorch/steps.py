@@ -52,7 +52,7 @@ class Steps:
         if dumper.folder is None and not self._open():
             return
         if self._operators is not None:
-            self._operators.start(self.number)
+            self._operators.start(self.number, self.modules.tokens is not None)
         dumper.guarded(dumper.switch_on)
         try:
             if config.level != "debug" and not dumper.ended:
@@ -99,10 +99,9 @@ class Steps:
             for text in dumper.selection.unmatched() + unmatched:
                 warn(text)
         elif not self._has_started:
-            warn(
-                f"nothing was dumped: {'save' if config.level == 'debug' else 'start'} was not called"
-            )
-        elif self._rank_was_chosen:
+            method = "save" if config.level == "debug" else "start"
+            warn(f"nothing was dumped: {method} was not called")
+        elif self._rank_was_chosen and config.steps.spans:
             warn(f"step: {config.steps} matched nothing: the run ended in step {self.number}")
         elif not any(rank in config.ranks for rank in range(rank_and_world_size()[1])):
             warn(f"rank: {config.ranks} matched nothing")
@@ -138,7 +137,6 @@ class Steps:
         self._rank_was_chosen |= rank in config.ranks
         dumps = self.number in config.steps and rank in config.ranks
         dumps &= config.dump_enable is not False and (load is None or load.dump_after_load)
-        # What changes the training does so in the steps that are not dumped too.
         if not dumps and self.modules.lender is None:
             return False
         if not self._has_opened and dumps:

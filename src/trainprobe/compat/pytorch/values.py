@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import distributed
 
+from trainprobe.capture.torch import private
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import check_storage, fingerprint_host
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
@@ -28,8 +29,8 @@ class Entry:
 
 
 class Values:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
+        self._config, self._warn = config, warn
         self.request_rows: Slice | None = None
         self._on_devices = DeviceFingerprints()
         self._waiting: dict[int, tuple[Described, str]] = {}
@@ -61,22 +62,27 @@ class Values:
             return _array(value)
         if distributed.is_available() and isinstance(value, distributed.P2POp):
             return self._exchange(value, item, entry)
-        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
         if isinstance(value, Mapping):
             return {
                 str(k): self.describe(x, f"{item}.{k}", entry, inside) for k, x in value.items()
             }
-        return {}
+        return {} if isinstance(value, torch.dtype | torch.device) else None
 
     def keywords(self, kwargs: Mapping[str, Any], item: str, entry: Entry) -> Described:
         """A dtype or a device is named only here. By position it shows as `{}`."""
-        return {
-            name: {"type": f"torch.{type(value).__name__}", "value": str(value)}
-            if isinstance(value, torch.dtype | torch.device)
-            else self.describe(value, f"{item}.{name}", entry)
-            for name, value in kwargs.items()
-        }
+        described = {}
+        for name, value in kwargs.items():
+            if isinstance(value, torch.dtype):
+                described[name] = {"type": "torch.dtype", "value": str(value)}
+            elif isinstance(value, torch.device):
+                described[name] = {"type": "torch.device", "value": f"{value.type}:{value.index}"}
+            elif name == "device" and isinstance(value, str):
+                described[name] = {"type": "torch.device", "value": value}
+            else:
+                described[name] = self.describe(value, f"{item}.{name}", entry)
+        return described
 
     def _exchange(self, exchange: Any, item: str, entry: Entry) -> Described:
         return {
@@ -90,27 +96,37 @@ class Values:
 
     def _tensor(self, given: torch.Tensor, item: str, entry: Entry) -> Described:
         tensor, form = unwrap(given)
-        is_readable = has_data(form) and _has_memory(tensor)
+        is_readable = has_data(form) and _can_read(tensor)
         if is_readable and tensor.layout is torch.strided:
             tensor = self._sliced(tensor.detach())
         mode = self._config.summary_mode
         described: Described = {"type": "torch.Tensor", "dtype": str(tensor.dtype)}
         described["shape"] = list(tensor.shape)
-        if mode != "xor":
-            described.update(dict.fromkeys(summaries.STATISTICS))
-            if is_readable and tensor.numel():
-                self._measure(tensor, described)
+        described.update(dict.fromkeys(() if mode == "xor" else summaries.STATISTICS))
         described["requires_grad"] = given.requires_grad
         if mode != "statistics":
-            checksum = summaries.crc32 if mode == "md5" else summaries.xor
-            described["md5"] = checksum(copy_to_host(tensor)) if is_readable else None
+            described["md5"] = None
         if form == "DTensor":
             spread: Any = given
             described["device_mesh"] = spread.device_mesh.mesh.tolist()
             described["placements"] = [repr(placement) for placement in spread.placements]
-        if is_readable and entry.saves and entry.saves(item, described):
-            entry.tensors.append((item, described, self._copy(tensor)))
+        try:
+            if is_readable:
+                self._read(tensor, described, item, entry)
+        except (RuntimeError, ValueError) as error:  # one odd tensor is no reason to stop
+            cause = str(error).partition("\n")[0][:160]
+            self._warn(f"a tensor of {tensor.dtype} cannot be read, so it has no values: {cause}")
         return described
+
+    def _read(self, tensor: torch.Tensor, described: Described, item: str, entry: Entry) -> None:
+        mode = self._config.summary_mode
+        if mode != "xor" and tensor.numel():
+            self._measure(tensor, described)
+        if mode != "statistics":
+            checksum = summaries.crc32 if mode == "md5" else summaries.xor
+            described["md5"] = checksum(copy_to_host(tensor))
+        if entry.saves and entry.saves(item, described):
+            entry.tensors.append((item, described, self._copy(tensor)))
 
     def _sliced(self, tensor: torch.Tensor) -> torch.Tensor:
         for cut in (*self._config.slices, *filter(None, [self.request_rows])):
@@ -143,8 +159,12 @@ class Values:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def _can_read(tensor: torch.Tensor) -> bool:
     """FSDP frees the storage of parameters that it has sharded."""
+    if tensor.is_cpu and private.is_wrapper(tensor):  # whatever holds its data was not found
+        return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
     try:
         if tensor.layout is torch.strided:
             check_storage(tensor)

@@ -1,0 +1,89 @@
+"""Writes a recorded run as an msprobe dump."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainprobe.compat.config import chosen_version
+from trainprobe.compat.dump_writer import copy_dump
+from trainprobe.compat.module_entries import write_step
+from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.msprobe.folders import find_dump
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.run import Run
+from trainprobe.session import dump_copies
+
+_AT_MODULE_LEVEL = (
+    "the run was not recorded through msprobe's interface, so the dump is at module level (L0) "
+    "and has no API entries"
+)
+
+
+@dataclass
+class Exported:
+    level: str = "L0"
+    steps: int = 0  # over all ranks
+    notes: list[str] = field(default_factory=list)
+
+
+def export_dump(run: Run, source: Path, folder: Path) -> Exported:
+    """`source` is the path that `run` was opened from."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TrainprobeError(f"{folder} is not an empty folder. Choose another with -o.")
+    try:
+        dumped = list(_dumped_steps(run, source))
+        return _copy(dumped, folder) if dumped else _write_modules(run, folder)
+    except (OSError, shutil.Error) as error:
+        raise TrainprobeError(
+            f"cannot write {folder}: {getattr(error, 'strerror', None) or error}. "
+            "Choose a writable place with enough room."
+        ) from None
+
+
+def _dumped_steps(run: Run, source: Path) -> Iterator[tuple[int, Path]]:
+    """Each step's number, with a file that the interface, or msprobe itself, has written."""
+    home = source.parent if source.is_file() else source
+    copies = [dump_copies(home, rank) for rank in run.processes]
+    is_recorded = any(process.path.suffix == ".trainprobe" for process in run.processes.values())
+    for place in copies if is_recorded else [source]:
+        if dump := find_dump(place):
+            for steps in dump.by_rank.values():
+                yield from steps.items()
+
+
+def _copy(dumped: list[tuple[int, Path]], folder: Path) -> Exported:
+    for step, file in dumped:
+        name = file.parent.name
+        process = name if re.fullmatch(r"rank\d*|proc\d+", name) else "rank0"
+        copy_dump(file.parent, folder / f"step{step}" / process)
+    entries = JsonEntries(dumped[0][1], "data")
+    next(iter(entries), None)  # the header comes before the first entry
+    return Exported(str(entries.header.get("level", "")), len(dumped))
+
+
+def _write_modules(run: Run, folder: Path) -> Exported:
+    exported, version, written = (
+        Exported(notes=[_AT_MODULE_LEVEL]),
+        chosen_version(26),
+        Counter[str](),
+    )
+    for rank, process in run.processes.items():
+        for number in process.step_numbers:
+            step = process.step(number)
+            written += write_step(step, folder / f"step{number}" / f"rank{rank}", version)
+            exported.steps += 1
+    if not exported.steps:
+        raise TrainprobeError(
+            f"{run.path} holds no step. Record a run in which the model is called."
+        )
+    if not written["forward"]:
+        exported.notes.append("it is empty: only a model's inner modules have entries")
+    if written["backward"]:
+        exported.notes.append(
+            "a backward entry has null for a gradient that the run does not hold, such as one "
+            "module's share where several read a tensor"
+        )
+    return exported
