@@ -108,7 +108,7 @@ def _script(options: Namespace) -> Report:
     request = _replaying(options)
     if len(request.devices) > 1:
         raise TrainprobeError("a script is written on one device. Give -d only one.")
-    return generate_script(options.config_input, options.output, *request.ways(), request.timeout)
+    return generate_script(options.config_input, options.output, request.ways()[0], request.timeout)
 
 
 def _parse(options: Namespace) -> Report:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from trainprobe.cli.main import main
-from trainprobe.compat.results import sheets
+from trainprobe.compat.results import sheets, table
 from trainprobe.compat.results.element_metrics import tensor_metrics
 from trainprobe.compat.results.sheet_reading import read_rows
 from trainprobe.schema.errors import TrainprobeWarning
@@ -178,7 +178,21 @@ def test_element_metrics_at_their_edges():
     assert tensor_metrics(np.ones(1), np.ones(1)).cosine == "unsupported"
 
 
-TEXTS = ['a "b", c', "x\ny", "C:\\n\\", "<r>&%b%", "]\n[", "null", "列", "\0\ud800", "", "1e5"]
+TEXTS = [
+    'a "b", c',
+    "x\ny",
+    "C:\\n\\",
+    "<r>&%b%",
+    "]\n[",
+    "null",
+    "列",
+    "\0\ud800",
+    "",
+    "1e5",
+    ",a,",
+    '","',
+    ", ",
+]
 FORMULAS = ["=1+1", " @x", "\n-2", "\uff1dSUM(A1)", "\u3000+1"]
 
 
@@ -265,3 +279,28 @@ def test_help_imports_nothing_heavy():
     code = "import sys, trainprobe.cli.main as m; m._parser(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "torch", "trainprobe.compat"} & set(loaded)
+
+
+@pytest.mark.parametrize("flags", [[], ["-f", "pytorch"]])
+def test_the_short_way_gives_the_same_rows(msprobe, write_dump, tensor, call, monkeypatch, flags):
+    def entries(noise):
+        chance, errors = np.random.default_rng(0), np.random.default_rng(1)
+
+        def value():
+            size = errors.choice([0, 0, 1e-7, 1e-4, 1e-2, 0.4]) * noise
+            high = float(chance.choice([0, 2, 2, 2, 2, 3e3, np.inf])) * (1 + size)
+            usual = tensor(high, Norm=2 + size)
+            odd = None, {"type": "int", "value": 3}, tensor(7, dtype="torch.int64", Norm=None)
+            return (*odd, *[usual] * 9)[chance.integers(12)]
+
+        names = (f"Tensor.{api}.{n}.forward" for n in range(100) for api in ("add", "to"))
+        return {name: call(value(), value(), value()) for name in names}
+
+    paths = "-tp", write_dump("a", entries(1)), "-gp", write_dump("b", entries(0))
+    short = msprobe(*flags, "compare", *paths, "-hl").table()
+    monkeypatch.setattr(table, "plain_rows", lambda *_: [])
+    for ours, theirs in zip(short, msprobe(*flags, "compare", *paths, "-hl").table(), strict=True):
+        for name, cell in ours.items():
+            assert cell == theirs[name] or float(cell.rstrip("%")) == float(
+                theirs[name].rstrip("%")
+            )

@@ -171,7 +171,8 @@ def _stacks(file: Path) -> dict[str, list[str]]:
     for key, value in JsonEntries(file):
         if isinstance(value, list):
             is_grouped = len(value) == 2 and all(isinstance(part, list) for part in value)
-            stacks |= dict.fromkeys(map(str, value[0]), value[1]) if is_grouped else {key: value}
+            names, frames = value if is_grouped else ([key], value)
+            stacks |= dict.fromkeys(map(str, names), frames)
     return stacks
 
 

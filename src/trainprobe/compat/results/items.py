@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,10 @@ _SECTIONS = {
     "parameters": ".parameters",
     "output": ".output",
 }
-_INDICES = [f".{index}" for index in range(64)]
+_description = itemgetter("dtype", "shape", "requires_grad")
+_statistics = itemgetter("Max", "Min", "Mean", "Norm")
+_PLAIN_FIELDS = 8  # those, and `type`
+_NEEDS = {True: "True", False: "False"}
 _NO_STATISTICS = (None, None, None, None)
 
 
@@ -83,13 +88,32 @@ def _add(items: list[Item], key: str, is_output: bool, value: Any, depth: int) -
         else:
             items.append(_scalar(key, is_output, kind, value))
     elif type(value) is list:
-        for index, inner in enumerate(value if depth < _MAX_DEPTH else ()):
-            position = _INDICES[index] if index < 64 else f".{index}"
-            _add(items, key + position, is_output, inner, depth + 1)
+        for position, inner in zip(_positions(key, len(value)), value, strict=False):
+            try:  # most are tensors with all their fields
+                dtype, shape, needs = _description(inner)
+                text, statistics = _shape_text(*shape), _statistics(inner)
+                item = Item(position, is_output, dtype + "", text, _NEEDS[needs], statistics)
+            except (KeyError, TypeError):
+                if depth < _MAX_DEPTH:
+                    _add(items, position, is_output, inner, depth + 1)
+            else:
+                if len(inner) > _PLAIN_FIELDS:
+                    item.checksum, item.file = inner.get("md5"), inner.get("data_name")
+                items.append(item)
     elif value is None:
         items.append(Item(key, is_output))
     else:
         items.append(_scalar(key, is_output, "", {"value": value}))
+
+
+@lru_cache(1024)
+def _positions(key: str, count: int) -> list[str]:
+    return [f"{key}.{index}" for index in range(count)]
+
+
+@lru_cache(4096)
+def _shape_text(*shape: int) -> str:
+    return str(list(shape))
 
 
 def _scalar(key: str, is_output: bool, kind: str, described: dict[str, Any]) -> Item:

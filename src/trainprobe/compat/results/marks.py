@@ -27,6 +27,7 @@ _UNWRITTEN_INPUTS = frozenset(
     "_reduce_scatter_base _all_gather_base all_to_all_single batch_isend_irecv".split()
 )
 _NONFINITE = "error: The max or min of NPU is nan or inf, and that of Bench is not."
+_GROWN_NORM = "warning: The norm relative error of output is 10 times that of input."
 _DIFFERS = "error: The {} of NPU and Bench are inconsistent."
 
 
@@ -57,6 +58,13 @@ def _least(values: Iterator[float]) -> float:
 def _mark_of_26(messages: tuple[str, ...]) -> Mark:
     is_error = any(message.startswith("error") for message in messages)
     return "error" if is_error else "warning", json.dumps(messages), RED if is_error else YELLOW
+
+
+GROWN_NORM_MARK = _mark_of_26((_GROWN_NORM,))
+
+
+def has_special_rules(name: str) -> bool:
+    return _api(name) in _EXEMPT or _api(name) in _UNWRITTEN_INPUTS
 
 
 def marks_of_26(name: str, rows: list[Measured], mode: str) -> list[Mark]:
@@ -107,7 +115,7 @@ def _statistics_of_26(inputs: list[Measured], outputs: list[Measured]) -> tuple[
     if max(leaving) > 50 and entering < 10:
         return ("error: The norm relative error of input < 0.1 while the output > 0.5.",)
     if max(leaving) > (10 * entering or 10):
-        return ("warning: The norm relative error of output is 10 times that of input.",)
+        return (_GROWN_NORM,)
     return ()
 
 

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from trainprobe.compat.results.element_metrics import TensorMetrics, tensor_metrics
@@ -16,7 +15,6 @@ from trainprobe.schema.errors import TrainprobeError
 NO_FILE, OTHER_SHAPE, NONFINITE, UNREADABLE, EMPTY = range(1, 6)
 _ALL_EQUAL = (0,) * 8
 _UNSUPPORTED = ("unsupported",) * 6
-_encode = msgspec.json.Encoder().encode  # prints a float several times faster than repr
 
 
 class Measured(Struct, gc=False):
@@ -42,17 +40,6 @@ def by_statistics(ours: Item, theirs: Item, version: int) -> Measured:
     if version == 26 and left == right:
         zero = 0.0 if is_number(left[3]) else math.nan
         return Measured(ours, theirs, _ALL_EQUAL, 0.0, 0.0, zero)
-    try:
-        (n0, n1, n2, n3), (b0, b1, b2, b3) = left, right
-        d0, d1, d2, d3 = n0 - b0, n1 - b1, n2 - b2, n3 - b3
-        p0, p1 = abs(d0 / b0) * 100, abs(d1 / b1) * 100
-        p2, p3 = abs(d2 / b2) * 100, abs(d3 / b3) * 100
-        if 0 < p0 * p1 * p2 * p3 < math.inf:  # most rows: four finite numbers, which all differ
-            texts = _encode((p0, p1, p2, p3)).decode().replace(",", "%,")
-            cells = (d0, d1, d2, d3, *f"{texts[1:-1]}%".split(","))
-            return Measured(ours, theirs, cells, d0, p0, p3)
-    except (TypeError, ArithmeticError):
-        pass
     diffs, errors, percents = zip(*map(_one_statistic, left, right, (version,) * 4), strict=True)
     max_diff = diffs[0] if is_number(diffs[0]) else math.nan
     return Measured(ours, theirs, diffs + errors, max_diff, percents[0], percents[3])

@@ -1,8 +1,9 @@
 """Finds the reference's item for each item of the target, by msprobe's rules."""
 
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
+from operator import attrgetter
 
 from trainprobe.compat.results.items import ABSENT, Dump, Item
 from trainprobe.compat.results.mappings import Mappings, Names
@@ -11,6 +12,7 @@ from trainprobe.formats.msprobe.entries import read_parents
 from trainprobe.formats.msprobe.names import parse_name
 
 Partner = tuple[str, Item] | None  # the reference's entry and item
+_form = attrgetter("key", "dtype", "shape")
 _FLOATS = {8: {"float16", "bfloat16", "float32"}, 26: {"float16", "bfloat16", "float32", "float64"}}
 
 
@@ -25,7 +27,7 @@ class _Keys:
 
     def __init__(self, version: int, fuzzy: bool, parent_of: Callable[[str], str] | None) -> None:
         self._by_order, self._fuzzy, self._parent_of = version == 26, fuzzy, parent_of
-        self._seen: Counter[Hashable] = Counter()
+        self._seen: dict[Hashable, int] = {}
 
     def __call__(self, name: str, original: str, items: list[Item]) -> Hashable:
         kind: Hashable
@@ -40,7 +42,7 @@ class _Keys:
             kind = name.rsplit(".", 2)[0]  # 26 pairs these by their order, not their numbers
         else:
             return name
-        self._seen[kind] = count = self._seen[kind] + 1
+        self._seen[kind] = count = self._seen.get(kind, 0) + 1
         return kind, count
 
 
@@ -51,7 +53,7 @@ def _module_key(name: str) -> str:
 
 
 class Pairing:
-    """Holds the reference's items, and walks the target's."""
+    """Walks the target's entries, each with its items and their partners."""
 
     def __init__(
         self, target: Dump, reference: Dump, version: int, fuzzy: bool, mappings: Mappings
@@ -76,22 +78,32 @@ class Pairing:
     def __iter__(self) -> Iterator[tuple[str, list[Item], list[Partner]]]:
         rename, by_item = self._renaming, self._mappings.items
         our_keys, their_keys = self._keys()
-        entries = {their_keys(name, name, items): (name, items) for name, items in self.reference}
+        unread = ((their_keys(name, name, items), (name, items)) for name, items in self.reference)
+        # The reference is read only as far as needed, so dumps in the same order take no memory.
+        waiting = dict(unread) if by_item else {}
         if by_item:
             wanted = Names({name: name for name in by_item.pairs.values()})
-            for name, items in entries.values():
+            for name, items in waiting.values():
                 found = ((wanted.find(name + item.key), item) for item in items)
                 self._named.update({rule: (name, item) for rule, item in found if rule})
         for name, items in self.target:
             key = our_keys(rename(name) if rename else name, name, items)
-            other, theirs = entries.pop(key, ("", []))
-            partners = self._partners(items, other, theirs, rename and rename.arguments(name))
+            if (entry := waiting.pop(key, None)) is None:
+                for their_key, candidate in unread:
+                    if their_key == key:
+                        entry = candidate
+                        break
+                    waiting[their_key] = candidate
+            other, theirs = entry or ("", [])
+            moves = rename.arguments(name) if rename else None
+            partners = self._partners(items, other, theirs, moves)
             if by_item:
                 for index, item in enumerate(items):
                     if rule := by_item.find(name + item.key):
                         partners[index] = partner = self._named.get(by_item.pairs[rule])
                         by_item.used.update([rule] * bool(partner))
             yield name, items, partners
+        deque(unread, 0)  # to learn whether it was cut short
 
     def _keys(self) -> tuple[_Keys, _Keys]:
         """Under a layer mapping, calls are counted within their module."""
@@ -108,6 +120,8 @@ class Pairing:
     def _partners(
         self, items: list[Item], other: str, theirs: list[Item], moves: dict[str, str] | None
     ) -> list[Partner]:
+        if not moves and list(map(_form, items)) == list(map(_form, theirs)):
+            return [(other, item) for item in theirs]
         by_key = {item.key: item for item in theirs}
         if moves:
             by_key = _moved(by_key, moves)

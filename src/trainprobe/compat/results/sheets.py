@@ -30,6 +30,9 @@ _SHEET_BYTES = 1_500_000_000  # 2 GiB would need ZIP64, which not every Excel re
 _encode = msgspec.json.Encoder().encode_lines
 # Whatever could begin a formula, also after blanks or in full width.
 _SUSPECT_START = re.compile(rb'"[-=+@ \\\xc2\xe1-\xe3\xef]')
+_UNMASKED = bytes.maketrans(b"\0\2", b"\\\n")
+# For XML, the commas and line ends between cells are masked in turn.
+_UNMASKED_TEXT = bytes.maketrans(b"\0\1\2\3,\n", b'\\"\n,\5\6')
 _UNPRINTABLE = re.compile("[\0-\x09\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 
 _MAIN = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
@@ -62,11 +65,11 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
             file.write(csv_lines(batch))
 
 
-def csv_lines(rows: list[Row]) -> bytes:
+def csv_lines(rows: Sequence[Row]) -> bytes:
     data = _as_json(rows)
     if data is not None and not _SUSPECT_START.search(data):
         data = data[1:-2].replace(b"]\n[", b"\r\n")
-        return _unescaped(data, b'""') + b"\r\n"
+        return data.replace(b"\1", b'""').translate(_UNMASKED) + b"\r\n"
     if len(rows) > 8:
         return b"".join(map(csv_lines, _batches(rows, len(rows) // 8)))
     text = io.StringIO()
@@ -83,13 +86,15 @@ def _as_json(rows: Sequence[Row]) -> bytes | None:
         return None
     if b"null" in data or b"\xef\xbf" in data:
         return None
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"\0").replace(b'\\"', b"\1").replace(b"\\n", b"\2")
+    data = _masked(data)
     return None if b"\\" in data or b'"\2' in data else data
 
 
-def _unescaped(data: bytes, quote: bytes) -> bytes:
-    return data.replace(b"\1", quote).translate(bytes.maketrans(b"\0\2", b"\\\n"))
+def _masked(data: bytes) -> bytes:
+    """JSON's usual escapes as control bytes, which it never holds otherwise."""
+    if b"\\" not in data:
+        return data
+    return data.replace(b"\\\\", b"\0").replace(b'\\"', b"\1").replace(b"\\n", b"\2")
 
 
 def _printable(text: str) -> str:
@@ -136,13 +141,21 @@ def _write_sheet(file: IO[bytes], columns: Row, rows: Iterable[ColouredRow]) -> 
 def _xml_rows(rows: Sequence[Row], colour: int) -> bytes:
     data = _as_json(rows)
     if data is None or max(map(len, data.split(b"\n"))) > EXCEL_CHARACTERS:
-        data = _encode([[_for_excel(cell) for cell in row] for row in rows])
-        data = data.replace(b"\\\\", b"\0").replace(b'\\"', b"\1").replace(b"\\n", b"\2")
-    pieces = data.replace(b"&", b"&amp;").replace(b"<", b"&lt;").replace(b">", b"&gt;").split(b'"')
-    cell = b'<c s="%d"' % colour if colour else b"<c"
-    frame = b"%b".join(pieces[::2]).replace(b",", b"</v></c>" + cell + b"><v>")
-    frame = frame.replace(b"[", b"<row>" + cell + b"><v>").replace(b"]\n", b"</v></c></row>")
-    return _unescaped(frame.replace(b"><v>%", b' t="str"><v>%') % tuple(pieces[1::2]), b'"')
+        data = _masked(_encode([[_for_excel(cell) for cell in row] for row in rows]))
+    # Only the commas between cells may remain. No space follows those.
+    data = data.replace(b", ", b"\3 ")
+    if data.count(b",") > sum(map(len, rows)) - len(rows):
+        pieces = data.split(b'"')
+        pieces[1::2] = [text.replace(b",", b"\3") for text in pieces[1::2]]
+        data = b'"'.join(pieces)
+    data = data.replace(b"&", b"&amp;").replace(b"<", b"&lt;").replace(b">", b"&gt;")
+    # A line's end becomes a cell of its own, and then the seam between two rows.
+    data = b",%b," % data[1:-2].replace(b"]\n[", b",\n,")
+    start, end = b'<c s="%d"' % colour if colour else b"<c", b"</v></c>"
+    data = data.replace(b'",', b",").replace(b',"', b"\4").translate(_UNMASKED_TEXT)
+    data = data.replace(b"\4", end + start + b' t="str"><v>').replace(b"\5", end + start + b"><v>")
+    data = data.replace(start + b"><v>\6" + end, b"</row><row>")
+    return b"<row>%b</row>" % data[len(end) : -len(start + b"><v>")]
 
 
 def _for_excel(cell: Any) -> Any:

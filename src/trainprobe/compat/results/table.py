@@ -1,12 +1,14 @@
 """The rows of a comparison, in msprobe's columns and one of ours."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from trainprobe.compat.results import marks, measures
 from trainprobe.compat.results.items import ABSENT, CHECKSUM, STATISTICS, TENSOR, Item
 from trainprobe.compat.results.measures import Measured
 from trainprobe.compat.results.pairing import Pairing
+from trainprobe.compat.results.plain_rows import cell_of, plain_rows
 from trainprobe.compat.results.sheets import ColouredRow
 
 NAME, VERDICT = "NPU Name", "trainprobe Verdict"
@@ -25,7 +27,6 @@ _SIDES = ("NPU", "Bench")
 _DESCRIPTION = ("Name", "Dtype", "Tensor Shape", "Requires_grad")
 STATISTIC_COLUMNS = [f"{side} {x}" for side in _SIDES for x in ("max", "min", "mean", "l2norm")]
 _NOTHING = Item("", False, statistics=(ABSENT,) * 4)
-_KEPT_AS_IS = {float, int, str}
 
 
 class Table:
@@ -58,14 +59,18 @@ class Table:
         ]
 
     def rows(self) -> Iterator[ColouredRow]:
-        for _, rows in self.entries():
-            yield from rows
+        return chain.from_iterable(rows for _, rows in self.entries())
 
     def entries(self) -> Iterator[tuple[str, list[ColouredRow]]]:
         mode, version, line = self._mode, self._version, 2
         dumps = self._pairing.target.path, self._pairing.reference.path
         unmatched = (ABSENT,) * len(METRICS[mode])
         for name, items, partners in self._pairing:
+            if mode == STATISTICS and line > 2 and name not in self._remarks:
+                if rows := plain_rows(name, items, partners, version, self._stack(name)):
+                    line += len(rows)
+                    yield name, rows
+                    continue
             measured = []
             for item, partner in zip(items, partners, strict=True):
                 if partner is None:
@@ -86,7 +91,7 @@ class Table:
                 differs = (i for i, row in enumerate(measured) if _differs(row))
                 index = next(differs, 0)
                 self.lines[name] = line + index, name + items[index].key
-            stack, rows = self._stack(name), []
+            stack, rows = self._stack(name), list[ColouredRow]()
             for row, partner, mark in zip(measured, partners, results, strict=True):
                 other = partner[0] + partner[1].key if partner else ABSENT
                 cells_of_row = self._cells(name, other, row, mark, stack, remark)
@@ -115,11 +120,7 @@ class Table:
         if self._version == 8 and ours.dtype == ABSENT:
             cells[2:6] = ["None", "None"] * 2 if row.theirs else ["None", ABSENT] * 2
         if self._mode != CHECKSUM:
-            statistics = ours.statistics + theirs.statistics
-            if _KEPT_AS_IS.issuperset(map(type, statistics)):
-                cells += statistics
-            else:
-                cells += [x if type(x) in _KEPT_AS_IS else str(x) for x in statistics]
+            cells += map(cell_of, ours.statistics + theirs.statistics)
         cells += "True" if ours.requires_grad == theirs.requires_grad else "False", mark[0]
         cells += (mark[1], stack) if self._has_message else (stack,)
         if self._mode == TENSOR:
