@@ -9,13 +9,13 @@ from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.nonfinite import NonfiniteSearch
 from trainprobe.analysis.rank_comparison import RankComparison
 from trainprobe.capture.supervision import Decision
+from trainprobe.formats.runs import open_run
 from trainprobe.numerics.fingerprint import decode, has_nonfinite
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
 from trainprobe.schema.findings import Coverage, Culprit, Outcome
 from trainprobe.schema.records import NONE, Note
 from trainprobe.schema.run import Step
-from trainprobe.store.reader import open_run
 
 
 class LiveComparison:

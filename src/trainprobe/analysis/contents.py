@@ -11,6 +11,7 @@ from trainprobe.analysis.completeness import gaps_of, spans, what_if_notes
 from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.structure import qualified_name
+from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import FAILED, NONE, RECOMPUTED, Kind, Phase
 from trainprobe.schema.run import Process, Run
@@ -208,5 +209,5 @@ def _value(graph: Graph, value: int) -> Data:
         found = graph.fingerprint(value)
         data |= {"min": found.minimum, "max": found.maximum, "mean": found.mean, "norm": found.norm}
         data |= {name: getattr(found, name) for name in ("nan", "posinf", "neginf", "zeros")}
-        data["hash"] = f"{found.hash:016x}"
+        data["hash"] = f"{found.hash:016x}" if has_sketch(found) or not graph.step.is_dump else None
     return data

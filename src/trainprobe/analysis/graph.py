@@ -150,7 +150,7 @@ class Graph:
         """The type of most matrix products in forward: the precision that was chosen."""
         heavy: Counter[str] = Counter()
         others: Counter[str] = Counter()
-        forward, computing = Phase.FORWARD, (Kind.OPERATOR, Kind.EXIT)
+        forward, computing = Phase.FORWARD, (Kind.OPERATOR, Kind.EXIT, self.counted_kind)
         for call, role in zip(self.calls, self.roles, strict=True):
             if call.phase == forward and role.kind in computing:
                 for value in (call.outputs or call.inputs)[:1]:
@@ -168,7 +168,7 @@ class Graph:
     @cached_property
     def updates_by_hand(self) -> bool:
         operators = (self.calls[index] for index in self.by_kind[Kind.OPERATOR])
-        return not self.by_kind[Kind.OPTIMIZER] and any(
+        return not (self.by_kind[Kind.OPTIMIZER] or self.step.is_dump) and any(
             c.phase == Phase.OPTIMIZER for c in operators
         )
 

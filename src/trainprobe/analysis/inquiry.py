@@ -24,7 +24,7 @@ from trainprobe.analysis.saved_tensors import SavedTensors
 from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
-from trainprobe.numerics.statistics import has_sketch
+from trainprobe.numerics.statistics import has_sketch, plain_statistics_distance
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Coverage
 from trainprobe.schema.records import NONE, POINTWISE, Kind, Phase
@@ -148,6 +148,8 @@ class Inquiry:
         if suspect.graph.is_garbage(b) and not suspect.graph.elements[b].is_float:
             return EQUAL  # a kernel's scratch space
         found = self.pairs.get(key)
+        if found is None and self.has_dump and (found := self._plainly_equal(a, b)):
+            self.pairs[key] = found
         if found is None:
             left, right = reference.get(a, calls[0]), suspect.get(b, calls[1])
             found = self.measure(a, b, calls[1])
@@ -162,12 +164,27 @@ class Inquiry:
         suspect.settle(b, found)
         return found
 
+    def _plainly_equal(self, a: int, b: int) -> Difference | None:
+        """Within the floor of every bound. In a dump, most values are first met as inputs."""
+        reference, suspect = self.graphs
+        if self.suspicions or self.needs_bounds or not suspect.elements[b].is_float:
+            return None
+        error = plain_statistics_distance(
+            reference.values[a].fingerprint, suspect.values[b].fingerprint
+        )
+        if error is None or error[0] > FLOOR or not self._same_size(a, b):
+            return None
+        self.rounded |= error[0] > 0
+        return Difference(error[0], error[0], norm=error[1])
+
     def final_bound(
         self, values: Pair, found: Difference, expected: Difference, bound: float
     ) -> float:
         if self.graphs[1].hashes[values[1]] in self.history.remote.sent:
             bound = math.inf
             found.tipped |= not self.graphs[1].elements[values[1]].is_float
+        if self.has_dump and bound > 2 * LINEAR_LIMIT:  # a distance cannot pass 1 by much
+            bound = math.inf
         if self.calibrate is not None:
             bound = self.calibrate(values[0], found.actual, expected.explained, bound)
             found.tipped |= bound > 0 and not self.graphs[1].elements[values[1]].is_float

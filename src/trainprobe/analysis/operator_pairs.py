@@ -66,7 +66,7 @@ class OperatorJudge:
             changes = [] if left.settings == right.settings else self._changes(pair, read)
             found, could_judge = self._results(calls, pair, read, changes)
             leads, judged = joined(leads, found), judged and could_judge
-        if right.name == "ones_like":
+        if right.name == "ones_like" and left.signature.inputs and right.signature.inputs:
             self._compare_losses(calls)
         inquiry.coverage.compared += 1
         inquiry.coverage.unjudged += not (judged or leads)
@@ -242,7 +242,8 @@ class OperatorJudge:
         inquiry.expectations.scopes.absorb(call.scope, found)
         if inquiry.has_dump and not found.leads and suspect.elements[b].is_float:
             inquiry.expectations.ambient.note(found.actual, call.phase)
-        if found.leads and (call.module == NONE or call.phase == Phase.BACKWARD):
+        is_guess = inquiry.has_dump and call.phase == Phase.OPTIMIZER
+        if found.leads and (call.module == NONE or call.phase == Phase.BACKWARD) and not is_guess:
             is_end = not (suspect.used[b] or self._reference.used[a] or call.flags & RECOMPUTED)
             if is_end and suspect.from_model[b]:
                 inquiry.confirm(found.leads)  # a loss, or a gradient that nothing reads again
@@ -329,7 +330,10 @@ class OperatorJudge:
         call = self._suspect.calls[calls[1]]
         lead.confirmed = not changes and is_main and call.module != NONE and ours.is_float
         # A dump's dataflow has holes, and later statistics may agree although the values do not.
-        lead.confirmed |= inquiry.has_dump and (is_main or bool(deliberate)) and ours.is_float
+        if inquiry.has_dump and call.phase == Phase.OPTIMIZER:  # paired by guess, and seen in part
+            lead.confirmed = any(isinstance(change.suspect, float) for change in deliberate)
+        elif inquiry.has_dump:
+            lead.confirmed |= (is_main or bool(deliberate)) and ours.is_float
         return True
 
     def _bound_in_a_dump(self, calls: Pair, inputs: list[_Input], by_rule: float) -> float:

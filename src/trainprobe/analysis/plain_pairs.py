@@ -77,6 +77,8 @@ class PlainPairs:
             inquiry.pairs[reference.hashes[a], suspect.hashes[b]] = found
             inquiry.rounded |= found.actual > 0
             inquiry.expectations.scopes.absorb(second.scope, found)
+            if inquiry.has_dump:
+                inquiry.expectations.ambient.note(found.actual, second.phase)
         for a, b, found in (*settled, *results):
             inquiry.reference.settle(a, found)
             inquiry.suspect.settle(b, found)

@@ -155,6 +155,8 @@ def check_updates(inquiry: Inquiry) -> None:
 def find_cut_gradient(inquiry: Inquiry) -> Suspicion | None:
     """The first value through which gradients flow in one run and not in the other."""
     graphs, partner = inquiry.graphs, inquiry.alignment.suspect.partner
+    if any(note.topic == "recomputed" for graph in graphs for note in graph.step.notes):
+        return None  # a dump does not show that a checkpoint's first pass runs without gradients
     learns: dict[int, bytearray] = {}
     differentiated = [{call.forward for call in graph.calls} for graph in graphs]
     for index, call in enumerate(graphs[1].calls):

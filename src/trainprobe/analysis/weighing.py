@@ -145,7 +145,10 @@ def _judge_updates_by_their_ends(inquiry: Inquiry, causes: list[Suspicion]) -> N
     if len(shares) >= 4 and not (history.causes or causes or history.updates_differ):
         share, error, calls = sorted(shares)[len(shares) // 2]
         if share > 1:
-            reason = "most weights differ by much of what they have moved, although the gradients agreed: the optimizer, which a dump does not show, differs"
+            reason = (
+                "most weights differ by much of what they have moved, although the gradients "
+                "agreed: the optimizer, which a dump does not show, differs"
+            )
             lead = Suspicion(Site.FACT, calls, cause=Cause.SETTING, reason=reason, measured=error)
             lead.confirmed = True
             causes.append(lead)

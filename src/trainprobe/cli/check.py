@@ -43,11 +43,17 @@ def replay_options(options: argparse.Namespace, folder: str | None) -> "Options"
     from pathlib import Path
 
     from trainprobe.capture.options import parse_choice, parse_count, parse_patterns
+    from trainprobe.formats.runs import open_run
     from trainprobe.replay.checking import Options
     from trainprobe.replay.jobs import PERTURBATIONS, Settings
     from trainprobe.schema.errors import TrainprobeError
 
     run = Path(options.run).expanduser()
+    if open_run(run).is_dump:
+        raise TrainprobeError(
+            f"{run} was not recorded by trainprobe, and lacks its operators. For a dump, use "
+            "`trainprobe msprobe acc_check`, or `op_generate` for a script."
+        )
     given = parse_patterns("--perturb", options.perturb)
     modes = {parse_choice("--perturb", mode, (*PERTURBATIONS, "all")) for mode in given}
     if not 0 < options.timeout < 1e6:
@@ -80,10 +86,10 @@ def execute(options: argparse.Namespace) -> int:
     from pathlib import Path
 
     from trainprobe.cli.output import open_tables
+    from trainprobe.formats.runs import open_run
     from trainprobe.replay.checking import check_run
     from trainprobe.replay.tally import CHECK_COLUMNS
     from trainprobe.report.verdict import Verdict
-    from trainprobe.formats.runs import open_run
 
     run, chosen = open_run(options.run), replay_options(options, options.out)
     chosen.resume, chosen.baseline = options.resume, options.baseline and Path(options.baseline)

@@ -32,9 +32,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.comparison import compare_runs
     from trainprobe.analysis.rows import COMPARISON_COLUMNS
+    from trainprobe.formats.runs import open_run
     from trainprobe.questions import comparison_options, workforce
     from trainprobe.report.verdict import Verdict
-    from trainprobe.formats.runs import open_run
 
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout

@@ -15,9 +15,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.nonfinite_ranks import find_in_run
+    from trainprobe.formats.runs import open_run
     from trainprobe.questions import workforce
     from trainprobe.report.verdict import Verdict
-    from trainprobe.formats.runs import open_run
 
     workers = workforce(options.workers, options.scheduler)
     outcome = find_in_run(open_run(options.run), Progress("searched"), workers)

@@ -30,12 +30,12 @@ def execute(options: argparse.Namespace) -> int:
     from pathlib import Path
 
     from trainprobe.analysis.contents import open_step
+    from trainprobe.formats.runs import open_run
     from trainprobe.questions import compare
     from trainprobe.replay.jobs import Job
     from trainprobe.replay.reproduction import find_culprit, reproduce, script_path
     from trainprobe.report.verdict import Verdict, exit_code, printable
     from trainprobe.schema.errors import TrainprobeError
-    from trainprobe.formats.runs import open_run
 
     if options.call is None and (options.rank, options.step) != (None, None):
         raise TrainprobeError("--rank and --step say where a call is. Give its number with --call.")

@@ -13,7 +13,7 @@ EXAMPLES = """\
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", help="the recorded run")
+    add("run", help="a recorded run, a dump of msprobe, or tensor files")
     add("--rank", type=int, help="default: the first that was recorded")
     add("--step", type=int, help="default: the first that was recorded")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -28,14 +28,17 @@ def execute(options: argparse.Namespace) -> int:
     from pathlib import Path
 
     from trainprobe.analysis import contents
+    from trainprobe.formats.runs import open_run
+    from trainprobe.formats.tensor_files import SUFFIXES
     from trainprobe.report import contents as text
     from trainprobe.schema.errors import TrainprobeError
-    from trainprobe.formats.runs import open_run
     from trainprobe.store.tensors import write_npy
 
+    run = open_run(options.run)
+    if run.path.is_file() and run.path.suffix.lower() in SUFFIXES and options.call is None:
+        options.tensor = options.tensor or "0"
     if options.out and options.tensor is None:
         raise TrainprobeError("--out writes one tensor: choose it with --tensor.")
-    run = open_run(options.run)
     if options.call is None and options.tensor is None and options.module is None:
         data, render = contents.overview(run, options.rank, options.step), text.overview
     else:

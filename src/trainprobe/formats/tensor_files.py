@@ -98,7 +98,7 @@ def read_tensor(path: Path) -> NDArray[Any]:
 def _read_npy(path: Path) -> NDArray[Any]:
     array: NDArray[Any] = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     if array.dtype.kind == "V" and array.itemsize == 2 and not array.dtype.names:
-        return array.view(numpy_dtype("bfloat16"))  # NumPy has no name for it
+        return array.view(np.dtype(numpy_dtype("bfloat16")))  # NumPy has no name for it
     if array.dtype.kind not in "biufc":
         raise ValueError(f"its elements are {array.dtype}, not numbers")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

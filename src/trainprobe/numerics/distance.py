@@ -13,7 +13,7 @@ from trainprobe.numerics.fingerprint import (
     sketch_distance,
     sketch_floor,
 )
-from trainprobe.numerics.statistics import has_sketch, statistics_distance
+from trainprobe.numerics.statistics import has_sketch, statistics_distance, statistics_distances
 
 UNRELATED = 1.0  # the distance given to tensors that cannot be subtracted
 # Twice the sketches' own rounding, as a share of the norm: no smaller distance is measurable.
@@ -48,6 +48,8 @@ def plain_distances(
 ) -> tuple[list[float], list[float]]:
     """`relative_distance` and the larger norm, for many plain fingerprints of one length."""
     a, b = decode_plain(lefts), decode_plain(rights)
+    if not a["sketch"].shape[1]:
+        return statistics_distances(a, b)
     gaps = [np.abs(a[name] - b[name]) for name in ("norm", "minimum", "maximum")]
     gaps.append(np.linalg.norm(a["sketch"].astype(np.float64) - b["sketch"], axis=1))
     gaps.append(floor_share(a["sketch"].shape[1]) * (a["norm"] + b["norm"]) / 8)

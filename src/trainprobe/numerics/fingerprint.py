@@ -109,7 +109,7 @@ def decode_plain(raws: Sequence[bytes]) -> NDArray[np.void]:
 
 def is_plain(raw: bytes) -> bool:
     """Whether it is of finite floats of ordinary size, none of them a mask fill."""
-    if len(raw) <= _SKETCH_AT:
+    if len(raw) < _SKETCH_AT:
         return False
     flags, length, low, high = raw[_FLAGS_AT : _FLAGS_AT + 4]
     return not (flags or low or high) and len(raw) == _SKETCH_AT + 4 * length <= _FULL

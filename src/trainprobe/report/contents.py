@@ -28,7 +28,12 @@ def strict(data: Any) -> Any:
 def overview(data: Data) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
     yield f"{data['path']}: rank {spans(data['ranks'])}; step {spans(data['steps']) or 'none'}"
-    yield f"Recorded with {versions}; " + ", ".join(f"{k}={v}" for k, v in data["options"].items())
+    options = ", ".join(f"{name}={value}" for name, value in data["options"].items())
+    yield (
+        f"Recorded with {versions}; {options}"
+        if versions
+        else f"Format: {data['options']['format']}"
+    )
     yield from (f"Warning: {problem}." for problem in data["problems"])
     yield from (f"Note: {note}" for note in data["notes"])
     if "step" not in data:
@@ -115,7 +120,9 @@ def _details(value: Data) -> Iterator[str]:
     if "norm" in value:
         names = "min", "max", "mean", "norm", "zeros", "nan", "posinf", "neginf"
         shown = (n for n in names if value[n] or n in names[:4])
-        yield "  ".join(f"{name} {show(value[name])}" for name in shown) + f"  hash {value['hash']}"
+        yield "  ".join(
+            f"{name} {show(value[name])}" for name in shown
+        ) + f"  hash {value['hash']}" * bool(value["hash"])
 
 
 def _table(rows: Iterable[list[str]]) -> Iterator[str]:

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
+
 from trainprobe.formats.text import guess_encoding
 from trainprobe.schema.errors import TrainprobeError
 
 _CHUNK = 4 << 20
+_BATCH, _AFTER_A_FAILURE = 1 << 16, 100
 _MAX_ENTRY = 256 << 20
 _KEY = re.compile(r'\s*,?\s*(?:"((?:[^"\\]|\\.)*)"\s*:\s*|(\}))')
 _OPENING = re.compile(r"\s*\{")
@@ -34,16 +37,14 @@ class JsonEntries:
         try:
             with self.path.open("rb") as file:
                 self._open(file)
-                for key in self._keys():
-                    if self._inside is None:
-                        yield key, self._value()
-                    elif key != self._inside:
-                        self.header[key] = self._value()
-                    else:
-                        found = True
-                        for name in self._keys():
-                            yield name, self._value()
-                            count += 1
+                for key in self._keys() if self._inside is not None else [None]:
+                    if key != self._inside:
+                        self.header[str(key)] = self._value()
+                        continue
+                    found = True
+                    for batch in self._members():
+                        yield from batch.items()
+                        count += len(batch)
         except OSError as error:
             raise TrainprobeError(
                 f"cannot read {self.path}: {error.strerror}. Check the path."
@@ -53,11 +54,12 @@ class JsonEntries:
             found = found or "task" in self.header or not self._text.strip()
         if not found:
             raise TrainprobeError(
-                f"{self.path} is not a dump of msprobe. Give a dump.json or debug.json, or a folder of them."
+                f"{self.path} is not a dump of msprobe. "
+                "Give a dump.json or debug.json, or a folder of them."
             )
 
     def _open(self, file: BinaryIO) -> None:
-        self._file = file
+        self._file, self._slowly = file, 0
         self._decoder = codecs.getincrementaldecoder(guess_encoding(file.read(1 << 16)))("replace")
         file.seek(0)
 
@@ -78,6 +80,29 @@ class JsonEntries:
         self._match(_OPENING)
         while not (match := self._match(_KEY))[2]:
             yield _unescaped(match[1]) if "\\" in match[1] else match[1]
+
+    def _members(self) -> Iterator[dict[str, Any]]:
+        for key in self._keys():
+            # A line that is indented as this key's was begins another member.
+            line = self._text.rfind("\n", 0, self._at)
+            separator = "," + self._text[line : self._text.find('"', line) + 1]
+            yield {key: self._value()}
+            while line >= 0 and (batch := self._batch(separator)):
+                yield batch
+
+    def _batch(self, separator: str) -> dict[str, Any] | None:
+        """Many members at once, several times as fast. None if they are not strict JSON."""
+        end = self._text.rfind(separator, self._at, self._at + _BATCH)
+        if end <= self._at or self._text[self._at] != "," or self._slowly > 0:
+            self._slowly -= 1
+            return None
+        try:
+            batch: dict[str, Any] = msgspec.json.decode(f"{{{self._text[self._at + 1 : end]}}}")
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            self._slowly = _AFTER_A_FAILURE
+            return None
+        self._at = end
+        return batch
 
     def _value(self) -> Any:
         while True:
@@ -105,7 +130,7 @@ def read_stacks(folder: Path) -> dict[str, list[str]]:
     path = folder / "stack.json"
     for key, value in JsonEntries(path) if path.is_file() else ():
         if isinstance(value, list) and len(value) == 2 and all(isinstance(x, list) for x in value):
-            stacks.update(dict.fromkeys(map(str, value[0]), value[1]))
+            stacks.update((str(name), value[1]) for name in value[0])
         elif isinstance(value, list):
             stacks[key] = value
     return stacks

@@ -45,6 +45,7 @@ class Entry(Struct, gc=False):
     outputs: Items
     parameters: Items | None = None
     is_recomputed: bool = False
+    is_update: bool = False
 
 
 class ItemReader:
@@ -114,7 +115,7 @@ class ItemReader:
         self, kind: Any, shape: Any, low: Any, high: Any, mean: Any, norm: Any, checksum: Any,
         data_name: Any, requires_grad: Any,
     ) -> Tensor:  # fmt: skip
-        if not all([type(length) is int and length >= 0 for length in shape]):
+        if not all(type(length) is int and length >= 0 for length in shape):
             raise ValueError("not a shape")
         if kind not in self._types:
             short = str(kind).rpartition(".")[2].lower().rstrip("_")

@@ -1,14 +1,10 @@
 """Takes the names of a dump's entries apart."""
 
-import re
 from typing import NamedTuple
 
 FORWARD, BACKWARD, GRADIENTS, SAVED = "forward", "backward", "parameters_grad", "debug"
 
-_MODULE = re.compile(
-    r"(?:Module|Cell)\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad)(?:\.(\d+))?"
-)
-_CALL = re.compile(r"(.+)\.(\d+)\.(forward|backward|debug)")
+_DIRECTIONS = {name: name for name in (FORWARD, BACKWARD, GRADIENTS, SAVED)}
 
 
 class EntryName(NamedTuple):
@@ -21,8 +17,14 @@ class EntryName(NamedTuple):
 
 def parse_name(text: str) -> EntryName:
     """A name of no known form is taken for a forward call."""
-    if text.startswith(("Module.", "Cell.")) and (match := _MODULE.fullmatch(text)):
-        return EntryName(True, match[1] or "", match[3], match[4] or "", match[2])
-    if match := _CALL.fullmatch(text):
-        return EntryName(False, match[1], match[3], match[2])
+    rest, _, last = text.rpartition(".")
+    if text.startswith(("Module.", "Cell.")):
+        number = last if last.isdecimal() else ""
+        rest, _, direction = (rest if number else text).rpartition(".")
+        if direction in _DIRECTIONS and "." in rest:
+            path, _, class_name = rest.partition(".")[2].rpartition(".")
+            return EntryName(True, path, _DIRECTIONS[direction], number, class_name)
+    name, _, number = text.rpartition(".")[0].rpartition(".")
+    if last in _DIRECTIONS and last != GRADIENTS and name and number.isdecimal():
+        return EntryName(False, name, _DIRECTIONS[last], number)
     return EntryName(False, text, FORWARD, "")

@@ -40,7 +40,8 @@ class DumpProcess:
         )
         if missing:
             problems.append(
-                f"{missing:,} of its {named:,} tensor files are missing or unreadable, and statistics stood in"
+                f"{missing:,} of its {named:,} tensor files are missing or unreadable, "
+                "and statistics stood in"
             )
         return "; ".join(problems)
 

@@ -22,6 +22,7 @@ from trainprobe.schema.records import (
     Call,
     Group,
     Kind,
+    Note,
     Origin,
     Phase,
     Transfer,
@@ -32,6 +33,7 @@ _DATA_READERS = ("embedding", "loss", "entropy")  # their integers are tokens an
 _PATTERNS = (
     "reduce_scatter all_reduce all_gather all_to_all broadcast barrier reduce gather scatter"
 )
+_FILLING = ("copy_", "put_", "scatter_", "fill_", "zero_", "normal_", "uniform_", "__setitem__")
 _MAX_NESTING = 200
 
 
@@ -62,6 +64,8 @@ class Translation:
     def add(self, entries: list[Entry]) -> None:
         entries, self._originals = without_repetitions(in_true_order(entries))
         self._parents = self._parents or parents_by_path(entries)
+        if self._originals:
+            self._step.notes.append(Note("recomputed", "calls that were repeated are left out"))
         self._entries = {entry.label: entry for entry in entries if entry.name.is_module}
         if len(self._entries) < len(entries):
             self._hidden = Origin.UNRECORDED
@@ -92,7 +96,7 @@ class Translation:
 
     def _forward_call(self, entry: Entry) -> None:
         parent = self._parents.get(entry.label)
-        if entry.is_recomputed or parent in ("optimizer", "clip_grad"):
+        if entry.is_recomputed or entry.is_update or parent in ("optimizer", "clip_grad"):
             if not entry.name.is_module:
                 self._close_root()
                 phase = Phase.BACKWARD if entry.is_recomputed else Phase.OPTIMIZER
@@ -116,19 +120,26 @@ class Translation:
             )
             results = self._step.calls[index].outputs
         for tensor, value in zip(entry.outputs.tensors[:1], results, strict=False):
-            is_made_up = (
-                not entry.inputs.tensors or "_like" in entry.name.name or "empty" in entry.name.name
-            )
-            is_aside = (
-                self._result is not None and self._result[0].requires_grad > tensor.requires_grad
-            )
-            if not (is_discrete(tensor.dtype) or is_made_up or is_aside):
+            if self._may_be_the_result(entry, tensor):
                 self._result = tensor, value
+
+    def _may_be_the_result(self, entry: Entry, tensor: Tensor) -> bool:
+        """Not what follows a loss: its scaling, backward's first gradient, or a metric."""
+        name, inputs = entry.name.name, entry.inputs.tensors
+        if is_discrete(tensor.dtype) or not inputs or "_like" in name or "empty" in name:
+            return False
+        if self._result is None:
+            return True
+        is_scaled = (
+            "mul" in name and not tensor.shape and inputs[0].contents == self._result[0].contents
+        )
+        return not is_scaled and tensor.requires_grad >= self._result[0].requires_grad
 
     def _module_named(self, label: str | None, default: int) -> int:
         if label in self._opened and (index := self._opened[label or ""]) != NONE:
             return self._step.calls[index].module
-        name = parse_name(label or "")
+        known = self._entries.get(label or "")
+        name = known.name if known else parse_name(label or "")
         return self._tables.module(name.name, name.class_name) if name.is_module else default
 
     def _scope(self, entry: Entry, depth: int) -> int:
@@ -201,7 +212,12 @@ class Translation:
 
     def _operator(self, entry: Entry, phase: Phase, module: int, scope: int) -> int:
         name, traits = self._tables.operator(entry.name.name)
+        known = len(self._step.values)
         inputs, names = self._read_data(entry, scope), tuple(entry.outputs.names)
+        for slot, value in zip(entry.inputs.names, inputs, strict=True):
+            is_target = slot == "out" or (slot == "self" and entry.name.name.endswith(_FILLING))
+            if is_target and value >= known and not self._step.values[value].sources:
+                self._step.values[value].fingerprint = b""  # it may never have been written
         origin = Origin.UNINITIALISED if "empty" in name else Origin.COMPUTED
         outputs = tuple([self._flow.add(tensor, origin) for tensor in entry.outputs.tensors])
         if name.endswith(".setitem") and inputs:
