@@ -50,8 +50,6 @@ TUNED_ON = {
         {**IMAGES, "embed_dim": 24, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
         | {"drop_path_rate": 0.0},
     ),
-}
-HELD_OUT = {
     "gemma2": (
         "Gemma2ForCausalLM",
         "Gemma2Config",
@@ -63,6 +61,15 @@ HELD_OUT = {
         {**IMAGES, "num_encoder_blocks": 2, "depths": [2, 2], "hidden_sizes": [24, 48]}
         | {"sr_ratios": [2, 1], "patch_sizes": [7, 3], "strides": [4, 2], "mlp_ratios": [2, 2]}
         | {"num_attention_heads": [2, 4], "drop_path_rate": 0.0},
+    ),
+}
+HELD_OUT = {
+    "gpt_neox": ("GPTNeoXForCausalLM", "GPTNeoXConfig", {**TEXT, "use_cache": False}),
+    "regnet": (
+        "RegNetForImageClassification",
+        "RegNetConfig",
+        {**IMAGES, "embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 2]}
+        | {"groups_width": 16},
     ),
 }
 ARCHITECTURES = TUNED_ON | HELD_OUT

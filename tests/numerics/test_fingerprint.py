@@ -8,6 +8,7 @@ import pytest
 from sketch_accuracy import ERRORS, ratios, rounding_over_floor
 
 from trainprobe.numerics import scan
+from trainprobe.numerics.distance import relative_distance
 from trainprobe.numerics.fingerprint import (
     decode,
     encode,
@@ -217,3 +218,13 @@ def test_sketch_estimates_the_distance(error):
 
 def test_floor_covers_rounding(kernel):
     assert rounding_over_floor(trials=12).max() < 0.5
+
+
+@pytest.mark.parametrize("factor", [1.0, 1024.0])
+def test_ordinary_value_that_passes_for_a_mask_fill_is_no_error(factor):
+    scaled = np.random.default_rng(0).normal(0, 6e4, 60).astype(np.float32)
+    scaled[7] = -65_030
+    plain = scaled * np.float32(0.999 / factor)
+    a, b = decode(fingerprint_array(plain)), decode(fingerprint_array(scaled))
+    assert b.masked > a.masked
+    assert relative_distance(a, b, factor) < 2e-3 < relative_distance(a, b, 1.1 * factor)

@@ -134,6 +134,9 @@ class Inquiry:
             )
             if out_of_range and (late or record.module == NONE):
                 return Difference(distance, distance, tipped=True, norm=norm)
+        if left.mask_hash != right.mask_hash and distance < LINEAR_LIMIT and not is_rough:
+            # Values that pass for mask fills leave only a lower bound, which no rule can use.
+            return Difference(distance, distance, tipped=True, norm=norm)
         broken = _is_broken(left) != _is_broken(right)
         return Difference(distance, 0.0, broken=broken, norm=norm)
 

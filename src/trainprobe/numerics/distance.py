@@ -34,6 +34,15 @@ def relative_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> fl
         return 0.0  # only the kind of mask fill differs
     # A few differences may cancel in one bucket. Statistics cannot hide them.
     distance = max(sketch_distance(b, a, factor), abs(factor * a.body_norm - b.body_norm))
+    if a.mask_hash != b.mask_hash and not a.neginf:
+        # The strays are missing from the sketches, which may misread their size by half.
+        strays = math.hypot(
+            *(
+                k * math.sqrt(max(x.norm - x.body_norm, 0.0) * (x.norm + x.body_norm))
+                for k, x in ((factor, a), (1.0, b))
+            )
+        )
+        distance = max(distance - 1.5 * strays, abs(factor * a.norm - b.norm))
     if not (a.masked or b.masked):
         ends = abs(factor * a.maximum - b.maximum), abs(factor * a.minimum - b.minimum)
         distance = max(distance, *ends)
