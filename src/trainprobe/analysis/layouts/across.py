@@ -1,25 +1,28 @@
 """Compares two runs of different layouts, as if one process had run each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from trainprobe.analysis.completeness import gaps_of, notes_on, spans
+from trainprobe.analysis.completeness import gaps_of, is_filtered, notes_on, spans
 from trainprobe.analysis.conclusion import conclude
 from trainprobe.analysis.layouts.blame import Blame
-from trainprobe.analysis.layouts.outline import OutlineJob, outline_rank
+from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_rank
 from trainprobe.analysis.layouts.pairing import Pairing
-from trainprobe.analysis.layouts.stages import WholeModel
+from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
 from trainprobe.analysis.rank_comparison import AddRow, Found, RankComparison, RankResult
 from trainprobe.analysis.ranks.spreading import Spreader
 from trainprobe.analysis.ranks.traffic import Traffic
 from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.numerics.cuts import DECLARED, Shape
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Kind, Phase
 from trainprobe.schema.run import Run
 
 _REMEDY = "Record with the job's layout (--layout), or with --tensors '*' and give it to compare"
+_ONE_SIDED = "only one of the runs has gradients"
+_ROUGH = "and were compared by norm, mean and range only"
 _NOTE = "the layouts differ, so modules' edges, weights and gradients were merged and compared"
 
 
@@ -34,7 +37,7 @@ def differ_in_layout(reference: Run, suspect: Run) -> bool:
     )
     if not shared or (suspect.world_size == 1 and not has_layout):
         return False
-    traits = []
+    traits, shapes = [], []
     for run in reference, suspect:
         process = run.processes[min(shared)].unread()
         outline = outline_rank(OutlineJob(process, min(process.step_numbers, default=0), None))[0]
@@ -45,14 +48,26 @@ def differ_in_layout(reference: Run, suspect: Run) -> bool:
         edges = [(site.micro_batch, shape) for site, shape in sizes if site.phase == Phase.FORWARD]
         spread = sorted(outline.peers), max((number for number, _ in edges), default=0)
         stages = outline.has_messages * len({site.module[0] for site in outline.sites})
+        shapes.append(sorted(_declared_shapes(outline)))
         traits.append((weights, edges[:1], spread, stages))
     (theirs, their_input, their_spread, their_stages), (ours, our_input, our_spread, our_stages) = (
         traits
     )
     if their_stages and our_stages and their_stages != our_stages:
         return True
+    wholes = [[whole for whole, _ in own] for own in shapes]
+    if shapes[0] != shapes[1] and wholes[0] == wholes[1]:
+        return True  # as much may be on each rank, but cut along other dimensions
     is_resharded = suspect.world_size > 1 and not math.isclose(theirs, ours, rel_tol=0.01)
     return is_resharded or (their_input != our_input and their_spread != our_spread)
+
+
+def _declared_shapes(outline: Outline) -> Iterator[tuple[Shape, Shape]]:
+    """Of each weight in the whole job, and on this rank."""
+    for site, pieces in outline.sites.items():
+        for piece in pieces.values() if site.phase == Phase.PARAMETER else ():
+            wholes = (shard.box.whole for shard in piece.shards if shard.box.cut == DECLARED)
+            yield next(wholes, piece.shape), piece.shape
 
 
 def compare_across(
@@ -89,14 +104,14 @@ def compare_across(
             break
         if mapping and done == 1:
             mapping.check(*({path for _, path in model.modules} for model in models if model))
-        pairing = Pairing((models[0], models[1]), mapping)
+        pairing = Pairing((models[0], models[1]), mapping, number)
         if not any(each.matches for each in pairing.weights + pairing.edges) or _is_flattened(
             pairing
         ):
             gaps.append("no tensors could be merged: the models differ, or FSDP1 has flattened one")
             break
         comparison.add(*twins.steps(number, pairing))
-        _note_what_was_rough(pairing, number, gaps, notes)
+        _note_what_was_rough(pairing, number, all(map(is_filtered, runs)), gaps, notes)
         if found := _first_finding(comparison.result, twins, pairing, Blame(runs, number, pairing)):
             break
         if progress:
@@ -140,20 +155,32 @@ def _first_finding(result: RankResult, twins: Twins, pairing: Pairing, blame: Bl
             return [Found(blame.of_stray(stray), 0)]
     if found is None:
         return []
+    if site and (skipped := pairing.skipped_before(site)):
+        return [Found(blame.of_stray(skipped), 0)]
     before = twins.sites[: found.culprit.call]
     agreeing = sum(each is not None and each.site.kind == Kind.EXIT for each in before)
     return [Found(blame.of(found.culprit, site), found.shown, agreeing)]
 
 
-def _note_what_was_rough(pairing: Pairing, step: int, gaps: list[str], notes: list[str]) -> None:
-    """Totals say nothing of order. That passes only where positions were at least tried."""
+def _note_what_was_rough(
+    pairing: Pairing, step: int, is_chosen: bool, gaps: list[str], notes: list[str]
+) -> None:
+    """Totals say nothing of order. That passes only where positions were at least tried.
+
+    `is_chosen`: both runs were told to leave things out, which a note says already.
+    """
     has_gradients = [
         any(site.kind == Kind.GRADIENT for site in model.sites) for model in pairing.models
     ]
     results = pairing.edges[-1:] if not all(has_gradients) else []
+    wanted = [*pairing.weights, *results]
+    if is_chosen and any(each.matches for each in wanted if each.site.kind == Kind.GRADIENT):
+        wanted = [e for e in wanted if not (all(e.pieces) and all(map(_is_unread, e.pieces)))]
+    if (unread := [e.name for e in wanted if any(map(_is_unread, e.pieces))]) and not gaps:
+        gaps.append(f"in step {step}, one of the runs holds no values of {unread[0]}")
     unplaced = [
         each.name
-        for each in (*pairing.weights, *results)
+        for each in wanted
         if not each.matches
         or any(m.by_totals and not m.is_reordered for m in each.matches.values())
     ]
@@ -162,15 +189,22 @@ def _note_what_was_rough(pairing: Pairing, step: int, gaps: list[str], notes: li
         gaps.append(
             f"in step {step}, the shards of {unplaced[0]}{more} have no known order. {_REMEDY}"
         )
-    if has_gradients[0] != has_gradients[1]:
-        gaps.append(f"in step {step}, only one of the runs has gradients")
+    if has_gradients[0] != has_gradients[1] and not any(_ONE_SIDED in gap for gap in gaps):
+        gaps.append(f"in step {step}, {_ONE_SIDED}")
+    if len({model.micro_batches(is_evaluation=True) > 0 for model in pairing.models}) > 1:
+        notes.append("only one of the runs also calls its model without gradients: not compared")
+    if pairing.has_weighted_loss:
+        notes.append("the loss is no plain mean over ranks, so it was judged by its gradients")
     rough = [
         e.name
         for e in pairing.weights + pairing.edges
         if any(m.by_totals for m in e.matches.values())
     ]
-    if rough and len(notes) == 1:
+    if rough and not any(_ROUGH in note for note in notes):
         notes.append(
-            f"{len(rough):,} tensors, the first at {rough[0]}, stand in an unknown order, "
-            "and were compared by norm, mean and range only"
+            f"{len(rough):,} tensors, the first at {rough[0]}, stand in an unknown order, {_ROUGH}"
         )
+
+
+def _is_unread(pieces: Pieces) -> bool:
+    return not (pieces and all(p.fingerprint for listed in pieces.values() for p in listed))

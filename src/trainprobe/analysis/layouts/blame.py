@@ -11,17 +11,20 @@ from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.layouts.holders import all_holders, wrong_holders
 from trainprobe.analysis.layouts.matching import Match
 from trainprobe.analysis.layouts.outline import Name, Piece, operation, own_operators
-from trainprobe.analysis.layouts.pairing import Paired, Pairing, Stray
+from trainprobe.analysis.layouts.pairing import Paired, Pairing, Stray, is_other_mean
 from trainprobe.analysis.layouts.stages import lineage, parent_of, plain_path
 from trainprobe.analysis.layouts.twins import in_backward_order
 from trainprobe.analysis.ranks.sets import named
 from trainprobe.analysis.sequences import align
 from trainprobe.numerics.distance import relative_distance
+from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Run
 
 _SUM_ADVICE = "Add the all-reduce, or check its group."
+_MEAN_ADVICE = "Weight each rank's and micro-batch's loss by its number of rows or tokens."
+_BATCH_NORM_ADVICE = "BatchNorm takes its statistics from each rank's rows. SyncBatchNorm does not."
 
 
 class Blame:
@@ -62,7 +65,8 @@ class Blame:
             )
             return self._moved(found, *at)
         match = max(paired.matches.values(), key=lambda each: each.distance)
-        if paired.site.phase == Phase.FORWARD and (misplaced := self._misplaced_weight(paired)):
+        is_in_forward = paired.site.phase == Phase.FORWARD and not match.lacks_sum
+        if is_in_forward and (misplaced := self._misplaced_weight(paired)):
             paired, match = misplaced, misplaced.matches["value"]
             reason = (
                 f"{paired.name} holds the reference's values, but not in the order of the ranks"
@@ -83,6 +87,10 @@ class Blame:
             culprit = replace(_recast(culprit, Cause.COLLECTIVE, reason), advice=_SUM_ADVICE)
         if paired.site.kind == Kind.GRADIENT:
             culprit = self._in_backward(culprit, paired, match)
+        elif is_other_mean(match) and paired.site.kind == Kind.EXIT:
+            culprit = replace(culprit, advice=_MEAN_ADVICE)
+        elif self._is_batch_norm(paired) and match.ours.cut.removesuffix(" micro").endswith("rows"):
+            culprit = replace(culprit, advice=_BATCH_NORM_ADVICE)
         elif paired.site.phase == Phase.FORWARD and not match.lacks_sum:
             culprit = self._at_an_operator(culprit, match, piece)
         mask = 0
@@ -119,9 +127,31 @@ class Blame:
                 and match.is_reordered
                 and match.ours.places
             ):
-                if home in (parent_of(each.site.module), parent_of(parent_of(each.site.module))):
+                near = parent_of(each.site.module), parent_of(parent_of(each.site.module))
+                if home in near and self._may_have_reached(each.site.module, paired):
                     return each
         return None
+
+    def _may_have_reached(self, module: Name, wrong: Paired) -> bool:
+        """A fused weight stands in another order on purpose: what is made of it agrees again."""
+        seen: set[int] = set()
+        has_run = False
+        for each in takewhile(lambda edge: edge is not wrong, self._pairing.edges):
+            floats = [
+                m for m in each.matches.values() if roundoff(m.theirs.places[0][0].piece.dtype)
+            ]
+            fresh = [m for m in floats if m.theirs.fingerprint.hash not in seen]
+            seen.update(m.theirs.fingerprint.hash for m in floats)
+            is_made_of_it = each.site.kind == Kind.ENTER or each.site.module == parent_of(module)
+            if each.site.module == module:
+                has_run = True
+            elif has_run and is_made_of_it and fresh and not any(m.by_totals for m in fresh):
+                has_run = False
+        return has_run
+
+    def _is_batch_norm(self, paired: Paired) -> bool:
+        name = self._pairing.models[1].modules[paired.site.module].class_name
+        return paired.site.kind == Kind.EXIT and name.startswith("BatchNorm")
 
     def _at_an_operator(self, culprit: Culprit, match: Match, piece: Piece) -> Culprit:
         """The first operator of the module's own that the reference's call does not have."""
@@ -175,6 +205,8 @@ class Blame:
             culprit = replace(_recast(culprit, Cause.FACTOR, reason), advice=advice)
         if home == first.site.module:
             return culprit
+        if len(inside) == len(gradients):  # all weights lie in it, as with a tied head
+            home = home[0], ""
         if (is_scaled or lack_sum) and len(wrong) >= 0.9 * len(inside):
             path = self._pairing.models[1].modules[home].path if home[1] else ""
             return replace(self._at_the_reduction(culprit) if is_scaled else culprit, module=path)
@@ -206,7 +238,7 @@ class Blame:
 
     def _module_after(self, module: Name, innermost: bool) -> Paired | None:
         """The end of the call that reads what `module` returns."""
-        edges = self._pairing.edges
+        edges = [each for each in self._pairing.edges if not each.site.is_evaluation]
         left = next(
             (i for i, e in enumerate(edges) if e.site[:2] == (module, Kind.EXIT)), len(edges)
         )

@@ -16,6 +16,7 @@ from trainprobe.schema.dtypes import roundoff
 
 # Another order moves a tensor far, and its statistics not at all. An error moves both.
 _REORDERED, _LEAST_REORDERED = 20, 0.02
+_SHUFFLED = 0.5
 
 
 @dataclass
@@ -37,8 +38,12 @@ def match_pieces(
     ours: Sequence[Piece],
     over_micro_batches: bool = False,
     rows_are_shuffled: bool = False,
+    drift: float = 0.0,
 ) -> Match | None:
-    """None if no two wholes have the same size."""
+    """None if no two wholes have the same size.
+
+    `drift` is how far updates may have moved the statistics of tensors in an unrelated order.
+    """
     unit = max(roundoff(pieces[0].dtype) for pieces in (theirs, ours))
     lefts, rights = (list(wholes(pieces, over_micro_batches)) for pieces in (theirs, ours))
     pairs = [(a, b) for a in lefts for b in rights if a.size == b.size and a.is_allowed]
@@ -59,7 +64,8 @@ def match_pieces(
             rough.is_reordered = rows_are_shuffled
         return rough
     if rough is not None and not (best.theirs.is_sure and best.ours.is_sure):
-        limit = min(best.distance / _REORDERED, SAFETY * unit + 5 * FLOOR)
+        allowed = SAFETY * unit + 5 * FLOOR + drift * (best.distance > _SHUFFLED)
+        limit = min(best.distance / _REORDERED, allowed)
         if rough.distance <= limit and best.distance > max(SAFETY * unit, _LEAST_REORDERED):
             rough.is_reordered = True
             return rough

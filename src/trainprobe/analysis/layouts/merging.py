@@ -50,7 +50,8 @@ class Whole:
 
     @property
     def is_sure(self) -> bool:
-        return self.cut in (LOCAL, cuts.DECLARED)
+        """What ranks hold alone is a whole only if they agree. Halves may be of one size."""
+        return self.cut == cuts.DECLARED or (self.cut == LOCAL and not self.others)
 
 
 def wholes(pieces: Sequence[Piece], over_micro_batches: bool = False) -> Iterator[Whole]:

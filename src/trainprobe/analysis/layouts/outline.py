@@ -15,7 +15,16 @@ from trainprobe.numerics import cuts
 from trainprobe.numerics.cuts import Box
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.parallel import ParallelLayout
-from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Module, Phase, Share, StepEnd
+from trainprobe.schema.records import (
+    COLLECTIVE,
+    GRAD_ENABLED,
+    NONE,
+    Kind,
+    Module,
+    Phase,
+    Share,
+    StepEnd,
+)
 from trainprobe.schema.run import WRAPPER_NAMES, Process, Status
 
 # A sum over ranks may be put off through these.
@@ -55,6 +64,11 @@ class Site(NamedTuple):
     name: str = ""  # of a weight
     micro_batch: int = 0
     occurrence: int = 0
+    is_evaluation: bool = False  # without gradients, beside model calls that have them
+
+    @property
+    def in_first_call(self) -> "Site":
+        return self._replace(micro_batch=0, is_evaluation=False)
 
 
 @dataclass
@@ -100,7 +114,8 @@ def own_operators(graph: Graph) -> dict[int, list[int]]:
     inside = defaultdict(list)
     for index in graph.by_kind[Kind.OPERATOR]:
         role = graph.roles[index]
-        if (not role.is_copy or role.signature.written) and not role.signature.traits & COLLECTIVE:
+        moves = role.signature.traits & COLLECTIVE or role.signature.name.startswith("fsdp.")
+        if (not role.is_copy or role.signature.written) and not moves:
             inside[graph.calls[index].scope].append(index)
     return inside
 
@@ -148,7 +163,13 @@ class _Outliner:
         return found
 
     def _sites(self) -> Iterator[tuple[int, Site]]:
-        graph, micro_batch = self._graph, 0
+        graph, micro_batch, is_evaluation = self._graph, 0, False
+        learning = {
+            graph.calls[index].module
+            for index in graph.by_kind[Kind.ENTER]
+            if graph.calls[index].scope == NONE
+            and graph.roles[index].signature.traits & GRAD_ENABLED
+        }
         counts: Counter[object] = Counter()
         entries: dict[int, Site] = {}
         for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
@@ -161,13 +182,15 @@ class _Outliner:
                 yield index, entries[call.scope]._replace(kind=Kind.EXIT)
             elif role.kind == Kind.ENTER:
                 if call.scope == NONE:
-                    micro_batch = counts[call.module]
-                    counts[call.module] += 1
+                    learns = role.signature.traits & GRAD_ENABLED
+                    is_evaluation = call.module in learning and not learns
+                    micro_batch = counts[call.module, is_evaluation]
+                    counts[call.module, is_evaluation] += 1
                 elif self._names[graph.calls[call.scope].module] == name:
                     continue
-                occurrence = counts[name, micro_batch]
-                counts[name, micro_batch] += 1
-                entries[index] = Site(name, Kind.ENTER, Phase.FORWARD, "", micro_batch, occurrence)
+                first = Site(name, Kind.ENTER, Phase.FORWARD, "", micro_batch, 0, is_evaluation)
+                entries[index] = first._replace(occurrence=counts[first])
+                counts[first] += 1
                 yield index, entries[index]
 
     def _piece(self, index: int, slot: int, site: Site) -> Piece:

@@ -1,22 +1,29 @@
 """Pairs the sites of two whole models, and finds the modules that one of them lacks."""
 
+import math
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.layouts.matching import Match, by_totals, match_pieces
-from trainprobe.analysis.layouts.merging import PLACED, TOTALS, Whole, wholes
+from trainprobe.analysis.layouts.merging import LOCAL, PLACED, TOTALS, Whole, wholes
 from trainprobe.analysis.layouts.outline import Name, Piece, Site
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel, lineage, plain_path
 from trainprobe.analysis.layouts.virtual import VirtualRun
 from trainprobe.analysis.module_pairs import ModulePairs
 from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.numerics.cuts import DECLARED
+from trainprobe.numerics.distance import FLOOR, UNRELATED
 from trainprobe.numerics.fingerprint import encode, merge
+from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.records import NONE, Kind, Phase
 
 _SAME_INPUT = 0.02
+_MOST_DRIFT = 0.2  # beyond it, the weights are other ones
+_LEAST_DRIFT = 2e-3  # after any update: Adam turns the noise in a gradient into whole steps
 
 
 @dataclass
@@ -41,28 +48,82 @@ class Stray(NamedTuple):
 
 class Pairing:
     def __init__(
-        self, models: tuple[WholeModel, WholeModel], mapping: ModuleMapping | None
+        self, models: tuple[WholeModel, WholeModel], mapping: ModuleMapping | None, step: int
     ) -> None:
         self.models = models
         names = [list(model.modules) for model in models]
         pairs = ModulePairs(*map(_weights_alone, models), mapping).to_reference  # type: ignore[call-arg, arg-type]
         self.to_reference = {names[1][b]: names[0][a] for b, a in pairs.items() if b != NONE}
-        self.is_merged = models[0].micro_batches != models[1].micro_batches
-        self.edges = self._edges(self.is_merged)
-        if (
-            not self.is_merged
-            and models[0].micro_batches > 1
-            and _input_error(self.edges) > _SAME_INPUT
-        ):
-            merged = self._edges(True)  # as many micro-batches, but of other rows
-            if _input_error(merged) <= _SAME_INPUT:
-                self.edges, self.is_merged = merged, True
-        self.strays: list[Stray] = []
+        self._drift = _LEAST_DRIFT * (step > 0)
         self.weights = self._weights()
+        apart = SAFETY * _usual_error(self.weights, Phase.PARAMETER, 0.0)
+        if step and self._drift < apart < _MOST_DRIFT:
+            self._drift = apart
+            self.weights = self._weights()
+        self._is_merged: dict[bool, bool] = {}
+        self.edges = self._series(is_evaluation=False) + self._series(is_evaluation=True)
+        self.strays: list[Stray] = []
         self._account_for_unpaired()
+        self.has_weighted_loss = self._leave_out_weighted_losses()
 
-    def _edges(self, merged: bool) -> list[Paired]:
-        theirs, ours = (_edges_of(model, merged) for model in self.models)
+    def skipped_before(self, paired: Paired) -> Stray | None:
+        """A module without weights is a stray if the value before it is what the other run has."""
+        series = paired.site.is_evaluation
+        merged = self._is_merged[series]
+        if paired.site.kind != Kind.ENTER:
+            return None
+        for side, model in enumerate(self.models):
+            edges = _edges_of(model, merged, series)
+            sites, known = list(edges), {self._site_in(side, each.site) for each in self.edges}
+            position = sites.index(self._site_in(side, paired.site))
+            for site in reversed(sites[:position]):
+                if site in known:
+                    break
+                pairs = (
+                    (own, other) if side == 0 else (other, own)
+                    for own in edges[site].values()
+                    for other in paired.pieces[1 - side].values()
+                )
+                error = max(match.distance for match in paired.matches.values())
+                matches = (match_pieces(*pair, merged) for pair in pairs)
+                if site.kind == Kind.ENTER and any(m and m.distance < error / 5 for m in matches):
+                    number = next(n for n, each in enumerate(self.edges) if each is paired)
+                    return Stray(site.module, bool(side), number)
+        return None
+
+    def _site_in(self, side: int, site: Site) -> Site:
+        """A site of the suspect's, by that run's names."""
+        return site if side else site._replace(module=self.to_reference[site.module])
+
+    def _series(self, is_evaluation: bool) -> list[Paired]:
+        counts = [model.micro_batches(is_evaluation) for model in self.models]
+        merged = counts[0] != counts[1]
+        edges = self._edges(merged, is_evaluation)
+        if not merged and counts[0] > 1 and _input_error(edges) > _SAME_INPUT:
+            together = self._edges(True, is_evaluation)  # as many micro-batches, but of other rows
+            if _input_error(together) <= _SAME_INPUT:
+                edges, merged = together, True
+        self._is_merged[is_evaluation] = merged
+        return edges
+
+    def _leave_out_weighted_losses(self) -> bool:
+        """The weights of ranks' losses are applied outside the model, and gradients show them.
+
+        Wrong ones move the gradients much further than the loss.
+        """
+        usual = _usual_error(self.weights, Phase.BACKWARD, UNRELATED)
+        weighted = [
+            (each, name)
+            for each in self.edges
+            for name, match in each.matches.items()
+            if match.distance > max(usual, 2 * FLOOR) and is_other_mean(match)
+        ]
+        for each, name in weighted:
+            del each.matches[name]
+        return bool(weighted)
+
+    def _edges(self, merged: bool, is_evaluation: bool) -> list[Paired]:
+        theirs, ours = (_edges_of(model, merged, is_evaluation) for model in self.models)
         found: list[Paired] = []
         shuffled, open_calls = False, list[Site]()
         for site, right in ours.items():
@@ -79,7 +140,7 @@ class Pairing:
                 [(unnamed[0][0], unnamed[1][0])] if len(unnamed[0]) == len(unnamed[1]) == 1 else []
             )
             for a, b in names:
-                if match := match_pieces(left[a], right[b], merged, shuffled):
+                if match := match_pieces(left[a], right[b], merged, shuffled, self._drift):
                     paired.matches[b] = match
             if site.kind == Kind.EXIT:
                 del open_calls[open_calls.index(entry) :]
@@ -95,7 +156,8 @@ class Pairing:
             left = theirs.get(site._replace(module=self.to_reference.get(site.module, (NONE, ""))))
             if site.phase != Phase.FORWARD and left is not None:
                 found.append(Paired(site, (left, right)))
-                if match := match_pieces(left["value"], right["value"]):
+                drift = max(self._drift, _LEAST_DRIFT * (site.phase == Phase.OPTIMIZER))
+                if match := match_pieces(left["value"], right["value"], drift=drift):
                     found[-1].matches["value"] = match
         return found
 
@@ -149,16 +211,9 @@ class Pairing:
             for site in sites
             if site.module not in known
         }
-        positions = {
-            (
-                each.site
-                if side
-                else each.site._replace(module=self.to_reference[each.site.module])
-            ): number
-            for number, each in enumerate(self.edges)
-        }
+        positions = {self._site_in(side, each.site): n for n, each in enumerate(self.edges)}
         waiting: list[Name] = []
-        for site in _edges_of(self.models[side], self.is_merged):
+        for site in _edges_of(self.models[side], self._is_merged[False], False):
             if site in positions:
                 self.strays += [Stray(module, bool(side), positions[site]) for module in waiting]
                 waiting = []
@@ -175,12 +230,22 @@ class Pairing:
                 self.weights.append(Paired(site._replace(module=owner), ({}, {})))
 
 
+def is_other_mean(match: Match) -> bool:
+    """Whether some weighted mean of the losses of ranks and micro-batches would agree."""
+    both = match.theirs, match.ours
+    if match.ours.shape or all(len(whole.places[0]) == 1 for whole in both):
+        return False
+    losses = [[holder.fingerprint.mean for holder in whole.places[0]] for whole in both]
+    is_finite = all(math.isfinite(loss) for own in losses for loss in own)
+    return is_finite and max(map(min, losses)) <= min(map(max, losses))
+
+
 def likeliest_whole(pieces: list[Piece]) -> Whole | None:
     """Of a weight, with no other run to go by."""
     found = [
         whole
         for whole in wholes(pieces)
-        if whole.how == TOTALS or (whole.how == PLACED and whole.is_sure)
+        if whole.how == TOTALS or (whole.how == PLACED and whole.cut in (LOCAL, DECLARED))
     ]
     return min(
         found,
@@ -206,10 +271,11 @@ def _weights_alone(model: WholeModel) -> Graph:
     return Graph(step, Catalogue())
 
 
-def _edges_of(model: WholeModel, merged: bool) -> dict[Site, Pieces]:
+def _edges_of(model: WholeModel, merged: bool, is_evaluation: bool) -> dict[Site, Pieces]:
     """A micro-batch at a time, or all as one, in the order in which one process would run them."""
     edges = sorted(
-        (s for s in model.sites if s.phase == Phase.FORWARD), key=lambda s: s.micro_batch
+        (s for s in model.sites if s.phase == Phase.FORWARD and s.is_evaluation == is_evaluation),
+        key=lambda s: s.micro_batch,
     )
     found: dict[Site, Pieces] = {}
     for site in edges:
@@ -217,6 +283,11 @@ def _edges_of(model: WholeModel, merged: bool) -> dict[Site, Pieces]:
         for name, pieces in model.sites[site].items():
             gathered.setdefault(name, []).extend(pieces)
     return found
+
+
+def _usual_error(weights: list[Paired], phase: Phase, default: float) -> float:
+    errors = [m.distance for w in weights if w.site.phase == phase for m in w.matches.values()]
+    return statistics.median(errors or [default])
 
 
 def _input_error(edges: list[Paired]) -> float:

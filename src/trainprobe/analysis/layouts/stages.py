@@ -51,7 +51,10 @@ class WholeModel:
                 dict(stage.sites),
                 outlines[0].frozen,
             )
-        self.micro_batches = 1 + max((site.micro_batch for site in self.sites), default=0)
+
+    def micro_batches(self, is_evaluation: bool) -> int:
+        numbers = (site.micro_batch for site in self.sites if site.is_evaluation == is_evaluation)
+        return 1 + max(numbers, default=-1)
 
     def _join(self, stages: list[tuple[_Stage, Outline]]) -> None:
         root: Name = (0, "")
@@ -61,7 +64,7 @@ class WholeModel:
             self.frozen |= {(renamed[m], name) for m, name in outline.frozen if m in renamed}
             edges = stage.edges()
             for site in edges if number == 0 else ():
-                if site._replace(micro_batch=0) == edges[0]:
+                if site.in_first_call == edges[0].in_first_call:
                     self.sites[site._replace(module=root)] = stage.sites[site]
             for site, pieces in stage.sites.items():
                 if not (site.phase == Phase.FORWARD and site.module in spanning):
@@ -70,7 +73,7 @@ class WholeModel:
                         moved = moved._replace(occurrence=moved.occurrence + 1)
                     self.sites.setdefault(moved, pieces)
             for site in edges if number == len(stages) - 1 else ():
-                if site._replace(micro_batch=0) == edges[-1]._replace(micro_batch=0):
+                if site.in_first_call == edges[-1].in_first_call:
                     self.sites[site._replace(module=root, occurrence=0)] = stage.sites[site]
 
     def _add_modules(
@@ -127,12 +130,26 @@ def _classes(outlines: list[Outline]) -> list[list[Outline]]:
     """Ranks that run the same modules: all of them, unless the job is a pipeline."""
     if not any(outline.peers for outline in outlines):
         weights = {tuple(site for site in o.sites if site.kind == Kind.GRADIENT) for o in outlines}
-        is_pipeline = any(outline.has_messages for outline in outlines) or len(weights) > 1
+        has_messages = any(outline.has_messages for outline in outlines)
+        is_pipeline = len(weights) > 1 or (has_messages and not _are_replicas(outlines))
         return [[outline] for outline in outlines] if is_pipeline else [outlines]
     masks: list[int] = []
     for mask in {mask for outline in outlines for mask in (1 << outline.rank, *outline.peers)}:
         masks = [m for m in masks if not m & mask] + [mask | sum(m for m in masks if m & mask)]
     return [[o for o in outlines if mask >> o.rank & 1] for mask in sorted(masks, key=lowest)]
+
+
+def _are_replicas(outlines: list[Outline]) -> bool:
+    """The same calls with the same weights, and none reads what another returns."""
+    kinds, inputs, results = set(), set[bytes](), set[bytes]()
+    for outline in outlines:
+        edges = [site for site in outline.sites if site.phase == Phase.FORWARD]
+        weights = (p for s, p in outline.sites.items() if s.phase == Phase.PARAMETER)
+        hashes = b"".join(piece.fingerprint[:8] for each in weights for piece in each.values())
+        kinds.add((hashes, frozenset(site.module for site in edges)))
+        for found, sites in (inputs, edges[:1]), (results, edges[-1:]):
+            found.update(p.fingerprint[:8] for site in sites for p in outline.sites[site].values())
+    return len(kinds) == 1 and not inputs & results
 
 
 def _gathered(outlines: list[Outline], model: int | None) -> _Stage:
@@ -159,8 +176,11 @@ def _in_order(classes: list[list[Outline]]) -> list[tuple[_Stage, Outline]]:
         stage.sites = {site: pieces for site, pieces in stage.sites.items() if site.module in used}
 
     def follows(later: _Stage, earlier: _Stage) -> bool:
-        last = [site for site in earlier.edges() if site.micro_batch == 0][-1]
-        return later is not earlier and bool(later.hashes(later.edges()[0]) & earlier.hashes(last))
+        first, last = (
+            [site for site in stage.edges() if site == site.in_first_call][end]
+            for stage, end in ((later, 0), (earlier, -1))
+        )
+        return later is not earlier and bool(later.hashes(first) & earlier.hashes(last))
 
     firsts = [each for each in stages if not any(follows(each[0], other) for other, _ in stages)]
     ordered = (firsts or stages)[:1]

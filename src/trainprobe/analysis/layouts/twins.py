@@ -1,8 +1,10 @@
 """Writes a pairing as two steps with the same calls: what one process would have recorded."""
 
+import statistics
+
 from msgspec.structs import replace
 
-from trainprobe.analysis.layouts.matching import at_least, distance_between
+from trainprobe.analysis.layouts.matching import at_least, by_totals, distance_between
 from trainprobe.analysis.layouts.outline import Name
 from trainprobe.analysis.layouts.pairing import Paired, Pairing
 from trainprobe.analysis.layouts.stages import lineage, parent_of
@@ -17,6 +19,8 @@ class Twins:
         self._runs = VirtualRun(), VirtualRun()
         self._modules: dict[Name, int] = {}
         self._first_weights: dict[object, Fingerprint] = {}
+        self._next_step = 0
+        self._least_errors: dict[Name, float] = {}
         self.sites: list[Paired | None] = []  # of each call in the latest step
 
     def steps(self, number: int, pairing: Pairing) -> tuple[Step, Step]:
@@ -24,6 +28,10 @@ class Twins:
         for run, model in zip(self._runs, pairing.models, strict=True):
             run.begin_step(number, model.end)
         weights = [each for each in pairing.weights if each.matches]
+        if number != self._next_step:
+            _forgive_drifting_biases(weights)
+        self._next_step = number + 1
+        self._least_errors = _least_errors(weights) if number else {}
         for each in weights:
             if each.site.phase == Phase.PARAMETER:
                 self._add(each, Phase.PARAMETER, NONE)
@@ -55,12 +63,13 @@ class Twins:
         site, module = paired.site, self._module(paired.site.module)
         weight = (site.module, site.name) if site.kind == Kind.PARAMETER else None
         stored = {name: match.stored() for name, match in paired.matches.items()}
-        for name, match in paired.matches.items() if weight else ():
-            first = self._first_weights.setdefault(weight, match.fingerprints[0])
-            if match.by_totals:  # each update may have gone another way
-                stored[name] = at_least(
-                    match, distance_between(first, match.fingerprints[0])
-                ).stored()
+        for name, match in paired.matches.items() if weight or site.kind == Kind.EXIT else ():
+            least = self._least_errors.get(site.module, 0.0)
+            if weight:  # each update may have gone another way
+                first = self._first_weights.setdefault(weight, match.fingerprints[0])
+                least = max(least, distance_between(first, match.fingerprints[0]))
+            if match.by_totals:
+                stored[name] = at_least(match, least).stored()
         for side, run in enumerate(self._runs):
             inputs = {}
             for name, match in paired.matches.items():
@@ -89,6 +98,40 @@ class Twins:
             self._runs[0].tables.modules.append(replace(module, settings=other.settings))
             self._runs[1].tables.modules.append(module)
         return self._modules[name]
+
+
+def _least_errors(weights: list[Paired]) -> dict[Name, float]:
+    """Weights that only totals show are taken to have drifted as far as the others have."""
+    starts = [
+        (w.site.module, w.matches["value"]) for w in weights if w.site.phase == Phase.PARAMETER
+    ]
+    usual = statistics.median([m.distance for _, m in starts if not m.by_totals] or [0.0])
+    return {module: usual for module, match in starts if match.by_totals}
+
+
+def _forgive_drifting_biases(weights: list[Paired]) -> None:
+    """Where a bias has no effect, as a key's has none, Adam moves it by the gradient's noise.
+
+    After steps that were not compared, less than one update is left to show in its module's output.
+    """
+    matches = {each.site: each.matches["value"] for each in weights}
+    biases, others = [], [0.0]
+    for each in weights:
+        start, end = matches[each.site], matches.get(each.site._replace(phase=Phase.OPTIMIZER))
+        if each.site.phase == Phase.PARAMETER:
+            by_element = (
+                start.distance * start.theirs.fingerprint.norm / max(start.theirs.size, 1) ** 0.5
+            )
+            if any(len(pieces["value"][0].shape) != 1 for pieces in each.pieces):
+                others.append(by_element)
+            elif end and start.distance < distance_between(
+                start.fingerprints[0], end.fingerprints[0]
+            ):
+                biases.append((by_element, start))
+    for by_element, start in biases:
+        if by_element > max(others):
+            usual = start.distance * max(others) / by_element
+            start.fingerprints = by_totals(start.theirs, start.theirs, usual).fingerprints
 
 
 def in_backward_order(pairing: Pairing) -> list[Paired]:

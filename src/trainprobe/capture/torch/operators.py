@@ -80,6 +80,7 @@ class OperatorMode(private.TorchDispatchMode):
         self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
         self.paused = False  # inside compiled code, of which a mode would see only scraps
         self._has_compiled = self._has_meshes = False
+        self._deferred: tuple[object, tuple[int, ...]] | None = None
         self._transfers = Transfers(context.journal, self._recording.header.rank, context.unseen)
 
     def choose_again(self) -> None:
@@ -103,7 +104,7 @@ class OperatorMode(private.TorchDispatchMode):
         recording, begun = self._recording, None
         if recording.live and not self.paused:
             if types and any(map(distributed.hides_communication, types)):
-                self._has_meshes = True
+                self._context.guarded(self._defer, func, args, kwargs)
                 return NotImplemented  # the subclass goes first, and its parts then arrive here
             with recording.journal.lock:
                 try:
@@ -130,6 +131,15 @@ class OperatorMode(private.TorchDispatchMode):
                 except Exception as error:
                     recording.fail(error)
         return result
+
+    def _defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Autograd follows a wrapper. Its parts would look as if the gradient had been cut."""
+        self._has_meshes = True
+        if torch.is_grad_enabled():
+            tensors: list[torch.Tensor] = []
+            take_apart([*args, *kwargs.values()], tensors, [])
+            if slots := tuple(slot for slot, each in enumerate(tensors) if each.requires_grad):
+                self._deferred = (id(operator), len(tensors), private.next_sequence_number()), slots
 
     def _begin(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Begun | None:
         context, recording = self._context, self._recording
@@ -158,12 +168,19 @@ class OperatorMode(private.TorchDispatchMode):
             signature = traits.signature(args, kwargs, grad_enabled)
             exchange = self._transfers.read(signature, traits.named(args, kwargs))
             parts.append(exchange and repr(exchange.signature))
+        tracked: tuple[int, ...] = ()
+        if self._deferred is not None and grad_enabled:
+            if self._deferred[0] == (id(operator), len(tensors), private.next_sequence_number()):
+                tracked, self._deferred = self._deferred[1], None
+                parts.append(tracked)
         key = tuple(parts)
         form = self._forms.get(key)
         if form is None:
             signature = (
                 exchange.signature if exchange else traits.signature(args, kwargs, grad_enabled)
             )
+            if tracked:
+                signature = replace(signature, requires_grad=tracked)
             form = self._new_form(key, traits, signature)
         if traits.choice.opens_scope:
             recording.set_scope_window(True)

@@ -35,7 +35,7 @@ class Shares:
         self._wrapped: dict[int, int] = {}  # weights under DDP, to their groups
         self._boxes: dict[Any, tuple[Box, str]] = {}
         self._parts: dict[Any, int] = {}
-        self._calls: dict[int, int] = {}
+        self._calls: dict[tuple[int, bool], int] = {}
         self._micro_batch = 0
         self._has_meshes = False  # then a weight that is no DTensor is whole
 
@@ -46,7 +46,8 @@ class Shares:
             self._seats = None
 
     def begin_model_call(self, module: int) -> None:
-        self._micro_batch = self._calls[module] = self._calls.get(module, -1) + 1
+        series = module, torch.is_grad_enabled()  # an evaluation takes none of the batch's rows
+        self._micro_batch = self._calls[series] = self._calls.get(series, -1) + 1
 
     def finish_step(self) -> tuple[int, ...]:
         """The groups whose ranks run the same modules as this one."""
