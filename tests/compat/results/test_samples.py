@@ -203,3 +203,27 @@ def test_python_interface(samples, tmp_path, capsys):
         *("one/compare_result", "one/advisor", "one/trainprobe_verdict"),
         *("all/compare_result_rank0", "all/trainprobe_verdict"),
     }
+
+
+@pytest.mark.parametrize(
+    ("flag", "text"),
+    [
+        ("-lm", "TopLayer: {layers: blocks}\nBlock: {mixer: attn}"),
+        ("-cm", "layers: blocks\nmixer: attn"),
+    ],
+)
+def test_a_renamed_model_keeps_its_table_and_culprit(
+    samples, msprobe, table_of, tmp_path, flag, text
+):
+    folder = samples / "26.2.0/statistics_mix"
+    for path in file_in(folder / "scale").parent.glob("*.json"):
+        renamed = path.read_text().replace(".blocks.", ".layers.").replace(".attn.", ".mixer.")
+        (tmp_path / path.name).write_text(renamed)
+    (tmp_path / "map.yaml").write_text(text)
+    paths = "-tp", tmp_path / "dump.json", "-gp", file_in(folder / "golden")
+    done = msprobe("compare", *paths, flag, tmp_path / "map.yaml")
+    rows = [row | {"NPU Name": row["Bench Name"]} for row in done.table()]
+    assert_same_table(rows, table_of(folder / "expected/scale.csv"))
+    culprit = done.json("trainprobe_verdict_*")["culprit"]
+    assert (culprit["op"], culprit["module"]) == ("Tensor.__mul__.1.forward", "layers.1.mixer")
+    assert "paired nothing" not in done.out

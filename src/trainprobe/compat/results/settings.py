@@ -29,7 +29,7 @@ class Settings:
                 nearest = difflib.get_close_matches(name, known, 1)
                 hint = f" Did you mean {nearest[0]}?" if nearest else ""
                 warn(f"{origin}: the key {key!r} is not known, and has no effect.{hint}")
-            if self._values.setdefault(name, value) != value:
+            if str(self._values.setdefault(name, value)) != str(value):
                 raise TrainprobeError(f"{origin}: {name} is given twice. Keep one.")
 
     def get(self, key: str) -> Any:

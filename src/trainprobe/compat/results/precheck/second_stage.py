@@ -102,7 +102,8 @@ def compare_prechecks(npu: Path, gpu: Path, output: Path) -> Report:
 
 
 def _read(path: Path) -> dict[str, _Row]:
-    rows = {row["apiname"]: row for row in read_rows(path, "API Name")}
+    named = ((row["apiname"], row) for row in read_rows(path, "API Name"))
+    rows = {name: row for name, row in named if "." in name}  # not a total that someone added
     for column in "DEVICE Dtype", "Status", metric.THOUSANDTH, metric.UNEQUAL:
         if not rows or folded(column) not in next(iter(rows.values())):
             lack = f"column {column!r}" if rows else "rows"
