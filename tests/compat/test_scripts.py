@@ -137,8 +137,13 @@ def test_other_samples_have_our_names_and_values(tmp_path, case, arguments):
     variables = {"TRAINPROBE_MSPROBE_VERSION": case.partition(".")[0]}
     python(*RUN, SAMPLES / "train.py", "out", *arguments.split(), cwd=tmp_path, variables=variables)
     name = "debug.json" if "debug" in case else "dump.json"
-    # Version 8 records the view_as calls of its own hooks.
-    theirs = {k: v for k, v in entries(SAMPLES / case, name).items() if "view_as" not in k}
+    # Version 8 records its own hooks' calls, and those that checkpointing breaks off.
+    theirs = {
+        key: entry
+        for key, entry in entries(SAMPLES / case, name).items()
+        if "view_as" not in key
+        if not (entry.get("is_recompute") and entry.get("output", [None]) == [None])
+    }
     assert disagreeing(theirs, entries(tmp_path / "out", name)) == []
 
 

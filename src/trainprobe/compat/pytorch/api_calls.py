@@ -54,6 +54,9 @@ class ApiCalls:
     def _around(
         self, stem: str, original: Callable[..., Any], args: _Arguments, kwargs: dict[str, Any]
     ) -> Any:
+        if stem == "Distributed.isend" and "group_src" in kwargs:
+            # batch_isend_irecv knows isend by its identity, and takes our stand-in for irecv.
+            kwargs["group_dst"] = kwargs.pop("group_src")
         dumper = self._dumper
         thread = dumper.thread
         if thread.busy or self.muted or not dumper.in_tokens or not dumper.is_watching():

@@ -48,8 +48,10 @@ class Api(NamedTuple):
     stem: str  # of its entries' names
 
 
-def apis(operator_namespaces: tuple[str, ...]) -> list[Api]:
+def apis(operator_namespaces: tuple[str, ...], version: int) -> list[Api]:
     found = list(_stock_apis())
+    if version == 8:
+        found += _named(torch, "Torch", ["ones_like"])
     if npu := sys.modules.get("torch_npu"):
         names = internals.operators_in("npu")
         found += _named(npu, "NPU", [name for name in names if name.startswith("npu_")])

@@ -185,7 +185,8 @@ class Steps:
 
     def _patch(self) -> None:
         self._patches.remove()
-        chosen = {(id(a.owner), a.attribute): a for a in apis(self.config.custom_op_namespaces)}
+        stock = apis(self.config.custom_op_namespaces, self.config.version)
+        chosen = {(id(api.owner), api.attribute): api for api in stock}
         self.apis.patch(self._patches, list({**chosen, **self._custom_apis}.values()))
         for owner, name in (torch, "save"), (torch.jit, "script"), (torch.jit, "trace"):
             self._patches.lift_during(owner, name)
