@@ -48,6 +48,9 @@ def test_bench_path_saves_tensors_where_checksums_first_differ(tmp_path):
     dump(tmp_path / "new", "tensor", model=faulty, bench_path=str(tmp_path / "bench"))
     names = [path.name for path in (tmp_path / "new").rglob("*.pt")]
     assert names == ["Functional.layer_norm.0.forward.output.0.pt"]
+    dump(tmp_path / "plain")
+    with pytest.raises(TrainprobeError, match="has no checksums"):
+        dump(tmp_path / "again", "tensor", bench_path=str(tmp_path / "plain"))
 
 
 def test_load_gives_a_module_the_dumped_inputs(tmp_path):

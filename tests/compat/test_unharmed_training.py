@@ -193,7 +193,7 @@ def test_compiled_code_stays_as_it_is(tmp_path):
         return graph.forward
 
     model.block.compile(backend=backend, fullgraph=True)
-    with pytest.warns(TrainprobeWarning, match="is compiled"):
+    with pytest.warns(TrainprobeWarning, match="Block is compiled"):
         found = dump(tmp_path, model=model)
     assert torch.equal(model(batch()), Net()(batch()))
     assert len(graphs) == 1

@@ -35,6 +35,8 @@ COLLECTIVES: dict[str, tuple[int, str] | None] = {
     **dict.fromkeys(("all_gather_into_tensor", "_all_gather_base"), (0, "output_tensor")),
     **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor"), (0, "output")),
     **dict.fromkeys(("_reduce_scatter_base", "all_to_all_single"), (0, "output")),
+    "all_gather_single": (0, "output_tensor"),
+    "reduce_scatter_single": (0, "output"),
     "all_gather": (0, "tensor_list"),
     "all_to_all": (0, "output_tensor_list"),
     "gather": (1, "gather_list"),

@@ -64,6 +64,11 @@ class Dumper:
         self.folder = config.dump_path / f"step{step}" / process
         if config.bench_path is not None:
             self._bench = EarlierStep("bench_path", config.bench_path, step, rank)
+            if not any(map(self._bench.checksum, self._bench.tensors)):
+                raise TrainprobeError(
+                    f"bench_path: {self._bench.file} has no checksums. "
+                    'Dump it with "summary_mode": "md5".'
+                )
         if writes:
             saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
             self.writer = DumpWriter(

@@ -120,8 +120,9 @@ class Steps:
             self._patch()
 
     def enter_compiled(self, region: Region) -> None:
+        name = region.name if region.module is None else type(region.module).__name__
         self.dumper.warn_once(
-            f"{region.name} is compiled, so the calls inside it get no entries. "
+            f"{name} is compiled, so the calls inside it get no entries. "
             "`trainprobe run -o DIR --inside-compiled` records them"
         )
         self._lifted.enter_context(self._patches.lifted())
