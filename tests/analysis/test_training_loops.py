@@ -155,3 +155,28 @@ def test_two_backward_passes_at_module_depth(tmp_path):
         for p in ("fp32", "bf16")
     )
     assert_healthy(trainprobe.compare(*runs))
+
+
+def test_step_that_an_exception_ends_is_not_blamed_for_its_unclipped_gradients(tmp_path):
+    def clipped(fails):
+        def backward(loss, optimizer):
+            loss.backward()
+            if fails:
+                raise TimeoutError
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.01)
+            optimizer.step()
+
+        return backward
+
+    reference = train(tmp_path / "reference", backward=clipped(False), steps=1)
+    with pytest.raises(TimeoutError):
+        train(tmp_path / "suspect", backward=clipped(True), steps=1)
+    assert trainprobe.compare(reference, tmp_path / "suspect").status == "inconclusive"
+
+
+def test_bias_that_adam_moves_by_noise_is_no_cause_after_unseen_steps(tmp_path):
+    def build():
+        return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 5))
+
+    verdict = compare(tmp_path, {"precision": "fp64"}, build=build, steps=6, steps_recorded=5)
+    assert verdict.culprit is None, verdict

@@ -207,6 +207,10 @@ class Alignment:
 
     def _align_named(self) -> None:
         a, b = self.reference, self.suspect
+        for side in (a, b) if not all(side.graph.has_final_state for side in (a, b)) else ():
+            late = [key for key, calls in side.named.items() if side.graph.is_final_state(calls[0])]
+            for key in late:
+                del side.named[key]
         for key, rights in b.named.items():
             for pair in zip(a.named.get(key, ()), rights, strict=False):
                 self._pair(*pair)

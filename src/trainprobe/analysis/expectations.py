@@ -87,7 +87,7 @@ class Expectations:
                 return self._source(side, value, phase)
         hidden = self._hidden(phase, earlier)
         if kind == Kind.GRADIENT:
-            gain = self._cancellation(side, value, call)
+            gain = self.cancellation(side, value, call)
             hidden.actual, hidden.explained = gain * hidden.actual, gain * hidden.explained
         return hidden
 
@@ -96,7 +96,7 @@ class Expectations:
         graph = side.graph
         error = self.ambient.bound(graph.calls[call].phase) / SAFETY
         if graph.roles[call].kind == Kind.GRADIENT:
-            error *= self._cancellation(side, value, call)
+            error *= self.cancellation(side, value, call)
         elif graph.roles[call].kind in (Kind.SAVED, Kind.SAVED_GRADIENT):
             error = max(error, self._unrecorded(graph.calls[call].phase).explained)
         around = self.scopes.of(NONE), self.scopes.of(self.scope)
@@ -105,7 +105,7 @@ class Expectations:
         is_exact = not (graph.elements[value].is_float or self.ambient.level())
         return Difference(0.0 if is_exact else actual, error, Route.OPAQUE, leads)
 
-    def _cancellation(self, side: Propagation, value: int, call: int) -> float:
+    def cancellation(self, side: Propagation, value: int, call: int) -> float:
         """A gradient far below its neighbours, as of a bias before a norm, is only noise."""
         if side.index not in self._gradients:
             graph, sizes = side.graph, []

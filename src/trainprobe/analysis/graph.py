@@ -80,6 +80,15 @@ class Graph:
         """What a verdict's coverage counts as a call."""
         return next((k for k in (Kind.OPERATOR, Kind.EXIT) if self.by_kind[k]), Kind.SAVED)
 
+    @cached_property
+    def has_final_state(self) -> bool:
+        """A step that an exception ended lists gradients that are not yet complete, or clipped."""
+        return self.step.end is not None or self.step.is_dump or bool(self.by_kind[Kind.OPTIMIZER])
+
+    def is_final_state(self, call: int) -> bool:
+        is_state = self.roles[call].kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT)
+        return is_state and self.calls[call].phase != Phase.PARAMETER
+
     def fingerprint(self, value: int) -> Fingerprint:
         try:
             return decode(self.values[value].fingerprint)

@@ -70,7 +70,7 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
     notes = []
     if inquiry.has_dump:  # it lists the weights of the modules that it saw called, and no others
         return []
-    has_gradients = all(weights_of(graph, Kind.GRADIENT) for graph in inquiry.graphs)
+    has_gradients = all(g.has_final_state and weights_of(g, Kind.GRADIENT) for g in inquiry.graphs)
     for kind in (Kind.PARAMETER, Kind.GRADIENT)[: 1 + has_gradients]:
         groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for number, side in enumerate(sides):

@@ -120,6 +120,16 @@ def _prefer_the_graph(inquiry: Inquiry) -> None:
         )
 
 
+def _moved_by_noise(inquiry: Inquiry) -> set[str]:
+    """Adam makes whole steps of a gradient that is zero in exact arithmetic, as a key's bias has."""
+    suspect, cancellation = inquiry.graphs[1], inquiry.expectations.cancellation
+    return {
+        structure.qualified_name(suspect, call)
+        for call in suspect.by_kind[Kind.GRADIENT]
+        if cancellation(inquiry.suspect, suspect.calls[call].inputs[0], call) > 100
+    }
+
+
 def _judge_updates_by_their_ends(inquiry: Inquiry, causes: list[Suspicion]) -> None:
     """A dump has no optimizer. Most weights must be closer together than they have moved."""
     (reference, suspect), history, shares = inquiry.graphs, inquiry.history, []
@@ -173,7 +183,9 @@ def weights_after_unseen_steps(inquiry: Inquiry, causes: list[Suspicion]) -> lis
     rounding = SAFETY * inquiry.roundoff * (1 + suspect.step.number) ** 0.5 + FLOOR
     typical = statistics.median(error for _, error, _ in found)
     usual = sorted(rms for rms, _, _ in found)[(len(found) - 1) * 3 // 4]
-    rms, error, calls = max(found)
+    noisy = _moved_by_noise(inquiry)
+    steady = [each for each in found if structure.qualified_name(suspect, each[2][1]) not in noisy]
+    rms, error, calls = max(steady or found)
     if error > rounding and rms > 8 * SAFETY * usual and not (history.causes or inquiry.has_dump):
         values = tuple(g.calls[c].inputs[0] for g, c in zip(inquiry.graphs, calls, strict=True))
         lead = Suspicion(Site.ROUTE, calls, values, measured=error, bound=rounding)  # type: ignore[arg-type]

@@ -36,7 +36,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.questions import workforce
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import TrainprobeError
-    from trainprobe.store.reader import open_run
+    from trainprobe.formats.runs import open_run
 
     run, workers = open_run(options.run), workforce(options.workers, options.scheduler)
     reference = open_run(options.reference) if options.reference else None

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,13 +47,17 @@ class Spreader:
             yield waiting.popleft().result()
 
 
+def spreading(workforce: Workforce, *runs: Run) -> AbstractContextManager[Spreader]:
+    sizes = (process.size for run in runs for process in run.processes.values())
+    return spreading_over(workforce, max(len(run.processes) for run in runs), sizes)
+
+
 @contextmanager
-def spreading(workforce: Workforce, *runs: Run) -> Iterator[Spreader]:
-    ranks = max(len(run.processes) for run in runs)
+def spreading_over(workforce: Workforce, ranks: int, sizes: Iterable[int]) -> Iterator[Spreader]:
+    """`sizes` are those of the files to be read, in bytes."""
     workers = workforce.workers
     if workers is None and ranks > 1:
-        size = sum(process.size for run in runs for process in run.processes.values())
-        workers = min(_cores(), _MOST_WORKERS) if size > _WORTH_PROCESSES else 1
+        workers = min(_cores(), _MOST_WORKERS) if sum(sizes) > _WORTH_PROCESSES else 1
     if workforce.scheduler is not None:
         with _cluster(workforce.scheduler) as spreader:
             yield spreader
