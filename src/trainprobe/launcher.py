@@ -31,7 +31,7 @@ def launch(
         seed_everything(seed)
     if recorder is not None:
         # Building and loading a model is not training, and its result is recorded as the weights.
-        recorder._wait_for_model = True
+        recorder.attachments.wait_for_model = True
     started = False
     try:
         with recorder or nullcontext():

@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -28,21 +29,29 @@ _one_at_a_time = threading.Lock()
 _open: list["Recorder"] = []
 
 
+@dataclass
+class Attachments:
+    """Not for users: where the launcher and msprobe's interface take part in a recording."""
+
+    # Set before it starts.
+    wait_for_model: bool = False
+    checker: "Checker | None" = None
+    # Known once it has started.
+    gate: "CompileGate | None" = None
+    dump_copies: Path | None = None
+    before_exit: list[Callable[[BaseException | None], None]] = field(default_factory=list)
+
+
 class Recorder:
     """What `record` returns: a context manager, inside which the training is recorded."""
 
     def __init__(self, model: Any, folder: Path, options: Options) -> None:
         self._model, self._folder, self._options = model, folder, options
-        self._wait_for_model = False
+        self.attachments = Attachments()
         self._backend: TorchRecorder | None = None
         self._supervisor: LiveComparison | NonfiniteWatch | None = None
         self._what_if: WhatIf | None = None
         self._undo = ExitStack()
-        # For msprobe's interface, which dumps beside a recording or drives one of its own.
-        self._gate: CompileGate
-        self._own_checker: Checker | None = None
-        self._before_exit: list[Callable[[BaseException | None], None]] = []
-        self._dump_copies: Path | None = None
 
     @property
     def verdict(self) -> "Verdict | None":
@@ -64,12 +73,13 @@ class Recorder:
                 "`trainprobe run`."
             )
         options, (rank, world_size) = self._options, rank_and_world_size()
+        attachments = self.attachments
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
             if world_size > 1:
                 is_first = functools.partial(is_first_to_warn, self._folder)
                 undo.enter_context(warning_once_per_job(rank, is_first))
-            gate = self._gate = undo.enter_context(CompileGate())
+            gate = attachments.gate = undo.enter_context(CompileGate())
             # On every rank, recorded or not: all must train alike.
             if not options.dropout:
                 undo.enter_context(randomness.dropout_off())
@@ -84,14 +94,14 @@ class Recorder:
                     self._model,
                     self._folder,
                     options,
-                    self._wait_for_model,
+                    attachments.wait_for_model,
                     self._supervisor,
-                    self._own_checker or _checker(options),
+                    attachments.checker or _checker(options),
                     self._what_if,
                 )
                 gate.listeners += self._backend.listeners
-                self._dump_copies = dump_copies(self._folder, rank)
-                shutil.rmtree(self._dump_copies, ignore_errors=True)  # of an overwritten run
+                attachments.dump_copies = dump_copies(self._folder, rank)
+                shutil.rmtree(attachments.dump_copies, ignore_errors=True)  # of an overwritten run
             _open.append(self)
             undo.callback(_open.clear)
             self._undo = undo.pop_all()
@@ -103,8 +113,8 @@ class Recorder:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        while self._before_exit:
-            self._before_exit.pop()(error if _describe_failure(error) else None)
+        while self.attachments.before_exit:
+            self.attachments.before_exit.pop()(error if _describe_failure(error) else None)
         backend, self._backend = self._backend, None
         what_if, self._what_if = self._what_if, None
         with self._undo:
@@ -137,11 +147,10 @@ class Recorder:
         if self._backend is not None:
             self._backend.batch(value)
 
-    def _let_through(self, calls: bool) -> None:
+    def let_through(self, calls: bool) -> None:
         """Record calls, or not, until the step ends. Only `step` ends steps from now on."""
         if self._backend is not None:
-            self._backend._recording.automatic_steps = False
-            self._backend._recording.set_scope_window(calls)
+            self._backend.let_through(calls)
 
 
 def open_recorder() -> Recorder | None:

@@ -93,17 +93,18 @@ def test_exception_dump_keeps_the_failing_operator(tmp_path):
 
 @pytest.mark.parametrize("task", ["acc_check", "run_ut"])
 def test_acc_check_fails_the_inaccurate_api_alone(tmp_path, task):
-    model, top = Net(), {"custom_op_namespaces": ["tasktest"]}
+    model, top = Net(), {"custom_op_namespaces": ["tasktest"], "risk_level": "ALL"}
     options = {"black_list": ["relu"], "error_data_path": str(tmp_path / "errors")}
     with debugging(tmp_path, task, "L1", top, **options) as debugger:
         debugger.start()
         model(batch()).sum().backward()
         with pytest.warns(TrainprobeWarning, match="tasktest.coarse.0.forward fails"):
             torch.ops.tasktest.coarse(batch())
-    table = {row.pop("API Name"): row for row in rows(tmp_path, "accuracy_checking_result_*.csv")}
+    table = {row.pop("API name"): row for row in rows(tmp_path, "accuracy_checking_result_*.csv")}
     assert list(table["Functional.linear.1"].values()) == ["pass", "pass", ""]
     assert [name for name, row in table.items() if "error" in row.values()] == ["tasktest.coarse.0"]
     assert "Functional.relu.0" not in table
+    assert table["Tensor.reshape.0"]["Message"] == "it computes nothing"
     (kept,) = (tmp_path / "errors").rglob("*.pt")
     assert torch.equal(torch.load(kept), batch())
 

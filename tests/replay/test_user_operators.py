@@ -13,7 +13,7 @@ from torch import nn
 
 import trainprobe
 from trainprobe.cli.main import main
-from trainprobe.replay.checking import _against_baseline
+from trainprobe.replay.checking import against_baseline
 from trainprobe.replay.jobs import Job, Reply
 from trainprobe.schema.records import Check
 
@@ -123,7 +123,7 @@ def test_baseline_that_errs_on_average_excuses_no_wrong_element():
     job = Job(0, 0, 0)
     ours = Reply(job, Check(0, "failed", "general", 0.0, 0.0, "one element is wrong"))
     theirs = Reply(job, Check(0, "failed", "general", 1e-4, 1e-5))
-    assert _against_baseline(ours, theirs, "float32") == ours
+    assert against_baseline(ours, theirs, "float32") == ours
 
 
 @torch.library.custom_op("user_here::through_fp32", mutates_args=())

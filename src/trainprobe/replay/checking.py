@@ -65,7 +65,7 @@ def check_run(run: Run, options: Options) -> Outcome:
                 tally.not_replayed(entry, reply.check.reason)
             reply = Reply(reply.job, entry.stored, REAL, entry.device)
         elif baseline is not None:
-            reply = _against_baseline(reply, baseline.get(reply.job), entry.dtype)
+            reply = against_baseline(reply, baseline.get(reply.job), entry.dtype)
         tally.add(entry, reply)
         if options.progress:
             options.progress(done, len(entries))
@@ -120,7 +120,7 @@ def _read_baseline(run: Run, options: Options) -> dict[Job, Reply] | None:
     return replies
 
 
-def _against_baseline(reply: Reply, theirs: Reply | None, dtype: str) -> Reply:
+def against_baseline(reply: Reply, theirs: Reply | None, dtype: str) -> Reply:
     """On the same inputs, one device may err twice as much as the other, and no more."""
     check = reply.check
     if check.result not in ("passed", "failed") or check.standard not in _BY_RATIO:

@@ -120,6 +120,10 @@ class TorchRecorder:
         if self._recording.open:
             self._context.guarded(self._recording.next_step)
 
+    def let_through(self, calls: bool) -> None:
+        self._recording.automatic_steps = False
+        self._recording.set_scope_window(calls)
+
     def save(self, name: str, value: Any) -> None:
         if not torch.compiler.is_compiling() and self._recording.live:
             self._context.guarded(self._save, storable_text(str(name)), value)

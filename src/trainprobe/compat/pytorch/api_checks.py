@@ -29,8 +29,7 @@ from trainprobe.schema.records import Check, Signature
 from trainprobe.store.atomic import atomic_output
 
 _BENCHMARK_COLUMNS = "rank pert_mode stage step api_name max_rel dtype shape output_index".split()
-_CHECK_COLUMNS = ["API Name", "Forward Test Success", "Backward Test Success", "Message"]
-_KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
+_CHECK_COLUMNS = ["API name", "Forward Test Success", "Backward Test Success", "Message"]
 
 
 @dataclass
@@ -80,10 +79,10 @@ class ApiChecks:
         self._findings[api].append(finding)
         dumper, exemption = self._dumper, standards.exemption(signature)
         call, effects = None, None
-        if reason := exemption or dumper.guarded(online._obstacle, traits, tensors):
+        if reason := exemption or dumper.guarded(online.obstacle, traits, tensors):
             finding.check = verdict("exempt" if exemption else "unchecked", reason).check
-        elif call := dumper.guarded(online._snapshot, signature, tensors, kwargs.get("device")):
-            effects = dumper.guarded(online._side_effects, call)
+        elif call := dumper.guarded(online.snapshot, signature, tensors, kwargs.get("device")):
+            effects = dumper.guarded(online.side_effects, call)
 
         def conclude(result: Any, index: int, values: tuple[int, ...], journal: Journal) -> None:
             if call is not None:
@@ -134,13 +133,13 @@ class ApiChecks:
             results = kernel.results(result, call.signature, dict(enumerate(tensors)))
             finding.results = [(str(x.dtype), tuple(x.shape)) for x in results.values()]
             # Repeating an operator that draws or communicates would change the training.
-            is_pure = effects == online._side_effects(call)
+            is_pure = effects == online.side_effects(call)
             if self._perturbs and is_pure and all(map(is_replayable, results.values())):
                 actual = {name: copy_to_host(tensor) for name, tensor in results.items()}
                 found = perturbed(kernel, call, actual, PERTURBATIONS[self._config.pert_mode])
                 finding.check = (found or verdict("exempt", "the perturbation shows nothing")).check
             else:
-                finding.check = online._examined(kernel, call, result, tensors, effects)
+                finding.check = online.examined(kernel, call, result, tensors, effects)
         except Exception as error:  # one odd call is no reason to stop
             finding.check = verdict("unchecked", f"checking it raised {type(error).__name__}").check
 
@@ -159,7 +158,7 @@ class ApiChecks:
                 f"{api}.{finding.stage} fails in step {dumper.step}: {operator}: "
                 f"{finding.check.reason}. See `trainprobe check {self._config.dump_path}`."
             )
-        for slot, each in call.inputs.items() if count <= _KEPT_FAILURES else ():
+        for slot, each in call.inputs.items() if count <= online.KEPT_FAILURES else ():
             if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
                 journal.add_tensor(values[slot], each.array)
                 if not self._perturbs:
@@ -189,6 +188,8 @@ class ApiChecks:
                 for found in findings
                 if found.check.result != "passed"
             ]
+            if not findings:
+                reasons.append("it computes nothing")
             rows.append([api, *map(_status, stages), "; ".join(dict.fromkeys(reasons))])
         return rows
 

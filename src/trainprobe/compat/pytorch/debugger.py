@@ -67,7 +67,7 @@ class PrecisionDebugger:
             self._loader.add(internals.loader_iterator(), "__next__", self._around_batch)
         # A recording that is open ends first, and takes a copy of the dump.
         if recorder := open_recorder():
-            recorder._before_exit.append(_close)
+            recorder.attachments.before_exit.append(_close)
 
     @classmethod
     def start(

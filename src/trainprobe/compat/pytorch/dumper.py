@@ -94,12 +94,12 @@ class Dumper:
         self.nodes.next_step()
         if writer is not None:
             writer.close()
-            if (recorder := open_recorder()) and recorder._dump_copies:
-                copies = recorder._dump_copies / writer.folder.parent.name / writer.folder.name
+            if (recorder := open_recorder()) and (kept := recorder.attachments.dump_copies):
+                copies = kept / writer.folder.parent.name / writer.folder.name
                 try:
                     copy_dump(writer.folder, copies)
                 except OSError:
-                    self.warn_once(f"cannot copy the dump into {recorder._dump_copies}")
+                    self.warn_once(f"cannot copy the dump into {kept}")
 
     def in_own_process(self) -> bool:
         """A DataLoader's worker inherits the hooks and the open file, and must use neither."""

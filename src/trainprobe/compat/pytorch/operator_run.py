@@ -39,7 +39,7 @@ class OperatorRun:
             watch=overflows,
             overwrite=True,  # as msprobe does
         )
-        self._recorder._own_checker = self.checks
+        self._recorder.attachments.checker = self.checks
         self._recorder.__enter__()
         self._step = 0
 
@@ -49,17 +49,17 @@ class OperatorRun:
         for _ in range(self._step, step):
             self._recorder.step()
         self._step = max(step, self._step)
-        self._recorder._let_through(not self._is_narrowed)
+        self._recorder.let_through(not self._is_narrowed)
 
     def stop(self) -> None:
-        self._recorder._let_through(False)
+        self._recorder.let_through(False)
         if self.checks is not None:
             self._dumper.guarded(self.checks.write)
 
     def next_step(self) -> None:
         self._recorder.step()
         self._step += 1
-        self._recorder._let_through(False)
+        self._recorder.let_through(False)
         if self.checks is not None:
             self.checks.next_step()
 
@@ -70,13 +70,13 @@ class OperatorRun:
         if self.checks is not None:
             self.checks.enter_api(call)
         elif self._is_narrowed:
-            self._recorder._let_through(self._dumper.selection.selects(call))
+            self._recorder.let_through(self._dumper.selection.selects(call))
 
     def leave_api(self, call: Call) -> None:
         if self.checks is not None:
             self.checks.leave_api(call)
         elif self._is_narrowed:
-            self._recorder._let_through(False)
+            self._recorder.let_through(False)
 
 
 class Fixes:

@@ -166,7 +166,7 @@ class Steps:
     def _install(self) -> None:
         config, hooks, recorder = self.config, self._hooks, open_recorder()
         # Two gates would hide compiled calls from each other.
-        gate = recorder._gate if recorder else hooks.enter_context(CompileGate())
+        gate = (recorder and recorder.attachments.gate) or hooks.enter_context(CompileGate())
         listeners = gate.listeners
         listeners.append(self)
         hooks.callback(listeners.remove, self)

@@ -19,7 +19,7 @@ from trainprobe.replay.torch import internals
 from trainprobe.replay.torch.kernel import TorchKernel, is_replayable
 from trainprobe.schema.records import Check, Signature
 
-_KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
+KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
 
 
 class OnlineChecker:
@@ -38,10 +38,10 @@ class OnlineChecker:
             return _stating("exempt", reason)
         try:
             with private.unobserved():
-                if reason := _obstacle(traits, tensors):
+                if reason := obstacle(traits, tensors):
                     return _stating("unchecked", reason)
-                call = _snapshot(signature, tensors, kwargs.get("device"))
-                effects = _side_effects(call)
+                call = snapshot(signature, tensors, kwargs.get("device"))
+                effects = side_effects(call)
         except Exception as error:  # out of memory, or a tensor whose storage has been freed
             return _stating("unchecked", f"its inputs could not be copied ({type(error).__name__})")
         if traits not in self._kernels:
@@ -51,7 +51,7 @@ class OnlineChecker:
         def conclude(result: Any, index: int, values: tuple[int, ...], journal: Journal) -> None:
             try:
                 with private.unobserved():
-                    check = _examined(kernel, call, result, tensors, effects)
+                    check = examined(kernel, call, result, tensors, effects)
             except Exception as error:  # one odd call is no reason to stop recording
                 check = verdict("unchecked", f"checking it raised {type(error).__name__}").check
             journal.add_check(replace(check, call=index))
@@ -62,7 +62,7 @@ class OnlineChecker:
 
     def _keep_inputs(self, call: Invocation, values: tuple[int, ...], journal: Journal) -> None:
         self._failures[call.signature.name] += 1
-        if self._failures[call.signature.name] <= _KEPT_FAILURES:
+        if self._failures[call.signature.name] <= KEPT_FAILURES:
             for slot, each in call.inputs.items():
                 if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
                     journal.add_tensor(values[slot], each.array)
@@ -72,7 +72,8 @@ def _stating(result: str, reason: str) -> Conclude:
     return lambda _, index, values, journal: journal.add_check(Check(index, result, reason=reason))
 
 
-def _obstacle(traits: OperatorTraits, tensors: list[torch.Tensor]) -> str:
+def obstacle(traits: OperatorTraits, tensors: list[torch.Tensor]) -> str:
+    """Why a call cannot be checked while it runs, or "" if it can."""
     if private.schema(traits.operator) is None:
         return "it runs a graph of other operators"
     if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
@@ -82,7 +83,8 @@ def _obstacle(traits: OperatorTraits, tensors: list[torch.Tensor]) -> str:
     return "it is too large" if any(tensor.numel() > MAX_ELEMENTS for tensor in tensors) else ""
 
 
-def _snapshot(signature: Signature, tensors: list[torch.Tensor], device: Any) -> Invocation:
+def snapshot(signature: Signature, tensors: list[torch.Tensor], device: Any) -> Invocation:
+    """Taken before the call, which may overwrite its inputs."""
     inputs = {}
     for slot, tensor in enumerate(tensors):
         strides = None if is_contiguous(tuple(tensor.shape), tensor.stride()) else tensor.stride()
@@ -92,21 +94,22 @@ def _snapshot(signature: Signature, tensors: list[torch.Tensor], device: Any) ->
     return Invocation(signature, inputs, own, reduced_precision=reduced_precision())
 
 
-def _side_effects(call: Invocation) -> tuple[list[object], int] | None:
+def side_effects(call: Invocation) -> tuple[list[object], int] | None:
     """A custom operator need not declare that it draws numbers or communicates."""
     if standards.is_stock(call.signature):
         return None
     return internals.random_state(call.device), internals.collectives_so_far()
 
 
-def _examined(
+def examined(
     kernel: TorchKernel,
     call: Invocation,
     result: Any,
     tensors: list[torch.Tensor],
     before: tuple[list[object], int] | None,
 ) -> Check:
-    after = _side_effects(call)
+    """`before` is what `side_effects` gave before the call ran."""
+    after = side_effects(call)
     if before and after and before != after:
         drew = before[1] == after[1]
         return verdict("exempt", standards.DRAWS if drew else standards.COMMUNICATES).check

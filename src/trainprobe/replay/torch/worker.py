@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trainprobe.replay.torch.service import Service
 
 
-def _load(name: str) -> None:
+def import_module_or_file(name: str) -> None:
     """A file is imported by its name if that finds it, so that it runs once whoever imports it."""
     if not name.endswith(".py"):
         importlib.import_module(name)
@@ -41,7 +41,7 @@ def _start(settings: Settings) -> "Service":
         ) from None
     for name in settings.imports:
         try:
-            _load(name)
+            import_module_or_file(name)
         except SystemExit:
             raise TrainprobeError(
                 f"--import {name} exits when it is imported. "

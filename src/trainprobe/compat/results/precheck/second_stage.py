@@ -14,7 +14,7 @@ from trainprobe.compat.results.sheet_reading import folded, read_rows
 from trainprobe.compat.results.sheets import write_csv
 from trainprobe.compat.results.table import VERDICT
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
-from trainprobe.replay.checking import _against_baseline
+from trainprobe.replay.checking import against_baseline
 from trainprobe.replay.jobs import Job, Reply
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.errors import TrainprobeError
@@ -128,7 +128,7 @@ def _by_engine(row: _Row, other: _Row | None, cells: dict[str, Any]) -> Half:
         if theirs:
             job = Job(0, 0, 0)
             replies = Reply(job, ours.check), Reply(job, theirs.check, device="the second device")
-            ours.check = _against_baseline(*replies, ours.dtype).check
+            ours.check = against_baseline(*replies, ours.dtype).check
         return ours
     result = {ERROR: "failed", SKIP: "unchecked"}.get(cells[_OVERALL], "passed")
     reason = cells.get("Message", "").rstrip(".") * (result != "passed")

@@ -25,7 +25,7 @@ from trainprobe.replay.invocation import Array, CannotRunError
 from trainprobe.replay.survey import Entry, Survey
 from trainprobe.replay.torch.kernel import as_tensor
 from trainprobe.replay.torch.service import can_run
-from trainprobe.replay.torch.worker import _load
+from trainprobe.replay.torch.worker import import_module_or_file
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
 from trainprobe.session import record
@@ -42,7 +42,7 @@ def prepare(device: str, imports: tuple[str, ...]) -> str:
     installed = ["torch_npu"] * bool(importlib.util.find_spec("torch_npu"))
     for name in *installed, *imports:
         try:
-            _load(name)
+            import_module_or_file(name)
         except (Exception, SystemExit) as error:
             raise TrainprobeError(
                 f"importing {name} raised {type(error).__name__}: {error}. "
