@@ -200,6 +200,8 @@ def test_tensor_operators_are_found():
         "Functional.interpolate": functional.interpolate,
         "Functional.scaled_dot_product_attention": functional.scaled_dot_product_attention,
         "VF.lstm": torch.lstm,
+        "Torch.vector_norm": torch.linalg.vector_norm,
+        "Torch._foreach_norm": torch._foreach_norm,
         "Aten.addmm": torch.ops.aten.addmm,
     }
     assert {api: find_api(api) for api in expected} == expected

@@ -14,6 +14,7 @@ _OPERATORS = re.compile(
     r"__[ri]?(add|sub|mul|div|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift)__"
     r"|__(eq|ne|lt|le|gt|ge|neg|pos|abs|invert|getitem|setitem)__"
 )
+_OVER_LISTS = re.compile(r"_foreach_[a-z0-9_]+")  # as in clip_grad_norm_
 _CASTS = frozenset("float double half bfloat16 long int short char byte bool".split())
 # Registered operators that touch files, raw memory or the state of the process.
 _NOT_ARITHMETIC = re.compile(
@@ -43,6 +44,8 @@ def find_api(api: str) -> Callable[..., Any]:
     found = None
     if prefix == "Tensor" and (_OPERATORS.fullmatch(name) or name in _CASTS):
         found = getattr(torch.Tensor, name, None)
+    elif prefix == "Torch" and _OVER_LISTS.fullmatch(name) and _registered("aten", name):
+        found = getattr(torch, name, None)
     elif is_plain and prefix in ("NPU", "Aten"):
         if (found := _registered(prefix.lower(), name)) is None and prefix == "NPU":
             raise CannotRunError("it needs torch_npu, which is not here")
@@ -50,6 +53,8 @@ def find_api(api: str) -> Callable[..., Any]:
         operator = "_".join([*prefix.split(".")[1:], name])
         if _registered("aten", operator) or name in _composite(prefix):
             found = getattr(_SPACES[prefix], name, None)
+        elif prefix == "Torch" and _registered("aten", f"linalg_{name}"):
+            found = getattr(torch.linalg, name, None)  # dumps leave `linalg` out of the name
     if not callable(found) or isinstance(found, type):
         raise CannotRunError("it is not among PyTorch's tensor operators and functions")
     return found  # type: ignore[no-any-return]
