@@ -1,4 +1,5 @@
 import copy
+import json
 import types
 import zlib
 
@@ -215,3 +216,49 @@ def test_compare_places_a_fault_from_two_dumps(tmp_path):
         dump(tmp_path / name, model=model, summary_mode="md5")
     assert trainprobe.compare(tmp_path / "a", tmp_path / "b").status == "identical"
     assert trainprobe.compare(tmp_path / "a", tmp_path / "c").culprit.module == "block.norm"
+
+
+class SelfAttending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.attention = nn.LSTM(4, 4), nn.MultiheadAttention(4, 2)
+
+    def forward(self, x):
+        x = self.rnn(x)[0]
+        return self.attention(x, x, x)[0]
+
+
+def test_a_tensor_passed_twice_shows_no_sum_in_place_of_each_uses_gradient(tmp_path):
+    found = dump(tmp_path, level="L0", model=SelfAttending())
+    assert found["Module.attention.MultiheadAttention.backward.0"]["output"] == [None] * 3
+    assert found["Module.rnn.LSTM.backward.0"]["input"][0]["Norm"] > 0
+
+
+def test_version_8_has_entries_for_lstm(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINPROBE_MSPROBE_VERSION", "8")
+    found = dump(tmp_path, level="L1", model=SelfAttending())
+    assert {"VF.lstm.0.forward", "VF.lstm.0.backward"} <= found.keys()
+    assert "lstm" not in vars(torch._VF)
+
+
+@pytest.mark.parametrize("scalar", [10**400, -(10**400)], ids=["positive", "negative"])
+def test_a_scalar_beyond_floats_is_compared(tmp_path, scalar):
+    for name in "ab":
+        dump(tmp_path / name)
+    content = document(tmp_path / "b")
+    content["data"]["Tensor.__mul__.0.forward"]["input_args"][1] = {"type": "int", "value": scalar}
+    content["data"]["Tensor.__mul__.0.forward"]["output"][0]["Max"] *= 2
+    file_of(tmp_path / "b").write_text(json.dumps(content))
+    for pair in "ab", "ba":
+        verdict = trainprobe.compare(*(tmp_path / name for name in pair))
+        assert verdict.culprit.op == "Tensor.__mul__.0.forward"
+
+
+def test_bfloat16_has_the_checksum_of_its_stored_bytes_and_agrees_with_a_run(tmp_path):
+    model, x = Net().bfloat16(), batch().bfloat16()
+    with trainprobe.record(model, tmp_path / "run"):
+        found = dump(tmp_path / "dump", level="L0", model=model, x=x, summary_mode="md5")
+    stored = x.view(torch.int16).numpy().tobytes()
+    (described,) = found["Module.first.Linear.forward.0"]["input_args"]
+    assert described["md5"] == f"{zlib.crc32(stored):08x}"
+    assert trainprobe.compare(tmp_path / "run", tmp_path / "dump").status == "rounding"

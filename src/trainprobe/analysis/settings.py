@@ -1,6 +1,7 @@
 """Which scalar arguments of two calls really differ."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +93,9 @@ def _gap(name: str, a: Any, b: Any, types_differ: bool) -> float | None:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    """One that arithmetic takes: an integer may lie beyond the range of floats."""
+    is_integer = isinstance(value, int) and not isinstance(value, bool)
+    return isinstance(value, float) or (is_integer and abs(value) <= sys.float_info.max)
 
 
 def _is_placeholder(value: Any) -> bool:

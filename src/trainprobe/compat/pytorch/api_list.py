@@ -54,6 +54,7 @@ def apis(operator_namespaces: tuple[str, ...], version: int) -> list[Api]:
     found = list(_stock_apis())
     if version == 8:
         found += _named(torch, "Torch", ["ones_like"])
+        found += _named(internals.recurrent_functions(), "VF", ["lstm"])
     if npu := sys.modules.get("torch_npu"):
         names = internals.operators_in("npu")
         found += _named(npu, "NPU", [name for name in names if name.startswith("npu_")])

@@ -179,7 +179,9 @@ class ModuleBackward:
     def _add(self, slots: list[int], gradient: torch.Tensor | None) -> None:
         self._awaited -= 1
         if self._entry and gradient is not None and "output" in self._dumper.config.sides:
-            for slot in slots:
+            # The uses of a tensor that is passed twice cannot be told apart. Their sum, in each
+            # place, would look like a fault beside msprobe's dump of the same training.
+            for slot in slots if len(slots) == 1 else ():
                 share, total = _shaped(gradient, self._input_shapes[slot]), self._sums[slot]
                 if total is not None:
                     share = total + share

@@ -25,6 +25,11 @@ def whole_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return base if is_dense and base.is_contiguous() and tensor.is_contiguous() else None
 
 
+def recurrent_functions() -> Any:
+    """Where nn.LSTM looks its operator up."""
+    return torch._VF
+
+
 def loader_iterator() -> Any:
     """The class whose `__next__` gives every DataLoader's batches."""
     return torch.utils.data.dataloader._BaseDataLoaderIter
