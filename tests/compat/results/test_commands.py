@@ -298,7 +298,7 @@ def test_the_short_way_gives_the_same_rows(msprobe, write_dump, tensor, call, mo
 
     paths = "-tp", write_dump("a", entries(1)), "-gp", write_dump("b", entries(0))
     short = msprobe(*flags, "compare", *paths, "-hl").table()
-    monkeypatch.setattr(table, "plain_rows", lambda *_: [])
+    monkeypatch.setattr(table.PlainRows, "of", lambda *_: [])
     for ours, theirs in zip(short, msprobe(*flags, "compare", *paths, "-hl").table(), strict=True):
         for name, cell in ours.items():
             assert cell == theirs[name] or float(cell.rstrip("%")) == float(

@@ -1,9 +1,7 @@
 """msprobe's `compare`: asks the engine for the verdict, then writes a table for each rank."""
 
-import gc
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +12,7 @@ from trainprobe.compat.results.items import CHECKSUM, STATISTICS, Dump
 from trainprobe.compat.results.mappings import Mappings
 from trainprobe.compat.results.pairing import Pairing
 from trainprobe.compat.results.table import VERDICT, Table
-from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks
+from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.questions import compare
 from trainprobe.report.verdict import Verdict
@@ -111,7 +109,7 @@ def _compare_scope(
     verdict = compare(theirs, ours, mapping=moved or None)
     stamp = findings.free_stamp(request.output)
     for done, (pair, pairing) in enumerate(zip(pairs, pairings, strict=True), 1):
-        with _without_collection():
+        with without_collection():
             report.files += _write_table(request, pair, pairing, verdict, stamp)
         dumps = pairing.target, pairing.reference
         report.notes += [f"{dump.path.parent}: {dump.problem}" for dump in dumps if dump.problem]
@@ -124,18 +122,6 @@ def _compare_scope(
         )
     report.files.append(findings.write_verdict(request.output, stamp, verdict))
     report.verdicts.append(verdict)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """The items form no cycles, and searching them for some would take a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _write_table(

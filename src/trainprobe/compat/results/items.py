@@ -3,28 +3,24 @@
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.msprobe.unparsed import Converter, parsed
 
 ABSENT = "N/A"
 STATISTICS, TENSOR, CHECKSUM = "statistics", "tensor", "md5"
 _MAX_DEPTH = 64
-_SECTIONS = {
-    "input_args": ".input",
-    "input": ".input",
-    "input_kwargs": ".input",
-    "parameters": ".parameters",
-    "output": ".output",
-}
-_description = itemgetter("dtype", "shape", "requires_grad")
-_statistics = itemgetter("Max", "Min", "Mean", "Norm")
-_PLAIN_FIELDS = 8  # those, and `type`
-_NEEDS = {True: "True", False: "False"}
+_SECTIONS = (
+    ("input_args", ".input", False),
+    ("input", ".input", False),
+    ("input_kwargs", ".input", False),
+    ("parameters", ".parameters", False),
+    ("output", ".output", True),
+)
 _NO_STATISTICS = (None, None, None, None)
 
 
@@ -46,60 +42,74 @@ class Item(Struct, gc=False):
         return ABSENT if self.checksum is None else str(self.checksum)
 
 
+class _Tensors(Converter[Any]):
+    def convert(self, value: Any) -> Any:
+        """A tensor becomes a tuple of the fields that its items share. All else stays as it is."""
+        if type(value) is not dict or "shape" not in value or type(value.get("type")) is not str:
+            return value
+        get = value.get
+        needs = get("requires_grad")
+        return (
+            str(get("dtype")),
+            str(value["shape"]),
+            "True" if needs else ABSENT if needs is None else "False",
+            (get("Max"), get("Min"), get("Mean"), get("Norm")),
+            get("md5"),
+            get("data_name"),
+        )
+
+
 def items_of(name: str, entry: Any) -> list[Item]:
     """Inputs, then parameters, then outputs."""
+    return _items_of(name, entry, _Tensors())
+
+
+def _items_of(name: str, entry: Any, tensors: _Tensors) -> list[Item]:
+    """`entry` may be an outline."""
     items: list[Item] = []
     if name.endswith(".debug") or type(entry) is not dict:
-        _add(items, "", True, entry, 0)
+        _add(items, "", True, parsed(entry), tensors, 0)
     elif ".parameters_grad" in name and "input_args" not in entry:
         for key, value in entry.items():
             is_wrapped = type(value) is list and len(value) == 1
-            _add(items, f".{key}", True, value[0] if is_wrapped else value, 0)
+            value = tensors.convert_all(value)[0] if is_wrapped else parsed(value)
+            _add(items, f".{key}", True, value, tensors, 0)
     else:
-        for section, key in _SECTIONS.items():
-            if value := entry.get(section):
-                _add(items, key, section == "output", value, 0)
+        for section, key, is_output in _SECTIONS:
+            if not (value := entry.get(section)):
+                continue
+            if type(value) is list:
+                keys, values = _positions(key, len(value)), value
+            elif type(value) is dict and "type" not in value and "class_type" not in value:
+                keys, values = [f"{key}.{inner}" for inner in value], [*value.values()]
+            else:
+                _add(items, key, is_output, parsed(value), tensors, 0)
+                continue
+            for index, inner in enumerate(tensors.convert_all(values)):
+                if type(inner) is tuple:
+                    items.append(Item(keys[index], is_output, *inner))
+                else:
+                    _add(items, keys[index], is_output, inner, tensors, 1)
     return items
 
 
-def _add(items: list[Item], key: str, is_output: bool, value: Any, depth: int) -> None:
-    if type(value) is dict:
-        kind = value.get("type")
-        if type(kind) is not str:
-            if type(value.get("class_type")) is str:  # one of a batch of sends and receives
-                value = {"tensor": value.get("tensor")}
-            for name, inner in value.items() if depth < _MAX_DEPTH else ():
-                _add(items, f"{key}.{name}", is_output, inner, depth + 1)
-        elif "shape" in value:
-            get = value.get
-            needs = get("requires_grad")
-            items.append(
-                Item(
-                    key,
-                    is_output,
-                    str(get("dtype")),
-                    str(value["shape"]),
-                    "True" if needs else ABSENT if needs is None else "False",
-                    (get("Max"), get("Min"), get("Mean"), get("Norm")),
-                    get("md5"),
-                    get("data_name"),
-                )
-            )
-        else:
+def _add(
+    items: list[Item], key: str, is_output: bool, value: Any, tensors: _Tensors, depth: int
+) -> None:
+    value = tensors.convert(value)
+    if type(value) is tuple:
+        items.append(Item(key, is_output, *value))
+    elif type(value) is dict:
+        if type(kind := value.get("type")) is str:
             items.append(_scalar(key, is_output, kind, value))
+            return
+        if type(value.get("class_type")) is str:  # one of a batch of sends and receives
+            value = {"tensor": value.get("tensor")}
+        for name, inner in value.items() if depth < _MAX_DEPTH else ():
+            _add(items, f"{key}.{name}", is_output, inner, tensors, depth + 1)
     elif type(value) is list:
-        for position, inner in zip(_positions(key, len(value)), value, strict=False):
-            try:  # most are tensors with all their fields
-                dtype, shape, needs = _description(inner)
-                text, statistics = _shape_text(*shape), _statistics(inner)
-                item = Item(position, is_output, dtype + "", text, _NEEDS[needs], statistics)
-            except (KeyError, TypeError):
-                if depth < _MAX_DEPTH:
-                    _add(items, position, is_output, inner, depth + 1)
-            else:
-                if len(inner) > _PLAIN_FIELDS:
-                    item.checksum, item.file = inner.get("md5"), inner.get("data_name")
-                items.append(item)
+        for index, inner in enumerate(value) if depth < _MAX_DEPTH else ():
+            _add(items, f"{key}.{index}", is_output, inner, tensors, depth + 1)
     elif value is None:
         items.append(Item(key, is_output))
     else:
@@ -109,11 +119,6 @@ def _add(items: list[Item], key: str, is_output: bool, value: Any, depth: int) -
 @lru_cache(1024)
 def _positions(key: str, count: int) -> list[str]:
     return [f"{key}.{index}" for index in range(count)]
-
-
-@lru_cache(4096)
-def _shape_text(*shape: int) -> str:
-    return str(list(shape))
 
 
 def _scalar(key: str, is_output: bool, kind: str, described: dict[str, Any]) -> Item:
@@ -129,10 +134,11 @@ class Dump:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._entries = JsonEntries(path, "data")
+        self._entries = JsonEntries(path, "data", outlines=True)
 
     def __iter__(self) -> Iterator[tuple[str, list[Item]]]:
-        return ((name, items_of(name, entry)) for name, entry in self._entries)
+        tensors = _Tensors()
+        return ((name, _items_of(name, entry, tensors)) for name, entry in self._entries)
 
     def names(self) -> list[str]:
         return [name for name, _ in self._entries]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from trainprobe.compat.results.items import ABSENT, Dump, Item
 from trainprobe.compat.results.mappings import Mappings, Names
 from trainprobe.compat.results.renaming import Renaming
@@ -32,12 +34,12 @@ class _Keys:
     def __call__(self, name: str, original: str, items: list[Item]) -> Hashable:
         kind: Hashable
         if self._fuzzy:
-            parts = parse_name(name)._replace(number="")
+            parts = replace(parse_name(name), number="")
             kind = parts, *(item.shape for item in items if not item.is_scalar)
         elif name.startswith(("Module.", "Cell.")):
             return _module_key(name)
         elif self._parent_of:
-            kind = parse_name(name)._replace(number=""), _module_key(self._parent_of(original))
+            kind = replace(parse_name(name), number=""), _module_key(self._parent_of(original))
         elif self._by_order and name.endswith(".backward"):
             kind = name.rsplit(".", 2)[0]  # 26 pairs these by their order, not their numbers
         else:

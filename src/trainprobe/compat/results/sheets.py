@@ -30,7 +30,6 @@ _SHEET_BYTES = 1_500_000_000  # 2 GiB would need ZIP64, which not every Excel re
 _encode = msgspec.json.Encoder().encode_lines
 # Whatever could begin a formula, also after blanks or in full width.
 _SUSPECT_START = re.compile(rb'"[-=+@ \\\xc2\xe1-\xe3\xef]')
-_UNMASKED = bytes.maketrans(b"\0\2", b"\\\n")
 # For XML, the commas and line ends between cells are masked in turn.
 _UNMASKED_TEXT = bytes.maketrans(b"\0\1\2\3,\n", b'\\"\n,\5\6')
 _UNPRINTABLE = re.compile("[\0-\x09\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -68,8 +67,8 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
 def csv_lines(rows: Sequence[Row]) -> bytes:
     data = _as_json(rows)
     if data is not None and not _SUSPECT_START.search(data):
-        data = data[1:-2].replace(b"]\n[", b"\r\n")
-        return data.replace(b"\1", b'""').translate(_UNMASKED) + b"\r\n"
+        data = b"\r\n".join([line[1:-1] for line in data.split(b"\n")])
+        return data.replace(b"\1", b'""').replace(b"\0", b"\\").replace(b"\2", b"\n")
     if len(rows) > 8:
         return b"".join(map(csv_lines, _batches(rows, len(rows) // 8)))
     text = io.StringIO()
@@ -84,17 +83,19 @@ def _as_json(rows: Sequence[Row]) -> bytes | None:
         data = _encode(rows)
     except UnicodeError:
         return None
-    if b"null" in data or b"\xef\xbf" in data:
+    # One byte is found many times as fast as two, so it is looked for first.
+    if b"null" in data or (b"\xef" in data and b"\xef\xbf" in data):
         return None
     data = _masked(data)
-    return None if b"\\" in data or b'"\2' in data else data
+    return None if b"\\" in data or (b"\2" in data and b'"\2' in data) else data
 
 
 def _masked(data: bytes) -> bytes:
     """JSON's usual escapes as control bytes, which it never holds otherwise."""
-    if b"\\" not in data:
-        return data
-    return data.replace(b"\\\\", b"\0").replace(b'\\"', b"\1").replace(b"\\n", b"\2")
+    for escape, mask in (b"\\\\", b"\0"), (b'\\"', b"\1"), (b"\\n", b"\2"):
+        if b"\\" in data:
+            data = mask.join(data.split(escape))  # faster than `replace`, which searches twice
+    return data
 
 
 def _printable(text: str) -> str:

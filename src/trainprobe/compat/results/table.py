@@ -8,7 +8,7 @@ from trainprobe.compat.results import marks, measures
 from trainprobe.compat.results.items import ABSENT, CHECKSUM, STATISTICS, TENSOR, Item
 from trainprobe.compat.results.measures import Measured
 from trainprobe.compat.results.pairing import Pairing
-from trainprobe.compat.results.plain_rows import cell_of, plain_rows
+from trainprobe.compat.results.plain_rows import PlainRows, cell_of
 from trainprobe.compat.results.sheets import ColouredRow
 
 NAME, VERDICT = "NPU Name", "trainprobe Verdict"
@@ -64,10 +64,10 @@ class Table:
     def entries(self) -> Iterator[tuple[str, list[ColouredRow]]]:
         mode, version, line = self._mode, self._version, 2
         dumps = self._pairing.target.path, self._pairing.reference.path
-        unmatched = (ABSENT,) * len(METRICS[mode])
+        unmatched, plain = (ABSENT,) * len(METRICS[mode]), PlainRows(version)
         for name, items, partners in self._pairing:
             if mode == STATISTICS and line > 2 and name not in self._remarks:
-                if rows := plain_rows(name, items, partners, version, self._stack(name)):
+                if rows := plain.of(name, items, partners, self._stack(name)):
                     line += len(rows)
                     yield name, rows
                     continue

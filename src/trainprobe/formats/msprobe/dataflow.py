@@ -1,7 +1,7 @@
 """Recovers a dump's dataflow: a call reads the latest tensor that is described in the same way."""
 
-from trainprobe.formats.msprobe.items import Tensor
 from trainprobe.formats.msprobe.tables import DumpTables
+from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.schema.records import NONE, Origin, SavedTensor, Value
 from trainprobe.schema.run import Step
 
@@ -19,7 +19,9 @@ class Dataflow:
 
     def read(self, tensor: Tensor, origin: Origin) -> int:
         """`origin` is for a tensor that no call is known to have made."""
-        values, spec = self._step.values, self._tables.spec(tensor)
+        values, spec = self._step.values, tensor.spec
+        if spec == NONE:
+            spec = self._tables.spec(tensor)
         known = self._by_contents.get(tensor.contents, NONE)
         if known != NONE and values[known].spec == spec:
             return known

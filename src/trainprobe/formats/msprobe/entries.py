@@ -1,23 +1,28 @@
 """Reads a dump's JSON one entry at a time, so that a file that was cut short yields what it has."""
 
 import codecs
+import gc
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
+from trainprobe.formats.msprobe.unparsed import Outline
 from trainprobe.formats.text import guess_encoding
 from trainprobe.schema.errors import TrainprobeError
 
-_CHUNK = 4 << 20
+_CHUNK = 1 << 18  # the allocator hands larger ones back to the system each time
 _BATCH, _AFTER_A_FAILURE = 1 << 16, 100
 _MAX_ENTRY = 256 << 20
 _KEY = re.compile(r'\s*,?\s*(?:"((?:[^"\\]|\\.)*)"\s*:\s*|(\}))')
 _OPENING = re.compile(r"\s*\{")
 _decode = json.JSONDecoder(strict=False).raw_decode  # takes bare NaN and Infinity
+_decode_outlines = msgspec.json.Decoder(dict[str, Outline]).decode
 
 
 class _CutShortError(Exception):
@@ -25,10 +30,13 @@ class _CutShortError(Exception):
 
 
 class JsonEntries:
-    """The members of a file's object, or of the object under the key `inside`."""
+    """The members of a file's object, or of the object under the key `inside`.
 
-    def __init__(self, path: Path, inside: str | None = None) -> None:
-        self.path, self._inside = path, inside
+    With `outlines`, most come as an `Outline`, and the others in full.
+    """
+
+    def __init__(self, path: Path, inside: str | None = None, outlines: bool = False) -> None:
+        self.path, self._inside, self._outlines = path, inside, outlines
         self.header: dict[str, Any] = {}  # the other top-level keys, as far as the file was read
         self.problem = ""  # why the entries ended early
 
@@ -92,17 +100,26 @@ class JsonEntries:
 
     def _batch(self, separator: str) -> dict[str, Any] | None:
         """Many members at once, several times as fast. None if they are not strict JSON."""
+        if len(self._text) - self._at < _BATCH:
+            with suppress(_CutShortError):  # the end of the file
+                self._more()
         end = self._text.rfind(separator, self._at, self._at + _BATCH)
         if end <= self._at or self._text[self._at] != "," or self._slowly > 0:
             self._slowly -= 1
             return None
         try:
-            batch: dict[str, Any] = msgspec.json.decode(f"{{{self._text[self._at + 1 : end]}}}")
+            batch = self._decoded(f"{{{self._text[self._at + 1 : end]}}}")
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             self._slowly = _AFTER_A_FAILURE
             return None
         self._at = end
         return batch
+
+    def _decoded(self, text: str) -> dict[str, Any]:
+        if self._outlines:
+            with suppress(msgspec.ValidationError):  # saved values have any form
+                return _decode_outlines(text)
+        return msgspec.json.decode(text, type=dict[str, Any])
 
     def _value(self) -> Any:
         while True:
@@ -124,13 +141,25 @@ def _unescaped(key: str) -> str:
         return key
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """What is read forms no cycles, and searching it for some would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def read_stacks(folder: Path) -> dict[str, list[str]]:
     """Each entry's frames, innermost first, from either form of stack.json. It may be absent."""
     stacks: dict[str, list[str]] = {}
     path = folder / "stack.json"
     for key, value in JsonEntries(path) if path.is_file() else ():
         if isinstance(value, list) and len(value) == 2 and all(isinstance(x, list) for x in value):
-            stacks.update((str(name), value[1]) for name in value[0])
+            stacks.update(zip(map(str, value[0]), repeat(value[1])))
         elif isinstance(value, list):
             stacks[key] = value
     return stacks

@@ -1,163 +1,105 @@
 """Turns one entry of a dump into named tensors and scalars, in little memory."""
 
-import math
-from pathlib import Path
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from msgspec import Struct
 
-from trainprobe.formats.msprobe.folders import tensor_file
 from trainprobe.formats.msprobe.names import BACKWARD, GRADIENTS, SAVED, EntryName, parse_name
-from trainprobe.formats.tensor_files import read_tensor
-from trainprobe.numerics.scan import fingerprint_array
-from trainprobe.numerics.statistics import from_checksum, from_statistics
-from trainprobe.schema.errors import TrainprobeError
+from trainprobe.formats.msprobe.tensors import Tensor, TensorReader
+from trainprobe.formats.msprobe.unparsed import parsed
 
-_OLD_TYPES = {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
 _MAX_DEPTH = 32
 # As PyTorch's operators name them, so that a call here can be paired with one of theirs.
 _FIRST_ARGUMENTS = ("self", "other")
+_NO_SCALARS: dict[str, Any] = {}
 
 
-class Tensor(Struct, eq=False, gc=False):
-    """Equal descriptions share one object."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    fingerprint: bytes
-    requires_grad: bool
-    contents: Any  # equal for tensors that hold the same values, as far as can be told
-    statistics: Any  # equal also for the same values in another order
-    file: Path | None = None
-
-
-class Items(Struct, gc=False):
-    names: list[str] = []
-    tensors: list[Tensor] = []
+class Items(Struct, frozen=True, gc=False):
+    names: tuple[str, ...] = ()
+    tensors: tuple[Tensor, ...] = ()
     scalars: dict[str, Any] = {}
+
+
+NO_ITEMS = Items()
 
 
 class Entry(Struct, gc=False):
     label: str
     name: EntryName
-    inputs: Items
-    outputs: Items
-    parameters: Items | None = None
+    inputs: Items = NO_ITEMS
+    outputs: Items = NO_ITEMS
+    parameters: Items = NO_ITEMS
     is_recomputed: bool = False
     is_update: bool = False
 
 
-class ItemReader:
-    def __init__(self, dump_file: Path) -> None:
-        self._dump_file = dump_file
-        self._known: dict[Any, Tensor] = {}
-        self._types: dict[Any, str] = {}
-        self.files = self.missing_files = self.statistics = self.checksums = self.measured = 0
+def read_entry(label: str, given: Any, reader: TensorReader) -> Entry:
+    """`given` may be an outline."""
+    name = parse_name(label)
+    if name.direction == SAVED:
+        return Entry(label, name, _items((name.name,), [parsed(given)], reader))
+    if type(given) is not dict:
+        return Entry(label, name)
+    if name.direction == GRADIENTS:
+        found = [
+            reader.convert_all(value[:1])[0] if type(value) is list and value else parsed(value)
+            for value in given.values()
+        ]
+        return Entry(label, name, NO_ITEMS, _items(tuple(given), found, reader))
+    values = _listed(given.get("input" if name.direction == BACKWARD else "input_args"), reader)
+    names = _argument_names(len(values), name.is_module)
+    if (keywords := given.get("input_kwargs")) and type(keywords) is dict:
+        names, values = (*names, *keywords), values + reader.convert_all([*keywords.values()])
+    inputs, results = _items(names, values, reader), _listed(given.get("output"), reader)
+    entry = Entry(label, name, inputs, _items(_result_names(len(results)), results, reader))
+    if (weights := given.get("parameters")) and type(weights) is dict:
+        entry.parameters = _items(tuple(weights), reader.convert_all([*weights.values()]), reader)
+    entry.is_recomputed = given.get("is_recompute") is True
+    return entry
 
-    def entry(self, label: str, given: Any) -> Entry:
-        name, inputs, outputs = parse_name(label), Items(), Items()
-        entry = Entry(label, name, inputs, outputs)
-        if name.direction == SAVED:
-            self._add(inputs, name.name, given, 0)
-        elif not isinstance(given, dict):
-            return entry
-        elif name.direction == GRADIENTS:
-            for key, value in given.items():
-                self._add(outputs, key, value[0] if isinstance(value, list) and value else value, 0)
-        else:
-            positional = _listed(given.get("input" if name.direction == BACKWARD else "input_args"))
-            for index, value in enumerate(positional):
-                is_named = index < 2 and not name.is_module
-                self._add(
-                    inputs, _FIRST_ARGUMENTS[index] if is_named else f"args[{index}]", value, 0
-                )
-            if isinstance(keywords := given.get("input_kwargs"), dict):
-                for key, value in keywords.items():
-                    self._add(inputs, key, value, 0)
-            results = _listed(given.get("output"))
-            self._add(outputs, "out", results[0] if len(results) == 1 else results, 0)
-            if isinstance(weights := given.get("parameters"), dict) and weights:
-                entry.parameters = Items()
-                for key, value in weights.items():
-                    self._add(entry.parameters, key, value, 0)
-            entry.is_recomputed = given.get("is_recompute") is True
-        return entry
 
-    def _add(self, items: Items, path: str, value: Any, depth: int) -> None:
-        if type(value) is dict:
-            kind = value.get("type")
-            if "shape" in value and "dtype" in value and type(kind) is str:
-                if (tensor := self._tensor(value)) is not None:
-                    items.names.append(path)
-                    items.tensors.append(tensor)
-            elif type(kind) is str:
-                items.scalars[path] = _scalar(kind, value)
-            elif depth < _MAX_DEPTH:
-                for key, item in value.items():
-                    self._add(items, f"{path}.{key}", item, depth + 1)
+def _listed(value: Any, reader: TensorReader) -> list[Any]:
+    if type(value) is list:
+        return reader.convert_all(value)
+    return [] if value is None else [parsed(value)]
+
+
+@lru_cache(256)
+def _argument_names(count: int, is_module: bool) -> tuple[str, ...]:
+    first = () if is_module else _FIRST_ARGUMENTS[:count]
+    return (*first, *(f"args[{index}]" for index in range(len(first), count)))
+
+
+@lru_cache(256)
+def _result_names(count: int) -> tuple[str, ...]:
+    return ("out",) if count == 1 else tuple(f"out[{index}]" for index in range(count))
+
+
+def _items(names: tuple[str, ...], values: Sequence[Any], reader: TensorReader) -> Items:
+    for value in values:
+        if type(value) is not Tensor:
+            break
+    else:
+        return Items(names, tuple(values), _NO_SCALARS)
+    paths: list[str] = []
+    tensors: list[Tensor] = []
+    scalars: dict[str, Any] = {}
+    waiting = [(path, value, 0) for path, value in zip(names[::-1], values[::-1], strict=True)]
+    while waiting:
+        path, value, depth = waiting.pop()
+        value = reader.convert(value)
+        if type(value) is Tensor:
+            paths.append(path)
+            tensors.append(value)
+        elif type(value) is dict and type(value.get("type")) is str:
+            scalars[path] = _scalar(value["type"], value)
+        elif type(value) is dict and depth < _MAX_DEPTH:
+            waiting += [(f"{path}.{key}", value[key], depth + 1) for key in reversed(value)]
         elif type(value) is list and depth < _MAX_DEPTH:
-            for index, item in enumerate(value):
-                self._add(items, f"{path}[{index}]", item, depth + 1)
-
-    def _tensor(self, given: dict[str, Any]) -> Tensor | None:
-        get = given.get
-        try:
-            key = (
-                given["dtype"], tuple(given["shape"]), get("Min"), get("Max"), get("Mean"),
-                get("Norm"), get("md5"), get("data_name"), get("requires_grad"),
-            )  # fmt: skip
-            return self._known.get(key) or self._known.setdefault(key, self._describe(*key))
-        except (TypeError, ValueError, OverflowError):
-            return None
-
-    def _describe(
-        self, kind: Any, shape: Any, low: Any, high: Any, mean: Any, norm: Any, checksum: Any,
-        data_name: Any, requires_grad: Any,
-    ) -> Tensor:  # fmt: skip
-        if not all(type(length) is int and length >= 0 for length in shape):
-            raise ValueError("not a shape")
-        if kind not in self._types:
-            short = str(kind).rpartition(".")[2].lower().rstrip("_")
-            self._types[kind] = _OLD_TYPES.get(short, short)
-        dtype, size, checksum = self._types[kind], math.prod(shape), str(checksum or "")
-        tensor = Tensor(dtype, shape, b"", requires_grad in (True, "True"), None, None)
-        if low is not None and high is not None:
-            low, high = float(low), float(high)
-            mean, norm = (math.nan if x is None else float(x) for x in (mean, norm))
-            self.measured += 1
-            # The last bits of a norm depend on the order of the elements.
-            tensor.statistics = repr((size, low, high)) if low != low else (size, low, high)
-            if size == 1 and not dtype.startswith("complex"):
-                tensor.fingerprint = fingerprint_array(np.array(high))
-            else:
-                tensor.fingerprint = from_statistics(low, high, mean, norm, checksum)
-                self.statistics += not (checksum or data_name)
-        elif not size:
-            tensor.fingerprint = fingerprint_array(np.zeros(0))
-        elif checksum:
-            tensor.fingerprint = from_checksum(checksum)
-            self.checksums += not data_name
-        if data_name not in (None, "-1", -1):
-            self._load(tensor, data_name)
-        tensor.contents = (size, dtype, tensor.fingerprint[:8]) if tensor.fingerprint else None
-        return tensor
-
-    def _load(self, tensor: Tensor, data_name: Any) -> None:
-        """A file of another shape was left by an earlier run."""
-        self.files += 1
-        path = tensor_file(self._dump_file, data_name)
-        try:
-            array = None if path is None else read_tensor(path)
-            if array is not None and array.shape == tensor.shape:
-                tensor.fingerprint, tensor.file = fingerprint_array(array), path
-        except (TrainprobeError, ValueError):
-            pass
-        self.missing_files += tensor.file is None
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+            waiting += [(f"{path}[{i}]", value[i], depth + 1) for i in reversed(range(len(value)))]
+    return Items(tuple(paths), tuple(tensors), scalars)
 
 
 def _scalar(kind: str, given: dict[str, Any]) -> Any:

@@ -10,7 +10,8 @@ Call = tuple[bool, str, str]  # a module or not, its name, and its number
 
 
 def call_of(entry: Entry) -> Call:
-    return entry.name.is_module, entry.name.name, entry.name.number
+    name = entry.name
+    return name.is_module, name.name, name.number
 
 
 def in_true_order(entries: list[Entry]) -> list[Entry]:
@@ -74,7 +75,7 @@ def without_repetitions(entries: list[Entry]) -> tuple[list[Entry], dict[Call, C
 
 def _identity(entry: Entry) -> tuple[object, ...]:
     # Recomputation may stop inside a module, which then has no result.
-    tensors = entry.inputs.tensors + ([] if entry.name.is_module else entry.outputs.tensors)
+    tensors = entry.inputs.tensors + (() if entry.name.is_module else entry.outputs.tensors)
     return entry.name.name, *[tensor.contents for tensor in tensors]
 
 

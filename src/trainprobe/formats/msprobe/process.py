@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainprobe.formats.msprobe.entries import JsonEntries, read_parents, read_stacks
+from trainprobe.formats.msprobe.entries import (
+    JsonEntries,
+    read_parents,
+    read_stacks,
+    without_collection,
+)
 from trainprobe.formats.msprobe.folders import DumpFiles
-from trainprobe.formats.msprobe.items import ItemReader
+from trainprobe.formats.msprobe.items import read_entry
 from trainprobe.formats.msprobe.tables import DumpTables
+from trainprobe.formats.msprobe.tensors import TensorReader
 from trainprobe.formats.msprobe.translation import Translation
 from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.schema.records import Header, Note, StepEnd, Tables
@@ -61,10 +67,11 @@ class DumpProcess:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.files.values())
 
+    @without_collection()
     def step(self, number: int) -> Step:
         path = self.files[number]
-        given, reader = JsonEntries(path, "data"), ItemReader(path)
-        entries = [reader.entry(label, value) for label, value in given]
+        given, reader = JsonEntries(path, "data", outlines=True), TensorReader(path)
+        entries = [read_entry(label, value, reader) for label, value in given]
         parents, folder = read_parents(path.parent), path.parent / "dump_tensor_data"
         step = Step(
             number, self.header.rank, self.tables, lambda saved: read_tensor(folder / saved.key)
@@ -72,7 +79,7 @@ class DumpProcess:
         step.is_dump, task = True, given.header.get("task")
         problem = given.problem or given.header.get("incomplete")
         if task == "structure":
-            entries = entries or [reader.entry(label, {}) for label in parents]
+            entries = entries or [read_entry(label, {}, reader) for label in parents]
             problem = "it holds no values: its task is 'structure'"
         elif not entries and not problem:
             problem = "it has no entries: the process was killed, or nothing matched its filters"

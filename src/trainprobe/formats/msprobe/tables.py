@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from trainprobe.formats.msprobe.items import Items, Tensor
+from trainprobe.formats.msprobe.items import Items
+from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.schema.records import (
     COLLECTIVE,
     GRAD_ENABLED,
@@ -20,6 +21,7 @@ from trainprobe.schema.records import (
 
 ROOT = 0
 
+_DOT, _MAX_ANCESTORS = re.compile(r"\."), 64
 _FRAME = re.compile(r"File (.*), line (\d{1,9}), in (.*?), \n ?(.*)", re.DOTALL)
 _FRAMEWORK = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|trainprobe)[/\\]|^<frozen ")
 _SPELLINGS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub"}
@@ -51,27 +53,32 @@ class DumpTables:
     def module(self, path: str, class_name: str = "") -> int:
         modules, index = self.tables.modules, self._modules.get(path)
         if index is None:
-            parent = ROOT
-            for end in [match.start() for match in re.finditer(r"\.", path)][:64]:
-                parent = self._modules.get(path[:end]) or self._add_module(path[:end], parent)
-            index = self._add_module(path, parent)
-        if class_name and not modules[index].class_name:
+            index = self._add_module(path, self._parent(path), class_name)
+        elif class_name and not modules[index].class_name:
             old = modules[index]
             modules[index] = Module(0, old.path, old.name, old.parent, class_name, {})
         return index
 
-    def _add_module(self, path: str, parent: int) -> int:
+    def _parent(self, path: str) -> int:
+        parent = self._modules.get(path.rpartition(".")[0], ROOT)
+        if parent == ROOT or path.count(".") > _MAX_ANCESTORS:
+            parent = ROOT
+            for end in [match.start() for match in _DOT.finditer(path)][:_MAX_ANCESTORS]:
+                parent = self._modules.get(path[:end]) or self._add_module(path[:end], parent)
+        return parent
+
+    def _add_module(self, path: str, parent: int, class_name: str = "") -> int:
         self._modules[path] = len(self.tables.modules)
-        self.tables.modules.append(Module(0, path, path.rpartition(".")[2], parent, "", {}))
+        self.tables.modules.append(Module(0, path, path.rpartition(".")[2], parent, class_name, {}))
         return self._modules[path]
 
     def spec(self, tensor: Tensor) -> int:
-        key = tensor.dtype, tensor.shape
-        index = self._specs.get(key)
-        if index is None:
-            index = self._specs[key] = len(self.tables.specs)
-            self.tables.specs.append(Spec(tensor.dtype, tensor.shape, (), "unknown"))
-        return index
+        if tensor.spec == NONE:
+            specs = self.tables.specs
+            tensor.spec = self._specs.setdefault((tensor.dtype, tensor.shape), len(specs))
+            if tensor.spec == len(specs):
+                specs.append(Spec(tensor.dtype, tensor.shape, (), "unknown"))
+        return tensor.spec
 
     def place(self, frames: list[Any] | None) -> int:
         key = tuple(map(str, frames or ()))
@@ -130,20 +137,27 @@ class DumpTables:
         outputs: tuple[str, ...] = (),
         traits: int = GRAD_ENABLED,
     ) -> int:
-        names = tuple(inputs.names)
-        tracked = tuple(
-            [slot for slot, tensor in enumerate(inputs.tensors) if tensor.requires_grad]
-        )
-        key = kind, name, names, outputs, tracked, (inputs.scalars and repr(inputs.scalars)) or ""
+        names, tracked = inputs.names, 0
+        for tensor in inputs.tensors:
+            tracked += tracked + tensor.requires_grad  # as bits
+        key = kind, name, names, outputs, tracked, repr(inputs.scalars) if inputs.scalars else ""
         index = self._signatures.get(key)
         if index is None:
             index = self._signatures[key] = len(self.tables.signatures)
             short = name.partition(".")[2]
             alike = kind == Kind.OPERATOR and (short.endswith("_like") or short.startswith("new_"))
             unread = tuple(range(len(names) if traits & VIEW else alike and bool(names)))
+            slots = tuple(i for i, tensor in enumerate(inputs.tensors) if tensor.requires_grad)
+            arguments = dict(inputs.scalars)
             self.tables.signatures.append(
-                Signature(
-                    kind, name, "", inputs.scalars, names, outputs, traits, tracked, (), unread
-                )
+                Signature(kind, name, "", arguments, names, outputs, traits, slots, (), unread)
             )
+        return index
+
+    def signature_of_one(self, kind: Kind, name: str, tensor: Tensor) -> int:
+        """Of a call that looks at one tensor: a weight or a gradient."""
+        key = kind, name, tensor.requires_grad
+        index = self._signatures.get(key)
+        if index is None:
+            index = self._signatures[key] = self.signature(kind, name, Items(("value",), (tensor,)))
         return index

@@ -1,9 +1,11 @@
 """Writes a dump's entries as the calls of a step."""
 
+from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from trainprobe.formats.msprobe.dataflow import Dataflow
-from trainprobe.formats.msprobe.items import Entry, Items, Tensor
+from trainprobe.formats.msprobe.items import NO_ITEMS, Entry, Items
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD, GRADIENTS, SAVED, parse_name
 from trainprobe.formats.msprobe.order import Call as DumpCall
 from trainprobe.formats.msprobe.order import (
@@ -13,6 +15,7 @@ from trainprobe.formats.msprobe.order import (
     without_repetitions,
 )
 from trainprobe.formats.msprobe.tables import ROOT, DumpTables
+from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.records import (
     COLLECTIVE,
@@ -35,6 +38,9 @@ _PATTERNS = (
 )
 _FILLING = ("copy_", "put_", "scatter_", "fill_", "zero_", "normal_", "uniform_", "__setitem__")
 _MAX_NESTING = 200
+# Looking up an enum's member is slow.
+_ENTER, _EXIT, _OPERATOR, _EDGE = Kind.ENTER, Kind.EXIT, Kind.OPERATOR, Kind.BOUNDARY_GRADIENT
+_IN_FORWARD, _IN_BACKWARD, _COMPUTED = Phase.FORWARD, Phase.BACKWARD, Origin.COMPUTED
 
 
 class Translation:
@@ -56,9 +62,11 @@ class Translation:
         self._forward: dict[DumpCall, tuple[int, int]] = {}  # its first call, and its last
         self._originals: dict[DumpCall, DumpCall] = {}
         self._weights: set[tuple[int, str]] = set()
-        self._root, self._data, self._data_values = NONE, Items(), list[int]()
+        self._root = NONE
+        self._data: list[tuple[Tensor, int]] = []  # the model's input, with its values
         self._result: tuple[Tensor, int] | None = None
         self._hidden = Origin.EXTERNAL
+        self._weight_origin = Origin.CARRIED if step.number else Origin.EXTERNAL
         self._is_first = False
 
     def add(self, entries: list[Entry]) -> None:
@@ -76,15 +84,17 @@ class Translation:
         self._close_root()
 
     def _call(self, label: str, call: Call) -> int:
-        self._step.calls.append(call)
-        self._step.labels.append(label)
-        return len(self._step.calls) - 1
+        step = self._step
+        step.calls.append(call)
+        step.labels.append(label)
+        return len(step.calls) - 1
 
     def _place(self, entry: Entry) -> int:
         frames = self._stacks.get(entry.label)
-        if id(frames) not in self._places:
-            self._places[id(frames)] = self._tables.place(frames)
-        return self._places[id(frames)]
+        place = self._places.get(id(frames))
+        if place is None:
+            place = self._places[id(frames)] = self._tables.place(frames)
+        return place
 
     def _read(self, items: Items) -> tuple[int, ...]:
         read, hidden = self._flow.read, self._hidden
@@ -92,14 +102,21 @@ class Translation:
             return tuple(
                 [read(t, Origin.CARRIED if t.requires_grad else hidden) for t in items.tensors]
             )
+        if len(items.tensors) == 1:
+            return (read(items.tensors[0], hidden),)
         return tuple([read(tensor, hidden) for tensor in items.tensors])
+
+    def _write(self, items: Items, origin: Origin) -> tuple[int, ...]:
+        if len(items.tensors) == 1:
+            return (self._flow.add(items.tensors[0], origin),)
+        return tuple(map(self._flow.add, items.tensors, repeat(origin)))
 
     def _forward_call(self, entry: Entry) -> None:
         parent = self._parents.get(entry.label)
         if entry.is_recomputed or entry.is_update or parent in ("optimizer", "clip_grad"):
             if not entry.name.is_module:
                 self._close_root()
-                phase = Phase.BACKWARD if entry.is_recomputed else Phase.OPTIMIZER
+                phase = _IN_BACKWARD if entry.is_recomputed else Phase.OPTIMIZER
                 self._operator(entry, phase, self._module_named(parent, NONE), NONE)
             return
         if self._root == NONE:
@@ -108,20 +125,20 @@ class Translation:
         if entry.name.is_module:
             scope = self._open(entry, 0)
             entered, results = self._step.calls[scope], self._read(entry.outputs)
-            signature = self._tables.signature(Kind.EXIT, entry.name.class_name, entry.outputs)
+            signature = self._tables.signature(_EXIT, entry.name.class_name, entry.outputs)
             left = self._call(
                 entry.label,
-                Call(signature, Phase.FORWARD, entered.module, scope, entered.place, results),
+                Call(signature, _IN_FORWARD, entered.module, scope, entered.place, results),
             )
             self._forward[call_of(entry)] = scope, left
         else:
             index = self._operator(
-                entry, Phase.FORWARD, self._module_named(parent, ROOT), self._scope(entry, 0)
+                entry, _IN_FORWARD, self._module_named(parent, ROOT), self._scope(entry, 0)
             )
             results = self._step.calls[index].outputs
-        for tensor, value in zip(entry.outputs.tensors[:1], results, strict=False):
-            if self._may_be_the_result(entry, tensor):
-                self._result = tensor, value
+        tensors = entry.outputs.tensors
+        if tensors and results and self._may_be_the_result(entry, tensors[0]):
+            self._result = tensors[0], results[0]
 
     def _may_be_the_result(self, entry: Entry, tensor: Tensor) -> bool:
         """Not what follows a loss: its scaling, backward's first gradient, or a metric."""
@@ -136,10 +153,12 @@ class Translation:
         return not is_scaled and tensor.requires_grad >= self._result[0].requires_grad
 
     def _module_named(self, label: str | None, default: int) -> int:
-        if label in self._opened and (index := self._opened[label or ""]) != NONE:
+        if label is None:
+            return default
+        if (index := self._opened.get(label, NONE)) != NONE:
             return self._step.calls[index].module
-        known = self._entries.get(label or "")
-        name = known.name if known else parse_name(label or "")
+        known = self._entries.get(label)
+        name = known.name if known else parse_name(label)
         return self._tables.module(name.name, name.class_name) if name.is_module else default
 
     def _scope(self, entry: Entry, depth: int) -> int:
@@ -153,27 +172,25 @@ class Translation:
         return self._root
 
     def _open(self, entry: Entry, depth: int) -> int:
-        if entry.label in self._opened:
-            return self._opened[entry.label]
+        if (index := self._opened.get(entry.label)) is not None:
+            return index
         scope, tables = self._scope(entry, depth), self._tables
         if entry.name.direction == BACKWARD:
             self._opened[entry.label] = NONE
             self._edge_gradients(entry, entry.inputs, arriving=True)
             return NONE
         module, place = tables.module(entry.name.name, entry.name.class_name), self._place(entry)
-        weights = entry.parameters or Items()
-        for name, tensor in zip(weights.names, weights.tensors, strict=True):
+        for slot, name in enumerate(entry.parameters.names):
             if (module, name) not in self._weights:
                 self._weights.add((module, name))
-                value = self._flow.add(
-                    tensor, Origin.CARRIED if self._step.number else Origin.EXTERNAL
-                )
-                signature = tables.signature(Kind.PARAMETER, name, Items(["value"], [tensor]))
+                tensor = entry.parameters.tensors[slot]
+                value = self._flow.add(tensor, self._weight_origin)
+                signature = tables.signature_of_one(Kind.PARAMETER, name, tensor)
                 self._call("", Call(signature, Phase.PARAMETER, module, NONE, place, (value,)))
         inputs = self._read_data(entry, scope)
-        signature = tables.signature(Kind.ENTER, entry.name.class_name, entry.inputs)
+        signature = tables.signature(_ENTER, entry.name.class_name, entry.inputs)
         index = self._opened[entry.label] = self._call(
-            entry.label, Call(signature, Phase.FORWARD, module, scope, place, inputs)
+            entry.label, Call(signature, _IN_FORWARD, module, scope, place, inputs)
         )
         return index
 
@@ -192,9 +209,7 @@ class Translation:
                 )
                 if is_data and value >= known and not record.sources:
                     record.origin = Origin.EXTERNAL
-                    self._data.names.append(f"data[{len(self._data_values)}]")
-                    self._data.tensors.append(tensor)
-                    self._data_values.append(value)
+                    self._data.append((tensor, value))
         self._is_first = False
         return inputs
 
@@ -202,27 +217,27 @@ class Translation:
         if self._root == NONE:
             return
         entered = self._step.calls[self._root]
-        entered.signature = self._tables.signature(Kind.ENTER, "model", self._data)
-        entered.inputs = tuple(self._data_values)
-        result = Items(["result"], [self._result[0]]) if self._result else Items()
-        signature = self._tables.signature(Kind.EXIT, "model", result)
+        names = tuple(f"data[{index}]" for index in range(len(self._data)))
+        data = Items(names, tuple(tensor for tensor, _ in self._data))
+        entered.signature = self._tables.signature(_ENTER, "model", data)
+        entered.inputs = tuple(value for _, value in self._data)
+        result = Items(("result",), self._result[:1]) if self._result else NO_ITEMS
+        signature = self._tables.signature(_EXIT, "model", result)
         inputs = (self._result[1],) if self._result else ()
-        self._call("", Call(signature, Phase.FORWARD, ROOT, self._root, NONE, inputs))
-        self._root, self._data, self._data_values, self._result = NONE, Items(), [], None
+        self._call("", Call(signature, _IN_FORWARD, ROOT, self._root, NONE, inputs))
+        self._root, self._data, self._result = NONE, [], None
 
     def _operator(self, entry: Entry, phase: Phase, module: int, scope: int) -> int:
         name, traits = self._tables.operator(entry.name.name)
         known = len(self._step.values)
-        inputs, names = self._read_data(entry, scope), tuple(entry.outputs.names)
-        for slot, value in zip(entry.inputs.names, inputs, strict=True):
-            is_target = slot == "out" or (slot == "self" and entry.name.name.endswith(_FILLING))
-            if is_target and value >= known and not self._step.values[value].sources:
-                self._step.values[value].fingerprint = b""  # it may never have been written
-        origin = Origin.UNINITIALISED if "empty" in name else Origin.COMPUTED
-        outputs = tuple([self._flow.add(tensor, origin) for tensor in entry.outputs.tensors])
+        inputs, names = self._read_data(entry, scope), entry.outputs.names
+        if len(self._step.values) > known:
+            self._forget_targets(entry, inputs, known)
+        origin = Origin.UNINITIALISED if "empty" in name else _COMPUTED
+        outputs = self._write(entry.outputs, origin)
         if name.endswith(".setitem") and inputs:
             names, outputs = ("self",), (self._flow.add_unseen_write(entry.inputs.tensors[0]),)
-        signature = self._tables.signature(Kind.OPERATOR, name, entry.inputs, names, traits)
+        signature = self._tables.signature(_OPERATOR, name, entry.inputs, names, traits)
         flags = RECOMPUTED * entry.is_recomputed
         index = self._call(
             entry.label,
@@ -232,6 +247,13 @@ class Translation:
         if traits & COLLECTIVE:
             self._transfer(index, name, inputs)
         return index
+
+    def _forget_targets(self, entry: Entry, inputs: tuple[int, ...], known: int) -> None:
+        """Memory that is first seen as it is being filled may never have been written."""
+        for slot, value in zip(entry.inputs.names, inputs, strict=True):
+            is_target = slot == "out" or (slot == "self" and entry.name.name.endswith(_FILLING))
+            if is_target and value >= known and not self._step.values[value].sources:
+                self._step.values[value].fingerprint = b""
 
     def _transfer(self, call: int, name: str, inputs: tuple[int, ...]) -> None:
         """A dump does not say whether a result was complete, so only what was sent is kept."""
@@ -243,7 +265,9 @@ class Translation:
 
     def _forward_of(self, entry: Entry) -> tuple[int, int]:
         call = call_of(entry)
-        return self._forward.get(self._originals.get(call, call), (NONE, NONE))
+        if self._originals:
+            call = self._originals.get(call, call)
+        return self._forward.get(call, (NONE, NONE))
 
     def _backward_call(self, entry: Entry) -> None:
         self._close_root()
@@ -260,14 +284,14 @@ class Translation:
         if forward != NONE:
             module, place = self._step.calls[forward].module, self._step.calls[forward].place
         inputs = self._read(entry.inputs)
-        outputs = tuple([self._flow.add(t, Origin.COMPUTED) for t in entry.outputs.tensors])
+        outputs = self._write(entry.outputs, _COMPUTED)
         kept = traits & (VIEW if len(inputs) == 1 else 0)
         signature = self._tables.signature(
-            Kind.OPERATOR, f"{name}_backward", entry.inputs, tuple(entry.outputs.names), kept
+            _OPERATOR, f"{name}_backward", entry.inputs, entry.outputs.names, kept
         )
         self._call(
             entry.label,
-            Call(signature, Phase.BACKWARD, module, NONE, place, inputs, outputs, forward),
+            Call(signature, _IN_BACKWARD, module, NONE, place, inputs, outputs, forward),
         )
 
     def _edge_gradients(self, entry: Entry, items: Items, arriving: bool) -> None:
@@ -278,15 +302,12 @@ class Translation:
             place = calls[edge].place
         if arriving:
             module = self._module_named(self._parents.get(entry.label), ROOT)
-        for name, tensor, value in zip(items.names, items.tensors, self._read(items), strict=True):
-            slot = name.removeprefix("args[0]" if arriving else "out")
-            name = ("out" + slot.removeprefix("args")) if arriving else f"args{slot or '[0]'}"
-            signature = self._tables.signature(
-                Kind.BOUNDARY_GRADIENT, name, Items(["value"], [tensor])
-            )
+        for slot, value in enumerate(self._read(items)):
+            name, tensor = _edge_name(items.names[slot], arriving), items.tensors[slot]
+            signature = self._tables.signature_of_one(_EDGE, name, tensor)
             self._call(
                 entry.label,
-                Call(signature, Phase.BACKWARD, module, NONE, place, (value,), (), edge),
+                Call(signature, _IN_BACKWARD, module, NONE, place, (value,), (), edge),
             )
 
     def _gradients(self, entry: Entry) -> None:
@@ -296,10 +317,10 @@ class Translation:
         place = NONE if first == NONE else self._step.calls[first].place
         for name, tensor in zip(items.names, items.tensors, strict=True):
             value = self._flow.read(tensor, self._hidden)
-            signature = self._tables.signature(Kind.GRADIENT, name, Items(["value"], [tensor]))
+            signature = self._tables.signature_of_one(Kind.GRADIENT, name, tensor)
             self._call(
                 f"{entry.label}.{name}",
-                Call(signature, Phase.BACKWARD, module, NONE, place, (value,)),
+                Call(signature, _IN_BACKWARD, module, NONE, place, (value,)),
             )
 
     def _saved(self, entry: Entry) -> None:
@@ -308,17 +329,20 @@ class Translation:
         saved = self._forward.get((False, name.removesuffix("_grad"), entry.name.number))
         if saved is None or not name.endswith("_grad"):
             signature = self._tables.signature(Kind.SAVED, name, items)
-            index = self._call(
-                entry.label, Call(signature, Phase.FORWARD, NONE, NONE, NONE, values)
-            )
+            index = self._call(entry.label, Call(signature, _IN_FORWARD, NONE, NONE, NONE, values))
             self._forward[call_of(entry)] = index, index
             return
         for path, tensor, value in zip(items.names, items.tensors, values, strict=True):
             path = name.removesuffix("_grad") + path.removeprefix(name)
-            signature = self._tables.signature(
-                Kind.SAVED_GRADIENT, path, Items(["value"], [tensor])
-            )
+            signature = self._tables.signature_of_one(Kind.SAVED_GRADIENT, path, tensor)
             self._call(
                 entry.label,
-                Call(signature, Phase.BACKWARD, NONE, NONE, NONE, (value,), (), saved[0]),
+                Call(signature, _IN_BACKWARD, NONE, NONE, NONE, (value,), (), saved[0]),
             )
+
+
+@lru_cache(256)
+def _edge_name(name: str, arriving: bool) -> str:
+    """A backward call's inputs are the gradients of the forward call's results, and vice versa."""
+    slot = name.removeprefix("args[0]" if arriving else "out")
+    return ("out" + slot.removeprefix("args")) if arriving else f"args{slot or '[0]'}"
