@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from itertools import chain
 
+from trainprobe.analysis import kinds, phases
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.sequences import align
 from trainprobe.numerics.elementwise_rules import ACTIVATIONS
-from trainprobe.schema.records import NONE, RECOMPUTED, Kind, Phase
+from trainprobe.schema.records import NONE, RECOMPUTED
 
-_STATE = (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT)
-_UNSCOPED = (*_STATE, Kind.SAVED, Kind.OPTIMIZER)
-_GRADIENT_HOOKS = (Kind.BOUNDARY_GRADIENT, Kind.SAVED_GRADIENT)
+_STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT)
+_UNSCOPED = (*_STATE, kinds.SAVED, kinds.OPTIMIZER)
+_GRADIENT_HOOKS = (kinds.BOUNDARY_GRADIENT, kinds.SAVED_GRADIENT)
 
 
 class Side:
@@ -36,31 +38,31 @@ class Side:
         self.scope = {NONE: NONE}
         for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
             kind = role.kind
-            if kind == Kind.EXIT:
+            if kind == kinds.EXIT:
                 self.exits[call.scope] = index
             elif kind in _UNSCOPED:
                 owner = shared_module.get(call.module, (self, call.module))
-                name = "" if kind == Kind.OPTIMIZER else role.name
+                name = "" if kind == kinds.OPTIMIZER else role.name
                 self.named[kind, call.phase, owner if kind in _STATE else NONE, name].append(index)
             elif kind in _GRADIENT_HOOKS:
                 self.hooks.append(index)
             elif role.is_copy:
                 continue
-            elif call.phase == Phase.BACKWARD and kind == Kind.OPERATOR and call.scope == NONE:
+            elif call.phase == phases.BACKWARD and kind == kinds.OPERATOR and call.scope == NONE:
                 self.backward[self.home[call.module]].append(index)
             else:
                 scope = self.scope.get(call.scope, NONE)
-                if kind == Kind.ENTER:
+                if kind == kinds.ENTER:
                     self.scope[index] = index if call.module in scopes else scope
-                if kind == Kind.OPERATOR or call.module in scopes:
+                if kind == kinds.OPERATOR or call.module in scopes:
                     top = "recomputed" if call.flags & RECOMPUTED else NONE
-                    top = "optimizer" if call.phase == Phase.OPTIMIZER else top
+                    top = "optimizer" if call.phase == phases.OPTIMIZER else top
                     self.inside[top if scope == NONE else scope].append(index)
 
     def unmatched_model_calls(self) -> int:
         """Calls of a model in which nothing at all has a counterpart."""
         calls, matched = self.graph.calls, set()
-        models = [i for i in self.graph.by_kind[Kind.ENTER] if calls[i].phase == Phase.INPUT]
+        models = [i for i in self.graph.by_kind[kinds.ENTER] if calls[i].phase == phases.INPUT]
         if all(self.partner[index] != NONE for index in models):
             return 0
         for index, other in enumerate(self.partner):
@@ -71,20 +73,20 @@ class Side:
 
     def operation(self, index: int) -> Hashable:
         role = self.graph.roles[index]
-        if role.kind == Kind.ENTER:
+        if role.kind == kinds.ENTER:
             return self.home[self.graph.calls[index].module]
-        return role.name, len(role.read), len(role.signature.outputs)
+        return role.operation
 
     def shaped(self, index: int) -> Hashable:
         call, role, elements = self.graph.calls[index], self.graph.roles[index], self.graph.elements
-        if role.kind == Kind.ENTER:
+        if role.kind == kinds.ENTER:
             return self.operation(index)
         read = sorted([elements[call.inputs[slot]].size for slot in role.read])
         return role.name, *read, None, *[elements[value].size for value in call.outputs]
 
     def configured(self, index: int) -> Hashable:
         role = self.graph.roles[index]
-        return self.shaped(index), role.kind == Kind.OPERATOR and role.settings
+        return self.shaped(index), role.kind == kinds.OPERATOR and role.settings
 
     def written(self, index: int) -> Hashable:
         """The text of a line survives edits above it, as its number does not."""
@@ -105,14 +107,7 @@ class Alignment:
     """`reference.partner` and `suspect.partner` give each call's counterpart, or NONE."""
 
     def __init__(self, reference: Graph, suspect: Graph, modules: dict[int, int]) -> None:
-        called = [
-            {
-                call.module
-                for call, role in zip(g.calls, g.roles, strict=True)
-                if role.kind == Kind.ENTER
-            }
-            for g in (reference, suspect)
-        ]
+        called = [{g.calls[i].module for i in g.by_kind[kinds.ENTER]} for g in (reference, suspect)]
         one_sided = {
             left for right, left in modules.items() if (left in called[0]) != (right in called[1])
         }
@@ -137,11 +132,8 @@ class Alignment:
         self, lefts: list[int], rights: list[int], *passes: Callable[[Side, int], Hashable]
     ) -> list[tuple[int, int]]:
         a, b = self.reference, self.suspect
-        if len(lefts) == len(rights) and all(
-            passes[-1](a, i) == passes[-1](b, j) for i, j in zip(lefts, rights, strict=True)
-        ):
-            pairs = list(zip(lefts, rights, strict=True))
-        else:
+        loosest, pairs = passes[-1], list(zip(lefts, rights, strict=False))
+        if len(lefts) != len(rights) or any(loosest(a, i) != loosest(b, j) for i, j in pairs):
             bound = [(describe.__get__(a), describe.__get__(b)) for describe in passes]
             pairs = list(align(lefts, rights, bound))
         for pair in pairs:
@@ -161,7 +153,7 @@ class Alignment:
             pairs += self._align_reordered(lefts, rights)
             self._find_swapped_activations(lefts, rights)
             self.rewritten.add(right if isinstance(right, int) else NONE)
-        scopes = [(i, j) for i, j in pairs if a.graph.roles[i].kind == Kind.ENTER]
+        scopes = [(i, j) for i, j in pairs if a.graph.roles[i].kind == kinds.ENTER]
         for i, j in scopes:
             if i in a.exits and j in b.exits:
                 self._pair(a.exits[i], b.exits[j])
@@ -183,7 +175,7 @@ class Alignment:
         a, b = self.reference, self.suspect
 
         def identity(side: Side, index: int) -> Hashable:
-            is_module = side.graph.roles[index].kind == Kind.ENTER
+            is_module = side.graph.roles[index].kind == kinds.ENTER
             return side.operation(index) if is_module else side.valued(index)
 
         waiting = defaultdict(list)
@@ -230,34 +222,39 @@ class Alignment:
     def _align_backward(self) -> None:
         """A backward call's counterpart differentiates the counterpart of its forward call."""
         a, b = self.reference, self.suspect
-        origins = {a: self._forward_names(a), b: self._forward_names(b)}
 
-        def cause(side: Side, index: int) -> Hashable:
-            role = side.graph.roles[index]
-            # Autograd adds gradients up under whichever node happens to finish last.
-            adds = role.kind == Kind.OPERATOR and role.name == "add"
-            call = side.graph.calls[index]
-            if adds or call.forward == NONE or role.kind != Kind.OPERATOR:
-                return None if adds else origins[side](call.forward)
-            # A backward written by hand has lines of its own, and no one forward operator.
-            by_hand = call.place != side.graph.calls[call.forward].place
-            return "by hand" if by_hand else origins[side](call.forward)
+        def causes_of(side: Side) -> dict[int, Hashable]:
+            calls, roles, origin = side.graph.calls, side.graph.roles, self._forward_names(side)
+            causes: dict[int, Hashable] = {i: origin(calls[i].forward) for i in side.hooks}
+            for index in chain.from_iterable(side.backward.values()):
+                call = calls[index]
+                # Autograd adds gradients up under whichever node happens to finish last.
+                if call.forward == NONE or roles[index].name == "add":
+                    causes[index] = None
+                # A backward written by hand has lines of its own, and no one forward operator.
+                elif call.place != calls[call.forward].place:
+                    causes[index] = "by hand"
+                else:
+                    causes[index] = origin(call.forward)
+            return causes
+
+        causes = {a: causes_of(a), b: causes_of(b)}
 
         def strict(side: Side, index: int) -> Hashable:
-            return side.shaped(index), cause(side, index)
+            return side.shaped(index), causes[side][index]
 
         def loose(side: Side, index: int) -> Hashable:
-            return side.operation(index), cause(side, index)
+            return side.graph.roles[index].operation, causes[side][index]
 
         for module, rights in b.backward.items():
-            lefts = a.backward.get(module, [])
-            self._align(lefts, rights, strict, loose)
-            self.tentative.update(j for j in rights if cause(b, j) is None)
+            self._align(a.backward.get(module, []), rights, strict, loose)
+        backward = chain.from_iterable(b.backward.values())
+        self.tentative.update([index for index in backward if causes[b][index] is None])
         waiting = defaultdict(list)  # a hook fires once in each backward pass
         for index in reversed(a.hooks):
-            waiting[cause(a, index), a.graph.roles[index].name].append(index)
+            waiting[causes[a][index], a.graph.roles[index].name].append(index)
         for index in b.hooks:
-            if found := waiting[cause(b, index), b.graph.roles[index].name]:
+            if found := waiting[causes[b][index], b.graph.roles[index].name]:
                 self._pair(found.pop(), index)
 
     def _forward_names(self, side: Side) -> Callable[[int], Hashable]:
@@ -275,7 +272,7 @@ class Alignment:
                 return None
             if graph.calls[index].flags & RECOMPUTED and side.partner[index] == NONE:
                 if not originals:
-                    forward = (i for i, c in enumerate(graph.calls) if c.phase == Phase.FORWARD)
+                    forward = (i for i, c in enumerate(graph.calls) if c.phase == phases.FORWARD)
                     originals.update((result(i), i) for i in forward)
                 index = originals.get(result(index), index)
             if side.partner[index] == NONE:

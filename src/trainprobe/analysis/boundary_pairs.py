@@ -2,16 +2,18 @@
 
 import math
 
+from trainprobe.analysis import kinds, phases
 from trainprobe.analysis.differences import EQUAL, Difference, Site
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.analysis.settings import Changed, changed_settings
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, Kind, Phase
+from trainprobe.schema.records import NONE, Kind
 
 # A difference that reaches one of these has changed the training.
-_FINAL = (Kind.PARAMETER, Kind.GRADIENT, Kind.SAVED, Kind.SAVED_GRADIENT)
+_FINAL = (kinds.PARAMETER, kinds.GRADIENT, kinds.SAVED, kinds.SAVED_GRADIENT)
+_EDGES = (kinds.ENTER, kinds.EXIT)
 
 
 class BoundaryJudge:
@@ -31,30 +33,32 @@ class BoundaryJudge:
     def judge(self, calls: Pair) -> None:
         inquiry, suspect = self._inquiry, self._suspect
         call, kind = suspect.calls[calls[1]], suspect.roles[calls[1]].kind
-        scopes = inquiry.expectations.scopes
-        if kind == Kind.ENTER:
-            scopes.absorb(calls[1], inquiry.expectations.weights.of(call.module))
+        expectations, is_root = inquiry.expectations, False
+        if kind == kinds.ENTER:
+            expectations.scopes.absorb(calls[1], expectations.weights.of(call.module))
             self._notice_routing(calls[1])
-        is_root = kind in (Kind.ENTER, Kind.EXIT) and suspect.step.is_root_call(calls[1])
+        if kind in _EDGES:
+            entry = call if kind == kinds.ENTER else suspect.calls[call.scope]
+            is_root = entry.scope == NONE and suspect.step.is_root_call(calls[1])
         for a, b in self._value_pairs(calls, is_root):
-            lent = kind == Kind.ENTER and self._judge_displaced(calls, a, b)
+            lent = kind == kinds.ENTER and self._judge_displaced(calls, a, b)
             found = inquiry.meet(a, b, calls)
             assert found is not None
             if lent:
                 inquiry.reference.known[a] = found
-            hashes = self._reference.hashes[a], suspect.hashes[b]
-            if all(hashes):
+            theirs, ours = self._reference.hashes[a], suspect.hashes[b]
+            if theirs and ours:
                 self.compared += 1
-            elif kind == Kind.GRADIENT or (is_root and kind == Kind.EXIT):
+            elif kind == kinds.GRADIENT or (is_root and kind == kinds.EXIT):
                 self.unreadable += 1
-            if hashes[0] != hashes[1] or found.actual:
+            if theirs != ours or found.actual:
                 self._differs(calls, kind, is_root, b, found)
         if kind == suspect.counted_kind:
             known = (inquiry.suspect.known[value] for value in call.inputs)
             inquiry.agreeing += not any(each and each.leads for each in known)
-        if kind == Kind.EXIT:
+        if kind == kinds.EXIT:
             self._check_module_settings(calls)
-        elif kind in (Kind.OPTIMIZER, Kind.SAVED):
+        elif kind in (kinds.OPTIMIZER, kinds.SAVED):
             self._check_scalars(calls, kind)
 
     def _judge_displaced(self, calls: Pair, a: int, b: int) -> bool:
@@ -77,7 +81,7 @@ class BoundaryJudge:
         if self._routing is None:
             self._routing = set()
             for index, other in enumerate(inquiry.alignment.suspect.partner):
-                if other != NONE and suspect.roles[index].kind == Kind.ENTER:
+                if other != NONE and suspect.roles[index].kind == kinds.ENTER:
                     rows = [
                         [graph.elements[value].shape[:1] for value in graph.calls[call].inputs[:1]]
                         for graph, call in zip(inquiry.graphs, (other, index), strict=True)
@@ -95,49 +99,61 @@ class BoundaryJudge:
     ) -> None:
         inquiry, suspect = self._inquiry, self._suspect
         call, expectations = suspect.calls[calls[1]], inquiry.expectations
-        is_output = is_root and kind == Kind.EXIT
-        open_leads = [lead for lead in found.leads if not lead.confirmed]  # all of this step
+        is_output = is_root and kind == kinds.EXIT
+        # All of them are of this step.
+        open_leads = [lead for lead in found.leads if not lead.confirmed] if found.leads else ()
         if is_output and self._weight_squares[1]:
             weights = math.sqrt(self._weight_squares[0] / self._weight_squares[1])
             self.entering_error = max(self.entering_error, weights)
-        if call.phase == Phase.INPUT:
+        if call.phase == phases.INPUT:
             self.entering_error = max(self.entering_error, found.actual)
             self.input_was_tipped |= found.tipped
-        if kind == Kind.ENTER:
+        if kind == kinds.ENTER:
             expectations.scopes.absorb(calls[1], found)
-        elif kind == Kind.EXIT:
+        elif kind == kinds.EXIT:
             self.differing_scopes.add(call.scope)
             if inquiry.has_dump and not (found.leads or expectations.sees_operators):
                 expectations.ambient.note(found.actual, call.phase)
             expectations.scopes.absorb(suspect.calls[call.scope].scope, found)
             for lead in open_leads:
                 lead.escaped |= suspect.encloses(call.scope, lead.calls[1])
-        elif call.phase == Phase.PARAMETER:
+        elif call.phase == phases.PARAMETER:
             expectations.weights.absorb(call.module, found)
             self._weight_squares[0] += (found.actual * found.norm) ** 2
             self._weight_squares[1] += found.norm**2
-        if call.phase != Phase.PARAMETER and kind != Kind.GRADIENT:
-            expectations.scopes.absorb(call.scope if kind == Kind.ENTER else NONE, found)
-        if kind in (Kind.GRADIENT, Kind.BOUNDARY_GRADIENT):
-            inquiry.history.gradient_error = max(inquiry.history.gradient_error, found.actual)
+        if call.phase != phases.PARAMETER and kind != kinds.GRADIENT:
+            expectations.scopes.absorb(call.scope if kind == kinds.ENTER else NONE, found)
+        if kind in (kinds.GRADIENT, kinds.BOUNDARY_GRADIENT):
+            if found.actual > inquiry.history.gradient_error:
+                inquiry.history.gradient_error = found.actual
         if is_output and suspect.elements[value].is_float:
             if not found.leads and (self.output_error or 0.0) < found.actual:
                 self.output_error = found.actual
-        if call.phase in (Phase.INPUT, Phase.PARAMETER):
+        if call.phase in (phases.INPUT, phases.PARAMETER):
             for lead in open_leads:  # made by code outside the model, for the model
                 made_outside = lead.calls == calls or suspect.calls[lead.calls[1]].module == NONE
                 if made_outside and not suspect.from_model[lead.values[1]]:
                     lead.phase = call.phase
-        changed_buffer = kind == Kind.BUFFER and call.phase != Phase.PARAMETER
-        read_input = call.phase == Phase.INPUT and suspect.used[value]
+        changed_buffer = kind == kinds.BUFFER and call.phase != phases.PARAMETER
+        read_input = call.phase == phases.INPUT and suspect.used[value]
         if kind in _FINAL or is_output or read_input or changed_buffer:
             self.last_difference = calls[1]
             inquiry.confirm(found.leads)
-        if found.leads and call.phase != Phase.PARAMETER and not expectations.sees_operators:
+        if found.leads and call.phase != phases.PARAMETER and not expectations.sees_operators:
             found.leads[0].followers += 1
 
     def _value_pairs(self, calls: Pair, is_root: bool) -> list[Pair]:
-        """By name. Positions and names change with refactoring, so then by size alone."""
+        reference, suspect = self._reference, self._suspect
+        lefts, rights = reference.calls[calls[0]].inputs, suspect.calls[calls[1]].inputs
+        names = reference.roles[calls[0]].signature.inputs, suspect.roles[calls[1]].signature.inputs
+        if len(rights) == 1 and names[0] == names[1]:
+            theirs, ours = reference.elements[lefts[0]], suspect.elements[rights[0]]
+            if theirs.size == ours.size and theirs.is_float == ours.is_float:
+                return [(lefts[0], rights[0])]
+        return self._pairs_by_name(calls, is_root)
+
+    def _pairs_by_name(self, calls: Pair, is_root: bool) -> list[Pair]:
+        """Positions and names change with refactoring, so what is left goes by size alone."""
         graphs = self._inquiry.graphs
         left, right = (
             dict(zip(g.roles[c].signature.inputs, g.calls[c].inputs, strict=True))
@@ -189,7 +205,7 @@ class BoundaryJudge:
         inquiry = self._inquiry
         left, right = self._reference.roles[calls[0]], self._suspect.roles[calls[1]]
         changes = changed_settings(left.signature.arguments, right.signature.arguments, False)
-        if kind == Kind.OPTIMIZER:
+        if kind == kinds.OPTIMIZER:
             settings = left.signature.arguments, right.signature.arguments
             decays = any(v for name, v in settings[1].items() if name.endswith(".weight_decay"))
             reasons = [

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from trainprobe.analysis import kinds, phases
 from trainprobe.analysis.roles import Role
 from trainprobe.numerics.fingerprint import Fingerprint, decode
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.schema.dtypes import float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import NONE, Kind, Origin, Phase, Spec
+from trainprobe.schema.records import NONE, Kind, Origin, Spec
 from trainprobe.schema.run import Step
 
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
@@ -78,16 +79,16 @@ class Graph:
     @cached_property
     def counted_kind(self) -> Kind:
         """What a verdict's coverage counts as a call."""
-        return next((k for k in (Kind.OPERATOR, Kind.EXIT) if self.by_kind[k]), Kind.SAVED)
+        return next((k for k in (kinds.OPERATOR, kinds.EXIT) if self.by_kind[k]), kinds.SAVED)
 
     @cached_property
     def has_final_state(self) -> bool:
         """A step that an exception ended lists gradients that are not yet complete, or clipped."""
-        return self.step.end is not None or self.step.is_dump or bool(self.by_kind[Kind.OPTIMIZER])
+        return self.step.end is not None or self.step.is_dump or bool(self.by_kind[kinds.OPTIMIZER])
 
     def is_final_state(self, call: int) -> bool:
-        is_state = self.roles[call].kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT)
-        return is_state and self.calls[call].phase != Phase.PARAMETER
+        is_state = self.roles[call].kind in (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT)
+        return is_state and self.calls[call].phase != phases.PARAMETER
 
     def fingerprint(self, value: int) -> Fingerprint:
         try:
@@ -112,11 +113,13 @@ class Graph:
 
     def inherited_marks(self, marks: bytearray) -> bytearray:
         """Extend marks on values to everything that was made from them."""
-        for value, record in enumerate(self.values):
-            call = self.producers[value]
-            parents = record.sources if call == NONE else self.calls[call].inputs
-            if not marks[value] and any(marks[parent] for parent in parents):
-                marks[value] = True
+        for value, call in enumerate(self.producers):
+            if not marks[value]:
+                parents = self.values[value].sources if call == NONE else self.calls[call].inputs
+                for parent in parents:
+                    if marks[parent]:
+                        marks[value] = True
+                        break
         return marks
 
     def ancestor_marks(self, marks: bytearray) -> bytearray:
@@ -132,7 +135,7 @@ class Graph:
         """Which values depend on a model. Where no model is known, all do."""
         marks = bytearray(len(self.values))
         for call, role in zip(self.calls, self.roles, strict=True):
-            if role.kind in (Kind.EXIT, Kind.PARAMETER):
+            if role.kind in (kinds.EXIT, kinds.PARAMETER):
                 for value in call.inputs:
                     marks[value] = True
         return self.inherited_marks(marks) if any(marks) else bytearray([True]) * len(marks)
@@ -140,16 +143,15 @@ class Graph:
     @cached_property
     def used(self) -> bytearray:
         """Which values a later call computes with, directly or through views and copies."""
-        marks = bytearray(len(self.values))
+        marks, producers = bytearray(len(self.values)), self.producers
         for call, role in zip(self.calls, self.roles, strict=True):
-            if role.kind == Kind.GRADIENT:
+            if role.kind == kinds.GRADIENT:
                 marks[call.inputs[0]] = True
-            elif role.kind == Kind.OPERATOR and not role.is_copy and call.outputs:
+            elif role.kind == kinds.OPERATOR and not role.is_copy and call.outputs:
                 for slot in role.read:
                     marks[call.inputs[slot]] = True
         for value in range(len(marks) - 1, -1, -1):
-            maker = self.producers[value]
-            if marks[value] and (maker == NONE or self.roles[maker].is_copy):
+            if marks[value] and ((maker := producers[value]) == NONE or self.roles[maker].is_copy):
                 for parent in self.parents(value):
                     marks[parent] = True
         return marks
@@ -159,7 +161,7 @@ class Graph:
         """The type of most matrix products in forward: the precision that was chosen."""
         heavy: Counter[str] = Counter()
         others: Counter[str] = Counter()
-        forward, computing = Phase.FORWARD, (Kind.OPERATOR, Kind.EXIT, self.counted_kind)
+        forward, computing = phases.FORWARD, (kinds.OPERATOR, kinds.EXIT, self.counted_kind)
         for call, role in zip(self.calls, self.roles, strict=True):
             if call.phase == forward and role.kind in computing:
                 for value in (call.outputs or call.inputs)[:1]:
@@ -176,9 +178,9 @@ class Graph:
 
     @cached_property
     def updates_by_hand(self) -> bool:
-        operators = (self.calls[index] for index in self.by_kind[Kind.OPERATOR])
-        return not (self.by_kind[Kind.OPTIMIZER] or self.step.is_dump) and any(
-            c.phase == Phase.OPTIMIZER for c in operators
+        operators = (self.calls[index] for index in self.by_kind[kinds.OPERATOR])
+        return not (self.by_kind[kinds.OPTIMIZER] or self.step.is_dump) and any(
+            c.phase == phases.OPTIMIZER for c in operators
         )
 
     @cached_property
@@ -199,11 +201,11 @@ class Graph:
         if not self.is_compiled or self.producers[value] != NONE:
             return False
         origin, phase = self.values[value].origin, self.calls[reader].phase
-        if phase < Phase.FORWARD or self.displaced(value) != NONE:
+        if phase < phases.FORWARD or self.displaced(value) != NONE:
             return False
-        if self.roles[reader].kind != Kind.OPERATOR or origin == Origin.UNRECORDED:
+        if self.roles[reader].kind != kinds.OPERATOR or origin == Origin.UNRECORDED:
             return True
-        return phase > Phase.FORWARD and self.elements[value].is_float
+        return phase > phases.FORWARD and self.elements[value].is_float
 
     def displaced(self, value: int) -> int:
         """The run's own value, if this one was lent by another run to take its place."""
@@ -216,7 +218,7 @@ class Graph:
 
     def in_optimizer(self, index: int) -> bool:
         """Whether a call lies between an optimizer's start and the listing of its new weights."""
-        starts, weights = self.by_kind[Kind.OPTIMIZER], self.by_kind[Kind.PARAMETER]
+        starts, weights = self.by_kind[kinds.OPTIMIZER], self.by_kind[kinds.PARAMETER]
         start, weight = bisect_left(starts, index), bisect_left(weights, index)
         return self.updates_by_hand or (
             start > 0 and (not weight or weights[weight - 1] < starts[start - 1])

@@ -55,7 +55,7 @@ class Inquiry:
         self.working_type = max((graph.working_type for graph in graphs), key=roundoff)
         self.roundoff = roundoff(self.working_type)
         self._suspect_roundoff = roundoff(graphs[1].working_type)
-        has_operators = tuple(any(r.kind == Kind.OPERATOR for r in g.roles) for g in graphs)
+        has_operators = tuple(bool(graph.by_kind[Kind.OPERATOR]) for graph in graphs)
         self.has_dump = any(graph.step.is_dump for graph in graphs)
         self.expectations = Expectations(history, self.roundoff, has_operators, self.has_dump)  # type: ignore[arg-type]
         self.reference = Propagation(graphs[0], 0, self.expectations)
@@ -148,7 +148,7 @@ class Inquiry:
             reference.settle(a, EQUAL)
             suspect.settle(b, EQUAL)
             return EQUAL
-        if suspect.graph.is_garbage(b) and not suspect.graph.elements[b].is_float:
+        if not suspect.graph.elements[b].is_float and suspect.graph.is_garbage(b):
             return EQUAL  # a kernel's scratch space
         found = self.pairs.get(key)
         if found is None and self.has_dump and (found := self._plainly_equal(a, b)):
@@ -163,6 +163,8 @@ class Inquiry:
             ):
                 return None
             self.pairs[key] = found
+        elif reference.compared[a] and suspect.compared[b]:
+            return found
         reference.settle(a, found)
         suspect.settle(b, found)
         return found

@@ -18,16 +18,16 @@ class ModuleTree:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.modules = graph, graph.step.tables.modules
         self.weights: dict[int, list[int]] = defaultdict(list)
-        for call, role in zip(graph.calls, graph.roles, strict=True):
-            if role.kind == Kind.PARAMETER and call.phase == Phase.PARAMETER:
+        for index in graph.by_kind[Kind.PARAMETER]:
+            if (call := graph.calls[index]).phase == Phase.PARAMETER:
                 self.weights[call.module].append(call.inputs[0])
         self._children: dict[int, list[int]] = defaultdict(list)
         self.contents: list[list[int]] = [[] for _ in self.modules]  # weights, with children's
         for index, module in enumerate(self.modules):
             self._children[module.parent].append(index)
-            ancestor = index
-            while ancestor != NONE:
-                self.contents[ancestor] += self.weights.get(index, ())
+            ancestor, own = index, self.weights.get(index)
+            while own and ancestor != NONE:
+                self.contents[ancestor] += own
                 ancestor = self.modules[ancestor].parent
 
     def children(self, parent: int) -> list[int]:
@@ -79,6 +79,8 @@ class ModulePairs:
     def _match_children(self, left: int, right: int) -> None:
         a, b = self._left, self._right
         lefts, rights = a.children(left), b.children(right)
+        if not (lefts or rights):
+            return
         if [(a.name(i), a.kind(i)) for i in lefts] == [(b.name(i), b.kind(i)) for i in rights]:
             for pair in zip(lefts, rights, strict=True):
                 self._pair(*pair)

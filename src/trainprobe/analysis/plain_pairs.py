@@ -15,13 +15,20 @@ from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE
 
 _BATCH = 4096
+_LARGEST_INPUT = LINEAR_LIMIT / 2
 _SPECIAL = ("ones_like", "_local_scalar_dense")
 
 
 def is_plainly_rounding(error: float, least_in: float, theirs: Element, ours: Element) -> bool:
     """Below what every rule allows, so that none need be worked out."""
-    allowed = max(SAFETY * max(theirs.roundoff, ours.roundoff), least_in, FLOOR)
-    return ours.is_float and error <= allowed and error <= LOST_ANGLE
+    if not (ours.is_float and error <= LOST_ANGLE):
+        return False
+    return (
+        error <= least_in
+        or error <= FLOOR
+        or error <= SAFETY * ours.roundoff
+        or error <= SAFETY * theirs.roundoff
+    )
 
 
 class PlainPairs:
@@ -43,45 +50,48 @@ class PlainPairs:
             return False
         if len(theirs.lanes) != 1 or len(first.outputs) != len(second.outputs):
             return False
+        their_hashes, our_hashes = reference.hashes, suspect.hashes
+        their_elements, our_elements = reference.elements, suspect.elements
         least, settled = LINEAR_LIMIT if ours.read else 0.0, []
         for slot in ours.read:
             a, b = first.inputs[slot], second.inputs[slot]
-            key = reference.hashes[a], suspect.hashes[b]
-            same = (
-                key[0] == key[1] != b"" and reference.elements[a].size == suspect.elements[b].size
-            )
-            known = EQUAL if same else inquiry.pairs.get(key)
-            if known is None or known.leads or known.tipped or known.actual >= LINEAR_LIMIT / 2:
+            x, y = their_hashes[a], our_hashes[b]
+            same = x == y and x and their_elements[a].size == our_elements[b].size
+            known = EQUAL if same else inquiry.pairs.get((x, y))
+            if known is None or known.leads or known.tipped or known.actual >= _LARGEST_INPUT:
                 return False
-            least = min(least, known.actual)
+            if known.actual < least:
+                least = known.actual
             settled.append((a, b, known))
         if right >= self._measured_until:
             self._measure_from(right)
         results = []
-        for a, b in zip(first.outputs, second.outputs, strict=True):
-            elements = reference.elements[a], suspect.elements[b]
+        for slot, b in enumerate(second.outputs):
+            a = first.outputs[slot]
             if (
-                elements[0].size != elements[1].size
+                their_elements[a].size != our_elements[b].size
                 or reference.is_garbage(a)
                 or suspect.is_garbage(b)
             ):
                 return False
-            if reference.hashes[a] == suspect.hashes[b] != b"":
+            if their_hashes[a] == our_hashes[b] != b"":
                 settled.append((a, b, EQUAL))
                 continue
             error, norm = self._distances.get((a, b), (1.0, 0.0))
-            if not is_plainly_rounding(error, least, *elements):
+            if not is_plainly_rounding(error, least, their_elements[a], our_elements[b]):
                 return False
             results.append((a, b, Difference(error, error, norm=norm)))
         for a, b, found in results:
-            inquiry.pairs[reference.hashes[a], suspect.hashes[b]] = found
+            inquiry.pairs[their_hashes[a], our_hashes[b]] = found
             inquiry.rounded |= found.actual > 0
             inquiry.expectations.scopes.absorb(second.scope, found)
             if inquiry.has_dump:
                 inquiry.expectations.ambient.note(found.actual, second.phase)
-        for a, b, found in (*settled, *results):
-            inquiry.reference.settle(a, found)
-            inquiry.suspect.settle(b, found)
+        their_side, our_side = inquiry.reference, inquiry.suspect
+        for a, b, found in settled + results:
+            if not (their_side.compared[a] and our_side.compared[b]):
+                their_side.settle(a, found)
+                our_side.settle(b, found)
         inquiry.coverage.compared += 1
         inquiry.agreeing += 1
         return True
@@ -93,12 +103,13 @@ class PlainPairs:
         self._measured_until = min(start + _BATCH, len(partner))
         groups: dict[int, list[tuple[int, int, bytes, bytes]]] = defaultdict(list)
         for index in range(start, self._measured_until):
-            if (other := partner[index]) != NONE:
-                results = reference.calls[other].outputs, suspect.calls[index].outputs
-                for a, b in zip(*results, strict=False):
-                    x, y = reference.values[a].fingerprint, suspect.values[b].fingerprint
-                    if x[:8] != y[:8] and len(x) == len(y) and is_plain(x) and is_plain(y):
-                        groups[len(x)].append((a, b, x, y))
+            if (other := partner[index]) != NONE and (results := suspect.calls[index].outputs):
+                for a, b in zip(reference.calls[other].outputs, results):  # noqa: B905
+                    if reference.hashes[a] != suspect.hashes[b]:
+                        x, y = reference.values[a].fingerprint, suspect.values[b].fingerprint
+                        # Its length and the bytes after its hash say whether one is plain.
+                        if len(x) == len(y) and x[8:12] == y[8:12] and is_plain(x):
+                            groups[len(x)].append((a, b, x, y))
         self._distances = {}
         for group in groups.values():
             lefts, rights, theirs, ours = zip(*group, strict=True)

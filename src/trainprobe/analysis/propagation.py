@@ -105,7 +105,7 @@ class Propagation:
                 if self.known[value] is not None or graph.producers[value] != index:
                     continue
                 digest = graph.hashes[value]
-                if graph.is_garbage(value) and role.is_copy:
+                if role.is_copy and graph.is_garbage(value):
                     continue
                 if role.is_copy and lane.inputs:
                     self._copy(index, call.inputs[lane.inputs[0][0]], value)

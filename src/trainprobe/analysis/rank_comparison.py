@@ -181,7 +181,7 @@ class RankComparison:
                     result.handed.append(_explain(inquiry, known.leads[0]))
 
     def _note_exception(self, suspect: Graph, reference: Step) -> None:
-        operators = [i for i, role in enumerate(suspect.roles) if role.kind == Kind.OPERATOR]
+        operators = suspect.by_kind[Kind.OPERATOR]
         failed = [i for i in operators[-8:] if suspect.calls[i].flags & FAILED]
         if failed and suspect.step.end is None and reference.end is not None:
             text = next((n.text for n in suspect.step.notes if n.call == failed[-1]), "an error")

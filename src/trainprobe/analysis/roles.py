@@ -41,6 +41,7 @@ class Role:
         copies = self.name in _COPIES or allocates or bool(signature.traits & VIEW)
         self.is_copy = operator and copies
         self.read = [i for i in range(len(signature.inputs)) if i not in signature.unread]
+        self.operation = self.name, len(self.read), len(signature.outputs)
         self.settings = repr(signature.arguments)
         over_lists = short.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
         self.lanes = self._lanes(over_lists and "[" in "".join(signature.inputs[:1]))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from trainprobe.analysis import structure
+from trainprobe.analysis import kinds, structure
 from trainprobe.analysis.boundary_pairs import BoundaryJudge
 from trainprobe.analysis.differences import Difference, Site, Suspicion
 from trainprobe.analysis.graph import Graph
@@ -12,7 +12,7 @@ from trainprobe.analysis.step_gaps import find_gaps
 from trainprobe.analysis.weighing import weigh, weights_after_unseen_steps
 from trainprobe.numerics.fingerprint import has_nonfinite
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, Kind
+from trainprobe.schema.records import NONE
 
 
 @dataclass
@@ -59,30 +59,31 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
             while done < other:
                 # Also calls whose counterparts come later: until then, predictions must do.
                 unjudged = theirs[done] == NONE or theirs[done] > index
-                if unjudged and reference.roles[done].kind == Kind.OPERATOR:
+                if unjudged and reference.roles[done].kind == kinds.OPERATOR:
                     inquiry.reference.advance(done)
                 done += 1
-            if role.kind != Kind.OPERATOR:
+            if role.kind != kinds.OPERATOR:
                 boundaries.judge((other, index))
                 continue
             if operators.judge((other, index)):
                 continue
             partner[index] = theirs[other] = NONE
             inquiry.reference.advance(other)
-        if role.kind == Kind.OPERATOR:
+        if role.kind == kinds.OPERATOR:
             inquiry.suspect.advance(index)
             if index in swapped:
                 reason = f"the reference runs {reference.roles[swapped[index]].signature.name}"
                 inquiry.evidence((swapped[index], index), Cause.CODE, reason=reason)
-            known = (inquiry.suspect.known[value] for value in suspect.calls[index].inputs)
-            if not role.is_copy and any(each and each.tipped for each in known):
-                inquiry.shake(index)
+            if not role.is_copy:
+                known = (inquiry.suspect.known[value] for value in suspect.calls[index].inputs)
+                if any(each and each.tipped for each in known):
+                    inquiry.shake(index)
     return boundaries
 
 
 def _note_skipped_updates(inquiry: Inquiry) -> None:
     def skipped(graph: Graph) -> bool:
-        gradients = (graph.calls[c].inputs[0] for c in structure.weights_of(graph, Kind.GRADIENT))
+        gradients = (graph.calls[c].inputs[0] for c in structure.weights_of(graph, kinds.GRADIENT))
         found = (graph.values[value].fingerprint for value in gradients)
         return bool(graph.step.end and graph.step.end.scaled) and any(
             f and has_nonfinite(f) for f in found
