@@ -1,9 +1,10 @@
 """CPU time and peak memory of comparing two dumps in msprobe's format.
 
-    python benchmarks/dump_cost.py [--entries 100000] [--keep FOLDER]
+    python benchmarks/dump_cost.py [--entries 100000] [--fault] [--keep FOLDER]
 
 The dumps are generated: statistics at level mix, forward and backward, with stacks, indented as
 msprobe writes them. Every statistic of the suspect is off by rounding, so that none is skipped.
+With --fault, all that it computes from the middle block on is also 2% too large.
 """
 
 import argparse
@@ -18,14 +19,14 @@ from pathlib import Path
 ENTRIES_PER_BLOCK = 13
 
 
-def write_dump(folder: Path, entries: int, noise: float) -> None:
+def write_dump(folder: Path, entries: int, noise: float, fault: bool) -> None:
     values, errors = random.Random(0), random.Random(1)
     forward, backward, parents, stacks = [], [], {}, {}
 
-    def tensor(*shape):
+    def tensor(*shape, factor=1.0):
         exact = [values.uniform(2, 4), -values.uniform(2, 4), values.gauss(0, 0.01)]
         exact.append(values.uniform(90, 100))
-        numbers = [x * (1 + errors.gauss(0, noise)) for x in exact]
+        numbers = [factor * x * (1 + errors.gauss(0, noise)) for x in exact]
         described = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": list(shape)}
         statistics = dict(zip(("Max", "Min", "Mean", "Norm"), numbers, strict=True))
         return {**described, **statistics, "requires_grad": True}
@@ -44,11 +45,17 @@ def write_dump(folder: Path, entries: int, noise: float) -> None:
     x, into_x = tensor(4, 32, 64), tensor(4, 32, 64)
     for n in range(entries // ENTRIES_PER_BLOCK + 1):
         block, linear = f"Module.blocks.{n}.Block.{{}}.0", f"Module.blocks.{n}.fc.Linear.{{}}.0"
-        y, z, w, out, into_y, into_z, into_w, into_out = (tensor(4, 32, 64) for _ in range(8))
+        factor = 1.02 if fault and 2 * n * ENTRIES_PER_BLOCK >= entries else 1.0
+        y, z, w, out = (tensor(4, 32, 64, factor=factor) for _ in range(4))
+        factor = 1.02 if fault else 1.0  # every gradient follows from the fault
+        into_y, into_z, into_w, into_out = (tensor(4, 32, 64, factor=factor) for _ in range(4))
         weights = {"weight": tensor(64, 64), "bias": tensor(64)}
         call(f"Functional.linear.{n}.{{}}", linear, 0, [x, *weights.values()], y, [into_y, into_x])
         call(linear, block, 1, [x], y, [into_y, into_x], parameters=weights)
-        gradients = {"weight": [tensor(64, 64)], "bias": [tensor(64)]}
+        gradients = {
+            "weight": [tensor(64, 64, factor=factor)],
+            "bias": [tensor(64, factor=factor)],
+        }
         backward.insert(-1, (linear.format("parameters_grad"), gradients))
         call(f"Functional.gelu.{n}.{{}}", block, 2, [y], z, [into_z, into_y])
         scale = {"type": "float", "value": 0.5}
@@ -78,16 +85,19 @@ def measure(title: str, *arguments) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entries", type=int, default=100_000)
+    parser.add_argument("--fault", action="store_true")
     parser.add_argument("--keep", type=Path, help="keep the dumps here, and reuse those found")
     parser.add_argument("--write", type=float, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.write is not None:
-        return write_dump(args.keep, args.entries, args.write)
+        return write_dump(args.keep, args.entries, args.write, args.fault)
     with tempfile.TemporaryDirectory() as scratch:
-        golden, target = ((args.keep or Path(scratch)) / name for name in ("golden", "target"))
+        names = "golden", "faulty" if args.fault else "target"
+        golden, target = ((args.keep or Path(scratch)) / name for name in names)
         for folder, noise in (golden, 0.0), (target, 3e-7):
             # In a process of its own: a child's peak memory starts from its parent's.
             writer = [sys.executable, __file__, f"--entries={args.entries}", f"--write={noise}"]
+            writer += ["--fault"] * (args.fault and folder is target)
             if not folder.exists():
                 subprocess.run([*writer, f"--keep={folder}"], check=True)
         measure("trainprobe compare", "compare", golden, target)

@@ -12,8 +12,10 @@ from checks import command
 from toy import assert_healthy
 
 import trainprobe
-from trainprobe.formats.msprobe import entries
+from trainprobe.compat.results.items import Dump
+from trainprobe.formats.msprobe import entries, unparsed
 from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.runs import open_run
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "msprobe"
 pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
@@ -188,6 +190,29 @@ def test_truncated_file_yields_its_whole_entries(tmp_path, monkeypatch, name):
         assert len(found) == text[:end].count("\n  }") and "cut short" in read.problem
     path.write_text(text[: len(text) // 8])
     assert trainprobe.compare(path, path).status == "inconclusive"
+
+
+@pytest.mark.parametrize("version", [OLD, NEW])
+@pytest.mark.parametrize("sample", ["value_kinds", "statistics_mix/golden"])
+def test_values_left_as_text_read_as_parsed_ones_do(tmp_path, monkeypatch, version, sample):
+    def read(indent):  # on one line, every entry is parsed in full
+        path = tmp_path / "dump.json"
+        path.write_text(json.dumps(dump, indent=indent).replace('"beyond"', "1e999"))
+        (process,) = open_run(path).processes.values()
+        step = process.step(*process.step_numbers)
+        return repr((step.calls, step.values, step.tables, list(Dump(path))))
+
+    monkeypatch.setattr(unparsed, "_REMEMBERED", 5)
+    dump = json.loads(only(version / sample).read_text(), parse_constant=lambda _: "beyond")
+    tensor = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [2], "Max": 1, "Min": 0}
+    odd = [
+        {"input_args": [[tensor, None], {"a": tensor}], "output": tensor},
+        {"input_args": [{**tensor, "Max": "beyond"}], "input_kwargs": {"type": tensor}},
+        {"input_args": [{"type": "str", "value": "\ud800"}, {**tensor, "shape": [-1]}]},
+    ]
+    for number, entry in enumerate(odd * 2):
+        dump["data"][f"Torch.odd.{number}.forward"] = entry
+    assert read(1) == read(None)
 
 
 def test_damaged_values_raise_nothing_but_our_error(tmp_path):

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -14,7 +13,6 @@ from trainprobe.formats.msprobe.entries import read_parents
 from trainprobe.formats.msprobe.names import parse_name
 
 Partner = tuple[str, Item] | None  # the reference's entry and item
-_form = attrgetter("key", "dtype", "shape")
 _FLOATS = {8: {"float16", "bfloat16", "float32"}, 26: {"float16", "bfloat16", "float32", "float64"}}
 
 
@@ -122,12 +120,19 @@ class Pairing:
     def _partners(
         self, items: list[Item], other: str, theirs: list[Item], moves: dict[str, str] | None
     ) -> list[Partner]:
-        if not moves and list(map(_form, items)) == list(map(_form, theirs)):
-            return [(other, item) for item in theirs]
+        partners: list[Partner] = []
+        if not moves and len(items) == len(theirs):
+            for index, twin in enumerate(theirs):
+                item = items[index]
+                if item.key != twin.key or item.dtype != twin.dtype or item.shape != twin.shape:
+                    break
+                partners.append((other, twin))
+            else:
+                return partners
         by_key = {item.key: item for item in theirs}
         if moves:
             by_key = _moved(by_key, moves)
-        partners: list[Partner] = []
+        partners = []
         for item in items:
             found = by_key.get(item.key)
             if found is None or (
