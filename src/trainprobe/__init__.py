@@ -1,4 +1,4 @@
-"""Finds where and why a training run parts from its reference or turns NaN.
+"""Finds where and why a training run parts from its reference, turns NaN or is slow.
 
 The names listed here are the public interface. Everything else is private.
 """

@@ -8,7 +8,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import check, compare, demo, export, msprobe, nan, ranks, repro, run, show
+from trainprobe.cli import (
+    check,
+    compare,
+    demo,
+    export,
+    msprobe,
+    nan,
+    profile,
+    ranks,
+    repro,
+    run,
+    show,
+)
 from trainprobe.schema.errors import TrainprobeError
 
 _COMMANDS = {
@@ -20,6 +32,7 @@ _COMMANDS = {
     "check": check,
     "repro": repro,
     "show": show,
+    "profile": profile,
     "export": export,
     "msprobe": msprobe,
 }
@@ -34,7 +47,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="trainprobe",
-        description="Finds where and why a training run parts from its reference or turns NaN.",
+        description="Finds where and why a training parts from its reference, turns NaN or is slow.",
         epilog="Exit codes: 0 nothing found, 1 a finding, 2 bad input, 3 inconclusive.\n\n"
         "example:\n  trainprobe demo",
         formatter_class=argparse.RawDescriptionHelpFormatter,

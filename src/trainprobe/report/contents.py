@@ -48,7 +48,7 @@ def overview(data: Data) -> Iterator[str]:
     while len(rows) > _TREE_ROWS and depth > 1:
         depth -= 1
         rows = [row for row in rows if row["depth"] <= depth]
-    yield from _table(
+    yield from table(
         [
             f"#{row['call']}",
             "  " * row["depth"] + (row["module"] or "(root)"),
@@ -63,7 +63,7 @@ def overview(data: Data) -> Iterator[str]:
 
 
 def calls(data: Data) -> Iterator[str]:
-    yield from _table(
+    yield from table(
         [
             f"#{call['call']}",
             "recompute" if call["recomputed"] else call["phase"],
@@ -125,7 +125,7 @@ def _details(value: Data) -> Iterator[str]:
         ) + f"  hash {value['hash']}" * bool(value["hash"])
 
 
-def _table(rows: Iterable[list[str]]) -> Iterator[str]:
+def table(rows: Iterable[list[str]]) -> Iterator[str]:
     cells = list(rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

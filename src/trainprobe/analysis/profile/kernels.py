@@ -1,0 +1,134 @@
+"""What a device computed, who asked for it, and why it stood idle."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from trainprobe.analysis.profile.breakdown import busy
+from trainprobe.numerics.intervals import Times, innermost, own_lengths
+from trainprobe.schema.profile import (
+    COMPUTE,
+    KERNEL,
+    OPERATOR,
+    RUNTIME,
+    SCOPE,
+    UNKNOWN,
+    Capture,
+    Table,
+    blank,
+)
+
+_LONGEST_GAPS = 10
+# A queued kernel follows the last one within this; longer, it was waiting for something.
+_DISPATCH_NS = 30_000
+_CAUSES = ("host", "between kernels", "waiting on the device", "unknown")
+
+
+class Tally(Struct):
+    count: int = 0
+    total_us: float = 0.0
+    min_us: float = float("inf")
+    max_us: float = 0.0
+    cube_flop: float = 0.0
+    vector_flop: float = 0.0
+
+    def add(self, other: "Tally") -> None:
+        self.count += other.count
+        self.total_us += other.total_us
+        self.min_us, self.max_us = min(self.min_us, other.min_us), max(self.max_us, other.max_us)
+        self.cube_flop += other.cube_flop
+        self.vector_flop += other.vector_flop
+
+
+class Gap(Struct):
+    start_ns: int
+    length_us: float
+    cause: str
+    before_kernel: str
+    operator: str  # which launched that kernel
+    scope: str
+
+
+def launchers(capture: Capture, kernels: Table) -> tuple[Times, Times]:
+    """The names of the operator and of the scope around each kernel's launch; 0 if unknown."""
+    found = {kind: np.zeros(len(kernels), np.int64) for kind in (OPERATOR, SCOPE, RUNTIME)}
+    for lane in set(np.unique(kernels["launch_lane"]).tolist()) - {UNKNOWN}:
+        here, spans = kernels["launch_lane"] == lane, capture.host[capture.host["lane"] == lane]
+        for kind, names in found.items():
+            own = spans[spans["kind"] == kind]
+            if kind == OPERATOR:
+                own = _preferably_the_frameworks(own, capture)
+            names[here] = np.append(own["name"], 0)[
+                innermost(own["start"], own["end"], kernels["launch"][here])
+            ]
+    return np.where(found[OPERATOR], found[OPERATOR], found[RUNTIME]), found[SCOPE]
+
+
+def _preferably_the_frameworks(operators: Table, capture: Capture) -> Table:
+    """Vendors list their own calls inside PyTorch's operators, which alone are alike everywhere."""
+    named = [number for text, number in capture.texts.numbers.items() if "::" in text]
+    chosen = operators[np.isin(operators["name"], named)]
+    return chosen if len(chosen) else operators
+
+
+def tallies(
+    capture: Capture, kernels: Table, launched_by: tuple[Times, Times]
+) -> dict[str, dict[str, Tally]]:
+    """Computing kernels by type, name, launching operator and scope."""
+    computes, texts = kernels["kind"] == COMPUTE, capture.texts.listed()
+    keys = {
+        "type": kernels["type"],
+        "name": kernels["name"],
+        "operator": launched_by[0],
+        "scope": launched_by[1],
+    }
+    return {name: _tally(kernels[computes], key[computes], texts) for name, key in keys.items()}
+
+
+def host_tallies(capture: Capture) -> dict[str, dict[str, Tally]]:
+    """Where the host does the work: each operator's time, less that of those it calls."""
+    operators = capture.host[capture.host["kind"] == OPERATOR]
+    spans = blank(KERNEL, len(operators))
+    for lane in np.unique(operators["lane"]):
+        own = operators["lane"] == lane
+        spans["end"][own] = own_lengths(operators["start"][own], operators["end"][own])
+    return {"host_operator": _tally(spans, operators["name"], capture.texts.listed())}
+
+
+def _tally(kernels: Table, keys: Any, texts: list[str]) -> dict[str, Tally]:
+    order = np.argsort(keys, kind="stable")
+    names, firsts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    if not len(names):
+        return {}
+    lengths = (kernels["end"] - kernels["start"])[order]
+    times = [reduce.reduceat(lengths, firsts) / 1000 for reduce in (np.add, np.minimum, np.maximum)]
+    flops = [np.add.reduceat(kernels[name][order], firsts) for name in ("cube", "vector")]
+    columns = (column.tolist() for column in (names, counts, *times, *flops))
+    return {texts[name]: Tally(*numbers) for name, *numbers in zip(*columns, strict=True) if name}
+
+
+def idle_gaps(
+    capture: Capture, kernels: Table, launched_by: tuple[Times, Times]
+) -> tuple[dict[str, float], list[Gap]]:
+    """Microseconds by cause, and the longest gaps. The host is the cause if it launched late."""
+    work, texts = busy(kernels), capture.texts.listed()
+    starts, ends = work.ends[:-1], work.starts[1:]
+    order = np.argsort(kernels["start"], kind="stable")
+    following = order[np.searchsorted(kernels["start"][order], ends)]
+    launches, lengths = kernels["launch"][following], ends - starts
+    is_known = launches != UNKNOWN
+    causes = np.select(
+        [is_known & (launches >= starts), lengths < _DISPATCH_NS, is_known], [0, 1, 2], 3
+    )
+    totals = {
+        name: int(lengths[causes == number].sum()) / 1000 for number, name in enumerate(_CAUSES)
+    }
+    gaps = []
+    for index in np.argsort(-lengths, kind="stable")[:_LONGEST_GAPS].tolist():
+        kernel = following[index]
+        names = (texts[column[kernel]] for column in (kernels["name"], *launched_by))
+        gaps.append(
+            Gap(int(starts[index]), int(lengths[index]) / 1000, _CAUSES[causes[index]], *names)
+        )
+    return {name: total for name, total in totals.items() if total}, gaps

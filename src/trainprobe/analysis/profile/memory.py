@@ -1,0 +1,79 @@
+"""A rank's peak memory, what was alive then, and what was never released."""
+
+import numpy as np
+from msgspec import Struct
+
+from trainprobe.schema.profile import UNKNOWN, Capture, Table
+
+_LARGEST = 10
+_PREFERRED = ("PTA", "MindSpore", "GPU", "GE", "CPU")  # components are never added up
+
+
+class Holder(Struct):
+    name: str
+    blocks: int
+    bytes: int
+
+
+class Peak(Struct):
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    time_ns: int
+
+
+class Memory(Struct):
+    component: str  # whose peak `alive_at_peak` is for
+    peaks: dict[str, Peak]
+    blocks: int
+    alive_at_peak: list[Holder]  # of the blocks that the capture saw
+    never_released_blocks: int
+    never_released: list[Holder]
+
+
+def memory_of(capture: Capture) -> Memory | None:
+    blocks, peaks = capture.blocks, {}
+    for name, usage in capture.usage.items():
+        allocated, reserved = (int(usage[key].max()) for key in ("allocated", "reserved"))
+        time = usage["time"][usage["reserved" if allocated == UNKNOWN else "allocated"].argmax()]
+        known = [None if size == UNKNOWN else size for size in (allocated, reserved)]
+        peaks[name] = Peak(known[0], known[1], int(time))
+    if not (peaks or len(blocks)):
+        return None
+    if not peaks:
+        peaks["blocks"] = _peak_of(blocks)
+    ranked = (
+        name
+        for first in _PREFERRED
+        for name in sorted(peaks, reverse=True)
+        if name.split()[:1] == [first]
+    )
+    component, texts = next(ranked, next(iter(peaks))), capture.texts.listed()
+    time, is_kept = peaks[component].time_ns, blocks["end"] == UNKNOWN
+    # The table of blocks and the timeline take their times a few microseconds apart.
+    alive = blocks[(blocks["start"] <= time + 1000) & (is_kept | (blocks["end"] > time))]
+    return Memory(
+        component,
+        peaks,
+        len(blocks),
+        _holders(alive, texts),
+        int(is_kept.sum()),
+        _holders(blocks[is_kept], texts),
+    )
+
+
+def _peak_of(blocks: Table) -> Peak:
+    released = blocks[blocks["end"] != UNKNOWN]
+    times, changes = (
+        np.append(released["end"], blocks["start"]),
+        np.append(-released["size"], blocks["size"]),
+    )
+    order = np.argsort(times, kind="stable")
+    totals = changes[order].cumsum()
+    return Peak(int(totals.max()), None, int(times[order][totals.argmax()]))
+
+
+def _holders(blocks: Table, texts: list[str]) -> list[Holder]:
+    names, inverse, counts = np.unique(blocks["name"], return_inverse=True, return_counts=True)
+    sizes = np.bincount(inverse, blocks["size"], len(names))
+    largest = np.argsort(-sizes, kind="stable")[:_LARGEST]
+    return [Holder(texts[names[i]] or "(unknown)", int(counts[i]), int(sizes[i])) for i in largest]

@@ -1,0 +1,58 @@
+"""What takes longer in one job than in another, for each step."""
+
+from typing import Any
+
+from trainprobe.analysis.profile.job import Job
+
+_LISTED = 20
+
+
+def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]:
+    """`threshold` is in percent of the baseline's step time."""
+    before, now = baseline.step_time(), job.step_time()
+    percent = 100 * (now / before - 1) if before and now else None
+    problem = _problem(baseline, job, is_strict=threshold is not None)
+    if problem or percent is None:
+        status = "inconclusive"
+    elif threshold is None:
+        status = "compared"
+    else:
+        status = "slower" if percent > threshold else "within threshold"
+    # Kernels have other names on other devices. The operators that launch them do not.
+    key, basis = "type" if baseline.vendors == job.vendors else "operator", "events"
+    if not any(job.parts().values()):
+        key, basis = "host_operator", "host"
+    old, new = (
+        {name: t.total_us / each.tallied_steps[basis] for name, t in each.kernels[key].items()}
+        for each in (baseline, job)
+    )
+    names = old | new if old and new else {}
+    kernels = [_change(name, old.get(name, 0.0), new.get(name, 0.0)) for name in names]
+    parts = baseline.parts()
+    return {
+        "status": status,
+        "problem": problem,
+        "threshold_percent": threshold,
+        "change_percent": percent,
+        "step": _change("step", before, now),
+        "parts": [_change(name, parts[name], time) for name, time in job.parts().items()],
+        "kernels_by": key,
+        "kernels": sorted(kernels, key=lambda change: -abs(change["change_us"]))[:_LISTED],
+    }
+
+
+def _problem(*jobs: Job, is_strict: bool) -> str:
+    if not all(each.step_time() for each in jobs):
+        return "one of the captures shows no step time"
+    if len({any(each.parts().values()) for each in jobs}) == 2:
+        return "only one of the captures has device events"
+    if len({any(rank.steps for rank in each.ranks) for each in jobs}) == 2:
+        return "only one of the captures marks its steps, so their lengths cannot be compared"
+    warnings = (text for each in jobs for text in each.warnings)
+    if is_strict and any("cut short" in text or "capture is left" in text for text in warnings):
+        return "a capture is cut short or unreadable"
+    return ""
+
+
+def _change(name: str, before: float, now: float) -> dict[str, Any]:
+    return {"name": name, "baseline_us": before, "us": now, "change_us": now - before}

@@ -1,0 +1,1 @@
+"""Reads the captures of msprof, torch_npu, MindSpore and Kineto."""

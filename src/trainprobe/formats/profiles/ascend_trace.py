@@ -1,0 +1,143 @@
+"""What the events of an Ascend trace mean. Lanes are known by their names, never by number."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, exchange_named
+from trainprobe.formats.profiles.kineto import add_host
+from trainprobe.formats.profiles.trace_events import TraceEvents, as_table, look_up
+from trainprobe.schema.profile import COMMUNICATION, COMPUTE, KERNEL, UNKNOWN, Capture, Mark, Table
+
+_COMPUTING = ("AI_", "MIX_", "DSA", "FFTS", "KERNEL_")
+_LAUNCHES = ("HostToDevice", "async_npu", "mindspore_to_npu")  # the later, the nearer the program
+
+
+def is_ascend(capture: Capture, events: TraceEvents) -> bool:
+    processes = {lane.process for lane in capture.lanes}
+    return bool(events.spans["task"].any() or processes & {"Ascend Hardware", "HCCL", "CANN"})
+
+
+def type_in_name(name: str) -> str:
+    """`aclnnAdd_AddAiCore_Add`, `Default/network/Add-op12` and `Add12` have the type `Add`."""
+    own = re.sub(r"(?<![V\d])[_\d]+$", "", name.rpartition("/")[2].partition("-op")[0])
+    return own.rpartition("_")[2] or name
+
+
+def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
+    spans, texts, lanes = events.spans, capture.texts.listed(), capture.lanes
+
+    def on_lanes(chosen: list[bool]) -> Any:
+        return np.array(chosen, bool)[spans["lane"]] & (spans["cat"] == 0)
+
+    add_host(capture, events, on_lanes([lane.process == "CANN" for lane in lanes]))
+    for name, start, end in spans[events.of_category("iteration time")][
+        ["name", "start", "end"]
+    ].tolist():
+        number = texts[name].rpartition(" ")[2]
+        if (
+            number.isdecimal()
+            and len(number) < 18
+            and not any(mark.is_on_host for mark in capture.marks[:1])
+        ):
+            capture.marks.append(Mark(int(number), start, end, is_on_host=False))
+    computes = np.array([text.startswith(_COMPUTING) for text in texts])[spans["task"]]
+    # Waits and copies are written in capitals, where a trace calls every task "Other".
+    is_other = np.array([text == "Other" for text in texts])[spans["task"]]
+    computes |= (
+        is_other
+        & ~np.array([text.isupper() or text.startswith(("Notify", "Write V")) for text in texts])[
+            spans["name"]
+        ]
+    )
+    is_whole = on_lanes(
+        ["Communication" in n.thread and n.process != "Overlap Analysis" for n in lanes]
+    )
+    chosen = np.flatnonzero((computes & (spans["cat"] == 0)) | is_whole)
+    # A folder's files may overlap.
+    chosen = chosen[
+        np.sort(np.unique(spans[chosen][["start", "end", "name"]], return_index=True)[1])
+    ]
+    kernels = as_table(spans[chosen], KERNEL, np.where(is_whole[chosen], COMMUNICATION, COMPUTE))
+    kernels["unit"] = spans["task"][chosen]
+    names, inverse = np.unique(kernels["name"], return_inverse=True)
+    kernels["type"] = np.array([capture.texts(type_in_name(texts[name])) for name in names], int)[
+        inverse
+    ]
+    if not len(capture.kernels):  # a table of kernels says more of each
+        capture.kernels = kernels
+    _add_launches(capture, events.flows())
+    _add_exchanges(capture, events, chosen[is_whole[chosen]])
+
+
+def _add_launches(capture: Capture, flows: Table) -> None:
+    kernels, numbers = capture.kernels, [capture.texts(name) for name in _LAUNCHES]
+    for number in numbers:
+        own = flows[flows["name"] == number]
+        found = look_up(own["to"], kernels["start"])
+        known = found != UNKNOWN
+        kernels["launch"][known], kernels["launch_lane"][known] = (
+            own["from"][found[known]],
+            own["from_lane"][found[known]],
+        )
+    on_host = np.unique(capture.host["lane"])
+    capture.flows = flows[~np.isin(flows["name"], numbers) & np.isin(flows["to_lane"], on_host)]
+
+
+def _add_exchanges(capture: Capture, events: TraceEvents, whole: Any) -> None:
+    texts, spans = capture.texts.listed(), events.spans
+    order = sorted(whole.tolist(), key=lambda index: spans["start"][index])
+    exchanges, starts = [], spans["start"][order].tolist()
+    for index in order:
+        given, span = events.arguments.get(index, {}), spans[index]
+        count = _whole_number(given.get("count"))
+        exchanges.append(
+            exchange_named(
+                texts[span["name"]],
+                int(span["start"]),
+                int(span["end"]),
+                count,
+                str(given.get("data_type")),
+            )
+        )
+    tasks = defaultdict(list)
+    for index, given in events.arguments.items():
+        if "link type" in given:
+            start, end, name, lane = spans[["start", "end", "name", "lane"]][index].tolist()
+            latest = bisect_right(starts, start) - 1
+            around = [
+                n for n in range(latest, max(latest - 16, -1), -1) if start <= exchanges[n].end
+            ]
+            if around:
+                # Groups run side by side. Each has its planes right after its own lane.
+                owner = min(
+                    around, key=lambda n: _lanes_apart(events, int(spans["lane"][order[n]]), lane)
+                )
+                source, target, size = (
+                    _whole_number(given[key]) for key in ("src rank", "dst rank", "size(Byte)")
+                )
+                plane, link = events.tids[lane], str(given["link type"])
+                tasks[owner].append(
+                    SubTask(start, end, plane, texts[name], source, target, size, link)
+                )
+    for number, own in tasks.items():
+        add_sub_tasks(
+            exchanges[number],
+            sorted(set(own), key=lambda task: (str(task.plane).zfill(12), task.start)),
+        )
+    capture.exchanges = exchanges
+
+
+def _lanes_apart(events: TraceEvents, group: int, plane: int) -> float:
+    a, b = events.tids[group], events.tids[plane]
+    return b - a if isinstance(a, int) and isinstance(b, int) and a < b else float("inf")
+
+
+def _whole_number(value: Any) -> int:
+    try:
+        return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return 0

@@ -1,0 +1,41 @@
+"""Pairs allocations with their releases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.numerics.intervals import Times
+from trainprobe.schema.profile import BLOCK, UNKNOWN, Table, blank
+
+
+def pair(sizes: Times, keys: Sequence[NDArray[Any]]) -> tuple[Times, Times]:
+    """The records of each allocation and its release, in order of release; then the unreleased.
+
+    A release with no match is dropped, and a second allocation under one key replaces the first.
+    """
+    real = np.flatnonzero(sizes)
+    order = real[np.lexsort([key[real] for key in keys])]
+    goes_on = np.append(
+        np.logical_and.reduce([key[order][1:] == key[order][:-1] for key in keys]), False
+    )[: len(order)]
+    allocates = sizes[order] > 0
+    released = np.flatnonzero(allocates & goes_on & ~np.roll(allocates, -1))
+    released = released[np.argsort(order[released + 1])]
+    kept = np.sort(order[allocates & ~goes_on])
+    return np.append(order[released], kept), np.append(
+        order[released + 1], np.full(len(kept), UNKNOWN)
+    )
+
+
+def blocks_of(names: Any, sizes: Times, times: Times, keys: Sequence[NDArray[Any]]) -> Table:
+    allocations, releases = pair(sizes, keys)
+    blocks = blank(BLOCK, len(allocations))
+    blocks["name"], blocks["size"], blocks["start"] = (
+        names[allocations],
+        sizes[allocations],
+        times[allocations],
+    )
+    blocks["end"] = np.where(releases == UNKNOWN, UNKNOWN, times[releases])
+    return blocks

@@ -1,0 +1,257 @@
+"""The database exports of torch_npu: the profile itself, and the vendor's analysis of it."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainprobe.formats.profiles.ascend_tables import kernel_row
+from trainprobe.formats.profiles.communication_files import (
+    adopt_exchanges,
+    adopt_matrix,
+    step_number,
+)
+from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, exchange_named
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.profile import (
+    BLOCK,
+    HOST,
+    KERNEL,
+    OPERATOR,
+    OTHER,
+    RUNTIME,
+    SCOPE,
+    UNKNOWN,
+    USAGE,
+    Capture,
+    Exchange,
+    Link,
+    Mark,
+    MatrixRow,
+    Transport,
+)
+
+Query = Callable[[str], Iterator[Any]]
+_OPERATORS = 50001  # PYTORCH_API.type
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Query]:
+    """A query on a table that this export lacks gives no rows."""
+
+    def query(text: str) -> Iterator[Any]:
+        try:
+            return connection.execute(text)
+        except sqlite3.OperationalError as error:
+            if "no such" not in str(error):
+                raise
+            return iter(())
+
+    try:
+        # Immutable, so that no journal appears beside it.
+        with closing(
+            sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+        ) as connection:
+            connection.text_factory = lambda raw: raw.decode(errors="replace")
+            connection.execute("PRAGMA trusted_schema = OFF")
+            # A view in a table's place could run for ever.
+            connection.set_authorizer(
+                lambda action, a, b, c, view: sqlite3.SQLITE_DENY if view else sqlite3.SQLITE_OK
+            )
+            yield query
+    except (sqlite3.Error, TypeError, ValueError, OverflowError, AttributeError) as error:
+        raise TrainprobeError(
+            f"cannot read the database {path}: {error}. Export it again."
+        ) from None
+
+
+def read_database(capture: Capture, paths: list[Path]) -> None:
+    """Fills in what the text export has not."""
+    with _opened(paths[0]) as query:
+        strings = defaultdict(str, query("SELECT id, value FROM STRING_IDS"))
+        if capture.rank is None:
+            capture.rank = next(
+                (r for (r,) in query("SELECT rankId FROM RANK_DEVICE_MAP") if r >= 0), None
+            )
+        capture.marks = capture.marks or [
+            Mark(int(step), int(start), int(end))
+            for step, start, end in query("SELECT id, startNs, endNs FROM STEP_TIME")
+        ]
+        launches = {} if len(capture.host) else _read_host(capture, query, strings)
+        exchanges = _read_exchanges(query, strings)
+        capture.exchanges = capture.exchanges or [exchange for exchange, _ in exchanges]
+        if not len(capture.kernels):
+            _read_kernels(capture, query, strings, launches, exchanges)
+        if not len(capture.blocks):
+            rows = query("SELECT name, size, allocationTime, releaseTime FROM OP_MEMORY")
+            blocks = [
+                (capture.texts(strings[n]), abs(size), int(a or UNKNOWN), int(b or UNKNOWN))
+                for n, size, a, b in rows
+            ]
+            capture.blocks = np.array(blocks, BLOCK)
+        if not capture.usage:
+            usage = defaultdict(list)
+            for name, *row in query(
+                "SELECT component, timestamp, totalAllocated, totalReserved "
+                "FROM MEMORY_RECORD ORDER BY 2"
+            ):
+                usage[strings[name]].append(tuple(UNKNOWN if x is None else int(x) for x in row))
+            capture.usage = {name: np.array(own, USAGE) for name, own in usage.items()}
+
+
+def _read_host(
+    capture: Capture, query: Query, strings: dict[int, str]
+) -> dict[int, tuple[int, int]]:
+    """Returns when, and on which lane, the task of each connection was launched."""
+    rows, launches, lanes = [], {}, dict[tuple[str, int], int]()
+
+    def lane(process: str, thread: int) -> int:
+        if (process, thread) not in lanes:
+            lanes[process, thread] = capture.lane(process, f"Thread {thread & 0xFFFFFFFF}")
+        return lanes[process, thread]
+
+    for start, end, thread, connection, name in query(
+        "SELECT startNs, endNs, globalTid, connectionId, name FROM CANN_API"
+    ):
+        rows.append((start, end, capture.texts(strings[name]), lane("CANN", thread), RUNTIME))
+        launches[connection] = start, lane("CANN", thread)
+    connections = defaultdict(list)
+    for number, connection in query("SELECT id, connectionId FROM CONNECTION_IDS"):
+        connections[number].append(connection)
+    for start, end, thread, number, name, kind in query(
+        "SELECT startNs, endNs, globalTid, connectionId, name, type FROM PYTORCH_API"
+    ):
+        text, is_operator = (
+            strings[name],
+            kind == _OPERATORS and not strings[name].startswith("ProfilerStep#"),
+        )
+        is_scope = text.startswith("nn.Module") or (
+            is_operator
+            and "::" not in text
+            and not text.startswith(("aclnn", "Hccl", "empty_tensor"))
+        )
+        rows.append(
+            (
+                int(start),
+                int(end),
+                capture.texts(text),
+                lane("Python", thread),
+                SCOPE if is_scope else OPERATOR if is_operator else OTHER,
+            )
+        )
+        if is_operator:
+            launches |= dict.fromkeys(
+                connections.get(number, ()), (int(start), lane("Python", thread))
+            )
+    capture.host = np.array(rows, HOST)
+    return launches
+
+
+def _read_exchanges(query: Query, strings: dict[int, str]) -> list[tuple[Exchange, int]]:
+    types = defaultdict(str, query("SELECT id, name FROM ENUM_HCCL_DATA_TYPE"))
+    links = defaultdict(str, query("SELECT id, name FROM ENUM_HCCL_LINK_TYPE"))
+    tasks = defaultdict(list)
+    for operation, start, end, plane, name, source, target, size, link in query(
+        "SELECT opId, startNs, endNs, planeId, c.taskType, srcRank, dstRank, size, linkType "
+        "FROM COMMUNICATION_TASK_INFO c JOIN TASK USING (globalTaskId) ORDER BY planeId, startNs"
+    ):
+        tasks[operation].append(
+            SubTask(start, end, plane, strings[name], source, target, size or 0, links[link])
+        )
+    found = []
+    for number, name, start, end, count, dtype, connection in query(
+        "SELECT opId, opName, startNs, endNs, count, dataType, connectionId FROM COMMUNICATION_OP"
+    ):
+        found.append(
+            (exchange_named(strings[name], start, end, count or 0, types[dtype]), connection)
+        )
+        add_sub_tasks(found[-1][0], tasks[number])
+    return found
+
+
+def _read_kernels(
+    capture: Capture,
+    query: Query,
+    strings: dict[int, str],
+    launches: dict[int, tuple[int, int]],
+    exchanges: list[tuple[Exchange, int]],
+) -> None:
+    counted = defaultdict(float, (((task, strings[name]), value) for task, name, value in query(
+        "SELECT globalTaskId, name, p.value FROM TASK_PMU_INFO p JOIN STRING_IDS s ON s.id = name "
+        "WHERE s.value IN ('aic_cube_fops', 'aiv_vector_fops')"
+    )))  # fmt: skip
+    rows, device, none = [], 0, (UNKNOWN, UNKNOWN)
+    for task, start, end, device, stream, connection, name, kind, unit in query(
+        "SELECT globalTaskId, startNs, endNs, deviceId, streamId, connectionId, name, opType, "
+        "c.taskType FROM TASK JOIN COMPUTE_TASK_INFO c USING (globalTaskId)"
+    ):
+        lane = capture.lane("Ascend Hardware", f"Stream {stream}")
+        first = kernel_row(capture, start, end, strings[name], strings[kind], strings[unit], lane)
+        flops = counted[task, "aic_cube_fops"], counted[task, "aiv_vector_fops"]
+        rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops))
+    for each, connection in exchanges:
+        first = kernel_row(
+            capture,
+            each.start,
+            each.end,
+            each.name,
+            each.type,
+            "HCCL",
+            capture.lane("HCCL", f"Group {each.group}"),
+        )
+        rows.append((*first, device, UNKNOWN, *launches.get(connection, none), 0.0, 0.0))
+    capture.kernels = np.array(rows, KERNEL)
+
+
+def read_analysis(capture: Capture, paths: list[Path], with_communication: bool) -> None:
+    with _opened(paths[0]) as query:
+        names = "computing", "exposed", "communication", "free", "preparing"
+        for step, *times in query(
+            "SELECT step, computing, communication_not_overlapped, communication, free, "
+            "preparing FROM StepTraceTime"
+        ):
+            capture.given_steps.setdefault(
+                step_number(step), {n: float(t or 0) for n, t in zip(names, times, strict=True)}
+            )
+        if with_communication:
+            _read_communication(capture, query)
+
+
+def _read_communication(capture: Capture, query: Query) -> None:
+    found = {}
+    for step, name, group, start, elapse, *waits in query(
+        "SELECT step, hccl_op_name, group_name, start_timestamp, elapse_time, transit_time, "
+        "wait_time, synchronization_time FROM CommAnalyzerTime WHERE hccl_op_name NOT LIKE 'Total%'"
+    ):
+        start = round(start * 1000)
+        exchange = found[step, name, group] = exchange_named(
+            f"{name}@{group}", start, start + round(elapse * 1e6)
+        )
+        exchange.step, exchange.waits = (
+            step_number(step),
+            (float(waits[0]), float(waits[1]), float(waits[2])),
+        )
+    for *key, transport, megabytes, milliseconds, size, count, time in query(
+        "SELECT step, hccl_op_name, group_name, transport_type, transit_size, transit_time, "
+        "package_size, count, total_duration FROM CommAnalyzerBandwidth"
+    ):
+        if (owner := found.get((key[0], key[1], key[2]))) and megabytes:
+            total = owner.transports.setdefault(
+                transport, Transport(float(megabytes), float(milliseconds))
+            )
+            if count:
+                total.sizes[float(size)] = int(count), float(time)
+    adopt_exchanges(capture, list(found.values()))
+    rows = query(
+        "SELECT step, hccl_op_name, group_name, src_rank, dst_rank, transport_type, transit_size, "
+        "transit_time, op_name FROM CommAnalyzerMatrix"
+    )
+    matrix = []
+    for step, name, group, a, b, kind, size, time, operation in rows:
+        ends, link = (int(a), int(b)), Link(kind, float(size), float(time))
+        matrix.append(MatrixRow(step_number(step), name, "", group, *ends, link, operation or ""))
+    adopt_matrix(capture, matrix)

@@ -1,0 +1,181 @@
+"""What the events of a torch.profiler trace mean."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from trainprobe.formats.profiles.blocks import blocks_of
+from trainprobe.formats.profiles.trace_events import (
+    DEVICE_CATEGORIES,
+    LAUNCH_CATEGORIES,
+    TraceEvents,
+    as_table,
+    look_up,
+)
+from trainprobe.numerics.intervals import innermost
+from trainprobe.schema.profile import (
+    COMMUNICATION,
+    COMPUTE,
+    COPY,
+    HOST,
+    KERNEL,
+    OPERATOR,
+    OTHER,
+    RUNTIME,
+    SCOPE,
+    UNKNOWN,
+    USAGE,
+    Capture,
+    Exchange,
+    Lane,
+    exchange_type,
+)
+
+_BYTES = {"double": 8, "long": 8, "float": 4, "int": 4, "half": 2, "bfloat16": 2, "short": 2}
+
+
+def add_host(capture: Capture, events: TraceEvents, is_runtime: Any) -> None:
+    """The same for Ascend's traces, which have the same categories."""
+    spans, texts = events.spans, capture.texts.numbers
+    is_operator, is_annotation = (
+        events.of_category("cpu_op", "operator"),
+        events.of_category("user_annotation"),
+    )
+    modules = [number for text, number in texts.items() if text.startswith("nn.Module")]
+    # Older traces list annotations among the operators, which have a namespace.
+    plain = [number for text, number in texts.items() if "::" not in text]
+    steps = [number for text, number in texts.items() if text.startswith("ProfilerStep#")]
+    is_scope = is_annotation | np.isin(spans["name"], modules)
+    if not is_annotation.any() and (is_operator & ~np.isin(spans["name"], plain)).any():
+        is_scope |= (
+            is_operator
+            & np.isin(spans["name"], plain)
+            & ~np.isin(
+                spans["name"],
+                [n for t, n in texts.items() if t.startswith(("aclnn", "Hccl", "empty_tensor"))],
+            )
+        )
+    kinds = np.select(
+        [np.isin(spans["name"], steps), is_scope, is_operator, is_runtime],
+        [OTHER, SCOPE, OPERATOR, RUNTIME],
+        OTHER,
+    )
+    chosen = (
+        is_operator
+        | is_scope
+        | is_runtime
+        | events.of_category("python_function", "enqueue", "dequeue")
+    )
+    capture.host, capture.marks = as_table(spans[chosen], HOST, kinds[chosen]), events.marks()
+
+
+def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
+    spans, texts = events.spans, capture.texts.listed()
+    capture.is_ascend, capture.flows = False, events.flows()
+    is_launch = events.of_category(*LAUNCH_CATEGORIES)
+    add_host(capture, events, is_launch)
+    chosen = np.flatnonzero(events.of_category(*DEVICE_CATEGORIES))
+    names, inverse = np.unique(spans["name"][chosen], return_inverse=True)
+    is_nccl = np.array(["nccl" in texts[name].lower() for name in names], bool)[inverse]
+    kinds = np.where(
+        events.of_category("kernel")[chosen], np.where(is_nccl, COMMUNICATION, COMPUTE), COPY
+    )
+    kernels = capture.kernels = as_table(spans[chosen], KERNEL, kinds)
+    kernels["type"] = np.array([capture.texts(_function(texts[name])) for name in names], int)[
+        inverse
+    ]
+    pids = np.array(
+        [pid if isinstance(pid, int) and 0 <= pid < 2**31 else 0 for pid in events.pids], int
+    )
+    kernels["device"] = pids[kernels["lane"]]
+    for lane in np.unique(kernels["lane"]):
+        capture.lanes[lane] = Lane(
+            f"GPU {pids[lane]}", capture.lanes[lane].thread.replace("thread", "stream").strip()
+        )
+    launches = spans[is_launch & (spans["link"] != UNKNOWN)]
+    found = look_up(launches["link"], spans["link"][chosen])
+    known = found != UNKNOWN
+    kernels["launch"][known], kernels["launch_lane"][known] = (
+        launches["start"][found[known]],
+        launches["lane"][found[known]],
+    )
+    information = events.keys.get("distributedInfo")
+    if isinstance(information, dict):
+        rank = str(information.get("rank"))
+        capture.rank = int(rank) if rank.isdecimal() and len(rank) < 8 else None
+        for group in (
+            information.get("pg_config") or ()
+            if isinstance(information.get("pg_config"), list)
+            else ()
+        ):
+            if isinstance(group, dict) and isinstance(ranks := group.get("ranks"), list):
+                capture.groups[str(group.get("pg_name"))] = tuple(
+                    r for r in ranks if isinstance(r, int)
+                )
+    _add_exchanges(capture, events, chosen)
+    _add_memory(capture, events)
+
+
+def _function(name: str) -> str:
+    """`void at::native::softmax<float>(...)` is of the type `softmax`."""
+    name = re.sub(r"^void |\(anonymous namespace\)|cutlass::Kernel2?<", "", name)
+    bare = re.split(r"[<>(]", name, maxsplit=1)[0]
+    return bare.rpartition("::")[2].strip() or name
+
+
+def _add_exchanges(capture: Capture, events: TraceEvents, spans: Any) -> None:
+    texts, kernels, host = capture.texts.listed(), capture.kernels, capture.host
+    # A SendRecv kernel also serves all-to-all. The annotation around its launch tells.
+    notes = host[
+        np.isin(host["name"], [n for n, text in enumerate(texts) if text.startswith("nccl:")])
+    ]
+    chosen = np.flatnonzero(kernels["kind"] == COMMUNICATION)
+    around = innermost(notes["start"], notes["end"], kernels["launch"][chosen])
+    for index, note in zip(chosen.tolist(), around.tolist(), strict=True):
+        kernel, given = kernels[index], events.arguments.get(int(spans[index]), {})
+        name = texts[kernel["name"]].partition("(")[0]
+        said = given.get("Collective name") or (
+            texts[notes["name"][note]] if note != UNKNOWN else ""
+        )
+        kind = next((k for k in map(exchange_type, (str(said), name)) if k != "other"), "other")
+        counts = [given.get(key) for key in ("In msg nelems", "Out msg nelems")]
+        size = max([n for n in counts if isinstance(n, int)], default=0) * _BYTES.get(
+            str(given.get("dtype")).lower(), 1
+        )
+        group = str(given.get("Process Group Name", capture.lanes[kernel["lane"]].thread))
+        capture.exchanges.append(
+            Exchange(
+                name,
+                kind,
+                int(kernel["start"]),
+                int(kernel["end"]),
+                group,
+                size=size,
+                is_named_alike=False,
+            )
+        )
+    on_host = host[
+        np.isin(host["name"], [n for n, text in enumerate(texts) if text.startswith("gloo:")])
+    ]
+    for name, start, end in on_host[["name", "start", "end"]].tolist():
+        capture.exchanges.append(
+            Exchange(
+                texts[name], exchange_type(texts[name]), start, end, "gloo", is_named_alike=False
+            )
+        )
+
+
+def _add_memory(capture: Capture, events: TraceEvents) -> None:
+    records = events.memory[np.argsort(events.memory["time"], kind="stable")]
+    for device in np.unique(records["device"]).tolist():
+        own = records[records["device"] == device][["time", "allocated", "reserved"]]
+        capture.usage["CPU" if device < 0 else f"GPU {device}"] = own.astype(USAGE)
+    records = records[records["device"] == records["device"].max(initial=-1)]
+    operators, names = capture.host[capture.host["kind"] == OPERATOR], np.zeros(len(records), int)
+    for lane in np.unique(records["lane"]):
+        own, here = operators[operators["lane"] == lane], records["lane"] == lane
+        names[here] = np.append(own["name"], 0)[
+            innermost(own["start"], own["end"], records["time"][here])
+        ]
+    capture.blocks = blocks_of(names, records["size"], records["time"], [records["address"]])

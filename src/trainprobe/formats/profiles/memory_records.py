@@ -1,0 +1,202 @@
+"""Decodes msprof's binary records of operators' memory."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainprobe.formats.profiles.blocks import blocks_of
+from trainprobe.numerics.intervals import Times
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.profile import USAGE, Capture, Table
+
+SIZE, MAGIC = 256, 0x5A5A
+RECORD = np.dtype(
+    [
+        *(
+            ("magic", "<u2"),
+            ("level", "<u2"),
+            ("type", "<u4"),
+            ("thread", "<u4"),
+            ("length", "<u4"),
+        ),
+        *(("count", "<u8"), ("address", "<u8"), ("size", "<i8"), ("operator", "<u8")),
+        *(("allocated", "<u8"), ("reserved", "<u8"), ("device", "<u4"), ("device_type", "<u4")),
+    ]
+)
+_USED, _HEADER = RECORD.itemsize, 16
+_BLOCK = 1 << 20  # stays in the cache between the check and the copy
+# The magic, a level, a small type, a thread, and a payload that fits.
+_START = re.compile(rb"(?=ZZ....\0\0....[\x01-\xe8]\0\0\0)", re.DOTALL)
+_SLICE = re.compile(r"(aging|unaging)\.additional\.(task_memory_info|hash_dic)\.slice_(\d{1,9})")
+
+
+def slices_in(folder: Path, kind: str) -> dict[str, dict[int, Path]]:
+    streams: dict[str, dict[int, Path]] = defaultdict(dict)
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if (match := _SLICE.fullmatch(path.name)) and match[2] == kind:
+            streams[match[1]][int(match[3])] = path
+    return {name: dict(sorted(slices.items())) for name, slices in sorted(streams.items())}
+
+
+def decode_records(folder: Path) -> tuple[Table, int]:
+    """The records of both streams, merged by time, and the number of bytes that were lost."""
+    streams = slices_in(folder, "task_memory_info")
+    total = sum(path.stat().st_size for slices in streams.values() for path in slices.values())
+    decoder = _Decoder(total)
+    for slices in streams.values():
+        for number, path in slices.items():
+            if number - 1 not in slices:  # no record goes on across a missing slice
+                decoder.end_stream()
+            for block in _blocks(path):
+                decoder.feed(block)
+        decoder.end_stream()
+    records = decoder.rows[: decoder.count].view(RECORD).reshape(-1)
+    if len(streams) > 1:
+        records = records[np.argsort(records["count"], kind="stable")]
+    return records, decoder.lost
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb", buffering=0) as file:
+            while block := file.read(_BLOCK):
+                yield block
+    except OSError as error:
+        raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+class _Decoder:
+    def __init__(self, total: int) -> None:
+        self.rows = np.empty((total // SIZE + 1, _USED), np.uint8)
+        self.count = self.lost = 0
+        self._rest = b""
+
+    def feed(self, block: bytes, is_last: bool = False) -> None:
+        """A record counts once the next one is seen to begin where it should."""
+        data, at = self._rest + block, 0
+        while len(data) - at >= SIZE + _HEADER * (not is_last):
+            if not _START.match(data, at):
+                found = _START.search(data, at)
+                after = found.start() if found else max(len(data) - _HEADER, at + 1)
+                self.lost, at = self.lost + after - at, after
+                continue
+            at = self._take(data, at)
+            inside = _START.search(data, at + 1, at + SIZE + _HEADER - 1)
+            if len(data) - at < SIZE + _HEADER * (not is_last):
+                break
+            if inside is None:
+                self._keep(data, at, 1)
+            self.lost += inside.start() - at if inside else 0
+            at = inside.start() if inside else at + SIZE
+        self._rest = data[at:]
+
+    def _take(self, data: bytes, at: int) -> int:
+        """Keeps all but the last of a run of records, and returns where that one starts."""
+        words = np.ndarray(((len(data) - at - _HEADER) // SIZE + 1, 4), "<u4", data, at, (SIZE, 4))
+        is_record = (
+            (words[:, 0] & 0xFFFF == MAGIC)
+            & (words[:, 1] < 1 << 16)
+            & (words[:, 3] - 1 < SIZE - 24)
+        )
+        count = (len(words) if is_record.all() else int(is_record.argmin())) - 1
+        self._keep(data, at, count)
+        return at + count * SIZE
+
+    def _keep(self, data: bytes, at: int, count: int) -> None:
+        count = min(count, len(self.rows) - self.count)  # a slice may have grown since
+        self.rows[self.count : self.count + count] = np.ndarray(
+            (count, _USED), np.uint8, data, at, (SIZE, 1)
+        )
+        self.count += count
+
+    def end_stream(self) -> None:
+        self.feed(b"", is_last=True)
+        self.lost, self._rest = self.lost + len(self._rest), b""
+
+
+def read_names(folder: Path) -> dict[int, str]:
+    names = {}
+    for slices in slices_in(folder, "hash_dic").values():
+        text = b"".join(block for path in slices.values() for block in _blocks(path))
+        for line in text.decode(errors="replace").splitlines():
+            number, _, name = line.partition(":")
+            if number.strip().isdecimal() and len(number) < 24:
+                names[int(number)] = name
+    return names
+
+
+def to_epoch(counts: Times, host: Path) -> Times:
+    """Without the files that describe the clock, a count is taken for nanoseconds."""
+    information, start = (_json_in(host / name) for name in ("info.json", "start_info"))
+    log = (
+        (host / "host_start.log").read_text(errors="replace")
+        if (host / "host_start.log").is_file()
+        else ""
+    )
+    section = re.split(r"(?m)^\[.*\]", log)[:2][-1]
+    clock = {
+        key: int(value)
+        for key, value in re.findall(r"(?m)^(\w+)\s*[:=]\s*(-?\d{1,18})\s*$", section)
+    }
+    try:
+        processors = information.get("CPU") or [{}]
+        frequency = float(processors[0].get("Frequency") or 1000)
+        if (
+            frequency > 0
+            and frequency != 1000
+            and {"clock_monotonic_raw", "cntvct"} <= clock.keys()
+        ):
+            ticks = counts - clock["cntvct"] + clock.get("cntvct_diff", 0)
+            counts = clock["clock_monotonic_raw"] + np.rint(ticks * (1000 / frequency)).astype(
+                np.int64
+            )
+        if "collectionTimeBegin" in start:
+            counts = counts + (
+                int(start["collectionTimeBegin"]) * 1000 - int(start["clockMonotonicRaw"])
+            )
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise TrainprobeError(
+            f"the clock files in {host} are damaged ({error}). Copy the folder again."
+        ) from None
+    return counts
+
+
+def _json_in(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        raise TrainprobeError(f"{path} is not the JSON that msprof writes. Copy the folder again.")
+    return found
+
+
+def read_memory_records(capture: Capture, folders: list[Path]) -> None:
+    records, lost = decode_records(folders[0])
+    if lost:
+        capture.warnings.append(
+            f"{lost:,} bytes of the operators' memory records are not part of a whole record"
+        )
+    capture.memory_records, capture.operator_names = records, read_names(folders[0])
+    times = to_epoch(records["count"].astype(np.int64), folders[0].parent)
+    if not len(capture.blocks):
+        hashes, inverse = np.unique(records["operator"], return_inverse=True)
+        names = np.array(
+            [capture.texts(capture.operator_names.get(h, "")) for h in hashes.tolist()], int
+        )
+        # By address alone, or a block that another operator frees would look leaked.
+        capture.blocks = blocks_of(
+            names[inverse], records["size"], times, [records["address"], records["device"]]
+        )
+    if len(records) and "GE" not in capture.usage:
+        usage = capture.usage["GE"] = np.zeros(len(records), USAGE)
+        usage["time"], usage["allocated"], usage["reserved"] = (
+            times,
+            records["allocated"],
+            records["reserved"],
+        )

@@ -1,0 +1,97 @@
+"""Reads one capture from whichever of its files are there."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from trainprobe.formats.profiles import ascend_tables, communication_files, databases
+from trainprobe.formats.profiles.ascend_trace import interpret_ascend, is_ascend
+from trainprobe.formats.profiles.hccl import exchange_named
+from trainprobe.formats.profiles.kineto import interpret_kineto
+from trainprobe.formats.profiles.memory_records import read_memory_records
+from trainprobe.formats.profiles.sources import Source
+from trainprobe.formats.profiles.steps import number_steps
+from trainprobe.formats.profiles.trace_events import TraceEvents
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.profile import COMMUNICATION, Capture
+
+
+def read_capture(source: Source) -> Capture:
+    """A file that cannot be read is a warning, unless nothing else shows the device's time."""
+    capture, failures = Capture(source.path), dict[str, TrainprobeError]()
+
+    def read(kind: str, reader: Callable[[Capture, list[Path]], None]) -> None:
+        try:
+            if kind in source.files:
+                reader(capture, source.files[kind])
+        except TrainprobeError as error:
+            failures[kind] = error
+            capture.warnings.append(f"left out: {str(error).rstrip('.')}")
+
+    read("information", _read_rank)
+    read("metadata", _read_groups)
+    read("kernels", ascend_tables.read_kernels)
+    read("trace", _read_trace)
+    read("blocks", ascend_tables.read_blocks)
+    read("usage", ascend_tables.read_usage)
+    read("steps", ascend_tables.read_steps)
+    read("database", databases.read_database)
+    read("records", read_memory_records)
+    if capture.is_ascend and not capture.exchanges:
+        texts, whole = (
+            capture.texts.listed(),
+            capture.kernels[capture.kernels["kind"] == COMMUNICATION],
+        )
+        capture.exchanges = [
+            exchange_named(texts[n], a, b) for n, a, b in whole[["name", "start", "end"]].tolist()
+        ]
+    read("exchanges", communication_files.read_exchanges)
+    read("matrix", communication_files.read_matrix)
+    has_text = "exchanges" in source.files and "exchanges" not in failures
+    read("analysis", functools.partial(databases.read_analysis, with_communication=not has_text))
+    has_times = len(capture.kernels) or capture.given_steps or len(capture.host)
+    if (
+        failures
+        and not has_times
+        and (
+            failures.keys() & {"kernels", "trace", "database", "steps"}
+            or len(failures) == len(source.files)
+        )
+    ):
+        raise next(iter(failures.values()))
+    capture.rank = source.rank if capture.rank is None else capture.rank
+    capture.exchanges.sort(key=lambda each: each.start)
+    number_steps(capture)
+    return capture
+
+
+def _read_trace(capture: Capture, paths: list[Path]) -> None:
+    own = Capture(capture.path, texts=capture.texts, warnings=capture.warnings)
+    events = TraceEvents(own)
+    events.read(paths)
+    capture.kernels["lane"] += len(own.lanes)  # the trace's lanes come first
+    capture.lanes = own.lanes + capture.lanes
+    if len(capture.kernels) or is_ascend(capture, events):
+        interpret_ascend(capture, events)
+    else:
+        interpret_kineto(capture, events)
+
+
+def _read_rank(capture: Capture, paths: list[Path]) -> None:
+    given = communication_files.read_json(paths[0])
+    numbers = (
+        str(given.get("rank_id") if isinstance(given, dict) else ""),
+        re.sub(r"\D", "", paths[0].name),
+    )
+    capture.rank = next((int(text) for text in numbers if text.isdecimal() and len(text) < 8), None)
+
+
+def _read_groups(capture: Capture, paths: list[Path]) -> None:
+    given = communication_files.read_json(paths[0])
+    groups = given.get("parallel_group_info") if isinstance(given, dict) else None
+    for group in groups.values() if isinstance(groups, dict) else ():
+        if isinstance(group, dict) and isinstance(ranks := group.get("global_ranks"), list):
+            capture.groups[str(group.get("group_name"))] = tuple(
+                r for r in ranks if isinstance(r, int)
+            )

@@ -1,0 +1,231 @@
+"""Gathers a trace's events into compact tables. What they mean is decided once all are there."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trainprobe.formats.profiles.trace_stream import Batch, TraceStream
+from trainprobe.numerics.intervals import Times
+from trainprobe.schema.profile import FLOW, UNKNOWN, Capture, Lane, Mark, Table, blank
+
+SPAN = np.dtype(
+    [
+        ("start", "i8"),
+        ("end", "i8"),
+        ("name", "i4"),
+        ("lane", "i4"),
+        ("cat", "i4"),
+        ("link", "i8"),
+        ("task", "i4"),
+    ]
+)
+_FLOW_END = np.dtype(
+    [("id", "i8"), ("time", "i8"), ("name", "i4"), ("lane", "i4"), ("is_start", "?")]
+)
+MEMORY = np.dtype(
+    [
+        ("time", "i8"),
+        ("lane", "i4"),
+        ("address", "u8"),
+        ("size", "i8"),
+        ("allocated", "i8"),
+        ("reserved", "i8"),
+        ("device", "i4"),
+    ]
+)
+DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
+_CORRELATED = {*DEVICE_CATEGORIES, *LAUNCH_CATEGORIES, "Kernel", "Memcpy", "Memset", "Runtime"}
+_REPEATED_FLOWS = {"ac2g", "async_gpu"}  # they say what `correlation` does
+_STEP = "ProfilerStep#"
+
+
+class _Correlation(msgspec.Struct):
+    correlation: int = UNKNOWN
+
+
+_correlation = msgspec.json.Decoder(_Correlation).decode
+
+
+class TraceEvents:
+    def __init__(self, capture: Capture) -> None:
+        self._capture, self._text = capture, capture.texts
+        self._lanes: dict[tuple[int | str, int | str], int] = {}
+        self._names: dict[tuple[int | str, int | str | None], str] = {}  # of processes and threads
+        self._parts: dict[Any, list[Table]] = {
+            kind: [np.zeros(0, kind)] for kind in (SPAN, _FLOW_END, MEMORY)
+        }
+        self._count = 0
+        self.arguments: dict[int, dict[str, Any]] = {}  # of communication, by span
+        self.keys: dict[str, Any] = {}
+
+    def read(self, paths: list[Path]) -> None:
+        for path in paths:
+            stream = TraceStream(path)
+            for batch in stream:
+                self._add(batch)
+            self._capture.warnings += stream.warnings
+            self.keys = {
+                name: stream.key(name) for name in ("distributedInfo", "baseTimeNanoseconds")
+            }
+        self.spans, self._ends, self.memory = (
+            np.concatenate(self._parts.pop(kind)) for kind in (SPAN, _FLOW_END, MEMORY)
+        )
+        base = self.keys.get("baseTimeNanoseconds")
+        if isinstance(base, int) and 0 < base < 2**61 and self.spans["start"].max(initial=0) < base:
+            for times in (
+                self.spans["start"],
+                self.spans["end"],
+                self._ends["time"],
+                self.memory["time"],
+            ):
+                times += base
+        self.pids, self.tids = [pid for pid, _ in self._lanes], [tid for _, tid in self._lanes]
+        self._capture.lanes += [
+            Lane(
+                self._names.get((pid, None), f"process {pid}"),
+                self._names.get((pid, tid), f"thread {tid}"),
+            )
+            for pid, tid in self._lanes
+        ]
+
+    def of_category(self, *names: str) -> Any:
+        numbers = [
+            number
+            for text, number in self._text.numbers.items()
+            if len(text) < 32 and text.lower() in names
+        ]
+        return np.isin(self.spans["cat"], numbers)
+
+    def marks(self) -> list[Mark]:
+        steps = {
+            number: text[len(_STEP) :]
+            for text, number in self._text.numbers.items()
+            if text.startswith(_STEP)
+        }
+        chosen = self.spans[
+            np.isin(self.spans["name"], list(steps)) & ~self.of_category("gpu_user_annotation")
+        ]
+        listed = chosen[["name", "start", "end"]].tolist()
+        return [
+            Mark(int(steps[name]), start, end)
+            for name, start, end in listed
+            if steps[name].isdecimal() and len(steps[name]) < 18
+        ]
+
+    def flows(self) -> Table:
+        """An end may have no partner, and an id may come back in a later file."""
+        ends = self._ends[
+            np.lexsort(
+                (self._ends["time"], ~self._ends["is_start"], self._ends["id"], self._ends["name"])
+            )
+        ]
+        starts = np.maximum.accumulate(np.where(ends["is_start"], np.arange(len(ends)), 0))
+        first = ends[starts]
+        paired = (
+            ~ends["is_start"]
+            & first["is_start"]
+            & (first["id"] == ends["id"])
+            & (first["name"] == ends["name"])
+        )
+        flows = blank(FLOW, int(paired.sum()))
+        flows["name"] = ends["name"][paired]
+        flows["from"], flows["from_lane"] = first["time"][paired], first["lane"][paired]
+        flows["to"], flows["to_lane"] = ends["time"][paired], ends["lane"][paired]
+        return flows
+
+    def _add(self, batch: Batch) -> None:
+        events, starts, ends = batch
+        texts, lanes = self._text.numbers, self._lanes
+        chosen = [index for index, event in enumerate(events) if event.ph == "X"]
+        complete = [events[index] for index in chosen]
+        spans = np.zeros(len(chosen), SPAN)
+        spans["start"], spans["end"], spans["link"] = starts[chosen], ends[chosen], UNKNOWN
+        spans["name"] = [texts.setdefault(event.name, len(texts)) for event in complete]
+        spans["cat"] = [texts.setdefault(event.cat, len(texts)) for event in complete]
+        spans["lane"] = [lanes.setdefault((event.pid, event.tid), len(lanes)) for event in complete]
+        links, tasks = spans["link"], spans["task"]
+        for index, event in enumerate(complete):
+            if event.cat in _CORRELATED:
+                try:
+                    links[index] = _correlation(event.args).correlation
+                except (ValueError, OverflowError):
+                    continue
+                if "nccl" in event.name:
+                    self.arguments[self._count + index] = _arguments(event.args)
+            elif not event.cat or event.name.startswith("gloo:"):
+                arguments = _arguments(event.args)
+                if "Task Type" in arguments:
+                    tasks[index] = self._text(str(arguments["Task Type"]) or "Other")
+                elif "link type" in arguments:
+                    self.arguments[self._count + index] = {k: arguments.get(k) for k in _OF_TASKS}
+                elif event.cat or "count" in arguments:
+                    self.arguments[self._count + index] = arguments
+        self._parts[SPAN].append(spans)
+        self._count += len(spans)
+        self._add_others(
+            [
+                e
+                for e in zip(events, starts.tolist(), strict=True)
+                if e[0].ph != "X" and e[0].cat not in _REPEATED_FLOWS
+            ]
+        )
+
+    def _add_others(self, events: list[tuple[Any, int]]) -> None:
+        flows, memory, lanes = [], [], self._lanes
+        for event, time in events:
+            if event.ph in ("s", "f"):
+                number = (
+                    event.id
+                    if isinstance(event.id, int) and abs(event.id) < 2**63
+                    else hash(event.id)
+                )
+                lane = lanes.setdefault((event.pid, event.tid), len(lanes))
+                flows.append((number, time, self._text(event.cat), lane, event.ph == "s"))
+            elif event.ph == "M" and event.name in ("process_name", "thread_name"):
+                key = event.pid, event.tid if event.name == "thread_name" else None
+                self._names[key] = str(_arguments(event.args).get("name", ""))
+            elif event.name == "[memory]":
+                given = _arguments(event.args)
+                numbers = [
+                    given.get(name, 0)
+                    for name in ("Addr", "Bytes", "Total Allocated", "Total Reserved", "Device Id")
+                ]
+                if (
+                    all(type(number) is int and abs(number) < 2**63 for number in numbers)
+                    and abs(numbers[4]) < 2**31
+                ):
+                    lane = lanes.setdefault((event.pid, event.tid), len(lanes))
+                    memory.append((time, lane, numbers[0] % 2**64, *numbers[1:]))
+        self._parts[_FLOW_END].append(np.array(flows, _FLOW_END))
+        self._parts[MEMORY].append(np.array(memory, MEMORY))
+
+
+_OF_TASKS = ("src rank", "dst rank", "size(Byte)", "link type", "transport type")
+
+
+def _arguments(raw: msgspec.Raw) -> dict[str, Any]:
+    try:
+        arguments = msgspec.json.decode(raw)
+    except (ValueError, RecursionError):
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def look_up(keys: Times, wanted: Times) -> Times:
+    """Where each of `wanted` is among `keys`, or UNKNOWN."""
+    if not len(keys):
+        return np.full(len(wanted), UNKNOWN)
+    order = np.argsort(keys, kind="stable")
+    found = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
+    return np.where(keys[found] == wanted, found, UNKNOWN)
+
+
+def as_table(spans: Table, dtype: np.dtype[np.void], kinds: Any) -> Table:
+    table = blank(dtype, len(spans))
+    for name in "start", "end", "name", "lane":
+        table[name] = spans[name]
+    table["kind"] = kinds
+    return table

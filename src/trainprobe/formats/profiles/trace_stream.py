@@ -1,0 +1,206 @@
+"""Streams the events of a Chrome trace, a megabyte at a time."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from trainprobe.numerics.intervals import Times
+from trainprobe.schema.errors import TrainprobeError
+
+MAX_EVENT = 16 << 20  # also for all that stands before the first
+MAX_EXPANSION, _FREE_EXPANSION = 200, 32 << 20  # real traces are 10 to 30 times their gzip
+_CHUNK = 1 << 20
+_START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
+_BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
+_SEPARATOR, _NEXT = re.compile(r"[\s,]*"), re.compile(r"\}\s*,\s*(?=\{)")
+_EXACT_BELOW = 2.0**43  # microseconds whose thousandths a float still holds
+_LATEST = 2**62 // 1000
+_raw_decode = json.JSONDecoder(
+    strict=False, parse_float=str, parse_constant=lambda _: None
+).raw_decode
+
+Number = TypeVar("Number")
+
+
+class Event(msgspec.Struct, Generic[Number], gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: Number = 0  # type: ignore[assignment]
+    dur: Number = 0  # type: ignore[assignment]
+    id: int | str = 0
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_QUICK, _EXACT = (msgspec.json.Decoder(list[Event[kind]]).decode for kind in (float, Decimal))  # type: ignore[valid-type]
+Batch = tuple[list[Event[Any]], Times, Times]  # with their starts and ends
+
+
+class TraceStream:
+    def __init__(self, path: Path) -> None:
+        self.path, self.warnings = path, list[str]()
+        self._outside = b""  # the text before and after the events
+        self._is_exact = self._has_ended = False
+        self._skipped = self._expanded = 0
+
+    def is_trace(self) -> bool:
+        with self._opened():
+            start = self._begin()
+        return start is not None and (b"traceEvents" in self._outside or b'"ph"' in start[:65536])
+
+    def key(self, name: str) -> Any:
+        """A top-level value, once the events have been read."""
+        match = re.search(rf'"{name}"\s*:\s*', text := self._outside.decode(errors="replace"))
+        try:
+            return _raw_decode(text, match.end())[0] if match else None
+        except (ValueError, RecursionError):
+            return None
+
+    def __iter__(self) -> Iterator[Batch]:
+        with self._opened():
+            if (text := self._begin()) is None:
+                raise TrainprobeError(
+                    f"{self.path} is not a trace: it has no list of events. "
+                    "Give a file that a profiler wrote."
+                )
+            more = b" "
+            while more and not self._has_ended:
+                more = self._read()
+                batch, text = (more and self._quickly(text + more)) or self._one_by_one(
+                    text + more, not more
+                )
+                yield batch
+                if len(text) > MAX_EVENT:
+                    raise TrainprobeError(
+                        f"{self.path} has an event of over {MAX_EVENT >> 20} MB. Is it a trace?"
+                    )
+            while len(text) < MAX_EVENT and (more := self._read()):
+                text += more
+            self._outside += text
+        if not self._has_ended:
+            self.warnings.append(f"{self.path.name} is cut short; its whole events were read")
+        if self._skipped:
+            self.warnings.append(
+                f"{self._skipped:,} damaged events of {self.path.name} were left out"
+            )
+
+    def _opened(self) -> Any:
+        try:
+            self._raw = self.path.open("rb")
+            is_packed = self._raw.peek(2)[:2] == b"\x1f\x8b"
+        except OSError as error:
+            raise TrainprobeError(
+                f"cannot read {self.path}: {error.strerror}. Check the path."
+            ) from None
+        self._file, self._expanded = gzip.GzipFile(fileobj=self._raw) if is_packed else self._raw, 0
+        return self._raw
+
+    def _read(self) -> bytes:
+        parts, size = [], 0
+        try:
+            while size < _CHUNK and (part := self._file.read1(_CHUNK)):
+                parts.append(part)
+                size += len(part)
+        except (EOFError, OSError, zlib.error):  # reported as cut short
+            pass
+        self._expanded += size
+        if self._expanded > _FREE_EXPANSION + MAX_EXPANSION * self._raw.tell():
+            raise TrainprobeError(
+                f"{self.path} expands to over {MAX_EXPANSION} times its size. "
+                "If it is a trace, unpack it first."
+            )
+        return b"".join(parts)
+
+    def _begin(self) -> bytes | None:
+        text = b""
+        while len(text) < MAX_EVENT and (more := self._read()):
+            text += more
+            if text.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] not in b"[{":
+                break
+            if match := _START.search(text, max(len(text) - len(more) - 64, 0)):
+                self._outside = text[: match.end()]
+                return text[match.end() :]
+        return None
+
+    def _quickly(self, text: bytes) -> tuple[Batch, bytes] | None:
+        """The last few places between two objects may lie inside an event, or after them all."""
+        for cut in [*_BETWEEN.finditer(text, max(len(text) - 16384, 0))][:-4:-1]:
+            try:
+                whole = text[: cut.start() + 1].lstrip(b", \t\r\n")
+                return self._decode(b"[%b]" % whole), text[cut.end() :]
+            except (ValueError, ArithmeticError, RecursionError):
+                continue
+        return None
+
+    def _decode(self, text: bytes) -> Batch:
+        if not self._is_exact:
+            try:
+                events = _QUICK(text)
+                times = np.array([[e.ts for e in events], [e.dur for e in events]], np.float64)
+                whole = np.floor(times)
+                if (np.abs(times) < _LATEST).all() and (times == whole)[times > _EXACT_BELOW].all():
+                    starts, lengths = whole.astype(np.int64) * 1000 + np.rint(
+                        (times - whole) * 1000
+                    ).astype(np.int64)
+                    return events, starts, starts + np.maximum(lengths, 0)
+            except msgspec.ValidationError:
+                pass
+        events = _EXACT(text)
+        if not all(abs(e.ts) < _LATEST > abs(e.dur) for e in events):
+            raise ValueError("a time is out of range")
+        self._is_exact = True
+        starts, lengths = np.array(
+            [[round(e.ts * 1000) for e in events], [round(e.dur * 1000) for e in events]], np.int64
+        )
+        return events, starts, starts + np.maximum(lengths, 0)
+
+    def _one_by_one(self, raw: bytes, is_last: bool) -> tuple[Batch, bytes]:
+        text, at, pieces = raw.decode(errors="surrogateescape"), 0, []
+        while (at := _SEPARATOR.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            if text[at] == "]":
+                self._has_ended = True
+                break
+            try:
+                value, end = _raw_decode(text, at)
+                pieces.append((text[at:end], value))
+                at = end
+            except (ValueError, RecursionError) as error:
+                # An error near the end means that the event goes on in the next chunk.
+                after = _NEXT.search(text, max(getattr(error, "pos", at), at))
+                is_open = getattr(error, "msg", "").startswith("Unterminated") and not is_last
+                if after is None or is_open:
+                    break
+                at, self._skipped = after.end(), self._skipped + 1
+        return self._decode_each(pieces), text[at:].encode(errors="surrogateescape")
+
+    def _decode_each(self, pieces: list[tuple[str, Any]]) -> Batch:
+        try:
+            return self._decode(f"[{','.join(text for text, _ in pieces)}]".encode())
+        except (ValueError, ArithmeticError, RecursionError):
+            if len(pieces) > 1:
+                halves = (
+                    self._decode_each(pieces[: len(pieces) // 2]),
+                    self._decode_each(pieces[len(pieces) // 2 :]),
+                )
+                return (
+                    halves[0][0] + halves[1][0],
+                    np.append(halves[0][1], halves[1][1]),
+                    np.append(halves[0][2], halves[1][2]),
+                )
+        try:  # NaN, a control character, bytes that are not UTF-8, or a field of another type
+            value = {k: v for k, v in pieces[0][1].items() if v is not None}
+            value |= {name: str(value[name]) for name in ("name", "cat") if name in value}
+            return self._decode(json.dumps([value], ensure_ascii=False).encode(errors="replace"))
+        except (ValueError, ArithmeticError, RecursionError, AttributeError):
+            self._skipped += 1
+            return [], np.zeros(0, np.int64), np.zeros(0, np.int64)

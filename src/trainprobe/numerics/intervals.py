@@ -1,0 +1,71 @@
+"""Arithmetic on sets of half-open integer intervals."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.int64]
+
+
+class Union(NamedTuple):
+    """Sorted, with gaps between them."""
+
+    starts: Times
+    ends: Times
+
+    @property
+    def length(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    @property
+    def span(self) -> int:
+        return int(self.ends[-1] - self.starts[0]) if len(self.starts) else 0
+
+    def joined(self, other: "Union") -> "Union":
+        return union(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    def outside(self, other: "Union") -> int:
+        """The length that `other` does not cover."""
+        return self.joined(other).length - other.length
+
+
+def union(starts: Times, ends: Times) -> Union:
+    order = np.argsort(starts, kind="stable")
+    starts, reach = starts[order], np.maximum.accumulate(np.maximum(starts, ends)[order])
+    begins = np.append(True, starts[1:] > reach[:-1])[: len(starts)]
+    return Union(starts[begins], reach[np.roll(begins, -1)])
+
+
+def _nesting(starts: Times, ends: Times) -> tuple[Times, Times, Times]:
+    """The intervals' order and, counted from 1 in that order, their ends and enclosing ones."""
+    order = np.lexsort((-ends, starts))
+    # A first interval that holds everything stands for "none".
+    ends = np.append(np.iinfo(np.int64).max, ends[order])
+    outer = np.maximum(np.arange(len(ends)) - 1, 0)
+    waiting = np.arange(1, len(ends))
+    while len(waiting := waiting[ends[outer[waiting]] < ends[waiting]]):
+        outer[waiting] = outer[outer[waiting]]
+    return order, ends, outer
+
+
+def own_lengths(starts: Times, ends: Times) -> Times:
+    """Each interval's length, less that of the intervals directly inside it."""
+    order, _, outer = _nesting(starts, ends)
+    lengths = ends - starts
+    inside = np.zeros(len(outer), np.int64)
+    np.add.at(inside, outer[1:], lengths[order])
+    lengths[order] -= inside[1:]
+    own: Times = np.maximum(lengths, 0)
+    return own
+
+
+def innermost(starts: Times, ends: Times, times: Times) -> Times:
+    """For each time, the last interval to start of those that hold it, ends included; or -1."""
+    order, ends, outer = _nesting(starts, ends)
+    found = np.searchsorted(starts[order], times, "right")
+    waiting = np.arange(len(times))
+    while len(waiting := waiting[ends[found[waiting]] < times[waiting]]):
+        found[waiting] = outer[found[waiting]]
+    result: Times = np.append(-1, order)[found]
+    return result

@@ -1,0 +1,169 @@
+"""Reads the captures of a job, each in a worker, and writes what was asked for."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainprobe.analysis.profile.job import Job, Summary, summarise
+from trainprobe.analysis.ranks.spreading import Workforce, spreading_over
+from trainprobe.capture.options import Spans
+from trainprobe.formats.profiles.reading import read_capture
+from trainprobe.formats.profiles.sources import Source, find_sources
+from trainprobe.schema.errors import TrainprobeError
+
+_PART = "trace.part"
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    trace_bytes: int
+    trace_steps: Spans
+    trace_ranks: Spans
+
+
+@dataclass(frozen=True)
+class _Task:
+    source: Source
+    number: int
+    output: Output | None  # with a folder and a share of the trace for this capture alone
+
+
+def _work(task: _Task) -> tuple[Summary, dict[int, str]] | TrainprobeError:
+    try:
+        capture = read_capture(task.source)
+    except TrainprobeError as error:  # the other ranks can still be read
+        return error
+    summary, output, processes = summarise(capture), task.output, dict[int, str]()
+    if output is not None:
+        from trainprobe.report import merged_trace, profile_files
+
+        profile_files.write_capture(output.folder, capture, summary.devices)
+        if capture.rank is None or capture.rank in output.trace_ranks:
+            steps = output.trace_steps.__contains__ if output.trace_steps.spans else None
+            processes, dropped = merged_trace.write_part(
+                output.folder / _PART, capture, task.number, output.trace_bytes, steps
+            )
+            if dropped:
+                summary.warnings.append(
+                    f"its {dropped:,} shortest events were left out of trace.json; see --trace-size"
+                )
+    return summary, processes
+
+
+def profile_job(
+    path: Path,
+    workforce: Workforce,
+    output: Output | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Job:
+    sources, job = find_sources(path), Job()
+    written: list[tuple[Path, int, dict[int, str]]] = []
+    failures = []
+    with ExitStack() as stack:
+        tasks = _tasks(sources, output, _scratch_in(output.folder, stack) if output else None)
+        spreader = stack.enter_context(
+            spreading_over(workforce, len(sources), (s.size for s in sources))
+        )
+        for task, result in zip(tasks, spreader.map(_work, tasks), strict=True):
+            if isinstance(result, TrainprobeError):
+                failures.append(result)
+                continue
+            rank = job.add(result[0])
+            if task.output is not None:
+                written.append((task.output.folder, rank, result[1]))
+            if progress:
+                progress(task.number + 1, len(tasks))
+        if not job.ranks:
+            raise failures[0]
+        job.warnings[:0] = [
+            f"a capture is left out: {str(error).rstrip('.')}" for error in failures
+        ]
+        if output is not None:
+            _publish(output, job, written, is_alone=len(sources) == 1)
+    return job
+
+
+def refuse_output_inside(folder: Path, *inputs: Path) -> None:
+    for path in inputs:
+        is_beside_a_file = (
+            path.is_file()
+            and folder.resolve() == path.resolve().parent
+            and path.suffix in (".csv", ".db")
+        )
+        if (
+            folder.resolve().is_relative_to(path.resolve())
+            or is_beside_a_file
+            or (folder / "trace.json").resolve() == path.resolve()
+        ):
+            raise TrainprobeError(
+                f"--out {folder} would write into the capture {path}. Choose another folder."
+            )
+
+
+def _scratch_in(folder: Path, stack: ExitStack) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=folder.absolute()))
+        )
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot write into {folder}: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def _tasks(sources: list[Source], output: Output | None, scratch: Path | None) -> list[_Task]:
+    if output is None or scratch is None:
+        return [_Task(source, number, None) for number, source in enumerate(sources)]
+    chosen = sum(number in output.trace_ranks for number in range(len(sources)))
+    size = output.trace_bytes // max(chosen, 1)
+    return [
+        _Task(
+            source,
+            number,
+            Output(scratch / str(number), size, output.trace_steps, output.trace_ranks),
+        )
+        for number, source in enumerate(sources)
+    ]
+
+
+def _publish(
+    output: Output, job: Job, written: list[tuple[Path, int, dict[int, str]]], is_alone: bool
+) -> None:
+    from trainprobe.report import merged_trace, profile_files
+
+    parts = [
+        (folder / _PART, rank, names)
+        for folder, rank, names in written
+        if names and rank in output.trace_ranks
+    ]
+    if parts:
+        merged_trace.join_parts(
+            output.folder / "trace.json", sorted(parts, key=lambda part: part[1])
+        )
+    elif output.trace_ranks.spans or output.trace_steps.spans:
+        job.warnings.append(
+            "no trace.json was written: --trace-ranks and --trace-steps matched nothing"
+        )
+    taken: set[str] = set()
+    try:
+        for folder, rank, _ in written:
+            name = f"rank{rank}" + f"-{folder.name}" * (f"rank{rank}" in taken)
+            taken.add(name)
+            target = output.folder if is_alone else output.folder / name
+            target.mkdir(exist_ok=True)
+            for file in folder.iterdir():
+                if file.name != _PART:
+                    shutil.move(file, target / file.name)
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot write into {output.folder}: {error.strerror}. Choose another folder."
+        ) from None
+    if not is_alone:
+        profile_files.write_step_times(
+            output.folder, sorted(job.ranks, key=lambda each: each.rank), with_rank=True
+        )

@@ -1,0 +1,154 @@
+"""One rank's profile, whichever tool took it. Times are integer nanoseconds."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+UNKNOWN = -1
+Table = NDArray[np.void]
+
+COMPUTE, COMMUNICATION, COPY = range(3)  # kinds of work on a device
+OPERATOR, SCOPE, RUNTIME, OTHER = range(4)  # kinds of span on the host
+
+_SPAN = [("start", "i8"), ("end", "i8"), ("name", "i4"), ("lane", "i4"), ("kind", "i1")]
+HOST = np.dtype(_SPAN)
+KERNEL = np.dtype(
+    [
+        *_SPAN,
+        *(("type", "i4"), ("unit", "i4"), ("device", "i4"), ("step", "i8")),
+        *(("launch", "i8"), ("launch_lane", "i4"), ("cube", "f8"), ("vector", "f8")),
+    ]
+)
+FLOW = np.dtype(
+    [("name", "i4"), ("from", "i8"), ("from_lane", "i4"), ("to", "i8"), ("to_lane", "i4")]
+)
+BLOCK = np.dtype([("name", "i4"), ("size", "i8"), ("start", "i8"), ("end", "i8")])  # UNKNOWN ends
+USAGE = np.dtype([("time", "i8"), ("allocated", "i8"), ("reserved", "i8")])
+
+# Longest first, so that reduce-scatter is not taken for a reduce.
+_EXCHANGES = sorted(
+    "allreduce allgatherv allgather reducescatterv reducescatter alltoallvc alltoallv alltoall "
+    "broadcast reduce gather scatter barrier batchsendrecv sendrecv send receive recv".split(),
+    key=len,
+    reverse=True,
+)
+RECEIVING = ("receive", "batchsendrecv", "sendrecv")
+
+
+def exchange_type(name: str) -> str:
+    """From the operation's own name, without the scopes before it."""
+    own = re.sub(
+        r"[_\-\s]", "", name.partition("@")[0].partition("(")[0].rpartition("/")[2].lower()
+    )
+    return next((word for word in _EXCHANGES if word in own), "other").replace(
+        "recv", "receive", "sendrecv" not in own
+    )
+
+
+def is_point_to_point(kind: str) -> bool:
+    return kind in ("send", *RECEIVING)
+
+
+def blank(dtype: np.dtype[np.void], count: int = 0) -> Table:
+    table = np.zeros(count, dtype)
+    for name in {"step", "launch", "launch_lane"}.intersection(dtype.names or ()):
+        table[name] = UNKNOWN
+    return table
+
+
+class Lane(NamedTuple):
+    process: str
+    thread: str
+
+
+class Link(NamedTuple):
+    transport: str
+    megabytes: float
+    milliseconds: float
+
+
+@dataclass
+class Transport:
+    megabytes: float = 0.0
+    milliseconds: float = 0.0
+    sizes: dict[float, tuple[int, float]] = field(default_factory=dict)  # MB to count and ms
+
+
+@dataclass
+class Exchange:
+    """One communication operation. Ranks in `links` are local to the group."""
+
+    name: str
+    type: str
+    start: int
+    end: int
+    group: str = ""
+    step: int = UNKNOWN
+    size: int = 0  # bytes that the program passed
+    waits: tuple[float, float, float] | None = None  # transit, wait and synchronisation, in ms
+    transports: dict[str, Transport] = field(default_factory=dict)
+    links: dict[tuple[int, int], Link] = field(default_factory=dict)
+    is_named_alike: bool = True  # on every rank of its group
+
+
+class MatrixRow(NamedTuple):
+    step: int
+    type: str
+    pick: str
+    group: str
+    source: int
+    target: int
+    link: Link
+    operation: str
+
+
+class Mark(NamedTuple):
+    step: int
+    start: int
+    end: int
+    is_on_host: bool = True
+
+
+class Texts:
+    """Numbers the strings of a capture. 0 is the empty one."""
+
+    def __init__(self) -> None:
+        self.numbers = {"": 0}
+
+    def __call__(self, text: str) -> int:
+        return self.numbers.setdefault(text, len(self.numbers))
+
+    def listed(self) -> list[str]:
+        return list(self.numbers)
+
+
+@dataclass
+class Capture:
+    path: Path
+    is_ascend: bool = True
+    rank: int | None = None
+    texts: Texts = field(default_factory=Texts)
+    lanes: list[Lane] = field(default_factory=list)
+    kernels: Table = field(default_factory=lambda: blank(KERNEL))
+    host: Table = field(default_factory=lambda: blank(HOST))
+    flows: Table = field(default_factory=lambda: blank(FLOW))  # from host to host
+    marks: list[Mark] = field(default_factory=list)
+    exchanges: list[Exchange] = field(default_factory=list)
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # their global ranks
+    blocks: Table = field(default_factory=lambda: blank(BLOCK))
+    usage: dict[str, Table] = field(default_factory=dict)  # by component
+    memory_records: Table | None = None  # msprof's raw ones
+    operator_names: dict[int, str] = field(default_factory=dict)  # by their hashes there
+    # What the vendor derived, for ranks whose events are missing. Step times are in microseconds.
+    given_steps: dict[int, dict[str, float]] = field(default_factory=dict)
+    given_matrix: list[MatrixRow] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def lane(self, process: str, thread: str) -> int:
+        if Lane(process, thread) not in self.lanes:
+            self.lanes.append(Lane(process, thread))
+        return self.lanes.index(Lane(process, thread))

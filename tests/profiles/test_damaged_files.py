@@ -1,0 +1,108 @@
+import gzip
+import json
+import random
+
+import pytest
+from captures import EPOCH_US, command, gpu_job, kernel_rows, profile, span
+
+from trainprobe.formats.profiles import trace_stream
+
+
+def trace_text(count, name="gemm"):
+    events = [span("kernel", name, 10 * index, 4, inner=[{"a": 1}, {}]) for index in range(count)]
+    return json.dumps({"traceEvents": events, "distributedInfo": {"rank": 5}})
+
+
+@pytest.mark.parametrize("chunk", [37, 211, 4096])
+def test_chunks_may_end_anywhere(chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_stream, "_CHUNK", chunk)
+    (tmp_path / "t.json").write_text(trace_text(200, 'a"},{"ph"]\u4e2d'))
+    data = profile(tmp_path / "t.json")
+    (rank,) = data["ranks"]
+    assert (rank["rank"], rank["total"]["computing_us"], data["warnings"]) == (5, 800, [])
+
+
+def test_a_truncated_trace_gives_its_whole_events(tmp_path):
+    text = trace_text(6)
+    for end in range(text.index("}}") + 2, text.rindex("]"), 7):
+        (tmp_path / "t.json").write_text(text[:end])
+        data = profile(tmp_path / "t.json")
+        assert data["ranks"][0]["total"]["computing_us"] == 4 * text[:end].count("]}}")
+        assert "cut short" in data["warnings"][0]
+
+
+def test_a_truncated_gzip_gives_its_whole_events(tmp_path):
+    packed = gzip.compress(trace_text(5000).encode())
+    (tmp_path / "t.json.gz").write_bytes(packed[: len(packed) // 2])
+    data = profile(tmp_path)
+    assert 8000 < data["ranks"][0]["total"]["computing_us"] < 12000
+    assert "cut short" in data["warnings"][0]
+
+
+def test_times_keep_their_nanoseconds(tmp_path):
+    task = {"ph": "X", "name": "Add", "pid": 3, "tid": 1, "args": {"Task Type": "AI_CORE"}}
+    events = [task | {"ts": f"{EPOCH_US}.{n}", "dur": 0.002} for n in ("001", "008")]
+    (tmp_path / "trace_view.json").write_text(json.dumps(events))
+    assert profile(tmp_path)["ranks"][0]["total"]["free_us"] == 0.005
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_flipped_bytes_never_give_a_traceback(seed, tmp_path):
+    draw, job = random.Random(seed), gpu_job(tmp_path / "job", ranks=1)
+    table = "\n".join(map(",".join, kernel_rows())).encode()
+    for name, data in ("t.json", next(job.iterdir()).read_bytes()), ("kernel_details.csv", table):
+        for _ in range(25):
+            damaged = bytearray(data)
+            for _ in range(draw.randint(1, 12)):
+                damaged[draw.randrange(len(data))] = draw.choice(b'{}[]",:-e9.\0\xff\n')
+            (tmp_path / name).write_bytes(damaged)
+            assert command(tmp_path / name, "--out", tmp_path / "out")[0] in (0, 2, 3)
+
+
+def test_one_unreadable_rank_leaves_the_others(tmp_path):
+    for rank, text in enumerate(["\n".join(map(",".join, kernel_rows())), "a,b\n1,2"]):
+        (tmp_path / f"rank{rank}").mkdir()
+        (tmp_path / f"rank{rank}" / "kernel_details.csv").write_text(text)
+    data = profile(tmp_path)
+    assert len(data["ranks"]) == 1
+    assert "rank1" in data["warnings"][0] and "has no column" in data["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (lambda: b"hello", "is not a capture"),
+        (lambda: b'{"a": [1, 2]}', "is not a capture"),
+        (lambda: gzip.compress(b'{"traceEvents":[' + b" " * (80 << 20)), "expands to over"),
+        (lambda: b'{"traceEvents":[{"name":"' + b"x" * (20 << 20), "an event of over"),
+    ],
+)
+def test_refusals(content, words, tmp_path):
+    (tmp_path / "file.json").write_bytes(content())
+    code, text = command(tmp_path / "file.json")
+    assert (code, words in text, "file.json" in text) == (2, True, True)
+
+
+def saved(folder, rows, separator=",", encoding="utf-8", before=""):
+    text = before + "".join(separator.join(row) + "\r\n" for row in rows)
+    (folder / "kernel_details.csv").write_bytes(text.encode(encoding))
+    return folder
+
+
+def test_tables_as_spreadsheets_save_them(tmp_path):
+    rows = kernel_rows()
+    clean = profile(saved(tmp_path, rows))
+    commas = [[cell.replace(".", ",") for cell in row] for row in rows]
+    assert clean["ranks"][0]["total"]["computing_us"] == 11005.511
+    assert profile(saved(tmp_path, rows, encoding="utf-8-sig", before="sep=,\r\n")) == clean
+    assert profile(saved(tmp_path, commas, ";", "gbk")) == clean
+    assert profile(saved(tmp_path, [[c.strip() for c in r] for r in rows], "\t", "utf-16")) == clean
+    assert profile(saved(tmp_path, [row[::-1] for row in rows] + [[""] * 6])) == clean
+
+
+@pytest.mark.parametrize("rounded", ["{:.5E}".format, lambda time: str(round(int(time), -1))])
+def test_timestamps_that_lost_digits_are_refused(rounded, tmp_path):
+    header, *rows = kernel_rows()
+    rows = [[*row[:4], rounded(float(row[4])), row[5]] for row in rows]
+    code, text = command(saved(tmp_path, [header, *rows]))
+    assert (code, "have lost digits" in text) == (2, True)
