@@ -47,7 +47,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="trainprobe",
-        description="Finds where and why a training parts from its reference, turns NaN or is slow.",
+        description="Finds where and why a run parts from its reference, turns NaN or is slow.",
         epilog="Exit codes: 0 nothing found, 1 a finding, 2 bad input, 3 inconclusive.\n\n"
         "example:\n  trainprobe demo",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from trainprobe.numerics.intervals import Union, union
 from trainprobe.schema.profile import (
@@ -34,7 +35,7 @@ class Breakdown(Struct, kw_only=True, omit_defaults=True):
     stage_us: float
     exposed_without_receives_us: float
     preparing_us: float | None = None
-    idle_before_us: float | None = None  # since the step before, which the span leaves out
+    idle_before_us: float | None = None  # since the step before, where a slow data loader shows
     host_us: float | None = None  # from one step's mark to its end
 
 
@@ -43,16 +44,7 @@ def breakdowns(capture: Capture, kernels: Table) -> tuple[Breakdown, list[Breakd
     marks = {mark.step: mark for mark in capture.marks if mark.is_on_host}
     receives = [each for each in capture.exchanges if each.type in RECEIVING]
     if len(kernels) or not capture.given_steps:
-        total = _of_kernels(kernels, receives)
-        steps = []
-        for number in sorted({*np.unique(kernels["step"]).tolist(), *marks} - {UNKNOWN}):
-            own = kernels[kernels["step"] == number]
-            steps.append(step := _of_kernels(own, receives))
-            step.step = number
-            if number in marks and len(own):
-                step.preparing_us = (int(own["start"].min()) - marks[number].start) / 1000
-            if len(own):
-                step.idle_before_us = _idle_before(kernels, own, marks.get(number))
+        total, steps = _of_events(kernels, marks, receives)
     else:
         steps = [
             _as_given(
@@ -75,28 +67,41 @@ def breakdowns(capture: Capture, kernels: Table) -> tuple[Breakdown, list[Breakd
     return total, steps
 
 
-def _idle_before(kernels: Table, own: Table, mark: Mark | None) -> float | None:
-    """A slow data loader shows only here."""
-    start, step = int(own["start"].min()), int(own["step"][0])
-    earlier = kernels[kernels["start"] < start]
-    since = [int(earlier["end"].max())] if len(earlier) else []
-    if not (earlier["step"] == step - 1).any():  # the time before the step's mark is not its own
-        if mark is None:
-            return None
-        since.append(mark.start)
-    return max(start - max(since), 0) / 1000
+def _of_events(
+    kernels: Table, marks: dict[int, Mark], receives: Sequence[Exchange]
+) -> tuple[Breakdown, list[Breakdown]]:
+    kernels = kernels[np.argsort(kernels["step"], kind="stable")]
+    is_receive = np.isin(kernels["start"], [each.start for each in receives])
+    is_receive &= kernels["kind"] == COMMUNICATION
+    numbers, work = kernels["step"].copy(), busy(kernels)
+    present, steps = set(np.unique(numbers).tolist()), []
+    for number in sorted({*present, *marks} - {UNKNOWN}):
+        own = slice(*np.searchsorted(numbers, [number, number + 1]))
+        steps.append(step := _of_kernels(kernels[own], is_receive[own]))
+        step.step = number
+        if number not in present:
+            continue
+        start = int(kernels["start"][own].min())
+        if number in marks:
+            step.preparing_us = (start - marks[number].start) / 1000
+        earlier = int(np.searchsorted(work.starts, start))
+        since = [int(work.ends[earlier - 1])] if earlier else []
+        if number and number - 1 in present and since:
+            step.idle_before_us = max(start - since[0], 0) / 1000
+        elif number in marks:  # the time before the first step's mark is not its own
+            step.idle_before_us = max(start - max([*since, marks[number].start]), 0) / 1000
+    return _of_kernels(kernels, is_receive), steps
 
 
 def busy(kernels: Table) -> Union:
     return union(kernels["start"], kernels["end"])
 
 
-def _of_kernels(kernels: Table, receives: Sequence[Exchange]) -> Breakdown:
+def _of_kernels(kernels: Table, is_receive: NDArray[np.bool_]) -> Breakdown:
     compute, communication, copies = (
         busy(kernels[kernels["kind"] == kind]) for kind in (COMPUTE, COMMUNICATION, COPY)
     )
-    whole = kernels[kernels["kind"] == COMMUNICATION]
-    bubble = busy(whole[np.isin(whole["start"], [each.start for each in receives])])
+    bubble = busy(kernels[is_receive])
     working = compute.joined(communication)
     span = working.joined(copies).span
     exposed, copying = working.length - compute.length, copies.outside(working)

@@ -126,6 +126,7 @@ class Job:
     tallied_steps: Counter[str] = field(default_factory=Counter)  # over the ranks, by basis
     vendors: set[bool] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
+    _taken: set[int] = field(default_factory=set)
     _kernel_us: float = 0.0
     _host_span_us: float = 0.0
     _firsts: list[RankProfile] = field(default_factory=list)  # of each capture
@@ -134,8 +135,9 @@ class Job:
 
     def add(self, summary: Summary) -> int:
         """Returns its rank. A capture that names none gets the first that is free."""
-        taken = {each.rank for each in self._firsts}
-        rank = min(set(range(len(taken) + 1)) - taken) if summary.rank is None else summary.rank
+        rank, taken = summary.rank, self._taken
+        if rank is None:
+            rank = next(number for number in range(len(taken) + 1) if number not in taken)
         for device, tallied in zip(summary.devices, summary.tallies, strict=True):
             device.rank = rank
             self.tallied_steps[device.basis] += len(device.counted())
@@ -157,6 +159,7 @@ class Job:
         self._arrivals.add(
             *(([], set()) if rank in taken else (summary.collectives, summary.exchange_groups))
         )
+        taken.add(rank)
         self._links.add(rank, summary.links, summary.groups)
         return rank
 

@@ -29,7 +29,7 @@ RECORD = np.dtype(
     ]
 )
 _USED, _HEADER = RECORD.itemsize, 16
-_BLOCK = 1 << 20  # stays in the cache between the check and the copy
+_BLOCK = 1 << 19  # stays in the cache between the check and the copy
 # The magic, a level, a small type, a thread, and a payload that fits.
 _START = re.compile(rb"(?=ZZ....\0\0....[\x01-\xe8]\0\0\0)", re.DOTALL)
 _SLICE = re.compile(r"(aging|unaging)\.additional\.(task_memory_info|hash_dic)\.slice_(\d{1,9})")
@@ -55,7 +55,7 @@ def decode_records(folder: Path) -> tuple[Table, int]:
             for block in _blocks(path):
                 decoder.feed(block)
         decoder.end_stream()
-    records = decoder.rows[: decoder.count].view(RECORD).reshape(-1)
+    records = decoder.rows[: decoder.count].view(RECORD)
     if len(streams) > 1:
         records = records[np.argsort(records["count"], kind="stable")]
     return records, decoder.lost
@@ -72,7 +72,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 class _Decoder:
     def __init__(self, total: int) -> None:
-        self.rows = np.empty((total // SIZE + 1, _USED), np.uint8)
+        self.rows = np.empty(total // SIZE + 1, f"V{_USED}")
         self.count = self.lost = 0
         self._rest = b""
 
@@ -109,9 +109,8 @@ class _Decoder:
 
     def _keep(self, data: bytes, at: int, count: int) -> None:
         count = min(count, len(self.rows) - self.count)  # a slice may have grown since
-        self.rows[self.count : self.count + count] = np.ndarray(
-            (count, _USED), np.uint8, data, at, (SIZE, 1)
-        )
+        used = np.ndarray(count, self.rows.dtype, data, at, (SIZE,))
+        self.rows[self.count : self.count + count] = used
         self.count += count
 
     def end_stream(self) -> None:
