@@ -1,17 +1,20 @@
 """Reads the captures of a job, each in a worker, and writes what was asked for."""
 
+import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainprobe.analysis.profile.job import Job, Summary, summarise
+from trainprobe.analysis.profile.ranks import Process
 from trainprobe.analysis.ranks.spreading import Workforce, spreading_over
 from trainprobe.capture.options import Spans
 from trainprobe.formats.profiles.reading import read_capture
-from trainprobe.formats.profiles.sources import Source, find_sources
+from trainprobe.formats.profiles.sources import Source, find_sources, kind_of
 from trainprobe.schema.errors import TrainprobeError
 
 _PART = "trace.part"
@@ -61,7 +64,7 @@ def profile_job(
     progress: Callable[[int, int], None] | None = None,
 ) -> Job:
     sources, job = find_sources(path), Job()
-    written: list[tuple[Path, int, dict[int, str]]] = []
+    written: list[tuple[Path, Process, dict[int, str]]] = []
     failures = []
     with ExitStack() as stack:
         tasks = _tasks(sources, output, _scratch_in(output.folder, stack) if output else None)
@@ -72,33 +75,30 @@ def profile_job(
             if isinstance(result, TrainprobeError):
                 failures.append(result)
                 continue
-            rank = job.add(result[0])
+            process = job.add(result[0], task.source.worker, task.source.device)
             if task.output is not None:
-                written.append((task.output.folder, rank, result[1]))
+                written.append((task.output.folder, process, result[1]))
             if progress:
                 progress(task.number + 1, len(tasks))
+        job.finish()
         if not job.ranks:
             raise failures[0]
+        job.is_partial |= bool(failures)
         job.warnings[:0] = [
             f"a capture is left out: {str(error).rstrip('.')}" for error in failures
         ]
         if output is not None:
-            _publish(output, job, written, is_alone=len(sources) == 1)
+            ranked = [(folder, process.rank, names) for folder, process, names in written]
+            _publish(output, job, ranked, is_alone=len(sources) == 1)
     return job
 
 
 def refuse_output_inside(folder: Path, *inputs: Path) -> None:
     for path in inputs:
-        is_beside_a_file = (
-            path.is_file()
-            and folder.resolve() == path.resolve().parent
-            and path.suffix in (".csv", ".db")
-        )
-        if (
-            folder.resolve().is_relative_to(path.resolve())
-            or is_beside_a_file
-            or (folder / "trace.json").resolve() == path.resolve()
-        ):
+        # Its own files, or a rank's folder, would be written over.
+        has_our_name = kind_of(path.name) or re.fullmatch(r"trace\.json|rank[\d-]+", path.name)
+        is_at_risk = has_our_name and folder.resolve() == path.resolve().parent
+        if is_at_risk or folder.resolve().is_relative_to(path.resolve()):
             raise TrainprobeError(
                 f"--out {folder} would write into the capture {path}. Choose another folder."
             )
@@ -119,8 +119,11 @@ def _scratch_in(folder: Path, stack: ExitStack) -> Path:
 def _tasks(sources: list[Source], output: Output | None, scratch: Path | None) -> list[_Task]:
     if output is None or scratch is None:
         return [_Task(source, number, None) for number, source in enumerate(sources)]
-    chosen = sum(number in output.trace_ranks for number in range(len(sources)))
-    size = output.trace_bytes // max(chosen, 1)
+    # Ranks are not known yet, so as many are reckoned with as may be chosen.
+    asked = sum(high - low + 1 for low, high in output.trace_ranks.spans)
+    repeats = max(Counter(s.rank for s in sources if s.rank is not None).values(), default=1)
+    chosen = min(len(sources), asked * repeats or len(sources))
+    size = output.trace_bytes // chosen
     return [
         _Task(
             source,
@@ -164,6 +167,4 @@ def _publish(
             f"cannot write into {output.folder}: {error.strerror}. Choose another folder."
         ) from None
     if not is_alone:
-        profile_files.write_step_times(
-            output.folder, sorted(job.ranks, key=lambda each: each.rank), with_rank=True
-        )
+        profile_files.write_step_times(output.folder, job.ranks, with_rank=True)

@@ -96,6 +96,7 @@ def test_tables_as_spreadsheets_save_them(tmp_path):
     assert clean["ranks"][0]["total"]["computing_us"] == 11005.511
     assert profile(saved(tmp_path, rows, encoding="utf-8-sig", before="sep=,\r\n")) == clean
     assert profile(saved(tmp_path, commas, ";", "gbk")) == clean
+    assert profile(saved(tmp_path, commas, ";", before="Name, date\r\n;;\r\n")) == clean
     assert profile(saved(tmp_path, [[c.strip() for c in r] for r in rows], "\t", "utf-16")) == clean
     assert profile(saved(tmp_path, [row[::-1] for row in rows] + [[""] * 6])) == clean
 
@@ -106,3 +107,17 @@ def test_timestamps_that_lost_digits_are_refused(rounded, tmp_path):
     rows = [[*row[:4], rounded(float(row[4])), row[5]] for row in rows]
     code, text = command(saved(tmp_path, [header, *rows]))
     assert (code, "have lost digits" in text) == (2, True)
+
+
+@pytest.mark.parametrize("times", [{"dur": 1}, {"ts": None, "dur": 1}, {"ts": 5, "dur": None}])
+def test_an_event_without_a_time_is_left_out(times, tmp_path):
+    events = [{"ph": "X", "cat": "kernel", "name": "a"} | times, span("kernel", "b", 9000, 4)]
+    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": events}))
+    data = profile(tmp_path)
+    assert (data["ranks"][0]["total"]["span_us"], "damaged" in data["warnings"][0]) == (4, True)
+
+
+def test_a_row_without_a_time_is_reported(tmp_path):
+    rows = kernel_rows()
+    rows[2][4], rows[3][5] = "", "N/A"
+    assert "no time for 2 of its kernels" in profile(saved(tmp_path, rows))["warnings"][0]

@@ -126,8 +126,8 @@ def test_the_trace_can_be_cut(tmp_path):
 
     job = gpu_job(tmp_path / "job", steps=40)
     assert kernels("--trace-steps", "2-4", "--trace-ranks", "1,3") == 6
-    assert 0 < kernels("--trace-size", "40kB") < 160
-    assert (tmp_path / "out" / "trace.json").stat().st_size <= 40_000
+    assert 0 < kernels("--trace-size", "16kB") < 160
+    assert (tmp_path / "out" / "trace.json").stat().st_size <= 16_000
 
 
 def test_nothing_is_written_into_the_input(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.formats.profiles.trace_stream import MERGED_KEY
 from trainprobe.numerics.intervals import innermost
 from trainprobe.schema.profile import UNKNOWN, Capture, Table
 from trainprobe.store.atomic import atomic_output
@@ -30,8 +31,9 @@ def write_part(
     texts = [json.dumps(text) for text in capture.texts.listed()]
     costs, count = _EVENT_BYTES + np.array(list(map(len, texts))), len(kernels) + len(host)
     budget -= 2 * _EVENT_BYTES * len(capture.lanes)
-    # The shortest go first, and the host's before the device's. Each may have two ends of a flow.
-    kernels, budget = _longest(kernels, costs[kernels["name"]] + 2 * _EVENT_BYTES, budget)
+    # The shortest go first, and the host's before the device's.
+    kernels, budget = _longest(kernels, costs[kernels["name"]], budget)
+    budget -= 2 * _EVENT_BYTES * len(kernels)  # a flow from each launch, if host events still fit
     host, budget = _longest(host, costs[host["name"]], budget)
     processes = {
         name: 64 * number + index % 64 + 1
@@ -71,9 +73,8 @@ def write_part(
 def join_parts(path: Path, parts: Sequence[tuple[Path, int, dict[int, str]]]) -> None:
     """Each part comes with its rank and its processes."""
     with atomic_output(path) as scratch, scratch.open("w") as file:
-        file.write(
-            '{"displayTimeUnit":"ns","traceEvents":[\n{"ph":"M","name":"trace","pid":0,"args":{}}'
-        )
+        file.write(f'{{"{MERGED_KEY}":true,"displayTimeUnit":"ns","traceEvents":[\n')
+        file.write('{"ph":"M","name":"trace","pid":0,"args":{}}')
         for part, rank, processes in parts:
             for pid, name in processes.items():
                 named = {

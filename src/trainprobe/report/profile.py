@@ -53,9 +53,30 @@ def lines(data: Data) -> Iterator[str]:
         ranks = [rank["rank"] for rank in data["ranks"] if rank["basis"] == basis]
         if ranks and data["bound_by"]:
             yield f"Note: no kernels were captured on rank {spans(ranks)}; {effect}."
+    yield from _notes(data)
     yield from (f"Warning: {text}." for text in data["warnings"][:10])
     if len(data["warnings"]) > 10:
         yield f"Warning: {len(data['warnings']) - 10:,} more; see --json."
+
+
+def size(count: int) -> str:
+    if count < 1 << 20:
+        return f"{count / 1024:,.1f} KiB"
+    return f"{count / 2**20:,.1f} MiB"
+
+
+def _notes(data: Data) -> Iterator[str]:
+    ranks = {rank["rank"] for rank in data["ranks"]}
+    unnamed = sorted({rank["rank"] for rank in data["ranks"] if not rank["is_rank_named"]})
+    if unnamed and len(ranks) > 1:
+        yield (
+            f"Note: rank {spans(unnamed)} is numbered by device or by order, since its capture "
+            "names no rank; --json has the paths."
+        )
+    if len(ranks) > 1 and not any(rank["across_ranks"] for rank in data["ranks"]):
+        yield "Note: no collective shows on two ranks, so a slow rank could not be looked for."
+    if "against" in data and (before := data["against"]["baseline_ranks"]) != len(ranks):
+        yield f"Note: the baseline has {counted(before, 'rank')}, and this capture {len(ranks):,}."
 
 
 def _verdict(data: Data) -> Iterator[str]:
@@ -92,8 +113,10 @@ def _verdict(data: Data) -> Iterator[str]:
 def _arrivals(data: Data) -> Iterator[str]:
     late = {rank["rank"]: rank["across_ranks"] for rank in data["ranks"] if rank["across_ranks"]}
     if slow := late.get(data["slow_rank"]):
+        rank = next(rank for rank in data["ranks"] if rank["rank"] == data["slow_rank"])
+        where = "" if rank["is_rank_named"] else f" ({rank['path']})"
         yield (
-            f"  Rank {data['slow_rank']} is slow: it arrives last at {slow['last_in']:,} of "
+            f"  Rank {rank['rank']}{where} is slow: it arrives last at {slow['last_in']:,} of "
             f"{counted(slow['of'], 'collective')}, and alone holds the others up for "
             f"{duration(slow['delay_us'])}."
         )
@@ -107,7 +130,7 @@ def _arrivals(data: Data) -> Iterator[str]:
         )
         yield (
             f"  In all its collectives, a rank waits for {waiting} and transfers for {moving}."
-            + " No one rank is slow." * (slow is None)
+            + f" None of these {len(late):,} ranks is slow." * (slow is None)
         )
 
 
@@ -131,11 +154,9 @@ def _idleness(ranks: list[Data]) -> Iterator[str]:
 
 
 def _ranks(ranks: list[Data]) -> Iterator[str]:
-    shown = (
-        sorted(ranks, key=lambda rank: -rank["total"]["span_us"])[:_MOST_RANKS]
-        if len(ranks) > _MOST_RANKS
-        else ranks
-    )
+    shown = ranks
+    if len(ranks) > _MOST_RANKS:
+        shown = sorted(ranks, key=lambda rank: -rank["total"]["span_us"])[:_MOST_RANKS]
     keys = "span_us", "computing_us", "communication_us", "exposed_communication_us", "free_us"
     rows = [["rank", "steps", "span", "computing", "communication", "not overlapped", "idle"]]
     for rank in shown:
@@ -183,17 +204,14 @@ def _memory(ranks: list[Data]) -> Iterator[str]:
         return
     memory = fullest["memory"]
     yield ""
-    size = f"{peak(fullest) / 2**20:,.0f} MiB"
-    yield f"Memory peaks at {size} ({memory['component']}), on rank {fullest['rank']}."
+    amount = size(peak(fullest))
+    yield f"Memory peaks at {amount} ({memory['component']}), on rank {fullest['rank']}."
     for key, title in (
         ("alive_at_peak", "Alive then"),
         ("never_released", f"Never released ({counted(memory['never_released_blocks'], 'block')})"),
     ):
         if memory[key]:
-            holders = (
-                f"{_short(each['name'])} {each['bytes'] / 2**20:,.1f} MiB"
-                for each in memory[key][:3]
-            )
+            holders = (f"{_short(each['name'])} {size(each['bytes'])}" for each in memory[key][:3])
             yield f"  {title}: {', '.join(holders)}."
 
 
@@ -215,14 +233,8 @@ def _against(data: Data) -> Iterator[str]:
     kernels = [(f"  {_short(each['name'])}", each) for each in data["kernels"][:_MOST_KERNELS]]
     for name, change in [*parts[:1], *kernels, *parts[1:]]:
         sign = "+" * (change["change_us"] >= 0)
-        rows.append(
-            [
-                name,
-                duration(change["baseline_us"]),
-                duration(change["us"]),
-                sign + duration(change["change_us"]),
-            ]
-        )
+        before, now, more = (duration(change[key]) for key in ("baseline_us", "us", "change_us"))
+        rows.append([name, before, now, sign + more])
     yield from table(rows)
 
 

@@ -13,8 +13,8 @@ from trainprobe.analysis.profile.communication import (
     share,
     summed_transports,
 )
-from trainprobe.analysis.profile.job import RankProfile
 from trainprobe.analysis.profile.kernels import launchers
+from trainprobe.analysis.profile.ranks import RankProfile
 from trainprobe.report.memory_database import write_memory_database
 from trainprobe.report.tables import table_writer
 from trainprobe.schema.profile import UNKNOWN, Capture, Exchange, Transport
@@ -184,12 +184,11 @@ def _matrix(capture: Capture) -> dict[str, Any]:
             "Transit Size(MB)": megabytes,
             "Transit Time(ms)": milliseconds,
         }
-        entry |= {"Bandwidth(GB/s)": bandwidth(megabytes, milliseconds)} | (
-            {"Op Name": row.operation} if row.operation else {}
-        )
-        content[_step_key(row.step)][class_of(row.type)][f"{row.type}-{row.pick}@{row.group}"][
-            f"{row.source}-{row.target}"
-        ] = entry
+        entry["Bandwidth(GB/s)"] = bandwidth(megabytes, milliseconds)
+        if row.operation:
+            entry["Op Name"] = row.operation
+        operations = content[_step_key(row.step)][class_of(row.type)]
+        operations[f"{row.type}-{row.pick}@{row.group}"][f"{row.source}-{row.target}"] = entry
     return content
 
 

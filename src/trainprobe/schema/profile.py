@@ -41,12 +41,10 @@ RECEIVING = ("receive", "batchsendrecv", "sendrecv")
 
 def exchange_type(name: str) -> str:
     """From the operation's own name, without the scopes before it."""
-    own = re.sub(
-        r"[_\-\s]", "", name.partition("@")[0].partition("(")[0].rpartition("/")[2].lower()
-    )
-    return next((word for word in _EXCHANGES if word in own), "other").replace(
-        "recv", "receive", "sendrecv" not in own
-    )
+    own = name.partition("@")[0].partition("(")[0].rpartition("/")[2]
+    own = re.sub(r"[_\-\s]", "", own.lower())
+    found = next((word for word in _EXCHANGES if word in own), "other")
+    return "receive" if found == "recv" else found
 
 
 def is_point_to_point(kind: str) -> bool:
@@ -147,6 +145,7 @@ class Capture:
     given_steps: dict[int, dict[str, float]] = field(default_factory=dict)
     given_matrix: list[MatrixRow] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    is_partial: bool = False  # some of its events are lost
 
     def lane(self, process: str, thread: str) -> int:
         if Lane(process, thread) not in self.lanes:

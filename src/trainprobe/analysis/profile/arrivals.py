@@ -6,15 +6,17 @@ No clocks are compared.
 """
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainprobe.schema.profile import Capture, is_point_to_point
 
 Key = tuple[str, int, str, int, int]  # group, step, name or type, turn, and the number of turns
 # A rank is slow if it alone holds the others up for this share of their time.
 _SLOW_SHARE = 0.1
+_NEVER = np.iinfo(np.int64).max
 
 
 class Lateness(NamedTuple):
@@ -42,16 +44,16 @@ def collectives_of(capture: Capture) -> list[tuple[Key, int]]:
 class Arrivals:
     def __init__(self) -> None:
         self._keys: dict[Key, int] = {}
-        self._ranks: list[tuple[Any, Any]] = []
-        self._members: dict[str, set[int]] = defaultdict(set)  # by position among the captures
+        # Ranks are known by their positions in the job.
+        self._captures: dict[int, list[NDArray[np.int64]]] = defaultdict(list)  # keys and lengths
+        self._members: dict[str, set[int]] = defaultdict(set)
 
-    def add(self, collectives: list[tuple[Key, int]], groups: set[str]) -> None:
+    def add(self, position: int, collectives: list[tuple[Key, int]], groups: set[str]) -> None:
         for group in groups:
-            self._members[group].add(len(self._ranks))
+            self._members[group].add(position)
         numbers = [self._keys.setdefault(key, len(self._keys)) for key, _ in collectives]
-        self._ranks.append(
-            (np.array(numbers, np.int32), np.array([n for _, n in collectives], np.int64))
-        )
+        lengths = [length for _, length in collectives]
+        self._captures[position].append(np.array([numbers, lengths], np.int64))
 
     def aliases(self) -> dict[str, str]:
         """A rank without the vendor's files knows only the last three digits of a group."""
@@ -67,37 +69,36 @@ class Arrivals:
             joined[aliases.get(group, group)] |= own
         return joined
 
-    def lateness(self) -> list[Lateness | None]:
+    def lateness(self, ranks: int) -> list[Lateness | None]:
         aliases, numbers = self.aliases(), dict[Key, int]()
-        same = np.array(
-            [
-                numbers.setdefault((aliases.get(k[0], k[0]), *k[1:]), len(numbers))
-                for k in self._keys
-            ],
-            int,
-        )
-        least, second = np.full((2, len(numbers)), np.iinfo(np.int64).max)
-        for keys, lengths in self._ranks:
+        renamed = ((aliases.get(key[0], key[0]), *key[1:]) for key in self._keys)
+        same = np.array([numbers.setdefault(key, len(numbers)) for key in renamed], int)
+        least, second = np.full((2, len(numbers)), _NEVER)
+        for keys, lengths in map(np.hstack, self._captures.values()):
             own = same[keys]
             second[own] = np.minimum(second[own], np.maximum(least[own], lengths))
             least[own] = np.minimum(least[own], lengths)
-        found: list[Lateness | None] = []
-        for keys, lengths in self._ranks:
-            is_shared = second[same[keys]] < np.iinfo(np.int64).max
+        found: list[Lateness | None] = [None] * ranks
+        for position, captures in self._captures.items():
+            keys, lengths = np.hstack(captures)
+            is_shared = second[same[keys]] < _NEVER
             own, lengths = same[keys][is_shared], lengths[is_shared]
+            if not len(own):
+                continue
             delays = np.where(lengths == least[own], second[own] - lengths, 0) / 1000
-            times = int(least[own].sum()) / 1000, int((lengths - least[own]).sum()) / 1000
-            usual = float(delays.sum() - delays.max(initial=0) * (len(own) > 1))
-            found.append(
-                Lateness(*times, int((delays > 0).sum()), len(own), float(delays.sum()), usual)
-                if len(own)
-                else None
+            found[position] = Lateness(
+                transferring_us=int(least[own].sum()) / 1000,
+                waiting_us=int((lengths - least[own]).sum()) / 1000,
+                last_in=int((delays > 0).sum()),
+                of=len(own),
+                delay_us=float(delays.sum()),
+                usual_delay_us=float(delays.sum() - delays.max() * (len(own) > 1)),
             )
         return found
 
 
 def slowest(lateness: list[Lateness | None], span_us: float) -> int | None:
-    """Its position among the captures. Where ranks take turns to be last, none is slow."""
+    """Its position in the job. Where ranks take turns to be last, none is slow."""
     delays = sorted(
         ((each.usual_delay_us, number) for number, each in enumerate(lateness) if each),
         reverse=True,

@@ -46,16 +46,11 @@ def breakdowns(capture: Capture, kernels: Table) -> tuple[Breakdown, list[Breakd
     if len(kernels) or not capture.given_steps:
         total, steps = _of_events(kernels, marks, receives)
     else:
-        steps = [
-            _as_given(
-                number,
-                times,
-                [e for e in receives if UNKNOWN in (number, e.step) or e.step == number],
-            )
-            for number, times in sorted(capture.given_steps.items())
-        ]
-        names = [field.name for field in structs.fields(Breakdown) if field.required]
-        total = Breakdown(**{name: sum(getattr(step, name) for step in steps) for name in names})
+        steps = []
+        for number, times in sorted(capture.given_steps.items()):
+            own = [each for each in receives if number == UNKNOWN or each.step in (UNKNOWN, number)]
+            steps.append(_as_given(number, times, own))
+        total = summed(steps)
         steps = [step for step in steps if step.step != UNKNOWN]
     for step in steps:
         if step.step in marks:
@@ -65,6 +60,11 @@ def breakdowns(capture: Capture, kernels: Table) -> tuple[Breakdown, list[Breakd
         if step.idle_before_us is None and step is steps[0] and step.preparing_us:
             step.idle_before_us = max(step.preparing_us, 0.0)
     return total, steps
+
+
+def summed(parts: Sequence[Breakdown]) -> Breakdown:
+    names = [field.name for field in structs.fields(Breakdown) if field.required]
+    return Breakdown(**{name: sum(getattr(part, name) for part in parts) for name in names})
 
 
 def _of_events(

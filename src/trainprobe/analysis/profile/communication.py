@@ -31,10 +31,8 @@ def summed_transports(exchanges: Sequence[Exchange]) -> dict[str, Transport]:
     totals: dict[str, Transport] = defaultdict(Transport)
     for name, own in (item for each in exchanges for item in each.transports.items()):
         total = totals[name]
-        total.megabytes, total.milliseconds = (
-            total.megabytes + own.megabytes,
-            total.milliseconds + own.milliseconds,
-        )
+        total.megabytes += own.megabytes
+        total.milliseconds += own.milliseconds
         for size, (count, time) in own.sizes.items():
             before = total.sizes.get(size, (0, 0.0))
             total.sizes[size] = before[0] + count, before[1] + time
@@ -74,6 +72,20 @@ def totals(capture: Capture) -> dict[str, Any]:
         | {"types": {kind: total_of(own) for kind, own in types.items()}}
         for name, types in classes.items()
     }
+
+
+def added_totals(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Of two results of `totals`, with the ratios worked out again."""
+    total = first | second
+    for key in first.keys() & second.keys():
+        a, b = first[key], second[key]
+        total[key] = added_totals(a, b) if isinstance(a, dict) else a + b
+    if "gb_per_s" in total:
+        total["gb_per_s"] = bandwidth(total["megabytes"], total["transit_ms"])
+    for name in ("wait", "synchronization"):
+        if f"{name}_ratio" in total:
+            total[f"{name}_ratio"] = share(total[f"{name}_ms"], total["transit_ms"])
+    return total
 
 
 def link_matrix(capture: Capture) -> list[MatrixRow]:

@@ -9,10 +9,9 @@ import msgspec
 import numpy as np
 
 from trainprobe.analysis.profile.arrivals import Arrivals, Key, collectives_of, slowest
-from trainprobe.analysis.profile.breakdown import Breakdown, breakdowns, busy
+from trainprobe.analysis.profile.breakdown import breakdowns, busy
 from trainprobe.analysis.profile.communication import link_matrix, totals
 from trainprobe.analysis.profile.kernels import (
-    Gap,
     Tally,
     host_tallies,
     idle_gaps,
@@ -20,44 +19,11 @@ from trainprobe.analysis.profile.kernels import (
     tallies,
 )
 from trainprobe.analysis.profile.links import Links
-from trainprobe.analysis.profile.memory import Memory, memory_of
-from trainprobe.schema.profile import Capture, MatrixRow
+from trainprobe.analysis.profile.memory import memory_of
+from trainprobe.analysis.profile.ranks import BOUNDS, Process, RankProfile, number_ranks
+from trainprobe.schema.profile import UNKNOWN, Capture, MatrixRow
 
 _LISTED = 50  # of names, which may be as many as kernels
-_BOUNDS = {
-    "computing_us": "compute",
-    "exposed_communication_us": "communication",
-    "idle_us": "host",
-    "copy_us": "copy",
-}
-
-
-class RankProfile(msgspec.Struct, kw_only=True):
-    rank: int
-    device: int
-    path: str
-    basis: str  # "events", "vendor's summary", or "host" where there are no device events
-    total: Breakdown
-    steps: list[Breakdown]
-    idle_us: dict[str, float]
-    longest_gaps: list[Gap]
-    communication: dict[str, Any] = {}
-    across_ranks: dict[str, Any] | None = None
-    memory: Memory | None = None
-    pipeline_stage: int | None = None
-
-    def mean(self, name: str) -> float:
-        """For a step, or for the whole capture if it marks none."""
-        parts = self.counted()
-        return float(sum(getattr(part, name) or 0.0 for part in parts) / len(parts))
-
-    def parts(self) -> dict[str, float]:
-        """They add up to a step's time."""
-        idle = self.mean("free_us") + self.mean("idle_before_us")
-        return {name: idle if name == "idle_us" else self.mean(name) for name in _BOUNDS}
-
-    def counted(self) -> list[Breakdown]:
-        return [step for step in self.steps if step.span_us or self.basis == "host"] or [self.total]
 
 
 @dataclass
@@ -70,6 +36,7 @@ class Summary:
     links: list[MatrixRow]
     groups: dict[str, tuple[int, ...]]
     is_ascend: bool
+    is_partial: bool
     warnings: list[str]
     kernel_us: float  # of all kernels, added up
     host_span_us: float
@@ -84,7 +51,6 @@ def summarise(capture: Capture) -> Summary:
         basis = "events" if len(kernels) else "vendor's summary" if capture.given_steps else "host"
         devices.append(
             RankProfile(
-                rank=0,
                 device=device,
                 path=str(capture.path),
                 basis=basis,
@@ -100,25 +66,26 @@ def summarise(capture: Capture) -> Summary:
     devices[0].communication, devices[0].memory = totals(capture), memory_of(capture)
     if capture.rank in (pipeline := capture.groups.get("pp", ())) and len(pipeline) > 1:
         devices[0].pipeline_stage = pipeline.index(capture.rank)
-    links = [row for row in link_matrix(capture) if row.pick == "total"]
-    groups = {each.group for each in capture.exchanges}
     return Summary(
-        capture.rank,
-        devices,
-        tallied,
-        collectives_of(capture),
-        groups,
-        links,
-        capture.groups,
-        capture.is_ascend,
-        capture.warnings,
-        int((capture.kernels["end"] - capture.kernels["start"]).sum()) / 1000,
-        busy(capture.host).span / 1000,
+        rank=capture.rank,
+        devices=devices,
+        tallies=tallied,
+        collectives=collectives_of(capture),
+        exchange_groups={each.group for each in capture.exchanges},
+        links=[row for row in link_matrix(capture) if row.pick == "total"],
+        groups=capture.groups,
+        is_ascend=capture.is_ascend,
+        is_partial=capture.is_partial,
+        warnings=capture.warnings,
+        kernel_us=int((capture.kernels["end"] - capture.kernels["start"]).sum()) / 1000,
+        host_span_us=busy(capture.host).span / 1000,
     )
 
 
 @dataclass
 class Job:
+    """`add` each capture, then `finish`."""
+
     ranks: list[RankProfile] = field(default_factory=list)
     kernels: dict[str, dict[str, Tally]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(Tally))
@@ -126,47 +93,64 @@ class Job:
     tallied_steps: Counter[str] = field(default_factory=Counter)  # over the ranks, by basis
     vendors: set[bool] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
-    _taken: set[int] = field(default_factory=set)
+    is_partial: bool = False  # some of its time could not be read
     _kernel_us: float = 0.0
     _host_span_us: float = 0.0
-    _firsts: list[RankProfile] = field(default_factory=list)  # of each capture
+    _processes: list[Process] = field(default_factory=list)
+    _by_name: dict[object, list[Process]] = field(default_factory=lambda: defaultdict(list))
     _arrivals: Arrivals = field(default_factory=Arrivals)
     _links: Links = field(default_factory=Links)
 
-    def add(self, summary: Summary) -> int:
-        """Returns its rank. A capture that names none gets the first that is free."""
-        rank, taken = summary.rank, self._taken
-        if rank is None:
-            rank = next(number for number in range(len(taken) + 1) if number not in taken)
-        for device, tallied in zip(summary.devices, summary.tallies, strict=True):
-            device.rank = rank
-            self.tallied_steps[device.basis] += len(device.counted())
-            for key, name, tally in (
-                (k, n, t) for k, own in tallied.items() for n, t in own.items()
-            ):
-                self.kernels[key][name].add(tally)
+    def add(self, summary: Summary, worker: str, device: int | None) -> Process:
+        """`worker` and `device` tell captures apart that name no rank."""
+        for own, tallied in zip(summary.devices, summary.tallies, strict=True):
+            self.tallied_steps[own.basis] += len(own.counted())
+            for key, named in tallied.items():
+                for name, tally in named.items():
+                    self.kernels[key][name].add(tally)
         self._host_span_us = max(self._host_span_us, summary.host_span_us)
         self._kernel_us += summary.kernel_us
-        self.ranks += summary.devices
-        self._firsts.append(summary.devices[0])
         self.vendors.add(summary.is_ascend)
-        self.warnings += [f"rank {rank}: {text}" for text in summary.warnings]
-        if rank in taken:
-            self.warnings.append(
-                f"{summary.devices[0].path} is another capture of rank {rank}, "
-                "and is not held against the others"
-            )
-        self._arrivals.add(
-            *(([], set()) if rank in taken else (summary.collectives, summary.exchange_groups))
-        )
-        taken.add(rank)
-        self._links.add(rank, summary.links, summary.groups)
-        return rank
+        self.is_partial |= summary.is_partial
+
+        namesakes = self._by_name[(worker, device) if summary.rank is None else summary.rank]
+        process = next((each for each in namesakes if each.goes_on_in(summary.devices)), None)
+        collectives = summary.collectives
+        if process is None:
+            is_repeated = bool(namesakes) and summary.rank is not None
+            position = len(self._processes)
+            process = Process(position, summary.rank, device, summary.devices, is_repeated)
+            namesakes.append(process)
+            self._processes.append(process)
+        else:
+            process.extend(summary.devices)
+            # Outside the steps, nothing says to which cycle a collective belongs.
+            collectives = [(key, length) for key, length in collectives if key[1] != UNKNOWN]
+        process.warnings += summary.warnings
+        if not process.is_repeated:
+            self._arrivals.add(process.position, collectives, summary.exchange_groups)
+        self._links.add(process.position, summary.links, summary.groups)
+        return process
+
+    def finish(self) -> None:
+        number_ranks(self._processes)
+        for process in sorted(self._processes, key=lambda each: each.rank):
+            self.ranks += sorted(process.devices, key=lambda each: each.device)
+            self.warnings += [f"rank {process.rank}: {text}" for text in process.warnings]
+            if process.is_repeated:
+                self.warnings.append(
+                    f"{process.devices[0].path} is another run of rank {process.rank}, "
+                    "and is not held against the others"
+                )
+
+    @property
+    def _firsts(self) -> list[RankProfile]:
+        return [each.devices[0] for each in self._processes]
 
     def parts(self) -> dict[str, float]:
         """Of a step, over the ranks that show their device's time."""
         own = [each.parts() for each in self.ranks if each.basis != "host"]
-        return {name: sum(parts[name] for parts in own) / max(len(own), 1) for name in _BOUNDS}
+        return {name: sum(parts[name] for parts in own) / max(len(own), 1) for name in BOUNDS}
 
     def step_time(self) -> float:
         return sum(self.parts().values()) or self._mean("host_us")
@@ -176,12 +160,14 @@ class Job:
         return sum(each.mean(name) for each in ranks) / len(ranks)
 
     def to_dict(self) -> dict[str, Any]:
-        lateness, parts, links = self._arrivals.lateness(), self.parts(), self._links.listed()
-        for first, late in zip(self._firsts, lateness, strict=True):
+        firsts, parts = self._firsts, self.parts()
+        lateness = self._arrivals.lateness(len(firsts))
+        links = self._links.listed([each.rank for each in firsts])
+        for first, late in zip(firsts, lateness, strict=True):
             first.across_ranks = late._asdict() if late else None
         steps = max(len(each.counted()) for each in self.ranks)
         slow = slowest(lateness, self.step_time() * steps or self._host_span_us)
-        bound = _BOUNDS[max(parts, key=parts.__getitem__)] if any(parts.values()) else None
+        bound = BOUNDS[max(parts, key=parts.__getitem__)] if any(parts.values()) else None
         if bound:
             status = f"{bound}-bound"
         elif self.step_time() or self.kernels.get("host_operator") or any(lateness):
@@ -193,16 +179,14 @@ class Job:
             "status": status,
             "bound_by": bound,
             "step": {"time_us": self.step_time(), **parts, "bubble_us": self._mean("bubble_us")},
-            "slow_rank": None if slow is None else self._firsts[slow].rank,
-            "slow_rank_excess_us": None if slow is None else self._excess(self._firsts[slow]),
+            "slow_rank": None if slow is None else firsts[slow].rank,
+            "slow_rank_excess_us": None if slow is None else self._excess(firsts[slow]),
             "slow_links": sorted(
                 (link for link in links if link["lost_ms"]), key=lambda link: -link["lost_ms"]
             ),
-            "ranks": msgspec.to_builtins(
-                sorted(self.ranks, key=lambda each: (each.rank, each.device))
-            ),
+            "ranks": msgspec.to_builtins(self.ranks),
             "groups": {
-                group: sorted(self._firsts[n].rank for n in own) for group, own in members.items()
+                group: sorted(firsts[n].rank for n in own) for group, own in members.items()
             },
             "links": links,
             "kernels": {

@@ -19,7 +19,7 @@ from trainprobe.schema.profile import (
     blank,
 )
 
-_LONGEST_GAPS = 10
+LONGEST_GAPS = 10
 # A queued kernel follows the last one within this; longer, it was waiting for something.
 _DISPATCH_NS = 30_000
 _CAUSES = ("host", "between kernels", "waiting on the device", "unknown")
@@ -59,6 +59,8 @@ def launchers(capture: Capture, kernels: Table) -> tuple[Times, Times]:
             own = spans[spans["kind"] == kind]
             if kind == OPERATOR:
                 own = _preferably_the_frameworks(own, capture)
+            elif kind == RUNTIME:  # the call around it says more
+                own = own[own["name"] != capture.texts.numbers.get("Node@launch", UNKNOWN)]
             names[here] = np.append(own["name"], 0)[
                 innermost(own["start"], own["end"], kernels["launch"][here])
             ]
@@ -125,7 +127,7 @@ def idle_gaps(
         name: int(lengths[causes == number].sum()) / 1000 for number, name in enumerate(_CAUSES)
     }
     gaps = []
-    for index in np.argsort(-lengths, kind="stable")[:_LONGEST_GAPS].tolist():
+    for index in np.argsort(-lengths, kind="stable")[:LONGEST_GAPS].tolist():
         kernel = following[index]
         names = (texts[column[kernel]] for column in (kernels["name"], *launched_by))
         gaps.append(

@@ -16,25 +16,25 @@ class Links:
         self._totals: dict[tuple[str, str, str, int, int], list[float]] = defaultdict(
             lambda: [0.0, 0.0]
         )
-        self._seats: dict[str, dict[int, int]] = defaultdict(dict)  # local to global ranks
+        self._seats: dict[str, dict[int, int]] = defaultdict(dict)  # local ranks to positions
         self._known: set[tuple[int, ...]] = set()
 
-    def add(self, rank: int, rows: list[MatrixRow], groups: dict[str, tuple[int, ...]]) -> None:
+    def add(self, position: int, rows: list[MatrixRow], groups: dict[str, tuple[int, ...]]) -> None:
         """`rows` are a rank's totals. It lists only the links that start at itself."""
         self._known.update(groups.values())
         for row in rows:
-            self._seats[row.group].setdefault(row.source, rank)
+            self._seats[row.group].setdefault(row.source, position)
             total = self._totals[row.group, row.type, row.link.transport, row.source, row.target]
             total[0], total[1] = total[0] + row.link.megabytes, total[1] + row.link.milliseconds
 
-    def listed(self) -> list[dict[str, Any]]:
-        """A rank that neither was captured nor follows from the metadata is None."""
+    def listed(self, ranks: list[int]) -> list[dict[str, Any]]:
+        """`ranks` are by position. One that is not captured or in the metadata is None."""
         peers = defaultdict(list)
         for key, (megabytes, milliseconds) in self._totals.items():
             if megabytes >= _LEAST_MEGABYTES and key[2] != "LOCAL":
                 peers[key[:3]].append(bandwidth(megabytes, milliseconds))
         usual = {key: statistics.median(rates) for key, rates in peers.items() if len(rates) >= 3}
-        seats, links = {group: self._all_seats(group) for group in self._seats}, []
+        seats, links = {group: self._all_seats(group, ranks) for group in self._seats}, []
         for key, (megabytes, milliseconds) in self._totals.items():
             group, kind, transport, source, target = key
             rate, median = bandwidth(megabytes, milliseconds), usual.get(key[:3], 0.0)
@@ -48,22 +48,16 @@ class Links:
             })  # fmt: skip
         return links
 
-    def _all_seats(self, group: str) -> dict[int, int]:
-        seats = self._seats[group]
+    def _all_seats(self, group: str, ranks: list[int]) -> dict[int, int]:
+        seats = {local: ranks[position] for local, position in self._seats[group].items()}
         size = 1 + max(max(key[3:]) for key in self._totals if key[0] == group)
-        fitting = [
-            r
-            for r in self._known
-            if len(r) >= size
-            and all(r[local : local + 1] == (rank,) for local, rank in seats.items())
-        ]
-        smallest = [ranks for ranks in fitting if len(ranks) == min(map(len, fitting))]
+
+        def fits(members: tuple[int, ...]) -> bool:
+            return all(members[local : local + 1] == (rank,) for local, rank in seats.items())
+
+        fitting = [members for members in self._known if len(members) >= size and fits(members)]
+        smallest = [members for members in fitting if len(members) == min(map(len, fitting))]
         if len(smallest) == 1:
             return dict(enumerate(smallest[0]))
-        if (
-            len(seats) > 1
-            and all(local == rank for local, rank in seats.items())
-            and size < 1 << 20
-        ):
-            return {local: local for local in range(size)}
-        return seats
+        is_world = len(seats) > 1 and all(local == rank for local, rank in seats.items())
+        return {local: local for local in range(size)} if is_world and size < 1 << 20 else seats

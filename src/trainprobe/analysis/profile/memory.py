@@ -29,6 +29,10 @@ class Memory(Struct):
     never_released_blocks: int
     never_released: list[Holder]
 
+    def peak_bytes(self) -> int:
+        peak = self.peaks[self.component]
+        return peak.allocated_bytes or peak.reserved_bytes or 0
+
 
 def memory_of(capture: Capture) -> Memory | None:
     blocks, peaks = capture.blocks, {}
@@ -63,10 +67,8 @@ def memory_of(capture: Capture) -> Memory | None:
 
 def _peak_of(blocks: Table) -> Peak:
     released = blocks[blocks["end"] != UNKNOWN]
-    times, changes = (
-        np.append(released["end"], blocks["start"]),
-        np.append(-released["size"], blocks["size"]),
-    )
+    times = np.append(released["end"], blocks["start"])
+    changes = np.append(-released["size"], blocks["size"])
     order = np.argsort(times, kind="stable")
     totals = changes[order].cumsum()
     return Peak(int(totals.max()), None, int(times[order][totals.argmax()]))

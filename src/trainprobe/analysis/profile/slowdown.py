@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainprobe.analysis.profile.job import Job
+from trainprobe.analysis.profile.ranks import RankProfile
 
 _LISTED = 20
 
@@ -32,6 +33,7 @@ def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]
     return {
         "status": status,
         "problem": problem,
+        "baseline_ranks": len({rank.rank for rank in baseline.ranks}),
         "threshold_percent": threshold,
         "change_percent": percent,
         "step": _change("step", before, now),
@@ -48,10 +50,15 @@ def _problem(*jobs: Job, is_strict: bool) -> str:
         return "only one of the captures has device events"
     if len({any(rank.steps for rank in each.ranks) for each in jobs}) == 2:
         return "only one of the captures marks its steps, so their lengths cannot be compared"
-    warnings = (text for each in jobs for text in each.warnings)
-    if is_strict and any("cut short" in text or "capture is left" in text for text in warnings):
-        return "a capture is cut short or unreadable"
+    if is_strict and any(each.is_partial for each in jobs):
+        return "a capture is cut short, damaged or unreadable"
+    if is_strict and any(not rank.total.span_us for rank in _with_devices(jobs)):
+        return "a rank shows no device time"
     return ""
+
+
+def _with_devices(jobs: tuple[Job, ...]) -> list[RankProfile]:
+    return [rank for each in jobs if any(each.parts().values()) for rank in each.ranks]
 
 
 def _change(name: str, before: float, now: float) -> dict[str, Any]:

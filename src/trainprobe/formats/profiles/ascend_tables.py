@@ -1,6 +1,6 @@
 """Kernels, memory and step times from the CSV files of torch_npu, MindSpore and msprof."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from trainprobe.formats.profiles.ascend_trace import type_in_name
 from trainprobe.formats.profiles.csv_files import CsvFile
+from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import BLOCK, COMMUNICATION, COMPUTE, KERNEL, UNKNOWN, USAGE, Capture
 
 _KERNELS = {
@@ -64,49 +65,37 @@ def kernel_row(
         not unit and name.startswith("hcom")
     )
     kind = type_in_name(name) if kind in ("", "N/A") else kind
-    return (
-        start,
-        end,
-        text(name),
-        lane,
-        COMMUNICATION if communicates else COMPUTE,
-        text(kind),
-        text(unit),
-    )
+    work = COMMUNICATION if communicates else COMPUTE
+    return start, end, text(name), lane, work, text(kind), text(unit)
 
 
 def read_kernels(capture: Capture, paths: list[Path]) -> None:
-    rows, lanes = [], dict[str, int]()
+    rows, lanes, untimed = [], dict[str, int](), Counter[str]()
     for file, row in _rows(capture, paths, _KERNELS, 3):
         get, start = row.get, file.time(row["start"])
-        if start == UNKNOWN:
+        length = file.number(row["duration"], 1000)
+        if start == UNKNOWN or length < 0:
+            untimed[file.path.name] += 1
             continue
         stream = get("stream", "N/A")
-        stream = (
-            f"Stream {stream}"
-            if stream.isdecimal()
-            else "Communication"
-            if row["name"].startswith("hcom")
-            else "Kernels"
-        )
+        if stream.isdecimal():
+            stream = f"Stream {stream}"
+        else:
+            stream = "Communication" if row["name"].startswith("hcom") else "Kernels"
         if stream not in lanes:
             lanes[stream] = capture.lane("Ascend Hardware", stream)
-        end = start + max(file.number(row["duration"], 1000, 0), 0)
+        end = start + length
         first = kernel_row(
             capture, start, end, row["name"], get("type", ""), get("unit", ""), lanes[stream]
         )
         place = file.number(get("device", ""), missing=0) % 2**31, file.number(get("step", ""))
-        rows.append(
-            (
-                *first,
-                *place,
-                UNKNOWN,
-                UNKNOWN,
-                file.real(get("cube", "")),
-                file.real(get("vector", "")),
-            )
-        )
+        flops = file.real(get("cube", "")), file.real(get("vector", ""))
+        rows.append((*first, *place, UNKNOWN, UNKNOWN, *flops))
     capture.kernels = np.array(rows, KERNEL)
+    capture.warnings += [
+        f"{name} has no time for {count:,} of its kernels, which are left out"
+        for name, count in untimed.items()
+    ]
 
 
 def read_blocks(capture: Capture, paths: list[Path]) -> None:
@@ -115,14 +104,8 @@ def read_blocks(capture: Capture, paths: list[Path]) -> None:
         start, end = file.time(row["start"]), file.time(row.get("end", ""))
         if "end" not in row and (duration := file.number(row.get("duration", ""), 1000, 0)):
             end = start + duration
-        rows.append(
-            (
-                capture.texts(row["name"]),
-                abs(file.number(row["size"], 1024, 0)),
-                start,
-                end or UNKNOWN,
-            )
-        )
+        size = abs(file.number(row["size"], 1024, 0))
+        rows.append((capture.texts(row["name"]), size, start, end or UNKNOWN))
     capture.blocks = np.array(rows, BLOCK)
 
 
@@ -138,6 +121,15 @@ def read_usage(capture: Capture, paths: list[Path]) -> None:
 
 
 def read_steps(capture: Capture, paths: list[Path]) -> None:
+    steps = {}
     for file, row in _rows(capture, paths, STEP_COLUMNS, 4):
         step = file.number(row.pop("step", ""))
-        capture.given_steps[step] = {name: file.real(text) for name, text in row.items() if text}
+        if step in steps:
+            if len(capture.kernels):
+                return
+            raise TrainprobeError(
+                f"{file.path} has a step more than once, as for several devices. "
+                "Give the captures themselves."
+            )
+        steps[step] = {name: file.real(text) for name, text in row.items() if text}
+    capture.given_steps = steps

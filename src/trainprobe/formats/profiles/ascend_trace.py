@@ -47,12 +47,8 @@ def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
     computes = np.array([text.startswith(_COMPUTING) for text in texts])[spans["task"]]
     # Waits and copies are written in capitals, where a trace calls every task "Other".
     is_other = np.array([text == "Other" for text in texts])[spans["task"]]
-    computes |= (
-        is_other
-        & ~np.array([text.isupper() or text.startswith(("Notify", "Write V")) for text in texts])[
-            spans["name"]
-        ]
-    )
+    is_idle = np.array([text.isupper() or text.startswith(("Notify", "Write V")) for text in texts])
+    computes |= is_other & ~is_idle[spans["name"]]
     is_whole = on_lanes(
         ["Communication" in n.thread and n.process != "Overlap Analysis" for n in lanes]
     )
@@ -64,9 +60,8 @@ def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
     kernels = as_table(spans[chosen], KERNEL, np.where(is_whole[chosen], COMMUNICATION, COMPUTE))
     kernels["unit"] = spans["task"][chosen]
     names, inverse = np.unique(kernels["name"], return_inverse=True)
-    kernels["type"] = np.array([capture.texts(type_in_name(texts[name])) for name in names], int)[
-        inverse
-    ]
+    types = np.array([capture.texts(type_in_name(texts[name])) for name in names], int)
+    kernels["type"] = types[inverse]
     if not len(capture.kernels):  # a table of kernels says more of each
         capture.kernels = kernels
     _add_launches(capture, events.flows())
@@ -79,10 +74,8 @@ def _add_launches(capture: Capture, flows: Table) -> None:
         own = flows[flows["name"] == number]
         found = look_up(own["to"], kernels["start"])
         known = found != UNKNOWN
-        kernels["launch"][known], kernels["launch_lane"][known] = (
-            own["from"][found[known]],
-            own["from_lane"][found[known]],
-        )
+        kernels["launch"][known] = own["from"][found[known]]
+        kernels["launch_lane"][known] = own["from_lane"][found[known]]
     on_host = np.unique(capture.host["lane"])
     capture.flows = flows[~np.isin(flows["name"], numbers) & np.isin(flows["to_lane"], on_host)]
 
@@ -92,17 +85,10 @@ def _add_exchanges(capture: Capture, events: TraceEvents, whole: Any) -> None:
     order = sorted(whole.tolist(), key=lambda index: spans["start"][index])
     exchanges, starts = [], spans["start"][order].tolist()
     for index in order:
-        given, span = events.arguments.get(index, {}), spans[index]
-        count = _whole_number(given.get("count"))
-        exchanges.append(
-            exchange_named(
-                texts[span["name"]],
-                int(span["start"]),
-                int(span["end"]),
-                count,
-                str(given.get("data_type")),
-            )
-        )
+        given = events.arguments.get(index, {})
+        name, start, end = spans[["name", "start", "end"]][index].tolist()
+        count, dtype = _whole_number(given.get("count")), str(given.get("data_type"))
+        exchanges.append(exchange_named(texts[name], start, end, count, dtype))
     tasks = defaultdict(list)
     for index, given in events.arguments.items():
         if "link type" in given:

@@ -17,25 +17,21 @@ def pair(sizes: Times, keys: Sequence[NDArray[Any]]) -> tuple[Times, Times]:
     """
     real = np.flatnonzero(sizes)
     order = real[np.lexsort([key[real] for key in keys])]
-    goes_on = np.append(
-        np.logical_and.reduce([key[order][1:] == key[order][:-1] for key in keys]), False
-    )[: len(order)]
+    is_alike = np.logical_and.reduce([key[order][1:] == key[order][:-1] for key in keys])
+    goes_on = np.append(is_alike, False)[: len(order)]
     allocates = sizes[order] > 0
     released = np.flatnonzero(allocates & goes_on & ~np.roll(allocates, -1))
     released = released[np.argsort(order[released + 1])]
     kept = np.sort(order[allocates & ~goes_on])
-    return np.append(order[released], kept), np.append(
-        order[released + 1], np.full(len(kept), UNKNOWN)
-    )
+    releases = np.append(order[released + 1], np.full(len(kept), UNKNOWN))
+    return np.append(order[released], kept), releases
 
 
 def blocks_of(names: Any, sizes: Times, times: Times, keys: Sequence[NDArray[Any]]) -> Table:
     allocations, releases = pair(sizes, keys)
     blocks = blank(BLOCK, len(allocations))
-    blocks["name"], blocks["size"], blocks["start"] = (
-        names[allocations],
-        sizes[allocations],
-        times[allocations],
-    )
+    blocks["name"] = names[allocations]
+    blocks["size"] = sizes[allocations]
+    blocks["start"] = times[allocations]
     blocks["end"] = np.where(releases == UNKNOWN, UNKNOWN, times[releases])
     return blocks

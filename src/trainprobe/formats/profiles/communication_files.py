@@ -89,11 +89,8 @@ def adopt_exchanges(capture: Capture, given: list[Exchange]) -> None:
             continue
         if waiting.get(exchange.name):
             own = waiting[exchange.name].pop()
-            own.group, own.waits, own.transports = (
-                exchange.group,
-                exchange.waits,
-                exchange.transports,
-            )
+            own.group = exchange.group
+            own.waits, own.transports = exchange.waits, exchange.transports
         else:
             capture.exchanges.append(exchange)
 

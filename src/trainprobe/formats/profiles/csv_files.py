@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from trainprobe.formats.text import guess_encoding
@@ -14,6 +14,7 @@ from trainprobe.schema.profile import UNKNOWN
 _MISSING = ("", "n/a", "nan", "none", "#n/a")
 _EXPORT_AGAIN = "Use the file as the profiler wrote it, or import its times as text."
 _LARGEST = 2**62
+_MOST_TITLES = 20  # lines above the header
 
 
 class CsvFile:
@@ -34,17 +35,12 @@ class CsvFile:
                 raise TrainprobeError(f"{self.path} is a workbook. Save it as CSV.")
             with self.path.open(encoding=encoding, errors="replace", newline="") as file:
                 lines = (line.replace("\0", "") for line in file)
-                first = next(
-                    (
-                        line
-                        for line in lines
-                        if line.strip(" \t\r\n,;") and not line.startswith("sep=")
-                    ),
-                    "",
-                )
-                delimiter = max(",;\t", key=first.count)
+                top = list(islice(lines, _MOST_TITLES))
+                self._line = max(range(len(top)), key=lambda n: self._likeness(top[n]), default=0)
+                top = top[self._line :] or [""]
+                delimiter = max(",;\t", key=top[0].count)
                 self._has_decimal_comma = delimiter != ","
-                yield from self._rows(csv.reader(chain([first], lines), delimiter=delimiter))
+                yield from self._rows(csv.reader(chain(top, lines), delimiter=delimiter))
         except OSError as error:
             raise TrainprobeError(
                 f"cannot read {self.path}: {error.strerror}. Check the path."
@@ -56,9 +52,15 @@ class CsvFile:
         if self._times >= 8 and self._rounded_times == self._times:
             raise self._lost_digits("its times all end in 0")
 
+    def _likeness(self, line: str) -> int:
+        """To the header, above which a spreadsheet may have a title or `sep=;`."""
+        cells = {_plain(cell).strip('"') for cell in re.split(r"[,;\t]", line)}
+        return sum(_plain(name) in cells for names in self._columns.values() for name in names)
+
     def _rows(self, reader: Iterator[list[str]]) -> Iterator[dict[str, str]]:
         csv.field_size_limit(max(csv.field_size_limit(), 16 << 20))  # call stacks
         header = next(reader, [])
+        self._line += 1
         places, wanted = {_plain(name): index for index, name in enumerate(header)}, {}
         for number, (name, spellings) in enumerate(self._columns.items()):
             found = next((each for each in spellings if _plain(each) in places), None)
@@ -69,7 +71,8 @@ class CsvFile:
                     f"{self.path} has no column {spellings[0]!r}. {_EXPORT_AGAIN}"
                 )
         needed = max(list(wanted.values())[: self._required])
-        for self._line, row in enumerate(reader, 2):
+        for row in reader:
+            self._line += 1
             if len(row) > needed and any(row):
                 yield {
                     name: row[index].strip() if index < len(row) else ""
@@ -90,12 +93,9 @@ class CsvFile:
     def time(self, text: str) -> int:
         """Microseconds since the epoch have 16 digits, and a spreadsheet keeps 15."""
         nanoseconds = self.number(text, 1000)
-        if (
-            "e" in text.lower()
-            and nanoseconds > 10**12
-            and len(re.sub(r"\D", "", text.lower().partition("e")[0]))
-            < len(str(nanoseconds // 1000))
-        ):
+        mantissa, has_exponent, _ = text.lower().partition("e")
+        digits = sum(map(str.isdecimal, mantissa)) if has_exponent else 0
+        if has_exponent and nanoseconds > 10**12 and digits < len(str(nanoseconds // 1000)):
             raise self._lost_digits(f"row {self._line} has the time {text}")
         self._times += nanoseconds >= 10**18
         self._rounded_times += nanoseconds >= 10**18 and nanoseconds % 10_000 == 0

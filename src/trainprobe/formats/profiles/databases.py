@@ -16,6 +16,7 @@ from trainprobe.formats.profiles.communication_files import (
     step_number,
 )
 from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, exchange_named
+from trainprobe.formats.profiles.kineto import is_annotation
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
     BLOCK,
@@ -125,24 +126,12 @@ def _read_host(
     for start, end, thread, number, name, kind in query(
         "SELECT startNs, endNs, globalTid, connectionId, name, type FROM PYTORCH_API"
     ):
-        text, is_operator = (
-            strings[name],
-            kind == _OPERATORS and not strings[name].startswith("ProfilerStep#"),
-        )
-        is_scope = text.startswith("nn.Module") or (
-            is_operator
-            and "::" not in text
-            and not text.startswith(("aclnn", "Hccl", "empty_tensor"))
-        )
-        rows.append(
-            (
-                int(start),
-                int(end),
-                capture.texts(text),
-                lane("Python", thread),
-                SCOPE if is_scope else OPERATOR if is_operator else OTHER,
-            )
-        )
+        text = strings[name]
+        is_operator = kind == _OPERATORS and not text.startswith("ProfilerStep#")
+        role = OPERATOR if is_operator else OTHER
+        if text.startswith("nn.Module") or (is_operator and is_annotation(text)):
+            role = SCOPE
+        rows.append((int(start), int(end), capture.texts(text), lane("Python", thread), role))
         if is_operator:
             launches |= dict.fromkeys(
                 connections.get(number, ()), (int(start), lane("Python", thread))
@@ -194,15 +183,8 @@ def _read_kernels(
         flops = counted[task, "aic_cube_fops"], counted[task, "aiv_vector_fops"]
         rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops))
     for each, connection in exchanges:
-        first = kernel_row(
-            capture,
-            each.start,
-            each.end,
-            each.name,
-            each.type,
-            "HCCL",
-            capture.lane("HCCL", f"Group {each.group}"),
-        )
+        lane = capture.lane("HCCL", f"Group {each.group}")
+        first = kernel_row(capture, each.start, each.end, each.name, each.type, "HCCL", lane)
         rows.append((*first, device, UNKNOWN, *launches.get(connection, none), 0.0, 0.0))
     capture.kernels = np.array(rows, KERNEL)
 
@@ -231,10 +213,8 @@ def _read_communication(capture: Capture, query: Query) -> None:
         exchange = found[step, name, group] = exchange_named(
             f"{name}@{group}", start, start + round(elapse * 1e6)
         )
-        exchange.step, exchange.waits = (
-            step_number(step),
-            (float(waits[0]), float(waits[1]), float(waits[2])),
-        )
+        exchange.step = step_number(step)
+        exchange.waits = float(waits[0]), float(waits[1]), float(waits[2])
     for *key, transport, megabytes, milliseconds, size, count, time in query(
         "SELECT step, hccl_op_name, group_name, transport_type, transit_size, transit_time, "
         "package_size, count, total_duration FROM CommAnalyzerBandwidth"

@@ -53,10 +53,8 @@ def add_sub_tasks(exchange: Exchange, tasks: Iterable[SubTask]) -> None:
         if transport != "LOCAL":
             main = task.plane if main is None else main
             total = exchange.transports.setdefault(transport, Transport())
-            total.megabytes, total.milliseconds = (
-                total.megabytes + megabytes,
-                total.milliseconds + milliseconds,
-            )
+            total.megabytes += megabytes
+            total.milliseconds += milliseconds
             count, time = total.sizes.get(megabytes, (0, 0.0))
             total.sizes[megabytes] = count + 1, time + milliseconds
     if not exchange.links and not any("wait" in t.name.lower() for p in planes.values() for t in p):

@@ -1,6 +1,7 @@
 """What the events of a torch.profiler trace mean."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,29 +36,26 @@ from trainprobe.schema.profile import (
 _BYTES = {"double": 8, "long": 8, "float": 4, "int": 4, "half": 2, "bfloat16": 2, "short": 2}
 
 
+def is_annotation(name: str) -> bool:
+    """Older traces and Ascend's list annotations among the operators, which have a namespace."""
+    return "::" not in name and not name.startswith(("aclnn", "Hccl", "empty_tensor"))
+
+
 def add_host(capture: Capture, events: TraceEvents, is_runtime: Any) -> None:
     """The same for Ascend's traces, which have the same categories."""
-    spans, texts = events.spans, capture.texts.numbers
-    is_operator, is_annotation = (
-        events.of_category("cpu_op", "operator"),
-        events.of_category("user_annotation"),
-    )
-    modules = [number for text, number in texts.items() if text.startswith("nn.Module")]
-    # Older traces list annotations among the operators, which have a namespace.
-    plain = [number for text, number in texts.items() if "::" not in text]
-    steps = [number for text, number in texts.items() if text.startswith("ProfilerStep#")]
-    is_scope = is_annotation | np.isin(spans["name"], modules)
-    if not is_annotation.any() and (is_operator & ~np.isin(spans["name"], plain)).any():
-        is_scope |= (
-            is_operator
-            & np.isin(spans["name"], plain)
-            & ~np.isin(
-                spans["name"],
-                [n for t, n in texts.items() if t.startswith(("aclnn", "Hccl", "empty_tensor"))],
-            )
-        )
+    spans, texts = events.spans, capture.texts.listed()
+
+    def named(fits: Callable[[str], bool]) -> Any:
+        return np.array(list(map(fits, texts)), bool)[spans["name"]]
+
+    is_operator = events.of_category("cpu_op", "operator")
+    is_marked = events.of_category("user_annotation")
+    is_scope = is_marked | named(lambda name: name.startswith("nn.Module"))
+    if not is_marked.any() and (is_operator & named(lambda name: "::" in name)).any():
+        is_scope |= is_operator & named(is_annotation)
+    is_step = named(lambda name: name.startswith("ProfilerStep#"))
     kinds = np.select(
-        [np.isin(spans["name"], steps), is_scope, is_operator, is_runtime],
+        [is_step, is_scope, is_operator, is_runtime],
         [OTHER, SCOPE, OPERATOR, RUNTIME],
         OTHER,
     )
@@ -82,9 +80,8 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
         events.of_category("kernel")[chosen], np.where(is_nccl, COMMUNICATION, COMPUTE), COPY
     )
     kernels = capture.kernels = as_table(spans[chosen], KERNEL, kinds)
-    kernels["type"] = np.array([capture.texts(_function(texts[name])) for name in names], int)[
-        inverse
-    ]
+    types = np.array([capture.texts(_function(texts[name])) for name in names], int)
+    kernels["type"] = types[inverse]
     pids = np.array(
         [pid if isinstance(pid, int) and 0 <= pid < 2**31 else 0 for pid in events.pids], int
     )
@@ -96,25 +93,22 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     launches = spans[is_launch & (spans["link"] != UNKNOWN)]
     found = look_up(launches["link"], spans["link"][chosen])
     known = found != UNKNOWN
-    kernels["launch"][known], kernels["launch_lane"][known] = (
-        launches["start"][found[known]],
-        launches["lane"][found[known]],
-    )
-    information = events.keys.get("distributedInfo")
-    if isinstance(information, dict):
-        rank = str(information.get("rank"))
-        capture.rank = int(rank) if rank.isdecimal() and len(rank) < 8 else None
-        for group in (
-            information.get("pg_config") or ()
-            if isinstance(information.get("pg_config"), list)
-            else ()
-        ):
-            if isinstance(group, dict) and isinstance(ranks := group.get("ranks"), list):
-                capture.groups[str(group.get("pg_name"))] = tuple(
-                    r for r in ranks if isinstance(r, int)
-                )
+    kernels["launch"][known] = launches["start"][found[known]]
+    kernels["launch_lane"][known] = launches["lane"][found[known]]
+    if isinstance(information := events.keys.get("distributedInfo"), dict):
+        _add_rank(capture, information)
     _add_exchanges(capture, events, chosen)
     _add_memory(capture, events)
+
+
+def _add_rank(capture: Capture, information: dict[str, Any]) -> None:
+    rank, groups = str(information.get("rank")), information.get("pg_config")
+    if rank.isdecimal() and len(rank) < 8:
+        capture.rank = int(rank)
+    for group in groups if isinstance(groups, list) else ():
+        if isinstance(group, dict) and isinstance(ranks := group.get("ranks"), list):
+            members = tuple(member for member in ranks if isinstance(member, int))
+            capture.groups[str(group.get("pg_name"))] = members
 
 
 def _function(name: str) -> str:
@@ -140,21 +134,12 @@ def _add_exchanges(capture: Capture, events: TraceEvents, spans: Any) -> None:
         )
         kind = next((k for k in map(exchange_type, (str(said), name)) if k != "other"), "other")
         counts = [given.get(key) for key in ("In msg nelems", "Out msg nelems")]
-        size = max([n for n in counts if isinstance(n, int)], default=0) * _BYTES.get(
-            str(given.get("dtype")).lower(), 1
-        )
+        count = max((n for n in counts if isinstance(n, int)), default=0)
+        size = count * _BYTES.get(str(given.get("dtype")).lower(), 1)
         group = str(given.get("Process Group Name", capture.lanes[kernel["lane"]].thread))
-        capture.exchanges.append(
-            Exchange(
-                name,
-                kind,
-                int(kernel["start"]),
-                int(kernel["end"]),
-                group,
-                size=size,
-                is_named_alike=False,
-            )
-        )
+        start, end = int(kernel["start"]), int(kernel["end"])
+        exchange = Exchange(name, kind, start, end, group, size=size, is_named_alike=False)
+        capture.exchanges.append(exchange)
     on_host = host[
         np.isin(host["name"], [n for n, text in enumerate(texts) if text.startswith("gloo:")])
     ]

@@ -132,11 +132,8 @@ def read_names(folder: Path) -> dict[int, str]:
 def to_epoch(counts: Times, host: Path) -> Times:
     """Without the files that describe the clock, a count is taken for nanoseconds."""
     information, start = (_json_in(host / name) for name in ("info.json", "start_info"))
-    log = (
-        (host / "host_start.log").read_text(errors="replace")
-        if (host / "host_start.log").is_file()
-        else ""
-    )
+    log_file = host / "host_start.log"
+    log = log_file.read_text(errors="replace") if log_file.is_file() else ""
     section = re.split(r"(?m)^\[.*\]", log)[:2][-1]
     clock = {
         key: int(value)
@@ -151,9 +148,8 @@ def to_epoch(counts: Times, host: Path) -> Times:
             and {"clock_monotonic_raw", "cntvct"} <= clock.keys()
         ):
             ticks = counts - clock["cntvct"] + clock.get("cntvct_diff", 0)
-            counts = clock["clock_monotonic_raw"] + np.rint(ticks * (1000 / frequency)).astype(
-                np.int64
-            )
+            elapsed = np.rint(ticks * (1000 / frequency)).astype(np.int64)
+            counts = clock["clock_monotonic_raw"] + elapsed
         if "collectionTimeBegin" in start:
             counts = counts + (
                 int(start["collectionTimeBegin"]) * 1000 - int(start["clockMonotonicRaw"])
@@ -194,8 +190,5 @@ def read_memory_records(capture: Capture, folders: list[Path]) -> None:
         )
     if len(records) and "GE" not in capture.usage:
         usage = capture.usage["GE"] = np.zeros(len(records), USAGE)
-        usage["time"], usage["allocated"], usage["reserved"] = (
-            times,
-            records["allocated"],
-            records["reserved"],
-        )
+        usage["time"] = times
+        usage["allocated"], usage["reserved"] = records["allocated"], records["reserved"]

@@ -10,21 +10,30 @@ from trainprobe.formats.profiles.ascend_trace import interpret_ascend, is_ascend
 from trainprobe.formats.profiles.hccl import exchange_named
 from trainprobe.formats.profiles.kineto import interpret_kineto
 from trainprobe.formats.profiles.memory_records import read_memory_records
-from trainprobe.formats.profiles.sources import Source
+from trainprobe.formats.profiles.sources import Source, missing_slices
 from trainprobe.formats.profiles.steps import number_steps
 from trainprobe.formats.profiles.trace_events import TraceEvents
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import COMMUNICATION, Capture
 
+_TIMED = {"kernels", "trace", "database", "steps"}  # the files that step times come from
+
 
 def read_capture(source: Source) -> Capture:
     """A file that cannot be read is a warning, unless nothing else shows the device's time."""
+    if source.problem:
+        raise TrainprobeError(source.problem)
     capture, failures = Capture(source.path), dict[str, TrainprobeError]()
 
     def read(kind: str, reader: Callable[[Capture, list[Path]], None]) -> None:
+        paths, warned = source.files.get(kind), len(capture.warnings)
+        if not paths:
+            return
         try:
-            if kind in source.files:
-                reader(capture, source.files[kind])
+            reader(capture, paths)
+            if missing_slices(paths):
+                capture.warnings.append(f"a slice before {paths[-1].name} is missing")
+            capture.is_partial |= kind in _TIMED and len(capture.warnings) > warned
         except TrainprobeError as error:
             failures[kind] = error
             capture.warnings.append(f"left out: {str(error).rstrip('.')}")
@@ -39,10 +48,8 @@ def read_capture(source: Source) -> Capture:
     read("database", databases.read_database)
     read("records", read_memory_records)
     if capture.is_ascend and not capture.exchanges:
-        texts, whole = (
-            capture.texts.listed(),
-            capture.kernels[capture.kernels["kind"] == COMMUNICATION],
-        )
+        texts = capture.texts.listed()
+        whole = capture.kernels[capture.kernels["kind"] == COMMUNICATION]
         capture.exchanges = [
             exchange_named(texts[n], a, b) for n, a, b in whole[["name", "start", "end"]].tolist()
         ]
@@ -51,14 +58,7 @@ def read_capture(source: Source) -> Capture:
     has_text = "exchanges" in source.files and "exchanges" not in failures
     read("analysis", functools.partial(databases.read_analysis, with_communication=not has_text))
     has_times = len(capture.kernels) or capture.given_steps or len(capture.host)
-    if (
-        failures
-        and not has_times
-        and (
-            failures.keys() & {"kernels", "trace", "database", "steps"}
-            or len(failures) == len(source.files)
-        )
-    ):
+    if not has_times and (failures.keys() & _TIMED or len(failures) == len(source.files)):
         raise next(iter(failures.values()))
     capture.rank = source.rank if capture.rank is None else capture.rank
     capture.exchanges.sort(key=lambda each: each.start)

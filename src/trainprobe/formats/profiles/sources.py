@@ -4,16 +4,19 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainprobe.formats.profiles.memory_records import slices_in
 from trainprobe.formats.profiles.trace_stream import TraceStream
 from trainprobe.schema.errors import TrainprobeError
 
+Files = dict[str, list[Path]]  # by kind
+
 _DEEPEST = 4
-_OUTPUT, _EXPORTS = "ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output"
-_TIME = r"(?:_slice_\d+)?(?:_\d+)*"
+_EXPORTS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
+_PARTS = ("analyze", "timeline", "summary")  # folders inside one capture
+_TIME = r"(?:(?:_slice)?_\d+)*"
 _KINDS = {
     "kernels": rf"(kernel_details|op_summary){_TIME}\.csv",
     "trace": rf"(trace_view|msprof){_TIME}\.json(\.gz)?",
@@ -28,33 +31,47 @@ _KINDS = {
     "information": r"profiler_info(_\d+)?\.json",
     "metadata": r"profiler_metadata\.json",
 }
+_EVENTS, _DESCRIPTIONS = {"kernels", "trace", "database"}, {"information", "metadata"}
 _EXPORT_TIME = re.compile(r"_(\d{14,17})\.")
-_SLICED = re.compile(r"_slice_\d+")
+_SLICED = re.compile(r"_slice_(\d+)")
+_OF_A_RANK = re.compile(r"(?:kernel_details|trace_view|ascend_\w+_profiler)_(\d{1,7})\.")
+_RANK = re.compile(r"rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
+_DEVICE = re.compile(r"device_(\d{1,7})")
+_WORKER = re.compile(r"(.+)(?:\.\d{10,}\.pt\.trace\.json.*|_\d{14,}_ascend_(?:pt|ms))")
+_CAPTURE_FOLDER = re.compile(r"PROF_\d{6}_\d+_\w+|.*_ascend_(pt|ms)")
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
-    files: dict[str, list[Path]]
+    files: Files
     rank: int | None = None  # as far as names tell
+    device: int | None = None
+    problem: str = ""  # why it cannot be read
 
     @property
     def size(self) -> int:
-        return sum(
-            path.stat().st_size * (1 + 15 * (path.suffix == ".gz"))
-            for paths in self.files.values()
-            for path in paths
-        )
+        paths = (path for own in self.files.values() for path in own if path.exists())
+        return sum(path.stat().st_size * (16 if path.suffix == ".gz" else 1) for path in paths)
+
+    @property
+    def worker(self) -> str:
+        """What the names of one process's captures have in common."""
+        match = _WORKER.fullmatch(self.path.name)
+        return str(self.path.with_name(match[1]) if match else self.path.parent)
 
 
 def find_sources(location: str | os.PathLike[str]) -> list[Source]:
     path = Path(location).expanduser().absolute()
     try:
-        sources = list(_of_file(path) if not path.is_dir() else _in_folder(path, 0))
+        if not path.is_dir():
+            sources = list(_of_file(path))
+        elif path.name in _EXPORTS and _files_in([path]):  # its rank is told one level up
+            sources = list(_in_folder(path.parent, 0))
+        else:
+            sources = list(_in_folder(path, 0))
     except OSError as error:
-        raise TrainprobeError(
-            f"cannot read {error.filename or path}: {error.strerror}. Check the path."
-        ) from None
+        raise TrainprobeError(_unreadable(path, error)) from None
     if not sources:
         raise TrainprobeError(
             f"{path} {'holds no' if path.is_dir() else 'is not a'} capture that trainprobe knows. "
@@ -64,80 +81,136 @@ def find_sources(location: str | os.PathLike[str]) -> list[Source]:
     return sources
 
 
-def _kind(name: str) -> str | None:
-    return next(
-        (kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name, re.IGNORECASE)),
-        None,
+def kind_of(name: str) -> str | None:
+    """Of a file that has one of the vendor's names."""
+    for kind, pattern in _KINDS.items():
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            return kind
+    return None
+
+
+def missing_slices(paths: list[Path]) -> bool:
+    numbers = {_slice_number(path) for path in paths if _SLICED.search(path.name)}
+    return bool(numbers) and max(numbers) >= len(numbers)
+
+
+def _unreadable(path: Path, error: OSError) -> str:
+    return f"cannot read {error.filename or path}: {error.strerror}. Check the path."
+
+
+def _rank_of(path: Path) -> int | None:
+    """A folder above it must have no other words, since `lora_rank16` may hold a whole job."""
+    above = (_RANK.fullmatch(folder.name) for folder in list(path.parents)[:2])
+    match = (
+        _RANK.search(path.name) or _OF_A_RANK.match(path.name) or next(filter(None, above), None)
     )
-
-
-def _rank_in(name: str) -> int | None:
-    match = re.search(r"(?:rank|device)[-_]?(\d{1,7})(?!\d)", name, re.IGNORECASE)
     return int(match[1]) if match else None
 
 
 def _of_file(path: Path) -> Iterator[Source]:
-    kind = _kind(path.name) or {".csv": "kernels", ".db": "database"}.get(path.suffix.lower())
+    kind = kind_of(path.name) or {".csv": "kernels", ".db": "database"}.get(path.suffix.lower())
     path.stat()
-    if kind not in (None, "trace", "partial trace", "information", "metadata"):
-        yield Source(path, {str(kind): [path]}, _rank_in(path.name))
-    elif path.is_file() and TraceStream(path).is_trace():
-        yield Source(path, {"trace": [path]}, _rank_in(path.name))
+    if kind and kind not in ("trace", "partial trace", *_DESCRIPTIONS):
+        yield Source(path, {kind: [path]}, _rank_of(path))
+    elif path.is_file() and (_is_named_as_trace(path) or TraceStream(path).is_trace()):
+        yield Source(path, {"trace": [path]}, _rank_of(path))
+
+
+def _is_named_as_trace(path: Path) -> bool:
+    return kind_of(path.name) == "trace" or ".trace.json" in path.name
 
 
 def _in_folder(folder: Path, depth: int) -> Iterator[Source]:
     children = sorted(
-        (p for p in folder.iterdir() if not p.name.startswith((".", "__"))),
-        key=lambda p: re.sub(r"\d+", lambda m: m[0].zfill(20), p.name),
+        (path for path in folder.iterdir() if not path.name.startswith((".", "__"))),
+        key=lambda path: re.sub(r"\d+", lambda match: match[0].zfill(20), path.name),
     )
-    devices = [p for p in children if re.fullmatch(r"device_\d+", p.name) and p.is_dir()]
-    exported = [p for p in children if p.name in (_OUTPUT, _EXPORTS)]
-    if folder.name in (_OUTPUT, _EXPORTS):
-        exported = [folder.parent]
-    host = [
-        folder / "host" / "data",
-        *(p / "host" / "data" for p in children if p.name.startswith("PROF_") and exported),
-    ]
-    records = [data for data in host if slices_in(data, "task_memory_info")][:1]
-    own = _files_in(
-        [*exported, folder, folder / "analyze", folder / "timeline", folder / "summary"]
-    ) | ({"records": records} if records else {})
-    # A current export has all of its devices; one of 2023 has a folder for each.
-    old = (
-        []
-        if exported
-        else [(d, files) for d in devices if (files := _files_in([d / "timeline", d / "summary"]))]
-    )
-    for number, (device, files) in enumerate(old):
-        yield Source(device, files | (own if number == 0 else {}), _rank_in(device.name))
-    if old:
-        return
-    if own.keys() - {"information", "metadata"}:
-        names = [
-            folder.name,
-            folder.parent.name * (folder.name == _OUTPUT),
-            *(d.name for d in devices[:1]),
-        ]
-        yield Source(folder, own, next((r for r in map(_rank_in, names) if r is not None), None))
-        return
+    exported = [path for path in children if path.name in _EXPORTS]
+    devices = {int(match[1]): p for p in children if (match := _DEVICE.fullmatch(p.name))}
+    own = _files_in([*exported, folder, *(folder / name for name in _PARTS)])
+    raw = [path for path in children if path.name.startswith("PROF_") and exported]
+    for data in (path / "host" / "data" for path in (folder, *raw)):
+        if slices_in(data, "task_memory_info"):
+            own.setdefault("records", [data])
+
+    # Derived files that lie about must not hide the captures beside them.
+    is_whole = own.keys() & _EVENTS or (exported and own.keys() - _DESCRIPTIONS)
+    found = [] if exported else list(_of_2023(devices, own) or _collected(own))
+    if not found and not is_whole:
+        found = list(_among([p for p in children if p.name not in (*_EXPORTS, *_PARTS)], depth))
+        if len(found) == 1 == len(own.get("information", ())):  # it names the rank of msprof's
+            described = {kind: own[kind] for kind in own.keys() & _DESCRIPTIONS}
+            found = [replace(found[0], files=described | found[0].files)]
+    has_data = bool(own.keys() - _DESCRIPTIONS)
+    if found and not (has_data and all(source.problem for source in found)):
+        yield from found
+    elif has_data:
+        yield Source(folder, own, _rank_of(folder), min(devices, default=None))
+    elif "information" in own or _CAPTURE_FOLDER.fullmatch(folder.name):
+        problem = (
+            f"{folder} has not been exported. Run msprof --export=on, or the framework's "
+            "analyse(), on it."
+        )
+        yield Source(folder, {}, problem=problem)
+
+
+def _of_2023(devices: dict[int, Path], shared: Files) -> list[Source]:
+    """A current export has all of its devices; one of 2023 has a folder for each."""
+    found: list[Source] = []
+    for number, path in devices.items():
+        if files := _files_in([path / "timeline", path / "summary"]):
+            found.append(Source(path, files | ({} if found else shared), _rank_of(path), number))
+    return found
+
+
+def _collected(files: Files) -> list[Source]:
+    """Files of several ranks that were copied into one folder, as `trace_view_3.json`."""
+    ranks: dict[int, Files] = defaultdict(dict)
+    for kind, paths in files.items():
+        for path in paths:
+            if match := _OF_A_RANK.match(path.name):
+                ranks[int(match[1])][kind] = [path]
+    found = [Source(min(own.values())[0], own, rank) for rank, own in sorted(ranks.items())]
+    return found if len(found) > 1 else []
+
+
+def _among(children: list[Path], depth: int) -> Iterator[Source]:
+    """What cannot be read is a source too, so that no rank goes missing without a word."""
+    files = [p for p in children if p.name.lower().endswith((".json", ".gz")) and not p.is_dir()]
+    shapes = {path: re.sub(r"\d+|\.gz$", "", path.name) for path in files}
+    of_traces = {shapes[path] for path in files if _may_be_a_trace(path)}
     for child in children:
-        if child.is_dir() and depth < _DEEPEST and child.name != "FRAMEWORK":
-            yield from _in_folder(child, depth + 1)
-        elif child.name.lower().endswith((".json", ".gz")) and child.is_file():
-            yield from _of_file(child)
+        if shapes.get(child) in of_traces:
+            if not (child.suffix == ".gz" and child.with_suffix("") in shapes):  # unpacked since
+                yield Source(child, {"trace": [child]}, _rank_of(child))
+        elif child.is_dir() and depth < _DEEPEST and child.name != "FRAMEWORK":
+            try:
+                yield from _in_folder(child, depth + 1)
+            except OSError as error:
+                yield Source(child, {}, problem=_unreadable(child, error))
 
 
-def _files_in(folders: list[Path]) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = defaultdict(list)
-    for path in (
-        path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())
-    ):
-        is_twin = path.suffix == ".gz" and path.with_suffix("").exists()
-        if (kind := _kind(path.name)) and path.is_file() and not is_twin:
-            found[kind].append(path)
+def _may_be_a_trace(path: Path) -> bool:
+    try:
+        return _is_named_as_trace(path) or (path.is_file() and TraceStream(path).is_trace())
+    except TrainprobeError:
+        return True
+
+
+def _files_in(folders: list[Path]) -> Files:
+    found: Files = defaultdict(list)
+    for folder in filter(Path.is_dir, folders):
+        for path in sorted(folder.iterdir()):
+            is_twin = path.suffix == ".gz" and path.with_suffix("").exists()
+            if (kind := kind_of(path.name)) and path.is_file() and not is_twin:
+                found[kind].append(path)
     if partial := found.pop("partial trace", None):
         found.setdefault("trace", partial)
     return {kind: _latest_export(paths) for kind, paths in found.items()}
+
+
+def _slice_number(path: Path) -> int:
+    return int(match[1]) if (match := _SLICED.search(path.name)) else 0
 
 
 def _latest_export(paths: list[Path]) -> list[Path]:
@@ -148,10 +221,12 @@ def _latest_export(paths: list[Path]) -> list[Path]:
 
     if not any(map(stamp, paths)):
         return paths
-    latest = max(paths, key=stamp)
-    if not _SLICED.search(latest.name):
-        return [latest]
-    slices = {
-        match[0]: path for path in sorted(paths, key=stamp) if (match := _SLICED.search(path.name))
-    }
-    return [slices[name] for name in sorted(slices, key=lambda name: int(name[7:]))]
+    # A slice has the time at which it was written, so an export ends where numbers stop falling.
+    chosen: list[Path] = []
+    for path in sorted(paths, key=lambda path: (stamp(path), _slice_number(path)), reverse=True):
+        if chosen and (
+            _slice_number(path) >= _slice_number(chosen[-1]) or "_slice" not in path.name
+        ):
+            break
+        chosen.append(path)
+    return chosen[::-1]

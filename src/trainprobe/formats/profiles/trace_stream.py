@@ -17,12 +17,14 @@ from trainprobe.schema.errors import TrainprobeError
 
 MAX_EVENT = 16 << 20  # also for all that stands before the first
 MAX_EXPANSION, _FREE_EXPANSION = 200, 32 << 20  # real traces are 10 to 30 times their gzip
+MERGED_KEY = "mergedByTrainprobe"
 _CHUNK = 1 << 20
 _START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
 _SEPARATOR, _NEXT = re.compile(r"[\s,]*"), re.compile(r"\}\s*,\s*(?=\{)")
 _EXACT_BELOW = 2.0**43  # microseconds whose thousandths a float still holds
 _LATEST = 2**62 // 1000
+_NO_TIME = -(2**42)
 _raw_decode = json.JSONDecoder(
     strict=False, parse_float=str, parse_constant=lambda _: None
 ).raw_decode
@@ -36,7 +38,7 @@ class Event(msgspec.Struct, Generic[Number], gc=False):
     name: str = ""
     pid: int | str = 0
     tid: int | str = 0
-    ts: Number = 0  # type: ignore[assignment]
+    ts: Number = _NO_TIME  # type: ignore[assignment]
     dur: Number = 0  # type: ignore[assignment]
     id: int | str = 0
     args: msgspec.Raw = msgspec.Raw(b"{}")
@@ -56,6 +58,8 @@ class TraceStream:
     def is_trace(self) -> bool:
         with self._opened():
             start = self._begin()
+        if MERGED_KEY.encode() in self._outside:  # it mixes ranks, so it is no capture
+            return False
         return start is not None and (b"traceEvents" in self._outside or b'"ph"' in start[:65536])
 
     def key(self, name: str) -> Any:
@@ -71,15 +75,14 @@ class TraceStream:
             if (text := self._begin()) is None:
                 raise TrainprobeError(
                     f"{self.path} is not a trace: it has no list of events. "
-                    "Give a file that a profiler wrote."
+                    "Give a whole file that a profiler wrote."
                 )
             more = b" "
             while more and not self._has_ended:
                 more = self._read()
-                batch, text = (more and self._quickly(text + more)) or self._one_by_one(
-                    text + more, not more
-                )
-                yield batch
+                decoded = self._quickly(text + more) if more else None
+                batch, text = decoded or self._one_by_one(text + more, is_last=not more)
+                yield self._with_times(batch)
                 if len(text) > MAX_EVENT:
                     raise TrainprobeError(
                         f"{self.path} has an event of over {MAX_EVENT >> 20} MB. Is it a trace?"
@@ -93,6 +96,16 @@ class TraceStream:
             self.warnings.append(
                 f"{self._skipped:,} damaged events of {self.path.name} were left out"
             )
+
+    def _with_times(self, batch: Batch) -> Batch:
+        """A span without a time must not stretch the capture back to 0."""
+        events, starts, ends = batch
+        lost = [n for n in np.flatnonzero(starts == 1000 * _NO_TIME) if events[n].ph == "X"]
+        if not lost:
+            return batch
+        self._skipped += len(lost)
+        kept = np.delete(np.arange(len(events)), lost)
+        return [events[n] for n in kept], starts[kept], ends[kept]
 
     def _opened(self) -> Any:
         try:
@@ -149,9 +162,8 @@ class TraceStream:
                 times = np.array([[e.ts for e in events], [e.dur for e in events]], np.float64)
                 whole = np.floor(times)
                 if (np.abs(times) < _LATEST).all() and (times == whole)[times > _EXACT_BELOW].all():
-                    starts, lengths = whole.astype(np.int64) * 1000 + np.rint(
-                        (times - whole) * 1000
-                    ).astype(np.int64)
+                    thousandths = np.rint((times - whole) * 1000).astype(np.int64)
+                    starts, lengths = whole.astype(np.int64) * 1000 + thousandths
                     return events, starts, starts + np.maximum(lengths, 0)
             except msgspec.ValidationError:
                 pass
@@ -188,17 +200,13 @@ class TraceStream:
             return self._decode(f"[{','.join(text for text, _ in pieces)}]".encode())
         except (ValueError, ArithmeticError, RecursionError):
             if len(pieces) > 1:
-                halves = (
-                    self._decode_each(pieces[: len(pieces) // 2]),
-                    self._decode_each(pieces[len(pieces) // 2 :]),
-                )
-                return (
-                    halves[0][0] + halves[1][0],
-                    np.append(halves[0][1], halves[1][1]),
-                    np.append(halves[0][2], halves[1][2]),
-                )
+                half = len(pieces) // 2
+                a, b = self._decode_each(pieces[:half]), self._decode_each(pieces[half:])
+                return a[0] + b[0], np.append(a[1], b[1]), np.append(a[2], b[2])
         try:  # NaN, a control character, bytes that are not UTF-8, or a field of another type
             value = {k: v for k, v in pieces[0][1].items() if v is not None}
+            if "dur" in pieces[0][1] and "dur" not in value:
+                value.pop("ts", None)
             value |= {name: str(value[name]) for name in ("name", "cat") if name in value}
             return self._decode(json.dumps([value], ensure_ascii=False).encode(errors="replace"))
         except (ValueError, ArithmeticError, RecursionError, AttributeError):
