@@ -189,3 +189,11 @@ def test_the_input_is_left_alone(tmp_path):
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     profile(folder, "--out", tmp_path / "out")
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
+
+
+@pytest.mark.parametrize("export", ["text", "db"])
+def test_the_merged_trace_has_flows_between_host_threads(export, tmp_path):
+    profile(ASCEND / f"torch-{export}-level1" / "rank0_ascend_pt", "--out", tmp_path)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    flows = [event["cat"] for event in events if event["ph"] == "s"]
+    assert (flows.count("async_task_queue"), flows.count("fwdbwd")) == (159, 27)

@@ -20,6 +20,7 @@ from trainprobe.formats.profiles.kineto import is_annotation
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
     BLOCK,
+    FLOW,
     HOST,
     KERNEL,
     OPERATOR,
@@ -37,7 +38,8 @@ from trainprobe.schema.profile import (
 )
 
 Query = Callable[[str], Iterator[Any]]
-_OPERATORS = 50001  # PYTORCH_API.type
+_OPERATORS, _QUEUE = 50001, 50002  # PYTORCH_API.type
+_FLOWS = {_OPERATORS: "fwdbwd", _QUEUE: "async_task_queue"}  # as the text export names them
 
 
 @contextmanager
@@ -120,7 +122,7 @@ def _read_host(
     ):
         rows.append((start, end, capture.texts(strings[name]), lane("CANN", thread), RUNTIME))
         launches[connection] = start, lane("CANN", thread)
-    connections = defaultdict(list)
+    connections, flow_ends = defaultdict(list), defaultdict(list)
     for number, connection in query("SELECT id, connectionId FROM CONNECTION_IDS"):
         connections[number].append(connection)
     for start, end, thread, number, name, kind in query(
@@ -131,12 +133,19 @@ def _read_host(
         role = OPERATOR if is_operator else OTHER
         if text.startswith("nn.Module") or (is_operator and is_annotation(text)):
             role = SCOPE
-        rows.append((int(start), int(end), capture.texts(text), lane("Python", thread), role))
-        if is_operator:
-            launches |= dict.fromkeys(
-                connections.get(number, ()), (int(start), lane("Python", thread))
-            )
+        place = int(start), lane("Python", thread)
+        rows.append((place[0], int(end), capture.texts(text), place[1], role))
+        for connection in connections.get(number, ()):
+            flow_ends[kind, connection].append(place)
+            if is_operator:
+                launches[connection] = place
     capture.host = np.array(rows, HOST)
+    flows = [
+        (capture.texts(_FLOWS[kind]), *min(ends), *max(ends))
+        for (kind, _), ends in flow_ends.items()
+        if kind in _FLOWS and len(ends) == 2
+    ]
+    capture.flows = np.array(flows, FLOW)
     return launches
 
 
