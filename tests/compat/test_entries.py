@@ -262,3 +262,11 @@ def test_bfloat16_has_the_checksum_of_its_stored_bytes_and_agrees_with_a_run(tmp
     (described,) = found["Module.first.Linear.forward.0"]["input_args"]
     assert described["md5"] == f"{zlib.crc32(stored):08x}"
     assert trainprobe.compare(tmp_path / "run", tmp_path / "dump").status == "rounding"
+
+
+def test_the_gradient_of_a_bias_before_a_norm_is_taken_for_noise(tmp_path):
+    for name, order in ("a", [0, 1, 2, 3, 4]), ("b", [3, 1, 4, 0, 2]):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv1d(3, 6, 3), nn.BatchNorm1d(6), nn.Conv1d(6, 2, 1))
+        dump(tmp_path / name, model=model, x=torch.randn(5, 3, 9)[order])
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "b").status == "rounding"

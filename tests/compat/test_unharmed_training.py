@@ -168,7 +168,8 @@ def test_a_failure_gives_one_warning_and_an_incomplete_dump(
     assert all(map(torch.equal, dumped, outcome()))
     with pytest.raises(json.JSONDecodeError):
         json.loads(file_of(tmp_path / "cut").read_text())
-    assert "suspect is incomplete" in str(trainprobe.compare(tmp_path / "whole", tmp_path / "cut"))
+    verdict = trainprobe.compare(tmp_path / "whole", tmp_path / "cut")
+    assert (verdict.status, "suspect is incomplete" in str(verdict)) == ("inconclusive", True)
 
 
 def test_an_unwritable_folder_is_refused_before_the_training(tmp_path):

@@ -215,6 +215,35 @@ def test_values_left_as_text_read_as_parsed_ones_do(tmp_path, monkeypatch, versi
     assert read(1) == read(None)
 
 
+@pytest.mark.parametrize("with_parents", [True, False])
+@pytest.mark.parametrize("whole", [*GOLDEN, NEW / "md5_L1/golden"], ids=["8", "26", "L1"])
+def test_cut_is_no_divergence(tmp_path, whole, with_parents):
+    text = only(whole).read_text()
+    if with_parents:
+        shutil.copy(only(whole, "construct.json"), tmp_path)
+    for end in range(len(text) // 25, len(text) - 8, len(text) // 11):
+        (tmp_path / "dump.json").write_text(text[:end])
+        for pair in (whole, tmp_path), (tmp_path, whole):
+            assert trainprobe.compare(*pair).status == "inconclusive"
+
+
+def test_calls_pair_where_one_dump_lacks_its_parents(tmp_path):
+    shutil.copy(only(NEW / "statistics_mix/bf16"), tmp_path)
+    verdict = trainprobe.compare(GOLDEN[1], tmp_path)
+    assert (verdict.status, "lead to nothing" in str(verdict)) == ("rounding", False)
+
+
+@pytest.mark.parametrize(
+    ("reading", "writing", "cause"),
+    [({"parse_int": float}, {}, "not integers"), ({}, {"sort_keys": True}, "sorted")],
+)
+def test_dump_that_a_tool_rewrote_names_the_cause(tmp_path, reading, writing, cause):
+    content = json.loads(only(GOLDEN[1]).read_text(), **reading)
+    (tmp_path / "dump.json").write_text(json.dumps(content, **writing))
+    verdict = trainprobe.compare(GOLDEN[1], tmp_path)
+    assert (verdict.status, cause in str(verdict)) == ("inconclusive", True)
+
+
 def test_damaged_values_raise_nothing_but_our_error(tmp_path):
     chance, source = random.Random(0), json.loads(only(GOLDEN[0]).read_text())
     junk = [None, [], {}, "x", -1, 1e999, float("nan"), [[]], {"type": 3}, 10**400, True]

@@ -27,7 +27,9 @@ def on_common_ground(reference: Step, suspect: Step) -> tuple[Step, Step]:
         and suspect.is_dump
         and len(set(has_modules)) == len(set(has_operators)) == 1
     ):
-        return steps
+        if len(set(map(_places_operators, steps))) == 1:
+            return steps
+        return _operators(reference, True), _operators(suspect, True)
     dump_kinds = kinds[suspect.is_dump]
     if dump_kinds and dump_kinds.keys() <= {Kind.SAVED, Kind.SAVED_GRADIENT}:
         return _saved_values(reference), _saved_values(suspect)
@@ -35,6 +37,14 @@ def on_common_ground(reference: Step, suspect: Step) -> tuple[Step, Step]:
         return _modules(reference), _modules(suspect)
     with_backward = reference.is_dump and suspect.is_dump
     return _operators(reference, with_backward), _operators(suspect, with_backward)
+
+
+def _places_operators(step: Step) -> bool:
+    """Without construct.json, a dump does not say in which module an operator ran."""
+    return any(
+        call.module > 0 and step.signature(index).kind == Kind.OPERATOR
+        for index, call in enumerate(step.calls)
+    )
 
 
 def _drop_incomparable_checksums(reference: Step, suspect: Step) -> None:
@@ -102,7 +112,8 @@ def _operators(step: Step, with_backward: bool) -> Step:
         and reduced.values[call.outputs[0]].fingerprint
         if "float" in reduced.spec(call.outputs[0]).dtype
     ]
-    if results and reduced.size(results[-1]) == 1:
+    is_cut = step.is_dump and step.end is None  # its last scalar need not be the last loss
+    if results and reduced.size(results[-1]) == 1 and not is_cut:
         reduced.calls.append(Call(NONE, Phase.FORWARD, NONE, NONE, NONE, ()))
         reduced.labels += [""] * bool(reduced.labels)
         _look_at(reduced, reduced.calls[-1], Kind.SAVED, (results[-1],))

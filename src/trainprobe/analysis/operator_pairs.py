@@ -22,6 +22,7 @@ from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 _DATA_SHAPED = ("nonzero", "unique", "_unique", "masked_select", "index", "bincount", "repeat_int")
 # Their slope depends on single elements, of which a dump may know nothing.
 _STEEP = frozenset("addcdiv reciprocal sign round floor ceil sin cos remainder fmod".split())
+_NOISE = 0.01  # the share of a gradient that the rounding of its neighbours may make up
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
 
 
@@ -289,6 +290,7 @@ class OperatorJudge:
             expected.explained, bound = expected.explained + slack, bound + SAFETY * slack
             if inquiry.has_dump:
                 bound = self._bound_in_a_dump(calls, inputs, bound)
+                bound *= self._cancellation(calls[1], b)
             if any(not c.gap for c in changes):  # only the values can tell, so ask more of them
                 bound = min(bound, 2 * SAFETY * expected.explained)
             expected.actual = expected.explained
@@ -344,6 +346,15 @@ class OperatorJudge:
         if is_steep and (ambient.level() or any(each.difference.actual for each in inputs)):
             return math.inf
         return max(by_rule, ambient.bound(phase))
+
+    def _cancellation(self, call: int, value: int) -> float:
+        """A gradient far below the call's others, as of a bias before a norm, is only noise."""
+        record, statistics = self._suspect.calls[call], self._inquiry.suspect.statistics
+        own = statistics(value)
+        if record.phase != Phase.BACKWARD or not (own and own[0]):
+            return 1.0
+        gain = max(found[0] for found in map(statistics, record.outputs) if found) / own[0]
+        return gain if gain > max(100, _NOISE / max(self._inquiry.roundoff, FLOOR)) else 1.0
 
     def _allow(
         self, calls: Pair, lane: Lane, inputs: list[_Input], result: _Input, which: str

@@ -22,7 +22,9 @@ from trainprobe.store.reader import open_run
 _Key = tuple[int, str]  # a model's number, and a path in it
 
 
-class _Exchange(torch.autograd.Function):
+class Exchange(torch.autograd.Function):
+    """The gradient of a lent input flows on to the input that it has replaced."""
+
     @staticmethod
     def forward(context: Any, own: torch.Tensor, lent: list[torch.Tensor]) -> torch.Tensor:
         return lent[0]  # in a list, or autograd would take the result for a view of an input
@@ -83,7 +85,7 @@ class LentInputs:
                 with private.unobserved():
                     lent = torch.empty_like(own).copy_(from_host(array).to(own.dtype))
                     with torch.set_grad_enabled(differentiable):
-                        pairs[id(own)] = own, _Exchange.apply(own, [lent])
+                        pairs[id(own)] = own, Exchange.apply(own, [lent])
         return list(pairs.values())
 
     def _count(self, key: _Key, inputs: list[torch.Tensor]) -> int:

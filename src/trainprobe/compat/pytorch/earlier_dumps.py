@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainprobe.capture.torch import private
+from trainprobe.capture.torch.lent_inputs import Exchange
 from trainprobe.capture.torch.unwrapping import from_host
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.folders import find_dump, tensor_file
@@ -14,18 +15,6 @@ from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.schema.errors import TrainprobeError
 
 _PARTS = {"input_args": "input", "input_kwargs": "input"}
-
-
-class _Exchange(torch.autograd.Function):
-    """The gradient of a loaded input flows on to the input that it has replaced."""
-
-    @staticmethod
-    def forward(context: Any, own: torch.Tensor, loaded: list[torch.Tensor]) -> torch.Tensor:
-        return loaded[0]  # in a list, or autograd would take the result for a view of an input
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradients[0], None
 
 
 class EarlierStep:
@@ -78,7 +67,7 @@ class EarlierStep:
         with private.unobserved():
             loaded = torch.empty_like(own).copy_(from_host(array).to(own.dtype))
             with torch.set_grad_enabled(differentiable):
-                exchanged: torch.Tensor = _Exchange.apply(own, [loaded])
+                exchanged: torch.Tensor = Exchange.apply(own, [loaded])
         return exchanged
 
 

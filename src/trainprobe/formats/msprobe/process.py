@@ -83,9 +83,15 @@ class DumpProcess:
             problem = "it holds no values: its task is 'structure'"
         elif not entries and not problem:
             problem = "it has no entries: the process was killed, or nothing matched its filters"
+        elif _was_sorted(list(given.header), [entry.label for entry in entries]):
+            entries = []
+            problem = "its keys were sorted, which loses the calls' order. Give the original file"
+        elif reader.unreadable:
+            problem = problem or "some tensors' shapes are not integers, or statistics not numbers"
         elif (path.parent / "dump_error_info.log").exists():
             problem = problem or "some entries could not be written: see its dump_error_info.log"
-        Translation(step, self._tables, parents, read_stacks(path.parent), self._ranks).add(entries)
+        stacks = read_stacks(path.parent)
+        Translation(step, self._tables, parents, stacks, self._ranks).add(entries, not problem)
         if problem:
             self._problems[number] = (
                 f"in step {number}, {problem if isinstance(problem, str) else 'it was cut short'}"
@@ -103,6 +109,12 @@ class DumpProcess:
     def unread(self) -> "DumpProcess":
         files = {number: path.absolute() for number, path in self.files.items()}
         return DumpProcess(files, self.header, self._ranks)
+
+
+def _was_sorted(header: list[str], labels: list[str]) -> bool:
+    """As by `jq -S`. Writers put `task` before `level`."""
+    is_moved = [key for key in header if key in ("level", "task")] == ["level", "task"]
+    return is_moved and len(labels) > 1 and labels == sorted(labels)
 
 
 def open_dump(path: Path, found: DumpFiles) -> Run:

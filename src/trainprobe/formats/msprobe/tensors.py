@@ -37,6 +37,7 @@ class TensorReader(Converter[Any]):
         self._known: dict[Any, Tensor] = {}
         self._forms: dict[Any, tuple[str, tuple[int, ...], int]] = {}
         self.files = self.missing_files = self.statistics = self.checksums = self.measured = 0
+        self.unreadable = 0
 
     def convert(self, value: Any) -> Any:
         """A Tensor if `value` describes one, None if it does so badly, and else `value` itself."""
@@ -55,6 +56,7 @@ class TensorReader(Converter[Any]):
             if tensor is None:
                 tensor = self._known[key] = self._describe(size, *key)
         except (TypeError, ValueError, OverflowError):
+            self.unreadable += 1
             return None
         return tensor
 

@@ -67,9 +67,10 @@ class Translation:
         self._result: tuple[Tensor, int] | None = None
         self._hidden = Origin.EXTERNAL
         self._weight_origin = Origin.CARRIED if step.number else Origin.EXTERNAL
-        self._is_first = False
+        self._is_first, self._is_whole = False, True
 
-    def add(self, entries: list[Entry]) -> None:
+    def add(self, entries: list[Entry], is_whole: bool) -> None:
+        self._is_whole = is_whole
         entries, self._originals = without_repetitions(in_true_order(entries))
         self._parents = self._parents or parents_by_path(entries)
         if self._originals:
@@ -81,7 +82,7 @@ class Translation:
         writers |= {GRADIENTS: self._gradients, SAVED: self._saved}
         for entry in entries:
             writers[entry.name.direction](entry)
-        self._close_root()
+        self._close_root(is_whole)
 
     def _call(self, label: str, call: Call) -> int:
         step = self._step
@@ -213,7 +214,7 @@ class Translation:
         self._is_first = False
         return inputs
 
-    def _close_root(self) -> None:
+    def _close_root(self, has_ended: bool = True) -> None:
         if self._root == NONE:
             return
         entered = self._step.calls[self._root]
@@ -221,6 +222,8 @@ class Translation:
         data = Items(names, tuple(tensor for tensor, _ in self._data))
         entered.signature = self._tables.signature(_ENTER, "model", data)
         entered.inputs = tuple(value for _, value in self._data)
+        if not has_ended:  # the last value before a cut is not the model's result
+            return
         result = Items(("result",), self._result[:1]) if self._result else NO_ITEMS
         signature = self._tables.signature(_EXIT, "model", result)
         inputs = (self._result[1],) if self._result else ()
@@ -311,7 +314,7 @@ class Translation:
             )
 
     def _gradients(self, entry: Entry) -> None:
-        self._close_root()
+        self._close_root(self._is_whole)  # version 8 lists them before forward has ended
         module, items = self._tables.module(entry.name.name, entry.name.class_name), entry.outputs
         first = self._forward.get((True, entry.name.name, "0"), (NONE,))[0]
         place = NONE if first == NONE else self._step.calls[first].place
