@@ -1,0 +1,1 @@
+"""Compares two checkpoints, with at most two tensors in memory."""

@@ -1,0 +1,33 @@
+"""msprobe's comparison of checkpoints, which writes ckpt_similarity.json."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from trainprobe.analysis.weights.comparison import compare_weights
+from trainprobe.formats.checkpoints.opening import open_checkpoint
+from trainprobe.report.weights import WeightsReport
+from trainprobe.store.atomic import atomic_output
+
+
+def compare_checkpoints(bench: Path, other: Path, output: Path) -> WeightsReport:
+    """`output` is the JSON file, or a folder for it. What was not measured is null there."""
+    report = WeightsReport(compare_weights(open_checkpoint(bench), open_checkpoint(other)))
+    entries: dict[str, Any] = {}
+    for pair in report.to_dict()["pairs"]:
+        is_part = "split" in pair["explained"] or pair["reference"] is None
+        side = "suspect" if is_part or pair["reference"] in entries else "reference"
+        entries.setdefault(
+            pair[side],
+            {
+                "l2": pair["distance"],
+                "cos": pair["cosine"],
+                "numel": None if (shape := pair[f"{side}_shape"]) is None else math.prod(shape),
+                "shape": shape,
+            },
+        )
+    output = Path(output)
+    with atomic_output(output / "ckpt_similarity.json" if output.is_dir() else output) as scratch:
+        scratch.write_text(json.dumps(entries, indent=4, allow_nan=False), encoding="utf-8")
+    return report

@@ -1,0 +1,1 @@
+"""Checkpoints of any framework, as named weights that are read one at a time."""

@@ -1,0 +1,140 @@
+"""Opens whatever can stand for a checkpoint. The kind is detected, never declared."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from trainprobe.formats.checkpoints import distributed, megatron
+from trainprobe.formats.checkpoints.mindspore_files import is_mindspore, read_mindspore
+from trainprobe.formats.checkpoints.safetensors_files import is_safetensors, read_safetensors
+from trainprobe.formats.checkpoints.stored import Checkpoint, file_within, reading_weights
+from trainprobe.formats.checkpoints.torch_files import read_torch
+from trainprobe.formats.text import read_text
+from trainprobe.formats.torch_archives import is_torch_file
+from trainprobe.schema.errors import TrainprobeError
+
+_MAX_INDEX = 100_000_000
+_READERS = (
+    ("safetensors", is_safetensors, read_safetensors),
+    ("torch", is_torch_file, read_torch),
+    ("MindSpore", is_mindspore, read_mindspore),
+)
+# What a folder is taken for, in order. Only safetensors files are shards without an index.
+_CONTENTS = (
+    *("*.safetensors.index.json", "model.safetensors", "*.safetensors", "*.index.json"),
+    *("pytorch_model.bin", "*.ckpt", "*.pt", "*.pth", "*.bin"),
+)
+_SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
+# First parts of the names under which trainers keep what is not the model's.
+_STATE = re.compile(
+    r"optim(izer)?s?(_state(s|_dict)?)?|\w*rng(_states?|_tracker_states)?|random_states?|loops"
+    r"|callbacks|(lr_|opt_param_)?schedulers?(_state_dict)?|moment[s12]|adam_[mv]"
+    r"|rerun_state_machine(_state)?"
+)
+_COUNTERS = re.compile(
+    r"(cur_|global_)?(epoch|step)(_num)?|lr|learning_rate|loss(_scale)?|scale_sense|momentum"
+    r"|beta[12]_power|current_iterator_step|last_overflow_iterator_step"
+)
+
+
+def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) -> Checkpoint:
+    """`everything` keeps the optimizer's tensors and other training state."""
+    path = Path(location).expanduser()
+    checkpoint = Checkpoint(path, "")
+    with reading_weights(path):
+        if path.name in (distributed.INDEX, megatron.TRACKER) and path.is_file():
+            _read_folder(path.parent, checkpoint)
+        elif path.is_dir():
+            _read_folder(path, checkpoint)
+        else:
+            _read_file(path, checkpoint)
+    if not everything:
+        _leave_out_training_state(checkpoint)
+    if not checkpoint.weights and not checkpoint.unreadable:
+        remedy = "Add --all for training state." if checkpoint.left_out else "Is it the right file?"
+        raise TrainprobeError(f"{path} holds no weights. {remedy}")
+    return checkpoint
+
+
+def _read_folder(folder: Path, checkpoint: Checkpoint) -> None:
+    if (folder / megatron.TRACKER).is_file():
+        folder = megatron.iteration_folder(folder)
+    if (folder / distributed.INDEX).is_file():
+        checkpoint.format = "torch distributed checkpoint"
+        return distributed.read_distributed(folder, checkpoint)
+    if megatron.rank_folders(folder):
+        return megatron.read_megatron(folder, checkpoint)
+    if any(folder.glob("*.distcp")):
+        raise TrainprobeError(
+            f"{folder} has no {distributed.INDEX}, so saving did not finish or the hidden file "
+            "was not copied. Copy the whole folder."
+        )
+    for pattern in _CONTENTS:
+        files = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(files) > 1 and pattern != "*.safetensors":
+            names = ", ".join(file.name for file in files[:4])
+            raise TrainprobeError(f"{folder} holds several checkpoints ({names}). Give one file.")
+        if files:
+            if (shard := _SHARD.search(files[0].name)) and int(shard[1]) > len(files):
+                raise TrainprobeError(
+                    f"{folder} has {len(files)} of {int(shard[1])} shards. Copy the others."
+                )
+            for file in files:
+                _read_file(file, checkpoint)
+            return None
+    raise TrainprobeError(
+        f"{folder} holds no checkpoint. Give a safetensors, torch or MindSpore file, or a folder "
+        f"with such shards, with {distributed.INDEX} or with mp_rank_* folders."
+    )
+
+
+def _read_file(path: Path, checkpoint: Checkpoint, may_be_index: bool = True) -> None:
+    with reading_weights(path):
+        if path.exists() and not path.is_file():
+            raise ValueError("it is not a regular file")
+        if may_be_index and path.suffix.lower() == ".json":
+            return _read_index(path, checkpoint)
+        with path.open("rb") as file:
+            start = file.read(32)
+        for name, is_one, read in _READERS:
+            if is_one(start):
+                checkpoint.format = name
+                return read(path, checkpoint)
+    if start.startswith(b"version https://git-lfs"):
+        raise TrainprobeError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
+    raise TrainprobeError(
+        f"{path} is not a safetensors, torch or MindSpore file. "
+        "If it is encrypted or packed, unpack it first."
+    )
+
+
+def _read_index(path: Path, checkpoint: Checkpoint) -> None:
+    index = json.loads(read_text(path, _MAX_INDEX))
+    files = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(files, dict):
+        raise ValueError("it is not an index of shards: it has no weight_map")
+    for name in dict.fromkeys(files.values()):
+        _read_file(file_within(path.parent, name), checkpoint, may_be_index=False)
+    for name in files.keys() - {*checkpoint.weights, *checkpoint.unreadable, *checkpoint.others}:
+        raise ValueError(f"it lists {name!r}, which {files[name]} does not hold")
+
+
+def _leave_out_training_state(checkpoint: Checkpoint) -> None:
+    optimizers = {
+        name.partition("param_groups")[0] for name in checkpoint.others if "param_groups" in name
+    }
+    prefixes = tuple(prefix + "state." for prefix in optimizers)
+    for held in checkpoint.weights, checkpoint.unreadable:
+        for name in list(held):
+            first = name.partition(".")[0]
+            is_counter = _COUNTERS.fullmatch(name) and getattr(held[name], "size", 1) == 1
+            if name.endswith("._extra_state"):  # Transformer Engine's pickled scaling history
+                first = "_extra_state"
+            elif name.startswith(prefixes):
+                first = next(prefix for prefix in prefixes if name.startswith(prefix))[:-1]
+            elif not (_STATE.fullmatch(first) or is_counter):
+                continue
+            del held[name]
+            if first not in checkpoint.left_out:
+                checkpoint.left_out.append(first)

@@ -1,0 +1,84 @@
+"""Whether two tensors hold the same numbers, exactly or but for one conversion of type."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.schema.dtypes import float_format, numpy_dtype, roundoff
+
+_CHUNK = 1 << 18
+_HALVES = ("bfloat16", "float16")
+
+
+def paired_chunks(
+    a: NDArray[Any], b: NDArray[Any]
+) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+    """The flat offset, and the next elements of two tensors of one size."""
+    left, right = a.reshape(-1), b.reshape(-1)
+    for start in range(0, left.size, _CHUNK):
+        yield start, left[start : start + _CHUNK], right[start : start + _CHUNK]
+
+
+@np.errstate(all="ignore")
+def unequal(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
+    """Element by element. A NaN equals a NaN."""
+    if a.dtype != b.dtype and not (a.dtype.kind in "biu" and b.dtype.kind in "biu"):
+        wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
+        a, b = a.astype(wide), b.astype(wide)
+    found: NDArray[np.bool_] = (a != b) & ((a == a) | (b == b))
+    return found
+
+
+def are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return all(
+        (x.dtype == y.dtype and x.tobytes() == y.tobytes()) or not unequal(x, y).any()
+        for _, x, y in paired_chunks(a, b)
+    )
+
+
+def narrowest_type(array: NDArray[Any]) -> str:
+    """The coarsest usual type that holds its elements: saving often widens them."""
+    dtype = array.dtype.name
+    narrower = (name for name in (*_HALVES, "float32") if 0 < roundoff(dtype) < roundoff(name))
+    return next((name for name in narrower if _rounds_to(array, array, name)), dtype)
+
+
+def explaining_cast(a: NDArray[Any], b: NDArray[Any]) -> str | None:
+    """The type whose rounding makes one of two unequal, real tensors from the other."""
+    types = a.dtype.name, b.dtype.name
+    if not all(map(roundoff, types)):
+        return None
+    for source, result in (a, b), (b, a):
+        # The result may have been widened again since.
+        for dtype in dict.fromkeys((result.dtype.name, *_HALVES)):
+            if dtype != source.dtype.name and _rounds_to(source, result, dtype):
+                return dtype
+    if types[0] != types[1] and _have_one_source(a, b):
+        return max(types, key=roundoff)
+    return None
+
+
+@np.errstate(all="ignore")
+def _rounds_to(source: NDArray[Any], result: NDArray[Any], dtype: str) -> bool:
+    """An overflow is not rounding."""
+    for _, x, y in paired_chunks(source, result):
+        wide = x.astype(np.float64 if x.itemsize > 4 else np.float32)
+        rounded = wide.astype(numpy_dtype(dtype))
+        if not are_equal(rounded, y) or (np.isfinite(wide) != np.isfinite(rounded)).any():
+            return False
+    return True
+
+
+@np.errstate(all="ignore")
+def _have_one_source(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """As a float16 and a bfloat16 copy of one float32 tensor have: half a step from it each."""
+    formats = [number for x in (a, b) if (number := float_format(x.dtype.name))]
+    for _, left, right in paired_chunks(a, b):
+        x, y = left.astype(np.float64), right.astype(np.float64)
+        binade = np.ldexp(0.5, np.frexp(np.maximum(np.abs(x), np.abs(y)))[1])
+        reach = sum(np.maximum(each.roundoff * binade, each.spacing / 2) for each in formats)
+        if (unequal(x, y) & ~(np.abs(x - y) <= reach)).any():
+            return False
+    return True
