@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 import torch
@@ -64,6 +63,7 @@ def test_no_operator_fails_its_check(tmp_path, dtype):
     tokens = torch.randint(5000, (1, 24))
     with trainprobe.record(model, tmp_path, check=True):
         model(tokens, labels=tokens).loss.backward()
-    results = Counter(check.result for _, check in stored(tmp_path))
-    assert not results["failed"]
-    assert results["passed"] >= 0.95 * results.total()
+    results = stored(tmp_path)
+    others = {(name, check.result) for name, check in results if check.result != "passed"}
+    assert len(results) > 400
+    assert others <= {("aten.empty_like", "exempt"), ("aten.bernoulli_", "exempt")}  # dropout

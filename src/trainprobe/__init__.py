@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainprobe.monitoring import Monitor, monitor
     from trainprobe.questions import compare, find_nonfinite
     from trainprobe.replay.registry import register_reference
     from trainprobe.report.verdict import Verdict
@@ -18,12 +19,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Culprit",
     "DivergenceError",
+    "Monitor",
     "Recorder",
     "TrainprobeError",
     "TrainprobeWarning",
     "Verdict",
     "compare",
     "find_nonfinite",
+    "monitor",
     "record",
     "register_reference",
     "seed_everything",
@@ -33,12 +36,14 @@ __all__ = [
 _HOMES = {
     "Culprit": "schema.findings",
     "DivergenceError": "schema.errors",
+    "Monitor": "monitoring",
     "Recorder": "session",
     "TrainprobeError": "schema.errors",
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
     "compare": "questions",
     "find_nonfinite": "questions",
+    "monitor": "monitoring",
     "record": "session",
     "register_reference": "replay.registry",
     "seed_everything": "session",

@@ -9,7 +9,7 @@ import runpy
 import sys
 import types
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
@@ -17,7 +17,7 @@ from trainprobe.session import Recorder, seed_everything
 
 
 def launch(
-    recorder: Recorder | None,
+    recorder: AbstractContextManager[Any] | None,
     target: str,
     is_module: bool,
     arguments: Sequence[str],
@@ -29,7 +29,7 @@ def launch(
     _check_exists(target, is_module)
     if seed is not None:
         seed_everything(seed)
-    if recorder is not None:
+    if isinstance(recorder, Recorder):
         # Building and loading a model is not training, and its result is recorded as the weights.
         recorder.attachments.wait_for_model = True
     started = False

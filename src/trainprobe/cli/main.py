@@ -12,6 +12,8 @@ from trainprobe.cli import (
     check,
     compare,
     demo,
+    diff_config,
+    diff_weights,
     export,
     msprobe,
     nan,
@@ -20,6 +22,7 @@ from trainprobe.cli import (
     repro,
     run,
     show,
+    trend,
 )
 from trainprobe.schema.errors import TrainprobeError
 
@@ -32,6 +35,9 @@ _COMMANDS = {
     "check": check,
     "repro": repro,
     "show": show,
+    "trend": trend,
+    "diff-config": diff_config,
+    "diff-weights": diff_weights,
     "profile": profile,
     "export": export,
     "msprobe": msprobe,

@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from trainprobe.schema.errors import TrainprobeError
 
@@ -10,6 +12,7 @@ EXAMPLES = """\
   trainprobe run -o runs/reference --steps 0-2 train.py --lr 1e-4
   trainprobe run -o runs/attention --modules 'blocks.*.attn' --tensors '*' -m mypackage.train
   torchrun --nproc-per-node 2 -m trainprobe run -o runs/two train.py
+  trainprobe run -o runs/long --monitor --every 10 train.py
   trainprobe run script_that_imports_msprobe.py"""
 
 # Each of these is the keyword of record() with the same name.
@@ -46,6 +49,8 @@ _OTHERS = (
     "inputs_from",
     "inside_compiled",
 )
+_OF_MONITOR = ("measures", "targets", "every", "record_on_alert", "csv", "tensorboard", "resume")
+_OF_BOTH = ("steps", "ranks", "overwrite")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -69,14 +74,25 @@ def declare(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     for name, text in _LISTS.items():
         add(f"--{name.replace('_', '-')}", action="append", metavar="A,B", help=text)
+    _declare_monitor(parser.add_argument_group("watching a long run").add_argument)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
+
+
+def _declare_monitor(add: Callable[..., object]) -> None:
+    add("--monitor", action="store_true", help="monitor instead of recording; see `trend`")
+    add("--measures", action="append", metavar="A,B", help="default, all, activations, moments...")
+    add("--targets", action="append", metavar="A,B", help="only modules and parameters that match")
+    add("--every", type=int, metavar="N", help="measure only every Nth step")
+    add("--record-on-alert", type=int, metavar="N", help="after an alert, record N steps in full")
+    add("--csv", action="store_true", help="also write the rows as CSV")
+    add("--tensorboard", action="store_true", help="also write them for TensorBoard")
+    add("--resume", action="store_true", help="go on in a folder that holds a monitored run")
 
 
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.compat import importable
     from trainprobe.launcher import launch
-    from trainprobe.session import record
 
     is_module = options.module is not None
     program = [*(options.module or ()), *options.script]
@@ -86,9 +102,7 @@ def execute(options: argparse.Namespace) -> int:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
     given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, *_OTHERS)}
     given = {name: value for name, value in given.items() if value is not None}
-    if options.out is None:
-        _refuse_recording_options(given)
-    recorder = None if options.out is None else record(None, options.out, **given)
+    recorder = _monitor(options, given) if options.monitor else _recorder(options, given)
     sys.path.insert(0, os.path.dirname(importable.__file__))  # where `import msprobe` leads
     code = launch(recorder, program[0], is_module, program[1:], options.seed)
     if recorder is None and not code and "msprobe" not in sys.modules:
@@ -100,9 +114,31 @@ def execute(options: argparse.Namespace) -> int:
     return code
 
 
-def _refuse_recording_options(given: dict[str, object]) -> None:
+def _recorder(options: argparse.Namespace, given: dict[str, Any]) -> Any:
+    from trainprobe.session import record
+
+    _refuse({name: getattr(options, name) for name in _OF_MONITOR}, "of --monitor. Add that")
+    if options.out is None:
+        _refuse(given, "of a recording. Name its folder with -o")
+        return None
+    return record(None, options.out, **given)
+
+
+def _monitor(options: argparse.Namespace, given: dict[str, Any]) -> Any:
+    from trainprobe.monitoring import monitor
+
+    _refuse(
+        {n: v for n, v in given.items() if n not in _OF_BOTH}, "of a recording, not of --monitor"
+    )
+    if options.out is None:
+        raise TrainprobeError("--monitor needs a folder. Name it with -o.")
+    own = {name: getattr(options, name) for name in (*_OF_MONITOR, *_OF_BOTH)}
+    return monitor(None, None, options.out, **{n: v for n, v in own.items() if v is not None})
+
+
+def _refuse(given: dict[str, Any], belonging: str) -> None:
     for name, value in given.items():
-        is_set = not value if name == "dropout" else value is not False
+        is_set = not value if name == "dropout" else value is not False and value is not None
         if is_set:
             flag = "no-dropout" if name == "dropout" else name.replace("_", "-")
-            raise TrainprobeError(f"--{flag} is an option of a recording. Name its folder with -o.")
+            raise TrainprobeError(f"--{flag} is an option {belonging}.")

@@ -280,3 +280,8 @@ def keep_in_order(operator: Any) -> None:
     from torch._higher_order_ops import effects
 
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """On its device: asking for it as a number would wait."""
+    return getattr(scaler, "_scale", None)

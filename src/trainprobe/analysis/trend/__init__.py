@@ -1,0 +1,1 @@
+"""Finds when and where a long run went bad."""

@@ -1,0 +1,146 @@
+"""Finds a rank that is unlike its peers: the ranks that train the same weights on other data."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.trend.alerts import DRIFT, REPLICAS, Alert
+from trainprobe.analysis.trend.levels import columns_of, levels_of, median
+from trainprobe.schema import history
+from trainprobe.schema.history import GRADIENT, WEIGHT, Block, History, Key
+
+Ranks = tuple[int, ...]
+STRETCH, _SHORTEST = 32, 8  # steps over which a drift must hold
+_APART, _DEVIATIONS = math.log(2), 6  # six median deviations are four standard ones
+_FALLEN = math.log(100)
+_OWN_KINDS = (history.ACTIVATION, history.ACTIVATION_GRADIENT, history.LOCAL_GRADIENT)
+_LEAST_ROUNDED_NORM = 1e-3  # below it, statistics with six decimals are equal by chance
+
+
+class Peers:
+    def __init__(self, run: History) -> None:
+        self._run = run
+        self._columns = {
+            rank: {each.key: number for number, each in enumerate(own.series)}
+            for rank, own in run.ranks.items()
+        }
+        self._replicas: dict[Ranks, list[str]] | None = None
+        self._teams: set[Ranks] = set()
+        self._starts: dict[Ranks, Any] = {}
+        self._told: set[tuple[str, Ranks | int]] = set()
+
+    def unmatched(self) -> list[int]:
+        """The ranks that were held against no other."""
+        matched = {rank for team in (*self._teams, *(self._replicas or ())) for rank in team}
+        return sorted(self._run.ranks.keys() - matched) if len(self._run.ranks) > 1 else []
+
+    def feed(self, blocks: Mapping[int, Block]) -> Iterator[Alert]:
+        if len(blocks) < 2:
+            return
+        if self._replicas is None:
+            self._find_peers(blocks)
+        with np.errstate(all="ignore"):
+            for ranks, names in (self._replicas or {}).items():
+                if (REPLICAS, ranks) not in self._told:
+                    keys = [Key(kind, name) for kind in (GRADIENT, WEIGHT) for name in names]
+                    yield from self._parting(ranks, *self._stack(blocks, ranks, keys))
+            for ranks in sorted(self._teams):
+                series = self._run.ranks[ranks[0]].series
+                keys = [series[column].key for column in columns_of(series, *_OWN_KINDS)]
+                yield from self._drifting(ranks, *self._stack(blocks, ranks, keys))
+
+    def _find_peers(self, blocks: Mapping[int, Block]) -> None:
+        """Ranks whose first reduced gradients are equal hold replicas of that parameter."""
+        holders: dict[tuple[str, int], list[int]] = defaultdict(list)
+        sharers: dict[frozenset[str], list[int]] = defaultdict(list)
+        least = 0.0 if self._run.is_exact else _LEAST_ROUNDED_NORM
+        for rank, block in blocks.items():
+            series = self._run.ranks[rank].series
+            columns = columns_of(series, GRADIENT)
+            rows = block.rows[:, columns][~block.skipped]
+            is_telling = (rows["norm"] > least) & (rows["nonfinite"] == 0)
+            for place in np.flatnonzero(is_telling.any(axis=0)).tolist():
+                first = rows["hash"][is_telling[:, place].argmax(), place]
+                holders[series[columns[place]].key.name, int(first)].append(rank)
+            if len(columns) and all(series[column].is_shard for column in columns):
+                sharers[frozenset(series[column].key.name for column in columns)].append(rank)
+        if not holders:
+            return
+        counts = Counter(tuple(ranks) for ranks in holders.values() if len(ranks) > 1)
+        usual: dict[int, Ranks] = {}
+        for ranks, _ in counts.most_common():
+            usual |= {rank: ranks for rank in ranks if rank not in usual}
+        self._replicas = defaultdict(list)
+        for (name, _), own in holders.items():
+            if len(own) > 1:  # all but one of the usual ranks: that one is wrong from the start
+                is_short = len(own) + 1 == len(usual[own[0]]) and set(own) < set(usual[own[0]])
+                self._replicas[usual[own[0]] if is_short else tuple(own)].append(name)
+        self._teams = {*usual.values(), *(tuple(r) for r in sharers.values() if len(r) > 1)}
+
+    def _stack(
+        self, blocks: Mapping[int, Block], ranks: Ranks, keys: list[Key]
+    ) -> tuple[Any, list[Key], Any]:
+        """The steps and keys that all have, and their rows by rank, step and key."""
+        keys = [key for key in keys if all(key in self._columns[rank] for rank in ranks)]
+        steps = reduce(np.intersect1d, (blocks[r].steps[~blocks[r].skipped] for r in ranks))
+        rows = [blocks[r].at(steps).rows[:, [self._columns[r][k] for k in keys]] for r in ranks]
+        return steps, keys, np.stack(rows)
+
+    def _parting(self, ranks: Ranks, steps: Any, keys: list[Key], rows: Any) -> Iterator[Alert]:
+        hashes = rows["hash"]
+        differs = (hashes != hashes[0]).any(axis=0) & (rows["count"] > 0).all(axis=0)
+        if not differs.any():
+            return
+        at, column = np.unravel_index(differs.argmax(), differs.shape)
+        _, groups, sizes = np.unique(hashes[:, at, column], False, True, True)
+        rarest = np.flatnonzero(sizes[groups] == sizes.min())
+        norms = rows["norm"][:, :, column]
+        moved = np.nan_to_num(np.abs(norms[:, at] - norms[:, max(at - 1, 0)]), nan=np.inf)
+        odd = ranks[rarest[moved[rarest].argmax()]]
+        others = spans(rank for rank in ranks if rank != odd)
+        reason = f"it differs from its replicas on rank {others}"
+        if len(rarest) == len(ranks):
+            reason += "; no ranks agree, and this one moved most"
+        self._told.add((REPLICAS, ranks))
+        count = int(differs[at].sum())
+        yield Alert(REPLICAS, int(steps[at]), odd, keys[column], reason, count=count)
+
+    def _drifting(self, ranks: Ranks, steps: Any, keys: list[Key], rows: Any) -> Iterator[Alert]:
+        if not keys or len(steps) < _SHORTEST:
+            return
+        levels = levels_of(rows)
+        levels[~np.isfinite(levels)] = np.nan
+        start = self._starts.setdefault(ranks, median(median(levels[:, :_SHORTEST])))
+        others = levels[::-1] if len(ranks) == 2 else median(levels)[None]
+        gaps = np.moveaxis(levels - others, 1, 0)
+        for at in range(0, len(steps) - _SHORTEST + 1, STRETCH):
+            stretch = gaps[at : at + STRETCH]
+            gap = median(stretch)
+            margin = np.maximum(_APART, _DEVIATIONS * median(np.abs(stretch - gap)))
+            is_apart = (np.abs(gap) > margin) & (np.isfinite(stretch).sum(axis=0) >= _SHORTEST)
+            if len(ranks) == 2:
+                # Each is as far from the other. Take the larger, unless the smaller has collapsed.
+                moved = median(np.moveaxis(levels[:, at : at + STRETCH], 1, 0)) - start
+                moved = np.where(moved.min(axis=0) < -_FALLEN, -moved, moved) * is_apart
+                is_apart[np.nansum(moved, axis=1).argmin()] = False
+            for place in np.flatnonzero(is_apart.any(axis=1)).tolist():
+                if (DRIFT, ranks[place]) in self._told:
+                    continue
+                self._told.update(
+                    (DRIFT, r) for r in (ranks if len(ranks) == 2 else [ranks[place]])
+                )
+                sizes = np.where(is_apart[place], np.abs(gap[place]), 0)
+                column = int(np.argmax(sizes >= 0.8 * sizes.max()))
+                size = float(gap[place, column])
+                near = np.flatnonzero(gaps[: at + STRETCH // 2, place, column] / size < 0.5)
+                step = int(steps[min(near.max(initial=-1) + 1, len(steps) - 1)])
+                peers = spans(rank for rank in ranks if rank != ranks[place])
+                reason = f"its norm stays at {math.exp(size):.3g} times that on rank {peers}"
+                reason += "; of two ranks, either may be the odd one" * (len(ranks) == 2)
+                count = int(is_apart[place].sum())
+                yield Alert(DRIFT, step, ranks[place], keys[column], reason, abs(size), 0, count)

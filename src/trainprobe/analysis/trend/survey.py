@@ -1,0 +1,60 @@
+"""Goes through a monitored run once, a window of steps at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.trend.alerts import Alert, Incident, incidents
+from trainprobe.analysis.trend.levels import Numbers
+from trainprobe.analysis.trend.peers import STRETCH, Peers
+from trainprobe.analysis.trend.watcher import Watcher
+from trainprobe.schema.history import History
+
+_ROWS = 1 << 18  # in memory at a time
+Progress = Callable[[int, int], None]
+
+
+@dataclass
+class Survey:
+    incidents: list[Incident]
+    steps: Numbers
+    ranks: list[int]
+    rows: int
+    gaps: list[str]
+    notes: list[str]
+
+
+def windows(steps: Numbers, width: int) -> Iterator[Numbers]:
+    """`width` is the number of rows in a step."""
+    length = STRETCH * max(_ROWS // max(width, 1) // STRETCH, 1)
+    return (steps[at : at + length] for at in range(0, len(steps), length))
+
+
+def survey(run: History, progress: Progress | None = None) -> Survey:
+    steps = np.unique(np.concatenate([own.steps for own in run.ranks.values()]))
+    watchers = {rank: Watcher(own.series, rank) for rank, own in run.ranks.items()}
+    peers, rows = Peers(run), 0
+    alerts: list[Alert] = []
+    for window in windows(steps, sum(len(own.series) for own in run.ranks.values())):
+        blocks = {rank: own.block(window[0], window[-1]) for rank, own in run.ranks.items()}
+        for rank, block in blocks.items():
+            alerts += watchers[rank].feed(block)
+            rows += int(np.count_nonzero(block.rows["count"]))
+        alerts += peers.feed(blocks)
+        if progress:
+            progress(int(np.searchsorted(steps, window[-1])) + 1, len(steps))
+    gaps = list(run.problems)
+    gaps += [f"rank {rank}: {text}" for rank, own in run.ranks.items() for text in own.problems]
+    if not rows:
+        gaps.append("no step was measured")
+    elif empty := [rank for rank, own in run.ranks.items() if not len(own.steps)]:
+        gaps.append(f"no step was measured on rank {spans(empty)}")
+    notes = list(dict.fromkeys(text for each in watchers.values() for text in each.notes()))
+    if len(run.ranks) < run.world_size:
+        notes.append(f"only rank {spans(run.ranks)} of {run.world_size:,} was monitored")
+    if alone := peers.unmatched():
+        notes.append(f"rank {spans(alone)} shares its gradients with no other, so it has no peers")
+    interval = int(np.median(np.diff(steps))) if len(steps) > 1 else 1
+    return Survey(incidents(alerts, interval), steps, list(run.ranks), rows, gaps, notes)

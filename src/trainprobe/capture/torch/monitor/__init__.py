@@ -1,0 +1,1 @@
+"""Measures a PyTorch training cheaply, step after step."""

@@ -1,0 +1,87 @@
+"""Finds and names the models and optimizers of a training, through their wrappers."""
+
+import gc
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprobe.capture.nested import storable_text
+from trainprobe.capture.torch import private
+from trainprobe.schema.run import WRAPPER_NAMES
+
+_INNER = ("optimizer", "optim", "base_optimizer", "chained_optimizers", "optimizers")
+_DEEPEST = 8
+
+
+def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Wrappers are left out of paths, and not listed. Several models are numbered."""
+    seen: set[int] = set()
+
+    def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if id(module) not in seen:
+            seen.add(id(module))
+            children = list(module.named_children())
+            if len(children) == 1 and children[0][0] in WRAPPER_NAMES:
+                if not any(True for _ in private.own_tensors(module, False)):
+                    yield from walk(path, children[0][1])
+                    return
+            yield path, module
+            for name, child in children:
+                yield from walk(joined(path, name), child)
+
+    for number, model in enumerate(models):
+        yield from walk(str(number) if len(models) > 1 else "", model)
+
+
+def joined(path: str, name: str) -> str:
+    return storable_text(f"{path}.{name}" if path else name)
+
+
+def named_parameters(models: Sequence[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+    """A tied weight has its first name."""
+    seen: set[int] = set()
+    for path, module in named_modules(models):
+        for name, tensor in private.own_tensors(module, False):
+            if tensor is not None and id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
+                seen.add(id(tensor))
+                yield joined(path, name), tensor
+
+
+def inner_optimizers(given: Any, depth: int = 0) -> Iterator[torch.optim.Optimizer]:
+    """Those that really update: some wrappers are optimizers too, but never call a hook."""
+    if isinstance(given, list | tuple):
+        found = [inner for each in given for inner in inner_optimizers(each, depth + 1)]
+    else:
+        known = getattr(given, "__dict__", {}) if depth < _DEEPEST else {}
+        found = list(inner_optimizers([known[n] for n in _INNER if n in known], depth + 1))
+    if not found and isinstance(given, torch.optim.Optimizer) and hasattr(given, "param_groups"):
+        found = [given]
+    return iter({id(each): each for each in found}.values())
+
+
+def owners_of(optimizer: Any) -> list[nn.Module]:
+    """The outermost modules that hold an optimizer's parameters, or masters of them."""
+    wanted = {
+        id(p): at for at, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
+    }
+    modules = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module) and type(each) not in weakref.ProxyTypes
+        if "_modules" in vars(each)
+    ]
+    inner = {id(child) for module in modules for child in module.children()}
+    shares = []
+    for root in (module for module in modules if id(module) not in inner):
+        ids = {id(x) for p in root.parameters() for x in (p, getattr(p, "main_param", None))}
+        if held := sorted(wanted[number] for number in ids & wanted.keys()):
+            shares.append((held, root))
+    chosen, taken = [], set[int]()
+    for held, root in sorted(shares, key=lambda share: -len(share[0])):
+        if not taken.issuperset(held):
+            taken.update(held)
+            chosen.append((held[0], root))
+    return [root for _, root in sorted(chosen, key=lambda each: each[0])]

@@ -1,0 +1,170 @@
+"""Measures parameters: their gradients before and after reduction, weights and moments."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainprobe.capture.torch.monitor import health
+from trainprobe.capture.torch.monitor.names import named_parameters
+from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
+from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.schema import history
+from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
+
+_HALF, _FULL = 2.0**-8, 2.0**-24
+
+
+class Parameters:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._named: dict[int, tuple[str, torch.Tensor]] = {}
+        self._trained: set[int] = set()  # frozen on purpose from the start is not watched
+        self._hooked: dict[int, tuple[weakref.ref[Any], list[Any]]] = {}
+        self._turns: Counter[str] = Counter()
+        self._owned: set[int] = set()
+        self._extremes: list[torch.Tensor] | None = []  # of the first gradients
+        self._signs: list[tuple[int, torch.Tensor]] = []
+
+    def look(self, models: Sequence[nn.Module]) -> None:
+        """Parameters may be replaced, added or thawed between steps."""
+        self._named = {id(p): (name, p) for name, p in named_parameters(models)}
+        self._trained = {
+            n for n, (_, p) in self._named.items() if p.requires_grad or n in self._trained
+        }
+        for name, parameter in self._watched(self._named):
+            self.hook(name, parameter)
+
+    def hook(self, name: str, parameter: torch.Tensor) -> None:
+        known = self._hooked.get(id(parameter))
+        is_new = known is None or known[0]() is not parameter
+        # FSDP2 calls a shard's hooks after the reduction. Its whole parameter is hooked instead.
+        if is_new and parameter.requires_grad and parameter.is_leaf and not is_shard(parameter):
+            guarded = self._sampler.guarded
+            own = functools.partial(guarded, self._on_micro_batch, name)
+            summed = functools.partial(guarded, self._on_accumulated, name)
+            handles = [
+                parameter.register_hook(torch.utils.hooks.unserializable_hook(own)),
+                parameter.register_post_accumulate_grad_hook(summed),
+            ]
+            self._hooked[id(parameter)] = weakref.ref(parameter), handles
+
+    def remove(self) -> None:
+        while self._hooked:
+            for handle in self._hooked.popitem()[1][1]:
+                handle.remove()
+        self._named = {}
+
+    def before_update(self, optimizer: Any) -> None:
+        for name, parameter, state in self._of(optimizer):
+            self._measure_gradient(name, parameter, state)
+
+    def after_update(self, optimizer: Any) -> None:
+        for name, parameter, state in self._of(optimizer):
+            self._measure_weight(name, parameter, state)
+
+    def finish_step(self, optimizers: Sequence[Any]) -> None:
+        """Parameters that no optimizer holds: forgotten ones, or copies of its master weights."""
+        held = {id(p) for o in optimizers for group in o.param_groups for p in group["params"]}
+        for name, parameter in self._watched(self._named.keys() - held - self._owned):
+            self._measure_gradient(name, parameter, {})
+            self._measure_weight(name, parameter, {})
+        for column, signs in self._signs:
+            self._sampler.readings.put_vector(column, np.packbits(signs.tolist()).tobytes())
+        if self._extremes:
+            self._note_precision(self._extremes)
+        self._extremes = None if self._extremes else self._extremes
+        self._turns, self._owned, self._signs = Counter(), set(), []
+
+    def _watched(self, numbers: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
+        chosen = self._trained.intersection(numbers)
+        named = (item for number, item in self._named.items() if number in chosen)
+        return (item for item in named if self._sampler.wants(item[0]))
+
+    def _of(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor, Any]]:
+        """In the model's order. Megatron's optimizers hold a copy of each, as `main_param`."""
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for name, parameter in self._watched(self._named):
+            master = parameter if id(parameter) in held else getattr(parameter, "main_param", None)
+            if id(master) in held:
+                held.discard(id(master))
+                self._owned.add(id(parameter))
+                yield name, parameter, optimizer.state.get(master, {})
+        if not self._sampler.targets:  # ZeRO's are flat shards of many
+            for number, group in enumerate(optimizer.param_groups):
+                for index, flat in enumerate(group["params"]):
+                    if id(flat) in held and id(flat) not in self._named and flat.requires_grad:
+                        yield f"optimizer.{number}.{index}", flat, optimizer.state.get(flat, {})
+
+    def _on_micro_batch(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        turn, self._turns[name] = self._turns[name], self._turns[name] + 1
+        if "micro_gradients" in self._sampler.measures and self._sampler.wants(name):
+            self._sampler.tensor(Key(history.MICRO_GRADIENT, name, turn), gradient)
+        if self._extremes is not None and not turn:
+            part = local_part(gradient)
+            if part is not None and part.is_floating_point() and part.layout is torch.strided:
+                self._extremes.append(part.max().float())
+
+    def _on_accumulated(self, name: str, parameter: Any) -> None:
+        if "local_gradients" in self._sampler.measures and self._sampler.wants(name):
+            gradient, main = parameter.grad, getattr(parameter, "main_grad", None)
+            if main is not None:  # after a fused accumulation, `grad` is uninitialised
+                is_added = getattr(parameter, "grad_added_to_main_grad", False)
+                gradient = main if is_added or gradient is None else main + gradient
+            if gradient is not None:
+                self._sampler.tensor(Key(history.LOCAL_GRADIENT, name), gradient)
+
+    def _measure_gradient(self, name: str, parameter: Any, state: Any) -> None:
+        sampler, key = self._sampler, Key(GRADIENT, name)
+        if "weights_before" in sampler.measures:
+            sampler.tensor(Key(history.WEIGHT_BEFORE, name), parameter)
+        if "gradients" not in sampler.measures:
+            return
+        given = getattr(parameter, "main_grad", None)
+        if given is None and (given := parameter.grad) is None:
+            if not self._turns[name]:  # otherwise a wrapper has taken it away
+                sampler.missing(key, parameter)
+            return
+        if (gradient := sampler.tensor(key, given)) is None:
+            return
+        if "histogram" in sampler.measures:
+            sampler.numbers(key, health.histogram, gradient)
+        if "signs" in sampler.measures:
+            places = torch.from_numpy(sign_places(gradient.numel())).to(gradient.device)
+            column = sampler.readings.open(key._replace(metric=history.SIGNS), len(places))
+            self._signs.append((column, gradient.reshape(-1)[places] > 0))
+        momentum = state.get("exp_avg", state.get("momentum_buffer"))
+        if "agreement" in sampler.measures and isinstance(momentum, torch.Tensor):
+            momentum = local_part(momentum)
+            if momentum is not None and momentum.numel() == gradient.numel():
+                sampler.numbers(key, health.agreement, gradient, momentum)
+
+    def _measure_weight(self, name: str, parameter: torch.Tensor, state: Any) -> None:
+        sampler = self._sampler
+        for kind in history.MOMENTS if "moments" in sampler.measures else ():
+            if isinstance(state.get(kind), torch.Tensor):
+                sampler.tensor(Key(kind, name), state[kind])
+        if "weights" in sampler.measures:
+            sampler.tensor(Key(WEIGHT, name), parameter)
+        if "spectrum" in sampler.measures and parameter.dim() > 1 and not is_shard(parameter):
+            if (weight := local_part(parameter)) is not None and weight.is_floating_point():
+                sampler.numbers(Key(WEIGHT, name), health.spectrum, weight)
+
+    def _note_precision(self, extremes: list[torch.Tensor]) -> None:
+        """Under autocast, gradients are fp32 but hold values of 16 bits."""
+        values = np.array([value.item() for value in extremes])
+        values = values[np.isfinite(values) & (values != 0)]
+        is_short = np.frexp(values)[0] * 2**11 % 1 == 0
+        device = extremes[0].device.type
+        is_reduced = any(name.startswith(device) for name in reduced_precision())
+        is_half = is_reduced or is_short.sum() >= len(values) / 4
+        self._sampler.number(
+            Key(history.VALUE, "", 0, history.ROUNDOFF), _HALF if is_half else _FULL
+        )

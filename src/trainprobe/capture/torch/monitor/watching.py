@@ -1,0 +1,222 @@
+"""Installs a monitor's hooks, and finds where its steps end."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from trainprobe.capture.monitoring.plan import OF_MODULES, Plan
+from trainprobe.capture.monitoring.readings import Scales
+from trainprobe.capture.torch import private
+from trainprobe.capture.torch.compile_gate import CompileGate
+from trainprobe.capture.torch.monitor import names
+from trainprobe.capture.torch.monitor.activations import Activations
+from trainprobe.capture.torch.monitor.collectives import Collectives
+from trainprobe.capture.torch.monitor.parameters import Parameters
+from trainprobe.capture.torch.monitor.sampler import Metric, Sampler, is_shard
+from trainprobe.capture.torch.optimizers import ScalerPatch
+from trainprobe.schema.history import VALUE, Block, Key
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Owner(Protocol):
+    def on_first_update(self, count: int | None) -> None:
+        """`count` is the number of updates that the optimizer has made, if it knows."""
+
+    def on_step_end(self) -> None: ...
+
+    def on_failure(self, error: Exception) -> None: ...
+
+
+class TorchWatch:
+    def __init__(
+        self,
+        models: Sequence[nn.Module] | None,
+        optimizer: Any,
+        metrics: Mapping[str, Metric],
+        owner: Owner,
+    ) -> None:
+        """Without models or an optimizer, it takes those that it sees updated."""
+        self.models, self._finds_models = list(models or ()), models is None
+        self.optimizers: list[Any] = []
+        self.sampler = sampler = Sampler(metrics, owner.on_failure)
+        self.has_automatic_steps = True
+        self._parameters, self._activations = Parameters(sampler), Activations(sampler)
+        self._collectives, self._owner = Collectives(sampler), owner
+        self._process, self._has_begun, self._is_open = os.getpid(), False, True
+        self._updated: list[Any] = []  # in the present step
+        self._updates = 0
+        self._skipped, self._scales = False, dict[str, Any]()
+        self._undo, self._unsharding = ExitStack(), ExitStack()
+        self._undo.enter_context(CompileGate())
+        self._undo.callback(ScalerPatch(self._around_scaler).remove)
+        for inner in names.inner_optimizers(optimizer):
+            self._adopt(inner)
+        if not self.optimizers:
+            self._undo.enter_context(register_optimizer_step_pre_hook(self._discover))
+
+    def begin_step(self, plan: Plan, is_live: bool) -> None:
+        self.sampler.follow(plan, is_live)
+        measures = self.sampler.measures
+        self._activations.remove()
+        self._collectives.remove()
+        self._unsharding.close()
+        if not is_live:
+            return
+        self._parameters.look(self.models)
+        if measures.intersection(OF_MODULES):
+            self._activations.look(self.models, "attention" in measures)
+        if "collectives" in measures and torch.distributed.is_available():
+            self._collectives.look()
+        if measures & {"local_gradients", "micro_gradients"}:
+            self._hook_unsharded()
+
+    def end_step(self, step: int) -> Block | None:
+        block, sampler = None, self.sampler
+        if sampler.measures:
+            with private.unobserved():
+                self._parameters.finish_step(self.optimizers)
+                sampler.collect()
+                scales = {name: float(value) for name, value in self._scales.items()}
+            self._skipped |= bool(scales.pop("found_inf", 0))
+            block = sampler.readings.finish(step, self._skipped, Scales(**scales))
+        self._updated, self._skipped, self._scales = [], False, {}
+        return block
+
+    def log(self, name: str, value: Any) -> None:
+        self.sampler.guarded(self.sampler.number, Key(VALUE, name), value)
+
+    def stop(self) -> None:
+        """Safe inside a hook, where the optimizer's own hooks must stay as they are."""
+        self._is_open = False
+        self.sampler.follow(Plan(), False)
+
+    def close(self) -> None:
+        self.stop()
+        for part in self._activations, self._collectives, self._parameters:
+            part.remove()
+        self._unsharding.close()
+        self._undo.close()
+
+    def _hook_unsharded(self) -> None:
+        """FSDP2 puts a whole parameter in each shard's place while its module runs."""
+        paths = {
+            id(module): path
+            for path, module in names.named_modules(self.models)
+            if any(is_shard(tensor) for _, tensor in private.own_tensors(module, False))
+        }
+
+        def hook(module: nn.Module) -> None:
+            for name, tensor in private.own_tensors(module, False):
+                if tensor is not None:
+                    self._parameters.hook(names.joined(paths[id(module)], name), tensor)
+
+        def after_forward(module: nn.Module, args: Any, output: Any) -> None:
+            if id(module) in paths:
+                self.sampler.guarded(hook, module)
+
+        if paths:
+            register = nn.modules.module.register_module_forward_hook
+            self._unsharding.enter_context(register(after_forward))
+
+    def _adopt(self, optimizer: Any) -> None:
+        self.optimizers.append(optimizer)
+        self._undo.enter_context(optimizer.register_step_pre_hook(self._before))
+        self._undo.enter_context(optimizer.register_step_post_hook(self._after))
+        if self._finds_models:
+            known = {id(module) for model in self.models for module in model.modules()}
+            self.models += [m for m in names.owners_of(optimizer) if id(m) not in known]
+
+    def _discover(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        def adopt() -> None:
+            for inner in names.inner_optimizers(optimizer):
+                if not any(inner is known for known in self.optimizers):
+                    self._adopt(inner)
+                    if self.sampler.measures:
+                        self._parameters.look(self.models)
+
+        self._safely(adopt)
+
+    def _safely(self, action: Callable[..., object], *args: Any) -> None:
+        if not torch.compiler.is_compiling() and self._is_open and os.getpid() == self._process:
+            try:
+                action(*args)
+            except Exception as error:
+                self._owner.on_failure(error)
+
+    def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> _Arguments | None:
+        if torch.compiler.is_compiling():
+            return None
+        self._safely(self._announce, optimizer)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._around_closure(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around_closure(args[1], optimizer), *args[2:]), kwargs
+        self._safely(self._begin_update, optimizer)
+        return None
+
+    def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._safely(self._end_update, optimizer)
+
+    def _around_closure(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+        @functools.wraps(closure)
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._safely(self._begin_update, optimizer)
+            return loss
+
+        return run_closure
+
+    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._safely(self._keep_scale, "backward", private.loss_scale(scaler))
+            inner, updates = list(names.inner_optimizers(optimizer)), self._updates
+            result = step(scaler, optimizer, *args, **kwargs)
+            if self._updates == updates and scaler.is_enabled():
+                for each in inner:
+                    self._safely(self._skip_update, each)
+            return result
+
+        return scaler_step
+
+    def _keep_scale(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and self.sampler.measures:
+            with private.unobserved():
+                self._scales[name] = value.clone()
+
+    def _skip_update(self, optimizer: Any) -> None:
+        if not self.optimizers:
+            self._discover(optimizer, (), {})
+        if any(optimizer is known for known in self.optimizers):
+            self._announce(optimizer)
+            self._skipped = True
+            self._begin_update(optimizer)
+            self._end_update(optimizer)
+
+    def _announce(self, optimizer: Any) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+            count = states[0].get("step") if states else None
+            self._owner.on_first_update(None if count is None else int(count))
+        elif self.has_automatic_steps and any(optimizer is each for each in self._updated):
+            self._owner.on_step_end()  # another optimizer sat this step out
+
+    def _begin_update(self, optimizer: Any) -> None:
+        # A fused optimizer unscales and skips by itself.
+        self._keep_scale("optimizer", getattr(optimizer, "grad_scale", None))
+        self._keep_scale("found_inf", getattr(optimizer, "found_inf", None))
+        self.sampler.guarded(self._parameters.before_update, optimizer)
+
+    def _end_update(self, optimizer: Any) -> None:
+        self.sampler.guarded(self._parameters.after_update, optimizer)
+        self._updates += 1
+        self._updated.append(optimizer)
+        if self.has_automatic_steps and len(self._updated) >= len(self.optimizers):
+            self._owner.on_step_end()

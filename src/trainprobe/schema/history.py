@@ -1,0 +1,89 @@
+"""What a monitor keeps: one row of statistics for each series and step."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+# In the order in which a step computes them.
+ACTIVATION, VALUE, ACTIVATION_GRADIENT = "activation", "value", "activation_gradient"
+MICRO_GRADIENT, LOCAL_GRADIENT = "micro_gradient", "local_gradient"
+COLLECTIVE, GRADIENT, WEIGHT = "collective", "gradient", "weight"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+WEIGHT_BEFORE = "weight_before"
+KINDS = (
+    *(ACTIVATION, VALUE, ACTIVATION_GRADIENT, MICRO_GRADIENT, LOCAL_GRADIENT, COLLECTIVE),
+    *(GRADIENT, WEIGHT_BEFORE, *MOMENTS, WEIGHT),
+)
+UPDATE, SIGNS, ROUNDOFF = "update", "signs", "roundoff"  # metrics that analyses use
+
+# A `count` of 0 means that the series was not measured. A metric's value is its `mean`.
+ROW = np.dtype(
+    [
+        *(("count", "<f4"), ("nonfinite", "<f4"), ("zeros", "<f4")),
+        *((name, "<f8") for name in ("norm", "min", "max", "mean")),
+        ("hash", "<u8"),
+    ]
+)
+STATISTICS = ("norm", "min", "max", "mean", "nonfinite", "zeros")
+# A gradient's sketch over its norm, as 64 float16; or the signs of 1,024 elements.
+VECTOR = np.dtype("V128")
+
+
+class Key(NamedTuple):
+    kind: str
+    name: str
+    micro: int = 0
+    metric: str = ""  # none for the tensor's own statistics
+
+
+class Series(Struct, frozen=True, array_like=True):
+    key: Key
+    shape: tuple[int, ...] = ()  # when it was first measured
+    dtype: str = ""
+    is_shard: bool = False
+
+    @property
+    def has_vector(self) -> bool:
+        return self.key.kind == GRADIENT and self.key.metric in ("", SIGNS)
+
+
+@dataclass
+class Block:
+    """Consecutive measured steps of one rank. Tables are indexed by step and series."""
+
+    steps: NDArray[np.int64]
+    rows: NDArray[np.void]
+    skipped: NDArray[np.bool_]  # by a gradient scaler
+    vectors: NDArray[np.void] | None = None
+
+    def at(self, steps: NDArray[np.int64]) -> "Block":
+        chosen = np.searchsorted(self.steps, steps)
+        vectors = None if self.vectors is None else self.vectors[chosen]
+        return Block(steps, self.rows[chosen], self.skipped[chosen], vectors)
+
+
+class RankHistory(Protocol):
+    series: list[Series]
+    steps: NDArray[np.int64]  # rising
+    problems: list[str]  # each rules out a pass
+
+    def block(self, first: int, last: int, with_vectors: bool = False) -> Block: ...
+
+
+@dataclass
+class History:
+    path: Path
+    ranks: dict[int, RankHistory]
+    world_size: int = 1
+    is_exact: bool = True  # whether hashes are those of the elements
+    problems: list[str] = field(default_factory=list)
+
+
+def sign_places(count: int) -> NDArray[np.int64]:
+    """The elements whose signs are kept. The stride is a prime, so no column is favoured."""
+    places = np.arange(min(count, 8 * VECTOR.itemsize), dtype=np.int64)
+    return places * 2_147_483_659 % max(count, 1)

@@ -1,0 +1,186 @@
+"""A monitor's files: one for each rank and start, in the frames of a run."""
+
+import os
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.history import ROW, VECTOR, Block, History, Key, RankHistory, Series
+from trainprobe.store import frames
+from trainprobe.store.frames import DamageError, Frame, FrameType
+
+_MAGIC, _VERSION = b"\x89trainwatch\n", 1
+_FILE = re.compile(r"rank(\d{1,9})\.(\d{1,9})\.monitor")
+_STEP = struct.Struct("<II?")  # rows, vectors, and whether a scaler skipped the update
+_INDEX = np.dtype([(name, "i8") for name in ("part", *Frame._fields)])
+
+
+class _Header(msgspec.Struct):
+    rank: int
+    world_size: int
+
+
+class _End(msgspec.Struct):
+    problem: str = ""
+
+
+def history_files(folder: Path) -> dict[int, list[Path]]:
+    """Each rank's files, oldest first."""
+    found = defaultdict(list)
+    matches = ((_FILE.fullmatch(path.name), path) for path in folder.glob("*.monitor"))
+    for rank, _, path in sorted((int(m[1]), int(m[2]), path) for m, path in matches if m):
+        found[rank].append(path)
+    return dict(found)
+
+
+class HistoryWriter:
+    """Unbuffered, so that a killed job leaves every finished step."""
+
+    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = history_files(folder).get(rank)
+        number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        self._descriptor = os.open(folder / f"rank{rank}.{number}.monitor", flags, 0o664)
+        self._written = 0
+        header = frames.pack(FrameType.HEADER, msgspec.msgpack.encode(_Header(rank, world_size)))
+        self._write(frames.PREAMBLE.pack(_MAGIC, _VERSION) + header)
+
+    def append(self, series: Sequence[Series], block: Block) -> None:
+        """`block` has one step, with its vectors."""
+        assert block.vectors is not None
+        data = b""
+        if new := series[self._written :]:
+            data = frames.pack(FrameType.TABLES, msgspec.msgpack.encode(new))
+        self._written = len(series)
+        rows, vectors = block.rows[0], block.vectors[0]
+        measured = np.flatnonzero(rows["count"]).astype("<u4")
+        with_vector = np.flatnonzero(vectors != np.zeros((), VECTOR)).astype("<u4")
+        parts = measured, rows[measured], with_vector, vectors[with_vector]
+        head = _STEP.pack(len(measured), len(with_vector), bool(block.skipped[0]))
+        payload = b"".join((head, *(part.tobytes() for part in parts)))
+        self._write(data + frames.pack(FrameType.STEP, payload, int(block.steps[0])))
+
+    def close(self, problem: str | None) -> None:
+        """Without a `problem`, not even an empty one, the file gets no end."""
+        try:
+            if problem is not None and self._descriptor >= 0:
+                self._write(frames.pack(FrameType.END, msgspec.msgpack.encode(_End(problem))))
+        finally:
+            descriptor, self._descriptor = self._descriptor, -1
+            if descriptor >= 0:
+                os.close(descriptor)
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+        except BaseException:
+            self.close(None)  # nothing may follow a torn frame
+            raise
+
+
+class StoredRank:
+    """A later start replaces the steps of earlier ones from its own first step on."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths, self._columns = paths, list[NDArray[np.int64]]()
+        self._numbers: dict[Key, int] = {}
+        self.series: list[Series] = []
+        self.problems: list[str] = []
+        self.world_size, self._index = 1, np.zeros(0, _INDEX)
+        for part, path in enumerate(paths):
+            try:
+                own = self._scan(part, path)
+            except OSError as error:
+                raise TrainprobeError(
+                    f"cannot read {path}: {error.strerror}. Check the path."
+                ) from None
+            if len(own):
+                self._index = np.append(self._index[self._index["step"] < own["step"][0]], own)
+        self.steps: NDArray[np.int64] = self._index["step"].copy()
+
+    def _scan(self, part: int, path: Path) -> NDArray[np.void]:
+        index: list[tuple[int, ...]] = []
+        columns = []
+        with path.open("rb") as file:
+            start = file.read(frames.PREAMBLE.size)
+            if len(start) == frames.PREAMBLE.size and start != _preamble():
+                raise TrainprobeError(
+                    f"{path} is not a monitor's file of format {_VERSION}. "
+                    "If a later trainprobe wrote it, upgrade."
+                )
+            try:
+                for frame in frames.scan(file, len(start), os.fstat(file.fileno()).st_size):
+                    if frame.type == FrameType.STEP:
+                        if index and frame.step <= index[-1][2]:
+                            raise DamageError(f"step {frame.step} is out of order")
+                        index.append((part, *frame))
+                    else:
+                        columns += self._take(frame.type, frames.read(file, frame))
+            except (DamageError, msgspec.DecodeError) as error:
+                self.problems.append(f"{path.name} is damaged ({error}); the rest is left out")
+        self._columns.append(np.array(columns, np.int64))
+        return np.array(index, _INDEX)
+
+    def _take(self, frame_type: int, payload: bytes) -> list[int]:
+        """Returns the columns of the series that the frame adds."""
+        decode, columns = msgspec.msgpack.decode, []
+        if frame_type == FrameType.HEADER:
+            self.world_size = decode(payload, type=_Header).world_size
+        elif frame_type == FrameType.END and (problem := decode(payload, type=_End).problem):
+            self.problems.append(problem)
+        elif frame_type == FrameType.TABLES:
+            for series in decode(payload, type=list[Series]):
+                if self._numbers.setdefault(series.key, len(self.series)) == len(self.series):
+                    self.series.append(series)
+                columns.append(self._numbers[series.key])
+        return columns
+
+    def block(self, first: int, last: int, with_vectors: bool = False) -> Block:
+        index = self._index[slice(*np.searchsorted(self.steps, [first, last + 1]))]
+        shape = len(index), len(self.series)
+        vectors = np.zeros(shape, VECTOR) if with_vectors else None
+        block = Block(index["step"], np.zeros(shape, ROW), np.zeros(len(index), bool), vectors)
+        for part in np.unique(index["part"]).tolist():
+            with self._paths[part].open("rb") as file:
+                for at in np.flatnonzero(index["part"] == part).tolist():
+                    try:
+                        payload = frames.read(file, Frame(*index[at].item()[1:]))
+                        _fill(block, at, payload, self._columns[part])
+                    except (DamageError, ValueError, IndexError, struct.error):
+                        text = f"some steps of {self._paths[part].name} are damaged"
+                        self.problems += [text] * (text not in self.problems)
+        return block
+
+
+def _preamble() -> bytes:
+    return frames.PREAMBLE.pack(_MAGIC, _VERSION)
+
+
+def _fill(block: Block, at: int, payload: bytes, columns: NDArray[np.int64]) -> None:
+    rows, vectors, block.skipped[at] = _STEP.unpack_from(payload)
+    offset = _STEP.size
+    for table, count in (block.rows, rows), (block.vectors, vectors):
+        if table is not None:
+            # As plain bytes, which NumPy copies many times faster than fields.
+            item = np.dtype(f"V{table.itemsize}")
+            places = columns[np.frombuffer(payload, "<u4", count, offset)]
+            table[at].view(item)[places] = np.frombuffer(payload, item, count, offset + 4 * count)
+            offset += (4 + item.itemsize) * count
+
+
+def open_stored_history(folder: Path) -> History | None:
+    stored = {rank: StoredRank(paths) for rank, paths in history_files(folder).items()}
+    if not stored:
+        return None
+    ranks: dict[int, RankHistory] = dict(stored)
+    return History(folder, ranks, max(each.world_size for each in stored.values()))
