@@ -121,6 +121,12 @@ def test_what_metrics_skip_is_still_a_difference(diff):
     assert diff(large, cast(large, torch.float16))[0] == 1
 
 
+def test_a_small_step_from_round_numbers_is_no_cast(diff, weights):
+    trained = {**weights, "norm.weight": 1 + torch.rand(16) / 1000}
+    assert diff(weights, trained)[0] == 1
+    assert diff(cast(weights, torch.bfloat16, torch.float32), trained)[0] == 0
+
+
 def test_two_casts_of_one_source(diff, weights):
     assert diff(cast(weights, torch.float16), cast(weights, torch.bfloat16))[0] == 0
 

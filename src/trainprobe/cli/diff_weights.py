@@ -2,14 +2,8 @@
 
 import argparse
 
-from trainprobe.cli.output import (
-    Progress,
-    add_json_option,
-    add_table_options,
-    open_tables,
-    print_json,
-    print_text,
-)
+from trainprobe.cli.output import Progress, add_json_option, add_table_options, open_tables
+from trainprobe.cli.row_reports import fill_tables, print_report
 
 EXAMPLES = """\
   trainprobe diff-weights original/ converted/model.safetensors
@@ -39,11 +33,5 @@ def execute(options: argparse.Namespace) -> int:
     suspect = open_checkpoint(options.suspect, options.all)
     with open_tables(options, WEIGHT_COLUMNS) as tables:
         report = WeightsReport(compare_weights(reference, suspect, mapping, Progress("compared")))
-        for add_row in tables:
-            for row in report.rows():
-                add_row(row)
-    if options.json:
-        print_json(report.to_dict())
-    else:
-        print_text(str(report))
-    return report.exit_code
+        fill_tables(report, tables)
+    return print_report(report, options.json)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trainprobe.schema.dtypes import float_format, numpy_dtype, roundoff
 
 _CHUNK = 1 << 18
+_VARIED = 16
 _HALVES = ("bfloat16", "float16")
 
 
@@ -38,9 +39,17 @@ def are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
     )
 
 
+def is_varied(array: NDArray[Any]) -> bool:
+    """A few round numbers, such as ones, fit a narrow type without having been cast to it."""
+    start = np.atleast_1d(array).flat[:_CHUNK]
+    return len(np.unique(start.astype(np.float64))) >= _VARIED
+
+
 def narrowest_type(array: NDArray[Any]) -> str:
     """The coarsest usual type that holds its elements: saving often widens them."""
     dtype = array.dtype.name
+    if not is_varied(array):
+        return dtype
     narrower = (name for name in (*_HALVES, "float32") if 0 < roundoff(dtype) < roundoff(name))
     return next((name for name in narrower if _rounds_to(array, array, name)), dtype)
 

@@ -9,7 +9,15 @@ from msgspec import Struct
 from trainprobe.analysis.completeness import counted
 from trainprobe.analysis.weights import by_name, by_value
 from trainprobe.analysis.weights.fusions import find_fusions
-from trainprobe.analysis.weights.judging import DIFFERENT, MISSING, SAME, UNCHECKED, Pair, judge
+from trainprobe.analysis.weights.judging import (
+    DIFFERENT,
+    MISSING,
+    SAME,
+    UNCHECKED,
+    Pair,
+    judge,
+    settle_casts,
+)
 from trainprobe.analysis.weights.links import (
     REFERENCE,
     SUSPECT,
@@ -54,6 +62,7 @@ def compare_weights(
     for done, item in enumerate(work, 1):
         pairs += [_linked(pairing, item)] if isinstance(item, Link) else _fused(pairing, item)
         progress(done, len(work))
+    settle_casts(pairs)
     _doubt_square_transposes(pairs)
     notes = _notes(pairing, pairs)
     pairs += _unpaired(pairing, pairs, notes)

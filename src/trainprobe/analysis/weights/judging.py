@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trainprobe.numerics.casts import are_equal, explaining_cast, paired_chunks, unequal
+from trainprobe.numerics.casts import are_equal, explaining_cast, is_varied, paired_chunks, unequal
 from trainprobe.numerics.elements import as_real, compare_elements, locate_errors
 from trainprobe.numerics.fingerprint import decode, sketch_distance
 from trainprobe.numerics.scan import fingerprint_array
@@ -42,6 +42,18 @@ def judge(pair: Pair, arrays: list[NDArray[Any]]) -> None:
     if _line_up(pair, arrays):
         arrays[1] = np.ascontiguousarray(arrays[1]).reshape(arrays[0].shape)
         _compare(pair, np.ascontiguousarray(arrays[0]).reshape(arrays[0].shape), arrays[1])
+
+
+def settle_casts(pairs: list[Pair]) -> None:
+    """Ones against slightly trained ones look like a cast, and are one only among other casts."""
+    shown = {pair.reason for pair in pairs if pair.result == SAME and pair.reason}
+    for pair in pairs:
+        if pair.result == DIFFERENT and "cast" in pair.explained:
+            if pair.reason in shown:
+                pair.result = SAME
+            else:
+                pair.explained.remove("cast")
+                pair.reason = f"by {pair.max_abs_error:.3g} at most"
 
 
 def _line_up(pair: Pair, arrays: list[NDArray[Any]]) -> bool:
@@ -104,6 +116,8 @@ def _compare(pair: Pair, a: NDArray[Any], b: NDArray[Any]) -> None:
     if dtype := explaining_cast(a, b):
         pair.explained.append("cast")
         pair.reason = f"rounded to {dtype}"
+        if dtype not in (a.dtype.name, b.dtype.name) and not (is_varied(a) and is_varied(b)):
+            pair.result = DIFFERENT  # unless other weights show that cast: see `settle_casts`
         return
     pair.result = DIFFERENT
     if found.nonfinite_mismatches:

@@ -1,0 +1,176 @@
+"""Judges one saved value against another: tokens exactly, log-probabilities by their gap."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from trainprobe.numerics.casts import are_equal, narrowest_type, paired_chunks, unequal
+from trainprobe.numerics.elements import as_real, compare_elements
+from trainprobe.numerics.fingerprint import decode
+from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.schema.dtypes import is_discrete, roundoff
+
+IDENTICAL, ROUNDING, INCONCLUSIVE, DIVERGED = "identical", "rounding", "inconclusive", "diverged"
+TOKENS, LOG_PROBABILITIES, NUMBERS = "tokens", "log-probabilities", "numbers"
+# Logits between 8 and 16 lie 0.06 apart in bfloat16, so two healthy engines differ by up to about
+# that for a token, and by less on average. A probability that is off by a factor of e is no such.
+MEAN_GAP, TOKEN_GAP = 0.05, 1.0
+# A value is the end of a computation that was not seen: a few roundings of a 16-bit type, or the
+# reordered sums of a whole float32 model.
+_ROUNDINGS, _LEAST_BOUND = 4, 1e-5
+_LOG_PROBABILITY = re.compile(r"log_?p(rob\w*|s)?(?![a-z])", re.IGNORECASE)
+_TOKEN = re.compile(r"token|(?<![a-z])ids|response|prompt|sequence|completion", re.IGNORECASE)
+_NO_TOKEN = re.compile(r"mask|reward|score|len|position|count|num", re.IGNORECASE)
+
+
+class Gap(Struct, frozen=True):
+    """Suspect minus reference, in nats a token."""
+
+    tokens: int
+    mean_abs: float
+    mean: float
+    largest: float
+    largest_at: tuple[int, ...]
+    kl: float  # from the reference to the suspect, if the reference sampled the tokens
+
+
+class ValuePair(Struct, kw_only=True):
+    key: str
+    reference_key: str
+    item: str
+    step: int
+    rank: int
+    micro_step: int
+    kind: str = NUMBERS
+    result: str = IDENTICAL
+    reason: str = ""
+    reference_shape: tuple[int, ...] = ()
+    suspect_shape: tuple[int, ...] = ()
+    elements: int = 0
+    differing: int = 0
+    first: tuple[int, ...] | None = None  # the index of the first differing element
+    relative_error: float | None = None
+    max_abs_error: float | None = None
+    gap: Gap | None = None
+
+
+@np.errstate(all="ignore")
+def judge_value(
+    pair: ValuePair,
+    reference: NDArray[Any],
+    suspect: NDArray[Any],
+    mask: NDArray[np.bool_] | None = None,
+    max_gap: float | None = None,
+) -> None:
+    pair.reference_shape, pair.suspect_shape = reference.shape, suspect.shape
+    a, b = as_real(reference), as_real(suspect)
+    if np.squeeze(a).shape == np.squeeze(b).shape:
+        a = a.reshape(b.shape)
+    is_whole = _is_whole(a) and _is_whole(b)
+    name = f"{pair.key}.{pair.item}"
+    if _LOG_PROBABILITY.search(f"{name} {pair.reference_key}"):
+        pair.kind = LOG_PROBABILITIES
+    elif is_whole and _TOKEN.search(name) and not _NO_TOKEN.search(name):
+        pair.kind = TOKENS
+    is_same_shape = a.shape == b.shape
+    if not is_same_shape:
+        pair.result, pair.reason = DIVERGED, f"its shape is {list(b.shape)}, not {list(a.shape)}"
+        if pair.kind != TOKENS or a.ndim != b.ndim:
+            return
+        # Generations that part usually end at different lengths.
+        shared = tuple(slice(min(sizes)) for sizes in zip(a.shape, b.shape, strict=True))
+        a, b = a[shared], b[shared]
+    pair.elements = a.size
+    if mask is not None and mask.shape == b.shape and is_same_shape:
+        a, b = (np.where(mask, x, np.zeros((), x.dtype)) for x in (a, b))
+        pair.elements = int(mask.sum())
+    _find_differing(pair, a, b)
+    if pair.kind == LOG_PROBABILITIES and pair.elements:
+        pair.gap = _gap(a, b, pair.elements)
+    if pair.first is None:
+        return
+    found = compare_elements(a, b)
+    norm = decode(fingerprint_array(a)).body_norm
+    pair.max_abs_error = found.max_abs_error
+    pair.relative_error = found.distance / norm if norm else None
+    values = f"is {_shown(b[pair.first])} here and {_shown(a[pair.first])} in the reference"
+    counts = f"{pair.differing:,} of {pair.elements:,} differ"
+    if pair.kind == TOKENS:
+        shapes = "" if is_same_shape else f"; {pair.reason}"
+        pair.result = DIVERGED
+        pair.reason = f"the first differing token, {_token(pair.first)}, {values}; {counts}{shapes}"
+        return
+    precision = max(map(narrowest_type, (a, b)), key=roundoff)
+    bound = max(_ROUNDINGS * roundoff(precision), _LEAST_BOUND)
+    pair.result, pair.reason = DIVERGED, f"element {list(pair.first)} {values}; {counts}"
+    if found.nonfinite_mismatches:
+        pair.reason = f"NaN or Inf on one side only, in {found.nonfinite_mismatches:,} elements"
+    elif pair.gap:
+        _judge_gap(pair, pair.gap, found.distance <= bound * norm, max_gap)
+    elif not is_whole:
+        # One wrong element must not drown in the norm of a large tensor.
+        scale = max(abs(found.worst_reference), norm / math.sqrt(pair.elements))
+        if found.distance <= bound * norm and found.max_abs_error <= 8 * bound * scale:
+            pair.result, pair.reason = ROUNDING, ""
+        elif pair.relative_error:
+            pair.reason += f"; error {pair.relative_error:.1e}, rounding explains {bound:.1e}"
+
+
+def _judge_gap(pair: ValuePair, gap: Gap, is_rounding: bool, max_gap: float | None) -> None:
+    pair.reason = (
+        f"the log-probabilities are {gap.mean_abs:.3g} apart on average, and {gap.largest:.3g} "
+        f"at {_token(gap.largest_at)}"
+    )
+    if max_gap is not None:
+        pair.result = ROUNDING if gap.mean_abs <= max_gap else DIVERGED
+    elif gap.largest <= TOKEN_GAP and (is_rounding or gap.mean_abs <= MEAN_GAP):
+        # Under two names they come from two engines. Under one, that is not known.
+        is_expected = is_rounding or pair.key != pair.reference_key
+        pair.result = ROUNDING if is_expected else INCONCLUSIVE
+
+
+def _find_differing(pair: ValuePair, a: NDArray[Any], b: NDArray[Any]) -> None:
+    for start, x, y in paired_chunks(a, b):
+        at = np.flatnonzero(unequal(x, y))
+        pair.differing += at.size
+        if at.size and pair.first is None:
+            pair.first = _index(start + at[0], b.shape)
+
+
+def _gap(a: NDArray[Any], b: NDArray[Any], count: int) -> Gap:
+    sums, largest, at = np.zeros(3), 0.0, 0
+    for start, x, y in paired_chunks(a, b):
+        gaps = y.astype(np.float64) - x.astype(np.float64)
+        gaps[~np.isfinite(gaps)] = 0
+        sizes = np.abs(gaps)
+        sums += [sizes.sum(), gaps.sum(), (np.expm1(gaps) - gaps).sum()]
+        if sizes.max() > largest:
+            largest, at = float(sizes.max()), start + int(sizes.argmax())
+    mean_abs, mean, kl = (sums / count).tolist()
+    return Gap(count, mean_abs, mean, largest, _index(at, b.shape), kl)
+
+
+def _is_whole(array: NDArray[Any]) -> bool:
+    """Token numbers are often saved as floats. Beyond 2**24, every float32 is whole."""
+    return is_discrete(array.dtype.name) or all(
+        are_equal(wide := x.astype(np.float64), np.round(wide)) and np.abs(wide).max() <= 2**24
+        for _, x, _ in paired_chunks(array, array)
+    )
+
+
+def _index(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat, shape))) if shape else ()
+
+
+def _token(index: tuple[int, ...]) -> str:
+    if len(index) == 2:
+        return f"position {index[1]} of sequence {index[0]}"
+    return f"position {index[0]}" if len(index) == 1 else f"element {list(index)}"
+
+
+def _shown(number: Any) -> str:
+    return str(int(number)) if is_discrete(number.dtype.name) else f"{float(number):.9g}"

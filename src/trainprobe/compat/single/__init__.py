@@ -1,0 +1,1 @@
+"""msprobe's SingleSave and SingleComparator."""

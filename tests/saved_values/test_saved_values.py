@@ -1,0 +1,204 @@
+import csv
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+import torch
+from checks import command
+
+import trainprobe
+from trainprobe.cli.main import main
+from trainprobe.compat import SingleComparator, SingleSave
+
+SAMPLE = Path(__file__).parents[3] / "shared" / "samples" / "msprobe" / "26.2.0" / "single_save"
+needs_sample = pytest.mark.skipif(not SAMPLE.is_dir(), reason="needs the samples in ../shared")
+
+
+def single_save(folder, steps):
+    SingleSave(folder)
+    for micro_steps in steps:
+        for values in micro_steps:
+            SingleSave.save(values)
+        SingleSave.step()
+    return folder
+
+
+def recorded(folder, steps):
+    with trainprobe.record(None, folder) as run:
+        for micro_steps in steps:
+            for values in micro_steps:
+                for key, value in values.items():
+                    run.save(key, value)
+            run.step()
+    return folder
+
+
+def rollouts():
+    torch.manual_seed(0)
+
+    def one():
+        tokens, log_probs = torch.randint(50_000, (3, 8)), -torch.rand(3, 8)
+        extra = {"reward": 0.5, "prompt_ids": [[1, 2, 3], [4, 5]]}
+        return {"responses": tokens, "log_probs": log_probs, "batch": extra}
+
+    return [[one(), one()] for _ in range(3)]
+
+
+@pytest.mark.parametrize("keep", [single_save, recorded])
+def test_the_first_differing_token(tmp_path, capsys, keep):
+    reference, steps = single_save(tmp_path / "a", rollouts()), rollouts()
+    assert command(capsys, "compare", reference, keep(tmp_path / "b", steps))[0] == 0
+    steps[1][1]["responses"][2, 5:] += 1
+    steps[1][0]["log_probs"] -= 0.5
+    steps[2][0]["responses"][0, 0] += 1
+    suspect, table = keep(tmp_path / "c", steps), f"--parquet={tmp_path}/all.parquet"
+    code, answer = command(capsys, "compare", reference, suspect, table)
+    found = [answer["culprit"][key] for key in ("op", "step", "rank", "micro_step", "first")]
+    assert (code, found) == (1, ["responses", 1, 0, 1, [2, 5]])
+    steps[0][0]["batch"]["prompt_ids"][1] = [4, 6, 7]
+    main(["compare", str(reference), str(keep(tmp_path / "d", steps))])
+    assert "prompt_ids.1: the first differing token, position 1, is 6" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("keep", [single_save, recorded])
+@pytest.mark.parametrize("values", [(0.5, 0.505), ("yes", "yet"), ([1, 2], [1, 2, 3])])
+def test_plain_values(tmp_path, capsys, keep, values):
+    a, b = (keep(tmp_path / str(i), [[{"x": x}]]) for i, x in enumerate(values))
+    assert [command(capsys, "compare", a, other, "--values")[0] for other in (a, b)] == [0, 1]
+
+
+def test_rollout_against_training(tmp_path, capsys):
+    """Generation with a cache against one pass over the whole text, both in bfloat16."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=200, num_hidden_layers=2, initializer_range=0.15, eos_token_id=None, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+    made = model.generate(
+        torch.randint(200, (4, 4)), max_new_tokens=12, do_sample=True,
+        output_logits=True, return_dict_in_generate=True,
+    )  # fmt: skip
+    model.set_attn_implementation("eager")
+    logits = model(made.sequences).logits[:, 3:-1].float()
+
+    def chosen(logits):
+        return logits.log_softmax(-1).gather(-1, made.sequences[:, 4:, None])[..., 0]
+
+    values = {"rollout_log_probs": chosen(torch.stack(made.logits, 1)), "mask": torch.ones(4, 12)}
+    values |= {"log_probs": chosen(logits), "hot_log_probs": chosen(logits / 0.7)}
+    values["mask"][0, 9:] = 0
+    values["rollout_log_probs"][0, 9:] = 0
+    run = recorded(tmp_path / "run", [[values]])
+
+    def gap(key, *more):
+        return command(capsys, "compare", run, run, f"--pair={key}=rollout_log_probs", *more)
+
+    code, answer = gap("log_probs", "--mask=mask")
+    exact = (values["log_probs"] - values["rollout_log_probs"])[values["mask"] > 0].abs().mean()
+    assert (code, answer["status"]) == (0, "rounding")
+    assert answer["values"][0]["gap"]["mean_abs"] == pytest.approx(exact.item(), rel=1e-5)
+    assert gap("hot_log_probs", "--mask=mask")[0] == gap("log_probs")[0] == 1
+    assert gap("log_probs", "--mask=mask", "--max-gap=1e-5")[0] == 1
+    assert "Choose from" in gap("logprobs")[1]["error"]
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "status"),
+    [
+        ("advantages", lambda x: x.bfloat16(), "rounding"),
+        ("advantages", lambda x: x * (1 + 2e-7), "rounding"),
+        ("advantages", lambda x: x * 1.001, "diverged"),
+        ("advantages", lambda x: x.bfloat16().index_fill(0, torch.tensor(7), -2), "diverged"),
+        ("advantages", lambda x: x[:-1], "diverged"),
+        ("log_prob", lambda x: x.bfloat16(), "rounding"),
+        ("log_prob", lambda x: x - 0.01, "inconclusive"),
+        ("log_prob", lambda x: x - 0.2, "diverged"),
+        ("log_prob", lambda x: x.index_fill(0, torch.tensor(7), -5), "diverged"),
+        ("log_prob", lambda x: x.index_fill(0, torch.tensor(7), torch.nan), "diverged"),
+    ],
+)
+def test_numbers(tmp_path, capsys, key, change, status):
+    x = -torch.rand(100_000, generator=torch.Generator().manual_seed(0))
+    a, b = (
+        single_save(tmp_path / "a", [[{key: x}]]),
+        single_save(tmp_path / "b", [[{key: change(x)}]]),
+    )
+    assert command(capsys, "compare", a, b)[1]["status"] == status
+    assert SingleComparator.compare(a, b, tmp_path / "out").status == status
+
+
+def test_what_is_missing_or_damaged_does_not_pass(tmp_path, capsys):
+    a = single_save(tmp_path / "a", rollouts())
+    answer = command(capsys, "compare", a, single_save(tmp_path / "b", rollouts()[:2]))[1]
+    assert answer["status"] == "inconclusive" and "step 2" in answer["gaps"][0]
+    a, b = (single_save(tmp_path / side, [[{"x": [torch.ones(2)] * 2}]]) for side in "cd")
+    chance = random.Random(0)
+    for file in sorted(b.rglob("x.*"))[1:]:
+        whole = file.read_bytes()
+        for attempt in range(60):
+            damaged, is_cut = bytearray(whole), attempt % 5 == 0
+            damaged[chance.randrange(len(whole))] = chance.randrange(256)
+            file.write_bytes(whole[: chance.randrange(len(whole))] if is_cut else damaged)
+            assert command(capsys, "compare", a, b)[0] in ((3,) if is_cut else (0, 1, 3))
+        file.write_bytes(whole)
+    next(b.rglob("x.1.npy")).unlink()
+    assert command(capsys, "compare", b, b)[0] == 3
+
+
+def test_saving_leaves_the_training_alone(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    x, state = torch.ones(3, requires_grad=True), torch.get_rng_state()
+    loop = []
+    loop.append(loop)
+    saver = SingleSave(folder := tmp_path / "a" / "b")
+    saver.save_ex({"../../../up": x, "actor/loss": {"../k": x.sum()}}, micro_batch=2)
+    saver.save_ex({"plain": np.arange(3)})
+    assert x.grad is None and torch.equal(state, torch.get_rng_state())
+    assert all(folder in file.parents for file in tmp_path.rglob("*.npy"))
+    report = SingleComparator.compare(folder, folder, tmp_path / "out")
+    assert [(v.key, v.item, v.rank, v.micro_step) for v in report.values] == [
+        ("plain", "", 3, 0), ("../../../up", "", 3, 2), ("actor/loss", "../k", 3, 2),
+    ]  # fmt: skip
+    assert len(list((tmp_path / "out").iterdir())) == 3
+    for bad in {"meta": torch.ones(1, device="meta")}, {"loop": loop}, {"x" * 300: x}, [x]:
+        with pytest.warns(UserWarning, match="did not save"):
+            saver.save(bad)
+    assert command(capsys, "compare", folder, folder)[0] == 3
+
+
+@needs_sample
+def test_msprobes_sheets(tmp_path):
+    report = SingleComparator.compare(SAMPLE / "golden", SAMPLE / "changed", tmp_path)
+    assert report.to_dict()["culprit"]["first"] == [1, 2]
+    for key in "response", "log_prob":
+        header, *rows = openpyxl.load_workbook(tmp_path / f"{key}.xlsx").active.values
+        text = (SAMPLE / "expected" / f"{key}.csv").read_text("utf-8")
+        names, *expected = csv.reader(text.splitlines())
+        assert list(header) == names
+        for ours, theirs in zip(rows, expected, strict=True):
+            assert list(ours) == [x if "[" in x else pytest.approx(float(x)) for x in theirs]
+
+
+@needs_sample
+def test_msprobes_folder(tmp_path):
+    tokens = torch.arange(8.0).view(2, 4)
+    log_prob = -(tokens + 1) / 8
+    first = [{"response": tokens, "log_prob": log_prob}, {"log_prob": log_prob.bfloat16()}]
+    single_save(tmp_path, [first, [{"response": [tokens, tokens + 1]}]])
+    SingleSave.save_config({"lr": 0.1})
+
+    def contents(folder):
+        def read(file):
+            if file.suffix == ".npy":
+                return file.read_bytes()
+            # msprobe's norm of a bfloat16 tensor is rounded to that type.
+            return json.loads(file.read_text(), parse_float=lambda text: round(float(text), 2))
+
+        return {file.relative_to(folder): read(file) for file in folder.rglob("*.*")}
+
+    assert contents(tmp_path) == contents(SAMPLE / "golden")
