@@ -1,0 +1,127 @@
+"""Turns the tables of msprobe's monitors into the series and rows of a history."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from trainprobe.formats.msprobe.monitor_folders import PROBE
+from trainprobe.formats.msprobe.monitor_tables import LABELS
+from trainprobe.schema import history
+from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, GRADIENT, ROW, Key, Series
+
+# By the kind of file, or by the scope in the files of V2.
+KINDS = {
+    **dict.fromkeys(("actv", "forward", "attention_hook"), ACTIVATION),
+    **dict.fromkeys(("actv_grad", "backward"), ACTIVATION_GRADIENT),
+    **dict.fromkeys(("grad_unreduced", "unreduced"), history.LOCAL_GRADIENT),
+    **dict.fromkeys(("grad_reduced", "reduced", PROBE), GRADIENT),
+    **dict.fromkeys(("param_origin", "linear_hook"), history.WEIGHT_BEFORE),
+    **dict.fromkeys(("cc", "comm"), history.COLLECTIVE),
+    **{name: name for name in history.MOMENTS},
+    "param_updated": history.WEIGHT,
+}
+_STATISTICS = ("norm", "min", "max", "mean", "nans", "zeros")
+_SIDE = re.compile(r"(?:^|(?<=\.))(?:grad_)?(input|output)(?:[._](\d+))?$")
+_UNLISTED = ("step", "md5")
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Rows(NamedTuple):
+    series: list[Series]
+    places: NDArray[Any]  # of each row among the series
+    steps: NDArray[np.int64]
+    rows: NDArray[np.void]
+
+
+def translate(kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows]:
+    """The tensors' own rows, and those of each other column."""
+    is_probe = kind == PROBE
+    if "scope" in table:  # V2 does not number the calls of one step
+        table = table.with_columns(micro_step=pl.int_range(pl.len()).over("step", "name", "scope"))
+    described, places = _distinct(table, [n for n in LABELS if n in table and n not in _UNLISTED])
+    series = [_series(kind, each, has_stages) for each in described]
+    steps = table["step"].to_numpy()
+    if any(name in table for name in _STATISTICS):
+        yield Rows(series, places, steps, _rows(table, described, series, places))
+    for name in table.columns:
+        if name not in (*LABELS, *_STATISTICS) and not (is_probe and name == "=0"):
+            values, rows = table[name].to_numpy(), np.zeros(len(table), ROW)
+            rows["count"], rows["nonfinite"] = 1, ~np.isfinite(values)
+            rows["norm"] = np.abs(values)
+            rows["min"] = rows["max"] = rows["mean"] = values
+            yield Rows([Series(s.key._replace(metric=name)) for s in series], places, steps, rows)
+
+
+def _distinct(table: pl.DataFrame, names: list[str]) -> tuple[list[dict[str, Any]], NDArray[Any]]:
+    """The distinct labels in order of appearance, and each row's place among them."""
+    labels = table.select(names)
+    groups = labels.with_row_index().group_by(names, maintain_order=True).agg("index")
+    places = np.empty(len(table), np.int32)
+    numbers = np.arange(len(groups), dtype=np.int32)
+    members = np.concatenate(groups["index"].to_numpy())
+    places[members] = np.repeat(numbers, groups["index"].list.len().to_numpy())
+    return groups.drop("index").to_dicts(), places
+
+
+def _series(file_kind: str, labels: dict[str, Any], has_stages: bool) -> Series:
+    given = labels.get("scope") or file_kind
+    kind, name = KINDS.get(given, given), labels["name"] or ""
+    if kind in (ACTIVATION, ACTIVATION_GRADIENT):
+        name = _SIDE.sub(lambda m: m[1] + (m[2] or "").lstrip("0"), name).removeprefix(".")
+    elif kind in history.MOMENTS:
+        name = name.removesuffix(f".{kind}")
+    elif kind == history.COLLECTIVE:
+        name = re.sub(r"/rank\d+", "", name)
+    if has_stages:
+        name = f"{max(labels.get('vpp_stage') or 0, 0)}.{name}"
+    shape = tuple(map(int, re.findall(r"\d{1,15}", labels.get("shape") or "")))
+    dtype = (labels.get("dtype") or "").lower().removeprefix("torch.").replace("nan", "")
+    return Series(Key(kind, name, labels.get("micro_step") or 0), shape, dtype)
+
+
+def _rows(
+    table: pl.DataFrame, described: list[dict[str, Any]], series: list[Series], places: Any
+) -> NDArray[np.void]:
+    rows = np.zeros(len(table), ROW)
+    given = {name: table[name].to_numpy() for name in _STATISTICS[:4] if name in table}
+    hashes, is_nan = np.zeros(len(table), np.uint64), np.zeros(len(table), bool)
+    for name in _STATISTICS[:4]:
+        rows[name] = given.get(name, np.nan)
+    for values in given.values():
+        is_nan |= np.isnan(values)
+        hashes = (hashes ^ (hashes >> np.uint64(29)) ^ (values + 0.0).view(np.uint64)) * _MIX
+    if zeros := next((name for name in ("zeros", "=0") if name in table), None):
+        rows["zeros"] = table[zeros].to_numpy()
+    kinds = np.array([each.key.kind for each in series])
+    counts = np.array([min(math.prod(each.shape), 1e30) for each in series], np.float32)[places]
+    nans = table["nans"].to_numpy() if "nans" in table else np.zeros(len(table))
+    is_infinite = _is_infinite(given, np.isin(kinds, (ACTIVATION, history.COLLECTIVE))[places])
+    nonfinite = np.where(nans > 0, nans, is_nan | is_infinite)
+    rows["count"], rows["nonfinite"], rows["hash"] = np.fmax(counts, nonfinite), nonfinite, hashes
+    if "norm" in given:  # a mask, or a sum that overflowed in half precision
+        rows["norm"][np.isinf(given["norm"])] = np.nan
+    # A tensor that was not there has nan for its shape too.
+    has_no_shape = np.array(["[" not in (each.get("shape", "[") or "") for each in described])
+    if has_no_shape.any():
+        is_absent = has_no_shape[places] & (is_nan | np.isnan(nans))
+        rows[is_absent] = np.zeros((), ROW)
+        missing = np.array((1, 0, 1, 0.0, np.nan, np.nan, np.nan, 0), ROW)
+        rows[is_absent & (kinds == GRADIENT)[places]] = missing
+    return rows
+
+
+def _is_infinite(given: dict[str, Any], may_be_masked: NDArray[np.bool_]) -> Any:
+    """The extremes decide where they are known. Minus infinity in an activation is a mask."""
+    found = np.zeros(len(may_be_masked), bool)
+    if "max" in given:
+        found |= given["max"] == np.inf
+    if "mean" in given and "max" not in given:
+        found |= given["mean"] == np.inf
+    for name in ("min",) if {"min", "max"} <= given.keys() else given:
+        found |= np.isinf(given[name]) & ~may_be_masked
+    return found

@@ -1,0 +1,168 @@
+"""Reads the monitors' CSV files into typed tables, also after a spreadsheet has saved them.
+
+A job leaves a small file for each step, so files with one header are parsed together.
+"""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from trainprobe.formats.msprobe.monitor_folders import PROBE, MonitorFile
+from trainprobe.formats.text import read_text
+from trainprobe.schema.errors import TrainprobeError
+
+_TEXTS = ("name", "scope", "shape", "dtype", "md5")
+_WHOLE = ("vpp_stage", "step", "micro_step")
+LABELS = (*_TEXTS, *_WHOLE)  # all other columns are numbers
+_RENAMED = {"module_name": "name", "param_name": "name"}
+_PLAIN_HEADER = re.compile(rb"vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*)+\r?")
+_BATCH_BYTES, _MOST_BYTES, _TITLE_ROWS = 32 << 20, 1 << 30, 20
+_EMPTY = ("", "na", "n/a", "#n/a", "none", "null", "-")
+_UNESCAPED = re.compile(r"^'(?=\s*[=+\-@])")
+
+
+class _Part(NamedTuple):
+    file: MonitorFile
+    columns: tuple[str, ...]
+    body: bytes  # plain CSV, in whole lines
+
+
+def read_tables(
+    files: Iterable[MonitorFile], problems: list[str]
+) -> Iterator[tuple[str, pl.DataFrame]]:
+    """Each table with its kind of file. Within a kind, rows keep their order."""
+    waiting: dict[str, list[_Part]] = {}
+    sizes: dict[str, int] = {}
+    for file in files:
+        if (part := _load(file, problems)) is None:
+            continue
+        parts = waiting.setdefault(file.kind, [])
+        if parts and (parts[0].columns != part.columns or sizes[file.kind] > _BATCH_BYTES):
+            yield file.kind, _parse(parts, problems)
+            parts.clear()
+        sizes[file.kind] = sizes.get(file.kind, 0) * bool(parts) + len(part.body)
+        parts.append(part)
+    for kind, parts in waiting.items():
+        yield kind, _parse(parts, problems)
+
+
+def _load(file: MonitorFile, problems: list[str]) -> _Part | None:
+    try:
+        raw = file.path.read_bytes()
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot read {file.path}: {error.strerror}. Check the path."
+        ) from None
+    header, _, body = raw.removeprefix(codecs.BOM_UTF8).partition(b"\n")
+    # msprobe's own rows for collectives do not fit their header.
+    if _PLAIN_HEADER.fullmatch(header) and body.endswith(b"\n") and file.kind != "other":
+        columns = tuple(map(_column, header.decode().split(",")))
+        if len(set(columns)) == len(columns) and b"'" not in body and b" ," not in body:
+            return _Part(file, columns, body)
+    return _mended(file, problems)
+
+
+def _parse(parts: list[_Part], problems: list[str]) -> pl.DataFrame:
+    try:
+        table = _typed(parts)
+        if not any(table.null_count().row(0)):  # as from an empty line, or one that breaks off
+            return table
+    except pl.exceptions.PolarsError:
+        pass
+    again = (_mended(part.file, problems) for part in parts)
+    tables = [_typed([part]) for part in again if part is not None]
+    return pl.concat(tables, how="diagonal") if tables else _typed([parts[0]._replace(body=b"")])
+
+
+def _typed(parts: list[_Part]) -> pl.DataFrame:
+    types = dict.fromkeys(_TEXTS, pl.String()) | dict.fromkeys(_WHOLE, pl.Int64())
+    schema = {name: types.get(name, pl.Float64()) for name in parts[0].columns}
+    if not (body := b"".join(part.body for part in parts)):
+        return pl.DataFrame(schema=schema)
+    return pl.read_csv(body, has_header=False, schema=schema)
+
+
+def _column(name: str) -> str:
+    name = _UNESCAPED.sub("", name.strip())
+    plain = re.sub(r"[\s-]+", "_", name.lower()) if name[:1].isalpha() else name
+    return _RENAMED.get(plain, plain)
+
+
+def _mended(file: MonitorFile, problems: list[str]) -> _Part | None:
+    """The slow way, which takes what people save, or names the line that it cannot."""
+    path, text = file.path, read_text(file.path, _MOST_BYTES)
+    if not text.strip():
+        problems.append(f"{path.name} is empty")
+        return None
+    delimiter, header = _header(path, text)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    columns, out = [name for name in header if name], io.StringIO()
+    if len(set(columns)) < len(columns):
+        raise TrainprobeError(f"{path} has two columns of one name. Remove one.")
+    added = [file.first_step] * ("step" not in columns)
+    if added and file.kind != PROBE:
+        raise TrainprobeError(f"{path} has no column step. Is it the right file?")
+    writer, has_begun = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), False
+    last_line = text.count("\n") + (not text.endswith("\n"))
+    try:
+        for row in reader:
+            if list(map(_column, row)) == header:
+                has_begun = True
+            elif has_begun and any(cell.strip() for cell in row):
+                if file.kind == "other" and not row[0].strip().lstrip("-").isdecimal():
+                    continue
+                if len(row) < header.index(columns[-1]) + 1 and reader.line_num == last_line:
+                    problems.append(f"{path.name} breaks off in its last line")
+                    continue
+                writer.writerow([*_cells(header, row, delimiter), *added])
+    except (ValueError, csv.Error) as error:
+        raise TrainprobeError(
+            f"{path}, line {reader.line_num}: {error}. Use the file as the monitor wrote it."
+        ) from None
+    return _Part(file, (*columns, *["step"] * len(added)), out.getvalue().encode())
+
+
+def _header(path: Path, text: str) -> tuple[str, list[str]]:
+    for line in text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
+        for delimiter in ",;\t|":
+            cells = next(
+                csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []
+            )
+            if "name" in (header := list(map(_column, cells))) and len(header) > 1:
+                return delimiter, header
+    raise TrainprobeError(
+        f"{path} has no column name, module_name or param_name. Is it the right file?"
+    )
+
+
+def _cells(header: list[str], row: list[str], delimiter: str) -> Iterator[str | float]:
+    if len(row) < len(header) - header.count("") or any(map(str.strip, row[len(header) :])):
+        raise ValueError(f"it has {len(row)} cells, and the header {len(header)}")
+    for name, cell in zip(header, map(str.strip, row), strict=False):
+        if name in _TEXTS:
+            yield _UNESCAPED.sub("", cell)
+        elif name:
+            yield _number(name, cell, delimiter)
+
+
+def _number(name: str, cell: str, delimiter: str) -> float:
+    text = cell.lower().lstrip("'").replace("\u2212", "-")
+    if delimiter != "," and "." not in text:
+        text = text.replace(",", ".")
+    try:
+        number = float("nan" if text in _EMPTY else text)
+        if name not in _WHOLE:
+            return number
+        if name != "step" and number != number:
+            return 0
+        if number.is_integer() and abs(number) < 1e15:
+            return int(number)
+    except ValueError:
+        pass
+    raise ValueError(f"{name} is {cell!r}, which is no {'whole ' * (name in _WHOLE)}number")

@@ -1,0 +1,34 @@
+"""grad_probe's arrays of signs: one file for each parameter and step."""
+
+import re
+from hashlib import blake2b
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.schema.errors import TrainprobeError
+
+_UNFIT = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
+_LONGEST = 240  # bytes
+
+
+def sign_file(folder: Path, name: str) -> Path:
+    """No name leads out of the folder. One that is unfit for a file gets a digest."""
+    raw = name.encode("utf-8", "backslashreplace")
+    if _UNFIT.search(name) or len(raw) > _LONGEST:
+        name = f"{_UNFIT.sub('_', name)[:50]}-{blake2b(raw, digest_size=8).hexdigest()}"
+    return folder / f"{name}.npy"
+
+
+def read_signs(path: Path) -> NDArray[np.bool_]:
+    """Mapped, so that a sample of a large array is cheap."""
+    try:
+        signs = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError, SyntaxError, TokenError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TrainprobeError(f"cannot read {path} ({cause}). Record that step again.") from None
+    if signs.dtype != np.bool_:
+        raise TrainprobeError(f"{path} holds {signs.dtype}, not signs. Is it the right file?")
+    return np.atleast_1d(signs)
