@@ -110,7 +110,10 @@ def _read_file(path: Path, checkpoint: Checkpoint, may_be_index: bool = True) ->
 
 
 def _read_index(path: Path, checkpoint: Checkpoint) -> None:
-    index = json.loads(read_text(path, _MAX_INDEX))
+    try:
+        index = json.loads(read_text(path, _MAX_INDEX))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
     files = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(files, dict):
         raise ValueError("it is not an index of shards: it has no weight_map")
