@@ -93,12 +93,14 @@ def train(recipe, folder, seed, steps, until, fault=None, in_bf16=False):
         for step in range(until or when + 30):
             if (fault, step) == ("frozen", when):
                 module.requires_grad_(False)
+            if fault is math.nan and step == when:  # in backward: clipping would spread it
+                module.weight.register_hook(lambda gradient: gradient * math.nan)
             optimizer.zero_grad()
             with torch.autocast("cpu", enabled=in_bf16):
                 loss = loss_of(model, draw)
             loss.backward()
             run.log("loss", loss)
-            if isinstance(fault, int | float) and step == when:
+            if isinstance(fault, int) and step == when:
                 module.weight.grad.mul_(fault)
             if clips:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

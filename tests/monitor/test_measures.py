@@ -1,16 +1,19 @@
 import copy
 import math
+import os
 import pickle
+import sys
 
 import pytest
 import torch
+from capture.runs import python
 from long_runs import Stored, loss_of, monitored, network, train, trend
 from pytest import approx
 from torch import nn
 
 import trainprobe
 
-pytestmark = pytest.mark.filterwarnings("error::trainprobe.TrainprobeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 class Encoder(nn.Module):
@@ -209,3 +212,28 @@ def test_a_watched_model_can_be_copied_and_pickled(tmp_path):
 
     monitored(tmp_path, 2, copy_it, measures="all")
     assert not any(key.micro for key in Stored(tmp_path).keys)
+
+
+ON_A_DEVICE = """
+import sys, torch, trainprobe
+from long_runs import Stored
+from stand_in_device import DEV, TRAFFIC
+for device in "cpu", DEV:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 80), torch.nn.Tanh()).to(device)
+    optimizer, data = torch.optim.SGD(model.parameters()), torch.randn(3, 4).to(device)
+    with trainprobe.monitor(model, optimizer, f"{sys.argv[1]}/{device}", measures="all"):
+        for _ in range(2):
+            TRAFFIC.reset()
+            model(data).sum().backward()
+            assert not (TRAFFIC.host_reads or TRAFFIC.host_copies)
+            optimizer.step()
+host, other = (Stored(f"{sys.argv[1]}/{device}") for device in ("cpu", DEV))
+assert host.keys == other.keys and other.steps == [0, 1]
+norms = (each.block.rows["norm"].copy() for each in (host, other))
+torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-7)
+"""
+
+
+def test_a_device_gives_the_same_rows_and_is_not_waited_for_within_a_step(tmp_path):
+    python("-c", ON_A_DEVICE, tmp_path, variables={"PYTHONPATH": os.pathsep.join(sys.path)})

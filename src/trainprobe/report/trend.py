@@ -94,7 +94,7 @@ def of_two(found: Contrast, reference: Survey, suspect: Survey) -> Data:
     if found.drifted_at is not None and (not culprit or culprit["step"] > found.drifted_at):
         notes.append(
             f"by step {found.drifted_at:,} the runs have drifted apart, as any rounding makes "
-            "them; from there on, only sizes and incidents are compared"
+            "them; from there on, only incidents are compared"
         )
     return of_one(suspect) | {
         "status": "diverged" if culprit else "inconclusive" if gaps else passed,

@@ -1,4 +1,4 @@
-"""What is usual for each series: quantiles of its recent levels."""
+"""What is usual for each series: quantiles of its recent values."""
 
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ class Usual(NamedTuple):
 
     middle: Floats
     high: Floats  # the 90th percentile
-    known: Floats  # the number of levels behind them
-    previous: Floats
+    known: Floats  # the number of values behind them
+    lately: Floats  # the median of the last three
 
 
 class Baseline:
@@ -44,4 +44,7 @@ class Baseline:
             found[:, at : at + count] = self._current[:, None]
             at, self._seen = at + count, self._seen + count
         self._recent = table[-WINDOW:].copy()
-        return Usual(found[0], found[1], found[2], table[WINDOW - 1 : -1])
+        a, b, c = (table[WINDOW - back : -back] for back in (1, 2, 3))
+        return Usual(
+            found[0], found[1], found[2], np.fmax(np.fmin(a, b), np.fmin(np.fmax(a, b), c))
+        )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.analysis.completeness import spans
-from trainprobe.analysis.trend.levels import columns_of, levels_of, median
+from trainprobe.analysis.trend.levels import columns_of, median
 from trainprobe.analysis.trend.survey import windows
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, SIGNS, UPDATE, WEIGHT, Block, History, Key, Series
@@ -16,8 +16,6 @@ from trainprobe.schema.history import GRADIENT, SIGNS, UPDATE, WEIGHT, Block, Hi
 _FULL_PRECISION, _HALF_PRECISION = 0.02, 0.5
 _JUMP = 10  # times the largest distance so far
 _UNRELATED = 1.0
-_SIGNIFICANT = math.log(1e-3)  # against the step's largest gradient
-_OTHER_SIZE, _STRETCH = math.log(3), 32
 _OTHER_UPDATE = 0.05
 
 
@@ -40,7 +38,7 @@ class Parting:
 class Contrast:
     parting: Parting | None = None
     first_difference: int | None = None
-    drifted_at: int | None = None  # from there on, only sizes can be compared
+    drifted_at: int | None = None  # from there on, gradients say nothing
     steps: int = 0
     gaps: list[str] = field(default_factory=list)
     curve: list[tuple[int, float]] = field(default_factory=list)  # the first rank's distances
@@ -121,11 +119,12 @@ class _RankContrast:
         distances[is_same | ~is_shared] = 0.0
         if len(differing := steps[(is_shared & ~is_same).any(axis=1)]):
             found.first_difference = _earliest(found.first_difference, int(differing[0]))
-        levels = levels_of(a), levels_of(b)
-        larger = np.fmax(*levels)
-        matters = larger - np.fmax.reduce(larger, axis=1, keepdims=True) > _SIGNIFICANT
-        distances[~matters & (a["nonfinite"] == b["nonfinite"])] = 0.0
+        larger = np.fmax(a["norm"], b["norm"])
+        shares = larger / np.fmax.reduce(larger, axis=1, keepdims=True)
         self._floor = self._floor or max(map(_floor, blocks, (s.series for s in self._sides)))
+        # A small gradient may be what is left of a cancellation, and so mostly rounding.
+        matters = shares > self._floor**2 / 4
+        distances[~matters & (a["nonfinite"] == b["nonfinite"])] = 0.0
         worst = distances.max(axis=1)
         so_far = np.maximum.accumulate(np.append(self._largest, worst))
         bounds, self._largest = np.maximum(self._floor, _JUMP * so_far[:-1]), float(so_far[-1])
@@ -133,7 +132,7 @@ class _RankContrast:
             found.curve += zip(steps.tolist(), worst.tolist(), strict=True)
         if len(drifted := steps[bounds >= _UNRELATED]):
             found.drifted_at = _earliest(found.drifted_at, int(drifted[0]))
-        partings = [self._other_updates(blocks, worst), self._other_sizes(steps, levels, matters)]
+        partings = [self._other_updates(blocks, worst)]
         if len(beyond := np.flatnonzero(worst > bounds)):
             at, column = int(beyond[0]), int(distances[beyond[0]].argmax())
             norms = f"{b['norm'][at, column]:.3g} here and {a['norm'][at, column]:.3g}"
@@ -186,21 +185,6 @@ class _RankContrast:
         )
         key = Key(WEIGHT, self._names[column], 0, UPDATE)
         return Parting(int(blocks[0].steps[at]), self._rank, key, reason)
-
-    def _other_sizes(self, steps: Any, levels: Any, matters: Any) -> Parting | None:
-        gaps = np.where(matters, np.clip(levels[1] - levels[0], -50, 50), np.nan)
-        for at in range(0, len(steps) - _STRETCH + 1, _STRETCH):
-            gap = median(gaps[at : at + _STRETCH])
-            spread = median(np.abs(gaps[at : at + _STRETCH] - gap))
-            sizes = np.where(np.abs(gap) > np.maximum(_OTHER_SIZE, 6 * spread), np.abs(gap), 0)
-            if sizes.any():
-                column = int(sizes.argmax())
-                factor = f"{math.exp(gap[column]):.3g}"
-                reason = f"its norm stays at {factor} times the reference's for {_STRETCH} steps"
-                key, count = Key(GRADIENT, self._names[column]), int((sizes > 0).sum())
-                step = int(steps[at + _STRETCH - 1])
-                return Parting(step, self._rank, key, reason, count=count, of=len(sizes))
-        return None
 
 
 def _order(parting: Parting) -> tuple[float, ...]:

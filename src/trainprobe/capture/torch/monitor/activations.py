@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -39,7 +40,7 @@ class Activations:
         self.remove()
         self._paths = {id(m): (p, m) for p, m in named_modules(models) if self._sampler.wants(p)}
         undo = self._undo
-        undo.enter_context(register_module_forward_hook(self._after, with_kwargs=True))
+        undo.enter_context(register_module_forward_hook(self._after))
         if with_attention:
             undo.enter_context(register_module_forward_pre_hook(self._before))
             fused = functional, "scaled_dot_product_attention", self._on_fused
@@ -69,7 +70,7 @@ class Activations:
                 self._attending.append((module, path))
                 self._has_scores = False
 
-    def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or id(module) not in self._paths:
             return
         path = self._paths[id(module)][0]
@@ -83,7 +84,8 @@ class Activations:
         if self._turns[path] < _MOST_CALLS and not (is_repeat and self._turns[path, "forward"]):
             turn = self._turns[path]
             self._turns.update([path] if is_repeat else [path, (path, "forward")])
-            self._sampler.guarded(self._measure, path, turn, (args, kwargs), output)
+            inputs = args, private.keyword_arguments(sys._getframe(1))
+            self._sampler.guarded(self._measure, path, turn, inputs, output)
 
     def _measure(self, path: str, turn: int, inputs: Any, output: Any) -> None:
         sampler, measures = self._sampler, self._sampler.measures

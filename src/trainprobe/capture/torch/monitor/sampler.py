@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,9 @@ class Sampler:
             self.readings.put(self.readings.open(key, 1), fingerprint)
 
     def numbers(self, key: Key, measure: Callable[..., Mapping[str, Any]], *args: Any) -> None:
-        with torch.autocast(args[0].device.type, enabled=False):
+        device = args[0].device.type
+        is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_cast else nullcontext():
             for name, value in measure(*args).items():
                 self.number(key._replace(metric=name), value)
 
