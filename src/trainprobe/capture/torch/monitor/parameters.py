@@ -14,6 +14,7 @@ from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
 from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
 
@@ -75,7 +76,7 @@ class Parameters:
             self._measure_gradient(name, parameter, {})
             self._measure_weight(name, parameter, {})
         for column, signs in self._signs:
-            self._sampler.readings.put_vector(column, np.packbits(signs.tolist()).tobytes())
+            self._sampler.readings.put_vector(column, np.packbits(copy_to_host(signs)).tobytes())
         if self._extremes:
             self._note_precision(self._extremes)
         self._extremes = None if self._extremes else self._extremes
