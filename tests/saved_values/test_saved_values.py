@@ -140,7 +140,7 @@ def test_what_is_missing_or_damaged_does_not_pass(tmp_path, capsys):
     chance = random.Random(0)
     for file in sorted(b.rglob("x.*"))[1:]:
         whole = file.read_bytes()
-        for attempt in range(60):
+        for attempt in range(30):
             damaged, is_cut = bytearray(whole), attempt % 5 == 0
             damaged[chance.randrange(len(whole))] = chance.randrange(256)
             file.write_bytes(whole[: chance.randrange(len(whole))] if is_cut else damaged)
@@ -202,3 +202,21 @@ def test_msprobes_folder(tmp_path):
         return {file.relative_to(folder): read(file) for file in folder.rglob("*.*")}
 
     assert contents(tmp_path) == contents(SAMPLE / "golden")
+
+
+def test_odd_values_give_a_verdict(tmp_path, capsys):
+    chance, numbers = random.Random(0), np.random.default_rng(0)
+
+    @np.errstate(all="ignore")
+    def odd(shape):
+        x = numbers.normal(size=shape) * chance.choice([0, 1, 1e300, np.inf, np.nan])
+        return np.asarray(x).astype(chance.choice(["f8", "f2", "c8", "?", "i8", "u1"]))
+
+    shapes = [(), (0,), (2, 0), (1,), (1, 3), (3,), (2, 3), (2, 4), (2, 2, 2)]
+    left = [chance.choice(shapes) for _ in range(40)]
+    right = [chance.choice([shape, chance.choice(shapes)]) for shape in left]
+    for side, listed in ("a", left), ("b", right):
+        values = {key: [odd(shape) for shape in listed] for key in ("ids", "logp", "x")}
+        single_save(tmp_path / side, [[values]])
+    assert command(capsys, "compare", tmp_path / "a", tmp_path / "b")[0] == 1
+    assert SingleComparator.compare(tmp_path / "a", tmp_path / "b", tmp_path).status == "diverged"

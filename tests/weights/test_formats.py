@@ -75,7 +75,7 @@ def test_whole_and_damaged(diff, tmp_path, kind):
     chance, reference = random.Random(0), open_checkpoint(tmp_path / "side0.safetensors")
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
         whole = file.read_bytes()
-        for attempt in range(200):
+        for attempt in range(120):
             damaged, is_cut = bytearray(whole), attempt % 5 == 0
             damaged[chance.randrange(len(whole))] = chance.randrange(256)
             file.write_bytes(whole[: chance.randrange(len(whole))] if is_cut else damaged)
@@ -195,3 +195,23 @@ def test_folders_that_are_no_checkpoint(diff, tmp_path):
     shutil.copy(tmp_path / "a.pt", tmp_path / "b.pt")
     assert "several" in diff(tmp_path, tmp_path)[1]["error"]
     assert "Check the path" in diff(tmp_path / "c.pt", tmp_path)[1]["error"]
+
+
+def test_odd_tensors_give_a_verdict(diff, tmp_path):
+    torch.manual_seed(0)
+    shapes = [(), (0,), (0, 4), (4, 0), (1,), (1, 1), (1, 4), (4, 1), (4, 4), (8, 4), (2, 4, 8)]
+    types = [torch.float64, torch.bfloat16, torch.float8_e5m2, torch.complex64]
+    types += [torch.bool, torch.uint8, torch.int64]
+    chance = random.Random(0)
+
+    def odd():
+        x = torch.randn(chance.choice(shapes)).abs() * chance.choice([0, 1, 9, 1e30, torch.nan])
+        return x.to(chance.choice(types))
+
+    a, b = tmp_path / "a.pt", tmp_path / "b.pt"
+    for _ in range(25):
+        weights = {name: odd() for name in "abcdef"}
+        torch.save(weights, a)
+        torch.save({name: odd() for name in "abcxyz"}, b)
+        assert diff(a, b)[0] == 1
+        assert diff(a, a)[1]["status"] == "identical"

@@ -1,4 +1,4 @@
-"""The folders are written here, by Megatron's rules: Megatron itself needs a GPU."""
+"""The folders are written here, by Megatron's rules, so that it need not be installed."""
 
 import argparse
 import itertools

@@ -57,7 +57,8 @@ def code_points(text: str) -> NDArray[np.uint32]:
 
 def is_single_save(location: str | os.PathLike[str]) -> bool:
     try:
-        return any(Path(location).expanduser().glob("data/*/step*/rank*"))
+        ranks = Path(location).expanduser().glob("data/*/step*/rank*")
+        return any(not (rank / "dump.json").exists() for rank in ranks)  # that is a dump's
     except OSError:
         return False
 
