@@ -4,14 +4,19 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from trainprobe.analysis.comparison import Options, compare_runs
 from trainprobe.analysis.nonfinite_ranks import find_in_run
 from trainprobe.analysis.ranks.spreading import Workforce
+from trainprobe.analysis.setups.explaining import explaining_differences
 from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import ModuleMapping, read_mapping
 from trainprobe.formats.parallel import GivenLayout, read_layout
 from trainprobe.formats.runs import open_run
+from trainprobe.report.setups import mention
 from trainprobe.report.verdict import Verdict
+from trainprobe.schema.run import Run
 
 RunPath = str | os.PathLike[str]
 
@@ -44,7 +49,15 @@ def compare(
     """
     options = comparison_options(noise, mapping, (reference_layout, layout))
     options.workforce = workforce(workers, scheduler)
-    return Verdict(compare_runs(open_run(reference), open_run(suspect), options))
+    return comparison_verdict(open_run(reference), open_run(suspect), options)
+
+
+def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdict:
+    """With a note on the differences in set-up that could explain the finding."""
+    outcome = compare_runs(reference, suspect, options)
+    if differences := explaining_differences(outcome, reference, suspect):
+        outcome = replace(outcome, notes=(*outcome.notes, mention(differences)))
+    return Verdict(outcome)
 
 
 def find_nonfinite(

@@ -292,6 +292,43 @@ def seed_everything(seed: int = 0, *, deterministic: bool = True) -> None:
     settings.seed_everything(seed, deterministic)
 
 
+def save_setup(
+    folder: str | os.PathLike[str],
+    model: Any = None,
+    optimizer: Any = None,
+    *,
+    batch: Any = None,
+    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+) -> None:
+    """Keep this process's set-up for `trainprobe diff-config`, without recording anything.
+
+    Call it just before the training loop. All ranks pass the same folder.
+
+    Args:
+        model: A module or a list of them, whose weights are fingerprinted.
+        optimizer: An optimizer or a list of them.
+        batch: The first batch: a tensor, or any nested value.
+        files: Launch scripts, and YAML or JSON files that the command line does not name.
+    """
+    require_torch()
+    from trainprobe.capture.torch.recorder import as_models
+    from trainprobe.capture.torch.setup import save_snapshot
+
+    if not isinstance(folder, str | os.PathLike):
+        raise TrainprobeError(
+            "the first argument must be a folder. Call save_setup(folder, model)."
+        )
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+    optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    save_snapshot(
+        _absolute(folder),
+        as_models(model) or (),
+        [each for each in optimizers if each is not None],
+        batch,
+        [_absolute(path) for path in paths],
+    )
+
+
 def require_torch() -> None:
     try:
         __import__("torch")

@@ -158,7 +158,8 @@ def test_existing_run_is_replaced_only_when_asked(tmp_path):
         record_training(folder, 1)
     assert len(steps_of(folder)) == 3
     assert len(record_training(folder, 1, overwrite=True)) == 1
-    assert sorted(path.name for path in folder.iterdir()) == ["notes.txt", "rank0.trainprobe"]
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == ["notes.txt", "rank0.setup.json", "rank0.trainprobe"]
 
 
 def test_second_recording_is_refused(tmp_path):

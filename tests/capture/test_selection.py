@@ -101,7 +101,9 @@ def test_ranks(tmp_path, monkeypatch):
         with trainprobe.record(None, tmp_path, ranks="1-2") as run:
             run.save("rank", rank)
             run.step()
-    assert sorted(p.name for p in tmp_path.iterdir()) == ["rank1.trainprobe", "rank2.trainprobe"]
+    assert {p.name for p in tmp_path.iterdir()} == {
+        f"rank{rank}.{ending}" for rank in (1, 2) for ending in ("trainprobe", "setup.json")
+    }
     assert steps_of(tmp_path, 2)[0].signature(0).arguments == {"rank": 2}
 
 

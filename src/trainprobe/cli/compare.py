@@ -69,11 +69,9 @@ def _compare_values(options: argparse.Namespace) -> int:
 
 
 def _compare_runs(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.comparison import compare_runs
     from trainprobe.analysis.rows import COMPARISON_COLUMNS
     from trainprobe.formats.runs import open_run
-    from trainprobe.questions import comparison_options, workforce
-    from trainprobe.report.verdict import Verdict
+    from trainprobe.questions import comparison_options, comparison_verdict, workforce
 
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout
@@ -81,5 +79,5 @@ def _compare_runs(options: argparse.Namespace) -> int:
     settings.workforce = workforce(options.workers, options.scheduler)
     settings.progress = Progress("compared")
     with open_tables(options, COMPARISON_COLUMNS) as settings.tables:
-        outcome = compare_runs(*runs, settings)
-    return print_verdict(Verdict(outcome), options.json)
+        verdict = comparison_verdict(*runs, settings)
+    return print_verdict(verdict, options.json)

@@ -17,7 +17,6 @@ _REFUSED_COMMANDS = {
     "graph": _GRAPHS,
     "graph_visualize": _GRAPHS,
     "monitor": "belongs to msprobe's monitor, which is not supported. Run it with msprobe",
-    "config_check": "compares set-ups, which is not supported. Run it with msprobe",
     "data2db": "fills TensorBoard's database, which is not supported. Use `trainprobe export`",
     "code_mapping": "reads MindSpore's graph mode, which is not supported. Run it with msprobe",
     "offline_dump": _ASCEND,
@@ -71,10 +70,23 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = command("parse", "convert .npy and .pt files, or without -d look into them").add_argument
     add("-d", "--dump_path", type=_path, help="a file or a folder")
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
+    _declare_config_check(command("config_check", "pack or compare set-ups", None))
     for name in _REFUSED_COMMANDS:
         # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")
     parser.set_defaults(print_help=parser.print_help)
+
+
+def _declare_config_check(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    text = "write a pack to -o, with these launch scripts or YAML files"
+    add("-d", "--dump", type=_path, nargs="*", metavar="FILE", help=text)
+    text = "two packs, or two checkpoints"
+    add("-c", "--compare", type=_path, nargs=2, metavar=("BENCH", "CMP"), help=text)
+    add("--output", dest="output", type=_path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+    for short, name in ("vc", "verl-compare"), ("vv", "verl-verify"), ("sc", "slime-compare"):
+        # Refused by name.
+        add(f"-{short}", f"--{name}", dest="trainer_logs", nargs="*", help=argparse.SUPPRESS)
 
 
 def _declare_device(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from typing import Any
 
 from trainprobe.cli.output import Progress, print_text
 from trainprobe.compat.results import api, tensor_tools
@@ -120,7 +121,24 @@ def _parse(options: Namespace) -> Report:
     return Report()
 
 
+def _config_check(options: Namespace) -> Any:
+    from trainprobe.compat.setups import commands
+
+    if options.trainer_logs is not None:
+        raise TrainprobeError(
+            "--verl-compare, --verl-verify and --slime-compare read those trainers' logs, which "
+            "is not supported. Give the two YAML files or scripts to `trainprobe diff-config`."
+        )
+    if (options.dump is None) == (options.compare is None):
+        raise TrainprobeError("config_check packs or compares. Give either -d, or -c BENCH CMP.")
+    if options.compare is None:
+        return commands.dump_pack(options.dump, options.output)
+    bench, other = options.compare
+    return commands.compare(bench, other, options.output)
+
+
 ACTIONS: dict[str, Callable[[Namespace], Report]] = {
+    "config_check": _config_check,
     "compare": _compare,
     "merge_result": lambda given: merge_results(given.input_dir, given.config_path, given.output),
     "nan_analyze": lambda given: analyze_nonfinite(given.input_path, given.output),

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 _RANK_FILE = re.compile(r"rank(\d+)\.trainprobe")
+_SETUP_FILE = re.compile(r"rank(\d+)\.setup\.json")
 
 
 def rank_file(folder: Path, rank: int) -> Path:
@@ -11,7 +12,19 @@ def rank_file(folder: Path, rank: int) -> Path:
 
 
 def rank_files(folder: Path) -> dict[int, Path]:
-    matches = ((_RANK_FILE.fullmatch(path.name), path) for path in folder.iterdir())
+    return _by_rank(folder, _RANK_FILE)
+
+
+def setup_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.setup.json"
+
+
+def setup_files(folder: Path) -> dict[int, Path]:
+    return _by_rank(folder, _SETUP_FILE)
+
+
+def _by_rank(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
+    matches = ((pattern.fullmatch(path.name), path) for path in folder.iterdir())
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 

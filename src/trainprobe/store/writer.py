@@ -70,6 +70,7 @@ def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
         if not overwrite:
             raise _occupied(folder)
         files[rank].unlink(missing_ok=True)
+        layout.setup_file(folder, rank).unlink(missing_ok=True)
         forget_warnings(folder)
         tensors = layout.tensor_folder(files[rank])
         if tensors.is_symlink():

@@ -259,7 +259,7 @@ def test_parse_prompt(msprobe, pair, tmp_path, monkeypatch):
     [
         *((f"{name} -i x --y", name) for name in "graph graph_visualize monitor data2db".split()),
         ("-f mindspore code_mapping --ir x", "code_mapping"),
-        ("config_check -c a b", "config_check"),
+        ("config_check -vc a b", "--verl-compare"),
         ("offline_dump", "offline_dump"),
         ("compare -tp a -gp b -m atb", "--mode atb"),
         ("compare -tp a -gp b --config c.json", "--config"),

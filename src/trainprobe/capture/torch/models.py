@@ -83,6 +83,9 @@ class Models:
         """Also through `.data`."""
         return id(tensor) in self._owners or 0 != _address(tensor) in self._parameter_memory
 
+    def roots(self) -> Iterator[nn.Module]:
+        return (module for root in self._roots if (module := root()) is not None)
+
     def modules(self) -> Iterator[nn.Module]:
         return (module for entry in self._by_index if (module := entry.module()) is not None)
 

@@ -33,9 +33,13 @@ class ScalerPatch:
 
 class OptimizerHooks:
     def __init__(
-        self, context: Context, state: StateRecorder, on_update: Callable[[], None]
+        self,
+        context: Context,
+        state: StateRecorder,
+        before_update: Callable[[Any], None],
+        on_update: Callable[[], None],
     ) -> None:
-        self._on_update = on_update
+        self._before_update, self._on_update = before_update, on_update
         self._context, self._recording, self._state = context, context.recording, state
         self.scaled = False
         self._updates = 0
@@ -96,6 +100,8 @@ class OptimizerHooks:
     def _begin(self, optimizer: Any, with_gradients: bool = True) -> None:
         recording = self._recording
         recording.in_optimizer += 1
+        if recording.in_optimizer == 1:
+            self._before_update(optimizer)
         if recording.live and recording.in_optimizer == 1:  # not one that another wraps
             place = self._place()
             if not self._state.has_weights:

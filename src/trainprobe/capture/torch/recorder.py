@@ -1,7 +1,6 @@
 """Installs and removes the PyTorch hooks of one recording."""
 
 import functools
-import os
 import platform
 import sys
 import time
@@ -23,7 +22,8 @@ from trainprobe.capture.torch.context import Checker, Context, flattened
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
-from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.capture.torch.settings import rank_and_world_size, reduced_precision
+from trainprobe.capture.torch.setup import SetupKeeper
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.capture.torch.values import is_array
 from trainprobe.capture.torch.what_if import WhatIf
@@ -31,22 +31,9 @@ from trainprobe.numerics import scan
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import NONE, Call, Header, Kind, Note, Phase, StepEnd
 
+__all__ = ["TorchRecorder", "as_models", "rank_and_world_size"]
+
 _MAX_SAVED_LEAVES = 1_000_000
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    for names in _RANK_VARIABLES:
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and size.isdecimal():
-            return int(rank), int(size)
-    return 0, 1
 
 
 def as_models(given: Any) -> Sequence[torch.nn.Module] | None:
@@ -84,6 +71,7 @@ class TorchRecorder:
             options.layout.sizes(header.world_size)  # refused before the training starts
         self._lender = options.start_from and open_lender(options.start_from, header.rank)
         self._recording = Recording(folder, header, options, self, supervisor)
+        self._setup = SetupKeeper(folder, header.rank)
         self._waiting, self._what_if = wait_for_model, what_if
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
@@ -100,7 +88,9 @@ class TorchRecorder:
             self._state = StateRecorder(context)
             self._borrower = self._lender and Borrower(context, self._lender)
             self._modules = ModuleHooks(context, self._state, self._on_root_forward)
-            self._optimizers = OptimizerHooks(context, self._state, self._switch_module_hooks)
+            self._optimizers = OptimizerHooks(
+                context, self._state, self._before_update, self._switch_module_hooks
+            )
             self._handles += self._optimizers.install()
             if context.sees_writes:
                 self._mode = OperatorMode(context)
@@ -140,6 +130,7 @@ class TorchRecorder:
         recording = self._recording
         try:
             if recording.open:
+                self._context.guarded(self._keep_setup, "the end")
                 self._context.guarded(recording.close, problem)
         finally:
             recording.live = False
@@ -195,7 +186,16 @@ class TorchRecorder:
             if self._mode is not None:
                 self._mode.choose_again()
 
+    def _keep_setup(self, moment: str, in_forward: bool = False) -> None:
+        moment = f"{moment} of step {self._recording.journal.step}"
+        self._setup.take(moment, self._context.models.roots(), in_forward)
+
+    def _before_update(self, optimizer: Any) -> None:
+        self._keep_setup("the update")
+        self._setup.add_optimizer(optimizer)
+
     def _on_root_forward(self, inputs: Flattened) -> None:
+        self._keep_setup("the start", in_forward=True)
         if self._borrower and self._recording.live:
             self._borrower.before_forward(self._recording.token, inputs)
         self._waiting = False

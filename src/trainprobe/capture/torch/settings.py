@@ -1,10 +1,70 @@
-"""PyTorch's global switches that bear on numerics."""
+"""The process's rank, and PyTorch's global switches that bear on numerics."""
 
 import os
 import random
+from contextlib import suppress
+from operator import attrgetter
 
 import numpy as np
 import torch
+
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+# Attributes of torch, or its functions without arguments.
+_SWITCHES = {
+    "float32 matmul precision": "get_float32_matmul_precision",
+    "default dtype": "get_default_dtype",
+    "deterministic algorithms": "are_deterministic_algorithms_enabled",
+    "cudnn.enabled": "backends.cudnn.enabled",
+    "cudnn.deterministic": "backends.cudnn.deterministic",
+    "cudnn.benchmark": "backends.cudnn.benchmark",
+    "mkldnn.enabled": "backends.mkldnn.enabled",
+    "fp16 reductions in matmul": "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "bf16 reductions in matmul": "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "fp16 accumulation in matmul": "backends.cuda.matmul.allow_fp16_accumulation",
+    "flash attention": "backends.cuda.flash_sdp_enabled",
+    "memory-efficient attention": "backends.cuda.mem_efficient_sdp_enabled",
+    "cuDNN attention": "backends.cuda.cudnn_sdp_enabled",
+    "math attention": "backends.cuda.math_sdp_enabled",
+}
+_SHORT_FLOATS = {"cuda": "TF32", "cpu": "TF32 or bf16", "npu": "HF32"}
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    for names in _RANK_VARIABLES:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return 0, 1
+
+
+def switches() -> dict[str, str]:
+    reduced = reduced_precision()
+    found = {
+        f"{form} in {device}.{operator}": str(f"{device}.{operator}" in reduced)
+        for device, form in _SHORT_FLOATS.items()
+        for operator in ("matmul", "conv")
+    }
+    for name, path in _SWITCHES.items():
+        with suppress(AttributeError, RuntimeError):  # another release, or mixed spellings
+            value = attrgetter(path)(torch)
+            found[name] = str(value() if callable(value) else value)
+    return found
+
+
+def autocast() -> dict[str, str]:
+    """It means something only inside a forward pass."""
+    types = set()
+    for device in "cpu", "cuda", "npu", "xpu":
+        with suppress(AttributeError, RuntimeError, TypeError):
+            if torch.is_autocast_enabled(device):
+                types.add(str(torch.get_autocast_dtype(device)))
+    return {"autocast": ", ".join(sorted(types)) or "off"}
 
 
 def reduced_precision() -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from trainprobe.compat.pytorch.patching import Patches
 from trainprobe.compat.pytorch.stacks import Stacks
 from trainprobe.schema.errors import TrainprobeError, warn
 
-_DRAWS: dict[str, tuple[Any, str]] = {
+DRAWS: dict[str, tuple[Any, str]] = {
     "random": (random, "random randint randrange uniform gauss choice choices sample shuffle"),
     "numpy.random": (
         np.random,
@@ -49,7 +49,7 @@ class _Draws:
         wanted = self.seed is not None or self.log is not None
         if wanted and self._patches is None:
             self._patches = Patches()
-            for prefix, (owner, names) in _DRAWS.items():
+            for prefix, (owner, names) in DRAWS.items():
                 for name in names.split():
                     self._patches.add(owner, name, functools.partial(self._draw, prefix, name))
         elif not wanted and self._patches is not None:

@@ -1,0 +1,1 @@
+"""Compares the set-ups of two trainings."""

@@ -1,0 +1,1 @@
+"""Takes the parts of a set-up that need no framework."""

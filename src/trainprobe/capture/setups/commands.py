@@ -1,0 +1,119 @@
+"""Finds the hyperparameters in a command line or a shell script. Nothing is run."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.setting_names import VARIABLES
+from trainprobe.schema.setup import POSITIONAL, Settings
+
+_MAX_EXPANSION = 1_000_000  # characters, over the whole script
+_FLAG = re.compile(r"--?[^\W\d]")
+_OVERRIDE = re.compile(r"\+{0,2}([^\W\d][\w.@/-]*)=(.*)", re.DOTALL)  # as Hydra writes them
+_PROGRAM = re.compile(
+    r"(.*/)?(python[\d.]*|torchrun|msrun|deepspeed|accelerate|mpirun|srun|swift|llamafactory-cli"
+    r"|[^=]+\.py)"
+)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\})")
+_QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
+_TOKEN = re.compile(
+    r"#[^\n]*|(?P<end>[\n;|&])|\d?[<>]+&?[ \t]*[^\s;|&]*"
+    rf"|(?P<array>\w{{1,100}}\+?=)\((?P<items>(?:#[^\n]*\n|{_QUOTED}|[^()\"'\\#]|(?<=\S)#)*?)\)"
+    rf"|(?P<word>(?:{_QUOTED}|\$\(\(?[^()\n]*\)\)?|[^\s;|&<>])+)",
+    re.DOTALL,
+)
+
+
+def parse_arguments(words: Sequence[str]) -> Settings:
+    """`--lr 0.1`, `--lr=0.1`, `--betas 0.9 0.95`, `--bf16`, `optim.lr=0.1` and positionals."""
+    found: dict[str, list[str]] = {}
+    values: list[str] | None = None
+    positionals = 0
+    for word in words:
+        override = _OVERRIDE.fullmatch(word)
+        if _FLAG.match(word):
+            name, equals, value = word.lstrip("-").partition("=")
+            values = found.setdefault(name, [])  # a flag that is repeated may append
+            if equals:
+                values.append(value)
+                values = None
+        elif override and values != []:
+            found[override[1]], values = [override[2]], None
+        elif word == "--" or (word.endswith(".py") and values != []):
+            values = None
+        elif values is not None:
+            values.append(word)
+        else:
+            positionals += 1
+            found[f"{POSITIONAL}{positionals}"] = [word]
+    return {name: " ".join(given) if given else "true" for name, given in found.items()}
+
+
+def parse_script(text: str, path: Path) -> tuple[Settings, Settings]:
+    """The arguments of the commands that start a training, and the script's variables.
+
+    Conditions and loops are not followed: the last assignment before a command counts.
+    """
+    variables: Settings = {}
+    settings: Settings = {}
+    room = _MAX_EXPANSION
+
+    def value_of(match: re.Match[str]) -> str:
+        nonlocal room
+        value = variables.get(match[1] or match[2], match[0] if match[3] is None else match[3])
+        if (room := room - len(value)) < 0:
+            raise TrainprobeError(
+                f"the variables of {path} expand to more than {_MAX_EXPANSION:,} characters. "
+                "Is it the right file?"
+            )
+        return value
+
+    for command in _commands(text.replace("\\\n", " ")):
+        words: list[str] = []
+        for word in command:
+            expanded = _VARIABLE.sub(value_of, word)
+            assignment = _ASSIGNMENT.fullmatch(expanded)
+            if assignment and set(words) <= {"export", "local", "declare", "env", "then", "else"}:
+                name, appends, value = assignment.groups()
+                before = variables.get(name, "") + " " if appends else ""
+                variables[name] = before + " ".join(_split(value))
+            else:
+                words += _split(expanded.strip('"') if "[@]" in word else expanded)
+        start = next((i for i, word in enumerate(words) if _PROGRAM.fullmatch(word)), None)
+        if start is not None and words[0] not in ("echo", "cp", "cat", "which", "pip"):
+            arguments = [word for word in words[start:] if not _is_program(word)]
+            for name, value in parse_arguments(arguments).items():
+                # Another command of the script has it too.
+                settings[name if settings.get(name, value) == value else f"{name} (again)"] = value
+    listed = {name: value for name, value in variables.items() if name in VARIABLES}
+    return settings | listed, variables
+
+
+def _is_program(word: str) -> bool:
+    is_launcher = bool(_PROGRAM.fullmatch(word)) and not word.endswith(".py")
+    return is_launcher or word in ("launch", "-u")  # accelerate launch, python -u
+
+
+def _commands(text: str) -> Iterator[list[str]]:
+    words: list[str] = []
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["array"]:
+            items = " ".join(word for line in _commands(token["items"]) for word in line)
+            words.append(token["array"] + items)
+        elif token["word"]:
+            words.append(token["word"])
+        elif token["end"] and words:
+            yield words
+            words = []
+
+
+def _split(text: str) -> list[str]:
+    if not any(mark in text for mark in "\"'\\"):
+        return text.split()
+    try:
+        return shlex.split(text)
+    except ValueError:  # an apostrophe in a here-document, or in a variable's value
+        return text.split()

@@ -1,0 +1,1 @@
+"""msprobe's configuration check: its packs, its workbook and `ConfigChecker`."""

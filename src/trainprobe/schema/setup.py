@@ -1,0 +1,72 @@
+"""How one process of a training was set up, and how two set-ups differ. See docs/setups.md."""
+
+from msgspec import Struct
+
+VERSION = 1
+FIRST_CALLS = 3  # of the model, whose batches belong to the set-up
+PASS, WARNING, ERROR, UNCHECKED = "pass", "warning", "error", "unchecked"
+# Stand-ins for values that are not kept.
+REDACTED, OWN_FOLDER, KEPT_FILE = "<redacted>", "<the run's folder>", "<a file that is kept>"
+POSITIONAL = "argument "  # and its number: the name of an argument without a flag
+
+Settings = dict[str, str]
+
+
+class Sample(Struct, frozen=True, omit_defaults=True):
+    """One weight, or one tensor of a batch."""
+
+    call: int  # how many calls of the model came before
+    name: str
+    fingerprint: bytes
+    shape: tuple[int, ...] | None = None  # msprobe keeps neither this nor the type
+    dtype: str = ""
+
+
+class Draws(Struct, frozen=True):
+    """The calls of one random function from one place."""
+
+    count: int
+    stack: tuple[str, ...] = ()
+
+
+class Setup(Struct, kw_only=True, omit_defaults=True):
+    """A part that is None was not kept, which is not the same as being empty."""
+
+    version: int
+    world_size: int = 0
+    moment: str = ""  # the states of generators can be compared only at the same one
+    packages: Settings | None = None
+    devices: Settings | None = None
+    environment: Settings | None = None
+    switches: Settings | None = None
+    seeds: Settings | None = None
+    random_states: Settings | None = None
+    random_calls: dict[str, list[Draws]] | None = None
+    random_calls_of: str = ""  # what they were counted among
+    hyperparameters: dict[str, Settings] | None = None  # by source; an earlier one overrides
+    scripts: dict[str, str] | None = None
+    model: Settings | None = None
+    optimizers: Settings | None = None
+    weights: list[Sample] | None = None
+    batches: list[Sample] | None = None
+    gaps: list[str] = []  # what should have been kept, and could not be
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    topic: str
+    level: str
+    name: str
+    a: str | None  # None: that side does not have it
+    b: str | None
+    name_in_b: str = ""  # where an alias was paired
+    source: str = ""
+    remark: str = ""
+    ranks: tuple[int, ...] = ()
+
+
+class SetupOutcome(Struct, frozen=True, kw_only=True):
+    status: str  # pass, warning, error or inconclusive
+    topics: dict[str, str]  # each one's level, or "unchecked"
+    differences: tuple[Difference, ...] = ()
+    gaps: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,61 @@
+"""Writes and reads the file in which a rank keeps its set-up."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.setup import VERSION, Setup
+from trainprobe.store import layout
+from trainprobe.store.atomic import atomic_output
+
+MAX_BYTES = 64_000_000  # a weight takes 500 bytes
+
+
+def encode_setup(setup: Setup) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(setup), indent=1)
+
+
+def write_setup(folder: Path, rank: int, setup: Setup) -> None:
+    with atomic_output(layout.setup_file(folder, rank)) as scratch:
+        scratch.write_bytes(encode_setup(setup))
+
+
+def write_snapshot(folder: Path, rank: int, setup: Setup) -> None:
+    if os.path.exists(layout.rank_file(folder, rank)):
+        raise TrainprobeError(f"{folder} holds a run, with its own set-up. Choose another folder.")
+    write_setup(folder, rank, setup)
+
+
+def decode_setup(raw: bytes, where: object) -> Setup:
+    try:
+        setup = msgspec.json.decode(raw, type=Setup)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise TrainprobeError(
+            f"{where} is damaged, or is not a set-up ({error}). Copy it again."
+        ) from None
+    if setup.version != VERSION:
+        raise TrainprobeError(
+            f"{where} has format version {setup.version}, and this release reads {VERSION}. "
+            "Upgrade trainprobe."
+        )
+    return setup
+
+
+def read_setup(path: Path) -> Setup:
+    return decode_setup(read_bounded(path, MAX_BYTES), path)
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    if not path.is_file():  # opening a pipe would wait for ever, or take the training's input
+        problem = "it is not a plain file" if path.exists() else "it does not exist"
+        raise TrainprobeError(f"cannot read {path}: {problem}. Check the path.")
+    try:
+        with path.open("rb") as file:
+            raw = file.read(min(limit, path.stat().st_size) + 1)
+    except OSError as error:
+        raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the file.") from None
+    if len(raw) > limit:
+        raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
+    return raw

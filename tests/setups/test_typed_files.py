@@ -1,0 +1,139 @@
+"""Launch scripts, YAML and JSON."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from trainprobe.capture.setups.commands import parse_script
+from trainprobe.store.redaction import redact_text
+
+MEGATRON = """#!/bin/bash
+# It's a launch script; --lr 5 is a comment
+export NVIDIA_TF32_OVERRIDE=0
+LR=${LR:-1e-4}
+MODEL="
+    --num-layers 2 \\
+    --hidden-size 16
+"
+TRAINING=(
+    --micro-batch-size 4  # it's small (for now)
+    --clip-grad 1.0
+)
+echo python --lr 7
+CUDA_VISIBLE_DEVICES=0 python -u train.py $MODEL "${TRAINING[@]}" \\
+    --lr $LR --bf16 --betas 0.9 0.95 --shift -1 --save out/a 2>&1 | tee -a log
+"""
+SECRET = "s3cr3t-Value"
+WITH_SECRETS = {
+    "launch.sh": f"""
+        export WANDB_API_KEY="{SECRET}1"
+        T={SECRET}2
+        wandb login {SECRET}3
+        curl -H "Authorization: Bearer {SECRET}4" https://example.invalid
+        python train.py --hf-token $T --password={SECRET}5 --api_key \\
+            {SECRET}6 --data s3://user:{SECRET}7@bucket/x?token={SECRET}8 hub.token={SECRET}9
+    """,
+    "train.py": f"""
+        token = "{SECRET}1"
+        os.environ["HF_TOKEN"] = '{SECRET}2'
+        os.environ.setdefault("AWS_SECRET_ACCESS_KEY", "{SECRET}3")
+        parser.add_argument("--api-key", default="{SECRET}4")
+        login("{SECRET}5")
+        connect(user="me", password="{SECRET}6", options={{"apiKey": "{SECRET}7"}})
+        api_key: str = "{SECRET}8"
+    """,
+    "config.yaml": f"""
+        hub_token: {SECRET}1
+        credentials:
+          user: {SECRET}2
+        private_key: |
+          {SECRET}3
+        urls: ["https://me:{SECRET}4@example.invalid"]
+    """,
+    "config.json": json.dumps({"db": {"dbPassword": f"{SECRET}1"}, "secrets": [f"{SECRET}2"]}),
+}
+
+
+def test_shell_script_is_read_without_running_it():
+    assert parse_script(MEGATRON, Path("a.sh"))[0] == {
+        **{"num-layers": "2", "hidden-size": "16", "micro-batch-size": "4"},
+        **{"clip-grad": "1.0", "lr": "1e-4", "bf16": "true", "betas": "0.9 0.95", "shift": "-1"},
+        **{"save": "out/a", "NVIDIA_TF32_OVERRIDE": "0", "CUDA_VISIBLE_DEVICES": "0"},
+    }
+
+
+def test_scripts_that_differ_in_comments_and_output_folders_pass(diff):
+    Path("a.sh").write_text(MEGATRON)
+    other = MEGATRON.replace("out/a", "out/b").replace("It's", "This is")
+    Path("b.sh").write_bytes(other.replace("\n", "\r\n").encode("utf-16"))
+    assert diff("a.sh", "b.sh").status == "pass"
+    Path("b.sh").write_text(MEGATRON.replace("1e-4", "2e-4"))
+    expected = {("hyperparameters", "lr"): "error", ("scripts", "a.sh:4"): "warning"}
+    assert diff("a.sh", "b.sh").found == expected
+
+
+def test_aliases_pair_across_trainers(diff):
+    Path("a.sh").write_text("torchrun --lr 1e-4 --clip-grad 1 --bf16 --micro-batch-size 4 -- ")
+    Path("b.yaml").write_text(
+        "base: &base {learning_rate: 0.5, max_grad_norm: 0.5}\n"
+        "bf16: {enabled: yes}\nper_device_train_batch_size: 4\noutput_dir: b\n"
+    )
+    result = diff("a.sh", "b.yaml")
+    names = {(d["name"], d["name_in_b"], d["level"]) for d in result.differences}
+    assert names == {
+        ("lr", "base.learning_rate", "error"),
+        ("clip-grad", "base.max_grad_norm", "error"),
+    }
+
+
+def test_yaml_equals_json_with_merges_and_other_spellings(diff):
+    Path("a.yaml").write_text("x: &x {lr: 1e-4, on: true}\ny: {<<: *x, lr: 3}\nbetas: [0.9, 0.95]")
+    content = {"x": {"lr": 0.0001, "on": True}, "y": {"lr": 3.0, "on": True}, "betas": [0.9, 0.95]}
+    Path("b.json").write_text(json.dumps(content))
+    assert diff("a.yaml", "b.json").status == "pass"
+
+
+@pytest.mark.parametrize("name", WITH_SECRETS)
+def test_secrets_are_not_kept(command, name):
+    Path(name).write_text(WITH_SECRETS[name])
+    assert command("diff-config", "--save", "a", name).code == 0
+    kept = Path("a/rank0.setup.json").read_text()
+    assert SECRET not in kept and "<redacted>" in kept
+
+
+def test_a_language_model_s_tokens_are_no_secrets():
+    text = "--max-tokens 5 --tokenizer gpt2 --eos_token x --pad_token_id 0 --json-key text"
+    assert redact_text(text) == text
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(
+    f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(25)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", "a: [1", "line"),
+        ("a.yaml", "- 1", "no names"),
+        ("a.yaml", LAUGHS, "more than"),
+        ("a.json", "[" * 100_000, "a.json"),
+        ("a.sh", "A=x\n" + "A=$A$A\n" * 60, "expand"),
+        ("a.sh", "x" * 1_000_001, "larger"),
+        ("a.zip", "x", "damaged"),
+        ("a.txt", "x", "holds no set-up"),
+        ("rank0.setup.json", '{"version": 9}', "version 9"),
+        ("rank0.setup.json", '{"version": 1, "seeds": 3}', "damaged"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_bad_input_is_refused(command, name, content, message):
+    Path(name).write_text(content)
+    done = command("diff-config", name, name)
+    assert done.code == 2 and message in done.err and name in done.err
+
+
+def test_empty_files_do_not_pass(diff):
+    Path("a.yaml").write_text("")
+    assert diff("a.yaml", "a.yaml").code == 3
