@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainprobe.monitoring import Monitor, monitor
+    from trainprobe.porting import copy_weights
     from trainprobe.questions import compare, find_nonfinite
     from trainprobe.replay.registry import register_reference
     from trainprobe.report.verdict import Verdict
@@ -25,6 +26,7 @@ __all__ = [
     "TrainprobeWarning",
     "Verdict",
     "compare",
+    "copy_weights",
     "find_nonfinite",
     "monitor",
     "record",
@@ -42,6 +44,7 @@ _HOMES = {
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
     "compare": "questions",
+    "copy_weights": "porting",
     "find_nonfinite": "questions",
     "monitor": "monitoring",
     "record": "session",

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from trainprobe.analysis.nonfinite_ranks import find_in_run
 from trainprobe.analysis.ranks.spreading import Workforce
 from trainprobe.analysis.setups.explaining import explaining_differences
 from trainprobe.capture.options import parse_count
-from trainprobe.formats.mapping import ModuleMapping, read_mapping
+from trainprobe.formats.mapping import given_mapping
 from trainprobe.formats.parallel import GivenLayout, read_layout
 from trainprobe.formats.runs import open_run
 from trainprobe.report.setups import mention
@@ -82,8 +81,5 @@ def comparison_options(
     paths = [noise] if isinstance(noise, str | os.PathLike) else noise
     theirs, ours = (None if given is None else read_layout(given) for given in layouts)
     options = Options(noise=[open_run(path) for path in paths], layouts=(theirs, ours))
-    if isinstance(mapping, Mapping):
-        options.mapping = ModuleMapping(mapping, "mapping")
-    elif mapping is not None:
-        options.mapping = read_mapping(Path(mapping).expanduser())
+    options.mapping = given_mapping(mapping)
     return options

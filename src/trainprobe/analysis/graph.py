@@ -86,6 +86,13 @@ class Graph:
         """A step that an exception ended lists gradients that are not yet complete, or clipped."""
         return self.step.end is not None or self.step.is_dump or bool(self.by_kind[kinds.OPTIMIZER])
 
+    @cached_property
+    def says_what_learns(self) -> bool:
+        """msprobe's dumps of MindSpore have gradients, but mark no tensor as needing one."""
+        return not self.by_kind[kinds.GRADIENT] or any(
+            r.signature.requires_grad for r in self.roles
+        )
+
     def is_final_state(self, call: int) -> bool:
         is_state = self.roles[call].kind in (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT)
         return is_state and self.calls[call].phase != phases.PARAMETER

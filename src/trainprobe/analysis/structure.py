@@ -39,7 +39,7 @@ def check_weights(inquiry: Inquiry) -> None:
             bool(g.roles[c].signature.requires_grad)
             for g, c in zip(inquiry.graphs, calls, strict=True)
         ]
-        if trained[0] != trained[1]:
+        if trained[0] != trained[1] and reference.says_what_learns and suspect.says_what_learns:
             frozen, other = (_HERE, _THERE) if trained[0] else (_THERE, _HERE)
             reason = f"{qualified_name(suspect, index)} is frozen {frozen} and trained {other}"
             _fact(inquiry, calls, Cause.REQUIRES_GRAD, reason)
@@ -157,6 +157,8 @@ def find_cut_gradient(inquiry: Inquiry) -> Suspicion | None:
     graphs, partner = inquiry.graphs, inquiry.alignment.suspect.partner
     if any(note.topic == "recomputed" for graph in graphs for note in graph.step.notes):
         return None  # a dump does not show that a checkpoint's first pass runs without gradients
+    if not all(graph.says_what_learns for graph in graphs):
+        return None
     learns: dict[int, bytearray] = {}
     differentiated = [{call.forward for call in graph.calls} for graph in graphs]
     for index, call in enumerate(graphs[1].calls):

@@ -1,5 +1,6 @@
 """Mapping files: which module of the suspect is which module of the reference."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -65,3 +66,9 @@ def read_mapping(path: Path) -> ModuleMapping:
             line = getattr(name, "line", 1)
             raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {_FORM}")
     return ModuleMapping(entries, str(path))
+
+
+def given_mapping(given: str | os.PathLike[str] | Mapping[str, str] | None) -> ModuleMapping | None:
+    if isinstance(given, Mapping):
+        return ModuleMapping(given, "mapping")
+    return None if given is None else read_mapping(Path(given).expanduser())

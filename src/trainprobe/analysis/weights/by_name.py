@@ -22,8 +22,8 @@ def pair_by_mapping(pairing: Pairing, mapping: ModuleMapping) -> None:
     plain = _unique(list(reference))
     used = set()
     for name in pairing.free(SUSPECT):
-        for entry, target in _targets(name, mapping):
-            if found := target if target in reference else plain.get(_plain(target)):
+        for entry, target in mapped_names(name, mapping):
+            if found := target if target in reference else plain.get(plain_name(target)):
                 pairing.links.append(Link(found, name, "mapping"))
                 used.add(entry)
                 break
@@ -45,14 +45,14 @@ def pair_by_name(pairing: Pairing) -> None:
         pairing.links += [Link(ours[key], theirs[key], "name") for key in theirs if key in ours]
 
 
-def _targets(name: str, mapping: ModuleMapping) -> Iterator[tuple[str, str]]:
-    for parts in name.split("."), _plain(name).split("."):
+def mapped_names(name: str, mapping: ModuleMapping) -> Iterator[tuple[str, str]]:
+    for parts in name.split("."), plain_name(name).split("."):
         for length in range(len(parts), 0, -1):
             if hit := mapping.lookup(".".join(parts[:length])):
                 yield hit[0], ".".join(filter(None, [hit[1], *parts[length:]]))
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Without what wrappers and trainers add, and in PyTorch's words."""
     *path, last = name.split(".")
     path = [part for part in path if part not in WRAPPER_NAMES]
@@ -62,8 +62,8 @@ def _plain(name: str) -> str:
 
 
 def _unique(names: list[str]) -> dict[str, str]:
-    counts = Counter(map(_plain, names))
-    return {key: name for name in names if counts[key := _plain(name)] == 1}
+    counts = Counter(map(plain_name, names))
+    return {key: name for name in names if counts[key := plain_name(name)] == 1}
 
 
 def _without_prefix(names: dict[str, str], others: dict[str, str]) -> dict[str, str]:

@@ -1,0 +1,89 @@
+"""Pairs the weights of two models that do not yet have the same values."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from trainprobe.analysis.weights.by_name import mapped_names, plain_name
+from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.schema.errors import TrainprobeError
+
+
+class Described(NamedTuple):
+    shape: tuple[int, ...]
+    is_needed: bool = True  # a buffer that only one framework has is not
+    is_transposed: bool = False  # its layer keeps a matrix as [in, out]
+
+
+Model = Mapping[str, Described]
+
+
+def pair_for_copying(source: Model, target: Model, mapping: ModuleMapping | None) -> dict[str, str]:
+    """The target's names to the source's: by the mapping, by name, then by order and shapes."""
+    by_name, pairs, used = {plain_name(name): name for name in source}, {}, set()
+    for name in target if mapping else ():
+        assert mapping is not None
+        for entry, other in mapped_names(name, mapping):
+            if plain_name(other) in by_name:
+                pairs[name] = by_name[plain_name(other)]
+                used.add(entry)
+                break
+    if mapping and (idle := [entry for entry in mapping.entries if entry not in used]):
+        raise TrainprobeError(
+            f"{mapping.origin}: {idle[0]!r} pairs no weights. The target's names go on the left."
+        )
+    by_name = {key: name for key, name in by_name.items() if name not in set(pairs.values())}
+    named = {name: by_name.get(plain_name(name)) for name in target if name not in pairs}
+    # A number is only a position, which a layer without weights shifts.
+    pairs |= {n: o for n, o in named.items() if o and not _is_shifted(n, named, target)}
+    theirs, ours = _left_over(source, set(pairs.values())), _left_over(target, set(pairs))
+    if list(map(_outline, theirs)) == list(map(_outline, ours)):
+        for left, right in zip(ours, theirs, strict=True):
+            pairs |= {left[word][0]: right[word][0] for word in left}
+    for side, model, taken in (
+        ("target", target, set(pairs)),
+        ("source", source, set(pairs.values())),
+    ):
+        if lone := [name for name, each in model.items() if each.is_needed and name not in taken]:
+            more = f" and {len(lone) - 1:,} more" * (len(lone) > 1)
+            raise TrainprobeError(
+                f"nothing was copied: the {side}'s {lone[0]}{more} found no counterpart. "
+                "Give a mapping from the target's modules to the source's."
+            )
+    return pairs
+
+
+def must_transpose(source: Described, target: Described, name: str) -> bool:
+    """Dimensions of length 1 may come and go, as in a one-dimensional convolution."""
+    theirs, ours = (tuple(n for n in each.shape if n != 1) for each in (source, target))
+    if theirs == ours and source.is_transposed == target.is_transposed:
+        return False
+    if len(source.shape) == 2 and theirs[::-1] == ours:
+        return True
+    raise TrainprobeError(
+        f"nothing was copied: {name} has the shape {list(target.shape)}, and its counterpart "
+        f"{list(source.shape)}. If they are different layers, give a mapping."
+    )
+
+
+def _is_shifted(name: str, named: Mapping[str, str | None], target: Model) -> bool:
+    """Whether it lies in a numbered list of which some other member found no namesake."""
+    parent, _, number = name.rpartition(".")[0].rpartition(".")
+    if not number.isdecimal():
+        return False
+    siblings = (n for n in named if n.rpartition(".")[0].rpartition(".")[0] == parent)
+    return any(named[each] is None and target[each].is_needed for each in siblings)
+
+
+def _left_over(model: Model, taken: set[str]) -> list[dict[str, tuple[str, Described]]]:
+    """Module by module, each weight under its name in PyTorch's words."""
+    modules: dict[str, dict[str, tuple[str, Described]]] = defaultdict(dict)
+    for name, each in model.items():
+        word = plain_name(name).rpartition(".")[2]
+        if name not in taken and (each.is_needed or word.startswith("running_")):
+            modules[name.rpartition(".")[0]][word] = name, each
+    return list(modules.values())
+
+
+def _outline(module: dict[str, tuple[str, Described]]) -> dict[str, list[int]]:
+    return {word: sorted(n for n in each.shape if n != 1) for word, (_, each) in module.items()}
