@@ -136,4 +136,4 @@ def test_bad_input_is_refused(command, name, content, message):
 
 def test_empty_files_do_not_pass(diff):
     Path("a.yaml").write_text("")
-    assert diff("a.yaml", "a.yaml").code == 3
+    assert diff("a.yaml", "a.yaml").code == 2

@@ -24,7 +24,7 @@ def parse_document(text: str, path: Path) -> Settings:
         documents = [json.loads(text, parse_float=str, parse_int=str)]
     except (ValueError, RecursionError):
         documents = _parse_yaml(text, path)
-    if not all(isinstance(document, dict) for document in documents if document):
+    if not any(documents) or not all(isinstance(each, dict) for each in documents if each):
         raise TrainprobeError(f"{path} holds no names with values. {_FORM}")
     settings: Settings = {}
     for document in filter(None, documents):
