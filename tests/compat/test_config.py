@@ -76,7 +76,7 @@ def test_a_key_without_effect_gets_a_warning(tmp_path, change, hint):
     ("change", "cause"),
     [
         ({"task": "nan_check"}, "nan_check .* Ascend's runtime"),
-        ({"task": "grad_probe"}, "grad_probe .* monitor"),
+        ({"task": "grad_probe", "grad_probe": {"grad_level": "L3"}}, "grad_level: 'L3'"),
         ({"task": "tensors"}, "nearest is 'tensor'"),
         ({"tensor": {"file_format": "bin"}}, "file_format: .* Ascend"),
         ({"task": "overflow_check", "overflow_check": {"check_mode": "aicore"}}, "aicore.*Ascend"),

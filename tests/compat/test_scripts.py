@@ -16,18 +16,18 @@ IMPORTS = """
 import multiprocessing, sys
 import msprobe
 from msprobe.core import SingleSave
-from msprobe.pytorch import TrainerMon
+from msprobe.core.monitor.csv2db import csv2db
+from msprobe.pytorch.online_dispatch import PtdbgDispatch
 
 if __name__ == "__main__":
     worker = multiprocessing.get_context("spawn").Process(target=int)
     worker.start()
     worker.join()
     print(worker.exitcode, "torch" in sys.modules, callable(msprobe.pytorch.compare_distributed))
-    for attempt in lambda: TrainerMon("a"), lambda: SingleSave.save({}):
-        try:
-            attempt()
-        except Exception as error:
-            print(str(error).split()[0])
+    try:
+        PtdbgDispatch()
+    except Exception as error:
+        print(str(error).split()[0])
     try:
         import msprobe.mindspore
     except ImportError as error:
@@ -85,7 +85,7 @@ def run(folder, text, *arguments, **options):
 
 def test_imports_resolve_in_spawned_workers_too_and_the_rest_is_refused_by_name(tmp_path):
     lines = run(tmp_path, IMPORTS).stdout.splitlines()
-    assert lines == ["0 False True", "TrainerMon", "SingleSave", "msprobe.mindspore"]
+    assert lines == ["0 False True", "PtdbgDispatch", "msprobe.mindspore"]
     assert python("-c", "import msprobe", check=False).returncode == 1
 
 

@@ -16,8 +16,7 @@ _GRAPHS = "draws msprobe's graphs, which is not supported. Use `trainprobe show 
 _REFUSED_COMMANDS = {
     "graph": _GRAPHS,
     "graph_visualize": _GRAPHS,
-    "monitor": "belongs to msprobe's monitor, which is not supported. Run it with msprobe",
-    "data2db": "fills TensorBoard's database, which is not supported. Use `trainprobe export`",
+    "monitor": "is not supported. Use `trainprobe trend`, or TrainerMon under `trainprobe run`",
     "code_mapping": "reads MindSpore's graph mode, which is not supported. Run it with msprobe",
     "offline_dump": _ASCEND,
     "install_deps": f"installs a part that {_ASCEND}",
@@ -71,6 +70,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-d", "--dump_path", type=_path, help="a file or a folder")
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
     _declare_config_check(command("config_check", "pack or compare set-ups", None))
+    _declare_data2db(command("data2db", "put a monitor's files or a dump into SQLite", "."))
     for name in _REFUSED_COMMANDS:
         # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")
@@ -87,6 +87,16 @@ def _declare_config_check(parser: argparse.ArgumentParser) -> None:
     for short, name in ("vc", "verl-compare"), ("vv", "verl-verify"), ("sc", "slime-compare"):
         # Refused by name.
         add(f"-{short}", f"--{name}", dest="trainer_logs", nargs="*", help=argparse.SUPPRESS)
+
+
+def _declare_data2db(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--db", dest="output", type=_path, default=argparse.SUPPRESS, help="the same as -o")
+    add("--data", type=_path, required=True, help="a monitor's output folder, or a dump")
+    add("--format", type=str.lower, choices=("auto", "dump", "monitor"), default="auto")
+    add("--mapping", type=_path, help="JSON of replacements within names")
+    add("--micro_step", type=str.lower, default="false", help="only false")
+    add("--process_num", type=int, help="files are parsed on all cores anyway")
 
 
 def _declare_device(parser: argparse.ArgumentParser) -> None:

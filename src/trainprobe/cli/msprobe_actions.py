@@ -137,9 +137,21 @@ def _config_check(options: Namespace) -> Any:
     return commands.compare(bench, other, options.output)
 
 
+def _data2db(options: Namespace) -> Report:
+    from trainprobe.compat.monitor.databases import data2db
+
+    if options.micro_step != "false":
+        raise TrainprobeError(
+            "--micro_step splits a dump's steps, which is not supported. Leave it out: each "
+            "call's number is in the column micro_step."
+        )
+    return Report(files=[data2db(options.data, options.output, options.format, options.mapping)])
+
+
 ACTIONS: dict[str, Callable[[Namespace], Report]] = {
     "config_check": _config_check,
     "compare": _compare,
+    "data2db": _data2db,
     "merge_result": lambda given: merge_results(given.input_dir, given.config_path, given.output),
     "nan_analyze": lambda given: analyze_nonfinite(given.input_path, given.output),
     "run_ut": _precheck,

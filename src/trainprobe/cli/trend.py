@@ -29,8 +29,9 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.report import contents, history_tables, trend
 
     runs = [open_history(path) for path in (options.run, options.other) if path is not None]
+    found = contrast(*runs) if runs[1:] else None  # first, so that the surveys tell what it missed
     surveys = [survey(run, Progress("steps read")) for run in runs]
-    data = trend.of_two(contrast(*runs), *surveys) if runs[1:] else trend.of_one(*surveys)
+    data = trend.of_two(found, *surveys) if found else trend.of_one(*surveys)
     if options.sqlite:
         history_tables.write_database(
             Path(options.sqlite).expanduser(), runs[-1], data["incidents"]

@@ -5,6 +5,15 @@ from typing import Any
 
 # Loaded on first use: most of them import PyTorch.
 _HOMES = {
+    "CSV2DBConfig": "monitor.databases",
+    "GradComparator": "monitor.grad_comparator",
+    "TrainerMon": "monitor.trainer",
+    "TrainerMonitorV2": "monitor.trainer_v2",
+    "csv2db": "monitor.databases",
+    "csv2tensorboard_by_step": "monitor.boards",
+    "ConfigChecker": "setups.checker",
+    "SingleComparator": "single.comparing",
+    "SingleSave": "single.saving",
     "PrecisionDebugger": "pytorch.debugger",
     "compare": "results.api",
     "compare_distributed": "results.api",

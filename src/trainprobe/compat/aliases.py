@@ -5,30 +5,22 @@ import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from trainprobe import compat
 from trainprobe.schema.errors import TrainprobeError
 
-_MONITOR = "belongs to msprobe's monitor, which this interface does not have"
-_CONFIGURATION = "belongs to msprobe's configuration check, which this interface does not have"
-_SINGLE = "is not available. Use PrecisionDebugger.save at level debug, then `trainprobe compare`"
 # Scripts import these beside names that they do use, so only using them is refused.
 _REFUSED = {
-    "TrainerMon": _MONITOR,
-    "TrainerMonitorV2": _MONITOR,
-    "GradComparator": _MONITOR,
-    "csv2db": _MONITOR,
-    "CSV2DBConfig": _MONITOR,
-    "csv2tensorboard_by_step": _MONITOR,
-    "ConfigChecker": _CONFIGURATION,
-    "SingleSave": _SINGLE,
-    "SingleComparator": _SINGLE,
     "PtdbgDispatch": "is not available. Use the task acc_check, or `trainprobe run --check`",
     "PrecisionChecker": "is not available. Compare an eager run with a compiled one that is "
     "recorded with `trainprobe run --inside-compiled`",
 }
+# Run with `-m`, which needs a module's own code.
+_PROGRAMS = {"msprobe.core.monitor.anomaly_processor": "monitor/anomaly_processor.py"}
 _MODULES = {
     "msprobe": ["GradComparator"],
     "msprobe.core": ["SingleSave", "SingleComparator"],
@@ -37,7 +29,10 @@ _MODULES = {
     "msprobe.core.monitor.csv2db": ["csv2db", "CSV2DBConfig"],
     "msprobe.core.monitor_v2": [],
     "msprobe.core.monitor_v2.trainer": ["TrainerMonitorV2"],
-    "msprobe.pytorch": [*compat.__all__, "TrainerMon"],
+    "msprobe.pytorch": [
+        *("PrecisionDebugger", "TrainerMon", "compare", "compare_distributed"),
+        *("module_dump", "module_dump_end", "random_save", "seed_all"),
+    ],
     "msprobe.pytorch.compile_accuracy_checker": [],
     "msprobe.pytorch.compile_accuracy_checker.precision_checker": ["PrecisionChecker"],
     "msprobe.pytorch.monitor": [],
@@ -69,6 +64,9 @@ class _Aliases(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if fullname in _MODULES:
             return ModuleSpec(fullname, self, is_package=True)
+        if fullname in _PROGRAMS:
+            file = Path(compat.__file__).parent / _PROGRAMS[fullname]
+            return spec_from_file_location(fullname, file)
         if fullname.startswith("msprobe."):
             raise _AbsentModuleError(
                 f"{fullname} is not available: trainprobe stands in for the documented interface "

@@ -33,12 +33,11 @@ _TASK_KEYS = {
     "run_ut": _CHECKING.split(),
     "acc_check": _CHECKING.split(),
     "exception_dump": "scope list".split(),
+    "grad_probe": "grad_level param_list bounds".split(),
 }
 _REFUSED_TASKS = {
     "nan_check": "nan_check reads an overflow register through Ascend's runtime. "
     "Use overflow_check, which looks at the values.",
-    "grad_probe": "grad_probe belongs to msprobe's monitor, which this interface does not have. "
-    "The task statistics at level L0 dumps the parameters' gradients.",
 }
 _TASKS = (*_TASK_KEYS, *_REFUSED_TASKS)
 _TOP_KEYS = (
@@ -98,6 +97,9 @@ class Config:
     pert_mode: str = "improve_precision"
     fixes: bool = False
     fuzz_stage: str = "forward"
+    grad_level: str = "L1"
+    param_list: tuple[str, ...] = ()
+    bounds: tuple[float, ...] = (-1, 0, 1)
 
     @property
     def checks_operators(self) -> bool:
@@ -131,6 +133,9 @@ def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     _read_selection(options, config)
     _read_values(options, config)
     _read_checks(options, config)
+    config.grad_level = options.choice("grad_level", ("L1", "L0", "L2"))
+    config.param_list = options.texts("param_list")
+    config.bounds = options.rising_numbers("bounds") or config.bounds
     _check_combination(top, config)
     if config.records_operators:
         _warn_of_options_for_entries(options, config)
@@ -142,6 +147,7 @@ def _read_top(top: Section, task: str) -> Config:
     if dump_path is None:
         top.refuse("dump_path", 'it is missing. Name a folder, as in "dump_path": "./dump".')
     level = top.choice("level", ("L1", "L0", "mix", "L2", "debug"))
+    level = "L1" if task == "grad_probe" else level  # it has a level of its own
     config = Config(task, dump_path, level, top.numbers("step"), top.numbers("rank"))
     config.async_dump = top.flag("async_dump", False)
     config.precision = top.choice("precision", ("low", "high"))

@@ -2,8 +2,10 @@
 
 import difflib
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,9 +17,16 @@ _MAX_BYTES = 16 << 20
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+class JsonObject(dict[str, Any]):
+    """Its keys are in lower case, with underscores."""
+
+    as_spelled: dict[str, Any]  # for keys that are the user's own names
+
+
+def read_json_object(path: Path) -> JsonObject:
+    def unique(pairs: list[tuple[str, Any]]) -> JsonObject:
+        found = JsonObject()
+        found.as_spelled = dict(pairs)
         for key, value in pairs:
             if found.setdefault(_plain(key), value) != value:
                 raise TrainprobeError(f"{path}: {key!r} is given twice. Keep one.")
@@ -33,7 +42,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
         ) from None
     except (RecursionError, ValueError):
         document = None
-    if not isinstance(document, dict):
+    if not isinstance(document, JsonObject):
         raise TrainprobeError(f'{path} must hold one object, such as {{"dump_path": "dump"}}.')
     return document
 
@@ -51,11 +60,14 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def place(self, key: str) -> str:
+        return f"{self._source}: {self._prefix}{key}"
+
     def refuse(self, key: str, cause: str) -> NoReturn:
-        raise TrainprobeError(f"{self._source}: {self._prefix}{key}: {cause}")
+        raise TrainprobeError(f"{self.place(key)}: {cause}")
 
     def warn(self, key: str, text: str) -> None:
-        warn(f"{self._source}: {self._prefix}{key}: {text}")
+        warn(f"{self.place(key)}: {text}")
 
     def warn_of_unknown_keys(self, known: Collection[str], elsewhere: Mapping[str, str]) -> None:
         """`elsewhere` says where other keys belong."""
@@ -86,6 +98,13 @@ class Section:
         parts = (part for text in given for part in _split(text))
         return tuple(part.strip() for part in parts if part.strip())
 
+    def names(self, key: str) -> tuple[str, ...]:
+        """A list, or the keys of an object."""
+        value = self._values.get(key)
+        if isinstance(value, JsonObject):
+            return tuple(name.strip() for name in value.as_spelled)
+        return self.texts(key)
+
     def path(self, key: str) -> Path | None:
         if "\0" in self.text(key):
             self.refuse(key, "a path cannot hold a NUL character. Remove it.")
@@ -114,6 +133,22 @@ class Section:
             self.refuse(key, f"give a whole number, not {value!r}.")
         return int(match[1])
 
+    def at_least(self, key: str, least: int, default: int) -> int:
+        if (count := self.integer(key, default)) < least:
+            self.refuse(key, f"give a number from {least}, not {count}.")
+        return count
+
+    def number(self, key: str, default: float) -> float:
+        if (value := self._as_number(key, self._values.get(key, default))) < 0:
+            self.refuse(key, f"give a number from 0, not {value}.")
+        return value
+
+    def rising_numbers(self, key: str) -> tuple[float, ...]:
+        values = [self._as_number(key, item) for item in self._items(key)]
+        if values != sorted(set(values)):
+            self.refuse(key, f"give numbers that rise, not {values}.")
+        return tuple(values)
+
     def limit(self, key: str) -> int:
         """How many times something may happen; -1 for no limit."""
         count = self.integer(key, 1)
@@ -123,7 +158,7 @@ class Section:
 
     def numbers(self, key: str) -> Spans:
         items = [int(x) if isinstance(x, float) and x.is_integer() else x for x in self._items(key)]
-        return parse_numbers(f"{self._source}: {self._prefix}{key}", items or None)
+        return parse_numbers(self.place(key), items or None)
 
     def _items(self, key: str) -> list[Any]:
         value = self._values.get(key, [])
@@ -133,6 +168,12 @@ class Section:
         if not isinstance(value, Mapping):
             self.refuse(key, f"give an object in braces, not {value!r}.")
         return Section(value, self._source, f"{self._prefix}{key}.")
+
+    def _as_number(self, key: str, value: Any) -> float:
+        with suppress(TypeError, ValueError, OverflowError):
+            if not isinstance(value, bool) and math.isfinite(float(value)):
+                return value if isinstance(value, int) else float(value)
+        self.refuse(key, f"give a number, not {value!r}.")
 
     def _as_text(self, key: str, value: Any) -> str:
         if isinstance(value, bool) or not isinstance(value, str | int):

@@ -61,6 +61,8 @@ class Block:
     vectors: NDArray[np.void] | None = None
 
     def at(self, steps: NDArray[np.int64]) -> "Block":
+        if np.array_equal(self.steps, steps):
+            return self
         chosen = np.searchsorted(self.steps, steps)
         vectors = None if self.vectors is None else self.vectors[chosen]
         return Block(steps, self.rows[chosen], self.skipped[chosen], vectors)

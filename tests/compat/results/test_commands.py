@@ -257,7 +257,7 @@ def test_parse_prompt(msprobe, pair, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        *((f"{name} -i x --y", name) for name in "graph graph_visualize monitor data2db".split()),
+        *((f"{name} -i x --y", name) for name in "graph graph_visualize monitor".split()),
         ("-f mindspore code_mapping --ir x", "code_mapping"),
         ("config_check -vc a b", "--verl-compare"),
         ("offline_dump", "offline_dump"),

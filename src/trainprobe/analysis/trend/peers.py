@@ -88,8 +88,11 @@ class Peers:
         """The steps and keys that all have, and their rows by rank, step and key."""
         keys = [key for key in keys if all(key in self._columns[rank] for rank in ranks)]
         steps = reduce(np.intersect1d, (blocks[r].steps[~blocks[r].skipped] for r in ranks))
-        rows = [blocks[r].at(steps).rows[:, [self._columns[r][k] for k in keys]] for r in ranks]
-        return steps, keys, np.stack(rows)
+        rows = np.empty((len(ranks), len(steps), len(keys)), history.ROW)
+        for own, rank in zip(rows, ranks, strict=True):  # `take` copies whole rows, not fields
+            columns = np.array([self._columns[rank][key] for key in keys], np.int64)
+            np.take(blocks[rank].at(steps).rows, columns, 1, own, "clip")
+        return steps, keys, rows
 
     def _parting(self, ranks: Ranks, steps: Any, keys: list[Key], rows: Any) -> Iterator[Alert]:
         hashes = rows["hash"]

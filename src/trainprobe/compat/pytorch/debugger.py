@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from torch import nn
 
 from trainprobe.compat.config import read_config
 from trainprobe.compat.config_section import Section, read_json_object
+from trainprobe.compat.monitor.grad_probe import GradProbe
 from trainprobe.compat.pytorch import internals
 from trainprobe.compat.pytorch.api_list import Api
 from trainprobe.compat.pytorch.patching import Patches
@@ -60,7 +62,7 @@ class PrecisionDebugger:
             return
         _close()
         self._steps: Steps = Steps(config)
-        self._loader = Patches()
+        self._loader, self._probes = Patches(), ExitStack()
         self._steps.models = _checked(model)
         PrecisionDebugger._instance = self
         if config.enable_dataloader:
@@ -87,6 +89,9 @@ class PrecisionDebugger:
         """
         debugger = _debugger()
         steps, config = debugger._steps, debugger._steps.config
+        if config.task == "grad_probe":
+            steps.dumper.warn_once("start does nothing in the task grad_probe. Call monitor(model)")
+            return
         steps.models = steps.models if model is None else _checked(model)
         steps.modules.tokens = _tokens(token_range)
         if rank_id is not None:
@@ -157,11 +162,17 @@ class PrecisionDebugger:
 
     @classmethod
     def monitor(cls, model: Any) -> None:
-        """Refused, like the task grad_probe that it starts."""
-        raise TrainprobeError(
-            "PrecisionDebugger.monitor starts grad_probe, which this interface does not have. "
-            "The task statistics at level L0 dumps the parameters' gradients."
-        )
+        """Start the task grad_probe: summarise the gradients at each optimizer step."""
+        debugger = _debugger()
+        config = debugger._steps.config
+        if config.task != "grad_probe":
+            raise TrainprobeError(
+                f"monitor starts the task grad_probe, and this is {config.task}. Call start(model)."
+            )
+        debugger._probes.close()
+        probe = GradProbe(config, model, debugger._steps.number)
+        debugger._probes.callback(probe.session.close)
+        debugger._steps.dumper.ended = True  # this task has no dump to miss
 
     def _read_switch(self) -> None:
         config = self._steps.config
@@ -207,6 +218,7 @@ def _close(error: BaseException | None = None) -> None:
     debugger, PrecisionDebugger._instance = PrecisionDebugger._instance, None
     if debugger is not None:
         debugger._loader.remove()
+        debugger._probes.close()
         debugger._steps.close(error)
 
 

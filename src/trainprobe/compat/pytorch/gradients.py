@@ -5,7 +5,7 @@ their bits. No hook refers to a node: that cycle would keep the graph alive.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,12 @@ import torch
 from trainprobe.capture.torch import private
 from trainprobe.compat.pytorch import internals
 from trainprobe.compat.pytorch.dumper import Dumper
+from trainprobe.compat.pytorch.seen_nodes import SeenNodes
 from trainprobe.compat.pytorch.values import Entry
 from trainprobe.compat.selection import Call
 
 Gradients = Sequence[torch.Tensor | None]
+Targets = dict[tuple[int, int], list[int]]  # the inputs that each edge leads to
 
 
 def hook_for(dumper: Dumper, action: Callable[..., None]) -> Callable[..., None]:
@@ -62,12 +64,12 @@ def watch_api(dumper: Dumper, call: Call, output: torch.Tensor, first_node: int)
         node.register_prehook(hook_for(dumper, unchanged))
         return
     node.register_hook(hook_for(dumper, record))
-    if (base := _new_base(output, first_node)) is not None:
+    if (base := new_base(output, first_node)) is not None:
         bypassed = functools.partial(record_if_bypassed, base.output_nr)
         base.grad_fn.register_prehook(hook_for(dumper, bypassed))
 
 
-def _new_base(output: torch.Tensor, first_node: int) -> Any:
+def new_base(output: torch.Tensor, first_node: int) -> Any:
     """After a write to a view, as by an in-place ReLU, only its base's node sees the gradient."""
     base = internals.whole_base(output)
     is_new = base is not None and base.grad_fn is not None
@@ -93,6 +95,34 @@ def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
     return (tensor, 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
+def slots_by_edge(sources: Iterable[tuple[int, Source]]) -> Targets:
+    targets: Targets = {}
+    for slot, source in sources:
+        written = private.version(source.tensor) != source.version
+        for node, number in filter(None, (source.edge, source.base_edge if written else None)):
+            targets.setdefault((id(node), number), []).append(slot)
+    return targets
+
+
+def edges_to(
+    nodes: list[Any], targets: Targets, first_node: int, known: SeenNodes
+) -> Iterator[tuple[Any, int, list[int]]]:
+    """Each node of a call that gives a gradient to its inputs: which of its own, and to which."""
+    own_numbers, seen = range(first_node, private.next_sequence_number()), set()
+    while nodes and targets:
+        node = nodes.pop()
+        if node is None or node in seen or private.sequence_number(node) not in own_numbers:
+            continue
+        seen.add(node)
+        known.looked_at(node)
+        for position, (target, number) in enumerate(node.next_functions):
+            leaf = getattr(target, "variable", target)
+            if slots := targets.get((id(leaf), number)):
+                yield node, position, slots
+            else:
+                nodes.append(target)
+
+
 class ModuleBackward:
     """The gradients of a module call's results, and its own share of those of its inputs."""
 
@@ -112,11 +142,7 @@ class ModuleBackward:
         self._entry: Entry | None = None
         self._is_open = False
         self._seen_in = [-1] * len(outputs)  # the backward pass that last reached each result
-        targets: dict[tuple[int, int], list[int]] = {}
-        for slot, source in enumerate(sources):
-            written = private.version(source.tensor) != source.version
-            for node, number in filter(None, (source.edge, source.base_edge if written else None)):
-                targets.setdefault((id(node), number), []).append(slot)
+        targets = slots_by_edge(enumerate(sources))
         for slot, output in enumerate(outputs):
             node, number = _edge(output)
             if output.grad_fn is not None:
@@ -125,30 +151,14 @@ class ModuleBackward:
             if slots := targets.get((id(node), number)):
                 self._handed_on[slot] = slots
                 self._edges += 1
-            for tensor in output, _new_base(output, first_node):
+            for tensor in output, new_base(output, first_node):
                 if tensor is not None and tensor.grad_fn is not None:
                     arrive = functools.partial(self._arrive, slot, tensor.output_nr)
                     tensor.grad_fn.register_prehook(hook_for(dumper, arrive))
-        self._watch_edges([output.grad_fn for output in outputs], targets, first_node)
-
-    def _watch_edges(
-        self, nodes: list[Any], targets: dict[tuple[int, int], list[int]], first_node: int
-    ) -> None:
-        own_numbers, seen = range(first_node, private.next_sequence_number()), set()
-        while nodes and targets:
-            node = nodes.pop()
-            if node is None or node in seen or private.sequence_number(node) not in own_numbers:
-                continue
-            seen.add(node)
-            self._dumper.nodes.looked_at(node)
-            for position, (target, number) in enumerate(node.next_functions):
-                leaf = getattr(target, "variable", target)
-                if slots := targets.get((id(leaf), number)):
-                    self._edges += 1
-                    leave = functools.partial(self._leave, position, slots)
-                    node.register_hook(hook_for(self._dumper, leave))
-                else:
-                    nodes.append(target)
+        nodes = [output.grad_fn for output in outputs]
+        for node, position, slots in edges_to(nodes, targets, first_node, dumper.nodes):
+            self._edges += 1
+            node.register_hook(hook_for(dumper, functools.partial(self._leave, position, slots)))
 
     def _open(self) -> None:
         if not self._is_open:

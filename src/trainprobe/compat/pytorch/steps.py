@@ -100,6 +100,7 @@ class Steps:
                 warn(text)
         elif not self._has_started:
             method = "save" if config.level == "debug" else "start"
+            method = "monitor" if config.task == "grad_probe" else method
             warn(f"nothing was dumped: {method} was not called")
         elif self._rank_was_chosen and config.steps.spans:
             warn(f"step: {config.steps} matched nothing: the run ended in step {self.number}")

@@ -36,6 +36,9 @@ class _Chunk(NamedTuple):
     columns: NDArray[Any]
     rows: NDArray[np.void]
 
+    def taken(self, chosen: Any) -> "_Chunk":
+        return _Chunk(self.steps[chosen], self.columns[chosen], self.rows[chosen])
+
 
 def open_monitor_files(path: Path) -> History | None:
     starts = find_starts(path, with_empty=True)
@@ -70,7 +73,7 @@ class _Rank:
         self._sort_series()
 
     def _read(self, start: Start) -> None:
-        chunks, has_norms = [], False
+        chunks, has_norms = list[_Chunk](), False
         for kind, table in read_tables(start.files, self.problems):
             if len(table):
                 has_norms |= "norm" in table
@@ -80,8 +83,7 @@ class _Rank:
                 chunks += map(self._chunk, translate(kind, table, self._has_stages))
         if chunks:
             first = min(chunk.steps[0] for chunk in chunks)
-            ends = (np.searchsorted(chunk.steps, first) for chunk in self._chunks)
-            kept = (_Chunk(*(a[:n] for a in c)) for c, n in zip(self._chunks, ends, strict=True))
+            kept = (c.taken(slice(np.searchsorted(c.steps, first))) for c in self._chunks)
             self._chunks = [*kept, *chunks]
             if not has_norms:
                 self.problems.append("the files have no column norm, so only NaN was looked for")
@@ -103,8 +105,7 @@ class _Rank:
         chunk = _Chunk(found.steps, columns, found.rows.view(_BYTES))
         if (np.diff(found.steps) >= 0).all():
             return chunk
-        order = np.argsort(found.steps, kind="stable")
-        return _Chunk(*(part[order] for part in chunk))
+        return chunk.taken(np.argsort(found.steps, kind="stable"))
 
     def _number(self, series: Series) -> int:
         number = self._numbers.setdefault(series.key, len(self.series))
@@ -136,6 +137,8 @@ class _Rank:
         block = Block(steps, np.zeros(shape, ROW), np.zeros(len(steps), bool))
         cells = block.rows.view(_BYTES).reshape(-1)
         for chunk in self._chunks:
+            if not len(chunk.steps) or chunk.steps[0] > last or chunk.steps[-1] < first:
+                continue
             part = slice(*np.searchsorted(chunk.steps, [first, last + 1]))
             turns = np.searchsorted(steps, chunk.steps[part])
             cells[turns * shape[1] + self._columns[chunk.columns[part]]] = chunk.rows[part]

@@ -88,7 +88,7 @@ def _start(folder: Path, names: list[str]) -> Start:
         for m in map(_FILE.fullmatch, names)
         if m
     )
-    return Start(int(place[2]) if place else 0, folder, place and place[1] or "", files)
+    return Start(int(place[2]) if place else 0, folder, (place and place[1]) or "", files)
 
 
 def _by_age(starts: list[Start]) -> list[Start]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,16 +41,15 @@ class Rows(NamedTuple):
 
 def translate(kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows]:
     """The tensors' own rows, and those of each other column."""
-    is_probe = kind == PROBE
     if "scope" in table:  # V2 does not number the calls of one step
         table = table.with_columns(micro_step=pl.int_range(pl.len()).over("step", "name", "scope"))
     described, places = _distinct(table, [n for n in LABELS if n in table and n not in _UNLISTED])
-    series = [_series(kind, each, has_stages) for each in described]
+    series = [_series(kind, has_stages, **each) for each in described]
     steps = table["step"].to_numpy()
     if any(name in table for name in _STATISTICS):
         yield Rows(series, places, steps, _rows(table, described, series, places))
     for name in table.columns:
-        if name not in (*LABELS, *_STATISTICS) and not (is_probe and name == "=0"):
+        if name not in (*LABELS, *_STATISTICS) and name != "=0":
             values, rows = table[name].to_numpy(), np.zeros(len(table), ROW)
             rows["count"], rows["nonfinite"] = 1, ~np.isfinite(values)
             rows["norm"] = np.abs(values)
@@ -59,7 +59,12 @@ def translate(kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows
 
 def _distinct(table: pl.DataFrame, names: list[str]) -> tuple[list[dict[str, Any]], NDArray[Any]]:
     """The distinct labels in order of appearance, and each row's place among them."""
-    labels = table.select(names)
+    labels, steps = table.select(names), table["step"].to_numpy()
+    # Usually each step lists the same as the one before, which is far cheaper to confirm.
+    period = int(np.argmax(steps != steps[0]))
+    if period and labels[period:].equals(labels[:-period]):
+        places = np.resize(np.arange(period, dtype=np.int32), len(table))
+        return labels[:period].to_dicts(), places
     groups = labels.with_row_index().group_by(names, maintain_order=True).agg("index")
     places = np.empty(len(table), np.int32)
     numbers = np.arange(len(groups), dtype=np.int32)
@@ -68,9 +73,10 @@ def _distinct(table: pl.DataFrame, names: list[str]) -> tuple[list[dict[str, Any
     return groups.drop("index").to_dicts(), places
 
 
-def _series(file_kind: str, labels: dict[str, Any], has_stages: bool) -> Series:
+@lru_cache(1 << 16)
+def _series(file_kind: str, has_stages: bool, **labels: Any) -> Series:
     given = labels.get("scope") or file_kind
-    kind, name = KINDS.get(given, given), labels["name"] or ""
+    kind, name = KINDS.get(given, given), (labels["name"] or "").strip()
     if kind in (ACTIVATION, ACTIVATION_GRADIENT):
         name = _SIDE.sub(lambda m: m[1] + (m[2] or "").lstrip("0"), name).removeprefix(".")
     elif kind in history.MOMENTS:

@@ -8,6 +8,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +21,10 @@ from trainprobe.schema.errors import TrainprobeError
 _TEXTS = ("name", "scope", "shape", "dtype", "md5")
 _WHOLE = ("vpp_stage", "step", "micro_step")
 LABELS = (*_TEXTS, *_WHOLE)  # all other columns are numbers
-_RENAMED = {"module_name": "name", "param_name": "name"}
-_PLAIN_HEADER = re.compile(rb"vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*)+\r?")
-_BATCH_BYTES, _MOST_BYTES, _TITLE_ROWS = 32 << 20, 1 << 30, 20
+# A spreadsheet takes the header `=0` for a formula, and saves its result.
+_RENAMED = {"0": "=0", "module_name": "name", "param_name": "name"}
+_PLAIN_HEADER = re.compile(rb"vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*)+\r?\n")
+_BATCH_BYTES, _MOST_BYTES, _TITLE_ROWS = 4 << 20, 1 << 30, 20
 _EMPTY = ("", "na", "n/a", "#n/a", "none", "null", "-")
 _UNESCAPED = re.compile(r"^'(?=\s*[=+\-@])")
 
@@ -30,7 +32,7 @@ _UNESCAPED = re.compile(r"^'(?=\s*[=+\-@])")
 class _Part(NamedTuple):
     file: MonitorFile
     columns: tuple[str, ...]
-    body: bytes  # plain CSV, in whole lines
+    body: bytes | memoryview  # plain CSV, in whole lines
 
 
 def read_tables(
@@ -59,13 +61,21 @@ def _load(file: MonitorFile, problems: list[str]) -> _Part | None:
         raise TrainprobeError(
             f"cannot read {file.path}: {error.strerror}. Check the path."
         ) from None
-    header, _, body = raw.removeprefix(codecs.BOM_UTF8).partition(b"\n")
+    end = raw.find(b"\n") + 1
     # msprobe's own rows for collectives do not fit their header.
-    if _PLAIN_HEADER.fullmatch(header) and body.endswith(b"\n") and file.kind != "other":
-        columns = tuple(map(_column, header.decode().split(",")))
-        if len(set(columns)) == len(columns) and b"'" not in body and b" ," not in body:
-            return _Part(file, columns, body)
+    if raw.endswith(b"\n") and b"'" not in raw and file.kind != "other":
+        if columns := _plain_columns(raw[:end]):
+            return _Part(file, columns, memoryview(raw)[end:])
     return _mended(file, problems)
+
+
+@lru_cache(64)
+def _plain_columns(header: bytes) -> tuple[str, ...]:
+    """Empty unless the header is as a monitor writes it."""
+    if not _PLAIN_HEADER.fullmatch(header := header.removeprefix(codecs.BOM_UTF8)):
+        return ()
+    columns = tuple(map(_column, header.decode().split(",")))
+    return columns if len(set(columns)) == len(columns) else ()
 
 
 def _parse(parts: list[_Part], problems: list[str]) -> pl.DataFrame:

@@ -30,6 +30,7 @@ class Sampler:
         self.readings, self._metrics, self._fail = Readings(), dict(metrics), fail
         self.measures: frozenset[str] = frozenset()  # those of the present step
         self.targets = PatternSet("targets", ())
+        self.observer: Callable[[Key, torch.Tensor], None] | None = None  # sees each tensor
         self._plan, self._wanted = Plan(), dict[str, bool]()
         self._on_device = DeviceFingerprints()
         self._lock = threading.RLock()  # backward runs on a thread for each device
@@ -64,6 +65,8 @@ class Sampler:
             return None
         described = tuple(tensor.shape), dtype_name(tensor.dtype), is_shard(given)
         self._fingerprint(self.readings.open(key, tensor.numel(), *described), tensor)
+        if self.observer is not None:
+            self.observer(key, tensor)
         if not (tensor.is_floating_point() and tensor.layout is torch.strided):
             return None
         if "underflow" in self.measures and key.kind in _UNDERFLOWING:

@@ -1,0 +1,1 @@
+"""msprobe's monitors, over the hooks and fingerprints of trainprobe's own."""

@@ -1,0 +1,70 @@
+"""The task grad_probe: a summary of each gradient at each step, and its signs."""
+
+import math
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainprobe.compat.config import Config
+from trainprobe.compat.monitor import outputs
+from trainprobe.compat.monitor.requests import Record, Request
+from trainprobe.compat.monitor.session import Session
+from trainprobe.compat.summaries import crc32
+from trainprobe.formats.msprobe.monitor_folders import PROBE
+from trainprobe.formats.msprobe.sign_files import sign_file
+from trainprobe.schema.errors import warn
+from trainprobe.schema.history import GRADIENT, Key
+
+
+class GradProbe:
+    def __init__(self, config: Config, model: Any, first_step: int) -> None:
+        outputs.make_folder(config.dump_path)
+        self._config, self._rows = config, dict[Key, dict[str, Any]]()
+        self._request = Request(frozenset(["gradients"]), config.param_list)
+        self._was_due = False
+        self.session = Session(self, model, None, first_step)
+        self.session.on_tensor = self._summarise
+        self.session.begin_step()
+
+    def request(self, step: int) -> Request | None:
+        is_due = step in self._config.steps and self.session.rank in self._config.ranks
+        return self._request if is_due else None
+
+    def publish(self, step: int, records: list[Record]) -> None:
+        rows, self._rows = [self._rows[r.key] for r in records if r.key in self._rows], {}
+        self._was_due = True
+        if rows:
+            path = self._folder() / f"{PROBE}_{step}.csv"
+            path.unlink(missing_ok=True)
+            outputs.append_rows(path, list(rows[0]), ([*r.values()] for r in rows), "utf-8-sig")
+
+    def finish(self) -> None:
+        steps, ended = self._config.steps, self.session.step
+        if steps.spans and not self._was_due and self.session.rank in self._config.ranks:
+            warn(f"step: {steps} matched nothing: the run ended in step {ended}")
+
+    def _folder(self, *inside: str) -> Path:
+        return outputs.make_folder(
+            self._config.dump_path.joinpath(f"rank{self.session.rank}", *inside)
+        )
+
+    def _summarise(self, key: Key, gradient: torch.Tensor) -> None:
+        if key.kind != GRADIENT or gradient.is_complex():
+            return
+        values = (gradient if gradient.layout is torch.strided else gradient.to_dense()).float()
+        level, row = self._config.grad_level, dict[str, Any](param_name=key.name)
+        if level == "L0":
+            row["MD5"] = crc32(values.detach().cpu().numpy())
+        else:
+            path = sign_file(self._folder(f"step{self.session.step}"), key.name)
+            np.save(path, (values > 0).cpu().numpy())
+        if level == "L2":
+            for low, high in pairwise((-math.inf, *self._config.bounds, math.inf)):
+                inside = ((values > low) & (values <= high)).sum().item()
+                row[f"({low}, {high}{']' if high < math.inf else ')'}"] = inside / values.numel()
+            row["=0"] = (values == 0).sum().item() / values.numel()
+        row |= {name: getattr(values, name)().item() for name in ("max", "min", "norm")}
+        self._rows[key] = row | {"shape": str(list(values.shape))}
