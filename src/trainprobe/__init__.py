@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import DivergenceError, TrainprobeError, TrainprobeWarning
     from trainprobe.schema.findings import Culprit
-    from trainprobe.session import Recorder, record, seed_everything
+    from trainprobe.session import Recorder, record, save_setup, seed_everything
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "monitor",
     "record",
     "register_reference",
+    "save_setup",
     "seed_everything",
 ]
 
@@ -49,6 +50,7 @@ _HOMES = {
     "monitor": "monitoring",
     "record": "session",
     "register_reference": "replay.registry",
+    "save_setup": "session",
     "seed_everything": "session",
 }
 
