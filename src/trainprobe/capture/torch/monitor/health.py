@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-BOUNDS = (-1.0, -1e-2, -1e-4, -1e-6, 0.0, 1e-6, 1e-4, 1e-2, 1.0)
+from trainprobe.capture.monitoring.health import BOUNDS, ITERATIONS, intervals, underflow_limits
+
 _QUERIES = 128  # of one sample, evenly spread
-_ITERATIONS = 30
-# Half the least subnormal; for the 8-bit types, as a share of the largest value.
-_FP16_ZERO = 2.0**-25
-_FP8_ZEROS = {"underflow_e4m3": 2.0**-10 / 448, "underflow_e5m2": 2.0**-17 / 57344}
 
 
 def _share(flags: Tensor) -> Tensor:
@@ -23,16 +19,13 @@ def underflow(tensor: Tensor) -> dict[str, Tensor]:
     """The share of elements that a cast would turn to zero. 8-bit types are scaled per tensor."""
     sizes = tensor.float().abs()
     largest, is_real = sizes.max(), sizes > 0
-    limits = {"underflow_fp16": _FP16_ZERO} | {n: s * largest for n, s in _FP8_ZEROS.items()}
+    limits = underflow_limits(largest)
     return {name: _share(is_real & (sizes <= limit)) for name, limit in limits.items()}
 
 
 def histogram(tensor: Tensor, bounds: Sequence[float] = BOUNDS) -> dict[str, Tensor]:
     values = tensor.float()
-    below = [_share(values <= bound) for bound in (-math.inf, *bounds, math.inf)]
-    edges = pairwise((-math.inf, *bounds, math.inf))
-    names = (f"({a:g}, {b:g}{']' if b < math.inf else ')'}" for a, b in edges)
-    return {name: high - low for name, (low, high) in zip(names, pairwise(below), strict=True)}
+    return intervals(bounds, lambda bound: _share(values <= bound))
 
 
 def agreement(gradient: Tensor, momentum: Tensor) -> dict[str, Tensor]:
@@ -45,7 +38,7 @@ def spectrum(weight: Tensor) -> dict[str, Tensor]:
     vector = (
         torch.arange(1, matrix.shape[1] + 1, device=matrix.device).float().sqrt().mul(1e3).sin()
     )
-    for _ in range(_ITERATIONS):
+    for _ in range(ITERATIONS):
         vector = matrix.T @ _unit(matrix @ _unit(vector))
     largest = vector.norm()
     return {"spectral_norm": largest, "stable_rank": (matrix.norm() / largest).square()}

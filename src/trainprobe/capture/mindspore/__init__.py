@@ -1,0 +1,1 @@
+"""All that knows MindSpore while a training runs."""
