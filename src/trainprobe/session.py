@@ -1,4 +1,4 @@
-"""The public face of recording. PyTorch is imported only when a recording starts."""
+"""The public face of recording. A framework is imported only when a recording starts."""
 
 import functools
 import os
@@ -7,15 +7,19 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.capture import frameworks
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Options, Patterns
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
+    from trainprobe.capture.mindspore.context import Checker as MindSporeChecker
+    from trainprobe.capture.mindspore.recorder import MindSporeRecorder
     from trainprobe.capture.torch.compile_gate import CompileGate
     from trainprobe.capture.torch.context import Checker
     from trainprobe.capture.torch.recorder import TorchRecorder
@@ -35,7 +39,7 @@ class Attachments:
 
     # Set before it starts.
     wait_for_model: bool = False
-    checker: "Checker | None" = None
+    checker: Any = None  # the framework's Checker
     # Known once it has started.
     gate: "CompileGate | None" = None
     dump_copies: Path | None = None
@@ -48,7 +52,7 @@ class Recorder:
     def __init__(self, model: Any, folder: Path, options: Options) -> None:
         self._model, self._folder, self._options = model, folder, options
         self.attachments = Attachments()
-        self._backend: TorchRecorder | None = None
+        self._backend: TorchRecorder | MindSporeRecorder | None = None
         self._supervisor: LiveComparison | NonfiniteWatch | None = None
         self._what_if: WhatIf | None = None
         self._undo = ExitStack()
@@ -59,53 +63,78 @@ class Recorder:
         return self._supervisor.verdict if self._supervisor else None
 
     def __enter__(self) -> "Recorder":
-        require_torch()
-        from trainprobe.capture.torch import randomness
-        from trainprobe.capture.torch.compile_gate import CompileGate
-        from trainprobe.capture.torch.recorder import TorchRecorder, as_models, rank_and_world_size
-        from trainprobe.capture.torch.what_if import WhatIf
         from trainprobe.store.job_warnings import is_first_to_warn
 
+        framework = frameworks.framework_of(self._model)
+        frameworks.require(framework)
+        settings = import_module(f"trainprobe.capture.{framework}.settings")
+        rank, world_size = settings.rank_and_world_size()
         if not _one_at_a_time.acquire(blocking=False):
             raise TrainprobeError(
                 f"cannot record into {self._folder}: this process is recording already. Pass all "
                 "models to one record() as a list; a script that calls it needs no "
                 "`trainprobe run`."
             )
-        options, (rank, world_size) = self._options, rank_and_world_size()
-        attachments = self.attachments
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
             if world_size > 1:
                 is_first = functools.partial(is_first_to_warn, self._folder)
                 undo.enter_context(warning_once_per_job(rank, is_first))
-            gate = attachments.gate = undo.enter_context(CompileGate())
-            # On every rank, recorded or not: all must train alike.
-            if not options.dropout:
-                undo.enter_context(randomness.dropout_off())
-            if options.random_on_cpu:
-                undo.enter_context(randomness.RandomOnCpu())
-            if options.widen or options.on_cpu or options.inputs_of:
-                self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
-                gate.listeners.append(self._what_if)
-            if rank in options.ranks:
-                self._supervisor = _supervisor(options, rank)
-                self._backend = TorchRecorder(
-                    self._model,
-                    self._folder,
-                    options,
-                    attachments.wait_for_model,
-                    self._supervisor,
-                    attachments.checker or _checker(options),
-                    self._what_if,
-                )
-                gate.listeners += self._backend.listeners
-                attachments.dump_copies = dump_copies(self._folder, rank)
-                shutil.rmtree(attachments.dump_copies, ignore_errors=True)  # of an overwritten run
+            start = self._start_torch if framework == frameworks.TORCH else self._start_mindspore
+            start(rank, undo)
+            if self._backend is not None:
+                copies = self.attachments.dump_copies = dump_copies(self._folder, rank)
+                shutil.rmtree(copies, ignore_errors=True)  # of an overwritten run
             _open.append(self)
             undo.callback(_open.clear)
             self._undo = undo.pop_all()
         return self
+
+    def _start_torch(self, rank: int, undo: ExitStack) -> None:
+        from trainprobe.capture.torch import randomness
+        from trainprobe.capture.torch.compile_gate import CompileGate
+        from trainprobe.capture.torch.recorder import TorchRecorder, as_models
+        from trainprobe.capture.torch.what_if import WhatIf
+
+        options, attachments = self._options, self.attachments
+        gate = attachments.gate = undo.enter_context(CompileGate())
+        # On every rank, recorded or not: all must train alike.
+        if not options.dropout:
+            undo.enter_context(randomness.dropout_off())
+        if options.random_on_cpu:
+            undo.enter_context(randomness.RandomOnCpu())
+        if options.widen or options.on_cpu or options.inputs_of:
+            self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
+            gate.listeners.append(self._what_if)
+        if rank in options.ranks:
+            self._supervisor = _supervisor(options, rank)
+            self._backend = TorchRecorder(
+                self._model,
+                self._folder,
+                options,
+                attachments.wait_for_model,
+                self._supervisor,
+                attachments.checker or _checker(options),
+                self._what_if,
+            )
+            gate.listeners += self._backend.listeners
+
+    def _start_mindspore(self, rank: int, undo: ExitStack) -> None:
+        from trainprobe.capture.mindspore.recorder import MindSporeRecorder, refuse_unsupported
+        from trainprobe.capture.mindspore.settings import is_scheduler
+
+        options, attachments = self._options, self.attachments
+        refuse_unsupported(options)
+        if rank in options.ranks and not is_scheduler():
+            self._supervisor = _supervisor(options, rank)
+            self._backend = MindSporeRecorder(
+                self._model,
+                self._folder,
+                options,
+                attachments.wait_for_model,
+                self._supervisor,
+                attachments.checker or _mindspore_checker(options),
+            )
 
     def __exit__(
         self,
@@ -114,17 +143,17 @@ class Recorder:
         traceback: TracebackType | None,
     ) -> None:
         while self.attachments.before_exit:
-            self.attachments.before_exit.pop()(error if _describe_failure(error) else None)
+            self.attachments.before_exit.pop()(error if describe_failure(error) else None)
         backend, self._backend = self._backend, None
         what_if, self._what_if = self._what_if, None
         with self._undo:
             try:
                 if backend is not None:
-                    backend.close(_describe_failure(error))
+                    backend.close(describe_failure(error))
             except DivergenceError:
-                if not _describe_failure(error):  # the training's own exception comes first
+                if not describe_failure(error):  # the training's own exception comes first
                     raise
-            for text in what_if.unmatched() if what_if and not _describe_failure(error) else ():
+            for text in what_if.unmatched() if what_if and not describe_failure(error) else ():
                 warn(text)
 
     def step(self) -> None:
@@ -197,7 +226,7 @@ def record(
     """Record what runs inside the `with` block into `folder`. All ranks pass the same folder.
 
     Args:
-        model: A module, a list of modules, or None to take every model that is called.
+        model: A module or Cell, a list of them, or None to take every model that is called.
         depth: "operators", "modules", or "structure" (calls and shapes, no values).
         steps: Steps to record, from 0: `3`, `"4-6"`, `[0, "10-"]`.
         ranks: Ranks to record, written like `steps`.
@@ -285,11 +314,11 @@ def record(
 
 
 def seed_everything(seed: int = 0, *, deterministic: bool = True) -> None:
-    """Seed Python, NumPy and PyTorch on every device, and ask for deterministic kernels."""
-    require_torch()
-    from trainprobe.capture.torch import settings
-
-    settings.seed_everything(seed, deterministic)
+    """Seed Python, NumPy and the imported frameworks, and ask for deterministic kernels."""
+    for framework in frameworks.in_use():
+        frameworks.require(framework)
+        settings = import_module(f"trainprobe.capture.{framework}.settings")
+        settings.seed_everything(seed, deterministic)
 
 
 def save_setup(
@@ -330,13 +359,7 @@ def save_setup(
 
 
 def require_torch() -> None:
-    try:
-        __import__("torch")
-    except ImportError as error:
-        raise TrainprobeError(
-            f"this needs PyTorch, which cannot be imported ({error}). "
-            "Install it with `pip install torch`."
-        ) from None
+    frameworks.require(frameworks.TORCH)
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
@@ -367,7 +390,13 @@ def _checker(options: Options) -> "Checker | None":
     return OnlineChecker()
 
 
-def _describe_failure(error: BaseException | None) -> str:
+def _mindspore_checker(options: Options) -> "MindSporeChecker | None":
+    if not options.check:
+        return None
+    raise TrainprobeError("check cannot be honoured under MindSpore. Record without it.")
+
+
+def describe_failure(error: BaseException | None) -> str:
     if error is None or isinstance(error, GeneratorExit):
         return ""
     if isinstance(error, SystemExit):

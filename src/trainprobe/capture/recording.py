@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -118,6 +119,21 @@ class Recording:
         elif self.options.steps.ends_before(self.journal.step):
             self.close()
         self._backend.follow_selection()
+
+    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run a piece of the recorder, so that no error of ours reaches the training."""
+        result = None
+        if self.open:
+            with self.journal.lock:
+                try:
+                    if self.open:
+                        result = action(*args)
+                except Exception as error:
+                    self.fail(error)
+            if self.interrupt is not None:
+                interrupt, self.interrupt = self.interrupt, None
+                raise interrupt
+        return result
 
     def warn_once(self, topic: str, text: str) -> None:
         """Tell the user now, and whoever reads the run later."""

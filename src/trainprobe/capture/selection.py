@@ -68,8 +68,9 @@ class Selection:
         saved = self._saves([path]) or parent.saved
         return Choice(recorded, saved, self._first.matches([path]), self._last.matches([path]))
 
-    def operator(self, name: str, overload: str) -> Choice:
-        names = operator_names(name, overload)
+    def operator(self, name: str, overload: str, is_kernel: bool = False) -> Choice:
+        """`is_kernel`: the overload is a MindSpore kernel's name, which it answers to as well."""
+        names = operator_names(name, overload) + [overload] * is_kernel
         recorded = self._operators.matches(names) or not self._operators
         saved = self._saves(names)
         return Choice(recorded, saved, self._first.matches(names), self._last.matches(names))

@@ -48,7 +48,7 @@ class Context:
         self.checker = checker
         self.what_if = what_if
         self.recording, self.journal = recording, recording.journal
-        options = recording.options
+        self.guarded, options = recording.guarded, recording.options
         self.places = Places(self.journal.add_place, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.values = JobValues(self.journal, self.unseen)
         self.models = Models(self.journal.add_module, recording.selection, models)
@@ -60,19 +60,6 @@ class Context:
         self.most_of_inputs = MENTION if options.values == "outputs" else most
         self.most_of_outputs = MENTION if options.values == "inputs" else most
         self._gradient_hooks: list[torch.utils.hooks.RemovableHandle] = []
-
-    def guarded(self, action: Callable[..., object], *args: Any) -> None:
-        """Run a piece of the recorder, so that no error of ours reaches the training."""
-        if self.recording.open:
-            with self.journal.lock:
-                try:
-                    if self.recording.open:
-                        action(*args)
-                except Exception as error:
-                    self.recording.fail(error)
-            if self.recording.interrupt is not None:
-                interrupt, self.recording.interrupt = self.recording.interrupt, None
-                raise interrupt
 
     def unseen(self, text: str) -> None:
         self.recording.warn_once("unseen", text)

@@ -7,13 +7,13 @@ fast paths that look for hooks on a module stay on.
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainprobe.capture.boundaries import Boundary
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.recording import Scope
 from trainprobe.capture.torch import distributed, private
@@ -24,26 +24,13 @@ from trainprobe.capture.torch.values import FINGERPRINT
 from trainprobe.schema.records import NONE, RECOMPUTED, Call, Kind, Phase
 
 
-@dataclass(slots=True)
-class _Boundary:
-    """A tensor at a module's edge, and the module whose backward pass completes its gradient."""
-
-    tensor: weakref.ref[torch.Tensor]
-    node: int
-    name: str
-    call: int
-    blamed: Scope | None
-    reader: Scope | None = None
-    shared: bool = False
-
-
 class ModuleHooks:
     def __init__(
         self, context: Context, state: StateRecorder, on_root_forward: Callable[[Flattened], None]
     ) -> None:
         self._context, self._recording, self._state = context, context.recording, state
         self._on_root_forward = on_root_forward
-        self._boundaries: dict[int, _Boundary] = {}
+        self._boundaries: dict[int, tuple[weakref.ref[torch.Tensor], int, Boundary]] = {}
         self._handles: list[Any] = []
 
     def switch(self, on: bool) -> None:
@@ -207,25 +194,17 @@ class ModuleHooks:
                 continue
             node = private.sequence_number(tensor.grad_fn) if tensor.grad_fn else NONE
             known = self._boundaries.get(id(tensor))
-            if known is None or known.tensor() is not tensor or known.node != node:
-                known = _Boundary(weakref.ref(tensor), node, name, call, outer)
+            if known is None or known[0]() is not tensor or known[1] != node:
+                known = weakref.ref(tensor), node, Boundary(name, call, outer)
                 self._boundaries[id(tensor)] = known
-                self._context.watch_gradient(tensor, self._gradient_recorder(known, scope))
-            if not entering:
-                if known.reader is None:
-                    known.blamed = outer
-            elif known.reader is None or (known.reader is outer and not known.shared):
-                known.blamed = known.reader = scope
-            elif not any(known.blamed is open_scope for open_scope in recording.scopes):
-                known.blamed, known.shared = outer, True  # several modules add to its gradient
+                self._context.watch_gradient(tensor, self._gradient_recorder(known[2], scope))
+            known[2].passes(scope, entering, recording.scopes)
 
     def _gradient_recorder(
-        self, boundary: _Boundary, seen_by: Scope
+        self, boundary: Boundary, seen_by: Scope
     ) -> Callable[[torch.Tensor], None]:
         def record(gradient: torch.Tensor) -> None:
-            blamed = boundary.blamed
-            module, place = (blamed.module, blamed.place) if blamed else (NONE, seen_by.place)
-            call = Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=boundary.call)
+            call = boundary.gradient_call(seen_by)
             leaves, saved = flattened(value=gradient), seen_by.choice.saved
             self._context.observe(call, Kind.BOUNDARY_GRADIENT, boundary.name, leaves, saved, True)
 

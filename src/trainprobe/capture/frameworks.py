@@ -1,0 +1,85 @@
+"""Tells which framework a training uses, without importing one."""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainprobe.schema.errors import TrainprobeError
+
+TORCH, MINDSPORE = FRAMEWORKS = "torch", "mindspore"
+_TITLES = {TORCH: "PyTorch", MINDSPORE: "MindSpore"}
+_BUILT_ON_MINDSPORE = frozenset("mindspore mindformers mindcv mindnlp mindone mindyolo".split())
+_MOST_FILES = 50
+
+_chosen: list[str] = []
+
+
+def choose(framework: str) -> None:
+    """For the rest of the process, wherever no model says otherwise."""
+    _chosen[:] = [framework]
+
+
+def framework_of(*given: Any) -> str:
+    """Of models and optimizers, or lists of them. Without any, the one that the process uses."""
+    items = [x for each in given for x in (each if isinstance(each, list | tuple) else [each])]
+    packages = {kind.__module__.partition(".")[0] for x in items for kind in type(x).__mro__}
+    candidates = [name for name in FRAMEWORKS if name in packages] or _chosen or in_use()
+    return candidates[0]
+
+
+def in_use() -> list[str]:
+    """Those that have been imported; else the one that is installed, and PyTorch if both are."""
+    if imported := [name for name in FRAMEWORKS if sys.modules.get(name)]:
+        return imported
+    return [MINDSPORE if _is_installed(MINDSPORE) and not _is_installed(TORCH) else TORCH]
+
+
+def require(framework: str) -> None:
+    try:
+        __import__(framework)
+    except ImportError as error:
+        raise TrainprobeError(
+            f"this needs {_TITLES[framework]}, which cannot be imported ({error}). "
+            f"Install it with `pip install {framework}`."
+        ) from None
+
+
+def imports_mindspore(script: Path, root: Path) -> bool:
+    """Whether MindSpore is the first framework that a script, or its modules in `root`, import."""
+    files = [script]
+    for file in files:
+        names = list(_imported(file))
+        packages = {name.partition(".")[0] for name in names}
+        if packages & {TORCH, *_BUILT_ON_MINDSPORE}:
+            return bool(packages & _BUILT_ON_MINDSPORE)
+        for name in names:
+            for folder in root, file.parent:
+                files += [f for f in source_files(folder, name) if f not in files]
+        del files[_MOST_FILES:]
+    return False
+
+
+def source_files(root: Path, module: str) -> list[Path]:
+    path = root.joinpath(*module.split("."))
+    candidates = Path(f"{path}.py"), path / "__main__.py", path / "__init__.py"
+    return [each for each in candidates if each.is_file()]
+
+
+def _imported(file: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # running it will say what is wrong
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from filter(None, [node.module])
+            yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package, True) is not None and bool(importlib.util.find_spec(package))

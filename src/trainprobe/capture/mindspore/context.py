@@ -1,0 +1,127 @@
+"""What the parts of the MindSpore recorder share, and how a call that only looks is recorded."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import mindspore as ms
+import msgspec
+from mindspore.common.jit_context import jit_context
+
+from trainprobe.capture.journal import Journal
+from trainprobe.capture.mindspore import private
+from trainprobe.capture.mindspore.elements import is_array
+from trainprobe.capture.mindspore.models import Models
+from trainprobe.capture.mindspore.values import FINGERPRINT, MENTION, SAVE, ValueTracker
+from trainprobe.capture.nested import Flattened
+from trainprobe.capture.places import Places
+from trainprobe.capture.recording import Recording
+from trainprobe.schema.mindspore_operators import Operator
+from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Origin, Phase, Signature
+
+_FRAMEWORK = (os.path.dirname(ms.__file__) + os.sep,)
+_ENGINE_ENTRIES = ("_pynative_func_grad_backward",)
+_MAX_ARGUMENT_LEAVES = 1024  # a Cell may be handed a long list at every call
+_INPUT_KINDS = frozenset((Kind.ENTER, Kind.PARAMETER, Kind.BUFFER))
+_STATE_KINDS = frozenset((Kind.PARAMETER, Kind.BUFFER))
+_SAVED_KINDS = frozenset((Kind.SAVED, Kind.SAVED_GRADIENT))
+
+# Called before a kernel with its operator, its signature, the tensors of the signature's input
+# slots, and a function that runs it on other tensors in their place. What it returns is called
+# afterwards with the results by name, the call's number, its input values and the journal.
+Conclude = Callable[[dict[str, Any], int, tuple[int, ...], Journal], None]
+Rerun = Callable[[Sequence[Any]], Any]
+Checker = Callable[[Operator, Signature, list[Any], Rerun], Conclude | None]
+
+
+class Context:
+    def __init__(
+        self, recording: Recording, models: Sequence[Any] | None, checker: Checker | None
+    ) -> None:
+        self.recording, self.journal, self.checker = recording, recording.journal, checker
+        options = recording.options
+        self.places = Places(self.journal.add_place, _FRAMEWORK, _ENGINE_ENTRIES)
+        self.values = ValueTracker(self.journal, self.unseen, options.depth != "structure")
+        self.models = Models(self.journal.add_module, recording.selection, models)
+        self.sees_operators = options.depth != "modules" and private.HAS_DISPATCH_MODE
+        most = MENTION if options.depth == "structure" else SAVE
+        self.most_of_inputs = MENTION if options.values == "outputs" else most
+        self.most_of_outputs = MENTION if options.values == "inputs" else most
+        self.in_backward = 0  # recomputation nests one backward pass in another
+        self._pauses = 0
+
+    @property
+    def is_attentive(self) -> bool:
+        """Not in compiled code, in the recorder's own calls, or on another thread."""
+        if self._pauses or not self.recording.open or jit_context():
+            return False
+        return bool(self.in_backward) or threading.get_ident() == self.recording.owner_thread
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run a piece of the recorder, so that no error of ours reaches the training."""
+        self._pauses += 1
+        try:
+            return self.recording.guarded(action, *args)
+        finally:
+            self._pauses -= 1
+
+    def look(self, action: Callable[..., Any], *args: Any) -> Any:
+        """The same, once the kernels under way have finished."""
+        if self.recording.live or self.recording.updated:
+            private.wait()
+        return self.guarded(action, *args)
+
+    def unseen(self, text: str) -> None:
+        self.recording.warn_once("unseen", text)
+
+    def signature(self, signature: Signature) -> int:
+        key = msgspec.msgpack.encode(signature)  # it tells 1 from 1.0 and True
+        index = self.journal.signatures.get(key)
+        return self.journal.add_signature(key, signature) if index is None else index
+
+    def observe(self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool) -> int:
+        """Complete and add a call that looks at `leaves`. Returns its index."""
+        if kind in _INPUT_KINDS and call.phase != Phase.OPTIMIZER:
+            most = self.most_of_inputs
+        else:
+            most = SAVE if kind in _SAVED_KINDS else self.most_of_outputs
+        keep = most if saved or not most else FINGERPRINT
+        inputs, tracked = [], []
+        for slot, leaf in enumerate(leaves.tensors):
+            if not isinstance(leaf, ms.Tensor):
+                inputs.append(self.values.array(leaf, keep))
+                continue
+            if kind in _STATE_KINDS:
+                inputs.append(self.values.state(leaf, keep).value)
+            else:
+                inputs.append(self.values.read(leaf, keep, Origin.EXTERNAL).value)
+            tracked += [slot] * private.requires_grad(leaf)
+        if self.journal.supervision:
+            self.values.offer(tensors_of(leaves), ())
+        if leaves.truncated:
+            self.journal.note("unseen", f"a value of {name} is too large or deep to record whole")
+        names, traits = tuple(leaves.names), GRAD_ENABLED * private.grad_enabled()
+        signature = Signature(kind, name, "", leaves.scalars, names, (), traits, tuple(tracked))
+        call.signature, call.inputs = self.signature(signature), tuple(inputs)
+        return self.journal.add_call(call)
+
+
+def flattened(**named: Any) -> Flattened:
+    leaves = Flattened(is_array, _MAX_ARGUMENT_LEAVES, open_objects=False)
+    for name, value in named.items():
+        leaves.add(name, value)
+    return leaves
+
+
+def tensors_of(leaves: Flattened) -> list[Any]:
+    return [leaf for leaf in leaves.tensors if isinstance(leaf, ms.Tensor)]

@@ -1,0 +1,235 @@
+"""Installs and removes the MindSpore hooks of one recording."""
+
+import functools
+import platform
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+
+from trainprobe import __version__
+from trainprobe.capture.mindspore import private
+from trainprobe.capture.mindspore.backward import Backward
+from trainprobe.capture.mindspore.cells import Cells
+from trainprobe.capture.mindspore.compiled import CompiledCalls
+from trainprobe.capture.mindspore.context import Checker, Context, flattened, tensors_of
+from trainprobe.capture.mindspore.elements import is_array
+from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, as_models
+from trainprobe.capture.mindspore.operators import Operators
+from trainprobe.capture.mindspore.settings import rank_and_world_size
+from trainprobe.capture.mindspore.state import StateRecorder
+from trainprobe.capture.mindspore.updates import Updates
+from trainprobe.capture.nested import Flattened, storable_text
+from trainprobe.capture.options import Options
+from trainprobe.capture.recording import Recording
+from trainprobe.capture.supervision import Supervisor
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import NONE, Call, Header, Kind, Note, Phase, StepEnd
+
+_MAX_SAVED_LEAVES = 1_000_000
+_ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
+
+
+def refuse_unsupported(options: Options) -> None:
+    given = [name for name in _ONLY_PYTORCH if getattr(options, name)]
+    given += ["dropout=False"] * (not options.dropout)
+    if given:
+        raise TrainprobeError(
+            f"{', '.join(given)} cannot be honoured under MindSpore. Record without it."
+        )
+    if (options.check or options.operators) and not private.HAS_DISPATCH_MODE:
+        raise TrainprobeError(
+            f"{'check' if options.check else 'operators'} needs operators, which MindSpore "
+            f"{ms.__version__} does not show. Upgrade to 2.9 or later, or record without it."
+        )
+
+
+class MindSporeRecorder:
+    def __init__(
+        self,
+        model: Any,
+        folder: Path,
+        options: Options,
+        wait_for_model: bool,
+        supervisor: Supervisor | None,
+        checker: Checker | None,
+    ) -> None:
+        """With `wait_for_model`, operators before the first model call are left out."""
+        models, stored = as_models(model), options.for_header()
+        versions = {
+            "trainprobe": __version__,
+            "mindspore": str(ms.__version__),
+            "python": platform.python_version(),
+        }
+        if options.depth == "operators" and not private.HAS_DISPATCH_MODE:
+            stored["depth"] = "modules"
+        header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
+        self._recording = Recording(folder, header, options, self, supervisor)
+        self._waiting = wait_for_model
+        self._patches: list[private.Patch] = []
+        self._operators: Operators | None = None
+        try:
+            with self._recording.journal.lock:
+                self._install(models, checker)
+        except Exception as error:
+            self._recording.fail(error)
+
+    def _install(self, models: Sequence[Any] | None, checker: Checker | None) -> None:
+        self._context = context = Context(self._recording, models, checker)
+        self._state, self._backward = StateRecorder(context), Backward(context)
+        self._cells = Cells(context, self._state, self._backward, self._on_root_forward)
+        self._updates = Updates(context, self._state, self._backward, self._before_update)
+        if context.sees_operators:
+            self._operators = Operators(context, self._backward)
+            self._patch(ms.Tensor, "__setitem__", self._operators.around_assignment)
+        elif self._recording.options.depth != "modules":
+            context.unseen(
+                f"MindSpore {ms.__version__} does not show operators, so only Cells are recorded. "
+                "Version 2.9 and later show them"
+            )
+        self._compiled = CompiledCalls(
+            context, self._cells, self._backward, self._updates, self._operators
+        )
+        self._patch(ms.nn.Cell, "__call__", self._around_cell)
+        self._patch(type(private.executor), "end_graph", self._around_forward_end)
+        self._patch(type(private.executor), "grad", self._around_backward)
+        self._patch(*private.JIT_ENTRY, self._compiled.around_function)
+        self._patch(*private.GRAPH_ENTRY, self._compiled.around_cell)
+        self._losses: list[Any] = []
+        self.follow_selection()
+
+    def step(self) -> None:
+        self._recording.automatic_steps = False
+        if self._recording.open and self._context.is_attentive:
+            self._context.look(self._recording.next_step)
+
+    def let_through(self, calls: bool) -> None:
+        self._recording.automatic_steps = False
+        self._recording.set_scope_window(calls)
+
+    def save(self, name: str, value: Any) -> None:
+        if self._recording.live and self._context.is_attentive:
+            self._context.look(self._save, storable_text(str(name)), value)
+
+    def batch(self, value: Any) -> None:
+        if self._recording.options.save_start:
+            self.save("batch", value)
+
+    def close(self, problem: str) -> None:
+        recording = self._recording
+        try:
+            if recording.open:
+                try:
+                    private.wait()
+                except Exception as error:  # a kernel has failed, and the training is to know
+                    self._context.guarded(recording.close, problem or "a kernel failed")
+                    if not problem:
+                        raise error
+                self._context.guarded(recording.close, problem)
+        finally:
+            recording.live = False
+            if self._operators is not None:
+                self._operators.switch(False)
+            while self._patches:
+                self._patches.pop().remove()
+            if not recording.forked:
+                recording.journal.join()
+
+    def finish_step(self, whole: bool, last: bool) -> StepEnd:
+        if self._context.journal.call_count and not self._state.has_weights:
+            self._state.before_forward(NONE)
+        self._state.finish_step()
+        if last:
+            self._state.finish_run()
+        self._cells.next_step()
+        self._backward.next_step()
+        scaled, self._updates.scaled = self._updates.scaled, False
+        return StepEnd(scaled)
+
+    def run_notes(self) -> list[Note]:
+        return self._compiled.notes()
+
+    def follow_selection(self) -> None:
+        if self._recording.live:
+            self._context.values.next_step()
+        if self._operators is not None:
+            self._operators.switch(self._recording.live and not self._waiting)
+
+    def choose_again(self) -> None:
+        if self._recording.selection.changed:
+            self._context.models.choose_again()
+            if self._operators is not None:
+                self._operators.choose_again()
+
+    def _patch(self, home: type, name: str, around: private.Around) -> None:
+        self._patches.append(private.Patch(home, name, around))
+
+    def _around_cell(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        context, recording = self._context, self._recording
+        if not context.is_attentive:
+            is_elsewhere = threading.get_ident() != recording.owner_thread
+            if is_elsewhere and recording.live and context.models.find(args[0]):
+                text = "the model also ran on another thread, which is not recorded"
+                recording.guarded(context.unseen, text)
+            return call(*args, **kwargs)
+        if isinstance(args[0], OPTIMIZERS):
+            return self._updates.around_optimizer(call, args, kwargs)
+        if isinstance(args[0], ms.nn.TrainOneStepWithLossScaleCell):
+            return self._updates.around_scaled_step(call, args, kwargs)
+        if recording.live or recording.updated:
+            return self._cells.around(call, args, kwargs)
+        return call(*args, **kwargs)
+
+    def _around_forward_end(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """No kernel reads the result of the differentiated function, so its node is hooked here."""
+        if self._recording.live and self._operators is not None and self._context.is_attentive:
+            self._context.look(self._claim_losses, args[2])
+        return call(*args, **kwargs)
+
+    def _claim_losses(self, result: Any) -> None:
+        self._losses = tensors_of(flattened(out=result))
+        place = self._context.places.capture(sys._getframe(), None, NONE)
+        for tensor in self._losses:
+            self._backward.claim(tensor, self._cells.here(place))
+
+    def _around_backward(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        losses, self._losses = self._losses, []
+        if self._operators is None:
+            return self._updates.around_backward(call, args, kwargs)
+        self._operators.losses = losses[:1]
+        try:
+            return self._updates.around_backward(call, args, kwargs)
+        finally:
+            self._operators.losses = []
+
+    def _before_update(self, optimizer: Any) -> None:
+        pass
+
+    def _on_root_forward(self, inputs: Flattened) -> None:
+        self._waiting = False
+        self.follow_selection()
+
+    def _save(self, name: str, value: Any) -> None:
+        context, recording = self._context, self._recording
+        leaves = Flattened(is_array, _MAX_SAVED_LEAVES, open_objects=True)
+        leaves.add(name, value)
+        scope = recording.scopes[-1] if recording.scopes else None
+        module, enter = (scope.module, scope.call) if scope else (NONE, NONE)
+        phase = Phase.FORWARD if scope or private.grad_enabled() else recording.outside_phase
+        if context.in_backward:
+            phase = Phase.BACKWARD
+        place = context.places.capture(sys._getframe(), None, NONE)
+        call = Call(NONE, phase, module, enter, place, ())
+        index = context.observe(call, Kind.SAVED, name, leaves, saved=True)
+
+        def save_gradient(path: str, gradient: Any) -> None:
+            call = Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=index)
+            context.observe(call, Kind.SAVED_GRADIENT, path, flattened(value=gradient), True)
+
+        for path, leaf in zip(leaves.names, leaves.tensors, strict=True):
+            if isinstance(leaf, ms.Tensor):
+                self._backward.watch(leaf, functools.partial(save_gradient, path))
