@@ -1,5 +1,6 @@
-"""The public face of monitoring. PyTorch is imported only when a monitor starts."""
+"""The public face of monitoring. A framework is imported only when a monitor starts."""
 
+import functools
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.analysis.trend.alerts import Alert, gravity, incidents
 from trainprobe.analysis.trend.watcher import Watcher
+from trainprobe.capture import frameworks
 from trainprobe.capture.monitoring.plan import Plan
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.options import Numbers, Patterns, parse_count
@@ -20,11 +22,12 @@ from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.history import Block
-from trainprobe.session import Recorder, open_recorder, record, require_torch
+from trainprobe.session import Recorder, describe_failure, open_recorder, record
 from trainprobe.store.history import HistoryWriter, StoredRank, history_files
 
 if TYPE_CHECKING:
-    pass
+    from trainprobe.capture.mindspore.monitor.watching import MindSporeWatch
+    from trainprobe.capture.torch.monitor.watching import TorchWatch
 
 Rows = list[dict[str, Any]]
 _CONTROL, _CONTROL_SECONDS, _CONTROL_BYTES = "monitor.yaml", 1.0, 1 << 20
@@ -55,8 +58,10 @@ class Monitor:
         self._run: _Run | None = None
 
     def __enter__(self) -> "Monitor":
-        require_torch()
-        self._run = _Run(self._model, self._optimizer, self._plan, self._settings)
+        framework = frameworks.framework_of(self._model, self._optimizer)
+        frameworks.require(framework)
+        if not _is_scheduler(framework):
+            self._run = _Run(framework, self._model, self._optimizer, self._plan, self._settings)
         return self
 
     def __exit__(
@@ -67,7 +72,7 @@ class Monitor:
     ) -> None:
         run, self._run = self._run, None
         if run is not None:
-            run.close()
+            run.close(describe_failure(error))
 
     def step(self) -> None:
         """End the present step. After the first call, optimizers no longer end steps."""
@@ -88,13 +93,13 @@ class Monitor:
 
 
 class _Run:
-    def __init__(self, model: Any, optimizer: Any, plan: Plan, settings: _Settings) -> None:
-        from trainprobe.capture.torch.monitor.watching import TorchWatch
-        from trainprobe.capture.torch.recorder import as_models, rank_and_world_size
-
+    def __init__(
+        self, framework: str, model: Any, optimizer: Any, plan: Plan, settings: _Settings
+    ) -> None:
+        self._framework = framework
+        start_watch, (self._rank, self._world_size) = _prepare(framework, model, optimizer, plan)
         self.plan, self._settings, self._process = plan, settings, os.getpid()
-        self._rank, self._world_size = rank_and_world_size()
-        models, self._undo = as_models(model), ExitStack()
+        self._undo = ExitStack()
         self._step = self._first_step()
         self._writer: HistoryWriter | None = None
         self._outputs: list[Callable[[Rows], object]] = []
@@ -107,7 +112,7 @@ class _Run:
                     f"cannot write into {settings.folder}: {error.strerror}. "
                     "Choose a folder that you can write to."
                 ) from None
-        self.watch: TorchWatch = TorchWatch(models, optimizer, settings.metrics, self)
+        self.watch: TorchWatch | MindSporeWatch = start_watch(settings.metrics, self)
         self._watcher = Watcher(self.watch.sampler.readings.series, self._rank)
         self._last_alert: Alert | None = None
         self._recorder: Recorder | None = None
@@ -149,13 +154,13 @@ class _Run:
             self._outputs.append(settings.callback)
 
     def on_first_update(self, count: int | None) -> None:
-        from trainprobe.capture.torch.setup import keep_setup
-
         if self._settings.resume is True and count is not None and not self._ended_steps:
             was_live, self._step = bool(self.watch.sampler.measures), count
             if was_live != self.plan.wants(count, self._rank):
                 self._begin_step()
-        if self._writer is not None:
+        if self._writer is not None and self._framework == frameworks.TORCH:
+            from trainprobe.capture.torch.setup import keep_setup
+
             keep_setup(self._settings.folder, self._rank, self.watch.models, self.watch.optimizers)
 
     def end_step_by_hand(self) -> None:
@@ -178,19 +183,29 @@ class _Run:
             self.watch.stop()
             warn(f"{self._problem}. The training goes on")
 
-    def close(self) -> None:
+    def close(self, failure: str) -> None:
         self._safely(self._stop_recording)
+        self._recordings = _MOST_RECORDINGS  # no step is left to record
+        if os.getpid() == self._process:
+            self._safely(self._finish)
         unmatched = self.watch.sampler.targets.unmatched
         self.watch.close()
         if os.getpid() != self._process:
             return
         with suppress(OSError), self._undo:
             if self._writer is not None:
-                self._writer.close(self._problem)
-        if not (self._ended_steps or self._problem):
+                self._writer.close(self._problem, failure)
+        if not (self._ended_steps or self._problem or failure):
             warn("the monitor saw no optimizer step. Call its step() where a step ends")
         elif unmatched and self._writer is not None:
             warn(f"the monitor's target {unmatched[0]!r} matched nothing")
+
+    def _finish(self) -> None:
+        """A training that stops itself at a NaN never ends that step."""
+        if (block := self.watch.end_early(self._step)) is not None:
+            self._publish(block)
+        if self._settings.alerts and (alerts := self._watcher.finish()):
+            self._tell(alerts)
 
     def _safely(self, action: Callable[[], None]) -> None:
         try:
@@ -256,6 +271,28 @@ class _Run:
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             recorder.__exit__(None, None, None)
+
+
+def _is_scheduler(framework: str) -> bool:
+    if framework != frameworks.MINDSPORE:
+        return False
+    from trainprobe.capture.mindspore.settings import is_scheduler
+
+    return is_scheduler()
+
+
+def _prepare(
+    framework: str, model: Any, optimizer: Any, plan: Plan
+) -> tuple[Callable[..., Any], tuple[int, int]]:
+    """What starts the framework's watch, and the rank and world size. It refuses wrong input."""
+    if framework == frameworks.MINDSPORE:
+        from trainprobe.capture.mindspore.monitor.watching import prepare
+
+        return prepare(model, optimizer, plan)
+    from trainprobe.capture.torch.monitor.watching import TorchWatch
+    from trainprobe.capture.torch.recorder import as_models, rank_and_world_size
+
+    return functools.partial(TorchWatch, as_models(model), optimizer), rank_and_world_size()
 
 
 def _call_users(function: Callable[[Any], object], argument: Any) -> bool:

@@ -7,6 +7,7 @@ from long_runs import cause, loss_of, monitored, network, train, trend
 
 import trainprobe
 from trainprobe.analysis.trend.levels import quantiles, streaks
+from trainprobe.analysis.trend.peers import _onset
 from trainprobe.analysis.trend.watcher import Watcher
 from trainprobe.formats.histories import open_history
 
@@ -74,7 +75,11 @@ def test_frozen_on_purpose_unused_or_rounded_away_is_no_alert(tmp_path):
     with torch.autocast("cpu", cache_enabled=False):
         monitored(tmp_path, 60, model=model, lr=1e-4)
     data = trend(tmp_path)
-    assert (data["status"], data["notes"]) == ("healthy", ["4.unused never had a gradient"])
+    assert data["status"] == "healthy"
+    assert data["notes"] == [
+        "4.unused never had a gradient",
+        "0.weight and 1 more never required a gradient",
+    ]
 
 
 def test_alerts_do_not_depend_on_how_steps_are_grouped(tmp_path):
@@ -103,6 +108,12 @@ def test_table_arithmetic_against_plain_loops(seed):
     assert (quantiles(values, 0.9)[0] == np.nanquantile(values, 0.9, 0, method="higher")).all()
 
 
+def test_one_batch_that_hides_a_drift_does_not_move_its_onset():
+    shares = np.repeat([0.1, 1.0], [20, 44])
+    shares[[5, 35, 40]] = 3.0, -2.0, np.nan
+    assert _onset(shares) == 20
+
+
 def test_two_runs(tmp_path):
     def turn(step, model):
         if step == 7:
@@ -113,6 +124,7 @@ def test_two_runs(tmp_path):
     monitored(tmp_path / "rerun", 12)
     monitored(tmp_path / "short", 5)
     monitored(tmp_path / "turned", 12, turn, **every)
+    monitored(tmp_path / "nudged", 12, lambda n, model: n == 7 and model[3].weight.grad.mul_(1.01))
     monitored(tmp_path / "faster", 12, lr=1.2e-3)
     model = network()
     with trainprobe.monitor(
@@ -128,6 +140,7 @@ def test_two_runs(tmp_path):
     statuses = [found[name]["status"] for name in ("rerun", "bf16", "short")]
     assert statuses == ["identical", "rounding", "inconclusive"]
     assert cause(found["turned"]) == ("parting", 7, "3")
+    assert cause(found["nudged"]) == ("parting", 7, "3")
     turned, faster = found["turned"]["culprit"], found["faster"]["culprit"]
     assert turned["sign_agreement"] == 0.75 and 0 < turned["similarity"] < 0.9
     assert (faster["phase"], faster["step"]) == ("optimizer", 1) and "1.2 times" in faster["reason"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from capture.runs import python
-from long_runs import Stored, monitored, network, train, trend
+from long_runs import Stored, cause, monitored, network, train, trend
 
 import trainprobe
 from trainprobe import TrainprobeError, TrainprobeWarning, monitoring
@@ -105,6 +105,35 @@ def test_no_step_is_no_pass(tmp_path):
         monitored(tmp_path, 0)
     assert trend(tmp_path)["status"] == "inconclusive"
     assert "nothing that a monitor wrote" in trend(Path(__file__).parent)["error"]
+
+
+def test_a_training_that_fails_does_not_pass(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        monitored(tmp_path, 6, lambda step, model: 1 / (step - 3))
+    data = trend(tmp_path)
+    assert data["status"] == "inconclusive" and "ZeroDivisionError" in data["gaps"][0]
+    monitored(tmp_path, 3, resume=3)
+    assert trend(tmp_path)["status"] == "healthy"
+
+
+def test_a_training_that_stops_itself_at_a_nan(tmp_path):
+    def fault(step, model):
+        if step == 2:
+            model[3].weight.register_hook(lambda gradient: gradient * torch.nan)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
+
+    with pytest.raises(RuntimeError, match="non-finite"):
+        monitored(tmp_path, 6, fault)
+    assert cause(trend(tmp_path)) == ("nonfinite", 3, "3")
+
+
+def test_a_logged_value_that_is_no_number_is_left_out(tmp_path):
+    optimizer = torch.optim.SGD((model := network()).parameters())
+    with trainprobe.monitor(model, optimizer, tmp_path) as run:
+        with pytest.warns(TrainprobeWarning, match="leaves out norm: a NoneType"):
+            run.log("norm", None)
+        train(model, optimizer, 2)
+    assert trend(tmp_path)["status"] == "healthy"
 
 
 def test_cut_and_damaged_files(tmp_path):

@@ -1,33 +1,65 @@
+import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from launching import torchrun
-from long_runs import Stored, trend
+from long_runs import Stored, cause, trend
+
+HERE, ODD = Path(__file__).parent, 2
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.heavy)])
-def jobs(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
-    done = torchrun(request.param, folder, Path(__file__).parent / "watched_jobs.py", folder)
+    done = torchrun(ODD + 1, folder, HERE / "watched_jobs.py", folder)
     assert "TrainprobeWarning" not in done.stderr
-    return folder, request.param - 1
+    return folder
 
 
-def test_real_jobs(jobs):
-    folder, odd = jobs
-    for wrapper in "ddp", "fsdp":
-        healthy = trend(folder / f"{wrapper}-none")
-        assert (healthy["status"], healthy["notes"]) == ("healthy", [])
-        culprit = trend(folder / f"{wrapper}-drift")["culprit"]
-        assert (culprit["kind"], culprit["rank"]) == ("rank drifts", odd)
-        assert 20 <= culprit["step"] <= 32
-    culprit = trend(folder / "ddp-replica")["culprit"]
-    found = [culprit[key] for key in ("kind", "rank", "step", "name")]
-    assert found == ["replicas differ", odd, 5, "3.bias"]
-    ddp, fsdp = (Stored(folder / f"{wrapper}-all", odd) for wrapper in ("ddp", "fsdp"))
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_healthy_ranks(jobs, wrapper):
+    healthy = trend(jobs / f"{wrapper}-none")
+    assert (healthy["status"], healthy["notes"]) == ("healthy", [])
+
+
+@pytest.mark.parametrize("left_out", [(), ["rank1.*"]], ids=["of three", "of two"])
+@pytest.mark.parametrize(
+    ("job", "kind", "steps"),
+    [
+        ("ddp-drift", "rank drifts", range(32, 37)),
+        ("fsdp-drift", "rank drifts", range(32, 37)),
+        ("ddp-replica", "replicas differ", [2]),
+    ],
+)
+def test_the_odd_rank(jobs, job, kind, steps, left_out, tmp_path):
+    shutil.copytree(jobs / job, tmp_path / job, ignore=shutil.ignore_patterns(*left_out))
+    culprit = trend(tmp_path / job)["culprit"]
+    assert (culprit["kind"], culprit["rank"]) == (kind, ODD)
+    assert culprit["step"] in steps
+    assert kind == "rank drifts" or culprit["name"] == "3.bias"
+
+
+def test_gradients_and_collectives(jobs):
+    ddp, fsdp = (Stored(jobs / f"{wrapper}-all", ODD) for wrapper in ("ddp", "fsdp"))
     own = ddp("local_gradient", "3.weight")
     assert own == pytest.approx(fsdp("local_gradient", "3.weight"), rel=1e-4)
-    assert own != ddp("gradient", "3.weight") == Stored(folder / "ddp-all")("gradient", "3.weight")
+    assert own != ddp("gradient", "3.weight") == Stored(jobs / "ddp-all")("gradient", "3.weight")
     sent, received = sorted(name for name in ddp.names("collective") if "watched_jobs.py" in name)
     assert ddp("collective", sent)[0] < ddp("collective", received)[0]
     assert any(name.startswith("reduce_scatter") for name in fsdp.names("collective"))
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed, which no extra installs")
+def test_real_deepspeed(tmp_path):
+    done = torchrun(2, tmp_path, HERE / "deepspeed_jobs.py", tmp_path)
+    assert "TrainprobeWarning" not in done.stderr
+    for stage in 1, 2, 3:
+        for job in "given", "found":
+            stored = Stored(tmp_path / f"{stage}-{job}")
+            assert stored.steps == list(range(6))
+            assert stored.names("gradient") == {"optimizer.0.0", "optimizer.1.0"}
+            assert all(stored("local_gradient", "3.weight"))
+            assert trend(tmp_path / f"{stage}-{job}")["status"] == "healthy"
+        assert cause(trend(tmp_path / f"{stage}-spike")) == ("spike", 4, "3")

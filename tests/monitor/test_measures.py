@@ -179,6 +179,30 @@ def test_main_grad_behind_a_wrapped_optimizer(is_given, tmp_path):
     assert len(stored.names("weight")) == 8
 
 
+class Zero:
+    """As in DeepSpeed: the optimizer is called once for each group, with its flat shard alone."""
+
+    def __init__(self):
+        self.single_partition_of_fp32_groups = [torch.ones(n, requires_grad=True) for n in (3, 4)]
+        self.optimizer = torch.optim.Adam(self.single_partition_of_fp32_groups[:1])
+
+    def step(self):
+        for shard in self.single_partition_of_fp32_groups:
+            shard.grad, self.optimizer.param_groups[0]["params"] = torch.ones_like(shard), [shard]
+            self.optimizer.step()
+
+
+def test_the_shards_of_zero_share_a_step(tmp_path):
+    with trainprobe.monitor(model := network(), optimizer := Zero(), tmp_path):
+        for step in range(3):
+            loss_of(model, step).backward()
+            model.zero_grad()
+            optimizer.step()
+    stored = Stored(tmp_path)
+    assert (stored.steps, stored("gradient", "optimizer.1.0")) == ([0, 1, 2], [2, 2, 2])
+    assert "cannot be named" in trend(tmp_path)["notes"][0]
+
+
 def test_two_optimizers_share_a_step(tmp_path):
     model = network()
     optimizers = [torch.optim.SGD(part.parameters()) for part in (model[:2], model[2:])]

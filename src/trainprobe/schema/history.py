@@ -19,6 +19,8 @@ KINDS = (
     *(GRADIENT, WEIGHT_BEFORE, *MOMENTS, WEIGHT),
 )
 UPDATE, SIGNS, ROUNDOFF = "update", "signs", "roundoff"  # metrics that analyses use
+FLAT = "optimizer."  # begins the names of what an optimizer holds outside the models
+NOT_REQUIRED = "not_required"  # a series without rows: the optimizer holds a frozen parameter
 
 # A `count` of 0 means that the series was not measured. A metric's value is its `mean`.
 ROW = np.dtype(

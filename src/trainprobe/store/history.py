@@ -29,6 +29,7 @@ class _Header(msgspec.Struct):
 
 class _End(msgspec.Struct):
     problem: str = ""
+    failure: str = ""  # of the training; a later start makes up for it
 
 
 def history_files(folder: Path) -> dict[int, list[Path]]:
@@ -68,11 +69,12 @@ class HistoryWriter:
         payload = b"".join((head, *(part.tobytes() for part in parts)))
         self._write(data + frames.pack(FrameType.STEP, payload, int(block.steps[0])))
 
-    def close(self, problem: str | None) -> None:
+    def close(self, problem: str | None, failure: str = "") -> None:
         """Without a `problem`, not even an empty one, the file gets no end."""
         try:
             if problem is not None and self._descriptor >= 0:
-                self._write(frames.pack(FrameType.END, msgspec.msgpack.encode(_End(problem))))
+                end = msgspec.msgpack.encode(_End(problem, failure))
+                self._write(frames.pack(FrameType.END, end))
         finally:
             descriptor, self._descriptor = self._descriptor, -1
             if descriptor >= 0:
@@ -97,7 +99,9 @@ class StoredRank:
         self.series: list[Series] = []
         self.problems: list[str] = []
         self.world_size, self._index = 1, np.zeros(0, _INDEX)
+        self._failure = ""
         for part, path in enumerate(paths):
+            self._failure = "the job is still running, or was killed"
             try:
                 own = self._scan(part, path)
             except OSError as error:
@@ -107,6 +111,8 @@ class StoredRank:
             if len(own):
                 self._index = np.append(self._index[self._index["step"] < own["step"][0]], own)
         self.steps: NDArray[np.int64] = self._index["step"].copy()
+        if self._failure and len(self.steps) and not self.problems:
+            self.problems.append(f"{self._failure} after step {self.steps[-1]:,}")
 
     def _scan(self, part: int, path: Path) -> NDArray[np.void]:
         index: list[tuple[int, ...]] = []
@@ -136,8 +142,10 @@ class StoredRank:
         decode, columns = msgspec.msgpack.decode, []
         if frame_type == FrameType.HEADER:
             self.world_size = decode(payload, type=_Header).world_size
-        elif frame_type == FrameType.END and (problem := decode(payload, type=_End).problem):
-            self.problems.append(problem)
+        elif frame_type == FrameType.END:
+            end = decode(payload, type=_End)
+            self._failure = end.failure
+            self.problems += [end.problem] * bool(end.problem)
         elif frame_type == FrameType.TABLES:
             for series in decode(payload, type=list[Series]):
                 if self._numbers.setdefault(series.key, len(self.series)) == len(self.series):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.analysis.completeness import spans
-from trainprobe.analysis.trend.levels import columns_of, median
+from trainprobe.analysis.trend.levels import columns_of, median, streaks
 from trainprobe.analysis.trend.survey import windows
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, SIGNS, UPDATE, WEIGHT, Block, History, Key, Series
@@ -16,6 +16,8 @@ from trainprobe.schema.history import GRADIENT, SIGNS, UPDATE, WEIGHT, Block, Hi
 _FULL_PRECISION, _HALF_PRECISION = 0.02, 0.5
 _JUMP = 10  # times the largest distance so far
 _UNRELATED = 1.0
+# Runs that have repeated each other bit for bit share their kernels, so rounding explains less.
+_REPEATED_STEPS, _REPEATED_SHARE = 3, 0.1
 _OTHER_UPDATE = 0.05
 
 
@@ -76,6 +78,7 @@ class _RankContrast:
             more = f" and {len(odd) - 1:,} more" * (len(odd) > 1)
             found.gaps.append(f"{odd[0]}{more}: only one of the runs has it, in that shape")
         self._largest, self._floor = 0.0, 0.0
+        self._repeats, self._last_step = np.zeros(1, np.int64), -1
 
     def run(self) -> None:
         found, steps = self._found, np.intersect1d(self._sides[0].steps, self._sides[1].steps)
@@ -127,7 +130,8 @@ class _RankContrast:
         distances[~matters & (a["nonfinite"] == b["nonfinite"])] = 0.0
         worst = distances.max(axis=1)
         so_far = np.maximum.accumulate(np.append(self._largest, worst))
-        bounds, self._largest = np.maximum(self._floor, _JUMP * so_far[:-1]), float(so_far[-1])
+        floors = self._floor * np.where(self._have_repeated(blocks, is_same), _REPEATED_SHARE, 1)
+        bounds, self._largest = np.maximum(floors, _JUMP * so_far[:-1]), float(so_far[-1])
         if self._draws_curve:
             found.curve += zip(steps.tolist(), worst.tolist(), strict=True)
         if len(drifted := steps[bounds >= _UNRELATED]):
@@ -149,6 +153,15 @@ class _RankContrast:
             parting.count = int((distances[at] > bounds[at]).sum())
             parting.of = int(matters[at].sum())
         return min(filter(None, partings), key=_order, default=None)
+
+    def _have_repeated(self, blocks: list[Block], is_same: Any) -> Any:
+        """For each step, whether those just before it had equal gradients and weights."""
+        steps, (a, b) = blocks[0].steps, self._take(blocks, WEIGHT)
+        is_equal = (is_same & (a["count"] > 0) & (a["hash"] == b["hash"])).all(axis=1)
+        before = self._repeats.copy()
+        lengths = np.append(before, streaks(is_equal[:, None] & self._is_exact, self._repeats))
+        follows, self._last_step = np.diff(steps, prepend=self._last_step) == 1, int(steps[-1])
+        return follows & (lengths[:-1] >= _REPEATED_STEPS)
 
     def _agreement(self, blocks: list[Block]) -> Any:
         a, b = self._take(blocks, GRADIENT, SIGNS)

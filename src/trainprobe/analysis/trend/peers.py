@@ -57,7 +57,7 @@ class Peers:
     def _find_peers(self, blocks: Mapping[int, Block]) -> None:
         """Ranks whose first reduced gradients are equal hold replicas of that parameter."""
         holders: dict[tuple[str, int], list[int]] = defaultdict(list)
-        sharers: dict[frozenset[str], list[int]] = defaultdict(list)
+        shards: dict[int, frozenset[str]] = {}
         least = 0.0 if self._run.is_exact else _LEAST_ROUNDED_NORM
         for rank, block in blocks.items():
             series = self._run.ranks[rank].series
@@ -68,7 +68,7 @@ class Peers:
                 first = rows["hash"][is_telling[:, place].argmax(), place]
                 holders[series[columns[place]].key.name, int(first)].append(rank)
             if len(columns) and all(series[column].is_shard for column in columns):
-                sharers[frozenset(series[column].key.name for column in columns)].append(rank)
+                shards[rank] = frozenset(series[column].key.name for column in columns)
         if not holders:
             return
         counts = Counter(tuple(ranks) for ranks in holders.values() if len(ranks) > 1)
@@ -80,7 +80,7 @@ class Peers:
             if len(own) > 1:  # all but one of the usual ranks: that one is wrong from the start
                 is_short = len(own) + 1 == len(usual[own[0]]) and set(own) < set(usual[own[0]])
                 self._replicas[usual[own[0]] if is_short else tuple(own)].append(name)
-        self._teams = {*usual.values(), *(tuple(r) for r in sharers.values() if len(r) > 1)}
+        self._teams = {*usual.values(), *_sharing(shards)}
 
     def _stack(
         self, blocks: Mapping[int, Block], ranks: Ranks, keys: list[Key]
@@ -140,10 +140,24 @@ class Peers:
                 sizes = np.where(is_apart[place], np.abs(gap[place]), 0)
                 column = int(np.argmax(sizes >= 0.8 * sizes.max()))
                 size = float(gap[place, column])
-                near = np.flatnonzero(gaps[: at + STRETCH // 2, place, column] / size < 0.5)
-                step = int(steps[min(near.max(initial=-1) + 1, len(steps) - 1)])
+                shares = (gaps[: at + STRETCH, place] / gap[place])[:, is_apart[place]]
+                step = int(steps[_onset(median(shares.T))])
                 peers = spans(rank for rank in ranks if rank != ranks[place])
                 reason = f"its norm stays at {math.exp(size):.3g} times that on rank {peers}"
                 reason += "; of two ranks, either may be the odd one" * (len(ranks) == 2)
                 count = int(is_apart[place].sum())
                 yield Alert(DRIFT, step, ranks[place], keys[column], reason, abs(size), 0, count)
+
+
+def _sharing(shards: Mapping[int, frozenset[str]]) -> list[Ranks]:
+    """Ranks with shards of the same parameters. A small one leaves the last ranks without."""
+    teams: dict[frozenset[str], list[int]] = {}
+    for rank, names in sorted(shards.items(), key=lambda item: -len(item[1])):
+        teams.setdefault(next((known for known in teams if names <= known), names), []).append(rank)
+    return [tuple(sorted(ranks)) for ranks in teams.values() if len(ranks) > 1]
+
+
+def _onset(shares: Any) -> int:
+    """From where the gap has a third of its size. One batch that hides it must not count."""
+    votes = np.nan_to_num(np.clip(shares, 0, 1) - 1 / 3)
+    return int(np.cumsum(votes[::-1])[::-1].argmax())

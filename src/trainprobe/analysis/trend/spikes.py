@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from trainprobe.analysis.trend.alerts import SPIKE, Alert
 from trainprobe.analysis.trend.baseline import SETTLED, Baseline, Usual
-from trainprobe.analysis.trend.levels import Flags, Floats, Numbers, columns_of, median
+from trainprobe.analysis.trend.levels import Flags, Floats, Numbers, columns_of, grown, median
 from trainprobe.schema import history
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.history import Block, Series
@@ -22,6 +23,7 @@ _JUMPS = 3  # times the 90th percentile of earlier jumps: five standard deviatio
 _LEAST_SHARE = 0.15
 _ALONE = math.log(6)
 _COMPARABLE = math.log(3)
+_CONVERGED = math.log(1000)  # so far below its earlier size, a loss or gradient is mere noise
 
 
 class Spikes:
@@ -29,15 +31,20 @@ class Spikes:
         self._series, self._rank, self._width = series, rank, -1
         self._own = {kind: Baseline() for kind in _KINDS}
         self._columns: dict[str, Numbers] = {}
+        self._highest: Any = np.zeros(0, np.float32)
 
     def feed(self, block: Block, levels: Floats, usual: Usual) -> Iterator[Alert]:
         if self._width != len(self._series):
             self._width = len(self._series)
             self._columns = {kind: self._watched(kind) for kind in _KINDS}
+            self._highest = grown(self._highest, self._width, np.nan)
+        settled = np.where(usual.known >= SETTLED // 2, usual.middle, np.nan)
+        highest = np.fmax.accumulate(np.concatenate([self._highest[None], settled]))[1:]
+        self._highest, heights = highest[-1], levels - highest
         for kind, columns in self._columns.items():
             if len(columns):
                 own = Usual(*(table[:, columns] for table in usual))
-                flags, sizes = self._jumps(kind, levels[:, columns], own)
+                flags, sizes = self._jumps(kind, levels[:, columns], own, heights[:, columns])
                 for at in np.flatnonzero(flags.any(axis=1)).tolist():
                     norms = block.rows["norm"][at, columns]
                     rises = levels[at, columns] - own.lately[at]
@@ -56,10 +63,13 @@ class Spikes:
         )
         return np.compress(np.fromiter(is_real, bool), columns)
 
-    def _jumps(self, kind: str, levels: Floats, usual: Usual) -> tuple[Flags, Floats]:
+    def _jumps(
+        self, kind: str, levels: Floats, usual: Usual, heights: Floats
+    ) -> tuple[Flags, Floats]:
         """Against the last steps, since healthy norms wander by orders of magnitude.
 
         A hard batch, or clipping, moves all norms together. That is judged apart from the rest.
+        `heights` are the levels over the highest that each series has ever held.
         """
         rises = np.where(np.isfinite(levels), levels - usual.lately, np.nan)
         has_peers = np.isfinite(rises).sum(axis=1) >= _LEAST_PEERS
@@ -70,9 +80,9 @@ class Spikes:
         margins = np.maximum(np.where(is_settled, _FACTOR, _EARLY_FACTOR), _JUMPS * earlier.high)
         is_beyond, excess = jumps > margins, levels - usual.middle
         # A return from a few easy batches is no spike.
-        is_high = excess - np.minimum(common, 0) > _FACTOR / 2
+        is_high = (excess - np.minimum(common, 0) > _FACTOR / 2) & ~(heights < -_CONVERGED)
         flags = (is_beyond[:, 1:] | (is_beyond[:, :1] & (rises > _FACTOR))) & is_high
-        has_exploded = is_settled[:, 1:] & (levels - usual.high > _EXPLOSION)
+        has_exploded = is_settled[:, 1:] & (levels - usual.high > _EXPLOSION) & (heights > 0)
         sizes = np.where(flags, rises - np.minimum(common, 0), excess)
         return (flags | has_exploded) & (usual.known >= _LEAST_HISTORY), sizes
 

@@ -10,7 +10,7 @@ from trainprobe.analysis.trend.alerts import Alert, Incident, incidents
 from trainprobe.analysis.trend.levels import Numbers
 from trainprobe.analysis.trend.peers import STRETCH, Peers
 from trainprobe.analysis.trend.watcher import Watcher
-from trainprobe.schema.history import History
+from trainprobe.schema.history import FLAT, History
 
 _ROWS = 1 << 18  # in memory at a time
 Progress = Callable[[int, int], None]
@@ -45,6 +45,7 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
         alerts += peers.feed(blocks)
         if progress:
             progress(int(np.searchsorted(steps, window[-1])) + 1, len(steps))
+    alerts += (alert for watcher in watchers.values() for alert in watcher.finish())
     gaps = list(run.problems)
     gaps += [f"rank {rank}: {text}" for rank, own in run.ranks.items() for text in own.problems]
     if not rows:
@@ -52,6 +53,8 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
     elif empty := [rank for rank, own in run.ranks.items() if not len(own.steps)]:
         gaps.append(f"no step was measured on rank {spans(empty)}")
     notes = list(dict.fromkeys(text for each in watchers.values() for text in each.notes()))
+    if any(s.key.name.startswith(FLAT) for own in run.ranks.values() for s in own.series):
+        notes.append("the optimizer holds tensors outside the model, whose layers cannot be named")
     if len(run.ranks) < run.world_size:
         notes.append(f"only rank {spans(run.ranks)} of {run.world_size:,} was monitored")
     if alone := peers.unmatched():

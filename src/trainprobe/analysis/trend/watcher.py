@@ -48,6 +48,11 @@ class Watcher:
                 *self._stalls.feed(block, levels, usual),
             ]
 
+    def finish(self) -> list[Alert]:
+        """What only the end of a run shows."""
+        with np.errstate(all="ignore"):
+            return list(self._stalls.finish())
+
     def _classify(self) -> None:
         keys, self._width = [each.key for each in self._series], len(self._series)
         self._kinds = np.array([key.kind for key in keys], str)

@@ -30,6 +30,14 @@ class Owner(Protocol):
     def on_failure(self, error: Exception) -> None: ...
 
 
+def as_number(name: str, value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        warn(f"the monitor leaves out {name}: a {type(value).__name__} is not a number")
+        return None
+
+
 class BaseSampler:
     def __init__(self, metrics: Mapping[str, Metric], fail: Callable[[Exception], None]) -> None:
         self.readings, self._metrics, self._fail = Readings(), dict(metrics), fail

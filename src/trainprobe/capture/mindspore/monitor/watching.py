@@ -12,18 +12,24 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import nn
-from mindspore.common.api import _pynative_executor as executor
-from mindspore.common.jit_context import jit_context
 
 from trainprobe.capture.mindspore.monitor import names
 from trainprobe.capture.mindspore.monitor.activations import Activations
 from trainprobe.capture.mindspore.monitor.parameters import Parameters
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
+from trainprobe.capture.mindspore.settings import rank_and_world_size
 from trainprobe.capture.monitoring.plan import MEASURES, OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
-from trainprobe.capture.monitoring.sampling import Metric, Owner
+from trainprobe.capture.monitoring.sampling import Metric, Owner, as_number
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.history import VALUE, Block, Key
+
+try:
+    from mindspore.graph.api import _pynative_executor as executor
+    from mindspore.graph.jit_context import jit_context
+except ImportError:  # before 2.9; since then, these names warn
+    from mindspore.common.api import _pynative_executor as executor
+    from mindspore.common.jit_context import jit_context
 
 _NOT_TAKEN = frozenset({"attention", "collectives"})
 
@@ -32,8 +38,10 @@ def prepare(model: Any, optimizer: Any, plan: Plan) -> tuple[Callable[..., Any],
     """What starts the watch, and the rank and world size. Wrong input is refused here."""
     if plan.measures & _NOT_TAKEN and plan.measures != frozenset(MEASURES):  # `all` only warns
         raise TrainprobeError(f"{_refusal(plan)}. Choose other measures.")
-    start = functools.partial(MindSporeWatch, names.as_models(model), names.as_optimizers(optimizer))
-    return start, (int(os.environ.get("RANK_ID",0)), int(os.environ.get("RANK_SIZE",1)))
+    start = functools.partial(
+        MindSporeWatch, names.as_models(model), names.as_optimizers(optimizer)
+    )
+    return start, rank_and_world_size()
 
 
 def _refusal(plan: Plan) -> str:
@@ -43,7 +51,11 @@ def _refusal(plan: Plan) -> str:
 
 class MindSporeWatch:
     def __init__(
-        self, models: list[Any] | None, optimizers: list[Any], metrics: Mapping[str, Metric], owner: Owner
+        self,
+        models: list[Any] | None,
+        optimizers: list[Any],
+        metrics: Mapping[str, Metric],
+        owner: Owner,
     ) -> None:
         """Without models or an optimizer, it takes those that it sees updated."""
         self.models, self._finds_models = models or [], models is None
@@ -81,7 +93,16 @@ class MindSporeWatch:
         self._skipped = self._overflowed = False
         return block
 
+    def end_early(self, step: int) -> Block | None:
+        """An unfinished step, if it has a NaN or Inf. A scaler expects those."""
+        if not self.sampler.measures:
+            return None
+        block = self.sampler.readings.finish(step, self._overflowed, self._scales)
+        return block if block.rows["nonfinite"].any() else None
+
     def log(self, name: str, value: Any) -> None:
+        if not isinstance(value, ms.Tensor) and (value := as_number(name, value)) is None:
+            return
         self.sampler.guarded(self.sampler.number, Key(VALUE, name), value)
 
     def stop(self) -> None:
@@ -89,7 +110,6 @@ class MindSporeWatch:
         self.sampler.follow(Plan(), False)
 
     def close(self) -> None:
-        self._safely(self._end_overflowed_step)
         self.stop()
         self._undo.close()
 

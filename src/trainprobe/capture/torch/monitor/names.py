@@ -13,6 +13,7 @@ from trainprobe.capture.torch import private
 from trainprobe.schema.run import WRAPPER_NAMES
 
 _INNER = ("optimizer", "optim", "base_optimizer", "chained_optimizers", "optimizers")
+_SHARDS = ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat")  # stages 1-2, and 3
 _DEEPEST = 8
 
 
@@ -62,6 +63,16 @@ def inner_optimizers(given: Any, depth: int = 0) -> Iterator[torch.optim.Optimiz
     return iter({id(each): each for each in found}.values())
 
 
+def zero_shards(holder: Any, optimizer: Any) -> list[torch.Tensor]:
+    """The flat shards that DeepSpeed's engine, or its ZeRO wrapper, gives `optimizer` in turn."""
+    for wrapper in holder, getattr(holder, "__dict__", {}).get("optimizer"):
+        known = getattr(wrapper, "__dict__", {})
+        if known.get("optimizer") is optimizer:
+            if shards := [shard for name in _SHARDS for shard in known.get(name, ())]:
+                return shards
+    return []
+
+
 def owners_of(optimizer: Any) -> list[nn.Module]:
     """The outermost modules that hold an optimizer's parameters, or masters of them."""
     wanted = {
@@ -73,6 +84,8 @@ def owners_of(optimizer: Any) -> list[nn.Module]:
         if issubclass(type(each), nn.Module) and type(each) not in weakref.ProxyTypes
         if "_modules" in vars(each)
     ]
+    if engines := [module for module in modules if zero_shards(module, optimizer)]:
+        return engines[:1]
     inner = {id(child) for module in modules for child in module.children()}
     shares = []
     for root in (module for module in modules if id(module) not in inner):

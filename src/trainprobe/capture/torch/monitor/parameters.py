@@ -29,6 +29,8 @@ class Parameters:
         self._hooked: dict[int, tuple[weakref.ref[Any], list[Any]]] = {}
         self._turns: Counter[str] = Counter()
         self._owned: set[int] = set()
+        self._declared: set[int] = set()  # of optimizers
+        self.shards: list[torch.Tensor] = []  # ZeRO's
         self._extremes: list[torch.Tensor] | None = []  # of the first gradients
         self._signs: list[tuple[int, torch.Tensor]] = []
 
@@ -62,18 +64,27 @@ class Parameters:
         self._named = {}
 
     def before_update(self, optimizer: Any) -> None:
+        held = _held(optimizer)
+        if id(optimizer) not in self._declared and "gradients" in self._sampler.measures:
+            self._declared.add(id(optimizer))
+            self._declare(held)
         for name, parameter, state in self._of(optimizer):
-            self._measure_gradient(name, parameter, state)
+            self._measure_gradient(name, parameter, state, id(parameter) in held)
 
     def after_update(self, optimizer: Any) -> None:
         for name, parameter, state in self._of(optimizer):
             self._measure_weight(name, parameter, state)
 
+    def awaits_more(self, optimizer: Any) -> bool:
+        """In one step, ZeRO calls the optimizer once for each shard."""
+        held = _held(optimizer) if self.shards else set()
+        return any(id(shard) in held for shard in self.shards) and id(self.shards[-1]) not in held
+
     def finish_step(self, optimizers: Sequence[Any]) -> None:
         """Parameters that no optimizer holds: forgotten ones, or copies of its master weights."""
-        held = {id(p) for o in optimizers for group in o.param_groups for p in group["params"]}
+        held = _held(*optimizers)
         for name, parameter in self._watched(self._named.keys() - held - self._owned):
-            self._measure_gradient(name, parameter, {})
+            self._measure_gradient(name, parameter, {}, False)
             self._measure_weight(name, parameter, {})
         for column, signs in self._signs:
             self._sampler.readings.put_vector(column, np.packbits(copy_to_host(signs)).tobytes())
@@ -82,6 +93,19 @@ class Parameters:
         self._extremes = None if self._extremes else self._extremes
         self._turns, self._owned, self._signs = Counter(), set(), []
 
+    def _declare(self, held: set[int]) -> None:
+        """Frozen parameters get a series too, so that their places among the others are known."""
+        for number, (name, parameter) in self._named.items():
+            if number in held and self._sampler.wants(name):
+                if number not in self._trained:
+                    key = Key(GRADIENT, name, 0, history.NOT_REQUIRED)
+                    self._sampler.readings.open(key, 0, tuple(parameter.shape))
+                else:  # until it is measured
+                    given = getattr(parameter, "main_grad", parameter.grad)
+                    self._sampler.missing(
+                        Key(GRADIENT, name), parameter if given is None else given
+                    )
+
     def _watched(self, numbers: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
         chosen = self._trained.intersection(numbers)
         named = (item for number, item in self._named.items() if number in chosen)
@@ -89,7 +113,7 @@ class Parameters:
 
     def _of(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor, Any]]:
         """In the model's order. Megatron's optimizers hold a copy of each, as `main_param`."""
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        held = _held(optimizer)
         for name, parameter in self._watched(self._named):
             master = parameter if id(parameter) in held else getattr(parameter, "main_param", None)
             if id(master) in held:
@@ -97,10 +121,12 @@ class Parameters:
                 self._owned.add(id(parameter))
                 yield name, parameter, optimizer.state.get(master, {})
         if not self._sampler.targets:  # ZeRO's are flat shards of many
+            places = {id(shard): place for place, shard in enumerate(self.shards)}
             for number, group in enumerate(optimizer.param_groups):
                 for index, flat in enumerate(group["params"]):
                     if id(flat) in held and id(flat) not in self._named and flat.requires_grad:
-                        yield f"optimizer.{number}.{index}", flat, optimizer.state.get(flat, {})
+                        name = f"{history.FLAT}{places.get(id(flat), number)}.{index}"
+                        yield name, flat, optimizer.state.get(flat, {})
 
     def _on_micro_batch(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is None:
@@ -122,7 +148,7 @@ class Parameters:
             if gradient is not None:
                 self._sampler.tensor(Key(history.LOCAL_GRADIENT, name), gradient)
 
-    def _measure_gradient(self, name: str, parameter: Any, state: Any) -> None:
+    def _measure_gradient(self, name: str, parameter: Any, state: Any, is_held: bool) -> None:
         sampler, key = self._sampler, Key(GRADIENT, name)
         if "weights_before" in sampler.measures:
             sampler.tensor(Key(history.WEIGHT_BEFORE, name), parameter)
@@ -130,7 +156,7 @@ class Parameters:
             return
         given = getattr(parameter, "main_grad", None)
         if given is None and (given := parameter.grad) is None:
-            if not self._turns[name]:  # otherwise a wrapper has taken it away
+            if is_held or not self._turns[name]:  # otherwise a wrapper has taken it away
                 sampler.missing(key, parameter)
             return
         if (gradient := sampler.tensor(key, given)) is None:
@@ -169,3 +195,7 @@ class Parameters:
         self._sampler.number(
             Key(history.VALUE, "", 0, history.ROUNDOFF), _HALF if is_half else _FULL
         )
+
+
+def _held(*optimizers: Any) -> set[int]:
+    return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainprobe.capture.monitoring.plan import OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
+from trainprobe.capture.monitoring.sampling import as_number
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.compile_gate import CompileGate
 from trainprobe.capture.torch.monitor import names
@@ -45,13 +46,14 @@ class TorchWatch:
         """Without models or an optimizer, it takes those that it sees updated."""
         self.models, self._finds_models = list(models or ()), models is None
         self.optimizers: list[Any] = []
+        self._given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
         self.has_automatic_steps = True
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
         self._collectives, self._owner = Collectives(sampler), owner
         self._process, self._has_begun, self._is_open = os.getpid(), False, True
         self._updated: list[Any] = []  # in the present step
-        self._updates = 0
+        self._updates, self._has_scaler = 0, False
         self._skipped, self._scales = False, dict[str, Any]()
         self._undo, self._unsharding = ExitStack(), ExitStack()
         self._undo.enter_context(CompileGate())
@@ -89,7 +91,15 @@ class TorchWatch:
         self._updated, self._skipped, self._scales = [], False, {}
         return block
 
+    def end_early(self, step: int) -> Block | None:
+        """An unfinished step, if it has a NaN or Inf. A scaler expects those in gradients."""
+        self._skipped = self._has_scaler
+        block = self.end_step(step)
+        return block if block is not None and block.rows["nonfinite"].any() else None
+
     def log(self, name: str, value: Any) -> None:
+        if not isinstance(value, torch.Tensor) and (value := as_number(name, value)) is None:
+            return
         self.sampler.guarded(self.sampler.number, Key(VALUE, name), value)
 
     def stop(self) -> None:
@@ -132,6 +142,10 @@ class TorchWatch:
         if self._finds_models:
             known = {id(module) for model in self.models for module in model.modules()}
             self.models += [m for m in names.owners_of(optimizer) if id(m) not in known]
+        holders = (*self._given, *self.models)
+        self._parameters.shards += next(
+            filter(None, (names.zero_shards(holder, optimizer) for holder in holders)), []
+        )
 
     def _discover(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         def adopt() -> None:
@@ -177,6 +191,7 @@ class TorchWatch:
         def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._safely(self._keep_scale, "backward", private.loss_scale(scaler))
             inner, updates = list(names.inner_optimizers(optimizer)), self._updates
+            self._has_scaler = scaler.is_enabled()
             result = step(scaler, optimizer, *args, **kwargs)
             if self._updates == updates and scaler.is_enabled():
                 for each in inner:
@@ -217,6 +232,8 @@ class TorchWatch:
     def _end_update(self, optimizer: Any) -> None:
         self.sampler.guarded(self._parameters.after_update, optimizer)
         self._updates += 1
+        if self._parameters.awaits_more(optimizer):
+            return
         self._updated.append(optimizer)
         if self.has_automatic_steps and len(self._updated) >= len(self.optimizers):
             self._owner.on_step_end()
