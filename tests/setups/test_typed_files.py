@@ -30,6 +30,13 @@ WITH_SECRETS = {
         export WANDB_API_KEY="{SECRET}1"
         T={SECRET}2
         wandb login {SECRET}3
+        wandb login --relogin {SECRET}a; docker login -u me -p {SECRET}b
+        echo {SECRET}c | docker login --password-stdin
+        curl -s -u me:{SECRET}d -H "Authorization: Basic {SECRET}e" https://example.invalid
+        sshpass -p {SECRET}f ssh host; mysql -uroot -p{SECRET}g
+        export OBS_AK={SECRET}h OBS_SK={SECRET}i GH_PAT={SECRET}j
+        aws configure set aws_secret_access_key {SECRET}k
+        python load.py --db postgres://me:a/{SECRET}l@host/db --password a\\ {SECRET}m
         curl -H "Authorization: Bearer {SECRET}4" https://example.invalid
         python train.py --hf-token $T --password={SECRET}5 --api_key \\
             {SECRET}6 --data s3://user:{SECRET}7@bucket/x?token={SECRET}8 hub.token={SECRET}9
@@ -104,7 +111,50 @@ def test_secrets_are_not_kept(command, name):
 
 def test_a_language_model_s_tokens_are_no_secrets():
     text = "--max-tokens 5 --tokenizer gpt2 --eos_token x --pad_token_id 0 --json-key text"
+    text += " --d_key 64 --url http://host:80/a@b; bash --login -c x"
     assert redact_text(text) == text
+    assert redact_text("--password 123456") == "--password <redacted>"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "fairseq-train data --lr 6",
+        "bash node.sh --lr 6",
+        "$LAUNCH ./train --lr 6",
+        "tune run finetune lr=6",
+        'CMD="torchrun train.py \\\n --lr 6"\nsrun --wait=60 bash -c "$CMD"',
+        ': "${LR:=6}"\npython train.py --lr $LR',
+        "readonly A=2\ndeclare -x B=9\nC=$(( ($A + B) / 3 ))\npython train.py --lr $((C * 2))",
+    ],
+)
+def test_other_ways_to_launch(script):
+    assert parse_script(script, Path("a.sh"))[0]["lr"] == "6"
+
+
+@pytest.mark.parametrize("expression", ["1/0", "9**9**9", "N+1", "1+", "f(1)"])
+def test_other_arithmetic_stays_as_it_is(expression):
+    found = parse_script(f"python train.py --lr $(({expression}))", Path("a.sh"))[0]
+    assert found["lr"] == f"$(({expression}))"
+
+
+def test_values_that_look_like_paths_labels_or_secrets(diff):
+    values = {
+        "_target_": ("torch.optim.AdamW", "torch.optim.SGD"),
+        "dtype": ("torch.bfloat16", "torch.float16"),
+        "rank": (8, 16),
+        "d_key": (64, 32),
+        "prompt": ("Think step by step", "think step by step"),
+        "data": ("a.jsonl", "b.jsonl"),
+        "optimizer": ("AdamW", "adamw"),
+        "name": ("resnet50", "resnet101"),
+    }
+    for side, name in enumerate(("a.json", "b.json")):
+        Path(name).write_text(json.dumps({key: pair[side] for key, pair in values.items()}))
+    result = diff("a.json", "b.json")
+    found = {name: level for (_, name), level in result.found.items()}
+    assert found == dict.fromkeys(list(values)[:5], "error") | {"data": "warning"}
+    assert "resnet101" in result.notes[0]
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(

@@ -36,7 +36,7 @@ _BOOKKEEPING = re.compile(
     r"|(^|_)(master_addr|master_ip|main_process_ip|port|hostfile|local_rank|node_rank|machine_rank"
     r"|log_level|log_interval|log_every|log_freq|print_freq|save_total_limit)$"
     r"|^(o|out|output|save|log|folder|name|tag|tags|comment|notes|project|verbose|quiet|overwrite"
-    r"|host|rank|workdir|savedir)$"
+    r"|host|workdir|savedir)$"
 )
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _SEPARATORS = re.compile(r"[\W_]+")

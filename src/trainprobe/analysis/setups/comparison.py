@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.completeness import spans
 from trainprobe.analysis.setups import samples, topics
-from trainprobe.analysis.setups.hyperparameters import hyperparameter_differences
+from trainprobe.analysis.setups.hyperparameters import hyperparameter_differences, passed_over
 from trainprobe.schema.setup import (
     ERROR,
     PASS,
@@ -41,6 +41,7 @@ class _Rank:
         if a.hyperparameters and b.hyperparameters and any(sources):
             found = hyperparameter_differences(a.hyperparameters, b.hyperparameters)
             self._add("hyperparameters", found)
+            self.notes += passed_over(a.hyperparameters, b.hyperparameters)
         if a.scripts and b.scripts:
             self._add("scripts", topics.script_differences(a.scripts, b.scripts))
         is_alike = a.random_calls_of == b.random_calls_of

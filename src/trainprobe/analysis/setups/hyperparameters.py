@@ -56,8 +56,16 @@ _ALIASES = """
     nproc_per_node num_processes num_gpus local_worker_num
 """
 _MEANINGS = {name: line.split()[0] for line in _ALIASES.splitlines() for name in line.split()}
-_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null", "~": "null"}
-_PATH = re.compile(r"[/\\]|\.[A-Za-z]\w{1,10}$")
+_WORDS = {
+    word: line.split()[0]
+    for line in ("true yes on", "false no off", "null none ~")
+    for word in line.split()
+}
+# Not any ending: `torch.optim.SGD` and `torch.float16` are no files.
+_PATH = re.compile(
+    r"(?i)[/\\]|\.(jsonl?|ya?ml|toml|txt|[ct]sv|parquet|arrow|np[yz]|h5|hdf5|pkl|pth?|bin|idx|ckpt"
+    r"|safetensors|model|mindrecord|tfrecord|lmdb|db|tar|gz|zst|zip|log|py|sh)$"
+)
 _NAMES_A_PATH = re.compile(r"(^|_)(dir|path|file|folder|root|url|load|resume|checkpoint|ckpt)$")
 
 
@@ -69,14 +77,16 @@ class Setting(NamedTuple):
 
 def canonical(value: str) -> tuple[object, ...]:
     """`1e-4` equals `0.0001`, `True` equals `yes`, and `[1, 2]` equals `1 2`."""
-    return tuple(map(_canonical_word, re.findall(r"[^\s,()\[\]'\"]+", value))) or ("null",)
+    words = re.findall(r"[^\s,()\[\]'\"]+", value)
+    # `AdamW` is `adamw`, but a prompt's case counts.
+    return tuple(_canonical_word(w.lower() if len(words) == 1 else w) for w in words) or ("null",)
 
 
 def _canonical_word(word: str) -> object:
     try:
         number = Decimal(word)
     except InvalidOperation:
-        return _WORDS.get(word.lower(), word.lower())
+        return _WORDS.get(word.lower(), word)
     return number if number.is_finite() else word.lower()
 
 
@@ -100,6 +110,13 @@ def hyperparameter_differences(
                 name_in_b=other.name if other and other.name != known.name else "",
                 source=known.source,
             )
+
+
+def passed_over(a: dict[str, Settings], b: dict[str, Settings]) -> Iterator[str]:
+    """A bare `name` is mostly the run's, but may be the model's."""
+    left, right = ({k: v for each in side.values() for k, v in each.items()} for side in (a, b))
+    if "name" in left.keys() & right.keys() and left["name"] != right["name"]:
+        yield f"name is {left['name']} in A and {right['name']} in B, and was taken for a label"
 
 
 def _merged(sources: dict[str, Settings]) -> list[Setting]:

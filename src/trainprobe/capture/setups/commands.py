@@ -3,8 +3,10 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
+from trainprobe.capture.setups.arithmetic import calculated
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import VARIABLES
 from trainprobe.schema.setup import POSITIONAL, Settings
@@ -14,15 +16,20 @@ _FLAG = re.compile(r"--?[^\W\d]")
 _OVERRIDE = re.compile(r"\+{0,2}([^\W\d][\w.@/-]*)=(.*)", re.DOTALL)  # as Hydra writes them
 _PROGRAM = re.compile(
     r"(.*/)?(python[\d.]*|torchrun|msrun|deepspeed|accelerate|mpirun|srun|swift|llamafactory-cli"
-    r"|[^=]+\.py)"
+    r"|horovodrun|mpiexec|[^=]+\.py)"
 )
+# Common words, and unknown variables, start a training only as a command's first word.
+_COMMAND = re.compile(r"(.*/)?(\S*[-_]train|tune|axolotl|litgpt|yolo|bash|sh|\S+\.sh)|\$\S+")
+_DECLARING = {"export", "local", "declare", "readonly", "env", "then", "else", "do"}
+_DEFAULT = re.compile(r"\$\{(\w+):?=([^{}]*)\}")
+_ARITHMETIC = re.compile(r"\$\(\(((?:[^()]|\([^()]{0,200}\)){1,200})\)\)")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\})")
 _QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 _TOKEN = re.compile(
     r"#[^\n]*|(?P<end>[\n;|&])|\d?[<>]+&?[ \t]*[^\s;|&]*"
     rf"|(?P<array>\w{{1,100}}\+?=)\((?P<items>(?:#[^\n]*\n|{_QUOTED}|[^()\"'\\#]|(?<=\S)#)*?)\)"
-    rf"|(?P<word>(?:{_QUOTED}|\$\(\(?[^()\n]*\)\)?|[^\s;|&<>])+)",
+    rf"|(?P<word>(?:{_QUOTED}|\$\((?:[^()\n]|\((?:[^()\n]|\([^()\n]*\))*\))*\)|[^\s;|&<>])+)",
     re.DOTALL,
 )
 
@@ -74,22 +81,37 @@ def parse_script(text: str, path: Path) -> tuple[Settings, Settings]:
     for command in _commands(text.replace("\\\n", " ")):
         words: list[str] = []
         for word in command:
+            for name, value in _DEFAULT.findall(word):
+                variables.setdefault(name, _VARIABLE.sub(value_of, value))
             expanded = _VARIABLE.sub(value_of, word)
+            expanded = _ARITHMETIC.sub(lambda m: calculated(m[1], variables) or m[0], expanded)
             assignment = _ASSIGNMENT.fullmatch(expanded)
-            if assignment and set(words) <= {"export", "local", "declare", "env", "then", "else"}:
+            if assignment and all(each in _DECLARING or each[:1] == "-" for each in words):
                 name, appends, value = assignment.groups()
                 before = variables.get(name, "") + " " if appends else ""
                 variables[name] = before + " ".join(_split(value))
             else:
                 words += _split(expanded.strip('"') if "[@]" in word else expanded)
-        start = next((i for i, word in enumerate(words) if _PROGRAM.fullmatch(word)), None)
-        if start is not None and words[0] not in ("echo", "cp", "cat", "which", "pip"):
-            arguments = [word for word in words[start:] if not _is_program(word)]
-            for name, value in parse_arguments(arguments).items():
-                # Another command of the script has it too.
-                settings[name if settings.get(name, value) == value else f"{name} (again)"] = value
+        for name, value in parse_arguments(_arguments(words)).items():
+            # Another command of the script has it too.
+            settings[name if settings.get(name, value) == value else f"{name} (again)"] = value
     listed = {name: value for name, value in variables.items() if name in VARIABLES}
     return settings | listed, variables
+
+
+def _arguments(words: list[str]) -> list[str]:
+    """None, unless the command starts a training."""
+    if not words or words[0] in ("echo", "cp", "cat", "which", "pip"):
+        return []
+    for at, (shell, flag) in enumerate(pairwise(words[:-1])):
+        if shell.rpartition("/")[2] in ("bash", "sh") and flag in ("-c", "-lc"):
+            words = [*words[:at], *_split(words[at + 2])]
+            break
+    start = next((i for i, word in enumerate(words) if _PROGRAM.fullmatch(word)), None)
+    if start is None:
+        has_settings = any(_FLAG.match(word) or _OVERRIDE.fullmatch(word) for word in words)
+        start = 1 if has_settings and _COMMAND.fullmatch(words[0]) else len(words)
+    return [word for word in words[start:] if not _is_program(word)]
 
 
 def _is_program(word: str) -> bool:
