@@ -1,8 +1,10 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from trainprobe.cli.main import main
 from trainprobe.compat.checkpoints import compare_checkpoints
@@ -172,3 +174,36 @@ def test_reports(weights, tmp_path, capsys):
     entry = json.loads((tmp_path / "ckpt_similarity.json").read_text())["norm.weight"]
     assert entry == {"l2": 4.0, "cos": 1.0, "numel": 16, "shape": [16]}
     assert report.to_dict()["status"] == "different" and str(report) == text.rstrip()
+
+
+def test_square_weights_that_a_conversion_forgot(diff, weights):
+    weights |= {f"layers.{n}.mix.weight": torch.eye(16) + n * torch.rand(16, 16) for n in range(3)}
+
+    def turned(*but):
+        return {n: x if any(part in n for part in but) else x.t() for n, x in weights.items()}
+
+    assert diff(weights, turned())[1]["status"] == "equivalent"
+    assert wrong(diff(weights, turned("layers.2.q."))[1]) == {"layers.2.q.weight"}
+    assert wrong(diff(weights, turned("0.o.", "1.o.", "2.o."))[1]) == {"layers.3.o.weight"}
+    code, answer = diff(weights, turned(".q."))
+    assert code == 0 and "layers.0.q.weight and 3 more" in answer["notes"][0]
+    squares = {name: x for name, x in weights.items() if ".q.w" in name}
+    one = squares | {"layers.1.q.weight": squares["layers.1.q.weight"].t()}
+    assert wrong(diff(squares, one)[1]) == {"layers.1.q.weight"}
+
+
+def test_a_module_named_like_training_state_is_compared(diff, weights, tmp_path):
+    weights["loops.0.weight"] = torch.randn(3, 2)
+    assert diff(weights, weights | {"loops.0.weight": torch.randn(3, 2)})[0] == 1
+    state = {"best_val_loss": torch.ones(()), "np_state": np.random.RandomState(0).get_state()}
+    state |= {"callbacks": {"average": {"embed.weight": torch.zeros(40, 16)}}}
+    torch.save({"model": weights, **state}, tmp_path / "last.pt")
+    assert diff(weights, tmp_path / "last.pt")[0] == 0
+
+
+def test_other_weights_in_the_folder_are_named(diff, weights, tmp_path):
+    (tmp_path / "saved" / "dense").mkdir(parents=True)
+    for name in "model", "value_head", "dense/model":
+        save_file(weights, tmp_path / "saved" / f"{name}.safetensors")
+    (note,) = diff(weights, tmp_path / "saved")[1]["notes"]
+    assert note.endswith("suspect's folder: dense/model.safetensors, value_head.safetensors")

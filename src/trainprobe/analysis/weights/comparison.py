@@ -27,6 +27,7 @@ from trainprobe.analysis.weights.links import (
     as_rows,
     row_shape,
 )
+from trainprobe.analysis.weights.squares import doubt_square_weights
 from trainprobe.formats.checkpoints.stored import Checkpoint
 from trainprobe.formats.mapping import ModuleMapping
 
@@ -63,8 +64,8 @@ def compare_weights(
         pairs += [_linked(pairing, item)] if isinstance(item, Link) else _fused(pairing, item)
         progress(done, len(work))
     settle_casts(pairs)
-    _doubt_square_transposes(pairs)
-    notes = _notes(pairing, pairs)
+    notes = doubt_square_weights(pairing, pairs)
+    notes += _notes(pairing, pairs)
     pairs += _unpaired(pairing, pairs, notes)
     for pair in pairs:
         for side, name in enumerate((pair.reference, pair.suspect)):
@@ -129,16 +130,6 @@ def _fused(pairing: Pairing, fusion: Fusion) -> Iterator[Pair]:
         yield _unchecked(pairing, pair)
 
 
-def _doubt_square_transposes(pairs: list[Pair]) -> None:
-    """Under its own name and shape, such a weight loads without complaint, and wrongly."""
-    turned = [pair for pair in pairs if "transposed" in pair.explained]
-    if all(p.paired_by == "name" and p.reference_shape == p.suspect_shape for p in turned):
-        if any(len(set((p.suspect_shape or ())[-2:])) == 2 for p in pairs):
-            for pair in turned:
-                pair.result = DIFFERENT
-                pair.reason = "it is transposed, while the weights that are not square are not"
-
-
 def _unpaired(pairing: Pairing, pairs: list[Pair], notes: list[str]) -> Iterator[Pair]:
     listed = {(side, name) for p in pairs for side, name in enumerate((p.reference, p.suspect))}
     for side, checkpoint in enumerate(pairing.sides):
@@ -178,6 +169,10 @@ def _notes(pairing: Pairing, pairs: list[Pair]) -> list[str]:
         for side, checkpoint in zip(SIDES, pairing.sides, strict=True)
         if checkpoint.left_out
     ]
+    for side, checkpoint in zip(SIDES, pairing.sides, strict=True):
+        if files := checkpoint.unread_files:
+            listed = ", ".join(files[:4]) + f" and {len(files) - 4:,} more" * (len(files) > 4)
+            notes.append(f"not compared, though in the {side}'s folder: {listed}")
     if broken := [pair.suspect for pair in pairs if pair.nonfinite and pair.result == SAME]:
         notes.append(f"both have NaN or Inf in {counted(len(broken), 'weight')}, first {broken[0]}")
     if any(pair.paired_by == "value" and pair.result == SAME for pair in pairs):

@@ -30,12 +30,14 @@ _SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
 _STATE = re.compile(
     r"optim(izer)?s?(_state(s|_dict)?)?|\w*rng(_states?|_tracker_states)?|random_states?|loops"
     r"|callbacks|(lr_|opt_param_)?schedulers?(_state_dict)?|moment[s12]|adam_[mv]"
-    r"|rerun_state_machine(_state)?"
+    r"|rerun_state_machine(_state)?|(np|numpy|python|torch|cuda)_(random_)?state"
 )
 _COUNTERS = re.compile(
     r"(cur_|global_)?(epoch|step)(_num)?|lr|learning_rate|loss(_scale)?|scale_sense|momentum"
     r"|beta[12]_power|current_iterator_step|last_overflow_iterator_step"
+    r"|(best|last|train|val|valid|eval|test)_\w*(loss|acc\d?|accuracy|metric|score)|best_\w+"
 )
+_CONTAINER = re.compile(r"^((module|model|state_dict|model_state_dict)\.)+")
 
 
 def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) -> Checkpoint:
@@ -82,11 +84,19 @@ def _read_folder(folder: Path, checkpoint: Checkpoint) -> None:
                 )
             for file in files:
                 _read_file(file, checkpoint)
-            return None
+            return _list_unread(folder, checkpoint)
     raise TrainprobeError(
         f"{folder} holds no checkpoint. Give a safetensors, torch or MindSpore file, or a folder "
         f"with such shards, with {distributed.INDEX} or with mp_rank_* folders."
     )
+
+
+def _list_unread(folder: Path, checkpoint: Checkpoint) -> None:
+    """Heads, adapters and the parts of a pipeline lie beside the main weights, or below them."""
+    read = {weight.source for weight in checkpoint.weights.values()}
+    found = sorted({*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")} - read)
+    names = (path.relative_to(folder).as_posix() for path in found)
+    checkpoint.unread_files = [name for name in names if not name.startswith(".")]
 
 
 def _read_file(path: Path, checkpoint: Checkpoint, may_be_index: bool = True) -> None:
@@ -123,11 +133,25 @@ def _read_index(path: Path, checkpoint: Checkpoint) -> None:
         raise ValueError(f"it lists {name!r}, which {files[name]} does not hold")
 
 
+def _modules_named_like_state(checkpoint: Checkpoint) -> set[str]:
+    """A model may call a module `loops`. State that ends like a weight repeats one's name."""
+    is_doubtful = {name: _STATE.fullmatch(name.partition(".")[0]) for name in checkpoint.weights}
+    known = {_CONTAINER.sub("", name) for name, doubt in is_doubtful.items() if not doubt}
+    found = set()
+    for name in (name for name, doubt in is_doubtful.items() if doubt and "state" not in name):
+        parts = name.split(".")
+        endings = (".".join(parts[at:]) for at in range(1, len(parts)))
+        if parts[-1] in ("weight", "bias") and known.isdisjoint(endings):
+            found.add(parts[0])
+    return found
+
+
 def _leave_out_training_state(checkpoint: Checkpoint) -> None:
     optimizers = {
         name.partition("param_groups")[0] for name in checkpoint.others if "param_groups" in name
     }
     prefixes = tuple(prefix + "state." for prefix in optimizers)
+    modules = _modules_named_like_state(checkpoint)
     for held in checkpoint.weights, checkpoint.unreadable:
         for name in list(held):
             first = name.partition(".")[0]
@@ -136,7 +160,7 @@ def _leave_out_training_state(checkpoint: Checkpoint) -> None:
                 first = "_extra_state"
             elif name.startswith(prefixes):
                 first = next(prefix for prefix in prefixes if name.startswith(prefix))[:-1]
-            elif not (_STATE.fullmatch(first) or is_counter):
+            elif first in modules or not (_STATE.fullmatch(first) or is_counter):
                 continue
             del held[name]
             if first not in checkpoint.left_out:

@@ -46,6 +46,7 @@ class Checkpoint:
     unreadable: dict[str, str] = field(default_factory=dict)  # with the reason
     others: list[str] = field(default_factory=list)  # names of entries that are not tensors
     left_out: list[str] = field(default_factory=list)  # training state
+    unread_files: list[str] = field(default_factory=list)  # other weights in its folder
     # Weights whose copies on several ranks differ. It shows only once they have been loaded.
     conflicts: dict[str, str] = field(default_factory=dict)
 
