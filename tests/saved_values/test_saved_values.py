@@ -220,3 +220,30 @@ def test_odd_values_give_a_verdict(tmp_path, capsys):
         single_save(tmp_path / side, [[values]])
     assert command(capsys, "compare", tmp_path / "a", tmp_path / "b")[0] == 1
     assert SingleComparator.compare(tmp_path / "a", tmp_path / "b", tmp_path).status == "diverged"
+
+
+@pytest.mark.filterwarnings("ignore:.*left out a")
+@pytest.mark.parametrize("keep", [single_save, recorded])
+@pytest.mark.parametrize(
+    ("a", "b", "code"),
+    [
+        ([None, 1.5], [None, 1.5], 0),
+        ([None, 1.5], [1.5, None], 3),
+        ([None, 1.5], [None, 2.5], 1),
+        (object(), object(), 3),
+    ],
+)
+def test_lists_with_gaps_and_unknown_objects(keep, a, b, code, tmp_path, capsys):
+    sides = (keep(tmp_path / name, [[{"x": x, "y": 1}]]) for name, x in (("a", a), ("b", b)))
+    assert command(capsys, "compare", *sides, "--values")[0] == code
+
+
+def test_tokens_beside_log_probabilities_and_nan_on_both_sides(tmp_path, capsys):
+    ids, broken = torch.arange(500), torch.full((3,), torch.nan)
+    sides = (
+        single_save(tmp_path / name, [[{"logprob_token_ids": x, "advantages": broken}]])
+        for name, x in (("a", ids), ("b", ids + (ids == 3)))
+    )
+    code, answer = command(capsys, "compare", *sides)
+    assert (code, answer["culprit"]["first"]) == (1, [3])
+    assert answer["notes"] == ["both sides have NaN in advantages, from step 0"]

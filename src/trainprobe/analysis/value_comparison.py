@@ -101,6 +101,8 @@ def compare_values(
         default=None,
     )
     notes = list(_settings(reference.configuration, suspect.configuration))
+    if broken := next((pair for pair in pairs if pair.nans and pair.result != DIVERGED), None):
+        notes.append(f"both sides have NaN in {broken.key}, from step {broken.step}")
     return ValuesOutcome(status=status, culprit=culprit, values=pairs, gaps=gaps, notes=notes)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from trainprobe.analysis.completeness import counted
 from trainprobe.numerics.casts import are_equal, narrowest_type, paired_chunks, unequal
 from trainprobe.numerics.elements import as_real, compare_elements
 from trainprobe.numerics.fingerprint import decode
@@ -52,6 +53,7 @@ class ValuePair(Struct, kw_only=True):
     suspect_shape: tuple[int, ...] = ()
     elements: int = 0
     differing: int = 0
+    nans: int = 0  # in the suspect
     first: tuple[int, ...] | None = None  # the index of the first differing element
     relative_error: float | None = None
     max_abs_error: float | None = None
@@ -72,7 +74,8 @@ def judge_value(
         a = a.reshape(b.shape)
     is_whole = _is_whole(a) and _is_whole(b)
     name = f"{pair.key}.{pair.item}"
-    if _LOG_PROBABILITY.search(f"{name} {pair.reference_key}"):
+    is_integer = is_discrete(a.dtype.name) and is_discrete(b.dtype.name)  # as `logprob_token_ids`
+    if _LOG_PROBABILITY.search(f"{name} {pair.reference_key}") and not is_integer:
         pair.kind = LOG_PROBABILITIES
     elif is_whole and _TOKEN.search(name) and not _NO_TOKEN.search(name):
         pair.kind = TOKENS
@@ -89,6 +92,7 @@ def judge_value(
         a, b = (np.where(mask, x, np.zeros((), x.dtype)) for x in (a, b))
         pair.elements = int(mask.sum())
     _find_differing(pair, a, b)
+    pair.nans = decode(fingerprint_array(b)).nan
     if pair.kind == LOG_PROBABILITIES and pair.elements:
         pair.gap = _gap(a, b, pair.elements)
     if pair.first is None:
@@ -106,9 +110,12 @@ def judge_value(
         return
     precision = max(map(narrowest_type, (a, b)), key=roundoff)
     bound = max(_ROUNDINGS * roundoff(precision), _LEAST_BOUND)
-    pair.result, pair.reason = DIVERGED, f"element {list(pair.first)} {values}; {counts}"
+    pair.result = DIVERGED
+    pair.reason = f"element {list(pair.first)} {values}; {counts}" if pair.first else f"it {values}"
     if found.nonfinite_mismatches:
-        pair.reason = f"NaN or Inf on one side only, in {found.nonfinite_mismatches:,} elements"
+        pair.reason = (
+            f"NaN or Inf on one side only, in {counted(found.nonfinite_mismatches, 'element')}"
+        )
     elif pair.gap:
         _judge_gap(pair, pair.gap, found.distance <= bound * norm, max_gap)
     elif not is_whole:

@@ -21,6 +21,7 @@ from trainprobe.schema.records import Kind
 from trainprobe.schema.run import Run
 
 CONFIGURATION = "configurations.json"
+LEFT_OUT = "trainprobe could not save"  # describes a value whose file is then missed
 _MAX_JSON = 64_000_000
 _PLACE = re.compile(r"step([0-9]{1,18})/rank([0-9]{0,9}|None)(?:/micro_step([0-9]{1,18}))?")
 _UNSAFE = re.compile(r'[%/\\:*?"<>|\x00-\x1f\ud800-\udfff]|^[. ]|[. ]$')
@@ -116,7 +117,7 @@ def _count_tensors(listed: Any) -> int:
     count, waiting = 0, [listed]
     while waiting:
         entry = waiting.pop()
-        if isinstance(entry, dict) and {"shape", "norm"} <= entry.keys():
+        if isinstance(entry, dict) and (LEFT_OUT in entry or {"shape", "norm"} <= entry.keys()):
             count += 1
         elif isinstance(entry, dict | list):
             waiting += entry.values() if isinstance(entry, dict) else entry
@@ -146,12 +147,22 @@ def values_of_run(run: Run) -> SavedValues:
                 for path, value in zip(signature.inputs, call.inputs, strict=False):
                     where = slot._replace(item=_item(slot.key, path))
                     found.values[where] = partial(load, rank, number, value)
+                found.problems += _opaque(signature.arguments)
                 for item, numbers in _numbers(slot.key, signature.arguments).items():
                     found.values[slot._replace(item=item)] = partial(np.asarray, numbers)
             unseen = (note.text for note in step.notes if note.topic == "unseen")
             starts = tuple(f"a value of {name} " for name in counts)
             found.problems += [text for text in unseen if text.startswith(starts)]
+    found.problems = list(dict.fromkeys(found.problems))
     return found
+
+
+def _opaque(scalars: dict[str, Any]) -> list[str]:
+    return [
+        f"{path} is a {value['object']}, of which only the type was kept"
+        for path, value in scalars.items()
+        if isinstance(value, dict) and "object" in value
+    ][:1]
 
 
 def _item(key: str, path: str) -> str:
@@ -161,11 +172,14 @@ def _item(key: str, path: str) -> str:
 def _numbers(key: str, scalars: dict[str, Any]) -> dict[str, Any]:
     """A list of plain numbers, as inference engines return tokens, counts as one tensor."""
     found: dict[str, Any] = {}
+    outers = {path: re.sub(r"\[\d+\]$", "", path) for path in scalars}
+    # Beside a None or a text, each number keeps its own place, as in SingleSave's files.
+    mixed = {outers[path] for path, x in scalars.items() if not isinstance(x, int | float)}
     for path, number in scalars.items():
-        if isinstance(number, str):
-            found[_item(key, path)] = code_points(number)
+        if isinstance(number, str | dict):  # a dictionary describes bytes, an enum and the like
+            found[_item(key, path)] = code_points(str(number))
         elif isinstance(number, int | float):
-            if (outer := re.sub(r"\[\d+\]$", "", path)) == path:
+            if (outer := outers[path]) == path or outer in mixed:
                 found[_item(key, path)] = number
             elif isinstance(numbers := found.setdefault(_item(key, outer), []), list):
                 numbers.append(number)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.formats.saved_values import CONFIGURATION, code_points, file_name
+from trainprobe.formats.saved_values import CONFIGURATION, LEFT_OUT, code_points, file_name
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.errors import TrainprobeError, warn
@@ -132,7 +132,7 @@ def _write_leaves(folder: Path, name: str, value: Any, depth: int) -> Any:
     if isinstance(value, list | tuple | np.ndarray):
         return [_write_leaves(folder, f"{name}.{i}", x, depth + 1) for i, x in enumerate(value)]
     warn(f"SingleSave keeps tensors, numbers and text, and left out a {type(value).__name__}")
-    return None
+    return {LEFT_OUT: type(value).__name__}
 
 
 def _as_array(value: Any) -> NDArray[Any] | None:
