@@ -192,15 +192,25 @@ class Zero:
             self.optimizer.step()
 
 
-def test_the_shards_of_zero_share_a_step(tmp_path):
-    with trainprobe.monitor(model := network(), optimizer := Zero(), tmp_path):
+@pytest.mark.parametrize("is_given", [True, False])
+def test_the_shards_of_zero_share_a_step(is_given, tmp_path):
+    model = network()
+    model.optimizer = optimizer = Zero()  # as DeepSpeed's engine holds it
+    with trainprobe.monitor(*((model, optimizer) if is_given else (None, None)), tmp_path):
         for step in range(3):
             loss_of(model, step).backward()
             model.zero_grad()
             optimizer.step()
     stored = Stored(tmp_path)
     assert (stored.steps, stored("gradient", "optimizer.1.0")) == ([0, 1, 2], [2, 2, 2])
-    assert "cannot be named" in trend(tmp_path)["notes"][0]
+    (note,) = trend(tmp_path)["notes"]
+    assert "cannot be named" in note
+
+
+def test_a_matrix_of_zeros_has_rank_zero(tmp_path):
+    nn.init.zeros_((model := network())[3].weight)
+    monitored(tmp_path, 1, model=model, lr=0, measures="weights,spectrum")
+    assert Stored(tmp_path)("weight", "3.weight", 0, "stable_rank") == [0]
 
 
 def test_two_optimizers_share_a_step(tmp_path):

@@ -47,7 +47,8 @@ def spectrum(weight: Floats) -> dict[str, Any]:
     for _ in range(ITERATIONS):
         vector = _unit(matrix @ _unit(vector)) @ matrix
     largest = np.linalg.norm(vector)
-    return {"spectral_norm": largest, "stable_rank": (np.linalg.norm(matrix) / largest) ** 2}
+    ratio = np.linalg.norm(matrix) / np.maximum(largest, 1e-30)  # adapters start at zero
+    return {"spectral_norm": largest, "stable_rank": ratio**2}
 
 
 def spread(inputs: Floats) -> dict[str, Any]:

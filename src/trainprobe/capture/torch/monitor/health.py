@@ -41,7 +41,8 @@ def spectrum(weight: Tensor) -> dict[str, Tensor]:
     for _ in range(ITERATIONS):
         vector = matrix.T @ _unit(matrix @ _unit(vector))
     largest = vector.norm()
-    return {"spectral_norm": largest, "stable_rank": (matrix.norm() / largest).square()}
+    ratio = matrix.norm() / largest.clamp_min(1e-30)  # adapters start at zero
+    return {"spectral_norm": largest, "stable_rank": ratio.square()}
 
 
 def spread(inputs: Tensor) -> dict[str, Tensor]:

@@ -31,6 +31,7 @@ class Parameters:
         self._owned: set[int] = set()
         self._declared: set[int] = set()  # of optimizers
         self.shards: list[torch.Tensor] = []  # ZeRO's
+        self.missed_backward = False  # the models were found only at this step's update
         self._extremes: list[torch.Tensor] | None = []  # of the first gradients
         self._signs: list[tuple[int, torch.Tensor]] = []
 
@@ -92,6 +93,7 @@ class Parameters:
             self._note_precision(self._extremes)
         self._extremes = None if self._extremes else self._extremes
         self._turns, self._owned, self._signs = Counter(), set(), []
+        self.missed_backward = False
 
     def _declare(self, held: set[int]) -> None:
         """Frozen parameters get a series too, so that their places among the others are known."""
@@ -156,7 +158,8 @@ class Parameters:
             return
         given = getattr(parameter, "main_grad", None)
         if given is None and (given := parameter.grad) is None:
-            if is_held or not self._turns[name]:  # otherwise a wrapper has taken it away
+            # Otherwise a wrapper may have taken it away.
+            if is_held or not (self._turns[name] or self.missed_backward):
                 sampler.missing(key, parameter)
             return
         if (gradient := sampler.tensor(key, given)) is None:

@@ -154,6 +154,7 @@ class TorchWatch:
                     self._adopt(inner)
                     if self.sampler.measures:
                         self._parameters.look(self.models)
+                        self._parameters.missed_backward = self._finds_models
 
         self._safely(adopt)
 
