@@ -16,6 +16,7 @@ from trainprobe.schema.records import NONE, Check
 
 REPEAT = "repeat"
 MAX_ELEMENTS = 1 << 28  # of one tensor: 2 GiB in float64, of which several are held
+KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
 _HOPELESS = 100  # times the limit; a better measure of the conditioning changes that by 2 or 3
 _WIDEST = ("float64", "complex128")
 _NO_PREDICTION = "no wider result can be had: register a reference for it"

@@ -115,6 +115,10 @@ class Kernel(Protocol):
     def has_reference(self) -> bool:
         """One that was written apart from the operator."""
 
+    @property
+    def needs_real_results(self) -> bool:
+        """Whether, in backward, its reference holds only for what the forward call really gave."""
+
     def result_name(self, name: str) -> str:
         """The key in Results of the output that a run stores under `name`."""
 

@@ -71,7 +71,7 @@ def _on_other_inputs(
 ) -> Examination | None:
     # Scales, step counts and flags are settings, which have no neighbouring values.
     arrays = {s: a for s, a in call.floats().items() if a.size > 1 and a.dtype.kind != "c"}
-    if not arrays or (kernel.has_reference and takes_own_results(call)):
+    if not arrays or (kernel.needs_real_results and takes_own_results(call)):
         return None
     chance = np.random.default_rng(0)
 

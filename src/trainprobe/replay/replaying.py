@@ -29,7 +29,7 @@ def replay(
     results = None
     if inputs == recorded.SAVED and not settings.device:
         results = recorded.saved_results(*origin)
-    elif inputs == recorded.GENERATED and kernel.has_reference and takes_own_results(call):
+    elif inputs == recorded.GENERATED and kernel.needs_real_results and takes_own_results(call):
         return verdict("unchecked", "it needs its real inputs: record with check=True or tensors")
     if results is None and not can_run(call.device):
         return verdict("unchecked", f"there is no {call.device} here: choose one with --device")

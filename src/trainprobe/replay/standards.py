@@ -149,7 +149,10 @@ def limits_for(call: Invocation, standard: str, dtype: str, size: int) -> Limits
     own, narrow = 1.5 * unit, unit
     if standard == WIDE_SUM:
         # cuBLAS may round partial sums, and a bias is added after the product has been rounded.
-        own, narrow = 1.2 * unit, unit * (device == "cuda" or call.name.startswith(("add", "badd")))
+        own, narrow = (
+            1.2 * unit,
+            unit * (device == "cuda" or call.name.startswith(("add", "badd", "linear"))),
+        )
         narrow /= 2
     elif standard == NARROW_SUM:
         own = narrow = unit * (1.5 + math.sqrt(terms) / 2)

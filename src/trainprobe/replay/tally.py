@@ -26,6 +26,10 @@ CHECK_COLUMNS: dict[str, type] = {
     "reason": str,
 }
 _LISTED = 6
+_HIDDEN_BY_MINDSPORE = (
+    "not checked, since MindSpore hides their kernels: optimizers' updates, indexing, and some "
+    "others such as mint.cat"
+)
 _EVIDENCE = {
     REAL: "checked while the training ran",
     SAVED: "checked on its saved inputs",
@@ -74,6 +78,8 @@ class Tally:
         processes = self._run.processes.values()
         if any(note.topic == "compiled" for process in processes for note in process.notes):
             gaps.append("the operators inside compiled code: record an eager run to check them")
+        if any(process.header.framework == "mindspore" for process in processes):
+            notes.append(_HIDDEN_BY_MINDSPORE)
         failures = sorted(self._failures.values(), key=lambda pair: pair[0].job)
         if rest := [entry.operator for entry, _ in failures[_LISTED:]]:
             notes.insert(0, f"{', '.join(rest)} failed too: --csv lists every call")

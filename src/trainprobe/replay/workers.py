@@ -100,7 +100,7 @@ class _Worker:
         threads = str(max((os.cpu_count() or 1) // self._peers, 1))
         with tempfile.TemporaryFile() as log:
             self._process = process = subprocess.Popen(
-                [sys.executable, "-m", "trainprobe.replay.torch.worker"],
+                [sys.executable, "-m", "trainprobe.replay.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -19,7 +19,7 @@ from trainprobe.compat.dump_writer import tensor_file_name
 from trainprobe.compat.pytorch.dumper import Dumper, save_tensor
 from trainprobe.compat.selection import Call
 from trainprobe.replay import standards
-from trainprobe.replay.examination import verdict
+from trainprobe.replay.examination import KEPT_FAILURES, verdict
 from trainprobe.replay.invocation import Invocation
 from trainprobe.replay.perturbation import perturbed
 from trainprobe.replay.torch import online
@@ -158,7 +158,7 @@ class ApiChecks:
                 f"{api}.{finding.stage} fails in step {dumper.step}: {operator}: "
                 f"{finding.check.reason}. See `trainprobe check {self._config.dump_path}`."
             )
-        for slot, each in call.inputs.items() if count <= online.KEPT_FAILURES else ():
+        for slot, each in call.inputs.items() if count <= KEPT_FAILURES else ():
             if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
                 journal.add_tensor(values[slot], each.array)
                 if not self._perturbs:

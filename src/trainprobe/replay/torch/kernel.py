@@ -48,6 +48,10 @@ class TorchKernel:
     def has_reference(self) -> bool:
         return self._registered() is not None or self._shipped() is not None
 
+    @property
+    def needs_real_results(self) -> bool:
+        return self.has_reference
+
     def result_name(self, name: str) -> str:
         """A result that is an argument written in place goes by that argument's name."""
         head, bracket, rest = name.partition("[")

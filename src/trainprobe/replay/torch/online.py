@@ -13,13 +13,11 @@ from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.replay import standards
-from trainprobe.replay.examination import MAX_ELEMENTS, examine, verdict
+from trainprobe.replay.examination import KEPT_FAILURES, MAX_ELEMENTS, examine, verdict
 from trainprobe.replay.invocation import Input, Invocation, is_contiguous
 from trainprobe.replay.torch import internals
 from trainprobe.replay.torch.kernel import TorchKernel, is_replayable
 from trainprobe.schema.records import Check, Signature
-
-KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
 
 
 class OnlineChecker:

@@ -23,9 +23,9 @@ from trainprobe.replay import standards
 from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.invocation import Array, CannotRunError
 from trainprobe.replay.survey import Entry, Survey
+from trainprobe.replay.torch.backend import can_run
 from trainprobe.replay.torch.kernel import as_tensor
-from trainprobe.replay.torch.service import can_run
-from trainprobe.replay.torch.worker import import_module_or_file
+from trainprobe.replay.worker import import_module_or_file
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
 from trainprobe.session import record

@@ -5,16 +5,15 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from trainprobe.replay.jobs import Job, Reply, Settings
+from trainprobe.replay.service import Backend, Service
 from trainprobe.replay.workers import READY
 from trainprobe.schema.errors import TrainprobeError
-
-if TYPE_CHECKING:
-    from trainprobe.replay.torch.service import Service
+from trainprobe.schema.run import Run
+from trainprobe.store.reader import open_run
 
 
 def import_module_or_file(name: str) -> None:
@@ -31,14 +30,22 @@ def import_module_or_file(name: str) -> None:
         runpy.run_path(str(path))
 
 
-def _start(settings: Settings) -> "Service":
+def _backend(run: Run) -> Backend:
+    is_mindspore = any(each.header.framework == "mindspore" for each in run.processes.values())
+    package, title = ("mindspore", "MindSpore") if is_mindspore else ("torch", "PyTorch")
     try:
-        from trainprobe.replay.torch.service import Service
+        backend: Backend = importlib.import_module(f"trainprobe.replay.{package}.backend").BACKEND
     except ImportError as error:
         raise TrainprobeError(
-            f"replaying needs PyTorch, which cannot be imported ({error}). "
-            "Install it with `pip install torch`."
+            f"replaying needs {title}, which cannot be imported ({error}). "
+            f"Install it with `pip install {package}`."
         ) from None
+    return backend
+
+
+def _start(settings: Settings) -> Service:
+    run = open_run(settings.run)
+    backend = _backend(run)
     for name in settings.imports:
         try:
             import_module_or_file(name)
@@ -52,7 +59,7 @@ def _start(settings: Settings) -> "Service":
                 f"--import {name} raised {type(error).__name__}: {error}. "
                 "Name a module or a .py file that defines the operators."
             ) from None
-    return Service(settings)
+    return Service(settings, run, backend)
 
 
 def main() -> None:

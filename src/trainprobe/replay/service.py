@@ -1,67 +1,66 @@
 """Answers a worker's jobs: checks a recorded call, or writes its reproducer."""
 
 import math
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import torch
 
-from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.replay import recorded
-from trainprobe.replay.examination import Examination, verdict
-from trainprobe.replay.invocation import CannotRunError, Invocation
+from trainprobe.replay.examination import KEPT_FAILURES, Examination, verdict
+from trainprobe.replay.invocation import CannotRunError, Invocation, Kernel
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.replay.replaying import replay, run_and_judge
 from trainprobe.replay.shrinking import shrink
-from trainprobe.replay.torch.internals import allow_reduced_precision
-from trainprobe.replay.torch.kernel import TorchKernel, find_kernel
-from trainprobe.replay.torch.reproducer import write_inputs, write_reproducer
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.run import Step
-from trainprobe.store.reader import open_run
-
-_KEPT_FAILURES = 3  # of each operator
+from trainprobe.schema.records import Signature
+from trainprobe.schema.run import Run, Step
 
 
-@cache
-def can_run(device: str) -> bool:
-    try:
-        torch.zeros(1).to(device).cpu()
-    except Exception:
-        return False
-    return True
+@dataclass(frozen=True)
+class Backend:
+    """All that differs by framework."""
+
+    can_run: Callable[[str], bool]  # on a device; the first answer is remembered
+    still_works: Callable[[str], bool]
+    find_kernel: Callable[[Signature], Kernel]
+    write_inputs: Callable[[Invocation, Path], None]
+    write_reproducer: Callable[[Any, Examination, Path, tuple[str, ...], Job], None]
+    rebuild: Callable[[Step, int], tuple[Invocation, str]] = recorded.rebuild
+    # Allows what the run allowed, such as TF32, and returns all that is allowed now.
+    allow_precision: Callable[[tuple[str, ...]], tuple[str, ...]] = lambda recorded: recorded
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        if settings.device and not can_run(settings.device):
+    def __init__(self, settings: Settings, run: Run, backend: Backend) -> None:
+        if settings.device and not backend.can_run(settings.device):
             raise TrainprobeError(
                 f"there is no device {settings.device!r} here. Give one such as cpu, cuda:0 or "
                 "npu:0; a plug-in device may need --import."
             )
-        self._settings, self._run = settings, open_run(settings.run)
+        self._settings, self._run, self._backend = settings, run, backend
         self._step: Step | None = None
         self._device = "cpu"
         self._failed: list[str] = []
 
     def is_sound(self) -> bool:
-        return not can_run(self._device) or can_run.__wrapped__(self._device)
+        return not self._backend.can_run(self._device) or self._backend.still_works(self._device)
 
     def answer(self, job: Job) -> Reply:
         inputs = ""
         try:
             if self._step is None or (self._step.rank, self._step.number) != (job.rank, job.step):
                 self._step = self._run.processes[job.rank].step(job.step)
-            kernel = find_kernel(self._step.signature(job.call))
-            call, inputs = recorded.rebuild(self._step, job.call)
+            call, inputs = self._backend.rebuild(self._step, job.call)
+            kernel = self._backend.find_kernel(call.signature)
             call = self._placed(call)
             if self._settings.script:
                 found = self._reproduce(kernel, call, job)
             else:
                 origin = self._step, job.call
-                found = replay(kernel, call, inputs, self._settings, origin, can_run)
+                found = replay(kernel, call, inputs, self._settings, origin, self._backend.can_run)
                 self._keep_inputs(found, job)
         except (CannotRunError, TrainprobeError) as error:
             found = verdict("unchecked", str(error).rstrip("."))
@@ -76,24 +75,23 @@ class Service:
         )
 
     def _placed(self, call: Invocation) -> Invocation:
-        device = self._settings.device or call.device
+        device, can_run = self._settings.device or call.device, self._backend.can_run
         if not can_run(device) and can_run(first := device.partition(":")[0]):
             device = first  # rank 7's card, on a machine with one
         self._device = device
-        allow_reduced_precision(call.reduced_precision)
-        reduced = (*call.reduced_precision, *reduced_precision())
+        reduced = self._backend.allow_precision(call.reduced_precision)
         return replace(call.on(device), reduced_precision=reduced)
 
     def _keep_inputs(self, found: Examination, job: Job) -> None:
         if found.check.result == "failed" and found.call and self._settings.folder:
             self._failed.append(found.call.signature.name)
-            if self._failed.count(self._failed[-1]) <= _KEPT_FAILURES:
+            if self._failed.count(self._failed[-1]) <= KEPT_FAILURES:
                 name = f"rank{job.rank}-step{job.step}-call{job.call}.safetensors"
-                write_inputs(found.call, Path(self._settings.folder, name))
+                self._backend.write_inputs(found.call, Path(self._settings.folder, name))
 
-    def _reproduce(self, kernel: TorchKernel, call: Invocation, job: Job) -> Examination:
+    def _reproduce(self, kernel: Kernel, call: Invocation, job: Job) -> Examination:
         settings = self._settings
-        if not can_run(call.device):
+        if not self._backend.can_run(call.device):
             raise CannotRunError(f"there is no {call.device} here: choose one with --device")
         found = run_and_judge(kernel, call, settings.perturb)
         if found.check.result == "failed" and settings.shrink:
@@ -109,5 +107,6 @@ class Service:
             found = shrink(found, judge)
         assert self._step is not None
         if found.check.result in ("passed", "failed"):
-            write_reproducer(kernel, found, Path(settings.script), settings.imports, job)
+            script = Path(settings.script)
+            self._backend.write_reproducer(kernel, found, script, settings.imports, job)
         return found

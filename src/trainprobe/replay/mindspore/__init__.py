@@ -1,0 +1,1 @@
+"""Runs MindSpore's kernels, and holds them against references in NumPy."""
