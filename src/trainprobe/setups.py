@@ -42,6 +42,8 @@ def open_setups(path: Path, progress: Progress | None = None) -> dict[int, Setup
         raise TrainprobeError(f"{path} holds no set-up. {_KINDS}")
     setup = Setup(version=VERSION)
     add_file(setup, path)
+    if setup.scripts and not "".join(setup.scripts.values()).strip():
+        raise TrainprobeError(f"{path} is empty. {_KINDS}")
     return {0: setup}
 
 

@@ -171,6 +171,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         ("a.json", "[" * 100_000, "a.json"),
         ("a.sh", "A=x\n" + "A=$A$A\n" * 60, "expand"),
         ("a.sh", "x" * 1_000_001, "larger"),
+        ("a.sh", "\n", "is empty"),
         ("a.zip", "x", "damaged"),
         ("a.txt", "x", "holds no set-up"),
         ("rank0.setup.json", '{"version": 9}', "version 9"),

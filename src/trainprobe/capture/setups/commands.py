@@ -12,6 +12,7 @@ from trainprobe.schema.setting_names import VARIABLES
 from trainprobe.schema.setup import POSITIONAL, Settings
 
 _MAX_EXPANSION = 1_000_000  # characters, over the whole script
+_LONGEST_NAME = 1000  # of a program: matching takes quadratic time
 _FLAG = re.compile(r"--?[^\W\d]")
 _OVERRIDE = re.compile(r"\+{0,2}([^\W\d][\w.@/-]*)=(.*)", re.DOTALL)  # as Hydra writes them
 _PROGRAM = re.compile(
@@ -107,15 +108,16 @@ def _arguments(words: list[str]) -> list[str]:
         if shell.rpartition("/")[2] in ("bash", "sh") and flag in ("-c", "-lc"):
             words = [*words[:at], *_split(words[at + 2])]
             break
-    start = next((i for i, word in enumerate(words) if _PROGRAM.fullmatch(word)), None)
+    names = [word[-_LONGEST_NAME:] for word in words]
+    start = next((i for i, name in enumerate(names) if _PROGRAM.fullmatch(name)), None)
     if start is None:
         has_settings = any(_FLAG.match(word) or _OVERRIDE.fullmatch(word) for word in words)
-        start = 1 if has_settings and _COMMAND.fullmatch(words[0]) else len(words)
+        start = 1 if has_settings and _COMMAND.fullmatch(names[0]) else len(words)
     return [word for word in words[start:] if not _is_program(word)]
 
 
 def _is_program(word: str) -> bool:
-    is_launcher = bool(_PROGRAM.fullmatch(word)) and not word.endswith(".py")
+    is_launcher = bool(_PROGRAM.fullmatch(word[-_LONGEST_NAME:])) and not word.endswith(".py")
     return is_launcher or word in ("launch", "-u")  # accelerate launch, python -u
 
 
