@@ -1,4 +1,4 @@
-"""Callbacks that record or monitor a Hugging Face or Lightning trainer. Both names are public."""
+"""Callbacks that record or monitor a trainer: Hugging Face's, Lightning's or MindSpore's."""
 
 import os
 import sys
@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
+from trainprobe.capture import frameworks
 from trainprobe.capture.options import parse_choice
 from trainprobe.monitoring import Monitor, monitor
 from trainprobe.session import Recorder, record
 
-__all__ = ["huggingface", "lightning"]
+__all__ = ["huggingface", "lightning", "mindspore"]
 
 
 class _Session:
@@ -66,5 +67,26 @@ def lightning(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
 
         def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
             session.stop(exception)
+
+    return TrainprobeCallback()
+
+
+def mindspore(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
+    """For Model.train. `job` is "monitor" or "record", and `options` are that function's."""
+    frameworks.require(frameworks.MINDSPORE)
+    session = _Session(job, folder, options)
+
+    class TrainprobeCallback(import_module("mindspore.train").Callback):  # type: ignore[misc]
+        def on_train_begin(self, run_context: Any) -> None:
+            given = run_context.original_args()
+            # Without a loss function, the network is the user's own Cell for a whole step.
+            optimizer = given.get("optimizer") or getattr(given.network, "optimizer", None)
+            session.start(given.network, optimizer, given.get("cur_step_num") or 0)
+
+        def on_train_end(self, run_context: Any) -> None:
+            session.stop(None)
+
+        def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+            session.stop(error)
 
     return TrainprobeCallback()

@@ -10,8 +10,10 @@ import sys
 import types
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
+from trainprobe.capture import frameworks
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
 from trainprobe.session import Recorder, seed_everything
 
@@ -22,19 +24,23 @@ def launch(
     is_module: bool,
     arguments: Sequence[str],
     seed: int | None,
+    framework: str | None = None,
 ) -> int:
     """Returns the program's exit code."""
     sys.argv = [target, *arguments]
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
     _check_exists(target, is_module)
-    if seed is not None:
-        seed_everything(seed)
+    if seed is not None or recorder is not None:
+        if framework or frameworks.imports_mindspore(target, is_module, Path(sys.path[0])):
+            frameworks.choose(framework or frameworks.MINDSPORE)
     if isinstance(recorder, Recorder):
         # Building and loading a model is not training, and its result is recorded as the weights.
         recorder.attachments.wait_for_model = True
     started = False
     try:
         with recorder or nullcontext():
+            if seed is not None:  # only now: a graph dump is set up before MindSpore is imported
+                seed_everything(seed)
             started = True
             if is_module:
                 _replace_main()

@@ -120,11 +120,14 @@ class Recorder:
             gate.listeners += self._backend.listeners
 
     def _start_mindspore(self, rank: int, undo: ExitStack) -> None:
+        from trainprobe.capture.mindspore.dropout import dropout_off
         from trainprobe.capture.mindspore.recorder import MindSporeRecorder, refuse_unsupported
         from trainprobe.capture.mindspore.settings import is_scheduler
 
         options, attachments = self._options, self.attachments
         refuse_unsupported(options)
+        if not options.dropout:
+            undo.enter_context(dropout_off())
         if rank in options.ranks and not is_scheduler():
             self._supervisor = _supervisor(options, rank)
             self._backend = MindSporeRecorder(
@@ -393,7 +396,9 @@ def _checker(options: Options) -> "Checker | None":
 def _mindspore_checker(options: Options) -> "MindSporeChecker | None":
     if not options.check:
         return None
-    raise TrainprobeError("check cannot be honoured under MindSpore. Record without it.")
+    from trainprobe.replay.mindspore.online import OnlineChecker
+
+    return OnlineChecker()
 
 
 def describe_failure(error: BaseException | None) -> str:

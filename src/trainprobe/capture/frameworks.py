@@ -1,6 +1,7 @@
 """Tells which framework a training uses, without importing one."""
 
 import ast
+import gc
 import importlib.util
 import sys
 from collections.abc import Iterator
@@ -27,12 +28,14 @@ def framework_of(*given: Any) -> str:
     items = [x for each in given for x in (each if isinstance(each, list | tuple) else [each])]
     packages = {kind.__module__.partition(".")[0] for x in items for kind in type(x).__mro__}
     candidates = [name for name in FRAMEWORKS if name in packages] or _chosen or in_use()
+    if len(candidates) > 1 and _has_instances("mindspore.nn", "Cell"):
+        return TORCH if _has_instances("torch.nn", "Module") else MINDSPORE
     return candidates[0]
 
 
 def in_use() -> list[str]:
     """Those that have been imported; else the one that is installed, and PyTorch if both are."""
-    if imported := [name for name in FRAMEWORKS if sys.modules.get(name)]:
+    if imported := [name for name in FRAMEWORKS if sys.modules.get(name) or name in _chosen]:
         return imported
     return [MINDSPORE if _is_installed(MINDSPORE) and not _is_installed(TORCH) else TORCH]
 
@@ -47,9 +50,13 @@ def require(framework: str) -> None:
         ) from None
 
 
-def imports_mindspore(script: Path, root: Path) -> bool:
-    """Whether MindSpore is the first framework that a script, or its modules in `root`, import."""
-    files = [script]
+def imports_mindspore(target: str, is_module: bool, root: Path) -> bool:
+    """Whether MindSpore is the first framework that a program, or its modules in `root`, import."""
+    if is_module and target.partition(".")[0] in _BUILT_ON_MINDSPORE:
+        return True
+    files = (
+        _source_files(root, target) if is_module else [Path(target), Path(target, "__main__.py")]
+    )
     for file in files:
         names = list(_imported(file))
         packages = {name.partition(".")[0] for name in names}
@@ -57,12 +64,12 @@ def imports_mindspore(script: Path, root: Path) -> bool:
             return bool(packages & _BUILT_ON_MINDSPORE)
         for name in names:
             for folder in root, file.parent:
-                files += [f for f in source_files(folder, name) if f not in files]
+                files += [f for f in _source_files(folder, name) if f not in files]
         del files[_MOST_FILES:]
     return False
 
 
-def source_files(root: Path, module: str) -> list[Path]:
+def _source_files(root: Path, module: str) -> list[Path]:
     path = root.joinpath(*module.split("."))
     candidates = Path(f"{path}.py"), path / "__main__.py", path / "__init__.py"
     return [each for each in candidates if each.is_file()]
@@ -79,6 +86,13 @@ def _imported(file: Path) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom):
             yield from filter(None, [node.module])
             yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def _has_instances(module: str, name: str) -> bool:
+    """Of a model: importing MindSpore makes a few Cells without weights."""
+    kind = getattr(sys.modules.get(module), name, ())
+    held = (vars(each) for each in gc.get_objects() if issubclass(type(each), kind))
+    return any(each.get("_params") or each.get("_parameters") for each in held)
 
 
 def _is_installed(package: str) -> bool:

@@ -25,6 +25,7 @@ ExpandAs: expand self
 Squeeze: squeeze self dim
 ExpandDims ExpandDimsView: unsqueeze self dim
 StridedSlice Slice: slice self
+__getitem__: slice self index
 SliceExt SliceExtView: slice self dim start end step
 Narrow NarrowView: narrow self dim start length
 SelectExt SelectExtView: select self dim index
@@ -40,6 +41,7 @@ Depend Load HookBackward InsertGradientOf CellBackwardHook: alias self
 _POINTWISE = """
 Add BiasAdd: add self other
 AddExt AddScalar: add self other alpha
+AddN: add tensors
 Sub: sub self other
 SubExt SubScalar: sub self other alpha
 Mul Muls: mul self other
@@ -145,12 +147,17 @@ SoftmaxBackward: _softmax_backward_data grad_output output dim
 LogSoftmaxGrad: _log_softmax_backward_data output grad_output dim
 LayerNorm: native_layer_norm input weight bias norm_axis params_axis eps > out0 out1 variance
 LayerNormExt: native_layer_norm input normalized_shape weight bias eps > out0 out1 out2
+LayerNormGrad: native_layer_norm_backward input grad_out variance mean weight norm_axis params_axis
+BatchNormGrad: native_batch_norm_backward grad_out input weight save_mean save_invstd reserve?
+UnsortedSegmentSum: embedding_dense_backward grad_output indices num_weights
 LayerNormGradExt: native_layer_norm_backward grad_out input normalized_shape mean rstd weight bias
 BatchNorm: native_batch_norm input weight bias running_mean! running_var! training eps momentum \
 > out0 _ _ out1 variance
 BatchNormExt: native_batch_norm input weight bias running_mean! running_var! training momentum eps
 GroupNorm: native_group_norm input group weight bias eps
+GroupNormGrad: native_group_norm_backward grad_out input mean rstd weight group
 RmsNorm: _fused_rms_norm input weight eps
+RmsNormGrad: _fused_rms_norm_backward grad_out input rstd weight
 Gather: index_select self index dim batch_dims
 IndexSelect: index_select self dim index
 GatherD: gather self dim index

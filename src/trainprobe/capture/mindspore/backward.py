@@ -12,7 +12,7 @@ from typing import Any
 import mindspore as ms
 
 from trainprobe.capture.mindspore import private
-from trainprobe.capture.mindspore.context import Context
+from trainprobe.capture.mindspore.context import Conclude, Context
 from trainprobe.capture.mindspore.values import FINGERPRINT, MENTION, SAVE, Source
 from trainprobe.schema.mindspore_operators import gradient_of
 from trainprobe.schema.records import NONE, Call, Check, Kind, Origin, Phase, Signature
@@ -24,6 +24,7 @@ class _Running:
     source: Source
     incoming: list[int]
     computed: list[int] = field(default_factory=list)  # by the kernels that were seen inside it
+    conclude: Conclude | None = None
 
 
 class Backward:
@@ -60,8 +61,8 @@ class Backward:
             if (number := private.sequence_number(node)) not in self._claimed:
                 self._claimed.add(number)
                 name = node.name()
-                is_own = name in (maker.kernel, "Contiguous") or maker.is_compiled
-                source = maker if is_own else reader
+                is_whole = maker.is_compiled or maker.kernel.startswith(("__", "jit."))
+                source = maker if is_whole or name in (maker.kernel, "Contiguous") else reader
                 node.register_prehook(functools.partial(self._hook, self._before, name, source))
                 node.register_hook(functools.partial(self._hook, self._after, name, source))
                 waiting += private.earlier_nodes(node)
@@ -104,7 +105,10 @@ class Backward:
         keep = self._keep(source, _operator_name(name), self._context.most_of_inputs)
         read, given = self._context.values.read, _tensors(gradients) if keep is not None else []
         incoming = [read(each, keep or MENTION, Origin.UNRECORDED).value for _, each in given]
-        self._running.append(_Running(name, source, incoming))
+        self._running.append(running := _Running(name, source, incoming))
+        # A checker may know a node's gradients from the inputs of its forward call.
+        if incoming and (begin := getattr(self._context.checker, "before_backward", None)):
+            running.conclude = begin(name, _operator_name(name), source.call, gradients[0])
 
     def _after(self, name: str, source: Source, gradients: Any) -> None:
         context, values = self._context, self._context.values
@@ -136,7 +140,10 @@ class Backward:
             index = context.journal.add_call(call)
             self.note_results(outputs)
             values.offer([tensor for _, tensor in fresh], ())
-            if context.checker is not None:
+            if running.conclude is not None:
+                results = {f"out{slot}": tensor for slot, tensor in fresh}
+                running.conclude(results, index, call.inputs, context.journal)
+            elif context.checker is not None:
                 reason = "MindSpore does not show this backward kernel"
                 context.journal.add_check(Check(index, "unchecked", reason=reason))
 

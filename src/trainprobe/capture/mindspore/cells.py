@@ -25,7 +25,7 @@ class Cells:
         context: Context,
         state: StateRecorder,
         backward: Backward,
-        on_root_forward: Callable[[Flattened], None],
+        on_root_forward: Callable[[], None],
     ) -> None:
         self._context, self._recording, self._state = context, context.recording, state
         self._backward, self._on_root_forward = backward, on_root_forward
@@ -53,7 +53,7 @@ class Cells:
         if not [cell for cell in cells if models.find(cell) or models.discover(cell)]:
             return False
         self._recording.begin_root_forward()
-        self._on_root_forward(flattened())
+        self._on_root_forward()
         if self._recording.live:
             self._state.before_forward(self._context.places.capture(frame, None, NONE))
         return True
@@ -80,7 +80,7 @@ class Cells:
             leaves.add(name, value)
         if is_root:
             recording.begin_root_forward()
-            self._on_root_forward(leaves)
+            self._on_root_forward()
         if not recording.live:
             return
         outer = scopes[-1] if scopes and scopes[-1].in_backward == in_backward else None

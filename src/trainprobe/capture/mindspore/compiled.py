@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -67,6 +68,22 @@ class CompiledCalls:
             context.look(self._leave, region, result)
         return result
 
+    def begin_bytecode(self, function: Any, given: Any, frame: FrameType) -> Callable[[Any], None]:
+        """Returns what is to be called with the function's result."""
+        context, pause = self._context, ExitStack()
+        owner = given[0] if given and isinstance(given[0], ms.nn.Cell) else None
+        region = None
+        if context.is_attentive and not self._recording.in_optimizer:
+            region = context.look(self._enter, function, owner, given[owner is not None :], frame)
+        pause.enter_context(context.paused())
+
+        def end(result: Any) -> None:
+            pause.close()
+            if region is not None:
+                context.look(self._leave, region, result)
+
+        return end
+
     def notes(self) -> list[Note]:
         names = list(self._names)
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
@@ -97,6 +114,8 @@ class CompiledCalls:
         for tensor in tensors_of(flattened(args=given)):
             self._backward.claim(tensor, self._cells.here(place))
         self._names[name] = None
+        if not recording.options.dropout:
+            recording.warn_once("changed", "dropout=False does not reach into code under jit")
         context.journal.note("compiled", "some of this step ran under jit")
         if calls_model:
             self._keep(f"arguments of {name}", given, Phase.INPUT, place)

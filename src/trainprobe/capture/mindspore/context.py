@@ -8,7 +8,6 @@ from typing import Any
 
 import mindspore as ms
 import msgspec
-from mindspore.common.jit_context import jit_context
 
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.mindspore import private
@@ -55,7 +54,7 @@ class Context:
     @property
     def is_attentive(self) -> bool:
         """Not in compiled code, in the recorder's own calls, or on another thread."""
-        if self._pauses or not self.recording.open or jit_context():
+        if self._pauses or not self.recording.open or private.jit_context():
             return False
         return bool(self.in_backward) or threading.get_ident() == self.recording.owner_thread
 

@@ -127,5 +127,7 @@ def _attributes(primitive: Any) -> dict[str, Any]:
     """A generated primitive passes its attributes as arguments too."""
     if "auto_generate" in type(primitive).__module__:
         return {}
+    if isinstance(primitive, ms.ops.Custom):
+        return {"func_name": primitive.attrs.get("func_name")}
     given = getattr(primitive, "init_attrs", {})
     return {name: value for name, value in given.items() if name not in _NO_ATTRIBUTES}

@@ -32,6 +32,7 @@ from trainprobe.schema.records import (
 
 # Questions about types and shapes. Others of their kind are learnt from their results.
 _SILENT = "typeof Shape DType Rank Size sequence_len make_range isinstance IsInstance".split()
+_VIEWING = (int, slice, type(None), type(...))
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class Operators:
         self._silent = set(_SILENT)
         self._mode: Any = _mode(self.run)
         self._depth = 0  # of the stack of modes while this one is on it
+        self.failure = 0  # the identity of the latest error of a kernel
         self.losses: list[Any] = []  # whose gradients the backward pass is about to start from
 
     @property
@@ -83,12 +85,20 @@ class Operators:
                 result = func(*args)
             private.wait()
         except Exception as error:
+            self.failure = id(error)
             if begun is not None:
                 context.guarded(self._keep_failure, begun, error)
             raise
         if begun is not None:
             context.guarded(self._finish, begun, result)
         return result
+
+    def around_indexing(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """No mode sees the views that `x[i]` makes."""
+        items = args[1] if isinstance(args[1], tuple) else args[1:]
+        if self._depth and all(type(item) in _VIEWING for item in items):
+            return self.run("__getitem__", call, args)
+        return call(*args, **kwargs)
 
     def around_assignment(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Outside autograd, no mode sees `x[i] = y`."""

@@ -1,17 +1,22 @@
 """All that the recorder uses of MindSpore's private interface."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
-from mindspore.common import api
 
+# It has moved, and asking for it in the old place warns.
+api: Any = sys.modules.get("mindspore.graph.api") or sys.modules["mindspore.common.api"]
 executor = api._pynative_executor
+jit_context = api.jit_context  # set while jit traces a function
 HAS_DISPATCH_MODE = hasattr(ms, "MsDispatchMode")
 # Where compiled code is entered: functions under jit, and Cells in graph mode.
 JIT_ENTRY = api._JitExecutor, "__call__"
 GRAPH_ENTRY = ms.nn.Cell, "compile_and_run"
+FORWARD_ENTRY = ms.ops.composite.base, "_pynative_func_grad_forward"
+_BYTECODE_HOMES = "mindspore.graph._utils.pijit_context", "mindspore.common._pijit_context"
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -19,7 +24,7 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 class Patch:
     """A method, wrapped on its class. Hooks on Cells and tensors would be compiled in by jit."""
 
-    def __init__(self, home: type, name: str, around: Around) -> None:
+    def __init__(self, home: Any, name: str, around: Around) -> None:
         inner, self._own = getattr(home, name), vars(home).get(name)
         self._home, self._name, self._is_removed = home, name, False
 
@@ -51,6 +56,11 @@ class Patch:
 def wait() -> None:
     """Kernels run later than their calls. This raises their errors, which are the training's."""
     executor.sync()
+
+
+def drop_graph() -> None:
+    """MindSpore does so itself when a kernel fails, except under a dispatch mode."""
+    executor.clear_res()
 
 
 def grad_enabled() -> bool:
@@ -90,6 +100,17 @@ def mode_depth() -> int:
 def dtype_of_code(code: int) -> Any:
     """Kernels get their `dtype` arguments as numbers."""
     return ms._c_expression.typing.type_id_to_type(code)
+
+
+def primitive_class(name: str) -> type | None:
+    homes = ms.ops.operations, ms.ops.auto_generate
+    return next((getattr(home, name) for home in homes if hasattr(home, name)), None)
+
+
+def bytecode_capture() -> type | None:
+    """The context in which jit's bytecode mode runs a function."""
+    homes = map(sys.modules.get, _BYTECODE_HOMES)
+    return next((home.PIJitCaptureContext for home in homes if home), None)
 
 
 def children(cell: Any) -> list[tuple[str, Any]]:

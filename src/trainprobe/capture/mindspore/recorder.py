@@ -5,7 +5,7 @@ import platform
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,14 @@ from trainprobe.capture.mindspore.elements import is_array
 from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, as_models
 from trainprobe.capture.mindspore.operators import Operators
 from trainprobe.capture.mindspore.settings import rank_and_world_size
+from trainprobe.capture.mindspore.setup import SetupKeeper
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
 from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
-from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.errors import DivergenceError, TrainprobeError
 from trainprobe.schema.records import NONE, Call, Header, Kind, Note, Phase, StepEnd
 
 _MAX_SAVED_LEAVES = 1_000_000
@@ -36,7 +37,6 @@ _ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compil
 
 def refuse_unsupported(options: Options) -> None:
     given = [name for name in _ONLY_PYTORCH if getattr(options, name)]
-    given += ["dropout=False"] * (not options.dropout)
     if given:
         raise TrainprobeError(
             f"{', '.join(given)} cannot be honoured under MindSpore. Record without it."
@@ -69,7 +69,8 @@ class MindSporeRecorder:
             stored["depth"] = "modules"
         header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
         self._recording = Recording(folder, header, options, self, supervisor)
-        self._waiting = wait_for_model
+        self._setup, self._waiting = SetupKeeper(folder, header.rank), wait_for_model
+        self._in_bytecode: list[tuple[Callable[[Any], None], list[private.Patch]]] = []
         self._patches: list[private.Patch] = []
         self._operators: Operators | None = None
         try:
@@ -85,6 +86,7 @@ class MindSporeRecorder:
         self._updates = Updates(context, self._state, self._backward, self._before_update)
         if context.sees_operators:
             self._operators = Operators(context, self._backward)
+            self._patch(ms.Tensor, "__getitem__", self._operators.around_indexing)
             self._patch(ms.Tensor, "__setitem__", self._operators.around_assignment)
         elif self._recording.options.depth != "modules":
             context.unseen(
@@ -95,8 +97,14 @@ class MindSporeRecorder:
             context, self._cells, self._backward, self._updates, self._operators
         )
         self._patch(ms.nn.Cell, "__call__", self._around_cell)
+        self._traced = list(self._patches)
+        if capture := private.bytecode_capture():
+            self._patch(capture, "__enter__", self._around_bytecode_start)
+            self._patch(capture, "__exit__", self._around_bytecode_end)
         self._patch(type(private.executor), "end_graph", self._around_forward_end)
         self._patch(type(private.executor), "grad", self._around_backward)
+        if hasattr(*private.FORWARD_ENTRY):
+            self._patch(*private.FORWARD_ENTRY, self._around_forward)
         self._patch(*private.JIT_ENTRY, self._compiled.around_function)
         self._patch(*private.GRAPH_ENTRY, self._compiled.around_cell)
         self._losses: list[Any] = []
@@ -125,10 +133,11 @@ class MindSporeRecorder:
             if recording.open:
                 try:
                     private.wait()
-                except Exception as error:  # a kernel has failed, and the training is to know
-                    self._context.guarded(recording.close, problem or "a kernel failed")
+                except Exception:  # a kernel has failed, and the training is to know
                     if not problem:
-                        raise error
+                        self._context.guarded(recording.close, "a kernel failed")
+                        raise
+                self._context.guarded(self._keep_setup, "the end")
                 self._context.guarded(recording.close, problem)
         finally:
             recording.live = False
@@ -165,7 +174,7 @@ class MindSporeRecorder:
             if self._operators is not None:
                 self._operators.choose_again()
 
-    def _patch(self, home: type, name: str, around: private.Around) -> None:
+    def _patch(self, home: Any, name: str, around: private.Around) -> None:
         self._patches.append(private.Patch(home, name, around))
 
     def _around_cell(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -183,6 +192,16 @@ class MindSporeRecorder:
         if recording.live or recording.updated:
             return self._cells.around(call, args, kwargs)
         return call(*args, **kwargs)
+
+    def _around_forward(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A graph that is left open would make the next gradient one of higher order."""
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            is_of_kernel = self._operators is not None and id(error) == self._operators.failure
+            if is_of_kernel or isinstance(error, DivergenceError):
+                private.drop_graph()
+            raise
 
     def _around_forward_end(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """No kernel reads the result of the differentiated function, so its node is hooked here."""
@@ -206,10 +225,32 @@ class MindSporeRecorder:
         finally:
             self._operators.losses = []
 
-    def _before_update(self, optimizer: Any) -> None:
-        pass
+    def _around_bytecode_start(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """This compiler would trace the recorder's wrappers, so they are taken off meanwhile."""
+        frame = sys._getframe(2)
+        end = self._compiled.begin_bytecode(args[0].fn, frame.f_locals.get("args", ()), frame)
+        self._in_bytecode.append((end, [patch for patch in self._traced if patch.lift()]))
+        return call(*args, **kwargs)
 
-    def _on_root_forward(self, inputs: Flattened) -> None:
+    def _around_bytecode_end(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = call(*args, **kwargs)
+        if self._in_bytecode:
+            end, lifted = self._in_bytecode.pop()
+            for patch in lifted:
+                patch.put_back()
+            end(args[0].ret if args[1] is None else None)
+        return result
+
+    def _keep_setup(self, moment: str) -> None:
+        moment = f"{moment} of step {self._recording.journal.step}"
+        self._setup.take(moment, self._context.models.roots())
+
+    def _before_update(self, optimizer: Any) -> None:
+        self._keep_setup("the update")
+        self._setup.add_optimizer(optimizer)
+
+    def _on_root_forward(self) -> None:
+        self._keep_setup("the start")
         self._waiting = False
         self.follow_selection()
 

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainprobe.capture.nested import storable_text
@@ -123,3 +124,18 @@ def _redacted(settings: Settings) -> Settings:
 
 def _unused(name: str, taken: "dict[str, str] | dict[str, Settings]") -> str:
     return f"{name} ({len(taken) + 1})" if name in taken else name
+
+
+@contextmanager
+def noting_failure(setup: Setup, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        setup.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
+
+
+def working_directory() -> Path:
+    try:
+        return Path.cwd()
+    except OSError:  # it has been removed
+        return Path(os.sep)

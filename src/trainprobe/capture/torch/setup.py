@@ -1,7 +1,6 @@
 """Takes a PyTorch process's set-up. It draws no random number and starts no device."""
 
 import ctypes
-import os
 import platform
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -70,7 +69,7 @@ class SetupKeeper:
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
-        self._directory = _working_directory()
+        self._directory = files.working_directory()
         self._setup: Setup | None = None
         self._tried = False
         self._optimizers: list[int] = []
@@ -115,10 +114,10 @@ def take_setup(
         "optimizers": lambda: _optimizers(optimizers),
     }
     for name, take in parts.items():
-        with _noting_failure(setup, name):
+        with files.noting_failure(setup, name):
             setattr(setup, name, take())
-    with _noting_failure(setup, "arguments"):
-        files.add_program(setup, output.absolute(), directory or _working_directory())
+    with files.noting_failure(setup, "arguments"):
+        files.add_program(setup, output.absolute(), directory or files.working_directory())
         files.add_megatron_arguments(setup)
     return setup
 
@@ -148,21 +147,6 @@ def _samples(named: Iterable[tuple[str, Any]], call: int) -> list[Sample]:
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
         samples.append(Sample(call, storable_text(name), fingerprint, shape, dtype))
     return samples
-
-
-@contextmanager
-def _noting_failure(setup: Setup, part: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        setup.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
-
-
-def _working_directory() -> Path:
-    try:
-        return Path.cwd()
-    except OSError:  # it has been removed
-        return Path(os.sep)
 
 
 def _started_accelerators() -> Iterator[tuple[str, Any]]:
