@@ -162,6 +162,12 @@ class _Run:
             from trainprobe.capture.torch.setup import keep_setup
 
             keep_setup(self._settings.folder, self._rank, self.watch.models, self.watch.optimizers)
+        elif self._writer is not None:
+            from trainprobe.capture.mindspore.setup import SetupKeeper
+
+            keeper = SetupKeeper(self._settings.folder, self._rank)
+            keeper.take("first update", self.watch.models)
+            keeper.add_optimizer(self.watch.optimizers[0])
 
     def end_step_by_hand(self) -> None:
         was_automatic, self.watch.has_automatic_steps = self.watch.has_automatic_steps, False
@@ -361,6 +367,11 @@ def monitor(
         )
     if metrics and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise TrainprobeError("metrics: give a dictionary of functions, by their names.")
+    for name, function in ("callback", callback), ("on_alert", on_alert):
+        if function is not None and not callable(function):
+            raise TrainprobeError(f"{name}: give a function, not a {type(function).__name__}.")
+    if hasattr(model, "param_groups"):
+        raise TrainprobeError("the model comes first. Call monitor(model, optimizer, folder).")
     if resume is not False and overwrite:
         raise TrainprobeError("resume and overwrite cannot be combined. Choose one of them.")
     if (record_on_alert or on_alert) and not alerts:

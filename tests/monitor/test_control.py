@@ -100,6 +100,14 @@ def test_no_failure_reaches_the_training(tmp_path, monkeypatch):
     assert (data["status"], data["steps"]) == ("inconclusive", 2)
 
 
+def test_wrong_arguments_are_refused_before_the_training(tmp_path):
+    optimizer = torch.optim.SGD((model := network()).parameters())
+    with pytest.raises(TrainprobeError, match="the model comes first"):
+        trainprobe.monitor(optimizer, model, tmp_path)
+    with pytest.raises(TrainprobeError, match="on_alert: give a function"):
+        trainprobe.monitor(model, optimizer, tmp_path, on_alert="mail")
+
+
 def test_no_step_is_no_pass(tmp_path):
     with pytest.warns(TrainprobeWarning, match="saw no optimizer step"):
         monitored(tmp_path, 0)
