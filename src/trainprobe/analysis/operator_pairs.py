@@ -22,6 +22,7 @@ from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 _DATA_SHAPED = ("nonzero", "unique", "_unique", "masked_select", "index", "bincount", "repeat_int")
 # Their slope depends on single elements, of which a dump may know nothing.
 _STEEP = frozenset("addcdiv reciprocal sign round floor ceil sin cos remainder fmod".split())
+_SIX_DIGITS = 1e-3  # a result below this share of its terms has only three of them left
 _NOISE = 0.01  # the share of a gradient that the rounding of its neighbours may make up
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
 
@@ -241,7 +242,10 @@ class OperatorJudge:
         inquiry, suspect = self._inquiry, self._suspect
         call, (a, b), found = suspect.calls[calls[1]], result.values, result.difference
         inquiry.expectations.scopes.absorb(call.scope, found)
-        if inquiry.has_dump and not found.leads and suspect.elements[b].is_float:
+        # Among kernels, whose dataflow is whole, a result that is all noise says nothing of others.
+        is_noise = found.actual > LINEAR_LIMIT and suspect.roles[calls[1]].standard
+        is_noise = is_noise and self._reference.roles[calls[0]].standard
+        if inquiry.has_dump and not (found.leads or is_noise) and suspect.elements[b].is_float:
             inquiry.expectations.ambient.note(found.actual, call.phase)
         is_guess = inquiry.has_dump and call.phase == Phase.OPTIMIZER
         if found.leads and (call.module == NONE or call.phase == Phase.BACKWARD) and not is_guess:
@@ -291,6 +295,7 @@ class OperatorJudge:
             if inquiry.has_dump:
                 bound = self._bound_in_a_dump(calls, inputs, bound)
                 bound *= self._cancellation(calls[1], b)
+                bound = math.inf if self._cancels_out(calls[1], inputs, result) else bound
             if any(not c.gap for c in changes):  # only the values can tell, so ask more of them
                 bound = min(bound, 2 * SAFETY * expected.explained)
             expected.actual = expected.explained
@@ -346,6 +351,19 @@ class OperatorJudge:
         if is_steep and (ambient.level() or any(each.difference.actual for each in inputs)):
             return math.inf
         return max(by_rule, ambient.bound(phase))
+
+    def _cancels_out(self, call: int, inputs: list[_Input], result: _Input) -> bool:
+        """Statistics of six digits hide the errors of which such a sum consists, in both runs."""
+        if self._suspect.roles[call].name not in ("add", "sub", "sum", "mean"):
+            return False
+        for side, values in enumerate((self._inquiry.reference, self._inquiry.suspect)):
+            found = [values.statistics(each.values[side]) for each in (result, *inputs)]
+            own, *read = (each[0] if each else 0.0 for each in found)
+            if own >= _SIX_DIGITS * max(read, default=0.0):
+                return False
+        return not self._suspect.step.saved(result.values[1]) or not self._reference.step.saved(
+            result.values[0]
+        )
 
     def _cancellation(self, call: int, value: int) -> float:
         """A gradient far below the call's others, as of a bias before a norm, is only noise."""

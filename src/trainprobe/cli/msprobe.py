@@ -17,7 +17,6 @@ _REFUSED_COMMANDS = {
     "graph": _GRAPHS,
     "graph_visualize": _GRAPHS,
     "monitor": "is not supported. Use `trainprobe trend`, or TrainerMon under `trainprobe run`",
-    "code_mapping": "reads MindSpore's graph mode, which is not supported. Run it with msprobe",
     "offline_dump": _ASCEND,
     "install_deps": f"installs a part that {_ASCEND}",
 }
@@ -71,6 +70,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
     _declare_config_check(command("config_check", "pack or compare set-ups", None))
     _declare_data2db(command("data2db", "put a monitor's files or a dump into SQLite", "."))
+    mapping = command("code_mapping", "find the source lines of a MindSpore graph's kernels", ".")
+    add = mapping.add_argument
+    add("--ir", type=_path, required=True, help="the graph's IR file")
+    add("--dump_data", type=_path, required=True, help="a .npy file, statistic.csv, or a folder")
+    add("--output", dest="output", type=_path, default=argparse.SUPPRESS, help="the same as -o")
     for name in _REFUSED_COMMANDS:
         # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")

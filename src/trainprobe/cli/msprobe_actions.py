@@ -9,6 +9,7 @@ from typing import Any
 
 from trainprobe.cli.output import Progress, print_text
 from trainprobe.compat.results import api, tensor_tools
+from trainprobe.compat.results.code_mapping import map_code
 from trainprobe.compat.results.comparison import Request, compare_dumps
 from trainprobe.compat.results.findings import Report, analyze_nonfinite
 from trainprobe.compat.results.mappings import read_mappings
@@ -162,4 +163,5 @@ ACTIONS: dict[str, Callable[[Namespace], Report]] = {
     "run_overflow_check": lambda given: check_overflows(_replaying(given)),
     "op_generate": _script,
     "parse": _parse,
+    "code_mapping": lambda given: map_code(given.ir, given.dump_data, given.output),
 }

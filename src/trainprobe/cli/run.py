@@ -13,6 +13,7 @@ EXAMPLES = """\
   trainprobe run -o runs/attention --modules 'blocks.*.attn' --tensors '*' -m mypackage.train
   torchrun --nproc-per-node 2 -m trainprobe run -o runs/two train.py
   trainprobe run -o runs/long --monitor --every 10 train.py
+  trainprobe run -o runs/graph --graph-dump tensors --steps 0-1 mindspore_train.py
   trainprobe run script_that_imports_msprobe.py"""
 
 # Each of these is the keyword of record() with the same name.
@@ -51,6 +52,7 @@ _OTHERS = (
 )
 _OF_MONITOR = ("measures", "targets", "every", "record_on_alert", "csv", "tensorboard", "resume")
 _OF_BOTH = ("steps", "ranks", "overwrite")
+_OF_GRAPH_DUMP = (*_OF_BOTH, "modules", "operators", "values")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +61,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", metavar="DIR", help="where to record; a script that uses msprobe needs none")
     add("--overwrite", action="store_true", help="replace a run that is already there")
     add("--seed", type=int, help="seed everything and ask for deterministic kernels first")
+    text = "the script's framework, where its imports do not show it"
+    add("--framework", choices=("torch", "mindspore"), help=text)
     add("--check", action="store_true", help="recompute each operator in float64; slow")
     add("--against", metavar="RUN", help="compare while running; save tensors where the runs part")
     add("--stop", action="store_true", help="with --against: end the script there")
@@ -74,6 +78,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     for name, text in _LISTS.items():
         add(f"--{name.replace('_', '-')}", action="append", metavar="A,B", help=text)
+    text = "for MindSpore's graph mode: dump kernels' tensors, statistics or exceptions"
+    add("--graph-dump", metavar="KIND", help=text)
     _declare_monitor(parser.add_argument_group("watching a long run").add_argument)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
@@ -102,9 +108,10 @@ def execute(options: argparse.Namespace) -> int:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
     given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, *_OTHERS)}
     given = {name: value for name, value in given.items() if value is not None}
-    recorder = _monitor(options, given) if options.monitor else _recorder(options, given)
+    start = _monitor if options.monitor else _recorder
+    recorder = (start if options.graph_dump is None else _graph_dump)(options, given)
     sys.path.insert(0, os.path.dirname(importable.__file__))  # where `import msprobe` leads
-    code = launch(recorder, program[0], is_module, program[1:], options.seed)
+    code = launch(recorder, program[0], is_module, program[1:], options.seed, options.framework)
     if recorder is None and not code and "msprobe" not in sys.modules:
         print(
             f"trainprobe: nothing was recorded here: {program[0]} did not import msprobe. "
@@ -134,6 +141,17 @@ def _monitor(options: argparse.Namespace, given: dict[str, Any]) -> Any:
         raise TrainprobeError("--monitor needs a folder. Name it with -o.")
     own = {name: getattr(options, name) for name in (*_OF_MONITOR, *_OF_BOTH)}
     return monitor(None, None, options.out, **{n: v for n, v in own.items() if v is not None})
+
+
+def _graph_dump(options: argparse.Namespace, given: dict[str, Any]) -> Any:
+    from trainprobe.capture.mindspore.graph_dump import chosen_dump, dumping
+
+    others = {name: getattr(options, name) for name in ("monitor", *_OF_MONITOR)} | given
+    _refuse({n: v for n, v in others.items() if n not in _OF_GRAPH_DUMP}, "that --graph-dump lacks")
+    if options.out is None:
+        raise TrainprobeError("--graph-dump needs a folder. Name it with -o.")
+    own = {name: value for name, value in given.items() if name in _OF_GRAPH_DUMP}
+    return dumping(chosen_dump(options.out, options.graph_dump, **own))
 
 
 def _refuse(given: dict[str, Any], belonging: str) -> None:

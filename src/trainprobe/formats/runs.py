@@ -3,19 +3,27 @@
 import os
 from pathlib import Path
 
+from trainprobe.formats.mindspore.folders import find_kernel_dump
+from trainprobe.formats.mindspore.process import open_kernel_dump
 from trainprobe.formats.msprobe.folders import find_dump
 from trainprobe.formats.msprobe.process import open_dump
+from trainprobe.formats.parts import PARTS, join_parts
 from trainprobe.formats.tensor_folders import open_tensor_files
 from trainprobe.schema.run import Run
 from trainprobe.store import reader
 
 
 def open_run(location: str | os.PathLike[str]) -> Run:
-    """A recorded run, a dump of msprobe, or tensor files."""
+    """A recorded run, a dump of msprobe or of MindSpore's kernels, or tensor files."""
     path = Path(location).expanduser()
     if os.path.exists(path) and not (path.is_dir() and any(path.glob("rank*.trainprobe"))):
         if found := find_dump(path):
             return open_dump(path, found)
+        if parts := [name for name in PARTS if os.path.isdir(path / name)]:
+            if all(find_dump(path / name) or find_kernel_dump(path / name) for name in parts):
+                return join_parts(path, {name: open_run(path / name) for name in parts})
+        if kernels := find_kernel_dump(path):
+            return open_kernel_dump(path, kernels)
         if run := open_tensor_files(path):
             return run
     return reader.open_run(path)

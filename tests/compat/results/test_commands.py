@@ -258,7 +258,6 @@ def test_parse_prompt(msprobe, pair, tmp_path, monkeypatch):
     ("arguments", "name"),
     [
         *((f"{name} -i x --y", name) for name in "graph graph_visualize monitor".split()),
-        ("-f mindspore code_mapping --ir x", "code_mapping"),
         ("config_check -vc a b", "--verl-compare"),
         ("offline_dump", "offline_dump"),
         ("compare -tp a -gp b -m atb", "--mode atb"),

@@ -20,8 +20,14 @@ _MOST_TITLES = 20  # lines above the header
 class CsvFile:
     """`columns` maps each wanted name to its spellings. The first `required` must be there."""
 
-    def __init__(self, path: Path, columns: Mapping[str, Sequence[str]], required: int) -> None:
-        self.path, self._columns, self._required = path, columns, required
+    def __init__(
+        self,
+        path: Path,
+        columns: Mapping[str, Sequence[str]],
+        required: int,
+        remedy: str = _EXPORT_AGAIN,
+    ) -> None:
+        self.path, self._columns, self._required, self._remedy = path, columns, required, remedy
         self.headers: dict[str, str] = {}
         self.warnings: list[str] = []
         self._has_decimal_comma, self._line = False, 0
@@ -47,7 +53,7 @@ class CsvFile:
             ) from None
         except csv.Error as error:
             raise TrainprobeError(
-                f"{self.path}, row {self._line}: {error}. {_EXPORT_AGAIN}"
+                f"{self.path}, row {self._line}: {error}. {self._remedy}"
             ) from None
         if self._times >= 8 and self._rounded_times == self._times:
             raise self._lost_digits("its times all end in 0")
@@ -68,7 +74,7 @@ class CsvFile:
                 wanted[name], self.headers[name] = places[_plain(found)], found
             elif number < self._required:
                 raise TrainprobeError(
-                    f"{self.path} has no column {spellings[0]!r}. {_EXPORT_AGAIN}"
+                    f"{self.path} has no column {spellings[0]!r}. {self._remedy}"
                 )
         needed = max(list(wanted.values())[: self._required])
         for row in reader:

@@ -1,0 +1,133 @@
+"""One rank of a kernel dump, as analyses read it. An iteration is a step."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainprobe.formats.mindspore.dataflow import Dataflow
+from trainprobe.formats.mindspore.dumped import PARAMETER, Kernel, gather, kernel_counts
+from trainprobe.formats.mindspore.folders import (
+    KernelDump,
+    earlier_ir_files,
+    ir_file,
+    is_selective,
+    read_iteration,
+)
+from trainprobe.formats.mindspore.ir import Ir, Node, read_ir
+from trainprobe.formats.mindspore.placing import Placed, place_nodes
+from trainprobe.formats.mindspore.translation import GraphTables, Translation
+from trainprobe.formats.mindspore.values import Values
+from trainprobe.formats.tensor_files import read_tensor
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.mindspore_operators import operator_of
+from trainprobe.schema.records import COLLECTIVE, VIEW, Header, Note, Origin, StepEnd, Tables
+from trainprobe.schema.run import Run, Status, Step
+
+_UNSEEN = "a kernel dump leaves out all that ran outside compiled graphs"
+_NO_IR = "without the IR in graphs/, kernels have no source lines, and weights are not told apart"
+_NO_TENSOR = re.compile("Shape|Tuple|List|Sequence|Scalar$|^Scalar|Print|Dump|Summary|^Stream")
+_STATISTICS = "statistics cannot show elements in another order, nor small errors"
+
+
+class KernelProcess:
+    notes: Sequence[Note] = ()
+
+    def __init__(self, folders: dict[int, list[Path]], header: Header) -> None:
+        self._folders, self.header = folders, header
+        self.path = next(iter(folders.values()))[0]
+        self._tables = GraphTables()
+        self._problems: dict[int, str] = {}
+        self._graphs: dict[Path | None, tuple[Ir, dict[Node, Placed], Counter[str]]] = {}
+
+    @property
+    def status(self) -> Status:
+        return Status(self.header, self.step_numbers, self.problem)
+
+    @property
+    def problem(self) -> str:
+        return next(iter(self._problems.values()), "")
+
+    @property
+    def tables(self) -> Tables:
+        return self._tables.tables
+
+    @property
+    def step_numbers(self) -> list[int]:
+        return sorted(self._folders)
+
+    @property
+    def size(self) -> int:
+        first = sum(entry.stat().st_size for entry in os.scandir(self.path) if entry.is_file())
+        return first * len(self._folders)
+
+    def step(self, number: int) -> Step:
+        step = Step(number, self.header.rank, self.tables, lambda s: read_tensor(Path(s.key)))
+        step.is_dump, values, problems = True, Values(step, self._tables), list[str]()
+        graphs: list[tuple[Path, list[Kernel]]] = []
+        for folder in self._folders[number]:
+            try:
+                tensors, problem = read_iteration(folder)
+            except OSError as error:
+                raise TrainprobeError(
+                    f"cannot read {folder}: {error.strerror}. Check its permissions."
+                ) from None
+            graphs.append((folder, gather(tensors)))
+            problems.append(problem)
+        for folder, kernels in sorted(graphs, key=lambda each: [k.time for k in each[1][:1]]):
+            problems.append(self._add(step, values, folder, kernels))
+        if values.counts.unreadable:
+            counts = f"{values.counts.unreadable:,} of {values.counts.files:,}"
+            problems.append(f"{counts} tensor files are unreadable")
+        if problem := next(filter(None, problems), ""):
+            self._problems[number] = f"in step {number}, {problem}"
+        else:
+            step.end = StepEnd()
+        step.notes.append(Note("unseen", _UNSEEN))
+        step.notes += [Note("statistics", _STATISTICS)] * bool(values.counts.statistics)
+        return step
+
+    def _add(self, step: Step, values: Values, folder: Path, kernels: list[Kernel]) -> str:
+        """Returns what the graph's dump lacks."""
+        if all(kernel.operator == PARAMETER for kernel in kernels):
+            return f"{folder} holds no kernel: none was selected, or none failed"
+        ir, placed, taken = self._graph(folder)
+        origin = Origin.CARRIED if step.number else Origin.EXTERNAL
+        flow = Dataflow(values, ir, placed, origin)
+        flow.add(kernels, taken)
+        Translation(step, self._tables, flow).write()
+        if not ir.nodes and Note("unseen", _NO_IR) not in step.notes:
+            step.notes.append(Note("unseen", _NO_IR))
+        if ir.subgraphs != 1 or not ir.is_whole or is_selective(folder):
+            return ""
+        seen = {each.node for each in kernels if each.outputs}
+        missing = [node.name for node in placed if node not in seen and _is_dumped(node.operator)]
+        return f"{folder} lacks the output of {missing[0]}: it was cut short" if missing else ""
+
+    def _graph(self, folder: Path) -> tuple[Ir, dict[Node, Placed], Counter[str]]:
+        path = ir_file(folder)
+        if path not in self._graphs:
+            ir = read_ir(path) if path else Ir()
+            taken = kernel_counts(map(read_ir, earlier_ir_files(path) if path else ()))
+            self._graphs[path] = ir, place_nodes(ir), taken
+        return self._graphs[path]
+
+    def unread(self) -> "KernelProcess":
+        return KernelProcess(self._folders, self.header)
+
+
+def _is_dumped(operator: str) -> bool:
+    """Views may need no kernel, and the others make no tensor."""
+    is_plain = not operator_of(operator).traits & (VIEW | COLLECTIVE)
+    return is_plain and not _NO_TENSOR.search(operator)
+
+
+def open_kernel_dump(path: Path, found: KernelDump) -> Run:
+    options = {"format": "kernels", "one_step": found.is_one_step, "one_rank": found.is_one_rank}
+    options, size = {name: v for name, v in options.items() if v}, max(found.by_rank) + 1
+    processes = {
+        rank: KernelProcess(folders, Header(rank, size, "mindspore", {}, options, 0.0))
+        for rank, folders in found.by_rank.items()
+    }
+    return Run(path, processes)
