@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from trainprobe.analysis.ranks.spreading import Workforce
 from trainprobe.analysis.setups.explaining import explaining_differences
 from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import given_mapping
+from trainprobe.formats.msprobe.module_mapping import msprobe_mapping
 from trainprobe.formats.parallel import GivenLayout, read_layout
 from trainprobe.formats.runs import open_run
 from trainprobe.report.setups import mention
@@ -46,9 +48,10 @@ def compare(
         workers: Processes to spread the ranks over. By default, one a core for large runs.
         scheduler: The address of a Dask cluster to use instead.
     """
-    options = comparison_options(noise, mapping, (reference_layout, layout))
+    runs = open_run(reference), open_run(suspect)
+    options = comparison_options(runs, noise, mapping, (reference_layout, layout))
     options.workforce = workforce(workers, scheduler)
-    return comparison_verdict(open_run(reference), open_run(suspect), options)
+    return comparison_verdict(*runs, options)
 
 
 def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdict:
@@ -74,6 +77,7 @@ def workforce(workers: int | None, scheduler: str | None) -> Workforce:
 
 
 def comparison_options(
+    runs: tuple[Run, Run],
     noise: RunPath | Iterable[RunPath],
     mapping: RunPath | Mapping[str, str] | None,
     layouts: tuple[GivenLayout | None, GivenLayout | None] = (None, None),
@@ -81,5 +85,7 @@ def comparison_options(
     paths = [noise] if isinstance(noise, str | os.PathLike) else noise
     theirs, ours = (None if given is None else read_layout(given) for given in layouts)
     options = Options(noise=[open_run(path) for path in paths], layouts=(theirs, ours))
-    options.mapping = given_mapping(mapping)
+    if isinstance(mapping, str | os.PathLike):
+        options.mapping = msprobe_mapping(Path(mapping).expanduser(), *runs)
+    options.mapping = options.mapping or given_mapping(mapping)
     return options

@@ -75,7 +75,7 @@ def _compare_runs(options: argparse.Namespace) -> int:
 
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout
-    settings = comparison_options(options.noise or (), options.mapping, layouts)
+    settings = comparison_options(runs, options.noise or (), options.mapping, layouts)
     settings.workforce = workforce(options.workers, options.scheduler)
     settings.progress = Progress("compared")
     with open_tables(options, COMPARISON_COLUMNS) as settings.tables:

@@ -9,7 +9,7 @@ from trainprobe.formats.documents import Text, read_document
 from trainprobe.schema.errors import TrainprobeError
 
 MAX_BYTES = 4_000_000
-_FORM = "Write one `suspect.module: reference.module` on each line."
+FORM = "Write one `suspect.module: reference.module` on each line."
 
 
 class ModuleMapping:
@@ -58,13 +58,13 @@ class ModuleMapping:
 
 
 def read_mapping(path: Path) -> ModuleMapping:
-    entries = read_document(path, MAX_BYTES, _FORM)
+    entries = read_document(path, MAX_BYTES, FORM)
     if not entries:
-        raise TrainprobeError(f"{path} maps no module. {_FORM}")
+        raise TrainprobeError(f"{path} maps no module. {FORM}")
     for name, target in entries.items() if isinstance(entries, dict) else [(entries, None)]:
         if not isinstance(target, Text) or target.is_missing:
             line = getattr(name, "line", 1)
-            raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {_FORM}")
+            raise TrainprobeError(f"{path}, line {line}: this is not a pair of names. {FORM}")
     return ModuleMapping(entries, str(path))
 
 

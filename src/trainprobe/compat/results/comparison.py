@@ -9,11 +9,11 @@ from typing import NamedTuple
 from trainprobe.compat.results import findings, sheets
 from trainprobe.compat.results.findings import Report
 from trainprobe.compat.results.items import CHECKSUM, STATISTICS, Dump
-from trainprobe.compat.results.mappings import Mappings
 from trainprobe.compat.results.pairing import Pairing
 from trainprobe.compat.results.table import VERDICT, Table
 from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
+from trainprobe.formats.msprobe.mappings import Mappings
 from trainprobe.questions import compare
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError

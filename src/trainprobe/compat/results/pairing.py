@@ -7,10 +7,10 @@ from functools import cache
 from msgspec.structs import replace
 
 from trainprobe.compat.results.items import ABSENT, Dump, Item
-from trainprobe.compat.results.mappings import Mappings, Names
-from trainprobe.compat.results.renaming import Renaming
 from trainprobe.formats.msprobe.entries import read_parents
+from trainprobe.formats.msprobe.mappings import Mappings, Names
 from trainprobe.formats.msprobe.names import parse_name
+from trainprobe.formats.msprobe.renaming import Renaming
 
 Partner = tuple[str, Item] | None  # the reference's entry and item
 _FLOATS = {8: {"float16", "bfloat16", "float32"}, 26: {"float16", "bfloat16", "float32", "float64"}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from trainprobe.compat.results.mappings import Mappings, Names
+from trainprobe.formats.msprobe.mappings import Mappings, Names
 from trainprobe.formats.msprobe.names import EntryName, parse_name
 
 _MINT = {"Mint": "Torch", "MintFunctional": "Functional", "MintDistributed": "Distributed"}
@@ -25,6 +25,14 @@ class Renaming:
         if name.is_module:
             return _spelt(name, *self._modules.get(name.name, (name.name, name.class_name)))
         return self._apis.get(name.name, name.name) + text[len(name.name) :]
+
+    def mapped_modules(self) -> dict[str, str]:
+        """The paths of those that the reference has, and that the mappings rename."""
+        return {
+            path: other
+            for path, (other, kind) in self._modules.items()
+            if other in self._their_classes and (other, kind) != (path, self._classes[path])
+        }
 
     def moved_modules(self) -> dict[str, str]:
         """What the engine needs to know of the mappings."""
