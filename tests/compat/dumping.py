@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainprobe.compat import PrecisionDebugger
-from trainprobe.compat.pytorch import debugger as debugger_module
+from trainprobe.compat.dumping import debugger as debugger_module
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "msprobe"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="msprobe's samples are absent")
@@ -48,7 +48,7 @@ def debugging(folder, task="statistics", level="mix", top=None, **options):
     try:
         yield PrecisionDebugger(folder / "config.json")
     finally:
-        debugger_module._close()
+        debugger_module.close("pytorch")
 
 
 def dump(folder, *args, model=None, x=None, steps=1, **options):

@@ -29,7 +29,7 @@ if __name__ == "__main__":
     except Exception as error:
         print(str(error).split()[0])
     try:
-        import msprobe.mindspore
+        import msprobe.infer
     except ImportError as error:
         print(str(error).split()[0])
 """
@@ -42,6 +42,24 @@ debugger.start()
 x.exp()
 list(torch.utils.data.DataLoader([x, x], num_workers=1, multiprocessing_context="fork"))
 os.kill(os.getpid(), 9) if sys.argv[1] == "kill" else 1 / 0
+"""
+DEEP = """
+import threading, torch
+from msprobe.pytorch import PrecisionDebugger
+
+def train():
+    y, debugger = torch.ones(2).requires_grad_(), PrecisionDebugger(dump_path="dump")
+    debugger.start()
+    for _ in range(15_000):
+        y = y * 1
+    del y
+    debugger.stop()
+    debugger.step()
+
+threading.stack_size(1536 * 1024)  # so that a shorter chain overflows it
+thread = threading.Thread(target=train)
+thread.start()
+thread.join()
 """
 RANKS = """
 import os, sys, torch
@@ -85,7 +103,7 @@ def run(folder, text, *arguments, **options):
 
 def test_imports_resolve_in_spawned_workers_too_and_the_rest_is_refused_by_name(tmp_path):
     lines = run(tmp_path, IMPORTS).stdout.splitlines()
-    assert lines == ["0 False True", "PtdbgDispatch", "msprobe.mindspore"]
+    assert lines == ["0 False True", "PtdbgDispatch", "msprobe.infer"]
     assert python("-c", "import msprobe", check=False).returncode == 1
 
 
@@ -177,8 +195,5 @@ def test_statistics_do_not_make_the_host_wait_for_a_device(tmp_path):
 
 @pytest.mark.heavy
 def test_a_very_deep_graph_is_freed_without_a_crash(tmp_path):
-    script = ENDING.partition("x.exp()")[0] + (
-        "y = x.requires_grad_()\nfor _ in range(60_000):\n    y = y * 1\ndel y\ndebugger.step()"
-    )
-    run(tmp_path, script)
-    assert len(entries(tmp_path / "dump")) == 60_000
+    run(tmp_path, DEEP)
+    assert len(entries(tmp_path / "dump")) == 15_000

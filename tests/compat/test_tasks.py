@@ -12,7 +12,7 @@ from torch import nn
 import trainprobe
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.compat import random_save, seed_all
-from trainprobe.compat.pytorch import debugger as debugger_module
+from trainprobe.compat.dumping import debugger as debugger_module
 from trainprobe.compat.pytorch import seeding
 from trainprobe.schema.records import Phase
 
@@ -85,7 +85,7 @@ def test_exception_dump_keeps_the_failing_operator(tmp_path):
         debugger.start(model := Net())
         with pytest.raises(RuntimeError) as raised:
             model(torch.ones(2, 5))
-        debugger_module._close(raised.value)
+        debugger_module.close("pytorch", raised.value)
     step = trainprobe.store.reader.open_run(tmp_path).step(0, 0)
     (note,) = [note for note in step.notes if note.topic == "error"]
     assert step.signature(note.call).name == "aten.addmm"

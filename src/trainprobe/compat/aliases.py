@@ -11,11 +11,16 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from trainprobe import compat
+from trainprobe.compat import mindspore
 from trainprobe.schema.errors import TrainprobeError
 
 # Scripts import these beside names that they do use, so only using them is refused.
 _REFUSED = {
     "PtdbgDispatch": "is not available. Use the task acc_check, or `trainprobe run --check`",
+    **dict.fromkeys(
+        ("save", "save_grad", "step"),
+        "writes from inside a graph, which needs Ascend. Use level L2, or PrecisionDebugger.save",
+    ),
     "PrecisionChecker": "is not available. Compare an eager run with a compiled one that is "
     "recorded with `trainprobe run --inside-compiled`",
 }
@@ -29,6 +34,7 @@ _MODULES = {
     "msprobe.core.monitor.csv2db": ["csv2db", "CSV2DBConfig"],
     "msprobe.core.monitor_v2": [],
     "msprobe.core.monitor_v2.trainer": ["TrainerMonitorV2"],
+    "msprobe.mindspore": [*mindspore.__all__, "save", "save_grad", "step"],
     "msprobe.pytorch": [
         *("PrecisionDebugger", "TrainerMon", "compare", "compare_distributed"),
         *("module_dump", "module_dump_end", "random_save", "seed_all"),
@@ -70,16 +76,17 @@ class _Aliases(MetaPathFinder, Loader):
         if fullname.startswith("msprobe."):
             raise _AbsentModuleError(
                 f"{fullname} is not available: trainprobe stands in for the documented interface "
-                "of msprobe.pytorch. See docs/msprobe.md."
+                "of msprobe. See docs/msprobe.md."
             )
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         names = _MODULES[module.__name__]
+        home = mindspore if module.__name__ == "msprobe.mindspore" else compat
 
         def find(name: str) -> Any:
             if name in names:
-                return _Refused(name) if name in _REFUSED else getattr(compat, name)
+                return _Refused(name) if name in _REFUSED else getattr(home, name)
             if f"{module.__name__}.{name}" in _MODULES:
                 return importlib.import_module(f"{module.__name__}.{name}")
             raise AttributeError(f"trainprobe's {module.__name__} has no {name!r}")

@@ -44,6 +44,7 @@ _TOP_KEYS = (
     "task dump_path rank step level async_dump precision enable_dataloader extra_info dump_enable "
     "risk_level custom_op_namespaces load"
 ).split()
+_DEVICES = ("host", "device")
 _DATA_MODES = ("all", "forward", "backward", "input", "output")
 
 
@@ -71,6 +72,7 @@ class Config:
     level: str
     steps: Spans
     ranks: Spans
+    framework: str = "pytorch"
     version: int = 26  # whose folder names and entry names are written
     async_dump: bool = False
     precision: str = "low"
@@ -106,12 +108,19 @@ class Config:
         return self.task in ("run_ut", "acc_check", "free_benchmark")
 
     @property
+    def dumps_kernels(self) -> bool:
+        """Whether MindSpore's own kernel dump takes the place of dump.json."""
+        return self.framework == "mindspore" and self.records_operators
+
+    @property
     def records_operators(self) -> bool:
         """Whether a trainprobe run takes the place of dump.json."""
         return self.checks_operators or self.level == "L2" or self.task == "exception_dump"
 
 
-def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
+def read_config(
+    path: Path | None, overrides: Mapping[str, Any], framework: str = "pytorch"
+) -> Config:
     """`overrides` are PrecisionDebugger's arguments, which outrank the file."""
     values = read_json_object(path) if path else {"dump_path": "./dump_path"}
     given = {key: value for key, value in overrides.items() if value is not None}
@@ -123,7 +132,10 @@ def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     top.warn_of_unknown_keys(
         [*_TOP_KEYS, *_TASKS], dict.fromkeys(_TASK_KEYS[task], f'inside "{task}": {{...}}')
     )
+    if framework == "mindspore":
+        _refuse_for_mindspore(top, task)
     config = _read_top(top, task)
+    config.framework = framework
     other_name = {"run_ut": "acc_check", "acc_check": "run_ut"}.get(task, task)
     options = top.section(task if task in top else other_name)
     elsewhere = {key: f"to the task {name}" for name, keys in _TASK_KEYS.items() for key in keys}
@@ -137,9 +149,22 @@ def read_config(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     config.param_list = options.texts("param_list")
     config.bounds = options.rising_numbers("bounds") or config.bounds
     _check_combination(top, config)
-    if config.records_operators:
+    if config.dumps_kernels:
+        _warn_of_options_for_kernels(top, options, config)
+    elif config.records_operators:
         _warn_of_options_for_entries(options, config)
     return config
+
+
+def _refuse_for_mindspore(top: Section, task: str) -> None:
+    if task in ("run_ut", "acc_check", "free_benchmark"):
+        top.refuse("task", f"{task} checks only PyTorch's APIs here. Use statistics or tensor.")
+    if "load" in top and "path" in top.section("load"):
+        top.refuse("load", "only PyTorch's modules can load their inputs. Leave the key out.")
+    if top.flag("enable_dataloader", False):
+        top.refuse(
+            "enable_dataloader", "it follows PyTorch's loader. Use the callback MsprobeStep."
+        )
 
 
 def _read_top(top: Section, task: str) -> Config:
@@ -211,15 +236,22 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def _read_values(options: Section, config: Config) -> None:
-    if options.is_list("summary_mode"):
+    is_list, on_device = (
+        options.is_list("summary_mode"),
+        options.choice("device", _DEVICES) != "host",
+    )
+    if is_list and not config.dumps_kernels:
         options.refuse("summary_mode", "a list is for MindSpore graphs. Give statistics or md5.")
-    if options.choice("device", ("host", "device")) != "host":
+    if on_device and config.framework != "mindspore":
         options.refuse("device", "'device' is for MindSpore graphs on Ascend. Leave the key out.")
+    if on_device:
+        options.warn("device", "statistics are taken on the host, which counts NaN and Inf too.")
     if options.choice("file_format", ("npy", "bin")) != "npy":
         options.refuse("file_format", "'bin' is written by Ascend's runtime. Leave the key out.")
     if (mode := options.choice("check_mode", ("all", "aicore", "atomic"))) != "all":
         options.refuse("check_mode", f"{mode!r} needs Ascend's runtime. Leave the key out.")
-    config.summary_mode = options.choice("summary_mode", ("statistics", "md5", "xor"))
+    if not is_list:  # a kernel dump gets all the statistics
+        config.summary_mode = options.choice("summary_mode", ("statistics", "md5", "xor"))
     config.slices = tuple(map(_read_slice, options.sections("slice")))
     config.request_id = options.text("request_id")
     config.diff_nums = options.limit("diff_nums")
@@ -261,9 +293,23 @@ def _read_checks(options: Section, config: Config) -> None:
         )
 
 
+def _warn_of_options_for_kernels(top: Section, options: Section, config: Config) -> None:
+    if config.task in ("overflow_check", "structure"):
+        top.refuse(
+            "task",
+            "a kernel dump takes statistics, tensor or exception_dump. "
+            "Use one of these, and then `trainprobe nan` or `show`.",
+        )
+    if config.scope:
+        options.warn("scope", "it has no effect on a kernel dump. Name kernels in `list`.")
+    _warn_of_options_for_entries(options, config)
+
+
 def _warn_of_options_for_entries(options: Section, config: Config) -> None:
+    what = "is MindSpore's kernel dump" if config.dumps_kernels else "records a trainprobe run"
     given = {
-        "data_mode": len(config.directions) + len(config.sides) < 4,
+        "data_mode": len(config.directions) < 2
+        or (len(config.sides) < 2 and not config.dumps_kernels),
         "summary_mode": config.summary_mode != "statistics",
         "slice": config.slices,
         "request_id": config.request_id,
@@ -271,7 +317,7 @@ def _warn_of_options_for_entries(options: Section, config: Config) -> None:
         "bench_path": config.bench_path,
     }
     for key in filter(given.get, given):
-        options.warn(key, "it has no effect at level L2, which records a trainprobe run.")
+        options.warn(key, f"it has no effect at level L2, which {what}.")
 
 
 def _check_combination(top: Section, config: Config) -> None:

@@ -34,7 +34,13 @@ def tensor_file_name(item: str, suffix: str = ".pt") -> str:
 
 class DumpWriter:
     def __init__(
-        self, folder: Path, task: str, level: str, has_tensors: bool, extra_info: bool
+        self,
+        folder: Path,
+        task: str,
+        level: str,
+        has_tensors: bool,
+        extra_info: bool,
+        framework: str = "pytorch",
     ) -> None:
         self.folder, self.tensor_folder = folder, folder / TENSOR_FOLDER
         self.names: set[str] = set()
@@ -44,7 +50,7 @@ class DumpWriter:
         self._path = folder / ("debug.json" if level == "debug" else "dump.json")
         self._end: int | None = None  # of the last entry, once the braces are closed
         self._separator = "\n"
-        header = {"task": task, "level": level, "framework": "pytorch"}
+        header = {"task": task, "level": level, "framework": framework}
         data_dir = str(self.tensor_folder) if has_tensors else None
         (self.tensor_folder if has_tensors else folder).mkdir(parents=True, exist_ok=True)
         # Unbuffered: a forked worker must have nothing to flush into it.

@@ -13,6 +13,7 @@ _LOW_RISK = frozenset(
     stack to type_as float double half bfloat16 long int short bool byte char __bool__ arange
     full""".split()
 )
+_GRADED = ("Tensor", "Torch", "Functional", "Mint", "MintFunctional")
 _CORE = re.compile(
     r"attention|embedding|gather|addmm|(batch|layer|group|instance|rms)_norm"
     r"|\.conv(\d|_transpose|olution)|matmul|\.b?mm$"
@@ -104,7 +105,7 @@ class Selection:
 
     def _is_risky(self, stem: str) -> bool:
         prefix, _, api = stem.partition(".")
-        if self._config.risk_level == "ALL" or prefix not in ("Tensor", "Torch", "Functional"):
+        if self._config.risk_level == "ALL" or prefix not in _GRADED:
             return True
         return (
             api not in _LOW_RISK if self._config.risk_level == "FOCUS" else bool(_CORE.search(stem))

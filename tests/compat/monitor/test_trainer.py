@@ -259,10 +259,10 @@ def test_v2_gives_the_rows_of_the_sample(tmp_path, is_patched):
         assert_same_rows(*(rows(each, f"rank_0/{path.name}") for each in (tmp_path, sample)))
 
 
-def test_v2_keeps_to_its_steps_and_refuses_mindspore(tmp_path):
+def test_v2_keeps_to_its_steps_and_knows_the_frameworks(tmp_path):
     run_v2(tmp_path, 5, start_step=1, stop_step=3)
     assert {row["step"] for row in rows(tmp_path, "*/param*")} == {"1", "2"}
-    with pytest.raises(TrainprobeError, match="MindSpore"):
-        TrainerMonitorV2(tmp_path / "c.json", "mindspore")
+    with pytest.raises(TrainprobeError, match="mindspore"):
+        TrainerMonitorV2(tmp_path / "c.json", "jax")
     with pytest.raises(TrainprobeError, match="Call set_monitor"):
         TrainerMon(written(tmp_path / "c.json", EVERYTHING)).reload_xy()

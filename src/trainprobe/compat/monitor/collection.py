@@ -10,10 +10,10 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainprobe.capture.torch.monitor.sampler import local_part
 from trainprobe.compat.monitor import outputs
 from trainprobe.compat.monitor.anomalies import Rules, append_events
 from trainprobe.compat.monitor.exchanges import ExchangeFilter
+from trainprobe.compat.monitor.frameworks import Pipeline
 from trainprobe.compat.monitor.requests import Record
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings
@@ -46,11 +46,6 @@ class Line(NamedTuple):
     file: str
     record: Record
     values: dict[str, float]  # by column
-
-
-class Pipeline(NamedTuple):
-    stage: int
-    mates: list[int]
 
 
 class Collection:
@@ -152,10 +147,15 @@ class Collection:
 
     def _draw_updates(self, step: int) -> None:
         """Adam's update before the learning rate, with its epsilon and without."""
-        for name, state, group in self._session.states():
+        framework = self._session.framework
+        for name, state, group in framework.states():
             count = float(state.get("step", group.get("step", 0)))
-            parts = [local_part(state[kind]) for kind in history.MOMENTS if kind in state]
-            moments = [part.float() for part in parts if part is not None]
+            parts = [
+                framework.floats(state[kind], dense=True)
+                for kind in history.MOMENTS
+                if kind in state
+            ]
+            moments = [part for part in parts if part is not None]
             if len(moments) < 2 or not count or "betas" not in group:
                 continue
             mean, square = (

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainprobe.compat.config import Config
 from trainprobe.compat.monitor import outputs
@@ -51,20 +50,25 @@ class GradProbe:
             self._config.dump_path.joinpath(f"rank{self.session.rank}", *inside)
         )
 
-    def _summarise(self, key: Key, gradient: torch.Tensor) -> None:
-        if key.kind != GRADIENT or gradient.is_complex():
+    def _summarise(self, key: Key, gradient: Any) -> None:
+        framework = self.session.framework
+        if key.kind != GRADIENT or (values := framework.floats(gradient, dense=True)) is None:
             return
-        values = (gradient if gradient.layout is torch.strided else gradient.to_dense()).float()
+        size = math.prod(values.shape)
         level, row = self._config.grad_level, dict[str, Any](param_name=key.name)
         if level == "L0":
-            row["MD5"] = crc32(values.detach().cpu().numpy())
+            row["MD5"] = crc32(framework.on_host(values))
         else:
             path = sign_file(self._folder(f"step{self.session.step}"), key.name)
-            np.save(path, (values > 0).cpu().numpy())
+            np.save(path, framework.on_host(values > 0))
         if level == "L2":
             for low, high in pairwise((-math.inf, *self._config.bounds, math.inf)):
                 inside = ((values > low) & (values <= high)).sum().item()
-                row[f"({low}, {high}{']' if high < math.inf else ')'}"] = inside / values.numel()
-            row["=0"] = (values == 0).sum().item() / values.numel()
-        row |= {name: getattr(values, name)().item() for name in ("max", "min", "norm")}
+                row[f"({low}, {high}{']' if high < math.inf else ')'}"] = inside / size
+            row["=0"] = (values == 0).sum().item() / size
+        row |= {
+            "max": values.max().item(),
+            "min": values.min().item(),
+            "norm": framework.norm(values),
+        }
         self._rows[key] = row | {"shape": str(list(values.shape))}

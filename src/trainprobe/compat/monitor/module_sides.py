@@ -16,23 +16,17 @@ from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
-from trainprobe.compat.monitor.requests import Names, Request
+from trainprobe.compat.dumping.stacks import Stacks
+from trainprobe.compat.monitor.frameworks import Chosen
+from trainprobe.compat.monitor.requests import Request
 from trainprobe.compat.pytorch import gradients, internals
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes
-from trainprobe.compat.pytorch.stacks import Stacks
 from trainprobe.schema.errors import warn
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, WEIGHT_BEFORE, Key
 
 LINEAR, ATTENTION = "linear", "attention"
 _MOST_CALLS, _MOST_TENSORS = 1024, 16
 Sides = dict[Key, torch.Tensor]
-
-
-class Chosen(NamedTuple):
-    forward: Names
-    backward: Names
-    linear: Names
-    attention: Names
 
 
 class _Module(NamedTuple):

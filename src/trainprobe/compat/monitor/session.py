@@ -5,21 +5,16 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
-
-import torch
 
 from trainprobe.capture.monitoring.plan import Plan
 from trainprobe.capture.selection import PatternSet
-from trainprobe.capture.torch.monitor.names import named_modules, named_parameters
-from trainprobe.capture.torch.monitor.watching import TorchWatch
-from trainprobe.capture.torch.recorder import rank_and_world_size
-from trainprobe.compat.monitor.module_sides import Chosen, ModuleSides
+from trainprobe.compat.monitor.frameworks import Chosen, framework_of
 from trainprobe.compat.monitor.requests import Names, Record, Request
 from trainprobe.report.history_tables import readings
 from trainprobe.schema import history
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import warn
 from trainprobe.schema.history import GRADIENT, LOCAL_GRADIENT, MICRO_GRADIENT, Block, Key
 from trainprobe.schema.run import WRAPPER_NAMES
 
@@ -39,22 +34,17 @@ class Client(Protocol):
 
 class Session:
     def __init__(self, client: Client, model: Any, optimizer: Any, first_step: int = 0) -> None:
-        self.models = list(model) if isinstance(model, list | tuple) else [model]
-        if not self.models or not all(isinstance(m, torch.nn.Module) for m in self.models):
-            raise TrainprobeError(
-                f"the model must be a torch.nn.Module or a list, not {type(model).__name__}."
-            )
-        self.step, self.rank = first_step, rank_and_world_size()[0]
-        self.on_tensor: Callable[[Key, torch.Tensor], None] | None = None
+        self.step = first_step
+        self.on_tensor: Callable[[Key, Any], None] | None = None
         self._client, self._first_step, self._process = client, first_step, os.getpid()
         self._request: Request | None = None
         self._checked: Request | None = None
         self._described: dict[Key, tuple[list[int], str] | None] = {}  # in the order of the rows
         self._turns: Counter[str] = Counter()
         self._skips, self._has_failed, self._is_open = 0, False, True
-        self.watch = TorchWatch(self.models, optimizer, {}, self)
-        self.watch.sampler.observer = self._observe
-        self.sides = ModuleSides(self.watch.sampler, self._place)
+        self.framework = framework = framework_of(model, optimizer, self, self._place)
+        self.models, self.watch, self.sides = framework.models, framework.watch, framework.sides
+        self.rank, self.watch.sampler.observer = framework.rank(), self._observe
         atexit.register(self.close)
 
     def begin_step(self) -> None:
@@ -68,24 +58,10 @@ class Session:
         if self._is_open and os.getpid() == self._process:
             self._is_open = False
             atexit.unregister(self.close)
-            self.sides.remove()
-            self.watch.close()
+            self.framework.close()
             self._client.finish()
             if self.step == self._first_step and not (self._has_failed or quietly):
                 warn("the monitor saw no step end, so it wrote nothing")
-
-    def states(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-        """The name, optimizer state and group of each target."""
-        held = {
-            id(p): (optimizer.state.get(p, {}), group)
-            for optimizer in self.watch.optimizers
-            for group in optimizer.param_groups
-            for p in group["params"]
-        }
-        for name, parameter in named_parameters(self.models):
-            found = held.get(id(parameter)) or held.get(id(getattr(parameter, "main_param", None)))
-            if found and self.watch.sampler.wants(name):
-                yield name, *found
 
     def split(self, name: str) -> tuple[int, str]:
         """The virtual stage, and the name within it."""
@@ -115,7 +91,7 @@ class Session:
             self.on_failure(error)
 
     def _begin_step(self) -> None:
-        self.rank = rank_and_world_size()[0] if self.step == self._first_step else self.rank
+        self.rank = self.framework.rank() if self.step == self._first_step else self.rank
         request = self._request = self._client.request(self.step)
         self._described, self._turns = {}, Counter()
         self.sides.remove()
@@ -149,8 +125,7 @@ class Session:
         return tuple(patterns)
 
     def _warn_of_unmatched(self, request: Request) -> None:
-        modules = [path for path, _ in named_modules(self.models)]
-        known = [*modules, *(name for name, _ in named_parameters(self.models))]
+        known = self.framework.names()
         wanted = (*request.targets, *request.forward, *request.linear, *request.attention)
         for name in dict.fromkeys(wanted):
             patterns = PatternSet("targets", self._patterns((name,)))
@@ -160,12 +135,12 @@ class Session:
                 )
 
     def _measure_moments(self) -> None:
-        for name, state, _ in self.states():
+        for name, state, _ in self.framework.states():
             for kind in history.MOMENTS:
-                if isinstance(state.get(kind), torch.Tensor):
+                if self.framework.floats(state.get(kind)) is not None:
                     self.watch.sampler.tensor(Key(kind, name), state[kind])
 
-    def _observe(self, key: Key, tensor: torch.Tensor) -> None:
+    def _observe(self, key: Key, tensor: Any) -> None:
         request, sampler = self._request, self.watch.sampler
         if request is None:
             return
@@ -173,13 +148,12 @@ class Session:
             sampler.tensor(Key(MICRO_GRADIENT, key.name, self._turns[key.name]), tensor)
             self._turns[key.name] += 1
             return
-        self._described[key] = list(tensor.shape), str(tensor.dtype)
-        if tensor.is_floating_point() and tensor.layout is torch.strided:
-            wide = tensor.float() if tensor.element_size() == 1 else tensor
+        self._described[key] = list(tensor.shape), self.framework.type_name(tensor)
+        if (wide := self.framework.floats(tensor)) is not None:
             if request.counts_nans:
-                sampler.number(key._replace(metric="nans"), wide.isnan().sum())
+                sampler.number(key._replace(metric="nans"), (wide != wide).sum())
             if (eps := request.eps.get(key.kind)) is not None:
-                small = ((wide.abs() < eps) | (wide == 0)).sum()
+                small = ((abs(wide) < eps) | (wide == 0)).sum()
                 sampler.number(key._replace(metric="zeros"), small)
         if self.on_tensor:
             self.on_tensor(key, tensor)

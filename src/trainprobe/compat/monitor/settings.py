@@ -199,8 +199,7 @@ def read_settings_v2(path: Path, framework: str | None) -> SettingsV2:
     values = read_json_object(path)
     top = Section(values | ({"framework": framework} if framework else {}), str(path))
     top.warn_of_unknown_keys([*_V2_KEYS, *_SCHEDULE], {"targets": "inside monitors.module"})
-    if top.choice("framework", ("pytorch", "pt", "torch", "mindspore", "ms")).startswith("m"):
-        top.refuse("framework", "MindSpore is not covered. Run it with msprobe.")
+    top.choice("framework", ("pytorch", "pt", "torch", "mindspore", "ms"))  # the model tells
     top.choice("format", ("csv",))
     monitors = top.section("monitors")
     monitors.warn_of_unknown_keys(V2_MONITORS, {})

@@ -7,11 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-from torch import distributed
-
 from trainprobe.compat.config_section import Section
-from trainprobe.compat.monitor.collection import Collection, Pipeline
+from trainprobe.compat.monitor.collection import Collection
 from trainprobe.compat.monitor.requests import EVERYTHING, Record, Request
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings, config_file, read_settings
@@ -19,7 +16,7 @@ from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.store.atomic import atomic_output
 
-Metrics = dict[str, dict[str, torch.Tensor]]
+Metrics = dict[str, dict[str, Any]]
 _SWITCH = re.compile(r'("dynamic[-_ ]on"\s*:\s*)"?\w+"?', re.IGNORECASE)
 
 
@@ -110,8 +107,8 @@ class _Run:
         self._path, self._root = path, Path(root).expanduser().absolute()
         self._is_dynamic = os.environ.get("DYNAMIC_MONITOR", "").strip().lower() in ("true", "1")
         self._stamp, self._needs_structure = self._file_stamp(), settings.prints_structure
-        self._pipeline = _pipeline(group)
         self.session = Session(self, model, optimizer, first)
+        self._pipeline = self.session.framework.pipeline(group)
         self._collection = self._collect(settings)
         self._is_on = settings.is_on or not self._is_dynamic
         try:
@@ -158,8 +155,9 @@ class _Run:
         self.session.begin_step()
 
     def latest(self, file: str) -> Metrics:
+        scalar = self.session.framework.scalar
         return {
-            self._collection.tag(line): {op: torch.tensor(v) for op, v in line.values.items()}
+            self._collection.tag(line): {op: scalar(v) for op, v in line.values.items()}
             for line in self._collection.lines
             if line.file == file and line.record.values
         }
@@ -201,11 +199,3 @@ class _Run:
                 scratch.write_text(text, encoding="utf-8")
         except TrainprobeError as error:
             warn(f"the collection has ended, but dynamic_on stays true: {error}")
-
-
-def _pipeline(group: Any) -> Pipeline:
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return Pipeline(0, [0])
-    if group is None:
-        return Pipeline(0, [distributed.get_rank()])
-    return Pipeline(distributed.get_rank(group), distributed.get_process_group_ranks(group))

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from trainprobe.capture.torch import private
-from trainprobe.compat.pytorch import forward_entries, gradients
-from trainprobe.compat.pytorch.api_list import COLLECTIVES, Api
+from trainprobe.compat.dumping import forward_entries
+from trainprobe.compat.dumping.apis import COLLECTIVES, Api
+from trainprobe.compat.dumping.backward import needs_backward
+from trainprobe.compat.dumping.values import Entry
+from trainprobe.compat.pytorch import gradients
 from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.pytorch.patching import Patches
-from trainprobe.compat.pytorch.values import Entry
 from trainprobe.compat.selection import Call
 
 _Arguments = tuple[Any, ...]
@@ -92,9 +94,9 @@ class ApiCalls:
 
     def _end(self, call: Call, entry: Entry | None, result: Any, first_node: int) -> None:
         self._complete(call, entry, result)
-        for output in forward_entries.differentiable(result):
+        for output in forward_entries.differentiable(self._dumper, result):
             if output.grad_fn is not None:
-                if gradients.needs_backward(self._dumper, call):
+                if needs_backward(self._dumper, call):
                     gradients.watch_api(self._dumper, call, output, first_node)
                 break
 

@@ -4,11 +4,12 @@ import functools
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import functional
 
+from trainprobe.compat.dumping.apis import COLLECTIVES, Api
 from trainprobe.compat.pytorch import internals
 
 # What msprobe's dumps do not show: questions about a tensor, its memory and its place in
@@ -27,27 +28,6 @@ _OPERATORS = [
     if form + name != "rtruediv"  # it shows as reciprocal and __mul__
 ] + [f"__{name}__" for name in "eq ne lt le gt ge bool setitem".split()]
 _CASTS = "float double half bfloat16 long int short bool byte char".split()
-# Each collective, and the position and keyword of the argument that receives its result.
-COLLECTIVES: dict[str, tuple[int, str] | None] = {
-    **dict.fromkeys(
-        ("all_reduce", "broadcast", "reduce", "scatter", "recv", "irecv"), (0, "tensor")
-    ),
-    **dict.fromkeys(("all_gather_into_tensor", "_all_gather_base"), (0, "output_tensor")),
-    **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor"), (0, "output")),
-    **dict.fromkeys(("_reduce_scatter_base", "all_to_all_single"), (0, "output")),
-    "all_gather_single": (0, "output_tensor"),
-    "reduce_scatter_single": (0, "output"),
-    "all_gather": (0, "tensor_list"),
-    "all_to_all": (0, "output_tensor_list"),
-    "gather": (1, "gather_list"),
-    **dict.fromkeys(("send", "isend", "batch_isend_irecv")),
-}
-
-
-class Api(NamedTuple):
-    owner: Any
-    attribute: str
-    stem: str  # of its entries' names
 
 
 def apis(operator_namespaces: tuple[str, ...], version: int) -> list[Api]:

@@ -1,227 +1,64 @@
-"""What the hooks share: the open step, its entries, and the guard that protects the training."""
+"""What a dump needs of PyTorch's autograd and files."""
 
-import os
-import sys
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO
 
 import torch
 
 from trainprobe.capture.torch import private
 from trainprobe.compat.config import Config
-from trainprobe.compat.dump_writer import DumpWriter, copy_dump, tensor_file_name
-from trainprobe.compat.pytorch.earlier_dumps import EarlierStep
+from trainprobe.compat.dumping.dumper import BaseDumper
+from trainprobe.compat.pytorch import internals
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes
-from trainprobe.compat.pytorch.stacks import Stacks
-from trainprobe.compat.pytorch.values import Described, Entry, Values
-from trainprobe.compat.selection import Call, Selection
-from trainprobe.compat.summaries import holds_nonfinite
-from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.session import open_recorder
+from trainprobe.compat.pytorch.values import Values
 from trainprobe.store.atomic import atomic_output
 
-_MOST_WAITING = 4096  # tensors whose statistics the host has not fetched
-_Result = TypeVar("_Result")
 _save = torch.save  # before it is patched
 
 
-@dataclass
-class _OnThread(threading.local):
-    busy: bool = False  # inside an API or our own code, whose calls get no entries
-    with_grad: bool = False  # the grad mode of the code that we have interrupted
-    api: Call | None = None
-    modules: list[Any] = field(default_factory=list)  # open calls, each with its `call`
+class Dumper(BaseDumper):
+    suffix = ".pt"
 
-
-class Dumper:
     def __init__(self, config: Config) -> None:
-        self.config, self.selection, self.values = (
-            config,
-            Selection(config),
-            Values(config, self.warn_once),
-        )
-        self.step = self.rank = 0
-        self.epoch = 0  # rises with each step, so that late hooks know that theirs is over
-        self.on = False  # between start and stop
-        self.in_tokens = True
-        self.ended = False  # for good: by an error, or by `overflow_nums`
-        self.folder: Path | None = None  # of the open step
-        self.writer: DumpWriter | None = None
-        self.thread, self.nodes = _OnThread(), SeenNodes()
-        self._owner, self._process = threading.get_ident(), os.getpid()
-        self._lock, self._stacks = threading.RLock(), Stacks()
-        self._queue: list[Entry] = []
-        self._bench: EarlierStep | None = None
-        self._findings = 0  # entries kept for a NaN, or for another checksum
-        self._warned: set[str] = set()
-
-    def open_step(self, step: int, rank: int, process: str, writes: bool) -> None:
-        config = self.config
-        self.step, self.rank = step, rank
-        self.folder = config.dump_path / f"step{step}" / process
-        if config.bench_path is not None:
-            self._bench = EarlierStep("bench_path", config.bench_path, step, rank)
-            if not any(map(self._bench.checksum, self._bench.tensors)):
-                raise TrainprobeError(
-                    f"bench_path: {self._bench.file} has no checksums. "
-                    'Dump it with "summary_mode": "md5".'
-                )
-        if writes:
-            saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
-            self.writer = DumpWriter(
-                self.folder, config.task, config.level, saves, config.extra_info
-            )
-
-    def switch_on(self) -> None:
-        self._owner, self.on, self.thread = threading.get_ident(), True, _OnThread()
-        if self.writer is not None:
-            self.writer.reopen()
-
-    def finish(self, problem: str = "") -> None:
-        """Make the files whole. More entries may follow in this step."""
-        if self.writer is not None:
-            self._write_queue()
-            self.writer.finish(problem)
+        super().__init__(config, Values)
+        self.nodes = SeenNodes()
 
     def close_step(self, problem: str = "") -> None:
-        self.guarded(self.finish, problem)
-        writer, self.writer, self.folder = self.writer, None, None
-        self.epoch += 1
-        self.selection.next_step()
+        super().close_step(problem)
         self.nodes.next_step()
-        if writer is not None:
-            writer.close()
-            if (recorder := open_recorder()) and (kept := recorder.attachments.dump_copies):
-                copies = kept / writer.folder.parent.name / writer.folder.name
-                try:
-                    copy_dump(writer.folder, copies)
-                except OSError:
-                    self.warn_once(f"cannot copy the dump into {kept}")
 
-    def in_own_process(self) -> bool:
-        """A DataLoader's worker inherits the hooks and the open file, and must use neither."""
-        return os.getpid() == self._process
+    def backward_pass(self) -> int:
+        return int(private.graph_task())
 
-    def adopt_process(self) -> None:
-        """A forked worker that calls `start` itself is a trainer."""
-        if self.folder is None:
-            self._process = os.getpid()
+    def after_backward(self, action: Callable[[], None]) -> None:
+        internals.after_backward(self.hook(action))
 
-    def is_watching(self) -> bool:
-        if not self.on or self.ended or not self.in_own_process():
-            return False
-        return threading.get_ident() == self._owner or private.graph_task() != -1
+    def hook(self, action: Callable[..., None]) -> Callable[..., None]:
+        guarded = self.in_this_step(action)
 
-    def guarded(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
-        """Run a piece of the dump, so that no error or operator of ours reaches the training."""
-        thread = self.thread
-        was_busy, thread.busy, thread.with_grad = thread.busy, True, torch.is_grad_enabled()
-        try:
-            with self._lock, private.unobserved():
-                return None if self.ended else action(*args)
-        except Exception as error:
-            self.fail(error)
-            return None
-        finally:
-            thread.busy = was_busy
+        def hook(*args: Any) -> None:
+            if not torch.compiler.is_compiling():
+                guarded(*args)
 
-    def fail(self, error: Exception) -> None:
-        """dump.json keeps its open end, by which readers know that it is incomplete."""
-        self.ended, self._queue = True, []
-        if isinstance(error, OSError):
-            cause = f"writing failed ({error.strerror or error})"
-        elif isinstance(error, TrainprobeError):
-            cause = str(error).rstrip(".")
-        else:
-            cause = f"an internal error occurred ({type(error).__name__}: {error})"
-        warn(
-            f"dumping stopped in step {self.step}: {cause}. The training goes on; "
-            f"the dump in {self.config.dump_path} is incomplete."
+        return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
+
+    def takes_gradient(self, tensor: Any) -> bool:
+        return bool(
+            tensor.requires_grad and not (tensor.is_nested or private.is_functorch_wrapper(tensor))
         )
 
-    def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            warn(text)
+    def _is_grad_enabled(self) -> bool:
+        return torch.is_grad_enabled()
 
-    def new_call(self, stem: str, is_module: bool, is_named: bool = False) -> Call:
-        modules = self.thread.modules
-        parent = modules[-1].call if modules else None
-        return Call(stem, self.selection.number(stem), is_module, parent, is_named)
+    def _unobserved(self) -> AbstractContextManager[Any]:
+        return private.unobserved()
 
-    def begin(self, call: Call, direction: str, name: str = "") -> Entry | None:
-        """None if the entry is not to be written. `name` is for one that is not the call's own."""
-        is_own, name = not name, name or call.name(direction)
-        wanted = self.selection.begins(name) and self.selection.wants(call, direction, name)
-        writer, config = self.writer, self.config
-        if writer is None or (call.is_module and config.level == "L1" and not call.is_named):
-            return None
-        if config.extra_info and is_own:
-            stage = None
-            if wanted and direction == "forward":
-                stack, stage = self._stacks.capture(sys._getframe(1))
-                writer.add_stack(name, stack)
-            if config.level != "L1":
-                writer.parents[name] = call.parent.name(direction) if call.parent else stage
-                if stage is not None:
-                    writer.parents.setdefault(stage, None)
-        if wanted and name in writer.names and is_own:
-            self.warn_once("backward ran twice through one call. Its entry shows the first pass")
-        if not wanted or name in writer.names or config.task == "structure":
-            return None
-        writer.names.add(name)
-        return self.new_entry(name)
-
-    def new_entry(self, name: str) -> Entry:
-        if self._bench is not None:
-            return Entry(name, self._differs_from_bench)
-        saves = self.config.task in ("tensor", "overflow_check") or self.selection.saves(name)
-        return Entry(name, (lambda *_: True) if saves else None)
-
-    def complete(self, entry: Entry) -> None:
-        config = self.config
-        if config.task == "overflow_check":
-            self.values.settle()
-            if not holds_nonfinite(entry.fields):
-                return
-            self._findings += 1
-        elif self._bench is not None:
-            self._findings += bool(entry.tensors)
-        self._queue.append(entry)
-        waiting = self.values.waiting
-        if config.task == "overflow_check" and self._findings == config.overflow_nums:
-            self.finish()
-            self.ended = True
-            warn(
-                f"{entry.name} holds NaN or Inf in step {self.step}. That reaches overflow_nums, "
-                f"so dumping ends and the training goes on. The tensors are in {self.folder}."
-            )
-        elif not config.async_dump and (entry.tensors or not 0 < waiting < _MOST_WAITING):
-            self._write_queue()
-
-    def _differs_from_bench(self, item: str, described: Described) -> bool:
-        assert self._bench is not None
-        if 0 < self.config.diff_nums <= self._findings:
-            return False
-        expected = self._bench.checksum(item)
-        return expected is not None and expected != described["md5"]
-
-    def _write_queue(self) -> None:
-        assert self.writer is not None
-        self.values.settle()
-        queue, self._queue = self._queue, []
-        for entry in queue:
-            for item, described, tensor in entry.tensors:
-                described["data_name"] = tensor_file_name(item)
-                save_tensor(tensor, self.writer.tensor_folder / described["data_name"])
-            self.writer.add(entry.name, entry.fields)
-            entry.tensors = []
+    def _save(self, tensor: Any, file: BinaryIO) -> None:
+        _save(tensor.cpu(), file)
 
 
 def save_tensor(tensor: torch.Tensor, path: Path) -> None:
-    # Through a Python file, so that a full disk is an OSError with its cause.
     with atomic_output(path) as scratch, scratch.open("wb") as file:
         _save(tensor.cpu(), file)

@@ -5,36 +5,21 @@ their bits. No hook refers to a node: that cycle would keep the graph alive.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from trainprobe.capture.torch import private
+from trainprobe.compat.dumping.backward import CallBackward
+from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.pytorch import internals
 from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes
-from trainprobe.compat.pytorch.values import Entry
 from trainprobe.compat.selection import Call
 
 Gradients = Sequence[torch.Tensor | None]
 Targets = dict[tuple[int, int], list[int]]  # the inputs that each edge leads to
-
-
-def hook_for(dumper: Dumper, action: Callable[..., None]) -> Callable[..., None]:
-    """A hook that changes no gradient, and falls silent when its step is over."""
-    epoch = dumper.epoch
-
-    def hook(*args: Any) -> None:
-        if not torch.compiler.is_compiling() and dumper.epoch == epoch and dumper.is_watching():
-            dumper.guarded(action, *args)
-
-    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
-
-
-def needs_backward(dumper: Dumper, call: Call) -> bool:
-    named = call.name("backward") in dumper.config.scope
-    return dumper.writer is not None and (named or dumper.selection.wants(call, "backward"))
 
 
 def watch_api(dumper: Dumper, call: Call, output: torch.Tensor, first_node: int) -> None:
@@ -61,12 +46,12 @@ def watch_api(dumper: Dumper, call: Call, output: torch.Tensor, first_node: int)
     if private.sequence_number(node) < first_node and dumper.nodes.is_module_edge(node):
         # A cast that had nothing to do. Where msprobe has a node of its own, it shows the same.
         unchanged = functools.partial(record_if_bypassed, output.output_nr)
-        node.register_prehook(hook_for(dumper, unchanged))
+        node.register_prehook(dumper.hook(unchanged))
         return
-    node.register_hook(hook_for(dumper, record))
+    node.register_hook(dumper.hook(record))
     if (base := new_base(output, first_node)) is not None:
         bypassed = functools.partial(record_if_bypassed, base.output_nr)
-        base.grad_fn.register_prehook(hook_for(dumper, bypassed))
+        base.grad_fn.register_prehook(dumper.hook(bypassed))
 
 
 def new_base(output: torch.Tensor, first_node: int) -> Any:
@@ -123,9 +108,7 @@ def edges_to(
                 nodes.append(target)
 
 
-class ModuleBackward:
-    """The gradients of a module call's results, and its own share of those of its inputs."""
-
+class ModuleBackward(CallBackward):
     def __init__(
         self,
         dumper: Dumper,
@@ -134,14 +117,7 @@ class ModuleBackward:
         outputs: list[torch.Tensor],
         first_node: int,
     ) -> None:
-        self._dumper, self._call = dumper, call
-        self._input_shapes = [source.tensor.shape for source in sources]
-        self._output_shapes = [output.shape for output in outputs]
-        self._edges = 0  # that lead from inside the call to its inputs
-        self._handed_on: dict[int, list[int]] = {}  # results that are inputs too
-        self._entry: Entry | None = None
-        self._is_open = False
-        self._seen_in = [-1] * len(outputs)  # the backward pass that last reached each result
+        super().__init__(dumper, call, [source.tensor for source in sources], outputs)
         targets = slots_by_edge(enumerate(sources))
         for slot, output in enumerate(outputs):
             node, number = _edge(output)
@@ -154,69 +130,11 @@ class ModuleBackward:
             for tensor in output, new_base(output, first_node):
                 if tensor is not None and tensor.grad_fn is not None:
                     arrive = functools.partial(self._arrive, slot, tensor.output_nr)
-                    tensor.grad_fn.register_prehook(hook_for(dumper, arrive))
+                    tensor.grad_fn.register_prehook(dumper.hook(arrive))
         nodes = [output.grad_fn for output in outputs]
         for node, position, slots in edges_to(nodes, targets, first_node, dumper.nodes):
             self._edges += 1
-            node.register_hook(hook_for(dumper, functools.partial(self._leave, position, slots)))
-
-    def _open(self) -> None:
-        if not self._is_open:
-            self._is_open, self._entry = True, self._dumper.begin(self._call, "backward")
-            self._taken: list[Any] = [None] * len(self._output_shapes)
-            self._sums: list[torch.Tensor | None] = [None] * len(self._input_shapes)
-            # Without an input that needs a gradient, there is nothing to wait for but the results'.
-            self._awaited = self._edges or len(self._output_shapes)
-            internals.after_backward(hook_for(self._dumper, self._close))
-
-    def _arrive(self, slot: int, number: int, gradients: Gradients) -> None:
-        gradient, dumper = gradients[number], self._dumper
-        if self._seen_in[slot] == private.graph_task():
-            return
-        self._seen_in[slot] = private.graph_task()
-        self._open()
-        if self._entry and gradient is not None and "input" in dumper.config.sides:
-            item = f"{self._entry.name}.input.{slot}"
-            shaped = _shaped(gradient, self._output_shapes[slot])
-            self._taken[slot] = dumper.values.describe(shaped, item, self._entry)
-        if slot in self._handed_on or not self._edges:
-            self._add(self._handed_on.get(slot, []), gradient)
-
-    def _leave(self, position: int, slots: list[int], gives: Gradients, takes: Gradients) -> None:
-        if self._is_open:
-            self._add(slots, gives[position])
-
-    def _add(self, slots: list[int], gradient: torch.Tensor | None) -> None:
-        self._awaited -= 1
-        if self._entry and gradient is not None and "output" in self._dumper.config.sides:
-            # The uses of a tensor that is passed twice cannot be told apart. Their sum, in each
-            # place, would look like a fault beside msprobe's dump of the same training.
-            for slot in slots if len(slots) == 1 else ():
-                share, total = _shaped(gradient, self._input_shapes[slot]), self._sums[slot]
-                if total is not None:
-                    share = total + share
-                elif self._awaited:
-                    share = share.clone()  # autograd adds the next one in place
-                self._sums[slot] = share
-        if not self._awaited:
-            self._close()
-
-    def _close(self) -> None:
-        if not self._is_open:
-            return
-        dumper, entry, sums = self._dumper, self._entry, self._sums
-        self._is_open, self._entry, self._sums = False, None, []
-        if entry is not None:
-            if "input" in dumper.config.sides:
-                entry.fields["input"] = self._taken
-            if "output" in dumper.config.sides:
-                entry.fields["output"] = dumper.values.describe(sums, f"{entry.name}.output", entry)
-            dumper.complete(entry)
-        dumper.selection.ends(self._call.name("backward"))
-
-
-def _shaped(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    return gradient if gradient.shape == shape else gradient.reshape(shape)
+            node.register_hook(dumper.hook(functools.partial(self._leave, position, slots)))
 
 
 class ParameterGradients:
@@ -236,7 +154,7 @@ class ParameterGradients:
             if parameter.requires_grad and known is not parameter:
                 if handle is not None:
                     handle.remove()
-                hook = hook_for(self._dumper, functools.partial(self._arrive, name))
+                hook = self._dumper.hook(functools.partial(self._arrive, name))
                 self._watched[name] = parameter, parameter.register_hook(hook)
 
     def remove(self) -> None:
@@ -250,7 +168,7 @@ class ParameterGradients:
             if dumper.config.version != 8:
                 self._name += f".{dumper.selection.number(stem)}"
             self._entry = dumper.begin(self._call, "backward", self._name)
-            internals.after_backward(hook_for(dumper, self._close))
+            dumper.after_backward(self._close)
         self._arrived.add(name)
         if entry := self._entry:
             entry.fields[name] = [dumper.values.describe(gradient, f"{entry.name}.{name}", entry)]

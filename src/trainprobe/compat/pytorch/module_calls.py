@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from trainprobe.capture.torch import private
-from trainprobe.compat.pytorch import forward_entries, gradients
+from trainprobe.compat.dumping import forward_entries
+from trainprobe.compat.dumping.backward import needs_backward
+from trainprobe.compat.dumping.values import Entry
+from trainprobe.compat.pytorch import gradients
 from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.earlier_dumps import EarlierStep
-from trainprobe.compat.pytorch.values import Entry
+from trainprobe.compat.pytorch.lending import Lender
 from trainprobe.compat.selection import Call
 
 
@@ -29,10 +31,8 @@ class _Open(NamedTuple):
 class ModuleCalls:
     def __init__(self, dumper: Dumper) -> None:
         self._dumper = dumper
-        self.tokens: range | None = None
-        self.lender: EarlierStep | None = None
+        self.lender: Lender | None = None
         self.loaded: set[str] = set()
-        self._token = -1
         # By identity, since a module may define its own equality.
         self._stems: dict[int, tuple[weakref.ref[nn.Module], str, bool]] = {}
         self._roots: set[int] = set()
@@ -56,10 +56,8 @@ class ModuleCalls:
         hooks = nn.modules.module
         undo.callback(hooks.register_module_forward_pre_hook(self._before).remove)
         undo.callback(hooks.register_module_forward_hook(self._after, always_call=True).remove)
-        self._follow_tokens()
 
     def next_step(self) -> None:
-        self._token = -1
         while self._parameters:
             self._parameters.popitem()[1].remove()
 
@@ -71,16 +69,12 @@ class ModuleCalls:
         known = self._stems.get(id(module))
         return known[1:] if known is not None and known[0]() is module else None
 
-    def _follow_tokens(self) -> None:
-        self._dumper.in_tokens = self.tokens is None or self._token in self.tokens
-
     def _before(self, module: nn.Module, args: Any) -> Any:
         dumper = self._dumper
         if torch.compiler.is_compiling() or not dumper.is_watching():
             return None
         if id(module) in self._roots and private.graph_task() == -1:
-            self._token += 1
-            self._follow_tokens()
+            dumper.token += 1
         known = self._stem_of(module)
         if known is None or not dumper.in_tokens:
             return None
@@ -93,7 +87,7 @@ class ModuleCalls:
         dumper.guarded(self._enter, module, call, args, kwargs)
         return args
 
-    def _load(self, lender: EarlierStep, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _load(self, lender: Lender, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Unguarded: a run that went on with its own inputs would mislead."""
         thread = self._dumper.thread
         was_busy, thread.busy = thread.busy, True
@@ -107,7 +101,7 @@ class ModuleCalls:
     def _enter(self, module: nn.Module, call: Call, args: Any, kwargs: dict[str, Any]) -> None:
         dumper = self._dumper
         entry = forward_entries.begin_forward(dumper, call, args, kwargs)
-        inputs = forward_entries.differentiable(args) if dumper.thread.with_grad else ()
+        inputs = forward_entries.differentiable(dumper, args) if dumper.thread.with_grad else ()
         sources = [gradients.source_of(tensor) for tensor in inputs]
         for source in sources:
             dumper.nodes.mark_module_edge(source.tensor.grad_fn)
@@ -142,8 +136,8 @@ class ModuleCalls:
         with_grad = dumper.thread.with_grad
         if not with_grad or dumper.writer is None or "backward" not in dumper.config.directions:
             return
-        outputs = list(forward_entries.differentiable(result))
-        if outputs and gradients.needs_backward(dumper, call):
+        outputs = list(forward_entries.differentiable(dumper, result))
+        if outputs and needs_backward(dumper, call):
             gradients.ModuleBackward(dumper, call, sources, outputs, first_node)
         if parameters:
             if call.stem not in self._parameters:

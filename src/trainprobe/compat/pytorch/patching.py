@@ -1,15 +1,12 @@
-"""Replaces functions in their namespaces, and puts them back. Only this gives msprobe's names."""
+"""Stand-ins for PyTorch's functions."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
 import torch
 
-Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_INHERITED = object()
+from trainprobe.compat.dumping.patching import Around, BasePatches
 
 
 class StandIn:
@@ -48,28 +45,9 @@ class StandIn:
         return repr(self.__wrapped__)
 
 
-class Patches:
-    def __init__(self) -> None:
-        self._applied: list[tuple[Any, str, Any, StandIn]] = []
-
-    def add(self, owner: Any, attribute: str, around: Around) -> None:
-        stand_in = StandIn(owner, attribute, around)
-        self._applied.append((owner, attribute, vars(owner).get(attribute, _INHERITED), stand_in))
-        setattr(owner, attribute, stand_in)
-
-    def remove(self) -> None:
-        self._restore()
-        self._applied = []
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """For compilers and pickling, which know functions by their identity."""
-        restored = self._restore()
-        try:
-            yield
-        finally:
-            for owner, attribute, stand_in in reversed(restored):
-                setattr(owner, attribute, stand_in)
+class Patches(BasePatches):
+    def _stand_in(self, owner: Any, attribute: str, around: Around) -> StandIn:
+        return StandIn(owner, attribute, around)
 
     def lift_during(self, owner: Any, attribute: str) -> None:
         def around(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,15 +58,3 @@ class Patches:
                 return original(*args, **kwargs)
 
         self.add(owner, attribute, around)
-
-    def _restore(self) -> list[tuple[Any, str, StandIn]]:
-        restored = []
-        for owner, attribute, original, stand_in in reversed(self._applied):
-            if vars(owner).get(attribute) is not stand_in:
-                continue  # the script has put its own there since, which stays
-            restored.append((owner, attribute, stand_in))
-            if original is _INHERITED:
-                delattr(owner, attribute)
-            else:
-                setattr(owner, attribute, original)
-        return restored

@@ -15,8 +15,9 @@ import torch
 
 from trainprobe.capture.torch import randomness, settings
 from trainprobe.capture.torch.recorder import rank_and_world_size
+from trainprobe.compat.dumping.seeds import check_seeding
+from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.pytorch.patching import Patches
-from trainprobe.compat.pytorch.stacks import Stacks
 from trainprobe.schema.errors import TrainprobeError, warn
 
 DRAWS: dict[str, tuple[Any, str]] = {
@@ -101,19 +102,15 @@ def seed_all(
         rm_dropout: Turn all dropout off.
         is_enhanced: Start every call of a random function from `seed`.
     """
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
-        raise TrainprobeError(f"seed_all: give a seed from 0 to {2**32 - 1}, not {seed!r}.")
-    for name, flag in ("mode", mode), ("rm_dropout", rm_dropout), ("is_enhanced", is_enhanced):
-        if not isinstance(flag, bool):
-            raise TrainprobeError(f"seed_all: {name} must be True or False, not {flag!r}.")
-    settings.seed_everything(int(seed), deterministic=mode)
+    seed = check_seeding(seed, mode=mode, rm_dropout=rm_dropout, is_enhanced=is_enhanced)
+    settings.seed_everything(seed, deterministic=mode)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("HCCL_DETERMINISTIC", "true")
     torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
     _draws.without_dropout.close()
     if rm_dropout:
         _draws.without_dropout.enter_context(randomness.dropout_off())
-    _draws.seed = int(seed) if is_enhanced else None
+    _draws.seed = seed if is_enhanced else None
     _draws.follow()
 
 

@@ -1,8 +1,6 @@
-"""Describes arguments and results as dump.json does."""
+"""Describes PyTorch's tensors and other objects as dump.json does."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,30 +12,18 @@ from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import check_storage, fingerprint_host
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.compat import summaries
-from trainprobe.compat.config import Config, Slice
-
-_MAX_DEPTH = 32
-Described = dict[str, Any]
+from trainprobe.compat.config import Config
+from trainprobe.compat.dumping.values import BaseValues, Described, Entry
 
 
-@dataclass(slots=True)
-class Entry:
-    name: str
-    saves: Callable[[str, Described], bool] | None  # whether to keep an item's tensor
-    fields: Any = field(default_factory=dict)
-    tensors: list[tuple[str, Described, torch.Tensor]] = field(default_factory=list)
-
-
-class Values:
+class Values(BaseValues):
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
-        self._config, self._warn = config, warn
-        self.request_rows: Slice | None = None
+        super().__init__(config, warn)
         self._on_devices = DeviceFingerprints()
         self._waiting: dict[int, tuple[Described, str]] = {}
 
     @property
     def waiting(self) -> int:
-        """How many tensors' statistics are still on a device."""
         return len(self._waiting)
 
     def settle(self) -> None:
@@ -45,30 +31,27 @@ class Values:
         for key, fingerprint in self._on_devices.collect() if waiting else ():
             self._fill(*waiting[key], fingerprint)
 
-    def describe(self, value: Any, item: str, entry: Entry, inside: tuple[int, ...] = ()) -> Any:
-        """`item` names the value, as result rows and tensor files do."""
-        if value is None:
-            return None
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value, item, entry)
-        if (described := _plain(value)) is not None:
-            return described
-        if id(value) in inside or len(inside) > _MAX_DEPTH:
-            return {}
-        inside += (id(value),)
-        if isinstance(value, list | tuple):
-            return [self.describe(x, f"{item}.{n}", entry, inside) for n, x in enumerate(value)]
-        if isinstance(value, np.ndarray):
-            return _array(value)
-        if distributed.is_available() and isinstance(value, distributed.P2POp):
-            return self._exchange(value, item, entry)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        if isinstance(value, Mapping):
-            return {
-                str(k): self.describe(x, f"{item}.{k}", entry, inside) for k, x in value.items()
-            }
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def _own(self, value: Any, item: str, entry: Entry) -> Described | None:
+        if isinstance(value, torch.Size):
+            return {"type": "torch.Size", "value": [self._bound(length) for length in value]}
+        if isinstance(value, torch.memory_format):
+            return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
+        if distributed.is_available():
+            if isinstance(value, distributed.P2POp):
+                return self._exchange(value, item, entry)
+            if isinstance(value, distributed.ProcessGroup):
+                return _group(value)
+            if isinstance(value, distributed.ReduceOp):
+                reduction = getattr(value, "op", value)
+                return {"type": "torch.distributed.ReduceOp", "value": str(reduction)}
         return {} if isinstance(value, torch.dtype | torch.device) else None
+
+    def _bound(self, value: Any) -> int | None:
+        is_number = type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
+        return int(value) if is_number else super()._bound(value)
 
     def keywords(self, kwargs: Mapping[str, Any], item: str, entry: Entry) -> Described:
         """A dtype or a device is named only here. By position it shows as `{}`."""
@@ -129,10 +112,8 @@ class Values:
             entry.tensors.append((item, described, self._copy(tensor)))
 
     def _sliced(self, tensor: torch.Tensor) -> torch.Tensor:
-        for cut in (*self._config.slices, *filter(None, [self.request_rows])):
-            if -tensor.ndim <= cut.dim < tensor.ndim and cut.size in (None, tensor.shape[cut.dim]):
-                begin, end, _ = slice(cut.begin, cut.end).indices(tensor.shape[cut.dim])
-                tensor = tensor.narrow(cut.dim, begin, max(end - begin, 0))
+        for cut in self._cuts(tuple(tensor.shape)):
+            tensor = tensor.narrow(*cut)
         return tensor
 
     def _measure(self, tensor: torch.Tensor, described: Described) -> None:
@@ -143,12 +124,6 @@ class Values:
         else:
             self._on_devices.add(len(self._waiting), tensor)
             self._waiting[len(self._waiting)] = described, dtype
-
-    def _fill(self, described: Described, dtype: str, fingerprint: bytes) -> None:
-        config, shape = self._config, tuple(described["shape"])
-        described.update(
-            summaries.statistics(fingerprint, dtype, shape, config.precision, config.version)
-        )
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """It stays on its device where the host is not to wait, or may never need it."""
@@ -173,40 +148,6 @@ def _can_read(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _plain(value: Any) -> Described | None:
-    if isinstance(value, np.generic):
-        is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
-        return {"type": type(value).__name__, "value": value.item() if is_number else str(value)}
-    for kind in bool, int, float, str:
-        if isinstance(value, kind):
-            return {"type": kind.__name__, "value": value}
-    if isinstance(value, torch.Size):
-        return {"type": "torch.Size", "value": [_bound(length) for length in value]}
-    if isinstance(value, slice):
-        return {
-            "type": "slice",
-            "value": [_bound(x) for x in (value.start, value.stop, value.step)],
-        }
-    if value is ...:
-        return {"type": "ellipsis", "value": "..."}
-    if isinstance(value, torch.memory_format):
-        return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
-    if distributed.is_available():
-        if isinstance(value, distributed.ProcessGroup):
-            return _group(value)
-        if isinstance(value, distributed.ReduceOp):
-            reduction = getattr(value, "op", value)
-            return {"type": "torch.distributed.ReduceOp", "value": str(reduction)}
-    return None
-
-
-def _bound(value: Any) -> int | None:
-    is_number = isinstance(value, int | np.integer) or (
-        type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
-    )
-    return int(value) if is_number else None
-
-
 def _group(group: Any) -> Described:
     try:
         ranks = distributed.get_process_group_ranks(group)
@@ -215,11 +156,3 @@ def _group(group: Any) -> Described:
     # The same on every member, as the reader that matches ranks' calls needs it.
     identity = summaries.crc32(np.array(ranks, np.int64))
     return {"type": "torch.ProcessGroup", "group_ranks": ranks, "group_id": identity}
-
-
-def _array(array: np.ndarray[Any, Any]) -> Described:
-    described = {"type": "numpy.ndarray", "dtype": array.dtype.name, "shape": list(array.shape)}
-    fingerprint = b""
-    if array.dtype.kind in "biuf":
-        fingerprint = fingerprint_host(torch.from_numpy(np.array(array, np.float64, order="C")))
-    return {**described, **summaries.statistics(fingerprint, "float64", array.shape, "high", 8)}

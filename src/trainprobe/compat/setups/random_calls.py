@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.pytorch.patching import Patches
 from trainprobe.compat.pytorch.seeding import DRAWS
-from trainprobe.compat.pytorch.stacks import Stacks
 from trainprobe.formats.msprobe.config_packs import RANDOM_FUNCTIONS
 from trainprobe.schema.setup import Draws, Setup
 from trainprobe.store.redaction import redact_text

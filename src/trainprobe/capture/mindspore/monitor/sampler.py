@@ -17,6 +17,7 @@ from trainprobe.schema.history import Key
 
 class Sampler(BaseSampler):
     is_busy = False  # a Cell that a user's metric calls is no part of the training
+    observer: Callable[[Key, NDArray[Any]], None] | None = None  # sees each tensor
 
     def guarded(self, action: Callable[..., object], *args: Any) -> None:
         if self.measures:
@@ -37,6 +38,8 @@ class Sampler(BaseSampler):
             return None
         column = self.readings.open(key, array.size, array.shape, array.dtype.name)
         self.readings.put(column, fingerprint_array(array))
+        if self.observer is not None:
+            self.observer(key, array)
         if is_discrete(array.dtype.name) or array.dtype.kind == "c":
             return None
         if "underflow" in self.measures and key.kind in UNDERFLOWING:

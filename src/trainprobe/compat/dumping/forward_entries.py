@@ -3,17 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
-from trainprobe.capture.torch import private
-from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.values import Entry
+from trainprobe.compat.dumping.dumper import BaseDumper
+from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.selection import Call
 
 _MAX_DEPTH = 8
 
 
-def begin_forward(dumper: Dumper, call: Call, args: Any, kwargs: Mapping[str, Any]) -> Entry | None:
+def begin_forward(
+    dumper: BaseDumper, call: Call, args: Any, kwargs: Mapping[str, Any]
+) -> Entry | None:
     entry = dumper.begin(call, "forward")
     if entry is not None and "input" in dumper.config.sides:
         item = f"{entry.name}.input"
@@ -22,7 +21,7 @@ def begin_forward(dumper: Dumper, call: Call, args: Any, kwargs: Mapping[str, An
     return entry
 
 
-def add_result(dumper: Dumper, entry: Entry, result: Any) -> None:
+def add_result(dumper: BaseDumper, entry: Entry, result: Any) -> None:
     if "output" in dumper.config.sides:
         results = result if isinstance(result, tuple) else (result,)
         entry.fields["output"] = dumper.values.describe(
@@ -30,9 +29,9 @@ def add_result(dumper: Dumper, entry: Entry, result: Any) -> None:
         )
 
 
-def end_forward(dumper: Dumper, call: Call, entry: Entry | None) -> None:
+def end_forward(dumper: BaseDumper, call: Call, entry: Entry | None) -> None:
     if entry is not None:
-        is_recomputed = private.graph_task() != -1 and dumper.thread.with_grad
+        is_recomputed = dumper.backward_pass() != -1 and dumper.thread.with_grad
         if is_recomputed or dumper.config.version == 8:
             entry.fields["is_recompute"] = is_recomputed
         dumper.complete(entry)
@@ -44,10 +43,10 @@ def is_failure(error: BaseException) -> bool:
     return type(error).__name__ != "_StopRecomputationError"
 
 
-def differentiable(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        if value.requires_grad and not value.is_nested and not private.is_functorch_wrapper(value):
+def differentiable(dumper: BaseDumper, value: Any, depth: int = 0) -> Iterator[Any]:
+    if dumper.values.is_tensor(value):
+        if dumper.takes_gradient(value):
             yield value
     elif isinstance(value, list | tuple | Mapping) and depth < _MAX_DEPTH:
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from differentiable(item, depth + 1)
+            yield from differentiable(dumper, item, depth + 1)

@@ -4,18 +4,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from trainprobe.compat.pytorch import internals
-from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.forward_entries import differentiable
-from trainprobe.compat.pytorch.gradients import hook_for
+from trainprobe.compat.dumping.dumper import BaseDumper
+from trainprobe.compat.dumping.forward_entries import differentiable
 
 _MAX_DEPTH = 32
 
 
 class SavedValues:
-    def __init__(self, dumper: Dumper) -> None:
+    def __init__(self, dumper: BaseDumper) -> None:
         self._dumper = dumper
         self._handles: list[Any] = []
 
@@ -39,7 +35,7 @@ class SavedValues:
 class _Gradients:
     """They are nested like the value, with null where none arrives."""
 
-    def __init__(self, dumper: Dumper, name: str, value: Any, handles: list[Any]) -> None:
+    def __init__(self, dumper: BaseDumper, name: str, value: Any, handles: list[Any]) -> None:
         self._dumper, self._entry, self._handles = dumper, dumper.new_entry(name), handles
         self._awaited, self._is_written = 0, False
         self._root: list[Any] = [None]
@@ -47,11 +43,11 @@ class _Gradients:
 
     def _watch(self, value: Any, item: str, holder: Any, key: Any, depth: int) -> None:
         holder[key] = None
-        if isinstance(value, torch.Tensor):
-            for tensor in differentiable(value):
+        if self._dumper.values.is_tensor(value):
+            for tensor in differentiable(self._dumper, value):
                 self._awaited += 1
                 arrive = functools.partial(self._arrive, item, holder, key)
-                self._handles.append(tensor.register_hook(hook_for(self._dumper, arrive)))
+                self._handles.append(tensor.register_hook(self._dumper.hook(arrive)))
         elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
             holder[key] = {}
             for name, each in value.items():
@@ -61,12 +57,12 @@ class _Gradients:
             for number, each in enumerate(value):
                 self._watch(each, f"{item}.{number}", holder[key], number, depth + 1)
 
-    def _arrive(self, item: str, holder: Any, key: Any, gradient: torch.Tensor | None) -> None:
+    def _arrive(self, item: str, holder: Any, key: Any, gradient: Any) -> None:
         if not self._is_written:
             holder[key] = self._dumper.values.describe(gradient, item, self._entry)
             self._awaited -= 1
             if self._awaited:
-                internals.after_backward(hook_for(self._dumper, self._write))
+                self._dumper.after_backward(self._write)
             else:
                 self._write()
 

@@ -13,6 +13,7 @@ _LAUNCHER = os.path.join(_PACKAGE, "launcher.py")
 _STAGES = {
     os.path.join("torch", "optim", "optimizer.py"): "optimizer",
     os.path.join("torch", "nn", "utils", "clip_grad.py"): "clip_grad",
+    os.path.join("mindspore", "nn", "optim", "optimizer.py"): "optimizer",
 }
 
 

@@ -1,0 +1,1 @@
+"""What writing a dump takes in every framework. It imports none."""

@@ -1,0 +1,50 @@
+"""`seed_all` for MindSpore."""
+
+import re
+from typing import Any
+
+import mindspore as ms
+
+from trainprobe.capture.mindspore import settings
+from trainprobe.compat.dumping.patching import Around, BasePatches
+from trainprobe.compat.dumping.seeds import check_seeding
+
+_LAYERS, _FUNCTIONS = re.compile(r"Dropout(\dd)?(Ext)?"), re.compile(r"dropout(\dd)?(_ext)?")
+
+
+# Plain functions, so that graph mode compiles them as well.
+def _construct(self: Any, x: Any) -> Any:
+    return x
+
+
+def _dropout(
+    input: Any, p: Any = 0.5, training: Any = True, seed: Any = None, inplace: Any = False
+) -> Any:
+    return input
+
+
+class _WithoutDropout(BasePatches):
+    def _stand_in(self, owner: Any, attribute: str, around: Around) -> Any:
+        return around
+
+
+_patches = _WithoutDropout()
+
+
+def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:
+    """Seed Python, NumPy and MindSpore.
+
+    Args:
+        mode: Also ask MindSpore and HCCL for deterministic kernels.
+        rm_dropout: Turn off the dropout layers and functions of `nn`, `ops` and `mint`.
+    """
+    seed = check_seeding(seed, mode=mode, rm_dropout=rm_dropout)
+    settings.seed_everything(seed, mode)
+    _patches.remove()
+    if rm_dropout:
+        for home in ms.nn.layer.basic, ms.mint.nn:
+            for name in filter(_LAYERS.fullmatch, list(vars(home))):
+                _patches.add(getattr(home, name), "construct", _construct)  # type: ignore[arg-type]
+        for home in ms.ops, ms.ops.functional, ms.mint.nn.functional:
+            for name in filter(_FUNCTIONS.fullmatch, list(vars(home))):
+                _patches.add(home, name, _dropout)

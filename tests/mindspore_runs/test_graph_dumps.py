@@ -1,0 +1,148 @@
+"""Graph mode's kernel dump, set up and read, against the real framework."""
+
+import csv
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trainprobe
+from trainprobe.cli.main import main
+
+pytestmark = pytest.mark.heavy
+SCRIPT = Path(__file__).with_name("graph_training.py")
+DUMP = ["--graph-dump", "tensors"]
+JOBS = {
+    "plain": [SCRIPT, ""],
+    "good": ["-o", "good", *DUMP, SCRIPT, ""],
+    **{name: ["-o", name, *DUMP, SCRIPT, name] for name in ("eps", "nan", "momentum")},
+    "part": ["-o", "part", *DUMP, "--steps=1", "--modules=head", "--operators=Mat*", SCRIPT, ""],
+    "failures": ["-o", "failures", "--graph-dump", "exceptions", SCRIPT, ""],
+    "last bit": ["with_debugger.py"],
+}
+# A process can dump only once. Forks share the import, which takes longer than a training.
+FORKS = """
+import atexit, json, os, sys
+import mindspore
+from trainprobe.cli.main import main
+
+for name, words in json.loads(sys.argv[1]).items():
+    if not os.fork():
+        sys.stdout, sys.stderr = open(f"{name}.out", "w"), open(f"{name}.err", "w")
+        atexit._clear()
+        code = main(["run", *words])
+        atexit._run_exitfuncs()
+        sys.stdout.close(), sys.stderr.close()
+        os._exit(code)
+    assert not os.wait()[1], open(f"{name}.err").read()
+"""
+WITH_DEBUGGER = f"""
+import runpy, sys
+from msprobe.mindspore import PrecisionDebugger
+
+PrecisionDebugger(task="tensor", level="L2", dump_path="last bit", step=["0-1"]).start()
+sys.argv[1:] = ["last bit"]
+runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    if importlib.util.find_spec("mindspore") is None:
+        pytest.skip("MindSpore is not installed")
+    folder = tmp_path_factory.mktemp("graphs")
+    (folder / "with_debugger.py").write_text(WITH_DEBUGGER)
+    jobs = json.dumps(JOBS, default=str)
+    done = subprocess.run([sys.executable, "-c", FORKS, jobs], cwd=folder, timeout=300)
+    assert not done.returncode
+    return folder
+
+
+def line_of(text):
+    return next(n for n, line in enumerate(SCRIPT.read_text().splitlines(), 1) if text in line)
+
+
+def answer(capsys, *words):
+    capsys.readouterr()
+    main([*map(str, words), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def as_statistics(source, target):
+    """The statistic.csv that Ascend would write. MindSpore refuses to on a CPU."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.npy"))
+    header = "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape"
+    for folder in source.glob("rank_0/Net/*/*"):
+        with (target / folder.relative_to(source) / "statistic.csv").open("w", newline="") as file:
+            file.write(f"{header},Max Value,Min Value,Avg Value,L2Norm Value\n")
+            for path in folder.glob("*.npy"):
+                array = np.load(path)
+                x = array.astype(float)
+                measures = [f"{y:.6g}" for y in (x.max(), x.min(), x.mean(), np.linalg.norm(x))]
+                described = [array.nbytes, array.dtype, array.shape]
+                csv.writer(file).writerow([*path.name.split(".")[:7], *described, *measures])
+    return target
+
+
+def test_dumping_changes_no_loss_and_no_weight(dumps):
+    losses = {(dumps / f"{n}.out").read_text() for n in ("plain", "good", "part", "failures")}
+    assert len(losses) == 1 and len(losses.pop().split()) == 3
+    assert "trainprobe" not in (dumps / "good.err").read_text()
+    assert "only on Ascend" in (dumps / "failures.err").read_text()
+
+
+def test_healthy_pairs_raise_no_alarm(dumps):
+    assert trainprobe.compare(dumps / "good", dumps / "last bit").status == "rounding"
+    first_step = dumps / "good/rank_0/Net/0/0"
+    assert trainprobe.compare(dumps / "good", first_step).status == "identical"
+
+
+def test_a_fault_is_placed_at_its_cell_and_line(dumps):
+    culprit = trainprobe.compare(dumps / "good", dumps / "eps").culprit
+    assert (culprit.module, culprit.phase, culprit.step) == ("blocks.1.norm", "forward", 0)
+    assert culprit.line == line_of("self.norm(x)") and "eps" in culprit.reason
+    assert trainprobe.compare(dumps / "good", dumps / "momentum").culprit.module == "batch_norm"
+
+
+def test_a_fault_in_backward_shows_behind_gradients_that_are_all_noise(dumps, tmp_path):
+    wrong = shutil.copytree(dumps / "last bit", tmp_path / "wrong")
+    for path in wrong.rglob("*BiasAddGrad-op0.*.output.0.*"):
+        np.save(path, np.load(path) * np.float32(1.2))
+    culprit = trainprobe.compare(dumps / "good", wrong).culprit
+    assert (culprit.module, culprit.phase) == ("blocks.0.fc", "backward")
+
+
+def test_a_nan_is_placed_where_it_is_born(dumps, capsys):
+    culprit = answer(capsys, "nan", dumps / "nan")["culprit"]
+    assert (culprit["module"], culprit["line"]) == ("blocks.1", line_of("ops.log("))
+    assert answer(capsys, "nan", dumps / "good")["status"] == "clean"
+
+
+def test_statistics_give_the_same_answers(dumps, tmp_path, capsys):
+    good, near, eps, nan = (
+        as_statistics(dumps / name, tmp_path / name) for name in ("good", "last bit", "eps", "nan")
+    )
+    assert trainprobe.compare(good, near).status == "rounding"
+    assert trainprobe.compare(dumps / "good", near).status == "rounding"
+    assert trainprobe.compare(good, eps).culprit.module == "blocks.1.norm"
+    assert answer(capsys, "nan", nan)["culprit"]["line"] == line_of("ops.log(")
+
+
+def test_options_choose_steps_and_kernels(dumps):
+    files = list(dumps.glob("part/rank_0/Net/*/*/*.npy"))
+    assert {(path.parent.name, path.name.split(".")[0]) for path in files} == {("1", "MatMul")}
+    assert all("head-Dense" in path.name for path in files)
+
+
+@pytest.mark.parametrize("kernel", ["Adam", "GeLUGrad"])
+def test_a_dump_that_lacks_kernels_never_passes(dumps, tmp_path, kernel):
+    shutil.copytree(dumps / "good", tmp_path / "cut", ignore=shutil.ignore_patterns(f"{kernel}.*"))
+    assert trainprobe.compare(dumps / "good", tmp_path / "cut").status not in (
+        "identical",
+        "rounding",
+    )
