@@ -32,13 +32,13 @@ def launch(
     _check_exists(target, is_module)
     if seed is not None or recorder is not None:
         if framework or frameworks.imports_mindspore(target, is_module, Path(sys.path[0])):
-            frameworks.choose(framework or frameworks.MINDSPORE)
+            framework = framework or frameworks.MINDSPORE
     if isinstance(recorder, Recorder):
         # Building and loading a model is not training, and its result is recorded as the weights.
         recorder.attachments.wait_for_model = True
     started = False
     try:
-        with recorder or nullcontext():
+        with frameworks.chosen(framework), recorder or nullcontext():
             if seed is not None:  # only now: a graph dump is set up before MindSpore is imported
                 seed_everything(seed)
             started = True

@@ -160,6 +160,7 @@ def test_a_compiled_optimizer_shows_its_settings_and_new_weights():
     train(network(), "b", make_optimizer=nn.Adam, rate=0.02)
     ((settings, _, _),) = calls("a", 1, Kind.OPTIMIZER)[1]
     assert settings.arguments["param_groups[0].betas[1]"] == 0.999
+    assert "update is compiled" in str(trainprobe.compare("a", "a"))
     verdict = trainprobe.compare("a", "b")
     assert verdict.culprit.phase == "optimizer" and "lr is 0.02" in verdict.culprit.reason
 
@@ -264,6 +265,15 @@ def test_the_trainings_own_error_passes_and_is_kept():
         train(network(cell(lambda x: ops.MatMul()(x, x))), "run")
     assert [path for _, call, path in calls("run")[1] if call.flags & FAILED] == ["middle"]
     assert train(network(), "after") == train(network())
+
+
+def test_without_a_dispatch_mode_cells_are_recorded_and_that_is_said(monkeypatch):
+    monkeypatch.setattr("trainprobe.capture.mindspore.private.HAS_DISPATCH_MODE", False)
+    with pytest.warns(TrainprobeWarning, match="only Cells are recorded"):
+        train(network(), "run", count=1)
+    assert not calls("run")[1] and calls("run", kind=Kind.BOUNDARY_GRADIENT)[1]
+    with pytest.raises(TrainprobeError, match="operators cannot be honoured"):
+        train(network(), "other", operators="mm")
 
 
 def test_against_stops_at_the_fault():

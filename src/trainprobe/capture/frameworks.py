@@ -1,11 +1,12 @@
 """Tells which framework a training uses, without importing one."""
 
 import ast
-import gc
 import importlib.util
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from trainprobe.schema.errors import TrainprobeError
@@ -13,14 +14,20 @@ from trainprobe.schema.errors import TrainprobeError
 TORCH, MINDSPORE = FRAMEWORKS = "torch", "mindspore"
 _TITLES = {TORCH: "PyTorch", MINDSPORE: "MindSpore"}
 _BUILT_ON_MINDSPORE = frozenset("mindspore mindformers mindcv mindnlp mindone mindyolo".split())
+_NOT_CALLERS = ("trainprobe", "contextlib")
 _MOST_FILES = 50
 
 _chosen: list[str] = []
 
 
-def choose(framework: str) -> None:
-    """For the rest of the process, wherever no model says otherwise."""
-    _chosen[:] = [framework]
+@contextmanager
+def chosen(framework: str | None) -> Iterator[None]:
+    """It then holds wherever no model says otherwise."""
+    _chosen[:] = filter(None, [framework])
+    try:
+        yield
+    finally:
+        _chosen.clear()
 
 
 def framework_of(*given: Any) -> str:
@@ -28,8 +35,8 @@ def framework_of(*given: Any) -> str:
     items = [x for each in given for x in (each if isinstance(each, list | tuple) else [each])]
     packages = {kind.__module__.partition(".")[0] for x in items for kind in type(x).__mro__}
     candidates = [name for name in FRAMEWORKS if name in packages] or _chosen or in_use()
-    if len(candidates) > 1 and _has_instances("mindspore.nn", "Cell"):
-        return TORCH if _has_instances("torch.nn", "Module") else MINDSPORE
+    if len(candidates) > 1 and _named_by_caller() == {MINDSPORE}:
+        return MINDSPORE
     return candidates[0]
 
 
@@ -88,11 +95,17 @@ def _imported(file: Path) -> Iterator[str]:
             yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
 
 
-def _has_instances(module: str, name: str) -> bool:
-    """Of a model: importing MindSpore makes a few Cells without weights."""
-    kind = getattr(sys.modules.get(module), name, ())
-    held = (vars(each) for each in gc.get_objects() if issubclass(type(each), kind))
-    return any(each.get("_params") or each.get("_parameters") for each in held)
+def _named_by_caller() -> set[str]:
+    """The frameworks among the globals of the nearest code that is not trainprobe's."""
+    frame = sys._getframe()
+    while frame.f_back and _package(frame.f_globals.get("__name__")) in _NOT_CALLERS:
+        frame = frame.f_back
+    modules = (each for each in frame.f_globals.values() if type(each) is ModuleType)
+    return {_package(each.__name__) for each in modules}.intersection(FRAMEWORKS)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
 def _is_installed(package: str) -> bool:

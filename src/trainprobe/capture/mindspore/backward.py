@@ -5,6 +5,7 @@ the node, and a call is recorded for each node whose gradients no seen kernel ha
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ import mindspore as ms
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.context import Conclude, Context
 from trainprobe.capture.mindspore.values import FINGERPRINT, MENTION, SAVE, Source
+from trainprobe.capture.selection import Choice
 from trainprobe.schema.mindspore_operators import gradient_of
 from trainprobe.schema.records import NONE, Call, Check, Kind, Origin, Phase, Signature
 
@@ -31,6 +33,7 @@ class Backward:
     def __init__(self, context: Context) -> None:
         self._context, self._recording = context, context.recording
         self._claimed: set[int] = set()
+        self._choices: dict[str, Choice] = {}
         self._running: list[_Running] = []
         # Gradients are added up between nodes, which counts towards the one that has just run.
         self._latest: Source | None = None
@@ -42,6 +45,7 @@ class Backward:
 
     def next_step(self) -> None:
         self._claimed.clear()
+        self._choices.clear()
 
     def end_pass(self) -> None:
         self._running, self._latest = [], None
@@ -81,6 +85,8 @@ class Backward:
 
     def _is_live(self, step: int) -> bool:
         context = self._context
+        if context.in_backward:
+            context.backward_thread = threading.get_ident()
         return self._recording.live and step == context.journal.step and context.is_attentive
 
     def _hook(self, action: Callable[..., None], name: str, source: Source, *given: Any) -> None:
@@ -89,11 +95,9 @@ class Backward:
 
     def _keep(self, source: Source, name: str, most: int) -> int | None:
         """None if this node's calls are not selected."""
-        recording = self._recording
-        own, module = (
-            recording.selection.operator(name, ""),
-            self._context.models.choice(source.module),
-        )
+        recording, module = self._recording, self._context.models.choice(source.module)
+        if (own := self._choices.get(name)) is None:
+            own = self._choices[name] = recording.selection.operator(name, "")
         if not (source.in_window and own.recorded and module.recorded):
             return None
         if Phase.BACKWARD not in recording.options.phases:

@@ -55,13 +55,18 @@ class CompiledCalls:
 
     def around(self, function: Any, owner: Any, given: Any, run: Any) -> Any:
         context, recording = self._context, self._recording
-        if not context.is_attentive or recording.in_optimizer:
-            with context.paused():
-                return run()
-        if self._operators and self._operators.is_on and _is_a_kernel(function, owner):
-            name = function.__name__ if owner is None else type(owner).__name__
-            return self._operators.run(f"jit.{name.strip('_')}", lambda *_: run(), given)
-        region = context.look(self._enter, function, owner, given, sys._getframe())
+        if not context.is_attentive:
+            return run()
+        region, operators = None, self._operators
+        name = function.__name__.strip("_") if owner is None else type(owner).__name__
+        if recording.in_optimizer:
+            self._note_hidden("the optimizer's update is compiled: its kernels are not seen")
+        elif not _is_a_kernel(function, owner):
+            region = context.look(self._enter, function, owner, given, sys._getframe())
+        elif operators and operators.is_on:
+            if "Reducer" in name:
+                self._note_hidden(f"{name} is compiled: its exchanges are not seen")
+            return operators.run(f"jit.{name}", lambda *_: run(), given)
         with context.paused():
             result = run()
         if region is not None:
@@ -75,7 +80,8 @@ class CompiledCalls:
         region = None
         if context.is_attentive and not self._recording.in_optimizer:
             region = context.look(self._enter, function, owner, given[owner is not None :], frame)
-        pause.enter_context(context.paused())
+        if context.is_attentive:
+            pause.enter_context(context.paused())
 
         def end(result: Any) -> None:
             pause.close()
@@ -89,6 +95,10 @@ class CompiledCalls:
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
         text = "the Cells and operators inside were not seen, only inputs, outputs and weights"
         return [Note("compiled", storable_text(f"{listed} ran under jit: {text}"))] * bool(names)
+
+    def _note_hidden(self, text: str) -> None:
+        if self._recording.live and self._operators is not None:
+            self._context.guarded(self._context.journal.note, "unseen", text)
 
     def _enter(self, function: Any, owner: Any, given: Any, frame: FrameType) -> _Region | None:
         context, recording, scopes = self._context, self._recording, self._recording.scopes

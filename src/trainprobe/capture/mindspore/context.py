@@ -49,6 +49,7 @@ class Context:
         self.most_of_inputs = MENTION if options.values == "outputs" else most
         self.most_of_outputs = MENTION if options.values == "inputs" else most
         self.in_backward = 0  # recomputation nests one backward pass in another
+        self.backward_thread = 0  # the one that runs autograd's nodes
         self._pauses = 0
 
     @property
@@ -56,7 +57,7 @@ class Context:
         """Not in compiled code, in the recorder's own calls, or on another thread."""
         if self._pauses or not self.recording.open or private.jit_context():
             return False
-        return bool(self.in_backward) or threading.get_ident() == self.recording.owner_thread
+        return threading.get_ident() in (self.recording.owner_thread, self.backward_thread)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

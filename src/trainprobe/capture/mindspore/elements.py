@@ -8,7 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.capture.mindspore.monitor.host import host_array, unobserved
+from trainprobe.numerics import scan
 from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.schema.records import Spec
+
+if scan.KERNELS != ("plain",):
+    from trainprobe.numerics._kernel import scan as _scan
 
 _DEVICES = {"ascend": "npu", "gpu": "cuda"}  # as PyTorch calls them
 
@@ -50,6 +55,18 @@ def in_place(
         "strides": tuple([stride * size for stride in strides]),
     }
     return np.asarray(memory).view(dtype)
+
+
+def fingerprint_in_place(address: int, spec: Spec) -> bytes | None:
+    """The short way, without an array. None if the C kernel cannot take it."""
+    kind = scan.KINDS.get(spec.dtype)
+    if kind is None or scan.KERNEL == "plain":
+        return None
+    return _scan(address, kind, spec.shape, spec.strides, 0, -1, _one_thread, None)
+
+
+def _one_thread() -> int:
+    return 1  # MindSpore's own threads are spinning on the other cores
 
 
 class _Memory:

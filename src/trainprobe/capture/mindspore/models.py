@@ -16,6 +16,7 @@ from trainprobe.schema.records import NONE, Module
 _MAX_HEAP_SEARCHES = 8  # each takes a tenth of a second in a large process
 # A Parameter that does not learn is MindSpore's way to write a buffer, unless it has such a name.
 _WEIGHTS = frozenset(("weight", "bias", "gamma", "beta", "embedding_table"))
+_PYTORCH_NAMES = {"epsilon": "eps", "group": "groups"}
 _NO_SETTINGS = frozenset(
     "training requires_grad is_top_cell arguments_key grad_ops_label has_bprop phase_cache "
     "parallel_mode".split()
@@ -136,7 +137,9 @@ def _is_network(cell: Any) -> bool:
 def _settings(cell: Any) -> dict[str, Any]:
     """Attributes such as `eps`, which explain a difference when operators are not recorded."""
     return {
-        name: [storable(item) for item in value] if isinstance(value, tuple) else storable(value)
+        _PYTORCH_NAMES.get(name, name): (
+            [storable(item) for item in value] if isinstance(value, tuple) else storable(value)
+        )
         for name, value in vars(cell).items()
         if not (name.startswith("_") or name.endswith("_init") or name in _NO_SETTINGS)
         if isinstance(value, bool | int | float | str)

@@ -8,6 +8,7 @@ from typing import Any
 import mindspore as ms
 from msgspec.structs import replace
 
+from trainprobe.capture.journal import Journal
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.context import Conclude, Context
@@ -55,6 +56,7 @@ class Operators:
         self._silent = set(_SILENT)
         self._mode: Any = _mode(self.run)
         self._depth = 0  # of the stack of modes while this one is on it
+        self._ground = private.mode_depth()
         self.failure = 0  # the identity of the latest error of a kernel
         self.losses: list[Any] = []  # whose gradients the backward pass is about to start from
 
@@ -64,7 +66,10 @@ class Operators:
 
     def switch(self, on: bool) -> None:
         """Steps that are not selected run without the mode, and so at full speed."""
-        if on and not self._depth:
+        if on and not self._depth and private.mode_depth() > self._ground:
+            # Modes can only be popped, so leaving that one would take this one off instead.
+            self._context.unseen("operators are not seen in steps that begin inside another mode")
+        elif on and not self._depth:
             self._mode.__enter__()
             self._depth = private.mode_depth()
         elif self._depth and not on and private.mode_depth() <= self._depth:  # else under another
@@ -144,7 +149,11 @@ class Operators:
             begun.inputs.append(self._read(tensor, kept, call))
         call.inputs = tuple([seen.value for seen in begun.inputs])
         begun.keep = min(keep, context.most_of_outputs)
-        if context.checker is not None and not signature.traits & VIEW:
+        if context.checker is None or signature.traits & VIEW:
+            return
+        if signature.overload.startswith(("__", "jit.")):
+            begun.conclude = _unchecked
+        else:
             begun.conclude = context.checker(
                 kernel.operator, signature, kernel.tensors, kernel.rerun
             )
@@ -248,11 +257,8 @@ class Operators:
             self._backward.note_results(call.outputs)
         if signature.traits & COLLECTIVE:
             self._transfers.add(signature, index, call)
-        if begun.conclude is not None and kernel.operator.kernel.isalnum():
+        if begun.conclude is not None:
             begun.conclude(results, index, call.inputs, context.journal)
-        elif begun.conclude is not None:
-            reason = "MindSpore does not show its kernels"
-            context.journal.add_check(Check(index, "unchecked", reason=reason))
         if context.journal.supervision and base is None:
             made = [each for each in results.values() if isinstance(each, ms.Tensor)]
             values.offer(made, [t for i, t in enumerate(tensors) if i not in signature.written])
@@ -264,6 +270,10 @@ class Operators:
             index = self._context.journal.add_call(begun.call)
             text = storable_text(f"{type(error).__name__}: {error}"[:1000])
             self._context.journal.note("error", text, index)
+
+
+def _unchecked(results: Any, index: int, inputs: Any, journal: Journal) -> None:
+    journal.add_check(Check(index, "unchecked", reason="MindSpore does not show its kernels"))
 
 
 def _mode(run: Callable[[str, Any, Sequence[Any]], Any]) -> Any:

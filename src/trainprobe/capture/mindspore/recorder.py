@@ -43,8 +43,8 @@ def refuse_unsupported(options: Options) -> None:
         )
     if (options.check or options.operators) and not private.HAS_DISPATCH_MODE:
         raise TrainprobeError(
-            f"{'check' if options.check else 'operators'} needs operators, which MindSpore "
-            f"{ms.__version__} does not show. Upgrade to 2.9 or later, or record without it."
+            f"{'check' if options.check else 'operators'} cannot be honoured: MindSpore "
+            f"{ms.__version__} shows no kernels. Upgrade to 2.9 or later, or record without it."
         )
 
 

@@ -306,5 +306,9 @@ class ValueTracker:
         return site.array
 
     def _fingerprint(self, site: _Site) -> bytes:
+        layout = site.layout
+        if self._looks and site.storage > 0 and layout.size and layout.spec.device == "cpu":
+            if fingerprint := elements.fingerprint_in_place(site.address, layout.spec):
+                return fingerprint
         array = self._elements(site) if self._looks else None
         return b"" if array is None else fingerprint_array(array)
