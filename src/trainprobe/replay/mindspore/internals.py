@@ -80,9 +80,9 @@ def backward(
 
 
 @contextlib.contextmanager
-def watched_random_state(is_custom: bool) -> Iterator[Callable[[], bool]]:
-    """Yields what says whether a custom function has drawn numbers, and puts the state back."""
-    if not is_custom:
+def watched_random_state(is_users: bool) -> Iterator[Callable[[], bool]]:
+    """Yields what says whether a user's function has drawn numbers, and puts the state back."""
+    if not is_users:
         yield bool
         return
     before = random.getstate(), np.random.get_state()

@@ -11,7 +11,14 @@ import mindspore as ms
 import numpy as np
 
 from trainprobe.replay.conditioning import narrows_its_inputs, widened
-from trainprobe.replay.invocation import Array, CannotRunError, DrawsError, Invocation, Results
+from trainprobe.replay.invocation import (
+    Array,
+    CannotRunError,
+    DrawsError,
+    Input,
+    Invocation,
+    Results,
+)
 from trainprobe.replay.mindspore import internals
 from trainprobe.replay.mindspore.launches import launch_of, restored
 from trainprobe.replay.mindspore.references import GRADIENTS, SHIPPED
@@ -54,7 +61,8 @@ class MindSporeKernel:
 
     @property
     def needs_real_results(self) -> bool:
-        return self._registered is not None
+        """The other shipped references agree with their kernels whatever the forward results."""
+        return self._registered is not None or self.launch.kernel == "GroupNormGrad"
 
     def result_name(self, name: str) -> str:
         """A result that is an argument written in place goes by that argument's name."""
@@ -86,21 +94,18 @@ class MindSporeKernel:
             keywords = {
                 k: restored(v, {}, str) for k, v in launch.attributes.items() if k in wanted
             }
-            found = self._named(self._function(*given, **keywords), arrays)
+            with internals.watched_random_state(self._registered is not None):
+                found = self._named(self._function(*given, **keywords), arrays)
             return {name: _settled(x, like[name]) for name, x in found.items() if name in like}
 
     def _run(self, call: Invocation, types: Mapping[str, str], what: str) -> Results:
+        def type_number(name: str) -> int:
+            return internals.type_number(types.get(name, name))
+
         launch = launch_of(call.signature)
         with contained(what):
-            tensors = {
-                slot: internals.as_tensor(
-                    _converted(x.array, types), None if types is _WIDEST else x.strides
-                )
-                for slot, x in call.inputs.items()
-            }
-            given = restored(
-                launch.given, tensors, lambda n: internals.type_number(types.get(n, n))
-            )
+            tensors = {slot: _placed(each, types) for slot, each in call.inputs.items()}
+            given = restored(launch.given, tensors, type_number)
             found = self._operate(list(given), tensors)
             return {name: internals.as_array(tensor) for name, tensor in found.items()}
 
@@ -138,12 +143,10 @@ class MindSporeKernel:
         found = {signature.inputs[slot]: tensors[slot] for slot in signature.written}
         if found and "batch_norm" not in signature.name:
             return found  # it hands back what it has written
-        count = max(len(items), len(signature.outputs) if not found else 0)
-        for index, item in enumerate(
-            items[:1]
-            if signature.arguments.get("training") is False and not self.launch.is_backward
-            else items
-        ):
+        count = max(len(items), len(signature.outputs))  # a reference may stop early
+        if signature.arguments.get("training") is False and not self.launch.is_backward:
+            del items[1:]  # a norm leaves its statistics unset
+        for index, item in enumerate(items):
             name = f"out{index}" if self.launch.is_backward else self._operator.result(index, count)
             if item is not None and name not in (SCRATCH, "variance"):
                 found[name], self._positions[name] = item, [index] * several
@@ -187,8 +190,11 @@ def contained(what: str) -> Iterator[None]:
         raise CannotRunError(f"{what} raised {cause.removesuffix(': ')}") from None
 
 
-def _converted(array: Array, types: Mapping[str, str]) -> Array:
-    return array.astype(types[array.dtype.name]) if array.dtype.name in types else array
+def _placed(given: Input, types: Mapping[str, str]) -> Any:
+    """A reference gets contiguous inputs."""
+    name = given.array.dtype.name
+    array = given.array.astype(types[name]) if name in types else given.array
+    return internals.as_tensor(array, None if types is _WIDEST else given.strides)
 
 
 def _settled(predicted: Any, actual: Array) -> Array:

@@ -14,7 +14,9 @@ _HIDDEN = "MindSpore does not show this backward kernel"
 def rebuild(step: Step, index: int) -> tuple[Invocation, str]:
     """The call, and where its inputs come from."""
     signature, forward = step.signature(index), step.calls[index].forward
-    if not signature.overload.endswith(BACKWARD) or is_generated(signature.overload):
+    # SoftmaxBackward is a kernel, and also the name of a node of autograd.
+    is_kernel = is_generated(signature.overload) and signature.outputs != ("out0",)
+    if is_kernel or not signature.overload.endswith(BACKWARD):
         return _as_cast(step, index)
     if forward == NONE or step.signature(forward).overload + BACKWARD != signature.overload:
         raise CannotRunError(_HIDDEN)
