@@ -114,7 +114,10 @@ def in_mindspore(fault=""):
             x = x + self.batch_norm(self.conv(x.unsqueeze(1))).squeeze(1)
             for block in self.blocks:
                 x = block(x)
-            return self.head(x)
+            logits = self.head(x)
+            if fault == "last backward":
+                logits.register_hook(lambda gradient: gradient * 1.01)
+            return logits
 
     model = Model().set_train()
     trainprobe.copy_weights(in_pytorch(), model)
@@ -124,28 +127,31 @@ def in_mindspore(fault=""):
     return model
 
 
-def train_in_pytorch(model, folder, steps=3, adam=False, **options):
+def train_in_pytorch(model, folder, steps=1, update="", **options):
     import torch
 
-    optimizer = (torch.optim.Adam if adam else torch.optim.SGD)(model.parameters(), 0.01)
+    optimizer = update and getattr(torch.optim, update)(model.parameters(), 0.01)
     with trainprobe.record(model, folder, **options):
         for step in range(steps):
             tokens, labels = map(torch.from_numpy, batch(step))
-            optimizer.zero_grad()
+            model.zero_grad()
             torch.nn.functional.cross_entropy(model(tokens).view(-1, WORDS), labels).backward()
-            optimizer.step()
+            if optimizer:
+                optimizer.step()
     return folder
 
 
-def train_in_mindspore(model, folder, steps=3, adam=False, **options):
+def train_in_mindspore(model, folder, steps=1, update="", **options):
     import mindspore as ms
 
     def loss(tokens, labels):
         return ms.ops.cross_entropy(model(tokens).reshape(-1, WORDS), labels.astype(ms.int32))
 
-    optimizer = (ms.nn.Adam if adam else ms.nn.SGD)(model.trainable_params(), 0.01)
-    gradients = ms.value_and_grad(loss, None, optimizer.parameters)
+    optimizer = update and getattr(ms.nn, update)(model.trainable_params(), 0.01)
+    gradients = ms.value_and_grad(loss, None, model.trainable_params())
     with trainprobe.record(model, folder, **options):
         for step in range(steps):
-            optimizer(gradients(*map(ms.Tensor, batch(step)))[1])
+            found = gradients(*map(ms.Tensor, batch(step)))[1]
+            if optimizer:
+                optimizer(found)
     return folder

@@ -71,6 +71,23 @@ class Side:
                 index = calls[index].scope
         return sum(index not in matched for index in models)
 
+    def gradients_of_linear_inputs(self, calls: list[int]) -> list[tuple[int, str, Hashable]]:
+        """The unpaired ones among `calls`, each with its forward operator and its shapes."""
+        graph, found = self.graph, []
+        for index in calls:
+            call = graph.calls[index]
+            if graph.roles[index].name != "mm" or call.forward == NONE:
+                continue
+            forward, name = graph.calls[call.forward], graph.roles[call.forward].name
+            operands = (*forward.inputs, *forward.outputs)[-3:]
+            if name in ("mm", "addmm") and self.partner[index] == NONE and len(operands) == 3:
+                shapes = [graph.elements[v].shape for v in (*call.inputs, *call.outputs)]
+                x, weight, y = (graph.elements[v].shape for v in operands)
+                # With as many rows as columns, the weight's gradient would look the same.
+                if shapes == [y, weight[::-1], x] and y != y[::-1]:
+                    found.append((index, name, tuple(shapes)))
+        return found
+
     def operation(self, index: int) -> Hashable:
         role = self.graph.roles[index]
         if role.kind == kinds.ENTER:
@@ -212,8 +229,8 @@ class Alignment:
             for key, calls in side.named.items():
                 assert isinstance(key, tuple)
                 if key[0] in _STATE and side.partner[calls[0]] == NONE:
-                    size = side.graph.elements[side.graph.calls[calls[0]].inputs[0]].size
-                    groups[(*key[:3], size)] += calls
+                    element = side.graph.elements[side.graph.calls[calls[0]].inputs[0]]
+                    groups[(*key[:3], element.size, element.is_float)] += calls
         for key, rights in left_over[1].items():
             if len(left_over[0][key]) == len(rights):
                 for pair in zip(left_over[0][key], rights, strict=True):
@@ -248,6 +265,7 @@ class Alignment:
 
         for module, rights in b.backward.items():
             self._align(a.backward.get(module, []), rights, strict, loose)
+            self._align_linear_layers(a.backward.get(module, []), rights)
         backward = chain.from_iterable(b.backward.values())
         self.tentative.update([index for index in backward if causes[b][index] is None])
         waiting = defaultdict(list)  # a hook fires once in each backward pass
@@ -256,6 +274,16 @@ class Alignment:
         for index in b.hooks:
             if found := waiting[causes[b][index], b.graph.roles[index].name]:
                 self._pair(found.pop(), index)
+
+    def _align_linear_layers(self, lefts: list[int], rights: list[int]) -> None:
+        """With its bias fused or added apart, a layer hands its gradient on by the same product."""
+        sides = (self.reference, lefts), (self.suspect, rights)
+        if any(self.suspect.partner[index] == NONE for index in rights):
+            theirs, ours = (side.gradients_of_linear_inputs(calls) for side, calls in sides)
+            names = [{name for _, name, _ in found} for found in (theirs, ours)]
+            if names[0] != names[1] and [x[2] for x in theirs] == [x[2] for x in ours]:
+                for left, right in zip(theirs, ours, strict=True):
+                    self._pair(left[0], right[0])
 
     def _forward_names(self, side: Side) -> Callable[[int], Hashable]:
         """Names forward calls alike in both runs. None: a view, a copy, or not recorded."""

@@ -126,6 +126,8 @@ class BoundaryJudge:
         if kind in (kinds.GRADIENT, kinds.BOUNDARY_GRADIENT):
             if found.actual > inquiry.history.gradient_error:
                 inquiry.history.gradient_error = found.actual
+        if kind == kinds.GRADIENT and not (expectations.sees_operators or inquiry.has_dump):
+            self._confirm_by_gradient(calls[1], value, found)
         if is_output and suspect.elements[value].is_float:
             if not found.leads and (self.output_error or 0.0) < found.actual:
                 self.output_error = found.actual
@@ -141,6 +143,20 @@ class BoundaryJudge:
             inquiry.confirm(found.leads)
         if found.leads and call.phase != phases.PARAMETER and not expectations.sees_operators:
             found.leads[0].followers += 1
+
+    def _confirm_by_gradient(self, index: int, value: int, found: Difference) -> None:
+        """A wrong gradient at a module's edge widens every later bound, and seems undone by any
+        other branch that agrees. So that module's weights are held to the bound from before."""
+        inquiry, suspect = self._inquiry, self._suspect
+        for lead in inquiry.suspicions:
+            if suspect.roles[lead.calls[1]].kind != kinds.BOUNDARY_GRADIENT or not lead.bound:
+                continue
+            module, edge = suspect.calls[index].module, suspect.calls[lead.calls[1]].module
+            while module not in (NONE, edge):
+                module = suspect.step.tables.modules[module].parent
+            gain = inquiry.expectations.cancellation(inquiry.suspect, value, index)
+            if module == edge and found.actual > SAFETY * gain * lead.bound:
+                lead.confirmed, found.leads = True, found.leads or (lead,)
 
     def _value_pairs(self, calls: Pair, is_root: bool) -> list[Pair]:
         reference, suspect = self._reference, self._suspect

@@ -132,6 +132,8 @@ class Explainer:
             self._details += [pattern] * bool(pattern)
             reason = "gives another result from inputs whose statistics agree"
             return call, Cause.UNRECORDED, f"{reason}: their elements may stand in another order"
+        if role.standard and (changes := module_changes(self._inquiry, self._lead.calls)):
+            return call, Cause.SETTING, changes[0].describe()  # under a name that only one has
         inputs = "the same inputs" if not self._lead.inherited else "inputs that agree"
         reason = f"the same operator gives another result on {inputs}"
         if cause is not None:

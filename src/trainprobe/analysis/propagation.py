@@ -160,6 +160,11 @@ class Propagation:
                 result.start = each.start if each.length else source
         for lead in result.leads:
             lead.crossed = True
+        if self._spreads_a_maximum(index):
+            # A tie that rounding breaks another way moves this gradient, and no other. Where the
+            # maximum only keeps a softmax in range, that gradient is next to nothing.
+            result.actual = result.explained = float(element.is_float)
+            return result
         if not element.is_float:
             result.tipped |= any(each.explained for each in known)
             return result
@@ -175,6 +180,11 @@ class Propagation:
         if role.signature.traits & COLLECTIVE:
             result.route = Route.OPAQUE
         return result
+
+    def _spreads_a_maximum(self, index: int) -> bool:
+        forward, roles = self.graph.calls[index].forward, self.graph.roles
+        is_own = roles[index].name != "add"  # autograd adds gradients up under any node
+        return forward != NONE and is_own and roles[forward].name in ("amax", "amin")
 
     def _predict(
         self,

@@ -41,6 +41,9 @@ class Role:
         copies = self.name in _COPIES or allocates or bool(signature.traits & VIEW)
         self.is_copy = operator and copies
         self.read = [i for i in range(len(signature.inputs)) if i not in signature.unread]
+        if self.name.endswith("batch_norm_backward") and signature.arguments.get("train", True):
+            # It is handed them, from before or after their update, but uses the batch's own.
+            self.read = [i for i in self.read if not signature.inputs[i].startswith("running_")]
         self.operation = self.name, len(self.read), len(signature.outputs)
         self.settings = repr(signature.arguments)
         over_lists = short.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
