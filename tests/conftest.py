@@ -1,8 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and start processes
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "startup")])
+)
 
 
 def pytest_addoption(parser):
@@ -10,6 +14,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # Slow files go first, so that no worker is left alone with one at the end.
+    slow = {item.path for item in items if "heavy" in item.keywords}
+    items.sort(key=lambda item: item.path not in slow)
     if not config.getoption("--heavy"):
         skip = pytest.mark.skip(reason="is slow, or downloads something: add --heavy")
         for item in items:

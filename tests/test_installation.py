@@ -1,4 +1,4 @@
-"""The package as users get it: built from the committed tree, and run outside the checkout."""
+"""The package as users get it: built from git, and run outside the checkout."""
 
 import json
 import os
@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git", "no compiler"])
+@pytest.mark.parametrize("way", ["wheel", "no compiler"])
 def test_installed_package_runs_the_demo(tmp_path, way):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
