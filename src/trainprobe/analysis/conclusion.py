@@ -90,7 +90,8 @@ def _unconfirmed(found: Found) -> str:
     culprit = found.culprit
     return (
         f"in step {culprit.step}, rank {culprit.rank} sends a value that differs since "
-        f"{culprit.op} in {culprit.module or 'the root'}. Record all ranks to see what becomes of it"
+        f"{culprit.op} in {culprit.module or 'the root'}. "
+        "Record all ranks to see what becomes of it"
     )
 
 

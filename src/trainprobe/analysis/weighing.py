@@ -121,7 +121,7 @@ def _prefer_the_graph(inquiry: Inquiry) -> None:
 
 
 def _moved_by_noise(inquiry: Inquiry) -> set[str]:
-    """Adam makes whole steps of a gradient that is zero in exact arithmetic, as a key's bias has."""
+    """Adam makes whole steps of a gradient that is zero but for rounding, as a key's bias has."""
     suspect, cancellation = inquiry.graphs[1], inquiry.expectations.cancellation
     return {
         structure.qualified_name(suspect, call)

@@ -33,10 +33,10 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.ranks.consistency import check_ranks
     from trainprobe.analysis.ranks.table import METRICS, rank_table, table_columns
     from trainprobe.capture.options import parse_choice
+    from trainprobe.formats.runs import open_run
     from trainprobe.questions import workforce
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import TrainprobeError
-    from trainprobe.formats.runs import open_run
 
     run, workers = open_run(options.run), workforce(options.workers, options.scheduler)
     reference = open_run(options.reference) if options.reference else None
