@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from msgspec.structs import replace
 
+from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.cells import Cells
 from trainprobe.capture.mindspore.context import Context, flattened, tensors_of
@@ -59,6 +60,7 @@ class CompiledCalls:
             return run()
         region, operators = None, self._operators
         name = function.__name__.strip("_") if owner is None else type(owner).__name__
+        self._updates.has_scaler |= name in private.SCALING
         if recording.in_optimizer:
             self._note_hidden("the optimizer's update is compiled: its kernels are not seen")
         elif not _is_a_kernel(function, owner):

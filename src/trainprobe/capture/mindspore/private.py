@@ -16,6 +16,7 @@ HAS_DISPATCH_MODE = hasattr(ms, "MsDispatchMode")
 JIT_ENTRY = api._JitExecutor, "__call__"
 GRAPH_ENTRY = ms.nn.Cell, "compile_and_run"
 FORWARD_ENTRY = ms.ops.composite.base, "_pynative_func_grad_forward"
+SCALING = "grad_scale_map", "grad_unscale_map"  # the compiled functions behind a LossScaler
 _BYTECODE_HOMES = "mindspore.graph._utils.pijit_context", "mindspore.common._pijit_context"
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]

@@ -10,7 +10,6 @@ import numpy as np
 from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.context import Context
-from trainprobe.capture.mindspore.monitor.names import instances
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.schema.records import NONE, Phase
 
@@ -25,8 +24,7 @@ class Updates:
     ) -> None:
         self._context, self._recording, self._state = context, context.recording, state
         self._backward, self._before_update = backward, before_update
-        self.scaled = False
-        self._has_scaler: bool | None = None
+        self.scaled = self.has_scaler = False
 
     def around_backward(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         context = self._context
@@ -77,9 +75,7 @@ class Updates:
             return
         if self._recording.live:
             self._state.after_backward(weights, gradients)
-        if self._has_scaler is None:  # their methods cannot be wrapped, as jit compiles those
-            self._has_scaler = bool(instances(ms.amp.LossScaler))
-        if self._has_scaler:
+        if self.has_scaler:
             self.scaled |= self._recording.live
             dense = (each for each in gradients if isinstance(each, ms.Tensor))
             if not all(np.isfinite(elements.copied(each)).all() for each in dense):
