@@ -35,20 +35,25 @@ def table(folder, text=TABLE):
 
 def answer(capsys, *words):
     capsys.readouterr()
-    code = main([*map(str, words), "--json"])
-    out, err = capsys.readouterr()
-    return json.loads(out) if out else (code, err)
+    main([*map(str, words), "--json"])
+    out = capsys.readouterr().out
+    return json.loads(out)
 
 
 def test_statistics_are_a_run(tmp_path, capsys):
     good = table(tmp_path / "good")
     assert trainprobe.compare(good, good / "rank_0/Net/0/0/statistic.csv").status == "rounding"
+    resaved = TABLE.replace(",", ";").replace("(2;3)", "(2,3)").replace(".", ",")
+    assert trainprobe.compare(good, table(tmp_path / "resaved", resaved)).status == "rounding"
     wrong = table(tmp_path / "wrong", TABLE.replace("1.64872,0.606531,1.1,2.79", "3,1,2,5"))
     assert trainprobe.compare(good, wrong).culprit.module == "root"
     # A device's maximum may pass over a NaN.
     hidden = table(tmp_path / "nan", TABLE.replace("1.1,2.79", "nan,nan"))
     assert answer(capsys, "nan", hidden)["culprit"]["module"] == "root"
     assert main(["show", str(good)]) == 0
+    assert "trainprobe compare" in str(
+        answer(capsys, "msprobe", "compare", "-tp", good, "-gp", good)
+    )
 
 
 @pytest.mark.parametrize("text", [TABLE[:-30], TABLE.replace("2.79", "many"), TABLE.split("\n")[0]])
@@ -105,6 +110,15 @@ def test_a_folder_of_both_parts_is_one_run(tmp_path):
         "identical",
         "rounding",
     )
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    "other", ["pytorch_statistics_L0", "pytorch_tensor_mix", "mindspore_tensor_mix"]
+)
+def test_other_dumps_of_the_same_step_raise_no_alarm(other):
+    first_step = TRAIN / "dump/rank_0/Net/0/0"
+    assert trainprobe.compare(SAMPLES / "msprobe_dumps" / other, first_step).culprit is None
 
 
 @needs_samples

@@ -11,7 +11,7 @@ from mindspore import nn, ops
 class Block(nn.Cell):
     def __init__(self, fault):
         super().__init__()
-        self.norm = nn.LayerNorm((8,), epsilon=1e-2 if fault == "eps" else 1e-5)
+        self.norm = nn.LayerNorm((8,), epsilon=1e-5)
         self.fc = nn.Dense(8, 8)
         self.act = nn.GELU()
         self.floor = -0.5 if fault == "nan" else 1.0

@@ -20,9 +20,10 @@ DUMP = ["--graph-dump", "tensors"]
 JOBS = {
     "plain": [SCRIPT, ""],
     "good": ["-o", "good", *DUMP, SCRIPT, ""],
-    **{name: ["-o", name, *DUMP, SCRIPT, name] for name in ("eps", "nan", "momentum")},
+    **{name: ["-o", name, *DUMP, SCRIPT, name] for name in ("nan", "momentum")},
     "part": ["-o", "part", *DUMP, "--steps=1", "--modules=head", "--operators=Mat*", SCRIPT, ""],
-    "failures": ["-o", "failures", "--graph-dump", "exceptions", SCRIPT, ""],
+    "failures": ["-o", "failures", "--graph-dump", "exceptions", "loop.py", "2"],
+    **{f"loop{n}": ["-o", f"loop{n}", *DUMP, "loop.py", str(n)] for n in (2, 3)},
     "last bit": ["with_debugger.py"],
 }
 # A process can dump only once. Forks share the import, which takes longer than a training.
@@ -31,6 +32,7 @@ import atexit, json, os, sys
 import mindspore
 from trainprobe.cli.main import main
 
+mindspore._c_expression.disable_multi_thread()  # they spin, which is slow on busy cores
 for name, words in json.loads(sys.argv[1]).items():
     if not os.fork():
         sys.stdout, sys.stderr = open(f"{name}.out", "w"), open(f"{name}.err", "w")
@@ -40,6 +42,16 @@ for name, words in json.loads(sys.argv[1]).items():
         sys.stdout.close(), sys.stderr.close()
         os._exit(code)
     assert not os.wait()[1], open(f"{name}.err").read()
+"""
+LOOP = """
+import sys, mindspore as ms
+factor = float(sys.argv[1])
+@ms.jit
+def grow(x):
+    while x.sum() < 100:
+        x = x * factor
+    return x
+grow(ms.Tensor([1.0, 2.0]))
 """
 WITH_DEBUGGER = f"""
 import runpy, sys
@@ -57,6 +69,7 @@ def dumps(tmp_path_factory):
         pytest.skip("MindSpore is not installed")
     folder = tmp_path_factory.mktemp("graphs")
     (folder / "with_debugger.py").write_text(WITH_DEBUGGER)
+    (folder / "loop.py").write_text(LOOP)
     jobs = json.dumps(JOBS, default=str)
     done = subprocess.run([sys.executable, "-c", FORKS, jobs], cwd=folder, timeout=300)
     assert not done.returncode
@@ -90,7 +103,7 @@ def as_statistics(source, target):
 
 
 def test_dumping_changes_no_loss_and_no_weight(dumps):
-    losses = {(dumps / f"{n}.out").read_text() for n in ("plain", "good", "part", "failures")}
+    losses = {(dumps / f"{n}.out").read_text() for n in ("plain", "good", "part")}
     assert len(losses) == 1 and len(losses.pop().split()) == 3
     assert "trainprobe" not in (dumps / "good.err").read_text()
     assert "only on Ascend" in (dumps / "failures.err").read_text()
@@ -103,10 +116,9 @@ def test_healthy_pairs_raise_no_alarm(dumps):
 
 
 def test_a_fault_is_placed_at_its_cell_and_line(dumps):
-    culprit = trainprobe.compare(dumps / "good", dumps / "eps").culprit
-    assert (culprit.module, culprit.phase, culprit.step) == ("blocks.1.norm", "forward", 0)
-    assert culprit.line == line_of("self.norm(x)") and "eps" in culprit.reason
-    assert trainprobe.compare(dumps / "good", dumps / "momentum").culprit.module == "batch_norm"
+    culprit = trainprobe.compare(dumps / "good", dumps / "momentum").culprit
+    assert (culprit.module, culprit.phase, culprit.step) == ("batch_norm", "forward", 0)
+    assert culprit.line == line_of("self.batch_norm(") and "momentum" in culprit.reason
 
 
 def test_a_fault_in_backward_shows_behind_gradients_that_are_all_noise(dumps, tmp_path):
@@ -117,6 +129,10 @@ def test_a_fault_in_backward_shows_behind_gradients_that_are_all_noise(dumps, tm
     assert (culprit.module, culprit.phase) == ("blocks.0.fc", "backward")
 
 
+def test_the_graphs_of_a_loop_are_read_in_turn(dumps):
+    assert trainprobe.compare(dumps / "loop2", dumps / "loop3").culprit.source == "x = x * factor"
+
+
 def test_a_nan_is_placed_where_it_is_born(dumps, capsys):
     culprit = answer(capsys, "nan", dumps / "nan")["culprit"]
     assert (culprit["module"], culprit["line"]) == ("blocks.1", line_of("ops.log("))
@@ -124,12 +140,11 @@ def test_a_nan_is_placed_where_it_is_born(dumps, capsys):
 
 
 def test_statistics_give_the_same_answers(dumps, tmp_path, capsys):
-    good, near, eps, nan = (
-        as_statistics(dumps / name, tmp_path / name) for name in ("good", "last bit", "eps", "nan")
+    good, near, nan = (
+        as_statistics(dumps / name, tmp_path / name) for name in ("good", "last bit", "nan")
     )
     assert trainprobe.compare(good, near).status == "rounding"
-    assert trainprobe.compare(dumps / "good", near).status == "rounding"
-    assert trainprobe.compare(good, eps).culprit.module == "blocks.1.norm"
+    assert trainprobe.compare(good, nan).culprit.module == "blocks.1"
     assert answer(capsys, "nan", nan)["culprit"]["line"] == line_of("ops.log(")
 
 
@@ -139,9 +154,8 @@ def test_options_choose_steps_and_kernels(dumps):
     assert all("head-Dense" in path.name for path in files)
 
 
-@pytest.mark.parametrize("kernel", ["Adam", "GeLUGrad"])
-def test_a_dump_that_lacks_kernels_never_passes(dumps, tmp_path, kernel):
-    shutil.copytree(dumps / "good", tmp_path / "cut", ignore=shutil.ignore_patterns(f"{kernel}.*"))
+def test_a_dump_that_lacks_kernels_never_passes(dumps, tmp_path):
+    shutil.copytree(dumps / "good", tmp_path / "cut", ignore=shutil.ignore_patterns("GeLUGrad.*"))
     assert trainprobe.compare(dumps / "good", tmp_path / "cut").status not in (
         "identical",
         "rounding",

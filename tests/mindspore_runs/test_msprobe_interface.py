@@ -24,6 +24,7 @@ X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 @pytest.fixture(scope="module")
 def ms():
     ms = pytest.importorskip("mindspore", reason="MindSpore is not installed")
+    ms._c_expression.disable_multi_thread()  # they spin, which is slow on busy cores
     with suppress(SystemError):  # under NumPy 2, MindSpore 2.10 fails its first reshape
         ms.ops.reshape(ms.Tensor(X), (-1,))
     return ms
@@ -221,3 +222,24 @@ def test_monitors_write_their_rows(ms, tmp_path, monkeypatch):
 def test_what_is_missing_is_refused(ms, tmp_path, task, level, top, cause):
     with pytest.raises(TrainprobeError, match=cause), debugging(tmp_path, task, level, top):
         pass
+
+
+def test_recomputation_and_a_recording_go_with_a_dump(ms, tmp_path):
+    def recomputed():
+        model = network(ms)
+        model[1].recompute()
+        return model
+
+    plain = train(ms, recomputed())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TrainprobeWarning)
+        with debugging(tmp_path / "alone") as debugger:
+            assert train(ms, recomputed(), debugger) == plain
+        model = network(ms)
+        with trainprobe.record(model, tmp_path / "run"), debugging(tmp_path / "both") as debugger:
+            train(ms, model, debugger)
+    assert entries(tmp_path / "alone")["Cell.1.fc.Dense.forward.1"]["is_recompute"]
+    assert trainprobe.compare(tmp_path / "run", tmp_path / "both").status in (
+        "identical",
+        "rounding",
+    )

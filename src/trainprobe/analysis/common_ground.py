@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from trainprobe.schema.records import NONE, Call, Kind, Origin, Phase, Signature
+from trainprobe.schema.records import NONE, Call, Kind, Note, Origin, Phase, Signature
 from trainprobe.schema.run import Step
 
 _EDGES = (Kind.ENTER, Kind.EXIT)
+_FORWARD_ONLY = "only one side has a kernel dump, so only forward operators were compared"
 
 
 def on_common_ground(reference: Step, suspect: Step) -> tuple[Step, Step]:
@@ -22,6 +23,10 @@ def on_common_ground(reference: Step, suspect: Step) -> tuple[Step, Step]:
     ]
     has_modules = [any(call.module > 0 for call in step.calls) for step in steps]
     has_operators = [bool(each[Kind.OPERATOR]) for each in kinds]
+    if _is_of_kernels(reference) != _is_of_kernels(suspect) and all(step.calls for step in steps):
+        flat = _operators(reference, False), _operators(suspect, False)
+        flat[1].notes = [*suspect.notes, Note("unpaired", _FORWARD_ONLY)]
+        return flat
     if (
         reference.is_dump
         and suspect.is_dump
@@ -37,6 +42,11 @@ def on_common_ground(reference: Step, suspect: Step) -> tuple[Step, Step]:
         return _modules(reference), _modules(suspect)
     with_backward = reference.is_dump and suspect.is_dump
     return _operators(reference, with_backward), _operators(suspect, with_backward)
+
+
+def _is_of_kernels(step: Step) -> bool:
+    """A compiled graph has no calls of modules. Their edges are inferred, and match no others."""
+    return step.is_dump and any(signature.overload for signature in step.tables.signatures)
 
 
 def _places_operators(step: Step) -> bool:

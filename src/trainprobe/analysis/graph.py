@@ -88,10 +88,9 @@ class Graph:
 
     @cached_property
     def says_what_learns(self) -> bool:
-        """msprobe's dumps of MindSpore have gradients, but mark no tensor as needing one."""
-        return not self.by_kind[kinds.GRADIENT] or any(
-            r.signature.requires_grad for r in self.roles
-        )
+        """Dumps of MindSpore have gradients, but mark no tensor as needing one."""
+        may_be_silent = self.by_kind[kinds.GRADIENT] or self.step.is_dump
+        return not may_be_silent or any(r.signature.requires_grad for r in self.roles)
 
     def is_final_state(self, call: int) -> bool:
         is_state = self.roles[call].kind in (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT)

@@ -20,7 +20,7 @@ def find_gaps(
     inquiry: Inquiry, boundaries: BoundaryJudge, has_cause: bool
 ) -> tuple[list[str], list[str]]:
     """Gaps, which rule out a pass, and notes, which do not."""
-    gaps: list[str] = []
+    gaps = [note.text for note in inquiry.graphs[1].step.notes if note.topic == "unpaired"]
     notes, ends = [], 0
     for name, side, known in (
         ("reference", inquiry.alignment.reference, inquiry.reference),

@@ -63,7 +63,10 @@ class Calls:
 
     def _is_due(self) -> bool:
         dumper = self._dumper
-        return not dumper.thread.busy and dumper.in_tokens and dumper.is_watching()
+        if dumper.thread.busy or not (dumper.in_tokens and dumper.is_watching()):
+            return False
+        # MindSpore computes some gradients in Python. Only what backward recomputes is forward.
+        return dumper.backward_pass() == -1 or bool(internals.executor.requires_grad())
 
     def _around_cell(self, original: _Function, args: _Arguments, kwargs: _Keywords) -> Any:
         dumper, cell = self._dumper, args[0]

@@ -6,7 +6,7 @@ No hook is put on a Cell or a Parameter: that would add nodes, and jit would com
 import functools
 from typing import Any, NamedTuple
 
-from trainprobe.capture.mindspore.monitor.watching import _of_weights
+from trainprobe.capture.mindspore.monitor.watching import gradients_of_weights
 from trainprobe.compat.dumping.backward import CallBackward
 from trainprobe.compat.dumping.dumper import BaseDumper
 from trainprobe.compat.mindspore import internals
@@ -89,7 +89,7 @@ class ParameterGradients:
         self._owners = {}
 
     def write(self, weights: Any, result: Any) -> None:
-        if (gradients := _of_weights(weights, result)) is None:
+        if (gradients := gradients_of_weights(weights, result)) is None:
             return
         dumper, by_weight = self._dumper, dict(zip(map(id, weights), gradients, strict=True))
         owners, self._owners = self._owners, {}

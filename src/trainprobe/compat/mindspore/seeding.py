@@ -1,11 +1,13 @@
 """`seed_all` for MindSpore."""
 
 import re
+from contextlib import ExitStack
 from typing import Any
 
 import mindspore as ms
 
 from trainprobe.capture.mindspore import settings
+from trainprobe.capture.mindspore.dropout import dropout_off
 from trainprobe.compat.dumping.patching import Around, BasePatches
 from trainprobe.compat.dumping.seeds import check_seeding
 
@@ -28,7 +30,7 @@ class _WithoutDropout(BasePatches):
         return around
 
 
-_patches = _WithoutDropout()
+_patches, _undo = _WithoutDropout(), ExitStack()
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:
@@ -40,8 +42,10 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> 
     """
     seed = check_seeding(seed, mode=mode, rm_dropout=rm_dropout)
     settings.seed_everything(seed, mode)
-    _patches.remove()
+    _undo.close()
     if rm_dropout:
+        _undo.enter_context(dropout_off())  # the primitives, which only PyNative calls
+        _undo.callback(_patches.remove)
         for home in ms.nn.layer.basic, ms.mint.nn:
             for name in filter(_LAYERS.fullmatch, list(vars(home))):
                 _patches.add(getattr(home, name), "construct", _construct)  # type: ignore[arg-type]

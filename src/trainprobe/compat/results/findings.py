@@ -9,6 +9,7 @@ from typing import Any
 
 from trainprobe.compat.results.items import items_of
 from trainprobe.compat.results.table import STATISTIC_COLUMNS
+from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.msprobe.entries import JsonEntries, read_parents, read_stacks
 from trainprobe.formats.msprobe.folders import DumpFiles, find_dump
 from trainprobe.questions import find_nonfinite
@@ -47,6 +48,11 @@ class Report:
 def open_dump(path: Path) -> DumpFiles:
     if found := find_dump(path):
         return found
+    if find_kernel_dump(path):
+        raise TrainprobeError(
+            f"{path} is a kernel dump of MindSpore, which msprobe's tables do not cover here. "
+            "Give it to `trainprobe compare` or `trainprobe nan`."
+        )
     problem = "holds no dump of msprobe" if path.exists() else "does not exist"
     raise TrainprobeError(
         f"{path} {problem}. Give a dump.json or debug.json, or a rank, step or run folder."

@@ -113,7 +113,10 @@ class Dataflow:
         if parameter.is_weight:
             operation.weights[slot] = parameter.name
         if tensor is None:
-            return known
+            # Without this, the kernel would seem to make its result from nothing.
+            like = values.describe(operation.kernel.outputs.get(0))
+            is_absent = known == NONE and like is not None and not parameter.is_weight
+            return values.add_unknown(like, Origin.UNRECORDED) if like and is_absent else known
         if slot in operation.written:
             # An unknown input would excuse any result, so running statistics go without.
             if known == NONE and is_update(operation.kernel.operator):

@@ -76,6 +76,18 @@ def gather(tensors: Iterable[Dumped]) -> list[Kernel]:
     return kernels
 
 
+def executions(kernels: list[Kernel]) -> list[list[Kernel]]:
+    """A loop's body is a graph that runs several times in one iteration, between other graphs."""
+    found, seen = [list[Kernel]()], set[str]()
+    for kernel in kernels:
+        if kernel.name in seen and kernel.operator != PARAMETER:
+            found.append([])
+            seen = set()
+        found[-1].append(kernel)
+        seen.add(kernel.name)
+    return found
+
+
 def find_nodes(names: Iterable[str], ir: Ir, taken: Counter[str]) -> dict[str, Node]:
     """The node of each flat name.
 

@@ -90,7 +90,11 @@ def read_ir(path: Path) -> Ir:
             known[match[1]] = parameter = Parameter(match[2], bool(match[3]))
             ir.parameters.append(parameter)
         elif match := _NODE.match(line):
-            operands = [known.get(each, each) for each in _split(line, match.end())]
+            texts = _split(line, match.end())
+            for each in texts:  # the body of a branch or a loop does not declare its own
+                if each.startswith("%para") and each not in known:
+                    known[each] = Parameter(each.partition("_")[2], False)
+            operands = [known.get(each, each) for each in texts]
             node, function, has_stack = Node(len(ir.nodes), match[2], operands), "", False
             for is_forward, number in _ID.findall(line):
                 setattr(node, "forward_identity" if is_forward else "identity", number)

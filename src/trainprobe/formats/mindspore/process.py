@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainprobe.formats.mindspore.dataflow import Dataflow
-from trainprobe.formats.mindspore.dumped import PARAMETER, Kernel, gather, kernel_counts
+from trainprobe.formats.mindspore.dumped import PARAMETER, Kernel, executions, gather, kernel_counts
 from trainprobe.formats.mindspore.folders import (
     KernelDump,
     earlier_ir_files,
@@ -73,7 +73,7 @@ class KernelProcess:
                 raise TrainprobeError(
                     f"cannot read {folder}: {error.strerror}. Check its permissions."
                 ) from None
-            graphs.append((folder, gather(tensors)))
+            graphs += [(folder, kernels) for kernels in executions(gather(tensors))]
             problems.append(problem)
         for folder, kernels in sorted(graphs, key=lambda each: [k.time for k in each[1][:1]]):
             problems.append(self._add(step, values, folder, kernels))

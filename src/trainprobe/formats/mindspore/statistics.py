@@ -42,6 +42,8 @@ def _tensor(row: dict[str, str]) -> Dumped:
     for name in "Timestamp", "Slot":
         if not re.fullmatch(r"\d{1,20}", row[name]):
             raise ValueError(f"{name} {row[name]!r}")
+    if not (row["Op Type"] and row["Op Name"]):
+        raise ValueError("no name")
     if (side := row["IO"].lower()) not in ("input", "output"):
         raise ValueError(f"IO {row['IO']!r}")
     if not (match := _SHAPE.fullmatch(row["Shape"])):
@@ -75,6 +77,10 @@ def _tensor(row: dict[str, str]) -> Dumped:
 
 def _number(row: dict[str, str], name: str) -> float | None:
     text = row.get(name, "").lower()
+    if re.fullmatch(
+        r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))(e.*)?", text
+    ):  # no thousands, so a decimal comma
+        text = text.replace(",", ".")
     if text in ("", "null", "n/a"):
         return None
     try:

@@ -192,7 +192,7 @@ class MindSporeWatch:
     def _end_backward(self, args: Any, result: Any) -> None:
         self._has_run_backward = True
         weights = args[3] if len(args) > 3 else None
-        if (gradients := _of_weights(weights, result)) is None:
+        if (gradients := gradients_of_weights(weights, result)) is None:
             return
         if self._scalers is None:  # their methods cannot be wrapped, as jit compiles those
             self._scalers = names.instances(ms.amp.LossScaler)
@@ -243,7 +243,7 @@ class MindSporeWatch:
             self._owner.on_step_end()
 
 
-def _of_weights(weights: Any, result: Any) -> Sequence[Any] | None:
+def gradients_of_weights(weights: Any, result: Any) -> Sequence[Any] | None:
     """Backward gives the weights' gradients alone, or after those of the inputs."""
     if not (isinstance(weights, tuple | list) and isinstance(result, tuple | list) and result):
         return None
