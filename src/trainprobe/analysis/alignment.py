@@ -73,7 +73,7 @@ class Side:
 
     def gradients_of_linear_inputs(self, calls: list[int]) -> list[tuple[int, str, Hashable]]:
         """The unpaired ones among `calls`, each with its forward operator and its shapes."""
-        graph, found = self.graph, []
+        graph, found = self.graph, list[tuple[int, str, Hashable]]()
         for index in calls:
             call = graph.calls[index]
             if graph.roles[index].name != "mm" or call.forward == NONE:
@@ -124,6 +124,7 @@ class Alignment:
     """`reference.partner` and `suspect.partner` give each call's counterpart, or NONE."""
 
     def __init__(self, reference: Graph, suspect: Graph, modules: dict[int, int]) -> None:
+        self.modules = modules  # the suspect's to the reference's
         called = [{g.calls[i].module for i in g.by_kind[kinds.ENTER]} for g in (reference, suspect)]
         one_sided = {
             left for right, left in modules.items() if (left in called[0]) != (right in called[1])

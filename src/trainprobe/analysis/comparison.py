@@ -7,6 +7,7 @@ from trainprobe.analysis.completeness import gaps_between, notes_on
 from trainprobe.analysis.conclusion import conclude, mark_arrivals, sent_to
 from trainprobe.analysis.differences import Remote
 from trainprobe.analysis.excerpts import narrowed
+from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.layouts.across import compare_across, differ_in_layout
 from trainprobe.analysis.rank_comparison import (
     AddRow,
@@ -32,6 +33,7 @@ class Options:
     workforce: Workforce = field(default_factory=Workforce)
     progress: Callable[[int, int], None] | None = None
     tables: list[AddRow] = field(default_factory=list)
+    merged: list[Inquiry] | None = None  # receives the steps, if they are merged across layouts
 
 
 def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
@@ -46,7 +48,7 @@ def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
             if options.noise:
                 raise TrainprobeError("noise runs cannot be used across layouts. Leave them out.")
             settings = options.layouts, options.mapping, options.tables, options.progress
-            return compare_across((reference, suspect), spreader, *settings)
+            return compare_across((reference, suspect), spreader, *settings, options.merged)
         return _compare_rank_by_rank(reference, suspect, options, spreader)
 
 

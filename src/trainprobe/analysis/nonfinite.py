@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from trainprobe.analysis.births import Births, Lineage
 from trainprobe.analysis.compiled import backward_unit, compiled_culprit, compiled_exits
-from trainprobe.analysis.culprits import make_culprit
+from trainprobe.analysis.culprits import call_name, make_culprit
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.fingerprint import Fingerprint, has_nonfinite
@@ -20,6 +21,23 @@ from trainprobe.schema.run import Step
 # A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
 _HOPELESS_SKIPS = 25
 _MOST_HANDED = 64
+
+
+class Stop(NamedTuple):
+    step: int
+    call: int
+    module: str
+    phase: str
+    op: str
+
+
+class Trail(NamedTuple):
+    """The way of a NaN or Inf through one rank: the first call of each module on it."""
+
+    rank: int
+    stops: list[Stop]
+    target: str
+    arrived: bool = False
 
 
 class NonfiniteSearch:
@@ -35,6 +53,7 @@ class NonfiniteSearch:
         self.birth: Lineage | None = None
         # The latest that were born on this rank and sent to others, each with the value's hash.
         self.handed: deque[tuple[Culprit, bytes]] = deque(maxlen=_MOST_HANDED)
+        self.trails: deque[tuple[Culprit, Trail]] = deque(maxlen=2 * _MOST_HANDED)
 
     def add(self, step: Step) -> Culprit | None:
         graph = Graph(step, self._catalogue)
@@ -91,6 +110,12 @@ class NonfiniteSearch:
                 self.unreadable += not all(graph.hashes[value] for value in call.inputs)
 
     def _culprit(self, lineage: Lineage, target: str) -> Culprit:
+        trail = Trail(lineage.graph.step.rank, _stops(lineage), target)
+        culprit = self._birth_of(lineage, _path(trail))
+        self.trails.append((culprit, trail._replace(arrived=self.arrived)))
+        return culprit
+
+    def _birth_of(self, lineage: Lineage, path: str) -> Culprit:
         self.birth = birth = lineage.birth()
         graph, index = birth.graph, birth.call
         call, role = graph.calls[index], graph.roles[index]
@@ -100,7 +125,7 @@ class NonfiniteSearch:
         cause = Cause.NAN if birth.found.nan else Cause.OVERFLOW
         details = []
         if graph.is_from_compiled(birth.value, index):
-            return _born_in_compiled_code(birth, cause, what, _path(lineage, target))
+            return _born_in_compiled_code(birth, cause, what, path)
         if role.kind == Kind.OPERATOR and graph.producers[birth.value] != NONE:
             inputs = [(role.signature.inputs[slot], call.inputs[slot]) for slot in role.read]
             known = [
@@ -130,7 +155,7 @@ class NonfiniteSearch:
             cause, reason = Cause.INPUT, f"{name} arrives with {what}"
         else:
             reason = f"has {what}, and all before it was finite"
-        details.append(f"path: {_path(lineage, target)}")
+        details.append(f"path: {path}")
         saved = graph.step.saved(birth.value) is not None
         culprit = make_culprit(graph, index, cause, reason, phase, saved, details=tuple(details))
         if phase == Phase.INPUT and graph is not lineage.graph:
@@ -209,17 +234,27 @@ def _enters_model(lineage: Lineage | None) -> bool:
     return False
 
 
-def _path(lineage: Lineage | None, target: str) -> str:
-    stops = []
+def _stops(lineage: Lineage | None) -> list[Stop]:
+    stops: list[Stop] = []
     while lineage is not None:
-        graph, call = lineage.graph, lineage.graph.calls[lineage.call]
-        name = graph.step.module_path(lineage.call) or "(root)"
-        stops.append(name + f" ({call.phase.label})" * (call.phase > Phase.FORWARD))
+        graph, index = lineage.graph, lineage.call
+        place = graph.step.module_path(index), graph.calls[index].phase.label
+        if stops and (stops[-1].module, stops[-1].phase) == place:
+            stops.pop()
+        stops.append(Stop(graph.step.number, index, *place, call_name(graph, index)))
         lineage = lineage.parent
-    stops = list(dict.fromkeys(reversed(stops)))
+    return stops[::-1]
+
+
+def _path(trail: Trail) -> str:
+    names = (
+        (stop.module or "(root)") + f" ({stop.phase})" * (stop.phase in ("backward", "optimizer"))
+        for stop in trail.stops
+    )
+    stops = list(dict.fromkeys(names))
     if len(stops) > 6:
         stops[3:-2] = [f"{len(stops) - 5} more"]
-    return " -> ".join([*stops, target])
+    return " -> ".join([*stops, trail.target])
 
 
 def _counts(found: Fingerprint) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.completeness import gaps_of, notes_on
 from trainprobe.analysis.conclusion import spread_line
-from trainprobe.analysis.nonfinite import NonfiniteSearch
+from trainprobe.analysis.nonfinite import NonfiniteSearch, Trail
 from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.analysis.ranks.sets import mask_of, named
 from trainprobe.analysis.ranks.spreading import Workforce, spreading
@@ -29,6 +29,7 @@ class _Searched:
     unreadable: int
     skipped: int
     parts: list[Part]
+    trails: list[tuple[Culprit, Trail]]
 
 
 def _search_rank(process: Process, progress: Progress | None = None) -> _Searched:
@@ -51,12 +52,17 @@ def _search_rank(process: Process, progress: Progress | None = None) -> _Searche
         search.unreadable,
         search.skipped_steps,
         parts,
+        list(search.trails),
     )
 
 
 def find_in_run(
-    run: Run, progress: Progress | None = None, workforce: Workforce | None = None
+    run: Run,
+    progress: Progress | None = None,
+    workforce: Workforce | None = None,
+    trails: list[Trail] | None = None,
 ) -> Outcome:
+    """`trails` receives the culprit's way, then its way through each rank that it reaches."""
     coverage, traffic, ranks = Coverage(), Traffic(), []
     with spreading(workforce or Workforce(), run) as spreader:
         processes = [process.unread() for process in run.processes.values()]
@@ -81,6 +87,8 @@ def find_in_run(
         gaps += [n.text for rank in ranks for n in rank.status.notes if n.topic == "event"]
         report = traffic.report(run)
         gaps[:0] = [*map(as_gap, report.culprits), *report.gaps]
+    elif trails is not None:
+        trails += _trails(ranks, culprits[0])
     if skipped := max((rank.skipped for rank in ranks), default=0):
         notes.append(f"gradients overflowed in {skipped:,} steps, whose updates were skipped")
     return Outcome(
@@ -92,6 +100,18 @@ def find_in_run(
         notes=tuple(notes),
         coverage=coverage,
     )
+
+
+def _trails(ranks: list[_Searched], origin: Culprit) -> list[Trail]:
+    """On its own rank, the way to the harm is preferred to the way out."""
+    found: list[Trail] = []
+    for rank in ranks:
+        if rank.status.header.rank == origin.rank:
+            own = (t for c, t in rank.trails if (c.step, c.call) == (origin.step, origin.call))
+            found[:0] = list(own)[-1:]
+        elif rank.culprit is not None and rank.culprit.step <= origin.step + 1:
+            found += [trail for culprit, trail in rank.trails if culprit == rank.culprit][-1:]
+    return found
 
 
 def _origins(ranks: list[_Searched]) -> list[Culprit]:

@@ -76,8 +76,10 @@ class RankComparison:
         mapping: ModuleMapping | None = None,
         tables: Sequence[AddRow] = (),
         remote: Remote | None = None,
+        kept: list[Inquiry] | None = None,
     ) -> None:
-        self._mapping, self._tables = mapping, tables
+        """`kept` receives each step's inquiry, with every bound worked out."""
+        self._mapping, self._tables, self._kept = mapping, tables, kept
         self._catalogues = Catalogue(), Catalogue()
         self._history = History(remote=remote or Remote())
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
@@ -112,10 +114,12 @@ class RankComparison:
             return
         inquiry = Inquiry(graphs, alignment, self._history, coverage)
         inquiry.agreeing = self._agreeing
-        inquiry.needs_bounds |= bool(self._tables)
+        inquiry.needs_bounds |= bool(self._tables) or self._kept is not None
         if prepare is not None:
             prepare(inquiry)
         result = compare_step(inquiry)
+        if self._kept is not None:
+            self._kept.append(inquiry)
         for row in comparison_rows(inquiry) if self._tables else ():
             for add_row in self._tables:
                 add_row(row)
@@ -246,6 +250,19 @@ def compare_rank(
     result.notes[:0] = [*notes, *noise.warnings()]
     theirs, ours = ({m.path for m in p.tables.modules if job.mapping} for p in (left, right))
     return RankSummary(result, (left.status, right.status), (theirs, ours), parts)
+
+
+def rank_inquiries(job: RankJob) -> Iterator[Inquiry]:
+    """The same comparison again, step by step, for those who want to see each call."""
+    left, right, kept = job.reference.unread(), job.suspect.unread(), list[Inquiry]()
+    comparison, noise = RankComparison(job.mapping, kept=kept), _Noise(job)
+    for number in sorted(set(left.step_numbers) & set(right.step_numbers)):
+        with collection_paused():
+            reference = left.step(number)
+            comparison.add(reference, right.step(number), noise.calibration(reference))
+        if not kept:
+            return
+        yield kept.pop()
 
 
 class _Noise:

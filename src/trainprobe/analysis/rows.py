@@ -1,13 +1,13 @@
 """Runs and comparisons as full tables, a row for each tensor of each call."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.schema.records import NONE, Kind
+from trainprobe.analysis.results import confirmed_calls, judged_results, results_of
+from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Process, Run
 
 _CALL = {"rank": int, "step": int, "call": int, "phase": str, "module": str, "op": str}
@@ -48,7 +48,7 @@ def process_rows(process: Process, results_only: bool = False) -> Iterator[Row]:
             if not (call.inputs or call.outputs):
                 yield [*start, *[None] * (len(_TENSOR) + 4), role.settings]
             for side, values in (
-                {"": _results(graph, index).items()} if results_only else sides
+                {"": results_of(graph, index).items()} if results_only else sides
             ).items():
                 for name, value in values:
                     digest = graph.hashes[value][::-1].hex() or None
@@ -58,72 +58,25 @@ def process_rows(process: Process, results_only: bool = False) -> Iterator[Row]:
 def comparison_rows(inquiry: Inquiry) -> Iterator[Row]:
     """The results of each of the suspect's calls, then the calls that only the reference has."""
     reference, suspect = inquiry.graphs
-    causes = {lead.calls[1] for lead in inquiry.suspicions if lead.confirmed}
+    causes = confirmed_calls(inquiry)
     blank, no_metrics = [None] * len(_TENSOR), [None] * len(_METRICS)
     for index, other in enumerate(inquiry.alignment.suspect.partner):
-        theirs = {} if other == NONE else _results(reference, other)
-        ours = _results(suspect, index)
-        if len(theirs) == len(ours) and theirs.keys() != ours.keys():
-            theirs = dict(zip(ours, theirs.values(), strict=True))
-        for name, b in ours.items():
-            start = [*_call(suspect, index), name]
-            if (a := theirs.get(name)) is None:
-                result = "only in the suspect"
-                yield [
-                    *start,
-                    result,
-                    None,
-                    None,
-                    *_tensor(suspect, b),
-                    None,
-                    None,
-                    *blank,
-                    *no_metrics,
-                ]
+        for name, a, b, *judgement, _ in judged_results(inquiry, index, index in causes):
+            start = [*_call(suspect, index), name, *judgement, *_tensor(suspect, b)]
+            if a == NONE:
+                yield [*start, None, None, *blank, *no_metrics]
                 continue
-            key = reference.hashes[a], suspect.hashes[b]
-            found, bound = inquiry.pairs.get(key), inquiry.bounds.get(key, math.inf)
-            error = found.actual if found else None
-            if (
-                key[0]
-                and key[0] == key[1]
-                and reference.elements[a].size == suspect.elements[b].size
-            ):
-                result, error = "identical", 0.0
-            elif found is None:
-                result = "not compared"
-            elif index in causes:
-                result = "cause"
-            elif found.leads:
-                result = (
-                    "follows" if any(x.confirmed for x in found.leads) else "agrees again later"
-                )
-            else:
-                result = "rounding" if bound < math.inf else "not judged"
             metrics = inquiry.saved.metrics(a, b)
             yield [
-                *(*start, result, error, bound if math.isfinite(bound) else None),
-                *(
-                    *_tensor(suspect, b),
-                    other,
-                    reference.step.module_path(other),
-                    *_tensor(reference, a),
-                ),
+                *(*start, other, reference.step.module_path(other), *_tensor(reference, a)),
                 *([getattr(metrics, name) for name in _METRICS] if metrics else no_metrics),
             ]
     for index, other in enumerate(inquiry.alignment.reference.partner):
-        for name, a in _results(reference, index).items() if other == NONE else ():
+        for name, a in results_of(reference, index).items() if other == NONE else ():
             start = _call(reference, index)
             start[2], module = None, start[4]
             known = [index, module, *_tensor(reference, a)]
             yield [*start, name, "only in the reference", None, None, *blank, *known, *no_metrics]
-
-
-def _results(graph: Graph, index: int) -> dict[str, int]:
-    call, role = graph.calls[index], graph.roles[index]
-    if role.kind != Kind.OPERATOR:
-        return dict(zip(role.signature.inputs, call.inputs, strict=True))
-    return {} if role.is_copy else dict(zip(role.signature.outputs, call.outputs, strict=True))
 
 
 def _call(graph: Graph, index: int) -> Row:

@@ -43,7 +43,7 @@ def _chunks(
         a, b = (_wide(x[start : start + _CHUNK]) for x in (left, right))
         finite = np.isfinite(a) & np.isfinite(b)
         alike = (a == b) | (np.isnan(a) & np.isnan(b))
-        fills = _is_fill(a) & _is_fill(b)
+        fills = is_fill(a) & is_fill(b)
         skipped = ~finite | fills
         a[skipped] = b[skipped] = 0
         yield start, a, b - a, ~(finite | alike | fills)
@@ -53,7 +53,7 @@ def _wide(chunk: NDArray[Any]) -> _Floats:
     return np.array(chunk, np.float64)
 
 
-def _is_fill(x: _Floats) -> NDArray[np.bool_]:
+def is_fill(x: _Floats) -> NDArray[np.bool_]:
     return (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from trainprobe.analysis.completeness import gaps_of, is_filtered, notes_on, spans
 from trainprobe.analysis.conclusion import conclude
+from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.layouts.blame import Blame
 from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_rank
 from trainprobe.analysis.layouts.pairing import Pairing
@@ -77,6 +78,7 @@ def compare_across(
     mapping: ModuleMapping | None,
     tables: Sequence[AddRow],
     progress: Callable[[int, int], None] | None,
+    kept: list[Inquiry] | None = None,
 ) -> Outcome:
     names = "the reference", "the suspect"
     for run, layout in zip(runs, layouts, strict=True):
@@ -91,7 +93,7 @@ def compare_across(
             [],
         )
     numbers = [set(next(iter(run.processes.values())).unread().step_numbers) for run in runs]
-    comparison, twins, traffic = RankComparison(tables=tables), Twins(), Traffic()
+    comparison, twins, traffic = RankComparison(tables=tables, kept=kept), Twins(), Traffic()
     found: list[Found] = []
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):

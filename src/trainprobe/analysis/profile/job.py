@@ -19,9 +19,9 @@ from trainprobe.analysis.profile.kernels import (
     tallies,
 )
 from trainprobe.analysis.profile.links import Links
-from trainprobe.analysis.profile.memory import memory_of
+from trainprobe.analysis.profile.memory import memory_of, timelines
 from trainprobe.analysis.profile.ranks import BOUNDS, Process, RankProfile, number_ranks
-from trainprobe.schema.profile import UNKNOWN, Capture, MatrixRow
+from trainprobe.schema.profile import UNKNOWN, Capture, MatrixRow, Table
 
 _LISTED = 50  # of names, which may be as many as kernels
 
@@ -40,6 +40,7 @@ class Summary:
     warnings: list[str]
     kernel_us: float  # of all kernels, added up
     host_span_us: float
+    timelines: dict[str, Table]
 
 
 def summarise(capture: Capture) -> Summary:
@@ -79,6 +80,7 @@ def summarise(capture: Capture) -> Summary:
         warnings=capture.warnings,
         kernel_us=int((capture.kernels["end"] - capture.kernels["start"]).sum()) / 1000,
         host_span_us=busy(capture.host).span / 1000,
+        timelines=timelines(capture),
     )
 
 
@@ -127,6 +129,7 @@ class Job:
             # Outside the steps, nothing says to which cycle a collective belongs.
             collectives = [(key, length) for key, length in collectives if key[1] != UNKNOWN]
         process.warnings += summary.warnings
+        process.timelines += summary.timelines.items()
         if not process.is_repeated:
             self._arrivals.add(process.position, collectives, summary.exchange_groups)
         self._links.add(process.position, summary.links, summary.groups)
@@ -142,6 +145,9 @@ class Job:
                     f"{process.devices[0].path} is another run of rank {process.rank}, "
                     "and is not held against the others"
                 )
+
+    def memory_timelines(self) -> dict[int, list[tuple[str, Table]]]:
+        return {each.rank: each.timelines for each in self._processes if not each.is_repeated}
 
     @property
     def _firsts(self) -> list[RankProfile]:

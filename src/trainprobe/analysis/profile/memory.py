@@ -3,9 +3,9 @@
 import numpy as np
 from msgspec import Struct
 
-from trainprobe.schema.profile import UNKNOWN, Capture, Table
+from trainprobe.schema.profile import UNKNOWN, USAGE, Capture, Table
 
-_LARGEST = 10
+_LARGEST, _TIMELINE_POINTS = 10, 400
 _PREFERRED = ("PTA", "MindSpore", "GPU", "GE", "CPU")  # components are never added up
 
 
@@ -66,12 +66,18 @@ def memory_of(capture: Capture) -> Memory | None:
 
 
 def _peak_of(blocks: Table) -> Peak:
+    usage = _usage_of(blocks)
+    highest = usage[usage["allocated"].argmax()]
+    return Peak(int(highest["allocated"]), None, int(highest["time"]))
+
+
+def _usage_of(blocks: Table) -> Table:
     released = blocks[blocks["end"] != UNKNOWN]
     times = np.append(released["end"], blocks["start"])
     changes = np.append(-released["size"], blocks["size"])
-    order = np.argsort(times, kind="stable")
-    totals = changes[order].cumsum()
-    return Peak(int(totals.max()), None, int(times[order][totals.argmax()]))
+    order, usage = np.argsort(times, kind="stable"), np.full(len(times), UNKNOWN, USAGE)
+    usage["time"], usage["allocated"] = times[order], changes[order].cumsum()
+    return usage
 
 
 def _holders(blocks: Table, texts: list[str]) -> list[Holder]:
@@ -79,3 +85,15 @@ def _holders(blocks: Table, texts: list[str]) -> list[Holder]:
     sizes = np.bincount(inverse, blocks["size"], len(names))
     largest = np.argsort(-sizes, kind="stable")[:_LARGEST]
     return [Holder(texts[names[i]] or "(unknown)", int(counts[i]), int(sizes[i])) for i in largest]
+
+
+def timelines(capture: Capture) -> dict[str, Table]:
+    """By component. The points are thinned to the largest of each stretch, so no peak is lost."""
+    usage = capture.usage or ({"blocks": _usage_of(capture.blocks)} if len(capture.blocks) else {})
+    thinned = {}
+    for name, points in usage.items():
+        points = points[np.argsort(points["time"], kind="stable")]
+        key = "reserved" if points["allocated"].max() == UNKNOWN else "allocated"
+        parts = np.array_split(points, min(len(points), _TIMELINE_POINTS))
+        thinned[name] = np.array([part[part[key].argmax()] for part in parts], USAGE)
+    return thinned

@@ -11,6 +11,7 @@ from trainprobe.analysis.profile.breakdown import Breakdown, summed
 from trainprobe.analysis.profile.communication import added_totals
 from trainprobe.analysis.profile.kernels import LONGEST_GAPS, Gap
 from trainprobe.analysis.profile.memory import Memory
+from trainprobe.schema.profile import Table
 
 BOUNDS = {
     "computing_us": "compute",
@@ -72,6 +73,7 @@ class Process:
     devices: list[RankProfile]
     is_repeated: bool  # another run of a rank that is there already
     warnings: list[str] = field(default_factory=list)
+    timelines: list[tuple[str, Table]] = field(default_factory=list)  # of memory, by component
 
     @property
     def rank(self) -> int:
