@@ -6,11 +6,13 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from trainprobe.analysis.profile.job import Job, Summary, summarise
 from trainprobe.analysis.profile.ranks import Process
+from trainprobe.analysis.profile.slowdown import slowdown
 from trainprobe.analysis.ranks.spreading import Workforce, spreading_over
 from trainprobe.capture.options import Spans
 from trainprobe.formats.profiles.reading import read_capture
@@ -26,6 +28,7 @@ class Output:
     trace_bytes: int
     trace_steps: Spans
     trace_ranks: Spans
+    is_trace_alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ def _work(task: _Task) -> tuple[Summary, dict[int, str]] | TrainprobeError:
     if output is not None:
         from trainprobe.report import merged_trace, profile_files
 
-        profile_files.write_capture(output.folder, capture, summary.devices)
+        if not output.is_trace_alone:
+            profile_files.write_capture(output.folder, capture, summary.devices)
         if capture.rank is None or capture.rank in output.trace_ranks:
             steps = output.trace_steps.__contains__ if output.trace_steps.spans else None
             processes, dropped = merged_trace.write_part(
@@ -93,6 +97,15 @@ def profile_job(
     return job
 
 
+def profile_data(job: Job, baseline: Job | None, threshold: float | None) -> dict[str, Any]:
+    """What `--json` prints."""
+    data = job.to_dict()
+    if baseline is not None:
+        data["against"] = slowdown(baseline, job, threshold)
+        data["warnings"] += [f"in the baseline, {text}" for text in baseline.warnings]
+    return data
+
+
 def refuse_output_inside(folder: Path, *inputs: Path) -> None:
     for path in inputs:
         # Its own files, or a rank's folder, would be written over.
@@ -125,11 +138,7 @@ def _tasks(sources: list[Source], output: Output | None, scratch: Path | None) -
     chosen = min(len(sources), asked * repeats or len(sources))
     size = output.trace_bytes // chosen
     return [
-        _Task(
-            source,
-            number,
-            Output(scratch / str(number), size, output.trace_steps, output.trace_ranks),
-        )
+        _Task(source, number, replace(output, folder=scratch / str(number), trace_bytes=size))
         for number, source in enumerate(sources)
     ]
 
@@ -152,6 +161,8 @@ def _publish(
         job.warnings.append(
             "no trace.json was written: --trace-ranks and --trace-steps matched nothing"
         )
+    if output.is_trace_alone:
+        return
     taken: set[str] = set()
     try:
         for folder, rank, _ in written:

@@ -7,6 +7,7 @@ import pytest
 from capture.runs import stats, steps_of
 from checks import command
 from launching import HERE, torchrun
+from pages import contents, written
 from toy import assert_healthy
 
 import trainprobe
@@ -59,6 +60,13 @@ def test_nan_is_followed_to_its_rank(job, name):
         "aten.sqrt",
     )
     assert "it reaches rank" in str(verdict) and not verdict.further
+
+
+def test_a_page_follows_a_nan_across_ranks(job, tmp_path):
+    folder, last, _ = job
+    born, *reached = contents(written(tmp_path / "p.html", "nan", folder / "ddp nan"))[0]["trails"]
+    assert (born["rank"], born["arrived"], born["stops"][0]["op"]) == (last, False, "aten.sqrt")
+    assert [(each["rank"], each["arrived"]) for each in reached] == [(0, True)]
 
 
 def test_what_a_rank_only_sends_is_still_its_fault(job):

@@ -5,6 +5,7 @@ import json
 import pytest
 from launching import HERE, torchrun
 from layout_jobs import record
+from pages import calls_in, contents, written
 from toy import assert_healthy
 
 import trainprobe
@@ -127,6 +128,15 @@ def test_layout_given_later_needs_saved_tensors(runs):
     for layout in None, "tensor=2":
         verdict = trainprobe.compare(runs / "one", runs / "misdeclared", layout=layout)
         assert verdict.status == "inconclusive" and "--layout" in str(verdict), verdict
+
+
+def test_a_page_shows_the_merged_model(runs, tmp_path):
+    page = written(tmp_path / "p.html", "compare", runs / "one", runs / "megatron element")
+    index, parts = contents(page)
+    side = parts["step/0/0"]["sides"][0]
+    assert index["isMerged"] and "0.05" in str(index["sources"])
+    assert [module for module, _ in calls_in(index, side, "cause")] == ["blocks.3.mlp.act"]
+    assert "blocks.2" in dict(calls_in(index, side, "agrees"))
 
 
 def test_placements_are_shown(runs, capsys):

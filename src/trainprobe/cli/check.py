@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from trainprobe.cli.output import Progress, add_json_option, add_table_options, print_verdict
+from trainprobe.cli.pages import add_html_option, hand_over, wants_page
 
 if TYPE_CHECKING:
     from trainprobe.replay.checking import Options
@@ -21,6 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="keep the results that are already there")
     add("--baseline", metavar="DIR", help="judge by a second device's results on the same run")
     add_table_options(parser, "every checked call")
+    add_html_option(parser)
     add_json_option(parser)
 
 
@@ -94,5 +96,9 @@ def execute(options: argparse.Namespace) -> int:
     run, chosen = open_run(options.run), replay_options(options, options.out)
     chosen.resume, chosen.baseline = options.resume, options.baseline and Path(options.baseline)
     with open_tables(options, CHECK_COLUMNS) as chosen.tables:
-        outcome = check_run(run, chosen)
-    return print_verdict(Verdict(outcome), options.json)
+        verdict = Verdict(check_run(run, chosen))
+    if wants_page(options):
+        from trainprobe.viewer.one_run import one_run
+
+        hand_over(options, one_run(run, verdict))
+    return print_verdict(verdict, options.json)

@@ -10,12 +10,14 @@ from trainprobe.cli.output import (
     open_tables,
     print_verdict,
 )
-from trainprobe.cli.row_reports import fill_tables, print_report
+from trainprobe.cli.pages import add_html_option, hand_over, wants_page
+from trainprobe.cli.row_reports import fill_tables, print_report, show_report
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
   trainprobe compare runs/reference runs/suspect
   trainprobe compare runs/fp32 runs/bf16 --noise runs/bf16-healthy --xlsx all.xlsx
+  trainprobe compare runs/reference runs/suspect --html verdict.html
   trainprobe compare runs/rl runs/rl --pair log_probs=rollout_log_probs --mask response_mask"""
 
 
@@ -23,18 +25,25 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("reference", help="the run that is trusted")
     add("suspect", help="the run in question")
-    add("--noise", metavar="RUN", action="append", help="a healthy run to calibrate bounds from")
-    add("--mapping", metavar="FILE", help="YAML or JSON: suspect's modules to the reference's")
-    add("--layout", help="the suspect's parallel layout, if it was recorded without")
-    add("--reference-layout", metavar="LAYOUT", help="the same for the reference")
+    declare_pairing(parser)
     add_worker_options(parser)
     add_table_options(parser, "every compared value")
+    add_html_option(parser)
     add_json_option(parser)
     add = parser.add_argument_group("saved values (run.save, or SingleSave's folders)").add_argument
     add("--values", action="store_true", help="compare only these: tokens and log-probabilities")
     add("--pair", metavar="KEY=KEY", action="append", help="only the suspect's KEY=the reference's")
     add("--mask", metavar="KEY", help="the saved value that is 0 where tokens are padding")
     add("--max-gap", metavar="NATS", type=float, help="the mean log-probability gap to accept")
+
+
+def declare_pairing(parser: argparse.ArgumentParser) -> None:
+    """What `view` shares."""
+    add = parser.add_argument
+    add("--noise", metavar="RUN", action="append", help="a healthy run to calibrate bounds from")
+    add("--mapping", metavar="FILE", help="YAML or JSON: suspect's modules to the reference's")
+    add("--layout", help="the suspect's parallel layout, if it was recorded without")
+    add("--reference-layout", metavar="LAYOUT", help="the same for the reference")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -65,6 +74,7 @@ def _compare_values(options: argparse.Namespace) -> int:
     with open_tables(options, VALUE_COLUMNS) as tables:
         report = ValuesReport(compare_values(*sides, settings))
         fill_tables(report, tables)
+    show_report(options, (options.reference, options.suspect), report, VALUE_COLUMNS)
     return print_report(report, options.json)
 
 
@@ -79,5 +89,11 @@ def _compare_runs(options: argparse.Namespace) -> int:
     settings.workforce = workforce(options.workers, options.scheduler)
     settings.progress = Progress("compared")
     with open_tables(options, COMPARISON_COLUMNS) as settings.tables:
-        verdict = comparison_verdict(*runs, settings)
+        if wants_page(options):
+            from trainprobe.viewer.comparison import compared
+
+            verdict, subject = compared(*runs, settings)
+            hand_over(options, subject)
+        else:
+            verdict = comparison_verdict(*runs, settings)
     return print_verdict(verdict, options.json)

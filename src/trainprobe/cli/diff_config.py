@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 
 from trainprobe.cli.output import Progress, add_json_option, print_json, print_text
+from trainprobe.cli.pages import add_html_option
+from trainprobe.cli.row_reports import print_report, show_report
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
@@ -19,6 +21,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--all", action="store_true", help="list every difference, not the first of each topic")
     text = "compare nothing, but save the packages, the environment and the files given"
     add("--save", metavar="FOLDER", help=text)
+    add_html_option(parser)
     add_json_option(parser)
 
 
@@ -30,15 +33,12 @@ def execute(options: argparse.Namespace) -> int:
         raise TrainprobeError(
             f"diff-config compares two paths, not {len(paths)}. Give A and B, or --save FOLDER."
         )
-    from trainprobe.report.setups import SetupReport
+    from trainprobe.report.setups import SETUP_COLUMNS, SetupReport
     from trainprobe.setups import diff_config
 
     report = SetupReport(diff_config(paths[0], paths[1], Progress("ranks read")), options.all)
-    if options.json:
-        print_json(report.to_dict())
-    else:
-        print_text(str(report))
-    return report.exit_code
+    show_report(options, paths, report, SETUP_COLUMNS)
+    return print_report(report, options.json)
 
 
 def _save(folder: Path, files: list[Path], as_json: bool) -> int:

@@ -3,7 +3,8 @@
 import argparse
 
 from trainprobe.cli.output import Progress, add_json_option, add_table_options, open_tables
-from trainprobe.cli.row_reports import fill_tables, print_report
+from trainprobe.cli.pages import add_html_option
+from trainprobe.cli.row_reports import fill_tables, print_report, show_report
 
 EXAMPLES = """\
   trainprobe diff-weights original/ converted/model.safetensors
@@ -17,6 +18,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--mapping", metavar="FILE", help="YAML or JSON: the suspect's names to the reference's")
     add("--all", action="store_true", help="also compare the optimizer's and other training state")
     add_table_options(parser, "every weight")
+    add_html_option(parser)
     add_json_option(parser)
 
 
@@ -34,4 +36,5 @@ def execute(options: argparse.Namespace) -> int:
     with open_tables(options, WEIGHT_COLUMNS) as tables:
         report = WeightsReport(compare_weights(reference, suspect, mapping, Progress("compared")))
         fill_tables(report, tables)
+    show_report(options, (options.reference, options.suspect), report, WEIGHT_COLUMNS)
     return print_report(report, options.json)

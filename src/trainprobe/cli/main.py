@@ -23,6 +23,7 @@ from trainprobe.cli import (
     run,
     show,
     trend,
+    view,
 )
 from trainprobe.schema.errors import TrainprobeError
 
@@ -39,6 +40,7 @@ _COMMANDS = {
     "diff-config": diff_config,
     "diff-weights": diff_weights,
     "profile": profile,
+    "view": view,
     "export": export,
     "msprobe": msprobe,
 }

@@ -12,10 +12,7 @@ EXAMPLES = """\
   trainprobe msprobe acc_check -api_info npu/step0/rank0/dump.json -o results"""
 
 _ASCEND = "needs Ascend's own runtime. Run it with msprobe"
-_GRAPHS = "draws msprobe's graphs, which is not supported. Use `trainprobe show DUMP` for the tree"
 _REFUSED_COMMANDS = {
-    "graph": _GRAPHS,
-    "graph_visualize": _GRAPHS,
     "monitor": "is not supported. Use `trainprobe trend`, or TrainerMon under `trainprobe run`",
     "offline_dump": _ASCEND,
     "install_deps": f"installs a part that {_ASCEND}",
@@ -68,6 +65,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = command("parse", "convert .npy and .pt files, or without -d look into them").add_argument
     add("-d", "--dump_path", type=_path, help="a file or a folder")
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
+    _declare_graph(command("graph graph_visualize", "write a page that shows one dump, or two"))
     _declare_config_check(command("config_check", "pack or compare set-ups", None))
     _declare_data2db(command("data2db", "put a monitor's files or a dump into SQLite", "."))
     mapping = command("code_mapping", "find the source lines of a MindSpore graph's kernels", ".")
@@ -79,6 +77,27 @@ def declare(parser: argparse.ArgumentParser) -> None:
         # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")
     parser.set_defaults(print_help=parser.print_help)
+
+
+def _declare_graph(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-tp", "--target_path", type=_path, help="the dump in question (26)")
+    add("-gp", "--golden_path", type=_path, help="the dump that is trusted (26)")
+    add("-i", "--input_path", type=_path, help="JSON with npu_path, and perhaps bench_path (8)")
+    text = "YAML: msprobe's layer mapping"
+    add("-lm", "--layer_mapping", metavar="FILE", nargs="?", const=True, help=text)
+    add("-f", "-fm", "--fuzzy_match", action="store_true", help="pair by shapes and order")
+    add("-oc", "--overflow_check", action="store_true", help="also show the NaN search of two")
+    for name in "rank_size", "tp", "pp", "vpp", "order":
+        add(f"--{name}", nargs="+", default=[], help="the target's, then the reference's")
+    # The page always has the stacks, and one format.
+    for names in (
+        ("-cs", "--complete_stack"),
+        ("-tensor_log", "--is_print_compare_log"),
+        ("-progress_log", "--is_print_progress_log"),
+    ):
+        add(*names, action="store_true", help=argparse.SUPPRESS)
+    add("--file_type", help=argparse.SUPPRESS)
 
 
 def _declare_config_check(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.cli.output import Progress, print_text
-from trainprobe.compat.results import api, tensor_tools
+from trainprobe.compat.results import api, graphs, tensor_tools
 from trainprobe.compat.results.code_mapping import map_code
 from trainprobe.compat.results.comparison import Request, compare_dumps
 from trainprobe.compat.results.findings import Report, analyze_nonfinite
@@ -60,6 +60,26 @@ def _compare(options: Namespace) -> Report:
     )
     request.progress = _log_table if options.is_print_compare_log else Progress("tables")
     return compare_dumps(request)
+
+
+def _graph(options: Namespace) -> Report:
+    target, reference = options.target_path, options.golden_path
+    given = {name: getattr(options, name) for name in graphs.LAYOUT_DEFAULTS}
+    layouts = [{name: own[side] for name, own in given.items() if own} for side in (0, -1)]
+    if options.input_path and not (target or reference):
+        target, reference, layouts = graphs.read_inputs(options.input_path)
+    elif options.input_path or not target:
+        raise TrainprobeError("graph needs a dump. Give either -tp, or -i FILE.")
+    notes = graphs.merging_notes(layouts[: 1 + bool(reference)])
+    reports = []
+    if reference:
+        request = Request(target, reference, options.output, 26, fuzzy=options.fuzzy_match)
+        request.mappings = read_mappings(None, None, None, options.layer_mapping)
+        reports.append(graphs.draw_two(request))
+    if options.overflow_check or not reference:
+        reports.append(graphs.draw_one(target, options.output))
+    verdicts, files = [r.verdicts[0] for r in reports], [r.files[0] for r in reports]
+    return Report(verdicts, files, notes + reports[0].notes)
 
 
 def _log_table(done: int, total: int) -> None:
@@ -152,6 +172,7 @@ def _data2db(options: Namespace) -> Report:
 ACTIONS: dict[str, Callable[[Namespace], Report]] = {
     "config_check": _config_check,
     "compare": _compare,
+    "graph": _graph,
     "data2db": _data2db,
     "merge_result": lambda given: merge_results(given.input_dir, given.config_path, given.output),
     "nan_analyze": lambda given: analyze_nonfinite(given.input_path, given.output),

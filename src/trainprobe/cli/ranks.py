@@ -10,6 +10,7 @@ from trainprobe.cli.output import (
     open_tables,
     print_verdict,
 )
+from trainprobe.cli.pages import add_html_option, hand_over, wants_page
 
 EXAMPLES = """\
   trainprobe ranks runs/suspect
@@ -26,6 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--reference", metavar="RUN", help="for the table: the run to measure errors against")
     add_table_options(parser, "one metric by call and rank")
     add_worker_options(parser)
+    add_html_option(parser)
     add_json_option(parser)
 
 
@@ -54,4 +56,9 @@ def execute(options: argparse.Namespace) -> int:
         for row in rank_table(run, reference, metric, workers) if tables else ():
             for add_row in tables:
                 add_row(row)
-    return print_verdict(Verdict(check_ranks(run, workers, Progress("ranks read"))), options.json)
+    verdict = Verdict(check_ranks(run, workers, Progress("ranks read")))
+    if wants_page(options):
+        from trainprobe.viewer.one_run import one_run
+
+        hand_over(options, one_run(run, verdict))
+    return print_verdict(verdict, options.json)

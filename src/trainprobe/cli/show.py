@@ -2,7 +2,8 @@
 
 import argparse
 
-from trainprobe.cli.output import add_json_option, print_json, print_text
+from trainprobe.cli.output import Progress, add_json_option, print_json, print_text
+from trainprobe.cli.pages import add_html_option, hand_over, wants_page
 
 EXAMPLES = """\
   trainprobe show runs/suspect
@@ -21,6 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--call", type=int, metavar="N", help="one call: arguments, tensors and stack")
     add("--tensor", metavar="N|NAME", help="one tensor, by number, weight name or saved name")
     parser.add_argument("-o", "--out", metavar="FILE", help="write that tensor as a .npy file")
+    add_html_option(parser)
     add_json_option(parser)
 
 
@@ -51,6 +53,11 @@ def execute(options: argparse.Namespace) -> int:
             data, render = contents.one_tensor(graph, options.tensor), text.one_tensor
             if options.out:
                 write_npy(contents.saved_tensor(graph, data["value"]), Path(options.out))
+    if wants_page(options):
+        from trainprobe.analysis.ranks.spreading import Workforce
+        from trainprobe.viewer.one_run import searched
+
+        hand_over(options, searched(run, Progress("searched"), Workforce())[1])
     if options.json:
         print_json(text.strict(data))
     else:

@@ -49,6 +49,16 @@ def lines(data: Data) -> Iterator[str]:
         yield from _ranks(data["ranks"])
     yield from _kernels(data)
     yield from _memory(data["ranks"])
+    yield from _remarks(data)
+
+
+def headlines(data: Data) -> list[str]:
+    """The report without its tables."""
+    against = list(_against(data["against"]))[:1] if "against" in data else []
+    return [*against, *_verdict(data), *_remarks(data)]
+
+
+def _remarks(data: Data) -> Iterator[str]:
     for basis, effect in _WITHOUT_KERNELS.items():
         ranks = [rank["rank"] for rank in data["ranks"] if rank["basis"] == basis]
         if ranks and data["bound_by"]:
@@ -240,3 +250,7 @@ def _against(data: Data) -> Iterator[str]:
 
 def _short(name: str) -> str:
     return name if len(name) <= 60 else name[:57] + "..."
+
+
+def exit_code(data: Data) -> int:
+    return {"slower": 1, "inconclusive": 3}.get(data.get("against", data)["status"], 0)

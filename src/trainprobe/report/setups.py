@@ -13,6 +13,7 @@ from trainprobe.schema.setup import ERROR, PASS, UNCHECKED, WARNING, Difference,
 _PER_TOPIC = 6  # of each level
 _MENTIONED = 3
 _VALUE = 120
+SETUP_COLUMNS = ("level", "topic", "name", "A", "B", "remark", "ranks")
 
 
 class SetupReport:
@@ -26,6 +27,11 @@ class SetupReport:
     def to_dict(self) -> dict[str, Any]:
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self.outcome))
         return result
+
+    def rows(self) -> Iterator[list[Any]]:
+        for each in self.outcome.differences:
+            name = " / ".join(filter(None, (each.name, each.name_in_b)))
+            yield [each.level, each.topic, name, each.a, each.b, each.remark, spans(each.ranks)]
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

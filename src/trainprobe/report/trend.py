@@ -6,10 +6,10 @@ from typing import Any
 from trainprobe.analysis.completeness import counted, spans
 from trainprobe.analysis.trend import alerts
 from trainprobe.analysis.trend.alerts import Alert, Incident
-from trainprobe.analysis.trend.parting import Contrast
-from trainprobe.analysis.trend.survey import Survey
+from trainprobe.analysis.trend.parting import Contrast, contrast
+from trainprobe.analysis.trend.survey import Progress, Survey, survey
 from trainprobe.schema import history
-from trainprobe.schema.history import Key
+from trainprobe.schema.history import History, Key
 
 Data = dict[str, Any]
 _SHOWN, _LISTED, _CURVE = 5, 100, 1000
@@ -105,6 +105,16 @@ def of_two(found: Contrast, reference: Survey, suspect: Survey) -> Data:
         "gaps": gaps,
         "notes": notes,
     }
+
+
+def of_runs(runs: list[History], progress: Progress | None = None) -> Data:
+    found = contrast(*runs) if runs[1:] else None  # first, so that the surveys tell what it missed
+    surveys = [survey(run, progress) for run in runs]
+    return of_two(found, *surveys) if found else of_one(*surveys)
+
+
+def exit_code(data: Data) -> int:
+    return {"incidents": 1, "diverged": 1, "inconclusive": 3}.get(data["status"], 0)
 
 
 def headline(data: Data) -> str:

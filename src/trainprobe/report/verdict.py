@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from trainprobe.analysis.completeness import counted
+from trainprobe.report.notebook import notebook_html
 from trainprobe.schema.findings import Culprit, Outcome
 
 _EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconsistent": 1, "inconclusive": 3}
@@ -31,9 +32,16 @@ class Verdict:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        return notebook_html(str(self), exit_code(self))
+
 
 def exit_code(verdict: Verdict) -> int:
     return _EXIT_CODES.get(verdict.status, 0)
+
+
+def outcome_of(verdict: Verdict) -> Outcome:
+    return verdict._outcome
 
 
 def printable(text: str) -> str:
@@ -48,11 +56,11 @@ def location(file: str | None, line: int | None) -> str:
 def _lines(outcome: Outcome) -> list[str]:
     culprit, status = outcome.culprit, outcome.status.upper()
     if culprit is None:
-        lines = [f"{status}  {_headline(outcome)}"]
+        lines = [f"{status}  {headline(outcome)}"]
     else:
         lines = [f"{status}  step {culprit.step}, rank {culprit.rank}, {culprit.phase}"]
-        lines += [f"  {line}" for line in _finding(culprit)]
-    lines.append(_coverage(outcome))
+        lines += [f"  {line}" for line in finding(culprit)]
+    lines.append(coverage_line(outcome))
     if culprit is not None:
         lines.append(f"Cause: {culprit.kind}. {culprit.advice}")
         if culprit.save_with:
@@ -67,7 +75,7 @@ def _lines(outcome: Outcome) -> list[str]:
     return lines + [f"Note: {note}." for note in outcome.notes]
 
 
-def _headline(outcome: Outcome) -> str:
+def headline(outcome: Outcome) -> str:
     if outcome.gaps:
         return outcome.gaps[0]
     if outcome.status == "rounding" and outcome.largest_error:
@@ -81,7 +89,7 @@ def _headline(outcome: Outcome) -> str:
     }.get(outcome.status, "")
 
 
-def _finding(culprit: Culprit) -> list[str]:
+def finding(culprit: Culprit) -> list[str]:
     module = (f"model {culprit.model}: " if culprit.model else "") + (culprit.module or "(root)")
     where = "   ".join(filter(None, (module, location(culprit.file, culprit.line), culprit.source)))
     lines = [where, f"{culprit.op}: {culprit.reason}"]
@@ -101,7 +109,7 @@ def _finding(culprit: Culprit) -> list[str]:
     return lines
 
 
-def _coverage(outcome: Outcome) -> str:
+def coverage_line(outcome: Outcome) -> str:
     counts = outcome.coverage
     steps = counted(counts.steps, "step")
     if outcome.question == "ranks":

@@ -9,6 +9,7 @@ import numpy as np
 import openpyxl
 import pytest
 import torch
+from pages import contents
 
 from trainprobe.cli.main import main
 from trainprobe.compat.results import sheets, table
@@ -127,6 +128,16 @@ def test_a_misspelt_key_gets_its_nearest(msprobe, pair, tmp_path):
     with pytest.warns(TrainprobeWarning, match="Did you mean npu_path"):
         done = msprobe("compare", "-i", save(tmp_path / "in.json", text))
     assert "npu_path is missing" in done.err
+
+
+def test_graph_commands_write_the_viewers_page(msprobe, pair, tmp_path):
+    done = msprobe("graph_visualize", "-tp", pair[0], "-gp", pair[1], "-oc", "--file_type", "db")
+    assert contents(done.file("compare_*.html"))[0]["summary"]["status"] == "DIVERGED"
+    assert contents(done.file("build_*.html"))[0]["summary"]["status"] == "CLEAN"
+    given = {"npu_path": str(pair[1]), "parallel_merge": {"npu": {"rank_size": 1, "tp": 1}}}
+    (tmp_path / "i.json").write_text(json.dumps(given), "utf-16")
+    done = msprobe("-f", "pytorch", "graph", "-i", tmp_path / "i.json", "-cs")
+    assert "step/0/0" in contents(done.file("build_*.html"))[1] and "not merged" in done.out
 
 
 def test_a_finding_exits_with_0_and_json_has_it(msprobe, pair):
@@ -257,7 +268,8 @@ def test_parse_prompt(msprobe, pair, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        *((f"{name} -i x --y", name) for name in "graph graph_visualize monitor".split()),
+        ("monitor -i x --y", "monitor"),
+        ("graph_visualize -tp a -gp b --rank_size 8 4 --tp 8 4", "two parallel layouts"),
         ("config_check -vc a b", "--verl-compare"),
         ("offline_dump", "offline_dump"),
         ("compare -tp a -gp b -m atb", "--mode atb"),

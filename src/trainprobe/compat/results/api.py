@@ -14,7 +14,7 @@ from trainprobe.schema.errors import TrainprobeError
 _Path = str | os.PathLike[str]
 INPUT_FORM = 'Write {"npu_path": "...", "bench_path": "..."}, each a dump.json or a step folder.'
 _ELSEWHERE = {
-    "parallel_merge": "belongs to the graph command",
+    "parallel_merge": "merges ranks",
     "common": "compares the static saves of MindSpore's graph mode",
     "map_dict": "compares the static saves of MindSpore's graph mode",
 }

@@ -69,6 +69,14 @@ def compare_dumps(request: Request) -> Report:
     return report
 
 
+def moved_modules(request: Request) -> dict[str, str]:
+    """What msprobe's mappings and its fuzzy matching make of the modules, by the first pair."""
+    target, reference = map(findings.open_dump, (request.target, request.reference))
+    pair = _pairs(request, target, reference, [])[0]
+    options = request.version, request.fuzzy, request.mappings
+    return Pairing(Dump(pair.target), Dump(pair.reference), *options).moved_modules()
+
+
 def _pairs(request: Request, ours: DumpFiles, theirs: DumpFiles, notes: list[str]) -> list[_Pair]:
     pairs, lacking = [], []
     for rank, steps in ours.by_rank.items():

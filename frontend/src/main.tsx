@@ -1,0 +1,17 @@
+import { type FunctionComponent, render } from "preact";
+import "uplot/dist/uPlot.min.css";
+import "./style.css";
+import { index } from "./data";
+import { ProfileView } from "./profile/ProfileView";
+import { ReportView } from "./ReportView";
+import { StepsView } from "./steps/StepsView";
+import { TrendsView } from "./trends/TrendsView";
+
+const VIEWS: Record<string, FunctionComponent> = {
+  steps: StepsView,
+  trends: TrendsView,
+  profile: ProfileView,
+  report: ReportView,
+};
+const View = VIEWS[index.view];
+render(<View />, document.getElementById("page") as HTMLElement);

@@ -1,0 +1,137 @@
+import { useEffect, useRef, useState } from "preact/hooks";
+import { pixels } from "../format";
+import { colour, useIsDark } from "./theme";
+
+// `share` maps a value to 0..1, or to -1..1 on a scale with two sides.
+export interface Scale {
+  share: (value: number, cell: number) => number;
+  ends: [string, string];
+  hasTwoSides?: boolean;
+}
+
+interface Props {
+  label: string;
+  values: Float32Array; // NaN: nothing there. Infinity: NaN or Inf there.
+  columns: number;
+  scale: Scale;
+  describe: (row: number, column: number) => string;
+  height: number;
+  names?: string[];
+  tick?: (column: number) => string;
+  chosen?: number;
+  pick?: (row: number) => void;
+}
+
+const NAME_HEIGHT = 12;
+
+export function HeatMap(props: Props) {
+  const { values, columns, scale, names, chosen, pick } = props;
+  const rows = values.length / columns;
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const [pointed, setPointed] = useState("");
+  const isDark = useIsDark();
+  useEffect(() => paint(canvas.current as HTMLCanvasElement, props), [values, scale, isDark]);
+
+  const rowHeight = names ? Math.min(Math.max(props.height / rows, 1), 20) : props.height / rows;
+  const stride = Math.ceil(NAME_HEIGHT / rowHeight) | 1; // odd, or only biases might be named
+  const isNamed = (row: number) =>
+    row === chosen ||
+    (row % stride === 0 && (chosen === undefined || Math.abs(row - chosen) >= stride));
+  const cellAt = (event: MouseEvent): [number, number] => {
+    const box = (event.currentTarget as Element).getBoundingClientRect();
+    const place = (share: number, of: number) =>
+      Math.min(Math.max(Math.floor(share * of), 0), of - 1);
+    return [
+      place((event.clientY - box.top) / box.height, rows),
+      place((event.clientX - box.left) / box.width, columns),
+    ];
+  };
+  const press = (event: KeyboardEvent) => {
+    const move = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (move && pick) {
+      event.preventDefault();
+      pick(Math.min(Math.max((chosen ?? 0) + move, 0), rows - 1));
+    }
+  };
+  return (
+    <figure class={names ? "heat named" : "heat"}>
+      <div class="cells" style={pixels({ height: rows * rowHeight })}>
+        {names?.map(
+          (name, row) =>
+            isNamed(row) && (
+              <span
+                class={row === chosen ? "name chosen" : "name"}
+                style={pixels({ top: (row + 0.5) * rowHeight })}
+              >
+                <bdi>{name}</bdi>
+              </span>
+            ),
+        )}
+        <canvas
+          ref={canvas}
+          aria-label={props.label}
+          tabIndex={pick ? 0 : undefined}
+          onMouseMove={(event) => setPointed(props.describe(...cellAt(event)))}
+          onMouseLeave={() => setPointed("")}
+          onClick={(event) => pick?.(cellAt(event)[0])}
+          onKeyDown={press}
+        />
+        {chosen !== undefined && (
+          <i class="row" style={pixels({ top: chosen * rowHeight, height: rowHeight })} />
+        )}
+      </div>
+      {props.tick && (
+        <div class="columns">
+          {[...new Set([0, 1, 2, 3, 4].map((part) => Math.round((part * (columns - 1)) / 4)))].map(
+            (column) => {
+              const share = (100 * (column + 0.5)) / columns;
+              return (
+                <span style={{ left: `${share}%`, translate: `-${columns > 20 ? share : 50}%` }}>
+                  {props.tick?.(column)}
+                </span>
+              );
+            },
+          )}
+        </div>
+      )}
+      <figcaption>
+        <span>
+          {scale.ends[0]} <i class={scale.hasTwoSides ? "ramp both" : "ramp"} /> {scale.ends[1]}
+        </span>
+        {values.includes(Infinity) && (
+          <span>
+            <i class="swatch broken" /> NaN or Inf
+          </span>
+        )}
+        <output>{pointed}</output>
+      </figcaption>
+    </figure>
+  );
+}
+
+function paint(canvas: HTMLCanvasElement, { values, columns, scale }: Props) {
+  Object.assign(canvas, { width: columns, height: values.length / columns });
+  const context = canvas.getContext("2d") as CanvasRenderingContext2D;
+  const channels = (name: string) => {
+    context.fillStyle = colour(name); // which spells it as #rrggbb
+    return [1, 3, 5].map((at) => Number.parseInt(String(context.fillStyle).slice(at, at + 2), 16));
+  };
+  const [cold, calm, warm, hot, broken] = ["cold", "calm", "warm", "hot", "broken"].map(channels);
+  const image = context.createImageData(canvas.width, canvas.height);
+  values.forEach((value, cell) => {
+    if (Number.isNaN(value)) return;
+    const share = Math.min(Math.max(scale.share(value, cell) || 0, -1), 1);
+    const [from, to, part] =
+      value === Infinity
+        ? [broken, broken, 0]
+        : share < 0
+          ? [calm, cold, -share]
+          : share < 0.5
+            ? [calm, warm, 2 * share]
+            : [warm, hot, 2 * share - 1];
+    for (let at = 0; at < 3; at++)
+      image.data[4 * cell + at] = from[at] + part * (to[at] - from[at]);
+    image.data[4 * cell + 3] = 255;
+  });
+  context.putImageData(image, 0, 0);
+}

@@ -1,0 +1,124 @@
+import { go, useAddress } from "../address";
+import { duration, extent } from "../format";
+import { Card, Key, Select } from "../parts/frame";
+import { type Change, PARTS, type Profile, type Times } from "./model";
+
+const MEAN = -1;
+
+export function Breakdown({ profile }: { profile: Profile }) {
+  const { ranks } = profile;
+  const steps = [...new Set(ranks.flatMap((rank) => rank.steps.map(({ step }) => step ?? 0)))].sort(
+    (a, b) => a - b,
+  );
+  const chosen = useAddress().number("step") ?? MEAN;
+  const isOnHost = ranks.every(({ basis }) => basis === "host");
+  const names = isOnHost ? { host_us: "on the host" } : PARTS;
+  const times = ranks.map((rank, at): Times => {
+    const own = rank.steps.filter(({ step }) => chosen === MEAN || step === chosen);
+    if (isOnHost)
+      return { host_us: own.reduce((sum, { host_us = 0 }) => sum + host_us / own.length, 0) };
+    const [step = {}] = own;
+    return chosen === MEAN
+      ? profile.parts[at]
+      : { ...step, idle_us: (step.free_us ?? 0) + (step.idle_before_us ?? 0) };
+  });
+  const totals = times.map((own) =>
+    Object.keys(names).reduce((sum, key) => sum + (own[key] ?? 0), 0),
+  );
+  const longest = extent(totals)[1];
+  if (!longest && chosen === MEAN) return null;
+  const hasDevices = new Set(ranks.map(({ rank }) => rank)).size < ranks.length;
+  const tools = (
+    <>
+      {Object.entries(names).map(([key, name]) => (
+        <Key colour={key}>{name}</Key>
+      ))}
+      {steps.length > 0 && (
+        <Select
+          label="Step"
+          value={chosen}
+          options={[[MEAN, "mean"], ...steps]}
+          pick={(step) => go({ step: step === MEAN ? null : step })}
+        />
+      )}
+    </>
+  );
+  return (
+    <Card title="Step time by rank" tools={tools} class="wide">
+      <div class={ranks.length > 12 ? "bars dense scrolls" : "bars"}>
+        {ranks.map(({ rank, device }, at) => (
+          <div class={rank === profile.slow_rank ? "slow" : ""}>
+            <span>
+              rank {rank} {hasDevices && <small>device {device}</small>}{" "}
+              {rank === profile.slow_rank && <b>slow</b>}
+            </span>
+            <span class="track">
+              {Object.entries(names).map(([key, name]) => {
+                const time = times[at][key] ?? 0;
+                return (
+                  time > 0 && (
+                    <i
+                      class={key}
+                      style={{ width: `${(100 * time) / longest}%` }}
+                      title={`${name}: ${duration(time)}`}
+                    >
+                      {time > 0.07 * longest && duration(time)}
+                    </i>
+                  )
+                );
+              })}
+            </span>
+            <span class="number">{totals[at] ? duration(totals[at]) : "no events"}</span>
+          </div>
+        ))}
+      </div>
+    </Card>
+  );
+}
+
+export function Against({ against }: { against: NonNullable<Profile["against"]> }) {
+  const parts = against.parts.filter(({ us, baseline_us }) => us || baseline_us);
+  const all = [against.step, ...parts, ...against.kernels];
+  const largest = extent(all.map(({ change_us }) => Math.abs(change_us)))[1] || 1;
+  const row = ({ name, baseline_us, us, change_us }: Change, label = name) => (
+    <tr>
+      <td class="long" title={label}>
+        {label}
+      </td>
+      <td class="number">{duration(baseline_us)}</td>
+      <td class="number">{duration(us)}</td>
+      <td class="number">
+        {change_us > 0 && "+"}
+        {duration(change_us)}
+      </td>
+      <td class="change">
+        <i
+          class={change_us > 0 ? "more" : "less"}
+          style={{ width: `${(50 * Math.abs(change_us)) / largest}%` }}
+        />
+      </td>
+    </tr>
+  );
+  const head = (title: string) => (
+    <tr>
+      <th>{title}</th>
+      <th class="number">reference</th>
+      <th class="number">suspect</th>
+      <th class="number">change</th>
+      <th />
+    </tr>
+  );
+  return (
+    <Card title="What takes longer" class="wide">
+      <table>
+        <tbody>
+          {head("In a step")}
+          {row(against.step, "all")}
+          {parts.map((part) => row(part, PARTS[part.name]))}
+          {against.kernels.length > 0 && head("Largest changes")}
+          {against.kernels.slice(0, 8).map((kernel) => row(kernel))}
+        </tbody>
+      </table>
+    </Card>
+  );
+}

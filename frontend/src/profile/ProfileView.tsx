@@ -1,0 +1,108 @@
+import { useState } from "preact/hooks";
+import { go, useAddress } from "../address";
+import { download, gzipped, unzipped, useData } from "../data";
+import { count, duration } from "../format";
+import { Button, Card, Page, Pending, Select, Verdict } from "../parts/frame";
+import { Against, Breakdown } from "./Breakdown";
+import { Arrivals, LinkMatrix } from "./Communication";
+import { Memory } from "./Memory";
+import type { Profile } from "./model";
+import "./profile.css";
+
+export function ProfileView() {
+  const state = useData<Profile>("profile");
+  const profile = state.data;
+  return (
+    <Page controls={profile && <Trace limit={profile.traceBytes} />}>
+      <Verdict />
+      {profile ? (
+        <div class="profile">
+          {profile.against && !profile.against.problem && <Against against={profile.against} />}
+          <Breakdown profile={profile} />
+          <Kernels tallies={profile.kernels} />
+          {profile.links.length > 0 && <LinkMatrix links={profile.links} />}
+          {profile.withMemory.length > 0 && <Memory profile={profile} />}
+          {profile.ranks.some((rank) => rank.across_ranks) && (
+            <Arrivals ranks={profile.ranks} slow={profile.slow_rank} />
+          )}
+        </div>
+      ) : (
+        <Pending state={state} />
+      )}
+    </Page>
+  );
+}
+
+function Trace({ limit }: { limit: number }) {
+  const [message, setMessage] = useState("");
+  const save = async () => {
+    setMessage("Merging the ranks…");
+    try {
+      const blob = await gzipped("trace");
+      const start = (await unzipped(blob).getReader().read()).value;
+      if (new TextDecoder().decode(start?.slice(0, 10)) === '{"problem"') {
+        throw new Error((await new Response(unzipped(blob)).json()).problem);
+      }
+      download("trace.json.gz", blob);
+      setMessage(
+        `Open it in Perfetto. Past ${count(Math.round(limit / 1e6))} MB, the shortest events are left out.`,
+      );
+    } catch (error) {
+      setMessage((error as Error).message);
+    }
+  };
+  return (
+    <>
+      <small role="status">{message}</small>
+      <Button class="primary" press={save}>
+        Save the trace
+      </Button>
+    </>
+  );
+}
+
+function Kernels({ tallies }: { tallies: Profile["kernels"] }) {
+  const keys = Object.keys(tallies).filter((key) => tallies[key].length);
+  const key =
+    [useAddress().text("by"), "by_type"].find((each) => keys.includes(each ?? "")) ?? keys[0];
+  if (!key) return null;
+  // Lists of names and scopes are cut short, and not every kernel has an operator.
+  const total =
+    (tallies.by_type ?? tallies[key]).reduce((sum, each) => sum + each.total_us, 0) || 1;
+  const options = keys.map((each): [string, string] => [each, each.slice(3).replaceAll("_", " ")]);
+  return (
+    <Card
+      title={key === "by_host_operator" ? "Top operators" : "Top kernels"}
+      tools={<Select label="By" value={key} options={options} pick={(by) => go({ by })} />}
+    >
+      <div class="scrolls">
+        <table>
+          <thead>
+            <tr>
+              <th>name</th>
+              <th class="number">calls</th>
+              <th class="number">time</th>
+              <th class="number">share</th>
+              <th />
+            </tr>
+          </thead>
+          <tbody>
+            {tallies[key].slice(0, 50).map((kernel) => (
+              <tr>
+                <td class="long" title={kernel.name}>
+                  {kernel.name}
+                </td>
+                <td class="number">{count(kernel.count)}</td>
+                <td class="number">{duration(kernel.total_us)}</td>
+                <td class="number">{((100 * kernel.total_us) / total).toFixed(1)}%</td>
+                <td class="share">
+                  <i style={{ width: `${(100 * kernel.total_us) / tallies[key][0].total_us}%` }} />
+                </td>
+              </tr>
+            ))}
+          </tbody>
+        </table>
+      </div>
+    </Card>
+  );
+}

@@ -1,0 +1,176 @@
+// The dataflow of the opened module, in both runs.
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { go, useAddress } from "../address";
+import { count, pixels, scientific } from "../format";
+import { Button, Empty, Tabs } from "../parts/frame";
+import { isComparison, NONE, PHASES, SIDES, type Side, type Step } from "./model";
+import { HEIGHT, laidOut, nodesIn, type Placed, WIDTH } from "./nodes";
+import { Sign } from "./Sign";
+import { openModule, type Selection, selectCall } from "./selection";
+
+const WINDOW = 30; // nodes at a time: more are slow to lay out, and no easier to read
+const EDGES: Record<string, string> = {
+  enter: "input",
+  exit: "output",
+  boundary_gradient: "gradient",
+};
+
+export function Flow({ step, selection }: { step: Step; selection: Selection }) {
+  const side = step.sides[selection.side];
+  const own = side.calls.micro[selection.call] ?? NONE;
+  const micro =
+    own !== NONE
+      ? own
+      : selection.micro !== NONE
+        ? selection.micro
+        : (step.microBatches[0] ?? NONE);
+  const open = (module: number, phase = selection.phase) =>
+    openModule(step, selection.side, module, phase);
+  return (
+    <section class="card flow" aria-label="Dataflow">
+      <div class="head">
+        <nav aria-label="Opened module">
+          {side.lineage(selection.module).map((module) => (
+            <Button class="bare" press={() => open(module)}>
+              {side.shortName(module)}
+            </Button>
+          ))}
+          {step.microBatches.length > 1 && <small>micro-batch {micro}</small>}
+        </nav>
+        <Tabs
+          names={PHASES}
+          chosen={selection.phase}
+          pick={(phase) => open(selection.module, phase)}
+        />
+      </div>
+      <div class="sides">
+        {[...step.sides.keys()].reverse().map((number) => (
+          <Graph key={number} step={step} number={number} selection={selection} micro={micro} />
+        ))}
+      </div>
+    </section>
+  );
+}
+
+function Graph(props: { step: Step; number: number; selection: Selection; micro: number }) {
+  const { step, number, selection, micro } = props;
+  const [side, selected] = [step.sides[number], step.sides[selection.side]];
+  const isOwn = number === selection.side;
+  const module = isOwn ? selection.module : selected.counterpart.get(selection.module);
+  const call = isOwn ? selection.call : (selected.calls.partner[selection.call] ?? NONE);
+  const nodes = useMemo(
+    () => (module === undefined ? [] : nodesIn(side, module, selection.phase, micro)),
+    [side, module, selection.phase, micro],
+  );
+  const focus = useMemo(() => {
+    const holding = (test: (each: number) => boolean) =>
+      nodes.findIndex(({ calls }) => calls.some(test));
+    const found = [
+      holding((each) => each === call),
+      holding((each) => side.group(each) === "cause"),
+    ];
+    return found.find((at) => at !== NONE) ?? 0;
+  }, [nodes, call]);
+  const around = useAddress().number("around") ?? focus;
+  const start = (Math.floor(around / (WINDOW / 3)) - 1) * (WINDOW / 3);
+  const first = Math.max(Math.min(start, nodes.length - WINDOW), 0);
+  const shown = useMemo(
+    () => nodes.length && laidOut(side, nodes.slice(first, first + WINDOW)),
+    [nodes, first],
+  );
+
+  const box = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => {
+    if (!(shown && box.current)) return;
+    const { x, y } = shown.nodes[around - first] ?? shown.nodes[0];
+    box.current.scrollTo(x - box.current.clientWidth / 2, y - box.current.clientHeight / 2);
+  }, [shown, around]);
+  const pick = ({ child, calls }: Placed) =>
+    child === NONE
+      ? selectCall(number, calls[0])
+      : openModule(step, number, child, selection.phase);
+  const later = nodes.length - first - WINDOW;
+  return (
+    <section class="side" aria-label={SIDES[number]}>
+      {(isComparison || nodes.length > WINDOW) && (
+        <h3>
+          {isComparison && SIDES[number]}
+          {first > 0 && (
+            <Button press={() => go({ around: Math.max(first - WINDOW / 3, 0) })}>
+              {count(first)} earlier
+            </Button>
+          )}
+          {later > 0 && (
+            <Button press={() => go({ around: first + WINDOW })}>{count(later)} later</Button>
+          )}
+        </h3>
+      )}
+      {shown ? (
+        <div class="canvas" ref={box}>
+          <div style={pixels({ width: shown.width, height: shown.height })}>
+            <svg class="edges" width={shown.width} height={shown.height} aria-hidden="true">
+              <marker
+                id={`arrow${number}`}
+                viewBox="0 0 6 6"
+                refX="6"
+                refY="3"
+                markerWidth="5"
+                markerHeight="5"
+                orient="auto"
+              >
+                <path d="M0 0 6 3 0 6Z" />
+              </marker>
+              {shown.edges.map((path) => (
+                <path d={path} marker-end={`url(#arrow${number})`} />
+              ))}
+            </svg>
+            {shown.nodes.map((node) => (
+              <Node
+                side={side}
+                node={node}
+                isChosen={node.calls.includes(call)}
+                pick={() => pick(node)}
+              />
+            ))}
+          </div>
+        </div>
+      ) : (
+        <Empty>
+          {module === undefined
+            ? "It has no counterpart of this module."
+            : `Nothing was recorded here in ${selection.phase}.`}
+        </Empty>
+      )}
+    </section>
+  );
+}
+
+function Node(props: { side: Side; node: Placed; isChosen: boolean; pick: () => void }) {
+  const { side, node } = props;
+  const { calls, child, group, x, y } = node;
+  const result = calls.findLast((call) => side.kind(call) === "exit") ?? calls[calls.length - 1];
+  const level = side.calls.level[result];
+  const own =
+    EDGES[side.kind(result)] ?? side.name(result).replace(/^(aten|Tensor|Torch|Functional)\./, "");
+  const name = child === NONE ? own : side.shortName(child);
+  const shape = side.calls.shapes[side.calls.shape[result]];
+  const detail =
+    child === NONE
+      ? shape.slice(shape.indexOf("[")).replaceAll(" ", "")
+      : side.calls.modules[child].type;
+  return (
+    <button
+      type="button"
+      class={`node ${group} ${child === NONE ? "" : "module"}`}
+      style={pixels({ left: x - WIDTH / 2, top: y - HEIGHT / 2, width: WIDTH, height: HEIGHT })}
+      aria-current={props.isChosen}
+      title={`${child === NONE ? side.name(result) : side.path(child)}\n${shape}`}
+      onClick={props.pick}
+    >
+      <Sign group={group} />
+      <span class="name">{name}</span>
+      <small class="where">{detail}</small>
+      <small class="number">{isComparison && typeof level === "number" && scientific(level)}</small>
+    </button>
+  );
+}

@@ -1,0 +1,109 @@
+// The inside of one module as a graph: its own calls, and a node for each visit to a child.
+import { graphlib, layout } from "@dagrejs/dagre";
+import { type Group, NONE, noCounts, type Side, summedUp } from "./model";
+import { isInMicro } from "./selection";
+
+export interface FlowNode {
+  calls: number[];
+  child: number; // NONE for a call of the module itself
+}
+
+export interface Placed extends FlowNode {
+  x: number;
+  y: number;
+  group: Group;
+}
+
+export const [WIDTH, HEIGHT] = [148, 40];
+const STORED = new Set(["parameter", "buffer", "gradient"]);
+const ENTRIES = new Set(["enter", "boundary_gradient"]);
+
+export function nodesIn(side: Side, module: number, phase: string, micro: number): FlowNode[] {
+  const { calls } = side;
+  const childOf = new Int32Array(calls.modules.length).fill(NONE);
+  calls.modules.forEach(({ parent }, at) => {
+    childOf[at] = parent === module ? at : (childOf[parent] ?? NONE);
+  });
+  const nodes: FlowNode[] = [];
+  const visits = new Map<number, FlowNode>();
+  const stored: number[] = [];
+  calls.module.forEach((owner, call) => {
+    const child = childOf[owner] ?? NONE;
+    if (owner !== module && child === NONE) return;
+    if (side.phase(call) !== phase || side.group(call) === "hidden") return;
+    if (!isInMicro(calls.micro[call], micro)) return;
+    const latest = nodes.at(-1);
+    if (child === NONE) {
+      nodes.push({ calls: [call], child });
+    } else if (STORED.has(side.kind(call))) {
+      stored.push(call);
+    } else if (latest?.child === child && !(owner === child && side.kind(call) === "enter")) {
+      latest.calls.push(call);
+    } else {
+      nodes.push({ calls: [call], child });
+      visits.set(child, visits.get(child) ?? nodes[nodes.length - 1]);
+    }
+  });
+  // Weights and gradients are listed apart from the calls, but belong to the same node.
+  for (const call of stored) {
+    const child = childOf[calls.module[call]];
+    if (!visits.has(child)) visits.set(child, nodes[nodes.push({ calls: [], child }) - 1]);
+    visits.get(child)?.calls.push(call);
+  }
+  return nodes;
+}
+
+function groupOf(side: Side, { calls, child }: FlowNode): Group {
+  const counts = noCounts();
+  for (const call of calls) counts[side.group(call)]++;
+  const group = summedUp(counts);
+  return child !== NONE && group === "agrees" && side.moduleGroup(child) === "unchecked"
+    ? "unchecked"
+    : group;
+}
+
+export function laidOut(side: Side, nodes: FlowNode[]) {
+  const graph = new graphlib.Graph();
+  graph.setGraph({ nodesep: 14, edgesep: 10, ranksep: 22, marginx: 12, marginy: 12 });
+  const nodeOf = new Map<number, number>();
+  nodes.forEach(({ calls }, at) => {
+    graph.setNode(String(at), { width: WIDTH, height: HEIGHT });
+    for (const call of calls) nodeOf.set(call, at);
+  });
+  const entries = new Map<number, number>(); // for calls outside: the node that their values enter by
+  const isStored = ({ calls, child }: FlowNode) =>
+    child === NONE && STORED.has(side.kind(calls[0]));
+  nodes.forEach((node, at) => {
+    const makers = node.calls.flatMap((call) => side.calls.reads[call]);
+    const sources = new Set(makers.map((call) => nodeOf.get(call) ?? entries.get(call) ?? at));
+    sources.delete(at);
+    for (const source of sources) graph.setEdge(String(source), String(at), {});
+    if (node.child === NONE && ENTRIES.has(side.kind(node.calls[0]))) {
+      for (const call of makers) entries.set(call, at);
+    }
+    // What nothing is seen to feed still stands in the order of execution.
+    const isBeside =
+      at < 3 && side.calls.phase[node.calls[0]] <= 2 && nodes.slice(0, at).every(isStored);
+    if (at && !sources.size && !isBeside)
+      graph.setEdge(String(at - 1), String(at), { isUnseen: true });
+  });
+  layout(graph);
+  const edges = graph.edges().map((edge) => graph.edge(edge));
+  return {
+    width: graph.graph().width as number,
+    height: graph.graph().height as number,
+    nodes: nodes.map((node, at): Placed => {
+      const { x, y } = graph.node(String(at));
+      return { ...node, x, y, group: groupOf(side, node) };
+    }),
+    edges: edges.filter((edge) => !edge.isUnseen).map((edge) => curve(edge.points)),
+  };
+}
+
+function curve(points: { x: number; y: number }[]): string {
+  const bends = points.slice(1, -1).map(({ x, y }, at) => {
+    const next = points[at + 2];
+    return `Q${x} ${y} ${(x + next.x) / 2} ${(y + next.y) / 2}`;
+  });
+  return `M${points[0].x} ${points[0].y}${bends.join("")}L${points.at(-1)?.x} ${points.at(-1)?.y}`;
+}

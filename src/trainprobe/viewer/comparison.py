@@ -1,0 +1,107 @@
+"""Two runs, compared call by call."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from trainprobe.analysis.comparison import Options
+from trainprobe.analysis.excerpts import narrowed
+from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.rank_comparison import RankJob, rank_inquiries
+from trainprobe.analysis.results import confirmed_calls
+from trainprobe.questions import comparison_verdict
+from trainprobe.report.verdict import Verdict
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import NONE
+from trainprobe.schema.run import Run
+from trainprobe.viewer.marks import causes_like, comparison_marks
+from trainprobe.viewer.steps import OpenStep, Steps
+from trainprobe.viewer.verdicts import source_around
+
+_MERGED = 0  # the rank under which merged layouts are shown
+
+
+def compared(reference: Run, suspect: Run, options: Options) -> tuple[Verdict, Steps]:
+    options.merged = []
+    verdict = comparison_verdict(reference, suspect, options)
+    return verdict, _Comparison(verdict, narrowed(reference, suspect), options).subject()
+
+
+class _Comparison:
+    def __init__(self, verdict: Verdict, runs: tuple[Run, Run], options: Options) -> None:
+        self._verdict, self._runs, self._options = verdict, runs, options
+        self._culprits = [each for each in (verdict.culprit, *verdict.further) if each]
+        self._merged = {each.graphs[1].step.number: each for each in options.merged or ()}
+        # A step is judged from those before it, so going forward on a rank is the cheap way.
+        self._at, self._following = (NONE, NONE), iter(list[Inquiry]())
+
+    def subject(self) -> Steps:
+        paths, mapping = [str(run.path) for run in self._runs], self._options.mapping
+        subject = Steps(self._verdict, paths, self._shared_steps(), self._open)
+        subject.index["isMerged"] = bool(self._merged)
+        subject.index["mapping"] = list(mapping.entries.items()) if mapping else []
+        if self._culprits:
+            with suppress(TrainprobeError):  # the verdict stands without its source lines
+                self._add_sources(subject)
+        if self._merged:  # the culprit's rank and call are those of the job
+            for culprit in subject.index["culprits"]:
+                culprit |= {"rank": _MERGED, "call": self._first_merged_cause(culprit["step"])}
+            subject.index["start"] = (
+                _MERGED,
+                max(self._merged) if self._culprits else min(self._merged),
+            )
+        return subject
+
+    def _shared_steps(self) -> dict[int, list[int]]:
+        reference, suspect = self._runs
+        if self._merged or reference.world_size != suspect.world_size:
+            return {_MERGED: list(self._merged)}
+        return {
+            rank: sorted(
+                set.intersection(*(set(r.status_of(rank).step_numbers) for r in self._runs))
+            )
+            for rank in sorted(reference.processes.keys() & suspect.processes.keys())
+        }
+
+    def _add_sources(self, subject: Steps) -> None:
+        culprit, suspect = self._culprits[0], self._runs[1]
+        if culprit.call == NONE or culprit.rank not in suspect.processes:
+            return
+        if self._merged:
+            graph = Graph(suspect.step(culprit.rank, culprit.step), Catalogue())
+            subject.index["sources"] = [source_around(graph, culprit.call)]
+        else:
+            step = subject.open(culprit.rank, culprit.step)
+            calls = culprit.call, step.marks[0].partner[culprit.call]
+            subject.index["sources"] = list(map(source_around, step.graphs, calls))
+
+    def _first_merged_cause(self, number: int) -> int:
+        inquiry = self._merged.get(number)
+        return min(confirmed_calls(inquiry), default=NONE) if inquiry else NONE
+
+    def _open(self, rank: int, number: int) -> OpenStep:
+        inquiry = self._merged.get(number) or self._inquiry(rank, number)
+        theirs, ours = comparison_marks(inquiry, bool(self._culprits))
+        if self._merged:
+            ours.blame(self._first_merged_cause(number) if self._culprits else NONE)
+        else:
+            for call in causes_like(inquiry, self._culprits):
+                ours.blame(call)
+            for culprit in self._culprits:
+                if (culprit.rank, culprit.step) == (rank, number):
+                    ours.blame(culprit.call, culprit)
+        return OpenStep(inquiry.graphs[::-1], (ours, theirs), inquiry.alignment.modules)
+
+    def _inquiry(self, rank: int, number: int) -> Inquiry:
+        if self._at[0] != rank or self._at[1] >= number:
+            self._following = self._from_the_start(rank)
+        self._at = NONE, NONE
+        for inquiry in self._following:
+            if inquiry.graphs[1].step.number == number:
+                self._at = rank, number
+                return inquiry
+        raise TrainprobeError(f"Step {number} of rank {rank} was not compared. See the verdict.")
+
+    def _from_the_start(self, rank: int) -> Iterator[Inquiry]:
+        left, right, *noise = (run.processes[rank] for run in (*self._runs, *self._options.noise))
+        return rank_inquiries(RankJob(left, right, self._options.mapping, noise))

@@ -1,0 +1,104 @@
+"""What the analyses say of each call of a step, which the page shows as colour and sign."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trainprobe.analysis import results
+from trainprobe.analysis.births import Births
+from trainprobe.analysis.graph import Graph
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.results import Judged, confirmed_calls, judged_results, results_of
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.rounding import SAFETY
+from trainprobe.schema.findings import Culprit
+from trainprobe.schema.records import NONE
+from trainprobe.viewer.subject import Data, rounded
+
+_VIEW, _THEIRS_ALONE = "a view or copy", "only in the reference"
+_FINITE, _MASK, _UNSEEN, _NONFINITE = "finite", "a mask's infinities", "no values", "NaN or Inf"
+# Each state with its group. A call has the last of its results' states.
+STATES = {
+    _VIEW: "hidden",
+    **dict.fromkeys((_FINITE, _MASK), "plain"),
+    **dict.fromkeys((results.IDENTICAL, results.ROUNDING, results.AGREES_LATER), "agrees"),
+    **dict.fromkeys((results.ONE_SIDED, _THEIRS_ALONE, results.NOT_COMPARED), "unchecked"),
+    **dict.fromkeys((_UNSEEN, results.NOT_JUDGED), "unchecked"),
+    **dict.fromkeys((_NONFINITE, results.FOLLOWS), "victim"),
+    results.CAUSE: "cause",
+}
+_CODES = {state: code for code, state in enumerate(STATES)}
+
+
+@dataclass
+class Marks:
+    """By call. `level` is what the chart draws: an error, or in one run a largest magnitude."""
+
+    state: list[int] = field(default_factory=list)
+    level: list[float | None] = field(default_factory=list)
+    bound: list[float | None] = field(default_factory=list)
+    partner: list[int] = field(default_factory=list)
+
+    def add(self, state: str, level: float | None = None, bound: float | None = None) -> None:
+        self.state.append(_CODES[state])
+        self.level.append(rounded(level))
+        self.bound.append(rounded(bound))
+
+    def blame(self, call: int, culprit: Culprit | None = None) -> None:
+        if 0 <= call < len(self.state):
+            self.state[call] = _CODES[results.CAUSE]
+            if culprit and culprit.error_out is not None:
+                self.level[call], self.bound[call] = map(
+                    rounded, (culprit.error_out, culprit.bound)
+                )
+
+    def columns(self) -> Data:
+        return vars(self)
+
+
+def comparison_marks(inquiry: Inquiry, has_diverged: bool) -> tuple[Marks, Marks]:
+    """The reference's and the suspect's. Only the verdict on all ranks can name the causes."""
+    reference, suspect = inquiry.graphs
+    ours, confirmed = Marks(partner=inquiry.alignment.suspect.partner), confirmed_calls(inquiry)
+    for index, (role, other) in enumerate(zip(suspect.roles, ours.partner, strict=True)):
+        judged = list(judged_results(inquiry, index, index in confirmed))
+        if not judged:  # it has no tensor, so a counterpart is all that can be asked
+            alone = results.ONE_SIDED if other == NONE else results.NOT_COMPARED
+            ours.add(_VIEW if role.is_copy else alone)
+            continue
+        worst = max(judged, key=lambda each: (_CODES[each.result], each.error or 0.0))
+        state = worst.result
+        if state in (results.CAUSE, results.FOLLOWS):
+            state = results.FOLLOWS if has_diverged else results.NOT_JUDGED
+        ours.add(state, worst.error, _explained(worst))
+    theirs = Marks(partner=inquiry.alignment.reference.partner)
+    theirs.state = [_CODES[_VIEW if role.is_copy else _THEIRS_ALONE] for role in reference.roles]
+    return theirs, ours
+
+
+def _explained(judged: Judged) -> float | None:
+    """A victim's bound allows for the error that it inherits. The band must not."""
+    if judged.bound is None or judged.difference is None:
+        return None
+    if judged.result == results.FOLLOWS:
+        return min(judged.bound, SAFETY * judged.difference.explained) + FLOOR
+    return max(judged.bound, 0.0) + FLOOR
+
+
+def causes_like(inquiry: Inquiry, culprits: Sequence[Culprit]) -> list[int]:
+    """Calls that begin a difference on a culprit's line: in other layers, or on other ranks."""
+    step = inquiry.graphs[1].step
+    lines = {(each.file, each.line) for each in culprits if each.file and each.step == step.number}
+    stacks = {call: step.stack(call) for call in confirmed_calls(inquiry)}
+    return [call for call, s in stacks.items() if s and (s[0].file, s[0].line) in lines]
+
+
+def run_marks(graph: Graph) -> Marks:
+    marks, lineages = Marks(), Births(graph, {}).lineages
+    for index, role in enumerate(graph.roles):
+        values = results_of(graph, index).values()
+        found = [graph.fingerprint(value) for value in values if graph.hashes[value]]
+        bad = [lineages[value].deliberate for value in values if value in lineages]
+        state = _NONFINITE if not all(bad) else _MASK if bad else _FINITE if found else _UNSEEN
+        sizes = [abs(x) for each in found for x in (each.minimum, each.maximum) if x == x]
+        marks.add(_VIEW if role.is_copy else state, max(sizes, default=None))
+    return marks

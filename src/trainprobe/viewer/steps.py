@@ -1,0 +1,130 @@
+"""The part that comparisons and single runs share: steps, opened one at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from trainprobe.analysis.graph import Graph, collection_paused
+from trainprobe.analysis.results import results_of
+from trainprobe.analysis.saved_tensors import SavedTensors
+from trainprobe.report.verdict import Verdict
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.records import NONE
+from trainprobe.viewer.calls import CHUNK, call_columns, tensors_in_chunk
+from trainprobe.viewer.marks import STATES, Marks
+from trainprobe.viewer.pictures import picture
+from trainprobe.viewer.subject import Data
+from trainprobe.viewer.verdicts import culprit_data, verdict_summary
+
+# A file takes no further step once it has this many calls, and pictures of this many elements.
+_FILE_CALLS, _FILE_ELEMENTS = 100_000, 200_000_000
+_PICTURES_OF_A_CALL = 4
+
+
+@dataclass
+class OpenStep:
+    """The suspect comes first, and the reference, if any, second."""
+
+    graphs: Sequence[Graph]
+    marks: Sequence[Marks]
+    module_pairs: dict[int, int] = field(default_factory=dict)
+
+    def saved_results(self, call: int) -> dict[str, list[tuple[Graph, int]]]:
+        ours = results_of(self.graphs[0], call)
+        found = {name: [(self.graphs[0], value)] for name, value in ours.items()}
+        if len(self.graphs) > 1 and (other := self.marks[0].partner[call]) != NONE:
+            theirs = results_of(self.graphs[1], other)
+            names = theirs if len(theirs) != len(ours) or theirs.keys() == ours.keys() else ours
+            for name, value in zip(names, theirs.values(), strict=True):
+                found.get(name, []).append((self.graphs[1], value))
+        saved = [item for item in found.items() if self.graphs[0].step.saved(item[1][0][1])]
+        return dict(saved[:_PICTURES_OF_A_CALL])
+
+
+class Steps:
+    """A subject. `steps` has the step numbers of each rank."""
+
+    def __init__(
+        self,
+        verdict: Verdict,
+        paths: list[str],
+        steps: dict[int, list[int]],
+        open_step: Callable[[int, int], OpenStep],
+    ) -> None:
+        self._steps, self.open = steps, lru_cache(maxsize=2)(open_step)
+        culprits = [each for each in (verdict.culprit, *verdict.further) if each]
+        self._places = [(rank, step) for rank, own in steps.items() for step in own]
+        wanted = [(each.rank, each.step) for each in culprits] or self._places[:1]
+        # The culprits' steps, the first one's on the other ranks, then the rest.
+        self._places.sort(key=lambda at: (at != wanted[0], at not in wanted, at[1] != wanted[0][1]))
+        self.index: Data = {
+            "view": "steps",
+            "paths": paths,
+            "summary": verdict_summary(verdict),
+            "culprits": list(map(culprit_data, culprits)),
+            "ranks": list(steps),
+            "steps": sorted({step for own in steps.values() for step in own}),
+            "start": self._places[0] if self._places else None,
+            "states": list(STATES.items()),
+            "chunk": CHUNK,
+            "sources": [],
+            "trails": [],
+        }
+
+    def answer(self, kind: str, numbers: tuple[int, ...]) -> Data:
+        if len(numbers) != {"step": 2, "tensors": 4, "pictures": 3}[kind]:
+            raise LookupError(kind)
+        rank, number, *within = numbers
+        if number not in self._steps.get(rank, ()):
+            return {"problem": f"Step {number} of rank {rank} is not in every run."}
+        with collection_paused():
+            step = self.open(rank, number)
+            if kind == "tensors":
+                return tensors_in_chunk(step.graphs[within[0]], within[1])
+            return _pictures(step, within[0]) if kind == "pictures" else _columns(step)
+
+    def keys(self) -> Iterator[str]:
+        calls = elements = 0
+        for rank, number in self._places:
+            if calls >= _FILE_CALLS:
+                return
+            yield f"step/{rank}/{number}"
+            try:
+                step = self.open(rank, number)
+            except TrainprobeError:  # the page has been told why
+                continue
+            calls += len(step.graphs[0].calls)
+            for side, graph in enumerate(step.graphs):
+                chunks = range(-(-len(graph.calls) // CHUNK))
+                yield from (f"tensors/{rank}/{number}/{side}/{chunk}" for chunk in chunks)
+            for call in sorted(_with_tensors(step), key=lambda c: -step.marks[0].state[c]):
+                if elements < _FILE_ELEMENTS:
+                    saved = (pair[0] for pair in step.saved_results(call).values())
+                    elements += sum(max(g.elements[v].size, 200_000) for g, v in saved)
+                    yield f"pictures/{rank}/{number}/{call}"
+
+
+def _with_tensors(step: OpenStep) -> list[int]:
+    calls = range(len(step.graphs[0].calls) * bool(step.graphs[0].step.tensors))
+    return [call for call in calls if step.saved_results(call)]
+
+
+def _columns(step: OpenStep) -> Data:
+    sides = zip(step.graphs, step.marks, strict=True)
+    return {
+        "sides": [call_columns(graph) | marks.columns() for graph, marks in sides],
+        "modulePairs": list(step.module_pairs.items()),
+        "withTensors": _with_tensors(step),
+    }
+
+
+def _pictures(step: OpenStep, call: int) -> Data:
+    pictures = []
+    for name, tensors in step.saved_results(call).items():
+        if drawn := picture(tensors):
+            measured = []
+            if len(tensors) > 1:
+                (suspect, b), (reference, a) = tensors
+                measured = SavedTensors((reference, suspect)).describe(a, b)
+            pictures.append(drawn | {"name": name, "lines": measured})
+    return {"pictures": pictures}

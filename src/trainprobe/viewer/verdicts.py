@@ -1,0 +1,40 @@
+"""A verdict as the page opens on it."""
+
+from trainprobe.analysis.graph import Graph
+from trainprobe.report import verdict as text
+from trainprobe.report.verdict import Verdict, printable
+from trainprobe.schema.findings import Culprit
+from trainprobe.viewer.subject import Data, summary_of
+
+_AROUND, _REACH = 3, 12  # recorded lines on either side of a culprit's, and how far they may lie
+
+
+def verdict_summary(verdict: Verdict) -> Data:
+    outcome, lines = text.outcome_of(verdict), str(verdict).splitlines()
+    summary = summary_of(lines[:1], text.exit_code(verdict))
+    finding = text.finding(outcome.culprit) if outcome.culprit else []
+    summary["finding"] = list(map(printable, finding[1:]))
+    summary["lines"] = lines[1 + len(finding) :]
+    return summary
+
+
+def culprit_data(culprit: Culprit) -> Data:
+    keys = "module", "phase", "op", "file", "line", "source", "step", "rank", "call"
+    return {key: getattr(culprit, key) for key in keys}
+
+
+def source_around(graph: Graph, call: int) -> Data | None:
+    """From the lines that the run holds. Files are never opened: a run may name any of them."""
+    stack = graph.step.stack(call) if 0 <= call < len(graph.calls) else []
+    if not stack:
+        return None
+    own, where = stack[0], (stack[0].file, stack[0].function)
+    places = (place for place in graph.step.tables.places if (place.file, place.function) == where)
+    lines = sorted({p.line: p.text for p in places if abs(p.line - own.line) <= _REACH}.items())
+    at = [number for number, _ in lines].index(own.line)
+    return {
+        "file": own.file,
+        "function": own.function,
+        "line": own.line,
+        "lines": lines[max(at - _AROUND, 0) : at + _AROUND + 1],
+    }

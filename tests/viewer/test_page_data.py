@@ -1,0 +1,202 @@
+"""What a page holds, and what its server gives to whom."""
+
+import base64
+import gzip
+import http.client
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from captures import gpu_job
+from long_runs import monitored
+from pages import TAG, calls_in, contents, record, written
+
+import trainprobe
+from trainprobe.analysis.ranks.spreading import Workforce
+from trainprobe.cli.main import main
+from trainprobe.formats.runs import open_run
+from trainprobe.viewer import steps
+from trainprobe.viewer.one_run import searched
+from trainprobe.viewer.server import Server
+
+SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    record(folder / "reference")
+    record(folder / "healthy", dtype=torch.bfloat16)
+    record(folder / "faulty", 1.5, torch.bfloat16)
+    return folder
+
+
+def floats(text):
+    return np.frombuffer(base64.b64decode(text), "<f4")
+
+
+def test_a_healthy_pair_has_no_cause_or_victim_and_stays_in_the_band(runs, tmp_path):
+    index, parts = contents(
+        written(tmp_path / "p.html", "compare", runs / "reference", runs / "healthy")
+    )
+    assert index["summary"]["status"] == "ROUNDING"
+    for key in "step/0/0", "step/0/1":
+        side = parts[key]["sides"][0]
+        assert not calls_in(index, side, "cause") + calls_in(index, side, "victim")
+        bounded = [pair for pair in zip(side["level"], side["bound"], strict=True) if all(pair)]
+        assert len(bounded) > 50 and all(error <= bound for error, bound in bounded)
+
+
+def test_the_page_has_the_commands_verdict_and_marks_only_its_line(runs, tmp_path, capsys):
+    pair = runs / "reference", runs / "faulty"
+    assert main(["compare", *map(str, pair), "--json", "--html", str(tmp_path / "p.html")]) == 1
+    assert json.loads(capsys.readouterr().out) == trainprobe.compare(*pair).to_dict()
+    index, parts = contents(tmp_path / "p.html")
+    ours, call = parts["step/0/0"]["sides"][0], index["culprits"][0]["call"]
+    assert set(calls_in(index, ours, "cause")) == {(TAG, "aten.mul")}
+    assert ours["level"][call] > 5 * ours["bound"][call]
+    assert (TAG, "aten.tanh") in calls_in(index, ours, "victim")
+    assert [ours["names"][ours["name"][each]] for each in ours["reads"][call]] == ["Linear output"]
+    assert set(ours["micro"]) == {-1, 0, 1}
+    assert not calls_in(index, parts["step/0/1"]["sides"][0], "cause")
+
+
+def test_calls_without_values_are_never_shown_as_agreeing(tmp_path):
+    pair = [record(tmp_path / name, depth="structure") for name in "ab"]
+    index, parts = contents(written(tmp_path / "p.html", "view", *pair))
+    side = parts["step/0/0"]["sides"][0]
+    assert calls_in(index, side, "unchecked") and not calls_in(index, side, "agrees")
+
+
+def test_a_file_that_is_full_has_the_culprits_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_FILE_CALLS", 1)
+    with trainprobe.record(None, tmp_path / "run") as run:
+        for divisor in 1, 0, 1:
+            (torch.ones(2, requires_grad=True) / divisor).sum().backward()
+            run.step()
+    index, parts = contents(written(tmp_path / "p.html", "nan", tmp_path / "run"))
+    assert [key for key in parts if key.startswith("step")] == ["step/0/1"]
+    assert index["steps"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 700), (300, 7, 130), (1100, 1000)])
+def test_one_wrong_element_shows_in_its_cell(tmp_path, shape):
+    random = np.random.default_rng(len(shape))
+    values = np.asarray(random.normal(size=shape), np.float32)
+    np.save(tmp_path / "a.npy", values)
+    wrong = int(random.integers(values.size))
+    values.flat[wrong] += 3
+    np.save(tmp_path / "b.npy", values)
+    parts = contents(written(tmp_path / "p.html", "view", tmp_path / "a.npy", tmp_path / "b.npy"))[
+        1
+    ]
+    ((picture,),) = [part["pictures"] for key, part in parts.items() if key.startswith("pictures")]
+    heat, width = floats(picture["heat"]).reshape(picture["cells"]), (shape or (1,))[-1]
+    cell = np.array(divmod(wrong, width)) * heat.shape // (values.size // width, width)
+    assert np.argwhere(heat).tolist() == [cell.tolist()]
+    assert heat.max() == pytest.approx(3, rel=1e-5)
+    assert [sum(counts) for counts in picture["counts"]] == [values.size] * 2
+
+
+def test_pooled_steps_keep_a_spike_and_a_close_up_has_its_step(tmp_path):
+    def spike(step, model):
+        model[3].weight.grad *= 500 if step == 333 else 1
+
+    monitored(tmp_path / "run", 450, spike)
+    index, parts = contents(written(tmp_path / "p.html", "trend", tmp_path / "run"))
+    for (first, last), step in zip(index["stretches"], (332, 333), strict=True):
+        table = parts[f"table/0/{first}/{last}/0/0"]
+        norms = floats(table["runs"][0]).reshape(len(table["names"]), -1)
+        row, column = np.unravel_index(norms.argmax(), norms.shape)
+        assert (table["names"][row][0], table["steps"][column]) == ("3.weight", step)
+
+
+def test_view_tells_each_kind_of_input(runs, tmp_path, capsys):
+    for name, lr in ("a", 0.1), ("b", 0.2):
+        torch.save({"w": torch.full((2, 2), lr), "b": torch.zeros(2)}, tmp_path / f"{name}.pt")
+        (tmp_path / f"{name}.yaml").write_text(f"lr: {lr}\n")
+    monitored(tmp_path / "long")
+    gpu_job(tmp_path / "job")
+    for names, view, status in [
+        ("long", "trends", "HEALTHY"),
+        ("long long", "trends", "IDENTICAL"),
+        ("job", "profile", "COMPUTE-BOUND"),
+        ("job job", "profile", "COMPARED"),
+        ("a.pt b.pt", "report", "DIFFERENT"),
+        ("a.yaml b.yaml", "report", "ERROR"),
+        (str(runs / "healthy"), "steps", "CLEAN"),
+    ]:
+        paths = [tmp_path / name for name in names.split()]
+        index = contents(written(tmp_path / "p.html", "view", *paths))[0]
+        assert (index["view"], index["summary"]["status"]) == (view, status)
+    (tmp_path / "notes.txt").write_text("hello")
+    for arguments, words in [
+        ("long job", "Give two of one kind"),
+        ("a.pt", "Give two"),
+        ("absent", "there is no"),
+        ("notes.txt", "is no run"),
+        ("long --mapping=m", "--mapping does not apply"),
+        ("long --port=70000", "cannot listen"),
+    ]:
+        given = [word if word[0] == "-" else str(tmp_path / word) for word in arguments.split()]
+        assert main(["view", *given]) == 2
+        assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["nan", "show", "ranks"])
+def test_commands_on_one_run_write_a_page(runs, tmp_path, command):
+    index, parts = contents(written(tmp_path / "p.html", command, runs / "healthy"))
+    assert calls_in(index, parts["step/0/0"]["sides"][0], "plain")
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("paths", "status"),
+    [
+        ("msprobe/26.2.0/tensor_L0/golden msprobe/26.2.0/tensor_L0/scale", "DIVERGED"),
+        ("msprobe/26.2.0/monitor", "SPIKE"),
+        ("mindspore/graph_dump_train", "CLEAN"),
+        ("profiles/ascend/torch-db-level1", "COMMUNICATION-BOUND"),
+    ],
+)
+def test_other_tools_files(tmp_path, paths, status):
+    index, parts = contents(
+        written(tmp_path / "p.html", "view", *(SAMPLES / p for p in paths.split()))
+    )
+    assert index["summary"]["status"] == status
+    assert any("problem" not in part for part in parts.values())
+
+
+def test_the_server_wants_its_token_and_its_own_name_and_has_no_files(runs):
+    subject = searched(open_run(runs / "healthy"), None, Workforce())[1]
+    with Server(subject, 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        assert server.server_address[0] == "127.0.0.1"
+
+        def get(path, host="localhost:9000", token=server.token):
+            connection = http.client.HTTPConnection(*server.server_address)
+            connection.request("GET", f"{path}?token={token}", headers={"Host": host})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+        try:
+            assert b"CLEAN" in get("/")[1]
+            assert json.loads(gzip.decompress(get("/data/step/0/1")[1]))["sides"]
+            assert "problem" in json.loads(gzip.decompress(get("/data/step/0/7")[1]))
+            for path in "/", "/data/step/0/1":
+                assert {get(path, token=t)[0] for t in ("", server.token[:-1], "%ff")} == {403}
+                assert {get(path, h)[0] for h in ("example.test", "localhost.test:80", "")} == {403}
+            others = "/data/../rank0.trainprobe", str(runs), "/data/step/0", "/data/tensors/0/0/5/0"
+            assert {get(path)[0] for path in others} == {404}
+        finally:
+            server.shutdown()
+
+
+def test_a_notebook_shows_the_verdict_as_text(runs):
+    shown = trainprobe.compare(runs / "reference", runs / "faulty")._repr_html_()
+    assert ">DIVERGED<" in shown and "&lt;script&gt;" in shown
+    assert "<script" not in shown and "<img" not in shown
