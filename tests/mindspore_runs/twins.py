@@ -66,6 +66,7 @@ def in_mindspore(fault=""):
     import mindspore as ms
     from mindspore import nn, ops
 
+    ms._c_expression.disable_multi_thread()  # its threads spin, and starve tests beside them
     with contextlib.suppress(SystemError):  # under NumPy 2, MindSpore 2.10 fails its first reshape
         ops.Reshape()(ms.Tensor(MASK), (-1,))
 
