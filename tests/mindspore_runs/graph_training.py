@@ -13,7 +13,7 @@ class Block(nn.Cell):
         super().__init__()
         self.norm = nn.LayerNorm((8,), epsilon=1e-5)
         self.fc = nn.Dense(8, 8)
-        self.act = nn.GELU()
+        self.act = nn.GELU(approximate=fault != "gelu")
         self.floor = -0.5 if fault == "nan" else 1.0
 
     def construct(self, x):

@@ -17,11 +17,12 @@ from trainprobe.cli.main import main
 pytestmark = pytest.mark.heavy
 SCRIPT = Path(__file__).with_name("graph_training.py")
 DUMP = ["--graph-dump", "tensors"]
+SOME = ["--steps=0", "--modules=batch_norm", "--operators=Batch*m"]
 JOBS = {
     "plain": [SCRIPT, ""],
     "good": ["-o", "good", *DUMP, SCRIPT, ""],
-    **{name: ["-o", name, *DUMP, SCRIPT, name] for name in ("nan", "momentum")},
-    "part": ["-o", "part", *DUMP, "--steps=1", "--modules=head", "--operators=Mat*", SCRIPT, ""],
+    **{name: ["-o", name, *DUMP, SCRIPT, name] for name in ("nan", "gelu")},
+    "momentum": ["-o", "momentum", *DUMP, *SOME, SCRIPT, "momentum"],
     "failures": ["-o", "failures", "--graph-dump", "exceptions", "loop.py", "2"],
     **{f"loop{n}": ["-o", f"loop{n}", *DUMP, "loop.py", str(n)] for n in (2, 3)},
     "last bit": ["with_debugger.py"],
@@ -103,7 +104,7 @@ def as_statistics(source, target):
 
 
 def test_dumping_changes_no_loss_and_no_weight(dumps):
-    losses = {(dumps / f"{n}.out").read_text() for n in ("plain", "good", "part")}
+    losses = {(dumps / f"{n}.out").read_text() for n in ("plain", "good")}
     assert len(losses) == 1 and len(losses.pop().split()) == 3
     assert "trainprobe" not in (dumps / "good.err").read_text()
     assert "only on Ascend" in (dumps / "failures.err").read_text()
@@ -119,6 +120,8 @@ def test_a_fault_is_placed_at_its_cell_and_line(dumps):
     culprit = trainprobe.compare(dumps / "good", dumps / "momentum").culprit
     assert (culprit.module, culprit.phase, culprit.step) == ("batch_norm", "forward", 0)
     assert culprit.line == line_of("self.batch_norm(") and "momentum" in culprit.reason
+    # The IR gives these kernels the Cell of the first block.
+    assert trainprobe.compare(dumps / "good", dumps / "gelu").culprit.module == "blocks.1.act"
 
 
 def test_a_fault_in_backward_shows_behind_gradients_that_are_all_noise(dumps, tmp_path):
@@ -149,9 +152,9 @@ def test_statistics_give_the_same_answers(dumps, tmp_path, capsys):
 
 
 def test_options_choose_steps_and_kernels(dumps):
-    files = list(dumps.glob("part/rank_0/Net/*/*/*.npy"))
-    assert {(path.parent.name, path.name.split(".")[0]) for path in files} == {("1", "MatMul")}
-    assert all("head-Dense" in path.name for path in files)
+    files = list(dumps.glob("momentum/rank_0/Net/*/*/*.npy"))
+    assert {(path.parent.name, path.name.split(".")[0]) for path in files} == {("0", "BatchNorm")}
+    assert all("batch_norm-BatchNorm1d" in path.name for path in files)
 
 
 def test_a_dump_that_lacks_kernels_never_passes(dumps, tmp_path):

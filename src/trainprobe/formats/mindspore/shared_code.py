@@ -26,23 +26,22 @@ def common(*lists: list[_Item]) -> list[_Item]:
 
 
 def later_uses(nodes: Sequence[Node]) -> set[Node]:
-    """A kernel that reads a weight is of that weight's Cell."""
     first: dict[Hashable, Node] = {}
     return {
         node
         for node in nodes
         if first.setdefault((stem_of(node.name), *node.comments), node) is not node and node.frames
-        if not any(isinstance(x, Parameter) and x.is_weight for x in map(resolve, node.operands))
+        if not _reads_weight(node)
     }
 
 
 def relocate(forward: Sequence[tuple[Node, Site]]) -> None:
     """In a repeated block, as in the block before. Elsewhere, where its neighbours' calls meet."""
     moved = later_uses([node for node, _ in forward])
+    moved |= _move_new_branches([each for each in forward if each[0] not in moved])
     following: list[Site | None] = [None]  # the next whose place is its own, from the end
     for node, site in reversed(forward):
-        is_sure = node not in moved and node.frames and node.name.startswith("Default/")
-        following.append(site if is_sure else following[-1])
+        following.append(site if node not in moved and _has_place(node) else following[-1])
     seen: dict[Hashable, tuple[Site, Site]] = {}
     previous: tuple[Node, Site] | None = None
     for position, (node, site) in enumerate(forward):
@@ -56,6 +55,36 @@ def relocate(forward: Sequence[tuple[Node, Site]]) -> None:
                 site.cells = _cells_by_stack(site, [before, *filter(None, [after])])
             seen.setdefault(key, (before, site))
         previous = (node, site) if node.frames or previous is None else previous
+
+
+def _move_new_branches(forward: Sequence[tuple[Node, Site]]) -> set[Node]:
+    """A branch that only a later use takes seems to return to the Cell of the first.
+
+    Returns those for which no other Cell was found.
+    """
+    entered: dict[tuple[Cell, ...], tuple[Node, Site] | None] = {}  # each with the kernel before
+    latest, lost = None, set()
+    for node, site in (each for each in forward if _has_place(each[0])):
+        claimed = tuple(site.cells)
+        is_inside = latest is None or tuple(latest[1].cells[: len(claimed)]) == claimed
+        if latest is None or is_inside or claimed not in entered or _reads_weight(node):
+            entered.setdefault(claimed, latest)
+            latest = node, site
+        else:
+            first = entered[claimed]
+            is_alike = first is not None and _role(*first) == _role(*latest)
+            if not (first and is_alike and _copy(site, latest[1], first[1], site)):
+                lost.add(node)
+    return lost
+
+
+def _has_place(node: Node) -> bool:
+    return bool(node.frames) and node.name.startswith("Default/")
+
+
+def _reads_weight(node: Node) -> bool:
+    """Such a kernel is of that weight's Cell."""
+    return any(isinstance(x, Parameter) and x.is_weight for x in map(resolve, node.operands))
 
 
 def _role(node: Node, site: Site) -> tuple[Hashable, ...]:
