@@ -6,6 +6,7 @@ import { Button, Card, Page, Pending, Search, Verdict } from "./parts/frame";
 
 type Cell = string | number | boolean | null;
 const PAGE = 200;
+const LONG_TEXT = 50; // characters
 
 export function ReportView() {
   const state = useData<{ columns: string[]; rows: Cell[][] }>("rows");
@@ -35,9 +36,11 @@ function Table({ columns, rows }: { columns: string[]; rows: Cell[][] }) {
     return sort === undefined ? kept : kept.sort((a, b) => order(a[sort], b[sort]));
   }, [rows, query, sort]);
   const first = Math.min(address.number("from") ?? 0, Math.max(found.length - 1, 0));
-  const isNumber = (at: number) =>
-    rows.some((row) => typeof row[at] === "number") ? "number" : "";
-  const classes = useMemo(() => columns.map((_, at) => isNumber(at)), [rows]);
+  const classOf = (at: number) => {
+    if (rows.some((row) => String(row[at]).length > LONG_TEXT)) return "prose";
+    return rows.some((row) => typeof row[at] === "number") ? "number" : "";
+  };
+  const classes = useMemo(() => columns.map((_, at) => classOf(at)), [rows]);
   const tools = (
     <>
       {first > 0 && <Button press={() => go({ from: Math.max(first - PAGE, 0) })}>Earlier</Button>}
@@ -52,7 +55,7 @@ function Table({ columns, rows }: { columns: string[]; rows: Cell[][] }) {
   return (
     <Card title={counted(found.length, "row")} tools={tools}>
       <div class="scrolls">
-        <table>
+        <table class="report">
           <thead>
             <tr>
               {used.map((at) => (

@@ -34,6 +34,7 @@ export function useKeys(actions: Record<string, () => void>) {
   useEffect(() => {
     const press = (event: KeyboardEvent) => {
       const isTyping = (event.target as Element).matches?.("input, select, textarea");
+      if (isTyping && event.key === "Escape") (event.target as HTMLElement).blur();
       const action = latest.current[event.key];
       if (action && !(isTyping || event.ctrlKey || event.metaKey || event.altKey)) {
         event.preventDefault();

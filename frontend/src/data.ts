@@ -14,6 +14,7 @@ export interface Index {
   paths: string[];
   summary: Summary;
   isServed: boolean;
+  roles?: string[];
 }
 
 export const index: Index = JSON.parse(document.getElementById("index")?.textContent ?? "{}");

@@ -6,12 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from captures import SAMPLES, gpu_job
 from long_runs import monitored, network, train
-from pages import TAG, record, written
+from pages import TAG, Block, record, written
+from torch.utils.checkpoint import checkpoint
 
 import trainprobe
 
@@ -106,6 +108,33 @@ def test_the_keyboard_is_enough_and_a_link_keeps_the_selection(page, runs):
     expect(title).to_have_text("aten.mul")
     page.go_back()
     expect(title).to_have_text("aten.tanh_backward")
+    page.get_by_role("searchbox").fill("first addmm")
+    page.keyboard.press("Enter")
+    expect(title).to_have_text("aten.addmm")
+    page.goto(f"{(runs / 'page.html').as_uri()}#step=7")
+    expect(page.get_by_role("alert")).to_contain_text("There is no step 7")
+
+
+def test_a_checkpoints_repeats_leave_a_module_agreeing(page, tmp_path):
+    for name, call in ("a", Block.__call__), ("b", partial(checkpoint, use_reentrant=False)):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(Block(1.0))
+        model.forward = partial(call, model[0])
+        with trainprobe.record(model, tmp_path / name):
+            model(torch.ones(2, 16)).sum().backward()
+    page.goto(written(tmp_path / "p.html", "view", tmp_path / "a", tmp_path / "b").as_uri())
+    page.get_by_label("suspect", exact=True).locator(".module").click()
+    expect(page.locator(".side .node.module.agrees", has_text="linear")).to_have_count(2)
+
+
+def test_many_branches_fit_the_width(page, tmp_path):
+    x = torch.ones(2, requires_grad=True)
+    with trainprobe.record(None, tmp_path / "run"):
+        torch.stack([x * factor for factor in range(8)]).sum().backward()
+    page.goto(written(tmp_path / "p.html", "view", tmp_path / "run", tmp_path / "run").as_uri())
+    drawing = page.get_by_label("suspect", exact=True).locator(".canvas")
+    expect(drawing.locator(".node", has_text="mul")).to_have_count(8)
+    assert drawing.evaluate("box => box.scrollWidth <= box.clientWidth")
 
 
 def test_the_theme_follows_the_system_and_the_chart_zooms(page, runs):
@@ -148,7 +177,7 @@ def test_a_nans_path_leads_to_each_call(page, tmp_path):
     expect(path.get_by_role("listitem").last).to_have_text("the loss")
     path.get_by_role("button", name="last").click()
     expect(page.locator(".details h2")).to_have_text("aten.add")
-    expect(page.get_by_label("Details")).to_contain_text("NaN 128")
+    expect(page.get_by_label("Details")).to_contain_text("NaN128")
 
 
 def test_trends_of_two_runs_and_two_ranks(page, tmp_path, monkeypatch):

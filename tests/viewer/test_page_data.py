@@ -12,7 +12,7 @@ import pytest
 import torch
 from captures import gpu_job
 from long_runs import monitored
-from pages import TAG, calls_in, contents, record, written
+from pages import TAG, Block, calls_in, contents, record, written
 
 import trainprobe
 from trainprobe.analysis.ranks.spreading import Workforce
@@ -63,6 +63,54 @@ def test_the_page_has_the_commands_verdict_and_marks_only_its_line(runs, tmp_pat
     assert [ours["names"][ours["name"][each]] for each in ours["reads"][call]] == ["Linear output"]
     assert set(ours["micro"]) == {-1, 0, 1}
     assert not calls_in(index, parts["step/0/1"]["sides"][0], "cause")
+
+
+def test_a_causes_error_is_not_shown_as_rounding_further_on(runs, tmp_path):
+    index, parts = contents(
+        written(tmp_path / "p.html", "compare", runs / "reference", runs / "faulty")
+    )
+    for key in "step/0/0", "step/0/1":
+        side = parts[key]["sides"][0]
+        states = [index["states"][state][0] for state in side["state"]]
+        errors = [e for e, state in zip(side["level"], states, strict=True) if state == "rounding"]
+        assert "behind a cause" in states and 0 < max(errors) < 0.02
+
+
+def test_source_lines_are_those_of_the_culprits_function(tmp_path):
+    run = record(tmp_path / "run", torch.nan, extra="gate")  # the gate's `forward` lies near
+    lines = contents(written(tmp_path / "p.html", "nan", run))[0]["sources"][0]["lines"]
+    assert [text.split()[-1] for _, text in lines] == ['id="from-source">', "y.tanh()"]
+
+
+class Wrapper(torch.nn.parallel.DataParallel):
+    def forward(self, x):
+        return self.module(x).masked_fill(x > 0, torch.finfo(x.dtype).min)
+
+
+def test_wrappers_pair_and_masks_and_unrelated_models_are_shown(tmp_path):
+    for name, model in ("a", Wrapper(Block(1.0))), ("b", torch.nn.Linear(16, 3)):
+        with trainprobe.record(model, tmp_path / name):
+            model(torch.randn(4, 16))
+
+    def opened(*names):
+        index, parts = contents(
+            written(tmp_path / "p.html", "view", *(tmp_path / n for n in names))
+        )
+        return index, parts["step/0/0"], parts["step/0/0"]["sides"][0]
+
+    assert max(filter(None, opened("a")[2]["level"])) < 100
+    _, step, side = opened("a", "a")
+    assert len(step["modulePairs"]) == len(side["modules"]) == 3
+    index, step, side = opened("a", "b")
+    assert calls_in(index, side, "unchecked") and not calls_in(index, side, "agrees")
+    assert step["modulePairs"] == [] and set(side["level"]) == {None}
+
+
+@needs_samples
+def test_a_checksum_does_not_show_that_values_are_finite(tmp_path):
+    index, parts = contents(written(tmp_path / "p.html", "nan", SAMPLES / "msprobe/26.2.0/xor_L1"))
+    assert not calls_in(index, parts["step/0/0"]["sides"][0], "plain")
+    assert {value[4] for value in parts["tensors/0/0/0/0"]["values"]} == {None}  # the norm
 
 
 def test_calls_without_values_are_never_shown_as_agreeing(tmp_path):

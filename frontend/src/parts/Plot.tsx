@@ -82,12 +82,16 @@ const WHOLE: uPlot.Axis = {
 const BINARY: uPlot.Axis = { incrs: Array.from({ length: 60 }, (_, power) => 2 ** power) };
 
 const DECADES: uPlot.Axis = {
+  // uPlot draws no axis unless one of these fits, and its own end near 1e32.
+  incrs: (_plot, _axis, _low, high) => [Math.max(high, 10)],
   filter: (_, splits) => splits,
   splits: (plot, _, low, high) => {
     const [first, last] = [low, high].map((end) => Math.round(Math.log10(end)));
     const stride = Math.ceil((last - first) / Math.max(Math.floor(plot.height / 26), 1));
-    const length = Math.floor((last - first) / stride) + 1;
-    return Array.from({ length }, (_, at) => Number(`1e${last - at * stride}`)).reverse();
+    // Both ends are named, since zeros stand on the floor and NaN at the ceiling.
+    const length = Math.max(Math.round((last - first) / stride), 1);
+    const powers = [...Array.from({ length }, (_, at) => last - at * stride), first];
+    return powers.map((power) => Number(`1e${power}`)).reverse();
   },
 };
 

@@ -5,7 +5,7 @@ import { index, type Loading } from "../data";
 type Children = { children?: ComponentChildren };
 
 export function Page({ controls, children }: Children & { controls?: ComponentChildren }) {
-  const roles = index.paths.length > 1 ? ["reference", "suspect"] : [""];
+  const roles = index.roles ?? (index.paths.length > 1 ? ["reference", "suspect"] : [""]);
   const short = (path: string) => path.split("/").filter(Boolean).slice(-2).join("/") || path;
   return (
     <>
@@ -27,16 +27,14 @@ export function Verdict({ children, aside }: Children & { aside?: ComponentChild
   const { status, tone, title, lines } = index.summary;
   return (
     <section class={`card verdict ${tone}`} aria-label="Verdict">
-      <div>
-        <h1>
-          <span class="status">{status}</span> {title}
-        </h1>
-        {children}
-        {lines.map((line) => (
-          <p class={lineClass(line)}>{withCode(line.trim())}</p>
-        ))}
-      </div>
       {aside}
+      <h1>
+        <span class="status">{status}</span> {title}
+      </h1>
+      {children}
+      {lines.map((line) => (
+        <p class={lineClass(line)}>{withCode(line.trim())}</p>
+      ))}
     </section>
   );
 }
@@ -116,7 +114,12 @@ export function Tabs(props: { names: string[]; chosen: string; pick: (name: stri
   );
 }
 
-export function Search(props: { label: string; value: string; type: (text: string) => void }) {
+export function Search(props: {
+  label: string;
+  value: string;
+  type: (text: string) => void;
+  enter?: () => void;
+}) {
   return (
     <input
       type="search"
@@ -125,6 +128,7 @@ export function Search(props: { label: string; value: string; type: (text: strin
       placeholder={props.label}
       value={props.value}
       onInput={(event) => props.type(event.currentTarget.value)}
+      onKeyDown={(event) => event.key === "Enter" && props.enter?.()}
     />
   );
 }

@@ -81,7 +81,9 @@ function Kernels({ tallies }: { tallies: Profile["kernels"] }) {
             <tr>
               <th>name</th>
               <th class="number">calls</th>
-              <th class="number">time</th>
+              <th class="number" title="Over all steps and ranks">
+                total time
+              </th>
               <th class="number">share</th>
               <th />
             </tr>

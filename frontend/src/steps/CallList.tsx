@@ -64,6 +64,10 @@ export function CallList({
           label="Operator, module or line"
           value={address.text("q") ?? ""}
           type={(q) => go({ q: q || null }, true)}
+          enter={() => {
+            if (found.length) selectCall(0, found[0]);
+            document.querySelector<HTMLElement>(".finder .rows")?.focus();
+          }}
         />
         <Select
           label="Result"

@@ -19,6 +19,7 @@ interface Chunk {
 
 const STATISTICS = ["min", "max", "mean", "norm"];
 const COUNTS = ["zeros", "NaN", "+Inf", "-Inf"];
+const NARROW_CELL = 13; // characters
 const MOST_TENSORS = 12; // of a call's inputs or outputs at first
 
 export function Details({ step, selection }: { step: Step; selection: Selection }) {
@@ -187,6 +188,12 @@ function sideBySide(sides: (Map<string, string> | undefined)[]): Table {
   return [...names].map((name) => [name, sides.map((own) => own && (own.get(name) ?? ""))]);
 }
 
+// A long name breaks between its parts.
+const breakable = (text: string) =>
+  text.split(/(?<=[a-z\]][._])|(?<=[a-z])(?=[A-Z])/).flatMap((part) => [part, <wbr />]);
+
+const isShared = ([ours, theirs]: Cells) => ours === theirs && (ours?.length ?? 0) > NARROW_CELL;
+
 function Paired({
   title,
   table,
@@ -200,7 +207,7 @@ function Paired({
   const differs = (cells: Cells) =>
     marksChanges && !cells.includes(undefined) && new Set(cells).size > 1;
   return (
-    <table class="paired">
+    <table class={table.some(([name]) => name.length > 9) ? "paired named" : "paired"}>
       <caption>{title}</caption>
       {isComparison && (
         <thead>
@@ -217,11 +224,16 @@ function Paired({
             cells.some(Boolean) && (
               <tr class={differs(cells) ? "differs" : ""}>
                 <th scope="row">
-                  {name} {differs(cells) && "≠"}
+                  {breakable(name)}
+                  {differs(cells) && "\u00a0≠"}
                 </th>
-                {cells.toReversed().map((cell) => (
-                  <td>{cell || "–"}</td>
-                ))}
+                {isShared(cells) ? (
+                  <td colSpan={2}>
+                    {breakable(cells[0] ?? "")} <small>in both</small>
+                  </td>
+                ) : (
+                  cells.toReversed().map((cell) => <td>{breakable(cell || "–")}</td>)
+                )}
               </tr>
             ),
         )}

@@ -38,6 +38,7 @@ export function Finding() {
 
 function Lines({ source, side, around }: { source: Source; side: string; around: number }) {
   const at = source.lines.findIndex(([number]) => number === source.line);
+  const lines = source.lines.slice(Math.max(at - around, 0), at + around + 1);
   return (
     <figure class="source">
       <figcaption title={source.file}>
@@ -46,8 +47,11 @@ function Lines({ source, side, around }: { source: Source; side: string; around:
         </b>
         {source.function && ` in ${source.function}`} <small>{side}</small>
       </figcaption>
-      {source.lines.slice(Math.max(at - around, 0), at + around + 1).map(([number, text]) => (
-        <div class={number === source.line ? "marked" : ""}>
+      {lines.map(([number, text], place) => (
+        <div
+          class={number === source.line ? "marked" : ""}
+          data-after-gap={(place > 0 && number > lines[place - 1][0] + 1) || undefined}
+        >
           <span>{number}</span>
           <code>{text}</code>
         </div>

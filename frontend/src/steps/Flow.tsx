@@ -3,12 +3,15 @@ import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import { go, useAddress } from "../address";
 import { count, pixels, scientific } from "../format";
 import { Button, Empty, Tabs } from "../parts/frame";
+import { HEIGHT, WIDTH } from "./layout";
 import { isComparison, NONE, PHASES, SIDES, type Side, type Step } from "./model";
-import { HEIGHT, laidOut, nodesIn, type Placed, WIDTH } from "./nodes";
+import { laidOut, nodesIn, type Placed } from "./nodes";
 import { Sign } from "./Sign";
 import { openModule, type Selection, selectCall } from "./selection";
 
 const WINDOW = 30; // nodes at a time: more are slow to lay out, and no easier to read
+const LEAST_ZOOM = 0.8;
+const AFFIXES = /^(aten|Tensor|Torch|Functional|Mint|Distributed)\.|\.(forward|backward)$/g;
 const EDGES: Record<string, string> = {
   enter: "input",
   exit: "output",
@@ -35,8 +38,11 @@ export function Flow({ step, selection }: { step: Step; selection: Selection }) 
               {side.shortName(module)}
             </Button>
           ))}
-          {step.microBatches.length > 1 && <small>micro-batch {micro}</small>}
+          {step.microBatches.length > 1 && selection.phase !== "optimizer" && (
+            <small>micro-batch {micro}</small>
+          )}
         </nav>
+
         <Tabs
           names={PHASES}
           chosen={selection.phase}
@@ -83,7 +89,13 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
   useLayoutEffect(() => {
     if (!(shown && box.current)) return;
     const { x, y } = shown.nodes[around - first] ?? shown.nodes[0];
-    box.current.scrollTo(x - box.current.clientWidth / 2, y - box.current.clientHeight / 2);
+    const { clientWidth, clientHeight, firstElementChild: drawing } = box.current;
+    // A little too wide, it is shrunk to fit. Any smaller, it could not be read.
+    const zoom = Math.min(Math.max((clientWidth - 2) / shown.width, LEAST_ZOOM), 1);
+    (drawing as HTMLElement).style.setProperty("zoom", String(zoom));
+    const scale = drawing?.getBoundingClientRect().width ?? shown.width;
+    const [left, top] = [x, y].map((at) => (at * scale) / shown.width);
+    box.current.scrollTo(left - clientWidth / 2, top - clientHeight / 2);
   }, [shown, around]);
   const pick = ({ child, calls }: Placed) =>
     child === NONE
@@ -120,8 +132,12 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
               >
                 <path d="M0 0 6 3 0 6Z" />
               </marker>
-              {shown.edges.map((path) => (
-                <path d={path} marker-end={`url(#arrow${number})`} />
+              {shown.edges.map(({ path, isUnseen }) => (
+                <path
+                  d={path}
+                  class={isUnseen ? "unseen" : ""}
+                  marker-end={`url(#arrow${number})`}
+                />
               ))}
             </svg>
             {shown.nodes.map((node) => (
@@ -150,8 +166,7 @@ function Node(props: { side: Side; node: Placed; isChosen: boolean; pick: () => 
   const { calls, child, group, x, y } = node;
   const result = calls.findLast((call) => side.kind(call) === "exit") ?? calls[calls.length - 1];
   const level = side.calls.level[result];
-  const own =
-    EDGES[side.kind(result)] ?? side.name(result).replace(/^(aten|Tensor|Torch|Functional)\./, "");
+  const own = EDGES[side.kind(result)] ?? side.name(result).replace(AFFIXES, "");
   const name = child === NONE ? own : side.shortName(child);
   const shape = side.calls.shapes[side.calls.shape[result]];
   const detail =

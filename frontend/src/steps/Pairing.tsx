@@ -16,7 +16,9 @@ export const unpaired = (step: Step) =>
 
 function pairsIn(text = "[]"): Pair[] {
   try {
-    return JSON.parse(text).map(([ours, theirs]: Pair) => [String(ours), String(theirs)]);
+    return JSON.parse(text).filter(
+      ([ours, theirs]: unknown[]) => typeof ours === "string" && typeof theirs === "string",
+    );
   } catch {
     return []; // an address that was cut short
   }
@@ -84,7 +86,9 @@ export function Pairing({ step, selection }: { step: Step; selection: Selection 
           Save mapping.yaml
         </button>
       </p>
-      <small>Choose one on each side and pair them. Then compare again with --mapping.</small>
+      <small>
+        Choose one on each side and pair them. Then compare again with <code>--mapping</code>.
+      </small>
     </div>
   );
 }

@@ -36,6 +36,7 @@ export function Pictures({ path }: { path: string }) {
 }
 
 function Histogram({ counts, low, high }: Picture) {
+  if (!counts.flat().some(Boolean)) return <p class="quiet">All are NaN, Inf or a mask's fill.</p>;
   const tallest = Math.max(...counts.flat(), 1);
   // A bin that is not empty stays visible beside one of millions.
   const top = (found: number) => 99 - (found && Math.max((97 * found) / tallest, 2));

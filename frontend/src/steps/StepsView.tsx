@@ -35,7 +35,12 @@ function Steps({ start }: { start: [number, number] }) {
   const address = useAddress();
   const [rank, number] = [address.number("rank") ?? start[0], address.number("step") ?? start[1]];
   const key = `${rank}/${number}`;
-  const state = useResult(key, async () => openStep(key, await load<StepData>(`step/${key}`)));
+  const state = useResult(key, async () => {
+    if (!(index.ranks.includes(rank) && index.steps.includes(number))) {
+      throw new Error(`There is no step ${number} of rank ${rank}. Choose another above.`);
+    }
+    return openStep(key, await load<StepData>(`step/${key}`));
+  });
   // The module stays open, since its name means the same elsewhere. A call's number may not.
   const move = (changes: { step?: number; rank?: number }) => {
     const selection = state.data && selectionIn(state.data, address);
@@ -101,6 +106,13 @@ function Opened({ step }: { step: Step }) {
   const selection = selectionIn(step, address);
   const found = useFound(step, selection.micro);
   const canPair = useMemo(() => isComparison && unpaired(step).some((own) => own.length), [step]);
+  const hasChart = useMemo(() => {
+    const { calls, countsOf } = step.sides[0];
+    return (
+      calls.level.some((level) => level !== null) ||
+      countsOf(NONE).cause + countsOf(NONE).victim > 0
+    );
+  }, [step]);
   const tabs = ["Modules", "Calls", ...(canPair ? ["Unpaired"] : [])];
   const tab = tabs.find((name) => name === address.text("tab")) ?? tabs[0];
   const [searches, setSearches] = useState(0);
@@ -121,7 +133,7 @@ function Opened({ step }: { step: Step }) {
   });
   return (
     <>
-      {step.sides[0].calls.module.length > 0 && <Chart step={step} selection={selection} />}
+      {hasChart && <Chart step={step} selection={selection} />}
       <div class="workbench">
         <section class="card finder" aria-label="Finder">
           <div class="head">

@@ -60,6 +60,7 @@ interface Columns {
   forward: number[];
   micro: number[];
   reads: number[][];
+  hasEveryOperator: boolean;
   state: number[];
   level: (number | null)[];
   bound: (number | null)[];
@@ -99,7 +100,9 @@ export class Side {
     module.forEach((owner, call) => {
       const group = this.group(call);
       this.countsOf(this.home(call))[group]++;
-      if (state[call] === NOT_JUDGED || (group === "unchecked" && this.kind(call) === "exit")) {
+      // An output in backward is a checkpoint's repeat of one that forward has shown.
+      const isOutput = this.kind(call) === "exit" && this.phase(call) === PHASES[0];
+      if (state[call] === NOT_JUDGED || (group === "unchecked" && isOutput)) {
         this.doubtful.add(owner);
       }
     });

@@ -1,6 +1,6 @@
 // The inside of one module as a graph: its own calls, and a node for each visit to a child.
-import { graphlib, layout } from "@dagrejs/dagre";
-import { type Group, NONE, noCounts, type Side, summedUp } from "./model";
+import { drawn, type Edge } from "./layout";
+import { type Group, isComparison, NONE, noCounts, PHASES, type Side, summedUp } from "./model";
 import { isInMicro } from "./selection";
 
 export interface FlowNode {
@@ -14,7 +14,6 @@ export interface Placed extends FlowNode {
   group: Group;
 }
 
-export const [WIDTH, HEIGHT] = [148, 40];
 const STORED = new Set(["parameter", "buffer", "gradient"]);
 const ENTRIES = new Set(["enter", "boundary_gradient"]);
 
@@ -41,7 +40,8 @@ export function nodesIn(side: Side, module: number, phase: string, micro: number
       latest.calls.push(call);
     } else {
       nodes.push({ calls: [call], child });
-      visits.set(child, visits.get(child) ?? nodes[nodes.length - 1]);
+      // In backward, an earlier visit may be a checkpoint's repeat of forward.
+      if (!visits.has(child) || phase === "backward") visits.set(child, nodes[nodes.length - 1]);
     }
   });
   // Weights and gradients are listed apart from the calls, but belong to the same node.
@@ -63,11 +63,9 @@ function groupOf(side: Side, { calls, child }: FlowNode): Group {
 }
 
 export function laidOut(side: Side, nodes: FlowNode[]) {
-  const graph = new graphlib.Graph();
-  graph.setGraph({ nodesep: 14, edgesep: 10, ranksep: 22, marginx: 12, marginy: 12 });
+  const edges: Edge[] = [];
   const nodeOf = new Map<number, number>();
   nodes.forEach(({ calls }, at) => {
-    graph.setNode(String(at), { width: WIDTH, height: HEIGHT });
     for (const call of calls) nodeOf.set(call, at);
   });
   const entries = new Map<number, number>(); // for calls outside: the node that their values enter by
@@ -77,33 +75,25 @@ export function laidOut(side: Side, nodes: FlowNode[]) {
     const makers = node.calls.flatMap((call) => side.calls.reads[call]);
     const sources = new Set(makers.map((call) => nodeOf.get(call) ?? entries.get(call) ?? at));
     sources.delete(at);
-    for (const source of sources) graph.setEdge(String(source), String(at), {});
+    for (const from of sources) edges.push({ from, to: at });
     if (node.child === NONE && ENTRIES.has(side.kind(node.calls[0]))) {
       for (const call of makers) entries.set(call, at);
     }
     // What nothing is seen to feed still stands in the order of execution.
     const isBeside =
       at < 3 && side.calls.phase[node.calls[0]] <= 2 && nodes.slice(0, at).every(isStored);
-    if (at && !sources.size && !isBeside)
-      graph.setEdge(String(at - 1), String(at), { isUnseen: true });
+    if (at && !sources.size && !isBeside) edges.push({ from: at - 1, to: at, isUnseen: true });
   });
-  layout(graph);
-  const edges = graph.edges().map((edge) => graph.edge(edge));
+  // Where every operator was recorded, what none of them feeds is made from nothing.
+  const isOrderShown = !side.calls.hasEveryOperator && side.phase(nodes[0].calls[0]) === PHASES[0];
+  const { centres, paths, ...size } = drawn(nodes.length, edges, isComparison ? 2 : 3);
   return {
-    width: graph.graph().width as number,
-    height: graph.graph().height as number,
-    nodes: nodes.map((node, at): Placed => {
-      const { x, y } = graph.node(String(at));
-      return { ...node, x, y, group: groupOf(side, node) };
-    }),
-    edges: edges.filter((edge) => !edge.isUnseen).map((edge) => curve(edge.points)),
+    ...size,
+    nodes: nodes.map(
+      (node, at): Placed => ({ ...node, ...centres[at], group: groupOf(side, node) }),
+    ),
+    edges: edges
+      .map(({ isUnseen }, at) => ({ path: paths[at], isUnseen }))
+      .filter(({ isUnseen }) => !isUnseen || isOrderShown),
   };
-}
-
-function curve(points: { x: number; y: number }[]): string {
-  const bends = points.slice(1, -1).map(({ x, y }, at) => {
-    const next = points[at + 2];
-    return `Q${x} ${y} ${(x + next.x) / 2} ${(y + next.y) / 2}`;
-  });
-  return `M${points[0].x} ${points[0].y}${bends.join("")}L${points.at(-1)?.x} ${points.at(-1)?.y}`;
 }

@@ -1,4 +1,4 @@
-import { useMemo } from "preact/hooks";
+import { useMemo, useRef } from "preact/hooks";
 import type uPlot from "uplot";
 import { useResult } from "../data";
 import { count, extent, figure } from "../format";
@@ -136,6 +136,7 @@ export function Curves(props: {
   inputs: unknown[];
   zoom?: (first: number, last: number) => void;
 }) {
+  const floor = useRef(0); // of a log scale that holds zeros
   const make = (): [Partial<uPlot.Options>, uPlot.AlignedData] => {
     const curves = props.curves.map((own) =>
       Array.from(own, (value) => (Number.isFinite(value) ? value : null)),
@@ -143,6 +144,8 @@ export function Curves(props: {
     const [low, high] = extent(curves.flat());
     const smallest = extent(curves.flat().filter(Boolean))[0];
     const y = low >= 0 && high > 20 * smallest ? logScale(curves.flat(), 14) : undefined;
+    floor.current = y && !low ? y.range[0] / 10 : 0;
+    if (y && !low) y.range[0] = floor.current;
     const broken = props.steps.filter((_, at) => props.curves[0][at] === Infinity);
     const series = props.names.map((name, at) => ({
       ...line(name, at ? "reference" : "suspect", figure, at ? [5, 3] : undefined),
@@ -164,7 +167,14 @@ export function Curves(props: {
     return [options, [props.steps, ...drawn]];
   };
   return (
-    <Plot label={props.label} height={200} make={make} inputs={props.inputs} zoom={props.zoom} />
+    <Plot
+      label={props.label}
+      height={200}
+      make={make}
+      inputs={props.inputs}
+      zoom={props.zoom}
+      y={(value) => figure(value > 0 && value < 2 * floor.current ? 0 : value)}
+    />
   );
 }
 

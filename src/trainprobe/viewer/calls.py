@@ -40,9 +40,15 @@ def call_columns(graph: Graph) -> Data:
         "place": [call.place for call in calls],
         "forward": [call.forward for call in calls],
         "micro": _micro_batches(graph),
-        "reads": _reads(graph),
+        "reads": reads_of(graph),
+        "hasEveryOperator": has_every_operator(graph),
         "notes": [(note.call, note.text) for note in graph.step.notes],
     }  # fmt: skip
+
+
+def has_every_operator(graph: Graph) -> bool:
+    """Otherwise a call may read what another made, and no value shows it."""
+    return bool(graph.by_kind[kinds.OPERATOR]) and not graph.step.is_dump
 
 
 def tensors_in_chunk(graph: Graph, chunk: int) -> Data:
@@ -100,7 +106,8 @@ def _statistics(graph: Graph, value: int) -> list[Any]:
     if not graph.hashes[value]:
         return []
     found = graph.fingerprint(value)
-    numbers = found.minimum, found.maximum, found.mean, found.norm
+    has_numbers = found.minimum == found.minimum  # a norm of 0 also stands for none
+    numbers = found.minimum, found.maximum, found.mean, found.norm if has_numbers else None
     # An integer may have more digits than a browser keeps.
     shown = [str(x) if isinstance(x, int) else rounded(x, 7) for x in numbers]
     counts: list[Any] = [found.zeros, found.nan, found.posinf, found.neginf]
@@ -124,7 +131,7 @@ def _micro_batches(graph: Graph) -> list[int]:
     return numbers
 
 
-def _reads(graph: Graph) -> list[list[int]]:
+def reads_of(graph: Graph) -> list[list[int]]:
     """For each call, the calls that made what it reads. Views and copies are looked through."""
     makers: dict[int, tuple[int, ...]] = {}
 

@@ -14,7 +14,7 @@ from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
-from trainprobe.viewer.marks import causes_like, comparison_marks
+from trainprobe.viewer.marks import causes_like, comparison_marks, mark_aftermath, unpaired_marks
 from trainprobe.viewer.steps import OpenStep, Steps
 from trainprobe.viewer.verdicts import source_around
 
@@ -81,6 +81,8 @@ class _Comparison:
 
     def _open(self, rank: int, number: int) -> OpenStep:
         inquiry = self._merged.get(number) or self._inquiry(rank, number)
+        if inquiry is None:
+            return self._uncompared(rank, number)
         theirs, ours = comparison_marks(inquiry, bool(self._culprits))
         if self._merged:
             ours.blame(self._first_merged_cause(number) if self._culprits else NONE)
@@ -90,9 +92,16 @@ class _Comparison:
             for culprit in self._culprits:
                 if (culprit.rank, culprit.step) == (rank, number):
                     ours.blame(culprit.call, culprit)
-        return OpenStep(inquiry.graphs[::-1], (ours, theirs), inquiry.alignment.modules)
+        mark_aftermath(ours, inquiry, any(each.step < number for each in self._culprits))
+        return OpenStep(inquiry.graphs[::-1], (ours, theirs), _module_pairs(inquiry))
 
-    def _inquiry(self, rank: int, number: int) -> Inquiry:
+    def _uncompared(self, rank: int, number: int) -> OpenStep:
+        """Models that seem unrelated are those whose modules most need pairing by hand."""
+        reference, suspect = (Graph(run.step(rank, number), Catalogue()) for run in self._runs)
+        marks = unpaired_marks(suspect, False), unpaired_marks(reference, True)
+        return OpenStep((suspect, reference), marks)
+
+    def _inquiry(self, rank: int, number: int) -> Inquiry | None:
         if self._at[0] != rank or self._at[1] >= number:
             self._following = self._from_the_start(rank)
         self._at = NONE, NONE
@@ -100,8 +109,24 @@ class _Comparison:
             if inquiry.graphs[1].step.number == number:
                 self._at = rank, number
                 return inquiry
-        raise TrainprobeError(f"Step {number} of rank {rank} was not compared. See the verdict.")
+        return None
 
     def _from_the_start(self, rank: int) -> Iterator[Inquiry]:
         left, right, *noise = (run.processes[rank] for run in (*self._runs, *self._options.noise))
         return rank_inquiries(RankJob(left, right, self._options.mapping, noise))
+
+
+def _module_pairs(inquiry: Inquiry) -> dict[int, int]:
+    """With wrappers such as DDP, which the comparison looks through."""
+    theirs, ours = (graph.step.tables.modules for graph in inquiry.graphs)
+    pairs = dict(inquiry.alignment.modules)
+    taken = {NONE, *pairs.values()}
+    for own, other in inquiry.alignment.modules.items():
+        while NONE not in (own, other):
+            own, other = ours[own].parent, theirs[other].parent
+            if own == NONE or own in pairs or other in taken:
+                break
+            if ours[own].class_name == theirs[other].class_name:
+                pairs[own] = other
+                taken.add(other)
+    return pairs

@@ -9,23 +9,29 @@ from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.results import Judged, confirmed_calls, judged_results, results_of
 from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.fingerprint import Fingerprint, is_mask_fill
 from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Culprit
 from trainprobe.schema.records import NONE
+from trainprobe.viewer.calls import has_every_operator, reads_of
 from trainprobe.viewer.subject import Data, rounded
 
 _VIEW, _THEIRS_ALONE = "a view or copy", "only in the reference"
 _FINITE, _MASK, _UNSEEN, _NONFINITE = "finite", "a mask's infinities", "no values", "NaN or Inf"
+_NO_RESULT, _BEHIND = "it has no result", "behind a cause"
+_SEEN_LATER = "cause, measured further on"
 # Each state with its group. A call has the last of its results' states.
 STATES = {
     _VIEW: "hidden",
     **dict.fromkeys((_FINITE, _MASK), "plain"),
     **dict.fromkeys((results.IDENTICAL, results.ROUNDING, results.AGREES_LATER), "agrees"),
     **dict.fromkeys((results.ONE_SIDED, _THEIRS_ALONE, results.NOT_COMPARED), "unchecked"),
-    **dict.fromkeys((_UNSEEN, results.NOT_JUDGED), "unchecked"),
-    **dict.fromkeys((_NONFINITE, results.FOLLOWS), "victim"),
-    results.CAUSE: "cause",
+    **dict.fromkeys((_NO_RESULT, _UNSEEN, results.NOT_JUDGED), "unchecked"),
+    **dict.fromkeys((_NONFINITE, _BEHIND, results.FOLLOWS), "victim"),
+    **dict.fromkeys((_SEEN_LATER, results.CAUSE), "cause"),
 }
+_NAMES = list(STATES)
 _CODES = {state: code for code, state in enumerate(STATES)}
 
 
@@ -45,8 +51,11 @@ class Marks:
 
     def blame(self, call: int, culprit: Culprit | None = None) -> None:
         if 0 <= call < len(self.state):
+            is_identical = self.state[call] == _CODES[results.IDENTICAL]
             self.state[call] = _CODES[results.CAUSE]
             if culprit and culprit.error_out is not None:
+                if is_identical and culprit.error_out:  # its statistics will show no difference
+                    self.state[call] = _CODES[_SEEN_LATER]
                 self.level[call], self.bound[call] = map(
                     rounded, (culprit.error_out, culprit.bound)
                 )
@@ -62,7 +71,7 @@ def comparison_marks(inquiry: Inquiry, has_diverged: bool) -> tuple[Marks, Marks
     for index, (role, other) in enumerate(zip(suspect.roles, ours.partner, strict=True)):
         judged = list(judged_results(inquiry, index, index in confirmed))
         if not judged:  # it has no tensor, so a counterpart is all that can be asked
-            alone = results.ONE_SIDED if other == NONE else results.NOT_COMPARED
+            alone = results.ONE_SIDED if other == NONE else _NO_RESULT
             ours.add(_VIEW if role.is_copy else alone)
             continue
         worst = max(judged, key=lambda each: (_CODES[each.result], each.error or 0.0))
@@ -70,9 +79,46 @@ def comparison_marks(inquiry: Inquiry, has_diverged: bool) -> tuple[Marks, Marks
         if state in (results.CAUSE, results.FOLLOWS):
             state = results.FOLLOWS if has_diverged else results.NOT_JUDGED
         ours.add(state, worst.error, _explained(worst))
-    theirs = Marks(partner=inquiry.alignment.reference.partner)
-    theirs.state = [_CODES[_VIEW if role.is_copy else _THEIRS_ALONE] for role in reference.roles]
+    theirs = unpaired_marks(reference, is_reference=True)
+    theirs.partner = inquiry.alignment.reference.partner
     return theirs, ours
+
+
+def unpaired_marks(graph: Graph, is_reference: bool) -> Marks:
+    marks = Marks(partner=[NONE] * len(graph.calls))
+    alone = _THEIRS_ALONE if is_reference else results.ONE_SIDED
+    marks.state = [_CODES[_VIEW if role.is_copy else alone] for role in graph.roles]
+    marks.level, marks.bound = [None] * len(graph.calls), [None] * len(graph.calls)
+    return marks
+
+
+def mark_aftermath(marks: Marks, inquiry: Inquiry, is_after_a_cause: bool) -> None:
+    """A cause's error is let pass once it fits in a bound, and later bounds grow from it. That
+    keeps those calls from being blamed. It is not rounding, so neither sign nor band may say so."""
+    codes = {_CODES[name] for name, group in STATES.items() if group in ("cause", "victim")}
+    if not is_after_a_cause and codes.isdisjoint(marks.state):
+        return
+    graph, rounding = inquiry.graphs[1], _CODES[results.ROUNDING]
+    # Without every operator, only the order tells what a cause may have reached.
+    reads = reads_of(graph) if has_every_operator(graph) else None
+    reached: list[bool] = []
+    has_begun = is_after_a_cause
+    for call, state in enumerate(marks.state):
+        has_begun |= state in codes
+        is_fed = is_after_a_cause or not reads or any(reached[each] for each in reads[call])
+        is_intact = state == _CODES[results.IDENTICAL]
+        reached.append(state in codes or (has_begun and is_fed and not is_intact))
+    unreached = (
+        level or 0.0
+        for level, state, is_reached in zip(marks.level, marks.state, reached, strict=True)
+        if state == rounding and not is_reached
+    )
+    limit = rounded(max([SAFETY * inquiry.roundoff + FLOOR, *unreached])) or 0.0
+    for call, bound in enumerate(marks.bound):
+        if reached[call] and STATES[_NAMES[marks.state[call]]] != "cause":
+            marks.bound[call] = bound and min(bound, limit)
+            if marks.state[call] == rounding and (marks.level[call] or 0.0) > limit:
+                marks.state[call] = _CODES[_BEHIND]
 
 
 def _explained(judged: Judged) -> float | None:
@@ -97,8 +143,16 @@ def run_marks(graph: Graph) -> Marks:
     for index, role in enumerate(graph.roles):
         values = results_of(graph, index).values()
         found = [graph.fingerprint(value) for value in values if graph.hashes[value]]
+        found = [each for each in found if has_sketch(each) or each.minimum == each.minimum]
         bad = [lineages[value].deliberate for value in values if value in lineages]
         state = _NONFINITE if not all(bad) else _MASK if bad else _FINITE if found else _UNSEEN
-        sizes = [abs(x) for each in found for x in (each.minimum, each.maximum) if x == x]
-        marks.add(_VIEW if role.is_copy else state, max(sizes, default=None))
+        sizes = [size for each in found for size in _magnitudes(each)]
+        state = _VIEW if role.is_copy else state if values else _NO_RESULT
+        marks.add(state, max(sizes, default=None))
     return marks
+
+
+def _magnitudes(found: Fingerprint) -> list[float]:
+    """A mask's fill would leave the other values no room in the chart."""
+    ends = (end for end in (found.minimum, found.maximum) if end == end)
+    return [abs(end) for end in ends if not (found.masked and is_mask_fill(end))]

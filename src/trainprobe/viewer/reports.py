@@ -21,10 +21,13 @@ class Report:
         rows: Iterable[list[Any]],
     ) -> None:
         kept = list(islice(rows, _MOST_ROWS + 1))
-        self._table = {"columns": list(columns), "rows": kept[:_MOST_ROWS]}
+        names = list(columns)
+        self._table = {"columns": names, "rows": kept[:_MOST_ROWS]}
         cut = [f"The table has the first {_MOST_ROWS:,} rows; --csv writes all."]
         summary = summary_of(text.splitlines() + cut * (len(kept) > _MOST_ROWS), exit_code)
         self.index: Data = {"view": "report", "paths": list(map(str, paths)), "summary": summary}
+        if {"A", "B"} <= set(names):  # as the report calls them
+            self.index["roles"] = ["A", "B"]
 
     def answer(self, kind: str, numbers: tuple[int, ...]) -> Data:
         return {"rows": self._table}[kind]

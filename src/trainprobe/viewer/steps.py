@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from trainprobe.analysis.graph import Graph, collection_paused
 from trainprobe.analysis.results import results_of
@@ -28,6 +28,10 @@ class OpenStep:
     graphs: Sequence[Graph]
     marks: Sequence[Marks]
     module_pairs: dict[int, int] = field(default_factory=dict)
+
+    @cached_property
+    def saved_tensors(self) -> SavedTensors:
+        return SavedTensors((self.graphs[1], self.graphs[0]))
 
     def saved_results(self, call: int) -> dict[str, list[tuple[Graph, int]]]:
         ours = results_of(self.graphs[0], call)
@@ -124,7 +128,6 @@ def _pictures(step: OpenStep, call: int) -> Data:
         if drawn := picture(tensors):
             measured = []
             if len(tensors) > 1:
-                (suspect, b), (reference, a) = tensors
-                measured = SavedTensors((reference, suspect)).describe(a, b)
+                measured = step.saved_tensors.describe(tensors[1][1], tensors[0][1])
             pictures.append(drawn | {"name": name, "lines": measured})
     return {"pictures": pictures}

@@ -28,8 +28,9 @@ def source_around(graph: Graph, call: int) -> Data | None:
     stack = graph.step.stack(call) if 0 <= call < len(graph.calls) else []
     if not stack:
         return None
-    own, where = stack[0], (stack[0].file, stack[0].function)
-    places = (place for place in graph.step.tables.places if (place.file, place.function) == where)
+    own = stack[0]
+    where = own.file, own.function, own.caller  # the caller tells one `forward` from the next
+    places = (p for p in graph.step.tables.places if (p.file, p.function, p.caller) == where)
     lines = sorted({p.line: p.text for p in places if abs(p.line - own.line) <= _REACH}.items())
     at = [number for number, _ in lines].index(own.line)
     return {
