@@ -70,10 +70,17 @@ def _of_module(torch: Any, model: Any) -> Iterator[tuple[str, _Weight]]:
 
 
 def _of_cell(mindspore: Any, model: Any) -> Iterator[tuple[str, _Weight]]:
-    def weight(parameter: Any, is_transposed: bool) -> _Weight:
+    def is_placeholder(name: str, parameter: Any) -> bool:
+        """A norm with `affine=False` keeps a gamma of ones and a beta of zeros."""
+        neutral = {"gamma": 1, "beta": 0}.get(name.rpartition(".")[2])
+        if neutral is None or parameter.requires_grad:
+            return False
+        return bool((parameter.float().asnumpy() == neutral).all())
+
+    def weight(parameter: Any, is_needed: bool, is_transposed: bool) -> _Weight:
         is_narrow = parameter.dtype == mindspore.bfloat16
         return _Weight(
-            Described(tuple(parameter.shape), is_transposed=is_transposed),
+            Described(tuple(parameter.shape), is_needed, is_transposed),
             lambda: (parameter.float() if is_narrow else parameter).asnumpy(),
             lambda array: parameter.set_data(mindspore.Tensor(array).astype(parameter.dtype)),
         )
@@ -81,4 +88,5 @@ def _of_cell(mindspore: Any, model: Any) -> Iterator[tuple[str, _Weight]]:
     cells = dict(model.cells_and_names())
     for name, parameter in model.parameters_and_names():
         kind = type(cells.get(name.rpartition(".")[0])).__name__
-        yield name, weight(parameter, kind == "Conv1D" and parameter.ndim == 2)
+        is_transposed = kind == "Conv1D" and parameter.ndim == 2
+        yield name, weight(parameter, not is_placeholder(name, parameter), is_transposed)

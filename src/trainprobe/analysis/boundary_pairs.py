@@ -5,7 +5,7 @@ import math
 from trainprobe.analysis import kinds, phases
 from trainprobe.analysis.differences import EQUAL, Difference, Site
 from trainprobe.analysis.inquiry import Inquiry, Pair
-from trainprobe.analysis.settings import Changed, changed_settings
+from trainprobe.analysis.settings import Changed, changed_groups, changed_settings
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.findings import Cause
@@ -58,6 +58,10 @@ class BoundaryJudge:
             inquiry.agreeing += not any(each and each.leads for each in known)
         if kind == kinds.EXIT:
             self._check_module_settings(calls)
+            results = (inquiry.suspect.known[value] for value in call.inputs)
+            # A port's modules may end elsewhere, as a Dense does that holds its activation.
+            if is_root and inquiry.is_port and not any(each and each.leads for each in results):
+                expectations.scopes.forget_unconfirmed(NONE)
         elif kind in (kinds.OPTIMIZER, kinds.SAVED):
             self._check_scalars(calls, kind)
 
@@ -223,6 +227,8 @@ class BoundaryJudge:
         changes = changed_settings(left.signature.arguments, right.signature.arguments, False)
         if kind == kinds.OPTIMIZER:
             settings = left.signature.arguments, right.signature.arguments
+            if inquiry.is_port:
+                changes = changed_groups(*settings)
             decays = any(v for name, v in settings[1].items() if name.endswith(".weight_decay"))
             reasons = [
                 change.describe()
@@ -254,4 +260,6 @@ def module_changes(inquiry: Inquiry, calls: Pair) -> list[Changed]:
     if NONE in modules:
         return []
     left, right = (g.step.tables.modules[m] for g, m in zip(inquiry.graphs, modules, strict=True))
-    return changed_settings(left.settings, right.settings, types_differ=False)
+    changes = changed_settings(left.settings, right.settings, types_differ=False)
+    # MindSpore's momentum of 0.9 is PyTorch's 0.1 but for the last bit.
+    return [each for each in changes if not 0 < each.gap < 1e-12]

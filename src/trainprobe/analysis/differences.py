@@ -100,6 +100,7 @@ class History:
     """What one rank's earlier steps leave to the next."""
 
     remote: Remote = Remote()
+    is_port: bool = False  # the runs are of two frameworks
     last_step: int = -1
     # By side, then by value of the last step: what was known of it, and its fingerprint.
     values: tuple[list[Difference | None], list[Difference | None]] = ([], [])

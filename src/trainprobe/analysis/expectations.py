@@ -10,7 +10,7 @@ from trainprobe.analysis.differences import Difference, History, Leads, Route, j
 from trainprobe.analysis.propagation import CAST, Propagation
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import decode
-from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE, Kind, Origin, Phase
 
 # Code that was not recorded may amplify what enters it. With the safety factor on routes, the
@@ -37,6 +37,11 @@ class Surroundings:
         seen.tipped |= difference.tipped
         if difference.leads:
             seen.leads = joined(seen.leads, difference.leads)
+
+    def forget_unconfirmed(self, key: int) -> None:
+        seen = self._seen.get(key)
+        if seen and not any(lead.confirmed for lead in seen.leads):
+            seen.leads, seen.actual = (), seen.explained
 
     def of(self, key: int) -> Difference:
         return self._seen.get(key) or Difference(0.0, 0.0)
@@ -90,6 +95,18 @@ class Expectations:
             gain = self.cancellation(side, value, call)
             hidden.actual, hidden.explained = gain * hidden.actual, gain * hidden.explained
         return hidden
+
+    def most_in_a_port(self, side: Propagation, value: int, call: int) -> float:
+        """Few operators of two frameworks pair, and over long routes predictions grow until they
+        allow anything. So no more is allowed than a kink makes of the errors measured so far."""
+        graph, seen = side.graph, (self.scopes.of(NONE), self.scopes.of(self.scope))
+        is_flowing = graph.calls[call].phase in (Phase.FORWARD, Phase.BACKWARD)
+        if not is_flowing or any(each.tipped for each in seen) or side.is_noise(value):
+            return math.inf
+        most = SAFETY * math.sqrt(max(each.explained for each in seen) + self._roundoff)
+        if graph.roles[call].kind == Kind.GRADIENT:
+            most *= self.cancellation(side, value, call)
+        return most if most < LINEAR_LIMIT else math.inf
 
     def _between_entries(self, side: Propagation, value: int, call: int) -> Difference:
         """A dump's calls lie close together, with views and sums of gradients between them."""
@@ -181,6 +198,8 @@ class Expectations:
         share = 1.0 if self.history.gradient_error or self.history.updates_differ else FLOOR
         added = share * moved + graph.elements[value].roundoff
         leads = joined(earlier.leads, self.scopes.of(NONE).leads)
+        if self.history.is_port:  # what the gradients have not confirmed has not reached it
+            leads = tuple(lead for lead in leads if lead.confirmed)
         explained = min(earlier.explained + added, 1.0)
         return replace(earlier, actual=max(earlier.actual, explained), explained=explained,
                        route=Route.OPAQUE, leads=leads, length=0)  # fmt: skip

@@ -16,6 +16,7 @@ from trainprobe.analysis.culprits import call_name, make_culprit
 from trainprobe.analysis.differences import EQUAL, Site, Suspicion
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.propagation import Propagation
 from trainprobe.analysis.routes import calls_behind, computing_calls, reorders, viewed
 from trainprobe.analysis.settings import changed_settings
 from trainprobe.analysis.structure import qualified_name, weights_of
@@ -33,7 +34,7 @@ class Explainer:
         self._inquiry, self._lead = inquiry, lead
         self._reference, self._suspect = inquiry.graphs
         self._details: list[str] = []
-        self._reference_call = lead.calls[0]
+        self._reference_call, self._phase = lead.calls[0], lead.phase
 
     def culprit(self) -> Culprit:
         lead, suspect = self._lead, self._suspect
@@ -49,7 +50,7 @@ class Explainer:
             cause, reason = lead.cause, lead.reason
         else:
             call, cause, reason = self._result() if lead.site == Site.RESULT else self._route()
-        call, phase = self._forward_origin(call), lead.phase
+        call, phase = self._forward_origin(call), self._phase
         record = suspect.calls[call]
         after_backward = (record.phase, record.module, record.forward) == (
             Phase.BACKWARD,
@@ -158,10 +159,15 @@ class Explainer:
             inquiry.reference, inquiry.alignment.reference.partner, lead.values[0]
         )
         ours = calls_behind(inquiry.suspect, inquiry.alignment.suspect.partner, lead.values[1])
+        if inquiry.is_port:  # unpaired calls whose result has agreed with another value are sound
+            theirs = [] if _has_agreed(inquiry.reference, lead.values[0]) else theirs
+            ours = [] if _has_agreed(inquiry.suspect, lead.values[1]) else ours
         extra, missing = (
             computing_calls(self._suspect, ours),
             computing_calls(self._reference, theirs),
         )
+        if inquiry.is_port and (found := self._between_modules(ours, cause)):
+            return found
         if missing:
             self._reference_call = missing[0]
         if pattern and (extra or missing):
@@ -180,6 +186,30 @@ class Explainer:
         if self._have_one_base() and (view := self._other_view(ours, theirs)):
             return view
         return self._other_source(cause, pattern)
+
+    def _between_modules(self, route: list[int], cause: Cause | None) -> Finding | None:
+        """In a port, unpaired calls of several modules lie on a route, and any may be at fault."""
+        suspect = self._suspect
+        modules, pattern = suspect.step.tables.modules, self._pattern()[1]
+
+        def lineage(module: int) -> list[int]:
+            return [] if module == NONE else [*lineage(modules[module].parent), module]
+
+        backward = [
+            call
+            for call in route
+            if suspect.calls[call].phase == Phase.BACKWARD and not suspect.roles[call].is_copy
+        ]
+        lines = [lineage(suspect.calls[call].module) for call in backward]
+        if len(set(map(tuple, lines))) < 2 or not all(lines):
+            return None
+        common = [each[0] for each in zip(*lines, strict=False) if len(set(each)) == 1][-1]
+        own = [call for call in backward if suspect.calls[call].module == common]
+        forward = (c for c in suspect.by_kind[Kind.EXIT] if suspect.calls[c].module == common)
+        self._details += [pattern] * bool(pattern)
+        self._phase = Phase.BACKWARD
+        reason = "its gradient comes to differ in backward calls that have no counterparts"
+        return (own or [next(forward, self._lead.calls[1])])[0], cause or Cause.CODE, reason
 
     def _have_one_base(self) -> bool:
         """Whether the two values are views of tensors that agree."""
@@ -201,6 +231,10 @@ class Explainer:
             for g, own in zip(self._inquiry.graphs, (missing, extra), strict=True)
         ]
         if names[0] == names[1]:
+            for theirs, ours in zip(missing, extra, strict=False) if self._inquiry.is_port else ():
+                if self._reference.roles[theirs].name == suspect.roles[ours].name:
+                    if scalars := self._other_scalars(theirs, ours):
+                        return ours, Cause.SETTING, "; ".join(scalars[:3])
             a, b = self._reference.roles[missing[0]].signature, suspect.roles[extra[0]].signature
             changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
             changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
@@ -209,6 +243,19 @@ class Explainer:
                 return extra[0], Cause.SETTING, "; ".join(changes[:3])
             reason = "runs on tensors of other shapes than in the reference"
         return extra[0], cause or Cause.CODE, reason
+
+    def _other_scalars(self, *calls: int) -> list[str]:
+        """MindSpore wraps a scalar operand in a tensor."""
+        arguments = []
+        for graph, call in zip(self._inquiry.graphs, calls, strict=True):
+            signature = graph.roles[call].signature
+            arguments.append(dict(signature.arguments))
+            for name, value in zip(signature.inputs, graph.calls[call].inputs, strict=True):
+                is_constant = graph.hashes[value] and not graph.from_model[value]
+                if is_constant and graph.elements[value].size == 1:
+                    arguments[-1][name] = float(f"{graph.fingerprint(value).mean:.7g}")
+        changes = changed_settings(arguments[0], arguments[1], False)
+        return [c.describe() for c in changes if c.gap > FLOOR]
 
     def _where_missing(self, absent: int) -> int:
         """The suspect's call nearest to where the reference has one more."""
@@ -399,6 +446,11 @@ class Explainer:
             weight := _updated_weight(suspect, call)
         ):
             self._details.append(f"while updating {weight}")
+
+
+def _has_agreed(side: Propagation, value: int) -> bool:
+    known = side.known[value]
+    return bool(side.compared[value] and known and not known.leads)
 
 
 def _draws(graph: Graph, call: int) -> bool:

@@ -34,6 +34,9 @@ _CANCELLED = 0.1
 # Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7, and room for the
 # tail among thousands of weights.
 _COPY_SAFETY = 2.5
+# In fp32, a flip among fewer elements is too rare to allow for. The largest of a gradient's
+# elements is this many times their typical size.
+_MANY, _PEAK = 500, 8.0
 
 Pair = tuple[int, int]
 # From the reference's value, its error, the expected error and the bound, to a better bound.
@@ -57,6 +60,7 @@ class Inquiry:
         self._suspect_roundoff = roundoff(graphs[1].working_type)
         has_operators = tuple(bool(graph.by_kind[Kind.OPERATOR]) for graph in graphs)
         self.has_dump = any(graph.step.is_dump for graph in graphs)
+        self.is_port = history.is_port and not self.has_dump
         self.expectations = Expectations(history, self.roundoff, has_operators, self.has_dump)  # type: ignore[arg-type]
         self.reference = Propagation(graphs[0], 0, self.expectations)
         self.suspect = Propagation(graphs[1], 1, self.expectations)
@@ -283,6 +287,12 @@ class Inquiry:
                     + 8 * FLOOR
                 )
             self._check_precision(found, values, known, calls)
+        if self.is_port and is_float and self._same_size(a, b) and not found.tipped:
+            most = self.expectations.most_in_a_port(self.suspect, b, calls[1])
+            is_predicted = expected.route in (Route.COMPUTED, Route.OPAQUE)
+            if most < bound and is_predicted and not self._may_be_a_flip(values, found, calls[1]):
+                explained = min(expected.explained, most / SAFETY)
+                bound, expected = most, replace(expected, explained=explained, tipped=False)
         bound = self.final_bound(values, found, expected, bound)
         if self.resolve(found, expected, bound, expected.route != Route.COMPUTED):
             if bound < LINEAR_LIMIT and not (expected.leads or tentative):
@@ -303,6 +313,16 @@ class Inquiry:
         )
         found.leads = joined(found.leads, (lead,))
         return True
+
+    def _may_be_a_flip(self, values: Pair, found: Difference, call: int) -> bool:
+        """Among many elements, one may lie on either side of a kink. That changes all of its
+        gradient, and hardly the norm."""
+        size = self.graphs[1].elements[values[1]].size
+        theirs, ours = self.reference.statistics(values[0]), self.suspect.statistics(values[1])
+        if self.graphs[1].calls[call].phase != Phase.BACKWARD or not (theirs and ours):
+            return False
+        is_few = size >= _MANY and found.actual < _PEAK / math.sqrt(size) and not self.loss_leads
+        return is_few and abs(theirs[0] - ours[0]) < found.actual * ours[0] / 4
 
     def _differ_in_masked_rows(self, values: Pair, found: Difference) -> bool:
         """For a query that may attend to nothing, fused attention gives zeros and softmax an

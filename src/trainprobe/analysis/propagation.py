@@ -11,7 +11,7 @@ from trainprobe.analysis.roles import Lane, Role
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, Allowance, allowance
-from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin
+from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin, Phase
 
 # A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
 # Bounds on copies are twice the expectation, so this covers a single element with room.
@@ -19,6 +19,7 @@ CAST = 0.75
 _FP32, _TF32 = 2.0**-24, 2.0**-11
 # How much of a rule's worst case a prediction takes on. All of it would compound.
 _WORST_SHARE = 1 / (4 * SAFETY)
+_CANCELS = 1e-3  # a sum below this share of its terms is mostly their rounding
 
 
 class Outside(Protocol):
@@ -180,6 +181,18 @@ class Propagation:
         if role.signature.traits & COLLECTIVE:
             result.route = Route.OPAQUE
         return result
+
+    def is_noise(self, value: int) -> bool:
+        """The gradient of a maximum that keeps a softmax in range, or a sum that cancels."""
+        graph = self.graph
+        maker = graph.producers[self.base[value]]
+        if maker == NONE or graph.calls[maker].phase != Phase.BACKWARD:
+            return False
+        if graph.roles[maker].name in ("add", "sub", "sum") and (own := self.statistics(value)):
+            terms = map(self.statistics, graph.parents(self.base[value]))
+            if any(each and own[0] < _CANCELS * each[0] for each in terms):
+                return True
+        return self._spreads_a_maximum(maker)
 
     def _spreads_a_maximum(self, index: int) -> bool:
         forward, roles = self.graph.calls[index].forward, self.graph.roles

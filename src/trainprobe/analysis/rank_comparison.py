@@ -77,11 +77,12 @@ class RankComparison:
         tables: Sequence[AddRow] = (),
         remote: Remote | None = None,
         kept: list[Inquiry] | None = None,
+        is_port: bool = False,
     ) -> None:
         """`kept` receives each step's inquiry, with every bound worked out."""
         self._mapping, self._tables, self._kept = mapping, tables, kept
         self._catalogues = Catalogue(), Catalogue()
-        self._history = History(remote=remote or Remote())
+        self._history = History(remote or Remote(), is_port)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._agreeing = 0
         self._found: dict[object, tuple[Found, Suspicion | None]] = {}
@@ -216,6 +217,9 @@ class RankJob:
     noise: Sequence[Process] = ()
     remote: Remote | None = None
 
+    def is_port(self, run: Process) -> bool:
+        return run.header.framework != self.reference.header.framework
+
 
 @dataclass
 class RankSummary:
@@ -230,7 +234,8 @@ def compare_rank(
     job: RankJob, tables: Sequence[AddRow] = (), progress: Callable[[int, int], None] | None = None
 ) -> RankSummary:
     left, right = job.reference.unread(), job.suspect.unread()
-    comparison, noise = RankComparison(job.mapping, tables, job.remote), _Noise(job)
+    comparison = RankComparison(job.mapping, tables, job.remote, is_port=job.is_port(right))
+    noise = _Noise(job)
     shared = set(left.step_numbers) & set(right.step_numbers)
     notes: dict[str, None] = {}
     parts = []
@@ -255,7 +260,10 @@ def compare_rank(
 def rank_inquiries(job: RankJob) -> Iterator[Inquiry]:
     """The same comparison again, step by step, for those who want to see each call."""
     left, right, kept = job.reference.unread(), job.suspect.unread(), list[Inquiry]()
-    comparison, noise = RankComparison(job.mapping, kept=kept), _Noise(job)
+    comparison, noise = (
+        RankComparison(job.mapping, kept=kept, is_port=job.is_port(right)),
+        _Noise(job),
+    )
     for number in sorted(set(left.step_numbers) & set(right.step_numbers)):
         with collection_paused():
             reference = left.step(number)
@@ -269,7 +277,10 @@ class _Noise:
     """Compares each healthy run with the reference, a step ahead of the suspect."""
 
     def __init__(self, job: RankJob) -> None:
-        self._runs = [(p.path.parent, p.unread(), RankComparison(job.mapping)) for p in job.noise]
+        self._runs = [
+            (p.path.parent, p.unread(), RankComparison(job.mapping, is_port=job.is_port(p)))
+            for p in job.noise
+        ]
 
     def calibration(self, reference: Step) -> Callable[[Inquiry], None] | None:
         profile = NoiseProfile()

@@ -1,7 +1,9 @@
 """Which scalar arguments of two calls really differ."""
 
 import math
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ _FORMULA_SWITCHES = frozenset(
     "log_target scale_grad_by_freq amsgrad nesterov maximize centered "
     "decoupled_weight_decay".split()
 )
+_GROUP = re.compile(r"param_groups\[\d+\]\.")
 _MASK_FILL = -1e4  # the mildest fill in common use
 _TYPE_CONSTANTS = [
     constant
@@ -64,6 +67,31 @@ def changed_settings(
             gap, a, b = max(differing, key=lambda item: item[0] or 0.0)
             found.append(Changed(name, a, b, gap) if gap else Changed(name, there, here, 0.0))
     return found
+
+
+def changed_groups(reference: Mapping[str, Any], suspect: Mapping[str, Any]) -> list[Changed]:
+    """Frameworks order and merge groups in their own ways, so only the values in use count."""
+    theirs, ours = _values_in_use(reference), _values_in_use(suspect)
+    found = []
+    for name in filter(theirs.__contains__, ours):
+        gaps = [[_gap_of(name, a, b) for a in theirs[name]] for b in ours[name]]
+        nearest = [min(each) for each in (*gaps, *zip(*gaps, strict=True))]
+        if max(nearest):
+            shown = (each[0] if len(each) == 1 else each for each in (theirs[name], ours[name]))
+            found.append(Changed(name, next(shown), next(shown), max(nearest)))
+    return found
+
+
+def _values_in_use(settings: Mapping[str, Any]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = defaultdict(list)
+    for name, value in settings.items():
+        if value not in (known := values[_GROUP.sub("", name)]):
+            known.append(value)
+    return values
+
+
+def _gap_of(name: str, a: Any, b: Any) -> float:
+    return max((each.gap for each in changed_settings({name: a}, {name: b}, False)), default=0.0)
 
 
 def is_ratio_of(change: Changed, ratios: Sequence[float]) -> bool:

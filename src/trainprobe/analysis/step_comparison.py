@@ -9,6 +9,7 @@ from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.operator_pairs import OperatorJudge
 from trainprobe.analysis.step_gaps import find_gaps
+from trainprobe.analysis.updates import check_new_weights
 from trainprobe.analysis.weighing import weigh, weights_after_unseen_steps
 from trainprobe.numerics.fingerprint import has_nonfinite
 from trainprobe.schema.findings import Cause
@@ -31,6 +32,7 @@ def compare_step(inquiry: Inquiry) -> StepResult:
     result.notes += structure.check_unmatched_weights(inquiry)
     structure.check_updates(inquiry)
     weigh(inquiry, boundaries)
+    check_new_weights(inquiry)
     result.causes = [each for each in inquiry.suspicions if each.confirmed]
     result.differs = inquiry.rounded or boundaries.last_difference != NONE
     result.gaps += weights_after_unseen_steps(inquiry, result.causes)
@@ -71,7 +73,8 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
             inquiry.reference.advance(other)
         if role.kind == kinds.OPERATOR:
             inquiry.suspect.advance(index)
-            if index in swapped:
+            # Frameworks spell one activation differently, as ReLU6 is hardtanh: values must tell.
+            if index in swapped and not inquiry.is_port:
                 reason = f"the reference runs {reference.roles[swapped[index]].signature.name}"
                 inquiry.evidence((swapped[index], index), Cause.CODE, reason=reason)
             if not role.is_copy:

@@ -77,7 +77,8 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
             seen = set()
             for call in weights_of(side.graph, kind):
                 value = _identity(side.graph, side.graph.calls[call].inputs[0])
-                if side.partner[call] == NONE and value not in seen:
+                is_lone = side.partner[call] == NONE and value not in seen
+                if is_lone and not (inquiry.is_port and _is_placeholder(side.graph, call)):
                     groups[side.home[side.graph.calls[call].module]][number].append(call)
                 seen.add(value)
         for home, calls in groups.items():
@@ -87,6 +88,15 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
                     "its values and gradients were compared by their totals only"
                 )
     return notes[:3]
+
+
+def _is_placeholder(graph: Graph, call: int) -> bool:
+    """MindSpore's norms with `affine=False` keep frozen weights of ones and of zeros."""
+    role, value = graph.roles[call], graph.calls[call].inputs[0]
+    if role.kind != Kind.PARAMETER or role.signature.requires_grad or not graph.hashes[value]:
+        return False
+    found = graph.fingerprint(value)
+    return found.minimum == found.maximum and found.maximum in (0, 1)
 
 
 def _check_totals(
@@ -178,7 +188,7 @@ def find_cut_gradient(inquiry: Inquiry) -> Suspicion | None:
             if graphs[flows].roles[calls[flows]].name not in ("add", "cat", "stack"):
                 continue
         if flows not in learns:
-            learns[flows] = _learning_values(graphs[flows])
+            learns[flows] = _learning_values(graphs[flows], inquiry.is_port)
         is_traced = inquiry.expectations.sees_operators
         if is_traced and not learns[flows][graphs[flows].calls[calls[flows]].inputs[slot]]:
             continue
@@ -190,11 +200,16 @@ def find_cut_gradient(inquiry: Inquiry) -> Suspicion | None:
     return None
 
 
-def _learning_values(graph: Graph) -> bytearray:
+def _learning_values(graph: Graph, is_port: bool) -> bytearray:
     marks = bytearray(len(graph.values))
     for call in weights_of(graph):
         marks[graph.calls[call].inputs[0]] = bool(graph.roles[call].signature.requires_grad)
-    return graph.inherited_marks(marks)
+    if not is_port:
+        return graph.inherited_marks(marks)
+    # MindSpore also tracks masks, and constants that take only their shape from what learns.
+    for value, element in enumerate(graph.elements):
+        marks[value] |= element.is_float and any(marks[each] for each in graph.parents(value))
+    return marks
 
 
 def _cutting_call(graph: Graph, reader: int, value: int) -> int:

@@ -39,7 +39,7 @@ def _confirmed_in(inquiry: Inquiry, *phases: Phase) -> list[Suspicion]:
     ]
 
 
-def _absorb(cause: Suspicion, victims: list[Suspicion]) -> None:
+def absorb(cause: Suspicion, victims: list[Suspicion]) -> None:
     cause.confirmed = True
     for each in victims:
         if each is not cause:
@@ -75,7 +75,7 @@ def _confirm_failed_checks(inquiry: Inquiry) -> None:
         lead = Suspicion(Site.FACT, (other, index), cause=Cause.OPERATOR, measured=check.error)
         lead.reason, lead.bound = f"against float64 on its own inputs, {check.reason}", check.bound
         lead.agreeing_before = sum(p != NONE for p in inquiry.alignment.suspect.partner[:index])
-        _absorb(lead, [each for each in inquiry.suspicions if each.calls[1] == index])
+        absorb(lead, [each for each in inquiry.suspicions if each.calls[1] == index])
         inquiry.suspicions.append(lead)
 
 
@@ -90,14 +90,14 @@ def _prefer_the_input(inquiry: Inquiry) -> None:
             and each.values[1] != NONE
             and not suspect.from_model[each.values[1]]
         ]
-        _absorb(cause, beside)
+        absorb(cause, beside)
 
 
 def _prefer_the_loss(inquiry: Inquiry) -> None:
     """No call reads the loss, so a change to it would first be confirmed in backward."""
     later = [each for each in _confirmed_in(inquiry, Phase.BACKWARD) if each.site != Site.FACT]
     if later and inquiry.loss_leads:
-        _absorb(inquiry.loss_leads[0], later)
+        absorb(inquiry.loss_leads[0], later)
 
 
 def _prefer_the_graph(inquiry: Inquiry) -> None:
@@ -105,16 +105,16 @@ def _prefer_the_graph(inquiry: Inquiry) -> None:
     later = _confirmed_in(inquiry, Phase.BACKWARD, Phase.OPTIMIZER)
     early = _confirmed_in(inquiry, Phase.PARAMETER, Phase.INPUT, Phase.FORWARD)
     if rewired := [each for each in early if each.site == Site.FACT and each.cause in _REWIRING]:
-        _absorb(rewired[0], later)
+        absorb(rewired[0], later)
         return
     cut = structure.find_cut_gradient(inquiry)
     has_backward = any(call.phase == Phase.BACKWARD for call in inquiry.graphs[1].calls)
     # In a narrow type, agreeing gradients do not show that the cut is harmless.
     if cut and (later or (has_backward and inquiry.roundoff > FLOOR)):
         inquiry.suspicions.append(cut)
-        _absorb(cut, later)
+        absorb(cut, later)
     elif early:
-        _absorb(
+        absorb(
             early[0],
             [each for each in later if each.site == Site.FACT and each.cause == Cause.CODE],
         )

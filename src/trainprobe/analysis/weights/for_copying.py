@@ -34,6 +34,7 @@ def pair_for_copying(source: Model, target: Model, mapping: ModuleMapping | None
         )
     by_name = {key: name for key, name in by_name.items() if name not in set(pairs.values())}
     named = {name: by_name.get(plain_name(name)) for name in target if name not in pairs}
+    named |= _only_weights(source, target, named, by_name)
     # A number is only a position, which a layer without weights shifts.
     pairs |= {n: o for n, o in named.items() if o and not _is_shifted(n, named, target)}
     theirs, ours = _left_over(source, set(pairs.values())), _left_over(target, set(pairs))
@@ -64,6 +65,26 @@ def must_transpose(source: Described, target: Described, name: str) -> bool:
         f"nothing was copied: {name} has the shape {list(target.shape)}, and its counterpart "
         f"{list(source.shape)}. If they are different layers, give a mapping."
     )
+
+
+def _only_weights(
+    source: Model, target: Model, named: Mapping[str, str | None], by_name: Mapping[str, str]
+) -> dict[str, str]:
+    """Pairs a module's one weight that has no namesake, such as PReLU's `w`, with the other's."""
+    taken = set(named.values())
+    lone: tuple[dict[str, list[str]], ...] = defaultdict(list), defaultdict(list)
+    for name in by_name.values():
+        if name not in taken and source[name].is_needed:
+            lone[0][plain_name(name).rpartition(".")[0]].append(name)
+    for name, other in named.items():
+        if other is None and target[name].is_needed:
+            lone[1][plain_name(name).rpartition(".")[0]].append(name)
+    return {
+        ours[0]: theirs[0]
+        for module, ours in lone[1].items()
+        if len(ours) == len(theirs := lone[0][module]) == 1
+        and source[theirs[0]].shape == target[ours[0]].shape
+    }
 
 
 def _is_shifted(name: str, named: Mapping[str, str | None], target: Model) -> bool:

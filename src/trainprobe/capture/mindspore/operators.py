@@ -113,7 +113,8 @@ class Operators:
 
     def _begin(self, name: str, func: Callable[..., Any], args: Sequence[Any]) -> _Begun:
         context, recording = self._context, self._recording
-        if name == "Ones" and self.losses:  # as PyTorch has it, where it shows the loss
+        shows_loss = name == "Ones" and bool(self.losses)
+        if shows_loss:  # as PyTorch has it: by this call, which ends the forward phase
             name, func, args = "OnesLike", ms.ops.ones_like, [self.losses.pop(0)]
         kernel, grad_enabled = KernelCall(name, func, args), private.grad_enabled()
         kernel.take_apart()
@@ -121,6 +122,8 @@ class Operators:
         if own.opens_scope:
             recording.set_scope_window(True)
         call, choice, in_window = self._situate(kernel, grad_enabled)
+        if shows_loss:
+            call.phase = Phase.FORWARD
         reader = Source(context.journal.step, call.module, call.place, in_window)
         begun = _Begun(kernel, call, replace(reader, kernel=name, values={}), own)
         tensors = kernel.tensors

@@ -14,6 +14,12 @@ from trainprobe.capture.mindspore import elements
 _RANK_VARIABLES = (("RANK_ID", "RANK_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _SETTINGS = {"eps": "eps", "epsilon": "eps", "nesterov": "nesterov", "use_nesterov": "nesterov"}
 _SETTINGS |= {"momentum": "momentum", "dampening": "dampening", "use_amsgrad": "amsgrad"}
+# Where equal settings do not give PyTorch's update. It explains a difference that is measured.
+_WITH_FORMULAS = ("mindspore.nn.", "mindspore.experimental.")
+_FORMULAS = {
+    "Adam": "MindSpore's Adam adds eps before it corrects the bias",
+    "AdamWeightDecay": "AdamWeightDecay corrects no bias",
+}
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -64,6 +70,10 @@ def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
             for rate, decay, decays_at_all in zip(rates, decays, _decayed(optimizer), strict=True)
         )
         groups = [{"lr": rate, "weight_decay": decay, **shared} for rate, decay in own]
+    kind = type(optimizer)
+    if kind.__name__ in _FORMULAS and kind.__module__.startswith(_WITH_FORMULAS):
+        formula = f"{_FORMULAS[kind.__name__]}, unlike experimental.optim.AdamW"
+        groups = [{**group, "formula": formula} for group in groups]
     plain = ({name: _plain(value, optimizer) for name, value in g.items()} for g in groups)
     return [{name: value for name, value in g.items() if value is not None} for g in plain]
 

@@ -87,6 +87,8 @@ class Updates:
         if recording.in_optimizer == 1:  # not one that another wraps
             self._before_update(optimizer)
             if recording.live:
+                # Such an optimizer is given scaled gradients, and takes the factor out itself.
+                self.scaled |= getattr(optimizer, "need_scale", False) is True
                 if not self._state.has_weights:
                     self._state.before_forward(self._place())
                 self._state.before_update(optimizer, self._place(), gradients)
