@@ -73,7 +73,7 @@ def test_a_causes_error_is_not_shown_as_rounding_further_on(runs, tmp_path):
         side = parts[key]["sides"][0]
         states = [index["states"][state][0] for state in side["state"]]
         errors = [e for e, state in zip(side["level"], states, strict=True) if state == "rounding"]
-        assert "behind a cause" in states and 0 < max(errors) < 0.02
+        assert "behind a cause" in states and 0 < max(errors) < 0.05
 
 
 def test_source_lines_are_those_of_the_culprits_function(tmp_path):
@@ -99,16 +99,31 @@ def test_wrappers_pair_and_masks_and_unrelated_models_are_shown(tmp_path):
         return index, parts["step/0/0"], parts["step/0/0"]["sides"][0]
 
     assert max(filter(None, opened("a")[2]["level"])) < 100
-    _, step, side = opened("a", "a")
+    index, step, side = opened("a", "a")
+    assert not calls_in(index, side, "unchecked")
     assert len(step["modulePairs"]) == len(side["modules"]) == 3
     index, step, side = opened("a", "b")
     assert calls_in(index, side, "unchecked") and not calls_in(index, side, "agrees")
     assert step["modulePairs"] == [] and set(side["level"]) == {None}
 
 
+def test_a_neighbour_in_a_sequential_is_no_cause(tmp_path):
+    for name, share in ("a", 0.0), ("b", 0.3):
+        torch.manual_seed(0)
+        nn = torch.nn
+        model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(True), nn.Dropout(share), nn.Linear(64, 2))
+        with trainprobe.record(model, tmp_path / name):
+            model(torch.randn(4, 8)).sum().backward()
+    index, parts = contents(written(tmp_path / "p.html", "view", tmp_path / "a", tmp_path / "b"))
+    assert {path for path, _ in calls_in(index, parts["step/0/0"]["sides"][0], "cause")} == {"2"}
+
+
 @needs_samples
-def test_a_checksum_does_not_show_that_values_are_finite(tmp_path):
-    index, parts = contents(written(tmp_path / "p.html", "nan", SAMPLES / "msprobe/26.2.0/xor_L1"))
+@pytest.mark.parametrize(
+    "path", ["msprobe/26.2.0/xor_L1", "mindspore/msprobe_dumps/mindspore_nan_statistics"]
+)
+def test_values_without_a_mean_are_not_shown_as_finite(tmp_path, path):
+    index, parts = contents(written(tmp_path / "p.html", "nan", SAMPLES / path))
     assert not calls_in(index, parts["step/0/0"]["sides"][0], "plain")
     assert {value[4] for value in parts["tensors/0/0/0/0"]["values"]} == {None}  # the norm
 

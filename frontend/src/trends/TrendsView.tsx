@@ -3,7 +3,7 @@ import { useMemo } from "preact/hooks";
 import { go, useAddress, useKeys } from "../address";
 import { useResult } from "../data";
 import { count, counted } from "../format";
-import { Button, Card, Empty, Page, Pending, Search, Select, Verdict } from "../parts/frame";
+import { Button, Card, Empty, Key, Page, Pending, Search, Select, Verdict } from "../parts/frame";
 import { ByLayer, ByRank, Curves } from "./charts";
 import { cut, type Incident, index, loadTable, rowOf, type Table } from "./model";
 
@@ -31,7 +31,7 @@ export function TrendsView() {
 
 function Trends() {
   const address = useAddress();
-  const rank = address.number("rank") ?? index.ranks[0];
+  const rank = index.ranks.find((each) => each === address.number("rank")) ?? index.ranks[0];
   const group = Math.min(
     address.number("measure") ?? groupOf(index.culprit),
     index.groups.length - 1,
@@ -148,7 +148,16 @@ function Charts(props: {
           <Empty>No layer has that in its name.</Empty>
         )}
       </Card>
-      <Card title={name} tools={zoomOut || <small>Drag to zoom</small>} class="curve">
+      <Card
+        title={name}
+        tools={
+          <>
+            {rowOf(table, name).includes(Infinity) && <Key colour="broken">NaN or Inf</Key>}
+            {zoomOut || <small>Drag to zoom</small>}
+          </>
+        }
+        class="curve"
+      >
         <Curves
           label={`Curve of ${name}`}
           steps={table.steps}

@@ -106,7 +106,7 @@ def _statistics(graph: Graph, value: int) -> list[Any]:
     if not graph.hashes[value]:
         return []
     found = graph.fingerprint(value)
-    has_numbers = found.minimum == found.minimum  # a norm of 0 also stands for none
+    has_numbers = found.mean == found.mean  # otherwise the norm is a stand-in
     numbers = found.minimum, found.maximum, found.mean, found.norm if has_numbers else None
     # An integer may have more digits than a browser keeps.
     shown = [str(x) if isinstance(x, int) else rounded(x, 7) for x in numbers]

@@ -93,7 +93,10 @@ class _Comparison:
                 if (culprit.rank, culprit.step) == (rank, number):
                     ours.blame(culprit.call, culprit)
         mark_aftermath(ours, inquiry, any(each.step < number for each in self._culprits))
-        return OpenStep(inquiry.graphs[::-1], (ours, theirs), _module_pairs(inquiry))
+        wrappers = _wrapper_pairs(inquiry)
+        theirs.hide_edges(inquiry.graphs[0], set(wrappers.values()))
+        ours.hide_edges(inquiry.graphs[1], set(wrappers))
+        return OpenStep(inquiry.graphs[::-1], (ours, theirs), inquiry.alignment.modules | wrappers)
 
     def _uncompared(self, rank: int, number: int) -> OpenStep:
         """Models that seem unrelated are those whose modules most need pairing by hand."""
@@ -116,8 +119,8 @@ class _Comparison:
         return rank_inquiries(RankJob(left, right, self._options.mapping, noise))
 
 
-def _module_pairs(inquiry: Inquiry) -> dict[int, int]:
-    """With wrappers such as DDP, which the comparison looks through."""
+def _wrapper_pairs(inquiry: Inquiry) -> dict[int, int]:
+    """Modules such as DDP, which the comparison looks through."""
     theirs, ours = (graph.step.tables.modules for graph in inquiry.graphs)
     pairs = dict(inquiry.alignment.modules)
     taken = {NONE, *pairs.values()}
@@ -129,4 +132,4 @@ def _module_pairs(inquiry: Inquiry) -> dict[int, int]:
             if ours[own].class_name == theirs[other].class_name:
                 pairs[own] = other
                 taken.add(other)
-    return pairs
+    return {own: other for own, other in pairs.items() if own not in inquiry.alignment.modules}

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import median
 
-from trainprobe.analysis import results
+from trainprobe.analysis import kinds, results
 from trainprobe.analysis.births import Births
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
@@ -20,10 +21,10 @@ from trainprobe.viewer.subject import Data, rounded
 _VIEW, _THEIRS_ALONE = "a view or copy", "only in the reference"
 _FINITE, _MASK, _UNSEEN, _NONFINITE = "finite", "a mask's infinities", "no values", "NaN or Inf"
 _NO_RESULT, _BEHIND = "it has no result", "behind a cause"
-_SEEN_LATER = "cause, measured further on"
+_SEEN_LATER, _WRAPPER = "cause, measured further on", "a wrapper hands it on"
 # Each state with its group. A call has the last of its results' states.
 STATES = {
-    _VIEW: "hidden",
+    **dict.fromkeys((_VIEW, _WRAPPER), "hidden"),
     **dict.fromkeys((_FINITE, _MASK), "plain"),
     **dict.fromkeys((results.IDENTICAL, results.ROUNDING, results.AGREES_LATER), "agrees"),
     **dict.fromkeys((results.ONE_SIDED, _THEIRS_ALONE, results.NOT_COMPARED), "unchecked"),
@@ -59,6 +60,14 @@ class Marks:
                 self.level[call], self.bound[call] = map(
                     rounded, (culprit.error_out, culprit.bound)
                 )
+
+    def hide_edges(self, graph: Graph, wrappers: set[int]) -> None:
+        """Having no counterpart, they would make the whole model look unchecked."""
+        alone = _CODES[results.ONE_SIDED], _CODES[_THEIRS_ALONE]
+        for index, call in enumerate(graph.calls if wrappers else ()):
+            is_edge = call.module in wrappers and graph.roles[index].kind != kinds.OPERATOR
+            if is_edge and self.state[index] in alone:
+                self.state[index] = _CODES[_WRAPPER]
 
     def columns(self) -> Data:
         return vars(self)
@@ -108,12 +117,12 @@ def mark_aftermath(marks: Marks, inquiry: Inquiry, is_after_a_cause: bool) -> No
         is_fed = is_after_a_cause or not reads or any(reached[each] for each in reads[call])
         is_intact = state == _CODES[results.IDENTICAL]
         reached.append(state in codes or (has_begun and is_fed and not is_intact))
-    unreached = (
-        level or 0.0
-        for level, state, is_reached in zip(marks.level, marks.state, reached, strict=True)
-        if state == rounding and not is_reached
-    )
-    limit = rounded(max([SAFETY * inquiry.roundoff + FLOOR, *unreached])) or 0.0
+    unreached = [
+        bound
+        for bound, state, is_reached in zip(marks.bound, marks.state, reached, strict=True)
+        if bound and state == rounding and not is_reached
+    ]
+    limit = rounded(max(SAFETY * inquiry.roundoff + FLOOR, median(unreached or [0.0]))) or 0.0
     for call, bound in enumerate(marks.bound):
         if reached[call] and STATES[_NAMES[marks.state[call]]] != "cause":
             marks.bound[call] = bound and min(bound, limit)
@@ -133,23 +142,38 @@ def _explained(judged: Judged) -> float | None:
 def causes_like(inquiry: Inquiry, culprits: Sequence[Culprit]) -> list[int]:
     """Calls that begin a difference on a culprit's line: in other layers, or on other ranks."""
     step = inquiry.graphs[1].step
-    lines = {(each.file, each.line) for each in culprits if each.file and each.step == step.number}
-    stacks = {call: step.stack(call) for call in confirmed_calls(inquiry)}
-    return [call for call, s in stacks.items() if s and (s[0].file, s[0].line) in lines]
+    paths = [module.path for module in step.tables.modules]
+    classes = {module.path: module.class_name for module in step.tables.modules}
+
+    def is_like(call: int, culprit: Culprit) -> bool:
+        stack, module = step.stack(call), step.calls[call].module
+        if not stack or (stack[0].file, stack[0].line) != (culprit.file, culprit.line):
+            return False
+        # All of a Sequential's modules are called from one line.
+        own = classes.get("" if module == NONE else paths[module])
+        return culprit.step == step.number and classes.get(culprit.module, own) == own
+
+    return [c for c in confirmed_calls(inquiry) if any(is_like(c, each) for each in culprits)]
 
 
 def run_marks(graph: Graph) -> Marks:
     marks, lineages = Marks(), Births(graph, {}).lineages
     for index, role in enumerate(graph.roles):
         values = results_of(graph, index).values()
-        found = [graph.fingerprint(value) for value in values if graph.hashes[value]]
-        found = [each for each in found if has_sketch(each) or each.minimum == each.minimum]
+        seen = ((graph.fingerprint(v), graph.elements[v]) for v in values if graph.hashes[v])
+        found = [each for each, elements in seen if _has_values(each, elements.is_float)]
         bad = [lineages[value].deliberate for value in values if value in lineages]
         state = _NONFINITE if not all(bad) else _MASK if bad else _FINITE if found else _UNSEEN
         sizes = [size for each in found for size in _magnitudes(each)]
         state = _VIEW if role.is_copy else state if values else _NO_RESULT
         marks.add(state, max(sizes, default=None))
     return marks
+
+
+def _has_values(found: Fingerprint, is_float: bool) -> bool:
+    """A checksum has none. A dump's extremes may pass over a NaN, which its mean does not."""
+    telling = found.mean if is_float else found.minimum
+    return has_sketch(found) or bool(found.masked) or telling == telling
 
 
 def _magnitudes(found: Fingerprint) -> list[float]:
