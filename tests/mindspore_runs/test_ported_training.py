@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import trainprobe
 from trainprobe.analysis.settings import changed_groups
+from trainprobe.cli.main import main
 
 X, Y = np.random.default_rng(0).normal(size=(2, 6, 4)).astype(np.float32)
 
@@ -126,6 +127,42 @@ def test_faults_between_layers_are_placed_in_their_parent(ms, fault):
     culprit = compare(ms, Original(), Port()).culprit
     assert culprit.module == ""
     assert fault == "swapped" or "0.25 here and 0.5 in the reference" in culprit.reason
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_steps_that_end_elsewhere_are_no_divergence(ms, depth):
+    original, port = perceptrons(ms)
+    trainprobe.copy_weights(original, port)
+    weights, optimizer = port.trainable_params(), torch.optim.SGD(original.parameters(), 0.5)
+    gradients = ms.grad(lambda x: port(x).square().mean(), None, weights)
+    with trainprobe.record(original, "a", depth=depth):
+        for x in X, Y:
+            optimizer.zero_grad()
+            original(torch.tensor(x)).square().mean().backward()
+            optimizer.step()
+    with trainprobe.record(port, "b", depth=depth):
+        for x in X, Y:
+            for weight, gradient in zip(weights, gradients(ms.Tensor(x)), strict=True):
+                ms.ops.assign_sub(weight, gradient * 0.5)
+    verdict = trainprobe.compare("a", "b")
+    assert verdict.status == "inconclusive" and "run.step()" in str(verdict), verdict
+
+
+@pytest.mark.heavy
+def test_trend_pairs_a_norms_weights(ms):
+    original, port = nn.LayerNorm(4), ms.nn.LayerNorm((4,), epsilon=1e-5)
+    optimizer = torch.optim.SGD(original.parameters(), 0.1)
+    with trainprobe.monitor(original, optimizer, "a"):
+        functional.mse_loss(original(torch.tensor(X)), torch.tensor(Y)).backward()
+        optimizer.step()
+    optimizer = ms.nn.SGD(port.trainable_params(), 0.1)
+    gradients = ms.grad(
+        lambda x: ms.ops.mse_loss(port(x), ms.Tensor(Y)), None, optimizer.parameters
+    )
+    with trainprobe.monitor(port, optimizer, "b"):
+        optimizer(gradients(ms.Tensor(X)))
+    assert main(["trend", "a", "b"]) == 0
 
 
 def test_groups_are_compared_by_the_values_in_use():

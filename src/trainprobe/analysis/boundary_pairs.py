@@ -62,6 +62,8 @@ class BoundaryJudge:
             # A port's modules may end elsewhere, as a Dense does that holds its activation.
             if is_root and inquiry.is_port and not any(each and each.leads for each in results):
                 expectations.scopes.forget_unconfirmed(NONE)
+                inquiry.reference.forget_undone()
+                inquiry.suspect.forget_undone()
         elif kind in (kinds.OPTIMIZER, kinds.SAVED):
             self._check_scalars(calls, kind)
 

@@ -32,7 +32,7 @@ ADVICE = {
     "start, or code that writes to it on some ranks only.",
     Cause.RAISED: "The call's inputs are kept: see `trainprobe show`.",
     Cause.NAN: "Guard this call's inputs: clamp them, add an epsilon, or leave out empty rows.",
-    Cause.OVERFLOW: "Compute this in a type with more range (bfloat16, float32), or scale it down.",
+    Cause.OVERFLOW: "Scale this down, or compute it in a type with more range.",
 }
 _OF_DUMPS = "Record both runs with `trainprobe run`, which sees every operator and its dataflow."
 _OBSERVED = {

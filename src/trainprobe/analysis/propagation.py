@@ -54,6 +54,12 @@ class Propagation:
             if difference is not EQUAL:
                 self.by_hash[self.graph.hashes[value]] = difference
 
+    def forget_undone(self) -> None:
+        """Suspicions that later code has made up for are not to travel on through backward."""
+        for value, known in enumerate(self.known):
+            if known and known.leads and all(x.undone and not x.confirmed for x in known.leads):
+                self.known[value] = replace(known, actual=known.explained, leads=())
+
     def note_statistics(self, value: int, norm: float, low: float, high: float) -> None:
         self._statistics[value] = (norm, low, high) if low == low else (0.0, 0.0, 0.0)
 

@@ -27,12 +27,13 @@ def find_gaps(
         ("suspect", inquiry.alignment.suspect, inquiry.suspect),
     ):
         graph, loose = side.graph, _uncovered(inquiry, side, known)
-        gaps += _only_in(name, side, inquiry.graphs[name == "reference"], loose)
+        gaps += _only_in(name, side, inquiry.graphs[name == "reference"], loose, inquiry.is_port)
         results = (graph.calls[i].outputs for i in loose if graph.calls[i].module == NONE)
         ends += any(graph.from_model[value] for outputs in results for value in outputs)
         if loose:
             notes.append(f"only the {name} has some calls whose results lead to nothing compared")
-    if ends == 2 and not _has_backward(inquiry.graphs[1]):
+    is_stale = inquiry.is_port and _is_stale(inquiry.graphs[1])
+    if ends == 2 and (is_stale or not _has_backward(inquiry.graphs[1])):
         gaps.append("the runs end in different code. Keep its results with run.save()")
     if boundaries.unreadable:
         gaps.append(f"there are no values for {counted(boundaries.unreadable, 'output')}")
@@ -44,12 +45,13 @@ def find_gaps(
     return [f"in step {number}, {gap}" for gap in gaps] + inquiry.saved.problems, notes
 
 
-def _only_in(name: str, side: Side, other: Graph, loose: list[int]) -> list[str]:
+def _only_in(name: str, side: Side, other: Graph, loose: list[int], is_port: bool) -> list[str]:
     graph, gaps = side.graph, []
     if extra := side.unmatched_model_calls():
-        hint = ". If it updates weights by hand, call run.step()" * graph.updates_by_hand
+        by_hand = graph.updates_by_hand or (is_port and not graph.by_kind[Kind.OPTIMIZER])
+        hint = ". If it updates weights by hand, call run.step()" * by_hand
         gaps.append(f"the {name} has {counted(extra, 'more model call')}{hint}")
-    if _has_backward(graph) and not _has_backward(other):
+    if _has_backward(graph) and not _has_backward(other) and not (is_port and _is_stale(graph)):
         gaps.append(f"only the {name} has a backward pass")
     elif graph.by_kind[Kind.OPTIMIZER] and not (
         other.by_kind[Kind.OPTIMIZER] or other.updates_by_hand
@@ -90,6 +92,15 @@ def _writes_outside_optimizer(graph: Graph) -> bool:
 
 def _has_backward(graph: Graph) -> bool:
     return any(call.phase == Phase.BACKWARD and not call.flags for call in graph.calls)
+
+
+def _is_stale(graph: Graph) -> bool:
+    """PyTorch's weights keep their last gradients through an evaluation, and MindSpore's none."""
+    backward = (i for i, call in enumerate(graph.calls) if call.phase == Phase.BACKWARD)
+    if graph.by_kind[Kind.OPTIMIZER] or graph.step.number == 0:
+        return False
+    tracked = (graph.roles[i].signature.requires_grad for i in graph.by_kind[Kind.EXIT])
+    return not any(tracked) and all(graph.roles[i].kind == Kind.GRADIENT for i in backward)
 
 
 def _too_far_apart(inquiry: Inquiry, boundaries: BoundaryJudge) -> list[str]:

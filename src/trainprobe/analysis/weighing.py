@@ -22,11 +22,18 @@ def weigh(inquiry: Inquiry, boundaries: BoundaryJudge) -> None:
     _prefer_the_input(inquiry)
     _prefer_the_loss(inquiry)
     _prefer_the_graph(inquiry)
-    if any(graph.updates_by_hand for graph in inquiry.graphs):
+    one_optimizer = len({bool(graph.by_kind[Kind.OPTIMIZER]) for graph in inquiry.graphs}) == 2
+    if any(graph.updates_by_hand for graph in inquiry.graphs) or (
+        inquiry.is_port and one_optimizer
+    ):
         sides = inquiry.alignment.reference, inquiry.alignment.suspect
         if any(side.unmatched_model_calls() for side in sides):  # their steps are not the same
             for each in _confirmed_in(inquiry, Phase.BACKWARD, Phase.OPTIMIZER):
                 each.confirmed = False
+            for each in _confirmed_in(inquiry, Phase.FORWARD) if inquiry.is_port else ():
+                suspect, call = inquiry.graphs[1], each.calls[1]
+                if suspect.is_final_state(call) or suspect.calls[call].module == NONE:
+                    each.confirmed = False  # a running statistic, or another batch's loss
 
 
 def _confirmed_in(inquiry: Inquiry, *phases: Phase) -> list[Suspicion]:

@@ -9,6 +9,7 @@ import numpy as np
 from trainprobe.analysis.completeness import spans
 from trainprobe.analysis.trend.levels import columns_of, median, streaks
 from trainprobe.analysis.trend.survey import windows
+from trainprobe.analysis.weights.by_name import by_plain_name
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, SIGNS, UPDATE, WEIGHT, Block, History, Key, Series
 
@@ -60,18 +61,24 @@ def _earliest(*steps: int | None) -> int:
     return min(step for step in steps if step is not None)
 
 
+def _under_one_name(theirs: list[Key], ours: list[Key]) -> tuple[list[Key], list[Key]]:
+    """The reference's `norm.weight` goes by the suspect's `norm.gamma`, and the other way."""
+    names = [{key.name for key in keys} for keys in (theirs, ours)]
+    left, right = (by_plain_name(sorted(a - b)) for a, b in (names, names[::-1]))
+    alias = {name: right[plain] for plain, name in left.items() if plain in right}
+    return [key._replace(name=alias.get(key.name, key.name)) for key in theirs], ours
+
+
 class _RankContrast:
     def __init__(self, reference: History, suspect: History, rank: int, found: Contrast) -> None:
         self._sides = reference.ranks[rank], suspect.ranks[rank]
         self._is_exact = reference.is_exact and suspect.is_exact
         self._rank, self._found, self._draws_curve = rank, found, not found.curve
-        self._numbers = [{s.key: n for n, s in enumerate(side.series)} for side in self._sides]
+        keys = _under_one_name(*([each.key for each in side.series] for side in self._sides))
+        self._numbers = [{key: n for n, key in enumerate(own)} for own in keys]
         shapes = [
-            {
-                side.series[n].key.name: side.series[n].shape
-                for n in columns_of(side.series, GRADIENT)
-            }
-            for side in self._sides
+            {own[n].name: side.series[n].shape for n in columns_of(side.series, GRADIENT)}
+            for side, own in zip(self._sides, keys, strict=True)
         ]
         self._names = [name for name, shape in shapes[1].items() if shapes[0].get(name) == shape]
         if odd := sorted((shapes[0] | shapes[1]).keys() - set(self._names)):

@@ -19,7 +19,7 @@ _LONGEST_PREFIX = 3
 def pair_by_mapping(pairing: Pairing, mapping: ModuleMapping) -> None:
     """An entry names a weight, or a module and with that all the weights in it."""
     reference = pairing.sides[REFERENCE].weights
-    plain = _unique(list(reference))
+    plain = by_plain_name(list(reference))
     used = set()
     for name in pairing.free(SUSPECT):
         for entry, target in mapped_names(name, mapping):
@@ -39,7 +39,7 @@ def pair_by_name(pairing: Pairing) -> None:
     reference = set(pairing.free(REFERENCE))
     pairing.links += [Link(n, n, "name") for n in pairing.free(SUSPECT) if n in reference]
     for attempt in range(2):
-        ours, theirs = (_unique(pairing.free(side)) for side in (REFERENCE, SUSPECT))
+        ours, theirs = (by_plain_name(pairing.free(side)) for side in (REFERENCE, SUSPECT))
         if attempt and not pairing.links:
             ours, theirs = _without_prefix(ours, theirs), _without_prefix(theirs, ours)
         pairing.links += [Link(ours[key], theirs[key], "name") for key in theirs if key in ours]
@@ -61,7 +61,7 @@ def plain_name(name: str) -> str:
     return ".".join([*path, _MINDSPORE.get(last, last)])
 
 
-def _unique(names: list[str]) -> dict[str, str]:
+def by_plain_name(names: list[str]) -> dict[str, str]:
     counts = Counter(map(plain_name, names))
     return {key: name for name in names if counts[key := plain_name(name)] == 1}
 
