@@ -20,6 +20,11 @@ def test_msprobes_dumps_of_twins_agree(kind):
     assert verdict.status == "rounding", verdict
 
 
+@pytest.mark.skipif(not DUMPS.is_dir(), reason="needs the samples in ../shared")
+def test_a_nan_that_only_the_norm_shows_is_found():
+    assert trainprobe.find_nonfinite(DUMPS / "mindspore_nan_statistics").status == "nonfinite"
+
+
 @pytest.fixture(params=["operators", "modules"])
 def depth(request):
     pytest.importorskip("mindspore", reason="needs MindSpore: install the mindspore extra")

@@ -119,11 +119,8 @@ def test_a_neighbour_in_a_sequential_is_no_cause(tmp_path):
 
 
 @needs_samples
-@pytest.mark.parametrize(
-    "path", ["msprobe/26.2.0/xor_L1", "mindspore/msprobe_dumps/mindspore_nan_statistics"]
-)
-def test_values_without_a_mean_are_not_shown_as_finite(tmp_path, path):
-    index, parts = contents(written(tmp_path / "p.html", "nan", SAMPLES / path))
+def test_values_without_a_mean_are_not_shown_as_finite(tmp_path):
+    index, parts = contents(written(tmp_path / "p.html", "nan", SAMPLES / "msprobe/26.2.0/xor_L1"))
     assert not calls_in(index, parts["step/0/0"]["sides"][0], "plain")
     assert {value[4] for value in parts["tensors/0/0/0/0"]["values"]} == {None}  # the norm
 

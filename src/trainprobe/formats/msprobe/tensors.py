@@ -79,6 +79,8 @@ class TensorReader(Converter[Any]):
         tensor = Tensor(dtype, shape, b"", requires_grad in (True, "True"), None, None)
         if low is not None and high is not None:
             low, high = float(low), float(high)
+            if norm is not None and math.isnan(float(norm)) and math.isfinite(low + high):
+                low = high = math.nan  # MindSpore's maximum passes over a NaN; its sums do not
             mean = math.nan if mean is None else float(mean)
             norm = math.nan if norm is None else float(norm)
             self.measured += 1

@@ -73,9 +73,7 @@ class CsvFile:
             if found is not None:
                 wanted[name], self.headers[name] = places[_plain(found)], found
             elif number < self._required:
-                raise TrainprobeError(
-                    f"{self.path} has no column {spellings[0]!r}. {self._remedy}"
-                )
+                raise TrainprobeError(f"{self.path} has no column {spellings[0]!r}. {self._remedy}")
         needed = max(list(wanted.values())[: self._required])
         for row in reader:
             self._line += 1
