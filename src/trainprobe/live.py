@@ -23,7 +23,7 @@ class LiveComparison:
 
     window = 0
 
-    def __init__(self, reference: Path, rank: int, stop: bool) -> None:
+    def __init__(self, reference: Path, rank: int, stop: bool, framework: str) -> None:
         processes = open_run(reference).processes
         if rank not in processes or not processes[rank].step_numbers:
             raise TrainprobeError(
@@ -31,7 +31,7 @@ class LiveComparison:
             )
         self._reference, self._stop = processes[rank], stop
         self._numbers = set(self._reference.step_numbers)
-        self._comparison = RankComparison()
+        self._comparison = RankComparison(is_port=framework != self._reference.header.framework)
         self._loaded: tuple[int, Step | None, set[bytes]] = (NONE, None, set())
         self._is_job = self._reference.header.world_size > 1
         self._gaps: list[str] = []

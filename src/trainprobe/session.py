@@ -107,7 +107,7 @@ class Recorder:
             self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
             gate.listeners.append(self._what_if)
         if rank in options.ranks:
-            self._supervisor = _supervisor(options, rank)
+            self._supervisor = _supervisor(options, rank, frameworks.TORCH)
             self._backend = TorchRecorder(
                 self._model,
                 self._folder,
@@ -129,7 +129,7 @@ class Recorder:
         if not options.dropout:
             undo.enter_context(dropout_off())
         if rank in options.ranks and not is_scheduler():
-            self._supervisor = _supervisor(options, rank)
+            self._supervisor = _supervisor(options, rank, frameworks.MINDSPORE)
             self._backend = MindSporeRecorder(
                 self._model,
                 self._folder,
@@ -375,13 +375,15 @@ def _layout(given: "GivenLayout") -> "ParallelLayout":
     return read_layout(given)
 
 
-def _supervisor(options: Options, rank: int) -> "LiveComparison | NonfiniteWatch | None":
+def _supervisor(
+    options: Options, rank: int, framework: str
+) -> "LiveComparison | NonfiniteWatch | None":
     if options.against is None and not options.watch:
         return None
     from trainprobe.live import LiveComparison, NonfiniteWatch
 
     if options.against is not None:
-        return LiveComparison(options.against, rank, options.stop)
+        return LiveComparison(options.against, rank, options.stop, framework)
     return NonfiniteWatch(options.watch, options.window)
 
 

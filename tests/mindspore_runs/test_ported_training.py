@@ -34,12 +34,12 @@ def compare(ms, original, port, loss=None, updates=(None, None)):
         if updates[0]:
             updates[0](original.parameters()).step()
     optimizer = updates[1] and updates[1](weights)
-    with trainprobe.record(port, "b"):
+    with trainprobe.record(port, "b", against="a", stop=False) as run:
         gradients = ms.grad(lambda x: loss(port(x), ms.Tensor(Y)), None, weights)(ms.Tensor(X))
         if optimizer:
             optimizer(gradients)
     verdict = trainprobe.compare("a", "b")
-    assert trainprobe.compare("b", "a").status == verdict.status
+    assert trainprobe.compare("b", "a").status == verdict.status == run.verdict.status
     return verdict
 
 
