@@ -144,3 +144,12 @@ def test_two_runs(tmp_path):
     turned, faster = found["turned"]["culprit"], found["faster"]["culprit"]
     assert turned["sign_agreement"] == 0.75 and 0 < turned["similarity"] < 0.9
     assert (faster["phase"], faster["step"]) == ("optimizer", 1) and "1.2 times" in faster["reason"]
+
+
+def test_a_nan_in_one_of_two_runs_is_called_that(tmp_path):
+    def spoil(step, model):
+        model[3].weight.grad *= float("nan") if step == 2 else 1
+
+    monitored(tmp_path / "a")
+    monitored(tmp_path / "b", fault=spoil)
+    assert "NaN or Inf only here" in trend(tmp_path / "a", tmp_path / "b")["text"]

@@ -147,10 +147,10 @@ class _RankContrast:
         if len(beyond := np.flatnonzero(worst > bounds)):
             at, column = int(beyond[0]), int(distances[beyond[0]].argmax())
             norms = f"{b['norm'][at, column]:.3g} here and {a['norm'][at, column]:.3g}"
-            key, reason = (
-                Key(GRADIENT, self._names[column]),
-                f"its norm is {norms} in the reference",
-            )
+            key = Key(GRADIENT, self._names[column])
+            reason = f"its norm is {norms} in the reference"
+            if (is_broken := bool(b["nonfinite"][at, column])) != bool(a["nonfinite"][at, column]):
+                reason = f"it holds NaN or Inf only {'here' if is_broken else 'in the reference'}"
             partings.append(parting := Parting(int(steps[at]), self._rank, key, reason))
             parting.distance, parting.bound = float(worst[at]), float(bounds[at])
             parting.similarity, parting.sign_agreement = (
