@@ -14,8 +14,6 @@ interface Props {
   keys?: Record<string, () => void>;
 }
 
-const SHOWN = 70;
-
 export function Rows({ label, length, height, chosen, row, pick, keys }: Props) {
   const box = useRef<HTMLDivElement>(null);
   const [top, setTop] = useState(0);
@@ -36,7 +34,8 @@ export function Rows({ label, length, height, chosen, row, pick, keys }: Props) 
     if (target >= 0 && target < length) pick(target, true);
     keys?.[event.key]?.();
   };
-  const first = Math.max(Math.min(Math.floor(top / height) - 5, length - SHOWN), 0);
+  const shown = Math.ceil(Math.max(innerHeight - 300, 480) / height) + 10;
+  const first = Math.max(Math.min(Math.floor(top / height) - 5, length - shown), 0);
   return (
     <div
       class="rows"
@@ -49,7 +48,7 @@ export function Rows({ label, length, height, chosen, row, pick, keys }: Props) 
       onKeyDown={press}
     >
       <div style={pixels({ height: length * height })} />
-      {Array.from({ length: Math.min(SHOWN, length - first) }, (_, at) => first + at).map(
+      {Array.from({ length: Math.min(shown, length - first) }, (_, at) => first + at).map(
         (place) => (
           // biome-ignore lint/a11y/useKeyWithClickEvents: the list has the focus and the keys
           <div

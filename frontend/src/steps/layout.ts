@@ -15,6 +15,8 @@ const [MARGIN, GAP, LANE, BEND] = [12, 22, 10, 6];
 
 // Attention's branches, side by side, are several times as wide as the space for them.
 export function drawn(length: number, edges: Edge[], mostAbreast: number): Drawing {
+  if (edges.every(({ from, to }) => to === from + 1) && edges.length === length - 1)
+    return column(length, edges);
   const [depths, abreast] = [Array<number>(length).fill(0), Array<number>(length + 1).fill(0)];
   for (const { from, to } of edges) depths[to] = Math.max(depths[to], depths[from] + 1);
   for (const depth of depths) abreast[depth]++;

@@ -81,6 +81,7 @@ export class Side {
   readonly counts = new Map<number, Counts>();
   readonly keys: string[] = []; // for addresses: a module's number differs between ranks
   readonly counterpart = new Map<number, number>([[NONE, NONE]]);
+  private readonly shown = new Map(PHASES.map((phase) => [phase, [] as number[]]));
   private readonly doubtful = new Set<number>();
 
   constructor(readonly calls: Columns) {
@@ -99,6 +100,7 @@ export class Side {
     for (let at = NONE; at < modules.length; at++) this.counts.set(at, noCounts());
     module.forEach((owner, call) => {
       const group = this.group(call);
+      if (group !== "hidden") this.shownIn(this.phase(call)).push(call);
       this.countsOf(this.home(call))[group]++;
       // An output in backward is a checkpoint's repeat of one that forward has shown.
       const isOutput = this.kind(call) === "exit" && this.phase(call) === PHASES[0];
@@ -113,6 +115,7 @@ export class Side {
   }
 
   childrenOf = (module: number) => this.children.get(module) ?? [];
+  shownIn = (phase: string) => this.shown.get(phase) as number[];
   countsOf = (module: number) => this.counts.get(module) as Counts;
   group = (call: number) => index.states[this.calls.state[call]][1];
   kind = (call: number) => this.calls.signatures[this.calls.signature[call]].kind;

@@ -26,12 +26,11 @@ export function nodesIn(side: Side, module: number, phase: string, micro: number
   const nodes: FlowNode[] = [];
   const visits = new Map<number, FlowNode>();
   const stored: number[] = [];
-  calls.module.forEach((owner, call) => {
-    const child = childOf[owner] ?? NONE;
-    if (owner !== module && child === NONE) return;
-    if (side.phase(call) !== phase || side.group(call) === "hidden") return;
-    if (!isInMicro(calls.micro[call], micro)) return;
-    const latest = nodes.at(-1);
+  for (const call of side.shownIn(phase)) {
+    const owner = calls.module[call];
+    const child = owner === NONE ? NONE : childOf[owner];
+    if ((owner !== module && child === NONE) || !isInMicro(calls.micro[call], micro)) continue;
+    const latest = nodes[nodes.length - 1];
     if (child === NONE) {
       nodes.push({ calls: [call], child });
     } else if (STORED.has(side.kind(call))) {
@@ -43,7 +42,7 @@ export function nodesIn(side: Side, module: number, phase: string, micro: number
       // In backward, an earlier visit may be a checkpoint's repeat of forward.
       if (!visits.has(child) || phase === "backward") visits.set(child, nodes[nodes.length - 1]);
     }
-  });
+  }
   // Weights and gradients are listed apart from the calls, but belong to the same node.
   for (const call of stored) {
     const child = childOf[calls.module[call]];
