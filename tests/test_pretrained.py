@@ -20,14 +20,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 variant, name = sys.argv[1], "distilbert/distilgpt2"
 torch.manual_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name).train()
+dtype = torch.bfloat16 if variant == "bf16" else torch.float32
+model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).train()
 if variant == "eps":
     model.transformer.h[3].ln_2.eps = 1e-6
-optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 for text in [
     "Rain fell on the harbour all morning, and the boats stayed in.",
     "A list of things to buy: eggs, milk, flour, and a new lamp.",
     "def add(a, b): return a + b",
+    "The bridge was finished in spring, two years later than planned.",
+    "Nobody at the meeting could say where the missing keys had gone.",
 ]:
     batch = tokenizer(text, return_tensors="pt")
     model(**batch, labels=batch["input_ids"]).loss.backward()
@@ -38,7 +41,7 @@ for text in [
 
 def test_fine_tuning(tmp_path):
     (tmp_path / "tune.py").write_text(SCRIPT)
-    for variant in "reference", "rerun", "eps":
+    for variant in "reference", "rerun", "eps", "bf16":
         command = [sys.executable, "-m", "trainprobe", "run", "-o", variant, "tune.py", variant]
         subprocess.run(command, cwd=tmp_path, check=True)
 
@@ -46,6 +49,7 @@ def test_fine_tuning(tmp_path):
         return trainprobe.compare(tmp_path / "reference", tmp_path / variant)
 
     assert against_reference("rerun").status == "identical"
+    assert against_reference("bf16").status == "rounding"
     culprit = against_reference("eps").culprit
     assert culprit.module == "transformer.h.3.ln_2"
     assert culprit.reason == "eps is 1e-06 here and 1e-05 in the reference"
