@@ -31,17 +31,23 @@ def results_of(graph: Graph, index: int) -> dict[str, int]:
     return {} if role.is_copy else dict(zip(role.signature.outputs, call.outputs, strict=True))
 
 
+def counterparts(ours: dict[str, int], reference: Graph, other: int) -> dict[str, int]:
+    """The results of the reference's call `other`. As many as `ours` go by their names."""
+    theirs = {} if other == NONE else results_of(reference, other)
+    if len(theirs) == len(ours) and theirs.keys() != ours.keys():
+        return dict(zip(ours, theirs.values(), strict=True))
+    return theirs
+
+
 def confirmed_calls(inquiry: Inquiry) -> set[int]:
     return {lead.calls[1] for lead in inquiry.suspicions if lead.confirmed}
 
 
 def judged_results(inquiry: Inquiry, index: int, is_cause: bool) -> Iterator[Judged]:
     """Of one of the suspect's calls."""
-    (reference, suspect), other = inquiry.graphs, inquiry.alignment.suspect.partner[index]
-    theirs = {} if other == NONE else results_of(reference, other)
+    reference, suspect = inquiry.graphs
     ours = results_of(suspect, index)
-    if len(theirs) == len(ours) and theirs.keys() != ours.keys():
-        theirs = dict(zip(ours, theirs.values(), strict=True))
+    theirs = counterparts(ours, reference, inquiry.alignment.suspect.partner[index])
     for name, b in ours.items():
         if (a := theirs.get(name)) is None:
             yield Judged(name, NONE, b, ONE_SIDED)

@@ -48,10 +48,6 @@ class Series(Struct, frozen=True, array_like=True):
     dtype: str = ""
     is_shard: bool = False
 
-    @property
-    def has_vector(self) -> bool:
-        return self.key.kind == GRADIENT and self.key.metric in ("", SIGNS)
-
 
 @dataclass
 class Block:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from trainprobe.analysis.graph import Graph, collection_paused
-from trainprobe.analysis.results import results_of
+from trainprobe.analysis.results import counterparts, results_of
 from trainprobe.analysis.saved_tensors import SavedTensors
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import NONE
 from trainprobe.viewer.calls import CHUNK, call_columns, tensors_in_chunk
 from trainprobe.viewer.marks import STATES, Marks
 from trainprobe.viewer.pictures import picture
@@ -36,10 +35,9 @@ class OpenStep:
     def saved_results(self, call: int) -> dict[str, list[tuple[Graph, int]]]:
         ours = results_of(self.graphs[0], call)
         found = {name: [(self.graphs[0], value)] for name, value in ours.items()}
-        if len(self.graphs) > 1 and (other := self.marks[0].partner[call]) != NONE:
-            theirs = results_of(self.graphs[1], other)
-            names = theirs if len(theirs) != len(ours) or theirs.keys() == ours.keys() else ours
-            for name, value in zip(names, theirs.values(), strict=True):
+        if len(self.graphs) > 1:
+            theirs = counterparts(ours, self.graphs[1], self.marks[0].partner[call])
+            for name, value in theirs.items():
                 found.get(name, []).append((self.graphs[1], value))
         saved = [item for item in found.items() if self.graphs[0].step.saved(item[1][0][1])]
         return dict(saved[:_PICTURES_OF_A_CALL])

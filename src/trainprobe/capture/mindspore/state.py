@@ -6,9 +6,10 @@ from typing import Any
 import mindspore as ms
 
 from trainprobe.capture.mindspore.context import Context, flattened
-from trainprobe.capture.mindspore.models import Entry, Member
+from trainprobe.capture.mindspore.models import Member
 from trainprobe.capture.mindspore.settings import parameter_groups
 from trainprobe.capture.nested import storable_text
+from trainprobe.capture.state_selection import StateSelection, listing_call
 from trainprobe.schema.records import NONE, Call, Kind, Phase
 
 
@@ -16,7 +17,7 @@ class StateRecorder:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._listed: set[int] = set()  # Cells whose weights this step has recorded
-        self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
+        self._selection = StateSelection(context.recording)
         # Of the latest backward pass, by parameter, for a step in which no optimizer gets them.
         self._gradients: dict[int, Any] = {}
         self._gradients_listed = False
@@ -46,7 +47,7 @@ class StateRecorder:
         given = gradients if isinstance(gradients, tuple | list) else ()
         by_weight = dict(zip(map(id, optimizer.parameters), given, strict=False))
         self._record_gradients(self._members_of(optimizer), by_weight, place)
-        if self._wanted(Phase.OPTIMIZER, None):
+        if self._selection.wants(Phase.OPTIMIZER, None):
             call = Call(NONE, Phase.OPTIMIZER, NONE, NONE, place, ())
             leaves = flattened(param_groups=parameter_groups(optimizer))
             self._context.observe(call, Kind.OPTIMIZER, type(optimizer).__name__, leaves, False)
@@ -88,28 +89,12 @@ class StateRecorder:
                 yield member
         yield from unnamed.values()
 
-    def _wanted(self, phase: Phase, entry: Entry | None) -> bool:
-        recording = self._context.recording
-        choice = entry.choice if entry else recording.selection.outside
-        # What lies outside a chosen window would only show differences that cannot be placed.
-        windowed = recording.options.scope or recording.options.tokens.spans
-        inside = phase == Phase.PARAMETER or not windowed
-        return inside and choice.recorded and phase in recording.options.phases
-
     def _record(
         self, kind: Kind, phase: Phase, member: Member, place: int, gradient: Any = None
     ) -> None:
         entry, name, owner = member
-        recording = self._context.recording
-        full_name = f"{entry.path}.{name}" if entry and entry.path else name
-        saved = recording.selection.saves_parameter(full_name) or bool(entry and entry.choice.saved)
-        if phase == Phase.PARAMETER and recording.options.save_start:
-            identity = entry.index if entry else NONE, name
-            saved |= identity not in self._started
-            self._started.add(identity)
-        if self._wanted(phase, entry):
-            if entry and kind != Kind.PARAMETER and entry.place != NONE:
-                place = entry.place
-            call = Call(NONE, phase, entry.index if entry else NONE, NONE, place, ())
+        saved = self._selection.saves(phase, entry, name)
+        if self._selection.wants(phase, entry):
+            call = listing_call(kind, phase, entry, place)
             leaves = flattened(value=owner if gradient is None else gradient)
             self._context.observe(call, kind, name, leaves, saved)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.capture.state_selection import StateSelection, full_name, listing_call
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.models import Entry
 from trainprobe.schema.records import NONE, Call, Kind, Phase
@@ -19,7 +20,7 @@ class StateRecorder:
         self._context = context
         self._listed: set[int] = set()  # modules whose weights this step has recorded
         self._gradients_listed = False
-        self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
+        self._selection = StateSelection(context.recording)
 
     def before_forward(self, place: int) -> None:
         """Record the weights of every model that this step has not seen yet."""
@@ -43,7 +44,7 @@ class StateRecorder:
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
             for group in optimizer.param_groups
         ]
-        if self._wanted(Phase.OPTIMIZER, None):
+        if self._selection.wants(Phase.OPTIMIZER, None):
             call = Call(NONE, Phase.OPTIMIZER, NONE, NONE, place, ())
             name, leaves = type(optimizer).__name__, flattened(param_groups=groups)
             self._context.observe(call, Kind.OPTIMIZER, name, leaves, saved=False, afresh=True)
@@ -91,33 +92,17 @@ class StateRecorder:
                 yield member
         yield from unnamed.values()
 
-    def _wanted(self, phase: Phase, entry: Entry | None) -> bool:
-        recording = self._context.recording
-        choice = entry.choice if entry else recording.selection.outside
-        # What lies outside a chosen window would only show differences that cannot be placed.
-        windowed = recording.options.scope or recording.options.tokens.spans
-        inside = phase == Phase.PARAMETER or not windowed
-        return inside and choice.recorded and phase in recording.options.phases
-
     def _record(
         self, kind: Kind, phase: Phase, member: _Member, place: int, gradient: Any = None
     ) -> None:
         entry, name, owner = member
         tensor = owner if gradient is None else gradient
-        selection = self._context.recording.selection
-        full_name = f"{entry.path}.{name}" if entry and entry.path else name
-        saved = selection.saves_parameter(full_name) or bool(entry and entry.choice.saved)
-        if phase == Phase.PARAMETER and self._context.recording.options.save_start:
-            identity = entry.index if entry else NONE, name
-            saved |= identity not in self._started
-            self._started.add(identity)
-        if self._wanted(phase, entry):
-            if entry and kind != Kind.PARAMETER and entry.place != NONE:
-                place = entry.place
-            call = Call(NONE, phase, entry.index if entry else NONE, NONE, place, ())
+        saved = self._selection.saves(phase, entry, name)
+        if self._selection.wants(phase, entry):
+            call = listing_call(kind, phase, entry, place)
             leaves, shares = flattened(value=tensor), self._context.shares
             index = self._context.observe(call, kind, name, leaves, saved, afresh=True)
             if shares and kind != Kind.BUFFER:
-                shares.add_weight(index, tensor, call.inputs[0], full_name, owner)
+                shares.add_weight(index, tensor, call.inputs[0], full_name(entry, name), owner)
                 if phase == Phase.PARAMETER:
                     shares.add_replicas(index, owner)

@@ -1,52 +1,25 @@
 """Takes the fingerprints and metrics of one monitor, and keeps its errors from the training."""
 
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import torch
 
-from trainprobe.capture.monitoring.plan import Plan
-from trainprobe.capture.monitoring.readings import Readings
-from trainprobe.capture.selection import PatternSet, enclosing_paths
+from trainprobe.capture.monitoring.sampling import UNDERFLOWING, BaseSampler, Metric
 from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap
-from trainprobe.numerics.scan import fingerprint_array
-from trainprobe.schema import history
-from trainprobe.schema.errors import warn
 from trainprobe.schema.history import Key
 
-Metric = Callable[[torch.Tensor], Any]
-_UNDERFLOWING = (history.ACTIVATION, history.ACTIVATION_GRADIENT, history.GRADIENT)
 
-
-class Sampler:
+class Sampler(BaseSampler):
     def __init__(self, metrics: Mapping[str, Metric], fail: Callable[[Exception], None]) -> None:
-        self.readings, self._metrics, self._fail = Readings(), dict(metrics), fail
-        self.measures: frozenset[str] = frozenset()  # those of the present step
-        self.targets = PatternSet("targets", ())
+        super().__init__(metrics, fail)
         self.observer: Callable[[Key, torch.Tensor], None] | None = None  # sees each tensor
-        self._plan, self._wanted = Plan(), dict[str, bool]()
         self._on_device = DeviceFingerprints()
-        self._lock = threading.RLock()  # backward runs on a thread for each device
-
-    def follow(self, plan: Plan, is_live: bool) -> None:
-        if plan.targets != self._plan.targets:
-            self.targets, self._wanted = PatternSet("targets", plan.targets), {}
-        if plan != self._plan:
-            self.readings.forget_weights()
-        self._plan, self.measures = plan, plan.measures if is_live else frozenset()
-
-    def wants(self, name: str) -> bool:
-        """A target takes in all that is inside it."""
-        if name not in self._wanted:
-            self._wanted[name] = not self.targets or self.targets.matches(enclosing_paths(name))
-        return self._wanted[name]
 
     def guarded(self, action: Callable[..., object], *args: Any) -> None:
         if not self.measures or torch.compiler.is_compiling():
@@ -69,15 +42,9 @@ class Sampler:
             self.observer(key, tensor)
         if not (tensor.is_floating_point() and tensor.layout is torch.strided):
             return None
-        if "underflow" in self.measures and key.kind in _UNDERFLOWING:
+        if "underflow" in self.measures and key.kind in UNDERFLOWING:
             self.numbers(key, health.underflow, tensor)
-        for name, metric in list(self._metrics.items()):
-            try:
-                with torch.random.fork_rng(devices=()):
-                    self.number(key._replace(metric=name), metric(tensor.detach().clone()))
-            except Exception as error:
-                del self._metrics[name]
-                warn(f"the metric {name} raised {error!r} on {key.name}, and is switched off")
+        self._take_metrics(key, lambda metric: _apply(metric, tensor))
         return tensor
 
     def missing(self, key: Key, like: torch.Tensor) -> None:
@@ -91,8 +58,7 @@ class Sampler:
             if (value := local_part(value)) is not None:
                 self._fingerprint(self.readings.open(key, value.numel()), value)
         else:
-            fingerprint = fingerprint_array(np.array(float(value)))
-            self.readings.put(self.readings.open(key, 1), fingerprint)
+            super().number(key, value)
 
     def numbers(self, key: Key, measure: Callable[..., Mapping[str, Any]], *args: Any) -> None:
         device = args[0].device.type
@@ -110,6 +76,11 @@ class Sampler:
             self.readings.put(column, fingerprint_host(tensor))
         else:
             self._on_device.add(column, tensor)
+
+
+def _apply(metric: Metric, tensor: torch.Tensor) -> Any:
+    with torch.random.fork_rng(devices=()):
+        return metric(tensor.detach().clone())
 
 
 def local_part(given: torch.Tensor) -> torch.Tensor | None:

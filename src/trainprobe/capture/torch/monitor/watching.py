@@ -12,14 +12,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainprobe.capture.monitoring.plan import OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
-from trainprobe.capture.monitoring.sampling import as_number
+from trainprobe.capture.monitoring.sampling import Metric, as_number
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.compile_gate import CompileGate
 from trainprobe.capture.torch.monitor import names
 from trainprobe.capture.torch.monitor.activations import Activations
 from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
-from trainprobe.capture.torch.monitor.sampler import Metric, Sampler, is_shard
+from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
 from trainprobe.capture.torch.optimizers import ScalerPatch
 from trainprobe.schema.history import VALUE, Block, Key
 
