@@ -74,7 +74,9 @@ def compared(real, ours, theirs, step=0):
 
 
 @needs_samples
-@pytest.mark.parametrize("options", [(), ("--task", "tensor")], ids=" ".join)
+@pytest.mark.parametrize(
+    "options", [(), ("--opts", '{"summary_mode": "md5"}'), ("--task", "tensor")], ids=" ".join
+)
 def test_it_reads_our_dump_of_the_sample_and_pairs_every_row(real, tmp_path, options):
     real("python", SAMPLES / "train.py", "theirs", *options, cwd=tmp_path)
     python(*RUN, SAMPLES / "train.py", "ours", *options, cwd=tmp_path)

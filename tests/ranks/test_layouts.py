@@ -39,6 +39,8 @@ HYBRIDS = {
     "dtensor+fsdp": {},
     "megatron+ddp": {"layout": "tp=2,dp=2"},
     "megatron+pipeline": {"layout": {"tensor": 2, "pipeline": 2}},
+    "fsdp": {},
+    "ddp": {},
 }
 
 
