@@ -1,0 +1,57 @@
+"""Makes and removes files and folders: never writable by all, and never through a planted link.
+
+A path that the user gave may lead through symbolic links. Where a name that we chose is a link,
+the link itself is replaced or removed.
+"""
+
+import os
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+# The umask narrows these. The group may write, since jobs often share a project's folder.
+FILE_MODE, FOLDER_MODE = 0o664, 0o775
+
+
+def make_folder(given: Path, *own: str) -> Path:
+    """Make `given` with its parents, and below it the folders named `own`. Returns the last."""
+    if not given.is_dir():
+        if given.parent != given and not os.path.lexists(given.parent):
+            make_folder(given.parent)
+        given.mkdir(FOLDER_MODE, exist_ok=True)
+    for name in own:
+        given /= name
+        _drop_link(given)
+        given.mkdir(FOLDER_MODE, exist_ok=True)
+    return given
+
+
+def own_file(path: str | os.PathLike[str], flags: int) -> int:
+    """The `opener` of `open`, for a file that is read while it grows."""
+    _drop_link(path)
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), FILE_MODE)
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link, or a folder with all that it holds, if there is one."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(path.lstat().st_mode):
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def protect(folder: Path) -> None:
+    """Take from others the right to write the files that a library has made in `folder`."""
+    for path in folder.iterdir():
+        with suppress(OSError):  # another user's, or gone
+            mode = path.lstat().st_mode
+            if stat.S_ISREG(mode) and mode & stat.S_IWOTH:
+                path.chmod(stat.S_IMODE(mode) & ~stat.S_IWOTH)
+
+
+def _drop_link(path: str | os.PathLike[str]) -> None:
+    if os.path.islink(path):
+        with suppress(FileNotFoundError, IsADirectoryError):  # another rank was quicker
+            os.unlink(path)
