@@ -9,7 +9,7 @@ import pytest
 from trainprobe import TrainprobeError
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
-from trainprobe.schema.records import Call, Header, Kind, Phase, RunEnd, StepPart, Value
+from trainprobe.schema.records import Call, Header, Kind, Phase, RunEnd, Spec, StepPart, Value
 from trainprobe.store import frames
 from trainprobe.store.frames import FrameType
 from trainprobe.store.reader import open_run
@@ -166,4 +166,6 @@ def test_equal_tensors_are_written_once(tmp_path):
         saved.append(writer.add(value, array))
         writer.flush()
     assert [entry.file for entry in saved] == [0, 0, 1]
-    assert [TensorReader(file)(entry).dtype for entry in saved] == [a.dtype for a in arrays]
+    assert [TensorReader(file)(e, Spec("", (1000,), (1,), "")).dtype for e in saved] == [
+        a.dtype for a in arrays
+    ]

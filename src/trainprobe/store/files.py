@@ -4,11 +4,13 @@ A path that the user gave may lead through symbolic links. Where a name that we 
 the link itself is replaced or removed.
 """
 
+import errno
 import os
 import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 # The umask narrows these. The group may write, since jobs often share a project's folder.
 FILE_MODE, FOLDER_MODE = 0o664, 0o775
@@ -31,6 +33,13 @@ def own_file(path: str | os.PathLike[str], flags: int) -> int:
     """The `opener` of `open`, for a file that is read while it grows."""
     _drop_link(path)
     return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), FILE_MODE)
+
+
+def open_plain(path: Path) -> BinaryIO:
+    """For reading. Opening a pipe would wait for ever, or take the training's input."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    return path.open("rb")
 
 
 def remove(path: Path) -> None:

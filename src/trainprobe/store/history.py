@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.history import ROW, VECTOR, Block, History, Key, RankHistory, Series
-from trainprobe.store import frames
+from trainprobe.store import frames, soundness
+from trainprobe.store.appending import AppendedFile
+from trainprobe.store.files import make_folder
 from trainprobe.store.frames import DamageError, Frame, FrameType
 
-_MAGIC, _VERSION = b"\x89trainwatch\n", 1
+_VERSION = 1
+_PREAMBLE = frames.PREAMBLE.pack(b"\x89trainwatch\n", _VERSION)
 _FILE = re.compile(r"rank(\d{1,9})\.(\d{1,9})\.monitor")
 _STEP = struct.Struct("<II?")  # rows, vectors, and whether a scaler skipped the update
 _INDEX = np.dtype([(name, "i8") for name in ("part", *Frame._fields)])
@@ -42,17 +45,12 @@ def history_files(folder: Path) -> dict[int, list[Path]]:
 
 
 class HistoryWriter:
-    """Unbuffered, so that a killed job leaves every finished step."""
-
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = history_files(folder).get(rank)
+        earlier = history_files(make_folder(folder)).get(rank)
         number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-        self._descriptor = os.open(folder / f"rank{rank}.{number}.monitor", flags, 0o664)
-        self._written = 0
         header = frames.pack(FrameType.HEADER, msgspec.msgpack.encode(_Header(rank, world_size)))
-        self._write(frames.PREAMBLE.pack(_MAGIC, _VERSION) + header)
+        self._file = AppendedFile(folder / f"rank{rank}.{number}.monitor", _PREAMBLE + header)
+        self._written = 0
 
     def append(self, series: Sequence[Series], block: Block) -> None:
         """`block` has one step, with its vectors."""
@@ -67,27 +65,15 @@ class HistoryWriter:
         parts = measured, rows[measured], with_vector, vectors[with_vector]
         head = _STEP.pack(len(measured), len(with_vector), bool(block.skipped[0]))
         payload = b"".join((head, *(part.tobytes() for part in parts)))
-        self._write(data + frames.pack(FrameType.STEP, payload, int(block.steps[0])))
+        self._file.write(data + frames.pack(FrameType.STEP, payload, int(block.steps[0])))
 
-    def close(self, problem: str | None, failure: str = "") -> None:
-        """Without a `problem`, not even an empty one, the file gets no end."""
+    def close(self, problem: str, failure: str = "") -> None:
         try:
-            if problem is not None and self._descriptor >= 0:
+            if self._file.is_open:
                 end = msgspec.msgpack.encode(_End(problem, failure))
-                self._write(frames.pack(FrameType.END, end))
+                self._file.write(frames.pack(FrameType.END, end))
         finally:
-            descriptor, self._descriptor = self._descriptor, -1
-            if descriptor >= 0:
-                os.close(descriptor)
-
-    def _write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        try:
-            while rest:
-                rest = rest[os.write(self._descriptor, rest) :]
-        except BaseException:
-            self.close(None)  # nothing may follow a torn frame
-            raise
+            self._file.close()
 
 
 class StoredRank:
@@ -102,12 +88,7 @@ class StoredRank:
         self._failure = ""
         for part, path in enumerate(paths):
             self._failure = "the job is still running, or was killed"
-            try:
-                own = self._scan(part, path)
-            except OSError as error:
-                raise TrainprobeError(
-                    f"cannot read {path}: {error.strerror}. Check the path."
-                ) from None
+            own = self._scan(part, path)
             if len(own):
                 self._index = np.append(self._index[self._index["step"] < own["step"][0]], own)
         self.steps: NDArray[np.int64] = self._index["step"].copy()
@@ -117,9 +98,9 @@ class StoredRank:
     def _scan(self, part: int, path: Path) -> NDArray[np.void]:
         index: list[tuple[int, ...]] = []
         columns = []
-        with path.open("rb") as file:
+        with frames.opened(path) as file:
             start = file.read(frames.PREAMBLE.size)
-            if len(start) == frames.PREAMBLE.size and start != _preamble():
+            if len(start) == frames.PREAMBLE.size and start != _PREAMBLE:
                 raise TrainprobeError(
                     f"{path} is not a monitor's file of format {_VERSION}. "
                     "If a later trainprobe wrote it, upgrade."
@@ -127,12 +108,12 @@ class StoredRank:
             try:
                 for frame in frames.scan(file, len(start), os.fstat(file.fileno()).st_size):
                     if frame.type == FrameType.STEP:
-                        if index and frame.step <= index[-1][2]:
+                        if not (index[-1][2] if index else -1) < frame.step < soundness.MOST_STEPS:
                             raise DamageError(f"step {frame.step} is out of order")
                         index.append((part, *frame))
                     else:
                         columns += self._take(frame.type, frames.read(file, frame))
-            except (DamageError, msgspec.DecodeError) as error:
+            except frames.DAMAGE as error:
                 self.problems.append(f"{path.name} is damaged ({error}); the rest is left out")
         self._columns.append(np.array(columns, np.int64))
         return np.array(index, _INDEX)
@@ -141,13 +122,17 @@ class StoredRank:
         """Returns the columns of the series that the frame adds."""
         decode, columns = msgspec.msgpack.decode, []
         if frame_type == FrameType.HEADER:
-            self.world_size = decode(payload, type=_Header).world_size
+            header = decode(payload, type=_Header)
+            soundness.check_rank(header.rank, header.world_size)
+            self.world_size = header.world_size
         elif frame_type == FrameType.END:
             end = decode(payload, type=_End)
             self._failure = end.failure
             self.problems += [end.problem] * bool(end.problem)
         elif frame_type == FrameType.TABLES:
             for series in decode(payload, type=list[Series]):
+                if not soundness.is_shape(series.shape):
+                    raise DamageError("a tensor has an impossible shape")
                 if self._numbers.setdefault(series.key, len(self.series)) == len(self.series):
                     self.series.append(series)
                 columns.append(self._numbers[series.key])
@@ -159,19 +144,17 @@ class StoredRank:
         vectors = np.zeros(shape, VECTOR) if with_vectors else None
         block = Block(index["step"], np.zeros(shape, ROW), np.zeros(len(index), bool), vectors)
         for part in np.unique(index["part"]).tolist():
-            with self._paths[part].open("rb") as file:
+            path, is_damaged = self._paths[part], False
+            with frames.opened(path) as file:
                 for at in np.flatnonzero(index["part"] == part).tolist():
                     try:
                         payload = frames.read(file, Frame(*index[at].item()[1:]))
                         _fill(block, at, payload, self._columns[part])
                     except (DamageError, ValueError, IndexError, struct.error):
-                        text = f"some steps of {self._paths[part].name} are damaged"
-                        self.problems += [text] * (text not in self.problems)
+                        is_damaged = True
+            text = f"some steps of {path.name} are damaged"
+            self.problems += [text] * (is_damaged and text not in self.problems)
         return block
-
-
-def _preamble() -> bytes:
-    return frames.PREAMBLE.pack(_MAGIC, _VERSION)
 
 
 def _fill(block: Block, at: int, payload: bytes, columns: NDArray[np.int64]) -> None:

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from trainprobe.store.files import make_folder, own_file
 from trainprobe.store.layout import warning_folder
 
 _MARK = re.compile(r"[0-9a-f]{16}\.txt")
@@ -13,9 +14,10 @@ _MARK = re.compile(r"[0-9a-f]{16}\.txt")
 def is_first_to_warn(folder: Path, text: str) -> bool:
     raw = text.encode("utf-8", "backslashreplace")
     try:
-        warning_folder(folder).mkdir(exist_ok=True)
+        if folder.is_dir():
+            make_folder(folder, warning_folder(folder).name)
         name = f"{hashlib.sha256(raw).hexdigest()[:16]}.txt"
-        with (warning_folder(folder) / name).open("xb") as file:
+        with open(warning_folder(folder) / name, "xb", opener=own_file) as file:
             file.write(raw + b"\n")
     except OSError as error:
         return not (isinstance(error, FileExistsError) and warning_folder(folder).is_dir())
@@ -25,6 +27,8 @@ def is_first_to_warn(folder: Path, text: str) -> bool:
 def forget_warnings(folder: Path) -> None:
     """Those of the run that was in the folder before."""
     with suppress(OSError):
+        if warning_folder(folder).is_symlink():
+            warning_folder(folder).unlink()
         for path in warning_folder(folder).iterdir():
             if _MARK.fullmatch(path.name):
                 path.unlink()

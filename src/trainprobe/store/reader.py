@@ -2,23 +2,33 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
+from numpy.typing import NDArray
 
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import Header, Note, RunEnd, StepPart, Tables
+from trainprobe.schema.records import (
+    Header,
+    Note,
+    RunEnd,
+    SavedTensor,
+    Spec,
+    StepPart,
+    Tables,
+    Value,
+)
 from trainprobe.schema.run import Run, Status, Step
-from trainprobe.store import frames, layout
+from trainprobe.store import frames, layout, soundness
 from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
 from trainprobe.store.frames import DamageError, Frame, FrameType
+from trainprobe.store.jobs import StoredHeader
 from trainprobe.store.tensors import TensorReader
 
 _decode_part = msgspec.msgpack.Decoder(StepPart).decode
-_DAMAGE = (DamageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _NoHeaderError(TrainprobeError):
@@ -28,21 +38,28 @@ class _NoHeaderError(TrainprobeError):
 class _Index:
     """A file's tables, and where its steps lie."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, header: Header) -> None:
         self.tables = Tables()
         self.frames: dict[int, list[Frame]] = {}
         self.end: RunEnd | None = None
         self.damage = ""
         self.tensors = TensorReader(path)
-        with _opened(path) as file:
+        with frames.opened(path) as file:
+            present, listing = _read_start(file, path)
+            if present != header:
+                raise _replaced(path)
             try:
-                for frame in _read_start(file, path)[1]:
+                for frame in listing:
                     self._take(file, frame)
-            except _DAMAGE as error:
+            except frames.DAMAGE as error:
                 self.damage = f"{path.name} is damaged ({error})"
 
     def _take(self, file: BinaryIO, frame: Frame) -> None:
+        if self.end is not None or frame.type == FrameType.HEADER:
+            raise DamageError(f"a frame out of place at byte {frame.offset:,}")
         if frame.type == FrameType.STEP:
+            if not 0 <= frame.step < soundness.MOST_STEPS:
+                raise DamageError(f"step {frame.step:,} is impossible")
             self.frames.setdefault(frame.step, []).append(frame)
         elif frame.type == FrameType.TABLES:
             more = msgspec.msgpack.decode(frames.read(file, frame), type=Tables)
@@ -57,7 +74,7 @@ class StoredProcess:
 
     @cached_property
     def _index(self) -> _Index:
-        return _Index(self.path)
+        return _Index(self.path, self.header)
 
     @property
     def status(self) -> Status:
@@ -84,27 +101,48 @@ class StoredProcess:
 
     @property
     def size(self) -> int:
-        with _opened(self.path) as file:
+        with frames.opened(self.path) as file:
             return os.fstat(file.fileno()).st_size
 
     def step(self, number: int) -> Step:
         index = self._index
-        step = Step(number, self.header.rank, index.tables, index.tensors)
-        with _opened(self.path) as file:
+        if number not in index.frames:  # it was listed when a twin looked
+            raise _replaced(self.path)
+        values: list[Value] = []
+        load = partial(_load, index.tensors, index.tables.specs, values)
+        step, damage = Step(number, self.header.rank, index.tables, load, values), ""
+        with frames.opened(self.path) as file:
             try:
                 for frame in index.frames[number]:
                     extend_step(step, _decode_part(frames.read(file, frame)))
-            except _DAMAGE as error:
-                index.damage = f"{self.path.name} is damaged in step {number} ({error})"
+            except frames.DAMAGE as error:
+                damage = str(error)
         share_fingerprints(step)
+        if soundness.drop_misfits(step):
+            damage = damage or "a fingerprint does not fit its tensor"
+        if step.calls and step.end is None and index.end is not None and not index.end.problem:
+            damage = damage or "its end is missing"
+        if damage:
+            step.end = None
+            index.damage = f"{self.path.name} is damaged in step {number} ({damage})"
         return step
 
     def unread(self) -> "StoredProcess":
         return StoredProcess(self.path.absolute(), self.header)
 
 
-def read_header(path: Path) -> Header:
-    with _opened(path) as file:
+def _load(
+    tensors: TensorReader, specs: list[Spec], values: list[Value], saved: SavedTensor
+) -> NDArray[Any]:
+    return tensors(saved, specs[values[saved.value].spec])
+
+
+def _replaced(path: Path) -> TrainprobeError:
+    return TrainprobeError(f"{path} was replaced while it was read. Run the command again.")
+
+
+def read_header(path: Path) -> StoredHeader:
+    with frames.opened(path) as file:
         return _read_start(file, path)[0]
 
 
@@ -114,15 +152,21 @@ def open_run(location: str | os.PathLike[str]) -> Run:
     if path.is_file():
         only = StoredProcess(path)
         return Run(path, {only.header.rank: only})
-    processes, problems = {}, []
+    processes: dict[int, StoredProcess] = {}
+    headers, problems = [], []
     for file in _files_of(path):
         try:
-            process = StoredProcess(file)
-            processes[process.header.rank] = process
+            header = read_header(file)
         except _NoHeaderError:
             problems.append(f"{file.name} was cut short before anything was recorded")
-    if processes:
-        problems += _missing_ranks([process.header for process in processes.values()], path)
+            continue
+        headers.append(header)
+        if processes.setdefault(header.rank, StoredProcess(file, header)).path != file:
+            problems.append(f"two of its files hold rank {header.rank}")
+    if headers:
+        problems += _missing_ranks(headers, path)
+    if len({header.job for header in headers} - {""}) > 1:
+        problems.append("its ranks were recorded by different jobs")
     return Run(path, processes, tuple(problems))
 
 
@@ -143,7 +187,7 @@ def _files_of(folder: Path) -> list[Path]:
     return files
 
 
-def _missing_ranks(headers: list[Header], folder: Path) -> list[str]:
+def _missing_ranks(headers: Sequence[Header], folder: Path) -> list[str]:
     first = headers[0]
     if any((h.world_size, h.options) != (first.world_size, first.options) for h in headers):
         raise TrainprobeError(
@@ -151,24 +195,13 @@ def _missing_ranks(headers: list[Header], folder: Path) -> list[str]:
         )
     present = {header.rank for header in headers}
     spans = first.options.get("ranks") or [[0, first.world_size - 1]]
-    wanted = (r for low, high in spans for r in range(low, min(high + 1, first.world_size)))
-    missing = [rank for rank in wanted if rank not in present]
+    wanted = (r for low, high in spans for r in range(max(low, 0), min(high + 1, first.world_size)))
+    missing = list(islice((rank for rank in wanted if rank not in present), 9))
     listed = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
     return [f"it has no file for rank {listed} of {first.world_size}"] if missing else []
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise TrainprobeError(
-            f"cannot read {path}: {error.strerror}. Check the file and its permissions."
-        ) from None
-
-
-def _read_start(file: BinaryIO, path: Path) -> tuple[Header, Iterator[Frame]]:
+def _read_start(file: BinaryIO, path: Path) -> tuple[StoredHeader, Iterator[Frame]]:
     preamble = file.read(frames.PREAMBLE.size)
     if not frames.MAGIC.startswith(preamble[: len(frames.MAGIC)]):
         raise TrainprobeError(
@@ -189,8 +222,10 @@ def _read_start(file: BinaryIO, path: Path) -> tuple[Header, Iterator[Frame]]:
         first = next(listing, None)
         if first is None:
             raise empty
-        return msgspec.msgpack.decode(frames.read(file, first), type=Header), listing
-    except _DAMAGE as error:
+        header = msgspec.msgpack.decode(frames.read(file, first), type=StoredHeader)
+        soundness.check_header(header)
+        return header, listing
+    except frames.DAMAGE as error:
         raise TrainprobeError(
             f"the header of {path} is damaged ({error}). Copy or record the run again."
         ) from None

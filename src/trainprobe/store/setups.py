@@ -8,7 +8,9 @@ import msgspec
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import VERSION, Setup
 from trainprobe.store import layout
+from trainprobe.store.appending import require_in_place
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import open_plain
 
 MAX_BYTES = 64_000_000  # a weight takes 500 bytes
 
@@ -20,6 +22,7 @@ def encode_setup(setup: Setup) -> bytes:
 def write_setup(folder: Path, rank: int, setup: Setup) -> None:
     with atomic_output(layout.setup_file(folder, rank)) as scratch:
         scratch.write_bytes(encode_setup(setup))
+        require_in_place(folder)
 
 
 def write_snapshot(folder: Path, rank: int, setup: Setup) -> None:
@@ -48,14 +51,12 @@ def read_setup(path: Path) -> Setup:
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
-    if not path.is_file():  # opening a pipe would wait for ever, or take the training's input
-        problem = "it is not a plain file" if path.exists() else "it does not exist"
-        raise TrainprobeError(f"cannot read {path}: {problem}. Check the path.")
     try:
-        with path.open("rb") as file:
+        with open_plain(path) as file:
             raw = file.read(min(limit, path.stat().st_size) + 1)
     except OSError as error:
-        raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the file.") from None
+        cause = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise TrainprobeError(f"cannot read {path}: {cause}. Check the path.") from None
     if len(raw) > limit:
         raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
     return raw

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import SavedTensor
+from trainprobe.schema.records import SavedTensor, Spec
+from trainprobe.store.appending import require_in_place
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import make_folder, open_plain
 from trainprobe.store.layout import tensor_file
 
 FILE_BYTES = 64 << 20  # also bounds the copies that wait in memory
@@ -57,13 +60,15 @@ class TensorWriter:
 
     def flush(self) -> None:
         if self._waiting:
-            with atomic_output(tensor_file(self._process_file, self._number)) as scratch:
+            path, run = tensor_file(self._process_file, self._number), self._process_file.parent
+            require_in_place(run)
+            make_folder(run, path.parent.name)
+            with atomic_output(path) as scratch:
                 try:
                     safetensors.numpy.save_file(self._waiting, scratch)
                 except safetensors.SafetensorError as error:  # how it reports a full disk
                     raise OSError(str(error)) from error
-                # The library makes private files; a run is as readable as its main file.
-                scratch.chmod(self._process_file.stat().st_mode & 0o777)
+                require_in_place(run)
             self._number += 1
             self._waiting, self.waiting_bytes = {}, 0
 
@@ -75,7 +80,7 @@ class TensorReader:
         self._process_file = process_file
         self._last: tuple[int, int, dict[str, Any]] = (-1, 0, {})
 
-    def __call__(self, saved: SavedTensor) -> NDArray[Any]:
+    def __call__(self, saved: SavedTensor, spec: Spec) -> NDArray[Any]:
         path = tensor_file(self._process_file, saved.file)
         try:
             start, entries = self._index(saved.file, path)
@@ -86,8 +91,17 @@ class TensorReader:
             dtype = numpy_dtype(saved.dtype)
             if dtype is None or _digest(raw, saved.dtype) != saved.key:
                 raise ValueError("its contents have changed")
+            if raw.size != math.prod(spec.shape) * dtype.itemsize:
+                raise ValueError(f"it has no tensor of the shape {list(spec.shape)}")
             return raw.view(dtype)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             cause = error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
             raise TrainprobeError(
                 f"cannot read a saved tensor from {path}: {cause}. Copy the run's whole folder."
@@ -96,7 +110,7 @@ class TensorReader:
     def _index(self, number: int, path: Path) -> tuple[int, dict[str, Any]]:
         # The library's NumPy reader copies whole tensors and does not know bfloat16.
         if self._last[0] != number:
-            with path.open("rb") as file:
+            with open_plain(path) as file:
                 length = int.from_bytes(file.read(8), "little")
                 if length > _MAX_HEADER:
                     raise ValueError("not a safetensors file")

@@ -1,7 +1,6 @@
 """Appends one process's records to its file."""
 
-import os
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -9,29 +8,25 @@ import msgspec
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Header
 from trainprobe.store import frames, layout
+from trainprobe.store.appending import AppendedFile
+from trainprobe.store.files import make_folder, remove
 from trainprobe.store.frames import FrameType
 from trainprobe.store.job_warnings import forget_warnings
+from trainprobe.store.jobs import of_this_job
 from trainprobe.store.reader import read_header
 
 
 class ProcessWriter:
-    """Unbuffered, so that a forked child has nothing to write a second time."""
-
     def __init__(self, folder: Path, header: Header, overwrite: bool) -> None:
         self.path = layout.rank_file(folder, header.rank)
         self._encode = msgspec.msgpack.Encoder().encode
+        if header.world_size > 1:
+            header = of_this_job(header)
+        start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
+        start += frames.pack(FrameType.HEADER, self._encode(header))
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            _make_room(folder, header, overwrite)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-            self._descriptor = os.open(self.path, flags, 0o664)
-            try:
-                preamble = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
-                self._write(preamble + frames.pack(FrameType.HEADER, self._encode(header)))
-            except OSError:
-                self.close()
-                self.path.unlink()
-                raise
+            _make_room(make_folder(folder), header, overwrite)
+            self._file = AppendedFile(self.path, start)
         except OSError as error:
             if isinstance(error, FileExistsError) and folder.is_dir():
                 raise _occupied(folder) from None
@@ -41,22 +36,10 @@ class ProcessWriter:
             ) from None
 
     def append(self, frame_type: FrameType, record: msgspec.Struct, step: int = 0) -> None:
-        self._write(frames.pack(frame_type, self._encode(record), step))
+        self._file.write(frames.pack(frame_type, self._encode(record), step))
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            descriptor, self._descriptor = self._descriptor, -1
-            os.close(descriptor)
-
-    def _write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        try:
-            while rest:
-                rest = rest[os.write(self._descriptor, rest) :]
-        except BaseException:
-            # Nothing may follow a torn frame: readers take it for the end of the file.
-            self.close()
-            raise
+        self._file.close()
 
 
 def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
@@ -69,14 +52,12 @@ def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
             continue
         if not overwrite:
             raise _occupied(folder)
+        # The main file goes first: without it the rest is no run, wherever a kill comes.
         files[rank].unlink(missing_ok=True)
         layout.setup_file(folder, rank).unlink(missing_ok=True)
+        with suppress(OSError):  # a job that is being replaced may still add a file
+            remove(layout.tensor_folder(files[rank]))
         forget_warnings(folder)
-        tensors = layout.tensor_folder(files[rank])
-        if tensors.is_symlink():
-            tensors.unlink()
-        else:
-            shutil.rmtree(tensors, ignore_errors=True)
 
 
 def _is_peer(path: Path, header: Header) -> bool:
