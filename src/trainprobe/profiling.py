@@ -1,10 +1,9 @@
 """Reads the captures of a job, each in a worker, and writes what was asked for."""
 
 import re
-import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from trainprobe.capture.options import Spans
 from trainprobe.formats.profiles.reading import read_capture
 from trainprobe.formats.profiles.sources import Source, find_sources, kind_of
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import make_folder
 
 _PART = "trace.part"
 
@@ -36,6 +36,7 @@ class _Task:
     source: Source
     number: int
     output: Output | None  # with a folder and a share of the trace for this capture alone
+    with_timelines: bool
 
 
 def _work(task: _Task) -> tuple[Summary, dict[int, str]] | TrainprobeError:
@@ -43,7 +44,8 @@ def _work(task: _Task) -> tuple[Summary, dict[int, str]] | TrainprobeError:
         capture = read_capture(task.source)
     except TrainprobeError as error:  # the other ranks can still be read
         return error
-    summary, output, processes = summarise(capture), task.output, dict[int, str]()
+    summary = summarise(capture, task.with_timelines)
+    output, processes = task.output, dict[int, str]()
     if output is not None:
         from trainprobe.report import merged_trace, profile_files
 
@@ -66,12 +68,15 @@ def profile_job(
     workforce: Workforce,
     output: Output | None = None,
     progress: Callable[[int, int], None] | None = None,
+    with_timelines: bool = True,
 ) -> Job:
+    """`with_timelines` keeps each rank's memory over time, which only the viewer shows."""
     sources, job = find_sources(path), Job()
     written: list[tuple[Path, Process, dict[int, str]]] = []
     failures = []
     with ExitStack() as stack:
-        tasks = _tasks(sources, output, _scratch_in(output.folder, stack) if output else None)
+        shares = _shares(sources, output, stack) if output else [None] * len(sources)
+        tasks = [_Task(source, n, shares[n], with_timelines) for n, source in enumerate(sources)]
         spreader = stack.enter_context(
             spreading_over(workforce, len(sources), (s.size for s in sources))
         )
@@ -119,7 +124,7 @@ def refuse_output_inside(folder: Path, *inputs: Path) -> None:
 
 def _scratch_in(folder: Path, stack: ExitStack) -> Path:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         return Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=folder.absolute()))
         )
@@ -129,18 +134,14 @@ def _scratch_in(folder: Path, stack: ExitStack) -> Path:
         ) from None
 
 
-def _tasks(sources: list[Source], output: Output | None, scratch: Path | None) -> list[_Task]:
-    if output is None or scratch is None:
-        return [_Task(source, number, None) for number, source in enumerate(sources)]
+def _shares(sources: list[Source], output: Output, stack: ExitStack) -> Sequence[Output | None]:
+    scratch = _scratch_in(output.folder, stack)
     # Ranks are not known yet, so as many are reckoned with as may be chosen.
     asked = sum(high - low + 1 for low, high in output.trace_ranks.spans)
     repeats = max(Counter(s.rank for s in sources if s.rank is not None).values(), default=1)
     chosen = min(len(sources), asked * repeats or len(sources))
     size = output.trace_bytes // chosen
-    return [
-        _Task(source, number, replace(output, folder=scratch / str(number), trace_bytes=size))
-        for number, source in enumerate(sources)
-    ]
+    return [replace(output, folder=scratch / str(n), trace_bytes=size) for n in range(len(sources))]
 
 
 def _publish(
@@ -168,11 +169,10 @@ def _publish(
         for folder, rank, _ in written:
             name = f"rank{rank}" + f"-{folder.name}" * (f"rank{rank}" in taken)
             taken.add(name)
-            target = output.folder if is_alone else output.folder / name
-            target.mkdir(exist_ok=True)
+            target = make_folder(output.folder, *([] if is_alone else [name]))
             for file in folder.iterdir():
                 if file.name != _PART:
-                    shutil.move(file, target / file.name)
+                    file.replace(target / file.name)
     except OSError as error:
         raise TrainprobeError(
             f"cannot write into {output.folder}: {error.strerror}. Choose another folder."

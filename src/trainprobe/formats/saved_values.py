@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.formats.tensor_files import read_tensor
-from trainprobe.formats.text import read_text
+from trainprobe.formats.text import encodable, read_text
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Kind
 from trainprobe.schema.run import Run
@@ -86,7 +86,7 @@ def read_single_save(location: str | os.PathLike[str]) -> SavedValues:
 
 
 def _text(name: str) -> str:
-    return unquote(name).encode("utf-8", "backslashreplace").decode()
+    return encodable(unquote(name))
 
 
 def _read_place(folder: Path, name: str, slot: Slot, found: SavedValues) -> None:

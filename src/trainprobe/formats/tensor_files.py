@@ -1,5 +1,6 @@
 """Reads single tensors from .npy and .pt files, with no framework and without running any code."""
 
+import warnings
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.formats.guards import opened
 from trainprobe.formats.pickles import PickledTensor
 from trainprobe.formats.torch_archives import TorchArchive, is_torch_file, reading
 from trainprobe.schema.dtypes import numpy_dtype
@@ -16,7 +18,7 @@ SUFFIXES = (".npy", ".pt", ".pth")
 
 def read_tensor(path: Path) -> NDArray[Any]:
     with reading(path, "a tensor", "Save one dense tensor with torch.save or numpy.save."):
-        with path.open("rb") as file:
+        with opened(path) as file:
             start = file.read(32)
         if start.startswith(b"\x93NUMPY"):
             return _read_npy(path)
@@ -28,11 +30,18 @@ def read_tensor(path: Path) -> NDArray[Any]:
         return archive.load(archive.contents, verify=True)
 
 
+def map_npy(path: Path) -> NDArray[Any]:
+    """Use it within `reading`."""
+    with opened(path), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the compiler that reads the header
+        try:
+            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        except (SyntaxError, TokenError):
+            raise ValueError("its header is damaged") from None
+
+
 def _read_npy(path: Path) -> NDArray[Any]:
-    try:
-        array: NDArray[Any] = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    except (SyntaxError, TokenError):
-        raise ValueError("its header is damaged") from None
+    array = map_npy(path)
     if array.dtype.kind == "V" and array.itemsize == 2 and not array.dtype.names:
         return array.view(np.dtype(numpy_dtype("bfloat16")))  # NumPy has no name for it
     if array.dtype.kind not in "biufc":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainprobe.formats.tensor_files import SUFFIXES, read_tensor
+from trainprobe.formats.text import encodable
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import (
@@ -88,7 +89,7 @@ def open_tensor_files(path: Path) -> Run | None:
         ]
         for name in filter(_is_tensor, names):
             text = (within / name).with_suffix("").as_posix()
-            files[text.encode("utf-8", "backslashreplace").decode()] = Path(folder, name)
+            files[encodable(text)] = Path(folder, name)
     ordered = sorted(files, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
     return (
         Run(path, {0: TensorFiles(path, {name: files[name] for name in ordered})})

@@ -4,6 +4,7 @@ import codecs
 from contextlib import suppress
 from pathlib import Path
 
+from trainprobe.formats.guards import read_bytes
 from trainprobe.schema.errors import TrainprobeError
 
 _MARKS = (
@@ -16,13 +17,7 @@ _MARKS = (
 
 def read_text(path: Path, limit: int) -> str:
     """UTF-8, UTF-16 or UTF-32, or else GB 18030, which Chinese Windows writes."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(raw) > limit:
-        raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
+    raw = read_bytes(path, limit)
     for encoding in _candidates(raw):
         try:
             text = raw.decode(encoding)
@@ -30,6 +25,11 @@ def read_text(path: Path, limit: int) -> str:
             continue
         return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     raise TrainprobeError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def encodable(text: str) -> str:
+    """JSON, pickles and files' names can hold half a surrogate pair, which UTF-8 cannot."""
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def guess_encoding(start: bytes) -> str:

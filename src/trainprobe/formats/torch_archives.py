@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,12 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.formats import pickles
+from trainprobe.formats.guards import (
+    MAX_EXPANSION,
+    expands_too_far,
+    opened,
+    read_member,
+    unreadable,
+)
 from trainprobe.formats.pickles import PickledTensor
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.errors import TrainprobeError
 
 MAX_DESCRIPTION = 256 << 20  # one tensor's pickle takes some 200 bytes
-_MAX_EXPANSION = 1 << 31  # elements beyond those that the file holds
+MAX_REPEATED = 1 << 30  # bytes beyond those in the file, which `expand` makes
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -34,15 +42,23 @@ def reading(path: Path, what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TrainprobeError(
-            f"cannot read {path}: {error.strerror or error}. Check the path."
-        ) from None
+        raise unreadable(path, error) from None
     except (*pickles.DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         is_worded = isinstance(error, ValueError | zipfile.BadZipFile | pickles.RefusedError)
         cause = str(error).rstrip(".")[:300] if is_worded else ""
         raise TrainprobeError(
             f"cannot read {what} from {path}: {cause or 'it is damaged'}. {remedy}"
         ) from None
+
+
+def repeated_bytes(tensor: PickledTensor) -> int:
+    dtype = numpy_dtype(tensor.dtype)
+    return max(math.prod(tensor.shape) - _reach(tensor), 0) * (dtype.itemsize if dtype else 0)
+
+
+def _reach(tensor: PickledTensor) -> int:
+    """From its first element to its last, in its storage."""
+    return 1 + sum(max(n - 1, 0) * s for n, s in zip(tensor.shape, tensor.strides, strict=True))
 
 
 def read_flat(path: Path, start: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -84,9 +100,9 @@ class TorchArchive:
         self._members: dict[str, zipfile.ZipInfo] = {}
         self._old_places: dict[str, tuple[int, int]] = {}
         self._is_swapped = False
-        with path.open("rb") as file:
+        self.description_bytes = 0
+        with opened(path) as file:
             if stretch is None and file.read(1) == b"\x80":
-                file.seek(0)
                 self.contents = self._read_old(file, keep_others)
                 return
         with self._opened() as archive:
@@ -99,15 +115,17 @@ class TorchArchive:
             raise ValueError(f"its type {tensor.dtype} is not known")
         if 0 in tensor.shape:
             return np.empty(tensor.shape, dtype)
-        reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.strides, strict=True))
+        if repeated_bytes(tensor) > MAX_REPEATED:
+            raise ValueError(f"a tensor repeats its elements to over {MAX_REPEATED >> 30} GiB")
+        reach = _reach(tensor)
         skipped, member = tensor.offset * dtype.itemsize, self._members.get(tensor.key)
         start, size = (0, member.file_size) if member else self._old_places[tensor.key]
         end = skipped + reach * dtype.itemsize
-        if end > size or math.prod(tensor.shape) > reach + _MAX_EXPANSION:
+        if end > size:
             raise ValueError("its shape does not fit its data")
         if member and (verify or member.compress_type != zipfile.ZIP_STORED):
-            with self._opened() as archive, archive.open(member) as file:
-                flat = np.frombuffer(file.read(end), dtype, reach, skipped)
+            with self._opened() as archive:
+                flat = np.frombuffer(read_member(archive, member, end), dtype, reach, skipped)
         else:
             start = self._data_start(member) if member else start
             flat = read_flat(self.path, start + skipped, reach, dtype)
@@ -141,19 +159,27 @@ class TorchArchive:
         name = next((name for name in members if name.endswith("/data.pkl")), None)
         if name is None:
             raise ValueError("it is an archive that torch.save did not write")
-        if members[name].file_size > MAX_DESCRIPTION:
-            raise ValueError(f"its description is larger than {MAX_DESCRIPTION >> 20} MiB")
+        size = self.description_bytes = members[name].file_size
+        if size > MAX_DESCRIPTION or expands_too_far(size, self._length):
+            raise ValueError(
+                f"its description takes over {MAX_DESCRIPTION >> 20} MiB, "
+                f"or over {MAX_EXPANSION} times the file"
+            )
         folder = name.removesuffix("data.pkl")
         self._members = {key.removeprefix(f"{folder}data/"): m for key, m in members.items()}
-        if f"{folder}byteorder" in members:
-            self._is_swapped = archive.open(f"{folder}byteorder").read(3) == b"big"
-        return pickles.describe(io.BytesIO(archive.read(name)), keep_others)
+        if order := members.get(f"{folder}byteorder"):
+            self._is_swapped = read_member(archive, order, 3) == b"big"
+        return pickles.describe(io.BytesIO(read_member(archive, members[name], size)), keep_others)
 
     def _read_old(self, file: IO[bytes], keep_others: bool) -> Any:
         """Before PyTorch 1.6: five pickles in a row, then each storage after its length."""
         types: dict[str, str] = {}
-        contents, keys = [pickles.describe(file, keep_others, types) for _ in range(5)][3:]
-        for key in map(str, keys):
+        # Mapped, so that a damaged length neither allocates nor reads beyond the limit.
+        start: Any = mmap(file.fileno(), min(self._length, MAX_DESCRIPTION), access=ACCESS_READ)
+        with start:
+            contents, keys = [pickles.describe(start, keep_others, types) for _ in range(5)][3:]
+            self.description_bytes = file.seek(start.tell())
+        for key in keys:
             dtype = numpy_dtype(types[key])
             if dtype is None:
                 raise ValueError("it holds a storage of an unknown type")

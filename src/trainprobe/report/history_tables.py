@@ -14,6 +14,7 @@ from trainprobe.analysis.trend.survey import windows
 from trainprobe.report.tables import as_text
 from trainprobe.schema.history import STATISTICS, Block, History, Key, Series
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import own_file
 
 COLUMNS = ("step", "rank", *Key._fields, "value", *STATISTICS)
 _SCHEMA = f"""
@@ -44,11 +45,12 @@ def readings(series: Sequence[Series], block: Block, rank: int) -> list[dict[str
 class CsvLog:
     def __init__(self, path: Path, goes_on: bool) -> None:
         self._path = path
-        if not (goes_on and path.exists()):
-            path.write_text(",".join(COLUMNS) + "\r\n", encoding="utf-8-sig", newline="")
+        if not (goes_on and path.is_file() and not path.is_symlink()):
+            with open(path, "w", encoding="utf-8-sig", newline="", opener=own_file) as file:
+                csv.writer(file).writerow(COLUMNS)
 
     def __call__(self, rows: list[dict[str, Any]]) -> None:
-        with self._path.open("a", encoding="utf-8", newline="") as file:
+        with open(self._path, "a", encoding="utf-8", newline="", opener=own_file) as file:
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
             writer.writerows([as_text(row.get(name)) for name in COLUMNS] for row in rows)
 

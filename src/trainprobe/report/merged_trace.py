@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.formats.profiles.lanes import around
 from trainprobe.formats.profiles.trace_stream import MERGED_KEY
 from trainprobe.numerics.intervals import innermost
 from trainprobe.schema.profile import UNKNOWN, Capture, Table
@@ -101,10 +102,9 @@ def _in_steps(capture: Capture, steps: Wanted | None) -> tuple[Table, Table]:
     chosen = [
         step for step in np.unique(kernels["step"]).tolist() if step != UNKNOWN and steps(step)
     ]
-    is_inside = np.zeros(len(host), bool)
-    for mark in capture.marks:
-        if steps(mark.step):
-            is_inside |= (host["start"] >= mark.start) & (host["start"] <= mark.end)
+    marks = np.array([mark[1:3] for mark in capture.marks if steps(mark.step)], np.int64)
+    starts, ends = marks.reshape(-1, 2).T
+    is_inside = innermost(starts, ends, host["start"]) != UNKNOWN
     return kernels[np.isin(kernels["step"], chosen)], host[is_inside]
 
 
@@ -118,13 +118,7 @@ def _flows(capture: Capture, kernels: Table, host: Table, room: int) -> Iterator
     """Only those whose ends lie in events that were kept. `room` is for those between threads."""
 
     def is_on_host(times: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(times), bool)
-        for lane in np.unique(lanes):
-            own = host[host["lane"] == lane]
-            found[lanes == lane] = (
-                innermost(own["start"], own["end"], times[lanes == lane]) != UNKNOWN
-            )
-        return found
+        return np.asarray(around(host, times, lanes) != UNKNOWN)
 
     launched = kernels[is_on_host(kernels["launch"], kernels["launch_lane"])]
     yield from (

@@ -18,7 +18,7 @@ from trainprobe.analysis.profile.ranks import RankProfile
 from trainprobe.report.memory_database import write_memory_database
 from trainprobe.report.tables import table_writer
 from trainprobe.schema.profile import UNKNOWN, Capture, Exchange, Transport
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
 
 _STEP_TIMES = {
     "Computing": "computing_us",
@@ -43,8 +43,7 @@ def _write(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]
 
 
 def _write_json(path: Path, content: Any) -> None:
-    with atomic_output(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1))
+    write_text(path, json.dumps(content, indent=1))
 
 
 def write_step_times(folder: Path, ranks: Sequence[RankProfile], with_rank: bool) -> None:

@@ -1,5 +1,6 @@
 """Splits a device's time into computing, communication and idleness."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,9 +47,11 @@ def breakdowns(capture: Capture, kernels: Table) -> tuple[Breakdown, list[Breakd
     if len(kernels) or not capture.given_steps:
         total, steps = _of_events(kernels, marks, receives)
     else:
-        steps = []
+        steps, by_step = [], defaultdict(list)
+        for each in receives:
+            by_step[each.step].append(each)
         for number, times in sorted(capture.given_steps.items()):
-            own = [each for each in receives if number == UNKNOWN or each.step in (UNKNOWN, number)]
+            own = receives if number == UNKNOWN else by_step[UNKNOWN] + by_step[number]
             steps.append(_as_given(number, times, own))
         total = summed(steps)
         steps = [step for step in steps if step.step != UNKNOWN]

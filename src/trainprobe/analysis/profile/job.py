@@ -43,7 +43,7 @@ class Summary:
     timelines: dict[str, Table]
 
 
-def summarise(capture: Capture) -> Summary:
+def summarise(capture: Capture, with_timelines: bool) -> Summary:
     devices, tallied = [], []
     for device in np.unique(capture.kernels["device"]).tolist() or [0]:
         kernels = capture.kernels[capture.kernels["device"] == device]
@@ -80,7 +80,7 @@ def summarise(capture: Capture) -> Summary:
         warnings=capture.warnings,
         kernel_us=int((capture.kernels["end"] - capture.kernels["start"]).sum()) / 1000,
         host_span_us=busy(capture.host).span / 1000,
-        timelines=timelines(capture),
+        timelines=timelines(capture) if with_timelines else {},
     )
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from msgspec import Struct
 
 from trainprobe.analysis.profile.breakdown import busy
-from trainprobe.numerics.intervals import Times, innermost, own_lengths
+from trainprobe.formats.profiles.lanes import by_lane, names_around
+from trainprobe.numerics.intervals import Times, own_lengths
 from trainprobe.schema.profile import (
     COMPUTE,
     KERNEL,
@@ -52,26 +53,20 @@ class Gap(Struct):
 
 def launchers(capture: Capture, kernels: Table) -> tuple[Times, Times]:
     """The names of the operator and of the scope around each kernel's launch; 0 if unknown."""
-    found = {kind: np.zeros(len(kernels), np.int64) for kind in (OPERATOR, SCOPE, RUNTIME)}
-    for lane in set(np.unique(kernels["launch_lane"]).tolist()) - {UNKNOWN}:
-        here, spans = kernels["launch_lane"] == lane, capture.host[capture.host["lane"] == lane]
-        for kind, names in found.items():
-            own = spans[spans["kind"] == kind]
-            if kind == OPERATOR:
-                own = _preferably_the_frameworks(own, capture)
-            elif kind == RUNTIME:  # the call around it says more
-                own = own[own["name"] != capture.texts.numbers.get("Node@launch", UNKNOWN)]
-            names[here] = np.append(own["name"], 0)[
-                innermost(own["start"], own["end"], kernels["launch"][here])
-            ]
-    return np.where(found[OPERATOR], found[OPERATOR], found[RUNTIME]), found[SCOPE]
-
-
-def _preferably_the_frameworks(operators: Table, capture: Capture) -> Table:
-    """Vendors list their own calls inside PyTorch's operators, which alone are alike everywhere."""
-    named = [number for text, number in capture.texts.numbers.items() if "::" in text]
-    chosen = operators[np.isin(operators["name"], named)]
-    return chosen if len(chosen) else operators
+    host, numbers = capture.host, capture.texts.numbers
+    is_chosen = {kind: host["kind"] == kind for kind in (OPERATOR, SCOPE, RUNTIME)}
+    # Vendors list their own calls inside PyTorch's operators, which alone are alike everywhere.
+    named = [number for text, number in numbers.items() if "::" in text]
+    is_named = is_chosen[OPERATOR] & np.isin(host["name"], named)
+    is_chosen[OPERATOR] &= is_named | ~np.isin(host["lane"], host["lane"][is_named])
+    is_chosen[RUNTIME] &= host["name"] != numbers.get(
+        "Node@launch", UNKNOWN
+    )  # its caller says more
+    operators, scopes, calls = (
+        names_around(host[chosen], kernels["launch"], kernels["launch_lane"])
+        for chosen in is_chosen.values()
+    )
+    return np.where(operators, operators, calls), scopes
 
 
 def tallies(
@@ -92,8 +87,7 @@ def host_tallies(capture: Capture) -> dict[str, dict[str, Tally]]:
     """Where the host does the work: each operator's time, less that of those it calls."""
     operators = capture.host[capture.host["kind"] == OPERATOR]
     spans = blank(KERNEL, len(operators))
-    for lane in np.unique(operators["lane"]):
-        own = operators["lane"] == lane
+    for own in by_lane(operators["lane"]).values():
         spans["end"][own] = own_lengths(operators["start"][own], operators["end"][own])
     return {"host_operator": _tally(spans, operators["name"], capture.texts.listed())}
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from trainprobe.analysis.profile.communication import bandwidth
@@ -17,6 +18,7 @@ class Links:
             lambda: [0.0, 0.0]
         )
         self._seats: dict[str, dict[int, int]] = defaultdict(dict)  # local ranks to positions
+        self._sizes: dict[str, int] = defaultdict(int)  # at least
         self._known: set[tuple[int, ...]] = set()
 
     def add(self, position: int, rows: list[MatrixRow], groups: dict[str, tuple[int, ...]]) -> None:
@@ -24,6 +26,7 @@ class Links:
         self._known.update(groups.values())
         for row in rows:
             self._seats[row.group].setdefault(row.source, position)
+            self._sizes[row.group] = max(self._sizes[row.group], row.source + 1, row.target + 1)
             total = self._totals[row.group, row.type, row.link.transport, row.source, row.target]
             total[0], total[1] = total[0] + row.link.megabytes, total[1] + row.link.milliseconds
 
@@ -34,30 +37,37 @@ class Links:
             if megabytes >= _LEAST_MEGABYTES and key[2] != "LOCAL":
                 peers[key[:3]].append(bandwidth(megabytes, milliseconds))
         usual = {key: statistics.median(rates) for key, rates in peers.items() if len(rates) >= 3}
-        seats, links = {group: self._all_seats(group, ranks) for group in self._seats}, []
+        known = defaultdict(list)  # by each local and global rank in them
+        for members in self._known:
+            for seat in enumerate(members):
+                known[seat].append(members)
+        seats, links = {group: self._all_seats(group, ranks, known) for group in self._seats}, []
         for key, (megabytes, milliseconds) in self._totals.items():
             group, kind, transport, source, target = key
             rate, median = bandwidth(megabytes, milliseconds), usual.get(key[:3], 0.0)
             is_slow = megabytes >= _LEAST_MEGABYTES and 0 < rate < _SLOW * median
             links.append({
                 "group": group, "type": kind, "transport": transport,
-                "source": seats[group].get(source), "target": seats[group].get(target),
+                "source": seats[group](source), "target": seats[group](target),
                 "local_source": source, "local_target": target,
                 "megabytes": megabytes, "transit_ms": milliseconds, "gb_per_s": rate,
                 "lost_ms": milliseconds - megabytes / median if is_slow else 0.0,
             })  # fmt: skip
         return links
 
-    def _all_seats(self, group: str, ranks: list[int]) -> dict[int, int]:
+    def _all_seats(
+        self, group: str, ranks: list[int], known: dict[tuple[int, int], list[tuple[int, ...]]]
+    ) -> Callable[[int], int | None]:
+        """From local ranks to global ones."""
         seats = {local: ranks[position] for local, position in self._seats[group].items()}
-        size = 1 + max(max(key[3:]) for key in self._totals if key[0] == group)
 
         def fits(members: tuple[int, ...]) -> bool:
             return all(members[local : local + 1] == (rank,) for local, rank in seats.items())
 
-        fitting = [members for members in self._known if len(members) >= size and fits(members)]
-        smallest = [members for members in fitting if len(members) == min(map(len, fitting))]
-        if len(smallest) == 1:
-            return dict(enumerate(smallest[0]))
+        candidates = known.get(next(iter(seats.items())), [])
+        fitting = [each for each in candidates if len(each) >= self._sizes[group] and fits(each)]
+        least = min(map(len, fitting), default=0)
+        if len(smallest := [members for members in fitting if len(members) == least]) == 1:
+            return lambda local: smallest[0][local] if local >= 0 else None
         is_world = len(seats) > 1 and all(local == rank for local, rank in seats.items())
-        return {local: local for local in range(size)} if is_world and size < 1 << 20 else seats
+        return lambda local: local if is_world and 0 <= local < 1 << 20 else seats.get(local)

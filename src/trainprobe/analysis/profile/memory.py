@@ -94,6 +94,7 @@ def timelines(capture: Capture) -> dict[str, Table]:
     for name, points in usage.items():
         points = points[np.argsort(points["time"], kind="stable")]
         key = "reserved" if points["allocated"].max() == UNKNOWN else "allocated"
-        parts = np.array_split(points, min(len(points), _TIMELINE_POINTS))
-        thinned[name] = np.array([part[part[key].argmax()] for part in parts], USAGE)
+        length = -(-len(points) // _TIMELINE_POINTS)
+        sizes = np.pad(points[key], (0, -len(points) % length), "edge").reshape(-1, length)
+        thinned[name] = points[np.arange(0, len(points), length) + sizes.argmax(axis=1)]
     return thinned

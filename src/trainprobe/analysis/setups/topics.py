@@ -22,6 +22,7 @@ _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", "params",
 # A generator that nobody seeded takes 53 or 64 random bits; people choose smaller numbers.
 _DRAWN_SEED = 2**32
 _SCRIPT_LINE = 120
+_COMMENT = re.compile(r"\s#")  # after a line's last quote
 
 Level = Callable[[str, str | None, str | None], str]
 
@@ -134,7 +135,9 @@ def script_differences(a: dict[str, str], b: dict[str, str]) -> Iterator[Differe
 def _code(text: str) -> Iterator[tuple[int, str, str | None]]:
     """Each line's number, what counts of it, and its text. Where results go does not count."""
     for number, line in enumerate(text.split("\n"), 1):
-        code = re.split(r"(?:^|\s)#(?![^\"']*[\"'])|^\s*#", line, maxsplit=1)[0].rstrip("\\ \t")
+        comment = _COMMENT.search(line, max(map(line.rfind, "\"'")) + 1)
+        code = "" if line.lstrip().startswith("#") else line[: comment and comment.start()]
+        code = code.rstrip("\\ \t")
         counted = re.sub(
             r"(?<![\w-])([\w-]{1,60})( ?= ?| )(?!-)([^\s,)]+)", _unless_bookkeeping, code
         )

@@ -32,11 +32,16 @@ def pair_for_copying(source: Model, target: Model, mapping: ModuleMapping | None
         raise TrainprobeError(
             f"{mapping.origin}: {idle[0]!r} pairs no weights. The target's names go on the left."
         )
-    by_name = {key: name for key, name in by_name.items() if name not in set(pairs.values())}
+    mapped = set(pairs.values())
+    by_name = {key: name for key, name in by_name.items() if name not in mapped}
     named = {name: by_name.get(plain_name(name)) for name in target if name not in pairs}
     named |= _only_weights(source, target, named, by_name)
     # A number is only a position, which a layer without weights shifts.
-    pairs |= {n: o for n, o in named.items() if o and not _is_shifted(n, named, target)}
+    shifted = {_place(n)[0] for n, other in named.items() if other is None and target[n].is_needed}
+    for name, namesake in named.items():
+        parent, number = _place(name)
+        if namesake and not (number.isdecimal() and parent in shifted):
+            pairs[name] = namesake
     theirs, ours = _left_over(source, set(pairs.values())), _left_over(target, set(pairs))
     if list(map(_outline, theirs)) == list(map(_outline, ours)):
         for left, right in zip(ours, theirs, strict=True):
@@ -87,13 +92,9 @@ def _only_weights(
     }
 
 
-def _is_shifted(name: str, named: Mapping[str, str | None], target: Model) -> bool:
-    """Whether it lies in a numbered list of which some other member found no namesake."""
-    parent, _, number = name.rpartition(".")[0].rpartition(".")
-    if not number.isdecimal():
-        return False
-    siblings = (n for n in named if n.rpartition(".")[0].rpartition(".")[0] == parent)
-    return any(named[each] is None and target[each].is_needed for each in siblings)
+def _place(name: str) -> tuple[str, str]:
+    """The path of its module's parent, and the module's name there."""
+    return name.rpartition(".")[0].rpartition(".")[::2]
 
 
 def _left_over(model: Model, taken: set[str]) -> list[dict[str, tuple[str, Described]]]:

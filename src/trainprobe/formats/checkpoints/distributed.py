@@ -1,11 +1,10 @@
 """torch.distributed.checkpoint: an index of chunks, each a torch.save file inside a larger one."""
 
 import io
-import itertools
 import math
 import re
-from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,11 +20,11 @@ from trainprobe.formats.checkpoints.stored import (
     file_within,
     reading_weights,
 )
-from trainprobe.formats.pickles import describe
+from trainprobe.formats.guards import read_bytes
+from trainprobe.formats.pickles import describe, type_name
 from trainprobe.formats.torch_archives import MAX_DESCRIPTION, TorchArchive
 
 INDEX = ".metadata"
-_MAX_STACKED = 1 << 20
 # Megatron stacks all layers, and all experts, along leading axes that it leaves out of the name.
 _STACKS = ((r"(?<=\blayers)\.(?!\d)", ".{}."), (r"(?<=\.experts)\.experts\.", ".local_experts.{}."))
 
@@ -42,22 +41,8 @@ def read_distributed(folder: Path, checkpoint: Checkpoint) -> None:
     index = folder / INDEX
     is_megatron = (folder / "metadata.json").is_file()
     with reading_weights(index):
-        if index.stat().st_size > MAX_DESCRIPTION:
-            raise ValueError(f"it is larger than {MAX_DESCRIPTION >> 20} MiB")
-        metadata = describe(io.BytesIO(index.read_bytes())).state
-        places = {
-            (key.state["fqn"], key.state.get("offset")): place.state
-            for key, place in metadata["storage_data"].items()
-        }
-        names = {place["relative_path"] for place in places.values()}
-        files = {name: file_within(folder, name) for name in names}
-        sizes = {name: file.stat().st_size for name, file in files.items()}
-        for place in places.values():
-            if (
-                sum(checked_shape((place["offset"], place["length"])))
-                > sizes[place["relative_path"]]
-            ):
-                raise ValueError(f"{place['relative_path']} is cut short")
+        metadata = describe(io.BytesIO(read_bytes(index, MAX_DESCRIPTION))).state
+        places = _places(folder, metadata["storage_data"])
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.origin.endswith(".BytesStorageMetadata"):
                 checkpoint.others.append(str(name))
@@ -66,31 +51,50 @@ def read_distributed(folder: Path, checkpoint: Checkpoint) -> None:
             for chunk in entry.state["chunks"]:
                 start, shape = (checked_shape(chunk.state[key]) for key in ("offsets", "sizes"))
                 if 0 not in shape:
-                    place = places[name, start]
-                    file, stretch = (
-                        files[place["relative_path"]],
-                        (place["offset"], place["length"]),
-                    )
-                    is_encoded = bool(place.get("transform_descriptors"))
-                    chunks.append(_Chunk(start, shape, file, stretch, is_encoded))
+                    chunks.append(_Chunk(start, shape, *places[name, start]))
             properties = entry.state["properties"].state
-            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-            dtype = dtype if isinstance(dtype, str) else dtype.origin
+            dtype = type_name(
+                properties["dtype"] if isinstance(properties, dict) else properties[0]
+            )
             shape = checked_shape(entry.state["size"])
-            for part, at in _unstacked(name, shape) if is_megatron else [(name, ())]:
-                read = partial(_assemble, dtype, shape, chunks, at)
+            stacks = _stacks(name, shape, chunks) if is_megatron else []
+            for at, own in _unstacked(shape[: len(stacks)], chunks).items():
+                part, read = name, partial(_assemble, dtype, shape, own, at)
+                for (pattern, numbered), number in zip(stacks, at, strict=True):
+                    part = re.sub(pattern, numbered.format(number), part, count=1)
                 checkpoint.add(part, Weight(dtype, shape[len(at) :], index, read))
 
 
-def _unstacked(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _places(folder: Path, listed: dict[Any, Any]) -> dict[Any, tuple[Path, tuple[int, int], bool]]:
+    """By name and start: each chunk's file, its stretch there, and whether it is encoded."""
+    places, files = {}, dict[str, tuple[Path, int]]()
+    for key, place in listed.items():
+        if (name := place.state["relative_path"]) not in files:
+            files[name] = (file := file_within(folder, name)), file.stat().st_size
+        offset, length = checked_shape((place.state["offset"], place.state["length"]))
+        if offset + length > files[name][1]:
+            raise ValueError(f"{name} is cut short")
+        is_encoded = bool(place.state.get("transform_descriptors"))
+        found = files[name][0], (offset, length), is_encoded
+        places[key.state["fqn"], key.state.get("offset")] = found
+    return places
+
+
+def _stacks(name: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> list[tuple[str, str]]:
+    """None are taken apart where a damaged shape has more layers than its chunks could hold."""
     stacks = [stack for stack in _STACKS if re.search(stack[0], name)]
-    if len(shape) <= len(stacks) or math.prod(shape[: len(stacks)]) > _MAX_STACKED:
-        stacks = []
-    for at in itertools.product(*map(range, shape[: len(stacks)])):
-        part = name
-        for (pattern, numbered), number in zip(stacks, at, strict=True):
-            part = re.sub(pattern, numbered.format(number), part, count=1)
-        yield part, at
+    layers, room = math.prod(shape[: len(stacks)]), sum(chunk.stretch[1] for chunk in chunks)
+    return stacks if len(shape) > len(stacks) and 0 < layers <= room else []
+
+
+def _unstacked(lead: tuple[int, ...], chunks: list[_Chunk]) -> dict[tuple[int, ...], list[_Chunk]]:
+    """The chunks that hold a part of each index of the leading axes."""
+    found: dict[tuple[int, ...], list[_Chunk]] = {at: [] for at in product(*map(range, lead))}
+    for chunk in chunks:
+        spans = zip(chunk.start, chunk.shape, lead, strict=False)
+        for at in product(*(range(start, min(start + n, end)) for start, n, end in spans)):
+            found[at].append(chunk)
+    return found
 
 
 def _assemble(
@@ -98,7 +102,6 @@ def _assemble(
 ) -> NDArray[Any]:
     """The part of a tensor whose leading indices are `at`."""
     lead = len(at)
-    chunks = [c for c in chunks if all(0 <= i - c.start[k] < c.shape[k] for k, i in enumerate(at))]
     if any(chunk.is_encoded or chunk.file.suffix == ".safetensors" for chunk in chunks):
         raise UncheckableError("its chunks are compressed, or not in torch.save's format")
     if sum(math.prod(chunk.shape[lead:]) for chunk in chunks) != math.prod(shape[lead:]):

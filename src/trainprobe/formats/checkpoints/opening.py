@@ -10,6 +10,7 @@ from trainprobe.formats.checkpoints.mindspore_files import is_mindspore, read_mi
 from trainprobe.formats.checkpoints.safetensors_files import is_safetensors, read_safetensors
 from trainprobe.formats.checkpoints.stored import Checkpoint, file_within, reading_weights
 from trainprobe.formats.checkpoints.torch_files import read_torch
+from trainprobe.formats.guards import opened
 from trainprobe.formats.text import read_text
 from trainprobe.formats.torch_archives import is_torch_file
 from trainprobe.schema.errors import TrainprobeError
@@ -54,7 +55,11 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
     if not everything:
         _leave_out_training_state(checkpoint)
     if not checkpoint.weights and not checkpoint.unreadable:
-        remedy = "Add --all for training state." if checkpoint.left_out else "Is it the right file?"
+        remedy = (
+            "Add --training-state to compare that."
+            if checkpoint.left_out
+            else "Is it the right file?"
+        )
         raise TrainprobeError(f"{path} holds no weights. {remedy}")
     return checkpoint
 
@@ -101,11 +106,9 @@ def _list_unread(folder: Path, checkpoint: Checkpoint) -> None:
 
 def _read_file(path: Path, checkpoint: Checkpoint, may_be_index: bool = True) -> None:
     with reading_weights(path):
-        if path.exists() and not path.is_file():
-            raise ValueError("it is not a regular file")
         if may_be_index and path.suffix.lower() == ".json":
             return _read_index(path, checkpoint)
-        with path.open("rb") as file:
+        with opened(path) as file:
             start = file.read(32)
         for name, is_one, read in _READERS:
             if is_one(start):

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.formats.guards import MAX_AXES, MAX_NAME
+from trainprobe.formats.text import encodable
 from trainprobe.formats.torch_archives import reading
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.errors import TrainprobeError
-
-_MAX_AXES = 32  # NumPy's own limit
 
 
 class UncheckableError(Exception):
@@ -51,7 +51,9 @@ class Checkpoint:
     conflicts: dict[str, str] = field(default_factory=dict)
 
     def add(self, name: str, weight: Weight) -> None:
-        name = name.encode("utf-8", "backslashreplace").decode()
+        if len(name) > MAX_NAME:
+            raise ValueError(f"a weight's name has over {MAX_NAME:,} characters")
+        name = encodable(name)
         if name in self.weights:
             raise TrainprobeError(
                 f"{weight.source} holds {name!r}, which {self.weights[name].source} has already. "
@@ -76,7 +78,7 @@ def element_type(dtype: str) -> np.dtype[Any]:
 
 def checked_shape(numbers: Iterable[Any]) -> tuple[int, ...]:
     shape = tuple(numbers)
-    if len(shape) > _MAX_AXES or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
+    if len(shape) > MAX_AXES or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
         raise ValueError("a shape in it is damaged")
     return shape
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from trainprobe.formats.checkpoints.stored import Checkpoint, Weight, checked_shape
 from trainprobe.formats.pickles import Inert, PickledTensor
-from trainprobe.formats.torch_archives import TorchArchive
+from trainprobe.formats.text import encodable
+from trainprobe.formats.torch_archives import MAX_REPEATED, TorchArchive, repeated_bytes
 
 _MAX_DEPTH = 200
-_MAX_ENTRIES = 2_000_000  # a pickle can share one list so often that a walk never ends
+# Beyond one for each byte: a pickle can share one list so often that a walk never ends.
+_FREE_ENTRIES = 500_000
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")  # of a model that was saved whole
 _CONTAINERS = (dict, list, tuple, Inert)
 
@@ -22,16 +24,20 @@ def read_torch(path: Path, checkpoint: Checkpoint) -> None:
 
 def add_tensors(archive: TorchArchive, root: Any, checkpoint: Checkpoint) -> None:
     inside: set[int] = set()
-    visited = 0
+    entries, repeated = _FREE_ENTRIES + archive.description_bytes, 0
 
     def walk(name: str, value: Any) -> None:
-        nonlocal visited
-        visited += len(value) if isinstance(value, dict | list | tuple) else 1
-        if len(inside) > _MAX_DEPTH or visited > _MAX_ENTRIES:
+        nonlocal entries, repeated
+        entries -= (
+            1 + len(name) // 64 + (len(value) if isinstance(value, dict | list | tuple) else 0)
+        )
+        if entries < 0 or len(inside) > _MAX_DEPTH:
             raise ValueError(
-                f"it has over {_MAX_ENTRIES:,} entries, or over {_MAX_DEPTH} levels of them"
+                f"its entries repeat beyond all measure, or lie over {_MAX_DEPTH} deep"
             )
         if isinstance(value, PickledTensor):
+            if (repeated := repeated + repeated_bytes(value)) > MAX_REPEATED:
+                raise ValueError(f"its tensors repeat elements to over {MAX_REPEATED >> 30} GiB")
             shape, read = checked_shape(value.shape), partial(archive.load, value)
             memory = (archive.path, *value[:5])
             checkpoint.add(name or "tensor", Weight(value.dtype, shape, archive.path, read, memory))
@@ -42,7 +48,8 @@ def add_tensors(archive: TorchArchive, root: Any, checkpoint: Checkpoint) -> Non
             inside.add(id(value))
             for key, child in _children(value):
                 if isinstance(child, _CONTAINERS):
-                    walk(f"{name}.{key}" if name and key != "" else name or str(key), child)
+                    part = encodable(str(key))
+                    walk(f"{name}.{part}" if name and part else name or part, child)
             inside.remove(id(value))
 
     walk("", root)

@@ -1,6 +1,8 @@
 """Turns one graph's kernels into operations on values, in an order that does not vary."""
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,10 @@ from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.mindspore_operators import operator_of
 from trainprobe.schema.records import NONE, Origin, Phase
+
+_LITERALS: dict[str, Callable[[str], Any]] = {
+    "Bool": lambda text: bool(int(text)), "I32": int, "I64": int, "F32": float, "F64": float,
+}  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -167,15 +173,6 @@ def _literal(text: str) -> Any:
     if items is not None:
         return [_literal(item) if item[:1] != "(" else item for item in items if item]
     kind, _, inner = text.removesuffix(")").partition("(")
-    try:
-        if kind in ("Bool", "I32", "I64", "F32", "F64"):
-            return (
-                float(inner)
-                if kind[0] == "F"
-                else bool(int(inner))
-                if kind == "Bool"
-                else int(inner)
-            )
-    except ValueError:
-        pass
+    with suppress(KeyError, ValueError):
+        return _LITERALS[kind](inner)
     return None if text == "None" else text

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainprobe.formats.mindspore.ir import Ir, Node
+from trainprobe.formats.text import encodable
 
 _FILE = re.compile(
     r"([^.]+)\.(.+)\.\d+\.\d+\.(\d{1,20})\.(input|output)\.(\d{1,6})\.[^.]+(?:\.([^.]+))?\.npy"
@@ -49,7 +50,7 @@ def parse_file_name(path: Path, name: str) -> Dumped | None:
     if not match:
         return None
     operator, kernel, time, side, slot, dtype = match.groups("")
-    kernel = kernel.encode("utf-8", "backslashreplace").decode()
+    kernel = encodable(kernel)
     return Dumped(operator, kernel, int(time), side == "output", int(slot), type_name(dtype), path)
 
 

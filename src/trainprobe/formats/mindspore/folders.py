@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainprobe.formats.guards import MAX_NAME, Visits, read_bytes
 from trainprobe.formats.mindspore.dumped import Dumped, parse_file_name
 from trainprobe.formats.mindspore.statistics import read_statistics
 from trainprobe.schema.errors import TrainprobeError
@@ -12,6 +13,7 @@ from trainprobe.schema.errors import TrainprobeError
 STATISTICS = "statistic.csv"
 _RANK, _NUMBER = re.compile(r"rank_(\d{1,7})"), re.compile(r"[0-9]{1,12}")
 _IR = re.compile(r"ms_output_trace_code_graph_([0-9]{1,12})\.ir")
+_MAX_BYTES = 1 << 30
 _DEEPEST = 5  # a job's folder, the dump, a rank, a net, a graph, an iteration
 
 
@@ -30,7 +32,7 @@ def find_kernel_dump(path: Path) -> KernelDump | None:
         path = path.parent
     start = path.resolve()
     try:
-        iterations = _iterations(start, 0)
+        iterations = _iterations(start, 0, Visits())
     except OSError:
         return None
     found, homes = KernelDump(is_one_step=iterations == [start]), dict[int, Path]()
@@ -65,12 +67,12 @@ def is_selective(iteration: Path) -> bool:
     """Whether the dump may hold only some kernels, or only their inputs."""
     home = _rank_folder(iteration) or iteration
     try:
-        given = json.loads((home / ".dump_metadata" / "data_dump.json").read_bytes())
+        given = json.loads(read_bytes(home / ".dump_metadata" / "data_dump.json", _MAX_BYTES))
         common = given["common_dump_settings"]
         return bool(
             common["dump_mode"] or common["input_output"] == 1 or common.get("op_debug_mode")
         )
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except (TrainprobeError, ValueError, LookupError, TypeError, RecursionError):
         return False
 
 
@@ -85,15 +87,16 @@ def tensor_files(folder: Path) -> list[Dumped]:
     """A name that is too long for a file is replaced by a number, and kept in mapping.csv."""
     names: dict[str, str] = {}
     if (mapping := folder / "mapping.csv").is_file():
-        lines = mapping.read_text("utf-8", "replace").splitlines()
-        names = {line.partition(",")[0]: line.partition(",")[2].strip() for line in lines}
+        lines = read_bytes(mapping, _MAX_BYTES).decode(errors="replace").splitlines()
+        pairs = (line[:MAX_NAME].partition(",") for line in lines)
+        names = {number: name.strip() for number, _, name in pairs}
     parsed = (parse_file_name(p, names.get(p.name, p.name)) for p in sorted(folder.iterdir()))
     return [tensor for tensor in parsed if tensor]
 
 
-def _iterations(folder: Path, depth: int) -> list[Path]:
+def _iterations(folder: Path, depth: int, visits: Visits) -> list[Path]:
     inner = []
-    for path in folder.iterdir():
+    for path in folder.iterdir() if visits.is_first(folder) else ():
         if path.name.lower() in (STATISTICS, "mapping.csv") or parse_file_name(path, path.name):
             if path.name != "mapping.csv" or _rank_folder(folder):
                 return [folder]
@@ -104,7 +107,7 @@ def _iterations(folder: Path, depth: int) -> list[Path]:
     # Above a rank's folder, only the folders right beneath the given one are searched.
     is_above = depth >= 1 and not any(_RANK.fullmatch(part) for part in folder.parts)
     inner = [path for path in sorted(inner) if not is_above or _RANK.fullmatch(path.name)]
-    return [found for path in inner for found in _iterations(path, depth + 1)]
+    return [found for path in inner for found in _iterations(path, depth + 1, visits)]
 
 
 def _rank_folder(iteration: Path) -> Path | None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.text import read_text
 
 _LARGEST = 1 << 31
 _PARAMETER = re.compile(r"(%para\d+_(\S+)): (<Ref\[)?")
-_NODE = re.compile(r"  (?:(%\d+)\([^ ]*\) = )?(?:PrimFunc_)?([^\s(#:]+)\(")
+_NODE = re.compile(r"  (?:(%\d+)\([^ ]*\) = )?(?:PrimFunc_)?([^\s(#:]{1,256})\(")
 _NAME = re.compile(r"# (?:Fullname with scope|fullname_with_scope): \((.*)\)")
 _FRAME = re.compile(r"# In file (.+?):(\d{1,9})(~\d+)?(?:, \d+~\d+|\(\d+\))?/(.*)/$")
 _FRAMEWORK = re.compile(
@@ -54,6 +55,7 @@ class Node:
     comments: list[str] = field(default_factory=list)  # the stack as it was written
     identity: str = ""
     forward_identity: str = ""
+    passed: "Node | Parameter | str | None" = None  # what a chain of Load and Depend hands on
 
     @property
     def is_kernel(self) -> bool:
@@ -98,16 +100,18 @@ def read_ir(path: Path) -> Ir:
             node, function, has_stack = Node(len(ir.nodes), match[2], operands), "", False
             for is_forward, number in _ID.findall(line):
                 setattr(node, "forward_identity" if is_forward else "identity", number)
+            if node.operator in _PASSING and operands:
+                node.passed = getattr(operands[0], "passed", None) or operands[0]
             known[match[1] or ""] = node
             ir.nodes.append(node)
         elif node is None:
             continue
         elif match := _NAME.match(text):
-            node.name = match[1]
+            node.name = match[1][:MAX_NAME]
         elif text.startswith("# Corresponding"):
             node.comments.append(text[2:])
             has_stack = bool(node.frames)  # a fused node has several candidates
-        elif match := _FRAME.match(text):
+        elif text.endswith("/") and (match := _FRAME.match(text)):
             node.comments.append(text[2:-1])
             source = match[4].partition(_REMARK)[0].strip()
             defined = _DEFINITION.match(source)
@@ -125,8 +129,8 @@ def resolve(operand: Node | Parameter | str) -> Operand:
     while isinstance(operand, Node):
         operands = operand.operands
         index = _INDEX.fullmatch(operands[1]) if operands[1:] and type(operands[1]) is str else None
-        if operand.operator in _PASSING and operands:
-            operand = operands[0]
+        if operand.passed is not None:
+            operand = operand.passed
         elif operand.operator == "TupleGetItem" and index:
             picked.append(int(index[1]))
             operand = operands[0]

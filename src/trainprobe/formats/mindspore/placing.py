@@ -1,15 +1,19 @@
 """Puts each kernel into its phase and its Cell, and finds a backward kernel's forward one."""
 
+import math
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from trainprobe.formats.mindspore.dumped import Kernel
 from trainprobe.formats.mindspore.ir import Frame, Ir, Node, Operand, resolve
 from trainprobe.formats.mindspore.shared_code import Cell, common, relocate
 from trainprobe.schema.records import Phase
 
-_CELL, _FLAT_CELL = re.compile(r"([^/]+)-([^/-]+)/"), re.compile(r"(\w+?)-([A-Za-z][^\W_]*)_")
+_FLAT_CELL = re.compile(r"(\w+?)-([A-Za-z][^\W_]*)_")
+_INDEX = attrgetter("index")
 _CONTAINERS = ("CellList", "CellDict")  # in a scope, but never called
 _UPDATE = re.compile(
     r"(Sparse|Fused\w*?)?(Apply[A-Z]\w*|Adam\w*|AdaFactor\w*|SGD|Lamb)|Assign(Add|Sub)?"
@@ -44,14 +48,11 @@ def place_nodes(ir: Ir) -> dict[Node, Placed]:
         placed[node] = Placed(phase, _cells(node), operands, node.frames)
     forward = [(node, own) for node, own in placed.items() if own.phase == Phase.FORWARD]
     relocate(forward)
-    by_identity: dict[str, list[Node]] = defaultdict(list)
-    for node, _ in forward:
-        by_identity[node.identity].append(node)
+    copies = _Copies(forward)
     for node, own in placed.items():
         if own.phase == Phase.BACKWARD:
             later = [each for each in _makers(own.operands, placed) if each.phase == Phase.BACKWARD]
-            candidates = by_identity[node.forward_identity] if node.forward_identity else []
-            own.forward = _forward_of(own, later, candidates, placed)
+            own.forward = copies.forward_of(node.forward_identity, own, later)
             if own.forward:
                 model = placed[own.forward]
                 own.cells = model.cells
@@ -67,7 +68,8 @@ def _makers(operands: list[Operand], placed: dict[Node, Placed]) -> list[Placed]
 
 
 def _cells(node: Node) -> list[Cell]:
-    return _merged(_CELL.findall(node.name))
+    scopes = (scope.rpartition("-") for scope in node.name.split("/")[:-1])
+    return _merged([(name, class_name) for name, _, class_name in scopes if name and class_name])
 
 
 def _merged(cells: list[Cell]) -> list[Cell]:
@@ -96,16 +98,25 @@ def _phase(node: Node, makers: list[Placed]) -> Phase:
     return Phase.OPTIMIZER if is_after or _updates(node.operator, _cells(node)) else latest
 
 
-def _forward_of(
-    own: Placed, later: list[Placed], candidates: list[Node], placed: dict[Node, Placed]
-) -> Node | None:
+class _Copies:
     """Copies of shared code have one identity. A gradient reads what its own copy read or made."""
-    tensors = {each for each in own.operands if isinstance(each, tuple)}
-    for node in candidates if len(candidates) > 1 else ():
-        if any(maker is node for maker, _ in tensors) or tensors.intersection(
-            placed[node].operands
-        ):
-            return node
-    limit = min((each.forward.index for each in later if each.forward), default=None)
-    earlier = [node for node in candidates if limit is None or node.index <= limit]
-    return (earlier or candidates)[-1] if candidates else None
+
+    def __init__(self, forward: list[tuple[Node, Placed]]) -> None:
+        self._all: dict[str, list[Node]] = defaultdict(list)
+        self._readers: dict[tuple[str, Operand], Node] = {}  # the first of each tensor
+        self._forward = {node for node, _ in forward}
+        for node, own in forward:
+            self._all[node.identity].append(node)
+            for operand in own.operands:
+                self._readers.setdefault((node.identity, operand), node)
+
+    def forward_of(self, identity: str, own: Placed, later: list[Placed]) -> Node | None:
+        if not (identity and (copies := self._all.get(identity))):
+            return None
+        tensors = [each for each in own.operands if isinstance(each, tuple)]
+        found = [node for node, _ in tensors if node in self._forward and node.identity == identity]
+        found += filter(None, (self._readers.get((identity, each)) for each in tensors))
+        if found:
+            return min(found, key=_INDEX)
+        limit = min((each.forward.index for each in later if each.forward), default=math.inf)
+        return copies[bisect_right(copies, limit, key=_INDEX) - 1]  # the last, if none is earlier

@@ -40,6 +40,7 @@ class KernelProcess:
         self._tables = GraphTables()
         self._problems: dict[int, str] = {}
         self._graphs: dict[Path | None, tuple[Ir, dict[Node, Placed], Counter[str]]] = {}
+        self._counts: dict[Path, Counter[str]] = {}
 
     @property
     def status(self) -> Status:
@@ -109,7 +110,11 @@ class KernelProcess:
         path = ir_file(folder)
         if path not in self._graphs:
             ir = read_ir(path) if path else Ir()
-            taken = kernel_counts(map(read_ir, earlier_ir_files(path) if path else ()))
+            taken = Counter[str]()
+            for earlier in earlier_ir_files(path) if path else ():
+                if earlier not in self._counts:
+                    self._counts[earlier] = kernel_counts([read_ir(earlier)])
+                taken.update(self._counts[earlier])
             self._graphs[path] = ir, place_nodes(ir), taken
         return self._graphs[path]
 

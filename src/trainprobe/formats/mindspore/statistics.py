@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.mindspore.dumped import Dumped, type_name
 from trainprobe.formats.profiles.csv_files import CsvFile
 from trainprobe.numerics.scan import fingerprint_array
@@ -16,7 +17,8 @@ _REQUIRED = ("Op Type", "Op Name", "Timestamp", "IO", "Slot", "Data Type", "Shap
 _MEASURES = ("Min Value", "Max Value", "Avg Value", "L2Norm Value")
 _COUNTS = ("NaN Count", "Positive Inf Count", "Negative Inf Count")
 _COLUMNS = {name: (name,) for name in (*_REQUIRED, *_MEASURES, *_COUNTS, "MD5")}
-_SHAPE = re.compile(r"[(\[]\s*((?:\d{1,12}\s*,\s*)*(?:\d{1,12}\s*)?)[)\]]")
+_SHAPE = re.compile(r"[(\[]\s*((?:\d{1,12}\s*,\s*){0,64}(?:\d{1,12}\s*)?)[)\]]")
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))(e.*)?")  # these are no thousands
 _REMEDY = "Use the file as MindSpore wrote it"
 
 
@@ -27,7 +29,9 @@ def read_statistics(path: Path) -> tuple[list[Dumped], str]:
         try:
             tensors.append(_tensor(row))
         except ValueError as error:
-            problem = problem or f"{path} has a row for {row['Op Name']!r} with {error}"
+            problem = (
+                problem or f"{path} has a row for {row['Op Name'][:200]!r} with {error!s:.200}"
+            )
     if table.warnings and not problem:
         problem = f"{path} has a row that is cut short"
     if not {"Min Value", "Max Value"} <= table.headers.keys() and "MD5" not in table.headers:
@@ -42,8 +46,8 @@ def _tensor(row: dict[str, str]) -> Dumped:
     for name in "Timestamp", "Slot":
         if not re.fullmatch(r"\d{1,20}", row[name]):
             raise ValueError(f"{name} {row[name]!r}")
-    if not (row["Op Type"] and row["Op Name"]):
-        raise ValueError("no name")
+    if not all(0 < len(row[name]) <= MAX_NAME for name in ("Op Type", "Op Name")):
+        raise ValueError("no usable name")
     if (side := row["IO"].lower()) not in ("input", "output"):
         raise ValueError(f"IO {row['IO']!r}")
     if not (match := _SHAPE.fullmatch(row["Shape"])):
@@ -77,9 +81,7 @@ def _tensor(row: dict[str, str]) -> Dumped:
 
 def _number(row: dict[str, str], name: str) -> float | None:
     text = row.get(name, "").lower()
-    if re.fullmatch(
-        r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))(e.*)?", text
-    ):  # no thousands, so a decimal comma
+    if _DECIMAL_COMMA.fullmatch(text):
         text = text.replace(",", ".")
     if text in ("", "null", "n/a"):
         return None

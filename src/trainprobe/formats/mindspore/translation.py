@@ -99,8 +99,9 @@ class Translation:
     def _cell(self, start: int, stop: int, cells: list[Cell], scope: int) -> None:
         inside, module, name = self._forward[start:stop], self._module(cells), cells[-1][1]
         made = [value for each in inside for value in each.outputs.values()]
-        own = self._weights.union(made, *(_states(each) for each in inside))
-        read = (value for each in inside for value in each.inputs.values() if value not in own)
+        own = set(made).union(*map(_states, inside))
+        inputs = (value for each in inside for value in each.inputs.values())
+        read = (value for value in inputs if value not in own and value not in self._weights)
         entered = self._edge(Kind.ENTER, name, Phase.FORWARD, module, scope, dict.fromkeys(read))
         self._inside(start, stop, len(cells), entered)
         results = [value for value in made if self._last_read.get(value, NONE) >= stop]

@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+from trainprobe.formats.guards import MAX_EXPANSION, MAX_NAME, expands_too_far, read_member
+from trainprobe.formats.text import encodable
 from trainprobe.numerics.statistics import from_statistics
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import VARIABLES
@@ -64,8 +66,10 @@ def read_pack(path: Path) -> dict[int, Setup]:
             _take(setup, match, raw.decode(json.detect_encoding(raw), "backslashreplace"))
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise TrainprobeError(
-                f"{where} is not as msprobe writes it ({error}). Write the pack again."
+                f"{where} is not as msprobe writes it ({error!s:.200}). Write the pack again."
             ) from None
+    # In this order, the values that Megatron ended up with override those of the script.
+    shared.hyperparameters = shared.hyperparameters and dict(sorted(shared.hyperparameters.items()))
     for setup in ranks.values():
         setup.environment, setup.packages = shared.environment, shared.packages
         setup.hyperparameters = shared.hyperparameters
@@ -84,16 +88,18 @@ def members(path: Path) -> Iterator[tuple[re.Match[str], bytes]]:
             return
         with zipfile.ZipFile(path) as archive:
             entries = [(m, entry) for entry in archive.infolist() if (m := _match(entry.filename))]
-            _check_sizes(path, [entry.file_size for _, entry in entries])
+            _check_sizes(path, sizes := [entry.file_size for _, entry in entries])
+            if expands_too_far(sum(sizes), path.stat().st_size):
+                raise TrainprobeError(
+                    f"{path} expands to over {MAX_EXPANSION} times its size. "
+                    "If it is a pack, unzip it first."
+                )
             for match, entry in entries:
-                # Only deflate can be made to stop at the size that an entry declares.
-                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise ValueError(f"{match['name']} is not compressed with deflate")
-                with archive.open(entry) as member:
-                    raw = member.read(entry.file_size + 1)
-                yield match, raw
+                yield match, read_member(archive, entry, entry.file_size + 1)
     except _ZIP_ERRORS as error:
-        raise TrainprobeError(f"cannot read the pack {path}: {error}. Copy it again.") from None
+        raise TrainprobeError(
+            f"cannot read the pack {path}: {error!s:.200}. Copy it again."
+        ) from None
 
 
 def _match(name: str) -> re.Match[str] | None:
@@ -124,29 +130,29 @@ def _take(setup: Setup, match: re.Match[str], text: str) -> None:
         setup.environment = {k: redact_text(_text(v)) for k, v in content.items() if k in VARIABLES}
     elif source := match["source"]:
         found = {_text(k): redact_setting(k, _text(v)) for k, v in content.items()}
-        # The values that Megatron ended up with override those of the script.
-        setup.hyperparameters = dict(
-            sorted({**(setup.hyperparameters or {}), source: found}.items())
-        )
+        setup.hyperparameters = setup.hyperparameters or {}
+        setup.hyperparameters[source] = found
     elif match["drawer"]:
         setup.random_calls = msgspec.convert(content, dict[str, list[Draws]])
         setup.random_calls_of = RANDOM_FUNCTIONS
     else:
         samples = [Sample(int(match["call"]), *leaf) for leaf in _statistics("", content, 0)]
         if match["tensors"] == "weights":
-            setup.weights = [*(setup.weights or ()), *samples]
+            setup.weights = setup.weights or []
+            setup.weights += samples
         else:
-            setup.batches = [*(setup.batches or ()), *samples]
+            setup.batches = setup.batches or []
+            setup.batches += samples
 
 
 def _text(value: Any) -> str:
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return text.encode("utf-8", "backslashreplace").decode()
+    return encodable(text)
 
 
 def _statistics(name: str, value: Any, depth: int) -> Iterator[tuple[str, bytes]]:
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if depth > _MAX_DEPTH or len(name) > MAX_NAME:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep, or a name has no end")
     if not isinstance(value, dict):
         return
     if all(key in value and not isinstance(value[key], dict) for key in STATISTICS):

@@ -12,14 +12,16 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from trainprobe.formats.guards import opened
 from trainprobe.formats.msprobe.unparsed import Outline
-from trainprobe.formats.text import guess_encoding
+from trainprobe.formats.text import encodable, guess_encoding
 from trainprobe.schema.errors import TrainprobeError
 
 _CHUNK = 1 << 18  # the allocator hands larger ones back to the system each time
 _BATCH, _AFTER_A_FAILURE = 1 << 16, 100
 _MAX_ENTRY = 256 << 20
-_KEY = re.compile(r'\s*,?\s*(?:"((?:[^"\\]|\\.)*)"\s*:\s*|(\}))')
+_KEY = re.compile(r'\s*(?:,\s*)?(?:"([^"\\]*(?:\\.[^"\\]*){0,4096})"\s*:\s*|(\}))')
+_AFTER_A_VALUE, _BLANK = re.compile(r"[\s,}]"), " \t\r\n\0\x1a"
 _OPENING = re.compile(r"\s*\{")
 _decode = json.JSONDecoder(strict=False).raw_decode  # takes bare NaN and Infinity
 _decode_outlines = msgspec.json.Decoder(dict[str, Outline]).decode
@@ -43,7 +45,7 @@ class JsonEntries:
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         self._text, self._at, count, found = "", 0, 0, self._inside is None
         try:
-            with self.path.open("rb") as file:
+            with opened(self.path) as file:
                 self._open(file)
                 for key in self._keys() if self._inside is not None else [None]:
                     if key != self._inside:
@@ -53,10 +55,7 @@ class JsonEntries:
                     for batch in self._members():
                         yield from batch.items()
                         count += len(batch)
-        except OSError as error:
-            raise TrainprobeError(
-                f"cannot read {self.path}: {error.strerror}. Check the path."
-            ) from None
+                self._end()
         except _CutShortError:
             self.problem = f"{self.path.name} is cut short or damaged after {count:,} whole entries"
             found = found or "task" in self.header or not self._text.strip()
@@ -77,6 +76,12 @@ class JsonEntries:
         if not raw:
             raise _CutShortError
         self._text, self._at = self._text[self._at :] + self._decoder.decode(raw), 0
+
+    def _end(self) -> None:
+        """After a stray brace, the object seems whole while entries follow it."""
+        rest = self._text[self._at :] + self._decoder.decode(self._file.read(_CHUNK))
+        if rest.strip(_BLANK):
+            raise _CutShortError
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
         while not (match := pattern.match(self._text, self._at)):
@@ -125,7 +130,8 @@ class JsonEntries:
         while True:
             try:
                 value, end = _decode(self._text, self._at)
-                if end < len(self._text) or isinstance(value, dict | list):  # a number may go on
+                # A number may go on in the next chunk, even after its point.
+                if isinstance(value, dict | list) or _AFTER_A_VALUE.match(self._text, end):
                     self._at = end
                     return value
             except (ValueError, RecursionError):
@@ -136,7 +142,7 @@ class JsonEntries:
 
 def _unescaped(key: str) -> str:
     try:
-        return str(_decode(f'"{key}"')[0]).encode("utf-8", "backslashreplace").decode()
+        return encodable(str(_decode(f'"{key}"')[0]))
     except ValueError:
         return key
 

@@ -75,6 +75,4 @@ def _ranks_in(step: Path) -> dict[int, Path]:
             f"{step} holds the dumps of several processes ({', '.join(list(files)[:4])}), as it "
             "does after a second run into the same path. Give one of those folders."
         )
-    return dict(sorted(ranks.items())) or dict.fromkeys(
-        [0] * len(files), next(iter(files.values()), step)
-    )
+    return dict(sorted(ranks.items())) or dict(enumerate(files.values()))

@@ -6,9 +6,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.msprobe.names import BACKWARD, GRADIENTS, SAVED, EntryName, parse_name
 from trainprobe.formats.msprobe.tensors import Tensor, TensorReader
 from trainprobe.formats.msprobe.unparsed import parsed
+from trainprobe.formats.text import encodable
 
 _MAX_DEPTH = 32
 # As PyTorch's operators name them, so that a call here can be paired with one of theirs.
@@ -37,6 +39,8 @@ class Entry(Struct, gc=False):
 
 def read_entry(label: str, given: Any, reader: TensorReader) -> Entry:
     """`given` may be an outline."""
+    if len(label) > MAX_NAME:
+        label, reader.unreadable = label[:MAX_NAME], reader.unreadable + 1
     name = parse_name(label)
     if name.direction == SAVED:
         return Entry(label, name, _items((name.name,), [parsed(given)], reader))
@@ -95,9 +99,11 @@ def _items(names: tuple[str, ...], values: Sequence[Any], reader: TensorReader) 
             tensors.append(value)
         elif type(value) is dict and type(value.get("type")) is str:
             scalars[path] = _scalar(value["type"], value)
-        elif type(value) is dict and depth < _MAX_DEPTH:
+        elif type(value) in (dict, list) and (depth >= _MAX_DEPTH or len(path) > MAX_NAME):
+            reader.unreadable += 1
+        elif type(value) is dict:
             waiting += [(f"{path}.{key}", value[key], depth + 1) for key in reversed(value)]
-        elif type(value) is list and depth < _MAX_DEPTH:
+        elif type(value) is list:
             waiting += [(f"{path}[{i}]", value[i], depth + 1) for i in reversed(range(len(value)))]
     return Items(tuple(paths), tuple(tensors), scalars)
 
@@ -107,5 +113,5 @@ def _scalar(kind: str, given: dict[str, Any]) -> Any:
     if kind.startswith(("torch.", "mindspore.")) and not kind.endswith(("Size", "ReduceOp")):
         return {"object": kind}  # types, devices and groups say nothing of the result
     if isinstance(value, str):
-        return value.encode("utf-8", "backslashreplace").decode()
+        return encodable(value)
     return value if isinstance(value, int | float | list) or value is None else {"object": kind}

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from trainprobe.formats.guards import unreadable
 from trainprobe.schema.errors import TrainprobeError
 
 PROBE = "grad_summary"
@@ -58,9 +59,7 @@ def find_starts(path: Path, with_empty: bool = False) -> list[Start]:
             folders = (p for p in sorted(path.iterdir()) if _FOLDER.fullmatch(p.name))
             found = [_start(p, os.listdir(p)) for p in folders if p.is_dir()]
     except OSError as error:
-        raise TrainprobeError(
-            f"cannot read {error.filename or path}: {error.strerror}. Check the path."
-        ) from None
+        raise unreadable(error.filename or path, error) from None
     return _by_age([start for start in found if start.files or with_empty])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from trainprobe.formats.guards import MAX_AXES
 from trainprobe.formats.msprobe.monitor_folders import PROBE
 from trainprobe.formats.msprobe.monitor_tables import LABELS
 from trainprobe.schema import history
@@ -85,7 +86,7 @@ def _series(file_kind: str, has_stages: bool, **labels: Any) -> Series:
         name = re.sub(r"/rank\d+", "", name)
     if has_stages:
         name = f"{max(labels.get('vpp_stage') or 0, 0)}.{name}"
-    shape = tuple(map(int, re.findall(r"\d{1,15}", labels.get("shape") or "")))
+    shape = tuple(map(int, re.findall(r"\d{1,15}", labels.get("shape") or "")[:MAX_AXES]))
     dtype = (labels.get("dtype") or "").lower().removeprefix("torch.").replace("nan", "")
     return Series(Key(kind, name, labels.get("micro_step") or 0), shape, dtype)
 

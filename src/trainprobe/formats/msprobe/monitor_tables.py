@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from trainprobe.formats.guards import read_bytes
 from trainprobe.formats.msprobe.monitor_folders import PROBE, MonitorFile
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError
@@ -23,8 +24,10 @@ _WHOLE = ("vpp_stage", "step", "micro_step")
 LABELS = (*_TEXTS, *_WHOLE)  # all other columns are numbers
 # A spreadsheet takes the header `=0` for a formula, and saves its result.
 _RENAMED = {"0": "=0", "module_name": "name", "param_name": "name"}
-_PLAIN_HEADER = re.compile(rb"vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*)+\r?\n")
-_BATCH_BYTES, _MOST_BYTES, _TITLE_ROWS = 4 << 20, 1 << 30, 20
+_PLAIN_HEADER = re.compile(
+    rb"vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*){1,200}\r?\n"
+)
+_BATCH_BYTES, _MOST_BYTES, _TITLE_ROWS = 4 << 20, 4 << 30, 20
 _EMPTY = ("", "na", "n/a", "#n/a", "none", "null", "-")
 _UNESCAPED = re.compile(r"^'(?=\s*[=+\-@])")
 
@@ -55,12 +58,7 @@ def read_tables(
 
 
 def _load(file: MonitorFile, problems: list[str]) -> _Part | None:
-    try:
-        raw = file.path.read_bytes()
-    except OSError as error:
-        raise TrainprobeError(
-            f"cannot read {file.path}: {error.strerror}. Check the path."
-        ) from None
+    raw = read_bytes(file.path, _MOST_BYTES)
     end = raw.find(b"\n") + 1
     # msprobe's own rows for collectives do not fit their header.
     if raw.endswith(b"\n") and b"'" not in raw and file.kind != "other":
@@ -135,15 +133,16 @@ def _mended(file: MonitorFile, problems: list[str]) -> _Part | None:
         raise TrainprobeError(
             f"{path}, line {reader.line_num}: {error}. Use the file as the monitor wrote it."
         ) from None
+    if not has_begun:
+        raise TrainprobeError(f"{path} has a damaged header. Use the file as the monitor wrote it.")
     return _Part(file, (*columns, *["step"] * len(added)), out.getvalue().encode())
 
 
 def _header(path: Path, text: str) -> tuple[str, list[str]]:
     for line in text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
         for delimiter in ",;\t|":
-            cells = next(
-                csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
+            start = line[:100_000].replace("\0", "")
+            cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True), [])
             if "name" in (header := list(map(_column, cells))) and len(header) > 1:
                 return delimiter, header
     raise TrainprobeError(
@@ -175,4 +174,6 @@ def _number(name: str, cell: str, delimiter: str) -> float:
             return int(number)
     except ValueError:
         pass
-    raise ValueError(f"{name} is {cell!r}, which is no {'whole ' * (name in _WHOLE)}number")
+    raise ValueError(
+        f"{name[:80]} is {cell[:80]!r}, which is no {'whole ' * (name in _WHOLE)}number"
+    )

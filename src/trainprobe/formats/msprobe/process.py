@@ -23,6 +23,10 @@ _STATISTICS = (
     "a dump of statistics cannot show elements in another order, nor errors that leave the "
     "extremes, the mean and the norm as they were. `trainprobe run` records enough for those"
 )
+_UNREADABLE = (
+    "some tensors' shapes are not integers, or statistics not numbers, "
+    "or they lie too deep or under too long a name"
+)
 _CHECKSUMS = "checksums alone cannot tell a fault from rounding: any difference counts as one"
 
 
@@ -87,7 +91,7 @@ class DumpProcess:
             entries = []
             problem = "its keys were sorted, which loses the calls' order. Give the original file"
         elif reader.unreadable:
-            problem = problem or "some tensors' shapes are not integers, or statistics not numbers"
+            problem = problem or _UNREADABLE
         elif (path.parent / "dump_error_info.log").exists():
             problem = problem or "some entries could not be written: see its dump_error_info.log"
         stacks = read_stacks(path.parent)

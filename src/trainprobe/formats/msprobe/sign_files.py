@@ -3,11 +3,12 @@
 import re
 from hashlib import blake2b
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.formats.tensor_files import map_npy
+from trainprobe.formats.torch_archives import reading
 from trainprobe.schema.errors import TrainprobeError
 
 _UNFIT = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
@@ -24,11 +25,8 @@ def sign_file(folder: Path, name: str) -> Path:
 
 def read_signs(path: Path) -> NDArray[np.bool_]:
     """Mapped, so that a sample of a large array is cheap."""
-    try:
-        signs = np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError, SyntaxError, TokenError, OverflowError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise TrainprobeError(f"cannot read {path} ({cause}). Record that step again.") from None
+    with reading(path, "signs", "Record that step again."):
+        signs = map_npy(path)
     if signs.dtype != np.bool_:
         raise TrainprobeError(f"{path} holds {signs.dtype}, not signs. Is it the right file?")
     return np.atleast_1d(signs)

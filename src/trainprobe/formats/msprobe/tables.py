@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
+from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.msprobe.items import Items
 from trainprobe.formats.msprobe.tensors import Tensor
+from trainprobe.formats.text import encodable
 from trainprobe.schema.records import (
     COLLECTIVE,
     GRAD_ENABLED,
@@ -91,7 +93,7 @@ class DumpTables:
 
     def _frame(self, caller: int, text: str) -> int:
         if (caller, text) not in self._frames:
-            match, index = _FRAME.match(text.encode("utf-8", "backslashreplace").decode()), caller
+            match, index = _FRAME.match(encodable(text[:MAX_NAME])), caller
             is_installed = match is not None and "-packages" in match[1]
             is_own = match is not None and match[1].endswith(
                 ("/trainprobe/launcher.py", "/runpy.py")

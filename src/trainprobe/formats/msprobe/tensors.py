@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from trainprobe.formats.guards import MAX_AXES
 from trainprobe.formats.msprobe.folders import tensor_file
 from trainprobe.formats.msprobe.unparsed import Converter
 from trainprobe.formats.tensor_files import read_tensor
@@ -63,10 +64,12 @@ class TensorReader(Converter[Any]):
     def _form(self, kind: Any, lengths: Any) -> tuple[str, tuple[int, ...], int]:
         shape = tuple(lengths)
         for length in shape:
-            if type(length) is not int or length < 0:
+            if type(length) is not int or not 0 <= length < 1 << 63:
                 raise ValueError("not a shape")
         form = self._forms.get((kind, shape))
         if form is None:
+            if len(shape) > 2 * MAX_AXES:  # PyTorch's own limit
+                raise ValueError("not a shape")
             short = str(kind).rpartition(".")[2].lower().rstrip("_")
             form = self._forms[kind, shape] = _OLD_TYPES.get(short, short), shape, math.prod(shape)
         return form

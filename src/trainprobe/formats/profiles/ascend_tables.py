@@ -8,6 +8,7 @@ import numpy as np
 
 from trainprobe.formats.profiles.ascend_trace import type_in_name
 from trainprobe.formats.profiles.csv_files import CsvFile
+from trainprobe.formats.profiles.lanes import numbering
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import BLOCK, COMMUNICATION, COMPUTE, KERNEL, UNKNOWN, USAGE, Capture
 
@@ -70,7 +71,7 @@ def kernel_row(
 
 
 def read_kernels(capture: Capture, paths: list[Path]) -> None:
-    rows, lanes, untimed = [], dict[str, int](), Counter[str]()
+    rows, lane_of, untimed = [], numbering(capture), Counter[str]()
     for file, row in _rows(capture, paths, _KERNELS, 3):
         get, start = row.get, file.time(row["start"])
         length = file.number(row["duration"], 1000)
@@ -82,12 +83,8 @@ def read_kernels(capture: Capture, paths: list[Path]) -> None:
             stream = f"Stream {stream}"
         else:
             stream = "Communication" if row["name"].startswith("hcom") else "Kernels"
-        if stream not in lanes:
-            lanes[stream] = capture.lane("Ascend Hardware", stream)
-        end = start + length
-        first = kernel_row(
-            capture, start, end, row["name"], get("type", ""), get("unit", ""), lanes[stream]
-        )
+        end, lane = start + length, lane_of("Ascend Hardware", stream)
+        first = kernel_row(capture, start, end, row["name"], get("type", ""), get("unit", ""), lane)
         place = file.number(get("device", ""), missing=0) % 2**31, file.number(get("step", ""))
         flops = file.real(get("cube", "")), file.real(get("vector", ""))
         rows.append((*first, *place, UNKNOWN, UNKNOWN, *flops))

@@ -46,6 +46,12 @@ def _operations(path: Path) -> Iterator[tuple[int, str, Any]]:
             yield UNKNOWN, key, value
 
 
+def _nanoseconds(time: Any, scale: int) -> int:
+    if not abs(scaled := Decimal(time) * scale) < 2**62:  # rounding 1e999999 takes a minute
+        raise ValueError("a time is out of range")
+    return round(scaled)
+
+
 def read_exchanges(capture: Capture, paths: list[Path]) -> None:
     found = []
     try:
@@ -53,9 +59,9 @@ def read_exchanges(capture: Capture, paths: list[Path]) -> None:
             times = entry.get("Communication Time Info", {})
             if name.startswith("Total") or "Start Timestamp(us)" not in times:
                 continue
-            start = round(Decimal(times["Start Timestamp(us)"]) * 1000)
+            start = _nanoseconds(times["Start Timestamp(us)"], 1000)
             exchange = exchange_named(
-                name, start, start + round(Decimal(times["Elapse Time(ms)"]) * 10**6)
+                name, start, start + _nanoseconds(times["Elapse Time(ms)"], 10**6)
             )
             transit, wait, synchronisation = (
                 float(times.get(f"{key} Time(ms)", 0))
@@ -132,6 +138,6 @@ def adopt_matrix(capture: Capture, rows: list[MatrixRow]) -> None:
 
 def _unusable(path: Path, error: Exception) -> TrainprobeError:
     return TrainprobeError(
-        f"{path} is not as the profiler writes it ({type(error).__name__}: {error}). "
+        f"{path} is not as the profiler writes it ({type(error).__name__}: {error!s:.200}). "
         "Export it again."
     )

@@ -1,12 +1,15 @@
 """Reads the vendor's CSV files by column name, also after a spreadsheet has saved them."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
+from typing import IO
 
+from trainprobe.formats.guards import opened
 from trainprobe.formats.text import guess_encoding
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN
@@ -14,7 +17,8 @@ from trainprobe.schema.profile import UNKNOWN
 _MISSING = ("", "n/a", "nan", "none", "#n/a")
 _EXPORT_AGAIN = "Use the file as the profiler wrote it, or import its times as text."
 _LARGEST = 2**62
-_MOST_TITLES = 20  # lines above the header
+_MOST_TITLES, _MOST_HEADER = 20, 1 << 16  # lines above the header, and its characters
+MAX_LINE = 16 << 20  # a cell may hold a call stack
 
 
 class CsvFile:
@@ -30,41 +34,53 @@ class CsvFile:
         self.path, self._columns, self._required, self._remedy = path, columns, required, remedy
         self.headers: dict[str, str] = {}
         self.warnings: list[str] = []
-        self._has_decimal_comma, self._line = False, 0
+        self._has_decimal_comma, self._has_line_end, self._line = False, True, 0
         self._times = self._rounded_times = 0
 
     def __iter__(self) -> Iterator[dict[str, str]]:
-        try:
-            with self.path.open("rb") as raw:
-                encoding = guess_encoding(start := raw.read(1 << 16))
+        with opened(self.path) as raw:
+            encoding = guess_encoding(start := raw.read(_MOST_HEADER))
             if start.startswith((b"PK\x03\x04", b"\xd0\xcf")):
                 raise TrainprobeError(f"{self.path} is a workbook. Save it as CSV.")
-            with self.path.open(encoding=encoding, errors="replace", newline="") as file:
-                lines = (line.replace("\0", "") for line in file)
-                top = list(islice(lines, _MOST_TITLES))
-                self._line = max(range(len(top)), key=lambda n: self._likeness(top[n]), default=0)
-                top = top[self._line :] or [""]
-                delimiter = max(",;\t", key=top[0].count)
-                self._has_decimal_comma = delimiter != ","
-                yield from self._rows(csv.reader(chain(top, lines), delimiter=delimiter))
-        except OSError as error:
-            raise TrainprobeError(
-                f"cannot read {self.path}: {error.strerror}. Check the path."
-            ) from None
-        except csv.Error as error:
-            raise TrainprobeError(
-                f"{self.path}, row {self._line}: {error}. {self._remedy}"
-            ) from None
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding, "replace", newline="") as file:
+                try:
+                    yield from self._rows(self._reader(self._lines(file)))
+                except csv.Error as error:
+                    raise TrainprobeError(
+                        f"{self.path}, row {self._line + 1}: {error}. {self._remedy}"
+                    ) from None
         if self._times >= 8 and self._rounded_times == self._times:
             raise self._lost_digits("its times all end in 0")
 
+    def _lines(self, file: IO[str]) -> Iterator[str]:
+        while line := file.readline(MAX_LINE):
+            if len(line) == MAX_LINE:
+                raise csv.Error(f"a line has over {MAX_LINE >> 20} million characters")
+            yield line.replace("\0", "")
+
+    def _noting_ends(self, lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            self._has_line_end = line.endswith(("\n", "\r"))
+            yield line
+
+    def _reader(self, lines: Iterator[str]) -> Iterator[list[str]]:
+        """From the header on."""
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+        top = list(islice(lines, _MOST_TITLES))
+        self._line = max(range(len(top)), key=lambda n: self._likeness(top[n]), default=0)
+        header, *top = top[self._line :] or [""]
+        delimiter = max(",;\t", key=header.count)
+        self._has_decimal_comma = delimiter != ","
+        lines = self._noting_ends(chain([header[:_MOST_HEADER]], top, lines))
+        return csv.reader(lines, delimiter=delimiter)
+
     def _likeness(self, line: str) -> int:
         """To the header, above which a spreadsheet may have a title or `sep=;`."""
-        cells = {_plain(cell).strip('"') for cell in re.split(r"[,;\t]", line)}
+        cells = {_plain(cell).strip('"') for cell in re.split(r"[,;\t]", line[:_MOST_HEADER])}
         return sum(_plain(name) in cells for names in self._columns.values() for name in names)
 
     def _rows(self, reader: Iterator[list[str]]) -> Iterator[dict[str, str]]:
-        csv.field_size_limit(max(csv.field_size_limit(), 16 << 20))  # call stacks
         header = next(reader, [])
         self._line += 1
         places, wanted = {_plain(name): index for index, name in enumerate(header)}, {}
@@ -74,10 +90,12 @@ class CsvFile:
                 wanted[name], self.headers[name] = places[_plain(found)], found
             elif number < self._required:
                 raise TrainprobeError(f"{self.path} has no column {spellings[0]!r}. {self._remedy}")
-        needed = max(list(wanted.values())[: self._required])
+        # A spreadsheet may leave empty cells out at the end of a row, but never a line's end.
+        needed, width = max(list(wanted.values())[: self._required]) + 1, len(header)
         for row in reader:
             self._line += 1
-            if len(row) > needed and any(row):
+            is_cut = len(row) < width and not (self._has_line_end and "\n" not in "".join(row[-1:]))
+            if len(row) >= needed and any(row) and not is_cut:
                 yield {
                     name: row[index].strip() if index < len(row) else ""
                     for name, index in wanted.items()
@@ -110,7 +128,7 @@ class CsvFile:
             value = Decimal(text)
         except ArithmeticError:
             value = _as_formatted(text, self._has_decimal_comma)
-        if not value.is_finite() or abs(value) >= _LARGEST // 1000:
+        if not value.is_finite() or value.copy_abs() >= _LARGEST // 1000:
             raise TrainprobeError(
                 f"{self.path}, row {self._line}: {text[:40]!r} is not a usable number. "
                 + _EXPORT_AGAIN

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.formats.guards import opened
 from trainprobe.formats.profiles.ascend_tables import kernel_row
 from trainprobe.formats.profiles.communication_files import (
     adopt_exchanges,
@@ -17,6 +18,7 @@ from trainprobe.formats.profiles.communication_files import (
 )
 from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, exchange_named
 from trainprobe.formats.profiles.kineto import is_annotation
+from trainprobe.formats.profiles.lanes import numbering
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
     BLOCK,
@@ -39,11 +41,12 @@ from trainprobe.schema.profile import (
 
 Query = Callable[[str], Iterator[Any]]
 _OPERATORS, _QUEUE = 50001, 50002  # PYTORCH_API.type
+_INSTRUCTIONS, _ROUND = 10, 10_000  # for each byte of a file, and between two looks
 _FLOWS = {_OPERATORS: "fwdbwd", _QUEUE: "async_task_queue"}  # as the text export names them
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Query]:
+def _opened(path: Path, capture: Capture) -> Iterator[Query]:
     """A query on a table that this export lacks gives no rows."""
 
     def query(text: str) -> Iterator[Any]:
@@ -52,36 +55,50 @@ def _opened(path: Path) -> Iterator[Query]:
         except sqlite3.OperationalError as error:
             if "no such" not in str(error):
                 raise
+            if "no such column" in str(error):
+                capture.warnings.append(f"a table of {path.name} was left out ({error})")
             return iter(())
 
     try:
         # Immutable, so that no journal appears beside it.
-        with closing(
-            sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
-        ) as connection:
+        uri = f"{path.absolute().as_uri()}?immutable=1"
+        with opened(path), closing(sqlite3.connect(uri, uri=True)) as connection:
             connection.text_factory = lambda raw: raw.decode(errors="replace")
             connection.execute("PRAGMA trusted_schema = OFF")
-            # A view in a table's place could run for ever.
+            # A view in a table's place could run for ever, and a join on equal keys nearly so.
             connection.set_authorizer(
                 lambda action, a, b, c, view: sqlite3.SQLITE_DENY if view else sqlite3.SQLITE_OK
             )
+            rounds = iter(range(10 + _INSTRUCTIONS * path.stat().st_size // _ROUND))
+            connection.set_progress_handler(lambda: next(rounds, None) is None, _ROUND)
             yield query
     except (sqlite3.Error, TypeError, ValueError, OverflowError, AttributeError) as error:
+        cause = "its keys repeat beyond all measure" if str(error) == "interrupted" else error
         raise TrainprobeError(
-            f"cannot read the database {path}: {error}. Export it again."
+            f"cannot read the database {path}: {cause!s:.200}. Export it again."
         ) from None
+
+
+def _names(query: Query, text: str) -> dict[int, str]:
+    return defaultdict(str, ((number, str(name or "")) for number, name in query(text)))
+
+
+def _whole(number: Any) -> int:
+    """SQLite lets any column hold any type."""
+    if not abs(whole := int(number)) < 2**62:
+        raise ValueError(f"the number {whole} is out of range")
+    return whole
 
 
 def read_database(capture: Capture, paths: list[Path]) -> None:
     """Fills in what the text export has not."""
-    with _opened(paths[0]) as query:
-        strings = defaultdict(str, query("SELECT id, value FROM STRING_IDS"))
+    with _opened(paths[0], capture) as query:
+        strings = _names(query, "SELECT id, value FROM STRING_IDS")
         if capture.rank is None:
-            capture.rank = next(
-                (r for (r,) in query("SELECT rankId FROM RANK_DEVICE_MAP") if r >= 0), None
-            )
+            ranks = (int(rank) for (rank,) in query("SELECT rankId FROM RANK_DEVICE_MAP"))
+            capture.rank = next((rank for rank in ranks if 0 <= rank < 10**7), None)
         capture.marks = capture.marks or [
-            Mark(int(step), int(start), int(end))
+            Mark(_whole(step), _whole(start), _whole(end))
             for step, start, end in query("SELECT id, startNs, endNs FROM STEP_TIME")
         ]
         launches = {} if len(capture.host) else _read_host(capture, query, strings)
@@ -110,12 +127,10 @@ def _read_host(
     capture: Capture, query: Query, strings: dict[int, str]
 ) -> dict[int, tuple[int, int]]:
     """Returns when, and on which lane, the task of each connection was launched."""
-    rows, launches, lanes = [], {}, dict[tuple[str, int], int]()
+    rows, launches, lane_of = [], {}, numbering(capture)
 
     def lane(process: str, thread: int) -> int:
-        if (process, thread) not in lanes:
-            lanes[process, thread] = capture.lane(process, f"Thread {thread & 0xFFFFFFFF}")
-        return lanes[process, thread]
+        return lane_of(process, f"Thread {thread & 0xFFFFFFFF}")
 
     for start, end, thread, connection, name in query(
         "SELECT startNs, endNs, globalTid, connectionId, name FROM CANN_API"
@@ -150,24 +165,26 @@ def _read_host(
 
 
 def _read_exchanges(query: Query, strings: dict[int, str]) -> list[tuple[Exchange, int]]:
-    types = defaultdict(str, query("SELECT id, name FROM ENUM_HCCL_DATA_TYPE"))
-    links = defaultdict(str, query("SELECT id, name FROM ENUM_HCCL_LINK_TYPE"))
+    types = _names(query, "SELECT id, name FROM ENUM_HCCL_DATA_TYPE")
+    links = _names(query, "SELECT id, name FROM ENUM_HCCL_LINK_TYPE")
     tasks = defaultdict(list)
     for operation, start, end, plane, name, source, target, size, link in query(
         "SELECT opId, startNs, endNs, planeId, c.taskType, srcRank, dstRank, size, linkType "
         "FROM COMMUNICATION_TASK_INFO c JOIN TASK USING (globalTaskId) ORDER BY planeId, startNs"
     ):
+        start, end, source, target, size = (
+            _whole(n or 0) for n in (start, end, source, target, size)
+        )
         tasks[operation].append(
-            SubTask(start, end, plane, strings[name], source, target, size or 0, links[link])
+            SubTask(start, end, plane, strings[name], source, target, size, links[link])
         )
     found = []
     for number, name, start, end, count, dtype, connection in query(
         "SELECT opId, opName, startNs, endNs, count, dataType, connectionId FROM COMMUNICATION_OP"
     ):
-        found.append(
-            (exchange_named(strings[name], start, end, count or 0, types[dtype]), connection)
-        )
-        add_sub_tasks(found[-1][0], tasks[number])
+        start, end, count = map(_whole, (start, end, count or 0))
+        found.append((exchange_named(strings[name], start, end, count, types[dtype]), connection))
+        add_sub_tasks(found[-1][0], tasks.pop(number, ()))
     return found
 
 
@@ -182,24 +199,24 @@ def _read_kernels(
         "SELECT globalTaskId, name, p.value FROM TASK_PMU_INFO p JOIN STRING_IDS s ON s.id = name "
         "WHERE s.value IN ('aic_cube_fops', 'aiv_vector_fops')"
     )))  # fmt: skip
-    rows, device, none = [], 0, (UNKNOWN, UNKNOWN)
+    rows, device, none, lane_of = [], 0, (UNKNOWN, UNKNOWN), numbering(capture)
     for task, start, end, device, stream, connection, name, kind, unit in query(
         "SELECT globalTaskId, startNs, endNs, deviceId, streamId, connectionId, name, opType, "
         "c.taskType FROM TASK JOIN COMPUTE_TASK_INFO c USING (globalTaskId)"
     ):
-        lane = capture.lane("Ascend Hardware", f"Stream {stream}")
+        lane = lane_of("Ascend Hardware", f"Stream {stream}")
         first = kernel_row(capture, start, end, strings[name], strings[kind], strings[unit], lane)
         flops = counted[task, "aic_cube_fops"], counted[task, "aiv_vector_fops"]
         rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops))
     for each, connection in exchanges:
-        lane = capture.lane("HCCL", f"Group {each.group}")
+        lane = lane_of("HCCL", f"Group {each.group}")
         first = kernel_row(capture, each.start, each.end, each.name, each.type, "HCCL", lane)
         rows.append((*first, device, UNKNOWN, *launches.get(connection, none), 0.0, 0.0))
     capture.kernels = np.array(rows, KERNEL)
 
 
 def read_analysis(capture: Capture, paths: list[Path], with_communication: bool) -> None:
-    with _opened(paths[0]) as query:
+    with _opened(paths[0], capture) as query:
         names = "computing", "exposed", "communication", "free", "preparing"
         for step, *times in query(
             "SELECT step, computing, communication_not_overlapped, communication, free, "
@@ -218,7 +235,7 @@ def _read_communication(capture: Capture, query: Query) -> None:
         "SELECT step, hccl_op_name, group_name, start_timestamp, elapse_time, transit_time, "
         "wait_time, synchronization_time FROM CommAnalyzerTime WHERE hccl_op_name NOT LIKE 'Total%'"
     ):
-        start = round(start * 1000)
+        start = round(float(start) * 1000)
         exchange = found[step, name, group] = exchange_named(
             f"{name}@{group}", start, start + round(elapse * 1e6)
         )
@@ -230,7 +247,7 @@ def _read_communication(capture: Capture, query: Query) -> None:
     ):
         if (owner := found.get((key[0], key[1], key[2]))) and megabytes:
             total = owner.transports.setdefault(
-                transport, Transport(float(megabytes), float(milliseconds))
+                str(transport), Transport(float(megabytes), float(milliseconds))
             )
             if count:
                 total.sizes[float(size)] = int(count), float(time)
@@ -241,6 +258,7 @@ def _read_communication(capture: Capture, query: Query) -> None:
     )
     matrix = []
     for step, name, group, a, b, kind, size, time, operation in rows:
-        ends, link = (int(a), int(b)), Link(kind, float(size), float(time))
-        matrix.append(MatrixRow(step_number(step), name, "", group, *ends, link, operation or ""))
+        ends, link = (int(a), int(b)), Link(str(kind), float(size), float(time))
+        name, group, operation = (str(text or "") for text in (name, group, operation))
+        matrix.append(MatrixRow(step_number(step), name, "", group, *ends, link, operation))
     adopt_matrix(capture, matrix)

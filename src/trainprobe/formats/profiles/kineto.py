@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.formats.profiles.blocks import blocks_of
+from trainprobe.formats.profiles.lanes import by_lane, names_around
 from trainprobe.formats.profiles.trace_events import (
     DEVICE_CATEGORIES,
     LAUNCH_CATEGORIES,
@@ -153,14 +154,10 @@ def _add_exchanges(capture: Capture, events: TraceEvents, spans: Any) -> None:
 
 def _add_memory(capture: Capture, events: TraceEvents) -> None:
     records = events.memory[np.argsort(events.memory["time"], kind="stable")]
-    for device in np.unique(records["device"]).tolist():
-        own = records[records["device"] == device][["time", "allocated", "reserved"]]
+    for device, rows in by_lane(records["device"]).items():
+        own = records[rows][["time", "allocated", "reserved"]]
         capture.usage["CPU" if device < 0 else f"GPU {device}"] = own.astype(USAGE)
     records = records[records["device"] == records["device"].max(initial=-1)]
-    operators, names = capture.host[capture.host["kind"] == OPERATOR], np.zeros(len(records), int)
-    for lane in np.unique(records["lane"]):
-        own, here = operators[operators["lane"] == lane], records["lane"] == lane
-        names[here] = np.append(own["name"], 0)[
-            innermost(own["start"], own["end"], records["time"][here])
-        ]
+    operators = capture.host[capture.host["kind"] == OPERATOR]
+    names = names_around(operators, records["time"], records["lane"])
     capture.blocks = blocks_of(names, records["size"], records["time"], [records["address"]])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.formats.guards import opened, read_bytes
 from trainprobe.formats.profiles.blocks import blocks_of
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
@@ -30,6 +31,7 @@ RECORD = np.dtype(
 )
 _USED, _HEADER = RECORD.itemsize, 16
 _BLOCK = 1 << 19  # stays in the cache between the check and the copy
+_MAX_CLOCK_FILE = 16 << 20
 # The magic, a level, a small type, a thread, and a payload that fits.
 _START = re.compile(rb"(?=ZZ....\0\0....[\x01-\xe8]\0\0\0)", re.DOTALL)
 _SLICE = re.compile(r"(aging|unaging)\.additional\.(task_memory_info|hash_dic)\.slice_(\d{1,9})")
@@ -46,8 +48,8 @@ def slices_in(folder: Path, kind: str) -> dict[str, dict[int, Path]]:
 def decode_records(folder: Path) -> tuple[Table, int]:
     """The records of both streams, merged by time, and the number of bytes that were lost."""
     streams = slices_in(folder, "task_memory_info")
-    total = sum(path.stat().st_size for slices in streams.values() for path in slices.values())
-    decoder = _Decoder(total)
+    paths = (path for slices in streams.values() for path in slices.values() if path.is_file())
+    decoder = _Decoder(sum(path.stat().st_size for path in paths))
     for slices in streams.values():
         for number, path in slices.items():
             if number - 1 not in slices:  # no record goes on across a missing slice
@@ -62,12 +64,9 @@ def decode_records(folder: Path) -> tuple[Table, int]:
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb", buffering=0) as file:
-            while block := file.read(_BLOCK):
-                yield block
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    with opened(path) as file:
+        while block := file.read(_BLOCK):
+            yield block
 
 
 class _Decoder:
@@ -125,7 +124,7 @@ def read_names(folder: Path) -> dict[int, str]:
         for line in text.decode(errors="replace").splitlines():
             number, _, name = line.partition(":")
             if number.strip().isdecimal() and len(number) < 24:
-                names[int(number)] = name
+                names[int(number.strip())] = name
     return names
 
 
@@ -133,7 +132,9 @@ def to_epoch(counts: Times, host: Path) -> Times:
     """Without the files that describe the clock, a count is taken for nanoseconds."""
     information, start = (_json_in(host / name) for name in ("info.json", "start_info"))
     log_file = host / "host_start.log"
-    log = log_file.read_text(errors="replace") if log_file.is_file() else ""
+    log = (
+        read_bytes(log_file, _MAX_CLOCK_FILE).decode(errors="replace") if log_file.is_file() else ""
+    )
     section = re.split(r"(?m)^\[.*\]", log)[:2][-1]
     clock = {
         key: int(value)
@@ -148,23 +149,24 @@ def to_epoch(counts: Times, host: Path) -> Times:
             and {"clock_monotonic_raw", "cntvct"} <= clock.keys()
         ):
             ticks = counts - clock["cntvct"] + clock.get("cntvct_diff", 0)
-            elapsed = np.rint(ticks * (1000 / frequency)).astype(np.int64)
+            with np.errstate(all="raise"):
+                elapsed = np.rint(ticks * (1000 / frequency)).astype(np.int64)
             counts = clock["clock_monotonic_raw"] + elapsed
         if "collectionTimeBegin" in start:
             counts = counts + (
                 int(start["collectionTimeBegin"]) * 1000 - int(start["clockMonotonicRaw"])
             )
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise TrainprobeError(
-            f"the clock files in {host} are damaged ({error}). Copy the folder again."
+            f"the clock files in {host} are damaged ({error!s:.200}). Copy the folder again."
         ) from None
     return counts
 
 
 def _json_in(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError, RecursionError):
+        found = json.loads(read_bytes(path, _MAX_CLOCK_FILE)) if path.is_file() else {}
+    except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):
         raise TrainprobeError(f"{path} is not the JSON that msprof writes. Copy the folder again.")

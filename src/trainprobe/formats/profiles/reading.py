@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from trainprobe.formats.profiles import ascend_tables, communication_files, databases
 from trainprobe.formats.profiles.ascend_trace import interpret_ascend, is_ascend
 from trainprobe.formats.profiles.hccl import exchange_named
@@ -16,6 +18,7 @@ from trainprobe.formats.profiles.trace_events import TraceEvents
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import COMMUNICATION, Capture
 
+MAX_DEVICES = 256  # of one process
 _TIMED = {"kernels", "trace", "database", "steps"}  # the files that step times come from
 
 
@@ -60,6 +63,10 @@ def read_capture(source: Source) -> Capture:
     has_times = len(capture.kernels) or capture.given_steps or len(capture.host)
     if not has_times and (failures.keys() & _TIMED or len(failures) == len(source.files)):
         raise next(iter(failures.values()))
+    if len(np.unique(capture.kernels["device"])) > MAX_DEVICES:
+        raise TrainprobeError(
+            f"{source.path} has kernels on over {MAX_DEVICES} devices. Give one rank's capture."
+        )
     capture.rank = source.rank if capture.rank is None else capture.rank
     capture.exchanges.sort(key=lambda each: each.start)
     number_steps(capture)

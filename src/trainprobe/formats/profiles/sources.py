@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trainprobe.formats.guards import Visits, unreadable
 from trainprobe.formats.profiles.memory_records import slices_in
 from trainprobe.formats.profiles.trace_stream import TraceStream
 from trainprobe.schema.errors import TrainprobeError
@@ -67,11 +68,11 @@ def find_sources(location: str | os.PathLike[str]) -> list[Source]:
         if not path.is_dir():
             sources = list(_of_file(path))
         elif path.name in _EXPORTS and _files_in([path]):  # its rank is told one level up
-            sources = list(_in_folder(path.parent, 0))
+            sources = list(_in_folder(path.parent, 0, Visits()))
         else:
-            sources = list(_in_folder(path, 0))
+            sources = list(_in_folder(path, 0, Visits()))
     except OSError as error:
-        raise TrainprobeError(_unreadable(path, error)) from None
+        raise unreadable(error.filename or path, error) from None
     if not sources:
         raise TrainprobeError(
             f"{path} {'holds no' if path.is_dir() else 'is not a'} capture that trainprobe knows. "
@@ -92,10 +93,6 @@ def kind_of(name: str) -> str | None:
 def missing_slices(paths: list[Path]) -> bool:
     numbers = {_slice_number(path) for path in paths if _SLICED.search(path.name)}
     return bool(numbers) and max(numbers) >= len(numbers)
-
-
-def _unreadable(path: Path, error: OSError) -> str:
-    return f"cannot read {error.filename or path}: {error.strerror}. Check the path."
 
 
 def _rank_of(path: Path) -> int | None:
@@ -120,7 +117,9 @@ def _is_named_as_trace(path: Path) -> bool:
     return kind_of(path.name) == "trace" or ".trace.json" in path.name
 
 
-def _in_folder(folder: Path, depth: int) -> Iterator[Source]:
+def _in_folder(folder: Path, depth: int, visits: Visits) -> Iterator[Source]:
+    if not visits.is_first(folder):
+        return
     children = sorted(
         (path for path in folder.iterdir() if not path.name.startswith((".", "__"))),
         key=lambda path: re.sub(r"\d+", lambda match: match[0].zfill(20), path.name),
@@ -137,7 +136,8 @@ def _in_folder(folder: Path, depth: int) -> Iterator[Source]:
     is_whole = own.keys() & _EVENTS or (exported and own.keys() - _DESCRIPTIONS)
     found = [] if exported else list(_of_2023(devices, own) or _collected(own))
     if not found and not is_whole:
-        found = list(_among([p for p in children if p.name not in (*_EXPORTS, *_PARTS)], depth))
+        others = [path for path in children if path.name not in (*_EXPORTS, *_PARTS)]
+        found = list(_among(others, depth, visits))
         if len(found) == 1 == len(own.get("information", ())):  # it names the rank of msprof's
             described = {kind: own[kind] for kind in own.keys() & _DESCRIPTIONS}
             found = [replace(found[0], files=described | found[0].files)]
@@ -174,7 +174,7 @@ def _collected(files: Files) -> list[Source]:
     return found if len(found) > 1 else []
 
 
-def _among(children: list[Path], depth: int) -> Iterator[Source]:
+def _among(children: list[Path], depth: int, visits: Visits) -> Iterator[Source]:
     """What cannot be read is a source too, so that no rank goes missing without a word."""
     files = [p for p in children if p.name.lower().endswith((".json", ".gz")) and not p.is_dir()]
     shapes = {path: re.sub(r"\d+|\.gz$", "", path.name) for path in files}
@@ -185,9 +185,9 @@ def _among(children: list[Path], depth: int) -> Iterator[Source]:
                 yield Source(child, {"trace": [child]}, _rank_of(child))
         elif child.is_dir() and depth < _DEEPEST and child.name != "FRAMEWORK":
             try:
-                yield from _in_folder(child, depth + 1)
+                yield from _in_folder(child, depth + 1, visits)
             except OSError as error:
-                yield Source(child, {}, problem=_unreadable(child, error))
+                yield Source(child, {}, problem=str(unreadable(error.filename or child, error)))
 
 
 def _may_be_a_trace(path: Path) -> bool:

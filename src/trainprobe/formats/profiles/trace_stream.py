@@ -5,6 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -12,15 +13,16 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
+from trainprobe.formats.guards import MAX_EXPANSION, expands_too_far, opened
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
 
 MAX_EVENT = 16 << 20  # also for all that stands before the first
-MAX_EXPANSION, _FREE_EXPANSION = 200, 32 << 20  # real traces are 10 to 30 times their gzip
 MERGED_KEY = "mergedByTrainprobe"
-_CHUNK = 1 << 20
+_CHUNK, _WINDOW = 1 << 20, 1 << 11
 _START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
+_PHASE = re.compile(rb'"ph"\s*:')
 _SEPARATOR, _NEXT = re.compile(r"[\s,]*"), re.compile(r"\}\s*,\s*(?=\{)")
 _EXACT_BELOW = 2.0**43  # microseconds whose thousandths a float still holds
 _LATEST = 2**62 // 1000
@@ -52,7 +54,7 @@ class TraceStream:
     def __init__(self, path: Path) -> None:
         self.path, self.warnings = path, list[str]()
         self._outside = b""  # the text before and after the events
-        self._is_exact = self._has_ended = False
+        self._is_exact = self._has_ended = self._has_failed = False
         self._skipped = self._expanded = 0
 
     def is_trace(self) -> bool:
@@ -92,6 +94,8 @@ class TraceStream:
             self._outside += text
         if not self._has_ended:
             self.warnings.append(f"{self.path.name} is cut short; its whole events were read")
+        elif self._has_failed or _PHASE.search(text):  # a checksum, or a bracket amid the events
+            self.warnings.append(f"{self.path.name} is damaged; events may be wrong or missing")
         if self._skipped:
             self.warnings.append(
                 f"{self._skipped:,} damaged events of {self.path.name} were left out"
@@ -107,27 +111,24 @@ class TraceStream:
         kept = np.delete(np.arange(len(events)), lost)
         return [events[n] for n in kept], starts[kept], ends[kept]
 
-    def _opened(self) -> Any:
-        try:
-            self._raw = self.path.open("rb")
-            is_packed = self._raw.peek(2)[:2] == b"\x1f\x8b"
-        except OSError as error:
-            raise TrainprobeError(
-                f"cannot read {self.path}: {error.strerror}. Check the path."
-            ) from None
-        self._file, self._expanded = gzip.GzipFile(fileobj=self._raw) if is_packed else self._raw, 0
-        return self._raw
+    @contextmanager
+    def _opened(self) -> Iterator[None]:
+        with opened(self.path) as self._raw:
+            is_packed, self._expanded = self._raw.read(2) == b"\x1f\x8b", 0
+            self._raw.seek(0)
+            self._file: Any = gzip.GzipFile(fileobj=self._raw) if is_packed else self._raw
+            yield
 
     def _read(self) -> bytes:
         parts, size = [], 0
         try:
-            while size < _CHUNK and (part := self._file.read1(_CHUNK)):
+            while size < _CHUNK and not self._has_failed and (part := self._file.read1(_CHUNK)):
                 parts.append(part)
                 size += len(part)
-        except (EOFError, OSError, zlib.error):  # reported as cut short
-            pass
+        except (EOFError, OSError, zlib.error):
+            self._has_failed = True
         self._expanded += size
-        if self._expanded > _FREE_EXPANSION + MAX_EXPANSION * self._raw.tell():
+        if expands_too_far(self._expanded, self._raw.tell()):
             raise TrainprobeError(
                 f"{self.path} expands to over {MAX_EXPANSION} times its size. "
                 "If it is a trace, unpack it first."
@@ -183,13 +184,12 @@ class TraceStream:
                 self._has_ended = True
                 break
             try:
-                value, end = _raw_decode(text, at)
-                pieces.append((text[at:end], value))
-                at = end
+                pieces.append(_value_at(text, at))
+                at += len(pieces[-1][0])
             except (ValueError, RecursionError) as error:
                 # An error near the end means that the event goes on in the next chunk.
-                after = _NEXT.search(text, max(getattr(error, "pos", at), at))
-                is_open = getattr(error, "msg", "").startswith("Unterminated") and not is_last
+                after = _NEXT.search(text, at + getattr(error, "pos", 0))
+                is_open = _is_in_text(error) and not is_last
                 if after is None or is_open:
                     break
                 at, self._skipped = after.end(), self._skipped + 1
@@ -212,3 +212,21 @@ class TraceStream:
         except (ValueError, ArithmeticError, RecursionError, AttributeError):
             self._skipped += 1
             return [], np.zeros(0, np.int64), np.zeros(0, np.int64)
+
+
+def _is_in_text(error: Exception) -> bool:
+    return str(getattr(error, "msg", "")).startswith("Unterminated")
+
+
+def _value_at(text: str, at: int) -> tuple[str, Any]:
+    """With its text. From a window, since an error counts all lines that stand before it."""
+    length = _WINDOW
+    while True:
+        window = text[at : at + length]
+        try:
+            value, end = _raw_decode(window)
+            return window[:end], value
+        except json.JSONDecodeError as error:
+            if len(window) < length or not (_is_in_text(error) or error.pos > length - 16):
+                raise
+        length *= 8
