@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from trainprobe.monitoring import Monitor, monitor
     from trainprobe.porting import copy_weights
     from trainprobe.questions import compare, find_nonfinite
+    from trainprobe.recording import Recorder, record, save_setup, seed_everything
     from trainprobe.replay.registry import register_reference
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import DivergenceError, TrainprobeError, TrainprobeWarning
     from trainprobe.schema.findings import Culprit
-    from trainprobe.session import Recorder, record, save_setup, seed_everything
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,7 +40,7 @@ _HOMES = {
     "Culprit": "schema.findings",
     "DivergenceError": "schema.errors",
     "Monitor": "monitoring",
-    "Recorder": "session",
+    "Recorder": "recording",
     "TrainprobeError": "schema.errors",
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
@@ -48,10 +48,10 @@ _HOMES = {
     "copy_weights": "porting",
     "find_nonfinite": "questions",
     "monitor": "monitoring",
-    "record": "session",
+    "record": "recording",
     "register_reference": "replay.registry",
-    "save_setup": "session",
-    "seed_everything": "session",
+    "save_setup": "recording",
+    "seed_everything": "recording",
 }
 
 

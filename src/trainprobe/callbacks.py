@@ -9,7 +9,7 @@ from typing import Any
 from trainprobe.capture import frameworks
 from trainprobe.capture.options import parse_choice
 from trainprobe.monitoring import Monitor, monitor
-from trainprobe.session import Recorder, record
+from trainprobe.recording import Recorder, record
 
 __all__ = ["huggingface", "lightning", "mindspore"]
 

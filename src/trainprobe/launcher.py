@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.capture import frameworks
+from trainprobe.recording import Recorder, seed_everything, session_of
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
-from trainprobe.session import Recorder, seed_everything
 
 
 def launch(
@@ -35,7 +35,7 @@ def launch(
             framework = framework or frameworks.MINDSPORE
     if isinstance(recorder, Recorder):
         # Building and loading a model is not training, and its result is recorded as the weights.
-        recorder.attachments.wait_for_model = True
+        session_of(recorder).attachments.wait_for_model = True
     started = False
     try:
         with frameworks.chosen(framework), recorder or nullcontext():

@@ -1,20 +1,16 @@
-"""The public face of recording. A framework is imported only when a recording starts."""
+"""Starts and stops the parts of one recording, for whichever framework the process uses."""
 
 import functools
-import os
-import shutil
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import frameworks
-from trainprobe.capture import options as parse
-from trainprobe.capture.options import Numbers, Options, Patterns
+from trainprobe.capture.options import Options
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
@@ -24,18 +20,15 @@ if TYPE_CHECKING:
     from trainprobe.capture.torch.context import Checker
     from trainprobe.capture.torch.recorder import TorchRecorder
     from trainprobe.capture.torch.what_if import WhatIf
-    from trainprobe.formats.parallel import GivenLayout
     from trainprobe.live import LiveComparison, NonfiniteWatch
-    from trainprobe.report.verdict import Verdict
-    from trainprobe.schema.parallel import ParallelLayout
 
 _one_at_a_time = threading.Lock()
-_open: list["Recorder"] = []
+_open: list["Session"] = []
 
 
 @dataclass
 class Attachments:
-    """Not for users: where the launcher and msprobe's interface take part in a recording."""
+    """Where the launcher and msprobe's interface take part in a recording."""
 
     # Set before it starts.
     wait_for_model: bool = False
@@ -46,23 +39,17 @@ class Attachments:
     before_exit: list[Callable[[BaseException | None], None]] = field(default_factory=list)
 
 
-class Recorder:
-    """What `record` returns: a context manager, inside which the training is recorded."""
-
+class Session:
     def __init__(self, model: Any, folder: Path, options: Options) -> None:
         self._model, self._folder, self._options = model, folder, options
         self.attachments = Attachments()
-        self._backend: TorchRecorder | MindSporeRecorder | None = None
-        self._supervisor: LiveComparison | NonfiniteWatch | None = None
+        self.backend: TorchRecorder | MindSporeRecorder | None = None
+        self.supervisor: LiveComparison | NonfiniteWatch | None = None
         self._what_if: WhatIf | None = None
         self._undo = ExitStack()
 
-    @property
-    def verdict(self) -> "Verdict | None":
-        """With `against` or `watch`: what has been found so far."""
-        return self._supervisor.verdict if self._supervisor else None
-
-    def __enter__(self) -> "Recorder":
+    def open(self) -> None:
+        from trainprobe.store.files import remove
         from trainprobe.store.job_warnings import is_first_to_warn
 
         framework = frameworks.framework_of(self._model)
@@ -82,13 +69,13 @@ class Recorder:
                 undo.enter_context(warning_once_per_job(rank, is_first))
             start = self._start_torch if framework == frameworks.TORCH else self._start_mindspore
             start(rank, undo)
-            if self._backend is not None:
+            if self.backend is not None:
                 copies = self.attachments.dump_copies = dump_copies(self._folder, rank)
-                shutil.rmtree(copies, ignore_errors=True)  # of an overwritten run
+                with suppress(OSError):
+                    remove(copies)  # of an overwritten run
             _open.append(self)
             undo.callback(_open.clear)
             self._undo = undo.pop_all()
-        return self
 
     def _start_torch(self, rank: int, undo: ExitStack) -> None:
         from trainprobe.capture.torch import randomness
@@ -107,17 +94,17 @@ class Recorder:
             self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
             gate.listeners.append(self._what_if)
         if rank in options.ranks:
-            self._supervisor = _supervisor(options, rank, frameworks.TORCH)
-            self._backend = TorchRecorder(
+            self.supervisor = _supervisor(options, rank, frameworks.TORCH)
+            self.backend = TorchRecorder(
                 self._model,
                 self._folder,
                 options,
                 attachments.wait_for_model,
-                self._supervisor,
+                self.supervisor,
                 attachments.checker or _checker(options),
                 self._what_if,
             )
-            gate.listeners += self._backend.listeners
+            gate.listeners += self.backend.listeners
 
     def _start_mindspore(self, rank: int, undo: ExitStack) -> None:
         from trainprobe.capture.mindspore.dropout import dropout_off
@@ -129,25 +116,20 @@ class Recorder:
         if not options.dropout:
             undo.enter_context(dropout_off())
         if rank in options.ranks and not is_scheduler():
-            self._supervisor = _supervisor(options, rank, frameworks.MINDSPORE)
-            self._backend = MindSporeRecorder(
+            self.supervisor = _supervisor(options, rank, frameworks.MINDSPORE)
+            self.backend = MindSporeRecorder(
                 self._model,
                 self._folder,
                 options,
                 attachments.wait_for_model,
-                self._supervisor,
+                self.supervisor,
                 attachments.checker or _mindspore_checker(options),
             )
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def close(self, error: BaseException | None) -> None:
         while self.attachments.before_exit:
             self.attachments.before_exit.pop()(error if describe_failure(error) else None)
-        backend, self._backend = self._backend, None
+        backend, self.backend = self.backend, None
         what_if, self._what_if = self._what_if, None
         with self._undo:
             try:
@@ -160,32 +142,18 @@ class Recorder:
                 warn(text)
 
     def step(self) -> None:
-        """End the present step. After the first call, optimizers no longer end steps."""
         if self._what_if is not None:
             self._what_if.step()
-        if self._backend is not None:
-            self._backend.step()
-
-    def save(self, name: str, value: Any) -> None:
-        """Keep any nested value in full, and the gradients of the tensors in it."""
-        if self._backend is not None:
-            self._backend.save(name, value)
-
-    def batch(self, value: Any) -> None:
-        """Mark data that is not passed to the model, such as labels, as part of the batch.
-
-        With `save_start` it is saved; with `start_from` its tensors are overwritten in place.
-        """
-        if self._backend is not None:
-            self._backend.batch(value)
+        if self.backend is not None:
+            self.backend.step()
 
     def let_through(self, calls: bool) -> None:
         """Record calls, or not, until the step ends. Only `step` ends steps from now on."""
-        if self._backend is not None:
-            self._backend.let_through(calls)
+        if self.backend is not None:
+            self.backend.let_through(calls)
 
 
-def open_recorder() -> Recorder | None:
+def open_session() -> Session | None:
     return _open[0] if _open else None
 
 
@@ -194,185 +162,8 @@ def dump_copies(run: Path, rank: int) -> Path:
     return run / f"rank{rank}.msprobe"
 
 
-def record(
-    model: Any,
-    folder: str | os.PathLike[str],
-    *,
-    depth: str = "operators",
-    steps: Numbers = None,
-    ranks: Numbers = None,
-    modules: Patterns = None,
-    operators: Patterns = None,
-    scope: Iterable[str] | None = None,
-    phases: Patterns = None,
-    values: str = "all",
-    tokens: Numbers = None,
-    tensors: bool | Patterns = False,
-    tensor_budget: int | str = "10GB",
-    overwrite: bool = False,
-    check: bool = False,
-    against: str | os.PathLike[str] | None = None,
-    stop: bool = False,
-    watch: int = 0,
-    window: int = 2,
-    dropout: bool = True,
-    random_on_cpu: bool = False,
-    save_start: bool = False,
-    start_from: str | os.PathLike[str] | None = None,
-    widen: Patterns = None,
-    on_cpu: Patterns = None,
-    inputs_from: str | os.PathLike[str] | None = None,
-    inputs_of: Patterns = None,
-    inside_compiled: bool = False,
-    layout: "GivenLayout | None" = None,
-) -> Recorder:
-    """Record what runs inside the `with` block into `folder`. All ranks pass the same folder.
-
-    Args:
-        model: A module or Cell, a list of them, or None to take every model that is called.
-        depth: "operators", "modules", or "structure" (calls and shapes, no values).
-        steps: Steps to record, from 0: `3`, `"4-6"`, `[0, "10-"]`.
-        ranks: Ranks to record, written like `steps`.
-        modules: Record only inside modules whose path matches, such as `"blocks.*.attn"`.
-        operators: Record only operators that match, such as `"mm"` or `"aten.*norm*"`.
-        scope: Two patterns: record from the call that matches the first to the second.
-        phases: Any of "input", "parameter", "forward", "backward" and "optimizer".
-        values: Fingerprint "all" values, or only calls' "inputs" or "outputs".
-        tokens: Which model calls of each step to record, from 0. For generation.
-        tensors: Save full tensors: all, or those of matching modules, operators and parameters.
-        tensor_budget: The most that one rank may spend on saved tensors.
-        overwrite: Replace a run that is already in `folder`.
-        check: Recompute each operator in float64, and store the error that it added. Slow.
-        against: A reference run to compare each step with. At the first real divergence, the
-            verdict is printed and the tensors around the culprit are saved.
-        stop: With `against`, then also raise DivergenceError.
-        watch: Store only the steps around the first so many harmful NaNs or Infs, with tensors.
-        window: With `watch`, how many steps before each of them to store.
-        dropout: False turns all dropout off. This and the options below change the training.
-        random_on_cpu: Draw all random numbers on the CPU, so that devices get the same ones.
-        save_start: Save the first weights and every batch, for another run's `start_from`.
-        start_from: Overwrite the first weights and every batch with that run's.
-        widen: Compute matching modules and operators in the next wider type, and round back.
-        on_cpu: Compute matching modules and operators on the CPU.
-        inputs_from: A reference run that has saved the inputs of the modules in `inputs_of`.
-        inputs_of: Modules that get the reference's inputs, so that error cannot accumulate.
-        inside_compiled: Record the modules inside compiled code too, which may change its fusion.
-        layout: How the job is spread over ranks, where DDP, FSDP2 and DTensor do not say it:
-            `"tensor=2,pipeline=2"`, a dictionary or a file. For comparing across layouts.
-    """
-    if not isinstance(folder, str | os.PathLike):
-        raise TrainprobeError("the second argument must be a folder. Call record(model, folder).")
-    if isinstance(tensors, bool):
-        tensors = "*" if tensors else None
-    options = Options(
-        depth=parse.parse_choice("depth", depth, parse.DEPTHS),
-        steps=parse.parse_numbers("steps", steps),
-        ranks=parse.parse_numbers("ranks", ranks),
-        tokens=parse.parse_numbers("tokens", tokens),
-        modules=parse.parse_patterns("modules", modules),
-        operators=parse.parse_patterns("operators", operators),
-        scope=parse.parse_scope(scope),
-        phases=parse.parse_phases(phases),
-        values=parse.parse_choice("values", values, parse.SIDES),
-        tensors=parse.parse_patterns("tensors", tensors),
-        tensor_budget=parse.parse_size("tensor_budget", tensor_budget),
-        overwrite=overwrite,
-        check=bool(check),
-        against=None if against is None else _absolute(against),
-        stop=stop,
-        watch=parse.parse_count("watch", watch, 0),
-        window=parse.parse_count("window", window, 1),
-        dropout=dropout,
-        random_on_cpu=random_on_cpu,
-        save_start=save_start,
-        start_from=None if start_from is None else _absolute(start_from),
-        widen=parse.parse_patterns("widen", widen),
-        on_cpu=parse.parse_patterns("on_cpu", on_cpu),
-        inputs_from=None if inputs_from is None else _absolute(inputs_from),
-        inputs_of=parse.parse_patterns("inputs_of", inputs_of),
-        inside_compiled=bool(inside_compiled),
-        layout=None if layout is None else _layout(layout),
-    )
-    if bool(options.inputs_of) != (inputs_from is not None):
-        raise TrainprobeError(
-            "inputs_from and inputs_of need each other: give the reference run (--inputs-from) "
-            "and the modules that get its inputs (--inputs-of)."
-        )
-    if check and options.widen:
-        raise TrainprobeError(
-            "check and widen cannot be combined: widened operators do not compute from the "
-            "inputs that a check sees. Record one run with each."
-        )
-    if check and options.depth != "operators":
-        raise TrainprobeError("check needs depth='operators'. Leave out depth, or check.")
-    if stop and against is None:
-        raise TrainprobeError("stop needs a reference: give against=FOLDER (--against) too.")
-    if watch and against is not None:
-        raise TrainprobeError("watch and against cannot be combined. Choose one of them.")
-    if _absolute(folder).resolve() in (
-        p and p.resolve() for p in (options.against, options.start_from, options.inputs_from)
-    ):
-        raise TrainprobeError(f"{folder} is the reference. Record into another folder.")
-    return Recorder(model, _absolute(folder), options)
-
-
-def seed_everything(seed: int = 0, *, deterministic: bool = True) -> None:
-    """Seed Python, NumPy and the imported frameworks, and ask for deterministic kernels."""
-    for framework in frameworks.in_use():
-        frameworks.require(framework)
-        settings = import_module(f"trainprobe.capture.{framework}.settings")
-        settings.seed_everything(seed, deterministic)
-
-
-def save_setup(
-    folder: str | os.PathLike[str],
-    model: Any = None,
-    optimizer: Any = None,
-    *,
-    batch: Any = None,
-    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
-) -> None:
-    """Keep this process's set-up for `trainprobe diff-config`, without recording anything.
-
-    Call it just before the training loop. All ranks pass the same folder.
-
-    Args:
-        model: A module or a list of them, whose weights are fingerprinted.
-        optimizer: An optimizer or a list of them.
-        batch: The first batch: a tensor, or any nested value.
-        files: Launch scripts, and YAML or JSON files that the command line does not name.
-    """
-    require_torch()
-    from trainprobe.capture.torch.recorder import as_models
-    from trainprobe.capture.torch.setup import save_snapshot
-
-    if not isinstance(folder, str | os.PathLike):
-        raise TrainprobeError(
-            "the first argument must be a folder. Call save_setup(folder, model)."
-        )
-    paths = [files] if isinstance(files, str | os.PathLike) else files
-    optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    save_snapshot(
-        _absolute(folder),
-        as_models(model) or (),
-        [each for each in optimizers if each is not None],
-        batch,
-        [_absolute(path) for path in paths],
-    )
-
-
 def require_torch() -> None:
     frameworks.require(frameworks.TORCH)
-
-
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().absolute()  # the script may change its directory
-
-
-def _layout(given: "GivenLayout") -> "ParallelLayout":
-    from trainprobe.formats.parallel import read_layout
-
-    return read_layout(given)
 
 
 def _supervisor(

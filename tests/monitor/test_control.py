@@ -12,12 +12,12 @@ from capture.runs import python
 from long_runs import Stored, cause, monitored, network, train, trend
 
 import trainprobe
-from trainprobe import TrainprobeError, TrainprobeWarning, monitoring
+from trainprobe import TrainprobeError, TrainprobeWarning, monitor_session
 
 
 def test_targets_steps_and_interval(tmp_path):
     with pytest.warns(TrainprobeWarning, match="'nowhere' matched nothing"):
-        monitored(tmp_path, 9, targets="3,nowhere", steps="2-", every=3, measures="all")
+        monitored(tmp_path, 9, modules="3,nowhere", steps="2-", every=3, measures="all")
     stored = Stored(tmp_path)
     assert stored.steps == [3, 6]
     assert stored.names("gradient") == {"3.weight", "3.bias"}
@@ -25,7 +25,7 @@ def test_targets_steps_and_interval(tmp_path):
 
 
 def test_it_is_switched_while_running(tmp_path, monkeypatch):
-    monkeypatch.setattr(monitoring, "_CONTROL_SECONDS", 0)
+    monkeypatch.setattr(monitor_session, "_CONTROL_SECONDS", 0)
     model, control = network(), tmp_path / "monitor.yaml"
     optimizer = torch.optim.SGD(model.parameters())
     texts = {2: "\ufeffMeasures: [Activations]\r\n", 3: "evry: 2", 4: "measures:\nevery: '2'"}
@@ -66,7 +66,7 @@ def test_outputs(tmp_path):
 
     rows, model = [], network()
     model.add_module("=cmd", torch.nn.Linear(2, 2))
-    options = {"csv": True, "tensorboard": True, "callback": rows.extend}
+    options = {"csv_log": True, "tensorboard": True, "callback": rows.extend}
     monitored(tmp_path, 3, model=model, metrics={"sum": torch.sum}, **options)
     norms = Stored(tmp_path)("gradient", "=cmd.weight")
     wanted = "gradient", "=cmd.weight", ""
@@ -92,7 +92,7 @@ def test_no_failure_reaches_the_training(tmp_path, monkeypatch):
 
     def fill_the_disk(step, model):
         if step == 2:
-            monkeypatch.setattr(monitoring.HistoryWriter, "append", fail)
+            monkeypatch.setattr(monitor_session.HistoryWriter, "append", fail)
 
     with pytest.warns(TrainprobeWarning, match="stopped at step 2.*goes on"):
         monitored(tmp_path / "b", 5, fill_the_disk)

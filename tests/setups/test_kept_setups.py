@@ -13,7 +13,7 @@ from torch import nn
 import trainprobe
 from trainprobe.capture.setups import host
 from trainprobe.capture.torch import setup
-from trainprobe.session import save_setup
+from trainprobe.recording import save_setup
 
 SCRIPT = """
 import argparse, torch
@@ -136,21 +136,26 @@ def test_overwriting_removes_the_set_up_of_a_rank_that_is_gone(monkeypatch):
 
 
 def test_keeping_draws_nothing_and_never_raises(monkeypatch, diff):
+    def keep(folder):
+        keeper = setup.Keeper(Path(folder), 0)
+        keeper.take("first update", [model])
+        keeper.add_optimizer(optimizer)
+
     model, optimizer = build()
     before = random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
-    setup.keep_setup(Path("a"), 0, [model], [optimizer])
+    keep("a")
     assert before[0] == random.getstate() and torch.equal(before[2], torch.get_rng_state())
     np.testing.assert_equal(before[1], np.random.get_state()[1:3])
     monkeypatch.setattr(host, "packages", lambda: 1 / 0)
-    setup.keep_setup(Path("b"), 0, [model], [optimizer])
+    keep("b")
     assert diff().topics["packages"] == "unchecked"
     with pytest.warns(trainprobe.TrainprobeWarning, match="set-up was not kept"):
-        setup.keep_setup(Path("a/rank0.setup.json"), 0, [model], [object()])
+        keep("a/rank0.setup.json")
 
 
 def test_a_tensor_as_learning_rate_adds_no_operator(monkeypatch):
     train("a", lr=torch.tensor(0.5))
-    monkeypatch.setattr(setup.SetupKeeper, "take", lambda *arguments: None)
+    monkeypatch.setattr(setup.Keeper, "take", lambda *arguments: None)
     train("b", lr=torch.tensor(0.5))
     assert '"group 0: lr": "0.5"' in Path("a/rank0.setup.json").read_text()
     assert len(steps_of("a")[0].calls) == len(steps_of("b")[0].calls)

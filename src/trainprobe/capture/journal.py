@@ -31,6 +31,7 @@ from trainprobe.store.frames import FrameType
 from trainprobe.store.tensors import FILE_BYTES, TensorWriter
 from trainprobe.store.writer import ProcessWriter
 
+MENTION, FINGERPRINT, SAVE = range(3)  # how much of a value is kept
 FLUSH_SECONDS = 0.25  # what a killed process loses, at most
 _BATCH_CALLS = 2000  # keeps the recorder's memory flat however long a step is
 _CACHE_ENTRIES = 20_000  # scalars such as a learning rate make new signatures for ever

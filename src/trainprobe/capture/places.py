@@ -11,7 +11,7 @@ from trainprobe.schema.records import Place
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = os.path.join(_PACKAGE, "demo") + os.sep  # the only part of the package that trains
-_LAUNCHER = os.path.join(_PACKAGE, "launcher.py")
+_COMMANDS = (os.path.join(_PACKAGE, "launcher.py"), os.path.join(_PACKAGE, "cli") + os.sep)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MAX_TEXT = 240
 _USER, _HIDDEN, _LAST = range(3)
@@ -64,7 +64,7 @@ class Places:
             or (file.startswith(_STANDARD_LIBRARY) and not _is_installed(file))
             or file.startswith("<frozen ")
         )
-        last = hidden and (code.co_name in self._engine_entries or file == _LAUNCHER)
+        last = hidden and (code.co_name in self._engine_entries or file.startswith(_COMMANDS))
         self._codes[id(code)] = code
         role = self._roles[id(code)] = _LAST if last else _HIDDEN if hidden else _USER
         return role

@@ -21,6 +21,8 @@ class PatternSet:
         return bool(self._tests)
 
     def matches(self, names: Iterable[str]) -> bool:
+        if not self._tests:
+            return False
         hits = {t for name in names for t, test in self._tests.items() if t == name or test(name)}
         self.unmatched = [text for text in self.unmatched if text not in hits]
         return bool(hits)

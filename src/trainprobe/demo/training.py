@@ -6,7 +6,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from trainprobe.demo.model import HEADS, LENGTH, VOCABULARY, WIDTH, Transformer
-from trainprobe.session import record
+from trainprobe.recording import record
+from trainprobe.store.files import make_folder
 
 STORY = (
     "Training a 4-block transformer twice, for 3 steps. The reference runs in fp32. The suspect\n"
@@ -16,7 +17,7 @@ _SCALE = (WIDTH // HEADS) ** -0.5
 
 
 def record_both(folder: Path, overwrite: bool) -> tuple[Path, Path]:
-    reference, suspect = folder / "reference", folder / "suspect"
+    reference, suspect = (make_folder(folder, name) for name in ("reference", "suspect"))
     _train(reference, [_SCALE] * 4, in_bf16=False, overwrite=overwrite)
     _train(suspect, [_SCALE, 1.5 * _SCALE, _SCALE, _SCALE], in_bf16=True, overwrite=overwrite)
     return reference, suspect

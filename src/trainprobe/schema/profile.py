@@ -146,8 +146,3 @@ class Capture:
     given_matrix: list[MatrixRow] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     is_partial: bool = False  # some of its events are lost
-
-    def lane(self, process: str, thread: str) -> int:
-        if Lane(process, thread) not in self.lanes:
-            self.lanes.append(Lane(process, thread))
-        return self.lanes.index(Lane(process, thread))

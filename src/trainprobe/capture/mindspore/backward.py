@@ -12,9 +12,10 @@ from typing import Any
 
 import mindspore as ms
 
+from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.context import Conclude, Context
-from trainprobe.capture.mindspore.values import FINGERPRINT, MENTION, SAVE, Source
+from trainprobe.capture.mindspore.values import Source
 from trainprobe.capture.selection import Choice
 from trainprobe.schema.mindspore_operators import gradient_of
 from trainprobe.schema.records import NONE, Call, Check, Kind, Origin, Phase, Signature

@@ -13,19 +13,16 @@ from trainprobe.capture.journal import Journal
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.elements import is_array
 from trainprobe.capture.mindspore.models import Models
-from trainprobe.capture.mindspore.values import FINGERPRINT, MENTION, SAVE, ValueTracker
+from trainprobe.capture.mindspore.values import ValueTracker
 from trainprobe.capture.nested import Flattened
-from trainprobe.capture.places import Places
+from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Observer
 from trainprobe.capture.recording import Recording
 from trainprobe.schema.mindspore_operators import Operator
-from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Origin, Phase, Signature
+from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Origin, Signature
 
 _FRAMEWORK = (os.path.dirname(ms.__file__) + os.sep,)
 _ENGINE_ENTRIES = ("_pynative_func_grad_backward",)
-_MAX_ARGUMENT_LEAVES = 1024  # a Cell may be handed a long list at every call
-_INPUT_KINDS = frozenset((Kind.ENTER, Kind.PARAMETER, Kind.BUFFER))
 _STATE_KINDS = frozenset((Kind.PARAMETER, Kind.BUFFER))
-_SAVED_KINDS = frozenset((Kind.SAVED, Kind.SAVED_GRADIENT))
 
 # Called before a kernel with its operator, its signature, the tensors of the signature's input
 # slots, and a function that runs it on other tensors in their place. What it returns is called
@@ -35,19 +32,18 @@ Rerun = Callable[[Sequence[Any]], Any]
 Checker = Callable[[Operator, Signature, list[Any], Rerun], Conclude | None]
 
 
-class Context:
+class Context(Observer):
+    models: Models
+
     def __init__(
         self, recording: Recording, models: Sequence[Any] | None, checker: Checker | None
     ) -> None:
-        self.recording, self.journal, self.checker = recording, recording.journal, checker
-        options = recording.options
-        self.places = Places(self.journal.add_place, _FRAMEWORK, _ENGINE_ENTRIES)
-        self.values = ValueTracker(self.journal, self.unseen, options.depth != "structure")
+        super().__init__(recording, is_array, _FRAMEWORK, _ENGINE_ENTRIES)
+        self.checker, takes_values = checker, recording.options.depth != "structure"
+        self.values = ValueTracker(self.journal, self.unseen, takes_values)
         self.models = Models(self.journal.add_module, recording.selection, models)
-        self.sees_operators = options.depth != "modules" and private.HAS_DISPATCH_MODE
-        most = MENTION if options.depth == "structure" else SAVE
-        self.most_of_inputs = MENTION if options.values == "outputs" else most
-        self.most_of_outputs = MENTION if options.values == "inputs" else most
+        self.sees_operators &= private.HAS_DISPATCH_MODE
+        self.watch: Callable[[Any, Callable[[Any], Any]], None]  # set once there is a Backward
         self.in_backward = 0  # recomputation nests one backward pass in another
         self.backward_thread = 0  # the one that runs autograd's nodes
         self._pauses = 0
@@ -81,21 +77,19 @@ class Context:
             private.wait()
         return self.guarded(action, *args)
 
-    def unseen(self, text: str) -> None:
-        self.recording.warn_once("unseen", text)
+    def watch_gradient(self, tensor: Any, action: Callable[[Any], object]) -> None:
+        if isinstance(tensor, ms.Tensor):
+            self.watch(tensor, action)
 
     def signature(self, signature: Signature) -> int:
         key = msgspec.msgpack.encode(signature)  # it tells 1 from 1.0 and True
         index = self.journal.signatures.get(key)
         return self.journal.add_signature(key, signature) if index is None else index
 
-    def observe(self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool) -> int:
-        """Complete and add a call that looks at `leaves`. Returns its index."""
-        if kind in _INPUT_KINDS and call.phase != Phase.OPTIMIZER:
-            most = self.most_of_inputs
-        else:
-            most = SAVE if kind in _SAVED_KINDS else self.most_of_outputs
-        keep = most if saved or not most else FINGERPRINT
+    def observe(
+        self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool, afresh: bool = True
+    ) -> int:
+        keep = self._how_much(call, kind, name, leaves, saved)
         inputs, tracked = [], []
         for slot, leaf in enumerate(leaves.tensors):
             if not isinstance(leaf, ms.Tensor):
@@ -108,8 +102,6 @@ class Context:
             tracked += [slot] * private.requires_grad(leaf)
         if self.journal.supervision:
             self.values.offer(tensors_of(leaves), ())
-        if leaves.truncated:
-            self.journal.note("unseen", f"a value of {name} is too large or deep to record whole")
         names, traits = tuple(leaves.names), GRAD_ENABLED * private.grad_enabled()
         signature = Signature(kind, name, "", leaves.scalars, names, (), traits, tuple(tracked))
         call.signature, call.inputs = self.signature(signature), tuple(inputs)
@@ -117,7 +109,7 @@ class Context:
 
 
 def flattened(**named: Any) -> Flattened:
-    leaves = Flattened(is_array, _MAX_ARGUMENT_LEAVES, open_objects=False)
+    leaves = Flattened(is_array, MAX_ARGUMENT_LEAVES, open_objects=False)
     for name, value in named.items():
         leaves.add(name, value)
     return leaves

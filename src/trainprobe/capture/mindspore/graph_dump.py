@@ -17,7 +17,8 @@ from pathlib import Path
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Patterns, Spans
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
+from trainprobe.store.files import make_folder, remove
 
 _KINDS = ("tensors", "statistics", "exceptions")
 _VARIABLE, _LAST_ITERATION, _DEVICES = "MINDSPORE_DUMP_CONFIG", 2**32 - 1, 16
@@ -92,17 +93,15 @@ def set_up(dump: GraphDump) -> None:
     if (rank := _rank(dump)) is None:
         return
     own, config = dump.folder / f"rank_{rank}", dump.folder / f"kernel_dump_{rank}.json"
-    if own.exists() and not dump.overwrite:
+    if os.path.lexists(own) and not dump.overwrite:
         raise TrainprobeError(
             f"{dump.folder} holds a kernel dump already. Choose another folder, or --overwrite."
         )
     try:
-        if own.exists():
-            shutil.rmtree(own)
-        dump.folder.mkdir(parents=True, exist_ok=True)
+        remove(own)
+        make_folder(dump.folder)
         settings = _settings(dump, _plain_path(dump.folder))
-        with atomic_output(config) as scratch:
-            scratch.write_text(json.dumps(settings, indent=1), "utf-8")
+        write_text(config, json.dumps(settings, indent=1))
     except OSError as error:
         raise TrainprobeError(
             f"cannot write {dump.folder}: {error.strerror}. Choose a writable folder."
@@ -139,7 +138,7 @@ def _plain_path(folder: Path) -> Path:
     link.symlink_to(folder)
 
     @atexit.register
-    def remove() -> None:
+    def remove_link() -> None:
         if os.getpid() == owner:  # not in a forked worker
             shutil.rmtree(link.parent, ignore_errors=True)
 

@@ -8,13 +8,13 @@ from typing import Any
 import mindspore as ms
 from msgspec.structs import replace
 
-from trainprobe.capture.journal import Journal
+from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE, Journal
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.context import Conclude, Context
 from trainprobe.capture.mindspore.kernels import KernelCall, tensors_in
 from trainprobe.capture.mindspore.transfers import Transfers
-from trainprobe.capture.mindspore.values import FINGERPRINT, MENTION, SAVE, Seen, Source
+from trainprobe.capture.mindspore.values import Seen, Source
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.schema.mindspore_operators import SCRATCH, Operator

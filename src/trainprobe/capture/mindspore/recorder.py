@@ -1,6 +1,5 @@
 """Installs and removes the MindSpore hooks of one recording."""
 
-import functools
 import platform
 import sys
 import threading
@@ -17,21 +16,19 @@ from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.cells import Cells
 from trainprobe.capture.mindspore.compiled import CompiledCalls
 from trainprobe.capture.mindspore.context import Checker, Context, flattened, tensors_of
-from trainprobe.capture.mindspore.elements import is_array
 from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, as_models
 from trainprobe.capture.mindspore.operators import Operators
 from trainprobe.capture.mindspore.settings import rank_and_world_size
-from trainprobe.capture.mindspore.setup import SetupKeeper
+from trainprobe.capture.mindspore.setup import Keeper
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
-from trainprobe.capture.nested import Flattened, storable_text
+from trainprobe.capture.nested import storable_text
 from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
-from trainprobe.schema.records import NONE, Call, Header, Kind, Note, Phase, StepEnd
+from trainprobe.schema.records import Header, Note, Phase, StepEnd
 
-_MAX_SAVED_LEAVES = 1_000_000
 _ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
 
 
@@ -69,7 +66,7 @@ class MindSporeRecorder:
             stored["depth"] = "modules"
         header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
         self._recording = Recording(folder, header, options, self, supervisor)
-        self._setup, self._waiting = SetupKeeper(folder, header.rank), wait_for_model
+        self._setup, self._waiting = Keeper(folder, header.rank), wait_for_model
         self._in_bytecode: list[tuple[Callable[[Any], None], list[private.Patch]]] = []
         self._patches: list[private.Patch] = []
         self._operators: Operators | None = None
@@ -82,6 +79,7 @@ class MindSporeRecorder:
     def _install(self, models: Sequence[Any] | None, checker: Checker | None) -> None:
         self._context = context = Context(self._recording, models, checker)
         self._state, self._backward = StateRecorder(context), Backward(context)
+        context.watch = self._backward.watch
         self._cells = Cells(context, self._state, self._backward, self._on_root_forward)
         self._updates = Updates(context, self._state, self._backward, self._before_update)
         if context.sees_operators:
@@ -149,11 +147,7 @@ class MindSporeRecorder:
                 recording.journal.join()
 
     def finish_step(self, whole: bool, last: bool) -> StepEnd:
-        if self._context.journal.call_count and not self._state.has_weights:
-            self._state.before_forward(NONE)
-        self._state.finish_step()
-        if last:
-            self._state.finish_run()
+        self._state.finish_step(last)
         self._cells.next_step()
         self._backward.next_step()
         scaled, self._updates.scaled = self._updates.scaled, False
@@ -211,7 +205,7 @@ class MindSporeRecorder:
 
     def _claim_losses(self, result: Any) -> None:
         self._losses = tensors_of(flattened(out=result))
-        place = self._context.places.capture(sys._getframe(), None, NONE)
+        place = self._context.whole_place()
         for tensor in self._losses:
             self._backward.claim(tensor, self._cells.here(place))
 
@@ -255,22 +249,7 @@ class MindSporeRecorder:
         self.follow_selection()
 
     def _save(self, name: str, value: Any) -> None:
-        context, recording = self._context, self._recording
-        leaves = Flattened(is_array, _MAX_SAVED_LEAVES, open_objects=True)
-        leaves.add(name, value)
-        scope = recording.scopes[-1] if recording.scopes else None
-        module, enter = (scope.module, scope.call) if scope else (NONE, NONE)
-        phase = Phase.FORWARD if scope or private.grad_enabled() else recording.outside_phase
-        if context.in_backward:
-            phase = Phase.BACKWARD
-        place = context.places.capture(sys._getframe(), None, NONE)
-        call = Call(NONE, phase, module, enter, place, ())
-        index = context.observe(call, Kind.SAVED, name, leaves, saved=True)
-
-        def save_gradient(path: str, gradient: Any) -> None:
-            call = Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=index)
-            context.observe(call, Kind.SAVED_GRADIENT, path, flattened(value=gradient), True)
-
-        for path, leaf in zip(leaves.names, leaves.tensors, strict=True):
-            if isinstance(leaf, ms.Tensor):
-                self._backward.watch(leaf, functools.partial(save_gradient, path))
+        recording = self._recording
+        in_forward = recording.scopes or private.grad_enabled()
+        phase = Phase.FORWARD if in_forward else recording.outside_phase
+        self._context.save(name, value, Phase.BACKWARD if self._context.in_backward else phase)

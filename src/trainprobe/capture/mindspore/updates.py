@@ -1,6 +1,5 @@
 """Marks the backward pass and the optimizer phase, which is how the end of a step is found."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.context import Context
 from trainprobe.capture.mindspore.state import StateRecorder
-from trainprobe.schema.records import NONE, Phase
+from trainprobe.schema.records import Phase
 
 
 class Updates:
@@ -89,15 +88,10 @@ class Updates:
             if recording.live:
                 # Such an optimizer is given scaled gradients, and takes the factor out itself.
                 self.scaled |= getattr(optimizer, "need_scale", False) is True
-                if not self._state.has_weights:
-                    self._state.before_forward(self._place())
-                self._state.before_update(optimizer, self._place(), gradients)
+                self._state.before_update(optimizer, self._context.whole_place(), gradients)
 
     def _end(self, optimizer: Any) -> None:
         recording = self._recording
         recording.updated, recording.outside_phase = True, Phase.OPTIMIZER
         if recording.live and not recording.in_optimizer:
-            self._state.after_update(optimizer, self._place())
-
-    def _place(self) -> int:
-        return self._context.places.capture(sys._getframe(), None, NONE)
+            self._state.after_update(optimizer, self._context.whole_place())

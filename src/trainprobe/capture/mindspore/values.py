@@ -13,14 +13,12 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trainprobe.capture.journal import Journal
+from trainprobe.capture.journal import MENTION, SAVE, Journal
 from trainprobe.capture.mindspore import elements
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.records import NONE, Origin, Spec, Value
 
-# How much of a value is kept.
-MENTION, FINGERPRINT, SAVE = range(3)
 _CACHE_ENTRIES = 20_000
 
 

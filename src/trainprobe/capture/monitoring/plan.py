@@ -24,7 +24,7 @@ _GROUPS = {"default": DEFAULT, "all": MEASURES, "none": ()}
 @dataclass(frozen=True)
 class Plan:
     measures: frozenset[str] = frozenset(DEFAULT)
-    targets: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
     steps: Spans = _ALL
     ranks: Spans = _ALL
     every: int = 1
@@ -52,7 +52,7 @@ def _parsed(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         raise TrainprobeError(f"{name}: give a name, or a list of them.")
     patterns = parse.parse_patterns(name, value)
-    if name == "targets":
+    if name == "modules":
         return patterns
     words = (parse.parse_choice(name, p.replace("-", "_"), (*_GROUPS, *MEASURES)) for p in patterns)
     return frozenset(measure for word in words for measure in _GROUPS.get(word, (word,)))

@@ -1,8 +1,9 @@
-"""What a monitor's sampler does in every framework, and what it tells its owner."""
+"""What a monitor's sampler does in every framework."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,34 +22,21 @@ MOST_TENSORS = 8  # of one call
 _HALF, _FULL = 2.0**-8, 2.0**-24
 
 
-class Owner(Protocol):
-    def on_first_update(self, count: int | None) -> None:
-        """`count` is the number of updates that the optimizer has made, if it knows."""
-
-    def on_step_end(self) -> None: ...
-
-    def on_failure(self, error: Exception) -> None: ...
-
-
-def as_number(name: str, value: Any) -> float | None:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        warn(f"the monitor leaves out {name}: a {type(value).__name__} is not a number")
-        return None
-
-
-class BaseSampler:
+class BaseSampler(ABC):
     def __init__(self, metrics: Mapping[str, Metric], fail: Callable[[Exception], None]) -> None:
         self.readings, self._metrics, self._fail = Readings(), dict(metrics), fail
         self.measures: frozenset[str] = frozenset()  # those of the present step
-        self.targets = PatternSet("targets", ())
+        self.targets = PatternSet("modules", ())
         self._plan, self._wanted = Plan(), dict[str, bool]()
         self._lock = threading.RLock()  # backward runs on a thread for each device
 
+    @abstractmethod
+    def guarded(self, action: Callable[..., Any], *args: Any) -> None:
+        """Take a measure if the step has any, so that no error of ours reaches the training."""
+
     def follow(self, plan: Plan, is_live: bool) -> None:
-        if plan.targets != self._plan.targets:
-            self.targets, self._wanted = PatternSet("targets", plan.targets), {}
+        if plan.modules != self._plan.modules:
+            self.targets, self._wanted = PatternSet("modules", plan.modules), {}
         if plan != self._plan:
             self.readings.forget_weights()
         self._plan, self.measures = plan, plan.measures if is_live else frozenset()

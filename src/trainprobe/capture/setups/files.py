@@ -23,7 +23,7 @@ from trainprobe.schema.setup import (
     Setup,
 )
 from trainprobe.store.redaction import is_secret, redact_setting, redact_text
-from trainprobe.store.setups import read_bounded
+from trainprobe.store.files import read_bounded
 
 MAX_FILE_BYTES = 1_000_000
 _MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training waits meanwhile

@@ -83,10 +83,7 @@ class CompileGate:
         """Called when `frame` hands over to the compiler, and when it takes over again."""
         region = self._region
         if region is not None and region.frame is frame:
-            self._region = None
-            self._lifted.close()
-            for listener in reversed(self.listeners):
-                listener.leave_compiled(region, private.compiled_call(frame).result)
+            private.with_result(frame, functools.partial(self._leave, region))
         elif region is None and compiles:
             if threading.get_ident() == self._thread or private.graph_task() != -1:
                 region = _describe(frame)
@@ -94,9 +91,16 @@ class CompileGate:
                     listener.enter_compiled(region)
                 self._region = region
                 self._lifted.enter_context(private.own_hooks_lifted())
+                self._lifted.enter_context(private.own_modes_lifted())
                 scaler = torch.amp.GradScaler
                 self._lifted.callback(setattr, scaler, "step", scaler.step)
                 scaler.step = self._scaler_step  # type: ignore[method-assign]
+
+    def _leave(self, region: Region, result: Any) -> None:
+        self._region = None
+        self._lifted.close()
+        for listener in reversed(self.listeners):
+            listener.leave_compiled(region, result)
 
 
 def _describe(frame: FrameType) -> Region:

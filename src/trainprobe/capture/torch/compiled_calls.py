@@ -40,7 +40,11 @@ class CompiledCalls:
             self._context.guarded(self._enter, region)
         if self._recording.options.inside_compiled:
             # Also in steps that are not recorded: one graph serves them all.
-            self._install_taps(region)
+            try:
+                self._install_taps(region)
+            except Exception as error:
+                with self._context.journal.lock:
+                    self._recording.fail(error)
         if self._mode is not None:
             self._mode.paused = True
 

@@ -10,25 +10,21 @@ import torch
 
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import Flattened
-from trainprobe.capture.places import Places
+from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Observer
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.job_values import JobValues
 from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.shares import Shares
-from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE, is_array
-from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
+from trainprobe.capture.torch.values import is_array
+from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Signature
 
 if TYPE_CHECKING:
     from trainprobe.capture.torch.what_if import WhatIf
 
 _TORCH = os.path.dirname(torch.__file__)
 _FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
-_MAX_ARGUMENT_LEAVES = 1024  # a module may be handed a long list at every call
-_INPUT_KINDS = frozenset((Kind.ENTER, Kind.PARAMETER, Kind.BUFFER))
-_SAVED_KINDS = frozenset((Kind.SAVED, Kind.SAVED_GRADIENT))
-_OPTIMIZER = Phase.OPTIMIZER
 _encode = msgspec.msgpack.encode
 
 # Called before an operator with its traits, signature and arguments. What it returns is called
@@ -37,7 +33,9 @@ Conclude = Callable[[Any, int, tuple[int, ...], Journal], None]
 Checker = Callable[[OperatorTraits, Signature, Any, dict[str, Any]], Conclude | None]
 
 
-class Context:
+class Context(Observer):
+    models: Models
+
     def __init__(
         self,
         recording: Recording,
@@ -45,42 +43,30 @@ class Context:
         checker: Checker | None,
         what_if: "WhatIf | None",
     ) -> None:
-        self.checker = checker
-        self.what_if = what_if
-        self.recording, self.journal = recording, recording.journal
+        super().__init__(recording, is_array, _FRAMEWORK, private.ENGINE_ENTRIES)
+        self.checker, self.what_if = checker, what_if
         self.guarded, options = recording.guarded, recording.options
-        self.places = Places(self.journal.add_place, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.values = JobValues(self.journal, self.unseen)
         self.models = Models(self.journal.add_module, recording.selection, models)
+        if recording.live:
+            self.models.rescan()
         header, self.shares = recording.header, None
         if (header.world_size > 1 or options.layout) and options.depth != "structure":
             self.shares = Shares(self.journal, self.values, self.models, header, options.layout)
-        self.sees_writes = options.depth != "modules"
-        most = MENTION if options.depth == "structure" else SAVE
-        self.most_of_inputs = MENTION if options.values == "outputs" else most
-        self.most_of_outputs = MENTION if options.values == "inputs" else most
         self._gradient_hooks: list[torch.utils.hooks.RemovableHandle] = []
-
-    def unseen(self, text: str) -> None:
-        self.recording.warn_once("unseen", text)
 
     def on_own_thread(self) -> bool:
         """The thread that opened the recording, or one that runs a backward pass."""
         return threading.get_ident() == self.recording.owner_thread or private.graph_task() != -1
 
     def observe(
-        self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool, afresh: bool
+        self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool, afresh: bool = True
     ) -> int:
-        """Complete and add a call that looks at `leaves`. Returns its index."""
-        if kind in _INPUT_KINDS and call.phase != _OPTIMIZER:
-            most = self.most_of_inputs
-        else:
-            most = SAVE if kind in _SAVED_KINDS else self.most_of_outputs
-        keep = most if saved or not most else FINGERPRINT
-        afresh = afresh or not self.sees_writes
+        keep = self._how_much(call, kind, name, leaves, saved)
+        afresh = afresh or not self.sees_operators
         # An optimizer is about to read its gradients, so the program has waited for them.
         read = self.values.look if self.shares and kind != Kind.GRADIENT else self.values.read
-        if self.shares and not self.sees_writes:
+        if self.shares and not self.sees_operators:
             self.values.arrivals.poll()
         inputs: list[int] = []
         tracked: tuple[int, ...] = ()
@@ -102,8 +88,6 @@ class Context:
         if signature is None:
             new = Signature(kind, name, "", leaves.scalars, names, (), traits, tracked)
             signature = self.journal.add_signature(key, new)
-        if leaves.truncated:
-            self.journal.note("unseen", f"a value of {name} is too large or deep to record whole")
         call.signature = signature
         index = self.journal.add_call(call)
         if self.shares and keep and kind in (Kind.ENTER, Kind.EXIT) and not call.flags:
@@ -111,13 +95,12 @@ class Context:
         return index
 
     def watch_gradient(self, tensor: Any, action: Callable[[torch.Tensor], object]) -> None:
-        """Call `action` with the tensor's gradient, if that arrives within this step."""
-
         def hook(gradient: torch.Tensor | None) -> None:
             if gradient is not None and self.recording.live and not torch.compiler.is_compiling():
                 self.guarded(action, gradient)
 
-        if _requires_grad(tensor) and not private.is_functorch_wrapper(tensor):
+        is_tracked = isinstance(tensor, torch.Tensor) and tensor.requires_grad
+        if is_tracked and not private.is_functorch_wrapper(tensor):
             self._gradient_hooks.append(
                 tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
             )
@@ -128,11 +111,7 @@ class Context:
 
 
 def flattened(**named: Any) -> Flattened:
-    leaves = Flattened(is_array, _MAX_ARGUMENT_LEAVES, open_objects=False)
+    leaves = Flattened(is_array, MAX_ARGUMENT_LEAVES, open_objects=False)
     for name, value in named.items():
         leaves.add(name, value)
     return leaves
-
-
-def _requires_grad(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.requires_grad

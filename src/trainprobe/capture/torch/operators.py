@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
+from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed, private
@@ -18,7 +19,6 @@ from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.deep_graphs import Anchors
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
-from trainprobe.capture.torch.values import FINGERPRINT, MENTION, SAVE
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
 
 # Under any dispatch mode, autograd uses a formula that rounds differently for these arguments.

@@ -1,7 +1,6 @@
 """Marks the optimizer phase, which is also how the end of a step is found."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,20 @@ from torch.optim.optimizer import (
 
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.state import StateRecorder
-from trainprobe.schema.records import NONE, Phase
+from trainprobe.schema.records import Phase
 
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def with_closure_wrapped(
+    args: Any, kwargs: dict[str, Any], wrap: Callable[[Any, Any], Any]
+) -> Arguments | None:
+    """The arguments of an optimizer's `step`, itself first. None if it is given no closure."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"], args[0])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1], args[0]), *args[2:]), kwargs
+    return None
 
 
 class ScalerPatch:
@@ -56,15 +66,13 @@ class OptimizerHooks:
         self._begin(optimizer, with_gradients)
         self._end(optimizer)
 
-    def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> _Arguments | None:
+    def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
         if torch.compiler.is_compiling():
             return None
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._around_closure(kwargs["closure"], optimizer)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._around_closure(args[1], optimizer), *args[2:]), kwargs
-        self._run(self._begin, optimizer)
-        return None
+        changed = with_closure_wrapped(args, kwargs, self._around_closure)
+        if changed is None:
+            self._run(self._begin, optimizer)
+        return changed
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -103,10 +111,8 @@ class OptimizerHooks:
         if recording.in_optimizer == 1:
             self._before_update(optimizer)
         if recording.live and recording.in_optimizer == 1:  # not one that another wraps
-            place = self._place()
-            if not self._state.has_weights:
-                self._state.before_forward(place)
-            self._state.before_update(optimizer, place, with_gradients)
+            place = self._context.whole_place()
+            self._state.before_update(optimizer, place, with_gradients or None)
 
     def _end(self, optimizer: Any) -> None:
         recording = self._recording
@@ -115,7 +121,4 @@ class OptimizerHooks:
         self._updates += 1
         self._on_update()
         if recording.live and not recording.in_optimizer:
-            self._state.after_update(optimizer, self._place())
-
-    def _place(self) -> int:
-        return self._context.places.capture(sys._getframe(), None, NONE)
+            self._state.after_update(optimizer, self._context.whole_place())

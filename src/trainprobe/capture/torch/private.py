@@ -66,9 +66,20 @@ def hide_from_compiler(function: Callable[..., Any]) -> bool:
     return True
 
 
+def _never_compile(function: Callable[..., Any]) -> None:
+    """Older releases can leave out a function, but not what it calls."""
+    if not hide_from_compiler(function):
+        frames: Any = torch._C._dynamo.eval_frame
+        frames.skip_code(function.__code__)
+
+
 def own_tensors(module: torch.nn.Module, buffers: bool) -> Iterable[tuple[str, Any]]:
     """Ten times as fast as `named_parameters(recurse=False)`. Unset ones are None."""
     return (module._buffers if buffers else module._parameters).items()
+
+
+def own_children(module: torch.nn.Module) -> Iterable[tuple[str, Any]]:
+    return module._modules.items()
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -166,7 +177,6 @@ class CompiledCall(NamedTuple):
     function: Any
     args: Any
     kwargs: Any
-    result: Any
 
 
 def compiler_is_loaded() -> bool:
@@ -174,16 +184,22 @@ def compiler_is_loaded() -> bool:
 
 
 def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitStack) -> bool:
-    """Call `passing` at both ends of each compiled call, while the compiler is switched off."""
+    """Call `passing` at both ends of each compiled call. False if this release hides them."""
     compiler, hooks = importlib.import_module(_COMPILER), torch.nn.modules.module
+    frames: Any = torch._C._dynamo.eval_frame
     original = getattr(compiler, "_maybe_set_eval_frame", None)
     if original is None:
         return False
 
     def switch(callback: Any) -> Any:
         frame = sys._getframe(1)
-        if frame.f_code.co_name == "compile_wrapper":
-            passing(frame, callback is not None)
+        code = frame.f_code  # older releases name it like the wrapper that disables the compiler
+        if code.co_name == "compile_wrapper" or "cleanups" in code.co_varnames:
+            active = frames.set_eval_frame(None)  # older releases leave it on until here
+            try:
+                passing(frame, callback is not None)
+            finally:
+                frames.set_eval_frame(active)
         return original(callback)
 
     def has_other_hooks() -> bool:
@@ -191,7 +207,7 @@ def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitS
         with own_hooks_lifted():
             return bool(has_any and has_any())
 
-    hide_from_compiler(switch)
+    _never_compile(switch)
     undo.enter_context(patch.object(compiler, "_maybe_set_eval_frame", switch))
     if has_any := getattr(hooks, "_has_any_global_hook", None):
         undo.enter_context(patch.object(hooks, "_has_any_global_hook", has_other_hooks))
@@ -200,9 +216,36 @@ def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitS
 
 def compiled_call(frame: FrameType) -> CompiledCall:
     names = frame.f_locals
-    return CompiledCall(
-        names.get("fn"), names.get("args", ()), names.get("kwargs", {}), names.get("result")
-    )
+    return CompiledCall(names.get("fn"), names.get("args", ()), names.get("kwargs", {}))
+
+
+def with_result(frame: FrameType, action: Callable[[Any], None]) -> None:
+    """Call `action` with what a compiled call, which is ending in `frame`, returns."""
+    if "result" in frame.f_code.co_varnames or sys.getprofile() is not None:
+        action(frame.f_locals.get("result"))
+        return
+
+    # Older releases keep it in no variable, so it shows only as the frame returns.
+    def on_event(ending: FrameType, event: str, result: Any) -> None:
+        if ending is frame and event == "return":
+            sys.setprofile(None)
+            action(result)
+
+    _never_compile(on_event)
+    sys.setprofile(on_event)
+
+
+@contextmanager
+def own_modes_lifted() -> Iterator[None]:
+    """Under any mode, older releases silently run eagerly what they should compile."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    is_ours = all(type(mode).__module__.startswith("trainprobe.") for mode in stack)
+    with ExitStack() as undo:
+        if stack and is_ours and not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+            undo.enter_context(_modes_lifted(len(stack)))
+            for flag in "_is_in_torch_dispatch_mode", "_is_in_non_infra_torch_dispatch_mode":
+                undo.enter_context(patch.object(_python_dispatch, flag, False))
+        yield
 
 
 def called_module(function: Any) -> torch.nn.Module | None:

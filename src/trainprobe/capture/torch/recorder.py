@@ -1,8 +1,6 @@
 """Installs and removes the PyTorch hooks of one recording."""
 
-import functools
 import platform
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,22 +16,19 @@ from trainprobe.capture.supervision import Supervisor
 from trainprobe.capture.torch import deep_graphs, private
 from trainprobe.capture.torch.borrowing import BATCH, Borrower, open_lender
 from trainprobe.capture.torch.compiled_calls import CompiledCalls
-from trainprobe.capture.torch.context import Checker, Context, flattened
+from trainprobe.capture.torch.context import Checker, Context
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import rank_and_world_size, reduced_precision
-from trainprobe.capture.torch.setup import SetupKeeper
+from trainprobe.capture.torch.setup import Keeper
 from trainprobe.capture.torch.state import StateRecorder
-from trainprobe.capture.torch.values import is_array
 from trainprobe.capture.torch.what_if import WhatIf
 from trainprobe.numerics import scan
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.schema.records import NONE, Call, Header, Kind, Note, Phase, StepEnd
+from trainprobe.schema.records import Header, Note, Phase, StepEnd
 
 __all__ = ["TorchRecorder", "as_models", "rank_and_world_size"]
-
-_MAX_SAVED_LEAVES = 1_000_000
 
 
 def as_models(given: Any) -> Sequence[torch.nn.Module] | None:
@@ -71,7 +66,7 @@ class TorchRecorder:
             options.layout.sizes(header.world_size)  # refused before the training starts
         self._lender = options.start_from and open_lender(options.start_from, header.rank)
         self._recording = Recording(folder, header, options, self, supervisor)
-        self._setup = SetupKeeper(folder, header.rank)
+        self._setup = Keeper(folder, header.rank)
         self._waiting, self._what_if = wait_for_model, what_if
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
@@ -92,7 +87,7 @@ class TorchRecorder:
                 context, self._state, self._before_update, self._switch_module_hooks
             )
             self._handles += self._optimizers.install()
-            if context.sees_writes:
+            if context.sees_operators:
                 self._mode = OperatorMode(context)
             compiled = CompiledCalls(context, self._modules, self._optimizers, self._mode)
             self.listeners.append(compiled)
@@ -120,8 +115,7 @@ class TorchRecorder:
 
     def batch(self, value: Any) -> None:
         if self._recording.live and self._borrower:
-            leaves = Flattened(is_array, _MAX_SAVED_LEAVES, open_objects=True)
-            leaves.add(BATCH, value)
+            leaves = self._context.all_leaves(BATCH, value)
             self._context.guarded(self._borrower.replace_batch, leaves)
         if self._recording.options.save_start or self._borrower:
             self.save(BATCH, value)
@@ -148,11 +142,7 @@ class TorchRecorder:
                 recording.journal.join()
 
     def finish_step(self, whole: bool, last: bool) -> StepEnd:
-        if self._context.journal.call_count and not self._state.has_weights:
-            self._state.before_forward(NONE)
-        self._state.finish_step()
-        if last:
-            self._state.finish_run()
+        self._state.finish_step(last)
         if self._recording.options.widen and self._context.journal.call_count:
             self._context.journal.note("widened", "some operators read unrounded inputs")
         values, shares = self._context.values, self._context.shares
@@ -224,21 +214,5 @@ class TorchRecorder:
             self._mode_is_on = True
 
     def _save(self, name: str, value: Any) -> None:
-        context, recording = self._context, self._recording
-        leaves = Flattened(is_array, _MAX_SAVED_LEAVES, open_objects=True)
-        leaves.add(name, value)
-        scope = recording.scopes[-1] if recording.scopes else None
-        module, enter = (scope.module, scope.call) if scope else (NONE, NONE)
-        phase = Phase.FORWARD if scope else recording.outside_phase
-        if private.graph_task() != -1:
-            phase = Phase.BACKWARD
-        place = context.places.capture(sys._getframe(), None, NONE)
-        call = Call(NONE, phase, module, enter, place, ())
-        index = context.observe(call, Kind.SAVED, name, leaves, saved=True, afresh=True)
-
-        def save_gradient(path: str, gradient: torch.Tensor) -> None:
-            call = Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=index)
-            context.observe(call, Kind.SAVED_GRADIENT, path, flattened(value=gradient), True, True)
-
-        for path, leaf in zip(leaves.names, leaves.tensors, strict=True):
-            context.watch_gradient(leaf, functools.partial(save_gradient, path))
+        phase = Phase.FORWARD if self._recording.scopes else self._recording.outside_phase
+        self._context.save(name, value, phase if private.graph_task() == -1 else Phase.BACKWARD)

@@ -4,7 +4,7 @@ import ctypes
 import platform
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,15 @@ import torch
 from torch import nn
 
 from trainprobe.capture.nested import Flattened, storable_text
-from trainprobe.capture.setups import files, host
+from trainprobe.capture.setups import files, host, keeper
 from trainprobe.capture.torch import private, settings
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap
-from trainprobe.schema.errors import warn
 from trainprobe.schema.setup import VERSION, Sample, Settings, Setup
-from trainprobe.store.redaction import redact_setting
-from trainprobe.store.setups import write_setup, write_snapshot
+from trainprobe.store.setups import write_snapshot
 
-_MAX_OPTIMIZERS = 8  # some trainings have one for each parameter
-_MAX_GROUPS = 256
 _ACCELERATORS = ("cuda", "npu", "xpu")
-
-
-def keep_setup(
-    folder: Path, rank: int, models: Sequence[nn.Module], optimizers: Sequence[Any]
-) -> None:
-    """Write or replace the rank's set-up file. A failure is a warning."""
-    with never_raising():
-        write_setup(folder, rank, take_setup(folder, "first update", models, optimizers))
 
 
 def save_snapshot(
@@ -42,7 +30,7 @@ def save_snapshot(
     batch: Any,
     paths: Sequence[Path],
 ) -> None:
-    """The same with weights, a batch and files. It was asked for, so a failure is raised."""
+    """The set-up with weights, a batch and files. It was asked for, so a failure is raised."""
     with private.unobserved():
         setup = take_setup(folder, "a snapshot", models, optimizers)
         if models:
@@ -61,36 +49,18 @@ def never_raising() -> Iterator[None]:
         with private.unobserved():
             yield
     except Exception as error:
-        warn(f"the set-up was not kept ({str(error).rstrip('.')}). The training goes on.")
+        keeper.warn_not_kept(error)
 
 
-class SetupKeeper:
-    """Waits for the model's first call, since an unedited script sets itself up after the start."""
+class Keeper(keeper.SetupKeeper):
+    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Setup:
+        return take_setup(self._folder, moment, models, (), self._directory, in_forward)
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
-        self._directory = files.working_directory()
-        self._setup: Setup | None = None
-        self._tried = False
-        self._optimizers: list[int] = []
+    def _optimizer(self, optimizer: Any, index: int) -> Settings:
+        return _optimizer(optimizer, index)
 
-    def take(self, moment: str, models: Iterable[nn.Module], in_forward: bool = False) -> None:
-        if not self._tried:
-            self._tried = True
-            with never_raising():
-                setup = take_setup(self._folder, moment, models, (), self._directory, in_forward)
-                write_setup(self._folder, self._rank, setup)
-                self._setup = setup
-
-    def add_optimizer(self, optimizer: Any) -> None:
-        """At its first update, before a schedule has moved on."""
-        known, setup = self._optimizers, self._setup
-        if setup and id(optimizer) not in known and len(known) < _MAX_OPTIMIZERS:
-            known.append(id(optimizer))
-            with never_raising():
-                found = _optimizer(optimizer, len(known) - 1)
-                setup.optimizers = (setup.optimizers or {}) | found
-                write_setup(self._folder, self._rank, setup)
+    def _unobserved(self) -> AbstractContextManager[object]:
+        return private.unobserved()
 
 
 def take_setup(
@@ -113,9 +83,7 @@ def take_setup(
         "model": lambda: _model(models),
         "optimizers": lambda: _optimizers(optimizers),
     }
-    for name, take in parts.items():
-        with files.noting_failure(setup, name):
-            setattr(setup, name, take())
+    keeper.fill(setup, parts)
     with files.noting_failure(setup, "arguments"):
         files.add_program(setup, output.absolute(), directory or files.working_directory())
         files.add_megatron_arguments(setup)
@@ -196,21 +164,20 @@ def _model(models: Iterable[nn.Module]) -> Settings | None:
 
 
 def _optimizers(optimizers: Sequence[Any]) -> Settings | None:
-    each = (_optimizer(one, index) for index, one in enumerate(optimizers[:_MAX_OPTIMIZERS]))
+    each = (_optimizer(one, index) for index, one in enumerate(optimizers[: keeper.MAX_OPTIMIZERS]))
     return {name: value for found in each for name, value in found.items()} or None
 
 
 def _optimizer(optimizer: Any, index: int) -> Settings:
-    prefix = f"optimizer {index}, " if index else ""
     groups = list(getattr(optimizer, "param_groups", ()))
-    found = {f"{prefix}class": type(optimizer).__name__, f"{prefix}groups": str(len(groups))}
-    for number, group in enumerate(groups[:_MAX_GROUPS]):
-        for key, value in group.items():
-            text = str(len(value)) if key == "params" else _plain(value)
-            if text is not None and key != "param_names":
-                name = storable_text(f"{prefix}group {number}: {key}")
-                found[name] = redact_setting(str(key), storable_text(text))
-    return found
+    return keeper.optimizer_settings(optimizer, index, groups, _texts)
+
+
+def _texts(group: dict[Any, Any]) -> Iterator[tuple[object, str]]:
+    for key, value in group.items():
+        text = str(len(value)) if key == "params" else _plain(value)
+        if text is not None and key != "param_names":
+            yield key, text
 
 
 def _plain(value: Any) -> str | None:

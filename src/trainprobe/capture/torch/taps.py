@@ -20,7 +20,11 @@ Receiver = Callable[[nn.Module, Flattened, bool], None]  # a module, its tensors
 _open: list[tuple[list[nn.Module], Receiver]] = []
 
 
-@torch.library.custom_op("trainprobe::tap", mutates_args=())
+@torch.library.custom_op(
+    "trainprobe::tap",
+    mutates_args=(),
+    schema="(Tensor number, Tensor[] tensors, str names, bool entering) -> ()",
+)
 def _tap(number: torch.Tensor, tensors: list[torch.Tensor], names: str, entering: bool) -> None:
     for modules, receive in _open:
         with private.unobserved():

@@ -10,7 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from trainprobe.capture.arrivals import Arrivals
-from trainprobe.capture.journal import Journal
+from trainprobe.capture.journal import SAVE, Journal
 from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
 from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
@@ -19,9 +19,6 @@ from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_da
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.records import NONE, Origin, Spec, Value
-
-# How much of a value is kept.
-MENTION, FINGERPRINT, SAVE = range(3)
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided

@@ -16,13 +16,14 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from trainprobe.capture.module_tree import Entry
 from trainprobe.capture.nested import substituted
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import PatternSet, Selection, enclosing_paths
 from trainprobe.capture.torch import deep_graphs, private
 from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.lent_inputs import LentInputs
-from trainprobe.capture.torch.models import Entry, Models
+from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.modules import call_arguments, has_ended
 from trainprobe.capture.torch.optimizers import ScalerPatch
 from trainprobe.capture.torch.rerouting import UNTREATED, Rerouting, Treatment
@@ -52,6 +53,7 @@ class WhatIf:
         )
         numbers = itertools.count()
         self._models = Models(lambda _: next(numbers), Selection(Options()), models)
+        self._models.rescan()
         self._mode = Rerouting(self._widen, self._on_cpu, self._treatment, self._warn)
         self._owners: dict[tuple[int, str], int] = {}
         self._matches: dict[int, tuple[str | None, str | None, str | None]] = {}

@@ -16,7 +16,7 @@ from trainprobe.compat.config_section import Section, read_json_object
 from trainprobe.compat.dumping.apis import Api
 from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.session import open_recorder
+from trainprobe.session import open_session
 
 _Path = str | os.PathLike[str]
 _debuggers: dict[str, "BaseDebugger"] = {}  # by framework
@@ -61,7 +61,7 @@ class BaseDebugger(ABC):
         _debuggers[self._framework] = self
         self._set_up()
         # A recording that is open ends first, and takes a copy of the dump.
-        if recorder := open_recorder():
+        if recorder := open_session():
             recorder.attachments.before_exit.append(functools.partial(close, self._framework))
 
     @classmethod

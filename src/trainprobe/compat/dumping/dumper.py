@@ -18,8 +18,9 @@ from trainprobe.compat.dumping.values import BaseValues, Described, Entry
 from trainprobe.compat.selection import Call, Selection
 from trainprobe.compat.summaries import holds_nonfinite
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.session import open_recorder
+from trainprobe.session import open_session
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import make_folder
 
 _MOST_WAITING = 4096  # tensors whose statistics the host has not fetched
 _Result = TypeVar("_Result")
@@ -101,9 +102,15 @@ class BaseDumper(ABC):
                 )
         if writes:
             saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
+            folder = self.make_step_folder(config.dump_path)
             self.writer = DumpWriter(
-                self.folder, config.task, config.level, saves, config.extra_info, config.framework
+                folder, config.task, config.level, saves, config.extra_info, config.framework
             )
+
+    def make_step_folder(self, root: Path, *own: str) -> Path:
+        """The open step's folder of this process, below `root` and `own`."""
+        assert self.folder is not None
+        return make_folder(root, *own, *self.folder.parts[-2:])
 
     def switch_on(self) -> None:
         self._owner, self.on, self.thread = threading.get_ident(), True, _OnThread()
@@ -118,17 +125,16 @@ class BaseDumper(ABC):
 
     def close_step(self, problem: str = "") -> None:
         self.guarded(self.finish, problem)
-        writer, self.writer, self.folder = self.writer, None, None
-        self.epoch, self.token = self.epoch + 1, -1
-        self.selection.next_step()
+        writer, self.writer = self.writer, None
         if writer is not None:
             writer.close()
-            if (recorder := open_recorder()) and (kept := recorder.attachments.dump_copies):
-                copies = kept / writer.folder.parent.name / writer.folder.name
+            if (recorder := open_session()) and (kept := recorder.attachments.dump_copies):
                 try:
-                    copy_dump(writer.folder, copies)
-                except OSError:
+                    copy_dump(writer.folder, self.make_step_folder(kept.parent, kept.name))
+                except (OSError, TrainprobeError):
                     self.warn_once(f"cannot copy the dump into {kept}")
+        self.folder, self.epoch, self.token = None, self.epoch + 1, -1
+        self.selection.next_step()
 
     @property
     def in_tokens(self) -> bool:

@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from trainprobe.capture.monitoring.sampling import Owner
+from trainprobe.capture.monitoring.watch import Owner
 from trainprobe.capture.torch.monitor.names import named_modules, named_parameters
 from trainprobe.capture.torch.monitor.sampler import local_part
 from trainprobe.capture.torch.monitor.watching import TorchWatch
 from trainprobe.capture.torch.recorder import rank_and_world_size
 from trainprobe.compat.monitor.frameworks import Pipeline, Place
-from trainprobe.compat.monitor.module_sides import ModuleSides
+from trainprobe.compat.pytorch.module_sides import ModuleSides
 from trainprobe.schema.errors import TrainprobeError
 
 

@@ -9,9 +9,10 @@ from trainprobe.capture.torch.rerouting import UNTREATED, Rerouting, Treatment
 from trainprobe.compat.pytorch.api_checks import ApiChecks
 from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.selection import Call
+from trainprobe.recording import record, session_of
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
-from trainprobe.session import open_recorder, record
+from trainprobe.session import open_session
 
 _NO_LIMIT = 1 << 30
 
@@ -21,7 +22,7 @@ class OperatorRun:
 
     def __init__(self, dumper: Dumper, models: object) -> None:
         self._dumper, config = dumper, dumper.config
-        if open_recorder() is not None:
+        if open_session() is not None:
             raise TrainprobeError(
                 f"the task {config.task} at level {config.level} records a run of its own into "
                 f"{config.dump_path}, and this process is recording already. Leave out -o."
@@ -30,7 +31,7 @@ class OperatorRun:
         self._is_narrowed = False  # to the operators of chosen APIs
         namespaces = ["aten", *["npu"] * ("torch_npu" in sys.modules), *config.custom_op_namespaces]
         overflows = config.overflow_nums % _NO_LIMIT if config.task == "overflow_check" else 0
-        self._recorder = record(
+        recorder = record(
             models,
             config.dump_path,
             depth="structure" if config.task == "structure" else "operators",
@@ -39,44 +40,45 @@ class OperatorRun:
             watch=overflows,
             overwrite=True,  # as msprobe does
         )
-        self._recorder.attachments.checker = self.checks
-        self._recorder.__enter__()
+        self._session = session_of(recorder)
+        self._session.attachments.checker = self.checks
+        self._session.open()
         self._step = 0
 
     def start(self, step: int, by_token: bool) -> None:
         config = self._dumper.config
         self._is_narrowed = self.checks is None and bool(config.listed or config.scope or by_token)
         for _ in range(self._step, step):
-            self._recorder.step()
+            self._session.step()
         self._step = max(step, self._step)
-        self._recorder.let_through(not self._is_narrowed)
+        self._session.let_through(not self._is_narrowed)
 
     def stop(self) -> None:
-        self._recorder.let_through(False)
+        self._session.let_through(False)
         if self.checks is not None:
             self._dumper.guarded(self.checks.write)
 
     def next_step(self) -> None:
-        self._recorder.step()
+        self._session.step()
         self._step += 1
-        self._recorder.let_through(False)
+        self._session.let_through(False)
         if self.checks is not None:
             self.checks.next_step()
 
     def close(self, error: BaseException | None) -> None:
-        self._recorder.__exit__(None if error is None else type(error), error, None)
+        self._session.close(error)
 
     def enter_api(self, call: Call) -> None:
         if self.checks is not None:
             self.checks.enter_api(call)
         elif self._is_narrowed:
-            self._recorder.let_through(self._dumper.selection.selects(call))
+            self._session.let_through(self._dumper.selection.selects(call))
 
     def leave_api(self, call: Call) -> None:
         if self.checks is not None:
             self.checks.leave_api(call)
         elif self._is_narrowed:
-            self._recorder.let_through(False)
+            self._session.let_through(False)
 
 
 class Fixes:

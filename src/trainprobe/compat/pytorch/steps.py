@@ -17,7 +17,7 @@ from trainprobe.compat.pytorch.lending import Lender
 from trainprobe.compat.pytorch.module_calls import ModuleCalls
 from trainprobe.compat.pytorch.operator_run import Fixes, OperatorRun
 from trainprobe.compat.pytorch.patching import Patches
-from trainprobe.session import open_recorder
+from trainprobe.session import open_session
 
 
 class Steps(BaseSteps):
@@ -85,7 +85,7 @@ class Steps(BaseSteps):
             self._operators = None
 
     def _install(self) -> None:
-        config, hooks, recorder = self.config, self._hooks, open_recorder()
+        config, hooks, recorder = self.config, self._hooks, open_session()
         # Two gates would hide compiled calls from each other.
         gate = (recorder and recorder.attachments.gate) or hooks.enter_context(CompileGate())
         listeners = gate.listeners

@@ -7,8 +7,9 @@ from typing import Any
 
 import mindspore as ms
 
-from trainprobe.capture.mindspore.monitor.names import joined, named_cells
+from trainprobe.capture.mindspore.monitor.names import named_cells
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
+from trainprobe.capture.module_tree import joined
 from trainprobe.capture.monitoring import health
 from trainprobe.capture.monitoring.sampling import MOST_CALLS, MOST_TENSORS
 from trainprobe.capture.nested import Flattened

@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import nn
 from mindspore.experimental import optim
 
-from trainprobe.capture.nested import storable_text
+from trainprobe.capture.module_tree import joined
 from trainprobe.schema.errors import TrainprobeError
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
@@ -40,10 +40,6 @@ def unwrapped(cell: Any) -> Any:
         inner = [cell._cells[name] for name in _WRAPPED if cell._cells.get(name) is not None]
         return unwrapped(inner[0]) if inner else cell
     return cell
-
-
-def joined(path: str, name: str) -> str:
-    return storable_text(f"{path}.{name}" if path else name)
 
 
 def named_cells(models: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,6 @@ No hook is put on a Cell or a Parameter: jit would compile it into the training'
 """
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -20,9 +19,10 @@ from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.mindspore.settings import rank_and_world_size
 from trainprobe.capture.monitoring.plan import MEASURES, OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
-from trainprobe.capture.monitoring.sampling import Metric, Owner, as_number
+from trainprobe.capture.monitoring.sampling import Metric
+from trainprobe.capture.monitoring.watch import Owner, Watch
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.schema.history import VALUE, Block, Key
+from trainprobe.schema.history import Block
 
 try:
     from mindspore.graph.api import _pynative_executor as executor
@@ -49,7 +49,9 @@ def _refusal(plan: Plan) -> str:
     return f"{listed} cannot be measured under MindSpore"
 
 
-class MindSporeWatch:
+class MindSporeWatch(Watch):
+    sampler: Sampler
+
     def __init__(
         self,
         models: list[Any] | None,
@@ -58,16 +60,12 @@ class MindSporeWatch:
         owner: Owner,
     ) -> None:
         """Without models or an optimizer, it takes those that it sees updated."""
-        self.models, self._finds_models = models or [], models is None
+        super().__init__(models, owner, ms.Tensor)
         self.optimizers, self._finds_optimizers = optimizers, not optimizers
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
-        self.has_automatic_steps = True
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
-        self._owner, self._process = owner, os.getpid()
-        self._is_open, self._has_begun, self._is_told = True, False, False
         self._is_updating = self._in_backward = self._skipped = self._overflowed = False
-        self._updated: list[Any] = []  # in the present step
-        self._updates, self._scales = 0, Scales()
+        self._is_told, self._scales = False, Scales()
         self._scalers: list[Any] | None = None
         self._has_run_backward = False  # never so in graph mode
         self._searched: set[int] = set()
@@ -94,20 +92,10 @@ class MindSporeWatch:
         return block
 
     def end_early(self, step: int) -> Block | None:
-        """An unfinished step, if it has a NaN or Inf. A scaler expects those."""
         if not self.sampler.measures:
             return None
         block = self.sampler.readings.finish(step, self._overflowed, self._scales)
         return block if block.rows["nonfinite"].any() else None
-
-    def log(self, name: str, value: Any) -> None:
-        if not isinstance(value, ms.Tensor) and (value := as_number(name, value)) is None:
-            return
-        self.sampler.guarded(self.sampler.number, Key(VALUE, name), value)
-
-    def stop(self) -> None:
-        self._is_open = False
-        self.sampler.follow(Plan(), False)
 
     def close(self) -> None:
         self.stop()
@@ -128,13 +116,6 @@ class MindSporeWatch:
         setattr(home, name, wrapper)
         self._undo.callback(restore)
 
-    def _safely(self, action: Callable[..., object], *args: Any) -> None:
-        if self._is_open and os.getpid() == self._process:
-            try:
-                action(*args)
-            except Exception as error:
-                self._owner.on_failure(error)
-
     def _around_cell(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cell = args[0]
         if isinstance(cell, names.OPTIMIZERS):
@@ -151,7 +132,7 @@ class MindSporeWatch:
 
     def _around_update(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         optimizer = args[0]
-        is_known = any(optimizer is each for each in self.optimizers)
+        is_known = self._knows(optimizer)
         if self._is_updating or not (is_known or self._finds_optimizers):  # LARS calls another
             return call(*args, **kwargs)
         self._safely(self._announce, optimizer)
@@ -214,19 +195,18 @@ class MindSporeWatch:
                 self._owner.on_step_end()
 
     def _announce(self, optimizer: Any) -> None:
-        if not any(optimizer is each for each in self.optimizers):
+        if not self._knows(optimizer):
             self.optimizers.append(optimizer)
         if self._finds_models and id(optimizer) not in self._searched:
             self._searched.add(id(optimizer))
             known = {id(cell) for _, cell in names.named_cells(self.models)}
             self.models += [cell for cell in names.owners_of(optimizer) if id(cell) not in known]
             self._parameters.look(self.models)
-        if not self._has_begun:
-            self._has_begun = True
-            count = values_of(getattr(optimizer, "global_step", None))
-            self._owner.on_first_update(None if count is None else int(count.item()))
-        elif self.has_automatic_steps and any(optimizer is each for each in self._updated):
-            self._owner.on_step_end()  # another optimizer sat this step out
+        super()._announce(optimizer)
+
+    def _count_of(self, optimizer: Any) -> int | None:
+        count = values_of(getattr(optimizer, "global_step", None))
+        return None if count is None else int(count.item())
 
     def _begin_update(self, optimizer: Any, gradients: Any) -> None:
         if not isinstance(gradients, tuple | list) or len(gradients) != len(optimizer.parameters):
@@ -238,9 +218,7 @@ class MindSporeWatch:
     def _end_update(self, optimizer: Any) -> None:
         self.sampler.guarded(self._parameters.after_update, optimizer)
         self._updates, self._overflowed = self._updates + 1, False
-        self._updated.append(optimizer)
-        if self.has_automatic_steps and len(self._updated) >= len(self.optimizers):
-            self._owner.on_step_end()
+        self._note_update(optimizer)
 
 
 def gradients_of_weights(weights: Any, result: Any) -> Sequence[Any] | None:

@@ -14,10 +14,11 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from trainprobe.capture.module_tree import joined
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
-from trainprobe.capture.torch.monitor.names import joined, named_modules
+from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, local_part
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, Key
 

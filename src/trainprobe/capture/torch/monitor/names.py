@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprobe.capture.nested import storable_text
+from trainprobe.capture.module_tree import joined
 from trainprobe.capture.torch import private
 from trainprobe.schema.run import WRAPPER_NAMES
 
@@ -35,10 +35,6 @@ def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]
 
     for number, model in enumerate(models):
         yield from walk(str(number) if len(models) > 1 else "", model)
-
-
-def joined(path: str, name: str) -> str:
-    return storable_text(f"{path}.{name}" if path else name)
 
 
 def named_parameters(models: Sequence[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:

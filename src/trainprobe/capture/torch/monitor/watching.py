@@ -1,18 +1,19 @@
 """Installs a monitor's hooks, and finds where its steps end."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trainprobe.capture.module_tree import joined
 from trainprobe.capture.monitoring.plan import OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
-from trainprobe.capture.monitoring.sampling import Metric, as_number
+from trainprobe.capture.monitoring.sampling import Metric
+from trainprobe.capture.monitoring.watch import Owner, Watch
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.compile_gate import CompileGate
 from trainprobe.capture.torch.monitor import names
@@ -20,22 +21,13 @@ from trainprobe.capture.torch.monitor.activations import Activations
 from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
-from trainprobe.capture.torch.optimizers import ScalerPatch
-from trainprobe.schema.history import VALUE, Block, Key
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from trainprobe.capture.torch.optimizers import Arguments, ScalerPatch, with_closure_wrapped
+from trainprobe.schema.history import Block
 
 
-class Owner(Protocol):
-    def on_first_update(self, count: int | None) -> None:
-        """`count` is the number of updates that the optimizer has made, if it knows."""
+class TorchWatch(Watch):
+    sampler: Sampler
 
-    def on_step_end(self) -> None: ...
-
-    def on_failure(self, error: Exception) -> None: ...
-
-
-class TorchWatch:
     def __init__(
         self,
         models: Sequence[nn.Module] | None,
@@ -44,16 +36,11 @@ class TorchWatch:
         owner: Owner,
     ) -> None:
         """Without models or an optimizer, it takes those that it sees updated."""
-        self.models, self._finds_models = list(models or ()), models is None
-        self.optimizers: list[Any] = []
+        super().__init__(None if models is None else list(models), owner, torch.Tensor)
         self._given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
-        self.has_automatic_steps = True
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
-        self._collectives, self._owner = Collectives(sampler), owner
-        self._process, self._has_begun, self._is_open = os.getpid(), False, True
-        self._updated: list[Any] = []  # in the present step
-        self._updates, self._has_scaler = 0, False
+        self._collectives, self._has_scaler = Collectives(sampler), False
         self._skipped, self._scales = False, dict[str, Any]()
         self._undo, self._unsharding = ExitStack(), ExitStack()
         self._undo.enter_context(CompileGate())
@@ -92,20 +79,9 @@ class TorchWatch:
         return block
 
     def end_early(self, step: int) -> Block | None:
-        """An unfinished step, if it has a NaN or Inf. A scaler expects those in gradients."""
         self._skipped = self._has_scaler
         block = self.end_step(step)
         return block if block is not None and block.rows["nonfinite"].any() else None
-
-    def log(self, name: str, value: Any) -> None:
-        if not isinstance(value, torch.Tensor) and (value := as_number(name, value)) is None:
-            return
-        self.sampler.guarded(self.sampler.number, Key(VALUE, name), value)
-
-    def stop(self) -> None:
-        """Safe inside a hook, where the optimizer's own hooks must stay as they are."""
-        self._is_open = False
-        self.sampler.follow(Plan(), False)
 
     def close(self) -> None:
         self.stop()
@@ -125,7 +101,7 @@ class TorchWatch:
         def hook(module: nn.Module) -> None:
             for name, tensor in private.own_tensors(module, False):
                 if tensor is not None:
-                    self._parameters.hook(names.joined(paths[id(module)], name), tensor)
+                    self._parameters.hook(joined(paths[id(module)], name), tensor)
 
         def after_forward(module: nn.Module, args: Any, output: Any) -> None:
             if id(module) in paths:
@@ -150,7 +126,7 @@ class TorchWatch:
     def _discover(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         def adopt() -> None:
             for inner in names.inner_optimizers(optimizer):
-                if not any(inner is known for known in self.optimizers):
+                if not self._knows(inner):
                     self._adopt(inner)
                     if self.sampler.measures:
                         self._parameters.look(self.models)
@@ -159,22 +135,17 @@ class TorchWatch:
         self._safely(adopt)
 
     def _safely(self, action: Callable[..., object], *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._is_open and os.getpid() == self._process:
-            try:
-                action(*args)
-            except Exception as error:
-                self._owner.on_failure(error)
+        if not torch.compiler.is_compiling():
+            super()._safely(action, *args)
 
-    def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> _Arguments | None:
+    def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
         if torch.compiler.is_compiling():
             return None
         self._safely(self._announce, optimizer)
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._around_closure(kwargs["closure"], optimizer)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._around_closure(args[1], optimizer), *args[2:]), kwargs
-        self._safely(self._begin_update, optimizer)
-        return None
+        changed = with_closure_wrapped(args, kwargs, self._around_closure)
+        if changed is None:
+            self._safely(self._begin_update, optimizer)
+        return changed
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._safely(self._end_update, optimizer)
@@ -209,20 +180,16 @@ class TorchWatch:
     def _skip_update(self, optimizer: Any) -> None:
         if not self.optimizers:
             self._discover(optimizer, (), {})
-        if any(optimizer is known for known in self.optimizers):
+        if self._knows(optimizer):
             self._announce(optimizer)
             self._skipped = True
             self._begin_update(optimizer)
             self._end_update(optimizer)
 
-    def _announce(self, optimizer: Any) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-            count = states[0].get("step") if states else None
-            self._owner.on_first_update(None if count is None else int(count))
-        elif self.has_automatic_steps and any(optimizer is each for each in self._updated):
-            self._owner.on_step_end()  # another optimizer sat this step out
+    def _count_of(self, optimizer: Any) -> int | None:
+        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+        count = states[0].get("step") if states else None
+        return None if count is None else int(count)
 
     def _begin_update(self, optimizer: Any) -> None:
         # A fused optimizer unscales and skips by itself.
@@ -233,8 +200,5 @@ class TorchWatch:
     def _end_update(self, optimizer: Any) -> None:
         self.sampler.guarded(self._parameters.after_update, optimizer)
         self._updates += 1
-        if self._parameters.awaits_more(optimizer):
-            return
-        self._updated.append(optimizer)
-        if self.has_automatic_steps and len(self._updated) >= len(self.optimizers):
-            self._owner.on_step_end()
+        if not self._parameters.awaits_more(optimizer):
+            self._note_update(optimizer)

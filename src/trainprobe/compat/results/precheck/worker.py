@@ -1,7 +1,6 @@
 """Runs one dumped call forward and backward under `record(check=True)`, in a worker process."""
 
 import importlib.util
-import shutil
 import tempfile
 import warnings
 import zlib
@@ -13,12 +12,15 @@ from typing import Any
 import torch
 
 from trainprobe.capture.torch.unwrapping import copy_to_host
+from trainprobe.compat.dump_writer import copy_dump
+from trainprobe.compat.pytorch.dumper import save_tensor
 from trainprobe.compat.results.precheck.arguments import Arguments
 from trainprobe.compat.results.precheck.calls import ApiCall, Half, Replayed, Way, skipped
 from trainprobe.compat.results.precheck.inputs import Elements
 from trainprobe.compat.results.precheck.lookup import find_api
 from trainprobe.compat.results.precheck.output_metrics import UNEQUAL, measure
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
+from trainprobe.recording import record
 from trainprobe.replay import standards
 from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.invocation import Array, CannotRunError
@@ -28,7 +30,7 @@ from trainprobe.replay.torch.kernel import as_tensor
 from trainprobe.replay.worker import import_module_or_file
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
-from trainprobe.session import record
+from trainprobe.store.files import make_folder
 from trainprobe.store.reader import open_run
 
 _Results = dict[str, list[Array | None]]
@@ -174,9 +176,8 @@ def _judged(entries: list[Entry]) -> Half:
     def weight(entry: Entry) -> tuple[int, float]:
         check = entry.stored or unseen
         # Index arithmetic beside a checked operator does not undo its pass.
-        return -1 if check.reason == OWN_REFERENCE else _RANK[
-            check.result
-        ], check.bound or check.error
+        rank = -1 if check.reason == OWN_REFERENCE else _RANK[check.result]
+        return rank, check.bound or check.error
 
     if not entries:
         return Half(unseen)
@@ -199,8 +200,8 @@ def _without_operators(half: Half) -> Half:
 def _keep(
     folder: Path, call: ApiCall, run: Path, inputs: _Results, found: _Results, bench: _Results
 ) -> None:
-    stem = folder / call.file_name
-    shutil.copytree(run, stem, dirs_exist_ok=True)
+    stem = make_folder(folder.parent, folder.name, call.file_name)
+    copy_dump(run, stem)
     groups = {
         **inputs,
         **{f"{direction}.output.device": arrays for direction, arrays in found.items()},
@@ -209,4 +210,4 @@ def _keep(
     for group, arrays in groups.items():
         for index, array in enumerate(arrays):
             if array is not None:
-                torch.save(as_tensor(array), f"{stem}.{group}.{index}.pt")
+                save_tensor(as_tensor(array), Path(f"{stem}.{group}.{index}.pt"))

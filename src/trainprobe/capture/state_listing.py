@@ -1,0 +1,121 @@
+"""Lists weights, buffers and gradients at the boundaries between phases."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from trainprobe.capture.module_tree import Entry, Member
+from trainprobe.capture.observer import Observer
+from trainprobe.schema.records import NONE, Call, Kind, Phase
+
+
+def full_name(entry: Entry | None, name: str) -> str:
+    return f"{entry.path}.{name}" if entry and entry.path else name
+
+
+class StateListing(ABC):
+    """Fingerprints afresh each time, because weights are often written where no mode sees it."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._recording = observer, observer.recording
+        options = observer.recording.options
+        # What lies outside a chosen window would only show differences that cannot be placed.
+        is_windowed = options.scope or options.tokens.spans
+        self._phases = options.phases & {Phase.PARAMETER} if is_windowed else options.phases
+        self._listed: set[int] = set()  # modules whose weights this step has recorded
+        self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
+        self._gradients_listed = False
+
+    def before_forward(self, place: int, has_new_model: bool = False) -> None:
+        """Record the weights of every model that this step has not seen yet."""
+        models = self._observer.models
+        if not self._listed:
+            models.rescan()
+        elif not has_new_model:
+            return
+        known, self._listed = self._listed, {NONE, *self._listed}
+        for kind in Kind.PARAMETER, Kind.BUFFER:
+            for member in models.tensors(buffers=kind == Kind.BUFFER):
+                if member[0].index not in known:
+                    self._listed.add(member[0].index)
+                    self._record(kind, Phase.PARAMETER, member, member[2], place)
+
+    def before_update(self, optimizer: Any, place: int, gradients: Any) -> None:
+        """`gradients` is what `_gradient_of` takes, or None if compiled code has hidden them."""
+        self.before_forward(place)
+        self._gradients_listed = True
+        if gradients is not None:
+            self._record_gradients(self._members_of(optimizer), gradients, place)
+        if self._wants(Phase.OPTIMIZER, None):
+            call = Call(NONE, Phase.OPTIMIZER, NONE, NONE, place, ())
+            leaves = self._observer.leaves("param_groups", self._settings_of(optimizer))
+            self._observer.observe(call, Kind.OPTIMIZER, type(optimizer).__name__, leaves, False)
+
+    def after_update(self, optimizer: Any, place: int) -> None:
+        self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self._members_of(optimizer), place)
+
+    def finish_step(self, last: bool) -> None:
+        tensors = self._observer.models.tensors
+        if self._observer.journal.call_count:
+            self.before_forward(NONE)
+            if not self._gradients_listed:
+                self._record_gradients(tensors(buffers=False), True, NONE)
+            self._record_all(Kind.BUFFER, Phase.FORWARD, tensors(buffers=True), NONE)
+            # No later step will show what an update without an optimizer object did.
+            if last and not self._recording.updated:
+                self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)
+        self._listed, self._gradients_listed = set(), False
+
+    @abstractmethod
+    def _gradient_of(self, weight: Any, gradients: Any) -> Any:
+        """None if it has none. `gradients` is True for those of the latest backward pass."""
+
+    @abstractmethod
+    def _weights_of(self, optimizer: Any) -> Iterable[tuple[str, Any]]:
+        """With names for those that are in no model."""
+
+    @abstractmethod
+    def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]: ...
+
+    def _on_listed(self, call: Call, index: int, kind: Kind, member: Member, tensor: Any) -> None:  # noqa: B027
+        pass
+
+    def _members_of(self, optimizer: Any) -> Iterator[Member]:
+        unnamed = {id(weight): (None, name, weight) for name, weight in self._weights_of(optimizer)}
+        for member in self._observer.models.tensors(buffers=False):
+            if unnamed.pop(id(member[2]), None):
+                yield member
+        yield from unnamed.values()
+
+    def _record_gradients(self, members: Iterable[Member], gradients: Any, place: int) -> None:
+        for member in members:
+            if (gradient := self._gradient_of(member[2], gradients)) is not None:
+                self._record(Kind.GRADIENT, Phase.BACKWARD, member, gradient, place)
+
+    def _record_all(self, kind: Kind, phase: Phase, members: Iterable[Member], place: int) -> None:
+        for member in members:
+            self._record(kind, phase, member, member[2], place)
+
+    def _record(self, kind: Kind, phase: Phase, member: Member, tensor: Any, place: int) -> None:
+        entry, name, _ = member
+        saved, observer = self._saves(phase, entry, name), self._observer
+        if self._wants(phase, entry):
+            if entry and kind != Kind.PARAMETER and entry.place != NONE:
+                place = entry.place
+            call = Call(NONE, phase, entry.index if entry else NONE, NONE, place, ())
+            index = observer.observe(call, kind, name, observer.leaves("value", tensor), saved)
+            self._on_listed(call, index, kind, member, tensor)
+
+    def _wants(self, phase: Phase, entry: Entry | None) -> bool:
+        choice = entry.choice if entry else self._recording.selection.outside
+        return choice.recorded and phase in self._phases
+
+    def _saves(self, phase: Phase, entry: Entry | None, name: str) -> bool:
+        """Asked once for each listing: only a weight's first is the start."""
+        saved = self._recording.selection.saves_parameter(full_name(entry, name))
+        saved = saved or bool(entry and entry.choice.saved)
+        if self._recording.options.save_start and phase == Phase.PARAMETER:
+            identity = entry.index if entry else NONE, name
+            saved |= identity not in self._started
+            self._started.add(identity)
+        return saved

@@ -1,0 +1,208 @@
+"""Checks each way to take fingerprints on a device against a reference, and times it."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainprobe.capture.torch import fused_launch
+from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.numerics import plain_scan, probes, scan
+from trainprobe.numerics.fingerprint import decode
+from trainprobe.numerics.placement import place
+from trainprobe.numerics.probes import Probe
+from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
+
+LARGE_BYTES = 1 << 26
+SMALL_ELEMENTS, SMALL_TENSORS = 4096, 500
+DTYPES = (*scan.KINDS, "float8_e4m3fn", "float8_e5m2")
+_ROUNDS = 5
+_LARGE_IN_A_ROUND = 32  # on a device, where one would time little but the wait for its result
+
+Shard = tuple[torch.Tensor, int, tuple[int, ...] | None]
+Way = Callable[[list[Shard]], list[bytes]]
+
+
+@dataclass
+class Speed:
+    tensor: str
+    gb_per_s: float
+    sum_gb_per_s: float  # of torch.sum, on the same tensor
+
+
+@dataclass
+class Outcome:
+    """Of one implementation."""
+
+    name: str
+    checked: int = 0
+    wrong: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    speeds: list[Speed] = field(default_factory=list)
+    small_tensor_us: float | None = None
+
+
+def usable_device(name: str | None) -> torch.device:
+    """By default, the accelerator if there is one."""
+    if name is None:
+        accelerator = torch.accelerator
+        name = str(accelerator.current_accelerator()) if accelerator.is_available() else "cpu"
+    try:
+        tensor = torch.zeros(1, device=name)
+        tensor.cpu()
+    except Exception as error:
+        raise TrainprobeError(
+            f"PyTorch can't use the device {name!r} ({fused_launch.describe(error)}). "
+            "Name another with --device."
+        ) from None
+    return tensor.device
+
+
+def examine(device: torch.device) -> list[Outcome]:
+    """The implementation that a recording would use comes first."""
+    outcomes, on_cpu = [], device.type == "cpu"
+    if on_cpu:
+        outcomes.append(_examine(scan.KERNEL, _on_host, device, at_scale=True))
+        if scan.KERNELS == ("plain",):
+            outcomes[0].unchecked.append("the C kernel was not built")
+    # On the CPU, these two are far too slow for large tensors, and are not used for them.
+    if launcher := fused_launch.launcher_for(device):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TrainprobeWarning)
+            outcomes.append(_examine("triton", partial(_fused, launcher), device, not on_cpu))
+    return [*outcomes, _examine("operators", partial(_on_device, False), device, not on_cpu)]
+
+
+def _on_host(shards: list[Shard]) -> list[bytes]:
+    return [fingerprint_host(*shard) for shard in shards]
+
+
+def _on_device(fused: bool, shards: list[Shard]) -> list[bytes]:
+    pending = DeviceFingerprints(fused)
+    for key, shard in enumerate(shards):
+        pending.add(key, *shard)
+    return [fingerprint for _, fingerprint in pending.collect()]
+
+
+def _fused(launcher: fused_launch.Launcher, shards: list[Shard]) -> list[bytes]:
+    # A recording falls back to the operators, whose results must not pass for the kernel's.
+    results = [] if launcher.failure else _on_device(True, shards)
+    if launcher.failure:
+        raise type(launcher.failure)(*launcher.failure.args)
+    return results
+
+
+def _examine(name: str, way: Way, device: torch.device, at_scale: bool) -> Outcome:
+    outcome = Outcome(name)
+
+    def attempt(what: str, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            is_wrong = isinstance(error, fused_launch.WrongResultError)
+            is_general = isinstance(error, fused_launch.KernelError)
+            text = fused_launch.describe(error)
+            text = text if is_general else f"{what}: {text}"
+            if text not in (found := outcome.wrong if is_wrong else outcome.unchecked):
+                found.append(text)
+
+    for dtype in DTYPES:
+        attempt(dtype, partial(_check_probes, outcome, way, device, dtype))
+    if at_scale:
+        for label, tensor in _large_tensors():
+            attempt(label, partial(_check_and_time, outcome, way, device, label, tensor))
+        attempt("small tensors", partial(_time_small, outcome, way, device))
+    if at_scale and name == "triton":
+        attempt("2**31 elements", partial(_check_huge, outcome, way, device))
+    return outcome
+
+
+def _check_probes(outcome: Outcome, way: Way, device: torch.device, dtype: str) -> None:
+    element: Any = numpy_dtype(dtype)
+    cases = probes.probes(element)
+    if dtype == "float32":
+        values = probes.ordinary(element, 2400)
+        cases += [
+            Probe("no dimensions", values, (), ()),
+            Probe("no elements", values, (0, 3), (3, 1)),
+            Probe("a transpose", values, (30, 70), (1, 30)),
+            Probe("attention heads", values, (2, 3, 5, 64), (960, 64, 192, 1)),
+            Probe("an expansion", values, (9, 100), (0, 1)),
+        ]
+    shards = [(_tensor(case, device), case.offset, case.global_shape) for case in cases]
+    for case, got in zip(cases, way(shards), strict=True):
+        placement = place(case.shape, case.offset, case.global_shape)
+        _judge(
+            outcome, f"{case.name} of {dtype}", got, plain_scan.scan_array(case.array, placement)
+        )
+
+
+def _tensor(case: Probe, device: torch.device) -> torch.Tensor:
+    memory = torch.from_numpy(case.memory.view(np.uint8)).to(device)
+    return memory.view(getattr(torch, case.memory.dtype.name)).as_strided(case.shape, case.strides)
+
+
+def _judge(outcome: Outcome, what: str, got: bytes, want: bytes) -> None:
+    outcome.checked += 1
+    if wrong := probes.disagreement(decode(got), decode(want)):
+        outcome.wrong.append(f"its {wrong} is wrong for {what}")
+
+
+def _large_tensors() -> Iterator[tuple[str, torch.Tensor]]:
+    values = torch.randn(LARGE_BYTES // 4, generator=torch.Generator().manual_seed(0))
+    yield "float32", values
+    yield "bfloat16", values.bfloat16().repeat(2)
+    yield "float32, transposed", values.view(-1, 4096).T
+
+
+def _check_and_time(
+    outcome: Outcome, way: Way, device: torch.device, label: str, values: torch.Tensor
+) -> None:
+    tensor = values.to(device)
+    on_cpu = device.type == "cpu"
+    # Two in turn, or a device would serve much of one from its cache.
+    tensors = [tensor] if on_cpu else [tensor, tensor.clone()] * (_LARGE_IN_A_ROUND // 2)
+    shards: list[Shard] = [(each, 0, None) for each in tensors]
+    results = way(shards)
+    want = _plainly(values) if on_cpu else fingerprint_host(values)
+    _judge(outcome, f"large {label}", results[0], want)
+    if len(set(results)) > 1:
+        outcome.wrong.append(f"its result changes from one time to the next for large {label}")
+    size = len(tensors) * tensor.nbytes / 1e9
+    own = _seconds(partial(way, shards))
+    summing = _seconds(lambda: torch.stack([each.sum() for each in tensors]).cpu())
+    outcome.speeds.append(Speed(label, size / own, size / summing))
+
+
+def _plainly(values: torch.Tensor) -> bytes:
+    # An exact cast keeps the fingerprint.
+    return plain_scan.scan_array(values.float().numpy(), place(values.shape, 0, None))
+
+
+def _time_small(outcome: Outcome, way: Way, device: torch.device) -> None:
+    values = torch.from_numpy(probes.ordinary(np.dtype(np.float32), SMALL_ELEMENTS))
+    shards: list[Shard] = [(values.to(device), 0, None)] * SMALL_TENSORS
+    outcome.small_tensor_us = _seconds(partial(way, shards)) / SMALL_TENSORS * 1e6
+
+
+def _check_huge(outcome: Outcome, way: Way, device: torch.device) -> None:
+    row = torch.from_numpy(probes.ordinary(np.dtype(np.float32), 2**20 + 1))
+    (got,) = way([(row.to(device).expand(2**11 + 1, -1), 0, None)])
+    _judge(outcome, "over 2**31 elements", got, fingerprint_host(row.expand(2**11 + 1, -1)))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """The best of some rounds. The work ends with a copy to the host, so it is over on return."""
+    times = []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
