@@ -11,6 +11,7 @@ from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.layouts.across import compare_across, differ_in_layout
 from trainprobe.analysis.rank_comparison import (
     AddRow,
+    Keep,
     RankJob,
     RankResult,
     RankSummary,
@@ -34,6 +35,7 @@ class Options:
     progress: Callable[[int, int], None] | None = None
     tables: list[AddRow] = field(default_factory=list)
     merged: list[Inquiry] | None = None  # receives the steps, if they are merged across layouts
+    keep: Keep | None = None  # receives the steps of a job of one rank
 
 
 def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
@@ -106,8 +108,8 @@ def _summaries(
 ) -> Iterator[RankSummary]:
     """A table is written by this process, so its rows are made here."""
     if options.tables or (count == 1 and spreader.is_local):
-        by_step = options.progress if count == 1 else None
-        summaries = (compare_rank(job, options.tables, by_step) for job in jobs)
+        by_step, keep = (options.progress, options.keep) if count == 1 else (None, None)
+        summaries = (compare_rank(job, options.tables, by_step, keep) for job in jobs)
     else:
         summaries = (summary for summary in spreader.map(compare_rank, jobs))
     for done, summary in enumerate(summaries, 1):

@@ -1,7 +1,7 @@
 """Judges one pair of operator calls: did it add error beyond what it inherited?"""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,35 +9,24 @@ from trainprobe.analysis.angles import check_angles
 from trainprobe.analysis.differences import EQUAL, Difference, Leads, Route, Site, joined
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.analysis.plain_pairs import PlainPairs, is_plainly_rounding
-from trainprobe.analysis.propagation import CAST
+from trainprobe.analysis.result_bounds import Compared, ResultBounds
 from trainprobe.analysis.roles import Lane, Role
 from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
 from trainprobe.numerics.distance import FLOOR, UNRELATED
-from trainprobe.numerics.operands import Computation, Operand
-from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, allowance
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED, Phase
 
 # The shapes of these operators' results depend on their inputs' values.
 _DATA_SHAPED = ("nonzero", "unique", "_unique", "masked_select", "index", "bincount", "repeat_int")
-# Their slope depends on single elements, of which a dump may know nothing.
-_STEEP = frozenset("addcdiv reciprocal sign round floor ceil sin cos remainder fmod".split())
-_SIX_DIGITS = 1e-3  # a result below this share of its terms has only three of them left
-_NOISE = 0.01  # the share of a gradient that the rounding of its neighbours may make up
 _COMMUTATIVE = frozenset("add mul maximum minimum bitwise_and bitwise_or eq ne".split())
-
-
-class _Input(NamedTuple):
-    name: str
-    values: Pair
-    difference: Difference
 
 
 class OperatorJudge:
     def __init__(self, inquiry: Inquiry) -> None:
         self._inquiry = inquiry
         self._reference, self._suspect = inquiry.graphs
-        self._plain = PlainPairs(inquiry)
+        self._plain, self._bounds = PlainPairs(inquiry), ResultBounds(inquiry)
         self._widened = any(graph.is_widened for graph in inquiry.graphs)
         self._types_differ = self._reference.working_type != self._suspect.working_type
 
@@ -84,7 +73,7 @@ class OperatorJudge:
 
     def _inputs(
         self, calls: Pair, lanes: tuple[Lane, Lane], role: Role, tentative: bool
-    ) -> list[_Input] | None:
+    ) -> list[Compared] | None:
         inquiry = self._inquiry
         theirs, ours = self._reference.calls[calls[0]], self._suspect.calls[calls[1]]
         lefts = [theirs.inputs[slot] for slot, _ in lanes[0].inputs]
@@ -98,7 +87,7 @@ class OperatorJudge:
             difference = inquiry.meet(a, b, calls, tentative)
             if difference is None:
                 return None
-            inputs.append(_Input(name, (a, b), difference))
+            inputs.append(Compared(name, (a, b), difference))
             if difference.tipped:
                 inquiry.shake(calls[1])
         if role.name == "_local_scalar_dense" and inputs:
@@ -115,13 +104,18 @@ class OperatorJudge:
             found = inquiry.pairs.get(key) or inquiry.measure(a, b, calls[1])
             return found.actual if found else 0.0
 
+        known = inquiry.pairs.get(
+            (self._reference.hashes[lefts[0]], self._suspect.hashes[rights[0]])
+        )
+        if known is not None and not (known.leads or known.tipped):
+            return False  # they have been judged as counterparts, however far apart they are
         straight = distance(lefts[0], rights[0])
         if straight < LINEAR_LIMIT / 2:
             return False
         straight += distance(lefts[1], rights[1])
         return distance(lefts[1], rights[0]) + distance(lefts[0], rights[1]) < straight / 2
 
-    def _note_leak(self, read: _Input, calls: Pair) -> None:
+    def _note_leak(self, read: Compared, calls: Pair) -> None:
         """What Python reads from a tensor may come back as a scalar argument."""
         history, difference = self._inquiry.history, read.difference
         if (
@@ -150,7 +144,7 @@ class OperatorJudge:
             inquiry.loss_leads = joined(inquiry.loss_leads, found.leads if found else ())
             inquiry.loss_leads = tuple(x for x in inquiry.loss_leads if not x.confirmed)
 
-    def _changes(self, lanes: tuple[Lane, Lane], inputs: list[_Input]) -> list[Changed]:
+    def _changes(self, lanes: tuple[Lane, Lane], inputs: list[Compared]) -> list[Changed]:
         arguments = [lane.arguments for lane in lanes]
         if inputs and all("dim" in each for each in arguments):  # -1 and 2 may be one axis
             for side, graph in enumerate(self._inquiry.graphs):
@@ -172,7 +166,7 @@ class OperatorJudge:
         return change.gap > tolerance and not derived
 
     def _results(
-        self, calls: Pair, lanes: tuple[Lane, Lane], inputs: list[_Input], changes: list[Changed]
+        self, calls: Pair, lanes: tuple[Lane, Lane], inputs: list[Compared], changes: list[Changed]
     ) -> tuple[Leads, bool]:
         """The suspicions that the results carry, and whether they could be judged."""
         inquiry, reference, suspect = self._inquiry, self._reference, self._suspect
@@ -197,7 +191,7 @@ class OperatorJudge:
             found = EQUAL
             if key[0] != key[1] or reference.elements[a].size != suspect.elements[b].size:
                 found = inquiry.measure(a, b, calls[1]) or EQUAL
-                result = _Input(name, (a, b), found)
+                result = Compared(name, (a, b), found)
                 if found is EQUAL:
                     pass
                 elif not changes and self._is_plainly_rounding(calls, inputs, inherited, result):
@@ -223,7 +217,7 @@ class OperatorJudge:
         return leads, judged
 
     def _is_plainly_rounding(
-        self, calls: Pair, inputs: list[_Input], inherited: Difference, result: _Input
+        self, calls: Pair, inputs: list[Compared], inherited: Difference, result: Compared
     ) -> bool:
         """Below what every rule allows, so that none need be worked out. Most results are."""
         (a, b), found = result.values, result.difference
@@ -238,7 +232,7 @@ class OperatorJudge:
         elements = self._reference.elements[a], self._suspect.elements[b]
         return is_plainly_rounding(found.actual, least, *elements)
 
-    def _after_result(self, calls: Pair, result: _Input) -> None:
+    def _after_result(self, calls: Pair, result: Compared) -> None:
         inquiry, suspect = self._inquiry, self._suspect
         call, (a, b), found = suspect.calls[calls[1]], result.values, result.difference
         inquiry.expectations.scopes.absorb(call.scope, found)
@@ -257,9 +251,9 @@ class OperatorJudge:
         self,
         calls: Pair,
         lane: Lane,
-        inputs: list[_Input],
+        inputs: list[Compared],
         inherited: Difference,
-        result: _Input,
+        result: Compared,
         changes: list[Changed],
         is_main: bool,
     ) -> bool:
@@ -290,17 +284,15 @@ class OperatorJudge:
                 bound, found.tipped = -math.inf, False
         else:
             slack = sum(c.gap for c in changes if c not in deliberate and c.gap < math.inf)
-            expected.explained, bound = self._allow(calls, lane, inputs, result, "explained")
+            expected.explained, bound = self._bounds.allow(calls, lane, inputs, result, "explained")
             expected.explained, bound = expected.explained + slack, bound + SAFETY * slack
             if inquiry.has_dump:
-                bound = self._bound_in_a_dump(calls, inputs, bound)
-                bound *= self._cancellation(calls[1], b)
-                bound = math.inf if self._cancels_out(calls[1], inputs, result) else bound
+                bound = self._bounds.in_a_dump(calls, inputs, result, bound)
             if any(not c.gap for c in changes):  # only the values can tell, so ask more of them
                 bound = min(bound, 2 * SAFETY * expected.explained)
             expected.actual = expected.explained
             if inherited.leads and found.actual <= bound + FLOOR:
-                expected.actual = self._allow(calls, lane, inputs, result, "actual")[0]
+                expected.actual = self._bounds.allow(calls, lane, inputs, result, "actual")[0]
             if inputs and not inquiry.has_dump:
                 last = inputs[-1]
                 check_angles(inquiry, calls, last.values, last.difference, result.values, found)
@@ -343,90 +335,13 @@ class OperatorJudge:
             lead.confirmed |= (is_main or bool(deliberate)) and ours.is_float
         return True
 
-    def _bound_in_a_dump(self, calls: Pair, inputs: list[_Input], by_rule: float) -> float:
-        role, phase = self._suspect.roles[calls[1]], self._suspect.calls[calls[1]].phase
-        ambient = self._inquiry.expectations.ambient
-        name = role.name.removesuffix("_backward")
-        is_steep = name in _STEEP or (name == "div" and (len(inputs) > 1 or name != role.name))
-        if is_steep and (ambient.level() or any(each.difference.actual for each in inputs)):
-            return math.inf
-        return max(by_rule, ambient.bound(phase))
-
-    def _cancels_out(self, call: int, inputs: list[_Input], result: _Input) -> bool:
-        """Statistics of six digits hide the errors of which such a sum consists, in both runs."""
-        if self._suspect.roles[call].name not in ("add", "sub", "sum", "mean"):
-            return False
-        for side, values in enumerate((self._inquiry.reference, self._inquiry.suspect)):
-            found = [values.statistics(each.values[side]) for each in (result, *inputs)]
-            own, *read = (each[0] if each else 0.0 for each in found)
-            if own >= _SIX_DIGITS * max(read, default=0.0):
-                return False
-        return not self._suspect.step.saved(result.values[1]) or not self._reference.step.saved(
-            result.values[0]
-        )
-
-    def _cancellation(self, call: int, value: int) -> float:
-        """A gradient far below the call's others, as of a bias before a norm, is only noise."""
-        record, statistics = self._suspect.calls[call], self._inquiry.suspect.statistics
-        own = statistics(value)
-        if record.phase != Phase.BACKWARD or not (own and own[0]):
-            return 1.0
-        gain = max(found[0] for found in map(statistics, record.outputs) if found) / own[0]
-        return gain if gain > max(100, _NOISE / max(self._inquiry.roundoff, FLOOR)) else 1.0
-
-    def _allow(
-        self, calls: Pair, lane: Lane, inputs: list[_Input], result: _Input, which: str
-    ) -> tuple[float, float]:
-        """Typical error and bound, both relative, if the inputs' errors are `which`."""
-        side, reference, suspect = self._inquiry.suspect, self._reference, self._suspect
-        role, (a, b) = suspect.roles[calls[1]], result.values
-        theirs, ours = [reference.elements[a]], [suspect.elements[b]]
-        operands, worst = [], 0.0
-        for name, (left, right), difference in inputs:
-            element = suspect.elements[right]
-            if element.is_float and element.size:
-                error = getattr(difference, which) + self._widened * CAST * element.roundoff
-                operand = side.operand(right, name, error, difference.norm)
-                if operand is None:
-                    return max(error, worst), math.inf
-                operands.append(self._over_both_runs(operand, left))
-                worst = max(worst, error)
-                theirs.append(reference.elements[left])
-                ours.append(element)
-        out = side.operand(b, result.name, 0.0, result.difference.norm)
-        if out is None or not out.norm:
-            return worst, SAFETY * worst
-        out = self._over_both_runs(out, a)
-        roundoffs = side.roundoffs(role, ours), self._inquiry.reference.roundoffs(role, theirs)
-        siblings = side.results(calls[1], lane, {b: out}) if len(lane.outputs) > 1 else [out]
-        computation = Computation(
-            role.name, lane.arguments, operands, out, siblings, *max(roundoffs)
-        )
-        typical, bound = allowance(computation, role.standard)
-        underflow = max(ours[0].spacing, theirs[0].spacing) * math.sqrt(out.size)
-        typical, bound = (typical + underflow) / out.norm, (bound + SAFETY * underflow) / out.norm
-        if role.signature.traits & COLLECTIVE:  # other ranks bring errors of their own
-            bound += (
-                8 * SAFETY * max(worst, self._inquiry.roundoff, self._inquiry.history.remote.error)
-            )
-        if worst > LINEAR_LIMIT and role.name not in ("add", "sub", "cat", "lerp"):
-            bound = math.inf
-        return min(typical, 1.0), bound
-
-    def _over_both_runs(self, operand: Operand, theirs: int) -> Operand:
-        """A slope must hold over the range of both tensors, where they have one scale."""
-        other = self._inquiry.reference.statistics(theirs)
-        if other is not None and other[0] < 2 * operand.norm < 4 * other[0]:
-            operand.low, operand.high = min(operand.low, other[1]), max(operand.high, other[2])
-        return operand
-
-    def _differ_in_type(self, inputs: list[_Input]) -> bool:
+    def _differ_in_type(self, inputs: list[Compared]) -> bool:
         pairs = (
             (self._reference.elements[a], self._suspect.elements[b]) for _, (a, b), _ in inputs
         )
         return any(x.is_float and (x.dtype, x.device) != (y.dtype, y.device) for x, y in pairs)
 
-    def _reads_floats(self, inputs: list[_Input]) -> bool:
+    def _reads_floats(self, inputs: list[Compared]) -> bool:
         return any(self._suspect.elements[each.values[1]].is_float for each in inputs)
 
     def _masks_differ(self, a: int, b: int) -> bool:

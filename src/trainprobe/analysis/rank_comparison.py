@@ -28,6 +28,7 @@ _MAX_EXPLAINED = 40  # causes in one step; one wrong setting repeats in every la
 _NOTED = ("unseen", "changed", "statistics", "checksums")
 
 AddRow = Callable[[Row], None]
+Keep = Callable[[Inquiry], None]
 
 
 @dataclass
@@ -55,9 +56,8 @@ class Found:
 class RankResult:
     coverage: Coverage = field(default_factory=Coverage)
     found: list[Found] = field(default_factory=list)
-    handed: list[Found] = field(
-        default_factory=list
-    )  # suspicions that only other ranks can confirm
+    # Suspicions that only other ranks can confirm.
+    handed: list[Found] = field(default_factory=list)
     sent: dict[int, set[bytes]] = field(default_factory=dict)  # differing values, by destination
     sent_error: float = 0.0  # the largest that rounding put into what it gave other ranks
     gaps: list[str] = field(default_factory=list)
@@ -76,11 +76,11 @@ class RankComparison:
         mapping: ModuleMapping | None = None,
         tables: Sequence[AddRow] = (),
         remote: Remote | None = None,
-        kept: list[Inquiry] | None = None,
+        keep: Keep | None = None,
         is_port: bool = False,
     ) -> None:
-        """`kept` receives each step's inquiry, with every bound worked out."""
-        self._mapping, self._tables, self._kept = mapping, tables, kept
+        """`keep` receives each step's inquiry, with every bound worked out."""
+        self._mapping, self._tables, self._receive = mapping, tables, keep
         self._catalogues = Catalogue(), Catalogue()
         self._history = History(remote or Remote(), is_port)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
@@ -115,13 +115,13 @@ class RankComparison:
             return
         inquiry = Inquiry(graphs, alignment, self._history, coverage)
         inquiry.agreeing = self._agreeing
-        inquiry.needs_bounds |= bool(self._tables) or self._kept is not None
+        inquiry.needs_bounds |= bool(self._tables) or self._receive is not None
         if prepare is not None:
             prepare(inquiry)
         result = compare_step(inquiry)
-        if self._kept is not None:
-            self._kept.append(inquiry)
-        for row in comparison_rows(inquiry) if self._tables else ():
+        if self._receive is not None:
+            self._receive(inquiry)
+        for row in comparison_rows(inquiry, bool(self._found)) if self._tables else ():
             for add_row in self._tables:
                 add_row(row)
         if graphs[1].counted_kind != Kind.OPERATOR:
@@ -231,10 +231,13 @@ class RankSummary:
 
 @collection_paused()
 def compare_rank(
-    job: RankJob, tables: Sequence[AddRow] = (), progress: Callable[[int, int], None] | None = None
+    job: RankJob,
+    tables: Sequence[AddRow] = (),
+    progress: Callable[[int, int], None] | None = None,
+    keep: Keep | None = None,
 ) -> RankSummary:
     left, right = job.reference.unread(), job.suspect.unread()
-    comparison = RankComparison(job.mapping, tables, job.remote, is_port=job.is_port(right))
+    comparison = RankComparison(job.mapping, tables, job.remote, keep, job.is_port(right))
     noise = _Noise(job)
     shared = set(left.step_numbers) & set(right.step_numbers)
     notes: dict[str, None] = {}
@@ -261,7 +264,7 @@ def rank_inquiries(job: RankJob) -> Iterator[Inquiry]:
     """The same comparison again, step by step, for those who want to see each call."""
     left, right, kept = job.reference.unread(), job.suspect.unread(), list[Inquiry]()
     comparison, noise = (
-        RankComparison(job.mapping, kept=kept, is_port=job.is_port(right)),
+        RankComparison(job.mapping, keep=kept.append, is_port=job.is_port(right)),
         _Noise(job),
     )
     for number in sorted(set(left.step_numbers) & set(right.step_numbers)):

@@ -12,6 +12,7 @@ from trainprobe.schema.records import NONE, Kind
 IDENTICAL, ROUNDING, AGREES_LATER = "identical", "rounding", "agrees again later"
 NOT_JUDGED, NOT_COMPARED, ONE_SIDED = "not judged", "not compared", "only in the suspect"
 FOLLOWS, CAUSE = "follows", "cause"
+GRAVITY = (IDENTICAL, ROUNDING, AGREES_LATER, ONE_SIDED, NOT_COMPARED, NOT_JUDGED, FOLLOWS, CAUSE)
 
 
 class Judged(NamedTuple):

@@ -3,10 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trainprobe.analysis.aftermath import Aftermath, aftermath
 from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Catalogue, Graph
 from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.analysis.results import confirmed_calls, judged_results, results_of
+from trainprobe.analysis.results import (
+    CAUSE,
+    FOLLOWS,
+    GRAVITY,
+    NOT_COMPARED,
+    ROUNDING,
+    confirmed_calls,
+    judged_results,
+    results_of,
+)
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Process, Run
 
@@ -55,14 +65,17 @@ def process_rows(process: Process, results_only: bool = False) -> Iterator[Row]:
                     yield [*start, name, side, value, *_tensor(graph, value), digest, role.settings]
 
 
-def comparison_rows(inquiry: Inquiry) -> Iterator[Row]:
+def comparison_rows(inquiry: Inquiry, is_after_a_cause: bool) -> Iterator[Row]:
     """The results of each of the suspect's calls, then the calls that only the reference has."""
     reference, suspect = inquiry.graphs
     causes = confirmed_calls(inquiry)
+    behind = _aftermath(inquiry, causes, is_after_a_cause) if causes or is_after_a_cause else None
     blank, no_metrics = [None] * len(_TENSOR), [None] * len(_METRICS)
     for index, other in enumerate(inquiry.alignment.suspect.partner):
-        for name, a, b, *judgement, _ in judged_results(inquiry, index, index in causes):
-            start = [*_call(suspect, index), name, *judgement, *_tensor(suspect, b)]
+        for name, a, b, result, error, bound, _ in judged_results(inquiry, index, index in causes):
+            if behind and behind.reached[index] and result == ROUNDING:
+                result = FOLLOWS if (error or 0.0) > behind.limit else result
+            start = [*_call(suspect, index), name, result, error, bound, *_tensor(suspect, b)]
             if a == NONE:
                 yield [*start, None, None, *blank, *no_metrics]
                 continue
@@ -77,6 +90,16 @@ def comparison_rows(inquiry: Inquiry) -> Iterator[Row]:
             start[2], module = None, start[4]
             known = [index, module, *_tensor(reference, a)]
             yield [*start, name, "only in the reference", None, None, *blank, *known, *no_metrics]
+
+
+def _aftermath(inquiry: Inquiry, causes: set[int], is_after_a_cause: bool) -> Aftermath:
+    states, bounds = [], []
+    for index in range(len(inquiry.graphs[1].calls)):
+        judged = judged_results(inquiry, index, index in causes)
+        worst = max(judged, key=lambda each: GRAVITY.index(each.result), default=None)
+        states.append(CAUSE if index in causes else worst.result if worst else NOT_COMPARED)
+        bounds.append(worst.bound if worst else None)
+    return aftermath(inquiry, states, bounds, is_after_a_cause)
 
 
 def _call(graph: Graph, index: int) -> Row:

@@ -69,12 +69,9 @@ def _only_in(name: str, side: Side, other: Graph, loose: list[int], is_port: boo
             and graph.elements[v].size > 1
             for v in written
         )
-        if (
-            lasting
-            and call.module == NONE
-            and not _writes_outside_optimizer(other)
-            and not graph.in_optimizer(index)
-        ):
+        if lasting and call.module == NONE and not graph.in_optimizer(index):
+            if _writes_outside_optimizer(other):
+                break
             stack = graph.step.stack(index)
             where = f" at {stack[0].file}:{stack[0].line}" if stack else ""
             return [*gaps, f"only the {name} updates a lasting tensor{where}"]

@@ -1,6 +1,8 @@
 """After a step's sweep: which exact evidence had an effect, and which cause explains others."""
 
 import statistics
+from collections import defaultdict
+from itertools import accumulate
 
 from trainprobe.analysis import structure
 from trainprobe.analysis.boundary_pairs import BoundaryJudge
@@ -69,6 +71,12 @@ def _confirm_evidence(inquiry: Inquiry, boundaries: BoundaryJudge) -> None:
 def _confirm_failed_checks(inquiry: Inquiry) -> None:
     """A check sees an operator's own error, however much it inherited."""
     reference, suspect = inquiry.graphs
+    if all(check.result != "failed" for check in suspect.step.checks.values()):
+        return
+    paired_before = [0, *accumulate(p != NONE for p in inquiry.alignment.suspect.partner)]
+    at_call = defaultdict(list)
+    for each in inquiry.suspicions:
+        at_call[each.calls[1]].append(each)
     for index, check in suspect.step.checks.items():
         other = inquiry.alignment.suspect.partner[index]
         theirs = reference.step.checks.get(other)
@@ -81,8 +89,8 @@ def _confirm_failed_checks(inquiry: Inquiry) -> None:
             continue  # the reference has the same fault, so the runs do not part here
         lead = Suspicion(Site.FACT, (other, index), cause=Cause.OPERATOR, measured=check.error)
         lead.reason, lead.bound = f"against float64 on its own inputs, {check.reason}", check.bound
-        lead.agreeing_before = sum(p != NONE for p in inquiry.alignment.suspect.partner[:index])
-        absorb(lead, [each for each in inquiry.suspicions if each.calls[1] == index])
+        lead.agreeing_before = paired_before[index]
+        absorb(lead, at_call[index])
         inquiry.suspicions.append(lead)
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median
 
 from trainprobe.analysis import kinds, results
+from trainprobe.analysis.aftermath import aftermath
 from trainprobe.analysis.births import Births
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
@@ -15,7 +15,6 @@ from trainprobe.numerics.rounding import SAFETY
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Culprit
 from trainprobe.schema.records import NONE
-from trainprobe.viewer.calls import has_every_operator, reads_of
 from trainprobe.viewer.subject import Data, rounded
 
 _VIEW, _THEIRS_ALONE = "a view or copy", "only in the reference"
@@ -102,27 +101,12 @@ def unpaired_marks(graph: Graph, is_reference: bool) -> Marks:
 
 
 def mark_aftermath(marks: Marks, inquiry: Inquiry, is_after_a_cause: bool) -> None:
-    """A cause's error is let pass once it fits in a bound, and later bounds grow from it. That
-    keeps those calls from being blamed. It is not rounding, so neither sign nor band may say so."""
-    codes = {_CODES[name] for name, group in STATES.items() if group in ("cause", "victim")}
-    if not is_after_a_cause and codes.isdisjoint(marks.state):
+    is_wrong = {name for name, group in STATES.items() if group in ("cause", "victim")}
+    states = [results.FOLLOWS if _NAMES[code] in is_wrong else _NAMES[code] for code in marks.state]
+    if not is_after_a_cause and results.FOLLOWS not in states:
         return
-    graph, rounding = inquiry.graphs[1], _CODES[results.ROUNDING]
-    # Without every operator, only the order tells what a cause may have reached.
-    reads = reads_of(graph) if has_every_operator(graph) else None
-    reached: list[bool] = []
-    has_begun = is_after_a_cause
-    for call, state in enumerate(marks.state):
-        has_begun |= state in codes
-        is_fed = is_after_a_cause or not reads or any(reached[each] for each in reads[call])
-        is_intact = state == _CODES[results.IDENTICAL]
-        reached.append(state in codes or (has_begun and is_fed and not is_intact))
-    unreached = [
-        bound
-        for bound, state, is_reached in zip(marks.bound, marks.state, reached, strict=True)
-        if bound and state == rounding and not is_reached
-    ]
-    limit = rounded(max(SAFETY * inquiry.roundoff + FLOOR, median(unreached or [0.0]))) or 0.0
+    reached, limit = aftermath(inquiry, states, marks.bound, is_after_a_cause)
+    limit, rounding = rounded(limit) or 0.0, _CODES[results.ROUNDING]
     for call, bound in enumerate(marks.bound):
         if reached[call] and STATES[_NAMES[marks.state[call]]] != "cause":
             marks.bound[call] = bound and min(bound, limit)

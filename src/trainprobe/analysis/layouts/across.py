@@ -93,7 +93,8 @@ def compare_across(
             [],
         )
     numbers = [set(next(iter(run.processes.values())).unread().step_numbers) for run in runs]
-    comparison, twins, traffic = RankComparison(tables=tables, kept=kept), Twins(), Traffic()
+    keep = None if kept is None else kept.append
+    comparison, twins, traffic = RankComparison(tables=tables, keep=keep), Twins(), Traffic()
     found: list[Found] = []
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):

@@ -28,7 +28,7 @@ def table_columns(run: Run) -> dict[str, type]:
 def rank_table(run: Run, reference: Run | None, metric: str, workforce: Workforce) -> Iterator[Row]:
     """Calls are matched by module, name and occurrence, since their numbers may differ."""
     if reference is None and metric not in OWN_METRICS:
-        raise TrainprobeError(f"the metric {metric} needs a second run. Give it with --reference.")
+        raise TrainprobeError(f"the metric {metric} needs a second run. Give it with --against.")
     if reference is not None and not run.processes.keys() <= reference.processes.keys():
         raise TrainprobeError(f"{reference.path} lacks ranks of {run.path}. Record both alike.")
     jobs = (
