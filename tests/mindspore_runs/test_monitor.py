@@ -229,7 +229,7 @@ WITHOUT_TORCH = (
 
 def test_an_unedited_model_train_is_monitored_without_pytorch(ms, tmp_path, capsys):
     (tmp_path / "train.py").write_text(SCRIPT)
-    arguments = "run", "-o", "run", "--monitor", "--csv", "--measures", "default,activations"
+    arguments = "run", "-o", "run", "--monitor", "--csv-log", "--measures", "default,activations"
     command = sys.executable, "-c", WITHOUT_TORCH, *arguments, "train.py"
     subprocess.run(command, cwd=tmp_path, check=True)
     table = (tmp_path / "run" / "rank0.csv").read_text()

@@ -141,7 +141,7 @@ def test_table_has_a_column_for_each_rank(job, tmp_path, capsys):
         with (tmp_path / "t.csv").open(encoding="utf-8-sig") as file:
             return {(r["step"], r["phase"], r["module"], r["op"]): r for r in csv.DictReader(file)}
 
-    row = table("--reference", folder / "ddp")["2", "parameter", "0", "weight"]
+    row = table("--against", folder / "ddp")["2", "parameter", "0", "weight"]
     assert float(row["rank 0"]) == 0 < float(row[f"rank {last}"])
     row = table("--metric", "max")["0", "forward", "", "aten.arange"]
     assert [float(row[f"rank {rank}"]) for rank in range(last + 1)] == [3] * (last + 1)

@@ -67,7 +67,7 @@ def test_the_first_differing_token(tmp_path, capsys, keep):
 @pytest.mark.parametrize("values", [(0.5, 0.505), ("yes", "yet"), ([1, 2], [1, 2, 3])])
 def test_plain_values(tmp_path, capsys, keep, values):
     a, b = (keep(tmp_path / str(i), [[{"x": x}]]) for i, x in enumerate(values))
-    assert [command(capsys, "compare", a, other, "--values")[0] for other in (a, b)] == [0, 1]
+    assert [command(capsys, "compare", a, other, "--saved-values")[0] for other in (a, b)] == [0, 1]
 
 
 def test_rollout_against_training(tmp_path, capsys):
@@ -235,7 +235,7 @@ def test_odd_values_give_a_verdict(tmp_path, capsys):
 )
 def test_lists_with_gaps_and_unknown_objects(keep, a, b, code, tmp_path, capsys):
     sides = (keep(tmp_path / name, [[{"x": x, "y": 1}]]) for name, x in (("a", a), ("b", b)))
-    assert command(capsys, "compare", *sides, "--values")[0] == code
+    assert command(capsys, "compare", *sides, "--saved-values")[0] == code
 
 
 def test_tokens_beside_log_probabilities_and_nan_on_both_sides(tmp_path, capsys):

@@ -18,7 +18,7 @@ import trainprobe
 from trainprobe.analysis.ranks.spreading import Workforce
 from trainprobe.cli.main import main
 from trainprobe.formats.runs import open_run
-from trainprobe.viewer import steps
+from trainprobe.viewer import comparison, steps
 from trainprobe.viewer.one_run import searched
 from trainprobe.viewer.server import Server
 
@@ -74,6 +74,15 @@ def test_a_causes_error_is_not_shown_as_rounding_further_on(runs, tmp_path):
         states = [index["states"][state][0] for state in side["state"]]
         errors = [e for e, state in zip(side["level"], states, strict=True) if state == "rounding"]
         assert "behind a cause" in states and 0 < max(errors) < 0.05
+
+
+def test_a_single_rank_is_compared_once_and_shows_the_same(runs, tmp_path, monkeypatch):
+    pair = runs / "reference", runs / "faulty"
+    with monkeypatch.context() as patched:
+        patched.setattr(comparison, "rank_inquiries", None)
+        once = contents(written(tmp_path / "p.html", "compare", *pair))
+    monkeypatch.setattr(comparison._Kept, "add", lambda kept, inquiry: None)
+    assert contents(written(tmp_path / "p.html", "compare", *pair)) == once
 
 
 def test_source_lines_are_those_of_the_culprits_function(tmp_path):
@@ -133,7 +142,7 @@ def test_calls_without_values_are_never_shown_as_agreeing(tmp_path):
 
 
 def test_a_file_that_is_full_has_the_culprits_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "_FILE_CALLS", 1)
+    monkeypatch.setattr(steps, "FILE_CALLS", 1)
     with trainprobe.record(None, tmp_path / "run") as run:
         for divisor in 1, 0, 1:
             (torch.ones(2, requires_grad=True) / divisor).sum().backward()

@@ -103,7 +103,7 @@ def test_training_checkpoints_and_whole_models(diff, tmp_path):
     state["opt"]["state"][0]["exp_avg"] += 1
     torch.save(state, tmp_path / "b.pt")
     assert diff(tmp_path / "a.pt", tmp_path / "b.pt")[0] == 0
-    answer = diff(tmp_path / "a.pt", tmp_path / "b.pt", "--all")[1]
+    answer = diff(tmp_path / "a.pt", tmp_path / "b.pt", "--training-state")[1]
     assert answer["culprit"]["suspect"] == "opt.state.0.exp_avg"
 
 

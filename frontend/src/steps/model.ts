@@ -25,6 +25,7 @@ interface StepsIndex extends Index {
   ranks: number[];
   steps: number[];
   start: [number, number] | null;
+  startCall?: number | null; // the call that `show` was asked for
   states: [string, Group][];
   chunk: number;
   sources: (Source | null)[];

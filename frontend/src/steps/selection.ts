@@ -1,4 +1,5 @@
-// What is selected in a step. What the address leaves open falls to the culprit.
+// What is selected in a step. What the address leaves open falls to the call that the command
+// was asked for, or else to the culprit.
 import { type Changes, go, type useAddress } from "../address";
 import { index, NONE, PHASES, type Place, type Step } from "./model";
 
@@ -17,8 +18,9 @@ export function selectionIn(step: Step, address: ReturnType<typeof useAddress>):
   const { calls, keys, phase, childrenOf } = step.sides[side];
   const key = address.text("module");
   const culprit = index.culprits.find((each) => `${each.rank}/${each.step}` === step.key);
-  let call =
-    address.number("call") ?? (key === undefined && !side && culprit ? culprit.call : NONE);
+  const asked = index.start?.join("/") === step.key ? index.startCall : null;
+  const first = key === undefined && !side ? (asked ?? culprit?.call) : NONE;
+  let call = address.number("call") ?? first ?? NONE;
   if (call >= calls.module.length) call = NONE;
   let module = keys.indexOf(key ?? "");
   if (key === undefined) {

@@ -2,16 +2,25 @@
 
 import argparse
 
-from trainprobe.cli.output import (
-    Progress,
-    add_json_option,
-    add_table_options,
-    add_worker_options,
-    open_tables,
-    print_verdict,
+from trainprobe.cli import values
+from trainprobe.cli.options import (
+    PAIRING,
+    TABLES,
+    add_input,
+    add_own,
+    add_reports,
+    add_shared,
+    add_workforce,
+    given,
+    one,
+    refuse,
+    several,
+    switch,
+    workforce_of,
 )
-from trainprobe.cli.pages import add_html_option, hand_over, wants_page
-from trainprobe.cli.row_reports import fill_tables, print_report, show_report
+from trainprobe.cli.output import Progress, open_tables, print_aside, print_verdict
+from trainprobe.cli.pages import hand_over, wants_page
+from trainprobe.cli.row_reports import present
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
@@ -20,37 +29,38 @@ EXAMPLES = """\
   trainprobe compare runs/reference runs/suspect --html verdict.html
   trainprobe compare runs/rl runs/rl --pair log_probs=rollout_log_probs --mask response_mask"""
 
+_OF_SAVED_VALUES = {
+    "--saved-values": switch("compare only these, such as tokens and log-probabilities"),
+    "--pair": several(
+        "KEY=KEY", values.name, "compare only the suspect's KEY with the reference's"
+    ),
+    "--mask": one("KEY", values.name, "the saved value that is 0 where tokens are padding"),
+    "--max-gap": one("NATS", values.nats, "the mean log-probability gap to accept"),
+}
+
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("reference", help="the run that is trusted")
-    add("suspect", help="the run in question")
+    add_input(parser, "reference", "the run or dump that is trusted")
+    add_input(parser, "suspect", "the one in question")
     declare_pairing(parser)
-    add_worker_options(parser)
-    add_table_options(parser, "every compared value")
-    add_html_option(parser)
-    add_json_option(parser)
-    add = parser.add_argument_group("saved values (run.save, or SingleSave's folders)").add_argument
-    add("--values", action="store_true", help="compare only these: tokens and log-probabilities")
-    add("--pair", metavar="KEY=KEY", action="append", help="only the suspect's KEY=the reference's")
-    add("--mask", metavar="KEY", help="the saved value that is 0 where tokens are padding")
-    add("--max-gap", metavar="NATS", type=float, help="the mean log-probability gap to accept")
+    add_workforce(parser)
+    add_reports(parser, "compared value")
+    text = "Those of run.save(), or in SingleSave's folders. Each option implies the first."
+    add_own(parser.add_argument_group("saved values", text), _OF_SAVED_VALUES)
 
 
 def declare_pairing(parser: argparse.ArgumentParser) -> None:
     """What `view` shares."""
-    add = parser.add_argument
-    add("--noise", metavar="RUN", action="append", help="a healthy run to calibrate bounds from")
-    add("--mapping", metavar="FILE", help="YAML or JSON: suspect's modules to the reference's")
-    add("--layout", help="the suspect's parallel layout, if it was recorded without")
-    add("--reference-layout", metavar="LAYOUT", help="the same for the reference")
+    add_shared(parser, "--noise", "--mapping")
+    add_shared(parser, "--layout", detail="(the suspect's, if it was recorded without)")
+    add_shared(parser, "--reference-layout")
 
 
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.formats.saved_values import is_single_save
 
-    is_asked = options.values or options.pair or options.mask or options.max_gap is not None
-    if is_asked or is_single_save(options.reference) or is_single_save(options.suspect):
+    paths = options.reference, options.suspect
+    if given(options, _OF_SAVED_VALUES) or any(map(is_single_save, paths)):
         return _compare_values(options)
     return _compare_runs(options)
 
@@ -59,35 +69,36 @@ def _compare_values(options: argparse.Namespace) -> int:
     from trainprobe.analysis.value_comparison import ValueOptions, compare_values, open_values
     from trainprobe.report.saved_values import VALUE_COLUMNS, ValuesReport
 
-    for name in "noise", "mapping", "layout", "reference_layout", "scheduler":
-        if getattr(options, name):
-            flag = name.replace("_", "-")
-            raise TrainprobeError(f"--{flag} does not apply to saved values. Leave it out.")
-    if options.max_gap is not None and not options.max_gap >= 0:
-        raise TrainprobeError(f"--max-gap is {options.max_gap}. Give 0 or more, such as 0.02.")
+    unused = *PAIRING, "--workers", "--scheduler"
+    refuse(options, unused, "does not apply to saved values. Leave it out")
     # A key alone is paired with itself.
     pairs = {text.partition("=")[0]: text.split("=", 1)[-1] for text in options.pair or ()}
     if len(pairs) < len(options.pair or ()):
         raise TrainprobeError("--pair has one of the suspect's keys twice. Compare one at a time.")
     settings = ValueOptions(pairs, options.mask, options.max_gap, progress=Progress("compared"))
-    sides = open_values(options.reference), open_values(options.suspect)
-    with open_tables(options, VALUE_COLUMNS) as tables:
-        report = ValuesReport(compare_values(*sides, settings))
-        fill_tables(report, tables)
-    show_report(options, (options.reference, options.suspect), report, VALUE_COLUMNS)
-    return print_report(report, options.json)
+    paths = options.reference, options.suspect
+    reference, suspect = map(open_values, paths)
+    return present(
+        options,
+        paths,
+        VALUE_COLUMNS,
+        lambda: ValuesReport(compare_values(reference, suspect, settings)),
+    )
 
 
 def _compare_runs(options: argparse.Namespace) -> int:
     from trainprobe.analysis.rows import COMPARISON_COLUMNS
     from trainprobe.formats.runs import open_run
-    from trainprobe.questions import comparison_options, comparison_verdict, workforce
+    from trainprobe.questions import comparison_options, comparison_verdict
 
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout
     settings = comparison_options(runs, options.noise or (), options.mapping, layouts)
-    settings.workforce = workforce(options.workers, options.scheduler)
-    settings.progress = Progress("compared")
+    settings.workforce, settings.progress = workforce_of(options), Progress("compared")
+    if given(options, TABLES) and (options.scheduler or (options.workers or 1) > 1):
+        print_aside(
+            "a table's rows are made by one process, which leaves the workers little to do."
+        )
     with open_tables(options, COMPARISON_COLUMNS) as settings.tables:
         if wants_page(options):
             from trainprobe.viewer.comparison import compared
@@ -96,4 +107,4 @@ def _compare_runs(options: argparse.Namespace) -> int:
             hand_over(options, subject)
         else:
             verdict = comparison_verdict(*runs, settings)
-    return print_verdict(verdict, options.json)
+    return print_verdict(options, verdict)

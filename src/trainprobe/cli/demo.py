@@ -3,17 +3,15 @@
 import argparse
 import sys
 
-from trainprobe.cli.output import add_json_option, print_verdict
+from trainprobe.cli.options import add_shared, refuse
+from trainprobe.cli.output import print_verdict
 
 EXAMPLES = "  trainprobe demo\n  trainprobe demo -o runs/demo"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--out", metavar="DIR", help="where to keep the two runs and the page"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace runs that are there")
-    add_json_option(parser)
+    add_shared(parser, "--out", detail="the two runs and the page (default: a temporary folder)")
+    add_shared(parser, "--overwrite", "--json")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -27,6 +25,8 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.viewer.comparison import compared
     from trainprobe.viewer.page import write_page
 
+    if options.out is None:
+        refuse(options, ["--overwrite"], "needs a folder. Name it with -o")
     require_torch()
     from trainprobe.demo.training import STORY, record_both
 
@@ -35,7 +35,7 @@ def execute(options: argparse.Namespace) -> int:
     reference, suspect = record_both(folder, options.overwrite)
     verdict, subject = compared(open_run(reference), open_run(suspect), Options())
     write_page(page := folder.absolute() / "verdict.html", subject)
-    print_verdict(verdict, options.json)
+    print_verdict(options, verdict)
     if verdict.culprit is None:
         return 3
     sys.stdout.flush()

@@ -1,11 +1,11 @@
 """Find what differs in the set-ups of two trainings."""
 
 import argparse
-from pathlib import Path
 
-from trainprobe.cli.output import Progress, add_json_option, print_json, print_text
-from trainprobe.cli.pages import add_html_option
-from trainprobe.cli.row_reports import print_report, show_report
+from trainprobe.cli import values
+from trainprobe.cli.options import TABLES, add_input, add_own, add_reports, one, refuse, switch
+from trainprobe.cli.output import Progress, print_answer
+from trainprobe.cli.row_reports import present
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
@@ -13,42 +13,47 @@ EXAMPLES = """\
   trainprobe diff-config megatron.sh trainer.yaml
   trainprobe diff-config --save setups/here launch.sh"""
 
+_OWN = {
+    "--all": switch("list every difference, not the first of each topic"),
+    "--save": one(
+        "DIR", values.output, "compare nothing, but save packages, environment and the files given"
+    ),
+}
+
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
     text = "A and B: runs, saved set-ups, packs of msprobe, launch scripts, or YAML or JSON files"
-    add("paths", nargs="*", metavar="PATH", help=text)
-    add("--all", action="store_true", help="list every difference, not the first of each topic")
-    text = "compare nothing, but save the packages, the environment and the files given"
-    add("--save", metavar="FOLDER", help=text)
-    add_html_option(parser)
-    add_json_option(parser)
+    add_input(parser, "paths", text, nargs="*")
+    add_own(parser, _OWN)
+    add_reports(parser, "difference")
 
 
 def execute(options: argparse.Namespace) -> int:
-    paths = [Path(path).expanduser() for path in options.paths]
     if options.save is not None:
-        return _save(Path(options.save).expanduser(), paths, options.json)
-    if len(paths) != 2:
+        return _save(options)
+    if len(options.paths) != 2:
         raise TrainprobeError(
-            f"diff-config compares two paths, not {len(paths)}. Give A and B, or --save FOLDER."
+            f"diff-config compares two paths, not {len(options.paths)}. "
+            "Give A and B, or --save DIR."
         )
     from trainprobe.report.setups import SETUP_COLUMNS, SetupReport
     from trainprobe.setups import diff_config
 
-    report = SetupReport(diff_config(paths[0], paths[1], Progress("ranks read")), options.all)
-    show_report(options, paths, report, SETUP_COLUMNS)
-    return print_report(report, options.json)
+    a, b = options.paths
+    return present(
+        options,
+        options.paths,
+        dict.fromkeys(SETUP_COLUMNS, str),
+        lambda: SetupReport(diff_config(a, b, Progress("ranks read")), options.all),
+    )
 
 
-def _save(folder: Path, files: list[Path], as_json: bool) -> int:
+def _save(options: argparse.Namespace) -> int:
     from trainprobe.capture.setups.files import static_setup
     from trainprobe.store.layout import setup_file
     from trainprobe.store.setups import write_snapshot
 
-    write_snapshot(folder, 0, static_setup(files))
-    if as_json:
-        print_json({"status": "done", "files": [str(setup_file(folder, 0))]})
-    else:
-        print_text(f"Wrote {setup_file(folder, 0)}")
-    return 0
+    refuse(options, ("--all", "--html", *TABLES), "does not apply to --save. Leave it out")
+    write_snapshot(options.save, 0, static_setup(options.paths))
+    file = setup_file(options.save, 0)
+    return print_answer(options, {"status": "done", "files": [str(file)]}, f"Wrote {file}")

@@ -2,9 +2,9 @@
 
 import argparse
 
-from trainprobe.cli.output import Progress, add_json_option, add_table_options, open_tables
-from trainprobe.cli.pages import add_html_option
-from trainprobe.cli.row_reports import fill_tables, print_report, show_report
+from trainprobe.cli.options import add_input, add_own, add_reports, add_shared, switch
+from trainprobe.cli.output import Progress
+from trainprobe.cli.row_reports import present
 
 EXAMPLES = """\
   trainprobe diff-weights original/ converted/model.safetensors
@@ -12,29 +12,25 @@ EXAMPLES = """\
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("reference", help="the checkpoint that is trusted: a file or a folder")
-    add("suspect", help="the checkpoint in question")
-    add("--mapping", metavar="FILE", help="YAML or JSON: the suspect's names to the reference's")
-    add("--all", action="store_true", help="also compare the optimizer's and other training state")
-    add_table_options(parser, "every weight")
-    add_html_option(parser)
-    add_json_option(parser)
+    add_input(parser, "reference", "the checkpoint that is trusted: a file or a folder")
+    add_input(parser, "suspect", "the one in question")
+    add_shared(parser, "--mapping")
+    add_own(parser, {"--training-state": switch("also compare the optimizer's and other state")})
+    add_reports(parser, "weight")
 
 
 def execute(options: argparse.Namespace) -> int:
-    from pathlib import Path
-
     from trainprobe.analysis.weights.comparison import compare_weights
     from trainprobe.formats.checkpoints.opening import open_checkpoint
     from trainprobe.formats.mapping import read_mapping
     from trainprobe.report.weights import WEIGHT_COLUMNS, WeightsReport
 
-    mapping = read_mapping(Path(options.mapping).expanduser()) if options.mapping else None
-    reference = open_checkpoint(options.reference, options.all)
-    suspect = open_checkpoint(options.suspect, options.all)
-    with open_tables(options, WEIGHT_COLUMNS) as tables:
-        report = WeightsReport(compare_weights(reference, suspect, mapping, Progress("compared")))
-        fill_tables(report, tables)
-    show_report(options, (options.reference, options.suspect), report, WEIGHT_COLUMNS)
-    return print_report(report, options.json)
+    mapping = options.mapping and read_mapping(options.mapping)
+    paths = options.reference, options.suspect
+    reference, suspect = (open_checkpoint(path, options.training_state) for path in paths)
+    return present(
+        options,
+        paths,
+        WEIGHT_COLUMNS,
+        lambda: WeightsReport(compare_weights(reference, suspect, mapping, Progress("compared"))),
+    )

@@ -1,10 +1,12 @@
 """Write a run as a table (Parquet, CSV or xlsx) or as an msprobe dump."""
 
 import argparse
-import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli.output import add_json_option, print_json, print_text
+from trainprobe.cli.options import add_input, add_own, add_shared, one
+from trainprobe.cli.output import print_answer, print_aside
+from trainprobe.cli.values import Words
 
 if TYPE_CHECKING:
     from trainprobe.schema.run import Run
@@ -15,13 +17,12 @@ EXAMPLES = """\
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run", help="the recorded run")
-    add("-o", "--out", metavar="PATH",
-        help="a table's ending chooses its format (RUN.parquet, or RUN_msprobe)")  # fmt: skip
-    add("--format", type=str.lower, choices=("table", "msprobe"), default="table",
-        help="msprobe writes a folder that msprobe's own tools read")  # fmt: skip
-    add_json_option(parser)
+    add_input(parser, "run", "a recorded run, or a dump")
+    detail = "it; a table's ending names its format (default: RUN.parquet, or RUN_msprobe)"
+    add_shared(parser, "--out", detail=detail)
+    text = "table (the default), or msprobe for a folder that msprobe's own tools read"
+    add_own(parser, {"--format": one("FORMAT", Words(lambda: ("table", "msprobe")), text)})
+    add_shared(parser, "--json")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -32,21 +33,15 @@ def execute(options: argparse.Namespace) -> int:
     answer, text = (_as_dump if options.format == "msprobe" else _as_table)(run, options)
     problems = gaps_of(run, "the run")
     for problem in problems:
-        print(f"trainprobe: {problem}", file=sys.stderr)
-    if options.json:
-        print_json({**answer, "problems": problems})
-    else:
-        print_text(text)
-    return 0
+        print_aside(problem)
+    return print_answer(options, {**answer, "problems": problems}, text)
 
 
 def _as_table(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from pathlib import Path
-
     from trainprobe.analysis.rows import RUN_COLUMNS, run_rows
     from trainprobe.report.tables import table_writer
 
-    path, count = Path(options.out or f"{run.path.resolve().name}.parquet"), 0
+    path, count = options.out or Path(f"{run.path.resolve().name}.parquet"), 0
     with table_writer(path, RUN_COLUMNS) as add_row:
         for row in run_rows(run):
             add_row(row)
@@ -55,13 +50,11 @@ def _as_table(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], 
 
 
 def _as_dump(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from pathlib import Path
-
     from trainprobe.analysis.completeness import counted
     from trainprobe.compat.exporting import export_dump
 
-    folder = Path(options.out or f"{run.path.resolve().name}_msprobe").expanduser()
-    done = export_dump(run, Path(options.run).expanduser(), folder)
+    folder = options.out or Path(f"{run.path.resolve().name}_msprobe")
+    done = export_dump(run, options.run, folder)
     lines = [f"Wrote {counted(done.steps, 'dump')} at level {done.level} to {folder}."]
     lines += [f"Note: {note}." for note in done.notes]
     answer = {"folder": str(folder), "level": done.level, "dumps": done.steps, "notes": done.notes}

@@ -1,99 +1,73 @@
-"""The `trainprobe` command. Commands import what they need only when they run."""
+"""The `trainprobe` command. Only here do errors become a line on stderr and an exit code."""
 
-import argparse
-import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
-from trainprobe import __version__
-from trainprobe.cli import (
-    check,
-    compare,
-    demo,
-    diff_config,
-    diff_weights,
-    export,
-    msprobe,
-    nan,
-    profile,
-    ranks,
-    repro,
-    run,
-    show,
-    trend,
-    view,
-)
 from trainprobe.schema.errors import TrainprobeError
 
-_COMMANDS = {
-    "demo": demo,
-    "run": run,
-    "compare": compare,
-    "nan": nan,
-    "ranks": ranks,
-    "check": check,
-    "repro": repro,
-    "show": show,
-    "trend": trend,
-    "diff-config": diff_config,
-    "diff-weights": diff_weights,
-    "profile": profile,
-    "view": view,
-    "export": export,
-    "msprobe": msprobe,
-}
-_BAD_INPUT, _INTERRUPTED = 2, 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TrainprobeError(f"{message}. See `{self.prog} --help`.")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="trainprobe",
-        description="Finds where and why a run parts from its reference, turns NaN or is slow.",
-        epilog="Exit codes: 0 nothing found, 1 a finding, 2 bad input, 3 inconclusive.\n\n"
-        "example:\n  trainprobe demo",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(
-            name,
-            help=module.__doc__,
-            description=module.__doc__,
-            epilog=f"examples:\n{module.EXAMPLES}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # a later option must not change what a script's flag means
-        )
-        module.declare(command)
-        command.set_defaults(execute=module.execute)
-    return parser
+_BAD_INPUT = 2
+_INTERRUPTED, _BROKEN_PIPE, _TERMINATED = 130, 141, 143  # as a shell reports those signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
+    is_host = given[:1] == ["run"]  # then signals, stdout and --json are the script's
     try:
-        parser = _parser()
-        options = parser.parse_args(given)
-        if "execute" not in options:
-            parser.print_help()
-            return _BAD_INPUT
-        code: int = options.execute(options)
-        sys.stdout.flush()
-        return code
-    except TrainprobeError as error:
-        print(f"trainprobe: {error}", file=sys.stderr)
-        if "--json" in given and given[0] != "run":
-            print(json.dumps({"status": "error", "culprit": None, "error": str(error)}))
-        return _BAD_INPUT
-    except BrokenPipeError:  # `trainprobe show ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        with nullcontext() if is_host else _unwinding_on_sigterm():
+            return _execute(given)
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except BrokenPipeError:  # `trainprobe show ... | head`
+        _drop_unwritten_output()
+        return _BROKEN_PIPE
+    except TrainprobeError as error:
+        problem = str(error)
+    except OSError as error:
+        where = f"cannot use {error.filename}" if error.filename else "cannot read or write"
+        problem = f"{where}: {error.strerror or error}. Check the disk and its free room."
+    print(f"trainprobe: {problem}", file=sys.stderr)
+    if "--json" in given and not is_host:
+        from trainprobe.cli.output import print_json
+
+        with suppress(OSError):
+            print_json({"status": "error", "culprit": None, "error": problem})
+    _drop_unwritten_output()
+    return _BAD_INPUT
+
+
+def _execute(arguments: list[str]) -> int:
+    from trainprobe.cli.parser import parse  # here, so that an early Ctrl-C is caught too
+
+    options = parse(arguments)
+    if options.execute is None:
+        options.parser.print_help()
+        return _BAD_INPUT
+    code: int = options.execute(options)
+    sys.stdout.flush()
+    return code
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """As on Ctrl-C, so that scratch files and workers go."""
+    is_ours = False
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        with suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+            is_ours = True
+    try:
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again at exit, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

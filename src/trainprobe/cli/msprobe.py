@@ -1,9 +1,10 @@
 """Run a command of msprobe 8 or 26, and get its result files with trainprobe's verdict."""
 
 import argparse
-from pathlib import Path
 
-from trainprobe.cli.output import add_json_option, print_json, print_text
+from trainprobe.cli.options import add_shared
+from trainprobe.cli.output import print_json, print_text
+from trainprobe.cli.values import path
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
@@ -17,10 +18,28 @@ _REFUSED_COMMANDS = {
     "offline_dump": _ASCEND,
     "install_deps": f"installs a part that {_ASCEND}",
 }
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+# By a command's first name. Each follows `trainprobe msprobe`.
+_OWN_EXAMPLES = {
+    "compare": [
+        "compare -tp npu/step0 -gp gpu/step0 -o results",
+        "-f pytorch compare -i compare.json -o results -hl",
+    ],
+    "merge_result": ["merge_result -i results -config merge.yaml -o merged"],
+    "nan_analyze": ["nan_analyze -i dump/step0 -o results"],
+    "run_ut": ["run_ut -api_info dump/step0/rank0/dump.json -o results"],
+    "multi_run_ut": ["multi_run_ut -api_info dump/step0/rank0/dump.json -n 4 -d 0 1 -o results"],
+    "api_precision_compare": ["api_precision_compare -npu npu_details.csv -gpu gpu_details.csv"],
+    "run_overflow_check": ["run_overflow_check -api_info dump/step0/rank0/dump.json"],
+    "op_generate": ["op_generate -i config_op.json -o scripts"],
+    "parse": ["parse -d dump/step0/rank0/dump_tensor_data -t npy -o converted", "parse"],
+    "graph": ["graph -tp npu/step0 -gp gpu/step0 -o pages"],
+    "config_check": [
+        "config_check -d launch.sh -o a.zip",
+        "config_check -c a.zip b.zip -o results",
+    ],
+    "data2db": ["data2db --data monitor_output --db results"],
+    "code_mapping": ["code_mapping --ir graph_0.ir --dump_data dump --output results"],
+}
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -32,24 +51,23 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
     def command(names: str, text: str, output: str | None = "output") -> argparse.ArgumentParser:
         name, *aliases = names.split()
-        sub = commands.add_parser(
-            name, aliases=aliases, help=text, description=text, allow_abbrev=False
-        )
+        epilog = "\n  trainprobe msprobe ".join(["examples:", *_OWN_EXAMPLES[name]])
+        sub = commands.add_parser(name, aliases=aliases, help=text, description=text, epilog=epilog)
         add, folder = sub.add_argument, f"the folder for the results ({output or 'none'})"
-        add("-o", "--output_path", dest="output", type=_path, default=output, help=folder)
+        add("-o", "--output_path", dest="output", type=path, default=output, help=folder)
         others = "--output_dir", "--out_path", "--api_output_path"
-        add(*others, dest="output", type=_path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
-        add_json_option(sub)
+        add(*others, dest="output", type=path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+        add_shared(sub, "--json")
         sub.set_defaults(action=name)
         return sub
 
     _declare_compare(command("compare", "compare two dumps"))
     add = command("merge_result", "set the ranks' results side by side").add_argument
-    add("-i", "--input_dir", type=_path, required=True, help="the output folder of compare")
+    add("-i", "--input_dir", type=path, required=True, help="the output folder of compare")
     names = "-config", "--config_path", "--config-path"
-    add(*names, type=_path, required=True, help="YAML with api and compare_index")
+    add(*names, type=path, required=True, help="YAML with api and compare_index")
     add = command("nan_analyze overflow_check", "find the first NaN or Inf").add_argument
-    add("-i", "--input_path", type=_path, required=True, help="a dump, usually a step folder")
+    add("-i", "--input_path", type=path, required=True, help="a dump, usually a step folder")
     _declare_precheck(command("run_ut acc_check", "check each call's accuracy", "."))
     many = command("multi_run_ut multi_acc_check", "the same, in several processes", ".")
     _declare_precheck(many)
@@ -57,33 +75,32 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = command("api_precision_compare", "compare two devices' checks", ".").add_argument
     for device in "npu", "gpu":
         text = "its accuracy_checking_details file"
-        add(f"-{device}", f"--{device}_csv_path", type=_path, required=True, help=text)
+        add(f"-{device}", f"--{device}_csv_path", type=path, required=True, help=text)
     _declare_calls(command("run_overflow_check", "run the calls that overflowed again", None))
     script = command("op_generate", "write a script for one call", ".")
-    script.add_argument("-i", "--config_input", type=_path, required=True, help="JSON: which call")
+    script.add_argument("-i", "--config_input", type=path, required=True, help="JSON: which call")
     _declare_device(script)
     add = command("parse", "convert .npy and .pt files, or without -d look into them").add_argument
-    add("-d", "--dump_path", type=_path, help="a file or a folder")
+    add("-d", "--dump_path", type=path, help="a file or a folder")
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
     _declare_graph(command("graph graph_visualize", "write a page that shows one dump, or two"))
     _declare_config_check(command("config_check", "pack or compare set-ups", None))
     _declare_data2db(command("data2db", "put a monitor's files or a dump into SQLite", "."))
     mapping = command("code_mapping", "find the source lines of a MindSpore graph's kernels", ".")
     add = mapping.add_argument
-    add("--ir", type=_path, required=True, help="the graph's IR file")
-    add("--dump_data", type=_path, required=True, help="a .npy file, statistic.csv, or a folder")
-    add("--output", dest="output", type=_path, default=argparse.SUPPRESS, help="the same as -o")
+    add("--ir", type=path, required=True, help="the graph's IR file")
+    add("--dump_data", type=path, required=True, help="a .npy file, statistic.csv, or a folder")
+    add("--output", dest="output", type=path, default=argparse.SUPPRESS, help="the same as -o")
     for name in _REFUSED_COMMANDS:
         # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")
-    parser.set_defaults(print_help=parser.print_help)
 
 
 def _declare_graph(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-tp", "--target_path", type=_path, help="the dump in question (26)")
-    add("-gp", "--golden_path", type=_path, help="the dump that is trusted (26)")
-    add("-i", "--input_path", type=_path, help="JSON with npu_path, and perhaps bench_path (8)")
+    add("-tp", "--target_path", type=path, help="the dump in question (26)")
+    add("-gp", "--golden_path", type=path, help="the dump that is trusted (26)")
+    add("-i", "--input_path", type=path, help="JSON with npu_path, and perhaps bench_path (8)")
     text = "YAML: msprobe's layer mapping"
     add("-lm", "--layer_mapping", metavar="FILE", nargs="?", const=True, help=text)
     add("-f", "-fm", "--fuzzy_match", action="store_true", help="pair by shapes and order")
@@ -103,10 +120,10 @@ def _declare_graph(parser: argparse.ArgumentParser) -> None:
 def _declare_config_check(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     text = "write a pack to -o, with these launch scripts or YAML files"
-    add("-d", "--dump", type=_path, nargs="*", metavar="FILE", help=text)
+    add("-d", "--dump", type=path, nargs="*", metavar="FILE", help=text)
     text = "two packs, or two checkpoints"
-    add("-c", "--compare", type=_path, nargs=2, metavar=("BENCH", "CMP"), help=text)
-    add("--output", dest="output", type=_path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+    add("-c", "--compare", type=path, nargs=2, metavar=("BENCH", "CMP"), help=text)
+    add("--output", dest="output", type=path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
     for short, name in ("vc", "verl-compare"), ("vv", "verl-verify"), ("sc", "slime-compare"):
         # Refused by name.
         add(f"-{short}", f"--{name}", dest="trainer_logs", nargs="*", help=argparse.SUPPRESS)
@@ -114,10 +131,11 @@ def _declare_config_check(parser: argparse.ArgumentParser) -> None:
 
 def _declare_data2db(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--db", dest="output", type=_path, default=argparse.SUPPRESS, help="the same as -o")
-    add("--data", type=_path, required=True, help="a monitor's output folder, or a dump")
-    add("--format", type=str.lower, choices=("auto", "dump", "monitor"), default="auto")
-    add("--mapping", type=_path, help="JSON of replacements within names")
+    add("--db", dest="output", type=path, default=argparse.SUPPRESS, help="the same as -o")
+    add("--data", type=path, required=True, help="a monitor's output folder, or a dump")
+    kinds = "auto", "dump", "monitor"
+    add("--format", type=str.lower, choices=kinds, default="auto", help="what --data holds")
+    add("--mapping", type=path, help="JSON of replacements within names")
     add("--micro_step", type=str.lower, default="false", help="only false")
     add("--process_num", type=int, help="files are parsed on all cores anyway")
 
@@ -125,14 +143,12 @@ def _declare_data2db(parser: argparse.ArgumentParser) -> None:
 def _declare_device(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-d", "--device", nargs="+", default=["0"], help="numbers, or names such as cpu or cuda:1")
-    text = "a module or .py file that defines a device, operators or references"
-    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help=text)
-    add("--timeout", type=float, default=600, metavar="SECONDS", help="for one call (600)")
+    add_shared(parser, "--import", "--timeout")
 
 
 def _declare_calls(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-api_info", "--api_info_file", type=_path, required=True, help="a dump.json of L1 or mix")
+    add("-api_info", "--api_info_file", type=path, required=True, help="a dump.json of L1 or mix")
     add("-j", "--jit_compile", action="store_true", help=argparse.SUPPRESS)
     _declare_device(parser)
 
@@ -141,9 +157,9 @@ def _declare_precheck(parser: argparse.ArgumentParser) -> None:
     _declare_calls(parser)
     add = parser.add_argument
     add("-save_error_data", action="store_true", help="keep the tensors of calls that fail")
-    add("-csv_path", "--result_csv_path", type=_path, help="go on with this result file")
+    add("-csv_path", "--result_csv_path", type=path, help="go on with this result file")
     add("-f", "--filter_api", action="store_true", help="one call for each API and its shapes")
-    add("-config", "--config_path", type=_path, help="JSON with white_list and black_list")
+    add("-config", "--config_path", type=path, help="JSON with white_list and black_list")
 
 
 def _declare_compare(parser: argparse.ArgumentParser) -> None:
@@ -152,9 +168,9 @@ def _declare_compare(parser: argparse.ArgumentParser) -> None:
     def flag(*names: str, help: str) -> None:
         add(*names, action="store_true", help=help)
 
-    add("-tp", "--target_path", type=_path, help="the dump in question (26)")
-    add("-gp", "--golden_path", type=_path, help="the dump that is trusted (26)")
-    add("-i", "--input_path", type=_path, help="JSON with npu_path and bench_path (8)")
+    add("-tp", "--target_path", type=path, help="the dump in question (26)")
+    add("-gp", "--golden_path", type=path, help="the dump that is trusted (26)")
+    add("-i", "--input_path", type=path, help="JSON with npu_path and bench_path (8)")
     flag("--xlsx", help="write a workbook, as 8 always does, instead of CSV")
     flag("-hl", "--highlight", help="colour rows by the rules of 8")
     flag("-c", "--compare_only", help="leave out the advisor's file (8)")
@@ -175,7 +191,7 @@ def _declare_compare(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     if options.command is None:
-        options.print_help()
+        options.parser.print_help()
         return 2
     if reason := _REFUSED_COMMANDS.get(options.command):
         raise TrainprobeError(f"msprobe {options.command} {reason}.")

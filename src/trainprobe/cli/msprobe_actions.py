@@ -102,13 +102,11 @@ def _replaying(options: Namespace) -> Precheck:
         raise TrainprobeError(
             f"{options.command} cannot run MindSpore's operators. Run it with msprobe."
         )
-    if not 0 < options.timeout < 1e6:
-        raise TrainprobeError(f"--timeout: give seconds above 0, not {options.timeout}.")
     return Precheck(
         getattr(options, "api_info_file", None) or options.config_input,
         options.output,
         tuple(device.strip().lower() for device in options.device),
-        imports=tuple(options.imports),
+        imports=tuple(options.imports or ()),
         timeout=options.timeout,
         progress=Progress("calls replayed"),
     )

@@ -2,27 +2,25 @@
 
 import argparse
 
-from trainprobe.cli.output import Progress, add_json_option, add_worker_options, print_verdict
-from trainprobe.cli.pages import add_html_option, hand_over, wants_page
+from trainprobe.cli.options import add_input, add_reports, add_workforce, workforce_of
+from trainprobe.cli.output import Progress, print_verdict
+from trainprobe.cli.pages import hand_over, wants_page
 
-EXAMPLES = "  trainprobe nan runs/suspect"
+EXAMPLES = "  trainprobe nan runs/suspect\n  trainprobe nan runs/suspect --html nan.html"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="the recorded run")
-    add_worker_options(parser)
-    add_html_option(parser)
-    add_json_option(parser)
+    add_input(parser, "run", "a recorded run, or a dump")
+    add_workforce(parser)
+    add_reports(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.nonfinite_ranks import find_in_run
     from trainprobe.formats.runs import open_run
-    from trainprobe.questions import workforce
     from trainprobe.report.verdict import Verdict
 
-    workers = workforce(options.workers, options.scheduler)
-    search = open_run(options.run), Progress("searched"), workers
+    search = open_run(options.run), Progress("searched"), workforce_of(options)
     if wants_page(options):
         from trainprobe.viewer.one_run import searched
 
@@ -30,4 +28,4 @@ def execute(options: argparse.Namespace) -> int:
         hand_over(options, subject)
     else:
         verdict = Verdict(find_in_run(*search))
-    return print_verdict(verdict, options.json)
+    return print_verdict(options, verdict)

@@ -1,4 +1,4 @@
-"""How commands print: results on stdout, progress on stderr."""
+"""How commands answer: results on stdout and in tables, progress on stderr."""
 
 import argparse
 import json
@@ -9,39 +9,26 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.cli.options import TABLES, given, keyword_of
+
 if TYPE_CHECKING:
     from trainprobe.report.verdict import Verdict
 
-_TABLES = ("csv", "xlsx", "parquet")
 _COLOURS = {0: 32, 1: 31, 3: 33}  # by exit code
-
-
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object, and no more")
-
-
-def add_worker_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--workers", type=int, metavar="N", help="processes to spread the ranks over (one a core)")
-    add("--scheduler", metavar="ADDRESS", help="spread the ranks over this Dask cluster instead")
-
-
-def add_table_options(parser: argparse.ArgumentParser, contents: str) -> None:
-    for kind in _TABLES:
-        parser.add_argument(f"--{kind}", metavar="FILE", help=f"write {contents} as {kind}")
 
 
 @contextmanager
 def open_tables(
     options: argparse.Namespace, columns: Mapping[str, type]
 ) -> Iterator[list[Callable[[Any], None]]]:
-    from pathlib import Path
-
+    """For each table that was asked for, a function that adds a row."""
     from trainprobe.report.tables import table_writer
 
     with ExitStack() as files:
-        paths = {kind: Path(path) for kind in _TABLES if (path := getattr(options, kind))}
-        yield [files.enter_context(table_writer(p, columns, kind)) for kind, p in paths.items()]
+        yield [
+            files.enter_context(table_writer(path, columns, keyword_of(flag)))
+            for flag, path in given(options, TABLES).items()
+        ]
 
 
 def print_json(data: Any) -> None:
@@ -54,19 +41,27 @@ def print_text(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def print_verdict(verdict: "Verdict", as_json: bool) -> int:
+def print_answer(options: argparse.Namespace, data: Any, text: str, code: int | None = None) -> int:
+    """Returns the exit code. With one, `text` is a report, and begins with its status."""
+    if options.json:
+        print_json(data)
+    elif code is not None and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        status, gap, rest = text.partition("  ")
+        print_text(f"\x1b[1;{_COLOURS[code]}m{status}\x1b[0m{gap}{rest}")
+    else:
+        print_text(text)
+    return code or 0
+
+
+def print_verdict(options: argparse.Namespace, verdict: "Verdict") -> int:
     """Returns the exit code."""
     from trainprobe.report.verdict import exit_code
 
-    code, text = exit_code(verdict), str(verdict)
-    if as_json:
-        print_json(verdict.to_dict())
-    elif sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        status, _, rest = text.partition(" ")
-        print_text(f"\x1b[1;{_COLOURS[code]}m{status}\x1b[0m {rest}")
-    else:
-        print_text(text)
-    return code
+    return print_answer(options, verdict.to_dict(), str(verdict), exit_code(verdict))
+
+
+def print_aside(text: str) -> None:
+    print(f"trainprobe: {text}", file=sys.stderr)
 
 
 class Progress:

@@ -1,10 +1,10 @@
 """Output of reports that hold a row for each thing they compared."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from trainprobe.cli.output import print_json, print_text
+from trainprobe.cli.output import open_tables, print_answer
 from trainprobe.cli.pages import hand_over, wants_page
 
 
@@ -17,25 +17,20 @@ class RowReport(Protocol):
     def rows(self) -> Iterator[list[Any]]: ...
 
 
-def fill_tables(report: RowReport, tables: Iterable[Callable[[Any], None]]) -> None:
-    for add_row in tables:
-        for row in report.rows():
-            add_row(row)
-
-
-def show_report(
-    options: argparse.Namespace, paths: Iterable[object], report: RowReport, columns: Iterable[str]
-) -> None:
+def present(
+    options: argparse.Namespace,
+    paths: Iterable[object],
+    columns: Mapping[str, type],
+    make_report: Callable[[], RowReport],
+) -> int:
+    """Returns the exit code. A table that cannot be written is refused before the work."""
+    with open_tables(options, columns) as tables:
+        report = make_report()
+        for add_row in tables:
+            for row in report.rows():
+                add_row(row)
     if wants_page(options):
         from trainprobe.viewer.reports import Report
 
         hand_over(options, Report(paths, str(report), report.exit_code, columns, report.rows()))
-
-
-def print_report(report: RowReport, as_json: bool) -> int:
-    """Returns the exit code."""
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        print_text(str(report))
-    return report.exit_code
+    return print_answer(options, report.to_dict(), str(report), report.exit_code)

@@ -3,9 +3,25 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
+from trainprobe.cli import values
+from trainprobe.cli.options import (
+    Declaration,
+    add_own,
+    add_shared,
+    given,
+    keyword_of,
+    one,
+    patterns,
+    ranges,
+    refuse,
+    several,
+    switch,
+)
+from trainprobe.cli.output import print_aside
+from trainprobe.cli.values import Words
 from trainprobe.schema.errors import TrainprobeError
 
 EXAMPLES = """\
@@ -16,84 +32,124 @@ EXAMPLES = """\
   trainprobe run -o runs/graph --graph-dump tensors --steps 0-1 mindspore_train.py
   trainprobe run script_that_imports_msprobe.py"""
 
-# Each of these is the keyword of record() with the same name.
-_CHOICES = {
-    "depth": ("DEPTH", "operators (the default), modules, or structure"),
-    "steps": ("N", "steps to record, from 0: 3, 4-6, 10- or 0,4-6"),
-    "ranks": ("N", "ranks to record, written like steps"),
-    "tokens": ("N", "which model calls of each step to record, from 0; for generation"),
-    "scope": ("FROM,TO", "record from the call that matches FROM to the one that matches TO"),
-    "values": ("SIDE", "fingerprint all values (the default), or only inputs or outputs"),
-    "tensor_budget": ("SIZE", "the most that one rank spends on saved tensors (10GB)"),
-    "layout": ("LAYOUT", "a file, or sizes such as tensor=2,pipeline=2; to compare across layouts"),
+
+def _phases() -> list[str]:
+    from trainprobe.schema.records import Phase
+
+    return [phase.label for phase in Phase]
+
+
+def _measures() -> tuple[str, ...]:
+    from trainprobe.capture.monitoring.plan import MEASURES
+
+    return ("default", "all", "none", *MEASURES)
+
+
+_DEPTHS = Words(lambda: ("operators", "modules", "structure"))
+_SIDES = Words(lambda: ("all", "inputs", "outputs"))
+_OF_LAUNCH = {
+    "--seed": one("N", values.number, "first seed everything, and ask for deterministic kernels"),
+    "--framework": one(
+        "NAME",
+        Words(lambda: ("torch", "mindspore")),
+        "torch or mindspore, where the script's imports do not show it",
+    ),
 }
-_LISTS = {
-    "modules": "record only inside modules that match",
-    "operators": "record only operators that match",
-    "phases": "record only these of input, parameter, forward, backward and optimizer",
-    "tensors": "save the tensors of modules, operators and weights that match; '*' saves all",
-    "widen": "compute modules and operators that match in the next wider type",
-    "on_cpu": "compute modules and operators that match on the CPU",
-    "inputs_of": "with --inputs-from: the modules that get that run's inputs",
+# Under each title of the help. A flag is the keyword of record() with the same name.
+_OF_RECORDING: dict[str, dict[str, Declaration]] = {
+    "what to record": {
+        "--steps": ranges("only these steps, from 0"),
+        "--ranks": ranges("only these ranks"),
+        "--modules": patterns("only inside modules that match, such as 'blocks.*.attn'"),
+        "--operators": patterns("only operators that match"),
+        "--depth": one("DEPTH", _DEPTHS, "operators (the default), modules, or structure"),
+        "--scope": one(
+            "FROM,TO", str, "from the call that matches FROM to the one that matches TO"
+        ),
+        "--tokens": ranges("only these model calls of each step, for generation"),
+        "--phases": several(
+            "PHASES",
+            Words(_phases, is_list=True),
+            "only these of input, parameter, forward, backward and optimizer",
+        ),
+        "--values": one(
+            "SIDE", _SIDES, "fingerprint all (the default), only inputs or only outputs"
+        ),
+        "--tensors": patterns("save tensors of modules, operators and weights that match; '*' all"),
+        "--tensor-budget": one("SIZE", values.size, "the most that a rank saves (default: 10GB)"),
+        "--inside-compiled": switch("record the modules inside torch.compile too"),
+    },
+    "judging while it runs": {
+        "--stop": switch("with --against: end the script where the runs part"),
+        "--check": switch("recompute each operator in float64; slow"),
+        "--watch": one("N", values.count, "store only the steps around the first N NaNs"),
+        "--window": one("N", values.count, "with --watch: steps to store before each (default: 2)"),
+    },
+    "an equal start (these change the training)": {
+        "--no-dropout": switch("turn all dropout off"),
+        "--random-on-cpu": switch("draw all random numbers on the CPU"),
+        "--save-start": switch("save the first weights and every batch"),
+        "--start-from": one("RUN", values.path, "use that run's first weights and batches"),
+    },
+    "what if (these change the training)": {
+        "--widen": patterns("compute modules and operators that match in the next wider type"),
+        "--on-cpu": patterns("compute modules and operators that match on the CPU"),
+        "--inputs-from": one("RUN", values.path, "take the inputs of --inputs-of from that run"),
+        "--inputs-of": patterns("with --inputs-from: the modules that get that run's inputs"),
+    },
 }
-_OTHERS = (
-    "overwrite",
-    "check",
-    "against",
-    "stop",
-    "watch",
-    "window",
-    "dropout",
-    "random_on_cpu",
-    "save_start",
-    "start_from",
-    "inputs_from",
-    "inside_compiled",
+# And here of monitor().
+_OF_MONITOR = {
+    "--measures": several(
+        "MEASURES", Words(_measures, is_list=True), "default, all, activations, moments, ..."
+    ),
+    "--every": one("N", values.count, "measure only every Nth step"),
+    "--record-on-alert": one("N", values.count, "after an alert, record N steps in full"),
+    "--csv-log": switch("also write each rank's rows as CSV, in the run's folder"),
+    "--tensorboard": switch("also write them for TensorBoard"),
+}
+_OF_GRAPH_MODE = {
+    "--graph-dump": one(
+        "KIND",
+        Words(lambda: ("tensors", "statistics", "exceptions")),
+        "dump kernels' tensors, statistics or exceptions instead of recording",
+    )
+}
+
+# What each way of running takes.
+_OF_ALL = ("--overwrite", "--steps", "--ranks", "--modules")
+RECORD_FLAGS = (
+    "--overwrite",
+    "--against",
+    "--layout",
+    *(f for g in _OF_RECORDING.values() for f in g),
 )
-_OF_MONITOR = ("measures", "targets", "every", "record_on_alert", "csv", "tensorboard", "resume")
-_OF_BOTH = ("steps", "ranks", "overwrite")
-_OF_GRAPH_DUMP = (*_OF_BOTH, "modules", "operators", "values")
+MONITOR_FLAGS = (*_OF_ALL, *_OF_MONITOR, "--resume")
+_GRAPH_DUMP_FLAGS = (*_OF_ALL, "--operators", "--values")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "trainprobe run [-o DIR] [options] (script.py | -m module) [arguments ...]"
-    add = parser.add_argument
-    add("-o", "--out", metavar="DIR", help="where to record; a script that uses msprobe needs none")
-    add("--overwrite", action="store_true", help="replace a run that is already there")
-    add("--seed", type=int, help="seed everything and ask for deterministic kernels first")
-    text = "the script's framework, where its imports do not show it"
-    add("--framework", choices=("torch", "mindspore"), help=text)
-    add("--check", action="store_true", help="recompute each operator in float64; slow")
-    add("--against", metavar="RUN", help="compare while running; save tensors where the runs part")
-    add("--stop", action="store_true", help="with --against: end the script there")
-    add("--watch", type=int, metavar="N", help="store only the steps around the first N NaNs")
-    add("--window", type=int, metavar="N", help="with --watch: steps to store before each (2)")
-    add("--no-dropout", dest="dropout", action="store_false", help="turn all dropout off")
-    add("--random-on-cpu", action="store_true", help="draw all random numbers on the CPU")
-    add("--save-start", action="store_true", help="save the first weights and every batch")
-    add("--start-from", metavar="RUN", help="use that run's first weights and batches")
-    add("--inputs-from", metavar="RUN", help="take the inputs of --inputs-of from that run")
-    add("--inside-compiled", action="store_true", help="record modules inside torch.compile too")
-    for name, (metavar, text) in _CHOICES.items():
-        add(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
-    for name, text in _LISTS.items():
-        add(f"--{name.replace('_', '-')}", action="append", metavar="A,B", help=text)
-    text = "for MindSpore's graph mode: dump kernels' tensors, statistics or exceptions"
-    add("--graph-dump", metavar="KIND", help=text)
-    _declare_monitor(parser.add_argument_group("watching a long run").add_argument)
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
+    parser.usage = "trainprobe run [-o PATH] [options] (SCRIPT | -m MODULE) [arguments ...]"
+    add, rest = parser.add_argument, argparse.REMAINDER
+    add("script", metavar="SCRIPT", nargs=rest, help="the script; all that follows is its own")
+    add("-m", dest="module", nargs=rest, help="run a module instead, as python -m does")
+    add_shared(parser, "--out", detail="the run; a script that uses msprobe needs none")
+    add_shared(parser, "--overwrite")
+    add_own(parser, _OF_LAUNCH)
+    groups = selection, judging, *_ = [parser.add_argument_group(t) for t in _OF_RECORDING]
+    add_shared(judging, "--against", detail="(tensors are saved where the runs part)")
+    for group, declarations in zip(groups, _OF_RECORDING.values(), strict=True):
+        add_own(group, declarations)
+    add_shared(selection, "--layout", detail="(to compare across layouts)")
+    group = parser.add_argument_group("watching a long run", _also(_OF_ALL[1:]))
+    add_own(group, {"--monitor": switch("monitor instead of recording; see `trend`")} | _OF_MONITOR)
+    add_shared(group, "--resume")
+    group = parser.add_argument_group("MindSpore's graph mode", _also(_GRAPH_DUMP_FLAGS[1:]))
+    add_own(group, _OF_GRAPH_MODE)
 
 
-def _declare_monitor(add: Callable[..., object]) -> None:
-    add("--monitor", action="store_true", help="monitor instead of recording; see `trend`")
-    add("--measures", action="append", metavar="A,B", help="default, all, activations, moments...")
-    add("--targets", action="append", metavar="A,B", help="only modules and parameters that match")
-    add("--every", type=int, metavar="N", help="measure only every Nth step")
-    add("--record-on-alert", type=int, metavar="N", help="after an alert, record N steps in full")
-    add("--csv", action="store_true", help="also write the rows as CSV")
-    add("--tensorboard", action="store_true", help="also write them for TensorBoard")
-    add("--resume", action="store_true", help="go on in a folder that holds a monitored run")
+def _also(flags: tuple[str, ...]) -> str:
+    return f"{', '.join(flags[:-1])} and {flags[-1]} apply too."
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -106,57 +162,53 @@ def execute(options: argparse.Namespace) -> int:
         del program[0]
     if not program:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
-    given = {name: getattr(options, name) for name in (*_CHOICES, *_LISTS, *_OTHERS)}
-    given = {name: value for name, value in given.items() if value is not None}
-    start = _monitor if options.monitor else _recorder
-    recorder = (start if options.graph_dump is None else _graph_dump)(options, given)
+    start = _graph_dump if options.graph_dump else _monitor if options.monitor else _recorder
+    recorder = start(options)
     sys.path.insert(0, os.path.dirname(importable.__file__))  # where `import msprobe` leads
     code = launch(recorder, program[0], is_module, program[1:], options.seed, options.framework)
     if recorder is None and not code and "msprobe" not in sys.modules:
-        print(
-            f"trainprobe: nothing was recorded here: {program[0]} did not import msprobe. "
-            "Name a folder with -o.",
-            file=sys.stderr,
+        print_aside(
+            f"nothing was recorded here: {program[0]} did not import msprobe. "
+            "Name a folder with -o."
         )
     return code
 
 
-def _recorder(options: argparse.Namespace, given: dict[str, Any]) -> Any:
-    from trainprobe.session import record
+def _recorder(options: argparse.Namespace) -> Any:
+    from trainprobe.recording import record
 
-    _refuse({name: getattr(options, name) for name in _OF_MONITOR}, "of --monitor. Add that")
+    keywords = _keywords(options, RECORD_FLAGS, "is an option of --monitor. Add that")
     if options.out is None:
-        _refuse(given, "of a recording. Name its folder with -o")
+        refuse(options, RECORD_FLAGS, "is an option of a recording. Name its folder with -o")
         return None
-    return record(None, options.out, **given)
+    if keywords.pop("no_dropout", False):
+        keywords["dropout"] = False
+    return record(None, options.out, **keywords)
 
 
-def _monitor(options: argparse.Namespace, given: dict[str, Any]) -> Any:
+def _monitor(options: argparse.Namespace) -> Any:
     from trainprobe.monitoring import monitor
 
-    _refuse(
-        {n: v for n, v in given.items() if n not in _OF_BOTH}, "of a recording, not of --monitor"
-    )
+    keywords = _keywords(options, MONITOR_FLAGS, "does not apply to --monitor. Leave it out")
     if options.out is None:
         raise TrainprobeError("--monitor needs a folder. Name it with -o.")
-    own = {name: getattr(options, name) for name in (*_OF_MONITOR, *_OF_BOTH)}
-    return monitor(None, None, options.out, **{n: v for n, v in own.items() if v is not None})
+    return monitor(None, None, options.out, **keywords)
 
 
-def _graph_dump(options: argparse.Namespace, given: dict[str, Any]) -> Any:
+def _graph_dump(options: argparse.Namespace) -> Any:
     from trainprobe.capture.mindspore.graph_dump import chosen_dump, dumping
 
-    others = {name: getattr(options, name) for name in ("monitor", *_OF_MONITOR)} | given
-    _refuse({n: v for n, v in others.items() if n not in _OF_GRAPH_DUMP}, "that --graph-dump lacks")
+    refuse(options, ["--monitor"], reason := "does not apply to --graph-dump. Leave it out")
+    keywords = _keywords(options, _GRAPH_DUMP_FLAGS, reason)
+    if options.framework == "torch":
+        raise TrainprobeError("--graph-dump is for MindSpore. Leave it out, or --framework torch.")
     if options.out is None:
         raise TrainprobeError("--graph-dump needs a folder. Name it with -o.")
-    own = {name: value for name, value in given.items() if name in _OF_GRAPH_DUMP}
-    return dumping(chosen_dump(options.out, options.graph_dump, **own))
+    return dumping(chosen_dump(options.out, options.graph_dump, **keywords))
 
 
-def _refuse(given: dict[str, Any], belonging: str) -> None:
-    for name, value in given.items():
-        is_set = not value if name == "dropout" else value is not False and value is not None
-        if is_set:
-            flag = "no-dropout" if name == "dropout" else name.replace("_", "-")
-            raise TrainprobeError(f"--{flag} is an option {belonging}.")
+def _keywords(options: argparse.Namespace, own: Iterable[str], reason: str) -> dict[str, Any]:
+    """The flags of another way of running are refused for `reason`."""
+    chosen = given(options, own)
+    refuse(options, (f for f in (*RECORD_FLAGS, *MONITOR_FLAGS) if f not in chosen), reason)
+    return {keyword_of(flag): value for flag, value in chosen.items()}

@@ -1,47 +1,47 @@
 """Show what a run holds: its steps, its tree of calls, one call, or one tensor."""
 
 import argparse
+from typing import Any
 
-from trainprobe.cli.output import Progress, add_json_option, print_json, print_text
-from trainprobe.cli.pages import add_html_option, hand_over, wants_page
+from trainprobe.cli.options import add_input, add_own, add_reports, add_shared, given, one, refuse
+from trainprobe.cli.output import Progress, print_answer
+from trainprobe.cli.pages import hand_over, wants_page
 
 EXAMPLES = """\
   trainprobe show runs/suspect
   trainprobe show runs/suspect --step 1 --module 'blocks.1.attn'
   trainprobe show runs/suspect --call 212
-  trainprobe show runs/suspect --tensor 530 --out scores.npy"""
+  trainprobe show runs/suspect --tensor 530 -o scores.npy"""
+
+_OWN = {
+    "--module": one("PATTERN", str, "the calls inside modules that match; '*' for all"),
+    "--tensor": one("N|NAME", str, "one tensor, by number, weight's name or saved name"),
+}
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run", help="a recorded run, a dump of msprobe, or tensor files")
-    add("--rank", type=int, help="default: the first that was recorded")
-    add("--step", type=int, help="default: the first that was recorded")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--module", metavar="PATTERN", help="list the calls inside matching modules; '*' for all")
-    add("--call", type=int, metavar="N", help="one call: arguments, tensors and stack")
-    add("--tensor", metavar="N|NAME", help="one tensor, by number, weight name or saved name")
-    parser.add_argument("-o", "--out", metavar="FILE", help="write that tensor as a .npy file")
-    add_html_option(parser)
-    add_json_option(parser)
+    add_input(parser, "run", "a recorded run, a dump, or tensor files")
+    add_shared(parser, "--step", "--rank")
+    either = parser.add_mutually_exclusive_group()
+    add_shared(either, "--call")
+    add_own(either, _OWN)
+    add_shared(parser, "--out", detail="that tensor, as a .npy file")
+    add_reports(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from pathlib import Path
-
     from trainprobe.analysis import contents
     from trainprobe.formats.runs import open_run
     from trainprobe.formats.tensor_files import SUFFIXES
     from trainprobe.report import contents as text
-    from trainprobe.schema.errors import TrainprobeError
     from trainprobe.store.tensors import write_npy
 
-    run = open_run(options.run)
-    if run.path.is_file() and run.path.suffix.lower() in SUFFIXES and options.call is None:
-        options.tensor = options.tensor or "0"
-    if options.out and options.tensor is None:
-        raise TrainprobeError("--out writes one tensor: choose it with --tensor.")
-    if options.call is None and options.tensor is None and options.module is None:
+    run, is_chosen = open_run(options.run), bool(given(options, ("--call", *_OWN)))
+    if not is_chosen and run.path.is_file() and run.path.suffix.lower() in SUFFIXES:
+        options.tensor, is_chosen = "0", True
+    if options.tensor is None:
+        refuse(options, ["--out"], "writes one tensor. Choose it with --tensor")
+    if not is_chosen:
         data, render = contents.overview(run, options.rank, options.step), text.overview
     else:
         graph = contents.open_step(run, options.rank, options.step)
@@ -52,14 +52,21 @@ def execute(options: argparse.Namespace) -> int:
         else:
             data, render = contents.one_tensor(graph, options.tensor), text.one_tensor
             if options.out:
-                write_npy(contents.saved_tensor(graph, data["value"]), Path(options.out))
+                write_npy(contents.saved_tensor(graph, data["value"]), options.out)
     if wants_page(options):
         from trainprobe.analysis.ranks.spreading import Workforce
         from trainprobe.viewer.one_run import searched
 
-        hand_over(options, searched(run, Progress("searched"), Workforce())[1])
-    if options.json:
-        print_json(text.strict(data))
-    else:
-        print_text(text.joined(render(data)))
-    return 0
+        subject = searched(run, Progress("searched"), Workforce())[1]
+        if "step" in data and (is_chosen or given(options, ("--step", "--rank"))):
+            rank = min(run.processes) if options.rank is None else options.rank
+            subject.start_at(rank, data["step"], _call_of(data))
+        hand_over(options, subject)
+    return print_answer(options, text.strict(data), text.joined(render(data)))
+
+
+def _call_of(data: dict[str, Any]) -> int | None:
+    """The call that stands for what is shown: a module's first, or a tensor's maker or reader."""
+    calls = sorted(data.get("calls", ()), key=lambda call: call["phase"] == "parameter")
+    own = data.get("call"), data.get("producer"), *data.get("read_by", ())
+    return next((n for n in (*own, *(call["call"] for call in calls)) if n is not None), None)

@@ -4,9 +4,17 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from trainprobe.cli import compare, diff_config, diff_weights, nan, profile, trend
-from trainprobe.cli.output import add_worker_options
-from trainprobe.cli.pages import add_html_option
+from trainprobe.cli import compare, values
+from trainprobe.cli.options import (
+    PAIRING,
+    add_input,
+    add_own,
+    add_shared,
+    add_workforce,
+    given,
+    keyword_of,
+    one,
+)
 from trainprobe.schema.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -17,53 +25,50 @@ EXAMPLES = """\
   trainprobe view runs/long
   trainprobe view yesterday/ today/ --html slower.html"""
 
+# By the kind and the number of inputs.
 _COMMANDS = {
-    ("run", 1): nan,
-    ("run", 2): compare,
-    ("saved values", 2): compare,
-    ("monitored run", 1): trend,
-    ("monitored run", 2): trend,
-    ("profile", 1): profile,
-    ("profile", 2): profile,
-    ("checkpoint", 2): diff_weights,
-    ("set-up", 2): diff_config,
+    ("run", 1): "nan",
+    ("run", 2): "compare",
+    ("saved values", 2): "compare",
+    ("monitored run", 1): "trend",
+    ("monitored run", 2): "trend",
+    ("profile", 1): "profile",
+    ("profile", 2): "profile",
+    ("checkpoint", 2): "diff-weights",
+    ("set-up", 2): "diff-config",
 }
-_HANDED_ON = ("noise", "mapping", "layout", "reference_layout", "workers", "scheduler", "html")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("path", help="whatever another command reads; of two, the reference")
-    add("other", nargs="?", help="the suspect")
-    add("--port", type=int, default=0, help="to listen on, on loopback (any free one)")
-    add_html_option(parser)
+    add_input(parser, "path", "whatever another command reads; of two, the reference")
+    add_input(parser, "other", "the suspect", nargs="?")
+    either = parser.add_mutually_exclusive_group()
+    text = "listen on this port of loopback (default: any free one)"
+    add_own(either, {"--port": one("N", values.number, text)})
+    add_shared(either, "--html", detail="instead of serving it")
     compare.declare_pairing(parser)
-    add_worker_options(parser)
+    add_workforce(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from pathlib import Path
-
     from trainprobe.viewer.detection import kind_of_inputs
 
-    paths = [Path(path).expanduser() for path in (options.path, options.other) if path is not None]
+    paths = [path for path in (options.path, options.other) if path is not None]
     kind = kind_of_inputs(paths)
     if (command := _COMMANDS.get((kind, len(paths)))) is None:
         raise TrainprobeError(f"{paths[0]} is a {kind}, which is shown against another. Give two.")
-    given = [f"--against={paths[0]}"] * (command is profile and len(paths) == 2)
-    parser = argparse.ArgumentParser()
-    command.declare(parser)
-    asked = parser.parse_args([*given, "--", *map(str, paths[len(given) :])])
-    for name in _HANDED_ON:
-        if (value := getattr(options, name)) is not None:
-            if name not in asked:
-                flag = name.replace("_", "-")
-                raise TrainprobeError(f"--{flag} does not apply to this {kind}. Leave it out.")
-            setattr(asked, name, value)
-    asked.served = None if options.html else []
-    code: int = command.execute(asked)
-    for subject in asked.served or ():
-        _serve(subject, options.port)
+    against = [f"--against={paths.pop(0)}"] if command == "profile" and paths[1:] else []
+    asked = options.root.parse_args([command, *against, "--", *map(str, paths)])
+    for flag, value in given(options, (*PAIRING, "--workers", "--scheduler", "--html")).items():
+        if keyword_of(flag) not in asked:
+            raise TrainprobeError(f"{flag} does not apply to this {kind}. Leave it out.")
+        setattr(asked, keyword_of(flag), value)
+    subjects: list[Subject] = []
+    if options.html is None:
+        asked.served = subjects
+    code: int = asked.execute(asked)
+    for subject in subjects:
+        _serve(subject, options.port or 0)
     return code
 
 

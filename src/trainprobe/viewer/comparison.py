@@ -15,21 +15,40 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
 from trainprobe.viewer.marks import causes_like, comparison_marks, mark_aftermath, unpaired_marks
-from trainprobe.viewer.steps import OpenStep, Steps
+from trainprobe.viewer.steps import FILE_CALLS, OpenStep, Steps
 from trainprobe.viewer.verdicts import source_around
 
 _MERGED = 0  # the rank under which merged layouts are shown
 
 
 def compared(reference: Run, suspect: Run, options: Options) -> tuple[Verdict, Steps]:
-    options.merged = []
+    kept = _Kept()
+    options.merged, options.keep = [], kept.add
     verdict = comparison_verdict(reference, suspect, options)
-    return verdict, _Comparison(verdict, narrowed(reference, suspect), options).subject()
+    return verdict, _Comparison(verdict, narrowed(reference, suspect), options, kept).subject()
+
+
+class _Kept:
+    """Steps as the verdict compared them: as many as a file holds, and the first with a cause."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, Inquiry] = {}
+        self._calls, self._has_cause = 0, False
+
+    def add(self, inquiry: Inquiry) -> None:
+        is_first_cause = not self._has_cause and bool(confirmed_calls(inquiry))
+        if is_first_cause or self._calls < FILE_CALLS:
+            self.steps[inquiry.graphs[1].step.number] = inquiry
+            self._calls += len(inquiry.graphs[1].calls)
+            self._has_cause |= is_first_cause
 
 
 class _Comparison:
-    def __init__(self, verdict: Verdict, runs: tuple[Run, Run], options: Options) -> None:
+    def __init__(
+        self, verdict: Verdict, runs: tuple[Run, Run], options: Options, kept: _Kept
+    ) -> None:
         self._verdict, self._runs, self._options = verdict, runs, options
+        self._kept = kept.steps  # none if the job has several ranks
         self._culprits = [each for each in (verdict.culprit, *verdict.further) if each]
         self._merged = {each.graphs[1].step.number: each for each in options.merged or ()}
         # A step is judged from those before it, so going forward on a rank is the cheap way.
@@ -80,7 +99,7 @@ class _Comparison:
         return min(confirmed_calls(inquiry), default=NONE) if inquiry else NONE
 
     def _open(self, rank: int, number: int) -> OpenStep:
-        inquiry = self._merged.get(number) or self._inquiry(rank, number)
+        inquiry = self._merged.get(number) or self._kept.get(number) or self._inquiry(rank, number)
         if inquiry is None:
             return self._uncompared(rank, number)
         theirs, ours = comparison_marks(inquiry, bool(self._culprits))

@@ -59,7 +59,8 @@ class Profile:
     def _trace(self) -> bytes:
         packed = BytesIO()
         with tempfile.TemporaryDirectory(prefix="trainprobe-") as folder:
-            profile_job(self._path, self._workforce, replace(self._output, folder=Path(folder)))
+            output = replace(self._output, folder=Path(folder))
+            profile_job(self._path, self._workforce, output, with_timelines=False)
             if not (path := Path(folder, "trace.json")).is_file():
                 raise TrainprobeError("The capture has no events for a trace.")
             with path.open("rb") as file, gzip.GzipFile(None, "wb", 3, packed, mtime=0) as out:

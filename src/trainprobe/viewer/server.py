@@ -1,6 +1,7 @@
 """Serves one subject on loopback. It knows keys, not paths, so it can hand out no file."""
 
 import secrets
+import sys
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,6 +28,10 @@ class Server(ThreadingHTTPServer):
             ) from None
         self.subject, self.token = subject, secrets.token_urlsafe(24)
         self.lock = threading.Lock()  # subjects keep the steps that they have opened
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exc_info()[1], ConnectionError):  # or the page has gone on
+            super().handle_error(request, client_address)
 
     @property
     def address(self) -> str:
@@ -70,11 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
-        try:
-            self.end_headers()
-            self.wfile.write(body)
-        except ConnectionError:  # the page has gone on to something else
-            pass
+        self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
         """A log of requests would hold the token."""

@@ -16,7 +16,7 @@ from trainprobe.viewer.subject import Data
 from trainprobe.viewer.verdicts import culprit_data, verdict_summary
 
 # A file takes no further step once it has this many calls, and pictures of this many elements.
-_FILE_CALLS, _FILE_ELEMENTS = 100_000, 200_000_000
+FILE_CALLS, _FILE_ELEMENTS = 100_000, 200_000_000
 _PICTURES_OF_A_CALL = 4
 
 
@@ -73,6 +73,11 @@ class Steps:
             "trails": [],
         }
 
+    def start_at(self, rank: int, step: int, call: int | None) -> None:
+        """The page opens there and not on the culprit, and a file holds that step first."""
+        self._places.sort(key=lambda at: at != (rank, step))
+        self.index |= {"start": (rank, step), "startCall": call}
+
     def answer(self, kind: str, numbers: tuple[int, ...]) -> Data:
         if len(numbers) != {"step": 2, "tensors": 4, "pictures": 3}[kind]:
             raise LookupError(kind)
@@ -88,7 +93,7 @@ class Steps:
     def keys(self) -> Iterator[str]:
         calls = elements = 0
         for rank, number in self._places:
-            if calls >= _FILE_CALLS:
+            if calls >= FILE_CALLS:
                 return
             yield f"step/{rank}/{number}"
             try:

@@ -1,0 +1,124 @@
+"""Reads a command line. Commands import what they need only when they run."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from trainprobe import __version__
+from trainprobe.cli import (
+    check,
+    compare,
+    completion,
+    demo,
+    diff_config,
+    diff_weights,
+    export,
+    msprobe,
+    nan,
+    profile,
+    ranks,
+    repro,
+    run,
+    selftest,
+    show,
+    trend,
+    values,
+    view,
+)
+from trainprobe.schema.errors import TrainprobeError
+
+COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "compare": compare,
+    "nan": nan,
+    "ranks": ranks,
+    "check": check,
+    "repro": repro,
+    "show": show,
+    "trend": trend,
+    "diff-config": diff_config,
+    "diff-weights": diff_weights,
+    "profile": profile,
+    "view": view,
+    "export": export,
+    "msprobe": msprobe,
+    "selftest": selftest,
+    "completion": completion,
+}
+_EPILOG = """\
+Exit codes: 0 nothing found, 1 a finding, 2 bad input, 3 inconclusive.
+
+examples:
+  trainprobe demo
+  trainprobe run -o runs/suspect --steps 0-2 train.py
+  trainprobe compare runs/reference runs/suspect"""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Each command's parser is one too."""
+
+    def __init__(self, **settings: Any) -> None:
+        # No abbreviations: a later option must not change what a script's flag means.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
+        self.set_defaults(parser=self)  # the innermost command's is the one that stays
+
+    def error(self, message: str) -> NoReturn:
+        message = message.removeprefix("argument ").rstrip(".")
+        stop = "." * (not message.endswith("?"))
+        raise TrainprobeError(f"{message}{stop} See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    description = "Finds where and why a run parts from its reference, turns NaN or is slow."
+    parser = _Parser(prog="trainprobe", description=description, epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        text, epilog = module.__doc__, f"examples:\n{module.EXAMPLES}"
+        command = commands.add_parser(name, help=text, description=text, epilog=epilog)
+        module.declare(command)
+        command.set_defaults(execute=module.execute)
+    parser.set_defaults(execute=None, root=parser)
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The result has its command's `execute` and `parser`, and the `root` of all parsers."""
+    options, unknown = build_parser().parse_known_args(arguments)
+    if unknown:
+        options.parser.error(_complaint(options.parser, unknown))
+    _refuse_clashing_paths(options)
+    return options
+
+
+def _complaint(parser: argparse.ArgumentParser, unknown: list[str]) -> str:
+    from difflib import get_close_matches
+
+    flag = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
+    if flag is None:
+        return f"{unknown[0]!r} is one argument too many"
+    flags = (name for action in parser._actions for name in action.option_strings)
+    close = get_close_matches(flag, [name for name in flags if name != flag], 1, 0.75)
+    return f"there is no option {flag} here" + "".join(f". Did you mean {c}?" for c in close)
+
+
+def _refuse_clashing_paths(options: argparse.Namespace) -> None:
+    """An output would silently replace an input, or another output."""
+    taken: dict[str, str] = {}
+    actions = (a for a in options.parser._actions if a.type in (values.path, values.output))
+    for action in sorted(actions, key=lambda action: action.type is values.output):
+        value = getattr(options, action.dest)
+        for path in filter(None, value if isinstance(value, list) else [value]):
+            real = os.path.realpath(path)
+            if action.type is values.output:
+                flag = action.option_strings[-1]
+                own = f"the file of {flag}"
+                if taken.setdefault(real, own) != own:
+                    raise TrainprobeError(
+                        f"{flag}: {path} is also {taken[real]}. Choose another name."
+                    )
+            elif os.path.isfile(real):
+                taken[real] = "an input"
