@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +49,42 @@ def test_values(dtype):
 def test_strides(dtype, shape):
     for view in views((noise(*shape) * 9).to(dtype)):
         assert_kernels_agree(view)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES[:3], torch.bool], ids=str)
+def test_whole_rows_in_the_order_of_memory(dtype):
+    x = noise(2, 35, 3, 64) * 9
+    x[1, 20:, :, 50:] = -1e9
+    x[0, 9, 1, 3] = torch.nan
+    x = x.to(dtype)
+    heads, matrix = x.transpose(1, 2), x.reshape(192, 70)
+    for view in (heads, heads[:, 1:], matrix.T, matrix[:64, 3:].T, x[0, 0, 0].expand(40, 64)):
+        assert_kernels_agree(view)
+        whole = (*view.shape[:-1], 2**30)
+        assert_kernels_agree(view, 2**29, whole)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "start"),
+    [((2, 2), (9, -9), 0), ((2,), (-1,), 0), ((2**32, 2**32), (0, 0), 0), ((1,), (1,), -(2**63))],
+)
+def test_reach_past_the_storage_is_refused(shape, strides, start):
+    kernel, memory = pytest.importorskip("trainprobe.numerics._kernel"), np.zeros(6, np.float32)
+    with pytest.raises(ValueError, match=r"storage|overflows"):
+        kernel.scan(memory.ctypes.data, 0, shape, strides, start, memory.nbytes, int, None)
+
+
+@pytest.mark.heavy
+def test_under_the_sanitizers():
+    script = Path(__file__).parents[2] / "benchmarks/sanitize_kernel.py"
+    if scan.KERNELS == ("plain",):
+        pytest.skip("needs a C compiler")
+    command = [sys.executable, script, "--seeds", "100", "--kernel", scan.KERNELS[0]]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert "100 arrays agree" in done.stdout
 
 
 def test_random_boxes_of_random_layouts():

@@ -10,6 +10,9 @@ enum {
     RELEASE_GIL = 1 << 18,
 };
 
+/* Of counts and of bytes. It leaves room for all that the walk multiplies them by. */
+#define MAX_EXTENT ((int64_t)1 << 55)
+
 /* The host may have asked to flush subnormals, round otherwise or trap. The kernel runs in the
  * default mode and leaves the mode and the exception flags as it found them. */
 #ifdef __x86_64__
@@ -139,13 +142,19 @@ static int read_kind(PyObject *kind, Tensor *t) {
     return code >= 0 && code < KIND_COUNT && code != TABLE ? 0 : fail("unknown element kind");
 }
 
-/* Fills in the dimensions, and finds how many elements past the first the tensor reaches. */
-static int read_dims(PyObject *shape, PyObject *strides, Tensor *t, int64_t *reach) {
+/* How far a tensor reaches on each side of its first element, in bytes. */
+typedef struct {
+    int64_t before, after;
+} Reach;
+
+static int read_dims(PyObject *shape, PyObject *strides, Tensor *t, Reach *reach) {
+    if (!PyTuple_Check(shape) || !PyTuple_Check(strides))
+        return fail("the shape and the strides must be tuples");
     Py_ssize_t rank = PyTuple_Size(shape);
-    if (rank < 0 || rank > MAX_DIMS || PyTuple_Size(strides) != rank)
+    if (rank >= MAX_DIMS || PyTuple_Size(strides) != rank)
         return fail("the tensor has too many dimensions, or not one stride for each");
-    t->rank = (int)rank, t->count = 1, *reach = 0;
-    int bad = 0;
+    t->rank = (int)rank, t->count = 1, *reach = (Reach){0, 0};
+    int bad = 0, empty = 0;
     for (int d = 0; d < rank; d++) {
         Dim *dim = &t->dims[d];
         dim->size = PyLong_AsLongLong(PyTuple_GetItem(shape, rank - 1 - d));
@@ -153,17 +162,22 @@ static int read_dims(PyObject *shape, PyObject *strides, Tensor *t, int64_t *rea
         int64_t stride = PyLong_AsLongLong(PyTuple_GetItem(strides, rank - 1 - d)), span;
         if (dim->size < 0) return fail("a size is negative");
         if (dim->size == 1) stride = 0;
+        empty |= dim->size == 0;
+        int64_t *side = stride < 0 ? &reach->before : &reach->after;
         bad |= __builtin_mul_overflow(stride, item_size(t->kind), &dim->stride);
-        bad |= __builtin_mul_overflow(stride, dim->size - 1, &span);
-        bad |= __builtin_add_overflow(*reach, span, reach);
+        int64_t steps = stride < 0 ? 1 - dim->size : dim->size - 1;
+        bad |= __builtin_mul_overflow(dim->stride, steps, &span);
+        bad |= __builtin_add_overflow(*side, span, side);
         bad |= __builtin_mul_overflow(t->count, dim->size, &t->count);
     }
-    return (bad && t->count) || PyErr_Occurred() ? fail("the tensor's extent overflows") : 0;
+    bad |= t->count > MAX_EXTENT || reach->before > MAX_EXTENT || reach->after > MAX_EXTENT;
+    return (bad && !empty) || PyErr_Occurred() ? fail("the tensor's extent overflows") : 0;
 }
 
 static int read_placement(PyObject *placement, Tensor *t, uint64_t *global_count) {
     PyObject *strides;
     unsigned long long offset, count;
+    if (!PyTuple_Check(placement)) return fail("the placement must be a tuple");
     if (!PyArg_ParseTuple(placement, "KO!K", &offset, &PyTuple_Type, &strides, &count)) return -1;
     if (PyTuple_Size(strides) != t->rank) return fail("not one index stride for each dimension");
     for (int d = 0; d < t->rank; d++)
@@ -172,13 +186,15 @@ static int read_placement(PyObject *placement, Tensor *t, uint64_t *global_count
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static int check_storage(const Tensor *t, int64_t reach, int64_t start, int64_t bytes) {
+static int check_storage(const Tensor *t, Reach reach, int64_t start, int64_t bytes) {
     if (PyErr_Occurred()) return -1;
     if (t->count == 0) return 0;
     int64_t size = item_size(t->kind);
-    if (!t->data || (uintptr_t)t->data == (uintptr_t)start * size)
+    if (start < 0 || start > MAX_EXTENT) return fail("the storage offset is out of range");
+    start *= size;
+    if (!t->data || (uintptr_t)t->data == (uintptr_t)start)
         return fail("the tensor has no memory behind it");
-    if (bytes >= 0 && reach >= bytes / size - start)
+    if (bytes >= 0 && (reach.before > start || start + reach.after + size > bytes))
         return fail("the tensor's storage is smaller than its shape needs: "
                     "it was freed or resized");
     return 0;
@@ -188,7 +204,7 @@ static PyObject *scan(PyObject *module, PyObject *const *args, Py_ssize_t count)
     (void)module;
     if (count != 8) return PyErr_Format(PyExc_TypeError, "scan takes 8 arguments");
     Tensor t;
-    int64_t reach;
+    Reach reach;
     t.variant = chosen, t.offset = 0, t.data = PyLong_AsVoidPtr(args[0]);
     if (read_kind(args[1], &t) || read_dims(args[2], args[3], &t, &reach)) return NULL;
     if (check_storage(&t, reach, PyLong_AsLongLong(args[4]), PyLong_AsLongLong(args[5])))
@@ -212,7 +228,7 @@ static PyObject *scan(PyObject *module, PyObject *const *args, Py_ssize_t count)
     int length = global_count < BUCKETS ? global_count : BUCKETS;
     FloatMode mode;
     enter_default_mode(&mode);
-    if (walk(&t, (int)least(threads, INT_MAX), &totals) == 0)
+    if (walk(&t, threads < 1 ? 1 : (int)least(threads, INT_MAX), &totals) == 0)
         size = encode(&totals, t.kind, t.count, length, out);
     restore_mode(&mode);
     if (released) PyEval_RestoreThread(released);

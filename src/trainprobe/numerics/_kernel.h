@@ -109,6 +109,10 @@ typedef struct {
      * FLOAT32, BFLOAT16 and FLOAT16; the second reads any wide kind, widened to 64 bits. */
     void (*scan_narrow)(Totals *, const void *, uint64_t index, int64_t count, Kind);
     void (*scan_wide)(Totals *, const void *, uint64_t index, int64_t count, Kind);
+    /* Like the first, for up to BLOCK_ROWS whole rows with any row numbers. Meanwhile it fetches
+     * as many bytes from `ahead` into the cache. */
+    void (*scan_rows)(Totals *, const void *, const uint64_t *numbers, int rows, Kind,
+                      const void *ahead);
 } Variant;
 
 extern const Variant portable_variant, avx2_variant, avx512_variant;

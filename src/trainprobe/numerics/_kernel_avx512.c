@@ -43,5 +43,5 @@ INLINE Floats zip_high(Floats a, Floats b) { return _mm512_unpackhi_ps(a, b); }
 #pragma clang attribute pop
 #endif
 
-const Variant avx512_variant = {"avx512", copy, scan_narrow, scan_wide};
+const Variant avx512_variant = {"avx512", copy, scan_narrow, scan_wide, scan_rows};
 #endif

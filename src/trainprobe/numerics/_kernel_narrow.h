@@ -13,7 +13,11 @@ typedef enum {
 } Mode;
 
 typedef struct {
-    uint32_t signs[2][BLOCK_ROWS], weight[BLOCK_ROWS], shuffle[BLOCK_ROWS];
+    uint32_t signs[2][BLOCK_ROWS], weight[BLOCK_ROWS];
+    /* The shuffle in two parts: where in the block the vector of the first buckets lies, and how
+     * its lanes are exchanged. */
+    uint32_t start[BLOCK_ROWS], shuffle[BLOCK_ROWS];
+    const char *ahead; /* memory to fetch meanwhile */
 } BlockKeys;
 
 typedef struct {
@@ -23,13 +27,14 @@ typedef struct {
     Ints zeros, numbers, posinf, neginf, masked;
 } BlockSums;
 
-INLINE void make_keys(BlockKeys *keys, uint64_t first_row, int rows) {
+INLINE void make_keys(BlockKeys *restrict keys, const uint64_t *numbers, uint64_t first, int rows) {
     for (int r = 0; r < rows; r++) {
-        RowKey key = row_key(first_row + r);
+        RowKey key = row_key(numbers ? numbers[r] : first + r);
         keys->signs[0][r] = (uint32_t)key.signs;
         keys->signs[1][r] = (uint32_t)(key.signs >> 32);
         keys->weight[r] = key.weight;
-        keys->shuffle[r] = key.shuffle;
+        keys->start[r] = r * BUCKETS + (key.shuffle & -LANES);
+        keys->shuffle[r] = key.shuffle % LANES;
     }
 }
 
@@ -45,11 +50,20 @@ INLINE int32_t total(Ints x) {
     return x[0];
 }
 
-INLINE Floats load(Kind kind, const char *data, int at) {
-    if (kind == FLOAT32) return LOAD(Floats, data + 4 * at);
-    Shorts halves = LOAD(Shorts, data + 2 * at);
-    return kind == FLOAT16 ? from_halves(halves) : from_bfloats(halves);
+#ifndef OWN_ROW_STEPS
+/* A vector of a row, widened, with its lanes exchanged. */
+INLINE Floats load_exchanged(Kind kind, const char *data, uint32_t shuffle) {
+    if (kind == FLOAT32) return exchange(LOAD(Floats, data), shuffle);
+    Shorts halves = LOAD(Shorts, data);
+    return exchange(kind == FLOAT16 ? from_halves(halves) : from_bfloats(halves), shuffle);
 }
+
+/* Adds lane i of x, or subtracts it if bit `first` + i of the signs is set. */
+INLINE Floats add_signed(Floats sum, Floats x, const uint8_t *signs, int first) {
+    Words tops = ((Words){0} + LOAD(uint32_t, signs)) << (Words)(31 - first - lane_numbers());
+    return sum + (Floats)((Words)x ^ (tops & 0x80000000));
+}
+#endif
 
 /* Lanes are in bucket order throughout. `kind` and `mode` are constants once this is inlined. */
 INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const BlockKeys *keys,
@@ -67,17 +81,21 @@ INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const Blo
         Floats fill_sum = zero, fill_squares = zero;
         Longs even[STRIPS] = {0}, odd[STRIPS] = {0};
         Longs fill_even[STRIPS] = {0}, fill_odd[STRIPS] = {0};
+        const uint8_t *signs = (const uint8_t *)keys->signs[first / 32] + first % 32 / 8;
+        const int first_sign = LANES < 8 ? first % 8 : 0;
+        const char *ahead = keys->ahead + first * rows * size;
         for (size_t r = 0; r < (size_t)rows; r++) {
-            const char *row = data + r * BUCKETS * size;
+            size_t start = keys->start[r] ^ (size_t)first;
             uint32_t shuffle = keys->shuffle[r];
             Words weight = (Words){0} + keys->weight[r];
             Floats row_low = top, row_high = -top, row_sum = zero, row_squares = zero;
 #pragma GCC unroll 4
             for (int s = 0; s < strips; s++) {
-                int bucket = first + s * LANES, at = bucket ^ (shuffle & (BUCKETS - LANES));
-                if (bucket * size % 64 == 0) __builtin_prefetch(row + (BLOCK + bucket) * size);
+                size_t at = start ^ (s * LANES);
+                if (s * LANES * size % 64 == 0)
+                    __builtin_prefetch(ahead + (r * strips + s) * LANES * size);
                 /* Adding zero turns -0 into +0. */
-                Floats x = exchange(load(kind, row, at), shuffle) + zero;
+                Floats x = load_exchanged(kind, data + at * size, shuffle) + zero;
                 Floats word = x, for_low = x, for_high = x;
                 zeros = tally(zeros, equal(x, zero));
                 Mask fill = equal(x, splat(known_fill));
@@ -92,7 +110,7 @@ INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const Blo
                     fill = either(fill, at_most(x, splat(FILL_BELOW)));
                     Mask body = except(finite, fill), finite_fill = both(finite, fill);
                     if (mode == PARTIAL) {
-                        Ints lane = (lane_numbers() ^ (int32_t)(shuffle % LANES)) + at;
+                        Ints lane = (lane_numbers() ^ (int32_t)shuffle) + (int32_t)at;
                         Floats place = __builtin_convertvector(lane, Floats);
                         body = both(body, at_most(splat(begin), place));
                         body = except(body, at_most(splat(end), place));
@@ -122,9 +140,8 @@ INLINE void pass(BlockSums *restrict out, const char *data, Kind kind, const Blo
                 if (mode == SCALED || careful) x *= scale;
                 even[s] += multiply_even((Longs)word, weight);
                 odd[s] += multiply_even((Longs)word >> 32, weight);
-                Words signs = ((Words){0} + keys->signs[bucket / 32][r])
-                              << (Words)(31 - bucket % 32 - lane_numbers());
-                sketch[s] += (Floats)((Words)x ^ (signs & 0x80000000));
+                const uint8_t *own = signs + 4 * (r + s * LANES / 32 * BLOCK_ROWS);
+                sketch[s] = add_signed(sketch[s], x, own, first_sign + s * LANES % 32);
                 /* Combined within the row first, so that rows do not wait for each other. */
                 row_low = s ? lower(row_low, for_low) : for_low;
                 row_high = s ? higher(row_high, for_high) : for_high;
@@ -259,18 +276,35 @@ INLINE int scan_quickly(Totals *t, const char *data, Kind kind, const BlockKeys 
     return 1;
 }
 
+static __attribute__((noinline)) void scan_block(Totals *t, const char *data, Kind kind,
+                                                 const BlockKeys *keys, int rows) {
+    int done = t->careful         ? 0
+               : kind == FLOAT32  ? scan_quickly(t, data, FLOAT32, keys, rows)
+               : kind == BFLOAT16 ? scan_quickly(t, data, BFLOAT16, keys, rows)
+                                  : scan_quickly(t, data, FLOAT16, keys, rows);
+    if (!done) scan_carefully(t, data, kind, keys, 0, rows * BUCKETS);
+}
+
 static void scan_narrow(Totals *t, const void *start, uint64_t index, int64_t count, Kind kind) {
     BlockKeys keys ALIGNED;
     for (const char *data = start; count > 0;) {
         int begin = index % BUCKETS, partial = begin || count < BUCKETS;
         int rows = partial ? 1 : least(count / BUCKETS, BLOCK_ROWS);
         int taken = least(count, rows * BUCKETS - begin);
-        make_keys(&keys, index / BUCKETS, rows);
-        int done = partial || t->careful ? 0
-                   : kind == FLOAT32     ? scan_quickly(t, data, FLOAT32, &keys, rows)
-                   : kind == BFLOAT16    ? scan_quickly(t, data, BFLOAT16, &keys, rows)
-                                         : scan_quickly(t, data, FLOAT16, &keys, rows);
-        if (!done) scan_carefully(t, data, kind, &keys, begin, begin + taken);
+        make_keys(&keys, NULL, index / BUCKETS, rows);
+        keys.ahead = data + BLOCK * item_size(kind);
+        if (partial)
+            scan_carefully(t, data, kind, &keys, begin, begin + taken);
+        else
+            scan_block(t, data, kind, &keys, rows);
         data += taken * item_size(kind), index += taken, count -= taken;
     }
+}
+
+static void scan_rows(Totals *t, const void *data, const uint64_t *numbers, int rows, Kind kind,
+                      const void *ahead) {
+    BlockKeys keys ALIGNED;
+    make_keys(&keys, numbers, 0, rows);
+    keys.ahead = ahead;
+    scan_block(t, data, kind, &keys, rows);
 }

@@ -51,4 +51,4 @@ INLINE Floats zip_high(Floats a, Floats b) { return (Floats){a[2], b[2], a[3], b
 #include "_kernel_narrow.h"
 #include "_kernel_wide.h"
 
-const Variant portable_variant = {NAME, copy, scan_narrow, scan_wide};
+const Variant portable_variant = {NAME, copy, scan_narrow, scan_wide, scan_rows};

@@ -1,4 +1,5 @@
-/* Cuts a strided tensor into runs of consecutive logical indices and feeds them to a variant. */
+/* Cuts a strided tensor into whole rows, or else into runs of consecutive logical indices, and
+ * feeds them to a variant. */
 #include "_kernel.h"
 
 #include <pthread.h>
@@ -21,7 +22,8 @@ enum {
 
 typedef struct {
     const Tensor *tensor;
-    enum { IN_PLACE, STAGED, PANELS } route;
+    enum { IN_PLACE, STAGED, PANELS, ROWS } route;
+    int dense;     /* for ROWS: the elements fill one stretch of memory, in some order */
     int64_t run;   /* elements in each run of consecutive logical indices */
     int64_t stage; /* elements that the route gathers at a time */
     int64_t task_size, tasks, next_task;
@@ -163,6 +165,31 @@ static void scan_panels(const Plan *plan, Cursor *c, int64_t count, char *stage,
     }
 }
 
+static void scan_by_rows(const Plan *plan, Cursor *c, int64_t position, int64_t count, char *stage,
+                         Totals *totals) {
+    const Tensor *t = plan->tensor;
+    const Dim *across = &t->dims[1];
+    int64_t size = item_size(t->kind), step = t->dims[0].stride;
+    int in_place = plan->dense && step == size && t->kind <= FLOAT16;
+    /* A dense tensor is used up in stretches as long as a row reaches. The next is fetched. */
+    int64_t lead = !plan->dense ? 0 : step * BUCKETS > BLOCK * size ? step * BUCKETS : BLOCK * size;
+    for (int rows; count > 0; count -= rows * BUCKETS, position += rows * BUCKETS) {
+        uint64_t numbers[BLOCK_ROWS];
+        const char *data = in_place ? c->data : stage;
+        rows = least(count / BUCKETS, BLOCK_ROWS);
+        for (int r = 0, n; r < rows; r += n) {
+            n = least(rows - r, across->size - c->at[1]);
+            for (int i = 0; i < n; i++)
+                numbers[r + i] = (c->index + i * across->index_stride) / BUCKETS;
+            Patch patch = patch_at(t, c->data, n, BUCKETS);
+            if (!in_place) t->variant->copy(&patch, stage + r * BUCKETS * sizeof(float), BUCKETS);
+            advance(t, c, 1, n);
+        }
+        const char *ahead = lead ? t->data + position * size + lead : data;
+        t->variant->scan_rows(totals, data, numbers, rows, in_place ? t->kind : FLOAT32, ahead);
+    }
+}
+
 static void run_task(const Plan *plan, int64_t task, char *stage, Totals *totals) {
     const Tensor *t = plan->tensor;
     int64_t position = task * plan->task_size;
@@ -170,6 +197,10 @@ static void run_task(const Plan *plan, int64_t task, char *stage, Totals *totals
     Cursor c;
     seek(t, position, &c);
     clear(totals, t->kind);
+    if (plan->route == ROWS) {
+        scan_by_rows(plan, &c, position, left, stage, totals);
+        return;
+    }
     if (plan->route == PANELS) {
         scan_panels(plan, &c, left, stage, totals);
         return;
@@ -191,14 +222,45 @@ static void run_task(const Plan *plan, int64_t task, char *stage, Totals *totals
     }
 }
 
-static Plan make_plan(const Tensor *t) {
+static int has_whole_rows(const Tensor *t) {
+    uint64_t bits = t->offset | (uint64_t)t->dims[0].size;
+    for (int d = 1; d < t->rank; d++) bits |= t->dims[d].index_stride;
+    return t->dims[0].index_stride == 1 && bits % BUCKETS == 0;
+}
+
+/* Whole rows can be taken in any order. This makes a row the innermost dimension, and sorts the
+ * others by their strides. Returns whether the tensor is dense. */
+static int order_by_memory(Tensor *t) {
+    Dim row = t->dims[0];
+    if (row.size > BUCKETS)
+        t->dims[t->rank++] = (Dim){row.size / BUCKETS, row.stride * BUCKETS, BUCKETS};
+    t->dims[0].size = BUCKETS;
+    if (t->rank > 2 && t->dims[1].size == 1) t->dims[1] = t->dims[--t->rank];
+    for (int d = 2; d < t->rank; d++)
+        for (int e = d; e > 1 && llabs(t->dims[e].stride) < llabs(t->dims[e - 1].stride); e--) {
+            Dim outer = t->dims[e - 1];
+            t->dims[e - 1] = t->dims[e], t->dims[e] = outer;
+        }
+    int64_t filled = item_size(t->kind);
+    for (int d = 1; d <= t->rank; d++) {
+        if (row.stride == filled) filled *= BUCKETS;
+        if (d == t->rank || t->dims[d].stride != filled) break;
+        filled *= t->dims[d].size;
+    }
+    return filled == t->count * item_size(t->kind);
+}
+
+static Plan make_plan(Tensor *t) {
     Plan plan = {.tensor = t, .route = STAGED, .run = 1, .stage = STAGE};
     for (int d = 0; d < t->rank && t->dims[d].index_stride == (uint64_t)plan.run; d++)
         plan.run *= t->dims[d].size;
     int64_t size = item_size(t->kind), width = t->dims[0].size, unit = STAGE;
-    if (t->dims[0].stride == size) {
-        int long_rows = width >= least(plan.run, BLOCK);
-        if ((t->kind <= FLOAT16 || size == 8) && long_rows && (uintptr_t)t->data % size == 0)
+    int aligned = (uintptr_t)t->data % size == 0, adjacent = t->dims[0].stride == size;
+    int is_long = width >= BLOCK || width == t->count;
+    if (!is_wide(t->kind) && !(adjacent && is_long) && has_whole_rows(t)) {
+        plan.route = ROWS, plan.dense = order_by_memory(t) && aligned;
+    } else if (adjacent) {
+        if ((t->kind <= FLOAT16 || size == 8) && width >= least(plan.run, BLOCK) && aligned)
             plan.route = IN_PLACE;
     } else if (t->dims[0].stride != 0 && t->dims[1].stride == size && plan.run >= width) {
         unit = plan.stage = PANEL_ROWS * width;
