@@ -1,18 +1,17 @@
-"""Speed of the fingerprint.
+"""Speed of the fingerprint on the CPU.
 
 python benchmarks/kernel.py [--kernel NAME] [--threads N]
-python benchmarks/kernel.py --device cuda
+
+For another device, see `trainprobe selftest`.
 """
 
 import argparse
-import time
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics import scan
 from trainprobe.numerics.fingerprint import decode, sketch_distance
@@ -63,38 +62,15 @@ def on_host() -> None:
         print(f"{name:30}{best_seconds(work) * 1e6:13.2f}")
 
 
-def on_device(device: str) -> None:
-    print(f"{'':30}{'add, us':>10}{'in all, us':>12}{'GB/s':>8}  (per tensor)")
-    for dtype in (torch.float32, torch.bfloat16):
-        for count, repeats in ((4096, 1), (4096, 1000), (2**17, 500), (2**20, 100), (2**26, 3)):
-            tensor, pending = torch.randn(count, device=device, dtype=dtype), DeviceFingerprints()
-            rounds = []
-            for _ in range(4):
-                start = time.perf_counter()
-                for key in range(repeats):
-                    pending.add(key, tensor)
-                added = time.perf_counter()
-                pending.collect()
-                rounds.append(((time.perf_counter() - start) / repeats, (added - start) / repeats))
-            total, adding = min(rounds)
-            name = f"{repeats} x {str(dtype)[6:]} {count}"
-            speed = tensor.nbytes / total / 1e9
-            print(f"{name:30}{adding * 1e6:10.0f}{total * 1e6:12.0f}{speed:8.1f}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernel", choices=scan.KERNELS, default=scan.KERNEL)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--device", help="time the path in torch operators on this device")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
     scan.use_kernel(args.kernel)
-    if args.device:
-        on_device(args.device)
-    else:
-        on_host()
+    on_host()
 
 
 if __name__ == "__main__":

@@ -11,22 +11,28 @@ import torch
 from fingerprint_cases import DTYPES, assert_agree, noise, value_cases, views
 from torch.testing._internal.two_tensor import TwoTensor
 
-from trainprobe.capture.torch import device_fingerprint
+from trainprobe.capture.torch import device_fingerprint, fused_launch
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
+from trainprobe.schema.errors import TrainprobeWarning
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def device(request):
-    return request.param
+@pytest.fixture(params=["cpu", *(pytest.param(n, marks=needs_cuda) for n in ("cuda", "fused"))])
+def device(request, monkeypatch):
+    if request.param != "fused":
+        monkeypatch.setattr(fused_launch, "launcher_for", lambda device: None)
+    yield "cpu" if request.param == "cpu" else "cuda"
+    if request.param == "fused":
+        assert fused_launch.launcher_for(torch.empty(0, device="cuda").device).failure is None
 
 
 def add_without_waiting(pending, key, tensor, *placement):
     if not tensor.is_cuda:
         return pending.add(key, tensor, *placement)
+    DeviceFingerprints().add(key, tensor, *placement)  # the kernel's first use checks it
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.cuda.set_sync_debug_mode("error")
@@ -137,6 +143,20 @@ def test_freed_storage_is_refused(device):
     with pytest.raises(ValueError, match="storage"):
         pending.add(0, x)
     assert len(pending) == 0
+
+
+def test_nothing_runs_while_a_graph_is_captured(monkeypatch):
+    capturing, pending = [], DeviceFingerprints()
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: capturing, raising=False)
+    pending.add(0, noise(9))
+    capturing.append(True)
+    pending.add(1, noise(9))
+    capturing.clear()
+    assert [key for key, _ in pending.collect()] == [0]
+    pending.add(2, noise(9))
+    capturing.append(True)
+    with pytest.warns(TrainprobeWarning, match="graph was captured"):
+        assert pending.collect() == []
 
 
 def test_wrapper_subclass_beside_plain_tensors():

@@ -1,23 +1,28 @@
-"""Fingerprints tensors on their device, in plain operators, without waiting for it.
+"""Fingerprints tensors on their device, without waiting for it.
 
-A fingerprint takes some eighty operators, and launching them costs more than running them. So
-`add` only copies a small tensor, and copies of one size are later scanned as a batch.
+The fused kernel takes what it can, in one launch. The rest takes some eighty plain operators, and
+launching them costs more than running them. So a small tensor is only copied, and copies of one
+size are later scanned as a batch.
 """
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainprobe.capture.torch import device_scan
+from trainprobe.capture.torch import device_scan, fused_launch, fused_layout
+from trainprobe.capture.torch.device_streams import current_stream, is_capturing, on_stream, to_host
+from trainprobe.capture.torch.fused_layout import Plan
 from trainprobe.capture.torch.host_fingerprint import as_real, check_storage, fingerprint_host
 from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, encode, merge
-from trainprobe.numerics.placement import pieces, place
+from trainprobe.numerics.placement import Placement, pieces, place
 from trainprobe.numerics.plain_scan import scan_entries
+from trainprobe.schema.errors import warn
 
 # Elements scanned at a time. Their temporaries take about 50 bytes each, and there are enough of
 # them for a fast GPU to spend as long on an operator as the host spends launching it.
@@ -25,11 +30,15 @@ CHUNK = 1 << 22
 # Elements that may wait in copies, over all sizes: 64 MB of float32.
 STAGED = 1 << 24
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_CACHED_PLANS = 20_000
+
 
 @dataclass(slots=True)
 class _Entry:
     key: int
     length: int  # of its sketch
+    fingerprint: bytes = b""  # from the fused kernel
     pieces: int = 0
     parts: list[tuple[Fingerprint, int]] = field(default_factory=list)
     sparse: tuple[torch.Tensor, int, tuple[int, ...] | None] | None = None
@@ -53,13 +62,20 @@ class _Batch:
 class DeviceFingerprints:
     """Fingerprints in the making, which reach the host together."""
 
-    def __init__(self) -> None:
+    def __init__(self, fused: bool = True) -> None:
         # Backward runs on a thread per device.
         self._lock = threading.RLock()
+        self._fused = fused
+        self._plans: dict[Hashable, Plan | None] = {}
+        self._forget()
+
+    def _forget(self) -> None:
         self._entries: list[_Entry] = []
         self._batches: dict[_Group, _Batch] = {}
         self._staged = 0
-        self._results: list[tuple[_Group, list[_Entry], torch.Tensor]] = []
+        self._lanes: dict[tuple[fused_launch.Launcher, int], fused_launch.Lane] = {}
+        # Tables on devices, each with the function that reads its copy into the entries.
+        self._results: list[tuple[torch.Tensor, Callable[[NDArray[np.int64]], None]]] = []
         self._streams: set[tuple[torch.device, Any]] = set()
 
     def __len__(self) -> int:
@@ -76,47 +92,97 @@ class DeviceFingerprints:
 
         Raises ValueError if the tensor's memory is missing or the shard does not fit.
         """
-        placement = place(tensor.shape, offset, global_shape)
-        tensor = tensor.detach()
-        device = tensor.device
-        stream = _current_stream(device)
+        if is_capturing(tensor.device):
+            # Each replay of the graph would write to our memory, whoever owns it by then.
+            return
         with self._lock:
-            self._streams.add((device, stream))
-            if tensor.layout is not torch.strided:
-                # Coalescing would wait for the device, so a copy is read on the host later.
-                self._entries.append(_Entry(key, 0, sparse=(tensor.clone(), offset, global_shape)))
-                return
-            if type(tensor) is torch.Tensor:
-                check_storage(tensor)
-            tensor, placement = as_real(tensor, placement)
-            entry = _Entry(key, min(placement.global_count, BUCKETS))
-            if tensor.numel():
-                layout = device_scan.layout_of(tensor, placement.offset, placement.strides)
-                limit = max(1, CHUNK * layout.elements // layout.cost)
-                for where, at in pieces(tensor.shape, placement, limit):
-                    piece = tensor[where] if where else tensor
-                    if where:
-                        strides = placement.strides[len(where) - 1 :]
-                        layout = device_scan.layout_of(piece, at, strides)
-                    self._stage(_Group(device, stream, type(piece), layout), entry, piece)
-            self._entries.append(entry)
+            is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
+            if is_plain and not tensor.is_neg():
+                known = tensor.dtype, tensor.shape, tensor.stride(), offset, global_shape
+                if known not in self._plans:
+                    if len(self._plans) >= _CACHED_PLANS:
+                        self._plans.clear()
+                    self._plans[known] = _plan(tensor, place(tensor.shape, offset, global_shape))
+                if self._launch(key, tensor, self._plans[known]):
+                    return
+            self._add_unusual(key, tensor.detach(), offset, global_shape)
 
     def collect(self) -> list[tuple[int, bytes]]:
         """Waits for the devices, and returns each key with its fingerprint, in the order added.
 
-        If an `add` raised while scanning a batch, the other members of that batch are left out.
+        Tensors added during the capture of a graph are left out, and so is everything if one is
+        being captured now. So are those that a failed launch was to serve together.
         """
         with self._lock:
             try:
+                if any(is_capturing(device) for device, _ in self._streams):
+                    warn("some fingerprints were dropped: a graph was captured when they were due")
+                    return []
                 self._scan_staged()
                 for device, stream in self._streams:
-                    if stream is not None and stream != (current := _current_stream(device)):
+                    if stream is not None and stream != (current := current_stream(device)):
                         current.wait_stream(stream)
                 self._read_results()
-                return [(e.key, _finish(e)) for e in self._entries if len(e.parts) == e.pieces]
+                finished = [e for e in self._entries if e.fingerprint or len(e.parts) == e.pieces]
+                return [(e.key, e.fingerprint or _finish(e)) for e in finished]
             finally:
-                self._entries, self._batches, self._staged = [], {}, 0
-                self._results, self._streams = [], set()
+                self._forget()
+
+    def _launch(self, key: int, tensor: torch.Tensor, plan: Plan | None) -> bool:
+        """Whether the fused kernel took it."""
+        launcher = fused_launch.launcher_for(tensor.device) if self._fused else None
+        if launcher is None or launcher.failure or plan is None:
+            return False
+        if not (address := _address(tensor, plan)):
+            return False
+        entry = _Entry(key, plan.length, pieces=1)
+        try:
+            variant = launcher.variant(plan.dtype)
+            where = launcher, launcher.stream_handle()
+            if (lane := self._lanes.get(where)) is None:
+                lane = fused_launch.Lane(launcher, fused_launch.SCRATCH)
+                self._streams.add((launcher.device, lane.stream))
+                self._lanes[where] = lane
+            if not lane.has_room(plan):
+                self._gather(lane)
+            lane.scan(entry, variant, plan, address)
+        except Exception as error:
+            launcher.give_up(error)
+            return False
+        self._entries.append(entry)
+        return True
+
+    def _gather(self, lane: fused_launch.Lane) -> None:
+        if lane.scans:
+            table, scans = lane.gather()
+            self._results.append((table, partial(_read_fused, scans)))
+
+    def _add_unusual(
+        self, key: int, given: torch.Tensor, offset: int, global_shape: tuple[int, ...] | None
+    ) -> None:
+        placement = place(given.shape, offset, global_shape)
+        device = given.device
+        stream = current_stream(device)
+        self._streams.add((device, stream))
+        if given.layout is not torch.strided:
+            # Coalescing would wait for the device, so a copy is read on the host later.
+            self._entries.append(_Entry(key, 0, sparse=(given.clone(), offset, global_shape)))
+            return
+        if type(given) is torch.Tensor:
+            check_storage(given)
+        tensor, placement = as_real(given, placement)
+        if type(tensor) is torch.Tensor and self._launch(key, tensor, _plan(tensor, placement)):
+            return
+        entry = _Entry(key, min(placement.global_count, BUCKETS))
+        if tensor.numel():
+            layout = device_scan.layout_of(tensor, placement.offset, placement.strides)
+            limit = max(1, CHUNK * layout.elements // layout.cost)
+            for where, at in pieces(tensor.shape, placement, limit):
+                piece = tensor[where] if where else tensor
+                if where:
+                    layout = device_scan.layout_of(piece, at, placement.strides[len(where) - 1 :])
+                self._stage(_Group(device, stream, type(piece), layout), entry, piece)
+        self._entries.append(entry)
 
     def _stage(self, group: _Group, entry: _Entry, piece: torch.Tensor) -> None:
         layout = group.layout
@@ -140,32 +206,66 @@ class DeviceFingerprints:
     def _scan_staged(self) -> None:
         for group in list(self._batches):
             self._scan_group(group)
+        for lane in self._lanes.values():
+            try:
+                self._gather(lane)
+            except Exception as error:
+                lane.launcher.give_up(error)
 
     def _scan_group(self, group: _Group) -> None:
         batch = self._batches.pop(group)
         self._staged -= len(batch.entries) * group.layout.elements
-        with _on_stream(group):
+        with on_stream(group.device, group.stream):
             self._scan(group, batch)
 
     def _scan(self, group: _Group, batch: _Batch) -> None:
         flat = [tensor.reshape(-1) for tensor in batch.tensors]
         values = torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0)
-        self._results.append((group, batch.entries, device_scan.scan(values, group.layout)))
+        table = device_scan.scan(values, group.layout)
+        self._results.append((table, partial(_read_batch, batch.entries, group.layout)))
 
     def _read_results(self) -> None:
         # Unrelated subclasses can't be joined in one operator.
         by_source: dict[tuple[torch.device, type], list[int]] = {}
-        for number, (group, _, table) in enumerate(self._results):
-            by_source.setdefault((group.device, type(table)), []).append(number)
+        for number, (table, _) in enumerate(self._results):
+            by_source.setdefault((table.device, type(table)), []).append(number)
         for numbers in by_source.values():
             results = [self._results[number] for number in numbers]
-            host = _to_host(torch.cat([table.reshape(-1) for _, _, table in results]))
-            for group, entries, table in results:
-                rows, host = host[: table.numel()].reshape(len(entries), -1), host[table.numel() :]
-                lengths = [entry.length for entry in entries]
-                parts = device_scan.read(rows, group.layout, lengths)
-                for entry, part in zip(entries, parts, strict=True):
-                    entry.parts.append((part, group.layout.elements))
+            host = to_host(torch.cat([table.reshape(-1) for table, _ in results]))
+            for table, read in results:
+                read(host[: table.numel()])
+                host = host[table.numel() :]
+
+
+def _plan(tensor: torch.Tensor, placement: Placement) -> Plan | None:
+    name = fused_launch.covered_name(tensor.dtype)
+    return fused_layout.plan_for(name, tensor.shape, tensor.stride(), placement) if name else None
+
+
+def _address(tensor: torch.Tensor, plan: Plan) -> int:
+    """0 unless all elements lie in real memory: a stray read would end the whole training."""
+    try:
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        base, room = storage.data_ptr(), storage.nbytes()
+    except RuntimeError:  # a transform's wrapper
+        return 0
+    size = tensor.element_size()
+    fits = base and base <= address <= base + room - plan.reach * size
+    return address if fits and address % size == 0 else 0
+
+
+def _read_fused(scans: list[fused_launch.Scan], words: NDArray[np.int64]) -> None:
+    for entry, fingerprint in fused_launch.read(scans, words):
+        entry.fingerprint = fingerprint
+
+
+def _read_batch(
+    entries: list[_Entry], layout: device_scan.Layout, words: NDArray[np.int64]
+) -> None:
+    lengths = [entry.length for entry in entries]
+    parts = device_scan.read(words.reshape(len(entries), -1), layout, lengths)
+    for entry, part in zip(entries, parts, strict=True):
+        entry.parts.append((part, layout.elements))
 
 
 def _finish(entry: _Entry) -> bytes:
@@ -175,25 +275,3 @@ def _finish(entry: _Entry) -> bytes:
     if not entry.parts:
         return scan_entries((), 0, entry.length, np.dtype(np.float32))
     return encode(entry.parts[0][0] if len(entry.parts) == 1 else merge(entry.parts))
-
-
-def _to_host(table: torch.Tensor) -> NDArray[np.int64]:
-    # .cpu() would leave a wrapper subclass on the CPU as it is.
-    host = torch.empty(table.shape, dtype=torch.int64, device="cpu")
-    host.copy_(table)
-    return host.numpy()
-
-
-def _current_stream(device: torch.device) -> Any:
-    """None on a device without streams."""
-    module: Any = getattr(torch, device.type, None)
-    if device.type == "cpu" or not hasattr(module, "current_stream"):
-        return None
-    return module.current_stream(device)
-
-
-def _on_stream(group: _Group) -> AbstractContextManager[Any]:
-    if group.stream is None:
-        return nullcontext()
-    context: AbstractContextManager[Any] = getattr(torch, group.device.type).stream(group.stream)
-    return context

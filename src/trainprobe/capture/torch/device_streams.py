@@ -1,0 +1,36 @@
+"""Streams and copies, on any type of device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def current_stream(device: torch.device) -> Any:
+    """None on a device without streams."""
+    module: Any = getattr(torch, device.type, None)
+    if device.type == "cpu" or not hasattr(module, "current_stream"):
+        return None
+    return module.current_stream(device)
+
+
+def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[Any]:
+    if stream is None:
+        return nullcontext()
+    context: AbstractContextManager[Any] = getattr(torch, device.type).stream(stream)
+    return context
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work launched now would go into a graph, where a wait or a copy ends the capture."""
+    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return asks is not None and bool(asks())
+
+
+def to_host(table: torch.Tensor) -> NDArray[np.int64]:
+    # .cpu() would leave a wrapper subclass on the CPU as it is.
+    host = torch.empty(table.shape, dtype=torch.int64, device="cpu")
+    host.copy_(table)
+    return host.numpy()
