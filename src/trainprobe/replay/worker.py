@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from trainprobe.analysis.worker_processes import end_with
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.replay.service import Backend, Service
 from trainprobe.replay.workers import READY
@@ -63,6 +64,7 @@ def _start(settings: Settings) -> Service:
 
 
 def main() -> None:
+    end_with(int(sys.argv.pop()))
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # operators may print
     requests = iter(sys.stdin.buffer)

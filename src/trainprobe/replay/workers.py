@@ -12,12 +12,14 @@ from contextlib import suppress
 
 import msgspec
 
+from trainprobe.analysis.worker_processes import starting_workers
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Check
 
 READY = b"ready\n"
 CRASH = "crash"
+_SIGNALS = {int(each): each.name for each in signal.Signals}
 
 
 def replay_all(
@@ -57,7 +59,7 @@ class _Worker:
     def __init__(self, settings: Settings, timeout: float, peers: int) -> None:
         self._settings, self._timeout, self._peers = settings, timeout, peers
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._lock, self._closed = threading.Lock(), False
 
     def ask(self, job: Job) -> Reply:
         fresh = self._process is None
@@ -85,27 +87,29 @@ class _Worker:
             return Reply(job, Check(job.call, "unchecked", reason=reason))
         if not fresh and not self._closed:  # an earlier call may have done the damage
             return self.ask(job)
-        how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+        how = _SIGNALS.get(-code, f"exit code {code}")
         return Reply(job, Check(job.call, "unchecked", CRASH, reason=f"it crashed ({how})"))
 
     def close(self) -> None:
-        self._closed = True
+        with self._lock:
+            self._closed = True
         if process := self._process:
             process.kill()
             process.wait()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        if self._closed:
-            raise TrainprobeError("the check was stopped")
         threads = str(max((os.cpu_count() or 1) // self._peers, 1))
         with tempfile.TemporaryFile() as log:
-            self._process = process = subprocess.Popen(
-                [sys.executable, "-m", "trainprobe.replay.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env={"OMP_NUM_THREADS": threads, **os.environ},
-            )
+            with self._lock, starting_workers():
+                if self._closed:
+                    raise TrainprobeError("the check was stopped")
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-m", "trainprobe.replay.worker", str(os.getpid())],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env={"OMP_NUM_THREADS": threads, **os.environ},
+                )
             assert process.stdin and process.stdout
             with suppress(OSError):
                 process.stdin.write(msgspec.json.encode(self._settings) + b"\n")

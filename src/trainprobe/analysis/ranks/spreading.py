@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainprobe.analysis.worker_processes import Pool
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Run
 
@@ -75,11 +76,8 @@ def _cores() -> int:
 
 @contextmanager
 def _processes(workers: int) -> Iterator[Spreader]:
-    # Unlike multiprocessing, it neither forks a training's threads nor runs its script again.
-    import loky
-
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    pool = loky.ProcessPoolExecutor(workers, env=one_thread)
+    pool = Pool(workers, one_thread)
     try:
         yield Spreader(pool.submit, workers)
     except BrokenExecutor:
@@ -87,7 +85,7 @@ def _processes(workers: int) -> Iterator[Spreader]:
             "a worker process died, perhaps for lack of memory. Try fewer with --workers."
         ) from None
     finally:
-        pool.shutdown(wait=False, kill_workers=True)
+        pool.kill()
 
 
 @contextmanager

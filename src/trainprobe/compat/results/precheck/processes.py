@@ -2,12 +2,12 @@
 
 import os
 import queue
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor, TimeoutError
 from typing import Any
 
-import loky
-
+from trainprobe.analysis.worker_processes import Pool
 from trainprobe.compat.results.precheck.calls import ApiCall, Replayed, Way, skipped
 from trainprobe.schema.errors import TrainprobeError
 
@@ -28,8 +28,8 @@ def _in_worker(function: str, *arguments: Any) -> Any:
 class Worker:
     def __init__(self, timeout: float, peers: int = 1) -> None:
         self._timeout, self._peers = timeout, peers
-        self._pool: Any = None
-        self.is_retired = False
+        self._pool: Pool | None = None
+        self._lock, self._is_retired = threading.Lock(), False
 
     def replay(self, call: ApiCall, way: Way) -> Replayed:
         is_fresh = self._pool is None
@@ -48,14 +48,16 @@ class Worker:
             self.close()
         return replayed
 
-    def _start(self, way: Way) -> Any:
-        if self.is_retired:
-            raise TrainprobeError("the check was stopped")
+    def _start(self, way: Way) -> Pool:
         threads = str(max((os.cpu_count() or 1) // self._peers, 1))
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
-        self._pool = pool = loky.ProcessPoolExecutor(1, env=environment)
+        with self._lock:
+            if self._is_retired:
+                raise TrainprobeError("the check was stopped")
+            self._pool = pool = Pool(1, environment)
+            prepared = pool.submit(_in_worker, "prepare", way.device, way.imports)
         try:
-            pool.submit(_in_worker, "prepare", way.device, way.imports).result()
+            prepared.result()
         except BrokenExecutor:
             raise TrainprobeError(
                 "a worker died while it loaded PyTorch or the modules of --import, perhaps for "
@@ -63,10 +65,12 @@ class Worker:
             ) from None
         return pool
 
-    def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            pool.shutdown(wait=True, kill_workers=True)
+    def close(self, for_good: bool = False) -> None:
+        with self._lock:
+            pool, self._pool = self._pool, None
+            self._is_retired |= for_good
+            if pool:
+                pool.kill()
 
 
 def replay_all(calls: Sequence[ApiCall], ways: Sequence[Way], timeout: float) -> Iterator[Replayed]:
@@ -89,5 +93,4 @@ def replay_all(calls: Sequence[ApiCall], ways: Sequence[Way], timeout: float) ->
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         for worker, _ in workers:
-            worker.is_retired = True
-            worker.close()
+            worker.close(for_good=True)
