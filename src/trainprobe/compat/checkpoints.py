@@ -8,7 +8,7 @@ from typing import Any
 from trainprobe.analysis.weights.comparison import compare_weights
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.report.weights import WeightsReport
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
 
 
 def compare_checkpoints(bench: Path, other: Path, output: Path) -> WeightsReport:
@@ -27,7 +27,6 @@ def compare_checkpoints(bench: Path, other: Path, output: Path) -> WeightsReport
                 "shape": shape,
             },
         )
-    output = Path(output)
-    with atomic_output(output / "ckpt_similarity.json" if output.is_dir() else output) as scratch:
-        scratch.write_text(json.dumps(entries, indent=4, allow_nan=False), encoding="utf-8")
+    path = output / "ckpt_similarity.json" if output.is_dir() else output
+    write_text(path, json.dumps(entries, indent=4, allow_nan=False))
     return report

@@ -14,7 +14,7 @@ from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
 
 _MAX_BYTES = 16 << 20
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class JsonObject(dict[str, Any]):
@@ -123,9 +123,9 @@ class Section:
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._values.get(key, default)
-        if str(value).lower() not in _FLAGS:
+        if str(value).lower() not in FLAGS:
             self.refuse(key, f"give true or false, not {value!r}.")
-        return _FLAGS[str(value).lower()]
+        return FLAGS[str(value).lower()]
 
     def integer(self, key: str, default: int) -> int:
         value = self._values.get(key, default)

@@ -9,10 +9,13 @@ import json
 import os
 import re
 import shutil
+import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import atomic_output, write_text
+from trainprobe.store.files import make_folder, own_file
 
 TENSOR_FOLDER = "dump_tensor_data"
 _MAX_NAME_BYTES = 200
@@ -41,7 +44,9 @@ class DumpWriter:
         has_tensors: bool,
         extra_info: bool,
         framework: str = "pytorch",
+        home: Path | None = None,
     ) -> None:
+        """`home` is where the folder will be moved, if it will."""
         self.folder, self.tensor_folder = folder, folder / TENSOR_FOLDER
         self.names: set[str] = set()
         self.parents: dict[str, str | None] = {}
@@ -51,10 +56,10 @@ class DumpWriter:
         self._end: int | None = None  # of the last entry, once the braces are closed
         self._separator = "\n"
         header = {"task": task, "level": level, "framework": framework}
-        data_dir = str(self.tensor_folder) if has_tensors else None
-        (self.tensor_folder if has_tensors else folder).mkdir(parents=True, exist_ok=True)
+        data_dir = str((home or folder) / TENSOR_FOLDER) if has_tensors else None
+        make_folder(folder, *[TENSOR_FOLDER] * has_tensors)
         # Unbuffered: a forked worker must have nothing to flush into it.
-        self._file = self._path.open("wb", buffering=0)
+        self._file = open(self._path, "wb", buffering=0, opener=own_file)  # noqa: SIM115
         self._write(json.dumps({**header, "dump_data_dir": data_dir})[:-1] + ', "data": {')
         self._write_extras()  # those of an earlier run would describe other entries
 
@@ -91,25 +96,23 @@ class DumpWriter:
         groups = {str(n): [names, stack] for n, (stack, names) in enumerate(self._stacks.items())}
         for name, document in ("stack.json", groups), ("construct.json", self.parents):
             if self._has_extras:
-                with atomic_output(self.folder / name) as scratch:
-                    scratch.write_text(json.dumps(document, indent=1), "utf-8")
+                write_text(self.folder / name, json.dumps(document, indent=1))
             else:
                 (self.folder / name).unlink(missing_ok=True)
 
 
 def copy_dump(source: Path, target: Path) -> None:
-    """Copies a folder of dumps. Tensors are linked where that is possible: none is rewritten."""
-
-    def copy(origin: str, copied: str) -> None:
-        Path(copied).unlink(missing_ok=True)
-        if Path(origin).parent.name == TENSOR_FOLDER:
-            try:
-                return os.link(origin, copied)
-            except OSError:
-                pass
-        shutil.copyfile(origin, copied)
-
-    def links(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder, name).is_symlink()]
-
-    shutil.copytree(source, target, ignore=links, copy_function=copy, dirs_exist_ok=True)
+    """Copies the plain files of a dump into the folder `target`."""
+    for origin in source.iterdir():
+        mode, copied = origin.lstat().st_mode, target / origin.name
+        if stat.S_ISDIR(mode):
+            copy_dump(origin, make_folder(target, origin.name))
+        elif stat.S_ISREG(mode):
+            # No tensor's file is ever rewritten, so a hard link will do, with the mode that it has.
+            if source.name == TENSOR_FOLDER and not mode & stat.S_IWOTH:
+                with suppress(OSError):
+                    copied.unlink(missing_ok=True)
+                    os.link(origin, copied)
+                    continue
+            with atomic_output(copied) as scratch:
+                shutil.copyfile(origin, scratch)

@@ -1,9 +1,10 @@
 """Writes a recorded run as an msprobe dump."""
 
+import os
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from trainprobe.formats.msprobe.folders import find_dump
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Run
 from trainprobe.session import dump_copies
+from trainprobe.store.files import make_folder, remove
 
 _AT_MODULE_LEVEL = (
     "the run was not recorded through msprobe's interface, so the dump is at module level (L0) "
@@ -33,14 +35,27 @@ def export_dump(run: Run, source: Path, folder: Path) -> Exported:
     """`source` is the path that `run` was opened from."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TrainprobeError(f"{folder} is not an empty folder. Choose another with -o.")
+    dumped = list(_dumped_steps(run, source))
+    with _all_steps_or_none(folder) as scratch:
+        return _copy(dumped, scratch) if dumped else _write_modules(run, scratch, folder)
+
+
+@contextmanager
+def _all_steps_or_none(folder: Path) -> Iterator[Path]:
+    """A dump that lacked its last steps would look whole."""
+    scratch = folder / f".{os.urandom(6).hex()}.partial"
     try:
-        dumped = list(_dumped_steps(run, source))
-        return _copy(dumped, folder) if dumped else _write_modules(run, folder)
-    except (OSError, shutil.Error) as error:
+        yield make_folder(folder, scratch.name)
+        for step in list(scratch.iterdir()):
+            step.rename(folder / step.name)
+    except OSError as error:
         raise TrainprobeError(
-            f"cannot write {folder}: {getattr(error, 'strerror', None) or error}. "
+            f"cannot write {folder}: {error.strerror or error}. "
             "Choose a writable place with enough room."
         ) from None
+    finally:
+        with suppress(OSError):
+            remove(scratch)
 
 
 def _dumped_steps(run: Run, source: Path) -> Iterator[tuple[int, Path]]:
@@ -58,22 +73,19 @@ def _copy(dumped: list[tuple[int, Path]], folder: Path) -> Exported:
     for step, file in dumped:
         name = file.parent.name
         process = name if re.fullmatch(r"rank\d*|proc\d+", name) else "rank0"
-        copy_dump(file.parent, folder / f"step{step}" / process)
+        copy_dump(file.parent, make_folder(folder, f"step{step}", process))
     entries = JsonEntries(dumped[0][1], "data")
     next(iter(entries), None)  # the header comes before the first entry
     return Exported(str(entries.header.get("level", "")), len(dumped))
 
 
-def _write_modules(run: Run, folder: Path) -> Exported:
-    exported, version, written = (
-        Exported(notes=[_AT_MODULE_LEVEL]),
-        chosen_version(26),
-        Counter[str](),
-    )
+def _write_modules(run: Run, scratch: Path, folder: Path) -> Exported:
+    exported, written = Exported(notes=[_AT_MODULE_LEVEL]), Counter[str]()
+    version = chosen_version(26)
     for rank, process in run.processes.items():
         for number in process.step_numbers:
-            step = process.step(number)
-            written += write_step(step, folder / f"step{number}" / f"rank{rank}", version)
+            own = Path(f"step{number}", f"rank{rank}")
+            written += write_step(process.step(number), scratch / own, folder / own, version)
             exported.steps += 1
     if not exported.steps:
         raise TrainprobeError(

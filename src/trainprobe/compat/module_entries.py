@@ -16,10 +16,11 @@ from trainprobe.schema.run import Step
 _PART = re.compile(r"\[(\d+)\]|\.?([^.\[]+)")
 
 
-def write_step(step: Step, folder: Path, version: int) -> Counter[str]:
-    """Returns how many entries of each kind it has written."""
+def write_step(step: Step, folder: Path, home: Path, version: int) -> Counter[str]:
+    """`folder` will be moved to `home`. Returns how many entries of each kind it has written."""
     task = "tensor" if step.tensors else "statistics"
-    with closing(DumpWriter(folder, task, "L0", bool(step.tensors), extra_info=True)) as writer:
+    writer = DumpWriter(folder, task, "L0", bool(step.tensors), extra_info=True, home=home)
+    with closing(writer):
         entries = _Entries(step, writer, version)
         entries.write()
         writer.finish("" if step.end else "the recorded step was cut short")

@@ -18,9 +18,10 @@ class RunGradients:
         for index, call in enumerate(step.calls):
             signature = step.signature(index)
             if signature.kind == Kind.BOUNDARY_GRADIENT and call.forward != NONE:
-                slot = step.signature(call.forward).inputs.index(signature.name)
-                value = step.calls[call.forward].inputs[slot]
-                self._at_edges.setdefault(self._contents(value), (index, 0))
+                names, values = step.signature(call.forward).inputs, step.calls[call.forward].inputs
+                if signature.name in names:
+                    value = values[names.index(signature.name)]
+                    self._at_edges.setdefault(self._contents(value), (index, 0))
             elif signature.kind != Kind.OPERATOR or call.flags & RECOMPUTED:
                 continue
             elif call.phase != Phase.BACKWARD:
@@ -31,17 +32,25 @@ class RunGradients:
 
     def whole(self, value: int) -> Place | None:
         """Where the whole gradient of a forward value is read."""
-        step, producer = self._step, self._producers[value]
-        if self._at_edges or producer == NONE:
+        if self._at_edges:
             return self._at_edges.get(self._contents(value))
+        step, waiting = self._step, [value]
+        while waiting:  # a sum may have thousands of terms
+            producer = self._producers[value := waiting.pop()]
+            if producer == NONE:
+                continue
+            if step.signature(producer).name not in _ADDING:
+                if found := self._read_by_formula(value, producer):
+                    return found
+            elif step.signature(producer).arguments.get("alpha", 1) == 1:
+                # A sum hands its gradient on as it is, to operands that nothing else reads.
+                sole = [v for v in step.calls[producer].inputs if self._readers[v] == [producer]]
+                waiting += [v for v in reversed(sole) if step.spec(v) == step.spec(value)]
+        return None
+
+    def _read_by_formula(self, value: int, producer: int) -> Place | None:
+        step = self._step
         shape, made = step.spec(value).shape, step.calls[producer]
-        if step.signature(producer).name in _ADDING:
-            # A sum hands its gradient on as it is, to operands that nothing else reads.
-            if step.signature(producer).arguments.get("alpha", 1) != 1:
-                return None
-            sole = [v for v in made.inputs if self._readers[v] == [producer]]
-            found = (self.whole(v) for v in sole if step.spec(v) == step.spec(value))
-            return next(filter(None, found), None)
         if made.outputs[0] != value:
             return None
         for index in self._backward[producer]:

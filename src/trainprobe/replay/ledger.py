@@ -9,6 +9,9 @@ import msgspec
 
 from trainprobe.replay.jobs import Job, Reply
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import make_folder, open_plain, own_file
+from trainprobe.store.frames import DAMAGE
 
 FILE = "results.jsonl"
 VERSION = 1
@@ -27,9 +30,10 @@ class Heading(msgspec.Struct, frozen=True):
 def read_ledger(folder: Path) -> tuple[Heading, dict[Job, Reply]]:
     path = folder / FILE
     try:
-        first, *lines = path.read_bytes().splitlines() or [b""]
+        with open_plain(path) as file:
+            first, *lines = file.read().splitlines() or [b""]
         heading = msgspec.json.decode(first, type=Heading)
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, *DAMAGE) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is damaged"
         raise TrainprobeError(
             f"cannot read {path}: {cause}. Give the folder that `trainprobe check -o` wrote."
@@ -40,18 +44,19 @@ def read_ledger(folder: Path) -> tuple[Heading, dict[Job, Reply]]:
     for line in lines:
         try:
             reply = msgspec.json.decode(line, type=Reply)
-        except msgspec.DecodeError:  # torn by a kill: that call is replayed again
+        except DAMAGE:  # torn by a kill: that call is replayed again
             continue
-        replies[reply.job] = reply
+        if reply.check.result in ("passed", "failed", "exempt", "unchecked"):
+            replies[reply.job] = reply
     return heading, replies
 
 
 @contextmanager
 def open_ledger(folder: Path, heading: Heading, kept: list[Reply]) -> Iterator[BinaryIO]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / FILE).open("wb", buffering=0) as file:
-            file.write(b"".join(msgspec.json.encode(line) + b"\n" for line in (heading, *kept)))
+        with atomic_output(make_folder(folder) / FILE) as scratch:  # a kill here loses none
+            scratch.write_bytes(msgspec.json.Encoder().encode_lines([heading, *kept]))
+        with open(folder / FILE, "ab", buffering=0, opener=own_file) as file:
             yield file
     except OSError as error:
         raise TrainprobeError(

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from trainprobe.schema.errors import TrainprobeError
+
 # The umask narrows these. The group may write, since jobs often share a project's folder.
 FILE_MODE, FOLDER_MODE = 0o664, 0o775
 
@@ -29,6 +31,17 @@ def make_folder(given: Path, *own: str) -> Path:
     return given
 
 
+def output_folder(given: Path, *own: str) -> Path:
+    """`make_folder`, with an error for users."""
+    try:
+        return make_folder(given, *own)
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot write into {given.joinpath(*own)}: {error.strerror}. "
+            "Choose a folder that you can write to."
+        ) from None
+
+
 def own_file(path: str | os.PathLike[str], flags: int) -> int:
     """The `opener` of `open`, for a file that is read while it grows."""
     _drop_link(path)
@@ -40,6 +53,17 @@ def open_plain(path: Path) -> BinaryIO:
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(errno.EINVAL, "it is not a plain file")
     return path.open("rb")
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    try:
+        with open_plain(path) as file:
+            if (size := os.fstat(file.fileno()).st_size) <= limit:
+                return file.read(size)
+    except OSError as error:
+        cause = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise TrainprobeError(f"cannot read {path}: {cause}. Check the path.") from None
+    raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
 
 
 def remove(path: Path) -> None:

@@ -10,7 +10,7 @@ from trainprobe.schema.setup import VERSION, Setup
 from trainprobe.store import layout
 from trainprobe.store.appending import require_in_place
 from trainprobe.store.atomic import atomic_output
-from trainprobe.store.files import open_plain
+from trainprobe.store.files import read_bounded
 
 MAX_BYTES = 64_000_000  # a weight takes 500 bytes
 
@@ -48,15 +48,3 @@ def decode_setup(raw: bytes, where: object) -> Setup:
 
 def read_setup(path: Path) -> Setup:
     return decode_setup(read_bounded(path, MAX_BYTES), path)
-
-
-def read_bounded(path: Path, limit: int) -> bytes:
-    try:
-        with open_plain(path) as file:
-            raw = file.read(min(limit, path.stat().st_size) + 1)
-    except OSError as error:
-        cause = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-        raise TrainprobeError(f"cannot read {path}: {cause}. Check the path.") from None
-    if len(raw) > limit:
-        raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
-    return raw

@@ -287,7 +287,7 @@ def test_refusals_name_what_is_refused(arguments, name, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, trainprobe.cli.main as m; m._parser(); print(*sys.modules)"
+    code = "import sys, trainprobe.cli.parser as p; p.build_parser(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "torch", "trainprobe.compat"} & set(loaded)
 

@@ -22,8 +22,8 @@ from trainprobe.schema.setup import (
     Settings,
     Setup,
 )
-from trainprobe.store.redaction import is_secret, redact_setting, redact_text
 from trainprobe.store.files import read_bounded
+from trainprobe.store.redaction import is_secret, redact_setting, redact_text
 
 MAX_FILE_BYTES = 1_000_000
 _MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training waits meanwhile

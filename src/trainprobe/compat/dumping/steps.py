@@ -12,6 +12,7 @@ from trainprobe.compat.dumping.apis import Api
 from trainprobe.compat.dumping.dumper import BaseDumper
 from trainprobe.compat.dumping.saved_values import SavedValues
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.store.files import make_folder
 
 
 class BaseSteps(ABC):
@@ -115,7 +116,7 @@ class BaseSteps(ABC):
         if not dumps and not borrows:
             return False
         if not self._has_opened and dumps:
-            check_writable(config)
+            _check_writable(config)
         if dumps:
             self._on_open()
         writes, is_first = dumps and not config.records_operators, not self._has_opened
@@ -169,10 +170,9 @@ class BaseSteps(ABC):
         return Slice(0, 0, 0, total)
 
 
-def check_writable(config: Config) -> None:
+def _check_writable(config: Config) -> None:
     try:
-        config.dump_path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=config.dump_path).close()
+        tempfile.TemporaryFile(dir=make_folder(config.dump_path)).close()
     except OSError as error:
         raise TrainprobeError(
             f"cannot write into {config.dump_path}: {error.strerror}. Choose another dump_path."

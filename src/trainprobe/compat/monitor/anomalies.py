@@ -1,11 +1,14 @@
 """msprobe's two alert rules, and its anomaly.json."""
 
+import errno
 import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from trainprobe.store.files import own_file
 
 TURBULENCE, NAN = RULES = ("AnomalyTurbulence", "AnomalyNan")
 _MEMORY = 0.99
@@ -43,12 +46,14 @@ def append_events(path: Path, events: Iterable[Event]) -> None:
     """In place of the closing brace, so that a step costs the same however long the file is."""
     named = {f"{e['tag_name']}_step_{e['step']}_call_{e['call_id']}": e for e in events}
     text = json.dumps(named, indent=1).encode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    with path.open("r+b") as file:
+    with open(path, "r+b", 0, opener=lambda name, how: own_file(name, how | os.O_CREAT)) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - len(_END), 0))
         goes_on = size > 2 * len(_END) and file.read() == _END
-        file.seek(size - len(_END) if goes_on else 0)
-        file.write(b"," + text[1:] if goes_on else text)
+        start, text = (size - len(_END), b"," + text[1:]) if goes_on else (0, text)
+        file.seek(start)
+        if file.write(text) < len(text):
+            file.seek(start)
+            file.truncate(start + file.write(_END * goes_on))  # the earlier events stay readable
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         file.truncate()

@@ -12,7 +12,7 @@ from trainprobe.compat.config_section import Section
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
 
 _ORDER = ("step", "micro_step", "vpp_stage", "pp_stage", "call_id")
 
@@ -47,8 +47,7 @@ def _analyse(folder: Path, output: Path | None, count: int, listed: str) -> None
     events = (each for path in paths for each in _events(path) if each[1]["step"] in steps)
     kept = heapq.nsmallest(count, events, key=lambda each: [each[1][name] for name in _ORDER])
     path = (output or folder).expanduser() / "anomaly_analyse.json"
-    with atomic_output(path) as scratch:
-        scratch.write_text(json.dumps(dict(kept), indent=1), encoding="utf-8")
+    write_text(path, json.dumps(dict(kept), indent=1))
     lines = [*(str(event.get("message", name)) for name, event in kept), f"Wrote {path}"]
     lines.append("These are the earliest events. `trainprobe trend` ranks incidents by cause.")
     print("\n".join(map(printable, lines)))

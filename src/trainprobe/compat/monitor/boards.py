@@ -9,6 +9,7 @@ from typing import Any
 from trainprobe.compat.monitor import sources
 from trainprobe.compat.monitor.outputs import summary_writer
 from trainprobe.compat.monitor.sources import TARGET, PathLike
+from trainprobe.store.files import output_folder
 
 
 def csv2tensorboard_by_step(
@@ -20,7 +21,7 @@ def csv2tensorboard_by_step(
     output_dirpath: PathLike | None = None,
 ) -> Path:
     """Write a monitor's CSV files as curves, into `rank<R>/<kind>/`, and return the folder."""
-    folder = sources.output_folder(output_dirpath, "csv2tensorboard_by_step")
+    folder = sources.given_or_stamped(output_dirpath, "csv2tensorboard_by_step")
     writers: dict[str, Any] = {}
     with ExitStack() as undo:
         rank = None
@@ -29,7 +30,7 @@ def csv2tensorboard_by_step(
                 undo.close()
                 rank, writers = table.rank, {}
             if table.kind not in writers:
-                own = folder / f"rank{rank}" / re.sub(r"\W", "_", table.kind)[:100]
+                own = output_folder(folder, f"rank{rank}", re.sub(r"\W", "_", table.kind)[:100])
                 writers[table.kind] = undo.enter_context(summary_writer(own))
             names = table.statistics
             for step, name, stage, micro, *values in table.rows[

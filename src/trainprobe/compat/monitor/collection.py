@@ -6,6 +6,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from trainprobe.formats.msprobe.monitor_folders import between, find_starts, sta
 from trainprobe.report.verdict import printable
 from trainprobe.schema import history
 from trainprobe.schema.errors import warn
+from trainprobe.store.atomic import write_text
+from trainprobe.store.files import output_folder
 
 _FILES = {
     history.ACTIVATION: "actv",
@@ -60,14 +63,15 @@ class Collection:
     def open(self) -> None:
         """Before the first step, so that a bad folder or a missing TensorBoard shows at once."""
         if self._folder is None and self.settings.format != "api":
-            self._folder = outputs.make_folder(self._choose_folder())
+            self._folder = self._choose_folder()
             if self.settings.format == "tensorboard":
                 self._board = outputs.summary_writer(self._folder)
 
     def close(self) -> None:
         board, self._board = self._board, None
         if board is not None:
-            board.close()
+            with suppress(OSError):  # a full disk has stopped the monitor, with a warning
+                board.close()
 
     def tag(self, line: Line) -> str:
         record, kind = line.record, _TAGS.get(line.file, line.file)
@@ -95,19 +99,20 @@ class Collection:
                 side += "_grad" * (record.key.kind == history.ACTIVATION_GRADIENT)
                 text = f"size={tuple(record.shape)}, dtype={record.dtype}"
                 found[f"{record.stage}:{module}"].setdefault(side, text)
-        folder = outputs.make_folder(self._root / "module_struct" / f"rank{self._session.rank}")
-        (folder / "module_struct.json").write_text(json.dumps(found, indent=2), encoding="utf-8")
+        folder = output_folder(self._root, "module_struct", f"rank{self._session.rank}")
+        write_text(folder / "module_struct.json", json.dumps(found, indent=2))
         print(printable(f"trainprobe: the modules are listed in {folder}"), file=sys.stderr)
 
     def _choose_folder(self) -> Path:
         rank, stamps = self._session.rank, self.settings.continues
         if stamps:
             starts = find_starts(self._root, with_empty=True) if self._root.is_dir() else []
-            if own := [start for start in between(starts, *stamps) if start.rank == rank]:
-                return own[-1].folder
+            own = [start.folder for start in between(starts, *stamps) if start.rank == rank]
+            if own and not own[-1].is_symlink():
+                return own[-1]
             warn(f"append_output: no folder of rank {rank} has such a stamp. A new one is made")
         stamp = stamp_of(datetime.now(_MSPROBE_ZONE))
-        return self._root / f"{stamp}-rank{rank}-{os.urandom(4).hex()}"
+        return output_folder(self._root, f"{stamp}-rank{rank}-{os.urandom(4).hex()}")
 
     def _lines(self, record: Record) -> Iterator[Line]:
         values, ops = record.values, self.settings.ops
@@ -192,4 +197,5 @@ class Collection:
             more = f" {len(events) - 1:,} more fired in this step." * (len(events) > 1)
             print(printable(f"trainprobe: {events[0]['message']}{more}"), file=sys.stderr)
         if events and self.settings.keeps_anomalies:
-            append_events(self._root / "anomaly_detected" / f"rank{rank}" / "anomaly.json", events)
+            folder = output_folder(self._root, "anomaly_detected", f"rank{rank}")
+            append_events(folder / "anomaly.json", events)

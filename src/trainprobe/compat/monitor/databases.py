@@ -129,7 +129,7 @@ def csv2db(config: CSV2DBConfig) -> Path:
     """Write `monitor_metrics.db`, with a table for each kind and stretch of steps."""
     size = Section(vars(config), "CSV2DBConfig").at_least("step_partition", 1, 500)
     chosen = config.time_start, config.time_end, config.data_type_list
-    path = sources.output_folder(config.output_dirpath, "csv2db") / "monitor_metrics.db"
+    path = sources.given_or_stamped(config.output_dirpath, "csv2db") / "monitor_metrics.db"
     with _database(path, _OF_8, {}) as database:
         for table in sources.monitor_tables(config.monitor_path, *chosen):
             rows, metric = database.numbered(table).drop("metric_id"), database.metrics[table.kind]

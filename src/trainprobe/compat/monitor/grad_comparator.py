@@ -13,6 +13,7 @@ from trainprobe.formats.msprobe.monitor_tables import read_tables
 from trainprobe.formats.msprobe.sign_files import read_signs, sign_file
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import output_folder
 
 _Path = str | os.PathLike[str]
 _Steps = dict[int, MonitorFile]
@@ -24,8 +25,8 @@ class GradComparator:
         """Write `rank<R>/similarities.csv` for each rank that both folders have."""
         first, second = (_ranks(Path(path).expanduser()) for path in (path1, path2))
         for rank in _shared(first, second, "rank"):
-            output = Path(output_dir).expanduser() / f"rank{rank}" / "similarities.csv"
-            _compare(first[rank], second[rank], output)
+            output = output_folder(Path(output_dir).expanduser(), f"rank{rank}")
+            _compare(first[rank], second[rank], output / "similarities.csv")
 
 
 def _ranks(path: Path) -> dict[int, _Steps]:

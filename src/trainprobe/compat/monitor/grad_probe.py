@@ -5,10 +5,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trainprobe.compat.config import Config
-from trainprobe.compat.monitor import outputs
+from trainprobe.compat.monitor.outputs import append_rows
 from trainprobe.compat.monitor.requests import Record, Request
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.summaries import crc32
@@ -16,11 +14,14 @@ from trainprobe.formats.msprobe.monitor_folders import PROBE
 from trainprobe.formats.msprobe.sign_files import sign_file
 from trainprobe.schema.errors import warn
 from trainprobe.schema.history import GRADIENT, Key
+from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import output_folder
+from trainprobe.store.tensors import write_npy
 
 
 class GradProbe:
     def __init__(self, config: Config, model: Any, first_step: int) -> None:
-        outputs.make_folder(config.dump_path)
+        output_folder(config.dump_path)
         self._config, self._rows = config, dict[Key, dict[str, Any]]()
         self._request = Request(frozenset(["gradients"]), config.param_list)
         self._was_due = False
@@ -36,9 +37,8 @@ class GradProbe:
         rows, self._rows = [self._rows[r.key] for r in records if r.key in self._rows], {}
         self._was_due = True
         if rows:
-            path = self._folder() / f"{PROBE}_{step}.csv"
-            path.unlink(missing_ok=True)
-            outputs.append_rows(path, list(rows[0]), ([*r.values()] for r in rows), "utf-8-sig")
+            with atomic_output(self._folder() / f"{PROBE}_{step}.csv") as scratch:
+                append_rows(scratch, list(rows[0]), ([*r.values()] for r in rows), "utf-8-sig")
 
     def finish(self) -> None:
         steps, ended = self._config.steps, self.session.step
@@ -46,9 +46,7 @@ class GradProbe:
             warn(f"step: {steps} matched nothing: the run ended in step {ended}")
 
     def _folder(self, *inside: str) -> Path:
-        return outputs.make_folder(
-            self._config.dump_path.joinpath(f"rank{self.session.rank}", *inside)
-        )
+        return output_folder(self._config.dump_path, f"rank{self.session.rank}", *inside)
 
     def _summarise(self, key: Key, gradient: Any) -> None:
         framework = self.session.framework
@@ -60,7 +58,7 @@ class GradProbe:
             row["MD5"] = crc32(framework.on_host(values))
         else:
             path = sign_file(self._folder(f"step{self.session.step}"), key.name)
-            np.save(path, framework.on_host(values > 0))
+            write_npy(framework.on_host(values > 0), path)
         if level == "L2":
             for low, high in pairwise((-math.inf, *self._config.bounds, math.inf)):
                 inside = ((values > low) & (values <= high)).sum().item()

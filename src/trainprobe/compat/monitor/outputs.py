@@ -7,23 +7,14 @@ from typing import Any
 
 from trainprobe.report.tables import as_text
 from trainprobe.schema.errors import TrainprobeError
-
-
-def make_folder(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise TrainprobeError(
-            f"cannot write into {folder}: {error.strerror}. Choose a folder that you can write to."
-        ) from None
-    return folder
+from trainprobe.store.files import own_file, protect
 
 
 def append_rows(
     path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], encoding: str = "utf-8"
 ) -> None:
     """The file is closed after each step, so that a killed job leaves them all."""
-    with path.open("a", encoding=encoding, errors="backslashreplace", newline="") as file:
+    with open(path, "a", -1, encoding, "backslashreplace", newline="", opener=own_file) as file:
         plain = csv.writer(file, lineterminator="\n")
         quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         if not file.tell():
@@ -41,4 +32,6 @@ def summary_writer(folder: Path) -> Any:
         raise TrainprobeError(
             "this output needs PyTorch and TensorBoard. Run `pip install torch tensorboard`."
         ) from None
-    return SummaryWriter(str(make_folder(folder)))
+    writer = SummaryWriter(str(folder))
+    protect(folder)
+    return writer

@@ -36,7 +36,7 @@ class Table(NamedTuple):
         return [name for name in self.rows.columns if name not in LABELS]
 
 
-def output_folder(given: PathLike | None, word: str) -> Path:
+def given_or_stamped(given: PathLike | None, word: str) -> Path:
     return Path(given or f"{stamp_of(datetime.now())}-{word}").expanduser()
 
 

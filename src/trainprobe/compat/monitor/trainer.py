@@ -14,7 +14,7 @@ from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings, config_file, read_settings
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
 
 Metrics = dict[str, dict[str, Any]]
 _SWITCH = re.compile(r'("dynamic[-_ ]on"\s*:\s*)"?\w+"?', re.IGNORECASE)
@@ -195,7 +195,6 @@ class _Run:
             return
         try:
             text = _SWITCH.sub(r"\1false", read_text(self._path, 16 << 20))
-            with atomic_output(self._path.resolve()) as scratch:
-                scratch.write_text(text, encoding="utf-8")
+            write_text(self._path.resolve(), text)
         except TrainprobeError as error:
             warn(f"the collection has ended, but dynamic_on stays true: {error}")

@@ -17,6 +17,7 @@ from trainprobe.compat.monitor.settings import (
 )
 from trainprobe.schema import history
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import output_folder
 
 _SCOPES = {
     history.ACTIVATION: "forward",
@@ -38,7 +39,7 @@ class TrainerMonitorV2:
     def start(self, model: Any = None, optimizer: Any = None, grad_acc_steps: int = 1) -> None:
         """Start watching. After `stop`, the steps count on. Micro batches need no announcing."""
         self.stop()
-        outputs.make_folder(self._settings.folder)
+        output_folder(self._settings.folder)
         first = self._session.step if self._session else 0
         session = self._session = _Run(self._settings, model, optimizer, first).session
         session.watch.has_automatic_steps = (
@@ -72,7 +73,7 @@ class _Run:
 
     def publish(self, step: int, records: list[Record]) -> None:
         settings, records = self._settings, self._exchanges.kept(records)
-        folder = outputs.make_folder(settings.folder / f"rank_{self.session.rank}")
+        folder = output_folder(settings.folder, f"rank_{self.session.rank}")
         span = settings.schedule.span_of(step)
         for monitor, ops in settings.ops.items():
             path, kinds = folder / f"{monitor}_step{span}.csv", V2_MONITORS[monitor][1]

@@ -27,6 +27,7 @@ from trainprobe.replay.torch.kernel import TorchKernel, is_replayable
 from trainprobe.schema.errors import warn
 from trainprobe.schema.records import Check, Signature
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import make_folder
 
 _BENCHMARK_COLUMNS = "rank pert_mode stage step api_name max_rel dtype shape output_index".split()
 _CHECK_COLUMNS = ["API name", "Forward Test Success", "Backward Test Success", "Message"]
@@ -94,8 +95,9 @@ class ApiChecks:
         return conclude
 
     def write(self) -> None:
-        if (folder := self._dumper.folder) is None:
+        if self._dumper.folder is None:
             return
+        folder = self._dumper.make_step_folder(self._config.dump_path)
         name = "free_benchmark" if self._perturbs else f"accuracy_checking_result_{self._started}"
         rows = self._benchmark_rows() if self._perturbs else self._check_rows()
         with (
@@ -162,9 +164,10 @@ class ApiChecks:
             if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
                 journal.add_tensor(values[slot], each.array)
                 if not self._perturbs:
-                    folder = self._config.error_data_path / "error_data" / f"step{dumper.step}"
+                    own = "error_data", f"step{dumper.step}", f"rank{dumper.rank}"
+                    folder = make_folder(self._config.error_data_path, *own)
                     name = tensor_file_name(f"{api}.{finding.stage}.{operator}.input.{slot}")
-                    save_tensor(from_host(each.array), folder / f"rank{dumper.rank}" / name)
+                    save_tensor(from_host(each.array), folder / name)
 
     def _benchmark_rows(self) -> list[list[Any]]:
         rows: list[list[Any]] = [list(_BENCHMARK_COLUMNS)]

@@ -1,6 +1,5 @@
 """`seed_all` and `random_save`."""
 
-import csv
 import functools
 import os
 import random
@@ -17,8 +16,10 @@ from trainprobe.capture.torch import randomness, settings
 from trainprobe.capture.torch.recorder import rank_and_world_size
 from trainprobe.compat.dumping.seeds import check_seeding
 from trainprobe.compat.dumping.stacks import Stacks
+from trainprobe.compat.monitor.outputs import append_rows
 from trainprobe.compat.pytorch.patching import Patches
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import warn
+from trainprobe.store.atomic import write_text
 
 DRAWS: dict[str, tuple[Any, str]] = {
     "random": (random, "random randint randrange uniform gauss choice choices sample shuffle"),
@@ -58,9 +59,7 @@ class _Draws:
             self._patches = None
 
     def start_log(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("api_name,stack\n", "utf-8")
-        self.log, self._logged = path, set()
+        self.log, self._logged = write_text(path, "api_name,stack\n"), set()
 
     def _draw(
         self,
@@ -82,8 +81,7 @@ class _Draws:
         if place not in self._logged:
             self._logged.add(place)
             try:
-                with log.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                    csv.writer(file).writerow([api, "\n".join(place[1])])
+                append_rows(log, (), [[api, "\n".join(place[1])]])
             except OSError as error:
                 self.log = None
                 warn(f"random_save stopped: cannot write {log} ({error.strerror}).")
@@ -117,10 +115,5 @@ def seed_all(
 def random_save(output_path: str | os.PathLike[str] = "./output") -> None:
     """From now on, list each place that calls a random function in `random_rank<R>.csv`."""
     path = Path(output_path).expanduser().absolute() / f"random_rank{rank_and_world_size()[0]}.csv"
-    try:
-        _draws.start_log(path)
-    except OSError as error:
-        raise TrainprobeError(
-            f"random_save: cannot write {path}: {error.strerror}. Choose a writable folder."
-        ) from None
+    _draws.start_log(path)
     _draws.follow()

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainprobe.compat.results.findings import Report, free_stamp, write_text
+from trainprobe.compat.results.findings import Report, free_stamp
 from trainprobe.formats.mindspore.dumped import (
     PARAMETER,
     Dumped,
@@ -26,7 +26,9 @@ from trainprobe.formats.mindspore.ir import Ir, Node, read_ir
 from trainprobe.formats.mindspore.shared_code import later_uses
 from trainprobe.formats.mindspore.statistics import read_statistics
 from trainprobe.formats.text import read_text
+from trainprobe.report.tables import as_text
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.atomic import write_text
 
 _ADDED = ["Code Stack", "Scope Name"]
 
@@ -54,21 +56,15 @@ def map_code(ir_path: Path, data: Path, output: Path) -> Report:
         for tensor in tensors:
             if tensor.file and (data.is_dir() or tensor.file.name == data.name):
                 cells = _cells(nodes.get(flat_name(tensor.kernel)))
-                rows.append([str(tensor.file), *cells])
+                rows.append([as_text(str(tensor.file)), *cells])
                 found[bool(cells[0])] += tensor.operator != PARAMETER
         if (table := folder / STATISTICS).is_file() and (data.is_dir() or data.name == STATISTICS):
             tables.append(_with_stacks(table, ir, taken, found))
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        for table_rows in [[["File Path", *_ADDED], *rows]] * bool(rows) + tables:
-            text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows(table_rows)
-            path = output / f"code_mapping_{free_stamp(output)}.csv"
-            report.files.append(write_text(path, text.getvalue()))
-    except OSError as error:
-        raise TrainprobeError(
-            f"cannot write {output}: {error.strerror}. Choose a writable folder."
-        ) from None
+    for table_rows in [[["File Path", *_ADDED], *rows]] * bool(rows) + tables:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(table_rows)
+        path = output / f"code_mapping_{free_stamp(output)}.csv"
+        report.files.append(write_text(path, text.getvalue()))
     report.lines.append(f"{found[True]:,} of {found.total():,} kernel tensors have a source line.")
     if later_uses([node for node in ir.nodes if node.is_kernel and not node.forward_identity]):
         report.notes.append(
@@ -95,7 +91,8 @@ def _nodes(tensors: Iterable[Dumped], ir: Ir, taken: Counter[str]) -> dict[str, 
 
 
 def _cells(node: Node | None) -> list[str]:
-    return ["\n".join(node.comments) * bool(node.frames), node.name] if node else ["", ""]
+    cells = ["\n".join(node.comments) * bool(node.frames), node.name] if node else ["", ""]
+    return list(map(as_text, cells))
 
 
 def _with_stacks(path: Path, ir: Ir, taken: Counter[str], found: Counter[bool]) -> list[list[str]]:

@@ -17,7 +17,8 @@ from trainprobe.formats.msprobe.mappings import Mappings
 from trainprobe.questions import compare
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import atomic_output, write_text
+from trainprobe.store.files import output_folder
 
 
 @dataclass
@@ -140,7 +141,7 @@ def _write_table(
     remarks = findings.remarks_on(verdict, pair.step, pair.rank)
     stacks = _stacks(request.stack_file) if request.stack_file else read_stacks(pair.target.parent)
     table = Table(pairing, mode, request.version, request.highlight, stacks, remarks)
-    folder = request.output if pair.step is None else request.output / f"step{pair.step}"
+    folder = output_folder(request.output, *[f"step{pair.step}"] * (pair.step is not None))
     ending = f"_{stamp}" if pair.rank is None else f"_rank{pair.rank}_{stamp}"
     stem = f"{'debug_' * is_debug}compare_result{ending}"
     if request.first_difference and pair.rank is not None:
@@ -155,7 +156,7 @@ def _write_table(
     if not request.advisor:
         return [path]
     advice = findings.advice(verdict, table.lines)
-    return [path, findings.write_text(folder / f"advisor{ending}.txt", advice)]
+    return [path, write_text(folder / f"advisor{ending}.txt", advice)]
 
 
 def _stacks(file: Path) -> dict[str, list[str]]:

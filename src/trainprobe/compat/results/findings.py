@@ -16,7 +16,7 @@ from trainprobe.questions import find_nonfinite
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Culprit
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
 
 
 @dataclass
@@ -65,12 +65,6 @@ def free_stamp(folder: Path) -> str:
     while any(folder.glob(f"*_{time.strftime('%Y%m%d%H%M%S', time.localtime(now))}.*")):
         now += 1
     return time.strftime("%Y%m%d%H%M%S", time.localtime(now))
-
-
-def write_text(path: Path, text: str) -> Path:
-    with atomic_output(path) as scratch:
-        scratch.write_text(text, "utf-8", "backslashreplace")
-    return path
 
 
 def write_verdict(folder: Path, stamp: str, verdict: Verdict) -> Path:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainprobe.compat.config_section import FLAGS
 from trainprobe.formats.documents import read_document
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
 
 _MAX_BYTES = 4_000_000
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class Settings:
@@ -63,7 +63,7 @@ class Settings:
 
     def flag(self, key: str) -> bool:
         value = self.get(key)
-        if (truth := _TRUTH.get(str(value or False).strip().lower())) is None:
+        if (truth := FLAGS.get(str(value or False).strip().lower())) is None:
             raise self.refuse(key, "true or false")
         return truth
 

@@ -10,9 +10,11 @@ from itertools import islice
 from pathlib import Path
 from xml.etree import ElementTree
 
+from trainprobe.formats.guards import expands_too_far
 from trainprobe.formats.text import guess_encoding
 from trainprobe.report.tables import as_text
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import open_plain
 
 _MAX_CELL = 1 << 24
 _MAX_COLUMNS = 16_384
@@ -31,7 +33,9 @@ def read_rows(path: Path, first_column: str) -> Iterator[dict[str, str]]:
     """Each row by its `folded` column names. The header is the row that has `first_column`."""
     key, header = folded(first_column), list[str]()
     try:
-        rows = _xlsx_rows(path) if zipfile.is_zipfile(path) else _csv_rows(path, key)
+        with open_plain(path) as file:
+            is_book = zipfile.is_zipfile(file)
+        rows = _xlsx_rows(path) if is_book else _csv_rows(path, key)
         for row in rows:
             if header and len(row) > header.index(key) and folded(row[header.index(key)]) != key:
                 if row[header.index(key)].strip():
@@ -76,24 +80,28 @@ def _xlsx_rows(path: Path) -> Iterator[list[str]]:
                 cells: list[str] = []
                 for cell in row:
                     cells += [""] * (_column(cell.get("r", "")) - len(cells))
-                    value, kind = cell.findtext("{*}v") or _text(cell), cell.get("t")
-                    is_flag = kind == "b"
-                    cells.append(
-                        texts[int(value)]
-                        if kind == "s"
-                        else str(value == "1")
-                        if is_flag
-                        else value
-                    )
+                    cells.append(_content(cell, texts))
                 yield cells
 
 
 def _elements(book: zipfile.ZipFile, member: str, tag: str) -> Iterator[ElementTree.Element]:
+    sizes = book.getinfo(member)
+    if sizes.compress_type > zipfile.ZIP_DEFLATED or expands_too_far(
+        sizes.file_size, sizes.compress_size
+    ):
+        raise ValueError(f"{member} would unpack to {sizes.file_size:,} bytes")
     with book.open(member) as file:
         for _, element in ElementTree.iterparse(file):
             if element.tag.endswith(f"}}{tag}"):
                 yield element
                 element.clear()
+
+
+def _content(cell: ElementTree.Element, shared: list[str]) -> str:
+    value, kind = cell.findtext("{*}v") or _text(cell), cell.get("t")
+    if kind == "s":
+        return shared[int(value)]
+    return str(value == "1") if kind == "b" else value
 
 
 def _text(element: ElementTree.Element) -> str:

@@ -22,6 +22,8 @@ from trainprobe.questions import compare
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import output_folder
+from trainprobe.store.tensors import write_npy
 
 _KERNEL_DUMPS = "Kernel dumps need Ascend's own converter: run msprobe on them."
 _HELP = """\
@@ -51,13 +53,9 @@ def convert(source: Path, kind: str, output: Path) -> Report:
         )
     for path, target in zip(tensors, targets, strict=True):
         array = read_tensor(path)
-        with atomic_output(target) as scratch, scratch.open("wb") as file:
-            if kind == "pt":
-                _save_for_torch(array, file)
-            else:
-                is_foreign = array.dtype.name.startswith(("bfloat", "float8"))
-                np.save(file, array.astype(np.float32) if is_foreign else array)
-                widened += is_foreign
+        output_folder(output, *path.relative_to(base).parent.parts)
+        (_write_pt if kind == "pt" else write_npy)(array, target)
+        widened += kind != "pt" and array.dtype.name.startswith(("bfloat", "float8"))
         report.files.append(target)
     if widened:
         report.notes.append(f"NumPy has no bfloat16 or fp8, so {widened:,} files hold float32")
@@ -67,16 +65,15 @@ def convert(source: Path, kind: str, output: Path) -> Report:
     return report
 
 
-def _save_for_torch(array: NDArray[Any], file: Any) -> None:
+def _write_pt(array: NDArray[Any], path: Path) -> None:
     try:
-        import torch
-
+        from trainprobe.compat.pytorch.dumper import save_tensor
         from trainprobe.replay.torch.kernel import as_tensor
     except ImportError:
         raise TrainprobeError(
             "writing .pt files needs PyTorch. Install it with `pip install torch`, or use -t npy."
         ) from None
-    torch.save(as_tensor(np.array(array)), file)
+    save_tensor(as_tensor(np.array(array)), path)
 
 
 class _Parser(argparse.ArgumentParser):

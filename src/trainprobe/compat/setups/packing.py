@@ -16,6 +16,7 @@ from trainprobe.formats.msprobe.config_packs import STATISTICS, is_pack, members
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import Sample, Setup
 from trainprobe.store.atomic import atomic_output
+from trainprobe.store.files import make_folder
 from trainprobe.store.setups import encode_setup
 
 
@@ -52,8 +53,7 @@ def _locked(folder: Path) -> Iterator[None]:
     with suppress(OSError, ImportError):
         import fcntl
 
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(make_folder(folder), os.O_RDONLY)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     try:
         yield

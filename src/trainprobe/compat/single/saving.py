@@ -16,7 +16,8 @@ from trainprobe.formats.saved_values import CONFIGURATION, LEFT_OUT, code_points
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
+from trainprobe.store.files import make_folder
 from trainprobe.store.tensors import write_npy
 
 _MAX_DEPTH = 32
@@ -80,11 +81,11 @@ class SingleSave:
     def _write(self, key: str, value: Any, micro_step: int | None) -> None:
         with _only_warning(repr(key)):
             name = file_name(key)
-            folder = self._folder / "data" / name / f"step{self._step}" / f"rank{_rank()}"
+            own = ["data", name, f"step{self._step}", f"rank{_rank()}"]
             if micro_step is not None:
-                folder /= f"micro_step{int(micro_step)}"
+                own.append(f"micro_step{int(micro_step)}")
             # If the rest fails, the empty folder keeps a comparison from passing.
-            folder.mkdir(parents=True, exist_ok=True)
+            folder = make_folder(self._folder, *own)
             for earlier in folder.iterdir():
                 if earlier.name.startswith(f"{name}.") and earlier.suffix in (".npy", ".json"):
                     earlier.unlink()
@@ -157,6 +158,4 @@ def _as_array(value: Any) -> NDArray[Any] | None:
 
 
 def _write_json(path: Path, data: Any) -> None:
-    text = json.dumps(data, indent=4, default=str)
-    with atomic_output(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    write_text(path, json.dumps(data, indent=4, default=str))

@@ -11,6 +11,7 @@ from trainprobe.compat.results.sheets import csv_lines, write_csv
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
+from trainprobe.store.files import own_file
 
 RESULT_COLUMNS = ("API name", "Forward Test Success", "Backward Test Success", "Message")
 _EVIDENCE = [f"trainprobe {x}" for x in ("Verdict", "Operator", "Standard", "Error", "Bound")]
@@ -66,7 +67,7 @@ class Ledger:
             (self.files[0], [[replayed.call, *statuses, message]]),
         ):
             try:
-                with path.open("ab") as file:
+                with open(path, "ab", opener=own_file) as file:
                     file.write(csv_lines(rows))
             except OSError as error:
                 raise TrainprobeError(

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from trainprobe.compat.results.findings import Report, write_text
+from trainprobe.compat.results.findings import Report
 from trainprobe.compat.results.precheck.calls import ApiCall, Way, one_dump, read_calls
 from trainprobe.compat.results.precheck.processes import Worker
 from trainprobe.compat.results.settings import Settings, read_settings
@@ -15,6 +15,7 @@ from trainprobe.replay import jobs
 from trainprobe.replay.checking import Options
 from trainprobe.replay.reproduction import reproduce, script_path
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.atomic import write_text
 from trainprobe.store.reader import open_run
 
 _KEYS = "dump_json_path api_name extract_api_path propagation data_mode random_seed iter_times"

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from trainprobe.capture.monitoring.sampling import MOST_CALLS
 from trainprobe.capture.selection import PatternSet
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
@@ -17,7 +18,7 @@ from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
 from trainprobe.compat.dumping.stacks import Stacks
-from trainprobe.compat.monitor.frameworks import Chosen
+from trainprobe.compat.monitor.frameworks import Chosen, Place
 from trainprobe.compat.monitor.requests import Request
 from trainprobe.compat.pytorch import gradients, internals
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes
@@ -25,7 +26,7 @@ from trainprobe.schema.errors import warn
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, WEIGHT_BEFORE, Key
 
 LINEAR, ATTENTION = "linear", "attention"
-_MOST_CALLS, _MOST_TENSORS = 1024, 16
+_MOST_TENSORS = 16
 Sides = dict[Key, torch.Tensor]
 
 
@@ -43,7 +44,7 @@ class _Call(NamedTuple):
 
 
 class ModuleSides:
-    def __init__(self, sampler: Sampler, place: Callable[[list[Key]], None]) -> None:
+    def __init__(self, sampler: Sampler, place: Place) -> None:
         """`place` puts rows next in the step's order, whether they have been measured or not."""
         self.sampler, self.place, self._undo = sampler, place, ExitStack()
         self.stacks: dict[str, str] = {}
@@ -87,7 +88,7 @@ class ModuleSides:
         if torch.is_grad_enabled() and not (is_repeat and self._turns[path, "forward"]):
             turn, caller = self._turns[path], sys._getframe(1)
             self._turns.update([path] if is_repeat else [path, (path, "forward")])
-            if turn < _MOST_CALLS:
+            if turn < MOST_CALLS:
                 self.sampler.guarded(self._enter, known, turn, args, caller)
 
     def _enter(self, known: _Module, turn: int, args: Any, caller: Any) -> None:

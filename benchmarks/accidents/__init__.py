@@ -1,0 +1,1 @@
+"""What may happen to a run or a history, and what must hold afterwards."""
