@@ -17,8 +17,9 @@ from trainprobe.numerics.statistics import from_statistics
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import VARIABLES
 from trainprobe.schema.setup import VERSION, Draws, Sample, Setup
+from trainprobe.store.files import read_bounded
 from trainprobe.store.redaction import redact_setting, redact_text
-from trainprobe.store.setups import MAX_BYTES, decode_setup, read_bounded
+from trainprobe.store.setups import MAX_BYTES, decode_setup
 
 MAX_MEMBERS, MAX_PACK_BYTES = 100_000, 512_000_000
 STATISTICS = ("max", "min", "mean", "norm")
