@@ -11,6 +11,7 @@ from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError
 
 _MAX_DEPTH = 32
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
 
 
@@ -34,7 +35,7 @@ def read_document(path: Path, limit: int, form: str) -> Any:
     nesting: list[list[Any]] = [documents]
     try:
         # Events, not objects: nothing is constructed, and aliases cannot expand.
-        for event in yaml.parse(text, yaml.BaseLoader):
+        for event in yaml.parse(text, _PARSER):
             line = event.start_mark.line + 1 if event.start_mark else 1
             if isinstance(event, yaml.AliasEvent) or len(nesting) > _MAX_DEPTH:
                 raise TrainprobeError(
@@ -70,5 +71,7 @@ def _paired(items: list[Any], path: Path, form: str) -> dict[str, Any]:
         if not isinstance(key, Text):
             raise TrainprobeError(f"{path}: a list stands where a name should. {form}")
         if entries.setdefault(key, value) != value:
-            raise TrainprobeError(f"{path}, line {key.line}: {key!r} is given twice. Keep one.")
+            raise TrainprobeError(
+                f"{path}, line {key.line}: {key[:200]!r} is given twice. Keep one."
+            )
     return entries

@@ -28,13 +28,6 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise unreadable(path, error) from None
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    with opened(path) as file:
-        if (size := path.stat().st_size) > limit:
-            raise TrainprobeError(f"{path} is larger than {limit:,} bytes. Is it the right file?")
-        return file.read(size)
-
-
 def expands_too_far(unpacked: int, packed: int) -> bool:
     return unpacked > _FREE_EXPANSION + MAX_EXPANSION * packed
 

@@ -20,10 +20,13 @@ class ModuleMapping:
         self._patterns = []
         for left, right in self.entries.items():
             if not (isinstance(left, str) and isinstance(right, str)):
-                raise TrainprobeError(f"{origin}: {left!r} is not mapped to a module's name.")
+                raise TrainprobeError(
+                    f"{origin}: {left!r} is not mapped to a name. Give two texts."
+                )
             if left.count("*") != right.count("*") or left.count("*") > 4:
                 raise TrainprobeError(
-                    f"{origin}: {left!r} and {right!r} need the same number of *, four at most."
+                    f"{origin}: {left!r} and {right!r} differ in their stars. "
+                    "Give both the same number of *, four at most."
                 )
             if "*" in left:
                 pattern = re.compile("([^.]+)".join(map(re.escape, left.split("*"))))

@@ -1,12 +1,14 @@
 """Reads text files as editors on any system save them."""
 
 import codecs
+import json
 from contextlib import suppress
 from pathlib import Path
 
-from trainprobe.formats.guards import read_bytes
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import read_bounded
 
+_LONGEST_WORD = 16  # of JSON: -Infinity, or the escapes of a surrogate pair
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -17,7 +19,7 @@ _MARKS = (
 
 def read_text(path: Path, limit: int) -> str:
     """UTF-8, UTF-16 or UTF-32, or else GB 18030, which Chinese Windows writes."""
-    raw = read_bytes(path, limit)
+    raw = read_bounded(path, limit)
     for encoding in _candidates(raw):
         try:
             text = raw.decode(encoding)
@@ -30,6 +32,13 @@ def read_text(path: Path, limit: int) -> str:
 def encodable(text: str) -> str:
     """JSON, pickles and files' names can hold half a surrogate pair, which UTF-8 cannot."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def may_go_on(error: Exception) -> bool:
+    """Whether JSON failed only for want of the text that follows."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or error.pos > len(error.doc) - _LONGEST_WORD
+    )
 
 
 def guess_encoding(start: bytes) -> str:

@@ -28,6 +28,10 @@ from trainprobe.schema.errors import TrainprobeError
 
 MAX_DESCRIPTION = 256 << 20  # one tensor's pickle takes some 200 bytes
 MAX_REPEATED = 1 << 30  # bytes beyond those in the file, which `expand` makes
+_CAUSES: dict[type, str] = {
+    EOFError: "it is cut short or damaged",
+    MemoryError: "it is damaged, or too large for this machine's memory",
+}
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -46,9 +50,8 @@ def reading(path: Path, what: str, remedy: str) -> Iterator[None]:
     except (*pickles.DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         is_worded = isinstance(error, ValueError | zipfile.BadZipFile | pickles.RefusedError)
         cause = str(error).rstrip(".")[:300] if is_worded else ""
-        raise TrainprobeError(
-            f"cannot read {what} from {path}: {cause or 'it is damaged'}. {remedy}"
-        ) from None
+        cause = cause or _CAUSES.get(type(error), "it is damaged")
+        raise TrainprobeError(f"cannot read {what} from {path}: {cause}. {remedy}") from None
 
 
 def repeated_bytes(tensor: PickledTensor) -> int:

@@ -36,7 +36,7 @@ class Baseline:
         found, at = np.empty((3, *levels.shape), np.float32), 0
         while at < len(levels):
             if self._seen < SETTLED or self._seen % SETTLED == 0:
-                window = table[at : at + WINDOW]
+                window = table[at + max(WINDOW - self._seen, 0) : at + WINDOW]
                 known = (~np.isnan(window)).sum(axis=0)
                 self._current = np.array([*quantiles(window, 0.5, 0.9), known], np.float32)
             lasts = 1 if self._seen < SETTLED else SETTLED - self._seen % SETTLED

@@ -24,6 +24,7 @@ from trainprobe.numerics.scan import fingerprint_array
 NEAR = 0.25
 # Twice what bfloat16's rounding can do: all that is nearer counts as equally good.
 SAME = 2.0**-7
+_NEAREST = 32
 
 
 class _Sketch(NamedTuple):
@@ -66,13 +67,19 @@ class Sketches:
             table = np.stack([self.of(1 - side, name).forms[0] for name in theirs])
             squares = np.square(table).sum(1)
             layers = np.array([layer_of(name) for name in theirs])
+            by_first = np.argsort(table[:, 0])
+            firsts = table[by_first, 0]
             for name in ours:
                 forms, norm, _ = self.of(side, name)
-                apart = squares + np.square(forms).sum(1)[:, None] - 2 * forms @ table.T
+                # What is near is so in its first bucket, which rules out most of a model's experts.
+                reach = np.array([-1.001, 1.001]) * limit * max(norm, 1e-300)
+                ends = np.searchsorted(firsts, forms[:, :1] + reach)
+                near = np.union1d(*(by_first[low:high] for low, high in ends))
+                apart = squares[near] + np.square(forms).sum(1)[:, None] - 2 * forms @ table[near].T
                 apart = np.sqrt(np.fmin(*apart).clip(0)) / max(norm, 1e-300)
-                close = np.flatnonzero(apart <= limit)
-                order = np.lexsort((layers[close] != layer_of(name), apart[close].round(6)))
-                found += [(round(float(apart[i]), 6), name, theirs[i]) for i in close[order[:32]]]
+                near, apart = near[apart <= limit], apart[apart <= limit].round(6)
+                order = np.lexsort((layers[near] != layer_of(name), apart))[:_NEAREST]
+                found += [(float(apart[i]), name, theirs[near[i]]) for i in order]
         return sorted(found, key=lambda each: (each[0], -likeness(*each[1:])))
 
 

@@ -20,9 +20,9 @@ from trainprobe.formats.checkpoints.stored import (
     file_within,
     reading_weights,
 )
-from trainprobe.formats.guards import read_bytes
 from trainprobe.formats.pickles import describe, type_name
 from trainprobe.formats.torch_archives import MAX_DESCRIPTION, TorchArchive
+from trainprobe.store.files import read_bounded
 
 INDEX = ".metadata"
 # Megatron stacks all layers, and all experts, along leading axes that it leaves out of the name.
@@ -41,7 +41,7 @@ def read_distributed(folder: Path, checkpoint: Checkpoint) -> None:
     index = folder / INDEX
     is_megatron = (folder / "metadata.json").is_file()
     with reading_weights(index):
-        metadata = describe(io.BytesIO(read_bytes(index, MAX_DESCRIPTION))).state
+        metadata = describe(io.BytesIO(read_bounded(index, MAX_DESCRIPTION))).state
         places = _places(folder, metadata["storage_data"])
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.origin.endswith(".BytesStorageMetadata"):

@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainprobe.formats.guards import MAX_NAME, Visits, read_bytes
+from trainprobe.formats.guards import MAX_NAME, Visits
 from trainprobe.formats.mindspore.dumped import Dumped, parse_file_name
 from trainprobe.formats.mindspore.statistics import read_statistics
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import read_bounded
 
 STATISTICS = "statistic.csv"
 _RANK, _NUMBER = re.compile(r"rank_(\d{1,7})"), re.compile(r"[0-9]{1,12}")
@@ -67,7 +68,7 @@ def is_selective(iteration: Path) -> bool:
     """Whether the dump may hold only some kernels, or only their inputs."""
     home = _rank_folder(iteration) or iteration
     try:
-        given = json.loads(read_bytes(home / ".dump_metadata" / "data_dump.json", _MAX_BYTES))
+        given = json.loads(read_bounded(home / ".dump_metadata" / "data_dump.json", _MAX_BYTES))
         common = given["common_dump_settings"]
         return bool(
             common["dump_mode"] or common["input_output"] == 1 or common.get("op_debug_mode")
@@ -87,7 +88,7 @@ def tensor_files(folder: Path) -> list[Dumped]:
     """A name that is too long for a file is replaced by a number, and kept in mapping.csv."""
     names: dict[str, str] = {}
     if (mapping := folder / "mapping.csv").is_file():
-        lines = read_bytes(mapping, _MAX_BYTES).decode(errors="replace").splitlines()
+        lines = read_bounded(mapping, _MAX_BYTES).decode(errors="replace").splitlines()
         pairs = (line[:MAX_NAME].partition(",") for line in lines)
         names = {number: name.strip() for number, _, name in pairs}
     parsed = (parse_file_name(p, names.get(p.name, p.name)) for p in sorted(folder.iterdir()))

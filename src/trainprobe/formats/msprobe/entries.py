@@ -14,14 +14,15 @@ import msgspec
 
 from trainprobe.formats.guards import opened
 from trainprobe.formats.msprobe.unparsed import Outline
-from trainprobe.formats.text import encodable, guess_encoding
+from trainprobe.formats.text import encodable, guess_encoding, may_go_on
 from trainprobe.schema.errors import TrainprobeError
 
 _CHUNK = 1 << 18  # the allocator hands larger ones back to the system each time
 _BATCH, _AFTER_A_FAILURE = 1 << 16, 100
-_MAX_ENTRY = 256 << 20
+_MAX_ENTRY, _MAX_KEY = 256 << 20, 1 << 20
 _KEY = re.compile(r'\s*(?:,\s*)?(?:"([^"\\]*(?:\\.[^"\\]*){0,4096})"\s*:\s*|(\}))')
-_AFTER_A_VALUE, _BLANK = re.compile(r"[\s,}]"), " \t\r\n\0\x1a"
+_BEFORE_A_VALUE, _NUMBER_GOES_ON = re.compile(r"\s*(?=\S)"), re.compile(r"[.eE]?[+-]?\Z")
+_BLANK = " \t\r\n\0\x1a"
 _OPENING = re.compile(r"\s*\{")
 _decode = json.JSONDecoder(strict=False).raw_decode  # takes bare NaN and Infinity
 _decode_outlines = msgspec.json.Decoder(dict[str, Outline]).decode
@@ -85,6 +86,8 @@ class JsonEntries:
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
         while not (match := pattern.match(self._text, self._at)):
+            if len(self._text) - self._at > _MAX_KEY:
+                raise _CutShortError
             self._more()
         self._at = match.end()
         return match
@@ -128,16 +131,16 @@ class JsonEntries:
 
     def _value(self) -> Any:
         while True:
+            self._match(_BEFORE_A_VALUE)
             try:
                 value, end = _decode(self._text, self._at)
-                # A number may go on in the next chunk, even after its point.
-                if isinstance(value, dict | list) or _AFTER_A_VALUE.match(self._text, end):
+                if isinstance(value, dict | list) or not _NUMBER_GOES_ON.match(self._text, end):
                     self._at = end
                     return value
-            except (ValueError, RecursionError):
-                pass
+            except (ValueError, RecursionError) as error:
+                if not may_go_on(error):
+                    raise _CutShortError from None
             self._more()
-            self._text = self._text.lstrip()
 
 
 def _unescaped(key: str) -> str:

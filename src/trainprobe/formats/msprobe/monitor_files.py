@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.formats.msprobe.monitor_folders import PROBE, Start, find_starts
-from trainprobe.formats.msprobe.monitor_rows import Rows, translate
+from trainprobe.formats.msprobe.monitor_rows import Rows, Translator
 from trainprobe.formats.msprobe.monitor_tables import read_tables
 from trainprobe.formats.msprobe.sign_files import read_signs, sign_file
 from trainprobe.schema import history
@@ -61,6 +61,7 @@ class _Rank:
         self._chunks: list[_Chunk] = []
         self._sign_folders: dict[int, Path] = {}
         self._has_stages = False
+        self._latest: tuple[list[Series], Any] = [], None  # with their numbers
         for start in starts:
             self._read(start)
         steps = [
@@ -73,7 +74,7 @@ class _Rank:
         self._sort_series()
 
     def _read(self, start: Start) -> None:
-        chunks, has_norms = list[_Chunk](), False
+        chunks, has_norms, translate = list[_Chunk](), False, Translator()
         for kind, table in read_tables(start.files, self.problems):
             if len(table):
                 has_norms |= "norm" in table
@@ -101,8 +102,9 @@ class _Rank:
         self._numbers = {each.key: number for number, each in enumerate(self.series)}
 
     def _chunk(self, found: Rows) -> _Chunk:
-        columns = np.array([self._number(each) for each in found.series], np.int32)[found.places]
-        chunk = _Chunk(found.steps, columns, found.rows.view(_BYTES))
+        if found.series is not self._latest[0]:
+            self._latest = found.series, np.array(list(map(self._number, found.series)), np.int32)
+        chunk = _Chunk(found.steps, self._latest[1][found.places], found.rows.view(_BYTES))
         if (np.diff(found.steps) >= 0).all():
             return chunk
         return chunk.taken(np.argsort(found.steps, kind="stable"))

@@ -29,7 +29,7 @@ KINDS = {
 }
 _STATISTICS = ("norm", "min", "max", "mean", "nans", "zeros")
 _SIDE = re.compile(r"(?:^|(?<=\.))(?:grad_)?(input|output)(?:[._](\d+))?$")
-_UNLISTED = ("step", "md5")
+_LISTED = [name for name in LABELS if name not in ("step", "md5")]
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -40,15 +40,41 @@ class Rows(NamedTuple):
     rows: NDArray[np.void]
 
 
-def translate(kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows]:
+class _Tensors:
+    """What the distinct labels of a table say."""
+
+    def __init__(self, kind: str, labels: pl.DataFrame, has_stages: bool) -> None:
+        self.origin, self.labels, described = (kind, has_stages), labels, labels.to_dicts()
+        self.series = [_series(kind, has_stages, **each) for each in described]
+        kinds = np.array([each.key.kind for each in self.series])
+        self.counts = np.array([min(math.prod(s.shape), 1e30) for s in self.series], np.float32)
+        self.is_gradient = kinds == GRADIENT
+        self.may_be_masked = np.isin(kinds, (ACTIVATION, history.COLLECTIVE))
+        # A tensor that was not there has nan for its shape too.
+        self.has_no_shape = np.array(["[" not in (d.get("shape", "[") or "") for d in described])
+
+
+class Translator:
+    def __init__(self) -> None:
+        self._last: _Tensors | None = None  # the next table usually lists the same
+
+    def __call__(self, kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows]:
+        if "scope" in table:  # V2 does not number the calls of one step
+            turns = pl.int_range(pl.len()).over("step", "name", "scope")
+            table = table.with_columns(micro_step=turns)
+        steps = table["step"].to_numpy()
+        labels, places = _distinct(table.select(n for n in _LISTED if n in table), steps)
+        last = self._last
+        if last is None or last.origin != (kind, has_stages) or not last.labels.equals(labels):
+            last = self._last = _Tensors(kind, labels, has_stages)
+        return _translated(table, last, places, steps)
+
+
+def _translated(table: pl.DataFrame, tensors: _Tensors, places: Any, steps: Any) -> Iterator[Rows]:
     """The tensors' own rows, and those of each other column."""
-    if "scope" in table:  # V2 does not number the calls of one step
-        table = table.with_columns(micro_step=pl.int_range(pl.len()).over("step", "name", "scope"))
-    described, places = _distinct(table, [n for n in LABELS if n in table and n not in _UNLISTED])
-    series = [_series(kind, has_stages, **each) for each in described]
-    steps = table["step"].to_numpy()
+    series = tensors.series
     if any(name in table for name in _STATISTICS):
-        yield Rows(series, places, steps, _rows(table, described, series, places))
+        yield Rows(series, places, steps, _rows(table, tensors, places))
     for name in table.columns:
         if name not in (*LABELS, *_STATISTICS) and name != "=0":
             values, rows = table[name].to_numpy(), np.zeros(len(table), ROW)
@@ -58,20 +84,18 @@ def translate(kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows
             yield Rows([Series(s.key._replace(metric=name)) for s in series], places, steps, rows)
 
 
-def _distinct(table: pl.DataFrame, names: list[str]) -> tuple[list[dict[str, Any]], NDArray[Any]]:
+def _distinct(labels: pl.DataFrame, steps: Any) -> tuple[pl.DataFrame, NDArray[Any]]:
     """The distinct labels in order of appearance, and each row's place among them."""
-    labels, steps = table.select(names), table["step"].to_numpy()
     # Usually each step lists the same as the one before, which is far cheaper to confirm.
     period = int(np.argmax(steps != steps[0]))
     if period and labels[period:].equals(labels[:-period]):
-        places = np.resize(np.arange(period, dtype=np.int32), len(table))
-        return labels[:period].to_dicts(), places
-    groups = labels.with_row_index().group_by(names, maintain_order=True).agg("index")
-    places = np.empty(len(table), np.int32)
+        return labels[:period], np.resize(np.arange(period), len(steps))
+    groups = labels.with_row_index().group_by(labels.columns, maintain_order=True).agg("index")
+    places = np.empty(len(steps), np.int32)
     numbers = np.arange(len(groups), dtype=np.int32)
     members = np.concatenate(groups["index"].to_numpy())
     places[members] = np.repeat(numbers, groups["index"].list.len().to_numpy())
-    return groups.drop("index").to_dicts(), places
+    return groups.drop("index"), places
 
 
 @lru_cache(1 << 16)
@@ -91,9 +115,7 @@ def _series(file_kind: str, has_stages: bool, **labels: Any) -> Series:
     return Series(Key(kind, name, labels.get("micro_step") or 0), shape, dtype)
 
 
-def _rows(
-    table: pl.DataFrame, described: list[dict[str, Any]], series: list[Series], places: Any
-) -> NDArray[np.void]:
+def _rows(table: pl.DataFrame, tensors: _Tensors, places: Any) -> NDArray[np.void]:
     rows = np.zeros(len(table), ROW)
     given = {name: table[name].to_numpy() for name in _STATISTICS[:4] if name in table}
     hashes, is_nan = np.zeros(len(table), np.uint64), np.zeros(len(table), bool)
@@ -104,21 +126,18 @@ def _rows(
         hashes = (hashes ^ (hashes >> np.uint64(29)) ^ (values + 0.0).view(np.uint64)) * _MIX
     if zeros := next((name for name in ("zeros", "=0") if name in table), None):
         rows["zeros"] = table[zeros].to_numpy()
-    kinds = np.array([each.key.kind for each in series])
-    counts = np.array([min(math.prod(each.shape), 1e30) for each in series], np.float32)[places]
+    counts = tensors.counts[places]
     nans = table["nans"].to_numpy() if "nans" in table else np.zeros(len(table))
-    is_infinite = _is_infinite(given, np.isin(kinds, (ACTIVATION, history.COLLECTIVE))[places])
+    is_infinite = _is_infinite(given, tensors.may_be_masked[places])
     nonfinite = np.where(nans > 0, nans, is_nan | is_infinite)
     rows["count"], rows["nonfinite"], rows["hash"] = np.fmax(counts, nonfinite), nonfinite, hashes
     if "norm" in given:  # a mask, or a sum that overflowed in half precision
         rows["norm"][np.isinf(given["norm"])] = np.nan
-    # A tensor that was not there has nan for its shape too.
-    has_no_shape = np.array(["[" not in (each.get("shape", "[") or "") for each in described])
-    if has_no_shape.any():
-        is_absent = has_no_shape[places] & (is_nan | np.isnan(nans))
+    if tensors.has_no_shape.any():
+        is_absent = tensors.has_no_shape[places] & (is_nan | np.isnan(nans))
         rows[is_absent] = np.zeros((), ROW)
         missing = np.array((1, 0, 1, 0.0, np.nan, np.nan, np.nan, 0), ROW)
-        rows[is_absent & (kinds == GRADIENT)[places]] = missing
+        rows[is_absent & tensors.is_gradient[places]] = missing
     return rows
 
 

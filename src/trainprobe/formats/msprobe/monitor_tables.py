@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from trainprobe.formats.guards import read_bytes
 from trainprobe.formats.msprobe.monitor_folders import PROBE, MonitorFile
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import read_bounded
 
 _TEXTS = ("name", "scope", "shape", "dtype", "md5")
 _WHOLE = ("vpp_stage", "step", "micro_step")
@@ -42,23 +42,24 @@ def read_tables(
     files: Iterable[MonitorFile], problems: list[str]
 ) -> Iterator[tuple[str, pl.DataFrame]]:
     """Each table with its kind of file. Within a kind, rows keep their order."""
-    waiting: dict[str, list[_Part]] = {}
-    sizes: dict[str, int] = {}
+    by_kind: dict[str, list[MonitorFile]] = {}
     for file in files:
-        if (part := _load(file, problems)) is None:
-            continue
-        parts = waiting.setdefault(file.kind, [])
-        if parts and (parts[0].columns != part.columns or sizes[file.kind] > _BATCH_BYTES):
-            yield file.kind, _parse(parts, problems)
-            parts.clear()
-        sizes[file.kind] = sizes.get(file.kind, 0) * bool(parts) + len(part.body)
-        parts.append(part)
-    for kind, parts in waiting.items():
-        yield kind, _parse(parts, problems)
+        by_kind.setdefault(file.kind, []).append(file)
+    # One kind after the other, so that each batch finds the last one's memory, and in the cache.
+    for kind, own in by_kind.items():
+        parts, size = list[_Part](), 0
+        for part in filter(None, (_load(file, problems) for file in own)):
+            if parts and (parts[0].columns != part.columns or size > _BATCH_BYTES):
+                yield kind, _parse(parts, problems)
+                parts, size = [], 0
+            parts.append(part)
+            size += len(part.body)
+        if parts:
+            yield kind, _parse(parts, problems)
 
 
 def _load(file: MonitorFile, problems: list[str]) -> _Part | None:
-    raw = read_bytes(file.path, _MOST_BYTES)
+    raw = read_bounded(file.path, _MOST_BYTES)
     end = raw.find(b"\n") + 1
     # msprobe's own rows for collectives do not fit their header.
     if raw.endswith(b"\n") and b"'" not in raw and file.kind != "other":

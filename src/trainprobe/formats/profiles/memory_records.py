@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.formats.guards import opened, read_bytes
+from trainprobe.formats.guards import opened
 from trainprobe.formats.profiles.blocks import blocks_of
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import USAGE, Capture, Table
+from trainprobe.store.files import read_bounded
 
 SIZE, MAGIC = 256, 0x5A5A
 RECORD = np.dtype(
@@ -133,7 +134,9 @@ def to_epoch(counts: Times, host: Path) -> Times:
     information, start = (_json_in(host / name) for name in ("info.json", "start_info"))
     log_file = host / "host_start.log"
     log = (
-        read_bytes(log_file, _MAX_CLOCK_FILE).decode(errors="replace") if log_file.is_file() else ""
+        read_bounded(log_file, _MAX_CLOCK_FILE).decode(errors="replace")
+        if log_file.is_file()
+        else ""
     )
     section = re.split(r"(?m)^\[.*\]", log)[:2][-1]
     clock = {
@@ -165,7 +168,7 @@ def to_epoch(counts: Times, host: Path) -> Times:
 
 def _json_in(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(read_bytes(path, _MAX_CLOCK_FILE)) if path.is_file() else {}
+        found = json.loads(read_bounded(path, _MAX_CLOCK_FILE)) if path.is_file() else {}
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from trainprobe.formats.guards import MAX_EXPANSION, expands_too_far, opened
+from trainprobe.formats.text import may_go_on
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
 
@@ -187,10 +188,8 @@ class TraceStream:
                 pieces.append(_value_at(text, at))
                 at += len(pieces[-1][0])
             except (ValueError, RecursionError) as error:
-                # An error near the end means that the event goes on in the next chunk.
                 after = _NEXT.search(text, at + getattr(error, "pos", 0))
-                is_open = _is_in_text(error) and not is_last
-                if after is None or is_open:
+                if after is None or (may_go_on(error) and not is_last):
                     break
                 at, self._skipped = after.end(), self._skipped + 1
         return self._decode_each(pieces), text[at:].encode(errors="surrogateescape")
@@ -214,10 +213,6 @@ class TraceStream:
             return [], np.zeros(0, np.int64), np.zeros(0, np.int64)
 
 
-def _is_in_text(error: Exception) -> bool:
-    return str(getattr(error, "msg", "")).startswith("Unterminated")
-
-
 def _value_at(text: str, at: int) -> tuple[str, Any]:
     """With its text. From a window, since an error counts all lines that stand before it."""
     length = _WINDOW
@@ -227,6 +222,6 @@ def _value_at(text: str, at: int) -> tuple[str, Any]:
             value, end = _raw_decode(window)
             return window[:end], value
         except json.JSONDecodeError as error:
-            if len(window) < length or not (_is_in_text(error) or error.pos > length - 16):
+            if len(window) < length or not may_go_on(error):
                 raise
         length *= 8
