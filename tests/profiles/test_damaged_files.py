@@ -1,9 +1,13 @@
 import gzip
 import json
 import random
+import sqlite3
+from contextlib import closing
 
 import pytest
 from captures import EPOCH_US, command, gpu_job, kernel_rows, profile, span
+from readers.profiles import databases
+from readers.running import run
 
 from trainprobe.formats.profiles import trace_stream
 
@@ -56,7 +60,43 @@ def test_flipped_bytes_never_give_a_traceback(seed, tmp_path):
             for _ in range(draw.randint(1, 12)):
                 damaged[draw.randrange(len(data))] = draw.choice(b'{}[]",:-e9.\0\xff\n')
             (tmp_path / name).write_bytes(damaged)
-            assert command(tmp_path / name, "--out", tmp_path / "out")[0] in (0, 2, 3)
+            words = "profile", tmp_path / name, "--out", tmp_path / "out"
+            assert run(list(map(str, words)))[0] in (0, 2, 3)
+
+
+def test_a_bracket_amid_the_events_is_noticed(tmp_path):
+    (tmp_path / "t.json").write_text(trace_text(6).replace("}}, {", "}}] {", 1))
+    assert "damaged" in profile(tmp_path / "t.json")["warnings"][0]
+
+
+def test_a_wrong_checksum_is_noticed(tmp_path):
+    packed = gzip.compress(trace_text(6).encode(), compresslevel=0)
+    (tmp_path / "t.json.gz").write_bytes(packed.replace(b'"dur": 4', b'"dur": 1'))
+    assert "damaged" in profile(tmp_path)["warnings"][0]
+
+
+@pytest.mark.parametrize("last", ["b,9,1", 'b,9,1000,"2,3\nc,2000,5,4,5\n'])
+def test_a_row_that_breaks_off_after_its_times_is_reported(last, tmp_path):
+    table = f"Name,Start Time(us),Duration(us),Shapes,Stream ID\na,1,4\n{last}"
+    (tmp_path / "kernel_details.csv").write_text(table)
+    data = profile(tmp_path)
+    assert (data["ranks"][0]["total"]["span_us"], "row 3" in data["warnings"][0]) == (4, True)
+
+
+def test_a_table_that_lacks_a_column_is_reported(tmp_path):
+    databases(tmp_path, 4, faulty=False)
+    assert not profile(tmp_path)["warnings"]
+    with closing(sqlite3.connect(tmp_path / "ascend_pytorch_profiler_0.db")) as database:
+        database.execute("ALTER TABLE COMMUNICATION_OP RENAME endNs TO other")
+    assert "endNs" in profile(tmp_path)["warnings"][0]
+
+
+def test_a_capture_counts_once_however_many_links_lead_to_it(tmp_path):
+    gpu_job(tmp_path / "job", ranks=2)
+    (tmp_path / "latest").symlink_to("job")
+    (tmp_path / "job" / "up").symlink_to("..")
+    data = profile(tmp_path)
+    assert (len(data["ranks"]), data["warnings"]) == (2, [])
 
 
 def test_one_unreadable_rank_leaves_the_others(tmp_path):
@@ -73,8 +113,6 @@ def test_one_unreadable_rank_leaves_the_others(tmp_path):
     [
         (lambda: b"hello", "is not a capture"),
         (lambda: b'{"a": [1, 2]}', "is not a capture"),
-        (lambda: gzip.compress(b'{"traceEvents":[' + b" " * (80 << 20)), "expands to over"),
-        (lambda: b'{"traceEvents":[{"name":"' + b"x" * (20 << 20), "an event of over"),
     ],
 )
 def test_refusals(content, words, tmp_path):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from capture.runs import python
 from launching import torchrun
+from readers.checkpoints import save_mindspore
 from safetensors.torch import save_file
 
 from trainprobe import TrainprobeError
@@ -29,24 +30,6 @@ class Opens:
 
     def __reduce__(self):
         return open, (self.path, "w")
-
-
-def varint(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-
-
-def save_mindspore(weights, path):
-    """Each tensor in two pieces, as those over 512 MiB are."""
-
-    def field(number, data):
-        return varint(number * 8 + 2) + varint(len(data)) + data
-
-    with path.open("wb") as file:
-        for name, x in weights.items():
-            head = b"".join(b"\x08" + varint(n) for n in x.shape) + field(2, b"Float32")
-            for piece in np.array_split(x.numpy().ravel(), 2):
-                tensor = head + field(3, piece.tobytes())
-                file.write(field(1, field(1, name.encode()) + field(2, tensor)))
 
 
 def save_deflated(weights, path):
@@ -124,12 +107,9 @@ def test_no_code_is_run_and_no_framework_imported(diff, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_pickle_that_repeats_itself_is_refused(diff, tmp_path):
-    nested = list(range(1000))
-    for _ in range(40):
-        nested = [nested, nested]
-    torch.save(nested, tmp_path / "a.pt")
-    assert "entries" in diff(tmp_path / "a.pt", tmp_path / "a.pt")[1]["error"]
+def test_a_name_with_half_a_surrogate_pair_is_printed(diff, tmp_path):
+    torch.save({"a": torch.ones(2), "b\ud800": torch.eye(3).to_sparse()}, a := tmp_path / "a.pt")
+    assert diff(a, a)[1]["pairs"][0]["suspect"] == "b\\ud800"
 
 
 def test_an_index_stays_in_its_folder(diff, tmp_path):

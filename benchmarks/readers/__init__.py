@@ -1,0 +1,1 @@
+"""Inputs for every reader, and ways to damage them."""
