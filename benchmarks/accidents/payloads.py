@@ -69,7 +69,7 @@ def mutate_tree(node, random):
 
 def _changed(old, path, random):
     if random.random() < 0.1:
-        return random.choice([*_OTHERS, _nested(random.choice([20, 200, 450]))])
+        return random.choice([*_OTHERS, nested(random.choice([20, 200, 450]))])
     if isinstance(old, bool):
         return not old
     if isinstance(old, int):
@@ -105,7 +105,7 @@ def _changed_bytes(old, random):
     return (old[:at] + new + old[at + len(new) :])[: len(old)]
 
 
-def _nested(depth):
+def nested(depth):
     node = []
     for _ in range(depth):
         node = [node]

@@ -101,16 +101,16 @@ def interruptions(findings, scratch, random, count):
     (scratch / "train.py").write_text(TRAINING)
     # Each with the number of processes at which its first worker is starting.
     commands = {
-        "compare job job --workers 2": 3,
-        "ranks job --workers 2": 3,
-        "profile captures --workers 2 -o tables": 3,
+        "compare job job --workers 2": 4,
+        "ranks job --workers 2": 4,
+        "profile captures --workers 2 -o tables": 4,
         "check small --workers 2 --import hang.py": 2,
         "repro small --call 16 --import hang.py": 2,
-        "msprobe multi_run_ut -api_info dump -n 2 --import hang.py": 3,
+        "msprobe multi_run_ut -api_info dump -n 2 --import hang.py": 4,
         "view small": 0,
         "run -o recorded --overwrite --check train.py": 0,
     }
-    cases = [(command, way) for way in WAYS for command in commands]
+    cases = [(command, way) for command in commands for way in WAYS]
     for command, way in (cases * count)[:count]:
         shutil.rmtree(scratch / "tables", ignore_errors=True)
         for path in scratch.rglob("*.partial"):

@@ -5,6 +5,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from trainprobe.store import frames, soundness
 from trainprobe.store.appending import AppendedFile
 from trainprobe.store.files import make_folder
 from trainprobe.store.frames import DamageError, Frame, FrameType
+from trainprobe.store.jobs import this_job
 
 _VERSION = 1
 _PREAMBLE = frames.PREAMBLE.pack(b"\x89trainwatch\n", _VERSION)
@@ -28,6 +30,7 @@ _INDEX = np.dtype([(name, "i8") for name in ("part", *Frame._fields)])
 class _Header(msgspec.Struct):
     rank: int
     world_size: int
+    job: str = ""
 
 
 class _End(msgspec.Struct):
@@ -48,7 +51,8 @@ class HistoryWriter:
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         earlier = history_files(make_folder(folder)).get(rank)
         number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
-        header = frames.pack(FrameType.HEADER, msgspec.msgpack.encode(_Header(rank, world_size)))
+        own = msgspec.msgpack.encode(_Header(rank, world_size, this_job()))
+        header = frames.pack(FrameType.HEADER, own)
         self._file = AppendedFile(folder / f"rank{rank}.{number}.monitor", _PREAMBLE + header)
         self._written = 0
 
@@ -85,6 +89,7 @@ class StoredRank:
         self.series: list[Series] = []
         self.problems: list[str] = []
         self.world_size, self._index = 1, np.zeros(0, _INDEX)
+        self.jobs: set[tuple[int, str]] = set()  # that have written it, by size and mark
         self._failure = ""
         for part, path in enumerate(paths):
             self._failure = "the job is still running, or was killed"
@@ -125,6 +130,7 @@ class StoredRank:
             header = decode(payload, type=_Header)
             soundness.check_rank(header.rank, header.world_size)
             self.world_size = header.world_size
+            self.jobs.add((header.world_size, header.job))
         elif frame_type == FrameType.END:
             end = decode(payload, type=_End)
             self._failure = end.failure
@@ -174,4 +180,17 @@ def open_stored_history(folder: Path) -> History | None:
     if not stored:
         return None
     ranks: dict[int, RankHistory] = dict(stored)
-    return History(folder, ranks, max(each.world_size for each in stored.values()))
+    history = History(folder, ranks, max(each.world_size for each in stored.values()))
+    # A job that resumes shares a rank with the one before it, or else begins at a later step.
+    begun = [each for each in stored.values() if len(each.steps)]
+    if any(o.steps[0] == begun[0].steps[0] and not o.jobs & begun[0].jobs for o in begun[1:]):
+        history.problems.append("its ranks were monitored by different jobs")
+    return history
+
+
+def is_of_another_size(files: dict[int, list[Path]], world_size: int) -> bool:
+    """Whether the first rank's files are those of a job with another number of ranks."""
+    with suppress(TrainprobeError):
+        first = StoredRank(next(iter(files.values()), [])[-1:])
+        return any(size != world_size for size, _ in first.jobs)
+    return False

@@ -18,10 +18,10 @@ class StoredHeader(Header, frozen=True):
 
 
 def of_this_job(header: Header) -> StoredHeader:
-    return replace(StoredHeader(*astuple(header)), job=_job())
+    return replace(StoredHeader(*astuple(header)), job=this_job())
 
 
-def _job() -> str:
+def this_job() -> str:
     signs = [os.environ.get(name, "") for name in _SHARED]
     # Jobs that follow one another use the same port, but torchrun gives each start its own folder.
     attempt = _ATTEMPT.match(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))

@@ -117,6 +117,10 @@ class StoredProcess:
                     extend_step(step, _decode_part(frames.read(file, frame)))
             except frames.DAMAGE as error:
                 damage = str(error)
+        try:
+            soundness.check_nesting(step)
+        except DamageError as error:
+            step, damage = Step(number, step.rank, step.tables, load), str(error)
         share_fingerprints(step)
         if soundness.drop_misfits(step):
             damage = damage or "a fingerprint does not fit its tensor"

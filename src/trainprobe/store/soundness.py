@@ -7,13 +7,25 @@ from typing import Any
 import msgspec
 
 from trainprobe.numerics.fingerprint import BUCKETS
-from trainprobe.schema.records import NONE, Header, Kind, Share, Signature, Spec, StepPart, Tables
+from trainprobe.schema.records import (
+    NONE,
+    Header,
+    Kind,
+    Module,
+    Share,
+    Signature,
+    Spec,
+    StepPart,
+    Tables,
+)
 from trainprobe.schema.run import Step
 from trainprobe.store.frames import DamageError
 
-MOST_RANKS = 1 << 22
+_MOST_RANKS = 1 << 22
 MOST_STEPS = 1 << 62
-MOST_NESTING = 100  # of a scalar argument
+_MOST_NESTING = 100  # of a scalar argument
+_MOST_MODULE_DEPTH = 400  # Python's own limit on recursion lets a model call 330 deep
+_MOST_OPEN_CALLS = 10_000
 _MOST_DIMENSIONS = 64  # NumPy's limit
 _MOST_ELEMENTS = 1 << 63
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -45,7 +57,7 @@ def check_header(header: Header) -> None:
 
 def check_rank(rank: int, world_size: int) -> None:
     # A launcher may say the rank and not the size, so the one need not be below the other.
-    if not (0 <= rank < MOST_RANKS and 0 < world_size <= MOST_RANKS):
+    if not (0 <= rank < _MOST_RANKS and 0 < world_size <= _MOST_RANKS):
         raise DamageError(f"rank {rank:,} of {world_size:,} is impossible")
 
 
@@ -54,8 +66,11 @@ def check_tables(tables: Tables, more: Tables) -> None:
     parents = enumerate((module.parent for module in more.modules), len(tables.modules))
     if not all(NONE <= link < index for index, link in (*callers, *parents)):
         raise DamageError("a table refers to a later entry")
+    modules = tables.modules + more.modules if more.modules else []
+    if any(_is_too_deep(module, modules) for module in more.modules):
+        raise DamageError(f"its modules are nested more than {_MOST_MODULE_DEPTH} deep")
     for group in more.groups:
-        if not _are_below(group.ranks, MOST_RANKS) or len(set(group.ranks)) < len(group.ranks):
+        if not _are_below(group.ranks, _MOST_RANKS) or len(set(group.ranks)) < len(group.ranks):
             raise DamageError("a group holds an impossible rank")
     if not all(
         is_shape(spec.shape) and len(spec.strides) == len(spec.shape) for spec in more.specs
@@ -65,6 +80,14 @@ def check_tables(tables: Tables, more: Tables) -> None:
         raise DamageError("a call has impossible arguments")
     if not all(_are_scalars(module.settings.values(), 0) for module in more.modules):
         raise DamageError("a module has impossible attributes")
+
+
+def _is_too_deep(module: Module, modules: list[Module]) -> bool:
+    for _ in range(_MOST_MODULE_DEPTH):
+        if module.parent == NONE:
+            return False
+        module = modules[module.parent]
+    return True
 
 
 def is_shape(shape: Sequence[int]) -> bool:
@@ -94,7 +117,7 @@ def _are_scalars(values: Iterable[Any], slots: int, depth: int = 0) -> bool:
             value = value.values()
         elif type(value) not in (list, tuple):
             return False
-        if depth == MOST_NESTING or not _are_scalars(value, slots, depth + 1):
+        if depth == _MOST_NESTING or not _are_scalars(value, slots, depth + 1):
             return False
     return True
 
@@ -136,7 +159,7 @@ def _are_links_sound(step: Step, part: StepPart) -> bool:
         _are_below(used, len(step.values) + len(part.values))
         and _are_below(calls + [c for c, _ in part.replicas], len(step.calls) + len(part.calls))
         and _are_below([*groups, *(part.end.peers if part.end else ())], len(tables.groups))
-        and all(NONE <= each.peer < MOST_RANKS for each in part.transfers)
+        and all(NONE <= each.peer < _MOST_RANKS for each in part.transfers)
     )
 
 
@@ -153,6 +176,15 @@ def _is_share(share: Share, step: Step, part: StepPart) -> bool:
 
 def _are_below(indices: Sequence[int], limit: int) -> bool:
     return not indices or 0 <= min(indices) <= max(indices) < limit
+
+
+def check_nesting(step: Step) -> None:
+    if len(step.calls) > _MOST_OPEN_CALLS:
+        depths = {NONE: 0}
+        for scope in sorted({call.scope for call in step.calls} - {NONE}):
+            depths[scope] = depths[step.calls[scope].scope] + 1
+        if max(depths.values()) > _MOST_OPEN_CALLS:
+            raise DamageError(f"its calls are nested more than {_MOST_OPEN_CALLS:,} deep")
 
 
 def drop_misfits(step: Step) -> bool:
