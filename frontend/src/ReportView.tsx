@@ -2,7 +2,7 @@ import { useMemo } from "preact/hooks";
 import { go, useAddress, useKeys } from "./address";
 import { useData } from "./data";
 import { count, counted, figure } from "./format";
-import { Button, Card, Page, Pending, Search, Verdict } from "./parts/frame";
+import { Button, Card, focusSearch, Page, Pending, Search, Verdict } from "./parts/frame";
 
 type Cell = string | number | boolean | null;
 const PAGE = 200;
@@ -10,7 +10,7 @@ const LONG_TEXT = 50; // characters
 
 export function ReportView() {
   const state = useData<{ columns: string[]; rows: Cell[][] }>("rows");
-  useKeys({ "/": () => document.getElementById("search")?.focus() });
+  useKeys({ "/": focusSearch });
   return (
     <Page>
       <Verdict />

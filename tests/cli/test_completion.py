@@ -55,8 +55,9 @@ def read_until(terminal, pattern):
 
 @pytest.mark.parametrize("shell", STARTS)
 def test_the_tab_key_completes_commands_options_words_and_paths(shell, tmp_path):
-    if not shutil.which(shell):
-        pytest.skip(f"needs {shell}")
+    for program in shell, "setsid":
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
     with contextlib.redirect_stdout(io.StringIO()) as script:
         assert main(["completion", shell]) == 0
     (tmp_path / "script").write_text(script.getvalue())
@@ -66,7 +67,7 @@ def test_the_tab_key_completes_commands_options_words_and_paths(shell, tmp_path)
     (arguments, start), (terminal, other_end) = STARTS[shell], pty.openpty()
     (tmp_path / "start").write_text(start)
     process = subprocess.Popen(
-        [shutil.which("setsid"), "--ctty", shell, *arguments],
+        ["setsid", "--ctty", shell, *arguments],
         stdin=other_end,
         stdout=other_end,
         stderr=other_end,

@@ -199,6 +199,12 @@ def test_sigterm_unwinds_a_command(monkeypatch):
         signal.signal(signal.SIGTERM, before)
 
 
+def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(nan, "execute", lambda options: bytes(2**62))
+    assert main(["nan", "run"]) == 2
+    assert "not enough memory" in capsys.readouterr().err
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_behind_stdout_is_one_line(folder):
     command = [sys.executable, "-m", "trainprobe", "show", folder / "run", "--json"]

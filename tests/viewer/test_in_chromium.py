@@ -58,6 +58,13 @@ def runs(tmp_path_factory):
     return folder
 
 
+def test_a_page_of_show_opens_on_its_call(page, runs):
+    asked = "--step", "1", "--tensor", "last.linear.bias"
+    page.goto(written(runs / "shown.html", "show", runs / "a", *asked).as_uri())
+    expect(page.get_by_label("Details")).to_contain_text("last.linear, forward")
+    expect(page.get_by_label("Details").get_by_role("heading").first).to_contain_text("bias")
+
+
 def saved(page, button):
     with page.expect_download() as download:
         page.get_by_role("button", name=button).click()

@@ -114,6 +114,8 @@ export function Tabs(props: { names: string[]; chosen: string; pick: (name: stri
   );
 }
 
+export const focusSearch = () => document.getElementById("search")?.focus();
+
 export function Search(props: {
   label: string;
   value: string;

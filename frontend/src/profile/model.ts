@@ -11,7 +11,6 @@ export interface Rank {
   rank: number;
   device: number;
   basis: string;
-  total: Times;
   steps: Times[];
   across_ranks: { waiting_us: number; transferring_us: number; last_in: number; of: number } | null;
   memory: {
@@ -22,9 +21,7 @@ export interface Rank {
 }
 
 export interface Link {
-  group: string;
   type: string;
-  transport: string;
   source: number | null;
   target: number | null;
   megabytes: number;
@@ -44,7 +41,7 @@ export interface Profile {
   parts: Times[]; // of each rank's mean step
   slow_rank: number | null;
   links: Link[];
-  kernels: Record<string, { name: string; count: number; total_us: number; max_us: number }[]>;
+  kernels: Record<string, { name: string; count: number; total_us: number }[]>;
   against?: { problem: string; step: Change; parts: Change[]; kernels: Change[] };
   withMemory: number[];
   traceBytes: number;

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import { go, useAddress } from "../address";
-import { counted, scientific } from "../format";
+import { counted, fileName, scientific } from "../format";
 import { Search, Select } from "../parts/frame";
 import { Rows } from "../parts/Rows";
 import { isComparison, NONE, PHASES, type Step } from "./model";
@@ -19,7 +19,7 @@ export function useFound(step: Step, micro: number): number[] {
       const names = calls.names.map(has);
       const modules = calls.modules.map(({ path, type }) => has(`${path} ${type}`));
       const places = calls.places.map(([, file, line, , text]) =>
-        has(`${file.split("/").pop()}:${line} ${text}`),
+        has(`${fileName(file)}:${line} ${text}`),
       );
       return (call: number) =>
         names[calls.name[call]] || modules[calls.module[call]] || places[calls.place[call]];

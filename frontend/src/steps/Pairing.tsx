@@ -2,7 +2,7 @@
 import { useMemo, useState } from "preact/hooks";
 import { go, useAddress } from "../address";
 import { download } from "../data";
-import { Button, Empty } from "../parts/frame";
+import { Button } from "../parts/frame";
 import { Rows } from "../parts/Rows";
 import { index, NONE, SIDES, type Step } from "./model";
 import { openModule, type Selection } from "./selection";
@@ -42,7 +42,6 @@ export function Pairing({ step, selection }: { step: Step; selection: Selection 
     );
     download("mapping.yaml", new Blob(lines));
   };
-  if (!lonely.some((own) => own.length)) return <Empty>Every module has a counterpart.</Empty>;
   return (
     <div class="pairing">
       {left.map((own, side) => (

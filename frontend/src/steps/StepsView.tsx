@@ -2,7 +2,7 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { go, useAddress, useKeys } from "../address";
 import { load, useResult } from "../data";
-import { Page, Pending, Select, Tabs } from "../parts/frame";
+import { focusSearch, Page, Pending, Select, Tabs } from "../parts/frame";
 import { CallList, useFound } from "./CallList";
 import { Chart } from "./Chart";
 import { Details } from "./Details";
@@ -117,7 +117,7 @@ function Opened({ step }: { step: Step }) {
   const tab = tabs.find((name) => name === address.text("tab")) ?? tabs[0];
   const [searches, setSearches] = useState(0);
   useLayoutEffect(() => {
-    if (searches) document.getElementById("search")?.focus();
+    if (searches) focusSearch();
   }, [searches]);
   const side = step.sides[selection.side];
   const from = selection.side ? (side.calls.partner[selection.call] ?? NONE) : selection.call;

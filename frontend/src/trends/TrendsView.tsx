@@ -3,7 +3,18 @@ import { useMemo } from "preact/hooks";
 import { go, useAddress, useKeys } from "../address";
 import { useResult } from "../data";
 import { count, counted } from "../format";
-import { Button, Card, Empty, Key, Page, Pending, Search, Select, Verdict } from "../parts/frame";
+import {
+  Button,
+  Card,
+  Empty,
+  focusSearch,
+  Key,
+  Page,
+  Pending,
+  Search,
+  Select,
+  Verdict,
+} from "../parts/frame";
 import { ByLayer, ByRank, Curves } from "./charts";
 import { cut, type Incident, index, loadTable, rowOf, type Table } from "./model";
 
@@ -20,7 +31,7 @@ const nameOf = ({ name, micro_batch }: Incident) =>
 const words = (name: string) => name.replaceAll("_", " ");
 
 export function TrendsView() {
-  useKeys({ "/": () => document.getElementById("search")?.focus() });
+  useKeys({ "/": focusSearch });
   if (index.stretches.length && index.groups.length) return <Trends />;
   return (
     <Page>

@@ -11,7 +11,6 @@ export interface Incident {
   micro_batch: number;
   kind: string;
   reason: string;
-  alert_count?: number;
 }
 
 interface TrendsIndex extends Index {

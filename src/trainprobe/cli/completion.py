@@ -6,8 +6,8 @@ import re
 from trainprobe.cli import values
 
 EXAMPLES = """\
-  trainprobe completion bash > ~/.local/share/bash-completion/completions/trainprobe
-  trainprobe completion zsh > ~/.zfunc/_trainprobe
+  trainprobe completion bash > ~/.trainprobe.bash   # and source it in ~/.bashrc
+  trainprobe completion zsh > ~/.zfunc/_trainprobe   # a folder on fpath
   trainprobe completion fish > ~/.config/fish/completions/trainprobe.fish"""
 
 _PATHS = (values.path, values.output, values.importable, values.layout)
@@ -21,8 +21,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     import shtab
 
-    _add_candidates(options.root, shtab.FILE)
-    script = shtab.complete(options.root, options.shell)
+    _add_candidates(parser := options.build_parser(), shtab.FILE)
+    script = shtab.complete(parser, options.shell)
     if options.shell == "fish":  # shtab would have it read msprobe's -tp as -t and -p
         script = re.sub(r" -s (?=\w\w)", " -o ", script)
     print(script)

@@ -25,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _BROKEN_PIPE
     except TrainprobeError as error:
         problem = str(error)
+    except MemoryError:
+        problem = "there is not enough memory. Give fewer steps or ranks, or use a larger machine."
     except OSError as error:
         where = f"cannot use {error.filename}" if error.filename else "cannot read or write"
         problem = f"{where}: {error.strerror or error}. Check the disk and its free room."

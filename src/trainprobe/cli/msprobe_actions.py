@@ -1,12 +1,12 @@
 """Carries out the commands that `msprobe.py` declares. It is imported only when one runs."""
 
 import os
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from trainprobe.capture.options import parse_numbers
 from trainprobe.cli.output import Progress, print_text
 from trainprobe.compat.results import api, graphs, tensor_tools
 from trainprobe.compat.results.code_mapping import map_code
@@ -27,7 +27,6 @@ _REFUSED_OPTIONS = {
     "backend": _VERL,
     "jit_compile": "sets a mode of Ascend's own runtime. Leave it out, or set it with --import",
 }
-_RANGE = re.compile(r"\s*(\d{1,12})(?:-(\d{1,12}))?\s*")
 
 
 def _refuse_options(options: Namespace) -> None:
@@ -87,13 +86,7 @@ def _log_table(done: int, total: int) -> None:
 
 
 def _chosen(option: str, text: str | None) -> Callable[[int], bool] | None:
-    if text is None:
-        return None
-    parts = [_RANGE.fullmatch(part) for part in text.strip("[]").split(",")]
-    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
-    if len(ranges) < len(parts):
-        raise TrainprobeError(f"{option} is {text!r}. Give numbers and ranges, such as 0,4-6.")
-    return lambda number: any(number in each for each in ranges)
+    return None if text is None else parse_numbers(option, text.strip("[]")).__contains__
 
 
 def _replaying(options: Namespace) -> Precheck:

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from trainprobe import __version__
@@ -71,7 +71,8 @@ class _Parser(argparse.ArgumentParser):
         raise TrainprobeError(f"{message}{stop} See `{self.prog} --help`.")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(wanted: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Other commands than `wanted` are only listed: all options take a fifth of the start."""
     description = "Finds where and why a run parts from its reference, turns NaN or is slow."
     parser = _Parser(prog="trainprobe", description=description, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
@@ -79,15 +80,16 @@ def build_parser() -> argparse.ArgumentParser:
     for name, module in COMMANDS.items():
         text, epilog = module.__doc__, f"examples:\n{module.EXAMPLES}"
         command = commands.add_parser(name, help=text, description=text, epilog=epilog)
-        module.declare(command)
+        if name in wanted:
+            module.declare(command)
         command.set_defaults(execute=module.execute)
-    parser.set_defaults(execute=None, root=parser)
+    parser.set_defaults(execute=None, build_parser=build_parser)
     return parser
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The result has its command's `execute` and `parser`, and the `root` of all parsers."""
-    options, unknown = build_parser().parse_known_args(arguments)
+    """The result has its command's `execute` and `parser`, and `build_parser` for the others."""
+    options, unknown = build_parser(arguments).parse_known_args(arguments)
     if unknown:
         options.parser.error(_complaint(options.parser, unknown))
     _refuse_clashing_paths(options)

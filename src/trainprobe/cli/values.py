@@ -3,7 +3,6 @@
 import os
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -84,12 +83,11 @@ def nats(text: str) -> float:
     return value
 
 
-@dataclass(frozen=True)
 class Words:
     """One of a few words, or several with commas. `load` may import what `--help` must not."""
 
-    load: Callable[[], Iterable[str]]
-    is_list: bool = False
+    def __init__(self, load: Callable[[], Iterable[str]], is_list: bool = False) -> None:
+        self.load, self.is_list = load, is_list
 
     def __call__(self, text: str) -> str:
         known = list(self.load())

@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
     if (command := _COMMANDS.get((kind, len(paths)))) is None:
         raise TrainprobeError(f"{paths[0]} is a {kind}, which is shown against another. Give two.")
     against = [f"--against={paths.pop(0)}"] if command == "profile" and paths[1:] else []
-    asked = options.root.parse_args([command, *against, "--", *map(str, paths)])
+    asked = options.build_parser([command]).parse_args([command, *against, "--", *map(str, paths)])
     for flag, value in given(options, (*PAIRING, "--workers", "--scheduler", "--html")).items():
         if keyword_of(flag) not in asked:
             raise TrainprobeError(f"{flag} does not apply to this {kind}. Leave it out.")

@@ -19,7 +19,7 @@ def verdict_summary(verdict: Verdict) -> Data:
 
 
 def culprit_data(culprit: Culprit) -> Data:
-    keys = "module", "phase", "op", "file", "line", "source", "step", "rank", "call"
+    keys = "module", "file", "line", "source", "step", "rank", "call"
     return {key: getattr(culprit, key) for key in keys}
 
 
