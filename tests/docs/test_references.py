@@ -1,0 +1,84 @@
+"""What the docs point to exists: pages, anchors, commands, options and names."""
+
+import inspect
+import re
+
+import pytest
+from command_lines import all_parsers
+from manual import PAGES, anchors_of, prose_of
+
+import trainprobe
+from trainprobe.cli.options import SHARED
+from trainprobe.cli.parser import COMMANDS
+
+FLAGS = {
+    name: {flag for action in parser._actions for flag in action.option_strings}
+    for name, parser in all_parsers().items()
+}
+# These pages also name the options of pytest and of the benchmarks.
+OF_DEVELOPERS = ("architecture.md", "figures.md")
+
+
+def code_in(page):
+    return re.findall(r"`([^`]+)`", prose_of(page).replace("\n", " "))
+
+
+def flags_in(code):
+    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", code))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target.name), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_options_and_names_in_the_text_exist(page):
+    for code in code_in(page):
+        if called := re.match(r"trainprobe ([a-z][\w-]*)", code):
+            own = [flags for name, flags in FLAGS.items() if name.split()[1:2] == [called[1]]]
+            assert own and flags_in(code) <= set().union(*own), code
+        elif code.startswith("--") and page not in OF_DEVELOPERS:
+            assert flags_in(code) <= set().union(*FLAGS.values()), code
+        elif named := re.match(r"trainprobe\.(\w+)", code):
+            assert named[1] in (*trainprobe.__all__, "callbacks", "compat"), code
+
+
+def test_the_readme_lists_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)\)", prose_of("README.md")))
+    assert linked == PAGES.keys() - {"README.md"}
+
+
+def test_the_reference_has_every_command_and_public_name():
+    rows = re.findall(r"^\| `([^`(]+)", prose_of("reference.md"), re.M)
+    assert [row.split()[1] for row in rows if row.startswith("trainprobe ")] == list(COMMANDS)
+    assert {row for row in rows if re.fullmatch(r"\w*[a-z]\w*", row)} == set(trainprobe.__all__)
+
+
+def test_the_reference_says_which_commands_have_a_shared_option():
+    listed = {}
+    for row in re.findall(r"^\| `-.*", prose_of("reference.md"), re.M):
+        _, flags, _, commands, _ = row.split("|")
+        names = set(re.findall(r"`([\w-]+)`", commands))
+        listed |= dict.fromkeys(
+            flags_in(flags), COMMANDS.keys() - names if "All but" in row else names
+        )
+    assert listed == {
+        flag: {name for name in COMMANDS if flag in FLAGS[f"trainprobe {name}"]}
+        | ({"msprobe"} if flag == "--json" else set())
+        for flag in SHARED
+    }
+
+
+def test_every_option_and_keyword_is_in_the_manual():
+    words = {
+        word for page in PAGES for code in code_in(page) for word in re.findall(r"[\w-]+", code)
+    }
+    own = (flags for name, flags in FLAGS.items() if " msprobe" not in name)
+    for flag in set().union(*own) - {"-h", "--version"}:
+        assert words & {flag, flag.lstrip("-").replace("-", "_")}, flag
+    for function in trainprobe.record, trainprobe.monitor:
+        assert inspect.signature(function).parameters.keys() <= words
