@@ -21,7 +21,7 @@ import trainprobe
 from trainprobe.capture.torch import fused_kernel, fused_launch, fused_layout, selftest
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
-from trainprobe.numerics.fingerprint import decode
+from trainprobe.numerics.fingerprint import decode, is_plain
 from trainprobe.schema.errors import TrainprobeWarning
 
 CPU = torch.device("cpu")
@@ -96,6 +96,21 @@ def test_a_launch_runs_no_operator(launches):
         pending.add(1, x)
     (_, first), (_, second) = pending.collect()
     assert first == second
+
+
+def test_both_ways_to_encode_give_the_same_bytes(launches, monkeypatch):
+    pending, read = DeviceFingerprints(), fused_layout.read
+    for key, scale in enumerate([1, 1e-35, -0.0]):
+        pending.add(key, noise(70).relu() * scale)
+
+    def read_twice(*arguments):
+        quick = read(*arguments)
+        monkeypatch.setattr(fused_layout, "_as_plain", lambda *_: ([False] * 3, b""))
+        assert read(*arguments) == quick
+        return quick
+
+    monkeypatch.setattr(fused_layout, "read", read_twice)
+    assert [is_plain(raw) for _, raw in pending.collect()] == [True, False, True]
 
 
 def test_addresses_past_32_bits(launches):

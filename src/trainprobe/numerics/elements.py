@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trainprobe.numerics.fingerprint import FILL_BELOW, HALF_FILL_HIGH, HALF_FILL_LOW
+from trainprobe.numerics.fingerprint import is_mask_fill
 from trainprobe.schema.dtypes import FloatFormat, float_format
 
 _CHUNK = 1 << 18
@@ -40,21 +40,13 @@ def _chunks(
     """Offset, reference, absolute error with its sign, and where only one side is non-finite."""
     left, right = reference.reshape(-1), suspect.reshape(-1)
     for start in range(0, left.size, _CHUNK):
-        a, b = (_wide(x[start : start + _CHUNK]) for x in (left, right))
+        a, b = (np.array(x[start : start + _CHUNK], np.float64) for x in (left, right))
         finite = np.isfinite(a) & np.isfinite(b)
         alike = (a == b) | (np.isnan(a) & np.isnan(b))
-        fills = is_fill(a) & is_fill(b)
+        fills = is_mask_fill(a) & is_mask_fill(b)
         skipped = ~finite | fills
         a[skipped] = b[skipped] = 0
         yield start, a, b - a, ~(finite | alike | fills)
-
-
-def _wide(chunk: NDArray[Any]) -> _Floats:
-    return np.array(chunk, np.float64)
-
-
-def is_fill(x: _Floats) -> NDArray[np.bool_]:
-    return (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
 
 
 def as_real(array: NDArray[Any]) -> NDArray[Any]:

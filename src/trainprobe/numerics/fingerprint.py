@@ -7,6 +7,7 @@ import math
 import struct
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -62,9 +63,9 @@ class Fingerprint(msgspec.Struct, frozen=True, eq=False, gc=False):
     sketch: NDArray[np.float64]
 
 
-def is_mask_fill(x: float) -> bool:
-    """Whether a floating value is one of those that attention masks are filled with."""
-    return x <= FILL_BELOW or HALF_FILL_LOW <= x <= HALF_FILL_HIGH
+def is_mask_fill(x: Any) -> Any:
+    """Whether attention masks are filled with this float. Also for arrays and tensors."""
+    return (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
 
 
 def has_nonfinite(raw: bytes) -> bool:
@@ -102,9 +103,14 @@ def decode(raw: bytes) -> Fingerprint:
 
 def decode_plain(raws: Sequence[bytes]) -> NDArray[np.void]:
     """Many fingerprints for which `is_plain` holds and whose length is the same, as a table."""
-    buckets = (len(raws[0]) - _SKETCH_AT) // 4
-    head = [("hash", "<u8"), ("flags", "<u4"), *((name, "<f8") for name in _STATISTICS)]
-    return np.frombuffer(b"".join(raws), [*head, ("zeros", "<u8"), ("sketch", _STORED, (buckets,))])
+    return np.frombuffer(b"".join(raws), plain_layout((len(raws[0]) - _SKETCH_AT) // 4))
+
+
+def plain_layout(buckets: int) -> np.dtype[np.void]:
+    """The stored bytes as a NumPy record, where `is_plain` holds."""
+    head = [("hash", "<u8"), ("flags", "u1"), ("length", "u1"), ("exponent", "<i2")]
+    head += [(name, "<f8") for name in _STATISTICS]
+    return np.dtype([*head, ("zeros", "<u8"), ("sketch", _STORED, (buckets,))])
 
 
 def is_plain(raw: bytes) -> bool:

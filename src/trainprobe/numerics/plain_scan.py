@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from trainprobe.numerics.fingerprint import (
     BUCKETS,
-    FILL_BELOW,
-    HALF_FILL_HIGH,
-    HALF_FILL_LOW,
     Fingerprint,
     encode,
+    is_mask_fill,
     merge,
     rescale,
 )
@@ -100,7 +98,7 @@ def _scan_chunk(index: NDArray[np.int64], values: NDArray[Any], length: int) -> 
     else:
         x = values.astype(np.float64)
         words = _float_words(x) if values.itemsize > 4 else _narrow_words(values.astype(np.float32))
-        fill = (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
+        fill = is_mask_fill(x)
         is_finite = np.isfinite(x)
         finite, body = x[is_finite] + 0.0, np.where(is_finite & ~fill, x, 0.0)
 

@@ -195,7 +195,7 @@ def attention(call: Computation) -> tuple[float, float]:
             return math.inf, math.inf
         q, k, v = call.inputs[:3]
     out, width = call.out, q.shape[-1]
-    scale = call.number("scale", default=width**-0.5)
+    scale = abs(call.number("scale", default=width**-0.5))
     # Scores are a sum with random signs at least, and a sum with one sign at most.
     score = scale * q.rms * k.rms * math.sqrt(width)
     masks = sum(x.rms_error for x in call.inputs if "mask" in x.name or "bias" in x.name)

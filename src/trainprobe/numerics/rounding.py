@@ -32,12 +32,19 @@ def allowance(call: Computation, standard: bool) -> Allowance:
     if rule is None and "attention" in call.operator:
         rule = reduction_rules.attention
     try:
-        typical, extra = rule(call) if rule and call.inputs else _unknown(call, standard)
+        typical, extra = _by_rule(call, rule) or _unknown(call, standard)
     except (OverflowError, ZeroDivisionError):
         return Allowance(math.inf, math.inf)
     typical = math.hypot(typical, call.roundoff * call.out.norm)
     bound = SAFETY * typical + extra
     return Allowance(typical, bound) if bound == bound else Allowance(math.inf, math.inf)
+
+
+def _by_rule(call: Computation, rule: Rule | None) -> tuple[float, float] | None:
+    try:
+        return rule(call) if rule and call.inputs else None
+    except (IndexError, ValueError):  # not what the rule is made for, such as a 0-d softmax
+        return None
 
 
 def _unknown(call: Computation, standard: bool) -> tuple[float, float]:

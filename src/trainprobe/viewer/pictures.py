@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.analysis.graph import Graph
-from trainprobe.numerics.elements import as_real, is_fill
+from trainprobe.numerics.elements import as_real
+from trainprobe.numerics.fingerprint import is_mask_fill
 from trainprobe.viewer.subject import Data
 
 _BINS, _CELLS = 40, 64
@@ -52,7 +53,7 @@ def _parts(array: NDArray[Any]) -> Iterator[tuple[int, Floats]]:
 
 
 def _body(part: Floats) -> Floats:
-    body: Floats = part[np.isfinite(part) & ~is_fill(part)]
+    body: Floats = part[np.isfinite(part) & ~is_mask_fill(part)]
     return body
 
 
@@ -76,9 +77,11 @@ def _heat(arrays: list[NDArray[Any]], width: int) -> Floats:
         if others:
             theirs = others[0][1]
             alike = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-            sizes = np.where(alike | (is_fill(ours) & is_fill(theirs)), 0.0, abs(ours - theirs))
+            sizes = np.where(
+                alike | (is_mask_fill(ours) & is_mask_fill(theirs)), 0.0, abs(ours - theirs)
+            )
         else:
-            sizes = np.where(is_fill(ours), 0.0, abs(ours))
+            sizes = np.where(is_mask_fill(ours), 0.0, abs(ours))
         row, column = np.divmod(np.arange(start, start + len(ours)), width)
         cells = row * rows // height * columns + column * columns // width
         np.maximum.at(heat, cells, np.where(np.isnan(sizes), np.inf, sizes))

@@ -7,12 +7,12 @@ size are later scanned as a batch.
 
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from trainprobe.capture.torch import device_scan, fused_launch, fused_layout
@@ -31,11 +31,12 @@ CHUNK = 1 << 22
 STAGED = 1 << 24
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_CACHED_PLANS = 20_000
+_CACHED_ROUTES = 20_000
+
+_Route = tuple[fused_launch.Launcher, Plan]
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct):
     key: int
     length: int  # of its sketch
     fingerprint: bytes = b""  # from the fused kernel
@@ -53,8 +54,7 @@ class _Group(NamedTuple):
     layout: device_scan.Layout
 
 
-@dataclass(slots=True)
-class _Batch:
+class _Batch(Struct):
     entries: list[_Entry] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
 
@@ -66,7 +66,7 @@ class DeviceFingerprints:
         # Backward runs on a thread per device.
         self._lock = threading.RLock()
         self._fused = fused
-        self._plans: dict[Hashable, Plan | None] = {}
+        self._routes: dict[Hashable, _Route | None] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -92,18 +92,21 @@ class DeviceFingerprints:
 
         Raises ValueError if the tensor's memory is missing or the shard does not fit.
         """
-        if is_capturing(tensor.device):
+        device = tensor.device
+        if is_capturing(device):
             # Each replay of the graph would write to our memory, whoever owns it by then.
             return
         with self._lock:
-            is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
-            if is_plain and not tensor.is_neg():
-                known = tensor.dtype, tensor.shape, tensor.stride(), offset, global_shape
-                if known not in self._plans:
-                    if len(self._plans) >= _CACHED_PLANS:
-                        self._plans.clear()
-                    self._plans[known] = _plan(tensor, place(tensor.shape, offset, global_shape))
-                if self._launch(key, tensor, self._plans[known]):
+            if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_neg():
+                known = device, tensor.dtype, tensor.shape, tensor.stride(), offset, global_shape
+                try:
+                    route = self._routes[known]
+                except KeyError:
+                    if len(self._routes) >= _CACHED_ROUTES:
+                        self._routes.clear()
+                    route = self._route(tensor, place(tensor.shape, offset, global_shape))
+                    self._routes[known] = route
+                if route and self._launch(key, tensor, *route):
                     return
             self._add_unusual(key, tensor.detach(), offset, global_shape)
 
@@ -128,15 +131,23 @@ class DeviceFingerprints:
             finally:
                 self._forget()
 
-    def _launch(self, key: int, tensor: torch.Tensor, plan: Plan | None) -> bool:
-        """Whether the fused kernel took it."""
+    def _route(self, tensor: torch.Tensor, placement: Placement) -> _Route | None:
         launcher = fused_launch.launcher_for(tensor.device) if self._fused else None
-        if launcher is None or launcher.failure or plan is None:
-            return False
-        if not (address := _address(tensor, plan)):
+        if launcher is None or (name := fused_launch.covered_name(tensor.dtype)) is None:
+            return None
+        plan = fused_layout.plan_for(name, tensor.shape, tensor.stride(), placement)
+        return plan and (launcher, plan)
+
+    def _launch(
+        self, key: int, tensor: torch.Tensor, launcher: fused_launch.Launcher, plan: Plan
+    ) -> bool:
+        """Whether the fused kernel took it."""
+        if launcher.failure or not (address := _address(tensor, plan)):
             return False
         entry = _Entry(key, plan.length, pieces=1)
         try:
+            if launcher.is_npu and fused_launch.is_in_blocks(tensor):
+                return False
             variant = launcher.variant(plan.dtype)
             where = launcher, launcher.stream_handle()
             if (lane := self._lanes.get(where)) is None:
@@ -171,7 +182,8 @@ class DeviceFingerprints:
         if type(given) is torch.Tensor:
             check_storage(given)
         tensor, placement = as_real(given, placement)
-        if type(tensor) is torch.Tensor and self._launch(key, tensor, _plan(tensor, placement)):
+        route = type(tensor) is torch.Tensor and self._route(tensor, placement)
+        if route and self._launch(key, tensor, *route):
             return
         entry = _Entry(key, min(placement.global_count, BUCKETS))
         if tensor.numel():
@@ -235,11 +247,6 @@ class DeviceFingerprints:
             for table, read in results:
                 read(host[: table.numel()])
                 host = host[table.numel() :]
-
-
-def _plan(tensor: torch.Tensor, placement: Placement) -> Plan | None:
-    name = fused_launch.covered_name(tensor.dtype)
-    return fused_layout.plan_for(name, tensor.shape, tensor.stride(), placement) if name else None
 
 
 def _address(tensor: torch.Tensor, plan: Plan) -> int:

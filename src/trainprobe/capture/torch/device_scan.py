@@ -15,10 +15,8 @@ from torch import Tensor
 
 from trainprobe.numerics.fingerprint import (
     BUCKETS,
-    FILL_BELOW,
-    HALF_FILL_HIGH,
-    HALF_FILL_LOW,
     Fingerprint,
+    is_mask_fill,
     rescale,
 )
 from trainprobe.numerics.plain_scan import (
@@ -174,7 +172,7 @@ def _scan_floats(x: Tensor, inside: Tensor | None, weights: Tensor, signs: Tenso
     words = _double_words(x) if x.dtype is torch.float64 else _narrow_words(x)
     nonzero = (words != 0).sum((1, 2))
     words = (words * weights).sum(1)
-    fill = (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
+    fill = is_mask_fill(x)
     counts = [flags.sum((1, 2)) for flags in (x != x, x == math.inf, x == -math.inf, fill)]
 
     finite = x.nan_to_num(0.0, 0.0, 0.0)

@@ -1,6 +1,7 @@
 """Streams and copies, on any type of device."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 
+@cache
+def _module(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)
+
+
 def current_stream(device: torch.device) -> Any:
     """None on a device without streams."""
-    module: Any = getattr(torch, device.type, None)
+    module = _module(device)
     if device.type == "cpu" or not hasattr(module, "current_stream"):
         return None
     return module.current_stream(device)
@@ -25,8 +31,7 @@ def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[Any]:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work launched now would go into a graph, where a wait or a copy ends the capture."""
-    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
-    return asks is not None and bool(asks())
+    return bool(getattr(_module(device), "is_current_stream_capturing", bool)())
 
 
 def to_host(table: torch.Tensor) -> NDArray[np.int64]:

@@ -145,7 +145,7 @@ def scan(
     thread = tl.arange(0, threads)
 
     zero = tl.full((threads,), 0, tl.float64)
-    total, squares, body_squares = zero, zero, zero
+    total, fill_squares, body_squares = zero, zero, zero
     s0, s1, s2, s3, s4, s5, s6, s7 = zero, zero, zero, zero, zero, zero, zero, zero
     no_words = tl.full((threads,), 0, tl.uint64)
     hashed, mask_hash = no_words, no_words
@@ -158,79 +158,105 @@ def scan(
         low = tl.full((threads,), INFINITY, tl.float64 if element == tl.float64 else tl.float32)
         high = -low
 
-    turn = program * (threads // 8)
-    while turn < slots:
-        slot = turn + (thread >> 3)
-        # Unsigned division is the cheaper one.
-        rest = slot.to(tl.uint32)
-        at0, rest = (rest % size0.to(tl.uint32)).to(tl.int64), rest // size0.to(tl.uint32)
-        row, rest = (rest % rows.to(tl.uint32)).to(tl.int64), rest // rows.to(tl.uint32)
-        at1, rest = (rest % size1.to(tl.uint32)).to(tl.int64), rest // size1.to(tl.uint32)
-        at2, rest = (rest % size2.to(tl.uint32)).to(tl.int64), rest // size2.to(tl.uint32)
-        at3 = rest.to(tl.int64)
-        start = at0 * index0 + at1 * index1 + at2 * index2 + at3 * index3 + offset
-        # Where in its run the row begins. That may be before the run does.
-        along = row * 64 - (start & 63)
-        begin = tl.maximum(-along, 0).to(tl.int32)
-        end = tl.where(slot < slots, tl.minimum(-along + run, 64), 0).to(tl.int32)
-        base = (at0 * step0 + at1 * step1 + at2 * step2 + at3 * step3) * itemsize + data
-        base += along * byte_step
+    # Narrow floats take two sweeps. The first is half the work, and leaves out what may be a NaN,
+    # an infinity or a fill. The second takes just those, if the program has met any.
+    sweeps: tl.constexpr = 1 if wide_integer | (element == tl.float64) else 2
+    left_out, last = none != 0, slots
+    for sweep in tl.static_range(sweeps):
+        turn = program * (threads // 8)
+        while turn < last:
+            slot = turn + (thread >> 3)
+            row, start, base = slot.to(tl.int64), none.to(tl.int64), none.to(tl.int64)
+            if rows < slots:  # there are several runs
+                # Unsigned division is the cheaper one.
+                rest = slot.to(tl.uint32)
+                at0, rest = (rest % size0.to(tl.uint32)).to(tl.int64), rest // size0.to(tl.uint32)
+                row, rest = (rest % rows.to(tl.uint32)).to(tl.int64), rest // rows.to(tl.uint32)
+                at1, rest = (rest % size1.to(tl.uint32)).to(tl.int64), rest // size1.to(tl.uint32)
+                at2, rest = (rest % size2.to(tl.uint32)).to(tl.int64), rest // size2.to(tl.uint32)
+                at3 = rest.to(tl.int64)
+                start = at0 * index0 + at1 * index1 + at2 * index2 + at3 * index3
+                base = at0 * step0 + at1 * step1 + at2 * step2 + at3 * step3
+            start += offset
+            # Where in its run the row begins. That may be before the run does.
+            along = row * 64 - (start & 63)
+            begin = tl.maximum(-along, 0).to(tl.int32)
+            end = tl.where(slot < slots, tl.minimum(-along + run, 64), 0).to(tl.int32)
+            address = base * itemsize + along * byte_step + data
 
-        signs = _scramble((start >> 6) + row)
-        more = _fold(signs) * GOLDEN
-        # Each thread reads whichever elements fall in its own eight buckets.
-        shuffle = ((more >> 26).to(tl.int32) & 63) ^ (thread & 7)
-        signs = signs >> (thread & 7).to(tl.uint64)
-        words, fill_words = no_words, no_words
-        for i in tl.static_range(8):
-            lane = shuffle ^ (8 * i)
-            inside = (lane >= begin) & (lane < end)
-            x = _load(base + lane.to(tl.int64) * byte_step, inside, values, element, itemsize)
-            key = _scramble(~((thread & 7) + 8 * i).to(tl.int64)) | 1
-            if wide_integer:
-                word = _integer_word(x)
-                low = tl.where(inside, tl.minimum(low, _rank(x)), low)
-                high = tl.where(inside, tl.maximum(high, _rank(x)), high)
-                body = x.to(tl.float64)
-                summed = body
-            else:
+            signs = _scramble((start >> 6) + row)
+            more = _fold(signs) * GOLDEN
+            # Each thread reads whichever elements fall in its own eight buckets.
+            shuffle = ((more >> 26).to(tl.int32) & 63) ^ (thread & 7)
+            signs = signs >> (thread & 7).to(tl.uint64)
+            words, fill_words = no_words, no_words
+            for i in tl.static_range(8):
+                lane = shuffle ^ (8 * i)
+                inside = (lane >= begin) & (lane < end)
+                at = address + lane.to(tl.int64) * byte_step
+                x = _load(at, inside, values, element, itemsize)
+                key = _scramble(~((thread & 7) + 8 * i).to(tl.int64)) | 1
                 if element == tl.float64:
                     power = ((x.to(tl.int64, bitcast=True) >> 52) & 0x7FF) - 1023
                     own = (power >= -BAND_EDGE).to(tl.int32) + (power >= BAND_EDGE).to(tl.int32)
                     inside = inside & (own == band)
                     x = tl.where(inside, x, 0.0)
-                    word = _double_word(x)
+                    count += inside.to(tl.int32)
+                if wide_integer:
+                    word = _integer_word(x)
+                    low = tl.where(inside, tl.minimum(low, _rank(x)), low)
+                    high = tl.where(inside, tl.maximum(high, _rank(x)), high)
+                    body = x.to(tl.float64)
+                    summed = body
+                elif sweep < sweeps - 1:
+                    ordinary = tl.abs(x) < -HALF_FILL_HIGH
+                    left_out = left_out | ~ordinary
+                    low = tl.where(inside & ordinary, tl.minimum(low, x), low)
+                    high = tl.where(inside & ordinary, tl.maximum(high, x), high)
+                    x = tl.where(ordinary & (x != 0), x, 0.0)
+                    word = x.to(tl.uint32, bitcast=True).to(tl.uint64)
+                    body = x.to(tl.float64)
+                    summed = body
                 else:
-                    word = _narrow_word(x)
-                finite = inside & (tl.abs(x) < INFINITY)
-                fill = (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
-                nan += (x != x).to(tl.int32)
-                posinf += (x == INFINITY).to(tl.int32)
-                neginf += (x == -INFINITY).to(tl.int32)
-                masked += fill.to(tl.int32)
-                fill_words += tl.where(fill, key, 0)
-                low = tl.where(finite, tl.minimum(low, x), low)
-                high = tl.where(finite, tl.maximum(high, x), high)
-                # Squares of any float32 fit float64, so only float64 needs a scale.
-                summed = tl.where(finite, x, 0.0).to(tl.float64)
-                if element == tl.float64:
-                    biased = (1023 + (1 - band) * BAND_EXPONENT).to(tl.int64)
-                    summed *= (biased << 52).to(tl.float64, bitcast=True)
-                body = tl.where(fill, 0.0, summed)
-            count += inside.to(tl.int32)
-            nonzero += (x != 0).to(tl.int32)
-            words += word * key
-            total += summed
-            squares += summed * summed
-            body_squares += body * body
-            sign = (signs >> (8 * i)) << 63
-            signed = (body.to(tl.uint64, bitcast=True) ^ sign).to(tl.float64, bitcast=True)
-            # Triton 3.2 has no lists. After eight turns, each bucket is back in its place.
-            s0, s1, s2, s3, s4, s5, s6, s7 = s1, s2, s3, s4, s5, s6, s7, s0 + signed
-        weight = (more >> 32) | 1
-        hashed += words * weight
-        mask_hash += fill_words * weight
-        turn += programs * (threads // 8)
+                    if element == tl.float64:
+                        word = _double_word(x)
+                    else:
+                        inside = ~(tl.abs(x) < -HALF_FILL_HIGH)
+                        x = tl.where(inside, x, 0.0)
+                        word = _narrow_word(x)
+                    finite = inside & (tl.abs(x) < INFINITY)
+                    fill = (x <= FILL_BELOW) | ((x >= HALF_FILL_LOW) & (x <= HALF_FILL_HIGH))
+                    nan += (x != x).to(tl.int32)
+                    posinf += (x == INFINITY).to(tl.int32)
+                    neginf += (x == -INFINITY).to(tl.int32)
+                    masked += fill.to(tl.int32)
+                    fill_words += tl.where(fill, key, 0)
+                    low = tl.where(finite, tl.minimum(low, x), low)
+                    high = tl.where(finite, tl.maximum(high, x), high)
+                    # Squares of any float32 fit float64, so only float64 needs a scale.
+                    summed = tl.where(finite, x, 0.0).to(tl.float64)
+                    if element == tl.float64:
+                        biased = (1023 + (1 - band) * BAND_EXPONENT).to(tl.int64)
+                        summed *= (biased << 52).to(tl.float64, bitcast=True)
+                    body = tl.where(fill, 0.0, summed)
+                    fills = tl.where(fill, summed, 0.0)
+                    fill_squares += fills * fills
+                nonzero += (x != 0).to(tl.int32)
+                words += word * key
+                total += summed
+                body_squares += body * body
+                sign = (signs >> (8 * i)) << 63
+                signed = (body.to(tl.uint64, bitcast=True) ^ sign).to(tl.float64, bitcast=True)
+                # Triton 3.2 has no lists. After eight turns, each bucket is back in its place.
+                s0, s1, s2, s3, s4, s5, s6, s7 = s1, s2, s3, s4, s5, s6, s7, s0 + signed
+            if (sweep == 0) & (element != tl.float64):
+                count += tl.where((thread & 7) == 0, tl.maximum(end - begin, 0), 0)
+            weight = (more >> 32) | 1
+            hashed += words * weight
+            mask_hash += fill_words * weight
+            turn += programs * (threads // 8)
+        if sweep < sweeps - 1:
+            last = tl.max(left_out.to(tl.int32), 0) * slots
 
     records = _wide(scratch).to(tl.pointer_type(tl.int64))
     record = records + (first + band * programs + program) * WIDTH
@@ -239,7 +265,7 @@ def scan(
         tl.store(record + 8 * i + tl.arange(0, 8), buckets.to(tl.int64, bitcast=True))
         s0, s1, s2, s3, s4, s5, s6 = s1, s2, s3, s4, s5, s6, s7
     tl.store(record + SUM, tl.sum(total, 0).to(tl.int64, bitcast=True))
-    tl.store(record + SQUARES, tl.sum(squares, 0).to(tl.int64, bitcast=True))
+    tl.store(record + SQUARES, tl.sum(body_squares + fill_squares, 0).to(tl.int64, bitcast=True))
     tl.store(record + BODY_SQUARES, tl.sum(body_squares, 0).to(tl.int64, bitcast=True))
     tl.store(record + HASH, tl.sum(hashed.to(tl.int64), 0))
     tl.store(record + MASK_HASH, tl.sum(mask_hash.to(tl.int64), 0))

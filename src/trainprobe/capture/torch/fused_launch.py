@@ -1,6 +1,7 @@
 """Launches the fused kernel on a device, for each type that has proved right there."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from trainprobe.capture.torch import fused_layout
@@ -28,7 +30,7 @@ SCRATCH = 1 << 14
 
 # Triton's names for the backends that serve each type of device.
 _BACKENDS = {"cuda": ("cuda", "hip"), "xpu": ("xpu",), "npu": ("npu", "ascend")}
-_UNGUARDED = nullcontext()
+_ROW_MAJOR_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW
 _CHECKED_PROGRAMS = 18  # more than `gather` adds in one turn
 
 _lock = threading.RLock()
@@ -61,7 +63,9 @@ def _is_tried(device: torch.device) -> bool:
     if device.type == "cpu":
         return os.environ.get("TRITON_INTERPRET") == "1"
     # PyTorch brings Triton along for CUDA, so there its absence is worth the warning.
-    return device.type == "cuda" or (device.type in _BACKENDS and find_spec("triton") is not None)
+    if device.type == "cuda":
+        return True
+    return device.type in _BACKENDS and bool(sys.modules.get("triton") or find_spec("triton"))
 
 
 def covered_name(dtype: torch.dtype) -> str | None:
@@ -69,6 +73,11 @@ def covered_name(dtype: torch.dtype) -> str | None:
     name = str(dtype).removeprefix("torch.")
     is_table = name.startswith("float8_") and numpy_dtype(name) is not None
     return name if name in KINDS or is_table else None
+
+
+def is_in_blocks(tensor: torch.Tensor) -> bool:
+    """An NPU may keep a tensor in a format of its own, which its strides do not describe."""
+    return int(sys.modules["torch_npu"].get_npu_format(tensor)) not in _ROW_MAJOR_FORMATS
 
 
 def describe(error: Exception) -> str:
@@ -81,9 +90,10 @@ class Launcher:
     """The kernel on one device. After a failure of any kind, it is not used there again."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._index = device, device.index
         self.failure: KernelError | None = None
-        self._module: Any = getattr(torch, device.type)
+        self._module: Any = getattr(torch, device.type, None)
+        self.is_npu = device.type == "npu"
         self._kernels: Any = None
         self._driver: Any = None  # stays None under the interpreter
         self._compiled: dict[str, tuple[Any, int]] = {}
@@ -112,26 +122,28 @@ class Launcher:
 
     def selected(self) -> AbstractContextManager[Any]:
         """Triton compiles for the current device and launches there, wherever the tensor is."""
-        if self._driver is None or self._module.current_device() == self.device.index:
-            return _UNGUARDED
-        guard: AbstractContextManager[Any] = self._module.device(self.device.index)
-        return guard
+        return self._module.device(self._index) if self._is_elsewhere() else nullcontext()
+
+    def _is_elsewhere(self) -> bool:
+        return self._driver is not None and self._module.current_device() != self._index
 
     def stream_handle(self) -> int:
-        return self._driver.get_current_stream(self.device.index) if self._driver else 0
+        return self._driver.get_current_stream(self._index) if self._driver else 0
 
     def launch(
         self, name: str, grid: tuple[int, ...], stream: int, arguments: Any, constants: Any = ()
     ) -> None:
         """`name` is a type to scan, or "gather". `stream` is the handle of the current one."""
-        with self.selected():
-            if known := self._compiled.get(name):
-                compiled, count = known
-                compiled[grid](*(arguments + constants)[:count], stream=stream)
-                return
-            kernel = self._kernels.gather if name == "gather" else self._kernels.scan
-            with np.errstate(all="ignore"):  # the interpreter computes in NumPy
-                compiled = kernel[grid](*arguments, *constants, **self._kernels.OPTIONS)
+        if self._is_elsewhere():
+            with self.selected():
+                return self.launch(name, grid, stream, arguments, constants)
+        if known := self._compiled.get(name):
+            compiled, count = known
+            compiled[grid](*(arguments + constants)[:count], stream=stream)
+            return
+        kernel = self._kernels.gather if name == "gather" else self._kernels.scan
+        with np.errstate(all="ignore"):  # the interpreter computes in NumPy
+            compiled = kernel[grid](*arguments, *constants, **self._kernels.OPTIONS)
         if self._driver is not None:
             # Later launches skip Triton's search for it. Before 3.3 they took no constants.
             self._compiled[name] = compiled, len(compiled.src.signature)
@@ -188,7 +200,7 @@ class Launcher:
                 raise WrongResultError(f"its {field} is wrong for {case.name} of {dtype}")
 
 
-class Scan(NamedTuple):
+class Scan(Struct):
     owner: Any
     plan: Plan
     # What the lane holds after it.
@@ -212,7 +224,8 @@ class Lane:
         return used + plan.programs * plan.bands <= self._capacity
 
     def scan(self, owner: Any, variant: _Variant, plan: Plan, data: int) -> None:
-        records, results = self.scans[-1][2:] if self.scans else (0, 0)
+        last = self.scans[-1] if self.scans else None
+        records, results = (last.records, last.results) if last else (0, 0)
         end = records + plan.programs * plan.bands
         if end > self._capacity:
             raise KernelError("its scratch memory is too small")

@@ -6,12 +6,20 @@ slot is the part of one run that lies in one row of 64 indices, and so has one s
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, encode, merge, rescale
+from trainprobe.numerics.fingerprint import (
+    BUCKETS,
+    PLAIN_EXPONENTS,
+    Fingerprint,
+    encode,
+    merge,
+    plain_layout,
+    rescale,
+)
 from trainprobe.numerics.placement import Placement
 
 # Eight threads share a slot, so each computes its keys once for eight elements.
@@ -33,6 +41,7 @@ WIDTH = BUCKETS + 16
 # own, where squares neither overflow nor vanish.
 BAND_EDGE, BAND_EXPONENT, BANDS = 400, 600, 3
 
+_PLAIN = plain_layout(BUCKETS)
 _OUTER = 4
 _INT32_ROOM = 2**31 - 2**20  # the kernel counts slots in 32 bits, and a little past the last
 _WIDE_INTEGERS = ("int32", "uint32", "int64", "uint64")
@@ -105,46 +114,59 @@ def _joined(dims: list[_Dim]) -> list[_Dim]:
 def read(words: NDArray[np.int64], plans: Sequence[Plan]) -> list[bytes]:
     """The fingerprints in a table of records, which has one for each band of each plan."""
     table = words.reshape(-1, WIDTH)
-    floats = table.view(np.float64)
     ranks = table[:, NOT_LOW : HIGH + 1] ^ np.array([-1, 0])
     ranges = (ranks ^ ((ranks >> 63) & (2**63 - 1))).view(np.float64)
-    records = map(
-        _Record, floats[:, :BUCKETS], floats[:, SUM:HASH].tolist(),
-        table[:, HASH:NOT_LOW].view(np.uint64).tolist(), ranks.tolist(), ranges.tolist(),
-    )  # fmt: skip
-    found = []
+    is_plain, plain = _as_plain(table, ranges)
+
+    def part(row: int, plan: Plan, exponent: int) -> tuple[Fingerprint, int]:
+        ends = ranks[row] if plan.dtype in _WIDE_INTEGERS else ranges[row]
+        return _part(table[row], ends.tolist(), plan, exponent)
+
+    found, row, size = [], 0, _PLAIN.itemsize
     for plan in plans:
-        if plan.bands == 1:
-            found.append(encode(_part(next(records), plan, 0)[0]))
+        if plan.bands > 1:
+            bands = [part(row + band, plan, (band - 1) * BAND_EXPONENT) for band in range(BANDS)]
+            found.append(encode(merge(bands)))
+        elif is_plain[row] and plan.length == BUCKETS and "float" in plan.dtype:
+            found.append(plain[row * size : (row + 1) * size])
         else:
-            exponents = (-BAND_EXPONENT, 0, BAND_EXPONENT)
-            found.append(encode(merge([_part(next(records), plan, e) for e in exponents])))
+            found.append(encode(part(row, plan, 0)[0]))
+        row += plan.bands
     return found
 
 
-class _Record(NamedTuple):
-    sketch: NDArray[np.float64]
-    sums: list[float]
-    tallies: list[int]
-    integer_range: list[int]
-    float_range: list[float]
+@np.errstate(all="ignore")
+def _as_plain(table: NDArray[np.int64], ranges: NDArray[np.float64]) -> tuple[list[bool], bytes]:
+    """Encodes all records at once as ordinary floats, and says for which that is right."""
+    floats, (low, high) = table.view(np.float64), ranges.T + 0.0
+    out = np.zeros(len(table), _PLAIN)
+    out["hash"], out["length"] = table[:, HASH].view(np.uint64), BUCKETS
+    out["minimum"], out["maximum"], out["sketch"] = low, high, floats[:, :BUCKETS]
+    out["mean"] = (floats[:, SUM] / table[:, COUNT]).clip(low, high)
+    out["norm"], out["zeros"] = np.sqrt(floats[:, SQUARES]), table[:, COUNT] - table[:, NONZERO]
+    exponents = np.frexp(np.abs(floats[:, :BUCKETS]).max(1))[1]
+    is_plain = (np.abs(exponents) <= PLAIN_EXPONENTS) & ~table[:, NAN : MASKED + 1].any(1)
+    return is_plain.tolist(), out.tobytes()
 
 
-def _part(record: _Record, plan: Plan, exponent: int) -> tuple[Fingerprint, int]:
-    total, squares, body_squares = record.sums
-    hashed, mask_hash, count, nonzero, nan, posinf, neginf, masked = record.tallies
+def _part(
+    record: NDArray[np.int64], ends: list[Any], plan: Plan, exponent: int
+) -> tuple[Fingerprint, int]:
+    floats, tallies = record.view(np.float64), record[HASH:NOT_LOW].view(np.uint64).tolist()
+    total, squares, body_squares = floats[SUM:HASH].tolist()
+    hashed, mask_hash, count, nonzero, nan, posinf, neginf, masked = tallies
     finite, scale = count - nan - posinf - neginf, 2.0**exponent
-    low, high = record.float_range
+    low, high = ends
     if not finite:
         low = high = math.nan
     elif plan.dtype in _WIDE_INTEGERS:
-        low, high = (rank + (plan.dtype == "uint64") * 2**63 for rank in record.integer_range)
+        low, high = (rank + (plan.dtype == "uint64") * 2**63 for rank in ends)
     elif "float" in plan.dtype:
         low, high = low + 0.0, high + 0.0
     else:
         low, high = int(low), int(high)
     mean = float(min(max(total / finite * scale, low), high)) if finite else math.nan
-    sketch = record.sketch[: plan.length]
+    sketch = floats[: plan.length]
     return Fingerprint(
         hashed, low, high, mean, math.sqrt(squares) * scale, nan, posinf, neginf,
         count - nonzero, masked, mask_hash, math.sqrt(body_squares) * scale,
