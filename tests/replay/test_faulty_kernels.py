@@ -10,6 +10,7 @@ import pytest
 from checks import command
 from safetensors.numpy import load_file
 
+pytestmark = pytest.mark.stand_in
 HERE = Path(__file__).parent
 PATH = os.pathsep.join([str(HERE), str(HERE.parent), os.environ.get("PYTHONPATH", "")])
 DEVICE = "--import", "faulty_kernels", "--workers", "1"

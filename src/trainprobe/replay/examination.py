@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from trainprobe.numerics.casts import are_equal, unequal
 from trainprobe.numerics.elements import as_real
 from trainprobe.replay import ambiguity, standards
 from trainprobe.replay.accuracy import Accuracy, Comparison, peak
@@ -226,15 +227,18 @@ def _is_of(name: str, lane: int) -> bool:
 
 @np.errstate(all="ignore")
 def _distance(first: Results, second: Results) -> float | None:
-    """None if all agree, NaN with NaN."""
+    """None if all agree, NaN with NaN. 1 if a NaN or an infinity comes and goes."""
     for name, a in first.items():
         b = second.get(name, a)
         if a.shape != b.shape:
             return 1.0
-        if not np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8)):
-            x, y = (np.nan_to_num(as_real(z).astype(np.float64)) for z in (a, b))
-            if (x != y).any():
-                return float(np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y)))
+        if not are_equal(a, b):
+            x, y = (as_real(z).astype(np.float64) for z in (a, b))
+            both = np.isfinite(x) & np.isfinite(y)
+            if unequal(x[~both], y[~both]).any():
+                return 1.0
+            x, y = (z[both] / max(peak(a), peak(b)) for z in (x, y))
+            return float(np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y)))
     return None
 
 

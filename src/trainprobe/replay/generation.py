@@ -6,7 +6,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, is_mask_fill
+from trainprobe.numerics.fingerprint import Fingerprint, is_mask_fill
 from trainprobe.replay.invocation import Array
 
 _RISING = re.compile(r"offsets|cum_seq|cu_seq|sorted_sequence|boundaries|crow|offset2bag")
@@ -25,7 +25,7 @@ def generate(
     is_complex = dtype.kind == "c"
     size = math.prod(shape) * (1 + is_complex)
     values: Array
-    if size <= BUCKETS == max(len(found.sketch), BUCKETS) and _is_listed(found, size):
+    if _is_listed(found, size):
         values = np.clip(found.sketch, found.minimum, found.maximum)
     elif dtype.kind in "biu":
         values = _integers(found, size, chance, ignored)

@@ -11,7 +11,7 @@ from trainprobe.replay import ambiguity
 from trainprobe.replay.examination import REPEAT, Examination
 from trainprobe.replay.invocation import Array, CannotRunError, Invocation, Kernel
 from trainprobe.replay.jobs import Job
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.atomic import write_text
 
 _PLACEHOLDER = "CALL: dict = {}\n"
 
@@ -58,8 +58,7 @@ def contents(
 def write_script(package: str, description: dict[str, Any], path: Path) -> None:
     template = resources.files(package).joinpath("reproducer_template.py").read_text("utf-8")
     text = pprint.pformat(description, width=92, sort_dicts=False).replace("\n", "\n       ")
-    with atomic_output(path) as scratch:
-        scratch.write_text(template.replace(_PLACEHOLDER, f"CALL = {text}\n"), "utf-8")
+    write_text(path, template.replace(_PLACEHOLDER, f"CALL = {text}\n"))
 
 
 def literal(value: Any, names: tuple[str, ...]) -> Any:

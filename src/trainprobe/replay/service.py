@@ -105,7 +105,6 @@ class Service:
                 return run_and_judge(kernel, smaller, settings.perturb)
 
             found = shrink(found, judge)
-        assert self._step is not None
         if found.check.result in ("passed", "failed"):
             script = Path(settings.script)
             self._backend.write_reproducer(kernel, found, script, settings.imports, job)

@@ -1,6 +1,5 @@
 """Checks each kernel while the training runs."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.context import Conclude, Rerun
 from trainprobe.capture.mindspore.monitor.host import unobserved
 from trainprobe.replay import standards
-from trainprobe.replay.examination import KEPT_FAILURES, MAX_ELEMENTS, examine, verdict
+from trainprobe.replay.evidence import Evidence, Values, stating
+from trainprobe.replay.examination import MAX_ELEMENTS, examine
 from trainprobe.replay.invocation import Array, Input, Invocation, Results, is_contiguous
 from trainprobe.replay.mindspore import internals
 from trainprobe.replay.mindspore.kernel import NO_REFERENCE, MindSporeKernel, contained
@@ -22,8 +22,6 @@ from trainprobe.replay.mindspore.references import GRADIENTS
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.mindspore_operators import Operator
 from trainprobe.schema.records import GRAD_ENABLED, Check, Kind, Signature
-
-_Values = tuple[int, ...]
 
 
 class _LiveKernel(MindSporeKernel):
@@ -43,7 +41,7 @@ class _LiveKernel(MindSporeKernel):
 
 class _Forward(NamedTuple):
     call: Invocation
-    values: _Values
+    values: Values
     mask: Input | None  # of a dropout
 
 
@@ -52,7 +50,7 @@ class OnlineChecker:
     a way that reaches the training. `check` tries it afterwards, in a process of its own."""
 
     def __init__(self) -> None:
-        self._failures: Counter[str] = Counter()
+        self._evidence = Evidence()
         self._step, self._forward = -1, dict[tuple[int, str], _Forward]()  # until their backward
 
     def __call__(
@@ -62,18 +60,16 @@ class OnlineChecker:
             return None
         exemption = standards.exemption(signature)
         if exemption and operator.kernel != "Dropout":
-            return _stating("exempt", exemption)
+            return stating("exempt", exemption)
         is_known = _LiveKernel(signature, rerun).has_reference
         if not (is_known or exemption):
-            return _stating("unchecked", NO_REFERENCE)
+            return stating("unchecked", NO_REFERENCE)
         if isinstance(inputs := _snapshot(tensors), str):
-            return _stating("unchecked", inputs)
+            return stating("unchecked", inputs)
         device = next((each.device for each in inputs if each.device != "cpu"), _own_device())
         call = Invocation(signature, dict(enumerate(inputs)), device)
 
-        def conclude(
-            results: dict[str, Any], index: int, values: _Values, journal: Journal
-        ) -> None:
+        def conclude(results: dict[str, Any], index: int, values: Values, journal: Journal) -> None:
             if self._step != journal.step:
                 self._step, self._forward = journal.step, {}
             if signature.traits & GRAD_ENABLED and operator.kernel in GRADIENTS:
@@ -95,16 +91,14 @@ class OnlineChecker:
         if kept is None or not isinstance(gradient, ms.Tensor):
             return None
         if isinstance(inputs := _snapshot([gradient]), str):
-            return _stating("unchecked", inputs)
+            return stating("unchecked", inputs)
         like = Signature(Kind.OPERATOR, name)
         if kept.mask is None:
             call = backward_of(kept.call, inputs[0], like)
         else:
             call = dropout_backward(kept.call, inputs[0], kept.mask, like)
 
-        def conclude(
-            results: dict[str, Any], index: int, values: _Values, journal: Journal
-        ) -> None:
+        def conclude(results: dict[str, Any], index: int, values: Values, journal: Journal) -> None:
             kernel = MindSporeKernel(call.signature)
             self._judge(kernel, call, results, index, (*kept.values, *values), journal)
 
@@ -116,30 +110,20 @@ class OnlineChecker:
         call: Invocation,
         results: dict[str, Any],
         index: int,
-        values: _Values,
+        values: Values,
         journal: Journal,
     ) -> None:
-        try:
+        def check() -> Check:
             repeats = int(isinstance(kernel, _LiveKernel))  # no backward runs inside the training's
             with unobserved():
-                check = examine(kernel, call, _on_host(kernel, results), repeats).check
-        except Exception as error:  # one odd call is no reason to stop recording
-            check = verdict("unchecked", f"checking it raised {type(error).__name__}").check
-        journal.add_check(replace(check, call=index))
-        self._failures[call.signature.name] += check.result == "failed"
-        if check.result == "failed" and self._failures[call.signature.name] <= KEPT_FAILURES:
-            for slot, each in call.inputs.items():
-                if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
-                    journal.add_tensor(values[slot], each.array)
+                return examine(kernel, call, _on_host(kernel, results), repeats).check
+
+        self._evidence.add(check, call, index, values, journal)
 
 
 @cache
 def _own_device() -> str:
     return elements.device_name(ms.get_context("device_target"))
-
-
-def _stating(result: str, reason: str) -> Conclude:
-    return lambda _, index, values, journal: journal.add_check(Check(index, result, reason=reason))
 
 
 def _snapshot(tensors: Sequence[Any]) -> list[Input] | str:

@@ -1,10 +1,8 @@
 """Checks each operator while the training runs."""
 
-from collections import Counter
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.torch import private
@@ -13,7 +11,8 @@ from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.replay import standards
-from trainprobe.replay.examination import KEPT_FAILURES, MAX_ELEMENTS, examine, verdict
+from trainprobe.replay.evidence import Evidence, Values, stating
+from trainprobe.replay.examination import MAX_ELEMENTS, examine, verdict
 from trainprobe.replay.invocation import Input, Invocation, is_contiguous
 from trainprobe.replay.torch import internals
 from trainprobe.replay.torch.kernel import TorchKernel, is_replayable
@@ -23,7 +22,7 @@ from trainprobe.schema.records import Check, Signature
 class OnlineChecker:
     def __init__(self) -> None:
         self._kernels: dict[OperatorTraits, TorchKernel] = {}
-        self._failures: Counter[str] = Counter()
+        self._evidence = Evidence()
 
     def __call__(
         self, traits: OperatorTraits, signature: Signature, args: Any, kwargs: dict[str, Any]
@@ -33,41 +32,27 @@ class OnlineChecker:
         tensors: list[torch.Tensor] = []
         take_apart((*args, *kwargs.values()), tensors, [])
         if reason := standards.exemption(signature):
-            return _stating("exempt", reason)
+            return stating("exempt", reason)
         try:
             with private.unobserved():
                 if reason := obstacle(traits, tensors):
-                    return _stating("unchecked", reason)
+                    return stating("unchecked", reason)
                 call = snapshot(signature, tensors, kwargs.get("device"))
                 effects = side_effects(call)
         except Exception as error:  # out of memory, or a tensor whose storage has been freed
-            return _stating("unchecked", f"its inputs could not be copied ({type(error).__name__})")
+            return stating("unchecked", f"its inputs could not be copied ({type(error).__name__})")
         if traits not in self._kernels:
             self._kernels[traits] = TorchKernel(traits)
         kernel = self._kernels[traits]
 
-        def conclude(result: Any, index: int, values: tuple[int, ...], journal: Journal) -> None:
-            try:
+        def conclude(result: Any, index: int, values: Values, journal: Journal) -> None:
+            def check() -> Check:
                 with private.unobserved():
-                    check = examined(kernel, call, result, tensors, effects)
-            except Exception as error:  # one odd call is no reason to stop recording
-                check = verdict("unchecked", f"checking it raised {type(error).__name__}").check
-            journal.add_check(replace(check, call=index))
-            if check.result == "failed":
-                self._keep_inputs(call, values, journal)
+                    return examined(kernel, call, result, tensors, effects)
+
+            self._evidence.add(check, call, index, values, journal)
 
         return conclude
-
-    def _keep_inputs(self, call: Invocation, values: tuple[int, ...], journal: Journal) -> None:
-        self._failures[call.signature.name] += 1
-        if self._failures[call.signature.name] <= KEPT_FAILURES:
-            for slot, each in call.inputs.items():
-                if slot not in call.signature.unread and journal.has_room(each.array.nbytes):
-                    journal.add_tensor(values[slot], each.array)
-
-
-def _stating(result: str, reason: str) -> Conclude:
-    return lambda _, index, values, journal: journal.add_check(Check(index, result, reason=reason))
 
 
 def obstacle(traits: OperatorTraits, tensors: list[torch.Tensor]) -> str:

@@ -106,6 +106,7 @@ def main():
     if not isinstance(operator, torch._ops.OpOverload):
         parser.error(f"{namespace}.{name} is not defined: name its module with --import")
     torch.backends.cuda.matmul.allow_tf32 = "cuda.matmul" in CALL["reduced_precision"]
+    torch.backends.cudnn.allow_tf32 = "cuda.conv" in CALL["reduced_precision"]
     stored = load_file(Path(__file__).with_suffix(".safetensors"))
     first, *again = (dict(run(operator, stored, options.device)) for _ in range(CALL["repeats"]))
     right = True
