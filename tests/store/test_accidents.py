@@ -120,6 +120,13 @@ def start_rank(folder, rank, size, started=0.0):
     writer.close()
 
 
+def test_overwrite_removes_a_rank_that_was_killed_before_its_header(tmp_path):
+    (tmp_path / "rank5.trainprobe").touch()
+    for rank in 0, 1:
+        start_rank(tmp_path, rank, 2)
+    assert open_run(tmp_path).problems == ()
+
+
 def test_run_that_is_replaced_while_it_is_read(tmp_path):
     start_rank(tmp_path, 0, 1)
     process = open_run(tmp_path).processes[0]

@@ -65,6 +65,8 @@ class Places:
             or file.startswith("<frozen ")
         )
         last = hidden and (code.co_name in self._engine_entries or file.startswith(_COMMANDS))
+        if not hidden:
+            linecache.checkcache(file)  # a notebook may have reloaded an edited module
         self._codes[id(code)] = code
         role = self._roles[id(code)] = _LAST if last else _HIDDEN if hidden else _USER
         return role

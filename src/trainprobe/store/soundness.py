@@ -56,8 +56,8 @@ def check_header(header: Header) -> None:
 
 
 def check_rank(rank: int, world_size: int) -> None:
-    # A launcher may say the rank and not the size, so the one need not be below the other.
-    if not (0 <= rank < _MOST_RANKS and 0 < world_size <= _MOST_RANKS):
+    # Both may come from variables that someone has set at will, so they are not compared.
+    if not (0 <= rank < _MOST_RANKS and 0 <= world_size <= _MOST_RANKS):
         raise DamageError(f"rank {rank:,} of {world_size:,} is impossible")
 
 

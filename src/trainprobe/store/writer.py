@@ -48,7 +48,8 @@ def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
     # Rank 0 looks at every file. The others look at a few, or a large job would open N^2.
     ranks = list(files) if header.rank == 0 else [header.rank, *list(files)[:2], *list(files)[-2:]]
     for rank in dict.fromkeys(ranks):
-        if rank not in files or (rank != header.rank and _is_peer(files[rank], header)):
+        may_be_peer = rank != header.rank and rank < header.world_size
+        if rank not in files or (may_be_peer and _is_peer(files[rank], header)):
             continue
         if not overwrite:
             raise _occupied(folder)
@@ -64,7 +65,7 @@ def _is_peer(path: Path, header: Header) -> bool:
     try:
         other = read_header(path)
     except TrainprobeError:
-        return header.world_size > 1  # a peer may be writing its header right now
+        return True  # a peer may be writing its header right now
     return (other.world_size, other.options) == (header.world_size, header.options)
 
 

@@ -69,8 +69,13 @@ class Models(ModuleTree):
         return next(module.parameters(), None) is not None
 
     def _possible_parents(self) -> Iterator[nn.Module]:
-        modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-        return (each for each in modules if "_modules" in vars(each))
+        return living_modules()
+
+
+def living_modules() -> Iterator[nn.Module]:
+    """All that the process has built."""
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    return (each for each in modules if "_modules" in vars(each))
 
 
 def _address(tensor: torch.Tensor) -> int:

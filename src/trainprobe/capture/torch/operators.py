@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,13 +9,13 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
+from trainprobe.capture.forward_index import ForwardCall
 from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.context import Conclude, Context
-from trainprobe.capture.torch.deep_graphs import Anchors
+from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
@@ -74,10 +73,7 @@ class OperatorMode(private.TorchDispatchMode):
         self._context, self._recording = context, context.recording
         self._traits: dict[int, OperatorTraits] = {}
         self._forms: dict[Hashable, _Form] = {}
-        self._forward = ForwardIndex(private.next_sequence_number())
-        self._anchors = Anchors()
-        # Autograd's device threads number the nodes that they recompute on their own.
-        self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
+        self._links = NodeLinks(self._recording.owner_thread)
         self.paused = False  # inside compiled code, of which a mode would see only scraps
         self._has_compiled = self._has_meshes = False
         self._deferred: tuple[object, tuple[int, ...]] | None = None
@@ -88,16 +84,15 @@ class OperatorMode(private.TorchDispatchMode):
             traits.choice = self._recording.selection.operator(traits.name, traits.overload)
 
     def next_step(self) -> None:
-        self._forward.next_step()
-        self._forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
-        self._recomputed.clear()
+        self._links.next_step()
+        self._links.forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
 
     def link_compiled_nodes(self, compiled: bool) -> None:
         """Whether the autograd nodes made since the last operator are those of compiled code."""
         number, self._has_compiled = private.next_sequence_number(), True
-        on_own_thread = threading.get_ident() == self._recording.owner_thread
-        if on_own_thread and number > self._forward.next_number:
-            self._forward.add(number, NONE, NONE, _COMPILED if compiled else NONE, True)
+        index = self._links.index_here(False, number)
+        if index and number > index.next_number:
+            index.add(number, NONE, NONE, _COMPILED if compiled else NONE, True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -250,23 +245,14 @@ class OperatorMode(private.TorchDispatchMode):
         return recording.outside_phase
 
     def _forward_call(self, grad_enabled: bool) -> ForwardCall:
-        node = private.current_node()
+        node = self._links.running_node()
         if node is None:
             return _UNKNOWN
-        self._anchors.looked_at(node, private.graph_task())
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, torch.Tensor):
             in_window = not (self._recording.options.scope or self._recording.options.tokens.spans)
             return ForwardCall(NONE, *self._context.models.owner(leaf), in_window)
-        number = private.sequence_number(node)
-        if self._recomputed and (own := self._recomputed.get(threading.get_ident())):
-            task, index = own
-            if task != private.graph_task():
-                if found := index.find(number):
-                    return found
-            elif not grad_enabled:  # back in the outer graph
-                del self._recomputed[threading.get_ident()]
-        return self._forward.find(number) or _UNKNOWN
+        return self._links.find(node, grad_enabled) or _UNKNOWN
 
     def _finish(self, begun: _Begun, result: Any) -> None:
         form, tensors, call = begun.form, begun.tensors, begun.call
@@ -360,15 +346,9 @@ class OperatorMode(private.TorchDispatchMode):
         return journal.add_call(call)
 
     def _link_new_nodes(self, call: int, begun: _Begun) -> None:
-        number, thread = private.next_sequence_number(), threading.get_ident()
-        if thread == self._recording.owner_thread:
-            index = self._forward
-        elif begun.call.flags & RECOMPUTED:
-            fresh = private.graph_task(), ForwardIndex(number - 1)
-            index = self._recomputed.setdefault(thread, fresh)[1]
-        else:
-            return
-        if number > index.next_number:
+        number = private.next_sequence_number()
+        index = self._links.index_here(begun.call.flags & RECOMPUTED != 0, number - 1)
+        if index and number > index.next_number:
             signature = begun.form.signature
             if signature.written and signature.requires_grad and signature.name.endswith("_"):
                 # After a write to a view, autograd adds two nodes: for the base, and for the view.

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainprobe.capture.forward_index import ForwardIndex
 from trainprobe.capture.selection import PatternSet, operator_names
 from trainprobe.capture.torch import private, recomputing
-from trainprobe.capture.torch.deep_graphs import Anchors
+from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.schema.records import NONE
 
@@ -59,11 +58,8 @@ class Rerouting(private.TorchDispatchMode):
         super().__init__()
         self._widen, self._on_cpu, self._in_module, self._warn = widen, on_cpu, in_module, warn
         self._operators: dict[int, _Operator] = {}
-        self._copies, self._anchors = recomputing.WideCopies(), Anchors()
-        self._thread, self._linked = threading.get_ident(), 0
-        self._forward = ForwardIndex(private.next_sequence_number())
-        # Autograd's device threads number the nodes that they recompute on their own.
-        self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
+        self._copies, self._links = recomputing.WideCopies(), NodeLinks(threading.get_ident())
+        self._linked = 0
         self.moved = self.paused = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,17 +72,13 @@ class Rerouting(private.TorchDispatchMode):
 
     def link_new_nodes(self, treatment: Treatment) -> None:
         """The autograd nodes made since the last call get `treatment` in backward."""
-        number, thread, index = private.next_sequence_number(), threading.get_ident(), self._forward
-        if thread != self._thread:
-            if not torch.is_grad_enabled():
-                return
-            fresh = private.graph_task(), ForwardIndex(number)
-            index = self._recomputed.setdefault(thread, fresh)[1]
-        if number > index.next_number:
+        number = private.next_sequence_number()
+        index = self._links.index_here(torch.is_grad_enabled(), number)
+        if index and number > index.next_number:
             index.add(number, NONE, treatment.owner, treatment.widened, treatment.on_cpu)
             self._linked += 1
             if self._linked % _REMEMBERED_OPERATORS == 0:
-                self._forward.next_step()
+                self._links.forward.next_step()
 
     def _dispatch(
         self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
@@ -150,18 +142,8 @@ class Rerouting(private.TorchDispatchMode):
         return True
 
     def _of_forward_call(self) -> Treatment:
-        task = private.graph_task()
-        node = None if task == -1 else private.current_node()
-        if node is None:
-            return UNTREATED
-        self._anchors.looked_at(node, task)
-        number, found = private.sequence_number(node), None
-        if own := self._recomputed.get(threading.get_ident()):
-            if own[0] != task:
-                found = own[1].find(number)
-            elif not torch.is_grad_enabled():  # back in the outer graph
-                del self._recomputed[threading.get_ident()]
-        found = found or self._forward.find(number)
+        node = None if private.graph_task() == -1 else self._links.running_node()
+        found = None if node is None else self._links.find(node, torch.is_grad_enabled())
         if found is None:
             return UNTREATED
         return Treatment(found.module, bool(found.place), bool(found.in_window))

@@ -5,6 +5,7 @@ JSON in one call, and those bytes are turned into CSV or XML as a whole.
 """
 
 import csv
+import html
 import io
 import math
 import re
@@ -14,7 +15,6 @@ from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
-from xml.sax.saxutils import quoteattr
 
 import msgspec
 
@@ -173,7 +173,7 @@ def _workbook_parts(titles: list[str]) -> dict[str, str]:
         for part, kind in {**kinds, "workbook.xml": "sheet.main"}.items()
     )
     sheets = "".join(
-        f'<sheet name={quoteattr(title[:31])} sheetId="{n}" r:id="rId{n}"/>'
+        f'<sheet name="{html.escape(title[:31])}" sheetId="{n}" r:id="rId{n}"/>'
         for n, title in enumerate(titles, 1)
     )
     return {

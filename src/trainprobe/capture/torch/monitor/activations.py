@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from trainprobe.capture.module_tree import joined
+from trainprobe.capture.monitoring.sampling import MOST_CALLS, MOST_TENSORS
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
@@ -23,8 +24,6 @@ from trainprobe.capture.torch.monitor.sampler import Sampler, local_part
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, Key
 
 _ATTENTION = re.compile("attn|attention", re.IGNORECASE)
-_MOST_CALLS = 1024  # of one module in a step
-_MOST_TENSORS = 8  # of one call
 
 
 class Activations:
@@ -82,7 +81,7 @@ class Activations:
         if not torch.is_grad_enabled():  # evaluation, or a pass that checkpointing repeats
             return
         is_repeat = private.graph_task() != -1
-        if self._turns[path] < _MOST_CALLS and not (is_repeat and self._turns[path, "forward"]):
+        if self._turns[path] < MOST_CALLS and not (is_repeat and self._turns[path, "forward"]):
             turn = self._turns[path]
             self._turns.update([path] if is_repeat else [path, (path, "forward")])
             inputs = args, private.keyword_arguments(sys._getframe(1))
@@ -145,7 +144,7 @@ class Activations:
 
     def _score(self, measure: Callable[..., Any], *args: Any) -> None:
         name, self._has_scores = joined(self._attending[-1][1], "scores"), True
-        if self._turns[name] < _MOST_CALLS:
+        if self._turns[name] < MOST_CALLS:
             self._sampler.numbers(Key(ACTIVATION, name, self._turns[name]), measure, *args)
             self._turns[name] += 1
 
@@ -157,7 +156,7 @@ def _is_training_pass() -> bool:
 def _floats(values: Any) -> list[torch.Tensor]:
     leaves = flattened(value=values).tensors
     floats = [x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
-    return floats[:_MOST_TENSORS]
+    return floats[:MOST_TENSORS]
 
 
 def _first_part(tensors: list[torch.Tensor]) -> torch.Tensor | None:

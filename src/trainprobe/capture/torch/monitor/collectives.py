@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 
+from trainprobe.capture.monitoring.sampling import MOST_CALLS, MOST_TENSORS
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor.sampler import Sampler
 from trainprobe.schema.history import COLLECTIVE, Key
@@ -25,7 +26,6 @@ _PLACES = {
     **dict.fromkeys(("broadcast", "recv", "scatter"), (None, 0)),
     **dict.fromkeys(("send", "gather"), (0, None)),
 }
-_MOST_CALLS, _MOST_TENSORS = 1024, 8
 
 
 class Collectives:
@@ -62,9 +62,8 @@ class Collectives:
                 value = given.get(parameters[source])
                 self._sampler.guarded(self._measure, f"{place}.input", turn, value)
             result = function(*args, **kwargs)
-            if target is not None and not given.get(
-                "async_op"
-            ):  # waiting would change the schedule
+            # Waiting for the result would change the schedule.
+            if target is not None and not given.get("async_op"):
                 value = given.get(parameters[target])
                 self._sampler.guarded(self._measure, f"{place}.output", turn, value)
             return result
@@ -72,7 +71,7 @@ class Collectives:
         return observed
 
     def _measure(self, name: str, turn: int, value: Any) -> None:
-        tensors = flattened(value=value).tensors[: _MOST_TENSORS * (turn < _MOST_CALLS)]
+        tensors = flattened(value=value).tensors[: MOST_TENSORS * (turn < MOST_CALLS)]
         for index, tensor in enumerate(tensors):
             self._sampler.tensor(Key(COLLECTIVE, f"{name}{index or ''}", turn), tensor)
 

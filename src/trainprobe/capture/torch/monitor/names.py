@@ -1,7 +1,5 @@
 """Finds and names the models and optimizers of a training, through their wrappers."""
 
-import gc
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ from torch import nn
 
 from trainprobe.capture.module_tree import joined
 from trainprobe.capture.torch import private
+from trainprobe.capture.torch.models import living_modules
 from trainprobe.schema.run import WRAPPER_NAMES
 
 _INNER = ("optimizer", "optim", "base_optimizer", "chained_optimizers", "optimizers")
@@ -74,12 +73,7 @@ def owners_of(optimizer: Any) -> list[nn.Module]:
     wanted = {
         id(p): at for at, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
     }
-    modules = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), nn.Module) and type(each) not in weakref.ProxyTypes
-        if "_modules" in vars(each)
-    ]
+    modules = list(living_modules())
     if engines := [module for module in modules if zero_shards(module, optimizer)]:
         return engines[:1]
     inner = {id(child) for module in modules for child in module.children()}

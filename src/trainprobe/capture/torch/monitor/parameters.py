@@ -18,8 +18,6 @@ from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
 
-_HALF, _FULL = 2.0**-8, 2.0**-24
-
 
 class Parameters:
     def __init__(self, sampler: Sampler) -> None:
@@ -188,16 +186,9 @@ class Parameters:
                 sampler.numbers(Key(WEIGHT, name), health.spectrum, weight)
 
     def _note_precision(self, extremes: list[torch.Tensor]) -> None:
-        """Under autocast, gradients are fp32 but hold values of 16 bits."""
-        values = np.array([value.item() for value in extremes])
-        values = values[np.isfinite(values) & (values != 0)]
-        is_short = np.frexp(values)[0] * 2**11 % 1 == 0
         device = extremes[0].device.type
         is_reduced = any(name.startswith(device) for name in reduced_precision())
-        is_half = is_reduced or is_short.sum() >= len(values) / 4
-        self._sampler.number(
-            Key(history.VALUE, "", 0, history.ROUNDOFF), _HALF if is_half else _FULL
-        )
+        self._sampler.note_precision([value.item() for value in extremes], is_reduced)
 
 
 def _held(*optimizers: Any) -> set[int]:
