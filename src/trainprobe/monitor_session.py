@@ -24,7 +24,7 @@ from trainprobe.schema.history import Block
 from trainprobe.session import open_session
 from trainprobe.store import layout
 from trainprobe.store.files import make_folder, protect, remove
-from trainprobe.store.history import HistoryWriter, StoredRank, history_files
+from trainprobe.store.history import HistoryWriter, StoredRank, history_files, is_of_another_size
 
 if TYPE_CHECKING:
     from trainprobe.capture.monitoring.watch import Watch
@@ -88,7 +88,8 @@ class MonitorSession:
         if resume is not False:
             return resume
         larger = [rank for rank in files if rank >= self._world_size]
-        if (own or larger) and not self._settings.overwrite:
+        is_taken = own or larger or is_of_another_size(files, self._world_size)
+        if is_taken and not self._settings.overwrite:
             raise TrainprobeError(
                 f"{folder} already holds a monitored run. Choose another folder, go on with "
                 "resume=True (--resume), or replace it with overwrite=True (--overwrite)."

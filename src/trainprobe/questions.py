@@ -58,7 +58,8 @@ def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdic
     """With a note on the differences in set-up that could explain the finding."""
     outcome = compare_runs(reference, suspect, options)
     if differences := explaining_differences(outcome, reference, suspect):
-        outcome = replace(outcome, notes=(*outcome.notes, mention(differences)))
+        note = mention(differences, outcome.culprit is not None)
+        outcome = replace(outcome, notes=(*outcome.notes, note))
     return Verdict(outcome)
 
 

@@ -180,3 +180,35 @@ def test_bias_that_adam_moves_by_noise_is_no_cause_after_unseen_steps(tmp_path):
 
     verdict = compare(tmp_path, {"precision": "fp64"}, build=build, steps=6, steps_recorded=5)
     assert verdict.culprit is None, verdict
+
+
+def keeps_gradients(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad = lambda: None
+
+
+@in_both_precisions
+@pytest.mark.parametrize("in_suspect", [True, False])
+def test_a_missing_zero_grad_is_one_cause(tmp_path, precision, in_suspect):
+    sides = [{}, {"backward": keeps_gradients}][:: 1 if in_suspect else -1]
+    verdict = compare(tmp_path, {**sides[1], "precision": precision}, sides[0])
+    assert_blames(verdict, "head", "backward", "accumulation", step=1)
+    assert ("which the reference has cleared" in verdict.culprit.reason) == in_suspect
+    assert verdict.further == ()
+
+
+class Sliced(nn.Linear):
+    def forward(self, x, keep=0):
+        return super().forward(x[-keep:])
+
+
+def test_an_argument_that_only_one_run_passes_is_named_and_tensors_are_asked_for_once(tmp_path):
+    for name, keywords in ("reference", {"keep": 1}), ("suspect", {}):
+        torch.manual_seed(0)
+        model = Sliced(4, 4)
+        with trainprobe.record(model, tmp_path / name, tensors="*"):
+            model(torch.randn(3, 4), **keywords)
+    culprit = trainprobe.compare(tmp_path / "reference", tmp_path / "suspect").culprit
+    assert "only the reference passes keep=1 to the model" in culprit.details
+    assert culprit.save_with == ""

@@ -71,3 +71,15 @@ def test_commands_write_full_tables(tmp_path):
         module="blocks.0.norm", op="weight"
     )
     assert weight.select("shape", "min", "max").row(0) == ("[32]", 1.0, 1.0)
+
+
+def test_a_causes_error_is_never_called_rounding(tmp_path):
+    reference = train(tmp_path / "a")
+    suspect = train(
+        tmp_path / "b", lambda m: setattr(m.blocks[0].norm, "eps", 0.5), precision="bf16"
+    )
+    main(["compare", str(reference), str(suspect), "--parquet", str(tmp_path / "all.parquet")])
+    table = polars.read_parquet(tmp_path / "all.parquet")
+    for step in 0, 1:
+        assert 0 < table.filter(result="rounding", step=step)["error"].max() < 0.05
+        assert table.filter(result="follows", step=step)["error"].max() > 0.1

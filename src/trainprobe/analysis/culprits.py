@@ -7,6 +7,7 @@ import shlex
 from msgspec.structs import replace
 
 from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Run
@@ -24,6 +25,7 @@ ADVICE = {
     "--save-start and the suspect with --start-from.",
     Cause.ALIASING: "Tie or copy the tensor as the reference does; look for a write in place.",
     Cause.REQUIRES_GRAD: "Look for detach(), no_grad, .data or requires_grad_(False).",
+    Cause.ACCUMULATION: "Call zero_grad() at the same points in both runs.",
     Cause.OPERATOR: "Record with check=True, then run `trainprobe check` and `trainprobe repro`.",
     Cause.UNRECORDED: "Record this part again with depth='operators' and without filters.",
     Cause.COLLECTIVE: "All ranks of a group must make the same collectives in the same order, and "
@@ -92,6 +94,9 @@ def make_culprit(
     for name in ("error_in", "error_out", "bound"):
         if isinstance(number := facts.get(name), float) and not math.isfinite(number):
             facts[name] = None
+    if isinstance(bound := facts.get("bound"), float):
+        if bound < roundoff(str(facts.get("precision", "float64"))):
+            facts["precision"] = ""  # nothing on the way here was computed in that type
     return Culprit(
         module=record.path if record else "",
         phase=(call.phase if phase is None else phase).label,

@@ -17,7 +17,7 @@ from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.patterns import pattern_of
 from trainprobe.analysis.route_explanation import Finding, RouteExplainer, draws
-from trainprobe.analysis.settings import changed_settings
+from trainprobe.analysis.settings import changed_settings, show
 from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Cause, Culprit
@@ -65,7 +65,7 @@ class Explainer:
             cause,
             reason,
             phase,
-            saved=bool(elements) or NONE in lead.values,
+            saved=NONE in lead.values or self._inquiry.saved.has(*lead.values),
             error_in=lead.inherited,
             error_out=lead.measured,
             bound=lead.bound,
@@ -183,10 +183,31 @@ class Explainer:
             for change in changes[:3]:
                 if change.describe() not in reason:
                     self._details.append(f"in this module, {change.describe()}")
+        self._details += self._lone_arguments(call)
         if suspect.calls[call].phase == Phase.OPTIMIZER and (
             weight := _updated_weight(suspect, call)
         ):
             self._details.append(f"while updating {weight}")
+
+    def _lone_arguments(self, call: int) -> list[str]:
+        """Where shapes differ: the numbers that only one run passes to the modules around."""
+        graphs, values = self._inquiry.graphs, self._lead.values
+        if NONE in values or self._inquiry.is_port:
+            return []
+        if len({g.elements[v].size for g, v in zip(graphs, values, strict=True)}) == 1:
+            return []
+        found: dict[str, str] = {}
+        while (call := self._suspect.calls[call].scope) != NONE:
+            if (other := self._inquiry.alignment.suspect.partner[call]) == NONE:
+                continue
+            theirs = self._reference.roles[other].signature.arguments
+            ours = self._suspect.roles[call].signature.arguments
+            module = self._suspect.step.module_path(call) or "the model"
+            for who, own, foreign in ("this run", ours, theirs), ("the reference", theirs, ours):
+                for name, value in own.items():
+                    if type(value) in (int, float) and name not in foreign:
+                        found[name] = f"only {who} passes {name}={show(value)} to {module}"
+        return list(found.values())[:3]
 
 
 def _updated_weight(graph: Graph, call: int) -> str:

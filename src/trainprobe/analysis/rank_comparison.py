@@ -159,7 +159,7 @@ class RankComparison:
                 continue
             key = (
                 culprit.kind
-                if culprit.phase == "parameter"
+                if culprit.phase == "parameter" or culprit.kind == Cause.ACCUMULATION
                 else (culprit.file, culprit.line, found.arrived)
             )
             first, first_lead = self._found.setdefault(key, (found, lead))

@@ -46,6 +46,8 @@ class RouteExplainer:
             return found
         if missing:
             self.reference_call = missing[0]
+        if found := self._uncleared_gradient(extra, missing):
+            return found
         if pattern and (extra or missing):
             self.details.append(pattern)
         if drawn := [call for call in extra if draws(self._suspect, call)]:
@@ -62,6 +64,15 @@ class RouteExplainer:
         if self._have_one_base() and (view := self._other_view(ours, theirs)):
             return view
         return self._other_source(cause, pattern)
+
+    def _uncleared_gradient(self, extra: list[int], missing: list[int]) -> Finding | None:
+        if not missing and extra and _adds_to_old_gradient(self._suspect, extra[0]):
+            reason = "adds to an earlier step's gradient, which the reference has cleared"
+            return extra[0], Cause.ACCUMULATION, reason
+        if not extra and missing and _adds_to_old_gradient(self._reference, missing[0]):
+            reason = "starts anew, where the reference adds to an earlier step's gradient"
+            return self._lead.calls[1], Cause.ACCUMULATION, reason
+        return None
 
     def _between_modules(self, route: list[int], cause: Cause | None) -> Finding | None:
         """In a port, unpaired calls of several modules lie on a route, and any may be at fault."""
@@ -227,7 +238,8 @@ class RouteExplainer:
             return blamed, Cause.ALIASING, "a tensor is overwritten here, and read again afterwards"
         if cause is not None:
             return call, cause, f"{name} differs{how}"
-        return call, Cause.CODE, f"reads another tensor as {name} than the reference does"
+        role = "" if name == "self" else f" as {name}"
+        return call, Cause.CODE, f"reads another tensor{role} than the reference does"
 
     def _redrawn_weights(self) -> int:
         """How many weights look like another draw, if most of those that are not constant do."""
@@ -249,6 +261,12 @@ class RouteExplainer:
 def _has_agreed(side: Propagation, value: int) -> bool:
     known = side.known[value]
     return bool(side.compared[value] and known and not known.leads)
+
+
+def _adds_to_old_gradient(graph: Graph, call: int) -> bool:
+    record, role = graph.calls[call], graph.roles[call]
+    is_sum = record.phase == Phase.BACKWARD and role.name == "add" and role.signature.written
+    return bool(is_sum) and graph.values[record.inputs[0]].origin == Origin.CARRIED
 
 
 def draws(graph: Graph, call: int) -> bool:

@@ -28,6 +28,10 @@ class SavedTensors:
             for value in {graph.step.tensors[value].file: value for value in by_size}.values():
                 self._load(graph, value)
 
+    def has(self, a: int, b: int) -> bool:
+        reference, suspect = self._graphs
+        return bool(self.exist and reference.step.saved(a) and suspect.step.saved(b))
+
     def metrics(self, a: int, b: int) -> ElementMetrics | None:
         arrays = self._both(a, b)
         return compare_elements(*arrays) if arrays else None
@@ -73,10 +77,9 @@ class SavedTensors:
         return True
 
     def _both(self, a: int, b: int) -> tuple[NDArray[Any], NDArray[Any]] | None:
-        reference, suspect = self._graphs
-        if not (self.exist and reference.step.saved(a) and suspect.step.saved(b)):
+        if not self.has(a, b):
             return None
-        left, right = self._load(reference, a), self._load(suspect, b)
+        left, right = self._load(self._graphs[0], a), self._load(self._graphs[1], b)
         return None if left is None or right is None or left.size != right.size else (left, right)
 
     def _load(self, graph: Graph, value: int) -> NDArray[Any] | None:

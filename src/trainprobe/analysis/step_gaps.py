@@ -3,6 +3,7 @@
 from trainprobe.analysis.alignment import Side
 from trainprobe.analysis.boundary_pairs import BoundaryJudge
 from trainprobe.analysis.completeness import counted
+from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.propagation import Propagation
@@ -31,7 +32,10 @@ def find_gaps(
         results = (graph.calls[i].outputs for i in loose if graph.calls[i].module == NONE)
         ends += any(graph.from_model[value] for outputs in results for value in outputs)
         if loose:
-            notes.append(f"only the {name} has some calls whose results lead to nothing compared")
+            notes.append(
+                f"only the {name} has calls whose results lead to nothing compared, "
+                f"such as {call_name(graph, loose[0])}{_at(graph, loose[0])}"
+            )
     is_stale = inquiry.is_port and _is_stale(inquiry.graphs[1])
     if ends == 2 and (is_stale or not _has_backward(inquiry.graphs[1])):
         gaps.append("the runs end in different code. Keep its results with run.save()")
@@ -72,10 +76,13 @@ def _only_in(name: str, side: Side, other: Graph, loose: list[int], is_port: boo
         if lasting and call.module == NONE and not graph.in_optimizer(index):
             if _writes_outside_optimizer(other):
                 break
-            stack = graph.step.stack(index)
-            where = f" at {stack[0].file}:{stack[0].line}" if stack else ""
-            return [*gaps, f"only the {name} updates a lasting tensor{where}"]
+            return [*gaps, f"only the {name} updates a lasting tensor{_at(graph, index)}"]
     return gaps
+
+
+def _at(graph: Graph, call: int) -> str:
+    stack = graph.step.stack(call)
+    return f" at {stack[0].file}:{stack[0].line}" if stack else ""
 
 
 def _writes_outside_optimizer(graph: Graph) -> bool:

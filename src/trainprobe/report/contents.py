@@ -32,7 +32,7 @@ def overview(data: Data) -> Iterator[str]:
     yield (
         f"Recorded with {versions}; {options}"
         if versions
-        else f"Format: {data['options']['format']}"
+        else f"Format: {data['options'].get('format', 'trainprobe')}"
     )
     yield from (f"Warning: {problem}." for problem in data["problems"])
     yield from (f"Note: {note}" for note in data["notes"])

@@ -56,12 +56,13 @@ class SetupReport:
         yield from (f"Note: {note}." for note in outcome.notes)
 
 
-def mention(differences: Sequence[Difference]) -> str:
+def mention(differences: Sequence[Difference], has_culprit: bool) -> str:
     """For the notes of a comparison."""
     texts = [describe(each, ("the reference", "the suspect")) for each in differences[:_MENTIONED]]
     more = f", and {len(differences) - _MENTIONED:,} more" * (len(differences) > _MENTIONED)
     listed = "; ".join(texts) + more
-    return f"the set-ups differ, which may explain it ({listed}). See `trainprobe diff-config`"
+    how = ", which may explain it" if has_culprit else " in what decides the rounding"
+    return f"the set-ups differ{how} ({listed}). See `trainprobe diff-config`"
 
 
 def describe(difference: Difference, sides: tuple[str, str] = ("A", "B")) -> str:

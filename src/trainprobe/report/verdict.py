@@ -63,6 +63,10 @@ def _lines(outcome: Outcome) -> list[str]:
     lines.append(coverage_line(outcome))
     if culprit is not None:
         lines.append(f"Cause: {culprit.kind}. {culprit.advice}")
+        if culprit.call >= 0:
+            where = f"--step {culprit.step} --rank {culprit.rank} --call {culprit.call}"
+            run = "SUSPECT" if outcome.question == "compare" else "RUN"
+            lines.append(f"To see the call: trainprobe show {run} {where}")
         if culprit.save_with:
             runs = "both runs" if outcome.question == "compare" else "the run"
             lines.append(f"To see its tensors, record {runs} again with: {culprit.save_with}")
@@ -98,7 +102,7 @@ def finding(culprit: Culprit) -> list[str]:
         errors = f"error {entering}{culprit.error_out:.1e}"
         if culprit.bound:
             precision = _SHORT_TYPES.get(culprit.precision, culprit.precision)
-            errors += f"; {precision} rounding explains up to {culprit.bound:.1e}"
+            errors += f"; {f'{precision} rounding'.lstrip()} explains up to {culprit.bound:.1e}"
         lines.append(errors)
     lines += culprit.details
     if culprit.repeats:

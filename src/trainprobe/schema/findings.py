@@ -16,6 +16,7 @@ class Cause(str, Enum):
     RANDOM = "random state"
     ALIASING = "aliasing"
     REQUIRES_GRAD = "requires_grad"
+    ACCUMULATION = "accumulation"
     OPERATOR = "operator"
     UNRECORDED = "unrecorded code"
     COLLECTIVE = "communication"

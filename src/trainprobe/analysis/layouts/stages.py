@@ -86,7 +86,8 @@ class WholeModel:
         spanning = {name for name in stage.modules if not name[1]}
         for name, module in stage.modules.items():
             last = name[1].rpartition(".")[2]
-            path = f"{renamed[parent_of(name)][1]}.{last}".removeprefix(".") if name[1] else ""
+            _, parent = renamed.get(parent_of(name), parent_of(name))
+            path = f"{parent}.{last}".removeprefix(".") if name[1] else ""
             is_shared = shared[name[1]] > 1 and not last.isdigit() and name not in owners
             is_shared &= parent_of(name) in spanning
             if is_shared and name in parents:
@@ -104,7 +105,7 @@ class WholeModel:
                 module,
                 path=name[1],
                 name=name[1].rpartition(".")[2].partition("#")[0],
-                parent=index[parent_of(name)] if name[1] else NONE,
+                parent=index.get(parent_of(name), NONE) if name[1] else NONE,
             )
             for name, module in self.modules.items()
         ]
