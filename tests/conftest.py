@@ -22,3 +22,11 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "heavy" in item.keywords:
                 item.add_marker(skip)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("stand_in"):
+        from torch.utils import backend_registration
+
+        if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+            pytest.skip("needs a newer PyTorch, in which Python can stand in for a device")

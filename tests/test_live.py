@@ -150,6 +150,7 @@ def run_python(program, *arguments):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.stand_in
 def test_random_on_cpu_on_the_stand_in_device(tmp_path):
     program = """
         import sys, torch, trainprobe

@@ -323,6 +323,7 @@ assert out.device == model.head.weight.grad.device == DEV
 """
 
 
+@pytest.mark.stand_in
 def test_on_cpu_avoids_a_faulty_device_kernel(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}

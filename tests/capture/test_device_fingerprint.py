@@ -199,6 +199,7 @@ assert TRAFFIC.host_reads == TRAFFIC.host_copies == 1, TRAFFIC
 """
 
 
+@pytest.mark.stand_in
 def test_stand_in_device_is_read_once():
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     environment = {**os.environ, "PYTHONPATH": path}

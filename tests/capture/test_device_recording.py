@@ -63,11 +63,13 @@ def stand_in(tmp_path_factory):
     ]
 
 
+@pytest.mark.stand_in
 def test_fingerprints_reach_the_host_once_a_step(stand_in):
     assert [(t["host_copies"], t["host_reads"]) for t in stand_in[1][:3]] == [(3, 0)] * 3
 
 
 @pytest.mark.parametrize("depth", ["operators", "modules"])
+@pytest.mark.stand_in
 def test_stand_in_agrees_with_the_cpu(stand_in, tmp_path, depth):
     record_training(tmp_path, 3, depth=depth)
     assert_like_cpu(stand_in[0] / depth, tmp_path, "npu:0")

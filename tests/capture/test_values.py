@@ -19,7 +19,11 @@ TYPES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m
     float8_e5m2fnuz float8_e8m0fnu int8 uint8 int16 uint16 int32 uint32 int64 uint64 bool
     complex32 complex64 complex128""".split()
 TENSORS = {
-    **{name: lambda name=name: BASE.to(getattr(torch, name)) for name in TYPES},
+    **{
+        name: lambda name=name: BASE.to(getattr(torch, name))
+        for name in TYPES
+        if hasattr(torch, name)
+    },
     "0-d": lambda: torch.tensor(3.5),
     "empty": lambda: torch.ones(0, 3),
     "transposed": lambda: BASE.T,

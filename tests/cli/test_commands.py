@@ -100,7 +100,8 @@ def test_demo(command, tmp_path):
 def test_help_loads_nothing_heavy():
     program = (
         "import sys; from trainprobe.cli.main import main; main([]);"
-        "sys.exit(sorted({'numpy', 'torch', 'msgspec', 'inspect', 'shtab'} & set(sys.modules)) or 0)"
+        "slow = {'numpy', 'torch', 'msgspec', 'inspect', 'shtab'};"
+        "sys.exit(sorted(slow & set(sys.modules)) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0 and "compare" in done.stdout, done.stderr

@@ -188,6 +188,7 @@ def test_collectives_show_their_buffers_before_and_after(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.stand_in
 def test_statistics_do_not_make_the_host_wait_for_a_device(tmp_path):
     assert run(tmp_path, ON_DEVICE).stdout == "0\n"
     assert entries(tmp_path / "dump")["Tensor.__add__.4.forward"]["output"][0]["Mean"] == 6.5

@@ -269,5 +269,6 @@ torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-7)
 """
 
 
+@pytest.mark.stand_in
 def test_a_device_gives_the_same_rows_and_is_not_waited_for_within_a_step(tmp_path):
     python("-c", ON_A_DEVICE, tmp_path, variables={"PYTHONPATH": os.pathsep.join(sys.path)})
