@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 _job: list[tuple[int, Callable[[str], bool]]] = []
@@ -40,7 +40,8 @@ def warn(message: str) -> None:
         if not is_first(message):
             return
         message = f"on rank {rank}, and perhaps others: {message}"
-    try:
-        warnings.warn(f"trainprobe: {message}", TrainprobeWarning, stacklevel=2)
-    except TrainprobeWarning:
-        print(f"trainprobe: {message}", file=sys.stderr)
+    with suppress(OSError, ValueError):  # stderr may be closed, or lead to a full disk
+        try:
+            warnings.warn(f"trainprobe: {message}", TrainprobeWarning, stacklevel=2)
+        except TrainprobeWarning:
+            print(f"trainprobe: {message}", file=sys.stderr)
