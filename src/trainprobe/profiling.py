@@ -81,14 +81,14 @@ def profile_job(
             spreading_over(workforce, len(sources), (s.size for s in sources))
         )
         for task, result in zip(tasks, spreader.map(_work, tasks), strict=True):
+            if progress:
+                progress(task.number + 1, len(tasks))
             if isinstance(result, TrainprobeError):
                 failures.append(result)
                 continue
             process = job.add(result[0], task.source.worker, task.source.device)
             if task.output is not None:
                 written.append((task.output.folder, process, result[1]))
-            if progress:
-                progress(task.number + 1, len(tasks))
         job.finish()
         if not job.ranks:
             raise failures[0]

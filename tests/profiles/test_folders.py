@@ -5,6 +5,9 @@ import json
 import pytest
 from captures import command, gpu_job, kernel_rows, profile, span
 
+from trainprobe.analysis.ranks.spreading import Workforce
+from trainprobe.profiling import profile_job
+
 
 def slow_on_rank_2(rank, step):
     return 900 if rank == 2 else 600
@@ -132,3 +135,10 @@ def test_chosen_ranks_share_the_size_of_the_trace(tmp_path):
     job = moved(gpu_job(tmp_path / "job", steps=40), "rank{rank}.json")
     profile(job, "--out", tmp_path / "out", "--trace-ranks", "8-10", "--trace-size", "40kB")
     assert 20_000 < (tmp_path / "out" / "trace.json").stat().st_size <= 40_000
+
+
+def test_progress_ends_though_the_last_capture_is_unreadable(tmp_path):
+    job, told = gpu_job(tmp_path / "job", ranks=2), []
+    max(job.iterdir()).write_text("not a trace")
+    profile_job(job, Workforce(1), progress=lambda *counts: told.append(counts))
+    assert told == [(1, 2), (2, 2)]
