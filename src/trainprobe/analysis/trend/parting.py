@@ -86,6 +86,7 @@ class _RankContrast:
             found.gaps.append(f"{odd[0]}{more}: only one of the runs has it, in that shape")
         self._largest, self._floor = 0.0, 0.0
         self._repeats, self._last_step = np.zeros(1, np.int64), -1
+        self._has_compared = False
 
     def run(self) -> None:
         found, steps = self._found, np.intersect1d(self._sides[0].steps, self._sides[1].steps)
@@ -110,6 +111,8 @@ class _RankContrast:
             if parting:
                 found.parting = min(filter(None, (found.parting, parting)), key=_order)
                 return
+        if not self._has_compared:
+            found.gaps.append("in every step, one of the runs skipped or lacks its gradients")
 
     def _take(self, blocks: list[Block], kind: str, metric: str = "", part: str = "rows") -> Any:
         """Both sides' tables by step and parameter; zeros for a series that is missing."""
@@ -123,6 +126,7 @@ class _RankContrast:
     def _compare(self, blocks: list[Block]) -> Parting | None:
         found, steps, (a, b) = self._found, blocks[0].steps, self._take(blocks, GRADIENT)
         is_shared, agreement = (a["count"] > 0) & (b["count"] > 0), self._agreement(blocks)
+        self._has_compared |= bool(is_shared.any())
         x, y = self._take(blocks, GRADIENT, "", "vectors")
         distances, cosines = _distances(a, b, x, y, agreement)
         is_same = (a["hash"] == b["hash"]) & (self._is_exact or distances == 0)

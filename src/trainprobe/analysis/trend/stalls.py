@@ -45,6 +45,7 @@ class Stalls:
         self._totals: Any = self._streaks.copy()
         self._told: Any = np.zeros(0, bool)
         self._first_live: Any = np.zeros(0, np.float32)  # counted in steps
+        self._last: Any = [np.zeros(0, np.float32)] * 3  # moves, weights and gradients
         self._steps, self._count, self._first_step = np.zeros(0, np.int64), 0, 0
         self._has_moved = self._is_flat = False
 
@@ -184,6 +185,7 @@ class Stalls:
         self._first_live = grown(self._first_live, len(own), np.inf)
         self._streaks, self._totals = (grown(t, len(own), 0) for t in (self._streaks, self._totals))
         self._told = grown(self._told, len(own), False)
+        self._last = [grown(row, len(own), np.nan) for row in self._last]
 
 
 def _is_matrix(series: Series) -> bool:
