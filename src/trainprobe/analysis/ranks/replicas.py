@@ -17,7 +17,6 @@ from trainprobe.schema.run import Run, Step
 
 START, GRADIENT, END = range(3)
 _UNKNOWN = bytes(range(8))
-_MOST_MEASURED = 50  # each takes two ranks' steps from disk
 
 
 class Weight(NamedTuple):
@@ -144,10 +143,11 @@ class Replicas:
         rounded: set[Weight] = set()
         for number in sorted(self._steps):
             splits = [split for split in self._splits(number) if split[1] not in rounded]
+            gauge = _Gauge(run, number)
             for moment, weight, odd, usual in splits:
                 if weight in rounded:
                     continue
-                call, error, allowed = _measure(run, number, weight, moment, odd, usual)
+                call, error, allowed = gauge.measure(weight, moment, odd, usual)
                 is_exact = moment != GRADIENT and (
                     number == 0 or number != min(self._steps) or moment == END
                 )
@@ -160,8 +160,6 @@ class Replicas:
                 self.notes = [
                     "some replicas' gradients differ by rounding, so they may drift apart"
                 ]
-                if len(rounded) > _MOST_MEASURED:
-                    return []
         return []
 
     def _splits(self, step: int) -> Iterator[tuple[int, Weight, int, int]]:
@@ -186,21 +184,33 @@ class Replicas:
                         yield moment, weight, *odd_and_usual(split)
 
 
-def _measure(
-    run: Run, number: int, weight: Weight, moment: int, odd: int, usual: int
-) -> tuple[int, float, float]:
-    """The odd rank's call, the relative distance, and what rounding explains."""
-    found = []
-    for mask in usual, odd:
-        step = run.step(lowest(mask), number)
-        call = _listed(step)[weight][moment]
-        value = step.calls[call].inputs[0]
-        found.append(decode(step.values[value].fingerprint))
-    return (
-        call,
-        relative_distance(found[0], found[1]),
-        SAFETY * roundoff(step.spec(value).dtype) + FLOOR,
-    )
+class _Gauge:
+    """Reads each rank's step once, however many of its weights are measured."""
+
+    def __init__(self, run: Run, number: int) -> None:
+        self._run, self._number = run, number
+        # By rank, then by weight and moment: the call, its fingerprint and its type.
+        self._known: dict[int, dict[tuple[Weight, int], tuple[int, bytes, str]]] = {}
+
+    def measure(
+        self, weight: Weight, moment: int, odd: int, usual: int
+    ) -> tuple[int, float, float]:
+        """The odd rank's call, the relative distance, and what rounding explains."""
+        _, theirs, _ = self._of(lowest(usual))[weight, moment]
+        call, own, dtype = self._of(lowest(odd))[weight, moment]
+        distance = relative_distance(decode(theirs), decode(own))
+        return call, distance, SAFETY * roundoff(dtype) + FLOOR
+
+    def _of(self, rank: int) -> dict[tuple[Weight, int], tuple[int, bytes, str]]:
+        if rank not in self._known:
+            step, found = self._run.step(rank, self._number), self._known.setdefault(rank, {})
+            for weight, calls in _listed(step).items():
+                for moment, call in enumerate(calls):
+                    if call != NONE:
+                        value = step.calls[call].inputs[0]
+                        raw, dtype = step.values[value].fingerprint, step.spec(value).dtype
+                        found[weight, moment] = call, raw, dtype
+        return self._known[rank]
 
 
 def _culprit(
