@@ -1,3 +1,4 @@
+import os
 import pickle
 import random
 import zipfile
@@ -86,3 +87,29 @@ def test_files_and_folders_are_runs(tmp_path, capsys):
     assert shown["first_elements"][:2] == values[0, 0, :2].tolist()
     (tmp_path / "b/layer3.pt").unlink()
     assert trainprobe.compare(tmp_path / "a", tmp_path / "b").status == "inconclusive"
+
+
+def test_files_that_differ_only_in_their_ending_are_all_compared(tmp_path):
+    values = torch.arange(100.0)
+    for side, factors in {"a": (1, 1), "b": (2, 1), "c": (1, 2)}.items():
+        (tmp_path / side).mkdir()
+        np.save(tmp_path / side / "x.npy", factors[0] * values.numpy())
+        torch.save(factors[1] * values, tmp_path / side / "x.pt")
+    found = [trainprobe.compare(tmp_path / "a", tmp_path / side).culprit for side in "bc"]
+    assert [culprit and culprit.op for culprit in found] == ["x.npy", "x.pt"]
+
+
+def test_a_folder_that_cannot_be_listed_never_passes(tmp_path, monkeypatch):
+    (tmp_path / "locked").mkdir()
+    for name in "x.npy", "locked/y.npy":
+        np.save(tmp_path / name, np.arange(4.0))
+    scandir = os.scandir
+
+    def refusing(path):  # permissions do not stop root
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    verdict = trainprobe.compare(tmp_path, tmp_path)
+    assert verdict.status == "inconclusive" and "locked: Permission denied" in str(verdict)

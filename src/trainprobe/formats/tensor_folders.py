@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -79,23 +80,29 @@ def open_tensor_files(path: Path) -> Run | None:
         return (
             Run(path, {0: TensorFiles(path, {"tensor": path})}) if _is_tensor(path.name) else None
         )
-    files = {}
-    for folder, inner, names in os.walk(path):
+    found, refusals = list[Path](), list[OSError]()
+    for folder, inner, names in os.walk(path, onerror=refusals.append):
         within = Path(folder).relative_to(path)
         if any(name.endswith(".trainprobe") or name == "dump.json" for name in names):
             return None  # a folder of runs
         inner[:] = [
             n for n in inner if not n.startswith((".", "__")) and len(within.parts) < _DEEPEST
         ]
-        for name in filter(_is_tensor, names):
-            text = (within / name).with_suffix("").as_posix()
-            files[encodable(text)] = Path(folder, name)
-    ordered = sorted(files, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
-    return (
-        Run(path, {0: TensorFiles(path, {name: files[name] for name in ordered})})
-        if files
-        else None
-    )
+        found += [within / name for name in names if _is_tensor(name)]
+    files = {name: path / file for name, file in _by_name(found).items()}
+    problems = tuple(f"cannot read {error.filename}: {error.strerror}" for error in refusals)
+    return Run(path, {0: TensorFiles(path, files)}, problems) if files else None
+
+
+def _by_name(files: list[Path]) -> dict[str, Path]:
+    """Files that differ only in their endings keep them."""
+    counts = Counter(file.with_suffix("") for file in files)
+    named = {}
+    for file in files:
+        bare = file.with_suffix("")
+        named[encodable((bare if counts[bare] == 1 else file).as_posix())] = file
+    ordered = sorted(named, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
+    return {name: named[name] for name in ordered}
 
 
 def _is_tensor(name: str) -> bool:
