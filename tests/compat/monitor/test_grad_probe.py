@@ -2,6 +2,7 @@
 
 import zlib
 
+import numpy as np
 import pytest
 import torch
 from dumping import SAMPLES, debugging, needs_samples
@@ -57,3 +58,10 @@ def test_names_stay_text_and_inside_the_folder(tmp_path):
 def test_bounds_must_rise(tmp_path):
     with pytest.raises(TrainprobeError, match="bounds: give numbers that rise"):
         probe(tmp_path, bounds=[1, 0])
+
+
+def test_empty_signs_have_no_share(tmp_path):
+    probe(tmp_path, 1, param_list=["last.bias"])
+    np.save(tmp_path / "rank0/step0/last.bias.npy", np.zeros(0, bool))
+    GradComparator.compare_distributed(tmp_path, tmp_path, tmp_path / "out")
+    assert [row["0"] for row in rows(tmp_path, "out/rank0/*")] == ["nan", "nan"]

@@ -72,7 +72,7 @@ def _compare(first: _Steps, second: _Steps, output: Path) -> None:
         equal = total = 0
         for name in (name for name in ours if name in theirs):
             same, size = _equal_signs(folders, name)
-            shares.setdefault(name, {})[step] = same / size
+            shares.setdefault(name, {})[step] = same / size if size else math.nan
             equal, total = equal + same, total + size
         summary.append(equal / total if total else math.nan)
     if odd:
