@@ -1,4 +1,4 @@
-"""How dump.json describes a value: statistics from its fingerprint, or a checksum of its bytes."""
+"""How msprobe describes a value: statistics from its fingerprint, or a checksum of its bytes."""
 
 import math
 import zlib
@@ -7,26 +7,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.numerics.fingerprint import decode
+from trainprobe.numerics.fingerprint import Fingerprint, decode
 from trainprobe.schema.dtypes import is_discrete, numpy_dtype
 
 STATISTICS = ("Max", "Min", "Mean", "Norm")
 
 
+def spread(found: Fingerprint) -> tuple[float, float, float, float]:
+    """Max, min, mean and norm. A fingerprint counts NaN and Inf apart; here they spread."""
+    high, low = found.maximum, found.minimum
+    if found.nan:
+        return math.nan, math.nan, math.nan, math.nan
+    if infinities := [math.inf] * bool(found.posinf) + [-math.inf] * bool(found.neginf):
+        extremes = infinities + ([] if math.isnan(high) else [high, low])
+        return max(extremes), min(extremes), sum(infinities), math.inf
+    return high, low, found.mean, found.norm
+
+
 def statistics(
     fingerprint: bytes, dtype: str, shape: tuple[int, ...], precision: str, version: int
 ) -> dict[str, Any]:
-    """A fingerprint counts NaN and Inf apart; here they spread, as they do in `max` and `mean`."""
     if not fingerprint or 0 in shape:
         return dict.fromkeys(STATISTICS)
-    found = decode(fingerprint)
-    high, low, mean, norm = found.maximum, found.minimum, found.mean, found.norm
-    if found.nan:
-        high = low = mean = norm = math.nan
-    elif found.posinf or found.neginf:
-        infinities = [math.inf] * bool(found.posinf) + [-math.inf] * bool(found.neginf)
-        extremes = infinities + ([] if math.isnan(high) else [high, low])
-        high, low, mean, norm = max(extremes), min(extremes), sum(infinities), math.inf
+    high, low, mean, norm = spread(decode(fingerprint))
     values: tuple[Any, ...]
     if dtype == "bool":
         values = bool(high), bool(low), None, None

@@ -1,7 +1,6 @@
 """Writes a set-up as a pack in msprobe's form, with the whole set-up beside msprobe's files."""
 
 import json
-import math
 import os
 import zipfile
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import msgspec
 
 from trainprobe.analysis.setups.samples import fingerprint_of
+from trainprobe.compat.summaries import spread
 from trainprobe.formats.msprobe.config_packs import STATISTICS, is_pack, members
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import Sample, Setup
@@ -40,10 +40,7 @@ def write_pack(path: Path, rank: int, setup: Setup) -> None:
 def statistics_of(sample: Sample) -> dict[str, float] | None:
     if (found := fingerprint_of(sample)) is None:
         return None
-    high = math.inf if found.posinf else found.maximum
-    low = -math.inf if found.neginf else found.minimum
-    values = [math.nan] * 4 if found.nan else [high, low, found.mean, found.norm]
-    return dict(zip(STATISTICS, map(float, values), strict=True))
+    return dict(zip(STATISTICS, map(float, spread(found)), strict=True))
 
 
 @contextmanager

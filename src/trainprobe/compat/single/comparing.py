@@ -48,8 +48,9 @@ class SingleComparator:
 
         sides = read_single_save(dir1), read_single_save(dir2)
         report = ValuesReport(compare_values(*sides, ValueOptions(observe=add_row)))
+        folder = Path(output_path).expanduser()
         for key, rows in sheets.items():
-            with table_writer(Path(output_path, f"{file_name(key)}.xlsx"), _COLUMNS) as add:
+            with table_writer(folder / f"{file_name(key)}.xlsx", _COLUMNS) as add:
                 for row in sorted(rows, key=lambda row: row[:3]):
                     add(row)
         print(report)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.compat.summaries import spread
 from trainprobe.formats.saved_values import CONFIGURATION, LEFT_OUT, code_points, file_name
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
@@ -117,14 +118,8 @@ def _write_leaves(folder: Path, name: str, value: Any, depth: int) -> Any:
         return None
     if (array := _as_array(value)) is not None:
         write_npy(array, folder / f"{name}.npy")
-        found = decode(fingerprint_array(array))
-        numbers = {
-            "max": found.maximum,
-            "min": found.minimum,
-            "mean": found.mean,
-            "norm": found.norm,
-        }
-        return {**numbers, "shape": list(array.shape)}
+        high, low, mean, norm = spread(decode(fingerprint_array(array)))
+        return {"max": high, "min": low, "mean": mean, "norm": norm, "shape": list(array.shape)}
     if hasattr(value, "items"):
         return {
             str(key): _write_leaves(folder, f"{name}.{file_name(str(key))}", item, depth + 1)
