@@ -2,9 +2,7 @@
 
 import csv
 import math
-import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ import numpy as np
 from trainprobe.analysis.trend.survey import windows
 from trainprobe.report.tables import as_text
 from trainprobe.schema.history import STATISTICS, Block, History, Key, Series
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.databases import insert, new_database
 from trainprobe.store.files import own_file
 
 COLUMNS = ("step", "rank", *Key._fields, "value", *STATISTICS)
@@ -68,30 +66,22 @@ class TensorBoardLog:
 
 
 def write_database(path: Path, run: History, incidents: list[dict[str, Any]]) -> None:
-    with atomic_output(path) as scratch:
-        try:
-            with closing(sqlite3.connect(scratch)) as database, database:
-                database.executescript(_SCHEMA)
-                first = 0
-                for rank, own in run.ranks.items():
-                    described = (
-                        (number, rank, *each.key, str(list(each.shape)), each.dtype)
-                        for number, each in enumerate(own.series, first)
-                    )
-                    database.executemany(_insert("series", 8), described)
-                    for window in windows(own.steps, len(own.series)):
-                        rows = _measurements(own.block(window[0], window[-1]), first)
-                        database.executemany(_insert("measurements", 8), rows)
-                    first += len(own.series)
-                names = "step", "rank", "kind", "name", "reason"
-                ranked = ((n, *map(each.get, names)) for n, each in enumerate(incidents, 1))
-                database.executemany(_insert("incidents", 6), ranked)
-        except sqlite3.Error as error:
-            raise OSError(str(error)) from error
-
-
-def _insert(table: str, width: int) -> str:
-    return f"INSERT INTO {table} VALUES ({', '.join('?' * width)})"
+    with new_database(path) as database:
+        database.executescript(_SCHEMA)
+        first = 0
+        for rank, own in run.ranks.items():
+            described = (
+                (number, rank, *each.key, str(list(each.shape)), each.dtype)
+                for number, each in enumerate(own.series, first)
+            )
+            insert(database, "series", 8, described)
+            for window in windows(own.steps, len(own.series)):
+                rows = _measurements(own.block(window[0], window[-1]), first)
+                insert(database, "measurements", 8, rows)
+            first += len(own.series)
+        names = "step", "rank", "kind", "name", "reason"
+        ranked = ((n, *map(each.get, names)) for n, each in enumerate(incidents, 1))
+        insert(database, "incidents", 6, ranked)
 
 
 def _measurements(block: Block, first: int) -> Iterator[tuple[Any, ...]]:

@@ -1,8 +1,6 @@
 """Writes decoded memory records as msprof's three SQLite tables."""
 
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from trainprobe.formats.profiles.blocks import pair
 from trainprobe.schema.profile import UNKNOWN, Table
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.databases import insert, new_database
 
 _BATCH = 100_000
 _RAW = {
@@ -40,16 +38,11 @@ def write_memory_database(path: Path, records: Table, names: dict[int, str]) -> 
         "NpuOpMemRaw": (", ".join(_RAW), _raw_rows(records)),
         "NpuOpMem": (_PAIRS, _pair_rows(records, names)),
     }
-    with atomic_output(path) as scratch:
-        try:
-            with closing(sqlite3.connect(scratch)) as database, database:
-                for name, (columns, rows) in tables.items():
-                    database.execute(f"CREATE TABLE {name} ({columns})")
-                    places = ", ".join("?" * len(columns.split()))
-                    database.executemany(f"INSERT INTO {name} VALUES ({places})", rows)
-                database.execute(_USAGE)
-        except sqlite3.Error as error:
-            raise OSError(str(error)) from error
+    with new_database(path) as database:
+        for name, (columns, rows) in tables.items():
+            database.execute(f"CREATE TABLE {name} ({columns})")
+            insert(database, name, len(columns.split()), rows)
+        database.execute(_USAGE)
 
 
 def _column(records: Table, field: str) -> list[Any]:

@@ -55,7 +55,6 @@ def _csv(path: Path, columns: Columns) -> Iterator[AddRow]:
 def _xlsx(path: Path, columns: Columns) -> Iterator[AddRow]:
     import xlsxwriter
 
-    path.touch()  # so that an unwritable place fails now, and as an OSError
     with tempfile.TemporaryDirectory() as scratch:
         book = xlsxwriter.Workbook(
             path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}

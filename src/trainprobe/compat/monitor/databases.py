@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from trainprobe.compat.monitor import sources
 from trainprobe.compat.monitor.sources import TARGET, PathLike, Table
 from trainprobe.formats.msprobe.folders import find_dump
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.atomic import atomic_output
+from trainprobe.store.databases import insert, new_database
 
 _SHARED = """
 CREATE TABLE monitoring_targets (target_id INTEGER PRIMARY KEY, target_name TEXT NOT NULL,
@@ -96,8 +96,7 @@ class _Database:
         )
 
     def insert(self, table: str, width: int, rows: Iterable[Sequence[object]]) -> None:
-        marks = ", ".join("?" * width)
-        self.connection.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
+        insert(self.connection, table, width, rows)
 
     def _renamed(self, name: str) -> str:
         for old, new in self._renaming.items():
@@ -111,18 +110,15 @@ def _quoted(name: str) -> str:
 
 @contextmanager
 def _database(path: Path, schema: str, renaming: Mapping[str, str]) -> Iterator[_Database]:
-    with atomic_output(path) as scratch:
+    with new_database(path) as connection:
+        connection.executescript(_SHARED + schema)
         try:
-            with closing(sqlite3.connect(scratch)) as connection, connection:
-                connection.executescript(_SHARED + schema)
-                yield (database := _Database(connection, renaming))
-                targets = ((number, *key) for key, number in database.targets.items())
-                database.insert("monitoring_targets", 4, targets)
-                database.insert(
-                    "monitoring_metrics", 2, ((n, k) for k, n in database.metrics.items())
-                )
-        except (sqlite3.Error, pl.exceptions.DuplicateError) as error:
+            yield (database := _Database(connection, renaming))
+        except pl.exceptions.DuplicateError as error:
             raise OSError(str(error)) from error
+        targets = ((number, *key) for key, number in database.targets.items())
+        database.insert("monitoring_targets", 4, targets)
+        database.insert("monitoring_metrics", 2, ((n, k) for k, n in database.metrics.items()))
 
 
 def csv2db(config: CSV2DBConfig) -> Path:
