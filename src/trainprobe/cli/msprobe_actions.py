@@ -8,15 +8,18 @@ from typing import Any
 
 from trainprobe.capture.options import parse_numbers
 from trainprobe.cli.output import Progress, print_text
-from trainprobe.compat.results import api, graphs, tensor_tools
+from trainprobe.compat.results import api, graphs
 from trainprobe.compat.results.code_mapping import map_code
 from trainprobe.compat.results.comparison import Request, compare_dumps
-from trainprobe.compat.results.findings import Report, analyze_nonfinite
+from trainprobe.compat.results.conversion import convert
+from trainprobe.compat.results.findings import analyze_nonfinite
 from trainprobe.compat.results.mappings import read_mappings
 from trainprobe.compat.results.merging import merge_results
 from trainprobe.compat.results.precheck.checking import Precheck, check_calls, check_overflows
 from trainprobe.compat.results.precheck.scripts import generate_script
 from trainprobe.compat.results.precheck.second_stage import compare_prechecks
+from trainprobe.compat.results.prompt import prompt
+from trainprobe.compat.results.reports import Report
 from trainprobe.compat.results.settings import read_settings
 from trainprobe.schema.errors import TrainprobeError
 
@@ -126,10 +129,10 @@ def _script(options: Namespace) -> Report:
 
 def _parse(options: Namespace) -> Report:
     if options.dump_path:
-        return tensor_tools.convert(options.dump_path, options.type or "pt", options.output)
+        return convert(options.dump_path, options.type or "pt", options.output)
     if options.type or options.json:
         raise TrainprobeError("-t and --json are for converting. Give the files with -d.")
-    tensor_tools.prompt(sys.stdin, print_text)
+    prompt(sys.stdin, print_text)
     return Report()
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainprobe.compat.results.findings import Report, free_stamp
+from trainprobe.compat.results.reports import Report, free_stamp
 from trainprobe.formats.mindspore.dumped import (
     PARAMETER,
     Dumped,

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainprobe.compat.results import findings, sheets
-from trainprobe.compat.results.findings import Report
 from trainprobe.compat.results.items import CHECKSUM, STATISTICS, Dump
+from trainprobe.compat.results.opening import open_dump
 from trainprobe.compat.results.pairing import Pairing
+from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.table import VERDICT, Table
 from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
@@ -47,7 +48,7 @@ class _Pair(NamedTuple):
 
 
 def compare_dumps(request: Request) -> Report:
-    target, reference = map(findings.open_dump, (request.target, request.reference))
+    target, reference = map(open_dump, (request.target, request.reference))
     report = Report()
     pairs = _pairs(request, target, reference, report.notes)
     if request.stack_file and len(pairs) > 1:
@@ -72,7 +73,7 @@ def compare_dumps(request: Request) -> Report:
 
 def moved_modules(request: Request) -> dict[str, str]:
     """What msprobe's mappings and its fuzzy matching make of the modules, by the first pair."""
-    target, reference = map(findings.open_dump, (request.target, request.reference))
+    target, reference = map(open_dump, (request.target, request.reference))
     pair = _pairs(request, target, reference, [])[0]
     options = request.version, request.fuzzy, request.mappings
     return Pairing(Dump(pair.target), Dump(pair.reference), *options).moved_modules()
@@ -116,7 +117,7 @@ def _compare_scope(
     pairings = [Pairing(Dump(pair.target), Dump(pair.reference), *options) for pair in pairs]
     moved = {path: other for each in pairings for path, other in each.moved_modules().items()}
     verdict = compare(theirs, ours, mapping=moved or None)
-    stamp = findings.free_stamp(request.output)
+    stamp = free_stamp(request.output)
     for done, (pair, pairing) in enumerate(zip(pairs, pairings, strict=True), 1):
         with without_collection():
             report.files += _write_table(request, pair, pairing, verdict, stamp)
@@ -125,11 +126,11 @@ def _compare_scope(
         if request.progress:
             request.progress(done, len(pairs))
     if request.first_difference:
-        dump = findings.open_dump(ours)
+        dump = open_dump(ours)
         report.files.append(
             findings.write_first_difference(request.output, verdict, dump, request.version)
         )
-    report.files.append(findings.write_verdict(request.output, stamp, verdict))
+    report.files.append(write_verdict(request.output, stamp, verdict))
     report.verdicts.append(verdict)
 
 

@@ -3,74 +3,19 @@
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainprobe.compat.results.items import items_of
+from trainprobe.compat.results.opening import open_dump
+from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.table import STATISTIC_COLUMNS
-from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.msprobe.entries import JsonEntries, read_parents, read_stacks
-from trainprobe.formats.msprobe.folders import DumpFiles, find_dump
+from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.questions import find_nonfinite
 from trainprobe.report.verdict import Verdict, printable
-from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Culprit
 from trainprobe.store.atomic import write_text
-
-
-@dataclass
-class Report:
-    """What a command has to say."""
-
-    verdicts: list[Verdict] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)  # results that are no verdict
-
-    def __str__(self) -> str:
-        files = [f"Wrote {path}" for path in self.files]
-        if len(files) > 8:
-            files[4:-2] = [f"Wrote {len(files) - 6:,} more files"]
-        rest = [*self.lines, *(f"Note: {note}." for note in self.notes), *files]
-        return "\n".join([*map(str, self.verdicts), *map(printable, rest)])
-
-    def to_dict(self) -> dict[str, Any]:
-        """The worst verdict, with the files."""
-        order = ("diverged", "nonfinite", "inaccurate", "inconclusive")
-        worst = (each for status in order for each in self.verdicts if each.status == status)
-        verdict = next(worst, next(iter(self.verdicts), None))
-        found = verdict.to_dict() if verdict else {"status": "done", "culprit": None}
-        notes = [*(found.get("notes") or ()), *self.lines, *self.notes]
-        return found | {"notes": notes, "files": [str(path) for path in self.files]}
-
-
-def open_dump(path: Path) -> DumpFiles:
-    if found := find_dump(path):
-        return found
-    if find_kernel_dump(path):
-        raise TrainprobeError(
-            f"{path} is a kernel dump of MindSpore, which msprobe's tables do not cover here. "
-            "Give it to `trainprobe compare` or `trainprobe nan`."
-        )
-    problem = "holds no dump of msprobe" if path.exists() else "does not exist"
-    raise TrainprobeError(
-        f"{path} {problem}. Give a dump.json or debug.json, or a rank, step or run folder."
-    )
-
-
-def free_stamp(folder: Path) -> str:
-    """The time in msprobe's form. It moves on rather than replace the files of this second."""
-    now = time.time()
-    while any(folder.glob(f"*_{time.strftime('%Y%m%d%H%M%S', time.localtime(now))}.*")):
-        now += 1
-    return time.strftime("%Y%m%d%H%M%S", time.localtime(now))
-
-
-def write_verdict(folder: Path, stamp: str, verdict: Verdict) -> Path:
-    """The exit code is 0 whatever was found, so this is what a script should read."""
-    text = json.dumps(verdict.to_dict(), indent=1)
-    return write_text(folder / f"trainprobe_verdict_{stamp}.json", text)
 
 
 def culprits_of(verdict: Verdict) -> list[Culprit]:

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.analysis.ranks.spreading import Workforce
-from trainprobe.compat.results import findings
 from trainprobe.compat.results.api import INPUT_FORM, INPUT_KEYS
 from trainprobe.compat.results.comparison import Request, moved_modules
-from trainprobe.compat.results.findings import Report
+from trainprobe.compat.results.reports import Report, free_stamp
 from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.runs import open_run
 from trainprobe.questions import comparison_options
@@ -37,7 +36,7 @@ def read_inputs(file: Path) -> tuple[Path, Path | None, list[dict[str, Any]]]:
 
 def draw_one(target: Path, output: Path) -> Report:
     verdict, subject = searched(open_run(target), None, Workforce())
-    write_page(path := output / f"build_{findings.free_stamp(output)}.html", subject)
+    write_page(path := output / f"build_{free_stamp(output)}.html", subject)
     return Report([verdict], [path])
 
 
@@ -48,7 +47,7 @@ def draw_two(request: Request) -> Report:
         (reference, suspect), (), (is_renamed and moved_modules(request)) or None
     )
     verdict, subject = compared(reference, suspect, options)
-    path = request.output / f"compare_{findings.free_stamp(request.output)}.html"
+    path = request.output / f"compare_{free_stamp(request.output)}.html"
     write_page(path, subject)
     return Report([verdict], [path], request.mappings.unused())
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainprobe.compat.results import sheets
-from trainprobe.compat.results.findings import Report, free_stamp
 from trainprobe.compat.results.items import ABSENT, STATISTICS, TENSOR
+from trainprobe.compat.results.reports import Report, free_stamp
 from trainprobe.compat.results.settings import read_settings
 from trainprobe.compat.results.sheet_reading import folded, read_rows
 from trainprobe.compat.results.table import METRICS, NAME, VERDICT

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainprobe.analysis.setups.comparison import compare_setups
 from trainprobe.capture.setups.files import static_setup
-from trainprobe.compat.results.findings import Report
+from trainprobe.compat.results.reports import Report
 from trainprobe.compat.setups.packing import write_pack
 from trainprobe.compat.setups.workbook import write_workbook
 from trainprobe.report.setups import SetupReport

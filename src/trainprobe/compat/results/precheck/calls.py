@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainprobe.compat.results.findings import open_dump
 from trainprobe.compat.results.items import items_of
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD, parse_name
@@ -15,6 +14,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
 
 PASS, WARNING, ERROR, SKIP = "pass", "warning", "error", "SKIP"
+RESULTS = ("passed", "exempt", "unchecked", "failed")  # of a check, the worst last
 _STATUSES = {"passed": PASS, "failed": ERROR}
 
 
@@ -95,14 +95,6 @@ class Replayed:
 def skipped(call: ApiCall, reason: str, result: str = "unchecked") -> Replayed:
     check = Check(NONE, result, reason=reason)
     return Replayed(call.name, {direction: Half(check) for direction in call.directions})
-
-
-def one_dump(path: Path) -> Path:
-    """A file, or a folder that holds only one."""
-    files = [file for steps in open_dump(path).by_rank.values() for file in steps.values()]
-    if len(files) > 1:
-        raise TrainprobeError(f"{path} holds {len(files):,} dumps. Give one, such as {files[0]}.")
-    return files[0]
 
 
 def read_calls(file: Path) -> tuple[list[ApiCall], str]:

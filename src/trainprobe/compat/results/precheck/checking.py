@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainprobe.analysis.completeness import counted
-from trainprobe.compat.results.findings import Report, free_stamp, write_verdict
 from trainprobe.compat.results.items import items_of
-from trainprobe.compat.results.precheck.calls import ApiCall, Half, Way, one_dump, read_calls
+from trainprobe.compat.results.opening import one_dump
+from trainprobe.compat.results.precheck.calls import ApiCall, Half, Way, read_calls
 from trainprobe.compat.results.precheck.ledger import RESULT, Ledger
 from trainprobe.compat.results.precheck.processes import replay_all
 from trainprobe.compat.results.precheck.tally import Tally
+from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.schema.errors import TrainprobeError
 

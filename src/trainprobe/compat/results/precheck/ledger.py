@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainprobe.compat.results.precheck.calls import SKIP, Half, Replayed
+from trainprobe.compat.results.precheck.calls import RESULTS, SKIP, Half, Replayed
 from trainprobe.compat.results.precheck.output_metrics import METRIC_COLUMNS, first_stage
 from trainprobe.compat.results.sheet_reading import folded, read_rows
 from trainprobe.compat.results.sheets import csv_lines, write_csv
@@ -87,7 +87,7 @@ def split_name(item: str) -> tuple[str, str]:
 def half_of(row: dict[str, str]) -> Half | None:
     """None for a row that msprobe wrote."""
     result, operator, standard, error, bound = (row.get(folded(name), "") for name in _EVIDENCE)
-    if result not in ("passed", "failed", "exempt", "unchecked"):
+    if result not in RESULTS:
         return None
     numbers = [x if isinstance(x := _cell(text), float) else 0.0 for text in (error, bound)]
     reason = row.get("message", "").partition("\n")[0].removeprefix(f"{operator}: ").rstrip(".")

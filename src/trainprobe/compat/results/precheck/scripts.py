@@ -5,9 +5,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from trainprobe.compat.results.findings import Report
-from trainprobe.compat.results.precheck.calls import ApiCall, Way, one_dump, read_calls
+from trainprobe.compat.results.opening import one_dump
+from trainprobe.compat.results.precheck.calls import ApiCall, Way, read_calls
 from trainprobe.compat.results.precheck.processes import Worker
+from trainprobe.compat.results.reports import Report
 from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD, parse_name

@@ -4,12 +4,20 @@ import math
 from pathlib import Path
 from typing import Any
 
-from trainprobe.compat.results.findings import Report, free_stamp, write_verdict
 from trainprobe.compat.results.pairing import plain_dtype
 from trainprobe.compat.results.precheck import output_metrics as metric
-from trainprobe.compat.results.precheck.calls import ERROR, PASS, SKIP, WARNING, Half, Replayed
+from trainprobe.compat.results.precheck.calls import (
+    ERROR,
+    PASS,
+    RESULTS,
+    SKIP,
+    WARNING,
+    Half,
+    Replayed,
+)
 from trainprobe.compat.results.precheck.ledger import RESULT_COLUMNS, half_of, split_name
 from trainprobe.compat.results.precheck.tally import Tally
+from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.sheet_reading import folded, read_rows
 from trainprobe.compat.results.sheets import write_csv
 from trainprobe.compat.results.table import VERDICT
@@ -58,7 +66,6 @@ _COLUMNS = (
     *(metric.THOUSANDTH, metric.THOUSANDTH + _JUDGED, _OVERALL, _METHOD, "Message", VERDICT),
 )
 _SEVERITY = (PASS, WARNING, SKIP, ERROR)
-_RESULTS = ("passed", "exempt", "unchecked", "failed")
 _Row = dict[str, str]
 
 
@@ -114,7 +121,7 @@ def _read(path: Path) -> dict[str, _Row]:
 
 
 def _worse(*halves: Half) -> Half:
-    return max(halves, key=lambda half: _RESULTS.index(half.check.result))
+    return max(halves, key=lambda half: RESULTS.index(half.check.result))
 
 
 def _worded(half: Half) -> str:

@@ -15,7 +15,7 @@ from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.compat.dump_writer import copy_dump
 from trainprobe.compat.pytorch.dumper import save_tensor
 from trainprobe.compat.results.precheck.arguments import Arguments
-from trainprobe.compat.results.precheck.calls import ApiCall, Half, Replayed, Way, skipped
+from trainprobe.compat.results.precheck.calls import RESULTS, ApiCall, Half, Replayed, Way, skipped
 from trainprobe.compat.results.precheck.inputs import Elements
 from trainprobe.compat.results.precheck.lookup import find_api
 from trainprobe.compat.results.precheck.output_metrics import UNEQUAL, measure
@@ -34,7 +34,6 @@ from trainprobe.store.files import make_folder
 from trainprobe.store.reader import open_run
 
 _Results = dict[str, list[Array | None]]
-_RANK = {"passed": 0, "exempt": 1, "unchecked": 2, "failed": 3}
 
 
 @cache
@@ -176,7 +175,7 @@ def _judged(entries: list[Entry]) -> Half:
     def weight(entry: Entry) -> tuple[int, float]:
         check = entry.stored or unseen
         # Index arithmetic beside a checked operator does not undo its pass.
-        rank = -1 if check.reason == OWN_REFERENCE else _RANK[check.result]
+        rank = -1 if check.reason == OWN_REFERENCE else RESULTS.index(check.result)
         return rank, check.bound or check.error
 
     if not entries:

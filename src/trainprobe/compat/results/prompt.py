@@ -1,4 +1,4 @@
-"""msprobe's `parse`, for .npy and .pt files: the converter of 26, and the prompt of 8."""
+"""The `parse` of msprobe 8: a prompt that shows and compares .npy and .pt files."""
 
 import argparse
 import json
@@ -11,69 +11,24 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.compat.results.conversion import KERNEL_DUMPS
 from trainprobe.compat.results.element_metrics import tensor_metrics
-from trainprobe.compat.results.findings import Report
 from trainprobe.compat.results.items import TENSOR
-from trainprobe.compat.results.precheck.calls import one_dump
+from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.table import METRICS
 from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks
-from trainprobe.formats.tensor_files import SUFFIXES, read_tensor
+from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.questions import compare
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import atomic_output
-from trainprobe.store.files import output_folder
-from trainprobe.store.tensors import write_npy
 
-_KERNEL_DUMPS = "Kernel dumps need Ascend's own converter: run msprobe on them."
 _HELP = """\
 pt -n FILE                    show a tensor
 pk -f DUMP -n NAME            show a dump's entries whose names begin so
 cn -m FILE -g FILE            compare two tensors [-p COUNT] [-al ATOL] [-rl RTOL] [-s]
 vc -m FOLDER -g FOLDER        compare two folders of tensors
 exit"""
-
-
-def convert(source: Path, kind: str, output: Path) -> Report:
-    found = sorted(source.rglob("*")) if source.is_dir() else [source]
-    found = [path for path in found if (path.is_file() and not path.is_symlink()) or path == source]
-    tensors = [path for path in found if path.suffix.lower() in SUFFIXES]
-    if not source.exists() or not tensors:
-        problem = "holds no .npy or .pt file" if source.exists() else "does not exist"
-        raise TrainprobeError(f"{source} {problem}. {_KERNEL_DUMPS}")
-    report, widened = Report(), 0
-    base = source if source.is_dir() else source.parent
-    targets = [(output / path.relative_to(base)).with_suffix(f".{kind}") for path in tensors]
-    if len(set(targets)) < len(targets) or {*map(Path.resolve, tensors)} & {
-        *map(Path.resolve, targets)
-    }:
-        raise TrainprobeError(
-            f"converting {source} would write one tensor's file over another. "
-            "Choose another folder with -o, or convert the files one by one."
-        )
-    for path, target in zip(tensors, targets, strict=True):
-        array = read_tensor(path)
-        output_folder(output, *path.relative_to(base).parent.parts)
-        (_write_pt if kind == "pt" else write_npy)(array, target)
-        widened += kind != "pt" and array.dtype.name.startswith(("bfloat", "float8"))
-        report.files.append(target)
-    if widened:
-        report.notes.append(f"NumPy has no bfloat16 or fp8, so {widened:,} files hold float32")
-    if others := [path for path in found if path.suffix.lower() not in (*SUFFIXES, ".json")]:
-        left = f"{len(others):,} other files, such as {others[0].name}, were not converted"
-        report.notes.append(f"{left}. {_KERNEL_DUMPS[:-1]}")
-    return report
-
-
-def _write_pt(array: NDArray[Any], path: Path) -> None:
-    try:
-        from trainprobe.compat.pytorch.dumper import save_tensor
-        from trainprobe.replay.torch.kernel import as_tensor
-    except ImportError:
-        raise TrainprobeError(
-            "writing .pt files needs PyTorch. Install it with `pip install torch`, or use -t npy."
-        ) from None
-    save_tensor(as_tensor(np.array(array)), path)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -108,7 +63,7 @@ def _answer(line: str) -> str:
     if command == "help":
         return _HELP
     if command in ("cad", "dc"):
-        raise TrainprobeError(f"{command} is not supported. {_KERNEL_DUMPS}")
+        raise TrainprobeError(f"{command} is not supported. {KERNEL_DUMPS}")
     if command not in ("pt", "pk", "cn", "vc"):
         raise TrainprobeError(f"there is no command {command!r}. Type help.")
     parser = _Parser(prog=command, add_help=False, allow_abbrev=False)
