@@ -1,7 +1,6 @@
 """A tensor file, or a folder of them, as a run of one step in which each was saved."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from trainprobe.formats.tensor_files import SUFFIXES, read_tensor
 from trainprobe.formats.text import encodable
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.names import natural_order
 from trainprobe.schema.records import (
     NONE,
     Call,
@@ -101,8 +101,7 @@ def _by_name(files: list[Path]) -> dict[str, Path]:
     for file in files:
         bare = file.with_suffix("")
         named[encodable((bare if counts[bare] == 1 else file).as_posix())] = file
-    ordered = sorted(named, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
-    return {name: named[name] for name in ordered}
+    return {name: named[name] for name in sorted(named, key=natural_order)}
 
 
 def _is_tensor(name: str) -> bool:

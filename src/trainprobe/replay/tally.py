@@ -15,6 +15,7 @@ from trainprobe.replay.jobs import Reply
 from trainprobe.replay.recorded import GENERATED, SAVED
 from trainprobe.replay.survey import Entry
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
+from trainprobe.schema.names import abridged
 from trainprobe.schema.run import Run
 
 REAL = "real"
@@ -137,8 +138,7 @@ class Tally:
 
 
 def _listed(names: Counter[str]) -> str:
-    common = [name for name, _ in names.most_common(3)]
-    return ", ".join(common) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return abridged([name for name, _ in names.most_common()], 3)
 
 
 def _row(entry: Entry, reply: Reply) -> Row:

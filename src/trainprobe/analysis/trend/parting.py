@@ -12,6 +12,7 @@ from trainprobe.analysis.trend.survey import windows
 from trainprobe.analysis.weights.by_name import by_plain_name
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, SIGNS, UPDATE, WEIGHT, Block, History, Key, Series
+from trainprobe.schema.names import abridged
 
 # Relative distances between healthy gradients from equal weights; benchmarks/alerts.py has them.
 _FULL_PRECISION, _HALF_PRECISION = 0.02, 0.5
@@ -82,8 +83,7 @@ class _RankContrast:
         ]
         self._names = [name for name, shape in shapes[1].items() if shapes[0].get(name) == shape]
         if odd := sorted((shapes[0] | shapes[1]).keys() - set(self._names)):
-            more = f" and {len(odd) - 1:,} more" * (len(odd) > 1)
-            found.gaps.append(f"{odd[0]}{more}: only one of the runs has it, in that shape")
+            found.gaps.append(f"{abridged(odd)}: only one of the runs has it, in that shape")
         self._largest, self._floor = 0.0, 0.0
         self._repeats, self._last_step = np.zeros(1, np.int64), -1
         self._has_compared = False

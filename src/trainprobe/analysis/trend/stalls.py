@@ -21,6 +21,7 @@ from trainprobe.schema.history import (
     Key,
     Series,
 )
+from trainprobe.schema.names import abridged
 
 LASTING = 25  # measured steps
 _SHORTEST, _SHORT_SHARE = 5, 0.25  # at the end of a run that is too short for that
@@ -163,8 +164,7 @@ class Stalls:
         return found
 
     def _listed(self, columns: Any) -> str:
-        more = f" and {len(columns) - 1:,} more" * (len(columns) > 1)
-        return self._series[int(columns[0])].key.name + more
+        return abridged([self._series[column].key.name for column in columns])
 
     def _pair(self) -> None:
         series, self._width = self._series, len(self._series)

@@ -30,6 +30,7 @@ from trainprobe.analysis.weights.links import (
 from trainprobe.analysis.weights.squares import doubt_square_weights
 from trainprobe.formats.checkpoints.stored import Checkpoint
 from trainprobe.formats.mapping import ModuleMapping
+from trainprobe.schema.names import abridged
 
 SIDES = ("reference", "suspect")
 _MOST_TRACED = 8  # differing weights whose values are looked for elsewhere
@@ -171,8 +172,7 @@ def _notes(pairing: Pairing, pairs: list[Pair]) -> list[str]:
     ]
     for side, checkpoint in zip(SIDES, pairing.sides, strict=True):
         if files := checkpoint.unread_files:
-            listed = ", ".join(files[:4]) + f" and {len(files) - 4:,} more" * (len(files) > 4)
-            notes.append(f"not compared, though in the {side}'s folder: {listed}")
+            notes.append(f"not compared, though in the {side}'s folder: {abridged(files, 4)}")
     if broken := [pair.suspect for pair in pairs if pair.nonfinite and pair.result == SAME]:
         notes.append(f"both have NaN or Inf in {counted(len(broken), 'weight')}, first {broken[0]}")
     if any(pair.paired_by == "value" and pair.result == SAME for pair in pairs):

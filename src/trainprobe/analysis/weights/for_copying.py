@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trainprobe.analysis.weights.by_name import mapped_names, plain_name
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.names import abridged
 
 
 class Described(NamedTuple):
@@ -51,9 +52,8 @@ def pair_for_copying(source: Model, target: Model, mapping: ModuleMapping | None
         ("source", source, set(pairs.values())),
     ):
         if lone := [name for name, each in model.items() if each.is_needed and name not in taken]:
-            more = f" and {len(lone) - 1:,} more" * (len(lone) > 1)
             raise TrainprobeError(
-                f"nothing was copied: the {side}'s {lone[0]}{more} found no counterpart. "
+                f"nothing was copied: the {side}'s {abridged(lone)} found no counterpart. "
                 "Give a mapping from the target's modules to the source's."
             )
     return pairs

@@ -7,6 +7,7 @@ import numpy as np
 from trainprobe.analysis.weights.judging import DIFFERENT, SAME, Pair
 from trainprobe.analysis.weights.links import REFERENCE, Pairing, template
 from trainprobe.numerics.casts import are_equal
+from trainprobe.schema.names import abridged
 
 
 def doubt_square_weights(pairing: Pairing, pairs: list[Pair]) -> list[str]:
@@ -38,8 +39,8 @@ def doubt_square_weights(pairing: Pairing, pairs: list[Pair]) -> list[str]:
             _reject(yes, "it is transposed, while it is not in other layers")
     if not unsure:
         return []
-    more = f" and {len(unsure) - 1:,} more" * (len(unsure) > 1)
-    return [f"square and not transposed, while other weights are: {unsure[0].suspect}{more}"]
+    names = abridged([pair.suspect or "" for pair in unsure])
+    return [f"square and not transposed, while other weights are: {names}"]
 
 
 def _is_turned(pair: Pair) -> bool:

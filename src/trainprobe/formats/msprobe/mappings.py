@@ -7,6 +7,7 @@ from typing import Any
 
 from trainprobe.formats.documents import read_document
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.names import abridged
 
 MAX_BYTES = 64_000_000
 _LAYER_FORM = "Write `ParentClass: {target_child: reference_child}`."
@@ -44,10 +45,9 @@ class Mappings:
     def unused(self) -> list[str]:
         notes = []
         for names in self.given:
-            if idle := [name for name in names.pairs if name not in names.used]:
-                more = f" and {len(idle) - 1:,} more" * (len(idle) > 1)
+            if idle := [repr(name) for name in names.pairs if name not in names.used]:
                 notes.append(
-                    f"{names.origin}: {idle[0]!r}{more} paired nothing. The target's names go on "
+                    f"{names.origin}: {abridged(idle)} paired nothing. The target's names go on "
                     "the left and the reference's on the right"
                 )
         return notes

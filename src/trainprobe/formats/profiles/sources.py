@@ -11,6 +11,7 @@ from trainprobe.formats.guards import Visits, unreadable
 from trainprobe.formats.profiles.memory_records import slices_in
 from trainprobe.formats.profiles.trace_stream import TraceStream
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.names import natural_order
 
 Files = dict[str, list[Path]]  # by kind
 
@@ -122,7 +123,7 @@ def _in_folder(folder: Path, depth: int, visits: Visits) -> Iterator[Source]:
         return
     children = sorted(
         (path for path in folder.iterdir() if not path.name.startswith((".", "__"))),
-        key=lambda path: re.sub(r"\d+", lambda match: match[0].zfill(20), path.name),
+        key=lambda path: natural_order(path.name),
     )
     exported = [path for path in children if path.name in _EXPORTS]
     devices = {int(match[1]): p for p in children if (match := _DEVICE.fullmatch(p.name))}
