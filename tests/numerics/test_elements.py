@@ -2,13 +2,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trainprobe.numerics import elements
+from trainprobe.numerics import casts
 from trainprobe.numerics.elements import compare_elements, locate_errors
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(elements, "_CHUNK", 1000)
+    monkeypatch.setattr(casts, "_CHUNK", 1000)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from trainprobe.numerics.casts import paired_chunks
 from trainprobe.numerics.fingerprint import is_mask_fill
 from trainprobe.schema.dtypes import FloatFormat, float_format
 
-_CHUNK = 1 << 18
 _KEPT = 17  # the largest errors: enough to tell a few stray elements from a heavy tail
 _BAD_SHARE = 1 / 8  # an element is bad if its error is at least this share of the largest
 _Floats = NDArray[np.float64]
@@ -38,9 +38,8 @@ def _chunks(
     reference: NDArray[Any], suspect: NDArray[Any]
 ) -> Iterator[tuple[int, _Floats, _Floats, NDArray[np.bool_]]]:
     """Offset, reference, absolute error with its sign, and where only one side is non-finite."""
-    left, right = reference.reshape(-1), suspect.reshape(-1)
-    for start in range(0, left.size, _CHUNK):
-        a, b = (np.array(x[start : start + _CHUNK], np.float64) for x in (left, right))
+    for start, left, right in paired_chunks(reference, suspect):
+        a, b = np.array(left, np.float64), np.array(right, np.float64)
         finite = np.isfinite(a) & np.isfinite(b)
         alike = (a == b) | (np.isnan(a) & np.isnan(b))
         fills = is_mask_fill(a) & is_mask_fill(b)

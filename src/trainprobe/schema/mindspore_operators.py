@@ -241,7 +241,8 @@ _WRITES_FIRST = re.compile(r"Inplace|Apply|SparseApply|FusedSparse|Scatter(Nd)?(
 _DRAWS = re.compile(r"Rand|Normal$|Normal[FT]|Uniform|Bernoulli|Multinomial|Dropout(?!Grad)")
 _ATTRIBUTES = {"op": "reduce_op", "sr_tag": "tag", "p": "ord", "axis": "dim"}
 _ATTRIBUTES |= dict.fromkeys(("root_rank", "dest_rank", "src_rank"), "peer")
-_CODES: dict[str, Sequence[Any]] = {
+# Arguments that kernels take as numbers, with PyTorch's word for each.
+CODES: dict[str, Sequence[Any]] = {
     "reduction": (2, 1, 0),  # MindSpore counts sum, mean, none
     "approximate": ("none", "tanh"),
 }
@@ -273,7 +274,7 @@ class Operator(NamedTuple):
                 named = {first: named[first], **named}
         for name, value in attributes.items():
             named.setdefault(_ATTRIBUTES.get(name, name), value)
-        for name, meanings in _CODES.items():
+        for name, meanings in CODES.items():
             if type(code := named.get(name)) is int and 0 <= code < len(meanings):
                 named[name] = meanings[code]
         if self.name == "aten.dropout" and isinstance(named.get("keep_prob"), float):

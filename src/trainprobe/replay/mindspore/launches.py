@@ -8,12 +8,10 @@ from typing import Any
 import msgspec
 
 from trainprobe.replay.invocation import CannotRunError, Input, Invocation
-from trainprobe.schema.mindspore_operators import operator_of
+from trainprobe.schema.mindspore_operators import CODES, operator_of
 from trainprobe.schema.records import Signature
 
 BACKWARD, GRADIENT = "Backward", "incoming_gradient"
-# A run has PyTorch's words for these.
-_CODES = {"approximate": ("none", "tanh"), "reduction": (2, 1, 0)}
 _SETTINGS = ("Stack", "dim"), ("Tril", "diagonal")  # the primitive's, and not its call's
 _RENAMED = {"dim": "axis", "ord": "p"}
 
@@ -35,7 +33,7 @@ def launch_of(signature: Signature) -> Launch:
     operator = operator_of(signature.overload.removesuffix(BACKWARD * is_backward))
     names = itertools.takewhile(rest.__contains__, map(operator.parameter, itertools.count()))
     given = {name: rest.pop(name) for name in names if (operator.kernel, name) not in _SETTINGS}
-    for name, meanings in _CODES.items():
+    for name, meanings in CODES.items():
         if given.get(name) in meanings:
             given[name] = meanings.index(given[name])
     attributes = {_RENAMED.get(k, k): v for k, v in rest.items() if k not in operator.implied}
