@@ -113,3 +113,17 @@ def test_a_folder_that_cannot_be_listed_never_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "scandir", refusing)
     verdict = trainprobe.compare(tmp_path, tmp_path)
     assert verdict.status == "inconclusive" and "locked: Permission denied" in str(verdict)
+
+
+def test_linked_folders_are_read_once_and_deep_ones_never_pass(tmp_path):
+    for side, factor in ("a", 1), ("b", 2):
+        for name in side, f"{side}-elsewhere":
+            (tmp_path / name).mkdir()
+        np.save(tmp_path / side / "x.npy", np.arange(4.0))
+        np.save(tmp_path / f"{side}-elsewhere" / "y.npy", factor * np.arange(4.0))
+        (tmp_path / side / "linked").symlink_to(tmp_path / f"{side}-elsewhere")
+        (tmp_path / side / "circle").symlink_to(tmp_path / side)
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "b").culprit.op == "linked/y"
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "a").status == "identical"
+    tmp_path.joinpath("a", *"1234567").mkdir(parents=True)
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "a").status == "inconclusive"

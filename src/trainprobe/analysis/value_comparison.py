@@ -1,6 +1,5 @@
 """Compares saved values by step, rank and micro-step, and finds the earliest that differs."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +27,7 @@ from trainprobe.formats.saved_values import (
     values_of_run,
 )
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.names import natural_order
 
 Observer = Callable[[ValuePair, NDArray[Any], NDArray[Any]], None]
 
@@ -107,7 +107,7 @@ def compare_values(
 
 
 def _order(slot: Slot) -> tuple[Any, ...]:
-    return (*slot[:4], re.sub(r"\d+", lambda match: match[0].zfill(20), slot.item))
+    return (*slot[:4], natural_order(slot.item))
 
 
 def _place(slot: Slot) -> str:

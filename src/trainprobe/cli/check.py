@@ -1,7 +1,6 @@
 """Find an inaccurate operator in one run."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from trainprobe.cli.options import REPLAY, add_input, add_own, add_reports, add_
 from trainprobe.cli.output import Progress, open_tables, print_verdict
 from trainprobe.cli.pages import hand_over, wants_page
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.machine import usable_cores
 
 if TYPE_CHECKING:
     from trainprobe.replay.checking import Options
@@ -68,7 +68,7 @@ def open_replay(options: argparse.Namespace, folder: Path | None) -> "tuple[Run,
         settings,
         parse_patterns("--include", options.include),
         parse_patterns("--exclude", options.exclude),
-        options.workers or min(os.cpu_count() or 1, _MOST_WORKERS),
+        options.workers or min(usable_cores(), _MOST_WORKERS),
         options.timeout,
         progress=Progress("calls replayed"),
     )

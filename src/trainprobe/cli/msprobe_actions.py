@@ -1,6 +1,5 @@
 """Carries out the commands that `msprobe.py` declares. It is imported only when one runs."""
 
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from trainprobe.compat.results.prompt import prompt
 from trainprobe.compat.results.reports import Report
 from trainprobe.compat.results.settings import read_settings
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.machine import usable_cores
 
 _VERL = "pairs verl's training with its inference, which is not supported. Use -cm or -dm"
 _REFUSED_OPTIONS = {
@@ -113,7 +113,7 @@ def _precheck(options: Namespace) -> Report:
     request.config, request.resume = options.config_path, options.result_csv_path
     request.once_each, request.save_errors = options.filter_api, options.save_error_data
     if "num_splits" in options:
-        default = min(os.cpu_count() or 1, 8)
+        default = min(usable_cores(), 8)
         request.processes = default if options.num_splits is None else options.num_splits
         if not 1 <= request.processes <= 64:
             raise TrainprobeError(f"-n is {request.processes}. Give a number from 1 to 64.")

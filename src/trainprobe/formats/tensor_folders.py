@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainprobe.formats.guards import Visits
 from trainprobe.formats.tensor_files import SUFFIXES, read_tensor
 from trainprobe.formats.text import encodable
 from trainprobe.numerics.scan import fingerprint_array
@@ -80,18 +81,21 @@ def open_tensor_files(path: Path) -> Run | None:
         return (
             Run(path, {0: TensorFiles(path, {"tensor": path})}) if _is_tensor(path.name) else None
         )
-    found, refusals = list[Path](), list[OSError]()
-    for folder, inner, names in os.walk(path, onerror=refusals.append):
+    found, refusals, visits, too_deep = list[Path](), list[OSError](), Visits(), list[str]()
+    visits.is_first(path)
+    for folder, inner, names in os.walk(path, onerror=refusals.append, followlinks=True):
         within = Path(folder).relative_to(path)
         if any(name.endswith(".trainprobe") or name == "dump.json" for name in names):
             return None  # a folder of runs
-        inner[:] = [
-            n for n in inner if not n.startswith((".", "__")) and len(within.parts) < _DEEPEST
-        ]
+        shown = (name for name in sorted(inner) if not name.startswith((".", "__")))
+        inner[:] = [name for name in shown if visits.is_first(Path(folder, name))]
+        if inner and len(within.parts) >= _DEEPEST:
+            too_deep.append(f"the folders in {folder} lie too deep, and were not read")
+            inner.clear()
         found += [within / name for name in names if _is_tensor(name)]
     files = {name: path / file for name, file in _by_name(found).items()}
-    problems = tuple(f"cannot read {error.filename}: {error.strerror}" for error in refusals)
-    return Run(path, {0: TensorFiles(path, files)}, problems) if files else None
+    problems = [f"cannot read {error.filename}: {error.strerror}" for error in refusals]
+    return Run(path, {0: TensorFiles(path, files)}, (*problems, *too_deep[:1])) if files else None
 
 
 def _by_name(files: list[Path]) -> dict[str, Path]:

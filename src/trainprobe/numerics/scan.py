@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trainprobe.numerics import plain_scan
 from trainprobe.numerics.placement import place
+from trainprobe.schema.machine import usable_cores
 
 try:
     from trainprobe.numerics import _kernel
@@ -59,7 +60,9 @@ def fingerprint_array(
     if KERNEL == "plain" or kind is None or any(stride % size for stride in array.strides):
         return plain_scan.scan_array(array, placement)
     strides = tuple(stride // size for stride in array.strides)
-    return _kernel.scan(array.ctypes.data, kind, array.shape, strides, 0, -1, _threads, placement)
+    return _kernel.scan(
+        array.ctypes.data, kind, array.shape, strides, 0, -1, usable_cores, placement
+    )
 
 
 def _real_view(array: NDArray[Any]) -> NDArray[Any]:
@@ -79,8 +82,3 @@ def _kind(dtype: np.dtype[Any]) -> int | bytes | None:
         with np.errstate(all="ignore"):
             return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32).tobytes()
     return None
-
-
-def _threads() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1

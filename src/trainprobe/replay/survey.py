@@ -99,4 +99,7 @@ def _magnitude(raw: bytes) -> Hashable:
 def _rounded(value: object) -> object:
     if isinstance(value, list):
         return [_rounded(item) for item in value]
-    return (value < 0, math.frexp(value)[1] // 4) if isinstance(value, float) else value
+    # Kernels have paths of their own for 0, 1/2, 2 and their like.
+    if not isinstance(value, float) or (abs(value) <= 8 and (2 * value).is_integer()):
+        return value
+    return value < 0, math.frexp(value)[1] // 4

@@ -15,6 +15,7 @@ import msgspec
 from trainprobe.analysis.worker_processes import starting_workers
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.machine import usable_cores
 from trainprobe.schema.records import Check
 
 READY = b"ready\n"
@@ -98,7 +99,7 @@ class _Worker:
             process.wait()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        threads = str(max((os.cpu_count() or 1) // self._peers, 1))
+        threads = str(max(usable_cores() // self._peers, 1))
         with tempfile.TemporaryFile() as log:
             with self._lock, starting_workers():
                 if self._closed:

@@ -17,6 +17,7 @@ from trainprobe.analysis.ranks.traffic import Traffic
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.numerics.cuts import DECLARED, Shape
 from trainprobe.schema.findings import Outcome
+from trainprobe.schema.names import abridged
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Kind, Phase
 from trainprobe.schema.run import Run
@@ -188,10 +189,8 @@ def _note_what_was_rough(
         or any(m.by_totals and not m.is_reordered for m in each.matches.values())
     ]
     if unplaced and not gaps:
-        more = f" and {len(set(unplaced)) - 1:,} more" * (len(set(unplaced)) > 1)
-        gaps.append(
-            f"in step {step}, the shards of {unplaced[0]}{more} have no known order. {_REMEDY}"
-        )
+        names = abridged(list(dict.fromkeys(unplaced)))
+        gaps.append(f"in step {step}, the shards of {names} have no known order. {_REMEDY}")
     if has_gradients[0] != has_gradients[1] and not any(_ONE_SIDED in gap for gap in gaps):
         gaps.append(f"in step {step}, {_ONE_SIDED}")
     if len({model.micro_batches(is_evaluation=True) > 0 for model in pairing.models}) > 1:

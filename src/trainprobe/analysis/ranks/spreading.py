@@ -1,6 +1,5 @@
 """Runs one piece of work for each rank: here, in local processes, or on a Dask cluster."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from trainprobe.analysis.worker_processes import Pool
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.machine import usable_cores
 from trainprobe.schema.run import Run
 
 Job = TypeVar("Job")
@@ -58,7 +58,7 @@ def spreading_over(workforce: Workforce, ranks: int, sizes: Iterable[int]) -> It
     """`sizes` are those of the files to be read, in bytes."""
     workers = workforce.workers
     if workers is None and ranks > 1:
-        workers = min(_cores(), _MOST_WORKERS) if sum(sizes) > _WORTH_PROCESSES else 1
+        workers = min(usable_cores(), _MOST_WORKERS) if sum(sizes) > _WORTH_PROCESSES else 1
     if workforce.scheduler is not None:
         with _cluster(workforce.scheduler) as spreader:
             yield spreader
@@ -67,11 +67,6 @@ def spreading_over(workforce: Workforce, ranks: int, sizes: Iterable[int]) -> It
     else:
         with _processes(min(workers, ranks)) as spreader:
             yield spreader
-
-
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import mindspore as ms
 
 from trainprobe.capture.mindspore import private
-from trainprobe.capture.mindspore.monitor.host import unobserved
+from trainprobe.capture.mindspore.private import unobserved
 
 _WITH_MASK = ("Dropout", "Dropout2D", "Dropout3D", "DropoutExt")
 _WITHOUT_MASK = ("FuncDropoutExt", "Dropout2dExt")

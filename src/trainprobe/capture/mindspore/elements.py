@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.capture.mindspore.monitor.host import host_array, unobserved
+from trainprobe.capture.mindspore.private import unobserved
 from trainprobe.numerics import scan
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.records import Spec
@@ -33,6 +33,13 @@ def dtype_name(dtype: Any) -> str:
 def device_name(device: str) -> str:
     kind, colon, index = device.lower().partition(":")
     return "cpu" if kind == "cpu" else _DEVICES.get(kind, kind) + colon + index
+
+
+def host_array(tensor: Any) -> NDArray[Any]:
+    """It may share the tensor's memory."""
+    if tensor.dtype == ms.bfloat16:  # asnumpy() refuses it under NumPy 2
+        return np.asarray(tensor.float().asnumpy()).astype(numpy_dtype("bfloat16"))
+    return np.asarray(tensor.asnumpy())
 
 
 def copied(tensor: Any) -> NDArray[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.capture.mindspore import elements, private
-from trainprobe.capture.mindspore.monitor.host import unobserved
+from trainprobe.capture.mindspore.private import unobserved
 from trainprobe.capture.nested import storable, substituted
 from trainprobe.schema.mindspore_operators import SCRATCH, Operator, operator_of
 from trainprobe.schema.records import GRAD_ENABLED, Kind, Signature

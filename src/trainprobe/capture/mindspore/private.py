@@ -1,8 +1,9 @@
-"""All that the recorder uses of MindSpore's private interface."""
+"""All that the recorder and the monitor use of MindSpore's private interface."""
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import mindspore as ms
@@ -52,6 +53,13 @@ class Patch:
     def remove(self) -> None:
         self._is_removed = True
         self.lift()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Neither autograd nor a dispatch mode sees what runs inside."""
+    with getattr(ms._c_expression, "_DisableMsDispatchMode", nullcontext)(), ms._no_grad():
+        yield
 
 
 def wait() -> None:

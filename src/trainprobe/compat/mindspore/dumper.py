@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trainprobe.capture.mindspore.monitor.host import unobserved
+from trainprobe.capture.mindspore.private import unobserved
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.dumper import BaseDumper
 from trainprobe.compat.mindspore import internals

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
-from mindspore.common.jit_context import jit_context
 
 from trainprobe.capture.mindspore import private, settings
 
@@ -18,7 +17,7 @@ Edge = tuple[int, int]  # a node, and which of its results
 
 
 def is_tracing() -> bool:
-    return bool(jit_context())
+    return bool(private.jit_context())
 
 
 def shows_autograd() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from trainprobe.capture.mindspore.monitor.host import host_array
+from trainprobe.capture.mindspore.elements import host_array
 from trainprobe.compat import summaries
 from trainprobe.compat.dumping.values import BaseValues, Described, Entry
 from trainprobe.compat.mindspore import internals

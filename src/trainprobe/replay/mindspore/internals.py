@@ -14,7 +14,7 @@ from mindspore import _c_expression as native
 from mindspore.ops.auto_generate import gen_ops_prim as generated
 
 from trainprobe.capture.mindspore import private
-from trainprobe.capture.mindspore.monitor.host import host_array
+from trainprobe.capture.mindspore.elements import host_array
 from trainprobe.replay.invocation import Array, CannotRunError
 
 _ENTRY = "pyboost_"

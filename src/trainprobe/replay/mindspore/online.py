@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.context import Conclude, Rerun
-from trainprobe.capture.mindspore.monitor.host import unobserved
+from trainprobe.capture.mindspore.private import unobserved
 from trainprobe.replay import standards
 from trainprobe.replay.evidence import Evidence, Values, stating
 from trainprobe.replay.examination import MAX_ELEMENTS, examine

@@ -7,7 +7,8 @@ import mindspore as ms
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.capture.mindspore.monitor.host import host_array, unobserved
+from trainprobe.capture.mindspore.elements import copied
+from trainprobe.capture.mindspore.private import unobserved
 from trainprobe.capture.monitoring import health
 from trainprobe.capture.monitoring.sampling import UNDERFLOWING, BaseSampler, Metric
 from trainprobe.numerics.scan import fingerprint_array
@@ -66,8 +67,7 @@ class Sampler(BaseSampler):
 def values_of(given: Any) -> NDArray[Any] | None:
     """None for what is empty, or no dense tensor."""
     if isinstance(given, ms.Tensor):
-        with unobserved():
-            given = host_array(given)
+        given = copied(given)
     return given if isinstance(given, np.ndarray) and given.size else None
 
 

@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn
 
+from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.monitor import names
 from trainprobe.capture.mindspore.monitor.activations import Activations
 from trainprobe.capture.mindspore.monitor.parameters import Parameters
@@ -23,13 +24,6 @@ from trainprobe.capture.monitoring.sampling import Metric
 from trainprobe.capture.monitoring.watch import Owner, Watch
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.history import Block
-
-try:
-    from mindspore.graph.api import _pynative_executor as executor
-    from mindspore.graph.jit_context import jit_context
-except ImportError:  # before 2.9; since then, these names warn
-    from mindspore.common.api import _pynative_executor as executor
-    from mindspore.common.jit_context import jit_context
 
 _NOT_TAKEN = frozenset({"attention", "collectives"})
 
@@ -71,7 +65,7 @@ class MindSporeWatch(Watch):
         self._searched: set[int] = set()
         self._undo = ExitStack()
         self._wrap(nn.Cell, "__call__", self._around_cell)
-        self._wrap(type(executor), "grad", self._around_backward)
+        self._wrap(type(private.executor), "grad", self._around_backward)
 
     def begin_step(self, plan: Plan, is_live: bool) -> None:
         self.sampler.follow(plan, is_live)
@@ -101,31 +95,24 @@ class MindSporeWatch(Watch):
         self.stop()
         self._undo.close()
 
-    def _wrap(self, home: type, name: str, around: Callable[..., Any]) -> None:
-        inner, own = getattr(home, name), vars(home).get(name)
+    def _wrap(self, home: type, name: str, around: private.Around) -> None:
+        def when_watching(call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if self._is_open and not self.sampler.is_busy and not private.jit_context():
+                return around(call, args, kwargs)
+            return call(*args, **kwargs)
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._is_open and not self.sampler.is_busy and not jit_context():
-                return around(inner, args, kwargs)
-            return inner(*args, **kwargs)
-
-        def restore() -> None:
-            if vars(home).get(name) is wrapper:  # under another's wrapper, it only passes calls on
-                delattr(home, name) if own is None else setattr(home, name, own)
-
-        setattr(home, name, wrapper)
-        self._undo.callback(restore)
+        self._undo.callback(private.Patch(home, name, when_watching).remove)
 
     def _around_cell(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cell = args[0]
         if isinstance(cell, names.OPTIMIZERS):
             return self._around_update(call, args, kwargs)
-        if self._overflowed and executor.requires_grad() and not self._in_backward:
+        if self._overflowed and private.grad_enabled() and not self._in_backward:
             self._safely(self._end_overflowed_step)
         if isinstance(cell, nn.TrainOneStepWithLossScaleCell):
             return self._around_scaled_step(call, args, kwargs)
         output = call(*args, **kwargs)
-        if id(cell) in self._activations.paths and executor.requires_grad():
+        if id(cell) in self._activations.paths and private.grad_enabled():
             inputs, measure = (args[1:], kwargs), self._activations.after_call
             self.sampler.guarded(measure, cell, inputs, output, self._in_backward)
         return output

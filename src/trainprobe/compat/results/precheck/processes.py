@@ -10,6 +10,7 @@ from typing import Any
 from trainprobe.analysis.worker_processes import Pool
 from trainprobe.compat.results.precheck.calls import ApiCall, Replayed, Way, skipped
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.machine import usable_cores
 
 
 def _in_worker(function: str, *arguments: Any) -> Any:
@@ -49,7 +50,7 @@ class Worker:
         return replayed
 
     def _start(self, way: Way) -> Pool:
-        threads = str(max((os.cpu_count() or 1) // self._peers, 1))
+        threads = str(max(usable_cores() // self._peers, 1))
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
         with self._lock:
             if self._is_retired:

@@ -12,6 +12,7 @@ from trainprobe.compat.results.precheck.calls import Half, Replayed
 from trainprobe.formats.runs import open_run
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
+from trainprobe.schema.names import abridged
 
 _LISTED = 6
 
@@ -48,8 +49,7 @@ class Tally:
         """With the dump, a culprit gets its module and line."""
         gaps, notes = list(self.gaps), list(self.notes)
         for (result, reason), apis in sorted(self._left_out.items(), key=lambda x: -x[1].total()):
-            names = ", ".join(name for name, _ in apis.most_common(3))
-            names += f" and {len(apis) - 3} more" * (len(apis) > 3)
+            names = abridged([name for name, _ in apis.most_common()], 3)
             text = f"{counted(apis.total(), 'call')} of {names}: {reason}"
             if result == "exempt":
                 notes.append(f"skipped, as no check can apply: {text}")
