@@ -70,7 +70,7 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
     notes = []
     if inquiry.has_dump:  # it lists the weights of the modules that it saw called, and no others
         return []
-    if any(map(_ends_among_its_weights, inquiry.graphs)):
+    if any(graph.step.end is None for graph in inquiry.graphs):  # cut off, perhaps before some
         return []
     has_gradients = all(g.has_final_state and weights_of(g, Kind.GRADIENT) for g in inquiry.graphs)
     for kind in (Kind.PARAMETER, Kind.GRADIENT)[: 1 + has_gradients]:
@@ -90,12 +90,6 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
                     "its values and gradients were compared by their totals only"
                 )
     return notes[:3]
-
-
-def _ends_among_its_weights(graph: Graph) -> bool:
-    """A step that was cut off there lacks the rest of them."""
-    is_cut = graph.step.end is None
-    return is_cut and (not graph.calls or graph.calls[-1].phase == Phase.PARAMETER)
 
 
 def _is_placeholder(graph: Graph, call: int) -> bool:
