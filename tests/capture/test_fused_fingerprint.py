@@ -22,10 +22,15 @@ from trainprobe.numerics.probes import disagreement
 from trainprobe.schema.errors import TrainprobeWarning
 
 ROOT = Path(__file__).parents[2]
-needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+# scripts/test puts it there: on the usual path, every process's PyTorch would load it.
+APART = Path(sys.prefix, "triton")
+needs_triton = pytest.mark.skipif(
+    not (APART.exists() or find_spec("triton")), reason="needs Triton"
+)
 
 
 def run(*arguments, **variables):
+    variables["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(APART)])
     command, environment = [sys.executable, *arguments], os.environ | variables
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -71,6 +76,7 @@ def test_where_triton_is_tried(monkeypatch):
         names = ("cpu", "cuda:0", "xpu:0", "mps", "meta")
         return [name for name in names if fused_launch.launcher_for(torch.device(name))]
 
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
     monkeypatch.setattr(fused_launch, "find_spec", lambda name: None)
     assert tried() == ["cuda:0"]
     monkeypatch.setattr(fused_launch, "find_spec", lambda name: name)
