@@ -5,11 +5,9 @@ import signal
 import traceback
 from collections import Counter
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from functools import cache
 from unittest import mock
 
 from trainprobe.cli import main as cli
-from trainprobe.cli import parser
 from trainprobe.replay import checking
 from trainprobe.replay.jobs import Reply
 from trainprobe.schema.records import Check
@@ -17,7 +15,6 @@ from trainprobe.schema.records import Check
 CPU_SECONDS = 10  # for one command on a run of a few kilobytes
 # `show` and `export` judge nothing, so they exit with 0 on an incomplete run.
 JUDGING = ("compare", "nan", "check", "ranks", "trend")
-_build_parser = cache(parser.build_parser)  # it takes a third of the time of these commands
 
 
 class HangError(BaseException):
@@ -65,7 +62,6 @@ def exit_code(*arguments):
         _limited_time(),
         redirect_stdout(sink),
         redirect_stderr(sink),
-        mock.patch.object(parser, "build_parser", _build_parser),
         mock.patch.object(checking, "replay_all", _without_workers),
     ):
         return cli.main([str(each) for each in arguments])
