@@ -75,6 +75,8 @@ def _in_text(data, draw):
 
 
 def _in_gzip(data, draw):
+    if not data:  # it would decompress to itself, without end
+        raise ValueError("no gzip")
     return gzip.compress(_damaged(gzip.decompress(data), draw), 1, mtime=0)
 
 
