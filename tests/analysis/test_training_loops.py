@@ -196,6 +196,7 @@ def test_a_missing_zero_grad_is_one_cause(tmp_path, precision, in_suspect):
     assert_blames(verdict, "embed", "backward", "accumulation", step=1)
     assert ("which the reference has cleared" in verdict.culprit.reason) == in_suspect
     assert verdict.further == ()
+    assert verdict.culprit.repeats == 10  # eleven modules have weights
 
 
 class Sliced(nn.Linear):

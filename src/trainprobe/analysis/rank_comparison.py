@@ -86,6 +86,7 @@ class RankComparison:
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._agreeing = 0
         self._found: dict[object, tuple[Found, Suspicion | None]] = {}
+        self._modules_with: dict[object, set[tuple[int, str]]] = {}  # by the same keys
         self._result = RankResult()
 
     @property
@@ -164,8 +165,9 @@ class RankComparison:
             )
             first, first_lead = self._found.setdefault(key, (found, lead))
             if (first.culprit.step, first.culprit.phase) == (culprit.step, culprit.phase):
-                if first is not found and first.culprit.module != culprit.module:
-                    first.culprit = replace(first.culprit, repeats=first.culprit.repeats + 1)
+                modules = self._modules_with.setdefault(key, set())
+                modules.add((culprit.model, culprit.module))
+                first.culprit = replace(first.culprit, repeats=len(modules) - 1)
             if first is not found and first_lead:
                 first_lead.followers += lead.followers
 

@@ -50,7 +50,7 @@ class Culprit(Struct, frozen=True, kw_only=True):
     details: tuple[str, ...] = ()
     advice: str = ""
     save_with: str = ""  # the options of `trainprobe run` that save the tensors around it
-    repeats: int = 0  # further calls with the same cause on the same line
+    repeats: int = 0  # further modules with the same cause on the same line
 
 
 class Coverage(Struct, kw_only=True):
