@@ -1,7 +1,11 @@
 """Analyses that run while a training is recorded."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from trainprobe.analysis.conclusion import conclude
 from trainprobe.analysis.culprits import tensor_pattern
@@ -23,7 +27,10 @@ class LiveComparison:
 
     window = 0
 
-    def __init__(self, reference: Path, rank: int, stop: bool, framework: str) -> None:
+    def __init__(
+        self, reference: Path, rank: int, stop: bool, framework: str, options: Mapping[str, Any]
+    ) -> None:
+        """`options` are the suspect's, as in its header."""
         processes = open_run(reference).processes
         if rank not in processes or not processes[rank].step_numbers:
             raise TrainprobeError(
@@ -31,7 +38,10 @@ class LiveComparison:
             )
         self._reference, self._stop = processes[rank], stop
         self._numbers = set(self._reference.step_numbers)
-        self._comparison = RankComparison(is_port=framework != self._reference.header.framework)
+        theirs = self._reference.header
+        self._comparison = RankComparison(
+            (theirs, replace(theirs, framework=framework, options=dict(options)))
+        )
         self._loaded: tuple[int, Step | None, set[bytes]] = (NONE, None, set())
         self._is_job = self._reference.header.world_size > 1
         self._gaps: list[str] = []

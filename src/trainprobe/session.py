@@ -174,7 +174,7 @@ def _supervisor(
     from trainprobe.live import LiveComparison, NonfiniteWatch
 
     if options.against is not None:
-        return LiveComparison(options.against, rank, options.stop, framework)
+        return LiveComparison(options.against, rank, options.stop, framework, options.for_header())
     return NonfiniteWatch(options.watch, options.window)
 
 

@@ -249,6 +249,7 @@ def test_kinks_and_recurrences(tmp_path, precision, depth):
         {"modules": "blocks.1"},
         {"operators": "addmm,mm"},
         {"phases": "forward"},
+        {"phases": "backward"},
         {"values": "inputs"},
         {"values": "outputs"},
         {"steps_recorded": "2-3"},
@@ -259,6 +260,16 @@ def test_kinks_and_recurrences(tmp_path, precision, depth):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_partial_recordings(tmp_path, options, precision):
     assert_healthy(compare(tmp_path, {"precision": precision}, steps=4, **options))
+
+
+@pytest.mark.parametrize("phases", ["optimizer", "parameter,optimizer", "forward,optimizer"])
+@pytest.mark.parametrize("precision", ["bf16", "amp-bf16"])
+def test_rounding_from_a_pass_that_was_not_recorded_is_no_fault(tmp_path, phases, precision):
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=0.5, momentum=0.9)
+
+    verdict = compare(tmp_path, {"precision": precision}, steps=3, optimizer=sgd, phases=phases)
+    assert verdict.culprit is None, str(verdict)
 
 
 def test_runs_of_different_depths(tmp_path):

@@ -104,3 +104,29 @@ def test_exception_is_the_culprit(tmp_path):
     verdict = trainprobe.compare(train(tmp_path / "a"), tmp_path / "b")
     assert_blames(verdict, "blocks.1", "forward", "exception")
     assert "cannot be multiplied" in verdict.culprit.reason
+
+
+PARTS = [{"modules": "blocks.1"}, {"phases": "forward"}, {"scope": ["blocks.1", "blocks.2"]}]
+
+
+@pytest.mark.parametrize("part", [*PARTS, {"phases": "optimizer"}], ids=str)
+@pytest.mark.parametrize("other", [{}, {"modules": "head"}], ids=str)
+def test_runs_that_hold_different_parts_neither_pass_nor_alarm(tmp_path, part, other):
+    runs = train(tmp_path / "a", **other), train(tmp_path / "b", precision="bf16", **part)
+    for pair in runs, runs[::-1]:
+        assert_inconclusive(trainprobe.compare(*pair), "the runs hold different parts")
+
+
+@pytest.mark.parametrize("part", PARTS, ids=str)
+def test_a_part_against_a_whole_reference_stops_only_for_a_fault(tmp_path, part):
+    live = {"against": train(tmp_path / "a"), "stop": True, **part}
+    with pytest.warns(trainprobe.TrainprobeWarning, match="different parts"):
+        train(tmp_path / "b", **live)
+    with pytest.raises(trainprobe.DivergenceError) as stopped:
+        train(tmp_path / "c", lambda model: setattr(model.blocks[1].norm, "eps", 0.1), **live)
+    assert_blames(stopped.value.verdict, "blocks.1.norm", "forward")
+
+
+def test_a_noise_run_that_is_cut_short_is_named(tmp_path):
+    reference, noise = train(tmp_path / "a"), cut_short(train(tmp_path / "noise"))
+    assert "noise is incomplete" in str(trainprobe.compare(reference, reference, noise=noise))

@@ -150,3 +150,9 @@ def test_unchecked_is_not_clean(tmp_path):
     file = train(tmp_path / "cut") / "rank0.trainprobe"
     file.write_bytes(file.read_bytes()[:-30])
     assert trainprobe.find_nonfinite(file.parent).status == "inconclusive"
+
+
+@pytest.mark.parametrize("phases", ["input", "input,parameter"])
+def test_a_run_without_loss_and_gradients_is_not_clean(tmp_path, phases):
+    verdict = search(tmp_path, phases=phases, steps=1, loss=lambda y, _: y.sum() * float("nan"))
+    assert verdict.status != "clean"

@@ -5,6 +5,7 @@ from enum import Enum, IntEnum
 
 from msgspec import Struct
 
+from trainprobe.analysis.selections import Overlap
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Phase
@@ -101,6 +102,7 @@ class History:
 
     remote: Remote = Remote()
     is_port: bool = False  # the runs are of two frameworks
+    overlap: Overlap = field(default_factory=Overlap)
     last_step: int = -1
     # By side, then by value of the last step: what was known of it, and its fingerprint.
     values: tuple[list[Difference | None], list[Difference | None]] = ([], [])
@@ -113,4 +115,5 @@ class History:
     causes: Leads = ()
     tipped: bool = False
     unseen_steps: bool = False  # the runs had the chance to drift in steps not compared
+    is_in_doubt: bool = False  # a difference that could not be judged has reached the weights
     updates_differ: bool = False  # one run skipped an update, for a reason that is no fault

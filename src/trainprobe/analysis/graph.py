@@ -164,12 +164,17 @@ class Graph:
 
     @cached_property
     def working_type(self) -> str:
-        """The type of most matrix products in forward: the precision that was chosen."""
+        """The type of most matrix products in forward: the precision that was chosen. Where
+        forward was not recorded, a later phase stands in for it."""
+        found = map(self._usual_type, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
+        return next(filter(None, found), "float32")
+
+    def _usual_type(self, phase: int) -> str:
         heavy: Counter[str] = Counter()
         others: Counter[str] = Counter()
-        forward, computing = phases.FORWARD, (kinds.OPERATOR, kinds.EXIT, self.counted_kind)
+        computing = kinds.OPERATOR, kinds.EXIT, self.counted_kind
         for call, role in zip(self.calls, self.roles, strict=True):
-            if call.phase == forward and role.kind in computing:
+            if call.phase == phase and role.kind in computing:
                 for value in (call.outputs or call.inputs)[:1]:
                     if self.elements[value].is_float and not role.is_copy:
                         (heavy if role.name in _HEAVY else others)[self.elements[value].dtype] += 1
@@ -180,7 +185,7 @@ class Graph:
             needed -= counts[dtype]
             if needed < 0:
                 return dtype
-        return "float32"
+        return ""
 
     @cached_property
     def updates_by_hand(self) -> bool:

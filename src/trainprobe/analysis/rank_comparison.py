@@ -16,12 +16,13 @@ from trainprobe.analysis.module_pairs import ModulePairs
 from trainprobe.analysis.noise import NoiseProfile
 from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.analysis.rows import Row, comparison_rows
+from trainprobe.analysis.selections import overlap_of
 from trainprobe.analysis.step_comparison import StepResult, compare_step
 from trainprobe.analysis.structure import weights_of
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Cause, Coverage, Culprit
-from trainprobe.schema.records import COLLECTIVE, FAILED, NONE, Kind
+from trainprobe.schema.records import COLLECTIVE, FAILED, NONE, Header, Kind
 from trainprobe.schema.run import Process, Status, Step
 
 _MAX_EXPLAINED = 40  # causes in one step; one wrong setting repeats in every layer
@@ -73,16 +74,18 @@ class RankComparison:
 
     def __init__(
         self,
+        headers: tuple[Header, Header],
         mapping: ModuleMapping | None = None,
         tables: Sequence[AddRow] = (),
         remote: Remote | None = None,
         keep: Keep | None = None,
-        is_port: bool = False,
     ) -> None:
         """`keep` receives each step's inquiry, with every bound worked out."""
         self._mapping, self._tables, self._receive = mapping, tables, keep
         self._catalogues = Catalogue(), Catalogue()
-        self._history = History(remote or Remote(), is_port)
+        is_port = headers[0].framework != headers[1].framework
+        overlap = overlap_of(headers[0].options, headers[1].options)
+        self._history = History(remote or Remote(), is_port, overlap)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._agreeing = 0
         self._found: dict[object, tuple[Found, Suspicion | None]] = {}
@@ -111,7 +114,8 @@ class RankComparison:
         if self._history.unseen_steps:
             self._history.values, self._history.fingerprints = ([], []), ([], [])
         alignment = Alignment(*graphs, self._module_pairs(graphs))
-        if self._history.last_step < 0 and _are_unrelated(graphs, alignment):
+        is_first = self._history.last_step < 0
+        if is_first and not self._history.overlap.lopsided and _are_unrelated(graphs, alignment):
             self._result.unrelated = True
             return
         inquiry = Inquiry(graphs, alignment, self._history, coverage)
@@ -219,8 +223,9 @@ class RankJob:
     noise: Sequence[Process] = ()
     remote: Remote | None = None
 
-    def is_port(self, run: Process) -> bool:
-        return run.header.framework != self.reference.header.framework
+    def comparison(self, tables: Sequence[AddRow] = (), keep: Keep | None = None) -> RankComparison:
+        headers = self.reference.header, self.suspect.header
+        return RankComparison(headers, self.mapping, tables, self.remote, keep)
 
 
 @dataclass
@@ -239,7 +244,7 @@ def compare_rank(
     keep: Keep | None = None,
 ) -> RankSummary:
     left, right = job.reference.unread(), job.suspect.unread()
-    comparison = RankComparison(job.mapping, tables, job.remote, keep, job.is_port(right))
+    comparison = job.comparison(tables, keep)
     noise = _Noise(job)
     shared = set(left.step_numbers) & set(right.step_numbers)
     notes: dict[str, None] = {}
@@ -265,10 +270,7 @@ def compare_rank(
 def rank_inquiries(job: RankJob) -> Iterator[Inquiry]:
     """The same comparison again, step by step, for those who want to see each call."""
     left, right, kept = job.reference.unread(), job.suspect.unread(), list[Inquiry]()
-    comparison, noise = (
-        RankComparison(job.mapping, keep=kept.append, is_port=job.is_port(right)),
-        _Noise(job),
-    )
+    comparison, noise = job.comparison(keep=kept.append), _Noise(job)
     for number in sorted(set(left.step_numbers) & set(right.step_numbers)):
         with collection_paused():
             reference = left.step(number)
@@ -283,7 +285,11 @@ class _Noise:
 
     def __init__(self, job: RankJob) -> None:
         self._runs = [
-            (p.path.parent, p.unread(), RankComparison(job.mapping, is_port=job.is_port(p)))
+            (
+                p.path.parent,
+                p.unread(),
+                RankComparison((job.reference.header, p.header), job.mapping),
+            )
             for p in job.noise
         ]
 
@@ -299,7 +305,9 @@ class _Noise:
         return profile.apply_to if self._runs else None
 
     def warnings(self) -> Iterator[str]:
-        for path, _, comparison in self._runs:
+        for path, process, comparison in self._runs:
+            if process.problem:
+                yield f"the noise run {path} is incomplete: {process.problem}"
             for found in comparison.result.found[:1]:
                 where = found.culprit.module or "the root"
                 yield f"the noise run {path} is not healthy: in {where}, {found.culprit.reason}"

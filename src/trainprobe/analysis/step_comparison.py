@@ -8,7 +8,7 @@ from trainprobe.analysis.differences import Difference, Site, Suspicion
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.operator_pairs import OperatorJudge
-from trainprobe.analysis.step_gaps import find_gaps
+from trainprobe.analysis.step_gaps import doubt_after_hidden_passes, find_gaps
 from trainprobe.analysis.updates import check_new_weights
 from trainprobe.analysis.weighing import weigh, weights_after_unseen_steps
 from trainprobe.numerics.fingerprint import has_nonfinite
@@ -33,6 +33,7 @@ def compare_step(inquiry: Inquiry) -> StepResult:
     structure.check_updates(inquiry)
     weigh(inquiry, boundaries)
     check_new_weights(inquiry)
+    result.gaps += doubt_after_hidden_passes(inquiry)
     result.causes = [each for each in inquiry.suspicions if each.confirmed]
     result.differs = inquiry.rounded or boundaries.last_difference != NONE
     result.gaps += weights_after_unseen_steps(inquiry, result.causes)

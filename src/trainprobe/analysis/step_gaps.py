@@ -4,10 +4,12 @@ from trainprobe.analysis.alignment import Side
 from trainprobe.analysis.boundary_pairs import BoundaryJudge
 from trainprobe.analysis.completeness import counted
 from trainprobe.analysis.culprits import call_name
+from trainprobe.analysis.differences import Site
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.propagation import Propagation
 from trainprobe.numerics.distance import FLOOR
+from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Kind, Origin, Phase
 
 # With outputs this far apart, the later calls of a step are no longer the same computation.
@@ -21,6 +23,8 @@ def find_gaps(
     inquiry: Inquiry, boundaries: BoundaryJudge, has_cause: bool
 ) -> tuple[list[str], list[str]]:
     """Gaps, which rule out a pass, and notes, which do not."""
+    if lopsided := inquiry.history.overlap.lopsided:  # all others would follow from it
+        return [lopsided], []
     gaps = [note.text for note in inquiry.graphs[1].step.notes if note.topic == "unpaired"]
     notes, ends = [], 0
     for name, side, known in (
@@ -47,6 +51,25 @@ def find_gaps(
         gaps += _too_far_apart(inquiry, boundaries)
     number = inquiry.graphs[1].step.number
     return [f"in step {number}, {gap}" for gap in gaps] + inquiry.saved.problems, notes
+
+
+def doubt_after_hidden_passes(inquiry: Inquiry) -> list[str]:
+    """Takes back the causes that rest on a prediction, where a pass before them is not there."""
+    suspect, history, gaps = inquiry.graphs[1], inquiry.history, []
+    for lead in inquiry.suspicions if history.overlap.left_out else ():
+        if not lead.confirmed or (lead.site != Site.ROUTE and lead.cause != Cause.PRECISION):
+            continue
+        call = lead.calls[1]
+        phase = suspect.calls[call].phase
+        if history.is_in_doubt and phase == Phase.PARAMETER:
+            lead.confirmed = False
+        elif (hidden := history.overlap.hidden_before(phase)) is not None:
+            lead.confirmed, history.is_in_doubt = False, True
+            gaps.append(
+                f"in step {suspect.step.number}, values differ at {call_name(suspect, call)}"
+                f"{_at(suspect, call)}, perhaps by rounding. Record the phase {hidden.label} too"
+            )
+    return gaps[:1]
 
 
 def _only_in(name: str, side: Side, other: Graph, loose: list[int], is_port: bool) -> list[str]:

@@ -70,6 +70,8 @@ def check_unmatched_weights(inquiry: Inquiry) -> list[str]:
     notes = []
     if inquiry.has_dump:  # it lists the weights of the modules that it saw called, and no others
         return []
+    if inquiry.history.overlap.lopsided:
+        return []
     if any(graph.step.end is None for graph in inquiry.graphs):  # cut off, perhaps before some
         return []
     has_gradients = all(g.has_final_state and weights_of(g, Kind.GRADIENT) for g in inquiry.graphs)

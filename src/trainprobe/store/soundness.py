@@ -39,6 +39,9 @@ class _Options(msgspec.Struct):
     depth: str = ""
     steps: tuple[tuple[int, int], ...] = ()
     ranks: tuple[tuple[int, int], ...] = ()
+    modules: tuple[str, ...] = ()
+    scope: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
     widen: tuple[str, ...] = ()
     on_cpu: tuple[str, ...] = ()
     inputs_of: tuple[str, ...] = ()

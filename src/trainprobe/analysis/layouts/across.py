@@ -95,7 +95,9 @@ def compare_across(
         )
     numbers = [set(next(iter(run.processes.values())).unread().step_numbers) for run in runs]
     keep = None if kept is None else kept.append
-    comparison, twins, traffic = RankComparison(tables=tables, keep=keep), Twins(), Traffic()
+    theirs, ours = (next(iter(run.processes.values())).header for run in runs)
+    comparison = RankComparison((theirs, ours), tables=tables, keep=keep)
+    twins, traffic = Twins(), Traffic()
     found: list[Found] = []
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
