@@ -165,6 +165,21 @@ def test_a_launch_that_fails_later_loses_nothing(monkeypatch):
     assert key == 1
 
 
+def test_a_lack_of_memory_passes_and_loses_no_earlier_tensor(launches, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    pending = DeviceFingerprints()
+    pending.add(0, noise(70))
+    with monkeypatch.context() as short, pytest.raises(torch.OutOfMemoryError):
+        short.setattr(fused_launch.Lane, "has_room", lambda *_: False)
+        short.setattr(fused_launch.Lane, "_records", refuse)
+        pending.add(1, noise(71))
+    pending.add(2, noise(72))
+    assert [key for key, _ in pending.collect()] == [0, 2]
+    assert fused_launch.launcher_for(CPU).failure is None
+
+
 def test_a_whole_recording(tmp_path, launches, monkeypatch):
     def train(name):
         torch.manual_seed(0)

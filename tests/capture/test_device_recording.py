@@ -11,10 +11,10 @@ from trainprobe.schema.records import Kind
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 ON_STAND_IN = """
-import dataclasses, json, sys, threading, torch, trainprobe
+import contextlib, dataclasses, json, sys, threading, torch, trainprobe
 from capture.runs import mlp, train
 from capture.trainings import Net, checkpoint, nn
-from stand_in_device import DEV, TRAFFIC
+from stand_in_device import DEV, KERNELS, TRAFFIC
 from trainprobe.capture.torch import values
 
 values._PENDING_SECONDS = float("inf")  # so that only the ends of steps flush
@@ -38,6 +38,26 @@ for reentrant in True, False:
             model(model(x)).sum().backward()
             run.step()
     assert threading.get_ident() not in threads
+
+def copy_later(target, source, non_blocking=False):
+    if not non_blocking:
+        return target.copy_(source)
+    queued.append(lambda: target.copy_(source))
+    return target.fill_(torch.nan)
+
+def to_copy(source, non_blocking=False, **options):
+    return copy_later(torch.ops.aten._to_copy(source, **options), source, non_blocking)
+
+def synchronize():
+    while queued:
+        queued.pop()()
+
+queued, stream = [], type("Stream", (), {"synchronize": staticmethod(synchronize)})()
+torch.npu.current_stream, torch.npu.stream = lambda _: stream, contextlib.nullcontext
+KERNELS.update({torch.ops.aten.copy_.default: copy_later, torch.ops.aten._to_copy.default: to_copy})
+with trainprobe.record(None, f"{sys.argv[1]}/offload"):
+    x.to("cpu", non_blocking=True)
+    torch.zeros(2, 8).copy_(x, non_blocking=True)
 """
 
 
@@ -90,6 +110,12 @@ def test_checkpoint_on_autograds_own_thread_keeps_its_modules(stand_in, reentran
         assert [step.module_path(i) for i in find(step, "aten.tanh_backward")] == ["block.1"] * 2
         layers = ["last", "last", "block.2", "block.2", "block.0", "block.0", "first", "first"]
         assert [step.module_path(i) for i in find(step, "aten.mm")] == (layers * 2)[:-1]
+
+
+def test_a_copy_to_the_host_that_does_not_block_is_read_once_it_is_there(stand_in):
+    (step,) = steps_of(stand_in[0] / "offload")
+    copies = calls(step, "aten._to_copy") + calls(step, "aten.copy_")
+    assert [stats(step, call.outputs[0]).mean for call in copies] == [1, 1]
 
 
 @needs_cuda

@@ -157,6 +157,8 @@ class DeviceFingerprints:
             if not lane.has_room(plan):
                 self._gather(lane)
             lane.scan(entry, variant, plan, address)
+        except torch.OutOfMemoryError:
+            raise  # it passes, and the plain operators would need far more
         except Exception as error:
             launcher.give_up(error)
             return False
@@ -221,6 +223,8 @@ class DeviceFingerprints:
         for lane in self._lanes.values():
             try:
                 self._gather(lane)
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:
                 lane.launcher.give_up(error)
 

@@ -1,5 +1,6 @@
 """Streams and copies, on any type of device."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -39,3 +40,10 @@ def to_host(table: torch.Tensor) -> NDArray[np.int64]:
     host = torch.empty(table.shape, dtype=torch.int64, device="cpu")
     host.copy_(table)
     return host.numpy()
+
+
+def wait_for_copies(tensors: Iterable[torch.Tensor]) -> None:
+    """Until what was just launched on their devices has reached the host."""
+    for device in {tensor.device for tensor in tensors}:
+        if (stream := current_stream(device)) is not None and not is_capturing(device):
+            stream.synchronize()

@@ -87,7 +87,7 @@ def describe(error: Exception) -> str:
 
 
 class Launcher:
-    """The kernel on one device. After a failure of any kind, it is not used there again."""
+    """The kernel on one device. A failure, unless for lack of memory, ends its use there."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._index = device, device.index
@@ -236,10 +236,10 @@ class Lane:
 
     def gather(self) -> tuple[torch.Tensor, list[Scan]]:
         """Frees the scratch memory. Returns a table on the device, and the scans that it is of."""
-        scans, self.scans = self.scans, []
         # Memory from another stream's pool might still be in use there.
         with self.launcher.selected(), on_stream(self.launcher.device, self.stream):
-            out = self._records(scans[-1].results)
+            out = self._records(self.scans[-1].results)
+            scans, self.scans = self.scans, []
             arguments = self._address, out.data_ptr()
             self.launcher.launch("gather", (len(out), 1, 1), self._handle, arguments)
         return out, scans

@@ -15,6 +15,7 @@ from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.context import Conclude, Context
+from trainprobe.capture.torch.device_streams import wait_for_copies
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
@@ -35,13 +36,14 @@ _FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD  # looking up an enum's memb
 class _Form:
     """An operator with given scalar arguments."""
 
-    __slots__ = ("complete", "is_simple", "signature", "traits", "unread")
+    __slots__ = ("complete", "is_simple", "may_land_later", "signature", "traits", "unread")
 
     def __init__(self, traits: OperatorTraits, signature: Signature) -> None:
         self.traits, self.signature, self.unread = traits, signature, frozenset(signature.unread)
         special = traits.allocates or traits.makes_buffer or traits.is_collective
         special = special or traits.completes or traits.fills_slice
         self.is_simple = not (special or signature.written)  # its results are new, or views
+        self.may_land_later = signature.arguments.get("non_blocking") is True
         self.complete: dict[tuple[str, ...], int] = {}  # by the names of the outputs
 
 
@@ -258,6 +260,10 @@ class OperatorMode(private.TorchDispatchMode):
         form, tensors, call = begun.form, begun.tensors, begun.call
         traits, values = form.traits, self._context.values
         index = NONE
+        if form.may_land_later:
+            results = [result] if isinstance(result, torch.Tensor) else []
+            if any(t.is_cpu for t in results + [tensors[slot] for slot in form.signature.written]):
+                wait_for_copies(tensors)  # or what was in the host's memory before would be read
         if begun.selected and form.is_simple and type(result) is torch.Tensor:
             base = tensors[0] if traits.is_view and tensors else None
             call.outputs = (values.produced(result, begun.keep, base),)

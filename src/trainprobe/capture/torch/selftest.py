@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from trainprobe.capture.torch import fused_launch
 from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.device_streams import current_stream, on_stream
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics import plain_scan, probes, scan
 from trainprobe.numerics.fingerprint import decode
@@ -23,7 +25,7 @@ from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
 LARGE_BYTES = 1 << 26
 SMALL_ELEMENTS, SMALL_TENSORS = 4096, 500
 DTYPES = (*scan.KINDS, "float8_e4m3fn", "float8_e5m2")
-_ROUNDS = 5
+_ROUNDS, _STREAMS = 5, 3
 _LARGE_IN_A_ROUND = 32  # on a device, where one would time little but the wait for its result
 
 Shard = tuple[torch.Tensor, int, tuple[int, ...] | None]
@@ -115,6 +117,8 @@ def _examine(name: str, way: Way, device: torch.device, at_scale: bool) -> Outco
 
     for dtype in DTYPES:
         attempt(dtype, partial(_check_probes, outcome, way, device, dtype))
+    if way is not _on_host:
+        attempt("streams and threads", partial(_check_streams, outcome, name == "triton", device))
     if at_scale:
         for label, tensor in _large_tensors():
             attempt(label, partial(_check_and_time, outcome, way, device, label, tensor))
@@ -142,6 +146,30 @@ def _check_probes(outcome: Outcome, way: Way, device: torch.device, dtype: str) 
         _judge(
             outcome, f"{case.name} of {dtype}", got, plain_scan.scan_array(case.array, placement)
         )
+
+
+def _check_streams(outcome: Outcome, fused: bool, device: torch.device) -> None:
+    """As in backward: from other threads and streams, on memory that is written just before the
+    fingerprint is taken and again just after."""
+    launcher = fused_launch.launcher_for(device) if fused else None
+    values = torch.from_numpy(probes.ordinary(np.dtype(np.float32), SMALL_ELEMENTS))
+    pending, has_streams = DeviceFingerprints(fused), current_stream(device) is not None
+
+    def work(key: int) -> None:
+        with on_stream(device, getattr(torch, device.type).Stream(device) if has_streams else None):
+            tensor = values.to(device, copy=True)
+            busy = torch.ones((4096, 4096) if has_streams else (1, 1), device=device)
+            busy @ busy  # the host runs ahead of this stream
+            pending.add(key, tensor.mul_(2**key))
+            tensor.zero_()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, range(_STREAMS)))
+    results = dict(pending.collect())
+    if launcher and launcher.failure:
+        raise type(launcher.failure)(*launcher.failure.args)
+    for key in range(_STREAMS):
+        _judge(outcome, "a tensor on another stream", results[key], _plainly(values * 2**key))
 
 
 def _tensor(case: Probe, device: torch.device) -> torch.Tensor:

@@ -190,10 +190,13 @@ class ValueTracker:
 
     def collect(self) -> None:
         """Fetch the fingerprints that wait on devices."""
-        if len(self._device):
+        if pending := len(self._device):
             with private.unobserved():
-                for value, fingerprint in self._device.collect():
-                    self._journal.add_fingerprint(value, fingerprint)
+                arrived = self._device.collect()
+            for value, fingerprint in arrived:
+                self._journal.add_fingerprint(value, fingerprint)
+            if len(arrived) < pending:
+                self._unseen("some fingerprints were lost on their device")
         self._collected_at = time.monotonic()
 
     def _locate(self, tensor: torch.Tensor) -> _Site:
