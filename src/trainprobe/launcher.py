@@ -52,10 +52,12 @@ def launch(
     except DivergenceError as error:
         print(f"trainprobe: {error.verdict}", file=sys.stderr)
         return 1
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         if not started:
             raise
-        _print_own_traceback(error)
+        _print_own_traceback(error)  # after Ctrl-C, it is how people find a hang
+        if isinstance(error, KeyboardInterrupt):
+            raise
         return 1
     return 0
 
@@ -82,7 +84,7 @@ def _check_exists(target: str, is_module: bool) -> None:
         raise TrainprobeError(f"there is no module {target}. For a script, leave out -m.")
 
 
-def _print_own_traceback(error: Exception) -> None:
+def _print_own_traceback(error: BaseException) -> None:
     """Print the traceback that the program would have printed alone."""
     frames = error.__traceback__
     ours = (__file__, runpy.__file__, "<frozen runpy>")

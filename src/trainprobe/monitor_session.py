@@ -81,6 +81,8 @@ class MonitorSession:
 
     def _first_step(self) -> int:
         folder, resume = self._settings.folder, self._settings.resume
+        if layout.is_recorded(folder):  # the two would share their set-ups
+            raise TrainprobeError(f"{folder} holds a recording. Monitor into another folder.")
         files = history_files(folder)
         own = files.get(self._rank, [])
         if resume is True:

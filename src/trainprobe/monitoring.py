@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -12,6 +11,7 @@ from trainprobe.capture.nested import storable_text
 from trainprobe.capture.options import Numbers, Patterns, parse_count
 from trainprobe.monitor_session import MonitorSession, Rows, Settings, is_idle
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 from trainprobe.session import describe_failure
 
 
@@ -117,7 +117,7 @@ def monitor(
         raise TrainprobeError("record_on_alert and on_alert need alerts. Leave out alerts=False.")
     chosen = {"measures": measures, "modules": modules, "steps": steps, "ranks": ranks}
     settings = Settings(
-        folder=Path(folder).expanduser().absolute(),
+        folder=user_path(folder).absolute(),
         metrics={storable_text(str(name)): f for name, f in (metrics or {}).items()},
         alerts=alerts,
         on_alert=on_alert,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,6 +16,7 @@ from trainprobe.formats.parallel import GivenLayout, read_layout
 from trainprobe.formats.runs import open_run
 from trainprobe.report.setups import mention
 from trainprobe.report.verdict import Verdict
+from trainprobe.schema.paths import user_path
 from trainprobe.schema.run import Run
 
 RunPath = str | os.PathLike[str]
@@ -87,6 +87,6 @@ def comparison_options(
     theirs, ours = (None if given is None else read_layout(given) for given in layouts)
     options = Options(noise=[open_run(path) for path in paths], layouts=(theirs, ours))
     if isinstance(mapping, str | os.PathLike):
-        options.mapping = msprobe_mapping(Path(mapping).expanduser(), *runs)
+        options.mapping = msprobe_mapping(user_path(mapping), *runs)
     options.mapping = options.mapping or given_mapping(mapping)
     return options

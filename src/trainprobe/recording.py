@@ -11,6 +11,7 @@ from trainprobe.capture import frameworks
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Options, Patterns
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 from trainprobe.session import Session
 
 if TYPE_CHECKING:
@@ -235,7 +236,7 @@ def save_setup(
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().absolute()  # the script may change its directory
+    return user_path(path).absolute()  # the script may change its directory
 
 
 def _layout(given: "GivenLayout") -> "ParallelLayout":

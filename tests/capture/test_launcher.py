@@ -85,6 +85,14 @@ def test_exit_code_and_traceback_are_the_programs(tmp_path, ending, problem):
     assert process_of(tmp_path / "run").problem == problem
 
 
+def test_ctrl_c_shows_where_the_program_was(tmp_path):
+    (tmp_path / "hang.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    alone = python("hang.py", cwd=tmp_path, check=False)
+    recorded = python(*RUN, "run", "hang.py", cwd=tmp_path, check=False)
+    assert "line 2" in alone.stderr
+    assert (recorded.returncode, recorded.stderr) == (130, alone.stderr)
+
+
 @pytest.mark.parametrize("program", [["absent.py"], ["-m", "absent"], [], ["--steps", "x", "a.py"]])
 def test_bad_usage_is_one_line_and_leaves_no_run(tmp_path, program):
     done = python(*RUN, "run", *program, cwd=tmp_path, check=False)

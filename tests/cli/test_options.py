@@ -130,9 +130,14 @@ def folder(tmp_path_factory):
         ("nan run --html=", "--html: the path is empty"),
         ("nan run --scheduler=", "--scheduler: it is empty"),
         ("show run --steps 0", "Did you mean --step? See `trainprobe show --help`."),
+        *((f"{c} ~nobody-at-all/run", "~nobody-at-all") for c in ("nan", "trend", "profile")),
+        ("diff-weights ~nobody-at-all/a run", "~nobody-at-all"),
+        ("nan run --scheduler 127.0.0.1:::", "no host with a port"),
         ("nan run run", "'run' is one argument too many"),
         # Something would be lost.
         ("diff-config a.yaml b.yaml --csv ./b.yaml", "b.yaml is also an input"),
+        ("nan run --html run/rank0.trainprobe", "is also a file of an input"),
+        ("show run --tensor 0 -o run/rank0.setup.json", "is also a file of an input"),
         ("compare run run --csv x --html x", "x is also the file of --html"),
     ],
 )
@@ -212,3 +217,8 @@ def test_a_full_disk_behind_stdout_is_one_line(folder):
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and "No space left" in line
+
+
+def test_closed_outputs_leave_the_exit_code_as_it_is(folder):
+    line = '"$0" -m trainprobe compare run run >&- 2>&-'
+    assert subprocess.run(["sh", "-c", line, sys.executable], cwd=folder).returncode == 0

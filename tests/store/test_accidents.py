@@ -164,6 +164,44 @@ def test_ranks_of_two_jobs_are_no_run(tmp_path, monkeypatch, second_port):
         assert ["different jobs" in text for text in problems] == [True] * (second_port == "2")
 
 
+@pytest.mark.parametrize(
+    ("count", "tasks", "name", "are_told_apart"),
+    [
+        ("SLURM_STEP_NUM_TASKS", "2", "SLURM_JOB_ID", True),
+        ("SLURM_STEP_NUM_TASKS", "2", "SLURM_STEP_ID", True),
+        ("SLURM_STEP_NUM_TASKS", "1", "SLURM_STEP_ID", False),  # one job, with an srun for each
+        ("OMPI_COMM_WORLD_SIZE", "2", "PMIX_NAMESPACE", True),
+    ],
+)
+def test_a_launcher_names_the_job(tmp_path, monkeypatch, count, tasks, name, are_told_apart):
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    monkeypatch.setenv(count, tasks)
+    for rank in range(2):
+        monkeypatch.setenv(name, str(100 + rank))
+        start_rank(tmp_path, rank, 2)
+    assert bool(open_run(tmp_path).problems) == are_told_apart
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_recording_and_a_monitor_share_no_folder(tmp_path, overwrite):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    starts = {
+        "a recording": lambda path: trainprobe.record(model, path, overwrite=overwrite),
+        "a monitored run": lambda path: trainprobe.monitor(
+            model, optimizer, path, overwrite=overwrite
+        ),
+    }
+    for first, second in list(starts), list(starts)[::-1]:
+        with starts[first](folder := tmp_path / first):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        with pytest.raises(TrainprobeError, match=f"holds {first}"), starts[second](folder):
+            pass
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
 WORKERS = """
 import sys
 from trainprobe.analysis.ranks.spreading import Workforce, spreading_over

@@ -15,6 +15,9 @@ _INTERRUPTED, _BROKEN_PIPE, _TERMINATED = 130, 141, 143  # as a shell reports th
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     is_host = given[:1] == ["run"]  # then signals, stdout and --json are the script's
+    for name in () if is_host else ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the shell, as with >&-
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         with nullcontext() if is_host else _unwinding_on_sigterm():
             return _execute(given)
@@ -48,7 +51,8 @@ def _execute(arguments: list[str]) -> int:
         options.parser.print_help()
         return _BAD_INPUT
     code: int = options.execute(options)
-    sys.stdout.flush()
+    if sys.stdout is not None:
+        sys.stdout.flush()
     return code
 
 
@@ -70,6 +74,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 def _drop_unwritten_output() -> None:
     """Or Python would try again at exit, and print a traceback."""
     try:
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

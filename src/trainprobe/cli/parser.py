@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from trainprobe import __version__
@@ -47,6 +48,7 @@ COMMANDS = {
     "selftest": selftest,
     "completion": completion,
 }
+_REPORTS = (".html", ".csv", ".xlsx", ".parquet", ".py")
 _EPILOG = """\
 Exit codes: 0 nothing found, 1 a finding, 2 bad input, 3 inconclusive.
 
@@ -110,6 +112,7 @@ def _complaint(parser: argparse.ArgumentParser, unknown: list[str]) -> str:
 def _refuse_clashing_paths(options: argparse.Namespace) -> None:
     """An output would silently replace an input, or another output."""
     taken: dict[str, str] = {}
+    folders: list[Path] = []
     actions = (a for a in options.parser._actions if a.type in (values.path, values.output))
     for action in sorted(actions, key=lambda action: action.type is values.output):
         value = getattr(options, action.dest)
@@ -118,9 +121,19 @@ def _refuse_clashing_paths(options: argparse.Namespace) -> None:
             if action.type is values.output:
                 flag = action.option_strings[-1]
                 own = f"the file of {flag}"
+                if _is_data_in(Path(real), folders):
+                    taken.setdefault(real, "a file of an input")
                 if taken.setdefault(real, own) != own:
                     raise TrainprobeError(
                         f"{flag}: {path} is also {taken[real]}. Choose another name."
                     )
             elif os.path.isfile(real):
                 taken[real] = "an input"
+            else:
+                folders.append(Path(real))
+
+
+def _is_data_in(file: Path, folders: list[Path]) -> bool:
+    """A report that an earlier command left beside a run may be replaced."""
+    is_inside = any(map(file.is_relative_to, folders))
+    return is_inside and file.suffix.lower() not in _REPORTS and os.path.isfile(file)

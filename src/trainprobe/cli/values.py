@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 
 _Value = TypeVar("_Value")
 
@@ -14,7 +15,7 @@ _Value = TypeVar("_Value")
 def path(text: str) -> Path:
     if not text:  # an unset variable in a script
         raise ArgumentTypeError("the path is empty. Give a file or a folder")
-    return Path(os.path.expanduser(text))
+    return user_path(text)
 
 
 def output(text: str) -> Path:

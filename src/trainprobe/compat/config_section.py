@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from trainprobe.capture.options import Spans, parse_numbers
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 
 _MAX_BYTES = 16 << 20
 FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -109,7 +110,7 @@ class Section:
         if "\0" in self.text(key):
             self.refuse(key, "a path cannot hold a NUL character. Remove it.")
         # Absolute, because the script may change its directory.
-        return Path(self.text(key)).expanduser().absolute() if key in self else None
+        return user_path(self.text(key)).absolute() if key in self else None
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
         """The first choice is the default."""

@@ -1,15 +1,15 @@
 """Opens what any monitor wrote."""
 
 import os
-from pathlib import Path
 
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.history import History
+from trainprobe.schema.paths import user_path
 from trainprobe.store.history import open_stored_history
 
 
 def open_history(location: str | os.PathLike[str]) -> History:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if not path.exists():
         raise TrainprobeError(f"there is no {path}. Check the path.")
     found = open_stored_history(path.parent if path.suffix == ".monitor" else path)

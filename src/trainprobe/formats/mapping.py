@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainprobe.formats.documents import Text, read_document
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 
 MAX_BYTES = 4_000_000
 FORM = "Write one `suspect.module: reference.module` on each line."
@@ -74,4 +75,4 @@ def read_mapping(path: Path) -> ModuleMapping:
 def given_mapping(given: str | os.PathLike[str] | Mapping[str, str] | None) -> ModuleMapping | None:
     if isinstance(given, Mapping):
         return ModuleMapping(given, "mapping")
-    return None if given is None else read_mapping(Path(given).expanduser())
+    return None if given is None else read_mapping(user_path(given))

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from trainprobe.formats.documents import plain_characters, read_document
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.parallel import AXES, ParallelLayout
+from trainprobe.schema.paths import user_path
 
 GivenLayout = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -26,7 +26,7 @@ def read_layout(given: GivenLayout) -> ParallelLayout:
         entries = dict(pair.partition("=")[::2] for pair in pairs)
     elif isinstance(given, str | os.PathLike):
         origin = str(given)
-        entries = read_document(Path(given).expanduser(), _MAX_BYTES, _FORM)
+        entries = read_document(user_path(given), _MAX_BYTES, _FORM)
     if not isinstance(entries, Mapping) or not entries:
         raise TrainprobeError(f"{origin} does not describe a layout. {_FORM}")
     fields: dict[str, Any] = {}

@@ -1,7 +1,6 @@
 """Opens whatever can stand for a run. The kind of input is detected, never declared."""
 
 import os
-from pathlib import Path
 
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.mindspore.process import open_kernel_dump
@@ -9,14 +8,15 @@ from trainprobe.formats.msprobe.folders import find_dump
 from trainprobe.formats.msprobe.process import open_dump
 from trainprobe.formats.parts import PARTS, join_parts
 from trainprobe.formats.tensor_folders import open_tensor_files
+from trainprobe.schema.paths import user_path
 from trainprobe.schema.run import Run
-from trainprobe.store import reader
+from trainprobe.store import layout, reader
 
 
 def open_run(location: str | os.PathLike[str]) -> Run:
     """A recorded run, a dump of msprobe or of MindSpore's kernels, or tensor files."""
-    path = Path(location).expanduser()
-    if os.path.exists(path) and not (path.is_dir() and any(path.glob("rank*.trainprobe"))):
+    path = user_path(location)
+    if os.path.exists(path) and not layout.is_recorded(path):
         if found := find_dump(path):
             return open_dump(path, found)
         if parts := [name for name in PARTS if os.path.isdir(path / name)]:

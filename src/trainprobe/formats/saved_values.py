@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.formats.text import encodable, read_text
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 from trainprobe.schema.records import Kind
 from trainprobe.schema.run import Run
 
@@ -58,14 +59,14 @@ def code_points(text: str) -> NDArray[np.uint32]:
 
 def is_single_save(location: str | os.PathLike[str]) -> bool:
     try:
-        ranks = Path(location).expanduser().glob("data/*/step*/rank*")
+        ranks = user_path(location).glob("data/*/step*/rank*")
         return any(not (rank / "dump.json").exists() for rank in ranks)  # that is a dump's
     except OSError:
         return False
 
 
 def read_single_save(location: str | os.PathLike[str]) -> SavedValues:
-    found = SavedValues(Path(location).expanduser())
+    found = SavedValues(user_path(location))
     if not is_single_save(found.path):
         raise TrainprobeError(
             f"{found.path} has no data/KEY/step*/rank* folders. Give SingleSave's dump_path."

@@ -26,7 +26,11 @@ def read_tensor(path: Path) -> NDArray[Any]:
             raise ValueError("it is neither a .npy file nor one that torch.save wrote")
         archive = TorchArchive(path, keep_others=False)
         if not isinstance(archive.contents, PickledTensor):
-            raise ValueError(f"it holds a {type(archive.contents).__name__}, not one tensor")
+            found = f"it holds an object of type {type(archive.contents).__name__}, not one tensor"
+            is_checkpoint = isinstance(archive.contents, dict)
+            raise ValueError(
+                found + "; checkpoints are for `trainprobe diff-weights`" * is_checkpoint
+            )
         return archive.load(archive.contents, verify=True)
 
 

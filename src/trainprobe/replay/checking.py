@@ -52,6 +52,7 @@ def check_run(run: Run, options: Options) -> Outcome:
             continue
         first = merged.setdefault((likeness(step, entry.job.call), stored and stored.result), entry)
         first.count += first is not entry
+    tally.has_patterns = any(survey.patterns)
     for patterns in survey.patterns:
         tally.notes += [
             f"{patterns.option} {text!r} matched nothing" for text in patterns.unmatched

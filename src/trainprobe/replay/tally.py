@@ -50,6 +50,7 @@ class Tally:
         self._not_replayed: dict[str, Counter[str]] = {}
         self._generated = 0
         self.notes: list[str] = []
+        self.has_patterns = False  # of --include or --exclude
 
     def add(self, entry: Entry, reply: Reply) -> None:
         check, name = reply.check, entry.operator
@@ -95,7 +96,8 @@ class Tally:
                 gaps.append(text)
         if not self._coverage.compared and not gaps:
             remedy = "" if self._coverage.calls else ". Record with depth='operators'"
-            gaps.append(f"the run holds no operator that can be checked{remedy}")
+            gap = f"the run holds no operator that can be checked{remedy}"
+            gaps.append("the patterns leave no operator to check" if self.has_patterns else gap)
         if self._generated:
             notes.append(
                 f"{counted(self._generated, 'call')} had generated inputs, so faults that need "

@@ -38,3 +38,11 @@ def tensor_file(process_file: Path, number: int) -> Path:
 
 def warning_folder(folder: Path) -> Path:
     return folder / "warnings"
+
+
+def is_monitored(folder: Path) -> bool:
+    return any(folder.glob("rank*.monitor"))
+
+
+def is_recorded(folder: Path) -> bool:
+    return any(folder.glob("rank*.trainprobe"))

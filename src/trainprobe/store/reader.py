@@ -11,6 +11,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 from trainprobe.schema.records import (
     Header,
     Note,
@@ -152,7 +153,7 @@ def read_header(path: Path) -> StoredHeader:
 
 def open_run(location: str | os.PathLike[str]) -> Run:
     """Open a run's folder, or one rank's file."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_file():
         only = StoredProcess(path)
         return Run(path, {only.header.rank: only})
@@ -185,7 +186,9 @@ def _files_of(folder: Path) -> list[Path]:
         ) from None
     if not files:
         remedy = "Record one with `trainprobe run -o FOLDER script.py`."
-        if inner:
+        if layout.is_monitored(folder):
+            remedy = "It holds a monitored one, which `trainprobe trend` reads."
+        elif inner:
             remedy = f"Did you mean {' or '.join(map(str, inner[:3]))}?"
         raise TrainprobeError(f"{folder} holds no run (no rank*.trainprobe file). {remedy}")
     return files

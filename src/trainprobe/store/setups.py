@@ -1,6 +1,5 @@
 """Writes and reads the file in which a rank keeps its set-up."""
 
-import os
 from pathlib import Path
 
 import msgspec
@@ -26,7 +25,7 @@ def write_setup(folder: Path, rank: int, setup: Setup) -> None:
 
 
 def write_snapshot(folder: Path, rank: int, setup: Setup) -> None:
-    if os.path.exists(layout.rank_file(folder, rank)):
+    if layout.is_recorded(folder) or layout.is_monitored(folder):
         raise TrainprobeError(f"{folder} holds a run, with its own set-up. Choose another folder.")
     write_setup(folder, rank, setup)
 

@@ -44,6 +44,8 @@ class ProcessWriter:
 
 def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
     """Refuse or remove the files of another run, and leave those of this job's other ranks."""
+    if layout.is_monitored(folder):  # the two would share their set-ups
+        raise TrainprobeError(f"{folder} holds a monitored run. Record into another folder.")
     files = layout.rank_files(folder)
     # Rank 0 looks at every file. The others look at a few, or a large job would open N^2.
     ranks = list(files) if header.rank == 0 else [header.rank, *list(files)[:2], *list(files)[-2:]]

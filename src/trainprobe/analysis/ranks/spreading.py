@@ -1,5 +1,6 @@
 """Runs one piece of work for each rank: here, in local processes, or on a Dask cluster."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 _WORTH_PROCESSES = 16 << 20
 _MOST_WORKERS = 16
 _CONNECT_SECONDS = 10
+_ADDRESS = re.compile(r"inproc://.+|(\w+://)?(\[.+\]|[^:/]+):\d+(/.*)?")
 _AHEAD = 4  # jobs for each worker. Results that wait for their turn take memory.
 
 
@@ -92,6 +94,8 @@ def _cluster(address: str) -> Iterator[Spreader]:
             "--scheduler needs Dask. Install it with `pip install 'trainprobe[dask]'`."
         ) from None
     try:
+        if not _ADDRESS.fullmatch(address):  # Dask would retry until it times out
+            raise ValueError("that is no host with a port")
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise TrainprobeError(

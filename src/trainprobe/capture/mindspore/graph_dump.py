@@ -17,6 +17,7 @@ from pathlib import Path
 from trainprobe.capture import options as parse
 from trainprobe.capture.options import Numbers, Patterns, Spans
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import write_text
 from trainprobe.store.files import make_folder, remove
 
@@ -59,7 +60,7 @@ def chosen_dump(
     """From the options that a recording has too."""
     lists = parse.parse_patterns("modules", modules), parse.parse_patterns("operators", operators)
     return GraphDump(
-        Path(folder).expanduser().absolute(),
+        user_path(folder).absolute(),
         parse.parse_choice("graph-dump", kind, _KINDS),
         parse.parse_numbers("steps", steps),
         parse.parse_numbers("ranks", ranks),

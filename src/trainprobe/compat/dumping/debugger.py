@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 from trainprobe.compat.config import Config, read_config
@@ -16,6 +15,7 @@ from trainprobe.compat.config_section import Section, read_json_object
 from trainprobe.compat.dumping.apis import Api
 from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 from trainprobe.session import open_session
 
 _Path = str | os.PathLike[str]
@@ -39,7 +39,7 @@ class BaseDebugger(ABC):
             model, step = None, model
         if not isinstance(config_path, str | os.PathLike | None):
             raise TrainprobeError(f"config_path must be a file's path, not {config_path!r}.")
-        self._path = None if config_path is None else Path(config_path).expanduser().absolute()
+        self._path = None if config_path is None else user_path(config_path).absolute()
         folder = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
         overrides = {"task": task, "dump_path": folder, "level": level, "step": step}
         earlier = _debuggers.get(self._framework)

@@ -12,6 +12,7 @@ from trainprobe.compat.config_section import Section
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import write_text
 
 _ORDER = ("step", "micro_step", "vpp_stage", "pp_stage", "call_id")
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("-s", "--step_list", default="[]", help='only these steps, such as "[1, 5]"')
     options = parser.parse_args(arguments)
     try:
-        _analyse(options.data_path.expanduser(), options.out_path, options.topk, options.step_list)
+        _analyse(user_path(options.data_path), options.out_path, options.topk, options.step_list)
     except TrainprobeError as error:
         print(printable(f"trainprobe: {error}"), file=sys.stderr)
         return 2
@@ -46,7 +47,7 @@ def _analyse(folder: Path, output: Path | None, count: int, listed: str) -> None
         )
     events = (each for path in paths for each in _events(path) if each[1]["step"] in steps)
     kept = heapq.nsmallest(count, events, key=lambda each: [each[1][name] for name in _ORDER])
-    path = (output or folder).expanduser() / "anomaly_analyse.json"
+    path = user_path(output or folder) / "anomaly_analyse.json"
     write_text(path, json.dumps(dict(kept), indent=1))
     lines = [*(str(event.get("message", name)) for name, event in kept), f"Wrote {path}"]
     lines.append("These are the earliest events. `trainprobe trend` ranks incidents by cause.")

@@ -12,6 +12,7 @@ from trainprobe.formats.msprobe.monitor_folders import PROBE, MonitorFile, find_
 from trainprobe.formats.msprobe.monitor_tables import read_tables
 from trainprobe.formats.msprobe.sign_files import read_signs, sign_file
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import atomic_output
 from trainprobe.store.files import output_folder
 
@@ -23,9 +24,9 @@ class GradComparator:
     @classmethod
     def compare_distributed(cls, path1: _Path, path2: _Path, output_dir: _Path) -> None:
         """Write `rank<R>/similarities.csv` for each rank that both folders have."""
-        first, second = (_ranks(Path(path).expanduser()) for path in (path1, path2))
+        first, second = (_ranks(user_path(path)) for path in (path1, path2))
         for rank in _shared(first, second, "rank"):
-            output = output_folder(Path(output_dir).expanduser(), f"rank{rank}")
+            output = output_folder(user_path(output_dir), f"rank{rank}")
             _compare(first[rank], second[rank], output / "similarities.csv")
 
 

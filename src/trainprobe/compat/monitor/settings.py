@@ -12,6 +12,7 @@ from trainprobe.compat.monitor.requests import EVERYTHING, OPS, Names, Request, 
 from trainprobe.formats.msprobe.monitor_folders import stamp_seconds
 from trainprobe.schema import history
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 
 _SCHEDULE = "start_step step_interval collect_times step_count_per_record format".split()
 _KEYS = (
@@ -71,7 +72,7 @@ class SettingsV2:
 def config_file(given: Any) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise TrainprobeError(f"the configuration must be a JSON file's path, not {given!r}.")
-    return Path(given).expanduser().absolute()
+    return user_path(given).absolute()
 
 
 def read_settings(path: Path) -> Settings:

@@ -15,6 +15,7 @@ from trainprobe.formats.msprobe.monitor_folders import between, find_starts, sta
 from trainprobe.formats.msprobe.monitor_tables import LABELS, read_tables
 from trainprobe.formats.msprobe.names import parse_name
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 
 PathLike = str | os.PathLike[str]
 TARGET = ("name", "vpp_stage", "micro_step")
@@ -37,7 +38,7 @@ class Table(NamedTuple):
 
 
 def given_or_stamped(given: PathLike | None, word: str) -> Path:
-    return Path(given or f"{stamp_of(datetime.now())}-{word}").expanduser()
+    return user_path(given or f"{stamp_of(datetime.now())}-{word}")
 
 
 def monitor_tables(
@@ -47,7 +48,7 @@ def monitor_tables(
     kinds: Sequence[str] | None = None,
 ) -> Iterator[Table]:
     """The oldest start first. Raises if there is no row."""
-    starts = between(find_starts(Path(path).expanduser()), first, last)
+    starts = between(find_starts(user_path(path)), first, last)
     known = dict.fromkeys([*_KINDS, *(file.kind for start in starts for file in start.files)])
     wanted = Section({"data_type_list": kinds}, str(path)).choices("data_type_list", tuple(known))
     is_empty = True

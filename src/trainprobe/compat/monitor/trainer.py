@@ -14,6 +14,7 @@ from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings, config_file, read_settings
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import write_text
 
 Metrics = dict[str, dict[str, Any]]
@@ -104,7 +105,7 @@ class _Run:
         self, path: Path, settings: Settings, group: Any, model: Any, optimizer: Any, first: int
     ) -> None:
         root = os.environ.get("MONITOR_OUTPUT_DIR") or "monitor_output"
-        self._path, self._root = path, Path(root).expanduser().absolute()
+        self._path, self._root = path, user_path(root).absolute()
         self._is_dynamic = os.environ.get("DYNAMIC_MONITOR", "").strip().lower() in ("true", "1")
         self._stamp, self._needs_structure = self._file_stamp(), settings.prints_structure
         self.session = Session(self, model, optimizer, first)

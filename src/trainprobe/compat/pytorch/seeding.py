@@ -19,6 +19,7 @@ from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.monitor.outputs import append_rows
 from trainprobe.compat.pytorch.patching import Patches
 from trainprobe.schema.errors import warn
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import write_text
 
 DRAWS: dict[str, tuple[Any, str]] = {
@@ -114,6 +115,6 @@ def seed_all(
 
 def random_save(output_path: str | os.PathLike[str] = "./output") -> None:
     """From now on, list each place that calls a random function in `random_rank<R>.csv`."""
-    path = Path(output_path).expanduser().absolute() / f"random_rank{rank_and_world_size()[0]}.csv"
+    path = user_path(output_path).absolute() / f"random_rank{rank_and_world_size()[0]}.csv"
     _draws.start_log(path)
     _draws.follow()

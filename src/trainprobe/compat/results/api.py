@@ -10,6 +10,7 @@ from trainprobe.compat.results.mappings import read_mappings
 from trainprobe.compat.results.settings import Settings
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 
 _Path = str | os.PathLike[str]
 INPUT_FORM = 'Write {"npu_path": "...", "bench_path": "..."}, each a dump.json or a step folder.'
@@ -68,7 +69,7 @@ def compare(
             `api_mapping` and `layer_mapping`, each a file.
     """
     inputs = Settings(input_param, INPUT_KEYS, "input_param", INPUT_FORM)
-    request = request_from(inputs, Path(output_path).expanduser())
+    request = request_from(inputs, user_path(output_path))
     given = Settings({"highlight": True, **options}, _OPTIONS, "compare", "Correct the keyword.")
     request.advisor, request.fuzzy = bool(auto_analyze), bool(fuzzy_match)
     request.highlight = given.flag("highlight")

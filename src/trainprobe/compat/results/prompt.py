@@ -21,6 +21,7 @@ from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.questions import compare
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import atomic_output
 
 _HELP = """\
@@ -82,10 +83,10 @@ def _answer(line: str) -> str:
         add("-s", "--save", action="store_true")
     given = parser.parse_args(words)
     if command == "pt":
-        array = read_tensor(Path(given.name).expanduser())
+        array = read_tensor(user_path(given.name))
         return f"{_described(array)}\n{array}"
     if command == "pk":
-        return _entries(one_dump(given.file.expanduser()), given.name)
+        return _entries(one_dump(user_path(given.file)), given.name)
     verdict = str(compare(given.reference, given.target))
     return verdict if command == "vc" else f"{_elements(given)}\n{verdict}"
 
@@ -111,7 +112,7 @@ def _entries(dump: Path, start: str) -> str:
 
 @np.errstate(all="ignore")
 def _elements(given: argparse.Namespace) -> str:
-    paths = given.target.expanduser(), given.reference.expanduser()
+    paths = user_path(given.target), user_path(given.reference)
     ours, theirs = map(read_tensor, paths)
     lines = [f"Left:  {_described(ours)}", f"Right: {_described(theirs)}"]
     if (

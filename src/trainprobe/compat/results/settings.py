@@ -11,6 +11,7 @@ from trainprobe.compat.config_section import FLAGS
 from trainprobe.formats.documents import read_document
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 
 _MAX_BYTES = 4_000_000
 
@@ -53,7 +54,7 @@ class Settings:
         text = self.text(key)
         if not text.isprintable():
             raise self.refuse(key, "a path: write / or \\\\ between its parts")
-        return Path(text).expanduser()
+        return user_path(text)
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
         """The first is the default."""

@@ -18,6 +18,7 @@ from trainprobe.capture.torch.setup import batch_samples, never_raising, take_se
 from trainprobe.compat.setups.packing import write_pack
 from trainprobe.compat.setups.random_calls import RandomCalls
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 from trainprobe.schema.setup import FIRST_CALLS, Setup
 
 _Path = str | os.PathLike[str]
@@ -43,8 +44,8 @@ class ConfigChecker:
         _check_framework(fmk)
         self._models = as_models(model) or ()
         given = [shell_path] if isinstance(shell_path, str | os.PathLike) else shell_path or ()
-        self._files = [Path(path).expanduser().absolute() for path in given]
-        self._path = Path(output_zip_path).expanduser().absolute()
+        self._files = [user_path(path).absolute() for path in given]
+        self._path = user_path(output_zip_path).absolute()
         self._directory, self._process, self._calls = Path.cwd(), os.getpid(), 0
         self._setup = self._take(in_forward=False)
         if not self._models:

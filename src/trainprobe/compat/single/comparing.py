@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from trainprobe.numerics.casts import paired_chunks, unequal
 from trainprobe.numerics.elements import as_real
 from trainprobe.report.saved_values import ValuesReport
 from trainprobe.report.tables import table_writer
+from trainprobe.schema.paths import user_path
 
 _COLUMNS: dict[str, type] = {
     **dict.fromkeys(("step", "rank", "micro_step", "id"), int),
@@ -48,7 +48,7 @@ class SingleComparator:
 
         sides = read_single_save(dir1), read_single_save(dir2)
         report = ValuesReport(compare_values(*sides, ValueOptions(observe=add_row)))
-        folder = Path(output_path).expanduser()
+        folder = user_path(output_path)
         for key, rows in sheets.items():
             with table_writer(folder / f"{file_name(key)}.xlsx", _COLUMNS) as add:
                 for row in sorted(rows, key=lambda row: row[:3]):

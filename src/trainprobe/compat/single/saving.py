@@ -17,6 +17,7 @@ from trainprobe.formats.saved_values import CONFIGURATION, LEFT_OUT, code_points
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import write_text
 from trainprobe.store.files import make_folder
 from trainprobe.store.tensors import write_npy
@@ -35,7 +36,7 @@ class SingleSave:
     def __new__(cls, dump_path: str | os.PathLike[str], fmk: str = "pytorch") -> "SingleSave":
         if fmk not in ("pytorch", "mindspore"):
             raise TrainprobeError(f"SingleSave: fmk is {fmk!r}. Give 'pytorch' or 'mindspore'.")
-        folder = Path(dump_path).expanduser().absolute()
+        folder = user_path(dump_path).absolute()
         if SingleSave._current is None or SingleSave._current._folder != folder:
             self = SingleSave._current = super().__new__(cls)
             self._folder, self._step, self._saves = folder, 0, Counter()

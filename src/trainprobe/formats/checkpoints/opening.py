@@ -14,6 +14,7 @@ from trainprobe.formats.guards import opened
 from trainprobe.formats.text import read_text
 from trainprobe.formats.torch_archives import is_torch_file
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.paths import user_path
 
 _MAX_INDEX = 100_000_000
 _READERS = (
@@ -43,7 +44,7 @@ _CONTAINER = re.compile(r"^((module|model|state_dict|model_state_dict)\.)+")
 
 def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) -> Checkpoint:
     """`everything` keeps the optimizer's tensors and other training state."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     checkpoint = Checkpoint(path, "")
     with reading_weights(path):
         if path.name in (distributed.INDEX, megatron.TRACKER) and path.is_file():

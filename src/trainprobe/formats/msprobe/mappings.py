@@ -8,6 +8,7 @@ from typing import Any
 from trainprobe.formats.documents import read_document
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.names import abridged
+from trainprobe.schema.paths import user_path
 
 MAX_BYTES = 64_000_000
 _LAYER_FORM = "Write `ParentClass: {target_child: reference_child}`."
@@ -56,7 +57,7 @@ class Mappings:
 def read_rules(given: Given, kind: type, form: str) -> Any:
     if not isinstance(given, str | Path):
         return kind()
-    document = read_document(Path(given).expanduser(), MAX_BYTES, form)
+    document = read_document(user_path(given), MAX_BYTES, form)
     if kind is list and isinstance(document, dict):
         return [document]
     if not isinstance(document, kind) or not document:

@@ -12,6 +12,7 @@ from trainprobe.formats.profiles.memory_records import slices_in
 from trainprobe.formats.profiles.trace_stream import TraceStream
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.names import natural_order
+from trainprobe.schema.paths import user_path
 
 Files = dict[str, list[Path]]  # by kind
 
@@ -64,7 +65,7 @@ class Source:
 
 
 def find_sources(location: str | os.PathLike[str]) -> list[Source]:
-    path = Path(location).expanduser().absolute()
+    path = user_path(location).absolute()
     try:
         if not path.is_dir():
             sources = list(_of_file(path))
