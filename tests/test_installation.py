@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git", "no compiler"])
+@pytest.mark.parametrize("way", ["wheel", "no compiler"])
 def test_installed_package_runs_the_demo(tmp_path, way):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")

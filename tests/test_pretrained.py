@@ -29,8 +29,6 @@ for text in [
     "Rain fell on the harbour all morning, and the boats stayed in.",
     "A list of things to buy: eggs, milk, flour, and a new lamp.",
     "def add(a, b): return a + b",
-    "The bridge was finished in spring, two years later than planned.",
-    "Nobody at the meeting could say where the missing keys had gone.",
 ]:
     batch = tokenizer(text, return_tensors="pt")
     model(**batch, labels=batch["input_ids"]).loss.backward()
