@@ -1,31 +1,12 @@
-"""What all readers guard against: pipes, endless names, archives that swell, and loops of links."""
+"""What all readers guard against: endless names, archives that swell, and loops of links."""
 
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
-
-from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.files import open_plain
 
 MAX_NAME = 4096  # characters; patterns take up to the square of that
 MAX_AXES = 32  # NumPy's own limit
 MAX_EXPANSION = 200  # real traces are 10 to 30 times their gzip
 _FREE_EXPANSION = 8 << 20
-
-
-def unreadable(path: Path, error: OSError) -> TrainprobeError:
-    return TrainprobeError(f"cannot read {path}: {error.strerror or error}. Check the path.")
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with open_plain(path) as file:
-            yield file
-    except OSError as error:
-        raise unreadable(path, error) from None
 
 
 def expands_too_far(unpacked: int, packed: int) -> bool:

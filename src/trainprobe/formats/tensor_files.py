@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.formats.guards import opened
 from trainprobe.formats.pickles import PickledTensor
 from trainprobe.formats.torch_archives import TorchArchive, is_torch_file, reading
 from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.store.files import opened
 
 SUFFIXES = (".npy", ".pt", ".pth")
 

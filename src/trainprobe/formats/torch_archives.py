@@ -18,13 +18,12 @@ from trainprobe.formats import pickles
 from trainprobe.formats.guards import (
     MAX_EXPANSION,
     expands_too_far,
-    opened,
     read_member,
-    unreadable,
 )
 from trainprobe.formats.pickles import PickledTensor
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import opened, unreadable
 
 MAX_DESCRIPTION = 256 << 20  # one tensor's pickle takes some 200 bytes
 MAX_REPEATED = 1 << 30  # bytes beyond those in the file, which `expand` makes

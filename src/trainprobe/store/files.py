@@ -1,4 +1,4 @@
-"""Makes and removes files and folders: never writable by all, and never through a planted link.
+"""Opens, makes and removes files and folders: never writable by all, nor through a planted link.
 
 A path that the user gave may lead through symbolic links. Where a name that we chose is a link,
 the link itself is replaced or removed.
@@ -8,7 +8,8 @@ import errno
 import os
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,6 +54,21 @@ def open_plain(path: Path) -> BinaryIO:
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(errno.EINVAL, "it is not a plain file")
     return path.open("rb")
+
+
+def unreadable(path: Path, error: OSError) -> TrainprobeError:
+    return TrainprobeError(
+        f"cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+    )
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with open_plain(path) as file:
+            yield file
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def read_bounded(path: Path, limit: int) -> bytes:

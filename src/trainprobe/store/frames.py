@@ -3,15 +3,10 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
-
-from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.files import open_plain
 
 MAGIC = b"\x89trainprobe\n"
 VERSION = 1
@@ -43,17 +38,6 @@ class DamageError(Exception):
 
 
 DAMAGE = (DamageError, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with open_plain(path) as file:
-            yield file
-    except OSError as error:
-        raise TrainprobeError(
-            f"cannot read {path}: {error.strerror}. Check the file and its permissions."
-        ) from None
 
 
 def pack(frame_type: FrameType, payload: bytes, step: int = 0) -> bytes:

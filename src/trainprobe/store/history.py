@@ -16,7 +16,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.history import ROW, VECTOR, Block, History, Key, RankHistory, Series
 from trainprobe.store import frames, soundness
 from trainprobe.store.appending import AppendedFile
-from trainprobe.store.files import make_folder
+from trainprobe.store.files import make_folder, opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import this_job
 
@@ -103,7 +103,7 @@ class StoredRank:
     def _scan(self, part: int, path: Path) -> NDArray[np.void]:
         index: list[tuple[int, ...]] = []
         columns = []
-        with frames.opened(path) as file:
+        with opened(path) as file:
             start = file.read(frames.PREAMBLE.size)
             if len(start) == frames.PREAMBLE.size and start != _PREAMBLE:
                 raise TrainprobeError(
@@ -151,7 +151,7 @@ class StoredRank:
         block = Block(index["step"], np.zeros(shape, ROW), np.zeros(len(index), bool), vectors)
         for part in np.unique(index["part"]).tolist():
             path, is_damaged = self._paths[part], False
-            with frames.opened(path) as file:
+            with opened(path) as file:
                 for at in np.flatnonzero(index["part"] == part).tolist():
                     try:
                         payload = frames.read(file, Frame(*index[at].item()[1:]))

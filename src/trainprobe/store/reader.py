@@ -25,6 +25,7 @@ from trainprobe.schema.records import (
 from trainprobe.schema.run import Run, Status, Step
 from trainprobe.store import frames, layout, soundness
 from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
+from trainprobe.store.files import opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import StoredHeader
 from trainprobe.store.tensors import TensorReader
@@ -45,7 +46,7 @@ class _Index:
         self.end: RunEnd | None = None
         self.damage = ""
         self.tensors = TensorReader(path)
-        with frames.opened(path) as file:
+        with opened(path) as file:
             present, listing = _read_start(file, path)
             if present != header:
                 raise _replaced(path)
@@ -102,7 +103,7 @@ class StoredProcess:
 
     @property
     def size(self) -> int:
-        with frames.opened(self.path) as file:
+        with opened(self.path) as file:
             return os.fstat(file.fileno()).st_size
 
     def step(self, number: int) -> Step:
@@ -112,7 +113,7 @@ class StoredProcess:
         values: list[Value] = []
         load = partial(_load, index.tensors, index.tables.specs, values)
         step, damage = Step(number, self.header.rank, index.tables, load, values), ""
-        with frames.opened(self.path) as file:
+        with opened(self.path) as file:
             try:
                 for frame in index.frames[number]:
                     extend_step(step, _decode_part(frames.read(file, frame)))
@@ -147,7 +148,7 @@ def _replaced(path: Path) -> TrainprobeError:
 
 
 def read_header(path: Path) -> StoredHeader:
-    with frames.opened(path) as file:
+    with opened(path) as file:
         return _read_start(file, path)[0]
 
 

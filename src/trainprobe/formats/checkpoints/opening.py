@@ -10,11 +10,11 @@ from trainprobe.formats.checkpoints.mindspore_files import is_mindspore, read_mi
 from trainprobe.formats.checkpoints.safetensors_files import is_safetensors, read_safetensors
 from trainprobe.formats.checkpoints.stored import Checkpoint, file_within, reading_weights
 from trainprobe.formats.checkpoints.torch_files import read_torch
-from trainprobe.formats.guards import opened
 from trainprobe.formats.text import read_text
 from trainprobe.formats.torch_archives import is_torch_file
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path
+from trainprobe.store.files import opened
 
 _MAX_INDEX = 100_000_000
 _READERS = (

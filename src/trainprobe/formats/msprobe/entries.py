@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from trainprobe.formats.guards import opened
 from trainprobe.formats.msprobe.unparsed import Outline
 from trainprobe.formats.text import encodable, guess_encoding, may_go_on
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import opened
 
 _CHUNK = 1 << 18  # the allocator hands larger ones back to the system each time
 _BATCH, _AFTER_A_FAILURE = 1 << 16, 100

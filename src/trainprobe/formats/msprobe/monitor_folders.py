@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from trainprobe.formats.guards import unreadable
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import unreadable
 
 PROBE = "grad_summary"
 _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()

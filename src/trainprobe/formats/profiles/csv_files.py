@@ -9,10 +9,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from trainprobe.formats.guards import opened
 from trainprobe.formats.text import guess_encoding
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN
+from trainprobe.store.files import opened
 
 _MISSING = ("", "n/a", "nan", "none", "#n/a")
 _EXPORT_AGAIN = "Use the file as the profiler wrote it, or import its times as text."

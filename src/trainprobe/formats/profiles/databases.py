@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.formats.guards import opened
 from trainprobe.formats.profiles.ascend_tables import kernel_row
 from trainprobe.formats.profiles.communication_files import (
     adopt_exchanges,
@@ -38,6 +37,7 @@ from trainprobe.schema.profile import (
     MatrixRow,
     Transport,
 )
+from trainprobe.store.files import opened
 
 Query = Callable[[str], Iterator[Any]]
 _OPERATORS, _QUEUE = 50001, 50002  # PYTORCH_API.type

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.formats.guards import opened
 from trainprobe.formats.profiles.blocks import blocks_of
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import USAGE, Capture, Table
-from trainprobe.store.files import read_bounded
+from trainprobe.store.files import opened, read_bounded
 
 SIZE, MAGIC = 256, 0x5A5A
 RECORD = np.dtype(

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainprobe.formats.guards import Visits, unreadable
+from trainprobe.formats.guards import Visits
 from trainprobe.formats.profiles.memory_records import slices_in
 from trainprobe.formats.profiles.trace_stream import TraceStream
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.names import natural_order
 from trainprobe.schema.paths import user_path
+from trainprobe.store.files import unreadable
 
 Files = dict[str, list[Path]]  # by kind
 

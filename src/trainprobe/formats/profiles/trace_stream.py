@@ -13,10 +13,11 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from trainprobe.formats.guards import MAX_EXPANSION, expands_too_far, opened
+from trainprobe.formats.guards import MAX_EXPANSION, expands_too_far
 from trainprobe.formats.text import may_go_on
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.files import opened
 
 MAX_EVENT = 16 << 20  # also for all that stands before the first
 MERGED_KEY = "mergedByTrainprobe"
