@@ -73,7 +73,7 @@ def distributed(folder, count, faulty):
     layers = list(_weights(count, faulty).values())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save({}, checkpoint_id=folder, planner=Stacking(), no_dist=True)
+        dcp.save({}, checkpoint_id=folder, planner=Stacking())
     (folder / "metadata.json").write_text("{}")
 
 

@@ -95,6 +95,7 @@ def test_stand_in_agrees_with_the_cpu(stand_in, tmp_path, depth):
     assert_like_cpu(stand_in[0] / depth, tmp_path, "npu:0")
 
 
+@pytest.mark.stand_in
 def test_stand_in_reruns_identically_and_saves_tensors(stand_in):
     folder = stand_in[0]
     assert trainprobe.compare(folder / "operators", folder / "again").status == "identical"
@@ -104,6 +105,7 @@ def test_stand_in_reruns_identically_and_saves_tensors(stand_in):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.stand_in
 def test_checkpoint_on_autograds_own_thread_keeps_its_modules(stand_in, reentrant):
     for step in steps_of(stand_in[0] / f"checkpoint {reentrant}"):
         assert [step.module_path(i) for i in find(step, "aten.tanh")] == ["block.1"] * 4
@@ -112,6 +114,7 @@ def test_checkpoint_on_autograds_own_thread_keeps_its_modules(stand_in, reentran
         assert [step.module_path(i) for i in find(step, "aten.mm")] == (layers * 2)[:-1]
 
 
+@pytest.mark.stand_in
 def test_a_copy_to_the_host_that_does_not_block_is_read_once_it_is_there(stand_in):
     (step,) = steps_of(stand_in[0] / "offload")
     copies = calls(step, "aten._to_copy") + calls(step, "aten.copy_")

@@ -125,7 +125,7 @@ def test_two_runs(tmp_path):
     monitored(tmp_path / "short", 5)
     monitored(tmp_path / "turned", 12, turn, **every)
     monitored(tmp_path / "nudged", 12, lambda n, model: n == 7 and model[3].weight.grad.mul_(1.01))
-    monitored(tmp_path / "faster", 12, lr=1.2e-3)
+    monitored(tmp_path / "faster", 12, lr=1.1e-3)
     model = network()
     with trainprobe.monitor(
         model, optimizer := torch.optim.AdamW(model.parameters()), tmp_path / "bf16"
@@ -143,7 +143,7 @@ def test_two_runs(tmp_path):
     assert cause(found["nudged"]) == ("parting", 7, "3")
     turned, faster = found["turned"]["culprit"], found["faster"]["culprit"]
     assert turned["sign_agreement"] == 0.75 and 0 < turned["similarity"] < 0.9
-    assert (faster["phase"], faster["step"]) == ("optimizer", 1) and "1.2 times" in faster["reason"]
+    assert (faster["phase"], faster["step"]) == ("optimizer", 1) and "1.1 times" in faster["reason"]
 
 
 def test_a_nan_in_one_of_two_runs_is_called_that(tmp_path):

@@ -33,6 +33,11 @@ def blocks(request, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_ELEMENTS", request.param)
 
 
+needs_fused_rms_norm = pytest.mark.skipif(
+    not hasattr(torch.ops.aten, "_fused_rms_norm"), reason="needs a newer PyTorch"
+)
+
+
 def normal(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
@@ -93,6 +98,7 @@ def heads(queries=5, keys=7):
     }
 
 
+@needs_fused_rms_norm
 def test_every_ascend_schema_has_a_reference_and_every_reference_a_schema():
     assert {f"npu.{name.removesuffix('.out')}" for name in SCHEMAS} <= SHIPPED.keys()
     assert all(schema_of(name).name.endswith(name.split(".")[1]) for name in SHIPPED)
@@ -262,6 +268,7 @@ def test_attention_kernels_decline_dropout(kernel):
 
 
 @pytest.mark.parametrize("shape", [(8,), (3, 8)])
+@needs_fused_rms_norm
 def test_rms_norms(shape):
     x, other, gamma = normal(2, 3, 8), normal(2, 3, 8), normal(*shape)
     expected = F.rms_norm(x, shape, gamma, 1e-3)
@@ -278,6 +285,7 @@ def test_rms_norms(shape):
 
 
 @pytest.mark.parametrize("magnitude", [1e-3, 1e3])
+@needs_fused_rms_norm
 def test_rms_norm_without_weight_or_epsilon(magnitude):
     x = normal(3, 8) * magnitude
     expected = F.rms_norm(x, [8], eps=torch.finfo(torch.float32).eps)

@@ -44,7 +44,7 @@ WRITERS = {
     "torch": torch.save,
     "old torch": lambda w, path: torch.save(w, path, _use_new_zipfile_serialization=False),
     "deflated": save_deflated,
-    "distributed": lambda w, path: dcp.save(w, checkpoint_id=path, no_dist=True),
+    "distributed": lambda w, path: dcp.save(w, checkpoint_id=path),
     "mindspore": save_mindspore,
 }
 
@@ -119,7 +119,7 @@ def test_an_index_stays_in_its_folder(diff, tmp_path):
         index = json.dumps({"weight_map": {"x": name}})
         (folder / "model.safetensors.index.json").write_text(index)
         assert "outside its folder" in diff(outside, folder)[1]["error"]
-    dcp.save({"x": torch.ones(2)}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save({"x": torch.ones(2)}, checkpoint_id=tmp_path / "dcp")
     index = tmp_path / "dcp" / ".metadata"
     index.write_bytes(index.read_bytes().replace(b"__0_0.distcp", b"../_0.distcp"))
     assert "outside its folder" in diff(outside, index.parent)[1]["error"]

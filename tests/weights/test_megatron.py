@@ -101,6 +101,6 @@ def test_stacked_layers_of_the_distributed_format(diff, whole, tmp_path):
         x = torch.stack([torch.stack([whole[each] for each in row]) for row in rows])
         key = name.replace("local_experts.{}", "experts")
         stacked[f"decoder.layers.{key}"] = x if "{}" in name else x[:, 0].clone()
-    dcp.save(stacked, checkpoint_id=(folder := tmp_path / "iter_0000001"), no_dist=True)
+    dcp.save(stacked, checkpoint_id=(folder := tmp_path / "iter_0000001"))
     (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
     assert diff(whole, folder)[1]["status"] == "identical"

@@ -255,7 +255,7 @@ class Inquiry:
         (a, b), expected = values, _merged(*known)
         is_float = self.graphs[1].elements[b].is_float and self.graphs[0].elements[a].is_float
         if (
-            expected.route == Route.COMPUTED
+            expected.route in (Route.COMPUTED, Route.OPAQUE)
             and is_float
             and self._differ_in_masked_rows(values, found)
         ):

@@ -91,9 +91,20 @@ def sequence_number(group: Any) -> int:
         return NONE
 
 
+def _asked_reduction() -> int:
+    """Older releases show it only in the options of the Python function that was called."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("distributed_c10d.py"):
+            asked = getattr(frame.f_locals.get("opts"), "reduceOp", None)
+            return NONE if asked is None else int(asked.op)
+        frame = frame.f_back
+    return NONE
+
+
 def reduction_name(given: Any) -> str:
     if isinstance(given, torch.ScriptObject):
-        number = given.op() if given._has_method("op") else NONE  # type: ignore[attr-defined]
+        number = given.op() if given._has_method("op") else _asked_reduction()  # type: ignore[attr-defined]
         return _REDUCTIONS[number] if 0 <= number < len(_REDUCTIONS) else "unknown"
     return str(given or "").lower()
 

@@ -183,6 +183,10 @@ def compiler_is_loaded() -> bool:
     return _COMPILER in sys.modules
 
 
+def load_compiler() -> None:
+    importlib.import_module(_COMPILER)
+
+
 def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitStack) -> bool:
     """Call `passing` at both ends of each compiled call. False if this release hides them."""
     compiler, hooks = importlib.import_module(_COMPILER), torch.nn.modules.module

@@ -64,6 +64,8 @@ class Transfers:
                 self._groups[process_group] = self._journal.add_group(group), group
             index, group = self._groups[process_group]
             reduction = distributed.reduction_name(named.get("reduce_op"))
+            if reduction == "unknown":
+                self._unseen("this release of PyTorch hides the reduction of some collectives")
             legs = _legs(pattern, signature, named, group, self._rank)
         except Exception as error:
             self._unseen(f"the ranks of {signature.name} are not known: {type(error).__name__}")

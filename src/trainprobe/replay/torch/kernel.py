@@ -36,6 +36,9 @@ def find_kernel(signature: Signature) -> "TorchKernel":
     operator = internals.find_operator(signature.name, signature.overload)
     if operator is None:
         raise CannotRunError("it is not defined here: name its module with --import")
+    if not is_stock(signature):
+        # A custom operator imports it at its first call, where older releases' import would fail.
+        private.load_compiler()
     return TorchKernel(OperatorTraits(operator))
 
 
