@@ -3,9 +3,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from launching import torchrun
+from launching import needs_fsdp, torchrun
 from long_runs import Stored, cause, trend
 
+pytestmark = needs_fsdp
 HERE, ODD = Path(__file__).parent, 2
 
 

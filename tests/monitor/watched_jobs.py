@@ -4,7 +4,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import cpu_streams  # noqa: F401
 import torch
 from long_runs import loss_of, network
 from torch import distributed

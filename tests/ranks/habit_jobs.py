@@ -5,7 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-import cpu_streams  # noqa: F401
 import torch
 import torch.distributed as dist
 from parallel_models import HEAD, VOCABULARY, WIDTH, Block, ParallelLinear

@@ -3,6 +3,8 @@
 import socket
 from pathlib import Path
 
+import pytest
+import torch
 from capture.runs import python
 
 HERE = Path(__file__).parent
@@ -19,3 +21,8 @@ def torchrun(ranks, folder, *program, check=True):
         variables=variables,
         check=check,
     )
+
+
+needs_fsdp = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="needs a newer PyTorch for FSDP2 on a CPU"
+)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from habit_jobs import record
-from launching import HERE, torchrun
+from launching import HERE, needs_fsdp, torchrun
 from toy import assert_healthy
 
 import trainprobe

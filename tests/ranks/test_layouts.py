@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from launching import HERE, torchrun
+from launching import HERE, needs_fsdp, torchrun
 from layout_jobs import record
 from pages import calls_in, contents, written
 from toy import assert_healthy
@@ -12,6 +12,7 @@ import trainprobe
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
 
+pytestmark = needs_fsdp
 LAYOUTS = ["manual", "ddp", "fsdp", "dtensor", "megatron", "unmarked", "pipeline", "virtual"]
 # A layout, a fault, and its module, phase and rank.
 FAULTS = [
