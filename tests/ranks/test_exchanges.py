@@ -149,3 +149,10 @@ def test_table_has_a_column_for_each_rank(job, tmp_path, capsys):
         command(capsys, "ranks", folder / "ddp", "--metric", "cosine", "--csv", tmp_path / "u")[0]
         == 2
     )
+
+
+def test_a_message_to_a_rank_that_was_not_recorded_is_no_fault(job):
+    for rank in range(job[1] + 1):
+        alone = job[0] / "every kind" / f"rank{rank}.trainprobe"
+        assert trainprobe.compare(alone, alone).culprit is None
+        assert trainprobe.find_nonfinite(alone).culprit is None

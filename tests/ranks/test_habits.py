@@ -9,6 +9,8 @@ from toy import assert_healthy
 
 import trainprobe
 
+pytestmark = needs_fsdp
+
 # What one process does, and what two ranks do.
 HEALTHY = [
     ("language, evaluates", "language, evaluates"),

@@ -154,6 +154,8 @@ class Traffic:
                     yield Trouble(*wrong, wrong[0].rank)
                     break
         for (_, source, rank, _), channel in self._channels.items():
+            if not channel.received:  # its rank may not have been recorded
+                continue
             # Either end of a recording may cut a message off, so only a whole series is judged.
             options = run.processes[rank].header.options
             is_whole = len(channel.sent) == len(channel.received) and "steps" not in options
