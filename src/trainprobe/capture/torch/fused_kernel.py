@@ -210,7 +210,7 @@ def scan(
                     summed = body
                 elif sweep < sweeps - 1:
                     ordinary = tl.abs(x) < -HALF_FILL_HIGH
-                    left_out = left_out | ~ordinary
+                    left_out = left_out | (ordinary == 0)  # Triton 3.2's interpreter lacks ~
                     low = tl.where(inside & ordinary, tl.minimum(low, x), low)
                     high = tl.where(inside & ordinary, tl.maximum(high, x), high)
                     x = tl.where(ordinary & (x != 0), x, 0.0)
@@ -221,7 +221,7 @@ def scan(
                     if element == tl.float64:
                         word = _double_word(x)
                     else:
-                        inside = ~(tl.abs(x) < -HALF_FILL_HIGH)
+                        inside = (tl.abs(x) < -HALF_FILL_HIGH) == 0
                         x = tl.where(inside, x, 0.0)
                         word = _narrow_word(x)
                     finite = inside & (tl.abs(x) < INFINITY)
