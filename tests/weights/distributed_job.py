@@ -1,5 +1,6 @@
 """Saves a model from two ranks, with some weights cut by rows and one by columns."""
 
+import os
 import sys
 
 import torch
@@ -16,4 +17,5 @@ model = {
 }
 optimizer = {"state": {"rows": {"exp_avg": model["rows"] * 2}}, "param_groups": [{"lr": 0.1}]}
 dcp.save({"app": {"model": model, "opt": optimizer}, "step": 3}, checkpoint_id=sys.argv[2])
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # under PyTorch 2.6, this job sometimes hangs instead of ending
