@@ -122,7 +122,7 @@ def test_selftest_passes_and_times(small_selftest):
     result = json.loads(text)
     assert (code, result["status"]) == (0, "passed")
     host, operators = result["kernels"]
-    assert min(host["checked"], operators["checked"]) > 30
+    assert host["checked"] > operators["checked"] - selftest._STREAMS > 30
     assert [speed["gb_per_s"] > 0 for speed in host["speeds"]] == [True] * 3
 
 

@@ -14,11 +14,12 @@ from trainprobe.formats.saved_values import is_single_save
 from trainprobe.formats.tensor_folders import open_tensor_files
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.setups import open_setups
+from trainprobe.store import layout
 from trainprobe.store.history import history_files
 
 
 def _is_run(path: Path) -> object:
-    if path.suffix == ".trainprobe" or any(path.glob("rank*.trainprobe")):
+    if path.suffix == ".trainprobe" or layout.is_recorded(path):
         return True
     return find_dump(path) or any((path / p).is_dir() for p in PARTS) or find_kernel_dump(path)
 

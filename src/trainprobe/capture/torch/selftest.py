@@ -96,9 +96,13 @@ def _on_device(fused: bool, shards: list[Shard]) -> list[bytes]:
 def _fused(launcher: fused_launch.Launcher, shards: list[Shard]) -> list[bytes]:
     # A recording falls back to the operators, whose results must not pass for the kernel's.
     results = [] if launcher.failure else _on_device(True, shards)
-    if launcher.failure:
-        raise type(launcher.failure)(*launcher.failure.args)
+    _raise_failure(launcher)
     return results
+
+
+def _raise_failure(launcher: fused_launch.Launcher | None) -> None:
+    if launcher and launcher.failure:
+        raise type(launcher.failure)(*launcher.failure.args)
 
 
 def _examine(name: str, way: Way, device: torch.device, at_scale: bool) -> Outcome:
@@ -166,8 +170,7 @@ def _check_streams(outcome: Outcome, fused: bool, device: torch.device) -> None:
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, range(_STREAMS)))
     results = dict(pending.collect())
-    if launcher and launcher.failure:
-        raise type(launcher.failure)(*launcher.failure.args)
+    _raise_failure(launcher)
     for key in range(_STREAMS):
         _judge(outcome, "a tensor on another stream", results[key], _plainly(values * 2**key))
 
