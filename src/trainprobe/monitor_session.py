@@ -20,7 +20,7 @@ from trainprobe.recording import Recorder, record
 from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.schema.history import Block
+from trainprobe.schema.history import Block, Closing
 from trainprobe.session import open_session
 from trainprobe.store import layout
 from trainprobe.store.files import make_folder, protect, remove
@@ -63,7 +63,12 @@ class MonitorSession:
         self._writer: HistoryWriter | None = None
         self._outputs: list[Callable[[Rows], object]] = []
         self._problem, self._ended_steps = "", 0
-        if self._rank in plan.ranks:
+        self._closing: Closing | None = None
+        self._unmatched: list[str] = []
+        self._has_measured = False
+        # Where no rank of the job is selected, the first leaves a file, so that `trend` says so.
+        is_none = self._rank == 0 and not any(n in plan.ranks for n in range(self._world_size))
+        if self._rank in plan.ranks or is_none:
             try:
                 self._open_outputs()
             except OSError as error:
@@ -111,7 +116,8 @@ class MonitorSession:
             writer = self._undo.enter_context(_summary_writer(folder))
             protect(folder)
             self._outputs.append(history_tables.TensorBoardLog(writer))
-        self._writer = HistoryWriter(settings.folder, self._rank, self._world_size)
+        selected = self.plan.ranks.spans
+        self._writer = HistoryWriter(settings.folder, self._rank, self._world_size, selected)
         if settings.csv_log:
             goes_on = settings.resume is not False
             self._outputs.append(history_tables.CsvLog(settings.folder / f"{name}.csv", goes_on))
@@ -155,23 +161,26 @@ class MonitorSession:
         self._recordings = _MOST_RECORDINGS  # no step is left to record
         if os.getpid() == self._process:
             self._safely(self._finish)
-        unmatched = self.watch.sampler.targets.unmatched
         self.watch.close()
         if os.getpid() != self._process:
             return
         with suppress(OSError), self._undo:
             if self._writer is not None:
-                self._writer.close(self._problem, failure)
+                self._writer.close(self._problem, failure, self._closing, self._unmatched)
         if not (self._ended_steps or self._problem or failure):
             warn("the monitor saw no optimizer step. Call its step() where a step ends")
-        elif unmatched and self._writer is not None:
-            warn(f"modules={unmatched[0]!r} matched nothing")
+        elif self._unmatched:
+            warn(f"modules={self._unmatched[0]!r} matched nothing")
+        elif self._writer and self.plan.measures and not (self._has_measured or failure):
+            warn("the monitor measured no step. Look at its steps, ranks, every and measures")
 
     def _finish(self) -> None:
         """A training that stops itself at a NaN never ends that step."""
         if (block := self.watch.end_early(self._step)) is not None:
             self._publish(block)
-        if self._settings.alerts and (alerts := self._watcher.finish()):
+        if self._writer is not None:
+            self._closing = self.watch.look_at_close(max(self._step - 1, 0))
+        if self._settings.alerts and (alerts := self._watcher.finish(self._closing)):
             self._tell(alerts)
 
     def _safely(self, action: Callable[[], None]) -> None:
@@ -207,6 +216,7 @@ class MonitorSession:
             self._open_outputs()
         assert self._writer is not None
         self._writer.append(series, block)
+        self._has_measured, self._unmatched = True, self.watch.sampler.targets.unmatched
         rows = history_tables.readings(series, block, self._rank) if self._outputs else []
         for output in list(self._outputs):
             if not _call_users(output, rows):

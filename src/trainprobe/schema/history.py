@@ -14,10 +14,14 @@ MICRO_GRADIENT, LOCAL_GRADIENT = "micro_gradient", "local_gradient"
 COLLECTIVE, GRADIENT, WEIGHT = "collective", "gradient", "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 WEIGHT_BEFORE = "weight_before"
+BUFFER = "buffer"  # or a parameter that never required a gradient
+OPTIMIZER_STATE = "optimizer_state"  # named as `fc.weight:exp_avg`
+SETTING = "setting"  # of the group that begins with this parameter; the metric is as `AdamW.lr`
 KINDS = (
-    *(ACTIVATION, VALUE, ACTIVATION_GRADIENT, MICRO_GRADIENT, LOCAL_GRADIENT, COLLECTIVE),
-    *(GRADIENT, WEIGHT_BEFORE, *MOMENTS, WEIGHT),
+    *(ACTIVATION, BUFFER, VALUE, ACTIVATION_GRADIENT, MICRO_GRADIENT, LOCAL_GRADIENT, COLLECTIVE),
+    *(GRADIENT, WEIGHT_BEFORE, SETTING, *MOMENTS, OPTIMIZER_STATE, WEIGHT),
 )
+PERSISTENT = (WEIGHT, BUFFER, OPTIMIZER_STATE)  # they outlive a step
 UPDATE, SIGNS, ROUNDOFF = "update", "signs", "roundoff"  # metrics that analyses use
 FLAT = "optimizer."  # begins the names of what an optimizer holds outside the models
 NOT_REQUIRED = "not_required"  # a series without rows: the optimizer holds a frozen parameter
@@ -31,7 +35,8 @@ ROW = np.dtype(
     ]
 )
 STATISTICS = ("norm", "min", "max", "mean", "nonfinite", "zeros")
-# A gradient's sketch over its norm, as 64 float16; or the signs of 1,024 elements.
+# A gradient's sketch over its norm, as 64 float16; or the signs of 1,024 elements; or the sketch
+# of a persistent tensor, folded into 32 float32, since an update is a small difference of two.
 VECTOR = np.dtype("V128")
 
 
@@ -66,10 +71,23 @@ class Block:
         return Block(steps, self.rows[chosen], self.skipped[chosen], vectors)
 
 
+@dataclass
+class Closing:
+    """Every persistent tensor when the monitor closed. The block's step is the last that ended."""
+
+    series: list[Series]
+    block: Block
+
+    @property
+    def step(self) -> int:
+        return int(self.block.steps[0])
+
+
 class RankHistory(Protocol):
     series: list[Series]
     steps: NDArray[np.int64]  # rising
     problems: list[str]  # each rules out a pass
+    closing: Closing | None
 
     def block(self, first: int, last: int, with_vectors: bool = False) -> Block: ...
 
@@ -81,6 +99,8 @@ class History:
     world_size: int = 1
     is_exact: bool = True  # whether hashes are those of the elements
     problems: list[str] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)  # patterns of `modules`, on every rank
+    missing_ranks: list[int] = field(default_factory=list)  # were selected, and have no file
 
 
 def sign_places(count: int) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.history import ROW, VECTOR, Block, History, Key, RankHistory, Series
+from trainprobe.schema.history import ROW, VECTOR, Block, Closing, History, Key, RankHistory, Series
 from trainprobe.store import frames, soundness
 from trainprobe.store.appending import AppendedFile
 from trainprobe.store.files import make_folder, opened
@@ -31,11 +31,20 @@ class _Header(msgspec.Struct):
     rank: int
     world_size: int
     job: str = ""
+    selected: list[tuple[int, int]] | None = None  # ranges of ranks; none means all
+
+
+class _Closing(msgspec.Struct):
+    step: int
+    series: list[Series]
+    rows: bytes  # as in a STEP frame
 
 
 class _End(msgspec.Struct):
     problem: str = ""
     failure: str = ""  # of the training; a later start makes up for it
+    closing: _Closing | None = None
+    unmatched: list[str] = []
 
 
 def history_files(folder: Path) -> dict[int, list[Path]]:
@@ -48,36 +57,48 @@ def history_files(folder: Path) -> dict[int, list[Path]]:
 
 
 class HistoryWriter:
-    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+    def __init__(
+        self, folder: Path, rank: int, world_size: int, selected: Sequence[tuple[int, int]] = ()
+    ) -> None:
         earlier = history_files(make_folder(folder)).get(rank)
         number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
-        own = msgspec.msgpack.encode(_Header(rank, world_size, this_job(world_size)))
+        own = msgspec.msgpack.encode(_Header(rank, world_size, this_job(world_size), list(selected)))
         header = frames.pack(FrameType.HEADER, own)
         self._file = AppendedFile(folder / f"rank{rank}.{number}.monitor", _PREAMBLE + header)
         self._written = 0
 
     def append(self, series: Sequence[Series], block: Block) -> None:
         """`block` has one step, with its vectors."""
-        assert block.vectors is not None
         data = b""
         if new := series[self._written :]:
             data = frames.pack(FrameType.TABLES, msgspec.msgpack.encode(new))
         self._written = len(series)
-        rows, vectors = block.rows[0], block.vectors[0]
-        measured = np.flatnonzero(rows["count"]).astype("<u4")
-        with_vector = np.flatnonzero(vectors != np.zeros((), VECTOR)).astype("<u4")
-        parts = measured, rows[measured], with_vector, vectors[with_vector]
-        head = _STEP.pack(len(measured), len(with_vector), bool(block.skipped[0]))
-        payload = b"".join((head, *(part.tobytes() for part in parts)))
-        self._file.write(data + frames.pack(FrameType.STEP, payload, int(block.steps[0])))
+        self._file.write(data + frames.pack(FrameType.STEP, _packed(block), int(block.steps[0])))
 
-    def close(self, problem: str, failure: str = "") -> None:
+    def close(
+        self,
+        problem: str,
+        failure: str = "",
+        closing: Closing | None = None,
+        unmatched: Sequence[str] = (),
+    ) -> None:
         try:
             if self._file.is_open:
-                end = msgspec.msgpack.encode(_End(problem, failure))
+                last = closing and _Closing(closing.step, closing.series, _packed(closing.block))
+                end = msgspec.msgpack.encode(_End(problem, failure, last, list(unmatched)))
                 self._file.write(frames.pack(FrameType.END, end))
         finally:
             self._file.close()
+
+
+def _packed(block: Block) -> bytes:
+    assert block.vectors is not None
+    rows, vectors = block.rows[0], block.vectors[0]
+    measured = np.flatnonzero(rows["count"]).astype("<u4")
+    with_vector = np.flatnonzero(vectors != np.zeros((), VECTOR)).astype("<u4")
+    parts = measured, rows[measured], with_vector, vectors[with_vector]
+    head = _STEP.pack(len(measured), len(with_vector), bool(block.skipped[0]))
+    return b"".join((head, *(part.tobytes() for part in parts)))
 
 
 class StoredRank:
@@ -90,9 +111,12 @@ class StoredRank:
         self.problems: list[str] = []
         self.world_size, self._index = 1, np.zeros(0, _INDEX)
         self.jobs: set[tuple[int, str]] = set()  # that have written it, by size and mark
+        self.selected: list[tuple[int, int]] | None = None
+        self.closing: Closing | None = None
+        self.unmatched: list[str] = []
         self._failure = ""
         for part, path in enumerate(paths):
-            self._failure = "the job is still running, or was killed"
+            self._failure, self.closing = "the job is still running, or was killed", None
             own = self._scan(part, path)
             if len(own):
                 self._index = np.append(self._index[self._index["step"] < own["step"][0]], own)
@@ -129,11 +153,12 @@ class StoredRank:
         if frame_type == FrameType.HEADER:
             header = decode(payload, type=_Header)
             soundness.check_rank(header.rank, header.world_size)
-            self.world_size = header.world_size
+            self.world_size, self.selected = header.world_size, header.selected
             self.jobs.add((header.world_size, header.job))
         elif frame_type == FrameType.END:
             end = decode(payload, type=_End)
-            self._failure = end.failure
+            self._failure, self.unmatched = end.failure, end.unmatched
+            self.closing = end.closing and _unpacked(end.closing)
             self.problems += [end.problem] * bool(end.problem)
         elif frame_type == FrameType.TABLES:
             for series in decode(payload, type=list[Series]):
@@ -163,6 +188,21 @@ class StoredRank:
         return block
 
 
+def _unpacked(stored: _Closing) -> Closing:
+    if not 0 <= stored.step < soundness.MOST_STEPS:
+        raise DamageError(f"it closes at step {stored.step}")
+    if not all(soundness.is_shape(series.shape) for series in stored.series):
+        raise DamageError("a tensor has an impossible shape")
+    shape = 1, len(stored.series)
+    steps, rows, vectors = np.array([stored.step]), np.zeros(shape, ROW), np.zeros(shape, VECTOR)
+    block = Block(steps, rows, np.zeros(1, bool), vectors)
+    try:
+        _fill(block, 0, stored.rows, np.arange(shape[1]))
+    except (ValueError, IndexError, struct.error):
+        raise DamageError("its last rows do not fit their series") from None
+    return Closing(stored.series, block)
+
+
 def _fill(block: Block, at: int, payload: bytes, columns: NDArray[np.int64]) -> None:
     rows, vectors, block.skipped[at] = _STEP.unpack_from(payload)
     offset = _STEP.size
@@ -181,6 +221,14 @@ def open_stored_history(folder: Path) -> History | None:
         return None
     ranks: dict[int, RankHistory] = dict(stored)
     history = History(folder, ranks, max(each.world_size for each in stored.values()))
+    first, *others = stored.values()
+    history.unmatched = [
+        text for text in first.unmatched if all(text in each.unmatched for each in others)
+    ]
+    if first.selected is not None:
+        every = range(first.world_size)
+        wanted = [every[low : high + 1] for low, high in first.selected] or [every]
+        history.missing_ranks = sorted(set().union(*wanted) - stored.keys())
     # A job that resumes shares a rank with the one before it, or else begins at a later step.
     begun = [each for each in stored.values() if len(each.steps)]
     if any(o.steps[0] == begun[0].steps[0] and not o.jobs & begun[0].jobs for o in begun[1:]):

@@ -45,7 +45,8 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
         alerts += peers.feed(blocks)
         if progress:
             progress(int(np.searchsorted(steps, window[-1])) + 1, len(steps))
-    alerts += (alert for watcher in watchers.values() for alert in watcher.finish())
+    for rank, watcher in watchers.items():
+        alerts += watcher.finish(run.ranks[rank].closing)
     gaps = list(run.problems)
     gaps += [f"rank {rank}: {text}" for rank, own in run.ranks.items() for text in own.problems]
     if not rows:

@@ -9,7 +9,7 @@ from trainprobe.capture import options as parse
 from trainprobe.capture.options import Spans
 from trainprobe.schema.errors import TrainprobeError
 
-DEFAULT = ("local_gradients", "gradients", "weights")
+DEFAULT = ("local_gradients", "gradients", "weights", "buffers", "optimizer_state")
 OF_MODULES = ("activations", "inputs", "activation_gradients", "attention", "spread", "similarity")
 MEASURES = (
     *DEFAULT,

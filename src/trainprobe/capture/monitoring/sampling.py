@@ -1,5 +1,6 @@
 """What a monitor's sampler does in every framework."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -33,6 +34,21 @@ class BaseSampler(ABC):
     @abstractmethod
     def guarded(self, action: Callable[..., Any], *args: Any) -> None:
         """Take a measure if the step has any, so that no error of ours reaches the training."""
+
+    @abstractmethod
+    def statistics(self, key: Key, given: Any) -> Any:
+        """Only a tensor's own row, without metrics."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Wait for the fingerprints that devices still owe."""
+
+    def setting(self, key: Key, value: Any) -> None:
+        if isinstance(value, int | float):
+            if math.isfinite(value):
+                self.readings.put_number(key, float(value))
+        elif getattr(value, "shape", None) in ((), (1,)):
+            self.number(key, value)
 
     def follow(self, plan: Plan, is_live: bool) -> None:
         if plan.modules != self._plan.modules:

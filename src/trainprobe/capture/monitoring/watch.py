@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from trainprobe.capture.monitoring.plan import Plan
 from trainprobe.capture.monitoring.sampling import BaseSampler
 from trainprobe.schema.errors import warn
-from trainprobe.schema.history import VALUE, Block, Key
+from trainprobe.schema.history import VALUE, Block, Closing, Key
 
 
 class Owner(Protocol):
@@ -42,6 +42,10 @@ class Watch(ABC):
     @abstractmethod
     def end_early(self, step: int) -> Block | None:
         """An unfinished step, if it has a NaN or Inf that no scaler expects."""
+
+    @abstractmethod
+    def look_at_close(self, step: int) -> Closing:
+        """Measures every persistent tensor. No step can follow."""
 
     @abstractmethod
     def close(self) -> None: ...

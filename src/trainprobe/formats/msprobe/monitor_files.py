@@ -57,6 +57,7 @@ class _Rank:
     def __init__(self, starts: list[Start]) -> None:
         self.series: list[Series] = []
         self.problems: list[str] = []
+        self.closing: history.Closing | None = None
         self._numbers: dict[Key, int] = {}
         self._chunks: list[_Chunk] = []
         self._sign_folders: dict[int, Path] = {}

@@ -4,18 +4,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 
-from trainprobe.capture.mindspore.monitor.names import named_parameters
+from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, named_cells, named_parameters
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
+from trainprobe.capture.module_tree import joined
 from trainprobe.capture.monitoring import health
+from trainprobe.capture.monitoring.persistent import SETTINGS
 from trainprobe.capture.nested import storable_text
 from trainprobe.schema import history
-from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
+from trainprobe.schema.history import GRADIENT, WEIGHT, Key, Series, sign_places
 
 # What each family of optimizers calls them.
 _FIRST, _SECOND = ("exp_avg", "moment1", "moments1"), ("exp_avg_sq", "moment2", "moments2")
 _MOMENTUM = (*_FIRST, "moments", "momentum_buf")
+_IN_PYTORCH = dict.fromkeys(_FIRST, "exp_avg") | dict.fromkeys(_SECOND, "exp_avg_sq")
 
 
 class Parameters:
@@ -27,6 +31,7 @@ class Parameters:
         self._updated: set[int] = set()
         self._trained: set[int] = set()  # frozen on purpose from the start is not watched
         self._extremes: list[float] | None = []  # of the first gradients
+        self._has_declared = False
 
     def look(self, models: Sequence[Any]) -> None:
         self._named = named_parameters(models)
@@ -53,6 +58,12 @@ class Parameters:
                 sampler.tensor(Key(history.LOCAL_GRADIENT, name), array)
 
     def before_update(self, optimizer: Any, gradients: Sequence[Any]) -> None:
+        if "weights" in self._sampler.measures and not self._has_declared:
+            self._has_declared = True
+            for name, weight in self.weights():  # in the model's order, whoever updates them
+                if self._sampler.wants(name) and weight.size:
+                    described = tuple(weight.shape), str(weight.dtype).lower()
+                    self._sampler.readings.declare(Series(Key(WEIGHT, name), *described))
         for index, name, parameter in self._of(optimizer):
             momentum = _state(optimizer, _MOMENTUM, index)
             self._measure_gradient(name, parameter, gradients[index], momentum)
@@ -77,14 +88,57 @@ class Parameters:
             self._extremes = None
         self._turns, self._sums, self._updated = Counter(), {}, set()
 
+    def weights(self) -> Iterator[tuple[str, Any]]:
+        return (item for number, item in self._named.items() if number in self._trained)
+
+    def frozen(self) -> Iterator[tuple[str, Any]]:
+        """MindSpore keeps running statistics as such parameters, so all count as buffers."""
+        return iter(())
+
+    def buffers(self, models: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+        yield from (item for number, item in self._named.items() if number not in self._trained)
+        for path, cell in named_cells(models):
+            for name, tensor in getattr(cell, "_buffers", {}).items():
+                if tensor is not None:
+                    yield joined(path, name), tensor
+
+    def states(self, optimizer: Any) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
+        """An optimizer keeps each kind of state as a tuple, in the order of its parameters."""
+        weights = optimizer.parameters
+        own, wrapped = set(map(id, weights)), optimizer._cells.values()  # LARS wraps another
+        tuples = {
+            _IN_PYTORCH.get(part, part): tensors
+            for each in (optimizer, *(cell for cell in wrapped if isinstance(cell, OPTIMIZERS)))
+            for part, tensors in vars(each).items()
+            if isinstance(tensors, ms.ParameterTuple) and len(tensors) == len(weights)
+            if id(tensors[0]) not in own and part != "learning_rate"
+        }
+        for index, name, weight in self._all_of(optimizer):
+            found = [(part, tensors[index]) for part, tensors in tuples.items()]
+            yield name, found + [("master", weight)] * (id(weight) not in self._named)
+
+    def groups(self, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A learning rate that is a Cell is left out: calling it would run the user's code."""
+        if hasattr(optimizer, "param_groups"):
+            groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        else:
+            groups = _groups_of(optimizer)
+        seen: set[int] = set()
+        for _, name, weight in self._of(optimizer):
+            if (group := groups.get(id(weight))) is not None and id(group) not in seen:
+                seen.add(id(group))
+                yield name, group
+
     def _of(self, optimizer: Any) -> Iterator[tuple[int, str, Any]]:
+        return (each for each in self._all_of(optimizer) if self._sampler.wants(each[1]))
+
+    def _all_of(self, optimizer: Any) -> Iterator[tuple[int, str, Any]]:
         """In the model's order, and then those that no model holds."""
         held = {id(p): (index, p) for index, p in enumerate(optimizer.parameters)}
         names = {number: name for number, (name, _) in self._named.items() if number in held}
         names |= {n: storable_text(p.name) for n, (_, p) in held.items() if n not in names}
         for number, name in names.items():
-            if self._sampler.wants(name):
-                yield held[number][0], name, held[number][1]
+            yield held[number][0], name, held[number][1]
 
     def _measure_gradient(self, name: str, parameter: Any, given: Any, momentum: Any) -> None:
         sampler, key = self._sampler, Key(GRADIENT, name)
@@ -113,6 +167,22 @@ class Parameters:
         if "spectrum" in sampler.measures and parameter.ndim > 1:
             if (weight := values_of(parameter)) is not None:
                 sampler.numbers(key, health.spectrum, weight)
+
+
+def _groups_of(optimizer: Any) -> dict[int, dict[str, Any]]:
+    """By parameter. `nn`'s optimizers keep a setting as one value, or as one for each parameter."""
+    settings = {name: getattr(optimizer, name, None) for name in SETTINGS}
+    settings["lr"] = None if optimizer.dynamic_lr else optimizer.learning_rate
+    if optimizer.loss_scale != 1:  # some multiply the decay by it, and others do not
+        del settings["weight_decay"]
+    each = {name: values for name, values in settings.items() if isinstance(values, tuple)}
+    distinct: dict[tuple[bytes, ...], dict[str, Any]] = {}
+    groups = {}
+    for index, weight in enumerate(optimizer.parameters):
+        own = {name: values[index] for name, values in each.items()}
+        mark = tuple(np.asarray(values_of(value)).tobytes() for value in own.values())
+        groups[id(weight)] = distinct.setdefault(mark, settings | own)
+    return groups
 
 
 def _state(optimizer: Any, names: Sequence[str], index: int) -> Any:

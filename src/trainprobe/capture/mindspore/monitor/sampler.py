@@ -34,11 +34,8 @@ class Sampler(BaseSampler):
 
     def tensor(self, key: Key, given: Any) -> NDArray[Any] | None:
         """Returns the values of a floating tensor."""
-        array = values_of(given)
-        if array is None:
+        if (array := self.statistics(key, given)) is None:
             return None
-        column = self.readings.open(key, array.size, array.shape, array.dtype.name)
-        self.readings.put(column, fingerprint_array(array))
         if self.observer is not None:
             self.observer(key, array)
         if is_discrete(array.dtype.name) or array.dtype.kind == "c":
@@ -47,6 +44,15 @@ class Sampler(BaseSampler):
             self.numbers(key, health.underflow, array)
         self._take_metrics(key, lambda metric: _apply(metric, array))
         return array
+
+    def statistics(self, key: Key, given: Any) -> NDArray[Any] | None:
+        if (array := values_of(given)) is not None:
+            column = self.readings.open(key, array.size, array.shape, array.dtype.name)
+            self.readings.put(column, fingerprint_array(array))
+        return array
+
+    def collect(self) -> None:
+        """All are taken on the host, at once."""
 
     def missing(self, key: Key, like: Any) -> None:
         self.readings.open(key, like.size, tuple(like.shape), str(like.dtype).lower())

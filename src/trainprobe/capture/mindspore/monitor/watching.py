@@ -18,12 +18,13 @@ from trainprobe.capture.mindspore.monitor.activations import Activations
 from trainprobe.capture.mindspore.monitor.parameters import Parameters
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.mindspore.settings import rank_and_world_size
+from trainprobe.capture.monitoring.persistent import Persistent
 from trainprobe.capture.monitoring.plan import MEASURES, OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
 from trainprobe.capture.monitoring.sampling import Metric
 from trainprobe.capture.monitoring.watch import Owner, Watch
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.schema.history import Block
+from trainprobe.schema.history import Block, Closing
 
 _NOT_TAKEN = frozenset({"attention", "collectives"})
 
@@ -58,6 +59,7 @@ class MindSporeWatch(Watch):
         self.optimizers, self._finds_optimizers = optimizers, not optimizers
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
+        self._persistent = Persistent(sampler, self._parameters)
         self._is_updating = self._in_backward = self._skipped = self._overflowed = False
         self._is_told, self._scales = False, Scales()
         self._scalers: list[Any] | None = None
@@ -80,7 +82,9 @@ class MindSporeWatch(Watch):
         block = None
         self.sampler.guarded(self._parameters.finish_step)
         if self.sampler.measures:
-            block = self.sampler.readings.finish(step, self._skipped, self._scales)
+            block = self._persistent.finish_step(
+                self.models, self.optimizers, step, self._skipped, self._scales
+            )
         self._updated, self._scales = [], Scales()
         self._skipped = self._overflowed = False
         return block
@@ -90,6 +94,11 @@ class MindSporeWatch(Watch):
             return None
         block = self.sampler.readings.finish(step, self._overflowed, self._scales)
         return block if block.rows["nonfinite"].any() else None
+
+    def look_at_close(self, step: int) -> Closing:
+        self.stop()
+        self._parameters.look(self.models)
+        return self._persistent.at_close(self.models, self.optimizers, step)
 
     def close(self) -> None:
         self.stop()
@@ -201,6 +210,7 @@ class MindSporeWatch(Watch):
         if (fixed := float(getattr(optimizer, "loss_scale", 1.0))) != 1:  # it unscales by itself
             self._scales = Scales(fixed, fixed)
         self._parameters.before_update(optimizer, gradients)
+        self._persistent.before_update(optimizer)
 
     def _end_update(self, optimizer: Any) -> None:
         self.sampler.guarded(self._parameters.after_update, optimizer)

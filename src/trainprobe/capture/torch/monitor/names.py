@@ -36,11 +36,13 @@ def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]
         yield from walk(str(number) if len(models) > 1 else "", model)
 
 
-def named_parameters(models: Sequence[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
-    """A tied weight has its first name."""
+def named_parameters(
+    models: Sequence[nn.Module], buffers: bool = False
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Or the buffers. A tied weight has its first name."""
     seen: set[int] = set()
     for path, module in named_modules(models):
-        for name, tensor in private.own_tensors(module, False):
+        for name, tensor in private.own_tensors(module, buffers):
             if tensor is not None and id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
                 seen.add(id(tensor))
                 yield joined(path, name), tensor

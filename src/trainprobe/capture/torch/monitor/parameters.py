@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
@@ -93,6 +94,57 @@ class Parameters:
         self._turns, self._owned, self._signs = Counter(), set(), []
         self.missed_backward = False
 
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return (item for number, item in self._named.items() if number in self._trained)
+
+    def frozen(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return (item for number, item in self._named.items() if number not in self._trained)
+
+    def buffers(self, models: Sequence[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+        return named_parameters(models, buffers=True)
+
+    def states(self, optimizer: Any) -> Iterator[tuple[str, list[tuple[str, torch.Tensor]]]]:
+        """Weights that are not the model's own, such as master weights, count as state."""
+        for name, held in self._names_in(optimizer):
+            state = optimizer.state.get(held)
+            parts = state.items() if isinstance(state, dict) else [("state", state)]
+            leaves = flattened(**{str(part): value for part, value in parts if part != "step"})
+            found = list(zip(leaves.names, leaves.tensors, strict=True))
+            found += [("master", held)] * (id(held) not in self._named)
+            yield name, [item for item in found if isinstance(item[1], torch.Tensor)]
+
+    def groups(self, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        seen: set[int] = set()
+        for name, held in self._names_in(optimizer):
+            group = groups.get(id(held))
+            if group is not None and id(group) not in seen and self._sampler.wants(name):
+                seen.add(id(group))
+                yield name, group
+                if len(seen) == len(optimizer.param_groups):
+                    return
+
+    def _names_in(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor that the optimizer updates, under its parameter's name."""
+        held = _held(optimizer)
+        for number, (name, parameter) in self._named.items():
+            master: Any = parameter if number in held else getattr(parameter, "main_param", None)
+            if id(master) in held:
+                held.discard(id(master))
+                yield name, master
+        yield from self._outside(optimizer, held)
+        for place, shard in enumerate(self.shards):  # it holds only one of them at a time
+            if id(shard) not in held and shard in optimizer.state:
+                yield f"{history.FLAT}{place}.0", shard
+
+    def _outside(self, optimizer: Any, held: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those of `held` that no model has. ZeRO's are flat shards of many."""
+        places = {id(shard): place for place, shard in enumerate(self.shards)}
+        for number, group in enumerate(optimizer.param_groups):
+            for index, flat in enumerate(group["params"]):
+                if id(flat) in held and id(flat) not in self._named and flat.requires_grad:
+                    yield f"{history.FLAT}{places.get(id(flat), number)}.{index}", flat
+
     def _declare(self, held: set[int]) -> None:
         """Frozen parameters get a series too, so that their places among the others are known."""
         for number, (name, parameter) in self._named.items():
@@ -105,6 +157,9 @@ class Parameters:
                     self._sampler.missing(
                         Key(GRADIENT, name), parameter if given is None else given
                     )
+        if "weights" in self._sampler.measures:  # in the model's order, whoever updates them
+            for name, parameter in self._watched(self._named):
+                self._sampler.declare(Key(WEIGHT, name), parameter)
 
     def _watched(self, numbers: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
         chosen = self._trained.intersection(numbers)
@@ -120,13 +175,9 @@ class Parameters:
                 held.discard(id(master))
                 self._owned.add(id(parameter))
                 yield name, parameter, optimizer.state.get(master, {})
-        if not self._sampler.targets:  # ZeRO's are flat shards of many
-            places = {id(shard): place for place, shard in enumerate(self.shards)}
-            for number, group in enumerate(optimizer.param_groups):
-                for index, flat in enumerate(group["params"]):
-                    if id(flat) in held and id(flat) not in self._named and flat.requires_grad:
-                        name = f"{history.FLAT}{places.get(id(flat), number)}.{index}"
-                        yield name, flat, optimizer.state.get(flat, {})
+        if not self._sampler.targets:
+            for name, flat in self._outside(optimizer, held):
+                yield name, flat, optimizer.state.get(flat, {})
 
     def _on_micro_batch(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is None:

@@ -12,7 +12,7 @@ from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap
-from trainprobe.schema.history import Key
+from trainprobe.schema.history import Key, Series
 
 
 class Sampler(BaseSampler):
@@ -33,11 +33,8 @@ class Sampler(BaseSampler):
 
     def tensor(self, key: Key, given: torch.Tensor) -> torch.Tensor | None:
         """Returns what was measured: of a distributed tensor, this rank's part."""
-        tensor = local_part(given)
-        if tensor is None:
+        if (tensor := self.statistics(key, given)) is None:
             return None
-        described = tuple(tensor.shape), dtype_name(tensor.dtype), is_shard(given)
-        self._fingerprint(self.readings.open(key, tensor.numel(), *described), tensor)
         if self.observer is not None:
             self.observer(key, tensor)
         if not (tensor.is_floating_point() and tensor.layout is torch.strided):
@@ -46,6 +43,18 @@ class Sampler(BaseSampler):
             self.numbers(key, health.underflow, tensor)
         self._take_metrics(key, lambda metric: _apply(metric, tensor))
         return tensor
+
+    def statistics(self, key: Key, given: torch.Tensor) -> torch.Tensor | None:
+        if (tensor := local_part(given)) is not None:
+            described = tuple(tensor.shape), dtype_name(tensor.dtype), is_shard(given)
+            self._fingerprint(self.readings.open(key, tensor.numel(), *described), tensor)
+        return tensor
+
+    def declare(self, key: Key, like: torch.Tensor) -> None:
+        """Gives the series its place among the others, and no row."""
+        if (tensor := local_part(like)) is not None:
+            described = tuple(tensor.shape), dtype_name(tensor.dtype), is_shard(like)
+            self.readings.declare(Series(key, *described))
 
     def missing(self, key: Key, like: torch.Tensor) -> None:
         if (tensor := local_part(like)) is not None:

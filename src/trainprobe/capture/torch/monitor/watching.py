@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainprobe.capture.module_tree import joined
+from trainprobe.capture.monitoring.persistent import Persistent
 from trainprobe.capture.monitoring.plan import OF_MODULES, Plan
 from trainprobe.capture.monitoring.readings import Scales
 from trainprobe.capture.monitoring.sampling import Metric
@@ -22,7 +23,7 @@ from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
 from trainprobe.capture.torch.optimizers import Arguments, ScalerPatch, with_closure_wrapped
-from trainprobe.schema.history import Block
+from trainprobe.schema.history import Block, Closing
 
 
 class TorchWatch(Watch):
@@ -40,6 +41,7 @@ class TorchWatch(Watch):
         self._given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
+        self._persistent = Persistent(sampler, self._parameters)
         self._collectives, self._has_scaler = Collectives(sampler), False
         self._skipped, self._scales = False, dict[str, Any]()
         self._undo, self._unsharding = ExitStack(), ExitStack()
@@ -67,14 +69,15 @@ class TorchWatch(Watch):
             self._hook_unsharded()
 
     def end_step(self, step: int) -> Block | None:
-        block, sampler = None, self.sampler
-        if sampler.measures:
+        block = None
+        if self.sampler.measures:
             with private.unobserved():
                 self._parameters.finish_step(self.optimizers)
-                sampler.collect()
                 scales = {name: float(value) for name, value in self._scales.items()}
-            self._skipped |= bool(scales.pop("found_inf", 0))
-            block = sampler.readings.finish(step, self._skipped, Scales(**scales))
+                self._skipped |= bool(scales.pop("found_inf", 0))
+                block = self._persistent.finish_step(
+                    self.models, self.optimizers, step, self._skipped, Scales(**scales)
+                )
         self._updated, self._skipped, self._scales = [], False, {}
         return block
 
@@ -82,6 +85,12 @@ class TorchWatch(Watch):
         self._skipped = self._has_scaler
         block = self.end_step(step)
         return block if block is not None and block.rows["nonfinite"].any() else None
+
+    def look_at_close(self, step: int) -> Closing:
+        self.stop()
+        with private.unobserved():
+            self._parameters.look(self.models)
+            return self._persistent.at_close(self.models, self.optimizers, step)
 
     def close(self) -> None:
         self.stop()
@@ -196,6 +205,7 @@ class TorchWatch(Watch):
         self._keep_scale("optimizer", getattr(optimizer, "grad_scale", None))
         self._keep_scale("found_inf", getattr(optimizer, "found_inf", None))
         self.sampler.guarded(self._parameters.before_update, optimizer)
+        self.sampler.guarded(self._persistent.before_update, optimizer)
 
     def _end_update(self, optimizer: Any) -> None:
         self.sampler.guarded(self._parameters.after_update, optimizer)
