@@ -18,9 +18,8 @@ export function Breakdown({ profile }: { profile: Profile }) {
     if (isOnHost)
       return { host_us: own.reduce((sum, { host_us = 0 }) => sum + host_us / own.length, 0) };
     const [step = {}] = own;
-    return chosen === MEAN
-      ? profile.parts[at]
-      : { ...step, idle_us: (step.free_us ?? 0) + (step.idle_before_us ?? 0) };
+    const idle_us = (step.free_us ?? 0) + (step.idle_before_us ?? 0) + (step.idle_after_us ?? 0);
+    return chosen === MEAN ? profile.parts[at] : { ...step, idle_us };
   });
   const totals = times.map((own) =>
     Object.keys(names).reduce((sum, key) => sum + (own[key] ?? 0), 0),

@@ -87,7 +87,10 @@ export function Memory({ profile }: { profile: Profile }) {
       )}
       {holders.length > 0 && (
         <table>
-          <caption>Alive at the peak of {bytes(peakOf(own))}</caption>
+          <caption>
+            Alive at the peak of {bytes(peakOf(own))}
+            {own.memory?.peaks[own.memory.component].is_lower_bound && " or more"}
+          </caption>
           <tbody>
             {holders.map((holder) => (
               <tr>

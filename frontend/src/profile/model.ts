@@ -7,6 +7,12 @@ export interface Holder {
   bytes: number;
 }
 
+interface Peak {
+  allocated_bytes: number | null;
+  reserved_bytes: number | null;
+  is_lower_bound: boolean;
+}
+
 export interface Rank {
   rank: number;
   device: number;
@@ -15,7 +21,7 @@ export interface Rank {
   across_ranks: { waiting_us: number; transferring_us: number; last_in: number; of: number } | null;
   memory: {
     component: string;
-    peaks: Record<string, { allocated_bytes: number | null; reserved_bytes: number | null }>;
+    peaks: Record<string, Peak>;
     alive_at_peak: Holder[];
   } | null;
 }

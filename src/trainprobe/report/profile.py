@@ -60,7 +60,7 @@ def headlines(data: Data) -> list[str]:
 
 def _remarks(data: Data) -> Iterator[str]:
     for basis, effect in _WITHOUT_KERNELS.items():
-        ranks = [rank["rank"] for rank in data["ranks"] if rank["basis"] == basis]
+        ranks = {rank["rank"] for rank in data["ranks"] if rank["basis"] == basis}
         if ranks and data["bound_by"]:
             yield f"Note: no kernels were captured on rank {spans(ranks)}; {effect}."
     yield from _notes(data)
@@ -85,6 +85,8 @@ def _notes(data: Data) -> Iterator[str]:
         )
     if len(ranks) > 1 and not any(rank["across_ranks"] for rank in data["ranks"]):
         yield "Note: no collective shows on two ranks, so a slow rank could not be looked for."
+    if "against" in data and data["bound_by"] and data["idle_after_us"] is None:
+        yield "Note: the capture does not show the host's time after its last kernel."
     if "against" in data and (before := data["against"]["baseline_ranks"]) != len(ranks):
         yield f"Note: the baseline has {counted(before, 'rank')}, and this capture {len(ranks):,}."
 
@@ -104,6 +106,8 @@ def _verdict(data: Data) -> Iterator[str]:
     else:
         length = f"; a step takes {duration(time)}" * bool(time)
         yield f"HOST ONLY  the capture has no device events{length}"
+    if (after := data["idle_after_us"] or 0) > time / 10:
+        yield f"  The host works on for {duration(after)} of {unit} after the last kernel."
     yield from _arrivals(data)
     if step["bubble_us"] > time / 200:
         yield f"  Pipeline receives take {duration(step['bubble_us'])} of {unit}."
@@ -215,6 +219,7 @@ def _memory(ranks: list[Data]) -> Iterator[str]:
     memory = fullest["memory"]
     yield ""
     amount = size(peak(fullest))
+    amount += " or more" * memory["peaks"][memory["component"]]["is_lower_bound"]
     yield f"Memory peaks at {amount} ({memory['component']}), on rank {fullest['rank']}."
     for key, title in (
         ("alive_at_peak", "Alive then"),

@@ -240,7 +240,7 @@ def _write_memory(folder: Path, capture: Capture) -> None:
         }
         _write(folder / "operator_memory.csv", columns, (
             [texts[name], size / 1024, exact(start), exact(end), lifetime(start, end)]
-            for name, size, start, end in capture.blocks.tolist()
+            for name, size, start, end, _ in capture.blocks.tolist()
         ))  # fmt: skip
     if capture.usage:
         columns = {

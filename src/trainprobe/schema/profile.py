@@ -26,7 +26,9 @@ KERNEL = np.dtype(
 FLOW = np.dtype(
     [("name", "i4"), ("from", "i8"), ("from_lane", "i4"), ("to", "i8"), ("to_lane", "i4")]
 )
-BLOCK = np.dtype([("name", "i4"), ("size", "i8"), ("start", "i8"), ("end", "i8")])  # UNKNOWN ends
+BLOCK = np.dtype(  # its ends and its device may be UNKNOWN
+    [("name", "i4"), ("size", "i8"), ("start", "i8"), ("end", "i8"), ("device", "i4")]
+)
 USAGE = np.dtype([("time", "i8"), ("allocated", "i8"), ("reserved", "i8")])
 
 # Longest first, so that reduce-scatter is not taken for a reduce.
@@ -135,14 +137,19 @@ class Capture:
     host: Table = field(default_factory=lambda: blank(HOST))
     flows: Table = field(default_factory=lambda: blank(FLOW))  # from host to host
     marks: list[Mark] = field(default_factory=list)
+    lost_steps: set[int] = field(default_factory=set)  # marked, but their kernels are missing
     exchanges: list[Exchange] = field(default_factory=list)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # their global ranks
     blocks: Table = field(default_factory=lambda: blank(BLOCK))
     usage: dict[str, Table] = field(default_factory=dict)  # by component
+    usage_devices: dict[str, int] = field(default_factory=dict)  # of those components that say
+    lower_bounds: set[str] = field(default_factory=set)  # components that lack some totals
     memory_records: Table | None = None  # msprof's raw ones
     operator_names: dict[int, str] = field(default_factory=dict)  # by their hashes there
-    # What the vendor derived, for ranks whose events are missing. Step times are in microseconds.
-    given_steps: dict[int, dict[str, float]] = field(default_factory=dict)
+    # What the vendor derived, for devices whose events are missing: by device and step, in us.
+    given_steps: dict[int, dict[int, dict[str, float]]] = field(default_factory=dict)
     given_matrix: list[MatrixRow] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Of figures other than times, so they rule out no comparison of steps.
+    other_warnings: list[str] = field(default_factory=list)
     is_partial: bool = False  # some of its events are lost

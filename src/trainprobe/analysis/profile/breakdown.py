@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from trainprobe.formats.profiles.lanes import by_lane
 from trainprobe.numerics.intervals import Union, union
 from trainprobe.schema.profile import (
     COMMUNICATION,
@@ -37,32 +38,66 @@ class Breakdown(Struct, kw_only=True, omit_defaults=True):
     exposed_without_receives_us: float
     preparing_us: float | None = None
     idle_before_us: float | None = None  # since the step before, where a slow data loader shows
+    idle_after_us: float = 0.0  # until the step ends on the host, if no next one has that
     host_us: float | None = None  # from one step's mark to its end
 
 
-def breakdowns(capture: Capture, kernels: Table) -> tuple[Breakdown, list[Breakdown]]:
-    """The total and each step, of one device's kernels."""
+def breakdowns(capture: Capture, kernels: Table, device: int) -> tuple[Breakdown, list[Breakdown]]:
+    """The total and each step, of one device and its kernels."""
     marks = {mark.step: mark for mark in capture.marks if mark.is_on_host}
     receives = [each for each in capture.exchanges if each.type in RECEIVING]
-    if len(kernels) or not capture.given_steps:
+    given = capture.given_steps.get(device, {})
+    if len(kernels) or not given:
         total, steps = _of_events(kernels, marks, receives)
+        if len(kernels) and marks:
+            _add_host_time(steps, kernels, marks, capture.lost_steps)
+        elif len(kernels) and not steps and len(capture.host):
+            host, work = busy(capture.host), busy(kernels)
+            total.idle_before_us = max(int(work.starts[0] - host.starts[0]), 0) / 1000
+            total.idle_after_us = max(int(host.ends[-1] - work.ends[-1]), 0) / 1000
     else:
         steps, by_step = [], defaultdict(list)
         for each in receives:
             by_step[each.step].append(each)
-        for number, times in sorted(capture.given_steps.items()):
+        for number, times in sorted(given.items()):
             own = receives if number == UNKNOWN else by_step[UNKNOWN] + by_step[number]
             steps.append(_as_given(number, times, own))
         total = summed(steps)
         steps = [step for step in steps if step.step != UNKNOWN]
-    for step in steps:
+    for step in steps or [total]:
         if step.step in marks:
             step.host_us = (marks[step.step].end - marks[step.step].start) / 1000
         if step.preparing_us is None:
-            step.preparing_us = capture.given_steps.get(step.step or 0, {}).get("preparing")
-        if step.idle_before_us is None and step is steps[0] and step.preparing_us:
+            number = UNKNOWN if step.step is None else step.step
+            step.preparing_us = given.get(number, {}).get("preparing")
+        if step.idle_before_us is None and step is (steps or [total])[0] and step.preparing_us:
             step.idle_before_us = max(step.preparing_us, 0.0)
     return total, steps
+
+
+def _add_host_time(
+    steps: Sequence[Breakdown], kernels: Table, marks: dict[int, Mark], lost: set[int]
+) -> None:
+    """The idle time up to each step's end on the host, unless the next step has it before it."""
+    work, rows = busy(kernels), by_lane(kernels["step"])
+    reach = int(kernels["start"].min())  # of the work of the steps so far
+    for step in steps:
+        number = step.step or 0
+        if number in rows:
+            reach = max(reach, int(kernels["end"][rows[number]].max()))
+        if number not in marks or number in lost or (number in rows and number + 1 in rows):
+            continue
+        mark = marks[number]
+        start = reach if number in rows else mark.start
+        end = min(mark.end, marks[number + 1].start) if number + 1 in marks else mark.end
+        if idle := _idle_between(work, start, end):
+            step.idle_after_us = idle / 1000
+
+
+def _idle_between(work: Union, start: int, end: int) -> int:
+    near = slice(np.searchsorted(work.ends, start), np.searchsorted(work.starts, end))
+    covered = np.minimum(work.ends[near], end) - np.maximum(work.starts[near], start)
+    return max(end - start - int(covered.clip(0).sum()), 0)
 
 
 def summed(parts: Sequence[Breakdown]) -> Breakdown:
@@ -125,7 +160,7 @@ def _of_kernels(kernels: Table, is_receive: NDArray[np.bool_]) -> Breakdown:
 def _as_given(step: int, times: dict[str, float], receives: Sequence[Exchange]) -> Breakdown:
     """The vendor's Stage and Bubble are not taken over. Receives count as exposed."""
     computing, communication, exposed, free = (
-        times.get(name, 0.0) for name in ("computing", "communication", "exposed", "free")
+        times[name] for name in ("computing", "communication", "exposed", "free")
     )
     ends = np.array([[each.start for each in receives], [each.end for each in receives]], np.int64)
     bubble, span = min(union(*ends).length / 1000, communication), computing + exposed + free

@@ -45,16 +45,21 @@ class Summary:
 
 def summarise(capture: Capture, with_timelines: bool) -> Summary:
     devices, tallied = [], []
-    for device in np.unique(capture.kernels["device"]).tolist() or [0]:
+    numbers = {*np.unique(capture.kernels["device"]).tolist(), *capture.given_steps} - {UNKNOWN}
+    for device in sorted(numbers) or [0]:
         kernels = capture.kernels[capture.kernels["device"] == device]
-        launched_by, (total, steps) = launchers(capture, kernels), breakdowns(capture, kernels)
+        launched_by = launchers(capture, kernels)
+        total, steps = breakdowns(capture, kernels, device)
         idle, gaps = idle_gaps(capture, kernels, launched_by)
-        basis = "events" if len(kernels) else "vendor's summary" if capture.given_steps else "host"
+        has_host = any(step.host_us for step in steps) if steps else bool(len(capture.host))
+        is_given = device in capture.given_steps
+        basis = "events" if len(kernels) else "vendor's summary" if is_given else "host"
         devices.append(
             RankProfile(
                 device=device,
                 path=str(capture.path),
                 basis=basis,
+                shows_host_time=basis == "events" and has_host,
                 total=total,
                 steps=steps,
                 idle_us=idle,
@@ -161,6 +166,11 @@ class Job:
     def step_time(self) -> float:
         return sum(self.parts().values()) or self._mean("host_us")
 
+    def time_after_kernels(self) -> float | None:
+        """The part of a mean step after the last kernel. None where no capture shows the host."""
+        is_shown = any(rank.shows_host_time for rank in self.ranks)
+        return self._mean("idle_after_us") if is_shown else None
+
     def _mean(self, name: str) -> float:
         ranks = [each for each in self.ranks if each.basis != "host"] or self.ranks
         return sum(each.mean(name) for each in ranks) / len(ranks)
@@ -185,6 +195,7 @@ class Job:
             "status": status,
             "bound_by": bound,
             "step": {"time_us": self.step_time(), **parts, "bubble_us": self._mean("bubble_us")},
+            "idle_after_us": self.time_after_kernels(),
             "slow_rank": None if slow is None else firsts[slow].rank,
             "slow_rank_excess_us": None if slow is None else self._excess(firsts[slow]),
             "slow_links": sorted(

@@ -3,6 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
+from trainprobe.formats.profiles.lanes import by_lane
 from trainprobe.schema.profile import UNKNOWN, USAGE, Capture, Table
 
 _LARGEST, _TIMELINE_POINTS = 10, 400
@@ -19,6 +20,11 @@ class Peak(Struct):
     allocated_bytes: int | None
     reserved_bytes: int | None
     time_ns: int
+    is_lower_bound: bool = False  # the capture lacks totals, so more may have been in use
+
+    @property
+    def size(self) -> int:
+        return self.allocated_bytes or self.reserved_bytes or 0
 
 
 class Memory(Struct):
@@ -30,8 +36,7 @@ class Memory(Struct):
     never_released: list[Holder]
 
     def peak_bytes(self) -> int:
-        peak = self.peaks[self.component]
-        return peak.allocated_bytes or peak.reserved_bytes or 0
+        return self.peaks[self.component].size
 
 
 def memory_of(capture: Capture) -> Memory | None:
@@ -40,18 +45,17 @@ def memory_of(capture: Capture) -> Memory | None:
         allocated, reserved = (int(usage[key].max()) for key in ("allocated", "reserved"))
         time = usage["time"][usage["reserved" if allocated == UNKNOWN else "allocated"].argmax()]
         known = [None if size == UNKNOWN else size for size in (allocated, reserved)]
-        peaks[name] = Peak(known[0], known[1], int(time))
-    if not (peaks or len(blocks)):
-        return None
-    if not peaks:
+        peaks[name] = Peak(known[0], known[1], int(time), name in capture.lower_bounds)
+    if len(blocks) and not any(peak.size for peak in peaks.values()):
         peaks["blocks"] = _peak_of(blocks)
-    ranked = (
-        name
-        for first in _PREFERRED
-        for name in sorted(peaks, reverse=True)
-        if name.split()[:1] == [first]
-    )
-    component, texts = next(ranked, next(iter(peaks))), capture.texts.listed()
+    # The fullest device of the most telling component. Totals of 0 throughout say nothing.
+    fullest = sorted((n for n in peaks if peaks[n].size), key=lambda name: -peaks[name].size)
+    if not fullest:
+        return None
+    ranked = (name for first in _PREFERRED for name in fullest if name.split()[:1] == [first])
+    component, texts = next(ranked, fullest[0]), capture.texts.listed()
+    if (device := capture.usage_devices.get(component, UNKNOWN)) != UNKNOWN:
+        blocks = blocks[np.isin(blocks["device"], (device, UNKNOWN))]
     time, is_kept = peaks[component].time_ns, blocks["end"] == UNKNOWN
     # The table of blocks and the timeline take their times a few microseconds apart.
     alive = blocks[(blocks["start"] <= time + 1000) & (is_kept | (blocks["end"] > time))]
@@ -66,9 +70,10 @@ def memory_of(capture: Capture) -> Memory | None:
 
 
 def _peak_of(blocks: Table) -> Peak:
-    usage = _usage_of(blocks)
+    """Of the fullest device."""
+    usage = np.concatenate([_usage_of(blocks[rows]) for rows in by_lane(blocks["device"]).values()])
     highest = usage[usage["allocated"].argmax()]
-    return Peak(int(highest["allocated"]), None, int(highest["time"]))
+    return Peak(int(highest["allocated"]), None, int(highest["time"]), True)
 
 
 def _usage_of(blocks: Table) -> Table:

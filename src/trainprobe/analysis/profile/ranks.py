@@ -19,6 +19,7 @@ BOUNDS = {
     "idle_us": "host",
     "copy_us": "copy",
 }
+_STUB = 0.5  # of the shortest other step: steps of one loop are seldom so unequal
 
 
 class RankProfile(msgspec.Struct, kw_only=True):
@@ -27,6 +28,7 @@ class RankProfile(msgspec.Struct, kw_only=True):
     device: int
     path: str
     basis: str  # "events", "vendor's summary", or "host" where there are no device events
+    shows_host_time: bool = False  # around the kernels of a step
     total: Breakdown
     steps: list[Breakdown]
     idle_us: dict[str, float]
@@ -43,11 +45,22 @@ class RankProfile(msgspec.Struct, kw_only=True):
 
     def parts(self) -> dict[str, float]:
         """They add up to a step's time."""
-        idle = self.mean("free_us") + self.mean("idle_before_us")
+        idle = self.mean("free_us") + self.mean("idle_before_us") + self.mean("idle_after_us")
         return {name: idle if name == "idle_us" else self.mean(name) for name in BOUNDS}
 
     def counted(self) -> list[Breakdown]:
-        return [step for step in self.steps if step.span_us or self.basis == "host"] or [self.total]
+        """The steps of a mean. One without kernels counts too, since it takes time."""
+        steps = [
+            step
+            for step in self.steps
+            if step.span_us or step.idle_after_us or self.basis == "host"
+        ]
+        if len(steps) > 1 and not steps[-1].span_us:
+            # A profiler that stops just after `step()` marks one more, in which nothing happens.
+            others = min(step.host_us or 0.0 for step in steps[:-1])
+            if (steps[-1].idle_after_us or steps[-1].host_us or 0.0) < _STUB * others:
+                steps.pop()
+        return steps or [self.total]
 
     def extend(self, other: "RankProfile") -> None:
         """With other steps of the same device. The time between the captures counts nowhere."""

@@ -13,6 +13,8 @@ def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]
     before, now = baseline.step_time(), job.step_time()
     percent = 100 * (now / before - 1) if before and now else None
     problem = _problem(baseline, job, is_strict=threshold is not None)
+    if threshold is not None and not problem and _hangs_on_host_time(baseline, job, threshold):
+        problem = "only one of the captures shows the host's time after the last kernel"
     if problem or percent is None:
         status = "inconclusive"
     elif threshold is None:
@@ -55,6 +57,15 @@ def _problem(*jobs: Job, is_strict: bool) -> str:
     if is_strict and any(not rank.total.span_us for rank in _with_devices(jobs)):
         return "a rank shows no device time"
     return ""
+
+
+def _hangs_on_host_time(baseline: Job, job: Job, threshold: float) -> bool:
+    """Whether only one shows that time, and the answer would be another without it."""
+    tails = [each.time_after_kernels() for each in (baseline, job)]
+    if tails.count(None) != 1:
+        return False
+    before, now, limit = baseline.step_time(), job.step_time(), 1 + threshold / 100
+    return (now > limit * before) != (now - (tails[1] or 0) > limit * (before - (tails[0] or 0)))
 
 
 def _with_devices(jobs: tuple[Job, ...]) -> list[RankProfile]:

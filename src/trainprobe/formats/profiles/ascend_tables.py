@@ -1,16 +1,27 @@
 """Kernels, memory and step times from the CSV files of torch_npu, MindSpore and msprof."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trainprobe.formats.profiles.ascend_trace import type_in_name
 from trainprobe.formats.profiles.csv_files import CsvFile
-from trainprobe.formats.profiles.lanes import numbering
+from trainprobe.formats.profiles.lanes import by_lane, numbering
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.profile import BLOCK, COMMUNICATION, COMPUTE, KERNEL, UNKNOWN, USAGE, Capture
+from trainprobe.schema.profile import (
+    BLOCK,
+    COMMUNICATION,
+    COMPUTE,
+    KERNEL,
+    UNKNOWN,
+    USAGE,
+    Capture,
+    Table,
+)
 
 _KERNELS = {
     "name": ("Name", "Op Name"),
@@ -30,12 +41,14 @@ _BLOCKS = {
     "start": ("Allocation Time(us)",),
     "end": ("Release Time(us)",),
     "duration": ("Duration(us)",),
+    "device": ("Device Type", "Device", "Device_id"),
 }
 _USAGE = {
     "component": ("Component",),
     "time": ("Timestamp(us)",),
     "allocated": ("Total Allocated(MB)", "Total Allocated(KB)"),
     "reserved": ("Total Reserved(MB)", "Total Reserved(KB)"),
+    "device": ("Device Type", "Device", "Device_id"),
 }
 STEP_COLUMNS = {
     "computing": ("Computing",),
@@ -44,7 +57,12 @@ STEP_COLUMNS = {
     "free": ("Free",),
     "step": ("Step",),
     "preparing": ("Preparing",),
+    "device": ("Device_id",),
 }
+_STEP_PARTS = ("computing", "exposed", "communication", "free")
+_MOST_PROBLEMS = 10
+# The units whose kernels have a count of each kind, where the capture has any.
+_CUBES, _VECTORS = ("AI_CORE", "MIX_AIC"), ("AI_VECTOR_CORE", "MIX_AIV")
 
 
 def _rows(
@@ -71,7 +89,7 @@ def kernel_row(
 
 
 def read_kernels(capture: Capture, paths: list[Path]) -> None:
-    rows, lane_of, untimed = [], numbering(capture), Counter[str]()
+    rows, lane_of, untimed, uncounted = [], numbering(capture), Counter[str](), 0
     for file, row in _rows(capture, paths, _KERNELS, 3):
         get, start = row.get, file.time(row["start"])
         length = file.number(row["duration"], 1000)
@@ -85,48 +103,151 @@ def read_kernels(capture: Capture, paths: list[Path]) -> None:
             stream = "Communication" if row["name"].startswith("hcom") else "Kernels"
         end, lane = start + length, lane_of("Ascend Hardware", stream)
         first = kernel_row(capture, start, end, row["name"], get("type", ""), get("unit", ""), lane)
-        place = file.number(get("device", ""), missing=0) % 2**31, file.number(get("step", ""))
-        flops = file.real(get("cube", "")), file.real(get("vector", ""))
-        rows.append((*first, *place, UNKNOWN, UNKNOWN, *flops))
-    capture.kernels = np.array(rows, KERNEL)
+        place = _device(get("device", "")), file.number(get("step", ""))
+        cube, vector = file.real(get("cube", "0")), file.real(get("vector", "0"))
+        unit = get("unit", "").upper()
+        uncounted += (cube is None and unit in _CUBES) or (vector is None and unit in _VECTORS)
+        rows.append((*first, *place, UNKNOWN, UNKNOWN, cube or 0.0, vector or 0.0))
+    capture.kernels = _on_devices(capture, np.array(rows, KERNEL), paths[0])
+    _fill_steps(capture.kernels)
     capture.warnings += [
         f"{name} has no time for {count:,} of its kernels, which are left out"
         for name, count in untimed.items()
     ]
+    if uncounted and (capture.kernels["cube"].any() or capture.kernels["vector"].any()):
+        capture.other_warnings.append(
+            f"{paths[0].name} has no FLOP count for {uncounted:,} of its kernels, "
+            "so the rates are too low"
+        )
+
+
+def _device(text: str) -> int:
+    """From `3` or `NPU:3`."""
+    match = re.fullmatch(r"(?:\w+:)?(\d{1,9})(?:[.,]0*)?", text)
+    return int(match[1]) if match else UNKNOWN
+
+
+def _on_devices(capture: Capture, kernels: Table, path: Path) -> Table:
+    """A kernel that names no device is on the only one, if there is only one."""
+    is_unknown = kernels["device"] == UNKNOWN
+    devices = np.unique(kernels["device"][~is_unknown])
+    if len(devices) < 2:
+        kernels["device"] = devices.max(initial=0)
+    elif is_unknown.any():
+        capture.warnings.append(
+            f"{path.name} has no device for {is_unknown.sum():,} of its kernels, which are left out"
+        )
+        return kernels[~is_unknown]
+    return kernels
+
+
+def _fill_steps(kernels: Table) -> None:
+    """A kernel without a step, amid others that have one, is of the step that is running."""
+    for rows in by_lane(kernels["device"]).values():
+        rows = rows[np.argsort(kernels["start"][rows], kind="stable")]
+        if len(known := np.flatnonzero(kernels["step"][rows] != UNKNOWN)):
+            amid = np.arange(known[0], known[-1])
+            latest = known[np.searchsorted(known, amid, "right") - 1]
+            kernels["step"][rows[amid]] = kernels["step"][rows[latest]]
 
 
 def read_blocks(capture: Capture, paths: list[Path]) -> None:
     rows = []
     for file, row in _rows(capture, paths, _BLOCKS, 3):
         start, end = file.time(row["start"]), file.time(row.get("end", ""))
-        if "end" not in row and (duration := file.number(row.get("duration", ""), 1000, 0)):
-            end = start + duration
-        size = abs(file.number(row["size"], 1024, 0))
-        rows.append((capture.texts(row["name"]), size, start, end or UNKNOWN))
-    capture.blocks = np.array(rows, BLOCK)
+        if end == UNKNOWN and start != UNKNOWN:
+            duration = file.number(row.get("duration", ""), 1000)
+            end = start + duration if duration > 0 else UNKNOWN
+        size = None if file.real(row["size"]) is None else file.number(row["size"], 1024)
+        rows.append((row["name"], size, start, end or UNKNOWN, _device(row.get("device", ""))))
+    adopt_blocks(capture, rows, paths[0])
+
+
+def adopt_blocks(capture: Capture, rows: Sequence[tuple[Any, ...]], path: Path) -> None:
+    """Each row is as a BLOCK, but with a name, and with None for a missing size."""
+    sized = [(capture.texts(n), abs(size), *rest) for n, size, *rest in rows if size is not None]
+    capture.blocks = np.array(sized, BLOCK)
+    if count := len(rows) - len(sized):
+        capture.other_warnings.append(
+            f"{path.name} has no size for {count:,} of its blocks, which are left out"
+        )
 
 
 def read_usage(capture: Capture, paths: list[Path]) -> None:
-    rows = defaultdict(list)
+    rows = []
     for file, row in _rows(capture, paths, _USAGE, 4):
-        scale = 1 << (20 if "MB" in file.headers["allocated"] else 10)
-        sizes = (min(file.number(row[name], scale), 2**62) for name in ("allocated", "reserved"))
-        rows[row["component"]].append((file.time(row["time"]), *sizes))
-    capture.usage = {
-        name: np.array(sorted(own, key=lambda r: r[0]), USAGE) for name, own in rows.items()
-    }
+        sizes = (
+            min(file.number(row[name], 1 << (20 if "MB" in file.headers[name] else 10)), 2**62)
+            for name in ("allocated", "reserved")
+        )
+        place = row["component"], _device(row.get("device", ""))
+        rows.append((*place, file.time(row["time"]), *sizes))
+    adopt_usage(capture, rows, paths[0])
+
+
+def adopt_usage(capture: Capture, rows: Sequence[tuple[Any, ...]], path: Path) -> None:
+    """Each row has a component, a device and the fields of a USAGE, all UNKNOWN if missing."""
+    grouped = defaultdict(list)
+    has_devices = len({row[1] for row in rows} - {UNKNOWN}) > 1
+    for component, device, *point in rows:
+        grouped[component, device if has_devices else UNKNOWN].append(tuple(point))
+    for (component, device), points in grouped.items():
+        name = component if device == UNKNOWN else f"{component} NPU:{device}"
+        usage = np.array(sorted(points, key=lambda point: point[0]), USAGE)
+        # Some components never give what is allocated.
+        key = "allocated" if (usage["allocated"] != UNKNOWN).any() else "reserved"
+        is_whole = (usage["time"] != UNKNOWN) & (usage[key] != UNKNOWN)
+        if is_whole.any():
+            capture.usage[name], capture.usage_devices[name] = usage[is_whole], device
+        if not is_whole.all():
+            capture.lower_bounds.add(name)
+            capture.other_warnings.append(
+                f"{path.name} has no time or no total in {(~is_whole).sum():,} of its rows "
+                f"for {name}, which are left out"
+            )
 
 
 def read_steps(capture: Capture, paths: list[Path]) -> None:
-    steps = {}
-    for file, row in _rows(capture, paths, STEP_COLUMNS, 4):
-        step = file.number(row.pop("step", ""))
-        if step in steps:
-            if len(capture.kernels):
+    rows = []
+    for file, row in _rows(capture, paths, STEP_COLUMNS, len(_STEP_PARTS)):
+        place = _device(row.pop("device", "")), file.number(row.pop("step", ""))
+        rows.append((*place, {name: file.real(text) for name, text in row.items()}))
+    adopt_steps(capture, rows, paths[0])
+
+
+def adopt_steps(
+    capture: Capture, rows: Sequence[tuple[int, int, Mapping[str, float | None]]], path: Path
+) -> None:
+    """Each row has a device, a step and its times. One that lacks a time is never read as 0."""
+    devices, timed = {row[0] for row in rows}, set(capture.kernels["device"].tolist())
+    # One device goes by its kernels' number, since not every file states it.
+    only = min(timed or devices - {UNKNOWN} or {0})
+    is_single = len(devices - {UNKNOWN}) < 2 and len(timed) < 2
+    has_steps, problems = any(row[1] != UNKNOWN for row in rows), []
+    given: dict[int, dict[int, dict[str, float]]] = {}
+    for device, step, times in rows:
+        device = only if is_single else device
+        known = {name: time for name, time in times.items() if time is not None}
+        lacks = [name for name in _STEP_PARTS if known.get(name, -1) < 0]
+        lacks += ["step"] * (has_steps and step == UNKNOWN) + ["device"] * (device == UNKNOWN)
+        row = "a row" if step == UNKNOWN else f"step {step}"
+        if step in given.get(device, ()):
+            if timed:
                 return
             raise TrainprobeError(
-                f"{file.path} has a step more than once, as for several devices. "
+                f"{path} has a step more than once, as for several ranks. "
                 "Give the captures themselves."
             )
-        steps[step] = {name: file.real(text) for name, text in row.items() if text}
-    capture.given_steps = steps
+        if lacks and not (device in timed or (device == UNKNOWN and timed)):
+            problems.append(f"{row} of {path.name} has no {STEP_COLUMNS[lacks[0]][0]}")
+            continue
+        given.setdefault(device, {})[step] = known
+        is_first, is_shown = len(given[device]) == 1, device in timed and len(capture.host)
+        if "preparing" in times.keys() - known.keys() and is_first and not is_shown:
+            capture.warnings.append(
+                f"{row} of {path.name} has no Preparing, so the time before its kernels is unknown"
+            )
+    if problems and not (given or timed):
+        raise TrainprobeError(f"{problems[0]}, and no row of {path} is whole. Export it again.")
+    capture.warnings += [f"{text}, and was left out" for text in problems[:_MOST_PROBLEMS]]
+    capture.given_steps = given

@@ -54,11 +54,16 @@ def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
     )
     chosen = np.flatnonzero((computes & (spans["cat"] == 0)) | is_whole)
     # A folder's files may overlap.
-    chosen = chosen[
-        np.sort(np.unique(spans[chosen][["start", "end", "name"]], return_index=True)[1])
-    ]
+    devices = _devices_of_lanes(capture, events)
+    marks = np.rec.fromarrays(
+        [
+            *(spans[name][chosen] for name in ("start", "end", "name")),
+            devices[spans["lane"][chosen]],
+        ]
+    )
+    chosen = chosen[np.sort(np.unique(marks, return_index=True)[1])]
     kernels = as_table(spans[chosen], KERNEL, np.where(is_whole[chosen], COMMUNICATION, COMPUTE))
-    kernels["unit"] = spans["task"][chosen]
+    kernels["unit"], kernels["device"] = spans["task"][chosen], devices[kernels["lane"]]
     names, inverse = np.unique(kernels["name"], return_inverse=True)
     types = np.array([capture.texts(type_in_name(texts[name])) for name in names], int)
     kernels["type"] = types[inverse]
@@ -66,6 +71,23 @@ def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
         capture.kernels = kernels
     _add_launches(capture, events.flows())
     _add_exchanges(capture, events, chosen[is_whole[chosen]])
+
+
+def _devices_of_lanes(capture: Capture, events: TraceEvents) -> Any:
+    """With several devices, each has its own processes, labelled as `NPU 1`.
+
+    An export that labels them all `NPU` has the device in the lowest five bits of the number.
+    """
+    pids = zip(events.pids, capture.lanes, strict=False)
+    if len({pid for pid, lane in pids if lane.process == "Ascend Hardware"}) < 2:
+        return np.zeros(len(events.pids), int)
+
+    def device(pid: int | str) -> int:
+        if label := re.fullmatch(r"NPU (\d{1,6})", events.labels.get(pid, "")):
+            return int(label[1])
+        return pid % 32 if isinstance(pid, int) and pid >= 1024 else 0
+
+    return np.array(list(map(device, events.pids)), int)
 
 
 def _add_launches(capture: Capture, flows: Table) -> None:

@@ -27,10 +27,11 @@ def pair(sizes: Times, keys: Sequence[NDArray[Any]]) -> tuple[Times, Times]:
     return np.append(order[released], kept), releases
 
 
-def blocks_of(names: Any, sizes: Times, times: Times, keys: Sequence[NDArray[Any]]) -> Table:
-    allocations, releases = pair(sizes, keys)
+def blocks_of(names: Any, sizes: Times, times: Times, addresses: Any, devices: Any) -> Table:
+    allocations, releases = pair(sizes, [addresses, devices])
     blocks = blank(BLOCK, len(allocations))
     blocks["name"] = names[allocations]
+    blocks["device"] = devices[allocations]
     blocks["size"] = sizes[allocations]
     blocks["start"] = times[allocations]
     blocks["end"] = np.where(releases == UNKNOWN, UNKNOWN, times[releases])

@@ -63,11 +63,10 @@ def read_exchanges(capture: Capture, paths: list[Path]) -> None:
             exchange = exchange_named(
                 name, start, start + _nanoseconds(times["Elapse Time(ms)"], 10**6)
             )
-            transit, wait, synchronisation = (
-                float(times.get(f"{key} Time(ms)", 0))
-                for key in ("Transit", "Wait", "Synchronization")
-            )
-            exchange.step, exchange.waits = step, (transit, wait, synchronisation)
+            waits = [times.get(f"{key} Time(ms)") for key in ("Transit", "Wait", "Synchronization")]
+            exchange.step = step
+            if None not in waits:
+                exchange.waits = float(waits[0]), float(waits[1]), float(waits[2])
             for transport, given in entry.get("Communication Bandwidth Info", {}).items():
                 if given.get("Transit Size(MB)"):
                     sizes = {

@@ -14,7 +14,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN
 from trainprobe.store.files import opened
 
-_MISSING = ("", "n/a", "nan", "none", "#n/a")
+_MISSING = ("", "n/a", "na", "nan", "none", "null", "#n/a", "-")
 _EXPORT_AGAIN = "Use the file as the profiler wrote it, or import its times as text."
 _LARGEST = 2**62
 _MOST_TITLES, _MOST_HEADER = 20, 1 << 16  # lines above the header, and its characters
@@ -105,12 +105,12 @@ class CsvFile:
                     f"row {self._line} of {self.path.name} is cut short, and was left out"
                 ]
 
-    def number(self, text: str, scale: int = 1, missing: int = UNKNOWN) -> int:
-        """Exact, and rounded only after scaling."""
-        return missing if text.lower() in _MISSING else round(self._decimal(text) * scale)
+    def number(self, text: str, scale: int = 1) -> int:
+        """Exact, and rounded only after scaling. UNKNOWN for an empty cell."""
+        return UNKNOWN if text.lower() in _MISSING else round(self._decimal(text) * scale)
 
-    def real(self, text: str) -> float:
-        return 0.0 if text.lower() in _MISSING else float(self._decimal(text))
+    def real(self, text: str) -> float | None:
+        return None if text.lower() in _MISSING else float(self._decimal(text))
 
     def time(self, text: str) -> int:
         """Microseconds since the epoch have 16 digits, and a spreadsheet keeps 15."""

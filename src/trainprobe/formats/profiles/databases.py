@@ -1,5 +1,6 @@
 """The database exports of torch_npu: the profile itself, and the vendor's analysis of it."""
 
+import math
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,7 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.formats.profiles.ascend_tables import kernel_row
+from trainprobe.formats.profiles.ascend_tables import (
+    adopt_blocks,
+    adopt_steps,
+    adopt_usage,
+    kernel_row,
+)
 from trainprobe.formats.profiles.communication_files import (
     adopt_exchanges,
     adopt_matrix,
@@ -20,7 +26,6 @@ from trainprobe.formats.profiles.kineto import is_annotation
 from trainprobe.formats.profiles.lanes import numbering
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
-    BLOCK,
     FLOW,
     HOST,
     KERNEL,
@@ -29,7 +34,6 @@ from trainprobe.schema.profile import (
     RUNTIME,
     SCOPE,
     UNKNOWN,
-    USAGE,
     Capture,
     Exchange,
     Link,
@@ -83,6 +87,20 @@ def _names(query: Query, text: str) -> dict[int, str]:
     return defaultdict(str, ((number, str(name or "")) for number, name in query(text)))
 
 
+def _device_column(query: Query, table: str) -> str:
+    """Older exports are of one device, and do not name it."""
+    columns = [row[1].lower() for row in query(f"PRAGMA table_info({table})")]
+    return f"ifnull(deviceId, {UNKNOWN})" if "deviceid" in columns else str(UNKNOWN)
+
+
+def _real(cell: Any) -> float | None:
+    """None for NULL, and for text such as `N/A`."""
+    try:
+        return number if math.isfinite(number := float(cell)) else None
+    except (TypeError, ValueError):
+        return None
+
+
 def _whole(number: Any) -> int:
     """SQLite lets any column hold any type."""
     if not abs(whole := int(number)) < 2**62:
@@ -107,20 +125,25 @@ def read_database(capture: Capture, paths: list[Path]) -> None:
         if not len(capture.kernels):
             _read_kernels(capture, query, strings, launches, exchanges)
         if not len(capture.blocks):
-            rows = query("SELECT name, size, allocationTime, releaseTime FROM OP_MEMORY")
+            rows = query(
+                "SELECT name, size, allocationTime, releaseTime, "
+                f"{_device_column(query, 'OP_MEMORY')} FROM OP_MEMORY"
+            )
             blocks = [
-                (capture.texts(strings[n]), abs(size), int(a or UNKNOWN), int(b or UNKNOWN))
-                for n, size, a, b in rows
+                (strings[name], size, int(a or UNKNOWN), int(b or UNKNOWN), int(device))
+                for name, size, a, b, device in rows
             ]
-            capture.blocks = np.array(blocks, BLOCK)
+            adopt_blocks(capture, blocks, paths[0])
         if not capture.usage:
-            usage = defaultdict(list)
-            for name, *row in query(
-                "SELECT component, timestamp, totalAllocated, totalReserved "
-                "FROM MEMORY_RECORD ORDER BY 2"
-            ):
-                usage[strings[name]].append(tuple(UNKNOWN if x is None else int(x) for x in row))
-            capture.usage = {name: np.array(own, USAGE) for name, own in usage.items()}
+            rows = query(
+                f"SELECT component, {_device_column(query, 'MEMORY_RECORD')}, timestamp, "
+                "totalAllocated, totalReserved FROM MEMORY_RECORD"
+            )
+            usage = [
+                (strings[name], *(UNKNOWN if cell is None else int(cell) for cell in cells))
+                for name, *cells in rows
+            ]
+            adopt_usage(capture, usage, paths[0])
 
 
 def _read_host(
@@ -170,11 +193,11 @@ def _read_exchanges(query: Query, strings: dict[int, str]) -> list[tuple[Exchang
     tasks = defaultdict(list)
     for operation, start, end, plane, name, source, target, size, link in query(
         "SELECT opId, startNs, endNs, planeId, c.taskType, srcRank, dstRank, size, linkType "
-        "FROM COMMUNICATION_TASK_INFO c JOIN TASK USING (globalTaskId) ORDER BY planeId, startNs"
+        "FROM COMMUNICATION_TASK_INFO c JOIN TASK USING (globalTaskId) "
+        "WHERE startNs NOT NULL AND endNs NOT NULL ORDER BY planeId, startNs"
     ):
-        start, end, source, target, size = (
-            _whole(n or 0) for n in (start, end, source, target, size)
-        )
+        start, end = _whole(start), _whole(end)
+        source, target, size = (_whole(n or 0) for n in (source, target, size))  # a wait has none
         tasks[operation].append(
             SubTask(start, end, plane, strings[name], source, target, size, links[link])
         )
@@ -197,7 +220,7 @@ def _read_kernels(
 ) -> None:
     counted = defaultdict(float, (((task, strings[name]), value) for task, name, value in query(
         "SELECT globalTaskId, name, p.value FROM TASK_PMU_INFO p JOIN STRING_IDS s ON s.id = name "
-        "WHERE s.value IN ('aic_cube_fops', 'aiv_vector_fops')"
+        "WHERE s.value IN ('aic_cube_fops', 'aiv_vector_fops') AND p.value NOT NULL"
     )))  # fmt: skip
     rows, device, none, lane_of = [], 0, (UNKNOWN, UNKNOWN), numbering(capture)
     for task, start, end, device, stream, connection, name, kind, unit in query(
@@ -208,23 +231,28 @@ def _read_kernels(
         first = kernel_row(capture, start, end, strings[name], strings[kind], strings[unit], lane)
         flops = counted[task, "aic_cube_fops"], counted[task, "aiv_vector_fops"]
         rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops))
+    devices = dict(query("SELECT connectionId, deviceId FROM TASK WHERE deviceId NOT NULL"))
     for each, connection in exchanges:
         lane = lane_of("HCCL", f"Group {each.group}")
         first = kernel_row(capture, each.start, each.end, each.name, each.type, "HCCL", lane)
-        rows.append((*first, device, UNKNOWN, *launches.get(connection, none), 0.0, 0.0))
+        own = devices.get(connection, device)
+        rows.append((*first, own, UNKNOWN, *launches.get(connection, none), 0.0, 0.0))
     capture.kernels = np.array(rows, KERNEL)
 
 
 def read_analysis(capture: Capture, paths: list[Path], with_communication: bool) -> None:
     with _opened(paths[0], capture) as query:
         names = "computing", "exposed", "communication", "free", "preparing"
-        for step, *times in query(
-            "SELECT step, computing, communication_not_overlapped, communication, free, "
-            "preparing FROM StepTraceTime"
-        ):
-            capture.given_steps.setdefault(
-                step_number(step), {n: float(t or 0) for n, t in zip(names, times, strict=True)}
+        if not capture.given_steps:
+            rows = query(
+                f"SELECT {_device_column(query, 'StepTraceTime')}, step, computing, "
+                "communication_not_overlapped, communication, free, preparing FROM StepTraceTime"
             )
+            steps = [
+                (int(device), step_number(step), dict(zip(names, map(_real, times), strict=True)))
+                for device, step, *times in rows
+            ]
+            adopt_steps(capture, steps, paths[0])
         if with_communication:
             _read_communication(capture, query)
 

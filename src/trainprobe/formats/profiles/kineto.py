@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.formats.profiles.blocks import blocks_of
+from trainprobe.formats.profiles.collective_kernels import collective_of
 from trainprobe.formats.profiles.lanes import by_lane, names_around
 from trainprobe.formats.profiles.trace_events import (
     DEVICE_CATEGORIES,
@@ -76,9 +77,10 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     add_host(capture, events, is_launch)
     chosen = np.flatnonzero(events.of_category(*DEVICE_CATEGORIES))
     names, inverse = np.unique(spans["name"][chosen], return_inverse=True)
-    is_nccl = np.array(["nccl" in texts[name].lower() for name in names], bool)[inverse]
+    collectives = {name: collective_of(texts[name]) for name in names.tolist()}
+    communicates = np.array(list(map(bool, collectives.values())), bool)[inverse]
     kinds = np.where(
-        events.of_category("kernel")[chosen], np.where(is_nccl, COMMUNICATION, COMPUTE), COPY
+        events.of_category("kernel")[chosen], np.where(communicates, COMMUNICATION, COMPUTE), COPY
     )
     kernels = capture.kernels = as_table(spans[chosen], KERNEL, kinds)
     types = np.array([capture.texts(_function(texts[name])) for name in names], int)
@@ -98,7 +100,7 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     kernels["launch_lane"][known] = launches["lane"][found[known]]
     if isinstance(information := events.keys.get("distributedInfo"), dict):
         _add_rank(capture, information)
-    _add_exchanges(capture, events, chosen)
+    _add_exchanges(capture, events, chosen, collectives)
     _add_memory(capture, events)
 
 
@@ -119,7 +121,9 @@ def _function(name: str) -> str:
     return bare.rpartition("::")[2].strip() or name
 
 
-def _add_exchanges(capture: Capture, events: TraceEvents, spans: Any) -> None:
+def _add_exchanges(
+    capture: Capture, events: TraceEvents, spans: Any, collectives: dict[int, str]
+) -> None:
     texts, kernels, host = capture.texts.listed(), capture.kernels, capture.host
     # A SendRecv kernel also serves all-to-all. The annotation around its launch tells.
     notes = host[
@@ -129,11 +133,12 @@ def _add_exchanges(capture: Capture, events: TraceEvents, spans: Any) -> None:
     around = innermost(notes["start"], notes["end"], kernels["launch"][chosen])
     for index, note in zip(chosen.tolist(), around.tolist(), strict=True):
         kernel, given = kernels[index], events.arguments.get(int(spans[index]), {})
-        name = texts[kernel["name"]].partition("(")[0]
+        name = texts[kernel["name"]].replace("(anonymous namespace)::", "").partition("(")[0]
         said = given.get("Collective name") or (
             texts[notes["name"][note]] if note != UNKNOWN else ""
         )
-        kind = next((k for k in map(exchange_type, (str(said), name)) if k != "other"), "other")
+        if (kind := exchange_type(str(said))) == "other":
+            kind = collectives[int(kernel["name"])]
         counts = [given.get(key) for key in ("In msg nelems", "Out msg nelems")]
         count = max((n for n in counts if isinstance(n, int)), default=0)
         size = count * _BYTES.get(str(given.get("dtype")).lower(), 1)
@@ -155,9 +160,19 @@ def _add_exchanges(capture: Capture, events: TraceEvents, spans: Any) -> None:
 def _add_memory(capture: Capture, events: TraceEvents) -> None:
     records = events.memory[np.argsort(events.memory["time"], kind="stable")]
     for device, rows in by_lane(records["device"]).items():
-        own = records[rows][["time", "allocated", "reserved"]]
-        capture.usage["CPU" if device < 0 else f"GPU {device}"] = own.astype(USAGE)
-    records = records[records["device"] == records["device"].max(initial=-1)]
+        name, sizes = "CPU" if device < 0 else f"GPU {device}", records["size"][rows]
+        usage = records[rows][["time", "allocated", "reserved"]].astype(USAGE)
+        if (usage["allocated"] == UNKNOWN).any() or usage["allocated"].max() < sizes.max():
+            # What is released was there before, so the sum of the changes is a lower bound.
+            changes = sizes.cumsum()
+            least = changes - min(changes.min(), 0)
+            usage["allocated"] = np.maximum(usage["allocated"], least)
+            capture.lower_bounds.add(name)
+        capture.usage[name], capture.usage_devices[name] = usage, device
+    if (records["device"] >= 0).any():
+        records = records[records["device"] >= 0]
     operators = capture.host[capture.host["kind"] == OPERATOR]
     names = names_around(operators, records["time"], records["lane"])
-    capture.blocks = blocks_of(names, records["size"], records["time"], [records["address"]])
+    capture.blocks = blocks_of(
+        names, records["size"], records["time"], records["address"], records["device"]
+    )

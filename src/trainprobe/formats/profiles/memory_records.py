@@ -190,7 +190,7 @@ def read_memory_records(capture: Capture, folders: list[Path]) -> None:
         )
         # By address alone, or a block that another operator frees would look leaked.
         capture.blocks = blocks_of(
-            names[inverse], records["size"], times, [records["address"], records["device"]]
+            names[inverse], records["size"], times, records["address"], records["device"]
         )
     if len(records) and "GE" not in capture.usage:
         usage = capture.usage["GE"] = np.zeros(len(records), USAGE)

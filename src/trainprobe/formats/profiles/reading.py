@@ -32,11 +32,12 @@ def read_capture(source: Source) -> Capture:
         paths, warned = source.files.get(kind), len(capture.warnings)
         if not paths:
             return
+        is_timed = kind in _TIMED or (kind == "analysis" and not len(capture.kernels))
         try:
             reader(capture, paths)
             if missing_slices(paths):
                 capture.warnings.append(f"a slice before {paths[-1].name} is missing")
-            capture.is_partial |= kind in _TIMED and len(capture.warnings) > warned
+            capture.is_partial |= is_timed and len(capture.warnings) > warned
         except TrainprobeError as error:
             failures[kind] = error
             capture.warnings.append(f"left out: {str(error).rstrip('.')}")
@@ -47,8 +48,8 @@ def read_capture(source: Source) -> Capture:
     read("trace", _read_trace)
     read("blocks", ascend_tables.read_blocks)
     read("usage", ascend_tables.read_usage)
-    read("steps", ascend_tables.read_steps)
     read("database", databases.read_database)
+    read("steps", ascend_tables.read_steps)
     read("records", read_memory_records)
     if capture.is_ascend and not capture.exchanges:
         texts = capture.texts.listed()
@@ -60,16 +61,22 @@ def read_capture(source: Source) -> Capture:
     read("matrix", communication_files.read_matrix)
     has_text = "exchanges" in source.files and "exchanges" not in failures
     read("analysis", functools.partial(databases.read_analysis, with_communication=not has_text))
+    # The trace has the host's time, and without kernels the vendor's summary has all of it.
+    capture.is_partial |= "trace" in failures and not len(capture.host)
+    capture.is_partial |= bool(failures.keys() & _TIMED) and not len(capture.kernels)
     has_times = len(capture.kernels) or capture.given_steps or len(capture.host)
-    if not has_times and (failures.keys() & _TIMED or len(failures) == len(source.files)):
+    if not has_times and (
+        failures.keys() & {*_TIMED, "analysis"} or len(failures) == len(source.files)
+    ):
         raise next(iter(failures.values()))
-    if len(np.unique(capture.kernels["device"])) > MAX_DEVICES:
+    if len({*np.unique(capture.kernels["device"]).tolist(), *capture.given_steps}) > MAX_DEVICES:
         raise TrainprobeError(
             f"{source.path} has kernels on over {MAX_DEVICES} devices. Give one rank's capture."
         )
     capture.rank = source.rank if capture.rank is None else capture.rank
     capture.exchanges.sort(key=lambda each: each.start)
     number_steps(capture)
+    capture.warnings += capture.other_warnings
     return capture
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainprobe.numerics.intervals import Times
-from trainprobe.schema.profile import COMMUNICATION, COMPUTE, UNKNOWN, Capture, Table
+from trainprobe.schema.profile import COMMUNICATION, COMPUTE, RUNTIME, UNKNOWN, Capture, Mark, Table
 
 
 def number_steps(capture: Capture) -> None:
@@ -19,12 +19,34 @@ def number_steps(capture: Capture) -> None:
             own = kernels["device"] == device
             turns[own] = _in_turn(kernels[own], turns[own], is_launched[own])
         kernels["step"] = numbers[turns]
+    _check_launches(capture)
     whole = kernels[kernels["kind"] == COMMUNICATION]
     steps = dict(zip(whole["start"].tolist(), whole["step"].tolist(), strict=True))
     for each in capture.exchanges:
         if each.step == UNKNOWN:
             around = int(numbers[np.searchsorted(starts, each.start, "right")])
             each.step = steps.get(each.start, around)
+
+
+def _check_launches(capture: Capture) -> None:
+    """A profiler whose buffer is full drops kernels. Such a step would look idle."""
+    kernels, host = capture.kernels, capture.host
+    named = [n for text, n in capture.texts.numbers.items() if "LaunchKernel" in text]
+    launches = np.sort(host["start"][(host["kind"] == RUNTIME) & np.isin(host["name"], named)])
+    seen, steps = np.sort(kernels["launch"]), set(np.unique(kernels["step"]).tolist())
+
+    def holds(times: Times, mark: Mark) -> bool:
+        return bool(np.searchsorted(times, mark.start) < np.searchsorted(times, mark.end))
+
+    for mark in capture.marks if len(kernels) else ():
+        if mark.step not in steps and holds(launches, mark) and not holds(seen, mark):
+            capture.lost_steps.add(mark.step)
+    if capture.lost_steps:
+        capture.is_partial = True
+        capture.warnings.append(
+            f"step {min(capture.lost_steps)} launches kernels that were not captured, "
+            "and is left out"
+        )
 
 
 def _in_turn(kernels: Table, turns: Times, is_launched: Times) -> Times:

@@ -59,6 +59,7 @@ class TraceEvents:
         }
         self._count = 0
         self.arguments: dict[int, dict[str, Any]] = {}  # of communication, by span
+        self.labels: dict[int | str, str] = {}  # of processes
         self.keys: dict[str, Any] = {}
 
     def read(self, paths: list[Path]) -> None:
@@ -153,7 +154,7 @@ class TraceEvents:
                     links[index] = _correlation(event.args).correlation
                 except (ValueError, OverflowError):
                     continue
-                if "nccl" in event.name:
+                if "ccl" in event.name:
                     self.arguments[self._count + index] = _arguments(event.args)
             elif not event.cat or event.name.startswith("gloo:"):
                 arguments = _arguments(event.args)
@@ -187,12 +188,10 @@ class TraceEvents:
             elif event.ph == "M" and event.name in ("process_name", "thread_name"):
                 key = event.pid, event.tid if event.name == "thread_name" else None
                 self._names[key] = str(_arguments(event.args).get("name", ""))
+            elif event.ph == "M" and event.name == "process_labels":
+                self.labels[event.pid] = str(_arguments(event.args).get("labels", ""))
             elif event.name == "[memory]":
-                given = _arguments(event.args)
-                numbers = [
-                    given.get(name, 0)
-                    for name in ("Addr", "Bytes", "Total Allocated", "Total Reserved", "Device Id")
-                ]
+                numbers = _memory_fields(_arguments(event.args))
                 if (
                     all(type(number) is int and abs(number) < 2**63 for number in numbers)
                     and abs(numbers[4]) < 2**31
@@ -204,6 +203,17 @@ class TraceEvents:
 
 
 _OF_TASKS = ("src rank", "dst rank", "size(Byte)", "link type", "transport type")
+
+
+def _memory_fields(given: dict[str, Any]) -> list[Any]:
+    """Without an address, a release is paired with an allocation of its size."""
+    size, totals = given.get("Bytes", 0), map(given.get, ("Total Allocated", "Total Reserved"))
+    return [
+        given.get("Addr", abs(size) if type(size) is int else 0),
+        size,
+        *(total if type(total) is int else UNKNOWN for total in totals),
+        given.get("Device Id", -1 if given.get("Device Type") == 0 else 0),
+    ]
 
 
 def _arguments(raw: msgspec.Raw) -> dict[str, Any]:
