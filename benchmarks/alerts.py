@@ -17,9 +17,9 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 import trainprobe
-from trainprobe.analysis.trend.parting import contrast
 from trainprobe.analysis.trend.survey import survey
 from trainprobe.formats.histories import open_history
+from trainprobe.report import trend
 
 TEXT = torch.tensor(list(Path(argparse.__file__).read_bytes())).clamp(max=127)
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -125,10 +125,10 @@ def main() -> None:
                 own = folder / ("bf16" if in_bf16 else "fp32")
                 train(recipe, own, options.seed, options.steps, options.steps, None, in_bf16)
                 runs.append(open_history(own))
-            pair = contrast(*runs)
+            pair = trend.of_runs(runs)
             alerts = [incident.cause for run in runs for incident in survey(run).incidents]
             print(f"{name}: healthy runs raise {alerts or 'no alert'}")
-            print(f"  bf16 starts {pair.curve[0][1]:.2g} from fp32; parting: {pair.parting}")
+            print(f"  bf16 starts {pair['distances'][0][1]:.2g} from fp32: {pair['status']}")
             for fault in 10, 100, math.nan, "frozen":
                 planted = train(recipe, folder / str(fault), options.seed, options.steps, 0, fault)
                 found = survey(open_history(folder / str(fault))).incidents

@@ -27,11 +27,11 @@ from trainprobe.report import trend
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.lstm = nn.Embedding(128, 24), nn.LSTM(24, 32, batch_first=True)
+        self.embed, self.gru = nn.Embedding(128, 24), nn.GRU(24, 32, batch_first=True)
         self.head = nn.Linear(32, 128)
 
     def forward(self, input_ids, labels):
-        logits = self.head(self.lstm(self.embed(input_ids))[0])[:, :-1].float()
+        logits = self.head(self.gru(self.embed(input_ids))[0])[:, :-1].float()
         return SimpleNamespace(loss=nn.functional.cross_entropy(logits.mT, labels[:, 1:]))
 
 
@@ -54,7 +54,7 @@ def perceptron():
 
 def models():
     return alerts.models() | {
-        "lstm": (Recurrent, alerts.next_token, alerts.adam, True),
+        "gru": (Recurrent, alerts.next_token, alerts.adam, True),
         "convolutions": (convolutions, alerts.picture, alerts.adam, False),
         "perceptron": (perceptron, alerts.picture, alerts.sgd, False),
     }

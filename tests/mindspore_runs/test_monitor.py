@@ -154,6 +154,41 @@ def test_a_planted_fault_ranks_first_and_a_healthy_run_is_silent(ms, tmp_path, c
         assert (first["kind"], first["step"], first["name"]) == (fault, 8, "3.weight")
 
 
+@pytest.mark.parametrize(
+    ("spoilt", "step"), [("1.moving_variance", 3), ("0.weight:exp_avg_sq", 5), ("", None)]
+)
+def test_running_statistics_and_optimizer_state_are_looked_at(ms, tmp_path, capsys, spoilt, step):
+    model = ms.nn.SequentialCell(ms.nn.Dense(6, 4), ms.nn.BatchNorm1d(4)).set_train()
+    optimizer = ms.nn.Adam(model.trainable_params(), 0.01)
+    tensors = {"1.moving_variance": model[1].moving_variance}
+    tensors["0.weight:exp_avg_sq"] = optimizer.moment2[0]
+    with trainprobe.monitor(model, optimizer, tmp_path):
+        for turn in range(6):
+            if spoilt and turn == 3:
+                tensors[spoilt].set_data(ms.ops.full_like(tensors[spoilt], float("inf")))
+            optimizer(gradients_of(ms, model)(ms.Tensor(values(turn, 8, 6))))
+    code, found = trend(capsys, tmp_path)
+    assert code == bool(spoilt)
+    if spoilt:
+        assert (found["culprit"]["name"], found["culprit"]["step"]) == (spoilt, step)
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_a_higher_learning_rate_after_equal_steps(ms, tmp_path, capsys, is_scheduled):
+    for name, later in ("a", 0.01), ("b", 0.0101):
+        model = network(ms)
+        rate = [0.01] * 4 + [later] * 2 if is_scheduled else 0.01
+        optimizer = ms.nn.AdamWeightDecay(model.trainable_params(), rate)
+        with trainprobe.monitor(model, optimizer, tmp_path / name):
+            train(ms, model, optimizer, 4)
+            if not is_scheduled:
+                optimizer.learning_rate.set_data(ms.Tensor(later, ms.float32))
+            train(ms, model, optimizer, 2)
+    code, found = trend(capsys, tmp_path / "a", tmp_path / "b")
+    assert (code, found["culprit"]["step"]) == (1, 4)
+    assert found["culprit"]["op"] == ("weight" if is_scheduled else "setting")
+
+
 def test_micro_batches_add_up(ms, tmp_path):
     model, rows = network(ms), []
     optimizer = ms.nn.SGD(model.trainable_params(), 0.1)

@@ -143,7 +143,7 @@ def test_two_runs(tmp_path):
     assert cause(found["nudged"]) == ("parting", 7, "3")
     turned, faster = found["turned"]["culprit"], found["faster"]["culprit"]
     assert turned["sign_agreement"] == 0.75 and 0 < turned["similarity"] < 0.9
-    assert (faster["phase"], faster["step"]) == ("optimizer", 1) and "1.1 times" in faster["reason"]
+    assert (faster["phase"], faster["step"]) == ("optimizer", 0) and "1.1 times" in faster["reason"]
 
 
 def test_a_nan_in_one_of_two_runs_is_called_that(tmp_path):

@@ -25,7 +25,8 @@ def block_of(steps, series, skipped):
 def history_of(skipped):
     series = gradients("a", "b")
     block = block_of(range(3), series, skipped)
-    own = SimpleNamespace(series=series, steps=block.steps, problems=[], block=lambda *_: block)
+    own = SimpleNamespace(series=series, steps=block.steps, block=lambda *_: block)
+    own.problems, own.closing = [], None
     return History(Path("run"), {0: own})
 
 

@@ -8,7 +8,7 @@ from long_runs import cause, monitored, network, train, trend
 from torch import nn
 
 import trainprobe
-from trainprobe.analysis.trend.holes import holes
+from trainprobe.analysis.trend.holes import holes, is_chosen_part
 
 
 def drop(step, model):
@@ -66,6 +66,41 @@ def test_what_people_freeze_on_purpose_is_no_hole(idle, wanted):
     names = ["embed", *(f"h.{n}.{part}" for n in range(4) for part in ("up", "down")), "head"]
     found = holes(names, [name not in idle.split() for name in names])
     assert [names[place] for place in found] == wanted
+
+
+@pytest.mark.parametrize(
+    ("left_out", "is_meant"),
+    [
+        ("embed h.0.up h.0.down", True),
+        ("h.0.up h.1.up h.2.up h.3.up", True),
+        ("embed h.0.up h.1.up h.1.down h.2.down h.3.up h.3.down head", True),
+        ("h.1.up", False),
+        ("head", False),
+        ("h.3.up h.3.down head", False),
+    ],
+)
+def test_what_people_leave_out_of_the_optimizer_on_purpose(left_out, is_meant):
+    names = ["embed", *(f"h.{n}.{part}" for n in range(4) for part in ("up", "down")), "head"]
+    learns = [name not in left_out.split() for name in names]
+    assert is_chosen_part(names, learns, [1] * len(names)) == is_meant
+
+
+@pytest.mark.parametrize("count", [12, 30])
+def test_training_only_the_head_is_healthy(count, tmp_path):
+    optimizer = torch.optim.AdamW((model := network())[5].parameters())
+    with trainprobe.monitor(model, optimizer, tmp_path):
+        train(model, optimizer, count)
+    data = trend(tmp_path)
+    assert data["status"] == "healthy"
+    assert data["notes"][0].startswith("0.weight and 5 more never changed")
+
+
+def test_a_first_layer_that_was_replaced_after_the_optimizer_was_made(tmp_path):
+    optimizer = torch.optim.AdamW((model := network()).parameters())
+    model[0] = nn.Linear(8, 16)
+    with trainprobe.monitor(model, optimizer, tmp_path):
+        train(model, optimizer, 30)
+    assert cause(trend(tmp_path)) == ("frozen", 1, "0")
 
 
 def test_a_training_in_which_nothing_learns(tmp_path):

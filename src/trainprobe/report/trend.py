@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.completeness import counted, spans
-from trainprobe.analysis.trend import alerts
+from trainprobe.analysis.trend import alerts, bounds
 from trainprobe.analysis.trend.alerts import Alert, Incident
-from trainprobe.analysis.trend.parting import Contrast, contrast
-from trainprobe.analysis.trend.survey import Progress, Survey, survey
+from trainprobe.analysis.trend.divergence import Divergence, RankContrast
+from trainprobe.analysis.trend.survey import Progress, Survey
+from trainprobe.analysis.trend.verdict import Outcome, decide
 from trainprobe.schema import history
 from trainprobe.schema.history import History, Key
 
@@ -16,7 +17,25 @@ _SHOWN, _LISTED, _CURVE = 5, 100, 1000
 _PHASES = {
     history.ACTIVATION: "forward",
     history.VALUE: "forward",
+    history.BUFFER: "forward",
     **dict.fromkeys((history.WEIGHT, history.WEIGHT_BEFORE, *history.MOMENTS), "optimizer"),
+    **dict.fromkeys((history.OPTIMIZER_STATE, history.SETTING), "optimizer"),
+}
+_TENSORS = {
+    history.ACTIVATION: "activations",
+    history.BUFFER: "buffers",
+    history.VALUE: "logged values",
+    history.ACTIVATION_GRADIENT: "activation gradients",
+    **dict.fromkeys(
+        (history.MICRO_GRADIENT, history.LOCAL_GRADIENT, history.GRADIENT), "gradients"
+    ),
+    **dict.fromkeys((history.WEIGHT_BEFORE, history.WEIGHT), "weights"),
+    **dict.fromkeys((history.OPTIMIZER_STATE, *history.MOMENTS), "optimizer state"),
+}
+_EXPLAINS = {
+    bounds.JUMP: "rounding explains up to {:.1e}",
+    bounds.SHIFT: "they stay apart in the next steps, and rounding explains up to {:.1e}",
+    bounds.AFTER_REPEATS: "after steps that agree bit for bit, rounding explains up to {:.1e}",
 }
 _ADVICE = {
     alerts.NONFINITE: "Record that step, and ask `trainprobe nan` for the operator.",
@@ -32,10 +51,11 @@ _OTHER_START = "They differ from the start: `trainprobe diff-config` compares th
 
 def _place(key: Key, step: int, rank: int) -> Data:
     is_in_module = key.kind not in (history.VALUE, history.COLLECTIVE)
+    owner = key.name.rpartition(":")[0] if key.kind == history.OPTIMIZER_STATE else key.name
     return {
         "step": step,
         "rank": rank,
-        "module": key.name.rpartition(".")[0] if is_in_module else "",
+        "module": owner.rpartition(".")[0] if is_in_module else "",
         "name": key.name,
         "op": key.kind,
         "micro_batch": key.micro,
@@ -59,58 +79,60 @@ def incident_data(incident: Incident) -> Data:
     }
 
 
-def of_one(found: Survey) -> Data:
-    listed = [incident_data(each) for each in found.incidents[:_LISTED]]
-    return {
-        "status": "incidents" if listed else "inconclusive" if found.gaps else "healthy",
-        "culprit": listed[0] if listed else None,
-        "incidents": listed,
+def of_runs(runs: list[History], progress: Progress | None = None) -> Data:
+    """Of one run, or of a reference and a suspect."""
+    outcome = decide(runs, progress)
+    found, culprit = outcome.surveys[-1], outcome.culprit
+    data = {
+        "status": outcome.status,
+        "culprit": incident_data(culprit) if isinstance(culprit, Incident) else None,
+        "incidents": [incident_data(each) for each in found.incidents[:_LISTED]],
         "incident_count": len(found.incidents),
         "steps": len(found.steps),
         "ranks": found.ranks,
         "rows": found.rows,
-        "gaps": found.gaps,
+        "looked_at": _looked_at(found.kinds, found.steps, found.has_close),
+        "gaps": outcome.gaps,
         "notes": found.notes,
     }
+    if isinstance(culprit, Divergence):
+        data["culprit"] = _divergence_data(culprit, found)
+    return data | _of_two(outcome) if runs[1:] else data
 
 
-def of_two(found: Contrast, reference: Survey, suspect: Survey) -> Data:
-    """Once two runs have drifted apart, an incident of one alone still tells them apart."""
-    shared = {(each.cause.step, each.cause.rule) for each in reference.incidents}
-    own = [i for i in suspect.incidents if (i.cause.step, i.cause.rule) not in shared]
-    culprits = [incident_data(each) for each in own[:1]]
-    if parting := found.parting:
-        is_start = parting.step == suspect.steps[0] and parting.count > 0.9 * parting.of > 1
-        measured = {k: v for k, v in vars(parting).items() if k not in ("step", "rank", "key")}
-        advice = _OTHER_START if is_start else _ADVICE["parting"]
-        place = _place(parting.key, parting.step, parting.rank)
-        culprits.insert(0, place | measured | {"kind": "parting", "advice": advice})
-    culprit = min(culprits, key=lambda each: each["step"], default=None)
-    gaps = [*found.gaps, *suspect.gaps, *(f"in the reference, {text}" for text in reference.gaps)]
-    passed = "identical" if found.first_difference is None else "rounding"
-    notes = []
-    if found.first_difference is not None:
-        notes.append(f"the gradients first differ at step {found.first_difference:,}")
-    if found.drifted_at is not None and (not culprit or culprit["step"] > found.drifted_at):
-        notes.append(
-            f"by step {found.drifted_at:,} the runs have drifted apart, as any rounding makes "
-            "them; from there on, only incidents are compared"
-        )
-    return of_one(suspect) | {
-        "status": "diverged" if culprit else "inconclusive" if gaps else passed,
-        "culprit": culprit,
-        "steps": found.steps,
-        "first_difference": found.first_difference,
-        "distances": found.curve[:: len(found.curve) // _CURVE + 1],
-        "gaps": gaps,
-        "notes": notes,
+def _looked_at(kinds: set[str], steps: Any, has_close: bool) -> Data:
+    return {
+        "kinds": [kind for kind in history.KINDS if kind in kinds],
+        "first_step": int(steps[0]) if len(steps) else None,
+        "last_step": int(steps[-1]) if len(steps) else None,
+        "at_close": has_close,
     }
 
 
-def of_runs(runs: list[History], progress: Progress | None = None) -> Data:
-    found = contrast(*runs) if runs[1:] else None  # first, so that the surveys tell what it missed
-    surveys = [survey(run, progress) for run in runs]
-    return of_two(found, *surveys) if found else of_one(*surveys)
+def _divergence_data(found: Divergence, suspect: Survey) -> Data:
+    is_start = found.step == suspect.steps[0] and found.count > 0.9 * found.of > 1
+    advice = _OTHER_START if is_start else _ADVICE["parting"]
+    if found.key.kind == history.SETTING:
+        advice = "Look at the optimizer's settings and at its scheduler."
+    measured = {k: v for k, v in vars(found).items() if k not in ("step", "rank", "key")}
+    place = _place(found.key, found.step, found.rank)
+    return place | measured | {"kind": "parting", "advice": advice}
+
+
+def _of_two(outcome: Outcome) -> Data:
+    ranks = list(outcome.contrasts.values()) or [RankContrast()]
+    longest = max(ranks, key=lambda each: len(each.steps))
+    differences = (each.first_difference for each in ranks if each.first_difference is not None)
+    first = min(differences, default=None)
+    kinds = set.intersection(*(each.kinds for each in ranks))
+    return {
+        "steps": len(longest.steps),
+        "looked_at": _looked_at(kinds, longest.steps, all(each.has_close for each in ranks)),
+        "first_difference": first,
+        "not_compared_from": min((d.step for each in ranks for d in each.doubts), default=None),
+        "distances": longest.curve[:: len(longest.curve) // _CURVE + 1],
+        "notes": [] if first is None else [f"the runs first differ at step {first:,}"],
+    }
 
 
 def exit_code(data: Data) -> int:
@@ -131,12 +153,9 @@ def lines(data: Data) -> Iterator[str]:
         yield from (f"  {line}" for line in _details(culprit))
         yield culprit["advice"]
     else:
-        words = {
-            "healthy": "no NaN, spike, stalled parameter or odd rank",
-            "identical": "the gradients agree throughout",
-            "rounding": "the gradients never part faster than rounding explains",
-        }
-        yield f"{data['status'].upper()}  {gaps[0] if gaps else words[data['status']]}"
+        yield f"{data['status'].upper()}  {gaps[0] if gaps else _claim(data)}"
+        if not gaps:
+            yield f"  {_extent(data)}"
     others = [each for each in data["incidents"] if each != culprit]
     yield from (f"Also {each['kind']}: {headline(each)}" for each in others[:_SHOWN])
     yield (
@@ -145,6 +164,32 @@ def lines(data: Data) -> Iterator[str]:
     )
     yield from (f"Not checked: {gap}." for gap in gaps[not culprit :][:10])
     yield from (f"Note: {note}." for note in data["notes"][:10])
+
+
+def _claim(data: Data) -> str:
+    """Of a pass: only what was looked at."""
+    kinds = data["looked_at"]["kinds"]
+    tensors = _listed(list(dict.fromkeys(_TENSORS[kind] for kind in kinds if kind in _TENSORS)))
+    if data["status"] == "identical":
+        return f"the runs agree in {tensors}"
+    if data["status"] == "rounding":
+        return f"in {tensors}, the runs never move apart faster than rounding explains"
+    return f"no incident in {tensors}"
+
+
+def _extent(data: Data) -> str:
+    looked = data["looked_at"]
+    first, last = looked["first_step"], looked["last_step"]
+    steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+    if data["steps"] <= last - first:
+        steps = f"{data['steps']:,} of the {steps}"
+    if looked["at_close"]:
+        return f"Looked at {steps}, and at weights, buffers and optimizer state at the end."
+    return f"Looked at {steps}, and at nothing else or later."
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _details(culprit: Data) -> Iterator[str]:
@@ -156,11 +201,10 @@ def _details(culprit: Data) -> Iterator[str]:
         graver = [each for each in culprit["follows"] if each["kind"] != culprit["kind"]]
         yield from (f"then {each['kind']}: {headline(each)}" for each in graver[:1])
     if culprit.get("distance") is not None:
-        yield (
-            f"the two are {culprit['distance']:.1e} apart; rounding explains up to "
-            f"{culprit['bound']:.1e}"
-        )
-        yield f"{culprit['count']:,} of {counted(culprit['of'], 'parameter')} part here"
+        explains = _EXPLAINS[culprit["rule"]].format(culprit["bound"])
+        yield f"the two are {culprit['distance']:.1e} apart; {explains}"
+        if culprit["op"] == history.GRADIENT:
+            yield f"{culprit['count']:,} of {counted(culprit['of'], 'parameter')} diverge here"
         words = {
             "similarity": "direction similarity {:.3f}",
             "sign_agreement": "equal signs {:.1%}",

@@ -38,6 +38,7 @@ STATISTICS = ("norm", "min", "max", "mean", "nonfinite", "zeros")
 # A gradient's sketch over its norm, as 64 float16; or the signs of 1,024 elements; or the sketch
 # of a persistent tensor, folded into 32 float32, since an update is a small difference of two.
 VECTOR = np.dtype("V128")
+FOLDED = VECTOR.itemsize // 4
 
 
 class Key(NamedTuple):

@@ -62,7 +62,9 @@ class HistoryWriter:
     ) -> None:
         earlier = history_files(make_folder(folder)).get(rank)
         number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
-        own = msgspec.msgpack.encode(_Header(rank, world_size, this_job(world_size), list(selected)))
+        own = msgspec.msgpack.encode(
+            _Header(rank, world_size, this_job(world_size), list(selected))
+        )
         header = frames.pack(FrameType.HEADER, own)
         self._file = AppendedFile(folder / f"rank{rank}.{number}.monitor", _PREAMBLE + header)
         self._written = 0

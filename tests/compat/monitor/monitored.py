@@ -9,7 +9,6 @@ import pytest
 import torch
 from dumping import Net, batch
 
-from trainprobe.analysis.trend.survey import survey
 from trainprobe.compat import TrainerMon
 from trainprobe.formats.histories import open_history
 from trainprobe.report import trend
@@ -81,4 +80,4 @@ def assert_same_rows(ours, theirs, relative=1e-5):
 
 
 def verdict(path):
-    return trend.of_one(survey(open_history(path)))
+    return trend.of_runs([open_history(path)])

@@ -1,7 +1,7 @@
 """Tells a layer that was left out by mistake from those that people freeze on purpose."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 _NUMBER = re.compile(r"\d+")
@@ -29,6 +29,26 @@ def holes(names: Sequence[str], learns: Sequence[bool]) -> list[int]:
         return around[0] < place < around[-1]
 
     return [place for place, flag in enumerate(learns) if not flag and is_hole(place)]
+
+
+def is_chosen_part(names: Sequence[str], learns: Sequence[bool], sizes: Sequence[int]) -> bool:
+    """Whether an optimizer that updates only these was meant to. `names` has the model's order.
+
+    On purpose, people train a small part, all from some point on, or the same kinds of layer in
+    every block. A layer that is forgotten lies amid the others or, like a new head, after them.
+    """
+    learning = [place for place, flag in enumerate(learns) if flag]
+    if not learning:
+        return False
+    if 2 * len(learning) < len(names) and 2 * sum(sizes[n] for n in learning) < sum(sizes):
+        return True
+    kinds = [_NUMBER.sub("#", name) for name in names]
+    counts, learning_kinds = Counter(kinds), {kinds[place] for place in learning}
+    return all(
+        place < learning[0] or (kinds[place] not in learning_kinds and counts[kinds[place]] > 1)
+        for place, flag in enumerate(learns)
+        if not flag
+    )
 
 
 def _block(name: str) -> str:

@@ -8,10 +8,11 @@ import numpy as np
 
 from trainprobe.analysis.trend.alerts import FROZEN, VANISHING, Alert
 from trainprobe.analysis.trend.baseline import Usual
-from trainprobe.analysis.trend.holes import holes
+from trainprobe.analysis.trend.holes import holes, is_chosen_part
 from trainprobe.analysis.trend.levels import Flags, Floats, columns_of, grown, median, streaks
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.history import (
+    FLAT,
     GRADIENT,
     LOCAL_GRADIENT,
     NOT_REQUIRED,
@@ -45,6 +46,8 @@ class Stalls:
         self._streaks: Any = np.zeros((len(_REASONS), 0), np.int64)
         self._totals: Any = self._streaks.copy()
         self._told: Any = np.zeros(0, bool)
+        self._ever_moved: Any = np.zeros(0, bool)
+        self._is_left_out: Any = np.zeros(0, bool)  # of the optimizer, on purpose
         self._first_live: Any = np.zeros(0, np.float32)  # counted in steps
         self._last: Any = [np.zeros(0, np.float32)] * 3  # moves, weights and gradients
         self._steps, self._count, self._first_step = np.zeros(0, np.int64), 0, 0
@@ -54,9 +57,14 @@ class Stalls:
         if self._count < _SHORTEST:
             return []
         idle = self._gradients[np.isinf(self._first_live) & ~self._told]
+        left_out = self._gradients[self._is_left_out & np.isfinite(self._first_live)]
         notes = [
-            f"{self._listed(columns)} never {verb} a gradient"
-            for columns, verb in ((idle, "had"), (self._off, "required"))
+            f"{self._listed(columns)} never {what}"
+            for columns, what in (
+                (idle, "had a gradient"),
+                (self._off, "required a gradient"),
+                (left_out, "changed, as if left out of the optimizer on purpose"),
+            )
             if len(columns)
         ]
         return notes + ["every gradient of the last step is zero"] * self._is_flat
@@ -72,7 +80,9 @@ class Stalls:
         updates = block.rows[:, self._updates][taken]
         moves = np.where((updates["count"] > 0) & (self._updates >= 0), updates["mean"], np.nan)
         is_given = ~np.isnan(block.rows["min"][:, self._gradients][taken])
-        conditions = self._conditions(levels, usual.middle[taken], moves, is_given)
+        moved = np.logical_or.accumulate(moves > 0) | self._ever_moved
+        self._ever_moved = moved[-1]
+        conditions = self._conditions(levels, usual.middle[taken], moves, is_given, moved)
         self._first_step = self._first_step if count else int(steps[0])
         self._steps, self._count = steps[-LASTING:], count + len(own)
         self._last = moves[-1], levels[-1, self._weights], own[-1]
@@ -81,6 +91,7 @@ class Stalls:
         is_due: Any = (lengths > 0) & (lengths % LASTING == 0) if lengths.any() else lengths[:, :0]
         for at in np.flatnonzero(is_due.any(axis=(0, 2))).tolist():
             is_due[_UNMOVED, at] &= self._should_move(moves[at], levels[at, self._weights], own[at])
+            self._excuse(is_due[_UNMOVED, at], moved[at])
             yield from self._alerts(is_due[:, at], steps[: known + at + 1], LASTING)
         if count < LASTING <= self._count:
             yield from self._holes(LASTING)
@@ -93,15 +104,40 @@ class Stalls:
         lengths[[_FADED, _ALL_UNMOVED]] = 0  # a warm-up looks like these
         lengths[_UNMOVED] *= self._should_move(*self._last)
         is_due = (lengths >= max(_SHORTEST, _SHORT_SHARE * self._count)) & (lengths < LASTING)
+        self._excuse(is_due[_UNMOVED], self._ever_moved)
         for length in np.unique(lengths[is_due])[::-1].tolist():
             yield from self._alerts(is_due & (lengths == length), self._steps, length)
         if self._count < LASTING:
             yield from self._holes(self._count)
 
-    def _conditions(self, levels: Floats, middle: Floats, moves: Floats, is_given: Flags) -> Any:
+    def _excuse(self, is_due: Flags, has_moved: Flags) -> None:
+        """Takes those off `is_due` that never changed, if the optimizer was given a chosen part."""
+        if not (is_due & ~has_moved).any():
+            return
+        is_live = np.isfinite(self._first_live)
+        own = [self._series[column] for column in self._gradients]
+        is_outside = np.array([each.key.name.startswith(FLAT) for each in own])
+        if (is_outside & ~is_live).any():  # it holds weights that the model has replaced
+            return
+        places = [place for place in np.argsort(self._weights).tolist() if is_live[place]]
+        names = [own[place].key.name for place in places]
+        sizes = [math.prod(own[place].shape) for place in places]
+        learns = has_moved[places].tolist()
+        if is_chosen_part(names, learns, sizes):
+            self._is_left_out |= is_due & ~has_moved
+            is_due &= has_moved
+
+    def _conditions(
+        self, levels: Floats, middle: Floats, moves: Floats, is_given: Flags, moved: Flags
+    ) -> Any:
         """By rule, step and parameter."""
         own, middle = levels[:, self._gradients], middle[:, self._gradients]
-        share, usual_share = (x - np.fmax.reduce(x, axis=1, keepdims=True) for x in (own, middle))
+        # Nothing clears the gradients of what no optimizer holds, so they grow without end.
+        leads = moved | ~moved.any(axis=1, keepdims=True)
+        share, usual_share = (
+            x - np.fmax.reduce(np.where(leads, x, np.nan), axis=1, keepdims=True)
+            for x in (own, middle)
+        )
         best = np.fmax.accumulate(np.concatenate([self._best[None], usual_share]))[1:]
         is_gone, is_live, mattered = own == -np.inf, own > -np.inf, best > _SIGNIFICANT
         turns = np.where(is_live, self._count + np.arange(len(own))[:, None], np.inf)
@@ -184,7 +220,10 @@ class Stalls:
         self._best = grown(self._best, len(own), np.nan)
         self._first_live = grown(self._first_live, len(own), np.inf)
         self._streaks, self._totals = (grown(t, len(own), 0) for t in (self._streaks, self._totals))
-        self._told = grown(self._told, len(own), False)
+        self._told, self._ever_moved, self._is_left_out = (
+            grown(flags, len(own), False)
+            for flags in (self._told, self._ever_moved, self._is_left_out)
+        )
         self._last = [grown(row, len(own), np.nan) for row in self._last]
 
 

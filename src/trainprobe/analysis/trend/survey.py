@@ -22,7 +22,9 @@ class Survey:
     steps: Numbers
     ranks: list[int]
     rows: int
-    gaps: list[str]
+    interval: int  # the usual distance between measured steps
+    kinds: set[str]  # of the tensors that were measured in a step
+    has_close: bool  # every rank has looked at its persistent tensors at the end
     notes: list[str]
 
 
@@ -37,28 +39,32 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
     watchers = {rank: Watcher(own.series, rank) for rank, own in run.ranks.items()}
     peers, rows = Peers(run), 0
     alerts: list[Alert] = []
+    is_measured = {rank: np.zeros(len(own.series), bool) for rank, own in run.ranks.items()}
     for window in windows(steps, sum(len(own.series) for own in run.ranks.values())):
         blocks = {rank: own.block(window[0], window[-1]) for rank, own in run.ranks.items()}
         for rank, block in blocks.items():
             alerts += watchers[rank].feed(block)
+            is_measured[rank] |= block.rows["count"].any(axis=0)
             rows += int(np.count_nonzero(block.rows["count"]))
         alerts += peers.feed(blocks)
         if progress:
             progress(int(np.searchsorted(steps, window[-1])) + 1, len(steps))
     for rank, watcher in watchers.items():
         alerts += watcher.finish(run.ranks[rank].closing)
-    gaps = list(run.problems)
-    gaps += [f"rank {rank}: {text}" for rank, own in run.ranks.items() for text in own.problems]
-    if not rows:
-        gaps.append("no step was measured")
-    elif empty := [rank for rank, own in run.ranks.items() if not len(own.steps)]:
-        gaps.append(f"no step was measured on rank {spans(empty)}")
+    keys = (
+        run.ranks[rank].series[column].key
+        for rank, flags in is_measured.items()
+        for column in np.flatnonzero(flags).tolist()
+    )
+    kinds = {key.kind for key in keys if not key.metric}
     notes = list(dict.fromkeys(text for each in watchers.values() for text in each.notes()))
     if any(s.key.name.startswith(FLAT) for own in run.ranks.values() for s in own.series):
         notes.append("the optimizer holds tensors outside the model, whose layers cannot be named")
-    if len(run.ranks) < run.world_size:
+    if len(run.ranks) < run.world_size and not run.missing_ranks:
         notes.append(f"only rank {spans(run.ranks)} of {run.world_size:,} was monitored")
     if alone := peers.unmatched():
         notes.append(f"rank {spans(alone)} shares its gradients with no other, so it has no peers")
     interval = int(np.median(np.diff(steps))) if len(steps) > 1 else 1
-    return Survey(incidents(alerts, interval), steps, list(run.ranks), rows, gaps, notes)
+    has_close = all(own.closing for own in run.ranks.values())
+    found = incidents(alerts, interval)
+    return Survey(found, steps, list(run.ranks), rows, interval, kinds, has_close, notes)

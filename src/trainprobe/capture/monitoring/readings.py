@@ -7,14 +7,13 @@ import numpy as np
 
 from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, decode, sketch_distance
 from trainprobe.schema import history
-from trainprobe.schema.history import ROW, UPDATE, VECTOR, WEIGHT, Block, Key, Series
+from trainprobe.schema.history import FOLDED, ROW, UPDATE, VECTOR, WEIGHT, Block, Key, Series
 
 _MASKED = (history.ACTIVATION, history.COLLECTIVE)  # there, minus infinity is no fault
 _SCALED = (history.ACTIVATION_GRADIENT, history.MICRO_GRADIENT, history.LOCAL_GRADIENT)
 _VARIANCES = ("running_var", "moving_variance")
-_FOLDED = BUCKETS // 2
 # Without signs, the halves of a short, constant tensor would add up instead of averaging out.
-_FOLD_SIGNS = np.array([(-1) ** n.bit_count() for n in range(_FOLDED)])
+_FOLD_SIGNS = np.array([(-1) ** n.bit_count() for n in range(FOLDED)])
 
 
 class Scales(NamedTuple):
@@ -131,7 +130,7 @@ def _folded(sketches: list[Any]) -> Any:
     for row, sketch in zip(table, sketches, strict=True):
         row[: len(sketch)] = sketch
     with np.errstate(all="ignore"):
-        folded = (table[:, :_FOLDED] + _FOLD_SIGNS * table[:, _FOLDED:]).astype("<f4")
+        folded = (table[:, :FOLDED] + _FOLD_SIGNS * table[:, FOLDED:]).astype("<f4")
     return folded.view(VECTOR)[:, 0]
 
 

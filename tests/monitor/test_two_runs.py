@@ -1,0 +1,130 @@
+"""Two monitored trainings: which pairs agree, which diverge, and which cannot be told."""
+
+import math
+
+import pytest
+import torch
+from long_runs import cause, loss_of, trend
+from torch import nn
+
+import trainprobe
+
+WHEN = 12
+
+
+def run(folder, fault=None, steps=24, in_bf16=False, afterwards=None, **options):
+    """`fault` runs before each update from step WHEN on."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    with trainprobe.monitor(model, optimizer, folder, alerts=False, **options):
+        for step in range(steps):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", enabled=in_bf16):
+                loss = loss_of(model, step)
+            loss.backward()
+            if fault and step >= WHEN:
+                fault(model, optimizer.param_groups[0])
+            optimizer.step()
+        if afterwards:
+            afterwards(model)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("reference"))
+
+
+def setting(**changed):
+    return lambda model, group: group.update(changed)
+
+
+def clip(model, group):
+    for parameter in model.parameters():
+        parameter.grad.mul_(0.99)
+
+
+def decay(model, group):
+    model[3].weight.data.mul_(1 - 1e-4)
+
+
+@pytest.mark.parametrize("in_bf16", [False, True])
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("lr", setting(lr=1.01e-3)),
+        ("weight_decay", setting(weight_decay=0.011)),
+        ("beta2", setting(betas=(0.9, 0.9991))),
+    ],
+)
+def test_a_changed_setting_is_named(name, fault, in_bf16, reference, tmp_path):
+    culprit = trend(reference, run(tmp_path, fault, in_bf16=in_bf16))["culprit"]
+    assert (culprit["step"], culprit["op"]) == (WHEN, "setting")
+    assert culprit["reason"].startswith(f"its group's {name} is")
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "kind"),
+    [
+        (clip, WHEN, "gradient"),
+        (decay, WHEN, "weight"),
+        (setting(maximize=True), WHEN, "weight"),
+        (lambda model, group: setattr(model[1], "momentum", 0.11), WHEN + 1, "buffer"),
+    ],
+)
+def test_a_small_change_after_equal_steps_diverges(fault, step, kind, reference, tmp_path):
+    data = trend(reference, run(tmp_path, fault))
+    assert (data["status"], data["culprit"]["step"], data["culprit"]["op"]) == (
+        *("diverged", step, kind),
+    )
+
+
+def test_a_difference_between_rounding_and_a_fault_is_no_pass(reference, tmp_path):
+    data = trend(reference, run(tmp_path, lambda model, group: model[3].weight.grad.mul_(1.0002)))
+    assert (data["status"], data["not_compared_from"]) == ("inconclusive", WHEN)
+
+
+def test_another_kernel_after_equal_steps_is_rounding(reference, tmp_path):
+    assert trend(reference, run(tmp_path, setting(fused=True)))["status"] == "rounding"
+
+
+def test_weights_that_are_changed_after_the_last_update(reference, tmp_path):
+    data = trend(reference, run(tmp_path, afterwards=lambda m: m[3].weight.data.clamp_(-0.2, 0.2)))
+    assert cause(data) == ("parting", 23, "3")
+    assert "when the monitors close" in data["culprit"]["reason"]
+
+
+def test_a_lasting_fault_shows_through_bf16(reference, tmp_path):
+    assert trend(reference, run(tmp_path / "healthy", in_bf16=True))["status"] == "rounding"
+    faulty = run(tmp_path / "faulty", lambda m, group: m[3].weight.grad.mul_(1.3), in_bf16=True)
+    assert cause(trend(reference, faulty)) == ("parting", WHEN, "3")
+
+
+@pytest.mark.parametrize("every", [7, 10, 100])
+def test_runs_that_measure_at_other_intervals_agree(every, reference, tmp_path):
+    run(tmp_path, every=every)
+    assert trend(reference, tmp_path)["status"] == trend(tmp_path, reference)["status"]
+    assert trend(reference, tmp_path)["status"] == "identical"
+
+
+def test_a_spike_that_only_one_run_measured_is_no_divergence(tmp_path):
+    def spiking():
+        turns = iter(range(100))
+        return lambda model, group: next(turns) == 1 and model[3].weight.grad.mul_(100)
+
+    data = trend(run(tmp_path / "a", spiking(), every=10), run(tmp_path / "b", spiking()))
+    assert (data["status"], data["incident_count"]) == ("identical", 1)
+
+
+def test_a_fault_after_the_last_measured_step_is_no_pass(reference, tmp_path):
+    assert trend(reference, run(tmp_path, setting(lr=2e-3), every=100))["status"] != "rounding"
+
+
+def test_a_run_that_stopped_early_is_inconclusive_whatever_the_other_met_later(tmp_path):
+    short = run(tmp_path / "short", steps=8)
+    spoilt = run(tmp_path / "long", lambda model, group: model[3].weight.grad.fill_(math.nan))
+    for data in trend(short, spoilt), trend(spoilt, short):
+        assert data["status"] == "inconclusive"
+        assert "after step 7" in data["gaps"][0]
+    assert trend(spoilt, spoilt)["status"] == "inconclusive"
