@@ -20,7 +20,7 @@ from trainprobe.recording import Recorder, record
 from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.schema.history import Block, Closing
+from trainprobe.schema.history import VALUE, Block, Closing
 from trainprobe.session import open_session
 from trainprobe.store import layout
 from trainprobe.store.files import make_folder, protect, remove
@@ -64,7 +64,7 @@ class MonitorSession:
         self._outputs: list[Callable[[Rows], object]] = []
         self._problem, self._ended_steps = "", 0
         self._closing: Closing | None = None
-        self._unmatched: list[str] = []
+        self._modules: dict[str, bool] = {}  # each pattern, and whether it has matched
         self._has_measured = False
         # Where no rank of the job is selected, the first leaves a file, so that `trend` says so.
         is_none = self._rank == 0 and not any(n in plan.ranks for n in range(self._world_size))
@@ -166,19 +166,19 @@ class MonitorSession:
             return
         with suppress(OSError), self._undo:
             if self._writer is not None:
-                self._writer.close(self._problem, failure, self._closing, self._unmatched)
+                self._writer.close(self._problem, failure, self._closing, self._modules)
         if not (self._ended_steps or self._problem or failure):
             warn("the monitor saw no optimizer step. Call its step() where a step ends")
-        elif self._unmatched:
-            warn(f"modules={self._unmatched[0]!r} matched nothing")
+        elif unmatched := [text for text, has_matched in self._modules.items() if not has_matched]:
+            warn(f"modules={unmatched[0]!r} matched nothing")
         elif self._writer and self.plan.measures and not (self._has_measured or failure):
-            warn("the monitor measured no step. Look at its steps, ranks, every and measures")
+            warn("the monitor measured nothing. Look at its steps, ranks, every and measures")
 
     def _finish(self) -> None:
         """A training that stops itself at a NaN never ends that step."""
         if (block := self.watch.end_early(self._step)) is not None:
             self._publish(block)
-        if self._writer is not None:
+        if self._has_measured:
             self._closing = self.watch.look_at_close(max(self._step - 1, 0))
         if self._settings.alerts and (alerts := self._watcher.finish(self._closing)):
             self._tell(alerts)
@@ -216,7 +216,11 @@ class MonitorSession:
             self._open_outputs()
         assert self._writer is not None
         self._writer.append(series, block)
-        self._has_measured, self._unmatched = True, self.watch.sampler.targets.unmatched
+        self._has_measured = self._has_measured or any(
+            count and each.key.kind != VALUE
+            for each, count in zip(series, block.rows["count"][0], strict=True)
+        )
+        self._modules = self.watch.sampler.targets.found()
         rows = history_tables.readings(series, block, self._rank) if self._outputs else []
         for output in list(self._outputs):
             if not _call_users(output, rows):

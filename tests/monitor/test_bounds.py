@@ -7,10 +7,11 @@ from trainprobe.analysis.trend import bounds, distances
 from trainprobe.analysis.trend.distances import Distances, blank_steps
 
 
-def judged(farthest, is_half=True, every=1, lone_skips=()):
+def judged(farthest, is_half=True, every=1, lone_skips=(), sizes=1.0):
     """The rule and step of the divergence, and those of the doubts."""
     rows = blank_steps(np.arange(len(farthest)) * every)
     rows[distances.GRADIENTS], rows[distances.TYPICAL] = farthest, np.array(farthest) / 2
+    rows["size"] = sizes
     rows["differs"] = rows["gradients_differ"] = True
     found = Distances(rows, {}, False, True, True, is_half, set(), list(lone_skips), [], [])
     divergence, doubts, _ = bounds.judge(found)
@@ -44,6 +45,11 @@ def test_one_negated_gradient_is_a_fault_unless_the_runs_have_drifted():
 def test_rounding_that_explodes_is_not_called_a_fault():
     divergence, doubts = judged([1e-5, 0.07, 1.8, 1.8, 2.0, 1.9, 1.7], is_half=False)
     assert (divergence, doubts) == (None, {"unexplained": 1, "drifted": 2})
+
+
+def test_gradients_that_have_all_but_vanished_convict_no_run():
+    sizes = [1.0] * 20 + [1e-3] * 6
+    assert judged([*QUIET, *[0.3] * 6], sizes=sizes) == (None, {"unexplained": 20})
 
 
 def test_a_run_that_is_behind_by_a_skipped_update_is_not_convicted():

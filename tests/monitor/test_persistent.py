@@ -103,7 +103,7 @@ def test_a_selection_that_leaves_nothing_is_no_pass(options, words, tmp_path):
 
 
 @pytest.mark.parametrize("measures", ["none", "attention", "histogram", "spectrum"])
-def test_measures_that_no_rule_reads_are_no_pass(measures, tmp_path):
+def test_measures_that_no_rule_reads_are_no_pass(measures, tmp_path, recwarn):
     optimizer = torch.optim.SGD((model := network()).parameters())
     with trainprobe.monitor(model, optimizer, tmp_path, measures=measures) as run:
         run.log("loss", loss_of(model, 0))
@@ -121,8 +121,8 @@ def test_a_rank_without_a_file_passes_only_if_it_was_left_out(ranks, status, tmp
 
 def test_healthy_says_what_was_looked_at(tmp_path):
     monitored(tmp_path / "all", 3, model=normalised())
-    monitored(tmp_path / "some", 12, measures="gradients", every=5)
+    monitored(tmp_path / "some", 12, measures="gradients", modules="3", every=5)
     whole, part = (trend(tmp_path / name)["text"].splitlines() for name in ("all", "some"))
     assert whole[0] == "HEALTHY  no incident in buffers, gradients, optimizer state and weights"
-    assert part[0] == "HEALTHY  no incident in gradients"
-    assert part[1].startswith("  Looked at 3 of the steps 0 to 10, and at weights, buffers")
+    assert part[0] == "HEALTHY  no incident in gradients of modules='3'"
+    assert part[1].startswith("  Looked at 3 of the steps 0 to 10, and at all weights")

@@ -2,12 +2,16 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from long_runs import cause, loss_of, trend
 from torch import nn
 
 import trainprobe
+from trainprobe.formats.histories import open_history
+from trainprobe.report.trend import lines, of_runs
+from trainprobe.schema.history import PERSISTENT
 
 WHEN = 12
 
@@ -119,6 +123,34 @@ def test_a_spike_that_only_one_run_measured_is_no_divergence(tmp_path):
 
 def test_a_fault_after_the_last_measured_step_is_no_pass(reference, tmp_path):
     assert trend(reference, run(tmp_path, setting(lr=2e-3), every=100))["status"] != "rounding"
+
+
+class WithoutSketches:
+    """A rank as other monitors keep it: statistics of weights, and no look at the close."""
+
+    def __init__(self, own):
+        self._own, self.series, self.steps = own, own.series, own.steps
+        self.problems, self.closing = [], None
+
+    def block(self, first, last, with_vectors=False):
+        block = self._own.block(first, last, True)
+        kinds = np.array([each.key.kind for each in self.series])
+        block.vectors[:, np.isin(kinds, PERSISTENT)] = bytes(block.vectors.itemsize)
+        is_lacking = np.isin(kinds, ["buffer", "optimizer_state", "setting"])
+        block.rows[:, is_lacking] = np.zeros((), block.rows.dtype)
+        return block
+
+
+def test_a_history_without_sketches_of_weights_is_compared_by_their_statistics(reference, tmp_path):
+    plain = open_history(reference)
+    plain.ranks[0] = WithoutSketches(plain.ranks[0])
+    twin = of_runs([plain, open_history(reference)])
+    assert list(lines(twin))[:2] == [
+        "IDENTICAL  the runs agree in gradients and weights",
+        "  Looked at steps 0 to 23, and at nothing else or later.",
+    ]
+    faster = of_runs([plain, open_history(run(tmp_path, setting(lr=1.05e-3)))])
+    assert (faster["status"], faster["culprit"]["step"]) == ("diverged", WHEN)
 
 
 def test_a_run_that_stopped_early_is_inconclusive_whatever_the_other_met_later(tmp_path):

@@ -20,6 +20,10 @@ class PatternSet:
     def __bool__(self) -> bool:
         return bool(self._tests)
 
+    def found(self) -> dict[str, bool]:
+        """Each pattern, and whether it has matched."""
+        return {text: text not in self.unmatched for text in self._tests}
+
     def matches(self, names: Iterable[str]) -> bool:
         if not self._tests:
             return False

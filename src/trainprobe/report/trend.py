@@ -83,7 +83,7 @@ def of_runs(runs: list[History], progress: Progress | None = None) -> Data:
     """Of one run, or of a reference and a suspect."""
     outcome = decide(runs, progress)
     found, culprit = outcome.surveys[-1], outcome.culprit
-    data = {
+    data: Data = {
         "status": outcome.status,
         "culprit": incident_data(culprit) if isinstance(culprit, Incident) else None,
         "incidents": [incident_data(each) for each in found.incidents[:_LISTED]],
@@ -97,7 +97,9 @@ def of_runs(runs: list[History], progress: Progress | None = None) -> Data:
     }
     if isinstance(culprit, Divergence):
         data["culprit"] = _divergence_data(culprit, found)
-    return data | _of_two(outcome) if runs[1:] else data
+    data |= _of_two(outcome) if runs[1:] else {}
+    data["looked_at"]["modules"] = list(dict.fromkeys(m for run in runs for m in run.modules))
+    return data
 
 
 def _looked_at(kinds: set[str], steps: Any, has_close: bool) -> Data:
@@ -170,6 +172,8 @@ def _claim(data: Data) -> str:
     """Of a pass: only what was looked at."""
     kinds = data["looked_at"]["kinds"]
     tensors = _listed(list(dict.fromkeys(_TENSORS[kind] for kind in kinds if kind in _TENSORS)))
+    if modules := data["looked_at"]["modules"]:
+        tensors += f" of modules={','.join(modules)!r}"
     if data["status"] == "identical":
         return f"the runs agree in {tensors}"
     if data["status"] == "rounding":
@@ -184,7 +188,7 @@ def _extent(data: Data) -> str:
     if data["steps"] <= last - first:
         steps = f"{data['steps']:,} of the {steps}"
     if looked["at_close"]:
-        return f"Looked at {steps}, and at weights, buffers and optimizer state at the end."
+        return f"Looked at {steps}, and at all weights, buffers and optimizer state at the end."
     return f"Looked at {steps}, and at nothing else or later."
 
 

@@ -100,7 +100,8 @@ class History:
     world_size: int = 1
     is_exact: bool = True  # whether hashes are those of the elements
     problems: list[str] = field(default_factory=list)
-    unmatched: list[str] = field(default_factory=list)  # patterns of `modules`, on every rank
+    modules: list[str] = field(default_factory=list)  # the patterns that narrowed its steps
+    unmatched: list[str] = field(default_factory=list)  # those that matched on no rank
     missing_ranks: list[int] = field(default_factory=list)  # were selected, and have no file
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,7 +44,7 @@ class _End(msgspec.Struct):
     problem: str = ""
     failure: str = ""  # of the training; a later start makes up for it
     closing: _Closing | None = None
-    unmatched: list[str] = []
+    modules: dict[str, bool] = {}  # each pattern, and whether it matched
 
 
 def history_files(folder: Path) -> dict[int, list[Path]]:
@@ -82,12 +82,14 @@ class HistoryWriter:
         problem: str,
         failure: str = "",
         closing: Closing | None = None,
-        unmatched: Sequence[str] = (),
+        modules: Mapping[str, bool] | None = None,
     ) -> None:
         try:
             if self._file.is_open:
-                last = closing and _Closing(closing.step, closing.series, _packed(closing.block))
-                end = msgspec.msgpack.encode(_End(problem, failure, last, list(unmatched)))
+                last = None
+                if closing is not None:
+                    last = _Closing(closing.step, closing.series, _packed(closing.block))
+                end = msgspec.msgpack.encode(_End(problem, failure, last, dict(modules or {})))
                 self._file.write(frames.pack(FrameType.END, end))
         finally:
             self._file.close()
@@ -115,7 +117,7 @@ class StoredRank:
         self.jobs: set[tuple[int, str]] = set()  # that have written it, by size and mark
         self.selected: list[tuple[int, int]] | None = None
         self.closing: Closing | None = None
-        self.unmatched: list[str] = []
+        self.modules: dict[str, bool] = {}
         self._failure = ""
         for part, path in enumerate(paths):
             self._failure, self.closing = "the job is still running, or was killed", None
@@ -159,8 +161,8 @@ class StoredRank:
             self.jobs.add((header.world_size, header.job))
         elif frame_type == FrameType.END:
             end = decode(payload, type=_End)
-            self._failure, self.unmatched = end.failure, end.unmatched
-            self.closing = end.closing and _unpacked(end.closing)
+            self._failure, self.modules = end.failure, end.modules
+            self.closing = _unpacked(end.closing) if end.closing else None
             self.problems += [end.problem] * bool(end.problem)
         elif frame_type == FrameType.TABLES:
             for series in decode(payload, type=list[Series]):
@@ -223,10 +225,10 @@ def open_stored_history(folder: Path) -> History | None:
         return None
     ranks: dict[int, RankHistory] = dict(stored)
     history = History(folder, ranks, max(each.world_size for each in stored.values()))
-    first, *others = stored.values()
-    history.unmatched = [
-        text for text in first.unmatched if all(text in each.unmatched for each in others)
-    ]
+    first = next(iter(stored.values()))
+    matched = {text for each in stored.values() for text, found in each.modules.items() if found}
+    history.modules = list(first.modules)
+    history.unmatched = [text for text in first.modules if text not in matched]
     if first.selected is not None:
         every = range(first.world_size)
         wanted = [every[low : high + 1] for low, high in first.selected] or [every]

@@ -27,7 +27,7 @@ class _Floors(NamedTuple):
 
 _FLOORS = {
     d.GRADIENTS: _Floors((0.02, 0.5), (0.4, 1.5), (0.005, 0.1), (0.002, 0.1)),
-    d.TYPICAL: _Floors((0.02, 0.5), (0.2, 1.0), (0.005, 0.1), (0.002, 0.05)),
+    d.TYPICAL: _Floors((0.02, 0.5), (0.2, 1.0), (0.005, np.inf), (0.002, 0.05)),
     d.SCALE: _Floors((0.02, 0.25), (0.1, 0.65), (0.004, 0.015), (5e-4, 0.03)),
     d.RATE: _Floors((0.02, 0.25), (0.04, 0.4), (0.003, 0.006), (1e-4, 1e-4)),
     d.TYPICAL_UPDATE: _Floors((0.02, 0.5), (0.2, 1.0), (0.005, 0.1), (1e-4, 1e-4)),
@@ -48,6 +48,7 @@ _SHIFT, _LASTING, _FADED = 4, 5, 0.25
 _NEAR = 0.6  # of those factors: such a shift is no finding, and no pass
 _SETTLING = 8  # steps in which drift grows fastest, as Adam turns rounding into whole updates
 _REPEATED = 3  # steps that agree bit for bit show that two runs share their kernels
+_CONVERGED = 0.01  # of the highest level of the gradients
 _EVEN = 8  # rounding puts no gradient so many times farther away than the median one
 # Beyond this, a fault of half a tensor's size would hide in the drift.
 COMPARABLE = 0.5
@@ -132,7 +133,10 @@ class _Steps:
         peak = np.fmax.reduce(_ahead(typical, np.nan), axis=1)
         leaps = typical > np.maximum(_JUMP * _before(typical).max(axis=1), _ROUNDING_OF_SKETCHES)
         explodes = leaps & (peak > np.maximum(COMPARABLE, _SHIFT * typical))
-        self._is_exploding = explodes | (_before(explodes.astype(float)).max(axis=1) > 0)
+        self._is_erratic = explodes | (_before(explodes.astype(float)).max(axis=1) > 0)
+        # Once a loss is near 0, a few samples make up the gradient, and they grow exponentially.
+        highest = np.maximum.accumulate(np.median(_before(rows["size"]), axis=1))
+        self._is_erratic |= has_gradients & (rows["size"] < _CONVERGED * highest) & self._is_half
 
     def judged(self, name: str) -> tuple[list[Mark], Flags]:
         """The first step that each rule convicts, and the steps that none could clear."""
@@ -140,8 +144,8 @@ class _Steps:
         before, inherited = _before(sizes), self._inherited(name)
         largest = np.maximum(before.max(axis=1), inherited)
         usual = np.maximum(np.percentile(before, 75, axis=1), inherited)
-        may_convict = self._can_convict & ~(self._is_exploding & ~self._follows_repeats)
-        marks, is_open = [], np.zeros(len(sizes), bool)
+        may_convict = self._can_convict & ~(self._is_erratic & ~self._follows_repeats)
+        marks, is_open = list[Mark](), np.zeros(len(sizes), bool)
         for rule, (convicts, doubts, bounds) in (
             (AFTER_REPEATS, self._after_repeats(name, sizes)),
             (JUMP, self._jumps(name, sizes, largest)),
@@ -178,7 +182,8 @@ class _Steps:
         if self._is_half:  # a router that flips in most steps can give an expert all or nothing
             later[self._farthest > COMPARABLE / 5] = np.inf
         # Drift may have grown in steps that were not measured, but it grows in all parameters.
-        later = np.maximum(later, 3 * _JUMP * self._typical * ~self._is_adjacent)
+        grown = np.inf if name == d.STATE else 3 * _JUMP * self._typical  # state remembers them
+        later = np.where(self._is_adjacent, later, np.maximum(later, grown))
         bounds = np.where(self._is_start | self._follows_repeats, sudden, later)
         return sizes > bounds, sizes > sudden, bounds
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.trend.levels import Flags, Floats, Numbers, median
+from trainprobe.analysis.trend.levels import Flags, Floats, Numbers, UsualSize, median
 from trainprobe.analysis.trend.pairing import Pairing, Table
-from trainprobe.analysis.trend.peers import STRETCH
 from trainprobe.analysis.trend.survey import windows
 from trainprobe.schema import history
 from trainprobe.schema.dtypes import is_discrete, roundoff
@@ -38,6 +37,7 @@ MEASURES = (GRADIENTS, TYPICAL, STATISTICS, SCALE, RATE, UPDATES, TYPICAL_UPDATE
 _STEP = np.dtype(
     [
         ("step", "i8"),
+        ("size", "f8"),  # the norm of the reference's largest gradient
         *((name, "f8") for name in (*MEASURES, SETTINGS, NONFINITE)),  # NaN where not measured
         *((f"{name}_at", "i4") for name in (*MEASURES, SETTINGS, NONFINITE)),  # in `keys`
         *((name, "?") for name in ("differs", "gradients_differ", "locals_agree", "is_broken")),
@@ -74,6 +74,7 @@ class Meter:
         self._roundoffs = np.array([self._roundoff(key) for key in self._weights])
         sizes = [np.prod(pairing.series_of(1, key).shape) for key in self.gradients]
         self._is_tiny = np.array(sizes) < _FEW_ELEMENTS
+        self._usual_gradient, self._usual_update = UsualSize(), UsualSize()
         self._halves: list[bool] = []
         self._compared: set[str] = set()
         self._lone_hashes: dict[Key, set[int]] = defaultdict(set)
@@ -114,12 +115,14 @@ class Meter:
             differing_at_close=differing,
         )
 
-    def of_gradients(self, blocks: Sequence[Block]) -> tuple[Floats, Floats, Floats, Flags]:
+    def of_gradients(
+        self, blocks: Sequence[Block], usual_size: UsualSize | None = None
+    ) -> tuple[Floats, Floats, Floats, Flags]:
         """By step and parameter: distances, those of the statistics, cosines, and which matter."""
         a, b = self._pairing.tables(blocks, self.gradients)
         norms = a.rows["norm"], b.rows["norm"]
         smaller, larger = np.fmin(*norms), np.fmax(*norms)
-        usual = _at_least_usual(smaller)
+        usual = (usual_size or UsualSize())(smaller)
         largest = np.fmax.reduce(usual, axis=1, keepdims=True)
         # The more precise run tells which gradients are only rounding.
         is_negligible = usual < NEGLIGIBLE[all(self._halves)] * largest
@@ -148,7 +151,7 @@ class Meter:
 
     def _of_steps(self, blocks: Sequence[Block]) -> Any:
         found, tables = blank_steps(blocks[0].steps), self._pairing.tables
-        distances, statistics, _, matters = self.of_gradients(blocks)
+        distances, statistics, _, matters = self.of_gradients(blocks, self._usual_gradient)
         a, b = (table.rows for table in tables(blocks, self.gradients))
         is_shared = _are_shared(a, b)
         distances[is_shared & np.isnan(distances)] = 0  # NONFINITE or `is_broken` has those
@@ -156,6 +159,9 @@ class Meter:
         _put_largest(found, STATISTICS, statistics)
         _put_median(found, TYPICAL, np.where(matters, distances, np.nan))
         _put_median(found, SCALE, np.where(matters, np.log(b["norm"] / a["norm"]), np.nan))
+        # Gradients that have all but vanished differ by large factors, and by little.
+        found[SCALE] = found[SCALE].clip(-found[TYPICAL], found[TYPICAL])
+        found["size"] = np.fmax.reduce(a["norm"], axis=1)
         found["gradients_differ"] = self._differ(a, b).any(axis=1)
         keys = [key._replace(kind=history.LOCAL_GRADIENT) for key in self.gradients]
         a, b = (table.rows for table in tables(blocks, keys))
@@ -210,7 +216,8 @@ class Meter:
         """
         steps, is_known = found["step"], _are_finite(a.rows, b.rows)
         sketches = np.array([_sketches(a), _sketches(b)])
-        has_sketch = (sketches.any(axis=-1) | [a.rows["norm"] == 0, b.rows["norm"] == 0]).all(0)
+        is_zero = np.array([a.rows["norm"], b.rows["norm"]]) == 0
+        has_sketch = np.all(sketches.any(axis=-1) | is_zero, axis=0)
         sketches[:, ~(is_known & has_sketch)] = np.nan
         moves = np.diff(sketches, axis=1, prepend=self._sketches[:, None])
         self._sketches, gaps = sketches[:, -1], np.diff(steps, prepend=self._last_step)
@@ -219,7 +226,11 @@ class Meter:
         turns = np.maximum(gaps, 1)[:, None]
         slack = (_SKETCH_ROUNDING + 2 * self._roundoffs * turns) * norms
         apart = np.linalg.norm(moves[0] - moves[1], axis=-1)
-        scale = np.fmax(_at_least_usual(sizes.min(axis=0)), slack)
+        smaller = sizes.min(axis=0)
+        # The first is the weight itself, and the close comes after another number of steps.
+        is_update = is_step & (np.append(self._last_step, steps[:-1]) >= 0)[:, None]
+        usual = self._usual_update(np.where(is_update, smaller, np.nan))
+        scale = np.fmax(np.where(is_update, usual, smaller), slack)
         distances = _over(np.maximum(apart - slack, 0), scale)
         plain = _over(np.maximum(_by_statistics(a.rows, b.rows) - slack, 0), norms)
         distances = np.where(np.isnan(apart), plain, distances)
@@ -298,12 +309,6 @@ def _put_median(found: Any, name: str, values: Floats) -> None:
         values = values.clip(-FARTHEST, FARTHEST)
         found[name] = median(values.T)
         found[f"{name}_at"] = (values == found[name][:, None]).argmax(axis=1)
-
-
-def _at_least_usual(norms: Floats) -> Floats:
-    """Or the median of the steps around, since a tensor can pass through zero."""
-    parts = np.split(norms, range(STRETCH, len(norms), STRETCH))
-    return np.concatenate([np.fmax(part, median(part)) for part in parts])
 
 
 def _are_shared(a: Any, b: Any) -> Flags:

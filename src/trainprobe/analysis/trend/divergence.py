@@ -96,7 +96,7 @@ def _of_rank(
 
 
 def _key_of(found: Distances, mark: Mark) -> Key:
-    return found.keys[mark.measure][found.steps[f"{mark.measure}_at"][mark.at]]
+    return found.keys[mark.measure][int(found.steps[f"{mark.measure}_at"][mark.at])]
 
 
 def _described(

@@ -34,6 +34,24 @@ def median(values: Floats) -> Floats:
     return quantiles(values, 0.5)[0]
 
 
+class UsualSize:
+    """Raises each norm to the geometric mean of its last ones: a tensor can pass through 0."""
+
+    _STEPS = 16
+
+    def __init__(self) -> None:
+        self._recent: Floats | None = None
+
+    def __call__(self, norms: Floats) -> Floats:
+        if self._recent is None:
+            self._recent = np.full((self._STEPS, norms.shape[1]), np.nan)
+        logs = np.concatenate([self._recent, np.log(norms)])
+        self._recent, is_known = logs[-self._STEPS :], np.isfinite(logs)
+        sums, counts = (np.cumsum(each, axis=0) for each in (np.where(is_known, logs, 0), is_known))
+        sums, counts = (each[self._STEPS :] - each[: -self._STEPS] for each in (sums, counts))
+        return np.asarray(np.fmax(norms, np.exp(sums / counts)))
+
+
 def streaks(flags: Flags, before: Numbers) -> Numbers:
     """For how many steps in a row each flag has been up. `before` is carried on, in place."""
     if not flags.any():

@@ -28,7 +28,7 @@ def own_incidents(
         cause = incident.cause
         if (found := contrasts.get(cause.rank)) is None:
             continue
-        at = np.searchsorted(found.steps, cause.step)
+        at = int(np.searchsorted(found.steps, cause.step))
         agrees = at < len(found.steps) and bool(found.is_compared[at])
         # Runs that have drifted apart may have the same trouble at other steps.
         is_shared = any(
@@ -41,7 +41,7 @@ def own_incidents(
 
 def _differs(pairing: Pairing, cause: Alert, agrees: bool) -> bool:
     """Whether the reference measured that tensor, then or next, and found it otherwise."""
-    common = np.intersect1d(*(side.steps for side in pairing.sides))
+    common = np.intersect1d(pairing.sides[0].steps, pairing.sides[1].steps)
     later = common[common >= cause.step][:1]
     if not len(later) or (cause.rule == alerts.SPIKE and later[0] != cause.step):
         return False

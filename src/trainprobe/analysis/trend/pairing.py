@@ -28,7 +28,8 @@ class Pairing:
         ]
         theirs, ours = ({_owner(each.key) for each in own} for own in series)
         left, right = by_plain_name(sorted(theirs - ours)), by_plain_name(sorted(ours - theirs))
-        self._aliases = {name: right[plain] for plain, name in left.items() if plain in right}, {}
+        aliases = {name: right[plain] for plain, name in left.items() if plain in right}
+        self._aliases = aliases, dict[str, str]()
         self.columns = [self.numbered(n, side.series) for n, side in enumerate(self.sides)]
 
     def numbered(self, side: int, series: Sequence[Series]) -> dict[Key, int]:

@@ -90,8 +90,10 @@ def _gaps_between(
         yield f"only one of the runs has rank {spans(odd)}"
     doubts = sorted((d for each in contrasts.values() for d in each.doubts), key=lambda d: d.step)
     firsts: dict[str, Doubt] = {}
+    diverged = [each.divergence.step for each in contrasts.values() if each.divergence]
     for doubt in doubts:
-        firsts.setdefault(doubt.rule, doubt)
+        if doubt.step < min(diverged, default=doubt.step + 1):  # the later ones follow from that
+            firsts.setdefault(doubt.rule, doubt)
     yield from map(_doubt, firsts.values())
     for rank, found in contrasts.items():
         if not len(found.steps):

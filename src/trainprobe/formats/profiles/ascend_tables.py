@@ -137,7 +137,7 @@ def _on_devices(capture: Capture, kernels: Table, path: Path) -> Table:
         capture.warnings.append(
             f"{path.name} has no device for {is_unknown.sum():,} of its kernels, which are left out"
         )
-        return kernels[~is_unknown]
+        return np.compress(~is_unknown, kernels)
     return kernels
 
 
