@@ -178,11 +178,11 @@ def test_a_higher_learning_rate_after_equal_steps(ms, tmp_path, capsys, is_sched
     for name, later in ("a", 0.01), ("b", 0.0101):
         model = network(ms)
         rate = [0.01] * 4 + [later] * 2 if is_scheduled else 0.01
-        optimizer = ms.nn.AdamWeightDecay(model.trainable_params(), rate)
+        optimizer = ms.nn.Momentum(model.trainable_params(), rate, 0.9)
         with trainprobe.monitor(model, optimizer, tmp_path / name):
             train(ms, model, optimizer, 4)
             if not is_scheduled:
-                optimizer.learning_rate.set_data(ms.Tensor(later, ms.float32))
+                ms.ops.assign(optimizer.learning_rate, ms.Tensor(later, ms.float32))
             train(ms, model, optimizer, 2)
     code, found = trend(capsys, tmp_path / "a", tmp_path / "b")
     assert (code, found["culprit"]["step"]) == (1, 4)

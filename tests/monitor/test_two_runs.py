@@ -65,7 +65,7 @@ def decay(model, group):
 def test_a_changed_setting_is_named(name, fault, in_bf16, reference, tmp_path):
     culprit = trend(reference, run(tmp_path, fault, in_bf16=in_bf16))["culprit"]
     assert (culprit["step"], culprit["op"]) == (WHEN, "setting")
-    assert culprit["reason"].startswith(f"its group's {name} is")
+    assert culprit["reason"].startswith(f"{name} is")
 
 
 @pytest.mark.parametrize(

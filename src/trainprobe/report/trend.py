@@ -51,11 +51,10 @@ _OTHER_START = "They differ from the start: `trainprobe diff-config` compares th
 
 def _place(key: Key, step: int, rank: int) -> Data:
     is_in_module = key.kind not in (history.VALUE, history.COLLECTIVE)
-    owner = key.name.rpartition(":")[0] if key.kind == history.OPTIMIZER_STATE else key.name
     return {
         "step": step,
         "rank": rank,
-        "module": owner.rpartition(".")[0] if is_in_module else "",
+        "module": key.owner.rpartition(".")[0] if is_in_module else "",
         "name": key.name,
         "op": key.kind,
         "micro_batch": key.micro,

@@ -16,7 +16,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 WEIGHT_BEFORE = "weight_before"
 BUFFER = "buffer"  # or a parameter that never required a gradient
 OPTIMIZER_STATE = "optimizer_state"  # named as `fc.weight:exp_avg`
-SETTING = "setting"  # of the group that begins with this parameter; the metric is as `AdamW.lr`
+SETTING = "setting"  # named after a group's first parameter, as `fc.weight:group`; metric `SGD.lr`
 KINDS = (
     *(ACTIVATION, BUFFER, VALUE, ACTIVATION_GRADIENT, MICRO_GRADIENT, LOCAL_GRADIENT, COLLECTIVE),
     *(GRADIENT, WEIGHT_BEFORE, SETTING, *MOMENTS, OPTIMIZER_STATE, WEIGHT),
@@ -46,6 +46,13 @@ class Key(NamedTuple):
     name: str
     micro: int = 0
     metric: str = ""  # none for the tensor's own statistics
+
+    @property
+    def owner(self) -> str:
+        """The name of the tensor, or of the parameter that a state or a setting belongs to."""
+        return (
+            self.name.rpartition(":")[0] if self.kind in (OPTIMIZER_STATE, SETTING) else self.name
+        )
 
 
 class Series(Struct, frozen=True, array_like=True):

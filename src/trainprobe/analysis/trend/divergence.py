@@ -134,7 +134,7 @@ def _reason(mark: Mark, key: Key, value: float, theirs: Any, ours: Any) -> str:
         now, before = ours["mean"], theirs["mean"]
         factor = f", {now / before:.4g} times as much" if now and before else ""
         name = key.metric.partition(".")[2]
-        return f"its group's {name} is {now:.6g} here and {before:.6g} in the reference{factor}"
+        return f"{name} is {now:.6g} here and {before:.6g} in the reference{factor}"
     if mark.measure == distances.RATE:
         factor = f"{math.exp(min(value, 700)):.4g}"
         return f"from like gradients, updates are {factor} times the reference's"

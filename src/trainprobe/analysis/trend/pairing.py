@@ -26,7 +26,7 @@ class Pairing:
         series = [
             [*side.series, *(side.closing.series if side.closing else ())] for side in self.sides
         ]
-        theirs, ours = ({_owner(each.key) for each in own} for own in series)
+        theirs, ours = ({each.key.owner for each in own} for own in series)
         left, right = by_plain_name(sorted(theirs - ours)), by_plain_name(sorted(ours - theirs))
         aliases = {name: right[plain] for plain, name in left.items() if plain in right}
         self._aliases = aliases, dict[str, str]()
@@ -36,7 +36,7 @@ class Pairing:
         """The reference's `norm.weight` goes by the suspect's `norm.gamma`, and the other way."""
         aliases, numbers = self._aliases[side], {}
         for number, each in enumerate(series):
-            owner = _owner(each.key)
+            owner = each.key.owner
             name = aliases.get(owner, owner) + each.key.name[len(owner) :]
             numbers[each.key._replace(name=name)] = number
         return numbers
@@ -98,11 +98,6 @@ class Pairing:
         largest = largest[np.isfinite(largest) & (largest != 0)]
         is_full = (largest == largest.astype(np.float32)) & (np.frexp(largest)[0] * 2**11 % 1 != 0)
         return not is_full.sum() > 0.75 * len(largest)
-
-
-def _owner(key: Key) -> str:
-    """The parameter's name in that of its optimizer's state."""
-    return key.name.rpartition(":")[0] if key.kind == history.OPTIMIZER_STATE else key.name
 
 
 def _table(block: Block, columns: Numbers) -> Table:

@@ -51,7 +51,8 @@ class Persistent:
                 group = {**group, **dict(zip(("beta1", "beta2"), betas, strict=False))}
             for setting in SETTINGS:
                 metric = storable_text(f"{type(optimizer).__name__}.{setting}")
-                self._sampler.setting(Key(history.SETTING, name, 0, metric), group.get(setting))
+                key = Key(history.SETTING, f"{name}:group", 0, metric)
+                self._sampler.setting(key, group.get(setting))
 
     def finish_step(
         self,
