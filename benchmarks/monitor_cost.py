@@ -15,6 +15,7 @@ from overhead import WORKLOADS, build
 from profile_cost import cost
 
 import trainprobe
+from trainprobe.capture.monitoring.persistent import PERIOD
 
 
 def step_time(folder: str, measures: str = "default") -> None:
@@ -28,10 +29,11 @@ def step_time(folder: str, measures: str = "default") -> None:
         return time.process_time() - start
 
     ratios = []
-    for _ in range(15):  # in turn, since the machine's speed wanders
-        plain = [timed() for _ in range(3)][1:]
+    count = PERIOD + 1  # the optimizer's state is read once in a period
+    for _ in range(7):  # in turn, since the machine's speed wanders
+        plain = [timed() for _ in range(count)][1:]
         with trainprobe.monitor(model, optimizer, folder, measures=measures, overwrite=True):
-            watched = [timed() for _ in range(3)][1:]
+            watched = [timed() for _ in range(count)][1:]
         ratios.append(sum(watched) / sum(plain))
     low, middle, high = statistics.quantiles(ratios)
     print(f"{middle:.3f}x the step time (quartiles {low:.3f} and {high:.3f})")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from long_runs import cause, loss_of, trend
+from long_runs import cause, loss_of, monitored, network, trend
 from torch import nn
 
 import trainprobe
@@ -97,6 +97,13 @@ def test_weights_that_are_changed_after_the_last_update(reference, tmp_path):
     data = trend(reference, run(tmp_path, afterwards=lambda m: m[3].weight.data.clamp_(-0.2, 0.2)))
     assert cause(data) == ("parting", 23, "3")
     assert "when the monitors close" in data["culprit"]["reason"]
+
+
+def test_a_constant_buffer_that_differs_and_is_not_used_is_no_divergence(tmp_path):
+    for name, fill in ("a", 1.0), ("b", 5.0):
+        (model := network()).register_buffer("workspace", torch.full((4,), fill))
+        monitored(tmp_path / name, model=model)
+    assert trend(tmp_path / "a", tmp_path / "b")["status"] == "rounding"
 
 
 def test_a_lasting_fault_shows_through_bf16(reference, tmp_path):

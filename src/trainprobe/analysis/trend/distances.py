@@ -78,6 +78,8 @@ class Meter:
         self._halves: list[bool] = []
         self._compared: set[str] = set()
         self._lone_hashes: dict[Key, set[int]] = defaultdict(set)
+        self._first_hashes = np.zeros((2, len(self._buffers)), np.uint64)
+        self._has_first = np.zeros(len(self._buffers), bool)
         # Of the last step that was measured:
         self._sketches: Any = np.zeros((2, len(self._weights), history.FOLDED))
         self._matters: Any = np.ones(len(self._weights), bool)
@@ -202,10 +204,21 @@ class Meter:
         is_unchanged = self._has_agreed and found["step"][0] == self._last_step
         counts |= ~found["gradients_differ"][:, None] & (at is None or is_unchanged)
         apart = self._of_weights(found, blocks, *tables(self._weights), counts, at is None)
-        _put_largest(found, BUFFERS, _of_buffers(self._buffers, *tables(self._buffers), apart))
+        buffers = tables(self._buffers)
+        distances = _of_buffers(self._buffers, *buffers, apart)
+        _put_largest(found, BUFFERS, np.where(self._have_changed(*buffers), distances, np.nan))
         _put_largest(found, STATE, self._of_state(*tables(self._state)))
         self._matters, self._last_step = matters[-1], int(found["step"][-1])
         self._has_agreed = not found["differs"][-1]
+
+    def _have_changed(self, a: Table, b: Table) -> Flags:
+        """A constant buffer is no result. If it differs and is used, the gradients show that."""
+        is_shared, hashes = _are_shared(a.rows, b.rows), np.array([a.rows["hash"], b.rows["hash"]])
+        is_new = is_shared.any(axis=0) & ~self._has_first
+        firsts = hashes[:, is_shared.argmax(axis=0), np.arange(len(self._buffers))]
+        self._first_hashes[:, is_new] = firsts[:, is_new]
+        self._has_first |= is_new
+        return np.asarray(is_shared & (hashes != self._first_hashes[:, None]).any(axis=0))
 
     def _of_weights(
         self, found: Any, blocks: Sequence[Block], a: Table, b: Table, counts: Flags, is_step: bool

@@ -101,7 +101,8 @@ class Parameters:
         return (item for number, item in self._named.items() if number not in self._trained)
 
     def buffers(self, models: Sequence[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
-        return named_parameters(models, buffers=True)
+        named = named_parameters(models, buffers=True)
+        return (item for item in named if not item[1].is_nested)  # those have no shape
 
     def states(self, optimizer: Any) -> Iterator[tuple[str, list[tuple[str, torch.Tensor]]]]:
         """Weights that are not the model's own, such as master weights, count as state."""
