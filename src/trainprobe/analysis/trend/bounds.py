@@ -28,7 +28,7 @@ class _Floors(NamedTuple):
 _FLOORS = {
     d.GRADIENTS: _Floors((0.02, 0.5), (0.4, 1.5), (0.005, 0.1), (0.002, 0.1)),
     d.TYPICAL: _Floors((0.02, 0.5), (0.2, 1.0), (0.005, np.inf), (0.002, 0.05)),
-    d.SCALE: _Floors((0.02, 0.25), (0.1, 0.65), (0.004, 0.015), (5e-4, 0.03)),
+    d.SCALE: _Floors((0.02, 0.25), (0.1, 0.65), (0.004, 0.05), (5e-4, 0.03)),
     d.RATE: _Floors((0.02, 0.25), (0.04, 0.4), (0.003, 0.006), (1e-4, 1e-4)),
     d.TYPICAL_UPDATE: _Floors((0.02, 0.5), (0.2, 1.0), (0.005, 0.1), (1e-4, 1e-4)),
     d.UPDATES: _Floors((0.2, 1.5), (0.5, 1.9), (0.02, 0.3), (1e-4, 1e-4)),
@@ -48,7 +48,7 @@ _SHIFT, _LASTING, _FADED = 4, 5, 0.25
 _NEAR = 0.6  # of those factors: such a shift is no finding, and no pass
 _SETTLING = 8  # steps in which drift grows fastest, as Adam turns rounding into whole updates
 _REPEATED = 3  # steps that agree bit for bit show that two runs share their kernels
-_CONVERGED = 0.01  # of the highest level of the gradients
+_CONVERGED = 1e-4, 1e-2  # of the highest level of the gradients, in full and in half precision
 _EVEN = 8  # rounding puts no gradient so many times farther away than the median one
 # Beyond this, a fault of half a tensor's size would hide in the drift.
 COMPARABLE = 0.5
@@ -136,7 +136,7 @@ class _Steps:
         self._is_erratic = explodes | (_before(explodes.astype(float)).max(axis=1) > 0)
         # Once a loss is near 0, a few samples make up the gradient, and they grow exponentially.
         highest = np.maximum.accumulate(np.median(_before(rows["size"]), axis=1))
-        self._is_erratic |= has_gradients & (rows["size"] < _CONVERGED * highest) & self._is_half
+        self._is_erratic |= has_gradients & (rows["size"] < _CONVERGED[self._is_half] * highest)
 
     def judged(self, name: str) -> tuple[list[Mark], Flags]:
         """The first step that each rule convicts, and the steps that none could clear."""
@@ -206,6 +206,8 @@ class _Steps:
             [sizes / (_SHIFT * largest), least / bounds, least / (_FADED * sizes)]
         )
         doubts = np.where(is_settled, margin > _NEAR, (margin > 1) & (earlier > 0))
+        if name == d.GRADIENTS and self._is_half:  # a flip lasts, if one batch is used again
+            is_settled &= ~self._is_start
         return (margin > 1) & is_whole & is_settled, doubts, bounds
 
     def _inherited(self, name: str) -> Floats:
