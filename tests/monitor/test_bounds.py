@@ -47,6 +47,15 @@ def test_rounding_that_explodes_is_not_called_a_fault():
     assert (divergence, doubts) == (None, {"unexplained": 1, "drifted": 2})
 
 
+def test_fp32_is_judged_more_loosely_once_its_rounding_has_grown():
+    assert judged([1e-5] * 20 + [0.02] * 6, is_half=False)[0] == ("shift", 20)
+    assert judged([1e-3] * 20 + [0.02] * 6, is_half=False) == (None, {"unexplained": 20})
+
+
+def test_a_distance_that_goes_on_growing_is_not_called_a_fault():
+    assert judged([*QUIET, 0.12, 0.15, 0.2, 0.3, 0.45]) == (None, {"unexplained": 20})
+
+
 def test_gradients_that_have_all_but_vanished_convict_no_run():
     sizes = [1.0] * 20 + [1e-3] * 6
     assert judged([*QUIET, *[0.3] * 6], sizes=sizes) == (None, {"unexplained": 20})

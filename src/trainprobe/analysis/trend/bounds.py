@@ -6,6 +6,7 @@ it. The limits were set on the healthy pairs of benchmarks/trend_pairs.py.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,9 +46,11 @@ _RECENT, _JUMP = 16, 10  # a jump is so many times the largest distance of so ma
 # A shift is so many times that distance at once, and so many times the usual one for some steps.
 # A flip fades at once, and a drift has no sudden start.
 _SHIFT, _LASTING, _FADED = 4, 5, 0.25
+_FLAT = 3  # times its first size, at most
 _NEAR = 0.6  # of those factors: such a shift is no finding, and no pass
 _SETTLING = 8  # steps in which drift grows fastest, as Adam turns rounding into whole updates
 _REPEATED = 3  # steps that agree bit for bit show that two runs share their kernels
+_GROWN = 3e-4, 1e-2  # the median gradient's distance, and the farthest
 _CONVERGED = 1e-4, 1e-2  # of the highest level of the gradients, in full and in half precision
 _EVEN = 8  # rounding puts no gradient so many times farther away than the median one
 # Beyond this, a fault of half a tensor's size would hide in the drift.
@@ -128,9 +131,11 @@ class _Steps:
         self._farthest = _before(rows[d.GRADIENTS]).max(axis=1)
         self._can_convict = (self._farthest < COMPARABLE) & ~is_behind[: len(rows)]
         self._can_convict &= _before(typical).max(axis=1) < COMPARABLE / 3
+        # Where rounding has grown a thousandfold, fp32 is convicted only as 16 bits would be.
+        self._has_grown = (_before(typical).max(axis=1) > _GROWN[0]) | (self._farthest > _GROWN[1])
         # In a deep, untrained network, rounding can grow to any size within three steps. A fault
         # has its size at once.
-        peak = np.fmax.reduce(_ahead(typical, np.nan), axis=1)
+        self._peak = peak = np.fmax.reduce(_ahead(typical, np.nan), axis=1)
         leaps = typical > np.maximum(_JUMP * _before(typical).max(axis=1), _ROUNDING_OF_SKETCHES)
         explodes = leaps & (peak > np.maximum(COMPARABLE, _SHIFT * typical))
         self._is_erratic = explodes | (_before(explodes.astype(float)).max(axis=1) > 0)
@@ -145,12 +150,20 @@ class _Steps:
         largest = np.maximum(before.max(axis=1), inherited)
         usual = np.maximum(np.percentile(before, 75, axis=1), inherited)
         may_convict = self._can_convict & ~(self._is_erratic & ~self._follows_repeats)
-        marks, is_open = list[Mark](), np.zeros(len(sizes), bool)
-        for rule, (convicts, doubts, bounds) in (
-            (AFTER_REPEATS, self._after_repeats(name, sizes)),
-            (JUMP, self._jumps(name, sizes, largest)),
-            (SHIFT, self._shifts(name, largest, usual)),
+        rulings = {AFTER_REPEATS: self._after_repeats(name, sizes)}
+        for rule, apply in (
+            (JUMP, partial(self._jumps, name, sizes, largest)),
+            (SHIFT, partial(self._shifts, name, largest, usual)),
         ):
+            convicts, doubts, bounds = apply(self._is_half)
+            doubts |= convicts
+            if not self._is_half:
+                coarse, _, wide = apply(True)
+                convicts = np.where(self._has_grown, coarse, convicts)
+                bounds = np.where(self._has_grown, wide, bounds)
+            rulings[rule] = convicts, doubts, bounds
+        marks, is_open = list[Mark](), np.zeros(len(sizes), bool)
+        for rule, (convicts, doubts, bounds) in rulings.items():
             marks += _first(convicts & may_convict, name, rule, bounds)
             is_open |= convicts | doubts
         return marks, is_open
@@ -173,13 +186,13 @@ class _Steps:
             doubts = (sizes > _ROUNDING_OF_SKETCHES) | is_direct & (rows[d.STATISTICS] > _ROUNDING)
         return self._follows_repeats & (sizes > bounds), self._follows_repeats & doubts, bounds
 
-    def _jumps(self, name: str, sizes: Floats, largest: Floats) -> _Ruling:
+    def _jumps(self, name: str, sizes: Floats, largest: Floats, is_half: bool) -> _Ruling:
         floors = _FLOORS[name]
-        sudden = np.maximum(floors.start[self._is_half], _JUMP * largest)
-        if name == d.GRADIENTS and self._is_half:
+        sudden = np.maximum(floors.start[is_half], _JUMP * largest)
+        if name == d.GRADIENTS and is_half:
             sudden = np.maximum(sudden, _EVEN * self._typical * self._is_start)
-        later = np.maximum(floors.jump[self._is_half], sudden)
-        if self._is_half:  # a router that flips in most steps can give an expert all or nothing
+        later = np.maximum(floors.jump[is_half], sudden)
+        if is_half:  # a router that flips in most steps can give an expert all or nothing
             later[self._farthest > COMPARABLE / 5] = np.inf
         # Drift may have grown in steps that were not measured, but it grows in all parameters.
         grown = np.inf if name == d.STATE else 3 * _JUMP * self._typical  # state remembers them
@@ -187,13 +200,13 @@ class _Steps:
         bounds = np.where(self._is_start | self._follows_repeats, sudden, later)
         return sizes > bounds, sizes > sudden, bounds
 
-    def _shifts(self, name: str, largest: Floats, usual: Floats) -> _Ruling:
-        values, floor = self._rows[name], _FLOORS[name].lasting[self._is_half]
+    def _shifts(self, name: str, largest: Floats, usual: Floats, is_half: bool) -> _Ruling:
+        values, floor = self._rows[name], _FLOORS[name].lasting[is_half]
         sizes, ahead = np.abs(values), _ahead(values, np.nan)
         least = np.fmin.reduce(ahead * np.sign(values)[:, None], axis=1)  # with one sign
         is_whole = _ahead(self._is_adjacent, False).all(axis=1) & ~np.isnan(ahead).any(axis=1)
         earlier = np.cumsum(~np.isnan(values)) - 1
-        is_settled = earlier >= (_SETTLING if self._is_half else 1)
+        is_settled = earlier >= (_SETTLING if is_half else 1)
         if name in (d.GRADIENTS, d.SCALE):
             # A fault that is there from the start has no steps before it. But it is uneven among
             # the parameters, or gives all of them one factor.
@@ -205,10 +218,14 @@ class _Steps:
         margin = np.minimum.reduce(
             [sizes / (_SHIFT * largest), least / bounds, least / (_FADED * sizes)]
         )
+        # Drift that a flip has set off goes on growing, and spreads to all parameters.
+        is_flat = np.fmax.reduce(np.abs(ahead), axis=1) < _FLAT * sizes
+        if name in (d.GRADIENTS, d.UPDATES):
+            is_flat &= self._peak < np.maximum(_SHIFT * self._typical, _FADED * sizes)
         doubts = np.where(is_settled, margin > _NEAR, (margin > 1) & (earlier > 0))
-        if name == d.GRADIENTS and self._is_half:  # a flip lasts, if one batch is used again
+        if name == d.GRADIENTS and is_half:  # a flip lasts, if one batch is used again
             is_settled &= ~self._is_start
-        return (margin > 1) & is_whole & is_settled, doubts, bounds
+        return (margin > 1) & is_whole & is_settled & is_flat, doubts, bounds
 
     def _inherited(self, name: str) -> Floats:
         """The distance that follows from those of the gradients."""

@@ -1,5 +1,6 @@
 """Tells which of the suspect's incidents the reference is known not to have."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -10,6 +11,9 @@ from trainprobe.analysis.trend.divergence import RankContrast
 from trainprobe.analysis.trend.pairing import Pairing
 from trainprobe.analysis.trend.survey import Survey
 from trainprobe.schema.history import History
+
+# A healthy run has a smaller spike now and then, and one that has drifted away need not share it.
+_LARGE_SPIKE = math.log(50)
 
 
 def own_incidents(
@@ -35,6 +39,8 @@ def own_incidents(
             alert.rule == cause.rule and (abs(alert.step - cause.step) <= reach or not agrees)
             for alert in theirs
         )
+        if cause.rule == alerts.SPIKE and not agrees and cause.size < _LARGE_SPIKE:
+            continue
         if not is_shared and _differs(pairings[cause.rank], cause, agrees):
             yield incident
 
