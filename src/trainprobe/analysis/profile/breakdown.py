@@ -38,7 +38,7 @@ class Breakdown(Struct, kw_only=True, omit_defaults=True):
     exposed_without_receives_us: float
     preparing_us: float | None = None
     idle_before_us: float | None = None  # since the step before, where a slow data loader shows
-    idle_after_us: float = 0.0  # until the step ends on the host, if no next one has that
+    idle_after_us: float | None = None  # until the step ends on the host, if no next one has that
     host_us: float | None = None  # from one step's mark to its end
 
 

@@ -50,7 +50,7 @@ _FLAT = 3  # times its first size, at most
 _NEAR = 0.6  # of those factors: such a shift is no finding, and no pass
 _SETTLING = 8  # steps in which drift grows fastest, as Adam turns rounding into whole updates
 _REPEATED = 3  # steps that agree bit for bit show that two runs share their kernels
-_GROWN = 3e-4, 1e-2  # the median gradient's distance, and the farthest
+_GROWN = 1e-4, 1e-2  # the median gradient's distance, and the farthest
 _CONVERGED = 1e-4, 1e-2  # of the highest level of the gradients, in full and in half precision
 _EVEN = 8  # rounding puts no gradient so many times farther away than the median one
 # Beyond this, a fault of half a tensor's size would hide in the drift.
@@ -232,8 +232,7 @@ class _Steps:
         rows = self._rows
         if name in (d.GRADIENTS, d.TYPICAL):
             return np.zeros(len(rows))
-        is_median = name in (d.SCALE, d.RATE, d.TYPICAL_UPDATE)
-        source = rows[d.TYPICAL if is_median else d.GRADIENTS]
+        source = rows[d.TYPICAL if name in (d.SCALE, d.RATE) else d.GRADIENTS]
         inherited = _before(source).max(axis=1)
         if name != d.SCALE:
             inherited = np.fmax(inherited, source)

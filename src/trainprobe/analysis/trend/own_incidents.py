@@ -1,6 +1,5 @@
 """Tells which of the suspect's incidents the reference is known not to have."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -11,9 +10,6 @@ from trainprobe.analysis.trend.divergence import RankContrast
 from trainprobe.analysis.trend.pairing import Pairing
 from trainprobe.analysis.trend.survey import Survey
 from trainprobe.schema.history import History
-
-# A healthy run has a smaller spike now and then, and one that has drifted away need not share it.
-_LARGE_SPIKE = math.log(50)
 
 
 def own_incidents(
@@ -39,8 +35,8 @@ def own_incidents(
             alert.rule == cause.rule and (abs(alert.step - cause.step) <= reach or not agrees)
             for alert in theirs
         )
-        if cause.rule == alerts.SPIKE and not agrees and cause.size < _LARGE_SPIKE:
-            continue
+        if cause.rule == alerts.SPIKE and not agrees:
+            continue  # a hard batch gives a healthy run one, which a drifted run need not share
         if not is_shared and _differs(pairings[cause.rank], cause, agrees):
             yield incident
 
@@ -56,7 +52,7 @@ def _differs(pairing: Pairing, cause: Alert, agrees: bool) -> bool:
         return False
     if cause.rule == alerts.NONFINITE:
         return bool(ours["nonfinite"]) and not theirs["nonfinite"]
-    if cause.rule == alerts.REPLICAS or (cause.rule != alerts.SPIKE and not agrees):
+    if cause.rule == alerts.REPLICAS or not agrees:
         return bool(theirs["hash"] != ours["hash"])
     # An alert near its threshold may be raised in only one of two like runs.
     return not 0.5 * theirs["norm"] <= ours["norm"] <= 2 * theirs["norm"]
