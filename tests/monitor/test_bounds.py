@@ -52,6 +52,11 @@ def test_fp32_is_judged_more_loosely_once_its_rounding_has_grown():
     assert judged([1e-3] * 20 + [0.02] * 6, is_half=False) == (None, {"unexplained": 20})
 
 
+def test_a_shift_soon_after_a_flip_convicts_no_fp32_run():
+    distances = [1e-5] * 20 + [0.05, 1e-4] + [0.4] * 6
+    assert judged(distances, is_half=False) == (None, {"unexplained": 20})
+
+
 def test_a_distance_that_goes_on_growing_is_not_called_a_fault():
     assert judged([*QUIET, 0.12, 0.15, 0.2, 0.3, 0.45]) == (None, {"unexplained": 20})
 

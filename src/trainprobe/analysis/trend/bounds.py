@@ -159,6 +159,7 @@ class _Steps:
             doubts |= convicts
             if not self._is_half:
                 coarse, _, wide = apply(True)
+                coarse &= (rule == JUMP) | (self._farthest <= _GROWN[1])  # one flip brings more
                 convicts = np.where(self._has_grown, coarse, convicts)
                 bounds = np.where(self._has_grown, wide, bounds)
             rulings[rule] = convicts, doubts, bounds
