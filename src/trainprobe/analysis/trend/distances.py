@@ -272,7 +272,8 @@ class Meter:
         """Against the largest of its kind at least, as the gradients that it is made of."""
         parts = [key.name.rpartition(":")[2] for key in self._state]
         smaller = np.fmin(a.rows["norm"], b.rows["norm"])
-        least = NEGLIGIBLE[True] * _largest_of_each(parts, smaller)
+        shares = np.where(b.rows["count"] < _FEW_ELEMENTS, 1, NEGLIGIBLE[True])
+        least = shares * _largest_of_each(parts, smaller)
         return _over(_between(a, b), np.fmax(smaller, least))
 
     def _differ(self, a: Any, b: Any) -> Flags:
