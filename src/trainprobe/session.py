@@ -1,7 +1,9 @@
 """Starts and stops the parts of one recording, for whichever framework the process uses."""
 
 import functools
+import signal
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -198,5 +200,14 @@ def describe_failure(error: BaseException | None) -> str:
     if error is None or isinstance(error, GeneratorExit):
         return ""
     if isinstance(error, SystemExit):
-        return f"the program exited with {error.code!a}" if error.code else ""
+        if error.code:
+            return f"the program exited with {error.code!a}"
+        return "the program was stopped by a signal" if _is_from_signal_handler(error) else ""
     return f"the program raised {type(error).__name__}"
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """A pre-empted job exits from its handler, at whatever point of a step it has reached."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import Choice, Selection
@@ -176,7 +178,7 @@ class Recording:
         warn(f"{problem}. The training goes on; the run in {self.folder} is incomplete.")
 
     def _store_step(self, whole: bool, last: bool) -> None:
-        end = self._backend.finish_step(whole, last)
+        end = replace(self._backend.finish_step(whole, last), closed=last)
         self._steps_recorded += bool(self.journal.call_count)
         self._decision = self.journal.end_step(end if whole else None)
         self.interrupt = self._decision.interrupt

@@ -1,7 +1,8 @@
-"""Lists weights, buffers and gradients at the boundaries between phases."""
+"""Lists weights, buffers, gradients and optimizer state at the boundaries between phases."""
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from trainprobe.capture.module_tree import Entry, Member
@@ -25,6 +26,7 @@ class StateListing(ABC):
         self._listed: set[int] = set()  # modules whose weights this step has recorded
         self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
         self._gradients_listed = False
+        self._optimizers: list[weakref.ref[Any]] = []  # those that have stepped in this step
 
     def before_forward(self, place: int, has_new_model: bool = False) -> None:
         """Record the weights of every model that this step has not seen yet."""
@@ -53,6 +55,9 @@ class StateListing(ABC):
 
     def after_update(self, optimizer: Any, place: int) -> None:
         self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self._members_of(optimizer), place)
+        self._record_state(optimizer, place)
+        if weakref.ref(optimizer) not in self._optimizers:
+            self._optimizers.append(weakref.ref(optimizer))
 
     def finish_step(self, last: bool) -> None:
         tensors = self._observer.models.tensors
@@ -64,7 +69,9 @@ class StateListing(ABC):
             # No later step will show what an update without an optimizer object did.
             if last and not self._recording.updated:
                 self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)
-        self._listed, self._gradients_listed = set(), False
+            elif last or self._observer.journal.step + 1 not in self._recording.options.steps:
+                self._look_again()
+        self._listed, self._gradients_listed, self._optimizers = set(), False, []
 
     @abstractmethod
     def _gradient_of(self, weight: Any, gradients: Any) -> Any:
@@ -77,6 +84,10 @@ class StateListing(ABC):
     @abstractmethod
     def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]: ...
 
+    @abstractmethod
+    def _state_of(self, optimizer: Any) -> Callable[[Any], Mapping[str, Any]]:
+        """From a weight to what the optimizer keeps for it."""
+
     def _on_listed(self, call: Call, index: int, kind: Kind, member: Member, tensor: Any) -> None:  # noqa: B027
         pass
 
@@ -86,6 +97,20 @@ class StateListing(ABC):
             if unnamed.pop(id(member[2]), None):
                 yield member
         yield from unnamed.values()
+
+    def _look_again(self) -> None:
+        """No recorded step follows to show what was written after the update."""
+        self._record_all(Kind.STATE, Phase.OPTIMIZER, self._observer.models.tensors(False), NONE)
+        for reference in self._optimizers:
+            if (optimizer := reference()) is not None:
+                self._record_state(optimizer, NONE)
+
+    def _record_state(self, optimizer: Any, place: int) -> None:
+        state_of = self._state_of(optimizer)
+        for entry, name, weight in self._members_of(optimizer):
+            leaves = self._observer.leaves(name, state_of(weight))
+            members = ((entry, *leaf) for leaf in zip(leaves.names, leaves.tensors, strict=True))
+            self._record_all(Kind.STATE, Phase.OPTIMIZER, members, place)
 
     def _record_gradients(self, members: Iterable[Member], gradients: Any, place: int) -> None:
         for member in members:
@@ -98,9 +123,9 @@ class StateListing(ABC):
 
     def _record(self, kind: Kind, phase: Phase, member: Member, tensor: Any, place: int) -> None:
         entry, name, _ = member
-        saved, observer = self._saves(phase, entry, name), self._observer
+        saved, observer = kind != Kind.STATE and self._saves(phase, entry, name), self._observer
         if self._wants(phase, entry):
-            if entry and kind != Kind.PARAMETER and entry.place != NONE:
+            if entry and kind in (Kind.BUFFER, Kind.GRADIENT) and entry.place != NONE:
                 place = entry.place
             call = Call(NONE, phase, entry.index if entry else NONE, NONE, place, ())
             index = observer.observe(call, kind, name, observer.leaves("value", tensor), saved)

@@ -36,6 +36,7 @@ class Kind(IntEnum):
     SAVED = 7
     SAVED_GRADIENT = 8
     OPTIMIZER = 9
+    STATE = 10  # an optimizer's state, or a weight that is looked at again as its step ends
 
 
 class Origin(IntEnum):
@@ -193,6 +194,7 @@ class StepEnd(Struct, frozen=True, omit_defaults=True):
     scaled: bool = False  # a gradient scaler guarded the update, and skips it on overflow
     reduced_precision: tuple[str, ...] = ()  # "matmul", "conv": fp32 computed as TF32 or the like
     peers: tuple[int, ...] = ()  # groups whose ranks are known to run the same modules
+    closed: bool = False  # the recording closed in this step, so the program may have stopped early
 
 
 class Tables(Struct, omit_defaults=True):

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 MAGIC = b"\x89trainprobe\n"
-VERSION = 1
+VERSION = 2
 PREAMBLE = struct.Struct("<12sI")
 # Writers stay far below this; a reader need not believe a larger length.
 MAX_PAYLOAD = 1 << 30

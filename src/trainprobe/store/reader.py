@@ -47,7 +47,7 @@ class _Index:
         self.damage = ""
         self.tensors = TensorReader(path)
         with opened(path) as file:
-            present, listing = _read_start(file, path)
+            present, listing, self.version = _read_start(file, path)
             if present != header:
                 raise _replaced(path)
             try:
@@ -131,6 +131,8 @@ class StoredProcess:
         if damage:
             step.end = None
             index.damage = f"{self.path.name} is damaged in step {number} ({damage})"
+        if index.version == 1 and step.end and number == max(index.frames):  # it has no such mark
+            step.end = msgspec.structs.replace(step.end, closed=True)
         return step
 
     def unread(self) -> "StoredProcess":
@@ -209,7 +211,7 @@ def _missing_ranks(headers: Sequence[Header], folder: Path) -> list[str]:
     return [f"it has no file for rank {listed} of {first.world_size}"] if missing else []
 
 
-def _read_start(file: BinaryIO, path: Path) -> tuple[StoredHeader, Iterator[Frame]]:
+def _read_start(file: BinaryIO, path: Path) -> tuple[StoredHeader, Iterator[Frame], int]:
     preamble = file.read(frames.PREAMBLE.size)
     if not frames.MAGIC.startswith(preamble[: len(frames.MAGIC)]):
         raise TrainprobeError(
@@ -220,9 +222,9 @@ def _read_start(file: BinaryIO, path: Path) -> tuple[StoredHeader, Iterator[Fram
     if len(preamble) < frames.PREAMBLE.size:
         raise empty
     version = frames.PREAMBLE.unpack(preamble)[1]
-    if version != frames.VERSION:
+    if not 1 <= version <= frames.VERSION:
         raise TrainprobeError(
-            f"{path} has format version {version}, and this release reads {frames.VERSION}. "
+            f"{path} has format version {version}, and this release reads 1 to {frames.VERSION}. "
             "Upgrade trainprobe."
         )
     listing = frames.scan(file, len(preamble), os.fstat(file.fileno()).st_size)
@@ -232,7 +234,7 @@ def _read_start(file: BinaryIO, path: Path) -> tuple[StoredHeader, Iterator[Fram
             raise empty
         header = msgspec.msgpack.decode(frames.read(file, first), type=StoredHeader)
         soundness.check_header(header)
-        return header, listing
+        return header, listing, version
     except frames.DAMAGE as error:
         raise TrainprobeError(
             f"the header of {path} is damaged ({error}). Copy or record the run again."

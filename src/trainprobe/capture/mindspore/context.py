@@ -22,7 +22,7 @@ from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Origin, Signatur
 
 _FRAMEWORK = (os.path.dirname(ms.__file__) + os.sep,)
 _ENGINE_ENTRIES = ("_pynative_func_grad_backward",)
-_STATE_KINDS = frozenset((Kind.PARAMETER, Kind.BUFFER))
+_STATE_KINDS = frozenset((Kind.PARAMETER, Kind.BUFFER, Kind.STATE))
 
 # Called before a kernel with its operator, its signature, the tensors of the signature's input
 # slots, and a function that runs it on other tensors in their place. What it returns is called

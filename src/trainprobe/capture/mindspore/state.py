@@ -1,6 +1,7 @@
 """MindSpore's gradients, which are handed around and not kept on the weights."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -42,3 +43,13 @@ class StateRecorder(StateListing):
 
     def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]:
         return parameter_groups(optimizer)
+
+    def _state_of(self, optimizer: Any) -> Callable[[Any], Mapping[str, Any]]:
+        """An optimizer names its clones of a weight like `moment1.dense.weight`."""
+        state: dict[str, dict[str, Any]] = defaultdict(dict)
+        weights = set(map(id, optimizer.parameters))
+        for clone in optimizer.get_parameters():
+            if id(clone) not in weights:
+                prefix, _, weight = clone.name.partition(".")
+                state[weight][prefix] = clone
+        return lambda weight: state.get(weight.name, {})

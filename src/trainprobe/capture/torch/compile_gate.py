@@ -53,6 +53,7 @@ class CompileGate:
         self._watching = False
 
     def __enter__(self) -> "CompileGate":
+        private.hide_from_export(self._undo)
         if private.compiler_is_loaded():
             self._watch()
         else:  # loading it takes seconds, which a script that compiles nothing should not pay

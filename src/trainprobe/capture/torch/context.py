@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -45,7 +46,7 @@ class Context(Observer):
     ) -> None:
         super().__init__(recording, is_array, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.checker, self.what_if = checker, what_if
-        self.guarded, options = recording.guarded, recording.options
+        self.guarded, options = partial(private.untraced, recording.guarded), recording.options
         self.values = JobValues(self.journal, self.unseen)
         self.models = Models(self.journal.add_module, recording.selection, models)
         if recording.live:

@@ -108,7 +108,7 @@ class OperatorMode(private.TorchDispatchMode):
                     begun = self._begin(func, args, kwargs)
                 except Exception as error:
                     recording.fail(error)
-        run = func if begun is None else begun.form.traits.run
+        run = private.entry_point(func) if begun is None else begun.form.traits.run
         try:
             for argument in args if begun is None else begun.tensors:
                 if isinstance(argument, torch.Tensor) and argument.dtype.is_complex:

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ ENGINE_ENTRIES = ("_engine_run_backward",)
 MISSING: list[str] = []
 _COMPILER = "torch._dynamo.eval_frame"
 _HOOK_KEY = -1
+_TRACER = torch._C._parse_dispatch_key("Tracer")
 
 
 def _find(path: str, loss: str, stand_in: Any) -> Callable[..., Any]:
@@ -36,6 +37,7 @@ is_functorch_wrapper = _find(
     "_C._functorch.is_functorch_wrapped_tensor", "tensors inside torch.func", False
 )
 _mode_count = torch._C._len_torch_dispatch_stack
+_set_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
 _pop_mode = _python_dispatch._pop_mode
 _push_mode = _python_dispatch._push_mode
 
@@ -49,10 +51,72 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+@functools.cache
 def entry_point(operator: Any) -> Callable[..., Any]:
-    """What calling `operator` does, less a Python frame."""
-    run: Callable[..., Any] = operator._op if type(operator) is torch._ops.OpOverload else operator
+    """How a mode runs `operator`: as it would run if there were no mode."""
+    if type(operator) is not torch._ops.OpOverload:
+        return operator  # type: ignore[no-any-return]
+    kernel: Callable[..., Any] = operator._op
+    if _counts_writes_inside(operator):
+        kernel = functools.partial(_counting_writes, kernel)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return kernel(*args, **kwargs)
+        except RuntimeError as error:
+            # A mode is handed a traced constant as a number, which most operators then refuse.
+            tensors = _numbers_as_tensors(operator, args)
+            if tensors is None or "Expected a value of type 'Tensor'" not in str(error):
+                raise
+        return kernel(*tensors, **kwargs)
+
     return run
+
+
+def _numbers_as_tensors(operator: Any, args: Sequence[Any]) -> list[Any] | None:
+    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    tensors = [
+        torch.tensor(value, dtype=dtypes[type(value)], device="cpu")
+        if type(value) in dtypes and str(argument.type) == "Tensor"
+        else value
+        for argument, value in zip(operator._schema.arguments, args, strict=False)
+    ]
+    return None if all(a is b for a, b in zip(tensors, args, strict=False)) else tensors
+
+
+def _counts_writes_inside(operator: Any) -> bool:
+    """Foreach operators have no kernel above the modes that raises their tensors' `_version`."""
+    name = operator.name()
+    return (
+        operator._schema.is_mutable
+        and torch._C._dispatch_has_kernel(name)
+        and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView")
+    )
+
+
+def _counting_writes(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inside a mode, PyTorch switches off the key with which the operator would do it itself."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return run(*args, **kwargs)
+
+
+def untraced(action: Callable[..., Any], *args: Any) -> Any:
+    if not torch._C._get_tracing_state():
+        return action(*args)
+    with _trace_suspended():
+        return action(*args)
+
+
+@contextmanager
+def _trace_suspended() -> Iterator[None]:
+    """Under torch.jit.trace, even asking for a tensor's shape would add to the traced graph."""
+    with ExitStack() as undo:
+        trace = torch._C._get_tracing_state()
+        # Inside a mode the tracer is off already, and its state cannot be set.
+        if trace and not torch._C._dispatch_tls_is_dispatch_key_excluded(_TRACER):
+            undo.callback(_set_trace, trace)
+            _set_trace(None)
+        yield
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> bool:
@@ -83,7 +147,7 @@ def own_children(module: torch.nn.Module) -> Iterable[tuple[str, Any]]:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+    return torch._subclasses.fake_tensor.is_fake(tensor)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -151,6 +215,7 @@ def unobserved() -> Iterator[None]:
     """Our own operators: hidden from modes, subclass overrides, tracers and autograd."""
     with (
         _modes_lifted(_mode_count()),
+        _trace_suspended(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
         torch.no_grad(),
@@ -216,6 +281,20 @@ def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitS
     if has_any := getattr(hooks, "_has_any_global_hook", None):
         undo.enter_context(patch.object(hooks, "_has_any_global_hook", has_other_hooks))
     return True
+
+
+def hide_from_export(undo: ExitStack) -> None:
+    """torch.export runs the model on fake tensors, and its strict form refuses global hooks."""
+    tracer = sys.modules.get("torch.export._trace")
+    owner, name = (tracer, "_export") if tracer else (torch.export, "export")
+    export = getattr(owner, name)
+
+    @functools.wraps(export)
+    def unseen(*args: Any, **kwargs: Any) -> Any:
+        with own_hooks_lifted():
+            return export(*args, **kwargs)
+
+    undo.enter_context(patch.object(owner, name, unseen))
 
 
 def compiled_call(frame: FrameType) -> CompiledCall:

@@ -60,7 +60,7 @@ class RandomOnCpu(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
-            return func(*args, **kwargs)
+            return private.entry_point(func)(*args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
         name = func.__name__.partition(".")[0]

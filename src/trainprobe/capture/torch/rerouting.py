@@ -84,7 +84,7 @@ class Rerouting(private.TorchDispatchMode):
         self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> Any:
         if self.paused or private.in_compiled_node():
-            return func(*args, **kwargs)
+            return private.entry_point(func)(*args, **kwargs)
         operator = self._operators.get(id(func)) or self._learn(func)
         treatment = self._in_module() or self._of_forward_call()
         if operator.widened or operator.on_cpu:
@@ -92,7 +92,7 @@ class Rerouting(private.TorchDispatchMode):
             treatment = Treatment(treatment.owner, widened, on_cpu | operator.on_cpu)
         self.link_new_nodes(treatment)
         if treatment == UNTREATED or not self._can_reroute(operator, args, kwargs, tensors):
-            return func(*args, **kwargs)
+            return private.entry_point(func)(*args, **kwargs)
         traits = operator.traits
         on_cpu = treatment.on_cpu and recomputing.device_of(args, kwargs).type != "cpu"
         wide, call = treatment.widened and recomputing.wider_type(args, kwargs), None

@@ -1,6 +1,6 @@
-"""Where PyTorch keeps gradients and an optimizer's settings."""
+"""Where PyTorch keeps gradients, and an optimizer's settings and state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,8 +36,13 @@ class StateRecorder(StateListing):
             group.setdefault("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW))
         return groups
 
+    def _state_of(self, optimizer: Any) -> Callable[[Any], Mapping[str, Any]]:
+        # With `get`, since `state` is a defaultdict. A wrapper may have none of its own.
+        state = getattr(optimizer, "state", None)
+        return lambda weight: state.get(weight, {}) if isinstance(state, Mapping) else {}
+
     def _on_listed(self, call: Call, index: int, kind: Kind, member: Member, tensor: Any) -> None:
-        if self._shares and kind != Kind.BUFFER:
+        if self._shares and kind != Kind.BUFFER and (kind != Kind.STATE or tensor is member[2]):
             entry, name, weight = member
             self._shares.add_weight(index, tensor, call.inputs[0], full_name(entry, name), weight)
             if call.phase == Phase.PARAMETER:
