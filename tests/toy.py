@@ -83,6 +83,11 @@ def assert_healthy(verdict):
     assert verdict.culprit is None
 
 
+def assert_inconclusive(verdict, words):
+    assert verdict.status == "inconclusive" and verdict.culprit is None, str(verdict)
+    assert words in str(verdict)
+
+
 def assert_blames(verdict, module, phase, kind=None, step=0):
     assert verdict.culprit is not None, str(verdict)
     found = verdict.culprit

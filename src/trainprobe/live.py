@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from trainprobe.analysis.completeness import spans
 from trainprobe.analysis.conclusion import conclude
 from trainprobe.analysis.culprits import tensor_pattern
 from trainprobe.analysis.graph import Catalogue, Graph
@@ -45,6 +46,7 @@ class LiveComparison:
         self._loaded: tuple[int, Step | None, set[bytes]] = (NONE, None, set())
         self._is_job = self._reference.header.world_size > 1
         self._gaps: list[str] = []
+        self._awaited = set() if "steps" in options else set(self._numbers)
         self.verdict: Verdict | None = None
 
     def is_notable(self, step: int, result: bytes, inputs: list[bytes]) -> bool:
@@ -55,6 +57,7 @@ class LiveComparison:
         if self._comparison.result.found:
             return Decision()
         reference = self._step(step.number)[0]
+        self._awaited.discard(step.number)
         if reference is not None:
             self._comparison.add(reference, step)
         elif not self._gaps:
@@ -72,8 +75,8 @@ class LiveComparison:
         if not self._comparison.result.found:
             if problem := problem or self._reference.problem:
                 self._gaps.append(f"a run is incomplete: {problem}")
-            if not self._comparison.result.compared_values:
-                self._gaps.append("no values were compared")
+            if self._awaited:
+                self._gaps.append(f"only the reference has step {spans(self._awaited)}")
             self.verdict = self._verdict()
             if self.verdict.status == "inconclusive":
                 warn(str(self.verdict))

@@ -215,13 +215,14 @@ class Experts(nn.Module):
 
 
 @pytest.mark.parametrize("depth", ["operators", "modules"])
-def test_choices_tipped_by_rounding(tmp_path, depth):
+def test_most_choices_changed_by_rounding_are_no_fault_and_no_pass(tmp_path, depth):
     def build():
         model = Toy()
         model.blocks[1] = Experts()
         return model
 
-    assert_healthy(compare(tmp_path, {"precision": "bf16"}, build=build, steps=4, depth=depth))
+    verdict = compare(tmp_path, {"precision": "bf16"}, build=build, steps=4, depth=depth)
+    assert verdict.status == "inconclusive" and "the gradient of blocks.1" in str(verdict)
 
 
 class Recurrent(nn.Module):

@@ -3,14 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from toy import Toy, assert_blames, compare, rewrite, train
+from toy import Toy, assert_blames, assert_inconclusive, compare, rewrite, train
 
 import trainprobe
-
-
-def assert_inconclusive(verdict, words):
-    assert verdict.status == "inconclusive" and verdict.culprit is None, str(verdict)
-    assert words in str(verdict)
 
 
 def cut_short(folder):
@@ -92,7 +87,7 @@ def test_chaotic_model_cannot_be_judged(tmp_path):
     verdict = compare(
         tmp_path, {"precision": "bf16"}, change=lambda m: rewrite(m.blocks[1], chaotic)
     )
-    assert_inconclusive(verdict, "too far to judge")
+    assert_inconclusive(verdict, "too far apart to judge")
 
 
 def test_exception_is_the_culprit(tmp_path):

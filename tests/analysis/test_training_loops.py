@@ -100,7 +100,10 @@ def test_average_of_the_weights_left_out(tmp_path):
         average.lerp_(optimizer.param_groups[0]["params"][0].detach(), 0.1)
 
     verdict = compare(tmp_path, {}, {"backward": backward})
-    assert verdict.status == "inconclusive" and "updates a lasting tensor" in str(verdict)
+    assert (
+        verdict.status == "inconclusive"
+        and "updates a persistent tensor that follows embed.weight" in str(verdict)
+    )
 
 
 def test_other_batch_size(tmp_path):

@@ -83,7 +83,7 @@ def test_include_and_exclude(tmp_path, capsys):
     found = command(capsys, "check", run, *chosen, "--csv", run / "t.csv")[1]
     rows = list(csv.DictReader((run / "t.csv").open(encoding="utf-8-sig")))
     assert {row["operator"] for row in rows} == {"aten.add", "aten.gelu", "aten.gelu_backward"}
-    assert found["notes"] == ["--include 'nothing' matched nothing"]
+    assert found["gaps"] == ["--include 'nothing' matched nothing"]
 
 
 @pytest.mark.parametrize(

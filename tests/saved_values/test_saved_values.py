@@ -70,41 +70,65 @@ def test_plain_values(tmp_path, capsys, keep, values):
     assert [command(capsys, "compare", a, other, "--saved-values")[0] for other in (a, b)] == [0, 1]
 
 
-def test_rollout_against_training(tmp_path, capsys):
-    """Generation with a cache against one pass over the whole text, both in bfloat16."""
+def rollout_and_training(folder, dtype):
+    """Decoding with a cache, at right and at wrong positions, and one pass over the whole text."""
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     config = transformers.LlamaConfig(
-        vocab_size=200, num_hidden_layers=2, initializer_range=0.15, eos_token_id=None, **sizes
+        vocab_size=200, num_hidden_layers=1, initializer_range=0.1, **sizes
     )
-    model = transformers.LlamaForCausalLM(config).bfloat16().eval()
-    made = model.generate(
-        torch.randint(200, (4, 4)), max_new_tokens=12, do_sample=True,
-        output_logits=True, return_dict_in_generate=True,
-    )  # fmt: skip
-    model.set_attn_implementation("eager")
-    logits = model(made.sequences).logits[:, 3:-1].float()
+    model, tokens = transformers.LlamaForCausalLM(config).to(dtype), torch.randint(200, (4, 10))
 
     def chosen(logits):
-        return logits.log_softmax(-1).gather(-1, made.sequences[:, 4:, None])[..., 0]
+        return logits.float().log_softmax(-1).gather(-1, tokens[:, 4:, None])[..., 0]
 
-    values = {"rollout_log_probs": chosen(torch.stack(made.logits, 1)), "mask": torch.ones(4, 12)}
-    values |= {"log_probs": chosen(logits), "hot_log_probs": chosen(logits / 0.7)}
-    values["mask"][0, 9:] = 0
-    values["rollout_log_probs"][0, 9:] = 0
-    run = recorded(tmp_path / "run", [[values]])
+    def decoded(offset):
+        outputs = [model(tokens[:, :4], use_cache=True)]
+        for at in range(4, 9):
+            given = {"past_key_values": outputs[-1].past_key_values}
+            outputs.append(
+                model(tokens[:, [at]], position_ids=torch.tensor([[at + offset]]), **given)
+            )
+        return chosen(torch.stack([each.logits[:, -1] for each in outputs], 1))
+
+    with torch.no_grad(), trainprobe.record(model, folder) as run:
+        values = {"rollout_log_probs": decoded(0), "shifted_log_probs": decoded(1)}
+        model.set_attn_implementation("eager")
+        logits = model(tokens).logits[:, 3:-1]
+        values |= {"log_probs": chosen(logits), "hot_log_probs": chosen(logits / 0.7)}
+        values["mask"] = torch.ones(4, 6)
+        values["mask"][0, 4:] = values["rollout_log_probs"][0, 4:] = 0
+        for key, value in values.items():
+            run.save(key, value)
+    return values
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rollout_against_training(tmp_path, capsys, dtype):
+    values = rollout_and_training(tmp_path, dtype)
 
     def gap(key, *more):
-        return command(capsys, "compare", run, run, f"--pair={key}=rollout_log_probs", *more)
+        pair = f"--pair={key}=rollout_log_probs"
+        return command(capsys, "compare", tmp_path, tmp_path, pair, *more)
 
     code, answer = gap("log_probs", "--mask=mask")
     exact = (values["log_probs"] - values["rollout_log_probs"])[values["mask"] > 0].abs().mean()
     assert (code, answer["status"]) == (0, "rounding")
     assert answer["values"][0]["gap"]["mean_abs"] == pytest.approx(exact.item(), rel=1e-5)
     assert gap("hot_log_probs", "--mask=mask")[0] == gap("log_probs")[0] == 1
-    assert gap("log_probs", "--mask=mask", "--max-gap=1e-5")[0] == 1
+    assert gap("shifted_log_probs", "--mask=mask")[0] == 1
+    assert gap("log_probs", "--mask=mask", "--max-gap=1e-9")[0] == 1
     assert "Choose from" in gap("logprobs")[1]["error"]
+
+
+@pytest.mark.parametrize("keep", [single_save, recorded])
+def test_gap_of_unknown_precision_passes_only_if_it_is_accepted(tmp_path, capsys, keep):
+    chances = -torch.rand(4, 12, generator=torch.Generator().manual_seed(0)) - 1
+    run = keep(tmp_path / "run", [[{"log_probs": chances, "old_log_probs": chances + 0.006}]])
+    arguments = "compare", run, run, "--pair=log_probs=old_log_probs"
+    assert command(capsys, *arguments)[0] == 3
+    assert command(capsys, *arguments, "--max-gap=0.05")[0] == 0
 
 
 @pytest.mark.parametrize(

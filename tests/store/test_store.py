@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
+import trainprobe
 from trainprobe import TrainprobeError
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
@@ -51,8 +52,10 @@ def assert_is_beginning(steps, whole):
         assert step.end is None or (step.calls, step.values) == (original.calls, original.values)
 
 
-def test_version_1_opens_whole():
-    steps, problem = read_all(V1)
+@pytest.mark.parametrize("version", range(1, frames.VERSION + 1))
+def test_every_version_opens_whole(version):
+    steps, problem = read_all(V1.with_name(f"v{version}"))
+    assert [step.end.closed for step in steps] == [False, True]
     assert (problem, [step.number for step in steps if step.end]) == ("", [0, 1])
     for step in steps:
         by_name = {
@@ -71,6 +74,11 @@ def test_version_1_opens_whole():
             assert decode(stored).hash == decode(fresh).hash
             assert decode(stored).sketch == pytest.approx(decode(fresh).sketch)
     assert steps[0].tensor(steps[0].calls[-1].inputs[0]) == 1  # BatchNorm's count of batches
+
+
+def test_runs_of_two_versions_compare_as_identical():
+    runs = V1, V1.with_name("v2")
+    assert [trainprobe.compare(*pair).status for pair in (runs, runs[::-1])] == ["identical"] * 2
 
 
 def test_truncated_file_keeps_its_finished_steps(tmp_path):
@@ -135,7 +143,7 @@ def test_dangling_reference_is_damage(tmp_path, part):
 
 def test_newer_version_names_both(tmp_path):
     (tmp_path / "rank0.trainprobe").write_bytes(frames.PREAMBLE.pack(frames.MAGIC, 99))
-    with pytest.raises(TrainprobeError, match=f"version 99.*reads {frames.VERSION}"):
+    with pytest.raises(TrainprobeError, match=f"version 99.*reads 1 to {frames.VERSION}"):
         open_run(tmp_path)
 
 

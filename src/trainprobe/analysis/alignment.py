@@ -10,7 +10,7 @@ from trainprobe.analysis.sequences import align
 from trainprobe.numerics.elementwise_rules import ACTIVATIONS
 from trainprobe.schema.records import NONE, RECOMPUTED
 
-_STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT)
+_STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
 _UNSCOPED = (*_STATE, kinds.SAVED, kinds.OPTIMIZER)
 _GRADIENT_HOOKS = (kinds.BOUNDARY_GRADIENT, kinds.SAVED_GRADIENT)
 
@@ -217,10 +217,15 @@ class Alignment:
 
     def _align_named(self) -> None:
         a, b = self.reference, self.suspect
-        for side in (a, b) if not all(side.graph.has_final_state for side in (a, b)) else ():
-            late = [key for key, calls in side.named.items() if side.graph.is_final_state(calls[0])]
-            for key in late:
-                del side.named[key]
+        has_final_state = all(side.graph.has_final_state for side in (a, b))
+        is_whole = all(side.graph.step.end or side.graph.step.is_dump for side in (a, b))
+        for side in () if is_whole else (a, b):
+            graph = side.graph
+            for key, calls in list(side.named.items()):
+                # What is listed as a step is cut short has no line, and may be half updated.
+                is_unfinished = not has_final_state or graph.calls[calls[0]].place == NONE
+                if is_unfinished and graph.is_final_state(calls[0]):
+                    del side.named[key]
         for key, rights in b.named.items():
             for pair in zip(a.named.get(key, ()), rights, strict=False):
                 self._pair(*pair)
@@ -229,7 +234,7 @@ class Alignment:
         for side, groups in zip((a, b), left_over, strict=True):
             for key, calls in side.named.items():
                 assert isinstance(key, tuple)
-                if key[0] in _STATE and side.partner[calls[0]] == NONE:
+                if key[0] in _STATE and key[0] != kinds.STATE and side.partner[calls[0]] == NONE:
                     element = side.graph.elements[side.graph.calls[calls[0]].inputs[0]]
                     groups[(*key[:3], element.size, element.is_float)] += calls
         for key, rights in left_over[1].items():

@@ -3,9 +3,12 @@
 import math
 
 from trainprobe.analysis import kinds, phases
+from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.differences import EQUAL, Difference, Site
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.analysis.settings import Changed, changed_groups, changed_settings
+from trainprobe.analysis.step_results import Result, ResultKind
+from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.findings import Cause
@@ -14,6 +17,7 @@ from trainprobe.schema.records import NONE, Kind
 # A difference that reaches one of these has changed the training.
 _FINAL = (kinds.PARAMETER, kinds.GRADIENT, kinds.SAVED, kinds.SAVED_GRADIENT)
 _EDGES = (kinds.ENTER, kinds.EXIT)
+_RESULTS = (kinds.GRADIENT, kinds.SAVED, kinds.SAVED_GRADIENT)
 
 
 class BoundaryJudge:
@@ -23,11 +27,9 @@ class BoundaryJudge:
         self.last_difference = NONE  # the suspect's last call at which final values differ
         self.differing_scopes: set[int] = set()
         self.output_error: float | None = None
-        self.unreadable = 0  # outputs and gradients that one run has no fingerprint of
         self.compared = 0
         self.entering_error = 0.0  # the largest of the inputs', and the weights' taken together
         self._weight_squares = [0.0, 0.0]
-        self.input_was_tipped = False
         self._routing: set[int] | None = None
 
     def judge(self, calls: Pair) -> None:
@@ -47,10 +49,10 @@ class BoundaryJudge:
             if lent:
                 inquiry.reference.known[a] = found
             theirs, ours = self._reference.hashes[a], suspect.hashes[b]
-            if theirs and ours:
-                self.compared += 1
-            elif kind == kinds.GRADIENT or (is_root and kind == kinds.EXIT):
-                self.unreadable += 1
+            self.compared += bool(theirs and ours)
+            inquiry.history.has_results |= kind == kinds.EXIT and bool(theirs and ours)
+            if is_root or kind in _RESULTS:
+                inquiry.results.append(self._result(calls, (a, b)))
             if theirs != ours or found.actual:
                 self._differs(calls, kind, is_root, b, found)
         if kind == suspect.counted_kind:
@@ -66,6 +68,20 @@ class BoundaryJudge:
                 inquiry.suspect.forget_undone()
         elif kind in (kinds.OPTIMIZER, kinds.SAVED):
             self._check_scalars(calls, kind)
+
+    def _result(self, calls: Pair, values: Pair) -> Result:
+        suspect = self._suspect
+        call, role = suspect.calls[calls[1]], suspect.roles[calls[1]]
+        if role.kind == kinds.GRADIENT:
+            weight = qualified_name(suspect, calls[1])
+            name = f"the gradient of {weight}"
+            return Result(ResultKind.GRADIENT, name, values, calls, weight=weight)
+        if role.kind not in _EDGES:
+            return Result(ResultKind.SAVED, repr(call_name(suspect, calls[1])), values, calls)
+        kind = ResultKind.INPUT if role.kind == kinds.ENTER else ResultKind.OUTPUT
+        name = role.signature.inputs[call.inputs.index(values[1])]
+        module = suspect.step.module_path(calls[1]) or "the model"
+        return Result(kind, f"the {kind.value} {name!r} of {module}", values, calls)
 
     def _judge_displaced(self, calls: Pair, a: int, b: int) -> bool:
         """An input that was replaced ends here: nothing later could confirm its difference."""
@@ -113,7 +129,6 @@ class BoundaryJudge:
             self.entering_error = max(self.entering_error, weights)
         if call.phase == phases.INPUT:
             self.entering_error = max(self.entering_error, found.actual)
-            self.input_was_tipped |= found.tipped
         if kind == kinds.ENTER:
             expectations.scopes.absorb(calls[1], found)
         elif kind == kinds.EXIT:

@@ -96,8 +96,6 @@ def _compare_rank_by_rank(
         mark_arrivals(results)
     report = traffic.report(suspect)
     gaps = report.gaps + gaps_between(reference, suspect)
-    if not gaps and not any(r.coverage.calls or r.compared_values for r in results.values()):
-        gaps.append("the runs hold no calls to compare")
     lacks_ranks = len(shared) < suspect.world_size
     notes = notes_on(reference, suspect)
     return conclude(list(results.values()), gaps, notes, report.culprits, lacks_ranks)

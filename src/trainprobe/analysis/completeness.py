@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from trainprobe.schema.run import Run
+from trainprobe.analysis.selections import FILTERS
+from trainprobe.schema.run import Run, Status
 
-_FILTERS = ("modules", "operators", "scope", "phases", "values", "tokens")
+_CHOOSERS = ("modules=", "operators=", "scope=", "tokens=")
 
 
 def spans(numbers: Iterable[int]) -> str:
@@ -25,7 +26,7 @@ def counted(count: int, noun: str) -> str:
 def is_filtered(run: Run) -> bool:
     """Whether some of a step's calls were left out."""
     options = next((process.header.options for process in run.processes.values()), {})
-    return any(name in options for name in _FILTERS) or bool(options.get("watch"))
+    return any(name in options for name in FILTERS) or bool(options.get("watch"))
 
 
 def gaps_of(run: Run, name: str) -> list[str]:
@@ -41,9 +42,19 @@ def gaps_of(run: Run, name: str) -> list[str]:
             gaps.append(f"{name} is incomplete{where}: {problem}")
     if not any(status.step_numbers for status in statuses.values()):
         gaps.append(f"{name} is empty")
+    gaps += [f"in {name}, {text}" for text in _selections_without_match(statuses.values())]
     if any(p.header.options.get("depth") == "structure" for p in run.processes.values()):
         gaps.append(f"{name} holds no values: it was recorded with depth='structure'")
     return gaps
+
+
+def _selections_without_match(statuses: Iterable[Status]) -> list[str]:
+    """What was asked for and not found on any rank. A pipeline's ranks hold different modules."""
+    texts = [
+        {n.text for n in status.notes if n.topic == "unmatched" and n.text.startswith(_CHOOSERS)}
+        for status in statuses
+    ]
+    return sorted(set.intersection(*texts)) if texts else []
 
 
 def gaps_between(reference: Run, suspect: Run) -> list[str]:
@@ -77,7 +88,7 @@ def notes_on(*runs: Run) -> list[str]:
     for run in runs:
         for process in map(run.status_of, list(run.processes)[:1]):
             options = process.header.options
-            if chosen := [f"{name}={options[name]}" for name in _FILTERS if name in options]:
+            if chosen := [f"{name}={options[name]}" for name in FILTERS if name in options]:
                 notes.append(f"only a part was recorded: {', '.join(chosen)}")
             if options.get("depth") == "modules":
                 notes.append(

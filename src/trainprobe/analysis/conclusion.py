@@ -55,6 +55,7 @@ def conclude(
     if any(result.unrelated for result in results):
         found, gaps = [], ["these are runs of unrelated models: hardly any weights match", *gaps]
     gaps = list(dict.fromkeys([*gaps, *(gap for result in results for gap in result.gaps)]))
+    gaps = gaps or ([] if found else _nothing_compared(results))
     notes = list(dict.fromkeys([*notes, *(note for result in results for note in result.notes)]))
     coverage = Coverage()
     for result in results:
@@ -80,6 +81,17 @@ def conclude(
         coverage=coverage,
         largest_error=max(errors, default=None),
     )
+
+
+def _nothing_compared(results: Sequence[RankResult]) -> list[str]:
+    if not any(result.compared_values for result in results):
+        return ["the runs hold no computed values to compare. Check what was selected"]
+    if any(result.has_gradients is False for result in results):
+        return [
+            "the gradients overflowed under the gradient scaler in every step, so none were "
+            "compared. Record later steps, or start the scaler with a lower init_scale"
+        ]
+    return []
 
 
 def _place(found: Found) -> tuple[object, ...]:

@@ -148,7 +148,7 @@ def _find_value(graph: Graph, wanted: str) -> int:
             names = list(role.signature.inputs)
         elif role.kind == Kind.SAVED_GRADIENT:
             names = [f"{role.name}.grad"]
-        elif role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT):
+        elif role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT, Kind.STATE):
             names = [qualified_name(graph, index) + ".grad" * (role.kind == Kind.GRADIENT)]
         if wanted in names:
             return call.inputs[names.index(wanted)]

@@ -57,10 +57,16 @@ def call_name(graph: Graph, index: int) -> str:
     return f"{signature.name} {suffix}" if suffix else signature.name
 
 
+def source_line(graph: Graph, call: int) -> str:
+    """To be added to a sentence. Empty if the call has none."""
+    stack = graph.step.stack(call)
+    return f" at {stack[0].file}:{stack[0].line}" if stack else ""
+
+
 def tensor_pattern(graph: Graph, index: int, module: str) -> str:
     """The narrowest value of `tensors=` that takes in a call."""
     role = graph.roles[index]
-    if role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT):
+    if role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT, Kind.STATE):
         return glob.escape(f"{module}.{role.name}" if module else role.name)
     if module:
         return glob.escape(module)

@@ -117,3 +117,8 @@ class History:
     unseen_steps: bool = False  # the runs had the chance to drift in steps not compared
     is_in_doubt: bool = False  # a difference that could not be judged has reached the weights
     updates_differ: bool = False  # one run skipped an update, for a reason that is no fault
+    has_results: bool = False  # some were compared
+    has_gradients: bool = False
+    has_discarded_gradients: bool = False  # they overflowed, and a scaler skipped the update
+    noisy_weights: set[str] = field(default_factory=set)  # rounding upsets their gradients
+    update_size: float = 0.0  # of a typical element of a weight, the largest so far

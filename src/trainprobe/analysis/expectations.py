@@ -88,7 +88,8 @@ class Expectations:
         from_outside &= not graph.is_from_compiled(value, call)
         if record.origin == Origin.EXTERNAL and earlier is None and from_outside:
             seen = self.scopes.of(self.scope)
-            if phase in (Phase.INPUT, Phase.PARAMETER) or not seen.actual:
+            is_next_batch = phase == Phase.OPTIMIZER and not graph.elements[value].is_float
+            if phase in (Phase.INPUT, Phase.PARAMETER) or is_next_batch or not seen.actual:
                 return self._source(side, value, phase)
         hidden = self._hidden(phase, earlier)
         if kind == Kind.GRADIENT:
@@ -162,7 +163,8 @@ class Expectations:
         if phase == Phase.INPUT and not self._has_operators[side.index]:
             seen = self.scopes.of(NONE)  # it may have been made from an earlier output
             made = max(lost, seen.explained) if element.is_float else 0.0
-            return Difference(made, made, route, seen.leads)
+            may_be_sampled = not element.is_float and seen.explained > 4 * FLOOR
+            return Difference(made, made, route, seen.leads, tipped=may_be_sampled)
         return Difference(lost, lost, route, fresh=True)
 
     def _hidden(self, phase: Phase, earlier: Difference | None) -> Difference:

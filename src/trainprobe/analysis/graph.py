@@ -10,7 +10,7 @@ from functools import cached_property
 
 from trainprobe.analysis import kinds, phases
 from trainprobe.analysis.roles import Role
-from trainprobe.numerics.fingerprint import Fingerprint, decode
+from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.schema.dtypes import float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
@@ -18,6 +18,7 @@ from trainprobe.schema.records import NONE, Kind, Origin, Spec
 from trainprobe.schema.run import Step
 
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
+_STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
 _HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS
 
 
@@ -93,8 +94,23 @@ class Graph:
         return not may_be_silent or any(r.signature.requires_grad for r in self.roles)
 
     def is_final_state(self, call: int) -> bool:
-        is_state = self.roles[call].kind in (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT)
+        is_state = self.roles[call].kind in _STATE
         return is_state and self.calls[call].phase != phases.PARAMETER
+
+    @cached_property
+    def has_backward(self) -> bool:
+        return any(call.phase == phases.BACKWARD and not call.flags for call in self.calls)
+
+    @cached_property
+    def dtypes(self) -> set[str]:
+        return {element.dtype for element in set(self.elements)}
+
+    @cached_property
+    def coarsest_roundoff(self) -> float:
+        return max(map(roundoff, self.dtypes), default=0.0)
+
+    def has_nonfinite(self, value: int) -> bool:
+        return bool(self.hashes[value]) and has_nonfinite(self.values[value].fingerprint)
 
     def fingerprint(self, value: int) -> Fingerprint:
         try:

@@ -21,7 +21,8 @@ from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.loss_scale import loss_scale
 from trainprobe.analysis.propagation import Propagation
 from trainprobe.analysis.saved_tensors import SavedTensors
-from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
+from trainprobe.analysis.step_results import Result
+from trainprobe.numerics.distance import FLOOR, UNRELATED, is_multiple, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.numerics.statistics import has_sketch, plain_statistics_distance
@@ -37,6 +38,8 @@ _COPY_SAFETY = 2.5
 # In fp32, a flip among fewer elements is too rare to allow for. The largest of a gradient's
 # elements is this many times their typical size.
 _MANY, _PEAK = 500, 8.0
+# 64 of fp16's smallest steps: a gradient is a sum of many terms, each of which may have lost one.
+_FP16_UNDERFLOW = 2.0**-18
 
 Pair = tuple[int, int]
 # From the reference's value, its error, the expected error and the bound, to a better bound.
@@ -67,8 +70,12 @@ class Inquiry:
         self.reference.foreign_hashes = set(graphs[1].hashes)
         self.suspect.foreign_hashes = set(graphs[0].hashes)
         self.scale = loss_scale(graphs, alignment)
+        has_fp16 = any("float16" in graph.dtypes for graph in graphs)
+        # The size of a gradient's elements below which they are mostly lost.
+        self.underflow = _FP16_UNDERFLOW * has_fp16 / max(self.scale, 1 / self.scale)
         self.overflow_is_expected = any(g.step.end and g.step.end.scaled for g in graphs)
         self.pairs: dict[tuple[bytes, bytes], Difference] = {}
+        self.results: list[Result] = []
         self.suspicions: list[Suspicion] = []
         self.unproven: list[Suspicion] = []  # exact evidence that waits for any effect at all
         self.shaken: set[int] = set()  # modules whose code follows a tipped choice
@@ -194,12 +201,30 @@ class Inquiry:
             found.tipped |= not self.graphs[1].elements[values[1]].is_float
         if self.has_dump and bound > 2 * LINEAR_LIMIT:  # a distance cannot pass 1 by much
             bound = math.inf
+        if bound >= found.actual > LINEAR_LIMIT and self._is_scaled_copy(values, found, expected):
+            bound = LINEAR_LIMIT
         if self.calibrate is not None:
             bound = self.calibrate(values[0], found.actual, expected.explained, bound)
             found.tipped |= bound > 0 and not self.graphs[1].elements[values[1]].is_float
         self.tipped |= found.tipped or expected.tipped or self.calibrate is not None
         self.bounds[self.graphs[0].hashes[values[0]], self.graphs[1].hashes[values[1]]] = bound
         return bound
+
+    def _is_scaled_copy(self, values: Pair, found: Difference, expected: Difference) -> bool:
+        """However wide a bound is, rounding does not negate or multiply a whole tensor."""
+        if found.tipped or expected.tipped or expected.route == Route.UNKNOWN:
+            return False
+        if self.graphs[1].hashes[values[1]] in self.history.remote.sent:
+            return False
+        prints = (graph.fingerprint(v) for graph, v in zip(self.graphs, values, strict=True))
+        underflow = _FP16_UNDERFLOW * math.sqrt(self.graphs[1].elements[values[1]].size)
+        if self.history.updates_differ or (self.underflow and found.norm < underflow):
+            return False
+        if not is_multiple(*prints):
+            return False
+        # A factor may itself be a value that is mostly rounding error.
+        entered = self.reference.entering_error(values[0]), self.suspect.entering_error(values[1])
+        return 2 * SAFETY * max(entered) < found.actual
 
     def resolve(
         self, found: Difference, expected: Difference, bound: float, same_code: bool

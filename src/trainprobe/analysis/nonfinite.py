@@ -10,12 +10,13 @@ from trainprobe.analysis.births import Births, Lineage
 from trainprobe.analysis.compiled import backward_unit, compiled_culprit, compiled_exits
 from trainprobe.analysis.culprits import call_name, make_culprit
 from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.persistent import persistent_tensors
 from trainprobe.analysis.structure import qualified_name
-from trainprobe.numerics.fingerprint import Fingerprint, has_nonfinite
+from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.findings import Cause, Coverage, Culprit
-from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, Kind, Phase
+from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, OTHER_THREAD, Kind, Phase
 from trainprobe.schema.run import Step
 
 # A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
@@ -62,7 +63,9 @@ class NonfiniteSearch:
         births = Births(graph, earlier)
         self._earlier = step.number, births.lineages
         self._note_handed(graph, births.lineages)
-        harms = list(_harms(graph, births.lineages)) if births.lineages else []
+        harms = []
+        if births.lineages:
+            harms = [*_harms(graph, births.lineages), *_lasting_harms(graph, births.lineages)]
         scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.roles)
         updates = any(role.kind == Kind.OPTIMIZER for role in graph.roles)
         excused = None
@@ -98,7 +101,8 @@ class NonfiniteSearch:
 
     def _count(self, graph: Graph) -> None:
         self._coverage.steps += 1
-        self.unreadable += any(note.topic == "checksums" for note in graph.step.notes)
+        notes = graph.step.notes
+        self.unreadable += any(n.topic == "checksums" or n.text == OTHER_THREAD for n in notes)
         for call, role in zip(graph.calls, graph.roles, strict=True):
             if role.kind == graph.counted_kind and not role.is_copy:
                 self._coverage.calls += 1
@@ -153,6 +157,8 @@ class NonfiniteSearch:
         elif phase == Phase.INPUT or role.kind == Kind.OPERATOR:
             name = role.signature.inputs[call.inputs.index(birth.value)]
             cause, reason = Cause.INPUT, f"{name} arrives with {what}"
+        elif role.kind == Kind.STATE:
+            reason = f"{qualified_name(graph, index)} holds {what}, and all before it was finite"
         else:
             reason = f"has {what}, and all before it was finite"
         details.append(f"path: {path}")
@@ -166,12 +172,8 @@ class NonfiniteSearch:
 
 def _born_in_compiled_code(birth: Lineage, cause: Cause, what: str, path: str) -> Culprit:
     graph, unit = birth.graph, birth.call
-
-    def is_bad(value: int) -> bool:
-        return bool(graph.hashes[value]) and has_nonfinite(graph.values[value].fingerprint)
-
     if graph.calls[unit].phase == Phase.BACKWARD:
-        unit = backward_unit(graph, compiled_exits(graph), unit, is_bad)
+        unit = backward_unit(graph, compiled_exits(graph), unit, graph.has_nonfinite)
     reason = f"code that ran under torch.compile makes {what}"
     return compiled_culprit(graph, unit, birth.call, cause, reason, details=(f"path: {path}",))
 
@@ -223,6 +225,24 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
                 is_result = not trains or (id(lineage) in from_outputs and not learns)
                 if not passed_on[value] and graph.from_model[value] and (is_loss or is_result):
                     yield lineage, "the loss" if is_scalar else "a result", False
+
+
+def _lasting_harms(
+    graph: Graph, lineages: dict[int, Lineage]
+) -> Iterator[tuple[Lineage, str, bool]]:
+    """What the step leaves in weights, optimizer state and other tensors that outlive it."""
+    gradients = (graph.calls[index].inputs[0] for index in graph.by_kind[Kind.GRADIENT])
+    has_overflowed = any(map(graph.has_nonfinite, gradients))
+    for tensor in persistent_tensors(graph):
+        look = tensor.last_look
+        lineage = lineages.get(tensor.value if look == NONE else graph.calls[look].inputs[0])
+        if lineage is None or lineage.deliberate:
+            continue
+        birth = lineage.birth()
+        is_placeholder = birth.graph.roles[birth.call].kind == Kind.BUFFER
+        if not is_placeholder:
+            # A tensor without a name may only gather gradients, which a skipped update discards.
+            yield lineage, tensor.name, tensor.listing != NONE or not has_overflowed
 
 
 def _enters_model(lineage: Lineage | None) -> bool:

@@ -12,6 +12,7 @@ from trainprobe.analysis.plain_pairs import PlainPairs, is_plainly_rounding
 from trainprobe.analysis.result_bounds import Compared, ResultBounds
 from trainprobe.analysis.roles import Lane, Role
 from trainprobe.analysis.settings import Changed, changed_settings, is_ratio_of
+from trainprobe.analysis.step_results import LOSS, Result, ResultKind
 from trainprobe.numerics.distance import FLOOR, UNRELATED
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
@@ -141,6 +142,8 @@ class OperatorJudge:
         )
         if self._suspect.calls[calls[1]].module == NONE and self._suspect.elements[b].size == 1:
             found = inquiry.meet(a, b, calls)
+            if self._reference.hashes[a] and self._suspect.hashes[b]:
+                inquiry.results.append(Result(ResultKind.OUTPUT, LOSS, (a, b), calls))
             inquiry.loss_leads = joined(inquiry.loss_leads, found.leads if found else ())
             inquiry.loss_leads = tuple(x for x in inquiry.loss_leads if not x.confirmed)
 
@@ -235,7 +238,8 @@ class OperatorJudge:
     def _after_result(self, calls: Pair, result: Compared) -> None:
         inquiry, suspect = self._inquiry, self._suspect
         call, (a, b), found = suspect.calls[calls[1]], result.values, result.difference
-        inquiry.expectations.scopes.absorb(call.scope, found)
+        if suspect.elements[b].is_float or not found.leads:  # other seeds or indices are no error
+            inquiry.expectations.scopes.absorb(call.scope, found)
         # Among kernels, whose dataflow is whole, a result that is all noise says nothing of others.
         is_noise = found.actual > LINEAR_LIMIT and suspect.roles[calls[1]].standard
         is_noise = is_noise and self._reference.roles[calls[0]].standard

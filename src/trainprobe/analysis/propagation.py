@@ -54,6 +54,20 @@ class Propagation:
             if difference is not EQUAL:
                 self.by_hash[self.graph.hashes[value]] = difference
 
+    def entering_error(self, value: int) -> float:
+        """The largest among the compared values that `value` was computed from."""
+        graph, largest, seen = self.graph, 0.0, {value}
+        waiting = [value]
+        while waiting:
+            current = waiting.pop()
+            known, parents = self.known[current], graph.parents(current)
+            if (self.compared[current] and current != value) or not parents:
+                largest = max(largest, known.actual if known else 0.0)
+            else:
+                waiting += [parent for parent in parents if parent not in seen]
+                seen.update(parents)
+        return largest
+
     def forget_undone(self) -> None:
         """Suspicions that later code has made up for are not to travel on through backward."""
         for value, known in enumerate(self.known):
@@ -114,7 +128,9 @@ class Propagation:
                 digest = graph.hashes[value]
                 if role.is_copy and graph.is_garbage(value):
                     continue
-                if role.is_copy and lane.inputs:
+                if graph.is_garbage(value) and not graph.elements[value].is_float:
+                    self.known[value] = EQUAL  # a kernel's unused seed, which is no choice
+                elif role.is_copy and lane.inputs:
                     self._copy(index, call.inputs[lane.inputs[0][0]], value)
                 elif digest in self.foreign_hashes and any(digest):
                     # The other run has this very value, so only this call's rounding is left.

@@ -9,6 +9,7 @@ from trainprobe.analysis.alignment import Alignment
 from trainprobe.analysis.common_ground import on_common_ground
 from trainprobe.analysis.culprits import make_culprit
 from trainprobe.analysis.differences import History, Remote, Site, Suspicion
+from trainprobe.analysis.early_stops import cut_where_stopped
 from trainprobe.analysis.explanation import Explainer
 from trainprobe.analysis.graph import Catalogue, Graph, collection_paused
 from trainprobe.analysis.inquiry import Inquiry
@@ -65,7 +66,8 @@ class RankResult:
     notes: list[str] = field(default_factory=list)
     differs: bool = False
     unrelated: bool = False
-    compared_values: bool = False
+    compared_values: bool = False  # that a step computed
+    has_gradients: bool | None = None  # False: all of them overflowed under a scaler
     largest_error: float | None = None
 
 
@@ -102,6 +104,8 @@ class RankComparison:
     def add(
         self, reference: Step, suspect: Step, prepare: Callable[[Inquiry], None] | None = None
     ) -> None:
+        reference, suspect, stops = cut_where_stopped(reference, suspect)
+        self._result.gaps += stops
         reduced = on_common_ground(reference, suspect)
         if reduced[0] is not reference:  # with signatures of its own
             (reference, suspect), self._catalogues = reduced, (Catalogue(), Catalogue())
@@ -132,7 +136,11 @@ class RankComparison:
         if graphs[1].counted_kind != Kind.OPERATOR:
             coverage.compared += sum(alignment.suspect.partner[index] != NONE for index in counted)
         self._agreeing = inquiry.agreeing
-        self._result.compared_values |= any(inquiry.suspect.compared)
+        history = self._history
+        has_operators = graphs[1].counted_kind == Kind.OPERATOR and any(inquiry.suspect.compared)
+        self._result.compared_values |= history.has_results or has_operators
+        if history.has_gradients or history.has_discarded_gradients:
+            self._result.has_gradients = history.has_gradients
         self._keep(inquiry, result)
         self._note_transfers(inquiry)
         self._note_exception(graphs[1], reference)
@@ -151,7 +159,7 @@ class RankComparison:
         topics = {note.topic for graph in inquiry.graphs for note in graph.step.notes}
         result.differs |= step.differs or "statistics" in topics
         result.gaps += step.gaps[: max(6 - len(result.gaps), 0)]
-        result.notes += step.notes[: max(3 - len(result.notes), 0)]
+        result.notes = list(dict.fromkeys(result.notes + step.notes))[:3]
         if step.output_error is not None:
             result.largest_error = max(result.largest_error or 0.0, step.output_error)
         had_cause = bool(self._found)

@@ -195,8 +195,9 @@ class RouteExplainer:
         call, value = lead.calls[1], lead.values[1]
         kind, phase = suspect.roles[call].kind, suspect.calls[call].phase
         read = suspect.calls[call].inputs
-        slot = next(i for i, v in enumerate(read) if value in (v, suspect.displaced(v)))
-        name, how = suspect.roles[call].signature.inputs[slot], f": {pattern}" if pattern else ""
+        names = zip(suspect.roles[call].signature.inputs, read, strict=True)
+        name = next((n for n, v in names if value in (v, suspect.displaced(v))), "its result")
+        how = f": {pattern}" if pattern else ""
         if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
             if redrawn := self._redrawn_weights():
                 reason = f"{redrawn} weights have the reference's distribution but other values"
@@ -206,6 +207,9 @@ class RouteExplainer:
                 Cause.WEIGHTS,
                 f"{qualified_name(suspect, call)} differs from the start{how}",
             )
+        if kind == Kind.STATE:
+            reason = f"{qualified_name(suspect, call)} is changed after the update by unseen code"
+            return call, Cause.UNRECORDED, f"{reason}, and then differs{how}"
         if phase == Phase.INPUT:
             return call, Cause.INPUT, f"the model's input {name} differs{how}"
         base = self._inquiry.suspect.base[value]

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from trainprobe.analysis import kinds, structure
 from trainprobe.analysis.boundary_pairs import BoundaryJudge
 from trainprobe.analysis.differences import Difference, Site, Suspicion
+from trainprobe.analysis.fills import blame_fills
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.operator_pairs import OperatorJudge
+from trainprobe.analysis.persistent_pairs import PersistentPairs
 from trainprobe.analysis.step_gaps import doubt_after_hidden_passes, find_gaps
+from trainprobe.analysis.step_results import evaluation_results
 from trainprobe.analysis.updates import check_new_weights
 from trainprobe.analysis.weighing import weigh, weights_after_unseen_steps
-from trainprobe.numerics.fingerprint import has_nonfinite
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE
 
@@ -28,16 +30,21 @@ class StepResult:
 def compare_step(inquiry: Inquiry) -> StepResult:
     boundaries = _sweep(inquiry)
     result = StepResult(output_error=boundaries.output_error)
+    inquiry.results += evaluation_results(inquiry.graphs, inquiry.alignment.suspect.partner)
+    persistent = PersistentPairs(inquiry)
+    persistent.compare()
+    boundaries.last_difference = max(boundaries.last_difference, persistent.last_difference)
     structure.check_weights(inquiry)
     result.notes += structure.check_unmatched_weights(inquiry)
     structure.check_updates(inquiry)
     weigh(inquiry, boundaries)
     check_new_weights(inquiry)
+    blame_fills(inquiry)
     result.gaps += doubt_after_hidden_passes(inquiry)
     result.causes = [each for each in inquiry.suspicions if each.confirmed]
     result.differs = inquiry.rounded or boundaries.last_difference != NONE
     result.gaps += weights_after_unseen_steps(inquiry, result.causes)
-    gaps, notes = find_gaps(inquiry, boundaries, bool(result.causes))
+    gaps, notes = find_gaps(inquiry, boundaries, persistent.gaps, bool(result.causes))
     result.gaps += gaps
     result.notes += inquiry.notes
     if not (result.causes or inquiry.history.causes):
@@ -65,6 +72,8 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
                 if unjudged and reference.roles[done].kind == kinds.OPERATOR:
                     inquiry.reference.advance(done)
                 done += 1
+            if role.kind == kinds.STATE:
+                continue  # compared with all else that outlives the step
             if role.kind != kinds.OPERATOR:
                 boundaries.judge((other, index))
                 continue
@@ -82,16 +91,17 @@ def _sweep(inquiry: Inquiry) -> BoundaryJudge:
                 known = (inquiry.suspect.known[value] for value in suspect.calls[index].inputs)
                 if any(each and each.tipped for each in known):
                     inquiry.shake(index)
+    for other in range(done, len(theirs)):
+        if theirs[other] == NONE and reference.roles[other].kind == kinds.OPERATOR:
+            inquiry.reference.advance(other)
     return boundaries
 
 
 def _note_skipped_updates(inquiry: Inquiry) -> None:
     def skipped(graph: Graph) -> bool:
         gradients = (graph.calls[c].inputs[0] for c in structure.weights_of(graph, kinds.GRADIENT))
-        found = (graph.values[value].fingerprint for value in gradients)
-        return bool(graph.step.end and graph.step.end.scaled) and any(
-            f and has_nonfinite(f) for f in found
-        )
+        is_scaled = bool(graph.step.end and graph.step.end.scaled)
+        return is_scaled and any(map(graph.has_nonfinite, gradients))
 
     if inquiry.overflow_is_expected and skipped(inquiry.graphs[0]) != skipped(inquiry.graphs[1]):
         inquiry.history.updates_differ = True

@@ -8,7 +8,7 @@ from trainprobe.analysis.differences import Site, Suspicion
 from trainprobe.analysis.graph import Graph
 from trainprobe.analysis.inquiry import Inquiry, Pair
 from trainprobe.numerics.distance import FLOOR
-from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import GRAD_ENABLED, NONE, Kind, Phase
 
@@ -127,10 +127,8 @@ def _check_totals(
         return False
     if not all(g.hashes[v] for g, own in zip(graphs, values, strict=True) for v in own):
         return False
-    norms = [
-        math.hypot(*(graph.fingerprint(value).norm for value in own))
-        for graph, own in zip(graphs, values, strict=True)
-    ]
+    prints = [list(map(graph.fingerprint, own)) for graph, own in zip(graphs, values, strict=True)]
+    norms = [math.hypot(*(each.norm for each in own)) for own in prints]
     error = abs(norms[0] - norms[1]) / (max(norms) or 1.0)
     drift = (
         inquiry.history.gradient_error
@@ -138,11 +136,20 @@ def _check_totals(
         else 0
     )
     inquiry.rounded |= error > FLOOR
-    if error > SAFETY * (inquiry.roundoff + drift) + FLOOR and not inquiry.history.unseen_steps:
+    bound = SAFETY * (inquiry.roundoff + drift) + FLOOR
+    # A norm cannot tell a tensor from its negative, and the ends of its range can.
+    ranges = [(min(x.minimum for x in own), max(x.maximum for x in own)) for own in prints]
+    peak = max(abs(end) for own in ranges for end in own) or 1.0
+    totals = []
+    if error > min(bound, LINEAR_LIMIT):
+        totals = [f"have the norm {norms[1]:.6g}", f"{norms[0]:.6g}"]
+    elif max(abs(a - b) for a, b in zip(*ranges, strict=True)) > SAFETY * bound * peak:
+        totals = [f"range from {low:.6g} to {high:.6g}" for low, high in reversed(ranges)]
+    if totals and not inquiry.history.unseen_steps:
         what = "values" if kind == Kind.PARAMETER else "gradients"
         reason = (
-            f"the {what} of {qualified_name(suspect, pair[1])} have the norm {norms[1]:.6g}, "
-            f"and those of the reference's separate weights {norms[0]:.6g}"
+            f"the {what} of {qualified_name(suspect, pair[1])} {totals[0]}, "
+            f"and those of the reference's separate weights {totals[1]}"
         )
         if not any(each.confirmed for each in inquiry.suspicions) or kind == Kind.PARAMETER:
             _fact(inquiry, pair, Cause.WEIGHTS if kind == Kind.PARAMETER else Cause.CODE, reason)

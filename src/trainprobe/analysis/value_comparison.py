@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from trainprobe.analysis.completeness import counted, gaps_of
+from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.logit_precision import logit_rounding
 from trainprobe.analysis.value_pairs import (
     DIVERGED,
     IDENTICAL,
@@ -74,7 +77,7 @@ def compare_values(
         *_one_sided(reference, wanted, keys),
     ]
     work = sorted((slot for slot in wanted if wanted[slot] in reference.values), key=_order)
-    pairs = []
+    pairs, precision = [], _LogitPrecision(sides)
     for done, slot in enumerate(work, 1):
         pair = ValuePair(reference_key=wanted[slot].key, **slot._asdict())
         try:
@@ -83,7 +86,8 @@ def compare_values(
         except TrainprobeError as error:
             gaps.append(f"{_place(slot)}: {str(error).partition('. ')[0].rstrip('.')}")
             continue
-        judge_value(pair, a, b, mask, options.max_gap)
+        slots = wanted[slot], slot
+        judge_value(pair, a, b, mask, options.max_gap, partial(precision.of, slots))
         if options.mask and pair.gap and (mask is None or mask.shape != b.shape):
             gaps.append(f"{_place(slot)} has no {options.mask} of its shape")
             continue
@@ -104,6 +108,24 @@ def compare_values(
     if broken := next((pair for pair in pairs if pair.nans and pair.result != DIVERGED), None):
         notes.append(f"both sides have NaN in {broken.key}, from step {broken.step}")
     return ValuesOutcome(status=status, culprit=culprit, values=pairs, gaps=gaps, notes=notes)
+
+
+class _LogitPrecision:
+    def __init__(self, sides: tuple[SavedValues, SavedValues]) -> None:
+        self._sides, self._graph = sides, lru_cache(maxsize=2)(self._read)
+
+    def of(self, slots: tuple[Slot, Slot]) -> list[float | None]:
+        return [
+            logit_rounding(self._graph(side, slot.rank, slot.step), numbers[slot])
+            if slot in (numbers := self._sides[side].numbers)
+            else None
+            for side, slot in enumerate(slots)
+        ]
+
+    def _read(self, side: int, rank: int, step: int) -> Graph:
+        run = self._sides[side].run
+        assert run is not None
+        return Graph(run.step(rank, step), Catalogue())
 
 
 def _order(slot: Slot) -> tuple[Any, ...]:

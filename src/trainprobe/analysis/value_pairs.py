@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from trainprobe.analysis.completeness import counted
 from trainprobe.numerics.casts import are_equal, narrowest_type, paired_chunks, unequal
+from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.elements import as_real, compare_elements
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
@@ -17,9 +19,15 @@ from trainprobe.schema.dtypes import is_discrete, roundoff
 
 IDENTICAL, ROUNDING, INCONCLUSIVE, DIVERGED = "identical", "rounding", "inconclusive", "diverged"
 TOKENS, LOG_PROBABILITIES, NUMBERS = "tokens", "log-probabilities", "numbers"
-# Logits between 8 and 16 lie 0.06 apart in bfloat16, so two healthy engines differ by up to about
-# that for a token, and by less on average. A probability that is off by a factor of e is no such.
-MEAN_GAP, TOKEN_GAP = 0.05, 1.0
+# In units of the logits' rounding. Pretrained models' healthy mean gaps are 0.1 to 0.8 of it.
+_HEALTHY_UNITS, _FAULTY_UNITS = 1.5, 4.0
+# A wrong position adds little more than this, so no larger mean gap passes in any dtype.
+_MOST_PASSING = 0.05
+# Where the logits are not known: about twice the largest mean gap of healthy models in bf16.
+# A token whose probability is off by a factor of e is no rounding in any dtype.
+_LEAST_FAULTY, _TOKEN_GAP = 0.15, 1.0
+# Among many tokens, the largest healthy gap is up to this many times their mean.
+_LARGEST_OVER_MEAN = 20
 # A value is the end of a computation that was not seen: a few roundings of a 16-bit type, or the
 # reordered sums of a whole float32 model.
 _ROUNDINGS, _LEAST_BOUND = 4, 1e-5
@@ -67,7 +75,9 @@ def judge_value(
     suspect: NDArray[Any],
     mask: NDArray[np.bool_] | None = None,
     max_gap: float | None = None,
+    logit_rounding: Callable[[], list[float | None]] = lambda: [None, None],
 ) -> None:
+    """`logit_rounding` gives that of both sides, where it is known."""
     pair.reference_shape, pair.suspect_shape = reference.shape, suspect.shape
     a, b = as_real(reference), as_real(suspect)
     if np.squeeze(a).shape == np.squeeze(b).shape:
@@ -117,7 +127,8 @@ def judge_value(
             f"NaN or Inf on one side only, in {counted(found.nonfinite_mismatches, 'element')}"
         )
     elif pair.gap:
-        _judge_gap(pair, pair.gap, found.distance <= bound * norm, max_gap)
+        stored = max(roundoff(precision), FLOOR) * norm / math.sqrt(pair.elements)
+        _judge_gap(pair, pair.gap, max_gap, stored, logit_rounding)
     elif not is_whole:
         # One wrong element must not drown in the norm of a large tensor.
         scale = max(abs(found.worst_reference), norm / math.sqrt(pair.elements))
@@ -127,17 +138,34 @@ def judge_value(
             pair.reason += f"; error {pair.relative_error:.1e}, rounding explains {bound:.1e}"
 
 
-def _judge_gap(pair: ValuePair, gap: Gap, is_rounding: bool, max_gap: float | None) -> None:
+def _judge_gap(
+    pair: ValuePair,
+    gap: Gap,
+    max_gap: float | None,
+    stored: float,
+    logit_rounding: Callable[[], list[float | None]],
+) -> None:
+    """`stored` is the rounding of a log-probability in the dtype in which it was saved."""
     pair.reason = (
         f"the log-probabilities are {gap.mean_abs:.3g} apart on average, and {gap.largest:.3g} "
         f"at {_token(gap.largest_at)}"
     )
     if max_gap is not None:
         pair.result = ROUNDING if gap.mean_abs <= max_gap else DIVERGED
-    elif gap.largest <= TOKEN_GAP and (is_rounding or gap.mean_abs <= MEAN_GAP):
-        # Under two names they come from two engines. Under one, that is not known.
-        is_expected = is_rounding or pair.key != pair.reference_key
-        pair.result = ROUNDING if is_expected else INCONCLUSIVE
+        return
+    known = [each for each in logit_rounding() if each is not None]
+    computed = max(known, default=0.0)
+    passing = _HEALTHY_UNITS * stored + min(_HEALTHY_UNITS * computed, _MOST_PASSING)
+    passing = passing if known else max(passing, _ROUNDINGS * stored)
+    faulty = max(_FAULTY_UNITS * (stored + computed), _LEAST_FAULTY * (len(known) < 2))
+    if gap.mean_abs <= passing and gap.largest <= min(_LARGEST_OVER_MEAN * passing, _TOKEN_GAP):
+        pair.result = ROUNDING
+        return
+    worst = _LARGEST_OVER_MEAN * faulty
+    if gap.mean_abs <= faulty and gap.largest <= min(worst, max(faulty, _TOKEN_GAP)):
+        pair.result = INCONCLUSIVE
+    if len(known) == 2:
+        pair.reason += f"; rounding the logits explains a mean of {passing:.1e}"
 
 
 def _find_differing(pair: ValuePair, a: NDArray[Any], b: NDArray[Any]) -> None:

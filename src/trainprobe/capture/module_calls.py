@@ -68,6 +68,13 @@ class ModuleCalls(ABC):
         scope.recorded = True
         self._watch_edge(leaves, scope.call, scope, True)
 
+    def _result_leaves(self, result: Any, is_root: bool) -> Flattened:
+        """A model may return its tensors inside an object, as a policy's distribution is."""
+        leaves = self._observer.leaves("out", result)
+        if leaves.tensors or not is_root:
+            return leaves
+        return self._observer.leaves("out", result, open_objects=True)
+
     def _record_exit(self, scope: Scope, module: Any, leaves: Flattened) -> int:
         phase, name = _BACKWARD if scope.in_backward else _FORWARD, type(module).__name__
         return self._observe(scope, phase, _EXIT, name, leaves, scope.choice.saved, False)

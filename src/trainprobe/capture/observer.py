@@ -59,8 +59,8 @@ class Observer(ABC):
     def whole_place(self, frame: FrameType | None = None) -> int:
         return self.places.capture(frame or sys._getframe(), None, NONE)
 
-    def leaves(self, path: str, value: Any) -> Flattened:
-        leaves = Flattened(self._is_array, MAX_ARGUMENT_LEAVES, False)
+    def leaves(self, path: str, value: Any, open_objects: bool = False) -> Flattened:
+        leaves = Flattened(self._is_array, MAX_ARGUMENT_LEAVES, open_objects)
         leaves.add(path, value)
         return leaves
 

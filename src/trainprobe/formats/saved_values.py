@@ -42,6 +42,8 @@ class SavedValues:
     values: dict[Slot, Callable[[], NDArray[Any]]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     configuration: dict[str, Any] = field(default_factory=dict)
+    run: Run | None = None  # in which they were saved
+    numbers: dict[Slot, int] = field(default_factory=dict)  # of the tensors' values there
 
 
 def file_name(key: str) -> str:
@@ -127,7 +129,7 @@ def _count_tensors(listed: Any) -> int:
 
 def values_of_run(run: Run) -> SavedValues:
     """Saving a name again within a step starts its next micro-step."""
-    found = SavedValues(run.path)
+    found = SavedValues(run.path, run=run)
     step_of = lru_cache(maxsize=2)(run.step)
 
     def load(rank: int, number: int, value: int) -> NDArray[Any]:
@@ -148,6 +150,7 @@ def values_of_run(run: Run) -> SavedValues:
                 for path, value in zip(signature.inputs, call.inputs, strict=False):
                     where = slot._replace(item=_item(slot.key, path))
                     found.values[where] = partial(load, rank, number, value)
+                    found.numbers[where] = value
                 found.problems += _opaque(signature.arguments)
                 for item, numbers in _numbers(slot.key, signature.arguments).items():
                     found.values[slot._replace(item=item)] = partial(np.asarray, numbers)

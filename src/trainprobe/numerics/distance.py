@@ -18,6 +18,11 @@ from trainprobe.numerics.statistics import has_sketch, statistics_distance, stat
 UNRELATED = 1.0  # the distance given to tensors that cannot be subtracted
 # Twice the sketches' own rounding, as a share of the norm: no smaller distance is measurable.
 FLOOR = 2e-6
+# A tripled tensor is 2/3 away and a negated one 2. A limit that admits those checks nothing.
+WIDEST_LIMIT = 0.5
+# Eight random numbers line up this well with eight others about once in 50,000 times.
+_IN_LINE, _FEWEST_IN_LINE = 0.98, 8
+_MOST_FACTOR = 16  # the rounding errors of two dtypes may be in line, but differ by more
 
 
 def relative_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> float:
@@ -64,6 +69,16 @@ def plain_distances(
     gaps.append(floor_share(a["sketch"].shape[1]) * (a["norm"] + b["norm"]) / 8)
     norms = np.maximum(a["norm"], b["norm"])
     return (np.max(gaps, axis=0) / np.where(norms, norms, 1.0)).tolist(), norms.tolist()
+
+
+def is_multiple(a: Fingerprint, b: Fingerprint) -> bool:
+    """Whether one tensor is the other times some factor, which rounding errors never make it."""
+    if len(a.sketch) != len(b.sketch) or len(a.sketch) < _FEWEST_IN_LINE:
+        return False
+    smaller, larger = sorted(float(np.linalg.norm(each.sketch)) for each in (a, b))
+    if not larger < _MOST_FACTOR * smaller:
+        return False
+    return abs(float(np.dot(a.sketch / larger, b.sketch))) > _IN_LINE * smaller
 
 
 def _strays_into_fills(a: Fingerprint, b: Fingerprint) -> bool:

@@ -52,11 +52,10 @@ def check_run(run: Run, options: Options) -> Outcome:
             continue
         first = merged.setdefault((likeness(step, entry.job.call), stored and stored.result), entry)
         first.count += first is not entry
+    tally.unseen_kernels = survey.unseen_kernels
     tally.has_patterns = any(survey.patterns)
-    for patterns in survey.patterns:
-        tally.notes += [
-            f"{patterns.option} {text!r} matched nothing" for text in patterns.unmatched
-        ]
+    for patterns, texts in zip(survey.patterns, (tally.gaps, tally.notes), strict=True):
+        texts += [f"{patterns.option} {text!r} matched nothing" for text in patterns.unmatched]
     entries = {entry.job: entry for entry in merged.values()}
     for done, reply in enumerate(_replies(run, list(entries), options), 1):
         entry = entries[reply.job]

@@ -1,9 +1,11 @@
 """Walks a run's calls: which have stored evidence, and which are to be replayed."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from trainprobe.analysis.unseen_kernels import results_of_unseen_kernels
 from trainprobe.capture.selection import PatternSet, enclosing_paths, operator_names
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.replay import recorded, standards
@@ -34,11 +36,15 @@ class Survey:
         self.patterns = PatternSet("--include", include), PatternSet("--exclude", exclude)
         self._wanted: dict[tuple[str, str, str], bool] = {}
         self.steps: set[int] = set()
+        self.unseen_kernels: Counter[str] = Counter()  # their results, by where they are first read
 
     def calls(self) -> Iterator[tuple[Entry, Step]]:
         for process in self._run.processes.values():
             for step in map(process.step, process.step_numbers):
                 self.steps.add(step.number)
+                for index, place in results_of_unseen_kernels(step):
+                    if self._is_wanted("", "", step, index):
+                        self.unseen_kernels[place] += 1
                 for index, call in enumerate(step.calls):
                     signature = step.signature(index)
                     if standards.computes(signature) and not call.flags & FAILED:

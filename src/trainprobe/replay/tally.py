@@ -49,7 +49,9 @@ class Tally:
         self._varying: Counter[str] = Counter()
         self._not_replayed: dict[str, Counter[str]] = {}
         self._generated = 0
+        self.gaps: list[str] = []
         self.notes: list[str] = []
+        self.unseen_kernels: Counter[str] = Counter()
         self.has_patterns = False  # of --include or --exclude
 
     def add(self, entry: Entry, reply: Reply) -> None:
@@ -80,6 +82,12 @@ class Tally:
         processes = self._run.processes.values()
         if any(note.topic == "compiled" for process in processes for note in process.notes):
             gaps.append("the operators inside compiled code: record an eager run to check them")
+        if self.unseen_kernels:
+            gaps.append(
+                f"{counted(self.unseen_kernels.total(), 'result')} of kernels that bypass the "
+                f"dispatcher, as Triton's do, first read in {_listed(self.unseen_kernels)}: wrap "
+                "them with torch.library.custom_op, and register a reference"
+            )
         if any(process.header.framework == "mindspore" for process in processes):
             notes.append(_HIDDEN_BY_MINDSPORE)
         failures = sorted(self._failures.values(), key=lambda pair: pair[0].job)
@@ -98,6 +106,7 @@ class Tally:
             remedy = "" if self._coverage.calls else ". Record with depth='operators'"
             gap = f"the run holds no operator that can be checked{remedy}"
             gaps.append("the patterns leave no operator to check" if self.has_patterns else gap)
+        gaps += self.gaps
         if self._generated:
             notes.append(
                 f"{counted(self._generated, 'call')} had generated inputs, so faults that need "

@@ -77,8 +77,8 @@ class ValuesReport:
             yield "Log-probabilities after a differing token are those of another text."
         elif first and first.result == INCONCLUSIVE:
             yield (
-                "That is more than their type explains, but usual between two 16-bit engines. "
-                "State what you accept with --max-gap."
+                "Two 16-bit engines can be that far apart, and so can a fault. Compute both in "
+                "fp32 while recording, or state what you accept with --max-gap."
             )
         gaps = outcome.gaps[first is None :]
         yield from (f"Not checked: {gap}." for gap in gaps[:_SHOWN])

@@ -14,13 +14,24 @@ _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float
 
 
 class Verdict:
-    """`status` and `culprit` are the answer. Printed, it is the report of the command."""
+    """`passed`, `status` and `culprit` are the answer. Printed, it is the report of the command."""
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self.status: str = outcome.status
         self.culprit: Culprit | None = outcome.culprit
         self.further: tuple[Culprit, ...] = outcome.further
+
+    @property
+    def passed(self) -> bool:
+        """True exactly when the command would exit with 0."""
+        return exit_code(self) == 0
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"a verdict has no truth value: this one is {self.status!r}. Use `verdict.passed`, "
+            "as in `assert verdict.passed, verdict`."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -89,7 +100,7 @@ def headline(outcome: Outcome) -> str:
         "rounding": "rounding explains every difference",
         "accurate": "every operator that can be checked is as accurate as its type allows",
         "consistent": "the ranks' exchanges match, and their replicas are equal",
-        "clean": "no NaN or Inf reaches a recorded loss, gradient or weight",
+        "clean": "no NaN or Inf reaches a recorded loss, gradient, weight or state",
     }.get(outcome.status, "")
 
 

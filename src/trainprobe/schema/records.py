@@ -146,6 +146,10 @@ class Note(Struct, array_like=True, frozen=True, gc=False):
     call: int = NONE
 
 
+# The text of a note that rules out a pass.
+OTHER_THREAD = "the model also ran on another thread, which is not recorded"
+
+
 class Check(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     """How one operator's results compare with a float64 reference on the same inputs."""
 

@@ -7,6 +7,7 @@ from trainprobe.analysis.completeness import gaps_of, is_filtered, notes_on, spa
 from trainprobe.analysis.conclusion import conclude
 from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.layouts.blame import Blame
+from trainprobe.analysis.layouts.buffers import unmatched_buffer
 from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_rank
 from trainprobe.analysis.layouts.pairing import Pairing
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
@@ -101,15 +102,24 @@ def compare_across(
     found: list[Found] = []
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
-        models = [
-            _whole_model(run, number, layout, spreader, traffic if run is runs[1] else Traffic())
+        outlines = [
+            _outlines(run, number, layout, spreader, traffic if run is runs[1] else Traffic())
             for run, layout in zip(runs, layouts, strict=True)
         ]
-        if models[0] is None or models[1] is None:
+        if not all(outlines):
             gaps.append(f"not every rank has step {number}")
             break
+        everyone = [outline for own in outlines for outline in own]
+        for outline in everyone if all(each.last_looks for each in everyone) else ():
+            outline.sites.update(outline.last_looks)
+        models = [WholeModel(own) for own in outlines]
+        if not gaps and (buffer := unmatched_buffer(*outlines)):
+            gaps.append(
+                f"in step {number}, the buffer {buffer} is on no rank like the reference's, and "
+                "buffers are not merged across layouts. Compare runs of one layout"
+            )
         if mapping and done == 1:
-            mapping.check(*({path for _, path in model.modules} for model in models if model))
+            mapping.check(*({path for _, path in model.modules} for model in models))
         pairing = Pairing((models[0], models[1]), mapping, number)
         if not any(each.matches for each in pairing.weights + pairing.edges) or _is_flattened(
             pairing
@@ -131,9 +141,10 @@ def compare_across(
     return conclude([result], report.gaps + gaps, notes + notes_on(*runs), report.culprits)
 
 
-def _whole_model(
+def _outlines(
     run: Run, step: int, layout: ParallelLayout | None, spreader: Spreader, traffic: Traffic
-) -> WholeModel | None:
+) -> list[Outline]:
+    """Empty unless all ranks have the step."""
     outlines = []
     jobs = (OutlineJob(process.unread(), step, layout) for process in run.processes.values())
     for outline, status, parts in spreader.map(outline_rank, jobs):
@@ -141,7 +152,7 @@ def _whole_model(
         run.statuses[status.header.rank] = known if known and known.problem else status
         traffic.add(parts)
         outlines += [outline] if outline else []
-    return WholeModel(outlines) if len(outlines) == len(run.processes) else None
+    return outlines if len(outlines) == len(run.processes) else []
 
 
 def _is_flattened(pairing: Pairing) -> bool:

@@ -14,6 +14,7 @@ from trainprobe.analysis.ranks.sets import mask_of
 from trainprobe.numerics import cuts
 from trainprobe.numerics.cuts import Box
 from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import (
     COLLECTIVE,
@@ -76,6 +77,9 @@ class Outline:
     rank: int
     modules: dict[Name, Module] = field(default_factory=dict)
     sites: dict[Site, dict[str, Piece]] = field(default_factory=dict)  # in order of execution
+    last_looks: dict[Site, dict[str, Piece]] = field(default_factory=dict)  # at the new weights
+    buffers: dict[tuple[Name, str], bytes] = field(default_factory=dict)  # that the step updates
+    roundoff: float = 0.0
     frozen: set[tuple[Name, str]] = field(default_factory=set)
     optimizer: tuple[str, dict[str, Any], int] | None = None  # class, settings and call
     peers: list[int] = field(default_factory=list)
@@ -157,10 +161,26 @@ class _Outliner:
                 found.sites[site] = pieces
             if site.phase == Phase.PARAMETER and not signature.requires_grad:
                 found.frozen.add((site.module, site.name))
+        self._add_final_state(found)
         for index in graph.by_kind[Kind.OPTIMIZER][:1]:
             signature = graph.roles[index].signature
             found.optimizer = signature.name, signature.arguments, index
         return found
+
+    def _add_final_state(self, found: Outline) -> None:
+        graph, starts = self._graph, dict[tuple[Name, str], bytes]()
+        found.roundoff = roundoff(graph.working_type)
+        for index in sorted(graph.by_kind[Kind.STATE] + graph.by_kind[Kind.BUFFER]):
+            call, role = graph.calls[index], graph.roles[index]
+            if call.module == NONE:
+                continue
+            key, value = (self._names[call.module], role.name), call.inputs[0]
+            site = Site(key[0], Kind.PARAMETER, Phase.OPTIMIZER, role.name)
+            if role.kind == Kind.STATE and site in found.sites:
+                found.last_looks[site] = {"value": self._piece(index, 0, site)}
+            elif role.kind == Kind.BUFFER and graph.elements[value].is_float:
+                if starts.setdefault(key, graph.hashes[value]) != graph.hashes[value] != b"":
+                    found.buffers[key] = graph.values[value].fingerprint
 
     def _sites(self) -> Iterator[tuple[int, Site]]:
         graph, micro_batch, is_evaluation = self._graph, 0, False

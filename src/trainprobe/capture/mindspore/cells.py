@@ -81,7 +81,8 @@ class Cells(ModuleCalls):
         self._on_root_forward()
 
     def _leave(self, result: Any) -> None:
-        recording, leaves = self._recording, flattened(out=result)
+        recording = self._recording
+        leaves = self._result_leaves(result, is_root=len(recording.scopes) == 1)
         scope = recording.scopes[-1]
         is_recorded = scope.recorded and recording.live
         call = self._record_exit(scope, scope.owner, leaves) if is_recorded else NONE

@@ -27,7 +27,7 @@ from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
-from trainprobe.schema.records import Header, Note, Phase, StepEnd
+from trainprobe.schema.records import OTHER_THREAD, Header, Note, Phase, StepEnd
 
 _ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
 
@@ -176,8 +176,7 @@ class MindSporeRecorder:
         if not context.is_attentive:
             is_elsewhere = threading.get_ident() != recording.owner_thread
             if is_elsewhere and recording.live and context.models.find(args[0]):
-                text = "the model also ran on another thread, which is not recorded"
-                recording.guarded(context.unseen, text)
+                recording.guarded(context.unseen, OTHER_THREAD)
             return call(*args, **kwargs)
         if isinstance(args[0], OPTIMIZERS):
             return self._updates.around_optimizer(call, args, kwargs)

@@ -22,7 +22,7 @@ from trainprobe.capture.recording import Scope
 from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.state import StateRecorder
-from trainprobe.schema.records import NONE, Phase
+from trainprobe.schema.records import NONE, OTHER_THREAD, Phase
 
 
 class ModuleHooks(ModuleCalls):
@@ -78,7 +78,7 @@ class ModuleHooks(ModuleCalls):
         entry = context.models.find(module)
         if not context.on_own_thread():
             if entry and recording.live:
-                context.unseen("the model also ran on another thread, which is not recorded")
+                context.unseen(OTHER_THREAD)
             return
         in_backward = private.graph_task() != -1
         while (
@@ -140,7 +140,8 @@ class ModuleHooks(ModuleCalls):
         scope, call, leaves = scopes.pop(), NONE, None
         scope.release()
         if scope.recorded and self._recording.live:
-            leaves = result if type(result) is Flattened else self._context.leaves("out", result)
+            is_root = not (scopes or scope.in_backward)
+            leaves = result if type(result) is Flattened else self._result_leaves(result, is_root)
             call = self._record_exit(scope, module, leaves)
         self._after_exit(scope, call, leaves)
 

@@ -192,7 +192,8 @@ class OperatorMode(private.TorchDispatchMode):
         read, unread = context.values.look if exchange else context.values.read, form.unread
         keep_inputs = keep if context.most_of_inputs else MENTION
         inputs: list[int] = []
-        afresh = exchange is not None  # other ranks' results are held against what it sends
+        # Other ranks' results are held against what it sends, and a check must see unseen writes.
+        afresh = exchange is not None or context.checker is not None
         for tensor in tensors:
             inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs, afresh))
         call.inputs = tuple(inputs)

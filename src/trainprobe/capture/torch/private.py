@@ -17,7 +17,6 @@ ENGINE_ENTRIES = ("_engine_run_backward",)
 MISSING: list[str] = []
 _COMPILER = "torch._dynamo.eval_frame"
 _HOOK_KEY = -1
-_TRACER = torch._C._parse_dispatch_key("Tracer")
 
 
 def _find(path: str, loss: str, stand_in: Any) -> Callable[..., Any]:
@@ -113,7 +112,7 @@ def _trace_suspended() -> Iterator[None]:
     with ExitStack() as undo:
         trace = torch._C._get_tracing_state()
         # Inside a mode the tracer is off already, and its state cannot be set.
-        if trace and not torch._C._dispatch_tls_is_dispatch_key_excluded(_TRACER):
+        if trace and not torch._C._dispatch_tls_is_dispatch_key_excluded("Tracer"):
             undo.callback(_set_trace, trace)
             _set_trace(None)
         yield

@@ -29,7 +29,7 @@ class Report:
         order = ("diverged", "nonfinite", "inaccurate", "inconclusive")
         worst = (each for status in order for each in self.verdicts if each.status == status)
         verdict = next(worst, next(iter(self.verdicts), None))
-        found = verdict.to_dict() if verdict else {"status": "done", "culprit": None}
+        found = {"status": "done", "culprit": None} if verdict is None else verdict.to_dict()
         notes = [*(found.get("notes") or ()), *self.lines, *self.notes]
         return found | {"notes": notes, "files": [str(path) for path in self.files]}
 

@@ -1,0 +1,186 @@
+"""How far apart the two runs' results of a step are, each relative to the size that matters."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.analysis.fills import fill_error
+from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.step_results import LOSS, Result, ResultKind
+from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT, is_multiple, relative_distance
+from trainprobe.numerics.fingerprint import Fingerprint, sketch_dot
+from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.statistics import has_sketch
+from trainprobe.schema.records import NONE
+
+# A gradient below this many roundoffs of its neighbours is only their rounding error.
+_NOISE_ROUNDOFFS = 16
+# Behind ReLU and BatchNorm in bf16, all gradients may be this far apart, and then small ones are
+# noise. Up to the second limit, a tripled gradient of ordinary size still fails.
+_NOISY_STEP, _MOST_NOISE = 0.125, 1.25
+_SCALED = 1 / 3  # the distance of a tensor from 1.5 times itself
+_MOST_TERMS = 64
+# Half of a gradient's terms may be others.
+_MOST_RATIO, _LEAST_COSINE = 2.0, 0.5
+
+Errors = list[tuple[float, Result]]  # NaN where there is nothing to measure
+
+
+class ResultErrors:
+    def __init__(self, inquiry: Inquiry, results: list[Result], roundoff: float) -> None:
+        """Both runs have values for all of `results`."""
+        self._inquiry, self._graphs, self._history = inquiry, inquiry.graphs, inquiry.history
+        self._results, self._roundoff = results, roundoff
+        self.underflowing = 0  # gradients of which fp16 keeps little
+
+    def plain(self, kind: ResultKind) -> Errors:
+        return [(self._distance(each), each) for each in self._results if each.kind == kind]
+
+    def outputs(self, kind: ResultKind) -> Errors:
+        errors = []
+        for error, result in self.plain(kind):
+            if result.name == LOSS and self.has_overflowed(result):
+                continue
+            if error and self._graphs[1].elements[result.values[1]].size == 1:
+                own = max(each.body_norm for each in self._fingerprints(result))
+                if own < (terms := self._size_of_terms(result.values[1])):
+                    error *= own / terms  # a loss may cancel to nothing, as a policy's does
+            errors.append((max(error, fill_error(self._inquiry, result)), result))
+        return errors
+
+    def gradients(self) -> Errors:
+        measured, errors = self.plain(ResultKind.GRADIENT), []
+        usual = statistics.median([error for error, _ in measured if error >= 0] or [0.0])
+        for error, result in measured:
+            if error > FLOOR:
+                is_noise = error * self._size_over_noise(result, usual) <= WIDEST_LIMIT
+                if error > WIDEST_LIMIT / SAFETY or (is_noise and error > SAFETY * usual):
+                    self._history.noisy_weights.add(result.weight)
+                if is_noise:
+                    error = min(error, usual)
+                elif error > WIDEST_LIMIT and (self._inquiry.tipped or error < SAFETY * usual):
+                    error = max(usual, WIDEST_LIMIT) if self._points_the_same_way(result) else error
+            errors.append((max(error, fill_error(self._inquiry, result)), result))
+        return errors
+
+    def weights(self) -> Errors:
+        """Without those that began at zero: they consist of their updates, judged together."""
+        errors, history = self.plain(ResultKind.WEIGHT), self._history
+        if not any(error for error, _ in errors):
+            return errors
+        moves = [self._update_size(result) for _, result in errors]
+        history.update_size = max(history.update_size, statistics.median(moves))
+        steps = self._graphs[1].step.number + 1
+        return [
+            (error, result)
+            for (error, result), move in zip(errors, moves, strict=True)
+            if math.isnan(error)
+            or self._element_size(result) > SAFETY * steps * max(move, history.update_size)
+        ]
+
+    def optimizer_state(self) -> Errors:
+        noisy = self._history.noisy_weights
+        return [each for each in self.plain(ResultKind.STATE) if each[1].weight not in noisy]
+
+    def updates(self) -> Iterator[tuple[float, float]]:
+        """For each weight, the larger over the smaller of its two updates, and their cosine."""
+        for error, result in self.plain(ResultKind.WEIGHT):
+            if error and (sketches := self._update_sketches(result)):
+                smaller, larger = sorted(float(np.linalg.norm(each)) for each in sketches)
+                if smaller:
+                    yield larger / smaller, float(np.dot(*sketches)) / (smaller * larger)
+                else:
+                    yield math.inf, 0.0
+
+    def has_overflowed(self, result: Result) -> bool:
+        """Under a gradient scaler, which then skips the update."""
+        overflows = (g.has_nonfinite(v) for g, v in zip(self._graphs, result.values, strict=True))
+        return bool(self._inquiry.overflow_is_expected) and any(overflows)
+
+    def _fingerprints(self, result: Result) -> tuple[Fingerprint, Fingerprint]:
+        (reference, suspect), (a, b) = self._graphs, result.values
+        return reference.fingerprint(a), suspect.fingerprint(b)
+
+    def _distance(self, result: Result) -> float:
+        inquiry, (a, b), (reference, suspect) = self._inquiry, result.values, self._graphs
+        key, size = (reference.hashes[a], suspect.hashes[b]), suspect.elements[b].size
+        if inquiry.rounded and suspect.has_nonfinite(b):
+            if all(each.nan == size for each in self._fingerprints(result)):
+                return math.nan
+        if key[0] == key[1] and reference.elements[a].size == size:
+            return 0.0
+        found = inquiry.pairs.get(key) or inquiry.measure(a, b, result.calls[1])
+        return found.actual if found else 0.0
+
+    def _size_of_terms(self, scalar: int) -> float:
+        """Of the largest term that was added up or averaged into a single number."""
+        graph, largest, waiting = self._graphs[1], 0.0, [scalar]
+        for value in waiting:
+            if graph.producers[value] == NONE or len(waiting) > _MOST_TERMS:
+                continue
+            role = graph.roles[graph.producers[value]]
+            for parent in graph.parents(value):
+                term = self._inquiry.suspect.operand(parent, "")
+                if role.name in ("add", "sub", "sum", "mean") and term and term.size:
+                    largest = max(largest, term.norm if role.name == "sum" else term.rms)
+                is_linear = role.is_copy or role.name in ("add", "sub", "neg", "mul", "div")
+                if is_linear and graph.elements[parent].size == 1:
+                    waiting.append(parent)
+        return largest
+
+    def _size_over_noise(self, gradient: Result, usual_error: float) -> float:
+        """A gradient far below its neighbours is mostly their rounding error, as that of a bias
+        before a norm is."""
+        inquiry = self._inquiry
+        sides = (inquiry.reference, inquiry.suspect), gradient.values, gradient.calls
+        below = min(inquiry.expectations.cancellation(*each) for each in zip(*sides, strict=True))
+        noise = min(SAFETY * usual_error, _MOST_NOISE) if usual_error > _NOISY_STEP else 0.0
+        # Rounding errors may be much alike in two runs, but one is no multiple of the other.
+        if self._distance(gradient) < _SCALED or not is_multiple(*self._fingerprints(gradient)):
+            noise = max(noise, min(_NOISE_ROUNDOFFS * self._roundoff, _MOST_NOISE))
+        share = 1 / (below * noise) if noise else math.inf
+        if (size := self._element_size(gradient)) < inquiry.underflow * min(share, 1.0):
+            self.underflowing += self._distance(gradient) > WIDEST_LIMIT / 2
+            return size / inquiry.underflow
+        return share
+
+    def _points_the_same_way(self, gradient: Result) -> bool:
+        """All that can be asked in a noisy step, or of an expert that got another token. A
+        negated, doubled or unrelated gradient fails it."""
+        x, y = self._fingerprints(gradient)
+        if not (has_sketch(x) and len(x.sketch) == len(y.sketch) and x.norm and y.norm):
+            return False
+        scale, ratio = math.log(self._inquiry.scale), math.log(y.norm / x.norm)
+        is_alike = min(abs(ratio), abs(ratio - scale)) < math.log(_MOST_RATIO)
+        lengths = float(np.linalg.norm(x.sketch) * np.linalg.norm(y.sketch))
+        return is_alike and sketch_dot(x, y) > _LEAST_COSINE * lengths
+
+    def _element_size(self, result: Result) -> float:
+        norm = max(each.norm for each in self._fingerprints(result))
+        return norm / math.sqrt(self._graphs[1].elements[result.values[1]].size or 1)
+
+    def _update_size(self, weight: Result) -> float:
+        """For each element, in the run that moved it further."""
+        sizes = [0.0]
+        for graph, before, after in zip(self._graphs, weight.start or (), weight.values):  # noqa: B905
+            if graph.hashes[before] and graph.hashes[before] != graph.hashes[after]:
+                x, y = graph.fingerprint(before), graph.fingerprint(after)
+                if len(x.sketch) == len(y.sketch):
+                    moved = relative_distance(x, y) * max(x.norm, y.norm)
+                    sizes.append(moved / math.sqrt(graph.elements[after].size or 1))
+        return max(sizes)
+
+    def _update_sketches(self, weight: Result) -> list[NDArray[np.float64]]:
+        """In both runs. Empty if rounding the weight to its dtype hides the update."""
+        updates, hidden = [], 0.0
+        for graph, before, after in zip(self._graphs, weight.start or (), weight.values):  # noqa: B905
+            if graph.hashes[before]:
+                x, y = graph.fingerprint(before), graph.fingerprint(after)
+                if has_sketch(x) and len(x.sketch) == len(y.sketch):
+                    updates.append(y.sketch - x.sketch)
+                    hidden = max(hidden, max(graph.elements[after].roundoff, FLOOR) * y.norm)
+        is_whole = len(updates) == 2 and len(updates[0]) == len(updates[1])
+        return updates if is_whole and max(map(np.linalg.norm, updates)) > SAFETY * hidden else []

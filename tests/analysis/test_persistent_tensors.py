@@ -1,0 +1,184 @@
+"""What outlives a step is a result of it, also where no later step is recorded."""
+
+import contextlib
+import signal
+import sys
+
+import pytest
+import torch
+from torch import nn
+from toy import assert_blames, assert_healthy, assert_inconclusive
+
+import trainprobe
+
+
+def train(folder, after=None, steps=2, optimizer=torch.optim.Adam, bf16=False, **options):
+    """`after` is called with the weights, the optimizer and an average, after each update."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
+    weights, updates = list(model.parameters()), optimizer(model.parameters(), 1e-2)
+    average = [weight.detach().clone() for weight in weights]
+    with trainprobe.record(model, folder, **options):
+        for _ in range(steps):
+            with torch.autocast("cpu", enabled=bf16):
+                loss = model(torch.randn(12, 8)).float().square().mean()
+            loss.backward()
+            updates.step()
+            updates.zero_grad()
+            with torch.no_grad():
+                after and after(weights, updates, average)
+    return folder
+
+
+def clip(weights, *_):
+    for weight in weights:
+        weight.data.clamp_(-0.1, 0.1)
+
+
+def clip_through_numpy(weights, *_):
+    weights[0].detach().numpy()[0] = 0.1
+
+
+def rebind(weights, *_):
+    weights[2].data = weights[2].data * 0.99
+
+
+def clear_a_row(weights, *_):
+    weights[0][3] = 0
+
+
+def clear_momentum(weights, optimizer, _):
+    optimizer.state[weights[0]]["exp_avg"].mul_(0.9)
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+@pytest.mark.parametrize("after", [clip, clip_through_numpy, rebind, clear_a_row, clear_momentum])
+def test_write_after_the_last_recorded_update(tmp_path, after, depth):
+    plain = train(tmp_path / "a", steps=1, depth=depth)
+    changed = train(tmp_path / "b", after, steps=1, depth=depth)
+    assert not trainprobe.compare(plain, changed).passed
+    assert not trainprobe.compare(changed, plain).passed
+    assert_healthy(
+        trainprobe.compare(changed, train(tmp_path / "c", after, 1, bf16=True, depth=depth))
+    )
+
+
+def test_clipping_is_placed_on_its_line(tmp_path):
+    verdict = trainprobe.compare(train(tmp_path / "a"), train(tmp_path / "b", clip))
+    assert_blames(verdict, "", "optimizer", "other code")
+    assert "clamp_" in verdict.culprit.source
+
+
+def test_model_that_is_freed_before_the_recording_closes(tmp_path):
+    def main(after):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 8)
+        model(torch.ones(2, 8)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        after(list(model.parameters()))
+
+    for name, after in ("a", len), ("b", clip):
+        with trainprobe.record(None, tmp_path / name):
+            main(after)
+    assert_blames(trainprobe.compare(tmp_path / "a", tmp_path / "b"), "", "optimizer")
+
+
+def averaging(style, decay):
+    def after(weights, _, average):
+        if style == "foreach":
+            torch._foreach_lerp_(average, weights, 1 - decay)
+        for index, weight in enumerate(weights if style != "foreach" else ()):
+            if style == "in place":
+                average[index].mul_(decay).add_(weight, alpha=1 - decay)
+            else:
+                average[index] = decay * average[index] + (1 - decay) * weight
+
+    return after
+
+
+STYLES = ["in place", "foreach", "anew"]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_moving_average(tmp_path, style):
+    reference = train(tmp_path / "a", averaging("in place", 0.9))
+    assert_healthy(
+        trainprobe.compare(reference, train(tmp_path / "b", averaging(style, 0.9), bf16=True))
+    )
+    verdict = trainprobe.compare(reference, train(tmp_path / "c", averaging(style, 0.5)))
+    assert_blames(verdict, "", "optimizer")
+    verdict = trainprobe.compare(train(tmp_path / "d"), tmp_path / "b")
+    assert_inconclusive(
+        verdict, "only the suspect updates a persistent tensor that follows 0.weight"
+    )
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_moving_average_that_turns_nan(tmp_path, style):
+    verdict = trainprobe.find_nonfinite(train(tmp_path, averaging(style, torch.nan), steps=1))
+    assert_blames(verdict, "", "optimizer", "nan")
+    assert "follows 0.weight" in str(verdict)
+
+
+def test_logged_ratio_is_no_persistent_tensor(tmp_path):
+    logged = []
+    run = train(tmp_path, lambda w, _, old: logged.append((w[1] - old[1]) / (old[1] * 0) + 1))
+    assert logged[0].isinf().any() and trainprobe.find_nonfinite(run).passed
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_infinite_optimizer_state(tmp_path, depth):
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    with trainprobe.record(model, tmp_path, depth=depth):
+        (model(torch.ones(2, 8)).sum() * 1e25).backward()
+        optimizer.step()
+    verdict = trainprobe.find_nonfinite(tmp_path)
+    assert model.weight.isfinite().all()
+    assert_blames(verdict, "", "optimizer", "overflow")
+    assert "weight.exp_avg_sq" in str(verdict)
+
+
+def test_nan_written_into_a_weight_where_no_operator_sees_it(tmp_path):
+    run = train(tmp_path, lambda w, *_: w[0].detach().numpy().fill(torch.nan), steps=1)
+    assert_blames(trainprobe.find_nonfinite(run), "0", "optimizer")
+
+
+def accumulating(folder, stop_at, stop):
+    """Three steps of two micro-batches, with `stop` called at the point number `stop_at`."""
+    torch.manual_seed(0)
+    model, points = nn.Linear(8, 4), iter(range(100))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def point():
+        next(points) == stop_at and stop()
+
+    with contextlib.suppress(SystemExit), trainprobe.record(model, folder):
+        for _ in range(3):
+            for _ in range(2):
+                loss = model(torch.randn(4, 8)).square().mean()
+                point()
+                loss.backward()
+                point()
+            optimizer.step()
+            point()
+            clip(model.parameters())
+            optimizer.zero_grad(set_to_none=False)
+    return folder
+
+
+@pytest.fixture
+def preempt():
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    yield lambda: signal.raise_signal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_run_that_stopped_early_is_inconclusive_at_any_point(tmp_path, preempt):
+    whole = accumulating(tmp_path / "whole", -1, None)
+    # Only after the very last update does a plain exit look like code that lacks the clipping.
+    for name, stop, points in ("exit", sys.exit, range(5, 14)), ("signal", preempt, range(10, 15)):
+        for point in points:
+            stopped = accumulating(tmp_path / f"{name}{point}", point, stop)
+            for pair in (whole, stopped), (stopped, whole):
+                assert trainprobe.compare(*pair).status == "inconclusive", (name, point)
