@@ -11,6 +11,11 @@ from trainprobe.schema.dtypes import float_format, numpy_dtype, roundoff
 _CHUNK = 1 << 18
 _VARIED = 16
 _HALVES = ("bfloat16", "float16")
+# Only subnormal numbers err by more than a roundoff. Up to this, bfloat16 would do little better.
+_HARMLESS_ERROR = 0.01
+# Weight decay leaves dead channels that any 16-bit copy flushes, and fp8 flushes a few percent.
+_FLUSHED_SHARE, _FEW = 0.25, 4
+_MASK_FILL = 1e4  # larger elements would hide the error of all others
 
 
 def paired_chunks(
@@ -67,6 +72,26 @@ def explaining_cast(a: NDArray[Any], b: NDArray[Any]) -> str | None:
     if types[0] != types[1] and _have_one_source(a, b):
         return max(types, key=roundoff)
     return None
+
+
+@np.errstate(all="ignore")
+def underflow(a: NDArray[Any], b: NDArray[Any], dtype: str) -> str | None:
+    """Of a tensor and its cast to `dtype`: what was lost beyond rounding, if anything."""
+    flushed = nonzero = 0
+    error = norm = 0.0
+    for _, left, right in paired_chunks(a, b):
+        x, y = left.astype(np.float64), right.astype(np.float64)
+        is_ordinary = (np.abs(x) < _MASK_FILL) & (np.abs(y) < _MASK_FILL)
+        x, y = np.where(is_ordinary, x, 0), np.where(is_ordinary, y, 0)
+        flushed += int(np.count_nonzero((x == 0) != (y == 0)))
+        nonzero += int(np.count_nonzero((x != 0) | (y != 0)))
+        error += float(np.square(x - y).sum())
+        norm += float(np.maximum(x * x, y * y).sum())
+    is_inexact = error > max(2 * roundoff(dtype), _HARMLESS_ERROR) ** 2 * norm
+    is_sparse = flushed >= min(_FEW, nonzero) and flushed > _FLUSHED_SHARE * nonzero
+    if is_sparse:
+        return f"{flushed:,} of its {nonzero:,} nonzero elements underflowed to 0 in {dtype}"
+    return f"it is too small for {dtype}, which keeps few of its digits" if is_inexact else None
 
 
 @np.errstate(all="ignore")

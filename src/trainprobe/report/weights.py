@@ -73,6 +73,8 @@ class WeightsReport:
         ]
         if found:
             return f"of {counted(len(self.pairs), 'weight')}: {', '.join(found)}"
+        if self.status == "inconclusive":
+            return "the weights that were read agree, but a folder holds more. Give each file"
         if self.status == "identical":
             return "every weight is equal"
         return "the same weights, stored in another way"

@@ -27,6 +27,7 @@ from trainprobe.analysis.weights.links import (
     as_rows,
     row_shape,
 )
+from trainprobe.analysis.weights.roles import doubt_roles
 from trainprobe.analysis.weights.squares import doubt_square_weights
 from trainprobe.formats.checkpoints.stored import Checkpoint
 from trainprobe.formats.mapping import ModuleMapping
@@ -65,6 +66,7 @@ def compare_weights(
         pairs += [_linked(pairing, item)] if isinstance(item, Link) else _fused(pairing, item)
         progress(done, len(work))
     settle_casts(pairs)
+    doubt_roles(pairs, pairing.fusions, sketches)
     notes = doubt_square_weights(pairing, pairs)
     notes += _notes(pairing, pairs)
     pairs += _unpaired(pairing, pairs, notes)
@@ -75,7 +77,8 @@ def compare_weights(
     pairs.sort(key=_severity)
     _trace_swaps(pairing, sketches, pairs)
     formats = reference.format, suspect.format
-    return WeightsOutcome(status=_status(pairs), formats=formats, pairs=pairs, notes=notes)
+    status = _status(pairs, is_whole=not (reference.unread_files or suspect.unread_files))
+    return WeightsOutcome(status=status, formats=formats, pairs=pairs, notes=notes)
 
 
 def _described(pairing: Pairing, reference: str | None, suspect: str | None, by: str) -> Pair:
@@ -188,10 +191,10 @@ def _severity(pair: Pair) -> tuple[int, float]:
     return rank, -error if pair.result == DIFFERENT else 0
 
 
-def _status(pairs: list[Pair]) -> str:
+def _status(pairs: list[Pair], is_whole: bool) -> str:
     results = {pair.result for pair in pairs}
     if results & {DIFFERENT, MISSING}:
         return "different"
-    if results != {SAME}:
+    if results != {SAME} or not is_whole:
         return "inconclusive"
     return "equivalent" if any(pair.explained for pair in pairs) else "identical"

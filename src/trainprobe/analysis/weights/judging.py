@@ -7,7 +7,14 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trainprobe.numerics.casts import are_equal, explaining_cast, is_varied, paired_chunks, unequal
+from trainprobe.numerics.casts import (
+    are_equal,
+    explaining_cast,
+    is_varied,
+    paired_chunks,
+    underflow,
+    unequal,
+)
 from trainprobe.numerics.elements import as_real, compare_elements, locate_errors
 from trainprobe.numerics.fingerprint import decode, sketch_distance
 from trainprobe.numerics.scan import fingerprint_array
@@ -114,6 +121,9 @@ def _compare(pair: Pair, a: NDArray[Any], b: NDArray[Any]) -> None:
     )
     pair.relative_error = found.distance / ours.body_norm if ours.body_norm else None
     if dtype := explaining_cast(a, b):
+        if loss := underflow(a, b, dtype):
+            pair.result, pair.reason = DIFFERENT, loss
+            return
         pair.explained.append("cast")
         pair.reason = f"rounded to {dtype}"
         if dtype not in (a.dtype.name, b.dtype.name) and not (is_varied(a) and is_varied(b)):

@@ -63,6 +63,11 @@ def read_distributed(folder: Path, checkpoint: Checkpoint) -> None:
                 for (pattern, numbered), number in zip(stacks, at, strict=True):
                     part = re.sub(pattern, numbered.format(number), part, count=1)
                 checkpoint.add(part, Weight(dtype, shape[len(at) :], index, read))
+        # Where saving flattened nested dictionaries, this has each name's keys.
+        paths = metadata.get("planner_data")
+        for keys in paths.values() if isinstance(paths, dict) else ():
+            if isinstance(keys, tuple | list) and len(keys) > 1:
+                checkpoint.sections.add(str(keys[0]))
 
 
 def _places(folder: Path, listed: dict[Any, Any]) -> dict[Any, tuple[Path, tuple[int, int], bool]]:

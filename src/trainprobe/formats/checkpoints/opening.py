@@ -10,6 +10,7 @@ from trainprobe.formats.checkpoints.mindspore_files import is_mindspore, read_mi
 from trainprobe.formats.checkpoints.safetensors_files import is_safetensors, read_safetensors
 from trainprobe.formats.checkpoints.stored import Checkpoint, file_within, reading_weights
 from trainprobe.formats.checkpoints.torch_files import read_torch
+from trainprobe.formats.checkpoints.training_state import leave_out_training_state
 from trainprobe.formats.text import read_text
 from trainprobe.formats.torch_archives import is_torch_file
 from trainprobe.schema.errors import TrainprobeError
@@ -28,18 +29,11 @@ _CONTENTS = (
     *("pytorch_model.bin", "*.ckpt", "*.pt", "*.pth", "*.bin"),
 )
 _SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
-# First parts of the names under which trainers keep what is not the model's.
-_STATE = re.compile(
-    r"optim(izer)?s?(_state(s|_dict)?)?|\w*rng(_states?|_tracker_states)?|random_states?|loops"
-    r"|callbacks|(lr_|opt_param_)?schedulers?(_state_dict)?|moment[s12]|adam_[mv]"
-    r"|rerun_state_machine(_state)?|(np|numpy|python|torch|cuda)_(random_)?state"
+# What trainers save beside the weights, and the same weights in another format.
+_NO_OTHER_WEIGHTS = re.compile(
+    r"\.|pytorch_model[\w-]*\.bin$"
+    r"|(optimizer|scheduler|scaler|sampler|training_args|rng_state|random_states)[_\d]*\.(pth?|bin)$"
 )
-_COUNTERS = re.compile(
-    r"(cur_|global_)?(epoch|step)(_num)?|lr|learning_rate|loss(_scale)?|scale_sense|momentum"
-    r"|beta[12]_power|current_iterator_step|last_overflow_iterator_step"
-    r"|(best|last|train|val|valid|eval|test)_\w*(loss|acc\d?|accuracy|metric|score)|best_\w+"
-)
-_CONTAINER = re.compile(r"^((module|model|state_dict|model_state_dict)\.)+")
 
 
 def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) -> Checkpoint:
@@ -54,7 +48,7 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
         else:
             _read_file(path, checkpoint)
     if not everything:
-        _leave_out_training_state(checkpoint)
+        leave_out_training_state(checkpoint)
     if not checkpoint.weights and not checkpoint.unreadable:
         remedy = (
             "Add --training-state to compare that."
@@ -100,9 +94,10 @@ def _read_folder(folder: Path, checkpoint: Checkpoint) -> None:
 def _list_unread(folder: Path, checkpoint: Checkpoint) -> None:
     """Heads, adapters and the parts of a pipeline lie beside the main weights, or below them."""
     read = {weight.source for weight in checkpoint.weights.values()}
-    found = sorted({*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")} - read)
+    patterns = "*.safetensors", "*/*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
+    found = sorted({path for pattern in patterns for path in folder.glob(pattern)} - read)
     names = (path.relative_to(folder).as_posix() for path in found)
-    checkpoint.unread_files = [name for name in names if not name.startswith(".")]
+    checkpoint.unread_files = [name for name in names if not _NO_OTHER_WEIGHTS.match(name)]
 
 
 def _read_file(path: Path, checkpoint: Checkpoint, may_be_index: bool = True) -> None:
@@ -135,37 +130,3 @@ def _read_index(path: Path, checkpoint: Checkpoint) -> None:
         _read_file(file_within(path.parent, name), checkpoint, may_be_index=False)
     for name in files.keys() - {*checkpoint.weights, *checkpoint.unreadable, *checkpoint.others}:
         raise ValueError(f"it lists {name!r}, which {files[name]} does not hold")
-
-
-def _modules_named_like_state(checkpoint: Checkpoint) -> set[str]:
-    """A model may call a module `loops`. State that ends like a weight repeats one's name."""
-    is_doubtful = {name: _STATE.fullmatch(name.partition(".")[0]) for name in checkpoint.weights}
-    known = {_CONTAINER.sub("", name) for name, doubt in is_doubtful.items() if not doubt}
-    found = set()
-    for name in (name for name, doubt in is_doubtful.items() if doubt and "state" not in name):
-        parts = name.split(".")
-        endings = (".".join(parts[at:]) for at in range(1, len(parts)))
-        if parts[-1] in ("weight", "bias") and known.isdisjoint(endings):
-            found.add(parts[0])
-    return found
-
-
-def _leave_out_training_state(checkpoint: Checkpoint) -> None:
-    optimizers = {
-        name.partition("param_groups")[0] for name in checkpoint.others if "param_groups" in name
-    }
-    prefixes = tuple(prefix + "state." for prefix in optimizers)
-    modules = _modules_named_like_state(checkpoint)
-    for held in checkpoint.weights, checkpoint.unreadable:
-        for name in list(held):
-            first = name.partition(".")[0]
-            is_counter = _COUNTERS.fullmatch(name) and getattr(held[name], "size", 1) == 1
-            if name.endswith("._extra_state"):  # Transformer Engine's pickled scaling history
-                first = "_extra_state"
-            elif name.startswith(prefixes):
-                first = next(prefix for prefix in prefixes if name.startswith(prefix))[:-1]
-            elif first in modules or not (_STATE.fullmatch(first) or is_counter):
-                continue
-            del held[name]
-            if first not in checkpoint.left_out:
-                checkpoint.left_out.append(first)

@@ -45,6 +45,8 @@ class Checkpoint:
     weights: dict[str, Weight] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # with the reason
     others: list[str] = field(default_factory=list)  # names of entries that are not tensors
+    # Keys under which the file holds further dictionaries or lists, as in {"optimizer": {...}}.
+    sections: set[str] = field(default_factory=set)
     left_out: list[str] = field(default_factory=list)  # training state
     unread_files: list[str] = field(default_factory=list)  # other weights in its folder
     # Weights whose copies on several ranks differ. It shows only once they have been loaded.

@@ -20,6 +20,9 @@ _CONTAINERS = (dict, list, tuple, Inert)
 def read_torch(path: Path, checkpoint: Checkpoint) -> None:
     archive = TorchArchive(path)
     add_tensors(archive, archive.contents, checkpoint)
+    if isinstance(archive.contents, dict):
+        nested = (k for k, x in archive.contents.items() if not isinstance(x, PickledTensor))
+        checkpoint.sections.update(key for key in nested if isinstance(key, str))
 
 
 def add_tensors(archive: TorchArchive, root: Any, checkpoint: Checkpoint) -> None:
