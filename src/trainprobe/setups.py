@@ -11,6 +11,7 @@ from trainprobe.formats.msprobe.config_packs import is_pack, read_pack
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import VERSION, Setup, SetupOutcome
 from trainprobe.store import layout, reader
+from trainprobe.store.redaction import redact_setup
 from trainprobe.store.setups import read_setup
 
 Progress = Callable[[int, int], None]
@@ -44,7 +45,7 @@ def open_setups(path: Path, progress: Progress | None = None) -> dict[int, Setup
     add_file(setup, path)
     if setup.scripts and not "".join(setup.scripts.values()).strip():
         raise TrainprobeError(f"{path} is empty. {_KINDS}")
-    return {0: setup}
+    return {0: redact_setup(setup)}
 
 
 def _from_folder(folder: Path, progress: Progress | None) -> dict[int, Setup] | None:

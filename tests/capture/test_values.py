@@ -131,7 +131,7 @@ def test_containers_are_taken_apart(tmp_path):
     step, values = record_everywhere(tmp_path, value)
     signature = step.signature(find(step, kind=Kind.SAVED)[0])
     assert signature.inputs == ("value.batch.ids",)
-    assert signature.arguments == {
+    assert signature.arguments | signature.saved_text == {
         "value.batch.note": "caf\xe9\\udc80",
         "value.3[0]": 0.5,
         "value.3[1]": {"integer": hex(2**70)},

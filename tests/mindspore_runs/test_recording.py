@@ -308,3 +308,16 @@ def test_the_callback_for_model_train(job):
         assert open_run("run").processes[0].step_numbers == [0, 1]
         assert "middle.dense" in {path for _, _, path in calls("run", 1, Kind.GRADIENT)[1]}
         assert trainprobe.find_nonfinite("run").status == "clean"
+
+
+def test_text_is_hidden_and_options_are_not():
+    class Tagger(nn.Dense):
+        def construct(self, x, text, mode):
+            return super().construct(x)
+
+    net = Tagger(4, 2)
+    net.greeting = "hello, swordfish"
+    with trainprobe.record(net, "run"):
+        net(ms.Tensor(X), "the patient has swordfish", mode="batchmean")
+    stored = b"".join(path.read_bytes() for path in Path("run").glob("rank0.*"))
+    assert b"swordfish" not in stored and b"batchmean" in stored

@@ -17,6 +17,7 @@ import trainprobe
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.replay.generation import generate
+from trainprobe.replay.scripts import literal, write_script
 from trainprobe.replay.torch.internals import find_operator
 
 OPERATORS = """
@@ -45,6 +46,7 @@ if __name__ == "__main__":
     x = torch.rand(300, 80)
     with trainprobe.record([], sys.argv[1], tensors=True):
         varying(x), variance(x + 300), labelled(x.bfloat16(), sys.argv[2], float("inf"))
+        labelled(x.bfloat16(), "mean", float("inf"))
 """
 LABEL = "'''\"\"\"\n__import__('os').mkdir('ran')  # CALL: dict = {}\n\\"
 
@@ -101,14 +103,21 @@ def test_operator_that_is_not_imported_does_not_pass(custom, capsys):
     assert code == 3 and "--import" in found["gaps"][0]
 
 
-def test_text_from_a_run_stays_text(custom, capsys, tmp_path):
+def test_a_script_gets_an_option_and_never_hidden_text(custom, capsys, tmp_path):
+    found = command(capsys, "check", *custom, "--include", "labelled")[1]
+    assert "it takes text that the run hides" in found["gaps"][0]
     script = tmp_path / "repro.py"
     assert command(capsys, "repro", *custom, "--include", "labelled", "-o", script)[1]["fails"]
-    (literal,) = (n.value for n in ast.parse(script.read_text()).body if isinstance(n, ast.Assign))
-    assert ast.literal_eval(literal)["arguments"]["label"] == LABEL
+    assert "'label': 'mean'" in script.read_text()
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "error against float64" in done.stdout
-    assert not (tmp_path / "ran").exists()
+
+
+def test_text_from_a_run_stays_text(tmp_path):
+    script = tmp_path / "repro.py"
+    write_script("trainprobe.replay.torch", {"arguments": {"label": literal(LABEL, ())}}, script)
+    (call,) = (n.value for n in ast.parse(script.read_text()).body if isinstance(n, ast.Assign))
+    assert ast.literal_eval(call)["arguments"]["label"] == LABEL
     assert find_operator("load_library.__call__", "") is find_operator("aten.name", "x") is None
 
 

@@ -83,7 +83,9 @@ def test_static_pack_from_the_command(command, diff, monkeypatch):
     monkeypatch.delenv("HCCL_DETERMINISTIC", raising=False)
     assert command("msprobe", "config_check", "-d", "a.yaml").code == 0
     monkeypatch.setenv("HCCL_DETERMINISTIC", "false")
-    assert command("msprobe", "-f", "pytorch", "config_check", "-d", "-o", "b.zip").code == 0
+    assert (
+        command("msprobe", "-f", "pytorch", "config_check", "-d", "a.yaml", "-o", "b.zip").code == 0
+    )
     result = diff("config_check_pack.zip", "b.zip")
     assert (result.status, result.topics["switches"]) == ("pass", "unchecked")
     assert command("msprobe", "config_check", "-d", "-o", "a.yaml").code == 2

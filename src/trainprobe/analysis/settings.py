@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trainprobe.schema.dtypes import float_format
+from trainprobe.schema.hidden import HIDDEN, holds_hidden, is_hidden
 
 # These say where and how a result is stored, or which kernel is used, never what it is.
 _IRRELEVANT = frozenset(
@@ -45,6 +46,8 @@ class Changed(NamedTuple):
 
     def describe(self) -> str:
         name = "the scalar" if self.name in ("other", "scalar", "scalars") else self.name
+        if holds_hidden(self.suspect) and holds_hidden(self.reference):
+            return f"{name} is other text here than in the reference (both are hidden)"
         here, there = _distinct(self.suspect, self.reference)
         return f"{name} is {here} here and {there} in the reference"
 
@@ -150,5 +153,7 @@ def show(value: Any) -> str:
         return str(content) if kind == "symbol" else f"{kind}({content})"
     if isinstance(value, list):
         return f"[{', '.join(map(show, value[:12]))}{', ...' * (len(value) > 12)}]"
+    if is_hidden(value):
+        return HIDDEN
     text = f"{value:.7g}" if isinstance(value, float) else repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli.options import TABLES, given, keyword_of
+from trainprobe.schema.hidden import without_digests
 
 if TYPE_CHECKING:
     from trainprobe.report.verdict import Verdict
@@ -32,13 +33,13 @@ def open_tables(
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, allow_nan=False))
+    print(without_digests(json.dumps(data, allow_nan=False)))
 
 
 def print_text(text: str) -> None:
     # A console that cannot show a module's name must still show the rest.
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(without_digests(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def print_answer(options: argparse.Namespace, data: Any, text: str, code: int | None = None) -> int:

@@ -14,8 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.msprobe.redaction import may_hold_text, redact_entry
 from trainprobe.store.atomic import atomic_output, write_text
 from trainprobe.store.files import make_folder, own_file
+from trainprobe.store.redaction import redact_frame, redact_line, redact_message
 
 TENSOR_FOLDER = "dump_tensor_data"
 _MAX_NAME_BYTES = 200
@@ -23,7 +26,7 @@ Stack = tuple[str, ...]
 
 
 def frame_text(file: str, line: int, function: str, source: str) -> str:
-    return f"File {file}, line {line}, in {function}, \n {source}"
+    return f"File {file}, line {line}, in {function}, \n {redact_line(source)}"
 
 
 def tensor_file_name(item: str, suffix: str = ".pt") -> str:
@@ -65,7 +68,9 @@ class DumpWriter:
 
     def add(self, name: str, fields: Any) -> None:
         self.reopen()
-        self._write(f"{self._separator}{json.dumps(name)}: {json.dumps(fields)}")
+        if may_hold_text(text := json.dumps(fields)):
+            text = json.dumps(redact_entry(name, fields))
+        self._write(f"{self._separator}{json.dumps(name)}: {text}")
         self._separator = ",\n"
 
     def add_stack(self, name: str, stack: Stack) -> None:
@@ -82,7 +87,7 @@ class DumpWriter:
         self.reopen()
         self._write_extras()
         self._end = self._file.tell()
-        self._write(f'\n}}, "incomplete": {json.dumps(problem)}}}\n' if problem else "\n}}\n")
+        self._write(_ending(problem))
 
     def close(self) -> None:
         self._file.close()
@@ -102,7 +107,7 @@ class DumpWriter:
 
 
 def copy_dump(source: Path, target: Path) -> None:
-    """Copies the plain files of a dump into the folder `target`."""
+    """Copies the plain files of a dump into the folder `target`, with their text hidden."""
     for origin in source.iterdir():
         mode, copied = origin.lstat().st_mode, target / origin.name
         if stat.S_ISDIR(mode):
@@ -115,4 +120,41 @@ def copy_dump(source: Path, target: Path) -> None:
                     os.link(origin, copied)
                     continue
             with atomic_output(copied) as scratch:
-                shutil.copyfile(origin, scratch)
+                if origin.name in ("dump.json", "debug.json") and _has_text(origin):
+                    _copy_entries(origin, scratch)
+                elif origin.name == "stack.json":
+                    stacks = {key: _stack_group(value) for key, value in JsonEntries(origin)}
+                    scratch.write_text(json.dumps(stacks, indent=1))
+                else:
+                    shutil.copyfile(origin, scratch)
+
+
+def _has_text(dump: Path) -> bool:
+    entries = JsonEntries(dump, "data")
+    return any(redact_entry(name, entry) != entry for name, entry in entries)
+
+
+def _copy_entries(dump: Path, target: Path) -> None:
+    entries = JsonEntries(dump, "data")
+    next(iter(entries), None)  # the header comes before the first entry
+    header = {key: value for key, value in entries.header.items() if key != "incomplete"}
+    with target.open("w") as file:
+        file.write(json.dumps(header | {"data": {}})[:-2])
+        for number, (name, entry) in enumerate(entries):
+            text = json.dumps(redact_entry(name, entry))
+            file.write(f"{',' * bool(number)}\n{json.dumps(name)}: {text}")
+        problem = entries.problem or entries.header.get("incomplete")
+        file.write(_ending(str(problem or "")))
+
+
+def _ending(problem: str) -> str:
+    return f'\n}}, "incomplete": {json.dumps(redact_message(problem))}}}\n' if problem else "\n}}\n"
+
+
+def _stack_group(value: Any) -> Any:
+    """Either frames, or the names of entries and then their frames."""
+    if not isinstance(value, list):
+        return value
+    if len(value) == 2 and all(isinstance(part, list) for part in value):
+        return [value[0], _stack_group(value[1])]
+    return [redact_frame(str(frame)) for frame in value]

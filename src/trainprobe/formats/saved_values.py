@@ -152,7 +152,8 @@ def values_of_run(run: Run) -> SavedValues:
                     found.values[where] = partial(load, rank, number, value)
                     found.numbers[where] = value
                 found.problems += _opaque(signature.arguments)
-                for item, numbers in _numbers(slot.key, signature.arguments).items():
+                scalars = signature.arguments | signature.saved_text
+                for item, numbers in _numbers(slot.key, scalars).items():
                     found.values[slot._replace(item=item)] = partial(np.asarray, numbers)
             unseen = (note.text for note in step.notes if note.topic == "unseen")
             starts = tuple(f"a value of {name} " for name in counts)

@@ -15,6 +15,7 @@ from trainprobe.replay.invocation import (
     is_contiguous,
 )
 from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.schema.hidden import holds_hidden
 from trainprobe.schema.records import Origin
 from trainprobe.schema.run import Step
 
@@ -37,6 +38,8 @@ def has_saved_inputs(step: Step, index: int) -> bool:
 def rebuild(step: Step, index: int) -> tuple[Invocation, str]:
     """The call, and where its inputs come from. Generated ones are the same on every machine."""
     signature, inputs = step.signature(index), {}
+    if holds_hidden(signature.arguments):
+        raise CannotRunError("it takes text that the run hides: record with check=True")
     by_value: dict[int, Array] = {}
     chance = np.random.default_rng([step.number, index])
     for slot, value in enumerate(step.calls[index].inputs):

@@ -8,7 +8,16 @@ import msgspec
 
 from trainprobe.analysis.completeness import counted, spans
 from trainprobe.report.verdict import printable
-from trainprobe.schema.setup import ERROR, PASS, UNCHECKED, WARNING, Difference, SetupOutcome
+from trainprobe.schema.hidden import HIDDEN, without_digests
+from trainprobe.schema.setup import (
+    ERROR,
+    INCONCLUSIVE,
+    PASS,
+    UNCHECKED,
+    WARNING,
+    Difference,
+    SetupOutcome,
+)
 
 _PER_TOPIC = 6  # of each level
 _MENTIONED = 3
@@ -71,19 +80,25 @@ def describe(difference: Difference, sides: tuple[str, str] = ("A", "B")) -> str
         return f"{name}: {difference.remark}"
     a, b = (_shortened(value) for value in (difference.a, difference.b))
     remark = f"; {difference.remark}" if difference.remark else ""
+    if a == b and HIDDEN in a:
+        remark = f"; the hidden text differs{remark}"
     return f"{name}: {a} in {sides[0]}, {b} in {sides[1]}{remark}"
 
 
 def _shortened(value: str | None) -> str:
     if not value:
         return "not set" if value is None else "empty"
+    value = without_digests(value)
     return value if len(value) <= _VALUE else value[: _VALUE - 3] + "..."
 
 
 def _headline(outcome: SetupOutcome) -> str:
     levels = Counter(each.level for each in outcome.differences)
-    if levels:
-        return " and ".join(counted(count, level) for level, count in levels.items())
+    counts = " and ".join(counted(count, level) for level, count in levels.items())
+    if outcome.status == INCONCLUSIVE and set(outcome.topics.values()) != {UNCHECKED}:
+        return f"{counts or 'no difference'}, but not all could be checked"
+    if counts:
+        return counts
     if outcome.status == PASS:
         return "the set-ups agree in what both have kept"
     return "the two sides have nothing that can be compared"

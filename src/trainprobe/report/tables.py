@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.hidden import without_digests
 from trainprobe.store.atomic import atomic_output
 
 EXCEL_ROWS = 1_048_576
@@ -31,7 +32,7 @@ def table_writer(path: Path, columns: Columns, kind: str | None = None) -> Itera
     if path.is_dir():
         raise TrainprobeError(f"{path} is a folder. Give a file's name.")
     with atomic_output(path) as scratch, writer(scratch, columns) as add_row:
-        yield add_row
+        yield lambda row: add_row([without_digests(x) if type(x) is str else x for x in row])
 
 
 def as_text(value: Any) -> Any:

@@ -8,6 +8,7 @@ import msgspec
 from trainprobe.analysis.completeness import counted
 from trainprobe.report.notebook import notebook_html
 from trainprobe.schema.findings import Culprit, Outcome
+from trainprobe.schema.hidden import without_digests
 
 _EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconsistent": 1, "inconclusive": 3}
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
@@ -35,7 +36,8 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._outcome))
+        text = without_digests(msgspec.json.encode(self._outcome).decode())
+        result: dict[str, Any] = msgspec.json.decode(text)
         return result
 
     def __str__(self) -> str:
@@ -57,7 +59,7 @@ def outcome_of(verdict: Verdict) -> Outcome:
 
 def printable(text: str) -> str:
     """Names and source lines come from a file, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_digests(text))
 
 
 def location(file: str | None, line: int | None) -> str:

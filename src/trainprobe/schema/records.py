@@ -108,6 +108,7 @@ class Signature(Struct, array_like=True, frozen=True, gc=False):
     requires_grad: tuple[int, ...] = ()  # input slots, here and below
     written: tuple[int, ...] = ()
     unread: tuple[int, ...] = ()
+    saved_text: dict[str, Any] = {}  # of a SAVED call: the hidden `arguments` in full
 
 
 class Value(Struct, array_like=True, gc=False, omit_defaults=True):

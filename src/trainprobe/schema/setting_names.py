@@ -31,12 +31,14 @@ VARIABLES = dict.fromkeys(_INDIRECT, False) | dict.fromkeys(_DECISIVE, True)
 _BOOKKEEPING = re.compile(
     r"(^|_)(wandb|tensorboard|mlflow|comet|swanlab|neptune|rdzv|logger|logging|logdir|outdir)(_|$)"
     r"|(^|_)(out|output|outputs|save|log|logs|result|results|work|run|exp|experiment|dump|cache|tmp"
-    r"|root|trace|profile|report|metrics)_(dir|path|folder|file|root|to)$"
-    r"|(^|_)(run|exp|experiment|job|project)_(name|id)$"
+    r"|default_root|default_local|job|tb|trace|profile|report|metrics)"
+    r"_(dir|directory|path|folder|file|root|to)$"
+    r"|(^|_)(run|exp|experiment|job|project|trial|hub_model)_?(name|id)$"
+    r"|(^|_)(save|log|output)_(name|prefix)$|(^|_)(dist_url|dist_init_addr|dirpath)$"
     r"|(^|_)(master_addr|master_ip|main_process_ip|port|hostfile|local_rank|node_rank|machine_rank"
     r"|log_level|log_interval|log_every|log_freq|print_freq|save_total_limit)$"
     r"|^(o|out|output|save|log|folder|name|tag|tags|comment|notes|project|verbose|quiet|overwrite"
-    r"|host|workdir|savedir)$"
+    r"|host|workdir|savedir|exp|experiment)$"
 )
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _SEPARATORS = re.compile(r"[\W_]+")

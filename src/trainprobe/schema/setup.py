@@ -5,8 +5,10 @@ from msgspec import Struct
 VERSION = 1
 FIRST_CALLS = 3  # of the model, whose batches belong to the set-up
 PASS, WARNING, ERROR, UNCHECKED = "pass", "warning", "error", "unchecked"
+INCONCLUSIVE = "inconclusive"
 # Stand-ins for values that are not kept.
 REDACTED, OWN_FOLDER, KEPT_FILE = "<redacted>", "<the run's folder>", "<a file that is kept>"
+CREDENTIAL = "<credential>"  # known by its shape or its neighbour; REDACTED is known by its name
 POSITIONAL = "argument "  # and its number: the name of an argument without a flag
 
 Settings = dict[str, str]
@@ -62,11 +64,12 @@ class Difference(Struct, frozen=True, kw_only=True):
     source: str = ""
     remark: str = ""
     ranks: tuple[int, ...] = ()
+    is_judged: bool = True  # False: whether it changes the training could not be checked
 
 
 class SetupOutcome(Struct, frozen=True, kw_only=True):
     status: str  # pass, warning, error or inconclusive
     topics: dict[str, str]  # each one's level, or "unchecked"
     differences: tuple[Difference, ...] = ()
-    gaps: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()  # what could not be checked; each one rules out a pass
     notes: tuple[str, ...] = ()

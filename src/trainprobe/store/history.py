@@ -19,6 +19,7 @@ from trainprobe.store.appending import AppendedFile
 from trainprobe.store.files import make_folder, opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import this_job
+from trainprobe.store.redaction import redact_message
 
 _VERSION = 1
 _PREAMBLE = frames.PREAMBLE.pack(b"\x89trainwatch\n", _VERSION)
@@ -74,7 +75,7 @@ class HistoryWriter:
     def close(self, problem: str, failure: str = "") -> None:
         try:
             if self._file.is_open:
-                end = msgspec.msgpack.encode(_End(problem, failure))
+                end = msgspec.msgpack.encode(_End(redact_message(problem), redact_message(failure)))
                 self._file.write(frames.pack(FrameType.END, end))
         finally:
             self._file.close()
@@ -133,8 +134,8 @@ class StoredRank:
             self.jobs.add((header.world_size, header.job))
         elif frame_type == FrameType.END:
             end = decode(payload, type=_End)
-            self._failure = end.failure
-            self.problems += [end.problem] * bool(end.problem)
+            self._failure = redact_message(end.failure)
+            self.problems += [redact_message(end.problem)] * bool(end.problem)
         elif frame_type == FrameType.TABLES:
             for series in decode(payload, type=list[Series]):
                 if not soundness.is_shape(series.shape):

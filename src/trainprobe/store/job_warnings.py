@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainprobe.store.files import make_folder, own_file
 from trainprobe.store.layout import warning_folder
+from trainprobe.store.redaction import redact_message
 
 _MARK = re.compile(r"[0-9a-f]{16}\.txt")
 
@@ -18,7 +19,7 @@ def is_first_to_warn(folder: Path, text: str) -> bool:
             make_folder(folder, warning_folder(folder).name)
         name = f"{hashlib.sha256(raw).hexdigest()[:16]}.txt"
         with open(warning_folder(folder) / name, "xb", opener=own_file) as file:
-            file.write(raw + b"\n")
+            file.write(redact_message(raw.decode()).encode() + b"\n")
     except OSError as error:
         return not (isinstance(error, FileExistsError) and warning_folder(folder).is_dir())
     return True

@@ -28,6 +28,7 @@ from trainprobe.store.assembly import extend_step, extend_tables, share_fingerpr
 from trainprobe.store.files import opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import StoredHeader
+from trainprobe.store.redaction import redact_end
 from trainprobe.store.tensors import TensorReader
 
 _decode_part = msgspec.msgpack.Decoder(StepPart).decode
@@ -67,7 +68,7 @@ class _Index:
             more = msgspec.msgpack.decode(frames.read(file, frame), type=Tables)
             extend_tables(self.tables, more)
         elif frame.type == FrameType.END:
-            self.end = msgspec.msgpack.decode(frames.read(file, frame), type=RunEnd)
+            self.end = redact_end(msgspec.msgpack.decode(frames.read(file, frame), type=RunEnd))
 
 
 class StoredProcess:

@@ -10,12 +10,13 @@ from trainprobe.store import layout
 from trainprobe.store.appending import require_in_place
 from trainprobe.store.atomic import atomic_output
 from trainprobe.store.files import read_bounded
+from trainprobe.store.redaction import redact_setup
 
 MAX_BYTES = 64_000_000  # a weight takes 500 bytes
 
 
 def encode_setup(setup: Setup) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(setup), indent=1)
+    return msgspec.json.format(msgspec.json.encode(redact_setup(setup)), indent=1)
 
 
 def write_setup(folder: Path, rank: int, setup: Setup) -> None:
@@ -42,7 +43,7 @@ def decode_setup(raw: bytes, where: object) -> Setup:
             f"{where} has format version {setup.version}, and this release reads {VERSION}. "
             "Upgrade trainprobe."
         )
-    return setup
+    return redact_setup(setup)
 
 
 def read_setup(path: Path) -> Setup:

@@ -106,6 +106,7 @@ def _is_signature(signature: Signature) -> bool:
         and (count > 0 or signature.kind not in _OF_ONE_TENSOR)
         and _are_below(signature.requires_grad + signature.written + signature.unread, count)
         and _are_scalars(signature.arguments.values(), count)
+        and _are_scalars(signature.saved_text.values(), 0)
     )
 
 

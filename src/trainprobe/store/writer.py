@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import Header
+from trainprobe.schema.hidden import holds_hidden
+from trainprobe.schema.records import NONE, Header, Kind, RunEnd, StepPart, Tables
 from trainprobe.store import frames, layout
 from trainprobe.store.appending import AppendedFile
 from trainprobe.store.files import make_folder, remove
@@ -14,12 +15,14 @@ from trainprobe.store.frames import FrameType
 from trainprobe.store.job_warnings import forget_warnings
 from trainprobe.store.jobs import of_this_job
 from trainprobe.store.reader import read_header
+from trainprobe.store.redaction import redact_end, redact_part, redact_tables
 
 
 class ProcessWriter:
     def __init__(self, folder: Path, header: Header, overwrite: bool) -> None:
         self.path = layout.rank_file(folder, header.rank)
         self._encode = msgspec.msgpack.Encoder().encode
+        self._redactor = _Redactor()
         if header.world_size > 1:
             header = of_this_job(header)
         start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
@@ -36,10 +39,44 @@ class ProcessWriter:
             ) from None
 
     def append(self, frame_type: FrameType, record: msgspec.Struct, step: int = 0) -> None:
-        self._file.write(frames.pack(frame_type, self._encode(record), step))
+        self._file.write(frames.pack(frame_type, self._encode(self._redactor(record, step)), step))
 
     def close(self) -> None:
         self._file.close()
+
+
+class _Redactor:
+    """Hides the text in records, in the order in which they are written."""
+
+    def __init__(self) -> None:
+        self._signatures = self._calls = 0
+        self._step = NONE
+        self._signatures_with_text: set[int] = set()
+        self._calls_with_text: set[int] = set()
+
+    def __call__(self, record: msgspec.Struct, step: int) -> msgspec.Struct:
+        if isinstance(record, Tables):
+            return self._tables(record)
+        if isinstance(record, StepPart):
+            return self._part(record, step)
+        return redact_end(record) if isinstance(record, RunEnd) else record
+
+    def _tables(self, tables: Tables) -> Tables:
+        tables = redact_tables(tables)
+        for index, signature in enumerate(tables.signatures, self._signatures):
+            if signature.kind == Kind.OPERATOR and holds_hidden(signature.arguments):
+                self._signatures_with_text.add(index)
+        self._signatures += len(tables.signatures)
+        return tables
+
+    def _part(self, part: StepPart, step: int) -> StepPart:
+        if step != self._step:
+            self._step, self._calls, self._calls_with_text = step, 0, set()
+        if with_text := self._signatures_with_text:
+            calls = enumerate(part.calls, self._calls)
+            self._calls_with_text.update(n for n, call in calls if call.signature in with_text)
+        self._calls += len(part.calls)
+        return redact_part(part, self._calls_with_text.__contains__)
 
 
 def _make_room(folder: Path, header: Header, overwrite: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from trainprobe.report.contents import strict
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.hidden import without_digests
 
 Data = dict[str, Any]
 _TONES = {0: "good", 1: "bad", 3: "unknown"}  # by exit code
@@ -40,9 +41,10 @@ def packed(subject: Subject, key: str) -> bytes:
 
 def as_json(data: Data) -> str:
     try:
-        return json.dumps(data, allow_nan=False, separators=(",", ":"))
+        text = json.dumps(data, allow_nan=False, separators=(",", ":"))
     except ValueError:
-        return json.dumps(strict(data), separators=(",", ":"))
+        text = json.dumps(strict(data), separators=(",", ":"))
+    return without_digests(text)
 
 
 def rounded(number: float | None, digits: int = 3) -> float | None:

@@ -6,9 +6,17 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.completeness import spans
 from trainprobe.analysis.setups import samples, topics
-from trainprobe.analysis.setups.hyperparameters import hyperparameter_differences, passed_over
+from trainprobe.analysis.setups.hyperparameters import (
+    have_a_name_in_common,
+    hyperparameter_differences,
+    lost_settings,
+    passed_over,
+)
+from trainprobe.analysis.setups.scripts import lost_lines, script_differences
 from trainprobe.schema.setup import (
+    CREDENTIAL,
     ERROR,
+    INCONCLUSIVE,
     PASS,
     UNCHECKED,
     WARNING,
@@ -17,6 +25,7 @@ from trainprobe.schema.setup import (
     Setup,
     SetupOutcome,
 )
+from trainprobe.store.redaction.credentials import is_lost
 
 # Causes come before what they cause.
 TOPICS = (
@@ -24,6 +33,16 @@ TOPICS = (
     *("model", "scripts", "random calls", "weights", "batches"),
 )
 _TABLES = ("seeds", "switches", "optimizers", "environment", "packages", "devices", "model")
+# Those in which a difference can be an error.
+_DECISIVE = (*TOPICS[:6], "weights", "batches")
+_UNJUDGED = {
+    "hyperparameters": "the default, the file or the variable behind a value is not known",
+    "optimizers": "only one side has a setting",
+    "model": "other counts of parameters may be another model",
+    "scripts": "other code may train in another way",
+    "weights": "only one side has some",
+    "batches": "only one side has some",
+}
 
 
 class _Rank:
@@ -37,13 +56,6 @@ class _Rank:
             left, right = getattr(a, topic), getattr(b, topic)
             if left is not None and right is not None:
                 self._add(topic, topics.table_differences(topic, left, right))
-        sources = [*(a.hyperparameters or {}).values(), *(b.hyperparameters or {}).values()]
-        if a.hyperparameters and b.hyperparameters and any(sources):
-            found = hyperparameter_differences(a.hyperparameters, b.hyperparameters)
-            self._add("hyperparameters", found)
-            self.notes += passed_over(a.hyperparameters, b.hyperparameters)
-        if a.scripts and b.scripts:
-            self._add("scripts", topics.script_differences(a.scripts, b.scripts))
         is_alike = a.random_calls_of == b.random_calls_of
         if a.random_calls is not None and b.random_calls is not None and is_alike:
             self._add(
@@ -58,8 +70,45 @@ class _Rank:
             first = ([s for s in setup.weights or () if not s.call] for setup in (a, b))
             self._samples("weights", *first)
             self._samples("batches", a.batches or (), b.batches or ())
+        self._hyperparameters()
+        if a.scripts and b.scripts:
+            self._add("scripts", script_differences(a.scripts, b.scripts))
         if a.moment == b.moment:
             self._random_states()
+        self.gaps += self._unchecked()
+
+    def _hyperparameters(self) -> None:
+        a, b = self._a.hyperparameters or {}, self._b.hyperparameters or {}
+        if a and b:
+            is_same_start = self._agrees_in("weights") and self._agrees_in("batches")
+            found = list(hyperparameter_differences(a, b, is_same_start))
+            if found or have_a_name_in_common(a, b):
+                self._add("hyperparameters", found)
+            self.notes += passed_over(a, b)
+
+    def _agrees_in(self, topic: str) -> bool:
+        found = (each for each in self.found if each.topic == topic)
+        return topic in self.checked and all(x.level != ERROR and x.is_judged for x in found)
+
+    def _unchecked(self) -> Iterator[str]:
+        """All that either side holds, that may change the training, and that was not judged."""
+        a, b = self._a, self._b
+        for topic in TOPICS:
+            names = [x.name for x in self.found if x.topic == topic and not x.is_judged]
+            if names and not (topic == "model" and self._agrees_in("weights")):
+                yield f"{topic}: {_UNJUDGED[topic]} ({samples.first_of(names)})"
+        for side, own, other in ("A", a, b), ("B", b, a):
+            alone = [t for t in _DECISIVE if _holds(own, t) and getattr(other, t) is None]
+            if alone and not other.gaps:  # which say why
+                yield f"only {side} has its {', '.join(alone)}"
+        lost = [*lost_settings(a.hyperparameters or {}, b.hyperparameters or {})]
+        for own, other in (a, b), (b, a):
+            groups, theirs = (own.optimizers or {}).items(), other.optimizers or {}
+            lost += [k for k, v in groups if is_lost(k, v) and theirs.get(k) != CREDENTIAL]
+            lost += lost_lines(own.scripts, other.scripts) if own.scripts and other.scripts else ()
+        if lost:
+            names = list(dict.fromkeys(lost))
+            yield f"an earlier release did not keep {samples.listed(names, 'value')}"
 
     def _add(self, topic: str, found: Iterable[Difference]) -> None:
         self.checked.add(topic)
@@ -75,7 +124,7 @@ class _Rank:
         if alone and judged:
             name, remark = samples.listed(alone, "tensor"), "only one side has them"
             found = Difference(topic=topic, level=WARNING, name=name, a=None, b=None, remark=remark)
-            self.found.append(found)
+            self.found.append(replace(found, is_judged=False))
         elif alone:
             self.gaps.append(f"{topic}: the two sides have no name in common")
 
@@ -120,15 +169,28 @@ def compare_setups(a: Mapping[int, Setup], b: Mapping[int, Setup]) -> SetupOutco
         if 0 < len(missing) < len(ranks):
             gaps.append(f"{topic} of rank {spans(missing)}")
     gaps += dict.fromkeys(gap for result in ranks.values() for gap in result.gaps)
-    status = next((s for s in (ERROR, WARNING, PASS) if s in levels.values()), "inconclusive")
     notes = dict.fromkeys(note for result in ranks.values() for note in result.notes)
     return SetupOutcome(
-        status=status,
+        status=_status(set(levels.values()), gaps),
         topics=levels,
         differences=tuple(differences),
         gaps=tuple(gaps),
         notes=tuple(notes),
     )
+
+
+def _status(levels: set[str], gaps: Sequence[str]) -> str:
+    """The one place that decides on a pass."""
+    if ERROR in levels:
+        return ERROR
+    if gaps or levels == {UNCHECKED}:
+        return INCONCLUSIVE
+    return WARNING if WARNING in levels else PASS
+
+
+def _holds(setup: Setup, topic: str) -> bool:
+    held = getattr(setup, topic)
+    return any(held.values()) if held and topic == "hyperparameters" else bool(held)
 
 
 def _missing_ranks(a: Mapping[int, Setup], b: Mapping[int, Setup]) -> Iterator[str]:

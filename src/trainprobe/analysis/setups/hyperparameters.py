@@ -4,18 +4,23 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from decimal import Decimal, InvalidOperation
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from trainprobe.analysis.setups.samples import listed
 from trainprobe.schema.setting_names import VARIABLES, is_bookkeeping, words_of
 from trainprobe.schema.setup import (
+    CREDENTIAL,
     ERROR,
     KEPT_FILE,
     OWN_FOLDER,
     POSITIONAL,
+    REDACTED,
     WARNING,
     Difference,
     Settings,
 )
+from trainprobe.store.redaction.credentials import is_lost
 
 # Megatron, Hugging Face, DeepSpeed, Lightning, MindFormers and verl. A line is one meaning.
 _ALIASES = """
@@ -67,6 +72,11 @@ _PATH = re.compile(
     r"|safetensors|model|mindrecord|tfrecord|lmdb|db|tar|gz|zst|zip|log|py|sh)$"
 )
 _NAMES_A_PATH = re.compile(r"(^|_)(dir|path|file|folder|root|url|load|resume|checkpoint|ckpt)$")
+_NAMES_A_MODEL = re.compile(
+    r"(^|_)(model|tokenizer|backbone|pretrained)(_name|_id)?(_or_path|_path)?$|(^|_)repo_id$"
+)
+# Case and brackets count in these.
+_NAMES_EXACT_TEXT = re.compile(r"(^|_)(token|key|sep|separator|delimiter|prefix|suffix)$")
 
 
 class Setting(NamedTuple):
@@ -91,25 +101,54 @@ def _canonical_word(word: str) -> object:
 
 
 def hyperparameter_differences(
-    a: dict[str, Settings], b: dict[str, Settings]
+    a: dict[str, Settings], b: dict[str, Settings], is_same_start: bool
 ) -> Iterator[Difference]:
+    """`is_same_start`: the first weights and batches were compared, and agree."""
+    for one, other in _pairs(a, b):
+        known = one or other
+        given = [setting for setting in (one, other) if setting]
+        if not known or any(map(_is_dropped, given)) or (one and other and _are_equal(one, other)):
+            continue
+        # Another machine keeps the same model and data elsewhere.
+        is_moved = is_same_start and all(map(_is_path, given))
+        level = _level(one, other) if one and other and not is_moved else WARNING
+        yield Difference(
+            topic="hyperparameters",
+            level=level,
+            name=known.name,
+            a=one.value if one else None,
+            b=other.value if other else None,
+            name_in_b=other.name if other and other.name != known.name else "",
+            source=known.source,
+            is_judged=level == ERROR or is_moved or VARIABLES.get(known.name) is False,
+        )
+
+
+def have_a_name_in_common(a: dict[str, Settings], b: dict[str, Settings]) -> bool:
+    left, right = ({words_of(name) for each in x.values() for name in each} for x in (a, b))
+    return bool(left & right) or any(one and other for one, other in _pairs(a, b))
+
+
+def lost_settings(a: dict[str, Settings], b: dict[str, Settings]) -> Iterator[str]:
+    """Names whose value one side did not keep, though it need not be a credential."""
+    for pair in _pairs(a, b):
+        given = [setting for setting in pair if setting]
+        if all(setting.value != CREDENTIAL for setting in given):
+            yield from [each.name for each in given if is_lost(each.name, each.value)][:1]
+
+
+def _pairs(
+    a: dict[str, Settings], b: dict[str, Settings]
+) -> list[tuple[Setting | None, Setting | None]]:
     left, right = _merged(a), _merged(b)
     pairs: list[tuple[Setting | None, Setting | None]] = []
     for key in words_of, _meaning, _last_name:
         pairs += _take_pairs(left, right, key)
-    pairs += [(setting, None) for setting in left] + [(None, setting) for setting in right]
-    for one, other in pairs:
-        known = one or other
-        if known and (level := _level(one, other)):
-            yield Difference(
-                topic="hyperparameters",
-                level=level,
-                name=known.name,
-                a=one.value if one else None,
-                b=other.value if other else None,
-                name_in_b=other.name if other and other.name != known.name else "",
-                source=known.source,
-            )
+    return pairs + [(setting, None) for setting in left] + [(None, setting) for setting in right]
+
+
+def _is_dropped(setting: Setting) -> bool:
+    return setting.value in (REDACTED, CREDENTIAL) or is_lost(setting.name, setting.value)
 
 
 def passed_over(a: dict[str, Settings], b: dict[str, Settings]) -> Iterator[str]:
@@ -117,6 +156,10 @@ def passed_over(a: dict[str, Settings], b: dict[str, Settings]) -> Iterator[str]
     left, right = ({k: v for each in side.values() for k, v in each.items()} for side in (a, b))
     if "name" in left.keys() & right.keys() and left["name"] != right["name"]:
         yield f"name is {left['name']} in A and {right['name']} in B, and was taken for a label"
+    both = [*left.items(), *right.items()]
+    dropped = (k for k, v in both if v in (REDACTED, CREDENTIAL) and not is_lost(k, v))
+    if names := list(dict.fromkeys(dropped)):
+        yield f"{listed(names, 'credential')} may differ: credentials are not kept"
 
 
 def _merged(sources: dict[str, Settings]) -> list[Setting]:
@@ -158,17 +201,29 @@ def _last_name(name: str) -> str:
     return last if "_" in last else ""
 
 
-def _level(a: Setting | None, b: Setting | None) -> str:
-    if a is None or b is None:
-        return WARNING  # the other side's default may be the same
+def _are_equal(a: Setting, b: Setting) -> bool:
+    if _NAMES_EXACT_TEXT.search(words_of(a.name)) and a.value.lower() not in (*_WORDS, ""):
+        return a.value.strip("\"'") == b.value.strip("\"'")
     values = canonical(a.value), canonical(b.value)
-    if values[0] == values[1] or set(values) in ({("true",), (1,)}, {("false",), (0,)}):
-        return ""
+    return values[0] == values[1] or set(values) in ({("true",), (1,)}, {("false",), (0,)})
+
+
+def _is_path(setting: Setting) -> bool:
+    """A number may be a fraction, and `auto` is a choice."""
+    if re.fullmatch(r"[\d./]+|true|false|auto", setting.value, re.IGNORECASE):
+        return False
+    return bool(_NAMES_A_PATH.search(words_of(setting.name)) or _PATH.search(setting.value))
+
+
+def _level(a: Setting, b: Setting) -> str:
+    """Of two that differ. A warning: they may still come to the same."""
     if a.name in VARIABLES:
         return ERROR if VARIABLES[a.name] else WARNING
-    if all(isinstance(word, Decimal) for value in values for word in value):
+    if all(isinstance(word, Decimal) for x in (a, b) for word in canonical(x.value)):
         return ERROR
-    # Another machine keeps the same data elsewhere, and a script's variable may be unknown.
-    is_place = _NAMES_A_PATH.search(words_of(a.name)) or a.name.startswith(POSITIONAL)
-    unsure = any(_PATH.search(x.value) or "$" in x.value or x.value == "auto" for x in (a, b))
-    return WARNING if is_place or unsure else ERROR
+    if any("$" in x.value or x.value == "auto" for x in (a, b)):
+        return WARNING
+    if _NAMES_A_MODEL.search(words_of(a.name)):
+        ends = {PurePosixPath(x.value).name.lower() for x in (a, b)}
+        return ERROR if len(ends) > 1 else WARNING
+    return WARNING if _is_path(a) or _is_path(b) or a.name.startswith(POSITIONAL) else ERROR

@@ -82,5 +82,8 @@ def sample_differences(
 
 
 def listed(names: Sequence[str], noun: str) -> str:
-    more = ", ..." if len(names) > _SHOWN else ""
-    return f"{counted(len(names), noun)} ({', '.join(names[:_SHOWN])}{more})"
+    return f"{counted(len(names), noun)} ({first_of(names)})"
+
+
+def first_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")

@@ -1,12 +1,19 @@
-"""The rules for each part of a set-up that is a table of names and values, and for scripts."""
+"""The rules for each part of a set-up that is a table of names and values."""
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import zip_longest
 
 from trainprobe.analysis.setups.hyperparameters import canonical
-from trainprobe.schema.setting_names import VARIABLES, is_bookkeeping
-from trainprobe.schema.setup import ERROR, WARNING, Difference, Draws, Settings
+from trainprobe.schema.setting_names import VARIABLES
+from trainprobe.schema.setup import (
+    CREDENTIAL,
+    ERROR,
+    REDACTED,
+    WARNING,
+    Difference,
+    Draws,
+    Settings,
+)
 
 # Their releases change kernels, defaults or the order of data.
 _NUMERIC_PACKAGES = re.compile(
@@ -21,8 +28,6 @@ _DECISIVE_SWITCHES = re.compile(r"TF32|HF32|precision|dtype|autocast|determ|in m
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", "params", "groups")
 # A generator that nobody seeded takes 53 or 64 random bits; people choose smaller numbers.
 _DRAWN_SEED = 2**32
-_SCRIPT_LINE = 120
-_COMMENT = re.compile(r"\s#")  # after a line's last quote
 
 Level = Callable[[str, str | None, str | None], str]
 
@@ -34,7 +39,20 @@ def table_differences(topic: str, a: Settings, b: Settings) -> Iterator[Differen
         if left != right and (level := level_of(name, left, right)):
             unseeded = topic == "seeds" and (_is_drawn(left) or _is_drawn(right))
             remark = "so large a seed was probably not set, but drawn" if unseeded else ""
-            yield Difference(topic=topic, level=level, name=name, a=left, b=right, remark=remark)
+            yield Difference(
+                topic=topic,
+                level=level,
+                name=name,
+                a=left,
+                b=right,
+                remark=remark,
+                is_judged=level == ERROR or _is_judged(topic, name),
+            )
+
+
+def _is_judged(topic: str, name: str) -> bool:
+    """Of a warning. Other counts of parameters may be another model, or only other shards."""
+    return topic != "model" and (topic != "optimizers" or name.endswith(_KERNEL_CHOICES))
 
 
 def _package(name: str, a: str | None, b: str | None) -> str:
@@ -76,6 +94,8 @@ def _seed(name: str, a: str | None, b: str | None) -> str:
 def _optimizer(name: str, a: str | None, b: str | None) -> str:
     if a is not None and b is not None and canonical(a) == canonical(b):
         return ""
+    if {a, b} & {REDACTED, CREDENTIAL}:
+        return ""
     is_formula = None not in (a, b) and not name.endswith(_KERNEL_CHOICES)
     return ERROR if is_formula else WARNING
 
@@ -104,48 +124,3 @@ def random_call_differences(
         here, there = (f"{counts.get(name, 0):,} calls" for counts in (left, right))
         if here != there:
             yield Difference(topic="random calls", level=WARNING, name=name, a=here, b=there)
-
-
-def script_differences(a: dict[str, str], b: dict[str, str]) -> Iterator[Difference]:
-    """Scripts pair by name, and the others of one language in their order."""
-    pairs: list[tuple[str | None, str | None]] = [(name, name) for name in a if name in b]
-    for is_python in True, False:
-        left = [n for n in a if n not in b and n.endswith(".py") == is_python]
-        pairs += zip_longest(left, [n for n in b if n not in a and n.endswith(".py") == is_python])
-    for one, other in pairs:
-        if one is None or other is None:
-            name = one or other or ""
-            yield Difference(topic="scripts", level=WARNING, name=name, a=one, b=other)
-            continue
-        lines = zip_longest(_code(a[one]), _code(b[other]), fillvalue=(0, "", None))
-        if first := next(((x, y) for x, y in lines if x[1] != y[1]), None):
-            x, y = first
-            name, in_b = f"{one}:{x[0] or 'end'}", f"{other}:{y[0] or 'end'}"
-            yield Difference(
-                topic="scripts",
-                level=WARNING,
-                name=name,
-                a=x[2],
-                b=y[2],
-                name_in_b=in_b if in_b != name else "",
-                remark="the first line that differs",
-            )
-
-
-def _code(text: str) -> Iterator[tuple[int, str, str | None]]:
-    """Each line's number, what counts of it, and its text. Where results go does not count."""
-    for number, line in enumerate(text.split("\n"), 1):
-        comment = _COMMENT.search(line, max(map(line.rfind, "\"'")) + 1)
-        code = "" if line.lstrip().startswith("#") else line[: comment and comment.start()]
-        code = code.rstrip("\\ \t")
-        counted = re.sub(
-            r"(?<![\w-])([\w-]{1,60})( ?= ?| )(?!-)([^\s,)]+)", _unless_bookkeeping, code
-        )
-        if code.strip():
-            yield number, counted, code.strip()[:_SCRIPT_LINE]
-
-
-def _unless_bookkeeping(match: re.Match[str]) -> str:
-    # `out = layer(x)` is code; `--out runs/a`, `OUT=runs/a` and `out = "runs/a"` are places.
-    is_place = match[1].startswith("--") or match[1].isupper() or match[3][0] in "\"'"
-    return match[1] if is_place and is_bookkeeping(match[1]) else match[0]

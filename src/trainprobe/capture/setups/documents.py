@@ -10,7 +10,6 @@ import yaml
 
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import Settings
-from trainprobe.store.redaction import redact_setting
 
 _MAX_DEPTH, _MAX_VALUES, _MAX_CHARACTERS = 32, 50_000, 4_000_000  # with aliases expanded
 _FORM = "Give YAML or JSON that maps names to values."
@@ -33,7 +32,7 @@ def parse_document(text: str, path: Path) -> Settings:
 
 
 def flatten(document: dict[str, Any], source: object) -> Settings:
-    """A list of plain values stays one setting. Secrets are redacted."""
+    """A list of plain values stays one setting."""
     values, characters = _MAX_VALUES, _MAX_CHARACTERS
 
     def leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
@@ -54,7 +53,7 @@ def flatten(document: dict[str, Any], source: object) -> Settings:
         else:
             yield name, " ".join(text for _, text in found)
 
-    return {name: redact_setting(name, text) for name, text in leaves("", document, 0)}
+    return dict(leaves("", document, 0))
 
 
 def _parse_yaml(text: str, path: Path) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Adds scripts, files of hyperparameters and the command line to a set-up, without secrets."""
+"""Adds scripts, files of hyperparameters and the command line to a set-up."""
 
 import json
 import os
@@ -17,19 +17,18 @@ from trainprobe.schema.setup import (
     KEPT_FILE,
     OWN_FOLDER,
     POSITIONAL,
-    REDACTED,
     VERSION,
     Settings,
     Setup,
 )
 from trainprobe.store.files import read_bounded
-from trainprobe.store.redaction import is_secret, redact_setting, redact_text
+from trainprobe.store.redaction.credentials import is_secret
+from trainprobe.store.redaction.setups import without_variables
 
 MAX_FILE_BYTES = 1_000_000
 _MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training waits meanwhile
 _DOCUMENTS = (".yaml", ".yml", ".json")
 _NAMES_A_CONFIGURATION = re.compile(r"(?i)conf|cfg|deepspeed|yaml|args|params|recipe|opt|^c$")
-_SHORTEST_SECRET = 6  # a shorter text turns up in harmless places
 
 
 def static_setup(paths: Iterable[Path]) -> Setup:
@@ -55,15 +54,10 @@ def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
         return
     if kind != ".py":
         settings, variables = parse_script(text, path)
-        # A secret may reach its flag through a variable with any name.
-        secrets = {value for key, value in (variables | settings).items() if is_secret(key)}
-        for secret in sorted(secrets, key=len, reverse=True)[:100]:
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, REDACTED)
-                settings = {key: v.replace(secret, REDACTED) for key, v in settings.items()}
-        add_settings(setup, name, _redacted(settings))
+        text, settings = without_variables(text, settings, variables)
+        add_settings(setup, name, settings)
     scripts = setup.scripts = setup.scripts or {}
-    scripts[_unused(name, scripts)] = redact_text(text)
+    scripts[_unused(name, scripts)] = text
 
 
 def add_settings(setup: Setup, source: str, settings: Settings) -> None:
@@ -87,7 +81,7 @@ def add_program(setup: Setup, output: Path, directory: Path) -> None:
             # `--seed 1` may well record into the folder `1`.
             if name.startswith(POSITIONAL) or os.sep in value:
                 settings[name] = OWN_FOLDER
-    add_settings(setup, "command line", _redacted(settings))
+    add_settings(setup, "command line", settings)
     main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
     if main.endswith(".py") and "-packages" not in main:
         files.append(directory / main)
@@ -104,7 +98,7 @@ def add_megatron_arguments(setup: Setup) -> None:
         if (arguments := getattr(sys.modules.get(module), "_GLOBAL_ARGS", None)) is not None:
             plain = bool, int, float, str, list, tuple, type(None)
             found = {k: str(v) for k, v in vars(arguments).items() if isinstance(v, plain)}
-            add_settings(setup, "Megatron", _redacted(found))
+            add_settings(setup, "Megatron", found)
             return
 
 
@@ -116,10 +110,6 @@ def _is_configuration(name: str, path: Path, arguments: int) -> bool:
     if name.startswith(POSITIONAL):
         return kind != ".json" or arguments == 1
     return kind != ".json" or bool(_NAMES_A_CONFIGURATION.search(name))
-
-
-def _redacted(settings: Settings) -> Settings:
-    return {name: redact_setting(name, value) for name, value in settings.items()}
 
 
 def _unused(name: str, taken: "dict[str, str] | dict[str, Settings]") -> str:

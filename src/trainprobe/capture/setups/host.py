@@ -15,7 +15,6 @@ import numpy as np
 from trainprobe.capture.nested import storable_text
 from trainprobe.schema.setting_names import VARIABLES
 from trainprobe.schema.setup import Settings
-from trainprobe.store.redaction import redact_text
 
 _DISTRIBUTION = re.compile(r"([\w.]+)-([\w.+!]+)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 _TWISTER_FACTOR = 1812433253  # with which MT19937 spreads a seed over its state
@@ -34,7 +33,7 @@ def packages() -> Settings:
 
 def environment() -> Settings:
     present = sorted(VARIABLES.keys() & os.environ.keys())
-    return {name: redact_text(storable_text(os.environ[name])) for name in present}
+    return {name: storable_text(os.environ[name]) for name in present}
 
 
 def digest(state: bytes) -> str:

@@ -10,7 +10,6 @@ from trainprobe.capture.nested import storable_text
 from trainprobe.capture.setups import files
 from trainprobe.schema.errors import warn
 from trainprobe.schema.setup import Settings, Setup
-from trainprobe.store.redaction import redact_setting
 from trainprobe.store.setups import write_setup
 
 MAX_OPTIMIZERS = 8  # some trainings have one for each parameter
@@ -90,5 +89,5 @@ def optimizer_settings(
     for number, group in enumerate(groups[:_MAX_GROUPS]):
         for key, text in texts(group):
             name = storable_text(f"{prefix}group {number}: {key}")
-            found[name] = redact_setting(str(key), storable_text(text))
+            found[name] = storable_text(text)
     return found

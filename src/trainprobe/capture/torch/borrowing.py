@@ -14,6 +14,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Process, Step
 from trainprobe.store.reader import open_run
+from trainprobe.store.redaction.scalars import redact_path
 
 BATCH = "batch"  # the name under which Recorder.batch saves
 
@@ -93,7 +94,7 @@ class Borrower:
         for name, leaf in zip(leaves.names, leaves.tensors, strict=True):
             # What another model has computed is a result, and must not be hidden.
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is None:
-                self._overwrite(leaf, step, saved.get(name), name)
+                self._overwrite(leaf, step, saved.get(redact_path(name)), name)
 
     def _overwrite(self, tensor: torch.Tensor, step: Step, value: int | None, name: str) -> None:
         array = None if value is None else step.tensor(value)

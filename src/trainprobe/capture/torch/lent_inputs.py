@@ -18,6 +18,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import RECOMPUTED, Kind
 from trainprobe.schema.run import WRAPPER_NAMES, Step
 from trainprobe.store.reader import open_run
+from trainprobe.store.redaction.scalars import redact_path
 
 _Key = tuple[int, str]  # a model's number, and a path in it
 
@@ -60,7 +61,7 @@ class LentInputs:
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each floating input of one call, and what takes its place."""
         floating = {
-            name: leaf
+            redact_path(name): leaf
             for name, leaf in zip(leaves.names, leaves.tensors, strict=True)
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
         }

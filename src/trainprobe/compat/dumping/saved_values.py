@@ -6,6 +6,7 @@ from typing import Any
 
 from trainprobe.compat.dumping.dumper import BaseDumper
 from trainprobe.compat.dumping.forward_entries import differentiable
+from trainprobe.store.redaction.scalars import redact_key
 
 _MAX_DEPTH = 32
 
@@ -51,7 +52,8 @@ class _Gradients:
         elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
             holder[key] = {}
             for name, each in value.items():
-                self._watch(each, f"{item}.{name}", holder[key], str(name), depth + 1)
+                name = redact_key(str(name))
+                self._watch(each, f"{item}.{name}", holder[key], name, depth + 1)
         elif isinstance(value, list | tuple) and depth < _MAX_DEPTH:
             holder[key] = [None] * len(value)
             for number, each in enumerate(value):

@@ -11,6 +11,7 @@ import numpy as np
 from trainprobe.compat import summaries
 from trainprobe.compat.config import Config, Slice
 from trainprobe.numerics.scan import fingerprint_array
+from trainprobe.store.redaction.scalars import redact_key
 
 _MAX_DEPTH = 32
 Described = dict[str, Any]
@@ -67,9 +68,8 @@ class BaseValues(ABC):
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
         if isinstance(value, Mapping):
-            return {
-                str(k): self.describe(x, f"{item}.{k}", entry, inside) for k, x in value.items()
-            }
+            named = ((redact_key(str(key)), x) for key, x in value.items())  # they name files too
+            return {key: self.describe(x, f"{item}.{key}", entry, inside) for key, x in named}
         return None
 
     def keywords(self, kwargs: Mapping[str, Any], item: str, entry: Entry) -> Described:

@@ -12,7 +12,7 @@ from trainprobe.compat.results.opening import open_dump
 from trainprobe.compat.results.pairing import Pairing
 from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.table import VERDICT, Table
-from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks, without_collection
+from trainprobe.formats.msprobe.entries import read_stack_file, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.formats.msprobe.mappings import Mappings
 from trainprobe.questions import compare
@@ -140,7 +140,8 @@ def _write_table(
     (mode, is_debug), (their_mode, _) = pairing.target.contents(), pairing.reference.contents()
     mode = mode if mode == their_mode else STATISTICS
     remarks = findings.remarks_on(verdict, pair.step, pair.rank)
-    stacks = _stacks(request.stack_file) if request.stack_file else read_stacks(pair.target.parent)
+    given = request.stack_file
+    stacks = read_stack_file(given) if given else read_stacks(pair.target.parent)
     table = Table(pairing, mode, request.version, request.highlight, stacks, remarks)
     folder = output_folder(request.output, *[f"step{pair.step}"] * (pair.step is not None))
     ending = f"_{stamp}" if pair.rank is None else f"_rank{pair.rank}_{stamp}"
@@ -158,18 +159,6 @@ def _write_table(
         return [path]
     advice = findings.advice(verdict, table.lines)
     return [path, write_text(folder / f"advisor{ending}.txt", advice)]
-
-
-def _stacks(file: Path) -> dict[str, list[str]]:
-    if file.name == "stack.json" and file.is_file():
-        return read_stacks(file.parent)
-    stacks: dict[str, list[str]] = {}
-    for key, value in JsonEntries(file):
-        if isinstance(value, list):
-            is_grouped = len(value) == 2 and all(isinstance(part, list) for part in value)
-            names, frames = value if is_grouped else ([key], value)
-            stacks |= dict.fromkeys(map(str, names), frames)
-    return stacks
 
 
 def _write_entries(path: Path, table: Table, mode: str) -> Path:

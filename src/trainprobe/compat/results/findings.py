@@ -12,9 +12,11 @@ from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.table import STATISTIC_COLUMNS
 from trainprobe.formats.msprobe.entries import JsonEntries, read_parents, read_stacks
 from trainprobe.formats.msprobe.folders import DumpFiles
+from trainprobe.formats.msprobe.redaction import redact_entry
 from trainprobe.questions import find_nonfinite
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.schema.findings import Culprit
+from trainprobe.schema.hidden import without_digests
 from trainprobe.store.atomic import write_text
 
 
@@ -60,7 +62,8 @@ def file_of(dump: DumpFiles, culprit: Culprit) -> Path | None:
 
 def _entry(file: Path | None, name: str) -> Any:
     entries = JsonEntries(file, "data") if file else ()
-    return next((entry for key, entry in entries if key == name and isinstance(entry, dict)), {})
+    found = (entry for key, entry in entries if key == name and isinstance(entry, dict))
+    return redact_entry(name, next(found, {}))
 
 
 def _stack(file: Path | None, name: str) -> list[str] | None:
@@ -107,5 +110,5 @@ def analyze_nonfinite(path: Path, folder: Path) -> Report:
         found.setdefault(_rank(dump, culprit), []).append(node)
     if found:
         name = f"anomaly_analyze_{time.time_ns()}.json"
-        written.insert(0, write_text(folder / name, json.dumps(found, indent=1)))
+        written.insert(0, write_text(folder / name, without_digests(json.dumps(found, indent=1))))
     return Report([verdict], written)

@@ -1,5 +1,6 @@
 """Takes a dump's entries apart into items, each of which is a row of a result table."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,6 +11,8 @@ from msgspec import Struct
 
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.unparsed import Converter, parsed
+from trainprobe.schema.hidden import is_hidden
+from trainprobe.store.redaction.scalars import redact_key, redact_scalar
 
 ABSENT = "N/A"
 STATISTICS, TENSOR, CHECKSUM = "statistics", "tensor", "md5"
@@ -22,6 +25,7 @@ _SECTIONS = (
     ("output", ".output", True),
 )
 _NO_STATISTICS = (None, None, None, None)
+_HIDDEN_NUMBERS: dict[str, int] = {}
 
 
 class Item(Struct, gc=False):
@@ -106,7 +110,9 @@ def _add(
         if type(value.get("class_type")) is str:  # one of a batch of sends and receives
             value = {"tensor": value.get("tensor")}
         for name, inner in value.items() if depth < _MAX_DEPTH else ():
-            _add(items, f"{key}.{name}", is_output, inner, tensors, depth + 1)
+            _add(
+                items, f"{key}.{_numbered(redact_key(name))}", is_output, inner, tensors, depth + 1
+            )
     elif type(value) is list:
         for index, inner in enumerate(value) if depth < _MAX_DEPTH else ():
             _add(items, f"{key}.{index}", is_output, inner, tensors, depth + 1)
@@ -123,10 +129,25 @@ def _positions(key: str, count: int) -> list[str]:
 
 def _scalar(key: str, is_output: bool, kind: str, described: dict[str, Any]) -> Item:
     value = described.get("value", described.get("group_ranks"))
+    if isinstance(value, str) and not kind.startswith(("torch.", "mindspore.")):
+        value = _numbered(redact_scalar(_path(key), value))
     dtype, shape = str(type(value)), "[]"
     if isinstance(value, list | dict):
         dtype, shape, value = kind, f"[{len(value)}]", str(value)
     return Item(key, is_output, dtype, shape, ABSENT, (value,) * 4, None, None, True)
+
+
+def _path(key: str) -> str:
+    """`.input.1.0` as `args[1][0]`, and `.input.mode` as `mode`."""
+    path = re.sub(r"\.(\d+)(?![^.])", r"[\1]", key)
+    return re.sub(r"^\.\w+(?=\[)", "args", path).removeprefix(".input.")
+
+
+def _numbered(text: str) -> str:
+    """A table shows which hidden texts are equal by a number, and never by their digest."""
+    if not is_hidden(text):
+        return text
+    return f"<hidden {_HIDDEN_NUMBERS.setdefault(text, len(_HIDDEN_NUMBERS) + 1)}>"
 
 
 class Dump:

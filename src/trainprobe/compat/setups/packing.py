@@ -17,21 +17,22 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import Sample, Setup
 from trainprobe.store.atomic import atomic_output
 from trainprobe.store.files import make_folder
+from trainprobe.store.redaction import redact_setup
 from trainprobe.store.setups import encode_setup
 
 
-def write_pack(path: Path, rank: int, setup: Setup) -> None:
+def write_pack(path: Path, rank: int, setup: Setup, replaces_any: bool = False) -> None:
     """Replaces this rank's part, and keeps those of the job's other ranks."""
     with _locked(path.parent), atomic_output(path) as scratch:
         contents = {}
-        if os.path.lexists(path):
+        if os.path.lexists(path) and not replaces_any:
             if path.is_dir() or not is_pack(path):
                 raise TrainprobeError(f"{path} exists, and is not a pack. Choose another name.")
             for match, raw in members(path) if setup.world_size > 1 else ():
                 owner = int(match["rank"] or match["drawer"] or match["own"] or 0)
                 if owner != rank and owner < setup.world_size:
                     contents[match["name"]] = raw
-        contents.update(_members(rank, setup))
+        contents.update(_members(rank, redact_setup(setup)))
         with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for name, raw in sorted(contents.items()):
                 archive.writestr(name, raw)

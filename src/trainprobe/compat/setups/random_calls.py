@@ -15,7 +15,6 @@ from trainprobe.compat.pytorch.patching import Patches
 from trainprobe.compat.pytorch.seeding import DRAWS
 from trainprobe.formats.msprobe.config_packs import RANDOM_FUNCTIONS
 from trainprobe.schema.setup import Draws, Setup
-from trainprobe.store.redaction import redact_text
 
 _SEEDERS = {
     "random.seed": (random, "Python"),
@@ -48,7 +47,7 @@ class RandomCalls:
         setup.seeds = self._seeds | (setup.seeds or {})
         setup.random_calls_of = RANDOM_FUNCTIONS
         setup.random_calls = {
-            api: [Draws(count, tuple(map(redact_text, stack))) for stack, count in places.items()]
+            api: [Draws(count, stack) for stack, count in places.items()]
             for api, places in self._counts.items()
         }
         self._counts, self._seeds = defaultdict(Counter), {}

@@ -10,9 +10,9 @@ from trainprobe.analysis.setups.topics import draw_counts
 from trainprobe.compat.results.sheets import PLAIN, RED, YELLOW, Row, write_xlsx
 from trainprobe.compat.setups.packing import dataset_tag, statistics_of
 from trainprobe.formats.msprobe.config_packs import STATISTICS
+from trainprobe.schema.hidden import without_digests
 from trainprobe.schema.setting_names import words_of
 from trainprobe.schema.setup import ERROR, PASS, UNCHECKED, WARNING, Difference, Setup, SetupOutcome
-from trainprobe.store.redaction import redact_text
 
 _TOPICS = {
     "env": "environment",
@@ -61,11 +61,16 @@ def write_workbook(path: Path, bench: Setups, other: Setups, outcome: SetupOutco
     rows["trainprobe"] += [(topic, "", "", "", "", "", UNCHECKED) for topic in unchecked]
     rows["trainprobe"] += [("", "", "", "", gap, "", UNCHECKED) for gap in outcome.gaps]
     sheets = {
-        name: (_COLUMNS[name].split(","), [(row, _COLOURS.get(row[-1], PLAIN)) for row in each])
+        name: (_COLUMNS[name].split(","), list(map(_shown, each)))
         for name, each in rows.items()
         if name in checked or name not in _TOPICS
     }
     write_xlsx(path, sheets)
+
+
+def _shown(row: Row) -> tuple[Row, int]:
+    cells = [without_digests(cell) if isinstance(cell, str) else cell for cell in row]
+    return cells, _COLOURS.get(row[-1], PLAIN)
 
 
 def _hyperparameter_row(found: Difference) -> Row:
@@ -103,4 +108,4 @@ def _random_rows(bench: Setups, other: Setups) -> Iterator[Row]:
         for name in left | right:
             stacks = ("\n\n".join("\n".join(p.stack) for p in c.get(name, ())) for c in calls)
             counts = left.get(name, 0), right.get(name, 0)
-            yield name, rank, *map(redact_text, stacks), *counts, str(counts[0] == counts[1])
+            yield name, rank, *stacks, *counts, str(counts[0] == counts[1])

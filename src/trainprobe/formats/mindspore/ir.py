@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.text import read_text
+from trainprobe.store.redaction import redact_line
 
 _LARGEST = 1 << 31
 _PARAMETER = re.compile(r"(%para\d+_(\S+)): (<Ref\[)?")
@@ -118,7 +119,7 @@ def read_ir(path: Path) -> Ir:
             if match[3] and (defined or source.startswith("@")):
                 function = defined[1] if defined else ""
             elif not has_stack:
-                frame = Frame(match[1], int(match[2]), function, source)
+                frame = Frame(match[1], int(match[2]), function, redact_line(source))
                 node.frames += [frame] * (node.frames[-1:] != [frame])
     return ir
 

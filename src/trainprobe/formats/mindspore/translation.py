@@ -11,6 +11,7 @@ from trainprobe.formats.mindspore.vocabulary import signature_of
 from trainprobe.formats.msprobe.tables import ROOT, DumpTables
 from trainprobe.schema.records import GRAD_ENABLED, NONE, Call, Kind, Phase, Place, Signature
 from trainprobe.schema.run import Step
+from trainprobe.store.redaction import redact_signature
 
 # Under these names MindSpore's training wrappers keep the net. Weights' names leave them out.
 _WRAPPED = ("network", "_network", "_backbone")
@@ -25,7 +26,7 @@ class GraphTables(DumpTables):
     def listed(self, signature: Signature) -> int:
         index = self._listed.setdefault(repr(signature), len(self.tables.signatures))
         if index == len(self.tables.signatures):
-            self.tables.signatures.append(signature)
+            self.tables.signatures.append(redact_signature(signature))
         return index
 
     def stack(self, frames: Iterable[Frame]) -> int:

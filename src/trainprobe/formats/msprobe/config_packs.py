@@ -18,7 +18,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import VARIABLES
 from trainprobe.schema.setup import VERSION, Draws, Sample, Setup
 from trainprobe.store.files import read_bounded
-from trainprobe.store.redaction import redact_setting, redact_text
+from trainprobe.store.redaction import redact_setup
 from trainprobe.store.setups import MAX_BYTES, decode_setup
 
 MAX_MEMBERS, MAX_PACK_BYTES = 100_000, 512_000_000
@@ -71,6 +71,8 @@ def read_pack(path: Path) -> dict[int, Setup]:
             ) from None
     # In this order, the values that Megatron ended up with override those of the script.
     shared.hyperparameters = shared.hyperparameters and dict(sorted(shared.hyperparameters.items()))
+    shared = redact_setup(shared)
+    ranks = {rank: redact_setup(setup) for rank, setup in ranks.items()}
     for setup in ranks.values():
         setup.environment, setup.packages = shared.environment, shared.packages
         setup.hyperparameters = shared.hyperparameters
@@ -119,7 +121,7 @@ def _take(setup: Setup, match: re.Match[str], text: str) -> None:
     if match["name"] == "pip":
         lines = (line.strip().partition("=") for line in text.splitlines())
         setup.packages = {
-            re.sub(r"[_.]+", "-", name.strip()).lower(): redact_text(version.strip("= "))
+            re.sub(r"[_.]+", "-", name.strip()).lower(): version.strip("= ")
             for name, equals, version in lines
             if equals
         }
@@ -128,9 +130,9 @@ def _take(setup: Setup, match: re.Match[str], text: str) -> None:
     if not isinstance(content, dict):
         raise ValueError("it is not a JSON object")
     if match["name"] == "env":
-        setup.environment = {k: redact_text(_text(v)) for k, v in content.items() if k in VARIABLES}
+        setup.environment = {k: _text(v) for k, v in content.items() if k in VARIABLES}
     elif source := match["source"]:
-        found = {_text(k): redact_setting(k, _text(v)) for k, v in content.items()}
+        found = {_text(k): _text(v) for k, v in content.items()}
         setup.hyperparameters = setup.hyperparameters or {}
         setup.hyperparameters[source] = found
     elif match["drawer"]:

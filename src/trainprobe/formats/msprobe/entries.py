@@ -12,10 +12,12 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.msprobe.unparsed import Outline
 from trainprobe.formats.text import encodable, guess_encoding, may_go_on
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import opened
+from trainprobe.store.redaction import redact_frame
 
 _CHUNK = 1 << 18  # the allocator hands larger ones back to the system each time
 _BATCH, _AFTER_A_FAILURE = 1 << 16, 100
@@ -164,14 +166,22 @@ def without_collection() -> Iterator[None]:
 
 def read_stacks(folder: Path) -> dict[str, list[str]]:
     """Each entry's frames, innermost first, from either form of stack.json. It may be absent."""
-    stacks: dict[str, list[str]] = {}
     path = folder / "stack.json"
-    for key, value in JsonEntries(path) if path.is_file() else ():
+    return read_stack_file(path) if path.is_file() else {}
+
+
+def read_stack_file(path: Path) -> dict[str, list[str]]:
+    stacks: dict[str, list[str]] = {}
+    for key, value in JsonEntries(path):
         if isinstance(value, list) and len(value) == 2 and all(isinstance(x, list) for x in value):
-            stacks.update(zip(map(str, value[0]), repeat(value[1])))
+            stacks.update(zip(map(str, value[0]), repeat(_frames(value[1]))))
         elif isinstance(value, list):
-            stacks[key] = value
+            stacks[key] = _frames(value)
     return stacks
+
+
+def _frames(stack: list[Any]) -> list[str]:
+    return [redact_frame(str(frame)[:MAX_NAME]) for frame in stack]
 
 
 def read_parents(folder: Path) -> dict[str, str | None]:

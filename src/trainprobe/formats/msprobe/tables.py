@@ -20,6 +20,7 @@ from trainprobe.schema.records import (
     Spec,
     Tables,
 )
+from trainprobe.store.redaction import redact_signature
 
 ROOT = 0
 
@@ -151,9 +152,8 @@ class DumpTables:
             unread = tuple(range(len(names) if traits & VIEW else alike and bool(names)))
             slots = tuple(i for i, tensor in enumerate(inputs.tensors) if tensor.requires_grad)
             arguments = dict(inputs.scalars)
-            self.tables.signatures.append(
-                Signature(kind, name, "", arguments, names, outputs, traits, slots, (), unread)
-            )
+            new = Signature(kind, name, "", arguments, names, outputs, traits, slots, (), unread)
+            self.tables.signatures.append(redact_signature(new))
         return index
 
     def signature_of_one(self, kind: Kind, name: str, tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from trainprobe.compat.results.precheck.inputs import Elements
 from trainprobe.replay.invocation import Array, CannotRunError
 from trainprobe.replay.torch.kernel import as_tensor
 from trainprobe.schema.dtypes import numpy_dtype
+from trainprobe.schema.hidden import is_hidden
 
 _WIDER = {
     torch.float16: torch.float32,
@@ -55,6 +56,8 @@ class Arguments:
         if not isinstance(value, dict):
             return value
         kind, held = value.get("type"), value.get("value")
+        if is_hidden(held):
+            raise CannotRunError("it takes text, which the dump holds only as a digest")
         if kind == "numpy.ndarray":
             return self._elements.of(value)
         if "shape" in value and "dtype" in value:
