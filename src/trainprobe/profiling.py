@@ -111,6 +111,15 @@ def profile_data(job: Job, baseline: Job | None, threshold: float | None) -> dic
     return data
 
 
+def output_files(folder: Path) -> list[Path]:
+    """All that may be replaced there. Which are written shows only once the captures are read."""
+    from trainprobe.report.profile_files import FILE_NAMES
+
+    ranks = (path for path in folder.glob("rank*") if re.fullmatch(r"rank[\d-]+", path.name))
+    folders = [folder, *(path for path in ranks if not path.is_symlink())]
+    return [folder / "trace.json", *(each / name for each in folders for name in FILE_NAMES)]
+
+
 def refuse_output_inside(folder: Path, *inputs: Path) -> None:
     for path in inputs:
         # Its own files, or a rank's folder, would be written over.

@@ -68,7 +68,7 @@ def test_the_reference_says_which_commands_have_a_shared_option():
         )
     assert listed == {
         flag: {name for name in COMMANDS if flag in FLAGS[f"trainprobe {name}"]}
-        | ({"msprobe"} if flag == "--json" else set())
+        | ({"msprobe"} if flag in ("--json", "--overwrite") else set())
         for flag in SHARED
     }
 

@@ -74,6 +74,15 @@ def open_replay(options: argparse.Namespace, folder: Path | None) -> "tuple[Run,
     )
 
 
+def claim_results(options: argparse.Namespace, folder: Path) -> None:
+    from trainprobe.replay.ledger import FILE
+    from trainprobe.report.own_files import kind_of_own
+
+    options.outputs.claim("--out", folder / FILE)
+    if not kind_of_own(folder / FILE):  # or an earlier check has kept these inputs of failures
+        options.outputs.claim("--out", *folder.glob("rank*-step*-call*.safetensors"))
+
+
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.replay.checking import check_run
     from trainprobe.replay.tally import CHECK_COLUMNS
@@ -81,6 +90,7 @@ def execute(options: argparse.Namespace) -> int:
 
     run, chosen = open_replay(options, options.out)
     chosen.resume, chosen.baseline = options.resume, options.baseline
+    claim_results(options, Path(chosen.settings.folder))
     with open_tables(options, CHECK_COLUMNS) as chosen.tables:
         verdict = Verdict(check_run(run, chosen))
     if wants_page(options):

@@ -31,10 +31,11 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.demo.training import STORY, record_both
 
     folder = Path(options.out or tempfile.mkdtemp(prefix="trainprobe-demo-"))
+    options.outputs.claim("--out", page := folder.absolute() / "verdict.html", only_reports=True)
     print(STORY, end="\n\n", file=sys.stderr)
     reference, suspect = record_both(folder, options.overwrite)
     verdict, subject = compared(open_run(reference), open_run(suspect), Options())
-    write_page(page := folder.absolute() / "verdict.html", subject)
+    write_page(page, subject)
     print_verdict(options, verdict)
     if verdict.culprit is None:
         return 3

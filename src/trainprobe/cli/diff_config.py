@@ -54,6 +54,6 @@ def _save(options: argparse.Namespace) -> int:
     from trainprobe.store.setups import write_snapshot
 
     refuse(options, ("--all", "--html", *TABLES), "does not apply to --save. Leave it out")
+    options.outputs.claim("--save", file := setup_file(options.save, 0))
     write_snapshot(options.save, 0, static_setup(options.paths))
-    file = setup_file(options.save, 0)
     return print_answer(options, {"status": "done", "files": [str(file)]}, f"Wrote {file}")

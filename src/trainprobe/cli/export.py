@@ -22,7 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "--out", detail=detail)
     text = "table (the default), or msprobe for a folder that msprobe's own tools read"
     add_own(parser, {"--format": one("FORMAT", Words(lambda: ("table", "msprobe")), text)})
-    add_shared(parser, "--json")
+    add_shared(parser, "--overwrite", "--json")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -42,6 +42,7 @@ def _as_table(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], 
     from trainprobe.report.tables import table_writer
 
     path, count = options.out or Path(f"{run.path.resolve().name}.parquet"), 0
+    options.outputs.claim("--out", path, only_reports=True)
     with table_writer(path, RUN_COLUMNS) as add_row:
         for row in run_rows(run):
             add_row(row)
@@ -51,10 +52,13 @@ def _as_table(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], 
 
 def _as_dump(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from trainprobe.analysis.completeness import counted
-    from trainprobe.compat.exporting import export_dump
+    from trainprobe.compat.exporting import dumped_steps_in, export_dump
 
     folder = options.out or Path(f"{run.path.resolve().name}_msprobe")
-    done = export_dump(run, options.run, folder)
+    earlier = dumped_steps_in(folder) if options.overwrite else []
+    for step in earlier:
+        options.outputs.claim_folder("--out", step)
+    done = export_dump(run, options.run, folder, options.overwrite)
     lines = [f"Wrote {counted(done.steps, 'dump')} at level {done.level} to {folder}."]
     lines += [f"Note: {note}." for note in done.notes]
     answer = {"folder": str(folder), "level": done.level, "dumps": done.steps, "notes": done.notes}

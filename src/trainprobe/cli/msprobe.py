@@ -2,6 +2,7 @@
 
 import argparse
 
+from trainprobe.cli import values
 from trainprobe.cli.options import add_shared
 from trainprobe.cli.output import print_json, print_text
 from trainprobe.cli.values import path
@@ -54,10 +55,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
         epilog = "\n  trainprobe msprobe ".join(["examples:", *_OWN_EXAMPLES[name]])
         sub = commands.add_parser(name, aliases=aliases, help=text, description=text, epilog=epilog)
         add, folder = sub.add_argument, f"the folder for the results ({output or 'none'})"
-        add("-o", "--output_path", dest="output", type=path, default=output, help=folder)
+        add("-o", "--output_path", dest="output", type=values.output, default=output, help=folder)
         others = "--output_dir", "--out_path", "--api_output_path"
-        add(*others, dest="output", type=path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
-        add_shared(sub, "--json")
+        add(
+            *others,
+            dest="output",
+            type=values.output,
+            help=argparse.SUPPRESS,
+            default=argparse.SUPPRESS,
+        )
+        add_shared(sub, "--json", "--overwrite")
         sub.set_defaults(action=name)
         return sub
 
@@ -90,7 +97,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = mapping.add_argument
     add("--ir", type=path, required=True, help="the graph's IR file")
     add("--dump_data", type=path, required=True, help="a .npy file, statistic.csv, or a folder")
-    add("--output", dest="output", type=path, default=argparse.SUPPRESS, help="the same as -o")
+    add(
+        "--output",
+        dest="output",
+        type=values.output,
+        default=argparse.SUPPRESS,
+        help="the same as -o",
+    )
     for name in _REFUSED_COMMANDS:
         # These take anything, so that each use reaches its refusal.
         commands.add_parser(name, prefix_chars="\0", add_help=False).add_argument("rest", nargs="*")
@@ -123,7 +136,13 @@ def _declare_config_check(parser: argparse.ArgumentParser) -> None:
     add("-d", "--dump", type=path, nargs="*", metavar="FILE", help=text)
     text = "two packs, or two checkpoints"
     add("-c", "--compare", type=path, nargs=2, metavar=("BENCH", "CMP"), help=text)
-    add("--output", dest="output", type=path, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+    add(
+        "--output",
+        dest="output",
+        type=values.output,
+        help=argparse.SUPPRESS,
+        default=argparse.SUPPRESS,
+    )
     for short, name in ("vc", "verl-compare"), ("vv", "verl-verify"), ("sc", "slime-compare"):
         # Refused by name.
         add(f"-{short}", f"--{name}", dest="trainer_logs", nargs="*", help=argparse.SUPPRESS)
@@ -131,7 +150,7 @@ def _declare_config_check(parser: argparse.ArgumentParser) -> None:
 
 def _declare_data2db(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--db", dest="output", type=path, default=argparse.SUPPRESS, help="the same as -o")
+    add("--db", dest="output", type=values.output, default=argparse.SUPPRESS, help="the same as -o")
     add("--data", type=path, required=True, help="a monitor's output folder, or a dump")
     kinds = "auto", "dump", "monitor"
     add("--format", type=str.lower, choices=kinds, default="auto", help="what --data holds")

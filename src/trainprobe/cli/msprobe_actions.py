@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from trainprobe.capture.options import parse_numbers
@@ -18,7 +19,7 @@ from trainprobe.compat.results.precheck.checking import Precheck, check_calls, c
 from trainprobe.compat.results.precheck.scripts import generate_script
 from trainprobe.compat.results.precheck.second_stage import compare_prechecks
 from trainprobe.compat.results.prompt import prompt
-from trainprobe.compat.results.reports import Report
+from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.compat.results.settings import read_settings
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.machine import usable_cores
@@ -36,6 +37,10 @@ def _refuse_options(options: Namespace) -> None:
     for name, reason in _REFUSED_OPTIONS.items():
         if getattr(options, name, None):
             raise TrainprobeError(f"--{name} {reason}.")
+
+
+def _claim(options: Namespace) -> Claim:
+    return partial(options.outputs.claim, "-o")
 
 
 def _compare(options: Namespace) -> Report:
@@ -124,12 +129,13 @@ def _script(options: Namespace) -> Report:
     request = _replaying(options)
     if len(request.devices) > 1:
         raise TrainprobeError("a script is written on one device. Give -d only one.")
-    return generate_script(options.config_input, options.output, request.ways()[0], request.timeout)
+    way, claim = request.ways()[0], _claim(options)
+    return generate_script(options.config_input, options.output, way, request.timeout, claim)
 
 
 def _parse(options: Namespace) -> Report:
     if options.dump_path:
-        return convert(options.dump_path, options.type or "pt", options.output)
+        return convert(options.dump_path, options.type or "pt", options.output, _claim(options))
     if options.type or options.json:
         raise TrainprobeError("-t and --json are for converting. Give the files with -d.")
     prompt(sys.stdin, print_text)
@@ -147,9 +153,9 @@ def _config_check(options: Namespace) -> Any:
     if (options.dump is None) == (options.compare is None):
         raise TrainprobeError("config_check packs or compares. Give either -d, or -c BENCH CMP.")
     if options.compare is None:
-        return commands.dump_pack(options.dump, options.output)
+        return commands.dump_pack(options.dump, options.output, _claim(options))
     bench, other = options.compare
-    return commands.compare(bench, other, options.output)
+    return commands.compare(bench, other, options.output, _claim(options))
 
 
 def _data2db(options: Namespace) -> Report:
@@ -160,7 +166,8 @@ def _data2db(options: Namespace) -> Report:
             "--micro_step splits a dump's steps, which is not supported. Leave it out: each "
             "call's number is in the column micro_step."
         )
-    return Report(files=[data2db(options.data, options.output, options.format, options.mapping)])
+    given = options.data, options.output, options.format, options.mapping
+    return Report(files=[data2db(*given, _claim(options))])
 
 
 ACTIONS: dict[str, Callable[[Namespace], Report]] = {

@@ -47,7 +47,7 @@ def _perturbations() -> tuple[str, ...]:
 
 SHARED: dict[str, Declaration] = {
     "--out": one("PATH", values.output, "where to write"),
-    "--overwrite": switch("replace what is already there"),
+    "--overwrite": switch("replace what is already there, unless it is an input"),
     "--resume": switch("go on from what is already there"),
     "--json": switch("print one JSON object, and nothing else"),
     "--html": one("FILE", values.output, "write a page that opens offline"),
@@ -109,7 +109,7 @@ def add_workforce(parser: Options) -> None:
 def add_reports(parser: argparse.ArgumentParser, row: str = "") -> Options:
     """With `row`, the command has a table, which holds a row for each of those."""
     group = parser.add_argument_group("reports", row and f"The table has a row for each {row}.")
-    add_shared(group, "--json", "--html", *TABLES * bool(row))
+    add_shared(group, "--json", "--html", *TABLES * bool(row), "--overwrite")
     return group
 
 

@@ -1,9 +1,7 @@
 """Reads a command line. Commands import what they need only when they run."""
 
 import argparse
-import os
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from trainprobe import __version__
@@ -24,9 +22,9 @@ from trainprobe.cli import (
     selftest,
     show,
     trend,
-    values,
     view,
 )
+from trainprobe.cli.overwriting import Outputs
 from trainprobe.schema.errors import TrainprobeError
 
 COMMANDS = {
@@ -48,7 +46,6 @@ COMMANDS = {
     "selftest": selftest,
     "completion": completion,
 }
-_REPORTS = (".html", ".csv", ".xlsx", ".parquet", ".py")
 _EPILOG = """\
 Exit codes: 0 nothing found, 1 a finding, 2 bad input, 3 inconclusive.
 
@@ -90,11 +87,11 @@ def build_parser(wanted: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The result has its command's `execute` and `parser`, and `build_parser` for the others."""
+    """The result has its command's `execute`, `parser` and `outputs`, and `build_parser`."""
     options, unknown = build_parser(arguments).parse_known_args(arguments)
     if unknown:
         options.parser.error(_complaint(options.parser, unknown))
-    _refuse_clashing_paths(options)
+    options.outputs = Outputs(options)
     return options
 
 
@@ -107,33 +104,3 @@ def _complaint(parser: argparse.ArgumentParser, unknown: list[str]) -> str:
     flags = (name for action in parser._actions for name in action.option_strings)
     close = get_close_matches(flag, [name for name in flags if name != flag], 1, 0.75)
     return f"there is no option {flag} here" + "".join(f". Did you mean {c}?" for c in close)
-
-
-def _refuse_clashing_paths(options: argparse.Namespace) -> None:
-    """An output would silently replace an input, or another output."""
-    taken: dict[str, str] = {}
-    folders: list[Path] = []
-    actions = (a for a in options.parser._actions if a.type in (values.path, values.output))
-    for action in sorted(actions, key=lambda action: action.type is values.output):
-        value = getattr(options, action.dest)
-        for path in filter(None, value if isinstance(value, list) else [value]):
-            real = os.path.realpath(path)
-            if action.type is values.output:
-                flag = action.option_strings[-1]
-                own = f"the file of {flag}"
-                if _is_data_in(Path(real), folders):
-                    taken.setdefault(real, "a file of an input")
-                if taken.setdefault(real, own) != own:
-                    raise TrainprobeError(
-                        f"{flag}: {path} is also {taken[real]}. Choose another name."
-                    )
-            elif os.path.isfile(real):
-                taken[real] = "an input"
-            else:
-                folders.append(Path(real))
-
-
-def _is_data_in(file: Path, folders: list[Path]) -> bool:
-    """A report that an earlier command left beside a run may be replaced."""
-    is_inside = any(map(file.is_relative_to, folders))
-    return is_inside and file.suffix.lower() not in _REPORTS and os.path.isfile(file)

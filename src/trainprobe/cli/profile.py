@@ -47,7 +47,13 @@ def execute(options: argparse.Namespace) -> int:
     from dataclasses import replace
 
     from trainprobe.capture.options import parse_numbers
-    from trainprobe.profiling import Output, profile_data, profile_job, refuse_output_inside
+    from trainprobe.profiling import (
+        Output,
+        output_files,
+        profile_data,
+        profile_job,
+        refuse_output_inside,
+    )
     from trainprobe.report import contents, profile
 
     if options.against is None:
@@ -55,6 +61,7 @@ def execute(options: argparse.Namespace) -> int:
     paths = [path for path in (options.against, options.path) if path is not None]
     if options.out is not None:
         refuse_output_inside(options.out, *paths)
+        options.outputs.claim("--out", *output_files(options.out))
     elif options.html is None:
         refuse(options, _OF_TRACE, "cuts the merged trace. Add --out DIR or --html FILE")
     output = Output(

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from trainprobe.cli.check import declare_replay, open_replay
+from trainprobe.cli.check import claim_results, declare_replay, open_replay
 from trainprobe.cli.options import add_own, add_shared, refuse, switch
 from trainprobe.cli.output import print_answer
 
@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.contents import open_step
     from trainprobe.questions import compare
     from trainprobe.replay.jobs import Job
-    from trainprobe.replay.reproduction import find_culprit, reproduce, script_path
+    from trainprobe.replay.reproduction import find_culprit, reproduce, script_files
     from trainprobe.report.verdict import Verdict, exit_code, printable
 
     if options.call is None:
@@ -40,7 +40,8 @@ def execute(options: argparse.Namespace) -> int:
         unused = ["--include", "--exclude"] + ["--workers"] * (not options.against)
         refuse(options, unused, "is for finding the culprit of `check`. Leave it out")
     run, chosen = open_replay(options, None)
-    path = script_path(options.out or Path("repro.py"), options.overwrite)
+    path, tensors = script_files(options.out or Path("repro.py"))
+    options.outputs.claim("--out", path, tensors)
     if options.call is not None:
         step = open_step(run, options.rank, options.step).step
         job = Job(step.number, options.call, step.rank)
@@ -48,6 +49,7 @@ def execute(options: argparse.Namespace) -> int:
         if options.against:
             verdict = compare(options.against, options.run, workers=options.workers)
         else:
+            claim_results(options, Path(chosen.settings.folder))
             verdict = Verdict(find_culprit(run, chosen))
         if (culprit := verdict.culprit) is None:
             text = f"{verdict}\nThere is no culprit to reproduce. Name a call with --call."
@@ -57,7 +59,7 @@ def execute(options: argparse.Namespace) -> int:
     shapes = ", ".join(map(str, made["shapes"]))
     outcome = f"It fails: {made['reason']}." if made["fails"] else "It does not fail here."
     lines = (
-        f"Wrote {path} and {path.with_suffix('.safetensors').name}: {made['op']} on "
+        f"Wrote {path} and {tensors.name}: {made['op']} on "
         f"{made['device']}, with {made['inputs']} inputs {shapes}.",
         outcome,
         f"Run it with: python {shlex.quote(str(path))}",

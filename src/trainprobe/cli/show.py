@@ -36,6 +36,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.report import contents as text
     from trainprobe.store.tensors import write_npy
 
+    options.outputs.claim("--out", *filter(None, [options.out]))
     run, is_chosen = open_run(options.run), bool(given(options, ("--call", *_OWN)))
     if not is_chosen and run.path.is_file() and run.path.suffix.lower() in SUFFIXES:
         options.tensor, is_chosen = "0", True
@@ -52,7 +53,7 @@ def execute(options: argparse.Namespace) -> int:
         else:
             data, render = contents.one_tensor(graph, options.tensor), text.one_tensor
             if options.out:
-                write_npy(contents.saved_tensor(graph, data["value"]), options.out)
+                write_npy(contents.saved_tensor(graph, data["value"]), options.out, is_marked=True)
     if wants_page(options):
         from trainprobe.analysis.ranks.spreading import Workforce
         from trainprobe.viewer.one_run import searched

@@ -46,6 +46,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     text = "listen on this port of loopback (default: any free one)"
     add_own(either, {"--port": one("N", values.number, text)})
     add_shared(either, "--html", detail="instead of serving it")
+    add_shared(parser, "--overwrite")
     compare.declare_pairing(parser)
     add_workforce(parser)
 

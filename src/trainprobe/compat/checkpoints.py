@@ -8,11 +8,11 @@ from typing import Any
 from trainprobe.analysis.weights.comparison import compare_weights
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.report.weights import WeightsReport
-from trainprobe.store.atomic import write_text
+from trainprobe.store.atomic import JSON_END, write_text
 
 
 def compare_checkpoints(bench: Path, other: Path, output: Path) -> WeightsReport:
-    """`output` is the JSON file, or a folder for it. What was not measured is null there."""
+    """`output` is the JSON file. What was not measured is null there."""
     report = WeightsReport(compare_weights(open_checkpoint(bench), open_checkpoint(other)))
     entries: dict[str, Any] = {}
     for pair in report.to_dict()["pairs"]:
@@ -27,6 +27,5 @@ def compare_checkpoints(bench: Path, other: Path, output: Path) -> WeightsReport
                 "shape": shape,
             },
         )
-    path = output / "ckpt_similarity.json" if output.is_dir() else output
-    write_text(path, json.dumps(entries, indent=4, allow_nan=False))
+    write_text(output, json.dumps(entries, indent=4, allow_nan=False) + JSON_END)
     return report

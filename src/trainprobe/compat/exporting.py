@@ -31,13 +31,19 @@ class Exported:
     notes: list[str] = field(default_factory=list)
 
 
-def export_dump(run: Run, source: Path, folder: Path) -> Exported:
+def export_dump(run: Run, source: Path, folder: Path, overwrite: bool = False) -> Exported:
     """`source` is the path that `run` was opened from."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise TrainprobeError(f"{folder} is not an empty folder. Choose another with -o.")
+    if folder.exists() and not (folder.is_dir() and (overwrite or not any(folder.iterdir()))):
+        remedy = ", or replace its steps with --overwrite" * folder.is_dir()
+        raise TrainprobeError(f"{folder} is not an empty folder. Choose another with -o{remedy}.")
     dumped = list(_dumped_steps(run, source))
     with _all_steps_or_none(folder) as scratch:
         return _copy(dumped, scratch) if dumped else _write_modules(run, scratch, folder)
+
+
+def dumped_steps_in(folder: Path) -> list[Path]:
+    """An export removes them all, or those of a longer dump would count as its own."""
+    return [path for path in folder.glob("step*") if re.fullmatch(r"step\d+", path.name)]
 
 
 @contextmanager
@@ -46,6 +52,8 @@ def _all_steps_or_none(folder: Path) -> Iterator[Path]:
     scratch = folder / f".{os.urandom(6).hex()}.partial"
     try:
         yield make_folder(folder, scratch.name)
+        for earlier in dumped_steps_in(folder):
+            remove(earlier)
         for step in list(scratch.iterdir()):
             step.rename(folder / step.name)
     except OSError as error:

@@ -13,19 +13,13 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.run import Run
 
-_OURS = "Runs one operator on stored inputs"
 
-
-def script_path(path: Path, overwrite: bool) -> Path:
-    """An earlier reproducer is replaced without asking; any other file is not."""
+def script_files(path: Path) -> tuple[Path, Path]:
+    """The script that `-o` names, and the file of its tensors."""
     path = path / "repro.py" if path.is_dir() or not path.suffix else path
     if path.suffix != ".py":
         raise TrainprobeError(f"{path} is to be a script: give a name that ends in .py.")
-    is_ours = path.is_file() and _OURS.encode() in path.read_bytes()[:100]
-    for each in path, path.with_suffix(".safetensors"):
-        if each.exists() and not (is_ours or overwrite):
-            raise TrainprobeError(f"{each} exists. Choose another name with -o, or --overwrite.")
-    return path
+    return path, path.with_suffix(".safetensors")
 
 
 def find_culprit(run: Run, options: Options) -> Outcome:

@@ -20,6 +20,10 @@ from trainprobe.report.tables import table_writer
 from trainprobe.schema.profile import UNKNOWN, Capture, Exchange, Transport
 from trainprobe.store.atomic import write_text
 
+FILE_NAMES = """
+    step_trace_time.csv kernels.parquet communication.json communication_matrix.json flops.csv
+    flops_summary.json operator_memory.csv memory_record.csv task_memory.db
+""".split()
 _STEP_TIMES = {
     "Computing": "computing_us",
     "Communication(Not Overlapped)": "exposed_communication_us",

@@ -9,6 +9,9 @@ from pathlib import Path
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import FILE_MODE, make_folder
 
+# White space that tells our JSON from another tool's of the same form.
+JSON_END = " \t "
+
 
 @contextmanager
 def atomic_output(path: Path) -> Iterator[Path]:
@@ -44,12 +47,16 @@ def write_text(path: Path, text: str) -> Path:
     return path
 
 
-def _mode_to_keep(path: Path) -> int | None:
-    """A private file stays private when it is replaced."""
-    if not os.path.lexists(path):
-        return None
+def require_replaceable(path: Path) -> None:
     # Renaming would put a file in the place of /dev/null, or of the link /dev/stdout.
     if (path.exists() and not path.is_file()) or path.absolute().parent == Path("/dev"):
         kind = "a folder" if path.is_dir() else "not a plain file"
         raise TrainprobeError(f"cannot write {path}: it is {kind}. Give a file's name.")
+
+
+def _mode_to_keep(path: Path) -> int | None:
+    """A private file stays private when it is replaced."""
+    if not os.path.lexists(path):
+        return None
+    require_replaceable(path)
     return None if path.is_symlink() else path.stat().st_mode & 0o775

@@ -7,12 +7,15 @@ from pathlib import Path
 
 from trainprobe.store.atomic import atomic_output
 
+APPLICATION_ID = int.from_bytes(b"trpr", "big")  # in the header, where it says who wrote the file
+
 
 @contextmanager
 def new_database(path: Path) -> Iterator[sqlite3.Connection]:
     with atomic_output(path) as scratch:
         try:
             with closing(sqlite3.connect(scratch)) as database, database:
+                database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 yield database
         except sqlite3.Error as error:  # how it reports a full disk
             raise OSError(str(error)) from error

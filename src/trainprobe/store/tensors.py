@@ -25,6 +25,9 @@ _MAX_HEADER = 100_000_000  # the format's own limit
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
+# The format allows any padding. NumPy's own is shorter, so this marks a file as trainprobe's.
+_NPY_HEADER = 1024 - 10
+NPY_START = b"\x93NUMPY\1\0" + _NPY_HEADER.to_bytes(2, "little")
 
 
 def _digest(array: NDArray[Any], dtype: str) -> str:
@@ -118,9 +121,15 @@ class TensorReader:
         return self._last[1:]
 
 
-def write_npy(array: NDArray[Any], path: Path) -> None:
+def write_npy(array: NDArray[Any], path: Path, is_marked: bool = False) -> None:
     """Types that NumPy cannot name, such as bfloat16, are widened exactly to float32."""
     if array.dtype.name.startswith(("bfloat", "float8")):
         array = array.astype(np.float32)
     with atomic_output(path) as scratch, scratch.open("wb") as file:
-        np.save(file, array, allow_pickle=False)
+        if is_marked:
+            array = np.asarray(array, order="C")
+            header = repr(np.lib.format.header_data_from_array_1_0(array))
+            file.write(NPY_START + f"{header.ljust(_NPY_HEADER - 1)}\n".encode())
+            file.write(array.reshape(-1).view(np.uint8).data)
+        else:
+            np.save(file, array, allow_pickle=False)

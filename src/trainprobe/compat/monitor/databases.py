@@ -12,6 +12,7 @@ import polars as pl
 from trainprobe.compat.config_section import Section, read_json_object
 from trainprobe.compat.monitor import sources
 from trainprobe.compat.monitor.sources import TARGET, PathLike, Table
+from trainprobe.compat.results.reports import Claim
 from trainprobe.formats.msprobe.folders import find_dump
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.databases import insert, new_database
@@ -140,13 +141,13 @@ def csv2db(config: CSV2DBConfig) -> Path:
     return path
 
 
-def data2db(data: Path, folder: Path, form: str, mapping: Path | None) -> Path:
+def data2db(data: Path, folder: Path, form: str, mapping: Path | None, claim: Claim) -> Path:
     """Write `monitor_data.trend.db` or `dump_data.trend.db`. `form` is auto, dump or monitor."""
     dump = find_dump(data) if form != "monitor" else None
     if form == "dump" and dump is None:
         raise TrainprobeError(f"{data} holds no dump. Give a folder with step*/rank*/dump.json.")
+    claim(path := folder / f"{'dump' if dump else 'monitor'}_data.trend.db")
     tables = sources.dump_tables(dump) if dump else sources.monitor_tables(data)
-    path = folder / f"{'dump' if dump else 'monitor'}_data.trend.db"
     with _database(path, _OF_26, _read_mapping(mapping) if mapping else {}) as database:
         for table in tables:
             database.store("trend_data", database.numbered(table))

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.compat.results.reports import Report
+from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.formats.tensor_files import SUFFIXES, read_tensor
+from trainprobe.numerics.casts import are_equal
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import output_folder
 from trainprobe.store.tensors import write_npy
@@ -15,7 +16,7 @@ from trainprobe.store.tensors import write_npy
 KERNEL_DUMPS = "Kernel dumps need Ascend's own converter: run msprobe on them."
 
 
-def convert(source: Path, kind: str, output: Path) -> Report:
+def convert(source: Path, kind: str, output: Path, claim: Claim) -> Report:
     found = sorted(source.rglob("*")) if source.is_dir() else [source]
     found = [path for path in found if (path.is_file() and not path.is_symlink()) or path == source]
     tensors = [path for path in found if path.suffix.lower() in SUFFIXES]
@@ -32,10 +33,15 @@ def convert(source: Path, kind: str, output: Path) -> Report:
             f"converting {source} would write one tensor's file over another. "
             "Choose another folder with -o, or convert the files one by one."
         )
+    sources = dict(zip(targets, tensors, strict=True))
+    claim(*targets, is_ours=lambda target: _hold_one_tensor(sources[target], target))
     for path, target in zip(tensors, targets, strict=True):
         array = read_tensor(path)
         output_folder(output, *path.relative_to(base).parent.parts)
-        (_write_pt if kind == "pt" else write_npy)(array, target)
+        if kind == "pt":
+            _write_pt(array, target)
+        else:
+            write_npy(array, target, is_marked=True)
         widened += kind != "pt" and array.dtype.name.startswith(("bfloat", "float8"))
         report.files.append(target)
     if widened:
@@ -44,6 +50,15 @@ def convert(source: Path, kind: str, output: Path) -> Report:
         left = f"{len(others):,} other files, such as {others[0].name}, were not converted"
         report.notes.append(f"{left}. {KERNEL_DUMPS[:-1]}")
     return report
+
+
+def _hold_one_tensor(source: Path, target: Path) -> bool:
+    """Then nothing is lost, whoever has converted it."""
+    try:
+        a, b = read_tensor(source), read_tensor(target)
+    except TrainprobeError:
+        return False
+    return a.shape == b.shape and are_equal(a, b)
 
 
 def _write_pt(array: NDArray[Any], path: Path) -> None:

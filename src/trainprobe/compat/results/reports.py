@@ -2,12 +2,19 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.store.atomic import write_text
+
+
+class Claim(Protocol):
+    """Raises unless these files may be replaced. For files without a time in their names."""
+
+    def __call__(self, *paths: Path, is_ours: Callable[[Path], bool] = ...) -> None: ...
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainprobe.analysis.setups.comparison import compare_setups
 from trainprobe.capture.setups.files import static_setup
-from trainprobe.compat.results.reports import Report
+from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.compat.setups.packing import write_pack
 from trainprobe.compat.setups.workbook import write_workbook
 from trainprobe.report.setups import SetupReport
@@ -27,20 +27,22 @@ class PackReport:
         return self.report.to_dict() | {"files": [str(self.file)]}
 
 
-def dump_pack(files: Sequence[Path], output: Path | None) -> Report:
-    path = output or Path("config_check_pack.zip")
-    write_pack(path, 0, static_setup(files))
+def dump_pack(files: Sequence[Path], output: Path | None, claim: Claim) -> Report:
+    claim(path := output or Path("config_check_pack.zip"))
+    write_pack(path, 0, static_setup(files), replaces_any=True)
     return Report(files=[path])
 
 
-def compare(bench: Path, other: Path, output: Path | None) -> object:
+def compare(bench: Path, other: Path, output: Path | None, claim: Claim) -> object:
     """The result has `__str__` and `to_dict`."""
     if not any(holds_setups(path) or path.suffix.lower() == ".zip" for path in (bench, other)):
         from trainprobe.compat.checkpoints import compare_checkpoints
 
-        return compare_checkpoints(bench, other, output or Path("ckpt_similarity.json"))
+        path = output or Path()
+        claim(path := path / "ckpt_similarity.json" if path.is_dir() else path)
+        return compare_checkpoints(bench, other, path)
+    claim(path := (output or Path("config_check_result")) / "result.xlsx")
     setups = open_setups(bench), open_setups(other)
     outcome = compare_setups(*setups)
-    path = (output or Path("config_check_result")) / "result.xlsx"
     write_workbook(path, *setups, outcome)
     return PackReport(SetupReport(outcome), path)

@@ -8,34 +8,38 @@ from pathlib import Path
 from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.precheck.calls import ApiCall, Way, read_calls
 from trainprobe.compat.results.precheck.processes import Worker
-from trainprobe.compat.results.reports import Report
+from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD, parse_name
 from trainprobe.replay import jobs
 from trainprobe.replay.checking import Options
-from trainprobe.replay.reproduction import reproduce, script_path
+from trainprobe.replay.reproduction import reproduce, script_files
+from trainprobe.report.own_files import kind_of_own
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.atomic import write_text
+from trainprobe.store.atomic import JSON_END, write_text
 from trainprobe.store.reader import open_run
 
 _KEYS = "dump_json_path api_name extract_api_path propagation data_mode random_seed iter_times"
 _FORM = 'Write {"dump_json_path": "...", "api_name": "Functional.softmax.0"}.'
-_SOURCE = "dump_json_path"
+_SOURCE, _EXTRACT = "dump_json_path", "extract_api_path"
 
 
-def generate_script(config: Path, output: Path, way: Way, timeout: float) -> Report:
+def generate_script(config: Path, output: Path, way: Way, timeout: float, claim: Claim) -> Report:
     settings, report = read_settings(config, _KEYS.split(), _FORM), Report()
     direction = settings.choice("propagation", (FORWARD, BACKWARD))
     is_real = settings.choice("data_mode", ("random_data", "real_data")) == "real_data"
     seed = settings.count("random_seed", 1234, 0, 2**63)
     tries = settings.count("iter_times", 1, 1, 1000)
-    call = _find_call(settings, report.files)
+    call = _find_call(settings)
     if direction not in call.directions:
         raise TrainprobeError(
             f"{config}: the dump has no backward entry of {call.name}. Set propagation to forward."
         )
-    path = script_path(output / f"{call.file_name}.{direction}.py", overwrite=False)
+    path, tensors = script_files(output / f"{call.file_name}.{direction}.py")
+    claim(path, tensors)
+    if settings.get(_EXTRACT) and settings.get(_SOURCE):
+        report.files.append(_write_extract(call, settings.path(_EXTRACT), claim))
     worker = Worker(timeout)
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -62,15 +66,14 @@ def generate_script(config: Path, output: Path, way: Way, timeout: float) -> Rep
         f"{call.name}.{direction} runs {made['op']} on {made['device']}, with {inputs} inputs."
     )
     report.lines.append(outcome)
-    report.files += [path, path.with_suffix(".safetensors")]
+    report.files += [path, tensors]
     return report
 
 
-def _find_call(settings: Settings, written: list[Path]) -> ApiCall:
-    """From the dump, which also fills `extract_api_path`, or else from that file."""
-    has_extract = bool(settings.get("extract_api_path"))
-    if has_extract and not settings.get(_SOURCE):
-        return _read_extract(settings.path("extract_api_path"))
+def _find_call(settings: Settings) -> ApiCall:
+    """From the dump, or else from the file that an earlier command has extracted."""
+    if settings.get(_EXTRACT) and not settings.get(_SOURCE):
+        return _read_extract(settings.path(_EXTRACT))
     dump = one_dump(settings.path(_SOURCE))
     name = settings.text("api_name").removesuffix(".forward").removesuffix(".backward")
     calls = read_calls(dump)[0]
@@ -79,14 +82,17 @@ def _find_call(settings: Settings, written: list[Path]) -> ApiCall:
         raise TrainprobeError(
             f"{settings.origin}: {dump} has no call {name!r}. Give one such as {calls[0].name}."
         )
-    if has_extract:
-        path = settings.path("extract_api_path")
-        if path.resolve() == dump.resolve():
-            raise TrainprobeError(f"{settings.origin}: extract_api_path is the dump. Give another.")
-        entries = {f"{call.name}.{x}": getattr(call, x) for x in call.directions}
-        folder = {"real_data_path": str(dump.absolute().with_name("dump_tensor_data"))}
-        written.append(write_text(path, json.dumps(entries | folder, indent=1)))
     return call
+
+
+def _write_extract(call: ApiCall, path: Path, claim: Claim) -> Path:
+    if path.exists() and any(each.samefile(path) for each in call.dump.parent.glob("*.json")):
+        if not kind_of_own(path):
+            raise TrainprobeError(f"{_EXTRACT} is the dump, or a file of it. Give another.")
+    claim(path)
+    entries = {f"{call.name}.{x}": getattr(call, x) for x in call.directions}
+    folder = {"real_data_path": str(call.dump.absolute().with_name("dump_tensor_data"))}
+    return write_text(path, json.dumps(entries | folder, indent=1) + JSON_END)
 
 
 def _read_extract(path: Path) -> ApiCall:
