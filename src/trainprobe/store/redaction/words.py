@@ -21,7 +21,7 @@ _AXES = re.compile(r"[A-Za-z\d_,.()* ]{0,100}")
 _PIECE = re.compile(r"[A-Za-z\d]+")
 _NAMES_TEXT = re.compile(
     r"(^|_)(text|prompt|caption|sentence|question|answer|instruction|template|transcript|document"
-    r"|content|message|query|response|completion|word|label|email|user|username)s?$"
+    r"|content|message|query|response|completion|word|email|user|username)s?$"
 )
 # Generated keys are longer than this, and mix letters with digits or have no word's length.
 RANDOM_RUN = re.compile(
