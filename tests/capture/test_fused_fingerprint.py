@@ -29,6 +29,11 @@ needs_triton = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
 def run(*arguments, **variables):
     variables["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(APART)])
     command, environment = [sys.executable, *arguments], os.environ | variables

@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
     require_torch()
     from trainprobe.capture.torch import selftest
 
-    device = selftest.usable_device(options.device)
+    device = selftest.named_device(options.device)
     outcomes = selftest.examine(device)
     status = "inconclusive" if any(outcome.unchecked for outcome in outcomes) else "passed"
     status = "failed" if any(outcome.wrong for outcome in outcomes) else status

@@ -2,13 +2,13 @@
 
 The fused kernel takes what it can, in one launch. The rest takes some eighty plain operators, and
 launching them costs more than running them. So a small tensor is only copied, and copies of one
-size are later scanned as a batch.
+size are later scanned as a batch. What neither path may take is copied to the host at once.
 """
 
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,10 +16,21 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from trainprobe.capture.torch import device_scan, fused_launch, fused_layout
-from trainprobe.capture.torch.device_streams import current_stream, is_capturing, on_stream, to_host
+from trainprobe.capture.torch.device_streams import (
+    current_stream,
+    is_capturing,
+    on_host,
+    on_stream,
+    to_host,
+)
 from trainprobe.capture.torch.fused_layout import Plan
-from trainprobe.capture.torch.host_fingerprint import as_real, check_storage, fingerprint_host
-from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, encode, merge
+from trainprobe.capture.torch.host_fingerprint import (
+    as_real,
+    check_storage,
+    fingerprint_host,
+    fingerprint_placed,
+)
+from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, decode, encode, merge
 from trainprobe.numerics.placement import Placement, pieces, place
 from trainprobe.numerics.plain_scan import scan_entries
 from trainprobe.schema.errors import warn
@@ -30,16 +41,26 @@ CHUNK = 1 << 22
 # Elements that may wait in copies, over all sizes: 64 MB of float32.
 STAGED = 1 << 24
 
+TRITON, OPERATORS = "triton", "operators"  # the two paths on a device
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CACHED_ROUTES = 20_000
 
 _Route = tuple[fused_launch.Launcher, Plan]
 
 
+class Guard(Protocol):
+    def allows(self, path: str, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether the path may run."""
+
+    def failed(self, device: torch.device, error: Exception) -> None:
+        """The device has raised, and the host has done the work instead."""
+
+
 class _Entry(Struct):
     key: int
     length: int  # of its sketch
-    fingerprint: bytes = b""  # from the fused kernel
+    fingerprint: bytes = b""  # from the fused kernel, or the host
     pieces: int = 0
     parts: list[tuple[Fingerprint, int]] = field(default_factory=list)
     sparse: tuple[torch.Tensor, int, tuple[int, ...] | None] | None = None
@@ -60,12 +81,16 @@ class _Batch(Struct):
 
 
 class DeviceFingerprints:
-    """Fingerprints in the making, which reach the host together."""
+    """Fingerprints in the making, which reach the host together.
 
-    def __init__(self, fused: bool = True) -> None:
+    Without a guard, every path is used untried and its errors pass: that is for trials. Inside a
+    training, use `device_proofs.proven_fingerprints`.
+    """
+
+    def __init__(self, fused: bool = True, guard: Guard | None = None) -> None:
         # Backward runs on a thread per device.
         self._lock = threading.RLock()
-        self._fused = fused
+        self._fused, self._guard = fused, guard
         self._routes: dict[Hashable, _Route | None] = {}
         self._forget()
 
@@ -92,23 +117,34 @@ class DeviceFingerprints:
 
         Raises ValueError if the tensor's memory is missing or the shard does not fit.
         """
-        device = tensor.device
-        if is_capturing(device):
+        if is_capturing(tensor.device):
             # Each replay of the graph would write to our memory, whoever owns it by then.
             return
         with self._lock:
-            if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_neg():
-                known = device, tensor.dtype, tensor.shape, tensor.stride(), offset, global_shape
-                try:
-                    route = self._routes[known]
-                except KeyError:
-                    if len(self._routes) >= _CACHED_ROUTES:
-                        self._routes.clear()
-                    route = self._route(tensor, place(tensor.shape, offset, global_shape))
-                    self._routes[known] = route
-                if route and self._launch(key, tensor, *route):
-                    return
-            self._add_unusual(key, tensor.detach(), offset, global_shape)
+            try:
+                self._add(key, tensor, offset, global_shape)
+            except Exception as error:
+                if self._guard is None:
+                    raise
+                # If the fault lies with the tensor, this raises too, and the device is not blamed.
+                self._add_on_host(key, tensor.detach(), place(tensor.shape, offset, global_shape))
+                self._guard.failed(tensor.device, error)
+
+    def _add(
+        self, key: int, tensor: torch.Tensor, offset: int, global_shape: tuple[int, ...] | None
+    ) -> None:
+        if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_neg():
+            known = tensor.device, tensor.dtype, tensor.shape, tensor.stride(), offset, global_shape
+            try:
+                route = self._routes[known]
+            except KeyError:
+                if len(self._routes) >= _CACHED_ROUTES:
+                    self._routes.clear()
+                route = self._route(tensor, place(tensor.shape, offset, global_shape))
+                self._routes[known] = route
+            if route and self._launch(key, tensor, *route):
+                return
+        self._add_unusual(key, tensor.detach(), offset, global_shape)
 
     def collect(self) -> list[tuple[int, bytes]]:
         """Waits for the devices, and returns each key with its fingerprint, in the order added.
@@ -136,7 +172,10 @@ class DeviceFingerprints:
         if launcher is None or (name := fused_launch.covered_name(tensor.dtype)) is None:
             return None
         plan = fused_layout.plan_for(name, tensor.shape, tensor.stride(), placement)
-        return plan and (launcher, plan)
+        return (launcher, plan) if plan and self._allows(TRITON, tensor) else None
+
+    def _allows(self, path: str, tensor: torch.Tensor) -> bool:
+        return self._guard is None or self._guard.allows(path, tensor.device, tensor.dtype)
 
     def _launch(
         self, key: int, tensor: torch.Tensor, launcher: fused_launch.Launcher, plan: Plan
@@ -183,9 +222,16 @@ class DeviceFingerprints:
             return
         if type(given) is torch.Tensor:
             check_storage(given)
+        if self._guard and (given.is_conj() or given.is_neg() or given.is_quantized):
+            # Their values would be resolved by operators that have not been tried.
+            self._add_on_host(key, given, placement)
+            return
         tensor, placement = as_real(given, placement)
         route = type(tensor) is torch.Tensor and self._route(tensor, placement)
         if route and self._launch(key, tensor, *route):
+            return
+        if tensor.numel() and not self._allows(OPERATORS, tensor):
+            self._add_on_host(key, tensor, placement)
             return
         entry = _Entry(key, min(placement.global_count, BUCKETS))
         if tensor.numel():
@@ -197,6 +243,21 @@ class DeviceFingerprints:
                     layout = device_scan.layout_of(piece, at, placement.strides[len(where) - 1 :])
                 self._stage(_Group(device, stream, type(piece), layout), entry, piece)
         self._entries.append(entry)
+
+    def _add_on_host(self, key: int, tensor: torch.Tensor, placement: Placement) -> None:
+        """In pieces, because the host may have less free memory than the device."""
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+            check_storage(tensor)
+        if tensor.layout is not torch.strided or tensor.numel() <= STAGED:
+            self._entries.append(_Entry(key, 0, fingerprint_placed(on_host(tensor), placement)))
+            return
+        parts = []
+        for where, at in pieces(tensor.shape, placement, STAGED):
+            piece = on_host(tensor[where])
+            own = Placement(at, placement.strides[len(where) - 1 :], placement.global_count)
+            count = piece.numel() * (2 if piece.is_complex() else 1)
+            parts.append((decode(fingerprint_placed(piece, own)), count))
+        self._entries.append(_Entry(key, 0, encode(merge(parts))))
 
     def _stage(self, group: _Group, entry: _Entry, piece: torch.Tensor) -> None:
         layout = group.layout
@@ -235,9 +296,13 @@ class DeviceFingerprints:
             self._scan(group, batch)
 
     def _scan(self, group: _Group, batch: _Batch) -> None:
-        flat = [tensor.reshape(-1) for tensor in batch.tensors]
-        values = torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0)
-        table = device_scan.scan(values, group.layout)
+        try:
+            table = _scan_batch(batch.tensors, group.layout)
+        except Exception as error:
+            if self._guard is None:
+                raise
+            table = _scan_batch([on_host(tensor) for tensor in batch.tensors], group.layout)
+            self._guard.failed(group.device, error)
         self._results.append((table, partial(_read_batch, batch.entries, group.layout)))
 
     def _read_results(self) -> None:
@@ -251,6 +316,11 @@ class DeviceFingerprints:
             for table, read in results:
                 read(host[: table.numel()])
                 host = host[table.numel() :]
+
+
+def _scan_batch(tensors: list[torch.Tensor], layout: device_scan.Layout) -> torch.Tensor:
+    flat = [tensor.reshape(-1) for tensor in tensors]
+    return device_scan.scan(torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0), layout)
 
 
 def _address(tensor: torch.Tensor, plan: Plan) -> int:

@@ -1,7 +1,8 @@
 """The fingerprint in plain torch operators, for a batch of equally placed pieces.
 
 Nothing here waits for the device, and only float64 input needs float64. There is no matrix
-product, which TF32 and autocast would round, and no scatter, which is not deterministic.
+product, which TF32 and autocast would round, and no scatter, which is not deterministic. A shift's
+left operand has the shape of its result, because Ascend's does not broadcast.
 """
 
 import math
@@ -29,6 +30,12 @@ from trainprobe.numerics.plain_scan import (
     NAN_WORD,
 )
 
+# All that a batch may run, views aside. Check a new one against each vendor's list of dtypes.
+OPERATORS = frozenset(
+    """__lshift__ __rshift__ _to_copy abs add amax amin bitwise_and bitwise_not bitwise_or
+    bitwise_xor cat clamp clone copy_ cumsum eq gather ge le lt masked_fill mul nan_to_num ne neg
+    new_full new_ones rsub stack sub sum trunc where""".split()
+)
 _NARROW_INTEGERS = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16)
 _WIDE_INTEGERS = (torch.int32, torch.uint32, torch.int64, torch.uint64)
 _TOP_BIT = -(2**63)
@@ -122,7 +129,7 @@ def _by_bucket(values: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None, T
     more = _fold(z) * _signed(GOLDEN)
     weights = (_shift(more, 32) | 1).reshape(-1, 1)
     lane = lanes ^ ((more >> 26) & (BUCKETS - 1))
-    signs = (((z >> lanes) & 1) == 1).reshape(-1, BUCKETS)
+    signs = ((z & (lanes.new_ones(BUCKETS) << lanes)) != 0).reshape(-1, BUCKETS)
 
     pieces = len(values)
     if layout.slots == layout.elements:

@@ -36,10 +36,16 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def to_host(table: torch.Tensor) -> NDArray[np.int64]:
-    # .cpu() would leave a wrapper subclass on the CPU as it is.
-    host = torch.empty(table.shape, dtype=torch.int64, device="cpu")
-    host.copy_(table)
-    return host.numpy()
+    return on_host(table).numpy()
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain CPU tensor with the same values."""
+    if not tensor.is_cpu:
+        tensor = tensor.cpu()
+    if type(tensor) is torch.Tensor:
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
 def wait_for_copies(tensors: Iterable[torch.Tensor]) -> None:

@@ -80,10 +80,17 @@ def is_in_blocks(tensor: torch.Tensor) -> bool:
     return int(sys.modules["torch_npu"].get_npu_format(tensor)) not in _ROW_MAJOR_FORMATS
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     # A compiler's message starts with source code, and ends with the cause.
     cause = (str(error).strip().splitlines() or [""])[-1][:300]
     return cause if isinstance(error, KernelError) else f"{type(error).__name__}: {cause}"
+
+
+def not_used(where: str, cause: str) -> str:
+    return (
+        f"the Triton kernel is not used on {where} ({cause}). Fingerprints are taken with plain "
+        f"operators, which is slower. Set {SWITCH}=0 to skip the attempt."
+    )
 
 
 class Launcher:
@@ -115,10 +122,7 @@ class Launcher:
             # A new one, because the traceback would keep the training's tensors alive.
             kind = type(error) if isinstance(error, KernelError) else KernelError
             self.failure = kind(describe(error))
-        warn(
-            f"the Triton kernel is not used on {self.device} ({self.failure}). Fingerprints are "
-            f"taken with plain operators, which is slower. Set {SWITCH}=0 to skip the attempt."
-        )
+        warn(not_used(self.device.type, str(self.failure)))
 
     def selected(self) -> AbstractContextManager[Any]:
         """Triton compiles for the current device and launches there, wherever the tensor is."""

@@ -38,7 +38,7 @@ def fingerprint_host(
         or tensor.is_neg()
         or scan.KERNEL == "plain"
     ):
-        return _fingerprint_unusual(tensor, offset, global_shape)
+        return fingerprint_placed(tensor, place(tensor.shape, offset, global_shape))
     return _scan(
         tensor.data_ptr(), kind, tensor.shape, tensor.stride(),
         tensor.storage_offset(), tensor.untyped_storage().nbytes(), _threads, None,
@@ -97,12 +97,10 @@ def _is_packed(dtype: torch.dtype) -> bool:
     )
 
 
-def _fingerprint_unusual(
-    tensor: torch.Tensor, offset: int, global_shape: tuple[int, ...] | None
-) -> bytes:
+def fingerprint_placed(tensor: torch.Tensor, placement: Placement) -> bytes:
+    """The general case of `fingerprint_host`."""
     if not tensor.is_cpu:
         raise ValueError(f"a tensor on {tensor.device} can't be read from the host")
-    placement = place(tensor.shape, offset, global_shape)
     tensor = tensor.detach()
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()

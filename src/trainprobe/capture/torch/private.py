@@ -407,6 +407,13 @@ def keep_in_order(operator: Any) -> None:
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
 
 
+def python_kernels(device: torch.device) -> set[str]:
+    """The aten operators for which Python code has registered a kernel on this type of device."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    entries = (entry.split("/") for entry in list(torch.library._impls))
+    return {entry[1].partition(".")[0] for entry in entries if entry[::2] == ["aten", key]}
+
+
 def loss_scale(scaler: Any) -> torch.Tensor | None:
     """On its device: asking for it as a number would wait."""
     return getattr(scaler, "_scale", None)

@@ -4,22 +4,24 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from trainprobe.capture.torch import fused_launch
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch import device_trials, fused_launch
+from trainprobe.capture.torch.device_child import Result, Status
+from trainprobe.capture.torch.device_fingerprint import OPERATORS, TRITON, DeviceFingerprints
+from trainprobe.capture.torch.device_proofs import prove
 from trainprobe.capture.torch.device_streams import current_stream, on_stream
+from trainprobe.capture.torch.device_trials import FIRST_DTYPE, Shard
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch.unwrapping import dtype_name
 from trainprobe.numerics import plain_scan, probes, scan
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.placement import place
-from trainprobe.numerics.probes import Probe
-from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
 
 LARGE_BYTES = 1 << 26
@@ -28,7 +30,6 @@ DTYPES = (*scan.KINDS, "float8_e4m3fn", "float8_e5m2")
 _ROUNDS, _STREAMS = 5, 3
 _LARGE_IN_A_ROUND = 32  # on a device, where one would time little but the wait for its result
 
-Shard = tuple[torch.Tensor, int, tuple[int, ...] | None]
 Way = Callable[[list[Shard]], list[bytes]]
 
 
@@ -51,62 +52,82 @@ class Outcome:
     small_tensor_us: float | None = None
 
 
-def usable_device(name: str | None) -> torch.device:
-    """By default, the accelerator if there is one."""
+def named_device(name: str | None) -> torch.device:
+    """By default, the accelerator if there is one. The device is not opened."""
     if name is None:
         accelerator = torch.accelerator
         name = str(accelerator.current_accelerator()) if accelerator.is_available() else "cpu"
+    with _refused_if_unusable(name):
+        device = torch.device(name)
+        if device.type == "cpu":
+            return torch.device("cpu")
+        count = getattr(torch, device.type).device_count()
+        if (device.index or 0) >= count:
+            raise fused_launch.KernelError(f"it finds {count} of that type")
+    return torch.device(device.type, device.index or 0)
+
+
+@contextmanager
+def _refused_if_unusable(name: str) -> Iterator[None]:
     try:
-        tensor = torch.zeros(1, device=name)
-        tensor.cpu()
+        yield
     except Exception as error:
         raise TrainprobeError(
             f"PyTorch can't use the device {name!r} ({fused_launch.describe(error)}). "
             "Name another with --device."
         ) from None
-    return tensor.device
 
 
 def examine(device: torch.device) -> list[Outcome]:
     """The implementation that a recording would use comes first."""
     outcomes, on_cpu = [], device.type == "cpu"
+    paths = [TRITON, OPERATORS] if fused_launch.launcher_for(device) else [OPERATORS]
+    # Before this process opens the device: in exclusive mode, no child could afterwards.
+    failures = {path: _failures_in_children(path, device) for path in paths}
+    with _refused_if_unusable(str(device)):
+        torch.zeros(1, device=device).cpu()
     if on_cpu:
-        outcomes.append(_examine(scan.KERNEL, _on_host, device, at_scale=True))
+        outcomes.append(_examine(scan.KERNEL, _on_host, device, True, {}))
         if scan.KERNELS == ("plain",):
             outcomes[0].unchecked.append("the C kernel was not built")
-    # On the CPU, these two are far too slow for large tensors, and are not used for them.
-    if launcher := fused_launch.launcher_for(device):
+    for path in paths:
+        way = partial(device_trials.fingerprints, path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TrainprobeWarning)
-            outcomes.append(_examine("triton", partial(_fused, launcher), device, not on_cpu))
-    return [*outcomes, _examine("operators", partial(_on_device, False), device, not on_cpu)]
+            # On the CPU, these are far too slow for large tensors, and are not used for them.
+            outcomes.append(_examine(path, way, device, not on_cpu, failures[path]))
+    return outcomes
+
+
+def _failures_in_children(path: str, device: torch.device) -> dict[str, Result]:
+    """By dtype. The results are stored for recordings, in place of earlier ones."""
+    if path == OPERATORS and device.type == "cpu":
+        return {}
+    results: dict[str, Result] = {}
+    while left := [
+        dtype for dtype in dict.fromkeys((FIRST_DTYPE, *DTYPES)) if dtype not in results
+    ]:
+        results |= prove(path, device, left, None)
+        if results[FIRST_DTYPE].status is not Status.PASSED:
+            break
+    return {dtype: each for dtype, each in results.items() if each.status is not Status.PASSED}
 
 
 def _on_host(shards: list[Shard]) -> list[bytes]:
     return [fingerprint_host(*shard) for shard in shards]
 
 
-def _on_device(fused: bool, shards: list[Shard]) -> list[bytes]:
-    pending = DeviceFingerprints(fused)
-    for key, shard in enumerate(shards):
-        pending.add(key, *shard)
-    return [fingerprint for _, fingerprint in pending.collect()]
-
-
-def _fused(launcher: fused_launch.Launcher, shards: list[Shard]) -> list[bytes]:
-    # A recording falls back to the operators, whose results must not pass for the kernel's.
-    results = [] if launcher.failure else _on_device(True, shards)
-    _raise_failure(launcher)
-    return results
-
-
-def _raise_failure(launcher: fused_launch.Launcher | None) -> None:
-    if launcher and launcher.failure:
-        raise type(launcher.failure)(*launcher.failure.args)
-
-
-def _examine(name: str, way: Way, device: torch.device, at_scale: bool) -> Outcome:
+def _examine(
+    name: str, way: Way, device: torch.device, at_scale: bool, failures: dict[str, Result]
+) -> Outcome:
+    """What has failed in a child is not tried again here."""
     outcome = Outcome(name)
+    for dtype, result in failures.items():
+        is_wrong = result.status in (Status.WRONG, Status.CRASHED, Status.HUNG)
+        text = result.cause if dtype == FIRST_DTYPE else f"{dtype}: {result.cause}"
+        (outcome.wrong if is_wrong else outcome.unchecked).append(text)
+    if FIRST_DTYPE in failures:
+        return outcome
 
     def attempt(what: str, action: Callable[[], None]) -> None:
         try:
@@ -120,31 +141,23 @@ def _examine(name: str, way: Way, device: torch.device, at_scale: bool) -> Outco
                 found.append(text)
 
     for dtype in DTYPES:
-        attempt(dtype, partial(_check_probes, outcome, way, device, dtype))
+        if dtype not in failures:
+            attempt(dtype, partial(_check_probes, outcome, way, device, dtype))
     if way is not _on_host:
-        attempt("streams and threads", partial(_check_streams, outcome, name == "triton", device))
+        attempt("streams and threads", partial(_check_streams, outcome, name, device))
     if at_scale:
         for label, tensor in _large_tensors():
-            attempt(label, partial(_check_and_time, outcome, way, device, label, tensor))
+            if dtype_name(tensor.dtype) not in failures:
+                attempt(label, partial(_check_and_time, outcome, way, device, label, tensor))
         attempt("small tensors", partial(_time_small, outcome, way, device))
-    if at_scale and name == "triton":
+    if at_scale and name == TRITON:
         attempt("2**31 elements", partial(_check_huge, outcome, way, device))
     return outcome
 
 
 def _check_probes(outcome: Outcome, way: Way, device: torch.device, dtype: str) -> None:
-    element: Any = numpy_dtype(dtype)
-    cases = probes.probes(element)
-    if dtype == "float32":
-        values = probes.ordinary(element, 2400)
-        cases += [
-            Probe("no dimensions", values, (), ()),
-            Probe("no elements", values, (0, 3), (3, 1)),
-            Probe("a transpose", values, (30, 70), (1, 30)),
-            Probe("attention heads", values, (2, 3, 5, 64), (960, 64, 192, 1)),
-            Probe("an expansion", values, (9, 100), (0, 1)),
-        ]
-    shards = [(_tensor(case, device), case.offset, case.global_shape) for case in cases]
+    cases = list(device_trials.cases(dtype))
+    shards = [device_trials.shard_of(case, device) for case in cases]
     for case, got in zip(cases, way(shards), strict=True):
         placement = place(case.shape, case.offset, case.global_shape)
         _judge(
@@ -152,12 +165,11 @@ def _check_probes(outcome: Outcome, way: Way, device: torch.device, dtype: str) 
         )
 
 
-def _check_streams(outcome: Outcome, fused: bool, device: torch.device) -> None:
+def _check_streams(outcome: Outcome, path: str, device: torch.device) -> None:
     """As in backward: from other threads and streams, on memory that is written just before the
     fingerprint is taken and again just after."""
-    launcher = fused_launch.launcher_for(device) if fused else None
     values = torch.from_numpy(probes.ordinary(np.dtype(np.float32), SMALL_ELEMENTS))
-    pending, has_streams = DeviceFingerprints(fused), current_stream(device) is not None
+    pending, has_streams = DeviceFingerprints(path == TRITON), current_stream(device) is not None
 
     def work(key: int) -> None:
         with on_stream(device, getattr(torch, device.type).Stream(device) if has_streams else None):
@@ -170,14 +182,9 @@ def _check_streams(outcome: Outcome, fused: bool, device: torch.device) -> None:
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, range(_STREAMS)))
     results = dict(pending.collect())
-    _raise_failure(launcher)
+    device_trials.require_kernel(path, device)
     for key in range(_STREAMS):
         _judge(outcome, "a tensor on another stream", results[key], _plainly(values * 2**key))
-
-
-def _tensor(case: Probe, device: torch.device) -> torch.Tensor:
-    memory = torch.from_numpy(case.memory.view(np.uint8)).to(device)
-    return memory.view(getattr(torch, case.memory.dtype.name)).as_strided(case.shape, case.strides)
 
 
 def _judge(outcome: Outcome, what: str, got: bytes, want: bytes) -> None:

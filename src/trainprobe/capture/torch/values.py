@@ -13,7 +13,7 @@ from trainprobe.capture.arrivals import Arrivals
 from trainprobe.capture.journal import SAVE, Journal
 from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
 from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.device_proofs import proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host, scanner_for
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.numerics.scan import fingerprint_array
@@ -60,7 +60,7 @@ class ValueTracker:
         self._memories = MemoryMap()
         self._layouts: dict[Hashable, Layout] = {}
         self._dense: dict[Hashable, tuple[Layout, _Scanner | None]] = {}
-        self._device = DeviceFingerprints()
+        self._device = proven_fingerprints()
         self._collected_at = time.monotonic()
         self.arrivals = Arrivals()
 

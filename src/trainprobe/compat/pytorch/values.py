@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from trainprobe.capture.torch import private
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.device_proofs import proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import check_storage, fingerprint_host
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.compat import summaries
@@ -19,7 +19,7 @@ from trainprobe.compat.dumping.values import BaseValues, Described, Entry
 class Values(BaseValues):
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         super().__init__(config, warn)
-        self._on_devices = DeviceFingerprints()
+        self._on_devices = proven_fingerprints()
         self._waiting: dict[int, tuple[Described, str]] = {}
 
     @property

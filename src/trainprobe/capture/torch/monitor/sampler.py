@@ -8,7 +8,7 @@ import torch
 
 from trainprobe.capture.monitoring.sampling import UNDERFLOWING, BaseSampler, Metric
 from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.torch.device_proofs import proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap
@@ -19,7 +19,7 @@ class Sampler(BaseSampler):
     def __init__(self, metrics: Mapping[str, Metric], fail: Callable[[Exception], None]) -> None:
         super().__init__(metrics, fail)
         self.observer: Callable[[Key, torch.Tensor], None] | None = None  # sees each tensor
-        self._on_device = DeviceFingerprints()
+        self._on_device = proven_fingerprints()
 
     def guarded(self, action: Callable[..., object], *args: Any) -> None:
         if not self.measures or torch.compiler.is_compiling():
