@@ -1,5 +1,6 @@
 """Runs an unedited script or module as `python` would, inside a recording or without one."""
 
+import atexit
 import builtins
 import importlib.machinery
 import importlib.util
@@ -8,39 +9,46 @@ import pkgutil
 import runpy
 import sys
 import types
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainprobe.capture import frameworks
-from trainprobe.recording import Recorder, seed_everything, session_of
-from trainprobe.schema.errors import DivergenceError, TrainprobeError
+from trainprobe.launching.job import Job, prepare
+from trainprobe.launching.ownership import Ownership
+from trainprobe.launching.workers import Following
+from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
 
 
 def launch(
-    recorder: AbstractContextManager[Any] | None,
+    job: Job,
     target: str,
     is_module: bool,
     arguments: Sequence[str],
-    seed: int | None,
     framework: str | None = None,
+    around: AbstractContextManager[Any] | None = None,
 ) -> int:
-    """Returns the program's exit code."""
+    """Returns the program's exit code. NumPy and the framework are left for it to import."""
     sys.argv = [target, *arguments]
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
-    _check_exists(target, is_module)
-    if seed is not None or recorder is not None:
-        if framework or frameworks.imports_mindspore(target, is_module, Path(sys.path[0])):
-            framework = framework or frameworks.MINDSPORE
-    if isinstance(recorder, Recorder):
-        # Building and loading a model is not training, and its result is recorded as the weights.
-        session_of(recorder).attachments.wait_for_model = True
+    root = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+    if problem := _absence(target, is_module, root):
+        if job.folder is not None:
+            job.build()  # a bad option is named first: it may have taken the script for its value
+        raise TrainprobeError(problem)
+    if job.folder is not None:
+        program = target, is_module, Path(root)
+        if not framework and frameworks.imports_mindspore(*program):
+            framework = frameworks.MINDSPORE
+        framework = framework or frameworks.in_use()[0]
+        may_start_ranks = "layout" in job.keywords and frameworks.may_start_ranks(*program)
+        job = replace(job, framework=framework, may_start_ranks=may_start_ranks)
+        prepare(job)
     started = False
     try:
-        with frameworks.chosen(framework), recorder or nullcontext():
-            if seed is not None:  # only now: a graph dump is set up before MindSpore is imported
-                seed_everything(seed)
+        with around or nullcontext(), _followed(job):
+            sys.path.insert(0, root)
             started = True
             if is_module:
                 _replace_main()
@@ -62,6 +70,34 @@ def launch(
     return 0
 
 
+@contextmanager
+def _followed(job: Job) -> Iterator[None]:
+    ownership, pid = Ownership(), os.getpid()
+
+    @atexit.register  # before multiprocessing's own handler, so it runs after that has waited
+    def clean_up() -> None:
+        if os.getpid() == pid:
+            with ownership.state() as state:
+                if has_live_workers and not state.group:
+                    warn("nothing was recorded: no process of the script used a model")
+            ownership.remove()
+
+    has_live_workers, error = False, None
+    with ExitStack() as undo:
+        following = Following(job, ownership, undo)
+        if following.process:
+            following.process.begin()
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if following.process and os.getpid() == pid:
+                has_live_workers = following.has_live_workers()
+                following.process.end(error, has_live_workers)
+
+
 def _replace_main() -> dict[str, Any]:
     """For good, unlike runpy: exit handlers and threads may still pickle the program's classes."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -75,13 +111,15 @@ def _run_script(path: str) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
 
 
-def _check_exists(target: str, is_module: bool) -> None:
+def _absence(target: str, is_module: bool, root: str) -> str:
     if not is_module and not os.path.exists(target):
-        raise TrainprobeError(f"there is no script {target}. For a module, use -m {target}.")
+        return f"there is no script {target}. For a module, use -m {target}."
     # Only the top package: looking for a submodule would run the package's code.
     top = target.partition(".")[0]
-    if is_module and not (top and importlib.util.find_spec(top)):
-        raise TrainprobeError(f"there is no module {target}. For a script, leave out -m.")
+    is_local = is_module and importlib.machinery.PathFinder.find_spec(top, [root])
+    if is_module and not (top and (is_local or importlib.util.find_spec(top))):
+        return f"there is no module {target}. For a script, leave out -m."
+    return ""
 
 
 def _print_own_traceback(error: BaseException) -> None:

@@ -3,11 +3,13 @@
 import functools
 import os
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from trainprobe.analysis.trend.alerts import Alert, gravity, incidents
 from trainprobe.analysis.trend.watcher import Watcher
 from trainprobe.capture import frameworks
 from trainprobe.capture.monitoring.plan import Plan
+from trainprobe.capture.ranks import is_scheduler
 from trainprobe.formats.documents import read_document
 from trainprobe.recording import Recorder, record
 from trainprobe.report import history_tables, trend
@@ -23,6 +26,7 @@ from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.history import Block
 from trainprobe.session import open_session
 from trainprobe.store import layout
+from trainprobe.store.claims import Claim, NotClaimedError
 from trainprobe.store.files import make_folder, protect, remove
 from trainprobe.store.history import HistoryWriter, StoredRank, history_files, is_of_another_size
 
@@ -49,6 +53,7 @@ class Settings:
     callback: Callable[[Rows], object] | None
     resume: bool | int
     overwrite: bool
+    claim: Claim | None = None  # without one, the files are made at once
 
 
 class MonitorSession:
@@ -59,18 +64,13 @@ class MonitorSession:
         start_watch, (self._rank, self._world_size) = _prepare(framework, model, optimizer, plan)
         self.plan, self._settings, self._process = plan, settings, os.getpid()
         self._undo = ExitStack()
-        self._step = self._first_step()
+        is_later = settings.claim is not None and settings.resume is False
+        self._step = 0 if is_later else _first_step(settings, self._rank, self._world_size)
         self._writer: HistoryWriter | None = None
         self._outputs: list[Callable[[Rows], object]] = []
         self._problem, self._ended_steps = "", 0
-        if self._rank in plan.ranks:
-            try:
-                self._open_outputs()
-            except OSError as error:
-                raise TrainprobeError(
-                    f"cannot write into {settings.folder}: {error.strerror}. "
-                    "Choose a folder that you can write to."
-                ) from None
+        if not settings.claim:
+            self._create()
         self.watch: Watch = start_watch(settings.metrics, self)
         self._watcher = Watcher(self.watch.sampler.readings.series, self._rank)
         self._last_alert: Alert | None = None
@@ -79,30 +79,18 @@ class MonitorSession:
         self._control_due, self._control_stamp = 0.0, 0
         self._safely(self._begin_step)
 
-    def _first_step(self) -> int:
-        folder, resume = self._settings.folder, self._settings.resume
-        if layout.is_recorded(folder):  # the two would share their set-ups
-            raise TrainprobeError(f"{folder} holds a recording. Monitor into another folder.")
-        files = history_files(folder)
-        own = files.get(self._rank, [])
-        if resume is True:
-            return int(StoredRank(own).steps.max(initial=-1)) + 1
-        if resume is not False:
-            return resume
-        larger = [rank for rank in files if rank >= self._world_size]
-        is_taken = own or larger or is_of_another_size(files, self._world_size)
-        if is_taken and not self._settings.overwrite:
-            raise TrainprobeError(
-                f"{folder} already holds a monitored run. Choose another folder, go on with "
-                "resume=True (--resume), or replace it with overwrite=True (--overwrite)."
-            )
-        stale = list(own)
-        for rank in larger if self._rank == 0 else ():
-            stale += [*files[rank], layout.setup_file(folder, rank), folder / f"rank{rank}.csv"]
-        for path in stale:
-            with suppress(OSError):  # then opening the new file says why
-                remove(path)
-        return 0
+    def _create(self) -> None:
+        if self._rank not in self.plan.ranks:
+            return
+        if self._settings.claim and self._settings.resume is False:
+            _first_step(self._settings, self._rank, self._world_size)
+        with _refused_if_unwritable(self._settings.folder):
+            self._open_outputs()
+
+    def _hold(self, is_update: bool = True) -> None:
+        """Raises NotClaimedError if the run is not this process's to write."""
+        if self._settings.claim:
+            self._settings.claim.hold(self._create, is_update)
 
     def _open_outputs(self) -> None:
         settings, name = self._settings, f"rank{self._rank}"
@@ -123,6 +111,7 @@ class MonitorSession:
             was_live, self._step = bool(self.watch.sampler.measures), count
             if was_live != self.plan.wants(count, self._rank):
                 self._begin_step()
+        self._hold()
         if self._writer is not None:
             setups = import_module(f"trainprobe.capture.{self._framework}.setup")
             keeper: SetupKeeper = setups.Keeper(self._settings.folder, self._rank)
@@ -148,7 +137,8 @@ class MonitorSession:
         if not self._problem:
             self._problem = f"monitoring stopped at step {self._step}: {error!a}"
             self.watch.stop()
-            warn(f"{self._problem}. The training goes on")
+            if not isinstance(error, NotClaimedError):
+                warn(f"{self._problem}. The training goes on")
 
     def close(self, failure: str) -> None:
         self._safely(self._stop_recording)
@@ -169,6 +159,7 @@ class MonitorSession:
 
     def _finish(self) -> None:
         """A training that stops itself at a NaN never ends that step."""
+        self._hold(is_update=False)
         if (block := self.watch.end_early(self._step)) is not None:
             self._publish(block)
         if self._settings.alerts and (alerts := self._watcher.finish()):
@@ -203,6 +194,7 @@ class MonitorSession:
 
     def _publish(self, block: Block) -> None:
         series = self.watch.sampler.readings.series
+        self._hold()
         if self._writer is None:  # this rank was chosen later
             self._open_outputs()
         assert self._writer is not None
@@ -240,13 +232,55 @@ class MonitorSession:
             recorder.__exit__(None, None, None)
 
 
+def _first_step(settings: Settings, own_rank: int, world_size: int) -> int:
+    """It also refuses or removes another run."""
+    folder, resume = settings.folder, settings.resume
+    if layout.is_recorded(folder):  # the two would share their set-ups
+        raise TrainprobeError(f"{folder} holds a recording. Monitor into another folder.")
+    files = history_files(folder)
+    own = files.get(own_rank, [])
+    if resume is True:
+        return int(StoredRank(own).steps.max(initial=-1)) + 1
+    if resume is not False:
+        return resume
+    larger = [rank for rank in files if rank >= world_size]
+    is_taken = own or larger or is_of_another_size(files, world_size)
+    if is_taken and not settings.overwrite:
+        raise TrainprobeError(
+            f"{folder} already holds a monitored run. Choose another folder, go on with "
+            "resume=True (--resume), or replace it with overwrite=True (--overwrite)."
+        )
+    stale = list(own)
+    for rank in larger if own_rank == 0 else ():
+        stale += [*files[rank], layout.setup_file(folder, rank), folder / f"rank{rank}.csv"]
+    for path in stale:
+        with suppress(OSError):  # then opening the new file says why
+            remove(path)
+    return 0
+
+
+@contextmanager
+def _refused_if_unwritable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainprobeError(
+            f"cannot write into {folder}: {error.strerror}. Choose a folder that you can write to."
+        ) from None
+
+
+def prepare_folder(settings: Settings, rank: int, world_size: int) -> None:
+    """Refuse what starting would, and clear the folder, for a monitor that starts later."""
+    if settings.tensorboard and not find_spec("tensorboard"):
+        _summary_writer(settings.folder)
+    _first_step(settings, rank, world_size)
+    with _refused_if_unwritable(settings.folder):
+        tempfile.TemporaryFile(dir=make_folder(settings.folder)).close()
+
+
 def is_idle(framework: str) -> bool:
     """Whether this is the process that msrun adds to a job, which trains nothing."""
-    if framework != frameworks.MINDSPORE:
-        return False
-    from trainprobe.capture.mindspore.settings import is_scheduler
-
-    return is_scheduler()
+    return framework == frameworks.MINDSPORE and is_scheduler()
 
 
 def _prepare(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -9,10 +10,11 @@ from trainprobe.capture import frameworks
 from trainprobe.capture.monitoring.plan import Plan
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.options import Numbers, Patterns, parse_count
-from trainprobe.monitor_session import MonitorSession, Rows, Settings, is_idle
+from trainprobe.monitor_session import MonitorSession, Rows, Settings, is_idle, prepare_folder
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path
 from trainprobe.session import describe_failure
+from trainprobe.store.claims import Claim
 
 
 class Monitor:
@@ -57,6 +59,14 @@ class Monitor:
             self._plan = self._plan.changed(options)
         else:
             self._session.plan = self._session.plan.changed(options)
+
+
+def prepare(monitor: Monitor, rank: int, world_size: int) -> None:
+    prepare_folder(monitor._settings, rank, world_size)
+
+
+def with_claim(monitor: Monitor, claim: Claim) -> Monitor:
+    return Monitor(None, None, monitor._plan, replace(monitor._settings, claim=claim))
 
 
 def monitor(

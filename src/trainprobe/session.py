@@ -5,14 +5,15 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import frameworks
-from trainprobe.capture.options import Options
+from trainprobe.capture.options import Options, refuse_torch_options
+from trainprobe.capture.ranks import is_scheduler
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from trainprobe.capture.torch.recorder import TorchRecorder
     from trainprobe.capture.torch.what_if import WhatIf
     from trainprobe.live import LiveComparison, NonfiniteWatch
+    from trainprobe.store.claims import Claim
 
 _one_at_a_time = threading.Lock()
 _open: list["Session"] = []
@@ -35,6 +37,9 @@ class Attachments:
     # Set before it starts.
     wait_for_model: bool = False
     checker: Any = None  # the framework's Checker
+    waits_for_restart: bool = False  # until then, only what changes the training is in place
+    step_aside: Callable[[], None] | None = None  # closes it, for another recording to open
+    problem: str = ""  # why the run is not whole, if the program itself ends well
     # Known once it has started.
     gate: "CompileGate | None" = None
     dump_copies: Path | None = None
@@ -48,16 +53,42 @@ class Session:
         self.backend: TorchRecorder | MindSporeRecorder | None = None
         self.supervisor: LiveComparison | NonfiniteWatch | None = None
         self._what_if: WhatIf | None = None
-        self._undo = ExitStack()
+        self._framework = ""
+        self._undo, self._of_rank = ExitStack(), ExitStack()
+
+    def prepare(self, framework: str, rank: int, world_size: int, may_grow: bool) -> None:
+        """Refuse what `open` would, and clear the folder, for a recording that opens later.
+
+        `may_grow`: the script may start more ranks than `world_size`.
+        """
+        from trainprobe.schema.records import Header
+        from trainprobe.store.writer import ProcessWriter
+
+        options = self._options
+        if framework == frameworks.MINDSPORE:
+            refuse_torch_options(options)
+            if options.check or options.operators:
+                import_module("trainprobe.capture.mindspore.recorder").refuse_unsupported(options)
+        elif options.inputs_from:
+            import_module("trainprobe.capture.torch.what_if").WhatIf(None, options, rank)
+        if rank in options.ranks:
+            _supervisor(options, rank, framework)
+            if options.start_from:
+                borrowing = import_module("trainprobe.capture.torch.borrowing")
+                borrowing.open_lender(options.start_from, rank)
+            if options.layout and not may_grow:
+                options.layout.sizes(world_size)
+        if rank in options.ranks or world_size == 1:
+            header = Header(rank, world_size, framework, {}, options.for_header(), 0.0)
+            writer = ProcessWriter(self._folder, header, options.overwrite)
+            writer.close()
+            writer.path.unlink(missing_ok=True)
 
     def open(self) -> None:
-        from trainprobe.store.files import remove
-        from trainprobe.store.job_warnings import is_first_to_warn
-
-        framework = frameworks.framework_of(self._model)
+        self._framework = framework = frameworks.framework_of(self._model)
         frameworks.require(framework)
-        settings = import_module(f"trainprobe.capture.{framework}.settings")
-        rank, world_size = settings.rank_and_world_size()
+        if _open and _open[0].attachments.step_aside:
+            _open[0].attachments.step_aside()
         if not _one_at_a_time.acquire(blocking=False):
             raise TrainprobeError(
                 f"cannot record into {self._folder}: this process is recording already. Pass all "
@@ -66,35 +97,76 @@ class Session:
             )
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
-            if world_size > 1:
-                is_first = functools.partial(is_first_to_warn, self._folder)
-                undo.enter_context(warning_once_per_job(rank, is_first))
-            start = self._start_torch if framework == frameworks.TORCH else self._start_mindspore
-            start(rank, undo)
-            if self.backend is not None:
-                copies = self.attachments.dump_copies = dump_copies(self._folder, rank)
-                with suppress(OSError):
-                    remove(copies)  # of an overwritten run
+            is_torch = framework == frameworks.TORCH
+            (self._intervene_in_torch if is_torch else self._intervene_in_mindspore)(undo)
+            undo.callback(self._of_rank.close)
+            if not self.attachments.waits_for_restart:
+                self._start()
             _open.append(self)
             undo.callback(_open.clear)
             self._undo = undo.pop_all()
 
-    def _start_torch(self, rank: int, undo: ExitStack) -> None:
+    def restart(self, claim: "Claim") -> None:
+        """Under the present rank."""
+        self.drop_rank()
+        self._options = replace(self._options, claim=claim)
+        self._start()
+
+    def drop_rank(self) -> None:
+        """Silently ends all that depends on the rank. Its claim must have been given up."""
+        backend, self.backend, self._what_if = self.backend, None, None
+        self.attachments.dump_copies = None
+        with self._of_rank:
+            if backend is not None:
+                backend.close("")
+
+    def _start(self) -> None:
+        from trainprobe.store.job_warnings import is_first_to_warn
+        from trainprobe.store.layout import dump_copies
+
+        settings = import_module(f"trainprobe.capture.{self._framework}.settings")
+        rank, world_size = settings.rank_and_world_size()
+        if world_size > 1:
+            is_first = functools.partial(is_first_to_warn, self._folder)
+            self._of_rank.enter_context(warning_once_per_job(rank, is_first))
+        (self._start_torch if self._framework == frameworks.TORCH else self._start_mindspore)(rank)
+        if self.backend is not None:
+            self.attachments.dump_copies = dump_copies(self._folder, rank)
+
+    def _intervene_in_torch(self, undo: ExitStack) -> None:
+        """On every rank, recorded or not: all must train alike."""
         from trainprobe.capture.torch import randomness
         from trainprobe.capture.torch.compile_gate import CompileGate
+
+        self.attachments.gate = undo.enter_context(CompileGate())
+        if not self._options.dropout:
+            undo.enter_context(randomness.dropout_off())
+        if self._options.random_on_cpu:
+            undo.enter_context(randomness.RandomOnCpu())
+
+    def _intervene_in_mindspore(self, undo: ExitStack) -> None:
+        from trainprobe.capture.mindspore.dropout import dropout_off
+        from trainprobe.capture.mindspore.recorder import refuse_unsupported
+
+        refuse_unsupported(self._options)
+        if not self._options.dropout:
+            undo.enter_context(dropout_off())
+
+    def _listen(self, listener: Any) -> None:
+        assert self.attachments.gate is not None
+        listeners = self.attachments.gate.listeners
+        listeners.append(listener)
+        self._of_rank.callback(listeners.remove, listener)
+
+    def _start_torch(self, rank: int) -> None:
         from trainprobe.capture.torch.recorder import TorchRecorder, as_models
         from trainprobe.capture.torch.what_if import WhatIf
 
         options, attachments = self._options, self.attachments
-        gate = attachments.gate = undo.enter_context(CompileGate())
-        # On every rank, recorded or not: all must train alike.
-        if not options.dropout:
-            undo.enter_context(randomness.dropout_off())
-        if options.random_on_cpu:
-            undo.enter_context(randomness.RandomOnCpu())
         if options.widen or options.on_cpu or options.inputs_of:
-            self._what_if = undo.enter_context(WhatIf(as_models(self._model), options, rank))
-            gate.listeners.append(self._what_if)
+            what_if = WhatIf(as_models(self._model), options, rank)
+            self._what_if = self._of_rank.enter_context(what_if)
+            self._listen(what_if)
         if rank in options.ranks:
             self.supervisor = _supervisor(options, rank, frameworks.TORCH)
             self.backend = TorchRecorder(
@@ -106,17 +178,13 @@ class Session:
                 attachments.checker or _checker(options),
                 self._what_if,
             )
-            gate.listeners += self.backend.listeners
+            for listener in self.backend.listeners:
+                self._listen(listener)
 
-    def _start_mindspore(self, rank: int, undo: ExitStack) -> None:
-        from trainprobe.capture.mindspore.dropout import dropout_off
-        from trainprobe.capture.mindspore.recorder import MindSporeRecorder, refuse_unsupported
-        from trainprobe.capture.mindspore.settings import is_scheduler
+    def _start_mindspore(self, rank: int) -> None:
+        from trainprobe.capture.mindspore.recorder import MindSporeRecorder
 
         options, attachments = self._options, self.attachments
-        refuse_unsupported(options)
-        if not options.dropout:
-            undo.enter_context(dropout_off())
         if rank in options.ranks and not is_scheduler():
             self.supervisor = _supervisor(options, rank, frameworks.MINDSPORE)
             self.backend = MindSporeRecorder(
@@ -136,7 +204,7 @@ class Session:
         with self._undo:
             try:
                 if backend is not None:
-                    backend.close(describe_failure(error))
+                    backend.close(describe_failure(error) or self.attachments.problem)
             except DivergenceError:
                 if not describe_failure(error):  # the training's own exception comes first
                     raise
@@ -157,11 +225,6 @@ class Session:
 
 def open_session() -> Session | None:
     return _open[0] if _open else None
-
-
-def dump_copies(run: Path, rank: int) -> Path:
-    """Where a run keeps the steps that msprobe's interface dumped while it was recorded."""
-    return run / f"rank{rank}.msprobe"
 
 
 def require_torch() -> None:

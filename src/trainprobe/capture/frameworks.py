@@ -61,19 +61,29 @@ def imports_mindspore(target: str, is_module: bool, root: Path) -> bool:
     """Whether MindSpore is the first framework that a program, or its modules in `root`, import."""
     if is_module and target.partition(".")[0] in _BUILT_ON_MINDSPORE:
         return True
+    for names in _imports_by_file(target, is_module, root):
+        packages = {name.partition(".")[0] for name in names}
+        if packages & {TORCH, *_BUILT_ON_MINDSPORE}:
+            return bool(packages & _BUILT_ON_MINDSPORE)
+    return False
+
+
+def may_start_ranks(target: str, is_module: bool, root: Path) -> bool:
+    """Whether a program, or its modules in `root`, import what starts workers or joins them."""
+    names = (name for each in _imports_by_file(target, is_module, root) for name in each)
+    return any({"multiprocessing", "distributed"}.intersection(name.split(".")) for name in names)
+
+
+def _imports_by_file(target: str, is_module: bool, root: Path) -> Iterator[list[str]]:
     files = (
         _source_files(root, target) if is_module else [Path(target), Path(target, "__main__.py")]
     )
     for file in files:
-        names = list(_imported(file))
-        packages = {name.partition(".")[0] for name in names}
-        if packages & {TORCH, *_BUILT_ON_MINDSPORE}:
-            return bool(packages & _BUILT_ON_MINDSPORE)
+        yield (names := list(_imported(file)))
         for name in names:
             for folder in root, file.parent:
                 files += [f for f in _source_files(folder, name) if f not in files]
         del files[_MOST_FILES:]
-    return False
 
 
 def _source_files(root: Path, module: str) -> list[Path]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from trainprobe.capture.nested import storable_text
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Phase
+from trainprobe.store.claims import Claim
 
 Numbers = int | str | range | Iterable[int | str] | None
 Patterns = str | Iterable[str] | None
@@ -18,6 +18,7 @@ Patterns = str | Iterable[str] | None
 DEPTHS = ("structure", "modules", "operators")
 SIDES = ("all", "inputs", "outputs")
 _OPEN_END = 2**62
+_ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -69,9 +70,12 @@ class Options:
     inputs_of: tuple[str, ...] = ()
     inside_compiled: bool = False
     layout: ParallelLayout | None = None
+    claim: Claim | None = None  # without one, the files are made at once
 
     def for_header(self) -> dict[str, Any]:
         """What decides a run's contents, in the form that the header reads back as."""
+        from trainprobe.capture.nested import storable_text  # `trainprobe run` must not load NumPy
+
         numbers = {"steps": self.steps, "ranks": self.ranks, "tokens": self.tokens}
         stored = {
             "depth": self.depth,
@@ -95,6 +99,13 @@ class Options:
             "layout": self.layout and self.layout.for_header(),
         }
         return {name: value for name, value in stored.items() if value}
+
+
+def refuse_torch_options(options: Options) -> None:
+    if given := [name for name in _ONLY_PYTORCH if getattr(options, name)]:
+        raise TrainprobeError(
+            f"{', '.join(given)} cannot be honoured under MindSpore. Record without it."
+        )
 
 
 def parse_numbers(name: str, given: Numbers) -> Spans:

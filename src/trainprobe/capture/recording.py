@@ -17,6 +17,7 @@ from trainprobe.capture.selection import Choice, Selection
 from trainprobe.capture.supervision import Decision, Supervision, Supervisor
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
+from trainprobe.store.claims import NotClaimedError
 from trainprobe.store.writer import ProcessWriter
 
 _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
@@ -69,7 +70,7 @@ class Recording:
     ) -> None:
         self.folder, self.header, self.options = folder, header, options
         self.selection = Selection(options)
-        writer = ProcessWriter(folder, header, options.overwrite)
+        writer = self.writer = ProcessWriter(folder, header, options.overwrite, options.claim)
         supervision = Supervision(supervisor, header.rank) if supervisor else None
         self.journal = Journal(writer, options.tensor_budget, self.fail, supervision)
         self._supervisor, self._decision = supervisor, Decision()
@@ -165,6 +166,9 @@ class Recording:
         if not self.open:
             return
         self.open = self.live = False
+        if isinstance(error, NotClaimedError):
+            self.writer.close()
+            return
         if isinstance(error, OSError | TrainprobeError):
             cause = f"writing failed ({getattr(error, 'strerror', None) or error})"
         else:

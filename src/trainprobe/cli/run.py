@@ -4,7 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import values
 from trainprobe.cli.options import (
@@ -23,6 +25,9 @@ from trainprobe.cli.options import (
 from trainprobe.cli.output import print_aside
 from trainprobe.cli.values import Words
 from trainprobe.schema.errors import TrainprobeError
+
+if TYPE_CHECKING:
+    from trainprobe.launching.job import Job
 
 EXAMPLES = """\
   trainprobe run -o runs/reference --steps 0-2 train.py --lr 1e-4
@@ -155,6 +160,7 @@ def _also(flags: tuple[str, ...]) -> str:
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.compat import importable
     from trainprobe.launcher import launch
+    from trainprobe.launching.job import Job
 
     is_module = options.module is not None
     program = [*(options.module or ()), *options.script]
@@ -162,11 +168,11 @@ def execute(options: argparse.Namespace) -> int:
         del program[0]
     if not program:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
-    start = _graph_dump if options.graph_dump else _monitor if options.monitor else _recorder
-    recorder = start(options)
+    dump = _graph_dump(options) if options.graph_dump else None
+    job = Job(seed=options.seed) if dump else _job(options)
     sys.path.insert(0, os.path.dirname(importable.__file__))  # where `import msprobe` leads
-    code = launch(recorder, program[0], is_module, program[1:], options.seed, options.framework)
-    if recorder is None and not code and "msprobe" not in sys.modules:
+    code = launch(job, program[0], is_module, program[1:], options.framework, dump)
+    if options.out is None and not code and "msprobe" not in sys.modules:
         print_aside(
             f"nothing was recorded here: {program[0]} did not import msprobe. "
             "Name a folder with -o."
@@ -174,25 +180,28 @@ def execute(options: argparse.Namespace) -> int:
     return code
 
 
-def _recorder(options: argparse.Namespace) -> Any:
-    from trainprobe.recording import record
+def _job(options: argparse.Namespace) -> "Job":
+    from trainprobe.launching.job import Job
 
-    keywords = _keywords(options, RECORD_FLAGS, "is an option of --monitor. Add that")
-    if options.out is None:
-        refuse(options, RECORD_FLAGS, "is an option of a recording. Name its folder with -o")
-        return None
+    if options.monitor:
+        keywords = _keywords(options, MONITOR_FLAGS, "does not apply to --monitor. Leave it out")
+        if options.out is None:
+            raise TrainprobeError("--monitor needs a folder. Name it with -o.")
+    else:
+        keywords = _keywords(options, RECORD_FLAGS, "is an option of --monitor. Add that")
+        if options.out is None:
+            refuse(options, RECORD_FLAGS, "is an option of a recording. Name its folder with -o")
+            return Job(seed=options.seed)
     if keywords.pop("no_dropout", False):
         keywords["dropout"] = False
-    return record(None, options.out, **keywords)
-
-
-def _monitor(options: argparse.Namespace) -> Any:
-    from trainprobe.monitoring import monitor
-
-    keywords = _keywords(options, MONITOR_FLAGS, "does not apply to --monitor. Leave it out")
-    if options.out is None:
-        raise TrainprobeError("--monitor needs a folder. Name it with -o.")
-    return monitor(None, None, options.out, **keywords)
+    for name, value in keywords.items():
+        if isinstance(value, Path) or (name == "layout" and os.path.exists(value)):
+            keywords[name] = Path(value).absolute()
+    directory = None
+    with suppress(OSError):  # it has been removed
+        directory = Path.cwd()
+    folder = Path(options.out).absolute()
+    return Job(folder, bool(options.monitor), keywords, options.seed, directory=directory)
 
 
 def _graph_dump(options: argparse.Namespace) -> Any:

@@ -15,8 +15,8 @@ from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.folders import find_dump
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Run
-from trainprobe.session import dump_copies
 from trainprobe.store.files import make_folder, remove
+from trainprobe.store.layout import dump_copies
 
 _AT_MODULE_LEVEL = (
     "the run was not recorded through msprobe's interface, so the dump is at module level (L0) "

@@ -14,7 +14,7 @@ class AppendedFile:
     """Unbuffered, so that a kill loses nothing and a forked child writes nothing a second time."""
 
     def __init__(self, path: Path, start: bytes) -> None:
-        self.path = path
+        self.path, self.process = path, os.getpid()
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         self._descriptor = os.open(path, flags, FILE_MODE)
         _open_files[path] = self
@@ -60,5 +60,5 @@ class AppendedFile:
 def require_in_place(folder: Path) -> None:
     """Raises OSError if a file that this process appends to in `folder` is no longer there."""
     for path, file in list(_open_files.items()):
-        if path.parent == folder:
+        if path.parent == folder and file.process == os.getpid():  # not one inherited by a fork
             file.require_in_place()

@@ -1,7 +1,10 @@
 """Which files a run's folder holds."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
+
+from trainprobe.store.files import remove
 
 _RANK_FILE = re.compile(r"rank(\d+)\.trainprobe")
 _SETUP_FILE = re.compile(r"rank(\d+)\.setup\.json")
@@ -34,6 +37,20 @@ def tensor_folder(process_file: Path) -> Path:
 
 def tensor_file(process_file: Path, number: int) -> Path:
     return tensor_folder(process_file) / f"{number:06d}.safetensors"
+
+
+def dump_copies(folder: Path, rank: int) -> Path:
+    """Where a run keeps the steps that msprobe's interface dumped while it was recorded."""
+    return folder / f"rank{rank}.msprobe"
+
+
+def remove_rank(folder: Path, rank: int) -> None:
+    # The main file goes first: without it the rest is no run, wherever a kill comes.
+    rank_file(folder, rank).unlink(missing_ok=True)
+    setup_file(folder, rank).unlink(missing_ok=True)
+    with suppress(OSError):  # a job that is being replaced may still add a file
+        remove(tensor_folder(rank_file(folder, rank)))
+        remove(dump_copies(folder, rank))
 
 
 def warning_folder(folder: Path) -> Path:

@@ -1,6 +1,5 @@
 """Appends one process's records to its file."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -10,7 +9,8 @@ from trainprobe.schema.hidden import holds_hidden
 from trainprobe.schema.records import NONE, Header, Kind, RunEnd, StepPart, Tables
 from trainprobe.store import frames, layout
 from trainprobe.store.appending import AppendedFile
-from trainprobe.store.files import make_folder, remove
+from trainprobe.store.claims import Claim
+from trainprobe.store.files import make_folder
 from trainprobe.store.frames import FrameType
 from trainprobe.store.job_warnings import forget_warnings
 from trainprobe.store.jobs import of_this_job
@@ -19,17 +19,44 @@ from trainprobe.store.redaction import redact_end, redact_part, redact_tables
 
 
 class ProcessWriter:
-    def __init__(self, folder: Path, header: Header, overwrite: bool) -> None:
+    def __init__(
+        self, folder: Path, header: Header, overwrite: bool, claim: Claim | None = None
+    ) -> None:
+        """With a claim, the file is made by the first `hold`, step or end."""
         self.path = layout.rank_file(folder, header.rank)
         self._encode = msgspec.msgpack.Encoder().encode
         self._redactor = _Redactor()
-        if header.world_size > 1:
-            header = of_this_job(header)
-        start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
-        start += frames.pack(FrameType.HEADER, self._encode(header))
+        self._header = of_this_job(header) if header.world_size > 1 else header
+        self._overwrite, self._claim = overwrite, claim
+        self._file: AppendedFile | None = None
+        self._start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
+        self._start += frames.pack(FrameType.HEADER, self._encode(self._header))
+        if claim is None:
+            self._create()
+
+    def hold(self, is_update: bool = False) -> None:
+        """Raises NotClaimedError if the run is not this process's to write."""
+        if self._claim is not None:
+            self._claim.hold(self._create, is_update)
+
+    def append(self, frame_type: FrameType, record: msgspec.Struct, step: int = 0) -> None:
+        frame = frames.pack(frame_type, self._encode(self._redactor(record, step)), step)
+        if self._file is not None or frame_type != FrameType.TABLES:
+            self.hold()
+        if self._file is None:
+            self._start += frame
+        else:
+            self._file.write(frame)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _create(self) -> None:
+        folder = self.path.parent
         try:
-            _make_room(make_folder(folder), header, overwrite)
-            self._file = AppendedFile(self.path, start)
+            _make_room(make_folder(folder), self._header, self._overwrite)
+            self._file = AppendedFile(self.path, self._start)
         except OSError as error:
             if isinstance(error, FileExistsError) and folder.is_dir():
                 raise _occupied(folder) from None
@@ -37,12 +64,6 @@ class ProcessWriter:
             raise TrainprobeError(
                 f"cannot record into {folder}: {cause}. Choose a folder that you can write to."
             ) from None
-
-    def append(self, frame_type: FrameType, record: msgspec.Struct, step: int = 0) -> None:
-        self._file.write(frames.pack(frame_type, self._encode(self._redactor(record, step)), step))
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class _Redactor:
@@ -92,11 +113,8 @@ def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
             continue
         if not overwrite:
             raise _occupied(folder)
-        # The main file goes first: without it the rest is no run, wherever a kill comes.
-        files[rank].unlink(missing_ok=True)
-        layout.setup_file(folder, rank).unlink(missing_ok=True)
-        with suppress(OSError):  # a job that is being replaced may still add a file
-            remove(layout.tensor_folder(files[rank]))
+        files[rank].unlink(missing_ok=True)  # its number may be written with zeros
+        layout.remove_rank(folder, rank)
         forget_warnings(folder)
 
 

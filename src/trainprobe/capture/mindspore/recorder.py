@@ -23,21 +23,15 @@ from trainprobe.capture.mindspore.setup import Keeper
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
 from trainprobe.capture.nested import storable_text
-from trainprobe.capture.options import Options
+from trainprobe.capture.options import Options, refuse_torch_options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
 from trainprobe.schema.records import OTHER_THREAD, Header, Note, Phase, StepEnd
 
-_ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
-
 
 def refuse_unsupported(options: Options) -> None:
-    given = [name for name in _ONLY_PYTORCH if getattr(options, name)]
-    if given:
-        raise TrainprobeError(
-            f"{', '.join(given)} cannot be honoured under MindSpore. Record without it."
-        )
+    refuse_torch_options(options)
     if (options.check or options.operators) and not private.HAS_DISPATCH_MODE:
         raise TrainprobeError(
             f"{'check' if options.check else 'operators'} cannot be honoured: MindSpore "
@@ -235,6 +229,7 @@ class MindSporeRecorder:
         return result
 
     def _keep_setup(self, moment: str) -> None:
+        self._recording.writer.hold(is_update=moment == "the update")
         moment = f"{moment} of step {self._recording.journal.step}"
         self._setup.take(moment, self._context.models.roots())
 

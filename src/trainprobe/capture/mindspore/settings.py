@@ -9,9 +9,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import communication
 
+from trainprobe.capture import frameworks, ranks
 from trainprobe.capture.mindspore import elements
 
-_RANK_VARIABLES = (("RANK_ID", "RANK_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _SETTINGS = {"eps": "eps", "epsilon": "eps", "nesterov": "nesterov", "use_nesterov": "nesterov"}
 _SETTINGS |= {"momentum": "momentum", "dampening": "dampening", "use_amsgrad": "amsgrad"}
 # Where equal settings do not give PyTorch's update. It explains a difference that is measured.
@@ -23,24 +23,19 @@ _FORMULAS = {
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    if communication.GlobalComm.INITED and not is_scheduler():
+    if communication.GlobalComm.INITED and not ranks.is_scheduler():
         return communication.get_rank(), communication.get_group_size()
-    for names in _RANK_VARIABLES:
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and size.isdecimal():
-            return int(rank), int(size)
-    return 0, 1
-
-
-def is_scheduler() -> bool:
-    """msrun runs the script once more for its scheduler, as another rank 0."""
-    return os.environ.get("MS_ROLE") == "MS_SCHED"
+    return ranks.without_group(frameworks.MINDSPORE)
 
 
 def seed_everything(seed: int, deterministic: bool) -> None:
     os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # for the processes that this one starts
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_framework(seed, deterministic)
+
+
+def seed_framework(seed: int, deterministic: bool) -> None:
     ms.set_seed(seed % 2**31)  # initializers, and the kernels of `ops`
     ms.manual_seed(seed % 2**31)  # the kernels of `mint`
     if deterministic:

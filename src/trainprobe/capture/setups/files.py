@@ -124,8 +124,21 @@ def noting_failure(setup: Setup, part: str) -> Iterator[None]:
         setup.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
 
 
+_start: list[Path] = []
+
+
+@contextmanager
+def started_in(directory: Path | None) -> Iterator[None]:
+    """For a recording that begins after the script may have changed its directory."""
+    _start[:] = filter(None, [directory])
+    try:
+        yield
+    finally:
+        _start.clear()
+
+
 def working_directory() -> Path:
     try:
-        return Path.cwd()
+        return _start[0] if _start else Path.cwd()
     except OSError:  # it has been removed
         return Path(os.sep)

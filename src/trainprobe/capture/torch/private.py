@@ -16,6 +16,7 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 ENGINE_ENTRIES = ("_engine_run_backward",)
 MISSING: list[str] = []
 _COMPILER = "torch._dynamo.eval_frame"
+COMPILER_SETTINGS = "torch._inductor.config"
 _HOOK_KEY = -1
 
 
@@ -245,6 +246,11 @@ class CompiledCall(NamedTuple):
 
 def compiler_is_loaded() -> bool:
     return _COMPILER in sys.modules
+
+
+def use_deterministic_kernels(mode: bool, warn_only: bool) -> None:
+    """The public switch also imports the compiler, which reads its variables at that moment."""
+    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
 
 
 def load_compiler() -> None:

@@ -177,6 +177,7 @@ class TorchRecorder:
                 self._mode.choose_again()
 
     def _keep_setup(self, moment: str, in_forward: bool = False) -> None:
+        self._recording.writer.hold(is_update=moment == "the update")
         moment = f"{moment} of step {self._recording.journal.step}"
         self._setup.take(moment, self._context.models.roots(), in_forward)
 

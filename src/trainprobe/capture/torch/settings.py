@@ -2,17 +2,15 @@
 
 import os
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 
 import numpy as np
 import torch
 
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+from trainprobe.capture import frameworks, ranks
+
 # Attributes of torch, or its functions without arguments.
 _SWITCHES = {
     "float32 matmul precision": "get_float32_matmul_precision",
@@ -36,11 +34,7 @@ _SHORT_FLOATS = {"cuda": "TF32", "cpu": "TF32 or bf16", "npu": "HF32"}
 def rank_and_world_size() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    for names in _RANK_VARIABLES:
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and size.isdecimal():
-            return int(rank), int(size)
-    return 0, 1
+    return ranks.without_group(frameworks.TORCH)
 
 
 def switches() -> dict[str, str]:
@@ -96,6 +90,10 @@ def seed_everything(seed: int, deterministic: bool) -> None:
     os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # for the processes that this one starts
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_framework(seed, deterministic, torch.use_deterministic_algorithms)
+
+
+def seed_framework(seed: int, deterministic: bool, switch: Callable[..., None]) -> None:
     torch.manual_seed(seed)  # every device, plug-ins such as torch_npu included
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -103,4 +101,4 @@ def seed_everything(seed: int, deterministic: bool) -> None:
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         # An operator with no deterministic form warns; raising would end the training.
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        switch(True, warn_only=True)

@@ -1,0 +1,1 @@
+"""What `trainprobe run` does around a script. Importing it imports no NumPy and no framework."""

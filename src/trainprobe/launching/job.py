@@ -1,0 +1,90 @@
+"""What `trainprobe run` was asked for, and the check of it before the script starts."""
+
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.capture import frameworks, ranks
+from trainprobe.schema.errors import TrainprobeError
+
+if TYPE_CHECKING:
+    from trainprobe.monitoring import Monitor
+    from trainprobe.recording import Recorder
+
+_CHECK = (
+    "import sys; sys.path[:] = sys.argv[1:]; from trainprobe.launching.job import answer; answer()"
+)
+_REFUSAL = b"trainprobe refuses: "
+
+
+@dataclass(frozen=True)
+class Job:
+    """It is pickled for workers. Its paths are absolute: the script may change its directory."""
+
+    folder: Path | None = None  # None: nothing is stored
+    is_monitor: bool = False
+    keywords: dict[str, Any] = field(default_factory=dict)  # of record() or monitor()
+    seed: int | None = None
+    framework: str = frameworks.TORCH
+    may_start_ranks: bool = False  # then the world size is not known yet
+    directory: Path | None = None  # in which it was started
+
+    def build(self, **changed: Any) -> "Recorder | Monitor":
+        """This imports NumPy."""
+        assert self.folder is not None
+        if self.is_monitor:
+            from trainprobe.monitoring import monitor
+
+            return monitor(None, None, self.folder, **self.keywords | changed)
+        from trainprobe.recording import record
+
+        return record(None, self.folder, **self.keywords | changed)
+
+
+def prepare(job: Job) -> None:
+    """Refuses bad options and an unusable folder, and removes a run that is to be overwritten.
+
+    That takes NumPy and, for some options, the framework. So another process does it.
+    """
+    if "numpy" in sys.modules and job.framework in sys.modules:
+        _prepare(job)
+        return
+    command = [sys.executable, "-c", _CHECK, *sys.path]
+    done = subprocess.run(command, input=pickle.dumps(job), capture_output=True)
+    if _REFUSAL in done.stdout:
+        raise TrainprobeError(os.fsdecode(done.stdout.partition(_REFUSAL)[2]))
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise TrainprobeError(
+            f"the options could not be checked ({cause or f'exit code {done.returncode}'}). "
+            "Check the installation with `trainprobe selftest`."
+        )
+
+
+def answer() -> None:
+    try:
+        _prepare(pickle.load(sys.stdin.buffer))
+    except TrainprobeError as error:
+        sys.stdout.buffer.write(_REFUSAL + os.fsencode(str(error)))
+    sys.stdout.flush()
+    os._exit(0)  # a framework's teardown takes a second
+
+
+def _prepare(job: Job) -> None:
+    from trainprobe import monitoring, recording
+
+    built = job.build()
+    if not (sys.modules.get(job.framework) or find_spec(job.framework)):
+        frameworks.require(job.framework)
+    if job.framework == frameworks.MINDSPORE and ranks.is_scheduler():
+        return
+    rank, world_size = ranks.from_variables(job.framework)
+    if isinstance(built, recording.Recorder):
+        recording.session_of(built).prepare(job.framework, rank, world_size, job.may_start_ranks)
+    else:
+        monitoring.prepare(built, rank, world_size)

@@ -1,0 +1,168 @@
+"""The recording or monitor of one process: it starts when the script imports its framework."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any
+
+from trainprobe.capture import frameworks, ranks
+from trainprobe.launching import hooks
+from trainprobe.launching.job import Job
+from trainprobe.launching.ownership import Ownership, RunClaim, Standing, group_of_ranks
+from trainprobe.schema.errors import warn
+
+# Where a process gets its rank: modules, and their function that ends with the group in place.
+_GROUP_MAKERS = {
+    frameworks.TORCH: [("torch.distributed.distributed_c10d", "_update_default_pg")],
+    frameworks.MINDSPORE: [
+        ("mindspore.communication", "init"),
+        ("mindspore.communication.management", "init"),
+        ("mindspore.mint.distributed", "init_process_group"),
+    ],
+}
+# Gives the process its rank, and returns its group of processes with that group's standing.
+Identify = Callable[[], tuple[str, Standing]]
+
+
+class Process:
+    """Its hooks are there from the framework's import on, and its files from the first model call.
+
+    Until an optimizer has stepped, it can start again under another rank.
+    """
+
+    def __init__(self, job: Job, ownership: Ownership, undo: ExitStack) -> None:
+        self.job, self.ownership, self._undo = job, ownership, undo
+        self._identify: Identify | None = None
+        self._is_worker = self._has_framework = self._has_ended = False
+        self._opened: Any = None  # the Recorder or Monitor
+        self._claim: RunClaim | None = None
+        self._rank = 0, 1
+        self._started_as = ranks.from_variables(job.framework)
+
+    def watch_imports(self) -> None:
+        def on_import(_: object) -> None:
+            self._undo.enter_context(hooks.on_main_thread(self.job.framework, self._on_framework))
+
+        self._undo.enter_context(hooks.after_import(self.job.framework, on_import))
+
+    def begin(self, identify: Identify | None = None) -> None:
+        """A worker has `identify`. In a fork, the inherited files and claim are the parent's."""
+        self._is_worker, self._claim = identify is not None, None
+        self._identify = identify or self._as_the_script
+        if self._has_framework:
+            self._safely(self._start)
+
+    def end(self, error: BaseException | None, has_live_workers: bool = False) -> None:
+        with self.ownership.state() as state:
+            holder, has_refused = state.group, bool(state.refused)
+        claim = self._claim
+        if claim and claim.is_held and claim.group == holder:
+            if has_refused and not (claim.has_trained or self._is_worker or self.job.is_monitor):
+                self._session().attachments.problem = "its workers were not recorded"
+        elif self._is_worker or holder or has_live_workers:
+            self._give_up()
+        elif not self._has_framework:  # it leaves an empty run, which says how the script ended
+            self._on_framework()
+        self._has_ended = True
+        opened, self._opened = self._opened, None
+        if opened is not None:
+            opened.__exit__(error and type(error), error, None)
+
+    def _give_up(self) -> None:
+        if self._claim is not None:
+            self._claim.give_up()
+        if self._opened is not None and not self.job.is_monitor:
+            self._session().drop_rank()
+
+    def _as_the_script(self) -> tuple[str, Standing]:
+        world_size = ranks.from_variables(self.job.framework)[1]
+        return group_of_ranks(world_size) if world_size > 1 else "script", Standing.SCRIPT
+
+    def _step_aside(self) -> None:
+        """For a worker that calls record() itself."""
+        self._give_up()
+        self.end(None)
+
+    def _session(self) -> Any:
+        from trainprobe.recording import session_of
+
+        return session_of(self._opened)
+
+    def _on_framework(self) -> None:
+        if not self._has_framework:
+            self._has_framework = True
+            self._safely(self._set_up)
+
+    def _set_up(self) -> None:
+        from trainprobe.capture.setups import files
+
+        frameworks.require(self.job.framework)
+        self._undo.enter_context(files.started_in(self.job.directory))
+        for module, name in _GROUP_MAKERS[self.job.framework]:
+
+            def wrap(home: Any, name: str = name) -> None:
+                if hasattr(home, name):
+                    self._undo.enter_context(hooks.wrapped(home, name, self._around_new_group))
+
+            self._undo.enter_context(hooks.after_import(module, wrap))
+        if not self.job.is_monitor:
+            from trainprobe.recording import session_of
+
+            recorder: Any = self.job.build(overwrite=self._overwrites())
+            attachments = session_of(recorder).attachments
+            # Building and loading a model is not training; its result is recorded as the weights.
+            attachments.wait_for_model = attachments.waits_for_restart = True
+            self._opened = recorder.__enter__()
+        if self._identify is not None:
+            self._start()
+
+    def _overwrites(self) -> bool:
+        """A launcher's rank may still find files that a slower rank is to remove."""
+        return bool(self.job.keywords.get("overwrite")) and self._started_as[1] > 1
+
+    def _start(self, in_group: bool = False) -> None:
+        assert self._identify is not None and self.job.folder is not None
+        self._give_up()
+        group, standing = self._identify()
+        self._rank = rank, world_size = self._present_rank()
+        if in_group:
+            group, standing = group_of_ranks(world_size), Standing.RANK
+        claim = self._claim = RunClaim(self.ownership, self.job.folder, group, standing, rank)
+        if self.job.is_monitor:
+            from trainprobe.monitoring import with_claim
+
+            before, self._opened = self._opened, None
+            if before is not None:
+                before.__exit__(None, None, None)
+            monitor: Any = self.job.build(overwrite=self._overwrites())
+            self._opened = with_claim(monitor, claim).__enter__()
+        elif self._opened is not None:
+            self._session().attachments.step_aside = self._step_aside if self._is_worker else None
+            self._session().restart(claim)
+
+    def _present_rank(self) -> tuple[int, int]:
+        settings = import_module(f"trainprobe.capture.{self.job.framework}.settings")
+        rank: tuple[int, int] = settings.rank_and_world_size()
+        return rank
+
+    def _around_new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        is_destroyed = args[:1] == (None,) and self.job.framework == frameworks.TORCH
+        if self._claim and not (is_destroyed or self._claim.has_trained) and hooks.is_main_thread():
+            self._safely(self._join_group)
+        return result
+
+    def _join_group(self) -> None:
+        assert self._claim is not None
+        rank = self._present_rank()
+        if rank != self._rank or (self._is_worker and self._claim.group != group_of_ranks(rank[1])):
+            self._start(in_group=True)
+
+    def _safely(self, action: Callable[[], None]) -> None:
+        """The script is running by now, so nothing is refused any more."""
+        if self._has_ended:
+            return
+        try:
+            action()
+        except Exception as error:
+            warn(f"this process is not recorded: {str(error).rstrip('.')}. The script goes on.")
