@@ -51,7 +51,7 @@ class Following:
 
     def __init__(self, job: Job, ownership: Ownership, undo: ExitStack) -> None:
         self._job, self._ownership, self._undo = job, ownership, undo
-        self.process = job.folder and Process(job, ownership, undo)
+        self.process = Process(job, ownership, undo) if job.folder else None
         self.first_pid = os.getpid()
         self.forget_workers()
         _following[:] = [self]

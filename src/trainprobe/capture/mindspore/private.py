@@ -1,12 +1,14 @@
 """All that the recorder and the monitor use of MindSpore's private interface."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 
 # It has moved, and asking for it in the old place warns.
 api: Any = sys.modules.get("mindspore.graph.api") or sys.modules["mindspore.common.api"]
@@ -59,6 +61,30 @@ class Patch:
 def unobserved() -> Iterator[None]:
     """Neither autograd nor a dispatch mode sees what runs inside."""
     with getattr(ms._c_expression, "_DisableMsDispatchMode", nullcontext)(), ms._no_grad():
+        yield
+
+
+@functools.cache
+def absorb_numpy_fault() -> None:
+    """Under NumPy 2, MindSpore 2.10 fails the first call that is given a number, with SystemError.
+
+    That is when it loads NumPy's C interface, once. It could be a call of ours, or one that only a
+    dispatch mode passes through Python. This one loads it too, and is refused before it starts the
+    runtime, so the script can still choose its device.
+    """
+    if np.lib.NumpyVersion(np.__version__).major >= 2:
+        with _without_stderr(), suppress(Exception):
+            ms.ops.Reshape()(ms.Tensor([0.0]), (object(),))
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Both Python's and that of native code."""
+    with open(os.devnull, "w") as nothing, redirect_stderr(nothing), ExitStack() as undo:
+        with suppress(OSError):  # it is closed
+            undo.callback(os.close, before := os.dup(2))
+            undo.callback(os.dup2, before, 2)
+            os.dup2(nothing.fileno(), 2)
         yield
 
 

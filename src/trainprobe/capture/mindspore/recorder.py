@@ -71,6 +71,7 @@ class MindSporeRecorder:
             self._recording.fail(error)
 
     def _install(self, models: Sequence[Any] | None, checker: Checker | None) -> None:
+        private.absorb_numpy_fault()
         self._context = context = Context(self._recording, models, checker)
         self._state, self._backward = StateRecorder(context), Backward(context)
         context.watch = self._backward.watch

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from trainprobe.capture.mindspore import graph_dump
+from trainprobe.capture.mindspore.private import absorb_numpy_fault
 from trainprobe.capture.ranks import is_scheduler
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.steps import BaseSteps
@@ -14,6 +15,7 @@ from trainprobe.compat.mindspore.dumper import Dumper
 
 class Steps(BaseSteps):
     def __init__(self, config: Config) -> None:
+        absorb_numpy_fault()
         dumper = Dumper(config)
         super().__init__(dumper)
         self._calls, self._stock = Calls(dumper), apis()

@@ -5,7 +5,7 @@ from functools import cache
 
 import mindspore as ms
 
-from trainprobe.replay.mindspore import internals
+from trainprobe.capture.mindspore.private import absorb_numpy_fault
 from trainprobe.replay.mindspore.kernel import MindSporeKernel, is_own_device, target_of
 from trainprobe.replay.mindspore.recorded import rebuild
 from trainprobe.replay.mindspore.reproducer import write_inputs, write_reproducer
@@ -22,7 +22,7 @@ def _can_run(device: str) -> bool:
 
 def _works(device: str) -> bool:
     try:
-        internals.warm_up()
+        absorb_numpy_fault()
         (ms.Tensor([0.0]) + 1).asnumpy()
     except Exception:
         return False

@@ -20,11 +20,6 @@ from trainprobe.replay.invocation import Array, CannotRunError
 _ENTRY = "pyboost_"
 
 
-def warm_up() -> None:
-    with contextlib.suppress(SystemError):  # under NumPy 2, MindSpore 2.10 fails its first reshape
-        ms.ops.Reshape()(ms.Tensor([0.0]), (1,))
-
-
 def _kind(kernel: str) -> Any:
     for home in generated, ms.ops.operations, ms.ops.operations._grad_ops:
         kind = vars(home).get(kernel)

@@ -55,6 +55,7 @@ class MindSporeWatch(Watch):
     ) -> None:
         """Without models or an optimizer, it takes those that it sees updated."""
         super().__init__(models, owner, ms.Tensor)
+        private.absorb_numpy_fault()
         self.optimizers, self._finds_optimizers = optimizers, not optimizers
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
