@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from trainprobe.analysis.trend.alerts import Alert, gravity, incidents
 from trainprobe.analysis.trend.watcher import Watcher
 from trainprobe.capture import frameworks
+from trainprobe.capture.disk import ROW_BYTES, JobDisk, given_reserve, stop_reason
 from trainprobe.capture.monitoring.plan import Plan
 from trainprobe.capture.ranks import is_scheduler
 from trainprobe.formats.documents import read_document
@@ -64,6 +65,7 @@ class MonitorSession:
         start_watch, (self._rank, self._world_size) = _prepare(framework, model, optimizer, plan)
         self.plan, self._settings, self._process = plan, settings, os.getpid()
         self._undo = ExitStack()
+        self._disk = JobDisk(settings.folder, framework, self._world_size, plan.ranks, plan.steps)
         is_later = settings.claim is not None and settings.resume is False
         self._step = 0 if is_later else _first_step(settings, self._rank, self._world_size)
         self._writer: HistoryWriter | None = None
@@ -99,7 +101,7 @@ class MonitorSession:
             writer = self._undo.enter_context(_summary_writer(folder))
             protect(folder)
             self._outputs.append(history_tables.TensorBoardLog(writer))
-        self._writer = HistoryWriter(settings.folder, self._rank, self._world_size)
+        self._writer = HistoryWriter(settings.folder, self._rank, self._world_size, self._disk)
         if settings.csv_log:
             goes_on = settings.resume is not False
             self._outputs.append(history_tables.CsvLog(settings.folder / f"{name}.csv", goes_on))
@@ -135,7 +137,7 @@ class MonitorSession:
 
     def on_failure(self, error: Exception) -> None:
         if not self._problem:
-            self._problem = f"monitoring stopped at step {self._step}: {error!a}"
+            self._problem = f"monitoring stopped at step {self._step}: {stop_reason(error)}"
             self.watch.stop()
             if not isinstance(error, NotClaimedError):
                 warn(f"{self._problem}. The training goes on")
@@ -198,8 +200,11 @@ class MonitorSession:
         if self._writer is None:  # this rank was chosen later
             self._open_outputs()
         assert self._writer is not None
+        self._disk.measure(lambda: self.watch.models, self.watch.optimizers)
         self._writer.append(series, block)
         rows = history_tables.readings(series, block, self._rank) if self._outputs else []
+        if logs := self._settings.csv_log + self._settings.tensorboard:
+            self._disk.take(logs * len(rows) * ROW_BYTES)
         for output in list(self._outputs):
             if not _call_users(output, rows):
                 self._outputs.remove(output)
@@ -273,6 +278,7 @@ def prepare_folder(settings: Settings, rank: int, world_size: int) -> None:
     """Refuse what starting would, and clear the folder, for a monitor that starts later."""
     if settings.tensorboard and not find_spec("tensorboard"):
         _summary_writer(settings.folder)
+    given_reserve()
     _first_step(settings, rank, world_size)
     with _refused_if_unwritable(settings.folder):
         tempfile.TemporaryFile(dir=make_folder(settings.folder)).close()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import frameworks
+from trainprobe.capture.disk import given_reserve
 from trainprobe.capture.options import Options, refuse_torch_options
 from trainprobe.capture.ranks import is_scheduler
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from trainprobe.capture.torch.what_if import WhatIf
     from trainprobe.live import LiveComparison, NonfiniteWatch
     from trainprobe.store.claims import Claim
+    from trainprobe.store.space import Space
 
 _one_at_a_time = threading.Lock()
 _open: list["Session"] = []
@@ -43,6 +45,7 @@ class Attachments:
     # Known once it has started.
     gate: "CompileGate | None" = None
     dump_copies: Path | None = None
+    space: "Space | None" = None  # for those copies
     before_exit: list[Callable[[BaseException | None], None]] = field(default_factory=list)
 
 
@@ -62,9 +65,10 @@ class Session:
         `may_grow`: the script may start more ranks than `world_size`.
         """
         from trainprobe.schema.records import Header
-        from trainprobe.store.writer import ProcessWriter
+        from trainprobe.store.writer import prepare_folder
 
         options = self._options
+        given_reserve()
         if framework == frameworks.MINDSPORE:
             refuse_torch_options(options)
             if options.check or options.operators:
@@ -80,9 +84,7 @@ class Session:
                 options.layout.sizes(world_size)
         if rank in options.ranks or world_size == 1:
             header = Header(rank, world_size, framework, {}, options.for_header(), 0.0)
-            writer = ProcessWriter(self._folder, header, options.overwrite)
-            writer.close()
-            writer.path.unlink(missing_ok=True)
+            prepare_folder(self._folder, header, options.overwrite)
 
     def open(self) -> None:
         self._framework = framework = frameworks.framework_of(self._model)
@@ -132,6 +134,7 @@ class Session:
         (self._start_torch if self._framework == frameworks.TORCH else self._start_mindspore)(rank)
         if self.backend is not None:
             self.attachments.dump_copies = dump_copies(self._folder, rank)
+            self.attachments.space = self.backend.disk
 
     def _intervene_in_torch(self, undo: ExitStack) -> None:
         """On every rank, recorded or not: all must train alike."""

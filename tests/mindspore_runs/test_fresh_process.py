@@ -55,3 +55,19 @@ def test_a_monitor(run):
     folder = run("-m", "trainprobe", "run", *options, "train.py", "contextlib.nullcontext()")
     (rank,) = open_stored_history(folder / "long").ranks.values()
     assert (rank.steps.tolist(), rank.problems) == ([0, 1], [])
+
+
+def test_the_size_of_a_checkpoint(tmp_path):
+    script = """
+import mindspore as ms
+from trainprobe.capture.disk import JobDisk, Spans
+net, sizes = ms.nn.Dense(4, 8), JobDisk(None, "mindspore", 1, Spans(), Spans())
+optimizer = ms.nn.Adam(net.trainable_params())
+sizes.measure(lambda: [net], [optimizer])
+print(*sizes.checkpoint)
+sizes.measure_process()
+print(*sizes.checkpoint)
+"""
+    for line in python("-c", script, cwd=tmp_path).stdout.splitlines():
+        weights, state, _ = map(int, line.split())
+        assert (weights, state) == (160, pytest.approx(320, abs=32))  # with its counters

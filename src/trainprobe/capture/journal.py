@@ -52,7 +52,7 @@ class Journal:
         self.supervision = supervision
         self.signatures: dict[Hashable, int] = {}
         self._writer, self._on_error = writer, on_error
-        self._tensors = TensorWriter(writer.path, tensor_budget)
+        self._tensors = TensorWriter(writer.path, tensor_budget, writer.space)
         self._unwritten: list[SavedTensor] = []
         self._tables, self._part = Tables(), StepPart()
         self._table_sizes = dict.fromkeys(Tables.__struct_fields__, 0)

@@ -31,6 +31,10 @@ class Spans:
     def __contains__(self, number: int) -> bool:
         return not self.spans or any(low <= number <= high for low, high in self.spans)
 
+    @property
+    def has_end(self) -> bool:
+        return self.ends_before(_OPEN_END)
+
     def ends_before(self, number: int) -> bool:
         return bool(self.spans) and all(high < number for _, high in self.spans)
 

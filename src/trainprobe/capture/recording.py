@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from trainprobe.capture.disk import REMEDY, JobDisk
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import Choice, Selection
@@ -18,6 +19,7 @@ from trainprobe.capture.supervision import Decision, Supervision, Supervisor
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
 from trainprobe.store.claims import NotClaimedError
+from trainprobe.store.space import NoRoomError
 from trainprobe.store.writer import ProcessWriter
 
 _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
@@ -70,7 +72,11 @@ class Recording:
     ) -> None:
         self.folder, self.header, self.options = folder, header, options
         self.selection = Selection(options)
-        writer = self.writer = ProcessWriter(folder, header, options.overwrite, options.claim)
+        job = header.framework, header.world_size, options.ranks, options.steps
+        self.disk = JobDisk(folder, *job)
+        self.writer = writer = ProcessWriter(
+            folder, header, options.overwrite, options.claim, self.disk
+        )
         supervision = Supervision(supervisor, header.rank) if supervisor else None
         self.journal = Journal(writer, options.tensor_budget, self.fail, supervision)
         self._supervisor, self._decision = supervisor, Decision()
@@ -169,7 +175,10 @@ class Recording:
         if isinstance(error, NotClaimedError):
             self.writer.close()
             return
-        if isinstance(error, OSError | TrainprobeError):
+        remedy = ""
+        if isinstance(error, NoRoomError):
+            cause, remedy = repr(error), f" {REMEDY}."
+        elif isinstance(error, OSError | TrainprobeError):
             cause = f"writing failed ({getattr(error, 'strerror', None) or error})"
         else:
             cause = f"an internal error occurred ({type(error).__name__}: {error})"
@@ -179,7 +188,8 @@ class Recording:
                 salvage()
             except Exception:  # a missing end marker says the same
                 continue
-        warn(f"{problem}. The training goes on; the run in {self.folder} is incomplete.")
+        text = f"{problem}. The training goes on; the run in {self.folder} is incomplete.{remedy}"
+        warn(text, topic=remedy)
 
     def _store_step(self, whole: bool, last: bool) -> None:
         end = replace(self._backend.finish_step(whole, last), closed=last)

@@ -19,6 +19,7 @@ from trainprobe.formats.msprobe.redaction import may_hold_text, redact_entry
 from trainprobe.store.atomic import atomic_output, write_text
 from trainprobe.store.files import make_folder, own_file
 from trainprobe.store.redaction import redact_frame, redact_line, redact_message
+from trainprobe.store.space import Space
 
 TENSOR_FOLDER = "dump_tensor_data"
 _MAX_NAME_BYTES = 200
@@ -51,6 +52,7 @@ class DumpWriter:
     ) -> None:
         """`home` is where the folder will be moved, if it will."""
         self.folder, self.tensor_folder = folder, folder / TENSOR_FOLDER
+        self.space: Space | None = None  # of a dump that is written during a training
         self.names: set[str] = set()
         self.parents: dict[str, str | None] = {}
         self._stacks: dict[Stack, list[str]] = {}
@@ -70,8 +72,15 @@ class DumpWriter:
         self.reopen()
         if may_hold_text(text := json.dumps(fields)):
             text = json.dumps(redact_entry(name, fields))
-        self._write(f"{self._separator}{json.dumps(name)}: {text}")
+        text = f"{self._separator}{json.dumps(name)}: {text}"
+        self.take(len(text))
+        self._write(text)
         self._separator = ",\n"
+
+    def take(self, size: int) -> None:
+        """Raises NoRoomError instead of letting so many bytes be written."""
+        if self.space is not None:
+            self.space.take(size)
 
     def add_stack(self, name: str, stack: Stack) -> None:
         self._stacks.setdefault(stack, []).append(name)
@@ -101,17 +110,18 @@ class DumpWriter:
         groups = {str(n): [names, stack] for n, (stack, names) in enumerate(self._stacks.items())}
         for name, document in ("stack.json", groups), ("construct.json", self.parents):
             if self._has_extras:
-                write_text(self.folder / name, json.dumps(document, indent=1))
+                self.take(len(text := json.dumps(document, indent=1)))
+                write_text(self.folder / name, text)
             else:
                 (self.folder / name).unlink(missing_ok=True)
 
 
-def copy_dump(source: Path, target: Path) -> None:
+def copy_dump(source: Path, target: Path, space: Space | None = None) -> None:
     """Copies the plain files of a dump into the folder `target`, with their text hidden."""
     for origin in source.iterdir():
         mode, copied = origin.lstat().st_mode, target / origin.name
         if stat.S_ISDIR(mode):
-            copy_dump(origin, make_folder(target, origin.name))
+            copy_dump(origin, make_folder(target, origin.name), space)
         elif stat.S_ISREG(mode):
             # No tensor's file is ever rewritten, so a hard link will do, with the mode that it has.
             if source.name == TENSOR_FOLDER and not mode & stat.S_IWOTH:
@@ -119,6 +129,8 @@ def copy_dump(source: Path, target: Path) -> None:
                     copied.unlink(missing_ok=True)
                     os.link(origin, copied)
                     continue
+            if space is not None:
+                space.take(origin.stat().st_size)
             with atomic_output(copied) as scratch:
                 if origin.name in ("dump.json", "debug.json") and _has_text(origin):
                     _copy_entries(origin, scratch)

@@ -34,10 +34,13 @@ def warning_once_per_job(rank: int, is_first: Callable[[str], bool]) -> Iterator
         _job.clear()
 
 
-def warn(message: str) -> None:
-    """Warn without ever raising, even where warnings are turned into errors."""
+def warn(message: str, topic: str = "") -> None:
+    """Warn without ever raising, even where warnings are turned into errors.
+
+    A job's ranks give one warning for each `topic`, or else for each text.
+    """
     for rank, is_first in _job:
-        if not is_first(message):
+        if not is_first(topic or message):
             return
         message = f"on rank {rank}, and perhaps others: {message}"
     with suppress(OSError, ValueError):  # stderr may be closed, or lead to a full disk

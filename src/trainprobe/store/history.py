@@ -20,6 +20,7 @@ from trainprobe.store.files import make_folder, opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import this_job
 from trainprobe.store.redaction import redact_message
+from trainprobe.store.space import Space
 
 _VERSION = 1
 _PREAMBLE = frames.PREAMBLE.pack(b"\x89trainwatch\n", _VERSION)
@@ -49,7 +50,10 @@ def history_files(folder: Path) -> dict[int, list[Path]]:
 
 
 class HistoryWriter:
-    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+    def __init__(
+        self, folder: Path, rank: int, world_size: int, space: Space | None = None
+    ) -> None:
+        self._space = space or Space(folder)
         earlier = history_files(make_folder(folder)).get(rank)
         number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
         own = msgspec.msgpack.encode(_Header(rank, world_size, this_job(world_size)))
@@ -70,7 +74,9 @@ class HistoryWriter:
         parts = measured, rows[measured], with_vector, vectors[with_vector]
         head = _STEP.pack(len(measured), len(with_vector), bool(block.skipped[0]))
         payload = b"".join((head, *(part.tobytes() for part in parts)))
-        self._file.write(data + frames.pack(FrameType.STEP, payload, int(block.steps[0])))
+        data += frames.pack(FrameType.STEP, payload, int(block.steps[0]))
+        self._space.take(len(data))
+        self._file.write(data)
 
     def close(self, problem: str, failure: str = "") -> None:
         try:

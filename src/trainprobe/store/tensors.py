@@ -17,6 +17,7 @@ from trainprobe.store.appending import require_in_place
 from trainprobe.store.atomic import atomic_output
 from trainprobe.store.files import make_folder, open_plain
 from trainprobe.store.layout import tensor_file
+from trainprobe.store.space import Space
 
 FILE_BYTES = 64 << 20  # also bounds the copies that wait in memory
 _ENTRY_BYTES = 160  # what a tensor adds to a file's header, at most
@@ -39,8 +40,8 @@ def _digest(array: NDArray[Any], dtype: str) -> str:
 class TensorWriter:
     """Writes equal tensors once, and no more than `budget` bytes in all."""
 
-    def __init__(self, process_file: Path, budget: int) -> None:
-        self._process_file = process_file
+    def __init__(self, process_file: Path, budget: int, space: Space | None = None) -> None:
+        self._process_file, self._space = process_file, space or Space(process_file.parent)
         self.room = budget
         self._files: dict[str, int] = {}
         self._number = 0
@@ -65,6 +66,7 @@ class TensorWriter:
         if self._waiting:
             path, run = tensor_file(self._process_file, self._number), self._process_file.parent
             require_in_place(run)
+            self._space.take(self.waiting_bytes)
             make_folder(run, path.parent.name)
             with atomic_output(path) as scratch:
                 try:

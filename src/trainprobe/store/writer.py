@@ -1,5 +1,8 @@
 """Appends one process's records to its file."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -16,11 +19,17 @@ from trainprobe.store.job_warnings import forget_warnings
 from trainprobe.store.jobs import of_this_job
 from trainprobe.store.reader import read_header
 from trainprobe.store.redaction import redact_end, redact_part, redact_tables
+from trainprobe.store.space import Space
 
 
 class ProcessWriter:
     def __init__(
-        self, folder: Path, header: Header, overwrite: bool, claim: Claim | None = None
+        self,
+        folder: Path,
+        header: Header,
+        overwrite: bool,
+        claim: Claim | None = None,
+        space: Space | None = None,
     ) -> None:
         """With a claim, the file is made by the first `hold`, step or end."""
         self.path = layout.rank_file(folder, header.rank)
@@ -28,6 +37,7 @@ class ProcessWriter:
         self._redactor = _Redactor()
         self._header = of_this_job(header) if header.world_size > 1 else header
         self._overwrite, self._claim = overwrite, claim
+        self.space = space or Space(folder)
         self._file: AppendedFile | None = None
         self._start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
         self._start += frames.pack(FrameType.HEADER, self._encode(self._header))
@@ -43,6 +53,8 @@ class ProcessWriter:
         frame = frames.pack(frame_type, self._encode(self._redactor(record, step)), step)
         if self._file is not None or frame_type != FrameType.TABLES:
             self.hold()
+        if frame_type == FrameType.STEP:  # the end is always written, to say why it came
+            self.space.take(len(frame))
         if self._file is None:
             self._start += frame
         else:
@@ -53,17 +65,30 @@ class ProcessWriter:
             self._file.close()
 
     def _create(self) -> None:
-        folder = self.path.parent
-        try:
+        with _refused_if_unusable(folder := self.path.parent):
             _make_room(make_folder(folder), self._header, self._overwrite)
             self._file = AppendedFile(self.path, self._start)
-        except OSError as error:
-            if isinstance(error, FileExistsError) and folder.is_dir():
-                raise _occupied(folder) from None
-            cause = "it is a file" if folder.is_file() else error.strerror
-            raise TrainprobeError(
-                f"cannot record into {folder}: {cause}. Choose a folder that you can write to."
-            ) from None
+
+
+def prepare_folder(folder: Path, header: Header, overwrite: bool) -> None:
+    """Refuse or clear it as a writer would, without making a file that another job could meet."""
+    with _refused_if_unusable(folder):
+        _make_room(make_folder(folder), header, overwrite)
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(frames.MAGIC)
+
+
+@contextmanager
+def _refused_if_unusable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileExistsError) and folder.is_dir():
+            raise _occupied(folder) from None
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise TrainprobeError(
+            f"cannot record into {folder}: {cause}. Choose a folder that you can write to."
+        ) from None
 
 
 class _Redactor:

@@ -60,6 +60,7 @@ class MindSporeRecorder:
             stored["depth"] = "modules"
         header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
         self._recording = Recording(folder, header, options, self, supervisor)
+        self.disk = self._recording.disk
         self._setup, self._waiting = Keeper(folder, header.rank), wait_for_model
         self._in_bytecode: list[tuple[Callable[[Any], None], list[private.Patch]]] = []
         self._patches: list[private.Patch] = []
@@ -236,10 +237,12 @@ class MindSporeRecorder:
 
     def _before_update(self, optimizer: Any) -> None:
         self._keep_setup("the update")
+        self.disk.measure(self._context.models.roots, [optimizer])
         self._setup.add_optimizer(optimizer)
 
     def _on_root_forward(self) -> None:
         self._keep_setup("the start")
+        self.disk.measure(self._context.models.roots)
         self._waiting = False
         self.follow_selection()
 

@@ -66,6 +66,7 @@ class TorchRecorder:
             options.layout.sizes(header.world_size)  # refused before the training starts
         self._lender = options.start_from and open_lender(options.start_from, header.rank)
         self._recording = Recording(folder, header, options, self, supervisor)
+        self.disk = self._recording.disk
         self._setup = Keeper(folder, header.rank)
         self._waiting, self._what_if = wait_for_model, what_if
         self._handles: list[Any] = []
@@ -183,10 +184,12 @@ class TorchRecorder:
 
     def _before_update(self, optimizer: Any) -> None:
         self._keep_setup("the update")
+        self.disk.measure(self._context.models.roots, [optimizer])
         self._setup.add_optimizer(optimizer)
 
     def _on_root_forward(self, inputs: Flattened) -> None:
         self._keep_setup("the start", in_forward=True)
+        self.disk.measure(self._context.models.roots)
         if self._borrower and self._recording.live:
             self._borrower.before_forward(self._recording.token, inputs)
         self._waiting = False

@@ -1,5 +1,6 @@
 """What the hooks share: the open step, its entries, and the guard that protects the training."""
 
+import math
 import os
 import sys
 import threading
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypeVar
 
+from trainprobe.capture.disk import JobDisk, stop_reason
+from trainprobe.capture.frameworks import MINDSPORE, TORCH
 from trainprobe.compat.config import Config
 from trainprobe.compat.dump_writer import DumpWriter, copy_dump, tensor_file_name
 from trainprobe.compat.dumping.earlier_dumps import EarlierStep
@@ -21,6 +24,7 @@ from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.session import open_session
 from trainprobe.store.atomic import atomic_output
 from trainprobe.store.files import make_folder
+from trainprobe.store.space import NoRoomError
 
 _MOST_WAITING = 4096  # tensors whose statistics the host has not fetched
 _Result = TypeVar("_Result")
@@ -52,6 +56,7 @@ class BaseDumper(ABC):
         self._owner, self._process = threading.get_ident(), os.getpid()
         self._lock, self._stacks = threading.RLock(), Stacks()
         self._queue: list[Entry] = []
+        self._disk: JobDisk | None = None
         self._bench: EarlierStep | None = None
         self._findings = 0  # entries kept for a NaN, or for another checksum
         self._warned: set[str] = set()
@@ -102,10 +107,16 @@ class BaseDumper(ABC):
                 )
         if writes:
             saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
+            if self._disk is None:
+                framework = MINDSPORE if config.framework == MINDSPORE else TORCH
+                job = framework, config.ranks, config.steps
+                self._disk = JobDisk.of_this_process(config.dump_path, *job)
+            self._disk.measure_process()
             folder = self.make_step_folder(config.dump_path)
             self.writer = DumpWriter(
                 folder, config.task, config.level, saves, config.extra_info, config.framework
             )
+            self.writer.space = self._disk
 
     def make_step_folder(self, root: Path, *own: str) -> Path:
         """The open step's folder of this process, below `root` and `own`."""
@@ -130,7 +141,8 @@ class BaseDumper(ABC):
             writer.close()
             if (recorder := open_session()) and (kept := recorder.attachments.dump_copies):
                 try:
-                    copy_dump(writer.folder, self.make_step_folder(kept.parent, kept.name))
+                    target = self.make_step_folder(kept.parent, kept.name)
+                    copy_dump(writer.folder, target, recorder.attachments.space)
                 except (OSError, TrainprobeError):
                     self.warn_once(f"cannot copy the dump into {kept}")
         self.folder, self.epoch, self.token = None, self.epoch + 1, -1
@@ -170,7 +182,9 @@ class BaseDumper(ABC):
     def fail(self, error: Exception) -> None:
         """dump.json keeps its open end, by which readers know that it is incomplete."""
         self.ended, self._queue = True, []
-        if isinstance(error, OSError):
+        if isinstance(error, NoRoomError):
+            cause = stop_reason(error)
+        elif isinstance(error, OSError):
             cause = f"writing failed ({error.strerror or error})"
         elif isinstance(error, TrainprobeError):
             cause = str(error).rstrip(".")
@@ -256,6 +270,8 @@ class BaseDumper(ABC):
             for item, described, tensor in entry.tensors:
                 described["data_name"] = tensor_file_name(item, self.suffix)
                 path = self.writer.tensor_folder / described["data_name"]
+                if not getattr(tensor, "is_sparse", False):  # whose shape says nothing of its size
+                    self.writer.take(math.prod(tensor.shape) * tensor.itemsize)
                 # Through a Python file, so that a full disk is an OSError with its cause.
                 with atomic_output(path) as scratch, scratch.open("wb") as file:
                     self._save(tensor, file)

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainprobe.capture.disk import ROW_BYTES
 from trainprobe.compat.monitor import outputs
 from trainprobe.compat.monitor.anomalies import Rules, append_events
 from trainprobe.compat.monitor.exchanges import ExchangeFilter
@@ -82,6 +83,8 @@ class Collection:
         self.open()
         self.count += 1
         self.lines = [line for each in self._exchanges.kept(records) for line in self._lines(each)]
+        if self._folder is not None:
+            self._session.take_room(self._folder, len(self.lines) * ROW_BYTES)
         if self._board is not None:
             self._draw(step)
         elif self._folder is not None:

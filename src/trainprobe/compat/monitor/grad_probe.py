@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from trainprobe.capture.disk import ROW_BYTES
 from trainprobe.compat.config import Config
 from trainprobe.compat.monitor.outputs import append_rows
 from trainprobe.compat.monitor.requests import Record, Request
@@ -37,6 +38,7 @@ class GradProbe:
         rows, self._rows = [self._rows[r.key] for r in records if r.key in self._rows], {}
         self._was_due = True
         if rows:
+            self.session.take_room(self._config.dump_path, len(rows) * ROW_BYTES)
             with atomic_output(self._folder() / f"{PROBE}_{step}.csv") as scratch:
                 append_rows(scratch, list(rows[0]), ([*r.values()] for r in rows), "utf-8-sig")
 
@@ -57,6 +59,7 @@ class GradProbe:
         if level == "L0":
             row["MD5"] = crc32(framework.on_host(values))
         else:
+            self.session.take_room(self._config.dump_path, size)  # a byte for each sign
             path = sign_file(self._folder(f"step{self.session.step}"), key.name)
             write_npy(framework.on_host(values > 0), path)
         if level == "L2":

@@ -6,9 +6,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
+from trainprobe.capture import frameworks
+from trainprobe.capture.disk import JobDisk, stop_reason
 from trainprobe.capture.monitoring.plan import Plan
+from trainprobe.capture.options import Spans
 from trainprobe.capture.selection import PatternSet
 from trainprobe.compat.monitor.frameworks import Chosen, framework_of
 from trainprobe.compat.monitor.requests import Names, Record, Request
@@ -40,6 +44,7 @@ class Session:
         self._request: Request | None = None
         self._checked: Request | None = None
         self._described: dict[Key, tuple[list[int], str] | None] = {}  # in the order of the rows
+        self._disk: JobDisk | None = None
         self._turns: Counter[str] = Counter()
         self._skips, self._has_failed, self._is_open = 0, False, True
         self.framework = framework = framework_of(model, optimizer, self, self._place)
@@ -63,6 +68,14 @@ class Session:
             if self.step == self._first_step and not (self._has_failed or quietly):
                 warn("the monitor saw no step end, so it wrote nothing")
 
+    def take_room(self, folder: Path, size: int) -> None:
+        """Raises NoRoomError instead of letting so many bytes be written into `folder`."""
+        if self._disk is None:
+            framework = frameworks.framework_of(self.models)
+            self._disk = JobDisk.of_this_process(folder, framework, Spans(), Spans())
+        self._disk.measure(lambda: self.models, self.watch.optimizers)
+        self._disk.take(size)
+
     def split(self, name: str) -> tuple[int, str]:
         """The virtual stage, and the name within it."""
         stage, _, rest = name.partition(".")
@@ -81,7 +94,8 @@ class Session:
         if not self._has_failed:
             self._has_failed = True
             self.watch.stop()
-            warn(f"monitoring stopped at step {self.step}: {error!a}. The training goes on")
+            reason = stop_reason(error)
+            warn(f"monitoring stopped at step {self.step}: {reason}. The training goes on")
 
     def _safely(self, action: Callable[[], None]) -> None:
         try:
