@@ -231,11 +231,12 @@ class MindSporeRecorder:
         return result
 
     def _keep_setup(self, moment: str) -> None:
-        self._recording.writer.hold(is_update=moment == "the update")
+        self._recording.writer.hold()
         moment = f"{moment} of step {self._recording.journal.step}"
         self._setup.take(moment, self._context.models.roots())
 
     def _before_update(self, optimizer: Any) -> None:
+        self._recording.writer.hold(is_update=True)
         self._keep_setup("the update")
         self.disk.measure(self._context.models.roots, [optimizer])
         self._setup.add_optimizer(optimizer)

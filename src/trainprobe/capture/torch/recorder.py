@@ -178,11 +178,12 @@ class TorchRecorder:
                 self._mode.choose_again()
 
     def _keep_setup(self, moment: str, in_forward: bool = False) -> None:
-        self._recording.writer.hold(is_update=moment == "the update")
+        self._recording.writer.hold()
         moment = f"{moment} of step {self._recording.journal.step}"
         self._setup.take(moment, self._context.models.roots(), in_forward)
 
     def _before_update(self, optimizer: Any) -> None:
+        self._recording.writer.hold(is_update=True)
         self._keep_setup("the update")
         self.disk.measure(self._context.models.roots, [optimizer])
         self._setup.add_optimizer(optimizer)
