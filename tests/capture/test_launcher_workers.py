@@ -2,6 +2,8 @@
 
 import socket
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from capture.runs import find, python, steps_of
@@ -78,17 +80,18 @@ def run(tmp_path, monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "temporary").mkdir()
+    temporary = tempfile.TemporaryDirectory()  # with a short path, since sockets are made in it
 
     def stderr_of(*arguments, options="", folder="run", check=True):
         command = "-m", "trainprobe", "run", "-o", folder, *options.split(), "train.py"
-        variables = {"TMPDIR": str(tmp_path / "temporary")}
+        variables = {"TMPDIR": temporary.name}
         done = python(*command, *arguments, cwd=tmp_path, check=check, variables=variables)
         (tmp_path / "store").unlink(missing_ok=True)
-        assert not list(tmp_path.glob("temporary/trainprobe*"))
+        assert not list(Path(temporary.name).glob("trainprobe*"))
         return done.stderr
 
-    return stderr_of
+    with temporary:
+        yield stderr_of
 
 
 def assert_trained(folder, ranks):

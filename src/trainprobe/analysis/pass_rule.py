@@ -100,7 +100,12 @@ def _too_far_apart(inquiry: Inquiry, errors: ResultErrors, entered: float) -> It
         yield from _beyond(inquiry, gradients, limit)
     yield from _beyond(inquiry, errors.outputs(ResultKind.SAVED), limit)
     yield from _beyond(inquiry, errors.weights(), limit)
-    yield from _beyond(inquiry, errors.optimizer_state(), limit)
+    state = errors.optimizer_state()
+    for a, b in (
+        result.values for _, result in state
+    ):  # it has no bound of its own for the table to show
+        inquiry.bounds.setdefault((inquiry.graphs[0].hashes[a], inquiry.graphs[1].hashes[b]), limit)
+    yield from _beyond(inquiry, state, limit)
     if not history.updates_differ and (updates := list(errors.updates())):
         ratio, cosine = (statistics.median(each) for each in zip(*updates, strict=True))
         if ratio > _UPDATE_RATIO or cosine < _UPDATE_COSINE:

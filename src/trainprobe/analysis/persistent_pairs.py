@@ -110,6 +110,10 @@ class PersistentPairs:
         if is_written_later or kind != ResultKind.STATE:
             found = inquiry.meet(*values, calls)
             inquiry.confirm(found.leads if found else ())
+        elif found := inquiry.measure(*values, calls[1]):
+            inquiry.pairs.setdefault(
+                (graphs[0].hashes[values[0]], graphs[1].hashes[values[1]]), found
+            )
 
     def _kind(self, tensor: Persistent) -> ResultKind:
         graph = self._graphs[1]

@@ -17,7 +17,7 @@ from trainprobe.analysis.results import (
     judged_results,
     results_of,
 )
-from trainprobe.schema.records import NONE
+from trainprobe.schema.records import NONE, Kind
 from trainprobe.schema.run import Process, Run
 
 _CALL = {"rank": int, "step": int, "call": int, "phase": str, "module": str, "op": str}
@@ -72,6 +72,8 @@ def comparison_rows(inquiry: Inquiry, is_after_a_cause: bool) -> Iterator[Row]:
     behind = _aftermath(inquiry, causes, is_after_a_cause) if causes or is_after_a_cause else None
     blank, no_metrics = [None] * len(_TENSOR), [None] * len(_METRICS)
     for index, other in enumerate(inquiry.alignment.suspect.partner):
+        if other == NONE and suspect.roles[index].kind == Kind.STATE:
+            continue  # the new weights stand for the state of another optimizer
         for name, a, b, result, error, bound, _ in judged_results(inquiry, index, index in causes):
             if behind and behind.reached[index] and result == ROUNDING:
                 result = FOLLOWS if (error or 0.0) > behind.limit else result
@@ -85,7 +87,8 @@ def comparison_rows(inquiry: Inquiry, is_after_a_cause: bool) -> Iterator[Row]:
                 *([getattr(metrics, name) for name in _METRICS] if metrics else no_metrics),
             ]
     for index, other in enumerate(inquiry.alignment.reference.partner):
-        for name, a in results_of(reference, index).items() if other == NONE else ():
+        is_lone = other == NONE and reference.roles[index].kind != Kind.STATE
+        for name, a in results_of(reference, index).items() if is_lone else ():
             start = _call(reference, index)
             start[2], module = None, start[4]
             known = [index, module, *_tensor(reference, a)]

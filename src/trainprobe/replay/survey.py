@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from trainprobe.analysis.unseen_kernels import results_of_unseen_kernels
+from trainprobe.capture.frameworks import TORCH
 from trainprobe.capture.selection import PatternSet, enclosing_paths, operator_names
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.replay import recorded, standards
@@ -42,7 +43,9 @@ class Survey:
         for process in self._run.processes.values():
             for step in map(process.step, process.step_numbers):
                 self.steps.add(step.number)
-                for index, place in results_of_unseen_kernels(step):
+                # MindSpore hides some of its own kernels, which the verdict says.
+                is_torch = process.header.framework == TORCH
+                for index, place in results_of_unseen_kernels(step) if is_torch else ():
                     if self._is_wanted("", "", step, index):
                         self.unseen_kernels[place] += 1
                 for index, call in enumerate(step.calls):

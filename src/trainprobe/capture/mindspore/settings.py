@@ -11,15 +11,11 @@ from mindspore import communication
 
 from trainprobe.capture import frameworks, ranks
 from trainprobe.capture.mindspore import elements
+from trainprobe.schema.optimizer_formulas import FORMULAS
 
 _SETTINGS = {"eps": "eps", "epsilon": "eps", "nesterov": "nesterov", "use_nesterov": "nesterov"}
 _SETTINGS |= {"momentum": "momentum", "dampening": "dampening", "use_amsgrad": "amsgrad"}
-# Where equal settings do not give PyTorch's update. It explains a difference that is measured.
 _WITH_FORMULAS = ("mindspore.nn.", "mindspore.experimental.")
-_FORMULAS = {
-    "Adam": "MindSpore's Adam adds eps before it corrects the bias",
-    "AdamWeightDecay": "AdamWeightDecay corrects no bias",
-}
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -66,9 +62,8 @@ def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
         )
         groups = [{"lr": rate, "weight_decay": decay, **shared} for rate, decay in own]
     kind = type(optimizer)
-    if kind.__name__ in _FORMULAS and kind.__module__.startswith(_WITH_FORMULAS):
-        formula = f"{_FORMULAS[kind.__name__]}, unlike experimental.optim.AdamW"
-        groups = [{**group, "formula": formula} for group in groups]
+    if kind.__name__ in FORMULAS and kind.__module__.startswith(_WITH_FORMULAS):
+        groups = [{**group, "formula": FORMULAS[kind.__name__]} for group in groups]
     plain = ({name: _plain(value, optimizer) for name, value in g.items()} for g in groups)
     return [{name: value for name, value in g.items() if value is not None} for g in plain]
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from trainprobe.schema.hidden import HIDDEN_START, is_hidden
+from trainprobe.schema.optimizer_formulas import FORMULAS
 from trainprobe.store.redaction.credentials import (
     SHAPES,
     is_credential,
@@ -86,6 +87,8 @@ def _is_name(key: str) -> bool:
 def _may_stay(path: str, text: str, operator: str) -> bool:
     if operator and (path in _CODE or "einsum" in operator.lower()):
         return redact_text(text) == text
+    if text in FORMULAS.values():
+        return True
     return (not text or not _is_data(path)) and is_option(text)
 
 
