@@ -23,8 +23,9 @@ _NOISE_ROUNDOFFS = 16
 _NOISY_STEP, _MOST_NOISE = 0.125, 1.25
 _SCALED = 1 / 3  # the distance of a tensor from 1.5 times itself
 _MOST_TERMS = 64
-# Half of a gradient's terms may be others.
-_MOST_RATIO, _LEAST_COSINE = 2.0, 0.5
+# The ratio of norms and the cosine, if half of a gradient's terms are others. Among a few elements,
+# chance takes both further, though not as far as tripling or negating does.
+_AMONG_MANY, _AMONG_FEW, _FEW = (2.0, 0.5), (2.5, 0.25), 16
 
 Errors = list[tuple[float, Result]]  # NaN where there is nothing to measure
 
@@ -149,14 +150,15 @@ class ResultErrors:
 
     def _points_the_same_way(self, gradient: Result) -> bool:
         """All that can be asked in a noisy step, or of an expert that got another token. A
-        negated, doubled or unrelated gradient fails it."""
+        negated or tripled gradient fails it."""
         x, y = self._fingerprints(gradient)
         if not (has_sketch(x) and len(x.sketch) == len(y.sketch) and x.norm and y.norm):
             return False
         scale, ratio = math.log(self._inquiry.scale), math.log(y.norm / x.norm)
-        is_alike = min(abs(ratio), abs(ratio - scale)) < math.log(_MOST_RATIO)
+        most_ratio, least_cosine = _AMONG_FEW if len(x.sketch) <= _FEW else _AMONG_MANY
+        is_alike = min(abs(ratio), abs(ratio - scale)) < math.log(most_ratio)
         lengths = float(np.linalg.norm(x.sketch) * np.linalg.norm(y.sketch))
-        return is_alike and sketch_dot(x, y) > _LEAST_COSINE * lengths
+        return is_alike and sketch_dot(x, y) > least_cosine * lengths
 
     def _element_size(self, result: Result) -> float:
         norm = max(each.norm for each in self._fingerprints(result))
