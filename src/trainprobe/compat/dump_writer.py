@@ -14,8 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.msprobe.redaction import may_hold_text, redact_entry
 from trainprobe.store.atomic import atomic_output, write_text
 from trainprobe.store.files import make_folder, own_file
+from trainprobe.store.redaction import redact_frame, redact_line, redact_message
+from trainprobe.store.space import Space
 
 TENSOR_FOLDER = "dump_tensor_data"
 _MAX_NAME_BYTES = 200
@@ -23,7 +27,7 @@ Stack = tuple[str, ...]
 
 
 def frame_text(file: str, line: int, function: str, source: str) -> str:
-    return f"File {file}, line {line}, in {function}, \n {source}"
+    return f"File {file}, line {line}, in {function}, \n {redact_line(source)}"
 
 
 def tensor_file_name(item: str, suffix: str = ".pt") -> str:
@@ -48,6 +52,7 @@ class DumpWriter:
     ) -> None:
         """`home` is where the folder will be moved, if it will."""
         self.folder, self.tensor_folder = folder, folder / TENSOR_FOLDER
+        self.space: Space | None = None  # of a dump that is written during a training
         self.names: set[str] = set()
         self.parents: dict[str, str | None] = {}
         self._stacks: dict[Stack, list[str]] = {}
@@ -65,8 +70,17 @@ class DumpWriter:
 
     def add(self, name: str, fields: Any) -> None:
         self.reopen()
-        self._write(f"{self._separator}{json.dumps(name)}: {json.dumps(fields)}")
+        if may_hold_text(text := json.dumps(fields)):
+            text = json.dumps(redact_entry(name, fields))
+        text = f"{self._separator}{json.dumps(name)}: {text}"
+        self.take(len(text))
+        self._write(text)
         self._separator = ",\n"
+
+    def take(self, size: int) -> None:
+        """Raises NoRoomError instead of letting so many bytes be written."""
+        if self.space is not None:
+            self.space.take(size)
 
     def add_stack(self, name: str, stack: Stack) -> None:
         self._stacks.setdefault(stack, []).append(name)
@@ -82,7 +96,7 @@ class DumpWriter:
         self.reopen()
         self._write_extras()
         self._end = self._file.tell()
-        self._write(f'\n}}, "incomplete": {json.dumps(problem)}}}\n' if problem else "\n}}\n")
+        self._write(_ending(problem))
 
     def close(self) -> None:
         self._file.close()
@@ -96,17 +110,18 @@ class DumpWriter:
         groups = {str(n): [names, stack] for n, (stack, names) in enumerate(self._stacks.items())}
         for name, document in ("stack.json", groups), ("construct.json", self.parents):
             if self._has_extras:
-                write_text(self.folder / name, json.dumps(document, indent=1))
+                self.take(len(text := json.dumps(document, indent=1)))
+                write_text(self.folder / name, text)
             else:
                 (self.folder / name).unlink(missing_ok=True)
 
 
-def copy_dump(source: Path, target: Path) -> None:
-    """Copies the plain files of a dump into the folder `target`."""
+def copy_dump(source: Path, target: Path, space: Space | None = None) -> None:
+    """Copies the plain files of a dump into the folder `target`, with their text hidden."""
     for origin in source.iterdir():
         mode, copied = origin.lstat().st_mode, target / origin.name
         if stat.S_ISDIR(mode):
-            copy_dump(origin, make_folder(target, origin.name))
+            copy_dump(origin, make_folder(target, origin.name), space)
         elif stat.S_ISREG(mode):
             # No tensor's file is ever rewritten, so a hard link will do, with the mode that it has.
             if source.name == TENSOR_FOLDER and not mode & stat.S_IWOTH:
@@ -114,5 +129,44 @@ def copy_dump(source: Path, target: Path) -> None:
                     copied.unlink(missing_ok=True)
                     os.link(origin, copied)
                     continue
+            if space is not None:
+                space.take(origin.stat().st_size)
             with atomic_output(copied) as scratch:
-                shutil.copyfile(origin, scratch)
+                if origin.name in ("dump.json", "debug.json") and _has_text(origin):
+                    _copy_entries(origin, scratch)
+                elif origin.name == "stack.json":
+                    stacks = {key: _stack_group(value) for key, value in JsonEntries(origin)}
+                    scratch.write_text(json.dumps(stacks, indent=1))
+                else:
+                    shutil.copyfile(origin, scratch)
+
+
+def _has_text(dump: Path) -> bool:
+    entries = JsonEntries(dump, "data")
+    return any(redact_entry(name, entry) != entry for name, entry in entries)
+
+
+def _copy_entries(dump: Path, target: Path) -> None:
+    entries = JsonEntries(dump, "data")
+    next(iter(entries), None)  # the header comes before the first entry
+    header = {key: value for key, value in entries.header.items() if key != "incomplete"}
+    with target.open("w") as file:
+        file.write(json.dumps(header | {"data": {}})[:-2])
+        for number, (name, entry) in enumerate(entries):
+            text = json.dumps(redact_entry(name, entry))
+            file.write(f"{',' * bool(number)}\n{json.dumps(name)}: {text}")
+        problem = entries.problem or entries.header.get("incomplete")
+        file.write(_ending(str(problem or "")))
+
+
+def _ending(problem: str) -> str:
+    return f'\n}}, "incomplete": {json.dumps(redact_message(problem))}}}\n' if problem else "\n}}\n"
+
+
+def _stack_group(value: Any) -> Any:
+    """Either frames, or the names of entries and then their frames."""
+    if not isinstance(value, list):
+        return value
+    if len(value) == 2 and all(isinstance(part, list) for part in value):
+        return [value[0], _stack_group(value[1])]
+    return [redact_frame(str(frame)) for frame in value]

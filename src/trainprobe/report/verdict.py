@@ -8,13 +8,14 @@ import msgspec
 from trainprobe.analysis.completeness import counted
 from trainprobe.report.notebook import notebook_html
 from trainprobe.schema.findings import Culprit, Outcome
+from trainprobe.schema.hidden import without_digests
 
 _EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconsistent": 1, "inconclusive": 3}
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 
 
 class Verdict:
-    """`status` and `culprit` are the answer. Printed, it is the report of the command."""
+    """`passed`, `status` and `culprit` are the answer. Printed, it is the report of the command."""
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -22,9 +23,21 @@ class Verdict:
         self.culprit: Culprit | None = outcome.culprit
         self.further: tuple[Culprit, ...] = outcome.further
 
+    @property
+    def passed(self) -> bool:
+        """True exactly when the command would exit with 0."""
+        return exit_code(self) == 0
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"a verdict has no truth value: this one is {self.status!r}. Use `verdict.passed`, "
+            "as in `assert verdict.passed, verdict`."
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._outcome))
+        text = without_digests(msgspec.json.encode(self._outcome).decode())
+        result: dict[str, Any] = msgspec.json.decode(text)
         return result
 
     def __str__(self) -> str:
@@ -46,7 +59,7 @@ def outcome_of(verdict: Verdict) -> Outcome:
 
 def printable(text: str) -> str:
     """Names and source lines come from a file, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_digests(text))
 
 
 def location(file: str | None, line: int | None) -> str:
@@ -89,7 +102,7 @@ def headline(outcome: Outcome) -> str:
         "rounding": "rounding explains every difference",
         "accurate": "every operator that can be checked is as accurate as its type allows",
         "consistent": "the ranks' exchanges match, and their replicas are equal",
-        "clean": "no NaN or Inf reaches a recorded loss, gradient or weight",
+        "clean": "no NaN or Inf reaches a recorded loss, gradient, weight or state",
     }.get(outcome.status, "")
 
 

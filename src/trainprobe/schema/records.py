@@ -36,6 +36,7 @@ class Kind(IntEnum):
     SAVED = 7
     SAVED_GRADIENT = 8
     OPTIMIZER = 9
+    STATE = 10  # an optimizer's state, or a weight that is looked at again as its step ends
 
 
 class Origin(IntEnum):
@@ -107,6 +108,7 @@ class Signature(Struct, array_like=True, frozen=True, gc=False):
     requires_grad: tuple[int, ...] = ()  # input slots, here and below
     written: tuple[int, ...] = ()
     unread: tuple[int, ...] = ()
+    saved_text: dict[str, Any] = {}  # of a SAVED call: the hidden `arguments` in full
 
 
 class Value(Struct, array_like=True, gc=False, omit_defaults=True):
@@ -143,6 +145,10 @@ class Note(Struct, array_like=True, frozen=True, gc=False):
     topic: str  # unseen, error, changed, budget, unmatched, watched, event, compiled, widened
     text: str
     call: int = NONE
+
+
+# The text of a note that rules out a pass.
+OTHER_THREAD = "the model also ran on another thread, which is not recorded"
 
 
 class Check(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
@@ -193,6 +199,7 @@ class StepEnd(Struct, frozen=True, omit_defaults=True):
     scaled: bool = False  # a gradient scaler guarded the update, and skips it on overflow
     reduced_precision: tuple[str, ...] = ()  # "matmul", "conv": fp32 computed as TF32 or the like
     peers: tuple[int, ...] = ()  # groups whose ranks are known to run the same modules
+    closed: bool = False  # the recording closed in this step, so the program may have stopped early
 
 
 class Tables(Struct, omit_defaults=True):

@@ -19,6 +19,8 @@ from trainprobe.store.appending import AppendedFile
 from trainprobe.store.files import make_folder, opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import this_job
+from trainprobe.store.redaction import redact_message
+from trainprobe.store.space import Space
 
 _VERSION = 1
 _PREAMBLE = frames.PREAMBLE.pack(b"\x89trainwatch\n", _VERSION)
@@ -58,8 +60,14 @@ def history_files(folder: Path) -> dict[int, list[Path]]:
 
 class HistoryWriter:
     def __init__(
-        self, folder: Path, rank: int, world_size: int, selected: Sequence[tuple[int, int]] = ()
+        self,
+        folder: Path,
+        rank: int,
+        world_size: int,
+        selected: Sequence[tuple[int, int]] = (),
+        space: Space | None = None,
     ) -> None:
+        self._space = space or Space(folder)
         earlier = history_files(make_folder(folder)).get(rank)
         number = int(earlier[-1].suffixes[0][1:]) + 1 if earlier else 0
         own = msgspec.msgpack.encode(
@@ -75,7 +83,9 @@ class HistoryWriter:
         if new := series[self._written :]:
             data = frames.pack(FrameType.TABLES, msgspec.msgpack.encode(new))
         self._written = len(series)
-        self._file.write(data + frames.pack(FrameType.STEP, _packed(block), int(block.steps[0])))
+        data += frames.pack(FrameType.STEP, _packed(block), int(block.steps[0]))
+        self._space.take(len(data))
+        self._file.write(data)
 
     def close(
         self,
@@ -89,7 +99,8 @@ class HistoryWriter:
                 last = None
                 if closing is not None:
                     last = _Closing(closing.step, closing.series, _packed(closing.block))
-                end = msgspec.msgpack.encode(_End(problem, failure, last, dict(modules or {})))
+                texts = redact_message(problem), redact_message(failure)
+                end = msgspec.msgpack.encode(_End(*texts, last, dict(modules or {})))
                 self._file.write(frames.pack(FrameType.END, end))
         finally:
             self._file.close()
@@ -161,9 +172,9 @@ class StoredRank:
             self.jobs.add((header.world_size, header.job))
         elif frame_type == FrameType.END:
             end = decode(payload, type=_End)
-            self._failure, self.modules = end.failure, end.modules
+            self._failure, self.modules = redact_message(end.failure), end.modules
             self.closing = _unpacked(end.closing) if end.closing else None
-            self.problems += [end.problem] * bool(end.problem)
+            self.problems += [redact_message(end.problem)] * bool(end.problem)
         elif frame_type == FrameType.TABLES:
             for series in decode(payload, type=list[Series]):
                 if not soundness.is_shape(series.shape):

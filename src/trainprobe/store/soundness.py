@@ -29,7 +29,7 @@ _MOST_OPEN_CALLS = 10_000
 _MOST_DIMENSIONS = 64  # NumPy's limit
 _MOST_ELEMENTS = 1 << 63
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_OF_ONE_TENSOR = (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT, Kind.BOUNDARY_GRADIENT)
+_OF_ONE_TENSOR = (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT, Kind.BOUNDARY_GRADIENT, Kind.STATE)
 _FINGERPRINT_HEAD, _FINGERPRINT_TAIL = 52, 24
 
 
@@ -106,6 +106,7 @@ def _is_signature(signature: Signature) -> bool:
         and (count > 0 or signature.kind not in _OF_ONE_TENSOR)
         and _are_below(signature.requires_grad + signature.written + signature.unread, count)
         and _are_scalars(signature.arguments.values(), count)
+        and _are_scalars(signature.saved_text.values(), 0)
     )
 
 

@@ -1,45 +1,128 @@
 """Appends one process's records to its file."""
 
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import Header
+from trainprobe.schema.hidden import holds_hidden
+from trainprobe.schema.records import NONE, Header, Kind, RunEnd, StepPart, Tables
 from trainprobe.store import frames, layout
 from trainprobe.store.appending import AppendedFile
-from trainprobe.store.files import make_folder, remove
+from trainprobe.store.claims import Claim
+from trainprobe.store.files import make_folder
 from trainprobe.store.frames import FrameType
 from trainprobe.store.job_warnings import forget_warnings
 from trainprobe.store.jobs import of_this_job
 from trainprobe.store.reader import read_header
+from trainprobe.store.redaction import redact_end, redact_part, redact_tables
+from trainprobe.store.space import Space
 
 
 class ProcessWriter:
-    def __init__(self, folder: Path, header: Header, overwrite: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        header: Header,
+        overwrite: bool,
+        claim: Claim | None = None,
+        space: Space | None = None,
+    ) -> None:
+        """With a claim, the file is made by the first `hold`, step or end."""
         self.path = layout.rank_file(folder, header.rank)
         self._encode = msgspec.msgpack.Encoder().encode
-        if header.world_size > 1:
-            header = of_this_job(header)
-        start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
-        start += frames.pack(FrameType.HEADER, self._encode(header))
-        try:
-            _make_room(make_folder(folder), header, overwrite)
-            self._file = AppendedFile(self.path, start)
-        except OSError as error:
-            if isinstance(error, FileExistsError) and folder.is_dir():
-                raise _occupied(folder) from None
-            cause = "it is a file" if folder.is_file() else error.strerror
-            raise TrainprobeError(
-                f"cannot record into {folder}: {cause}. Choose a folder that you can write to."
-            ) from None
+        self._redactor = _Redactor()
+        self._header = of_this_job(header) if header.world_size > 1 else header
+        self._overwrite, self._claim = overwrite, claim
+        self.space = space or Space(folder)
+        self._file: AppendedFile | None = None
+        self._start = frames.PREAMBLE.pack(frames.MAGIC, frames.VERSION)
+        self._start += frames.pack(FrameType.HEADER, self._encode(self._header))
+        if claim is None:
+            self._create()
+
+    def hold(self, is_update: bool = False) -> None:
+        """Raises NotClaimedError if the run is not this process's to write."""
+        if self._claim is not None:
+            self._claim.hold(self._create, is_update)
 
     def append(self, frame_type: FrameType, record: msgspec.Struct, step: int = 0) -> None:
-        self._file.write(frames.pack(frame_type, self._encode(record), step))
+        frame = frames.pack(frame_type, self._encode(self._redactor(record, step)), step)
+        if self._file is not None or frame_type != FrameType.TABLES:
+            self.hold()
+        if frame_type == FrameType.STEP:  # the end is always written, to say why it came
+            self.space.take(len(frame))
+        if self._file is None:
+            self._start += frame
+        else:
+            self._file.write(frame)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
+
+    def _create(self) -> None:
+        with _refused_if_unusable(folder := self.path.parent):
+            _make_room(make_folder(folder), self._header, self._overwrite)
+            self._file = AppendedFile(self.path, self._start)
+
+
+def prepare_folder(folder: Path, header: Header, overwrite: bool) -> None:
+    """Refuse or clear it as a writer would, without making a file that another job could meet."""
+    with _refused_if_unusable(folder):
+        _make_room(make_folder(folder), header, overwrite)
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(frames.MAGIC)
+
+
+@contextmanager
+def _refused_if_unusable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileExistsError) and folder.is_dir():
+            raise _occupied(folder) from None
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise TrainprobeError(
+            f"cannot record into {folder}: {cause}. Choose a folder that you can write to."
+        ) from None
+
+
+class _Redactor:
+    """Hides the text in records, in the order in which they are written."""
+
+    def __init__(self) -> None:
+        self._signatures = self._calls = 0
+        self._step = NONE
+        self._signatures_with_text: set[int] = set()
+        self._calls_with_text: set[int] = set()
+
+    def __call__(self, record: msgspec.Struct, step: int) -> msgspec.Struct:
+        if isinstance(record, Tables):
+            return self._tables(record)
+        if isinstance(record, StepPart):
+            return self._part(record, step)
+        return redact_end(record) if isinstance(record, RunEnd) else record
+
+    def _tables(self, tables: Tables) -> Tables:
+        tables = redact_tables(tables)
+        for index, signature in enumerate(tables.signatures, self._signatures):
+            if signature.kind == Kind.OPERATOR and holds_hidden(signature.arguments):
+                self._signatures_with_text.add(index)
+        self._signatures += len(tables.signatures)
+        return tables
+
+    def _part(self, part: StepPart, step: int) -> StepPart:
+        if step != self._step:
+            self._step, self._calls, self._calls_with_text = step, 0, set()
+        if with_text := self._signatures_with_text:
+            calls = enumerate(part.calls, self._calls)
+            self._calls_with_text.update(n for n, call in calls if call.signature in with_text)
+        self._calls += len(part.calls)
+        return redact_part(part, self._calls_with_text.__contains__)
 
 
 def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
@@ -55,11 +138,8 @@ def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
             continue
         if not overwrite:
             raise _occupied(folder)
-        # The main file goes first: without it the rest is no run, wherever a kill comes.
-        files[rank].unlink(missing_ok=True)
-        layout.setup_file(folder, rank).unlink(missing_ok=True)
-        with suppress(OSError):  # a job that is being replaced may still add a file
-            remove(layout.tensor_folder(files[rank]))
+        files[rank].unlink(missing_ok=True)  # its number may be written with zeros
+        layout.remove_rank(folder, rank)
         forget_warnings(folder)
 
 

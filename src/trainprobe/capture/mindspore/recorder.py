@@ -23,21 +23,15 @@ from trainprobe.capture.mindspore.setup import Keeper
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
 from trainprobe.capture.nested import storable_text
-from trainprobe.capture.options import Options
+from trainprobe.capture.options import Options, refuse_torch_options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
-from trainprobe.schema.records import Header, Note, Phase, StepEnd
-
-_ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
+from trainprobe.schema.records import OTHER_THREAD, Header, Note, Phase, StepEnd
 
 
 def refuse_unsupported(options: Options) -> None:
-    given = [name for name in _ONLY_PYTORCH if getattr(options, name)]
-    if given:
-        raise TrainprobeError(
-            f"{', '.join(given)} cannot be honoured under MindSpore. Record without it."
-        )
+    refuse_torch_options(options)
     if (options.check or options.operators) and not private.HAS_DISPATCH_MODE:
         raise TrainprobeError(
             f"{'check' if options.check else 'operators'} cannot be honoured: MindSpore "
@@ -66,6 +60,7 @@ class MindSporeRecorder:
             stored["depth"] = "modules"
         header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
         self._recording = Recording(folder, header, options, self, supervisor)
+        self.disk = self._recording.disk
         self._setup, self._waiting = Keeper(folder, header.rank), wait_for_model
         self._in_bytecode: list[tuple[Callable[[Any], None], list[private.Patch]]] = []
         self._patches: list[private.Patch] = []
@@ -77,6 +72,7 @@ class MindSporeRecorder:
             self._recording.fail(error)
 
     def _install(self, models: Sequence[Any] | None, checker: Checker | None) -> None:
+        private.absorb_numpy_fault()
         self._context = context = Context(self._recording, models, checker)
         self._state, self._backward = StateRecorder(context), Backward(context)
         context.watch = self._backward.watch
@@ -176,8 +172,7 @@ class MindSporeRecorder:
         if not context.is_attentive:
             is_elsewhere = threading.get_ident() != recording.owner_thread
             if is_elsewhere and recording.live and context.models.find(args[0]):
-                text = "the model also ran on another thread, which is not recorded"
-                recording.guarded(context.unseen, text)
+                recording.guarded(context.unseen, OTHER_THREAD)
             return call(*args, **kwargs)
         if isinstance(args[0], OPTIMIZERS):
             return self._updates.around_optimizer(call, args, kwargs)
@@ -236,15 +231,19 @@ class MindSporeRecorder:
         return result
 
     def _keep_setup(self, moment: str) -> None:
+        self._recording.writer.hold()
         moment = f"{moment} of step {self._recording.journal.step}"
         self._setup.take(moment, self._context.models.roots())
 
     def _before_update(self, optimizer: Any) -> None:
+        self._recording.writer.hold(is_update=True)
         self._keep_setup("the update")
+        self.disk.measure(self._context.models.roots, [optimizer])
         self._setup.add_optimizer(optimizer)
 
     def _on_root_forward(self) -> None:
         self._keep_setup("the start")
+        self.disk.measure(self._context.models.roots)
         self._waiting = False
         self.follow_selection()
 

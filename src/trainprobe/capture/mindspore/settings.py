@@ -9,38 +9,29 @@ import mindspore as ms
 import numpy as np
 from mindspore import communication
 
+from trainprobe.capture import frameworks, ranks
 from trainprobe.capture.mindspore import elements
+from trainprobe.schema.optimizer_formulas import FORMULAS
 
-_RANK_VARIABLES = (("RANK_ID", "RANK_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 _SETTINGS = {"eps": "eps", "epsilon": "eps", "nesterov": "nesterov", "use_nesterov": "nesterov"}
 _SETTINGS |= {"momentum": "momentum", "dampening": "dampening", "use_amsgrad": "amsgrad"}
-# Where equal settings do not give PyTorch's update. It explains a difference that is measured.
 _WITH_FORMULAS = ("mindspore.nn.", "mindspore.experimental.")
-_FORMULAS = {
-    "Adam": "MindSpore's Adam adds eps before it corrects the bias",
-    "AdamWeightDecay": "AdamWeightDecay corrects no bias",
-}
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    if communication.GlobalComm.INITED and not is_scheduler():
+    if communication.GlobalComm.INITED and not ranks.is_scheduler():
         return communication.get_rank(), communication.get_group_size()
-    for names in _RANK_VARIABLES:
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and size.isdecimal():
-            return int(rank), int(size)
-    return 0, 1
-
-
-def is_scheduler() -> bool:
-    """msrun runs the script once more for its scheduler, as another rank 0."""
-    return os.environ.get("MS_ROLE") == "MS_SCHED"
+    return ranks.without_group(frameworks.MINDSPORE)
 
 
 def seed_everything(seed: int, deterministic: bool) -> None:
     os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # for the processes that this one starts
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_framework(seed, deterministic)
+
+
+def seed_framework(seed: int, deterministic: bool) -> None:
     ms.set_seed(seed % 2**31)  # initializers, and the kernels of `ops`
     ms.manual_seed(seed % 2**31)  # the kernels of `mint`
     if deterministic:
@@ -71,9 +62,8 @@ def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
         )
         groups = [{"lr": rate, "weight_decay": decay, **shared} for rate, decay in own]
     kind = type(optimizer)
-    if kind.__name__ in _FORMULAS and kind.__module__.startswith(_WITH_FORMULAS):
-        formula = f"{_FORMULAS[kind.__name__]}, unlike experimental.optim.AdamW"
-        groups = [{**group, "formula": formula} for group in groups]
+    if kind.__name__ in FORMULAS and kind.__module__.startswith(_WITH_FORMULAS):
+        groups = [{**group, "formula": FORMULAS[kind.__name__]} for group in groups]
     plain = ({name: _plain(value, optimizer) for name, value in g.items()} for g in groups)
     return [{name: value for name, value in g.items() if value is not None} for g in plain]
 

@@ -2,12 +2,19 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.store.atomic import write_text
+
+
+class Claim(Protocol):
+    """Raises unless these files may be replaced. For files without a time in their names."""
+
+    def __call__(self, *paths: Path, is_ours: Callable[[Path], bool] = ...) -> None: ...
 
 
 @dataclass
@@ -29,7 +36,7 @@ class Report:
         order = ("diverged", "nonfinite", "inaccurate", "inconclusive")
         worst = (each for status in order for each in self.verdicts if each.status == status)
         verdict = next(worst, next(iter(self.verdicts), None))
-        found = verdict.to_dict() if verdict else {"status": "done", "culprit": None}
+        found = {"status": "done", "culprit": None} if verdict is None else verdict.to_dict()
         notes = [*(found.get("notes") or ()), *self.lines, *self.notes]
         return found | {"notes": notes, "files": [str(path) for path in self.files]}
 
