@@ -14,7 +14,7 @@ export interface Placed extends FlowNode {
   group: Group;
 }
 
-const STORED = new Set(["parameter", "buffer", "gradient"]);
+const STORED = new Set(["parameter", "buffer", "gradient", "state"]);
 const ENTRIES = new Set(["enter", "boundary_gradient"]);
 
 export function nodesIn(side: Side, module: number, phase: string, micro: number): FlowNode[] {
