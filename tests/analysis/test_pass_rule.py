@@ -269,3 +269,24 @@ def test_model_that_also_ran_on_another_thread(tmp_path):
         thread.join()
     assert_inconclusive(trainprobe.compare(tmp_path, tmp_path), "another thread")
     assert not trainprobe.find_nonfinite(tmp_path).passed
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_gradient_of_a_fused_weight(tmp_path, factor):
+    class Gated(nn.Module):
+        def __init__(self, is_fused):
+            super().__init__()
+            whole = torch.randn(2 * WIDTH, WIDTH) / WIDTH
+            self.parts = nn.ParameterList([whole] if is_fused else whole.clone().chunk(2))
+            if is_fused:
+                self.parts[0].register_hook(lambda gradient: gradient * factor)
+
+        def forward(self, x):
+            gate, up = torch.cat([F.linear(x, each) for each in self.parts], -1).chunk(2, -1)
+            return x + gate.sigmoid() * up
+
+    def using(is_fused):
+        return {"change": lambda model: model.blocks.__setitem__(1, Gated(is_fused))}
+
+    verdict = compare(tmp_path, using(True), using(False), steps=1, depth="modules")
+    assert verdict.passed == (factor == 1), verdict

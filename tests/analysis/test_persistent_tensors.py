@@ -10,6 +10,7 @@ from torch import nn
 from toy import assert_blames, assert_healthy, assert_inconclusive
 
 import trainprobe
+from trainprobe.cli.main import main
 
 
 def train(folder, after=None, steps=2, optimizer=torch.optim.Adam, bf16=False, **options):
@@ -70,7 +71,7 @@ def test_clipping_is_placed_on_its_line(tmp_path):
 
 
 def test_model_that_is_freed_before_the_recording_closes(tmp_path):
-    def main(after):
+    def script(after):
         torch.manual_seed(0)
         model = nn.Linear(8, 8)
         model(torch.ones(2, 8)).sum().backward()
@@ -79,7 +80,7 @@ def test_model_that_is_freed_before_the_recording_closes(tmp_path):
 
     for name, after in ("a", len), ("b", clip):
         with trainprobe.record(None, tmp_path / name):
-            main(after)
+            script(after)
     assert_blames(trainprobe.compare(tmp_path / "a", tmp_path / "b"), "", "optimizer")
 
 
@@ -182,3 +183,38 @@ def test_run_that_stopped_early_is_inconclusive_at_any_point(tmp_path, preempt):
             stopped = accumulating(tmp_path / f"{name}{point}", point, stop)
             for pair in (whole, stopped), (stopped, whole):
                 assert trainprobe.compare(*pair).status == "inconclusive", (name, point)
+
+
+def merged(reference, suspect, capsys):
+    """The exit code and report of the comparison that other layouts get."""
+    code = main(["compare", str(reference), str(suspect), "--layout", "data=1"])
+    return code, capsys.readouterr().out
+
+
+def test_clipping_after_the_last_update_across_layouts(tmp_path, capsys):
+    plain, clipped = train(tmp_path / "a", steps=1), train(tmp_path / "b", clip, steps=1)
+    assert [merged(plain, each, capsys)[0] for each in (plain, clipped)] == [0, 1]
+
+
+def test_buffer_across_layouts(tmp_path, capsys):
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            self.seen.lerp_(x.mean(0), self.rates[0])
+            return super().forward(x)
+
+    for rate in 0.1, 0.2:
+        torch.manual_seed(0)
+        model = Averaging(8, 4)
+        model.register_buffer("seen", torch.zeros(8))
+        model.rates = [rate]
+        with trainprobe.record(model, tmp_path / str(rate)):
+            model(torch.randn(4, 8)).sum().backward()
+    assert merged(tmp_path / "0.1", tmp_path / "0.1", capsys)[0] == 0
+    code, report = merged(tmp_path / "0.1", tmp_path / "0.2", capsys)
+    assert code == 3 and "the buffer seen" in report
+
+
+def test_live_comparison_that_ends_before_its_reference(tmp_path):
+    reference = train(tmp_path / "a", steps=3)
+    with pytest.warns(trainprobe.TrainprobeWarning, match="only the reference has step 2"):
+        train(tmp_path / "b", against=reference)

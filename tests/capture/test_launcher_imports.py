@@ -10,8 +10,8 @@ import pytest
 from capture.runs import python, steps_of
 
 import trainprobe
+from trainprobe.capture import script_hooks
 from trainprobe.cli.main import main
-from trainprobe.launching import hooks
 
 RUN = "-m", "trainprobe", "run"
 heavy = pytest.mark.heavy
@@ -162,7 +162,7 @@ def library(tmp_path, monkeypatch):
 
 def test_looking_for_a_module_is_not_importing_it(library):
     seen, finders = [], list(sys.meta_path)
-    with hooks.after_import(library, lambda module: seen.append(module.READY)):
+    with script_hooks.after_import(library, lambda module: seen.append(module.READY)):
         assert importlib.util.find_spec(library) and not seen
         importlib.reload(importlib.import_module(library))
         assert (seen, sys.meta_path) == ([True], finders)
@@ -173,10 +173,12 @@ def test_an_import_on_another_thread_is_acted_on_by_the_main_one(library):
     with ExitStack() as undo:
 
         def on_import(_):
-            note = hooks.on_main_thread(library, lambda: threads.append(threading.current_thread()))
+            note = script_hooks.on_main_thread(
+                library, lambda: threads.append(threading.current_thread())
+            )
             undo.enter_context(note)
 
-        undo.enter_context(hooks.after_import(library, on_import))
+        undo.enter_context(script_hooks.after_import(library, on_import))
         loader = threading.Thread(target=__import__, args=[library])
         loader.start()
         loader.join()

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.export import export
 
 import trainprobe
 
@@ -30,14 +31,14 @@ def traced(model, x):
 
 
 def exported(model, x):
-    return torch.export.export(model, (x,), strict=True).graph
+    return export(model, (x,), strict=True).graph
 
 
 @pytest.mark.parametrize("how", [{}, {"depth": "modules"}, "monitor"], ids=str)
 @pytest.mark.parametrize("graph_of", [traced, pytest.param(exported, marks=pytest.mark.heavy)])
 def test_graph_is_that_of_an_unrecorded_run(tmp_path, graph_of, how):
     graphs = []
-    for each in None, how:
+    for each in how, None:
         model, x = nn.Sequential(Scaled(8, 4), nn.ReLU()), torch.ones(3, 8)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with watching(each, model, optimizer, tmp_path):

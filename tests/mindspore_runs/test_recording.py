@@ -321,3 +321,14 @@ def test_text_is_hidden_and_options_are_not():
         net(ms.Tensor(X), "the patient has swordfish", mode="batchmean")
     stored = b"".join(path.read_bytes() for path in Path("run").glob("rank0.*"))
     assert b"swordfish" not in stored and b"batchmean" in stored
+
+
+def test_infinite_moments_of_an_optimizer(tmp_path):
+    net = nn.Dense(4, 2)
+    optimizer = nn.Adam(net.trainable_params())
+    gradients_of = ms.grad(lambda x: net(x).sum() * 1e25, None, net.trainable_params())
+    with trainprobe.record(net, tmp_path / "run"):
+        optimizer(gradients_of(ms.Tensor(X)))
+    assert np.isfinite(net.weight.asnumpy()).all()
+    verdict = trainprobe.find_nonfinite(tmp_path / "run")
+    assert verdict.status == "nonfinite" and "weight.moment2" in str(verdict), verdict

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from trainprobe.launching.hooks import wrapped
+from trainprobe.capture.script_hooks import wrapped
 from trainprobe.schema.errors import warn
 
 _LAUNCHERS = re.compile(

@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from trainprobe.capture import frameworks, ranks
-from trainprobe.launching import hooks
+from trainprobe.capture import frameworks, ranks, script_hooks
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, RunClaim, Standing, group_of_ranks
 from trainprobe.schema.errors import warn
@@ -41,9 +40,11 @@ class Process:
 
     def watch_imports(self) -> None:
         def on_import(_: object) -> None:
-            self._undo.enter_context(hooks.on_main_thread(self.job.framework, self._on_framework))
+            self._undo.enter_context(
+                script_hooks.on_main_thread(self.job.framework, self._on_framework)
+            )
 
-        self._undo.enter_context(hooks.after_import(self.job.framework, on_import))
+        self._undo.enter_context(script_hooks.after_import(self.job.framework, on_import))
 
     def begin(self, identify: Identify | None = None) -> None:
         """A worker has `identify`. In a fork, the inherited files and claim are the parent's."""
@@ -102,9 +103,11 @@ class Process:
 
             def wrap(home: Any, name: str = name) -> None:
                 if hasattr(home, name):
-                    self._undo.enter_context(hooks.wrapped(home, name, self._around_new_group))
+                    self._undo.enter_context(
+                        script_hooks.wrapped(home, name, self._around_new_group)
+                    )
 
-            self._undo.enter_context(hooks.after_import(module, wrap))
+            self._undo.enter_context(script_hooks.after_import(module, wrap))
         if not self.job.is_monitor:
             from trainprobe.recording import session_of
 
@@ -148,7 +151,11 @@ class Process:
     def _around_new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         is_destroyed = args[:1] == (None,) and self.job.framework == frameworks.TORCH
-        if self._claim and not (is_destroyed or self._claim.has_trained) and hooks.is_main_thread():
+        if (
+            self._claim
+            and not (is_destroyed or self._claim.has_trained)
+            and script_hooks.is_main_thread()
+        ):
             self._safely(self._join_group)
         return result
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from trainprobe.capture import frameworks
-from trainprobe.launching.hooks import after_import, wrapped
+from trainprobe.capture.script_hooks import after_import, wrapped
 
 
 def seed_on_import(seed: int, undo: ExitStack) -> None:

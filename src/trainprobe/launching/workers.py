@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.capture import frameworks, ranks
+from trainprobe.capture.script_hooks import after_import, wrapped
 from trainprobe.launching import commands
-from trainprobe.launching.hooks import after_import, wrapped
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, Standing, group_of_ranks
 from trainprobe.launching.process import Process

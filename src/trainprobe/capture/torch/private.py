@@ -12,6 +12,8 @@ from unittest.mock import patch
 import torch
 from torch.utils import _python_dispatch
 
+from trainprobe.capture.script_hooks import after_import, wrapped
+
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 ENGINE_ENTRIES = ("_engine_run_backward",)
 MISSING: list[str] = []
@@ -290,16 +292,15 @@ def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitS
 
 def hide_from_export(undo: ExitStack) -> None:
     """torch.export runs the model on fake tensors, and its strict form refuses global hooks."""
-    tracer = sys.modules.get("torch.export._trace")
-    owner, name = (tracer, "_export") if tracer else (torch.export, "export")
-    export = getattr(owner, name)
 
-    @functools.wraps(export)
-    def unseen(*args: Any, **kwargs: Any) -> Any:
+    def unseen(export: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with own_hooks_lifted():
             return export(*args, **kwargs)
 
-    undo.enter_context(patch.object(owner, name, unseen))
+    def wrap(tracer: Any) -> None:
+        undo.enter_context(wrapped(tracer, "_export", unseen))
+
+    undo.enter_context(after_import("torch.export._trace", wrap))
 
 
 def compiled_call(frame: FrameType) -> CompiledCall:
