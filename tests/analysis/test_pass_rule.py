@@ -245,17 +245,21 @@ def test_gradients_that_overflow_in_every_step(tmp_path):
     assert_inconclusive(verdict, "overflowed under the gradient scaler in every step")
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.3, -0.1])
+@pytest.mark.parametrize("rate", [0.1, 0.3, -0.1, "none for one"])
 def test_update_by_hand_where_no_operator_is_recorded(tmp_path, rate):
     for name, lr in ("a", 0.1), ("b", rate):
         torch.manual_seed(0)
         model = Toy()
-        with trainprobe.record(model, tmp_path / name, depth="modules"):
+        with trainprobe.record(model, tmp_path / name, depth="modules") as run:
             with torch.autocast("cpu", enabled=name == "b"):
                 loss = model(torch.randn(24, 8)).float().square().mean()
             loss.backward()
             for weight in model.parameters():
-                weight.data -= lr * weight.grad
+                if lr != "none for one":
+                    weight.data -= lr * weight.grad
+                elif weight is not model.head.bias:
+                    weight.data -= 0.1 * weight.grad
+            run.step()
     assert trainprobe.compare(tmp_path / "a", tmp_path / "b").passed == (rate == 0.1)
 
 
@@ -277,12 +281,14 @@ def test_gradient_of_a_fused_weight(tmp_path, factor):
         def __init__(self, is_fused):
             super().__init__()
             whole = torch.randn(2 * WIDTH, WIDTH) / WIDTH
-            self.parts = nn.ParameterList([whole] if is_fused else whole.clone().chunk(2))
+            parts = {"both": whole} if is_fused else {"gate": whole[:WIDTH], "up": whole[WIDTH:]}
+            for name, part in parts.items():
+                self.register_parameter(name, nn.Parameter(part.clone()))
             if is_fused:
-                self.parts[0].register_hook(lambda gradient: gradient * factor)
+                self.both.register_hook(lambda gradient: gradient * factor)
 
         def forward(self, x):
-            gate, up = torch.cat([F.linear(x, each) for each in self.parts], -1).chunk(2, -1)
+            gate, up = F.linear(x, torch.cat(list(self.parameters()))).chunk(2, -1)
             return x + gate.sigmoid() * up
 
     def using(is_fused):
@@ -290,3 +296,74 @@ def test_gradient_of_a_fused_weight(tmp_path, factor):
 
     verdict = compare(tmp_path, using(True), using(False), steps=1, depth="modules")
     assert verdict.passed == (factor == 1), verdict
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_mask_from_a_comparison_of_constants_is_no_choice(tmp_path, is_causal, precision):
+    def by_hand(self, x):
+        q = heads(self.norm(x)) / 2
+        scores = (q @ q.mT / 4).masked_fill(torch.ones(24, 24).triu(1) > 0, -torch.inf)
+        return x + (scores.softmax(-1) @ q).transpose(1, 2).reshape(x.shape) / 4
+
+    def fused(self, x):
+        q = heads(self.norm(x)) / 2
+        out = F.scaled_dot_product_attention(q, q, q, is_causal=is_causal)
+        return x + out.transpose(1, 2).reshape(x.shape) / 4
+
+    reference, suspect = (
+        {"change": lambda m, f=f: rewrite(m.blocks[1], f)} for f in (by_hand, fused)
+    )
+    verdict = compare(tmp_path, {**suspect, "precision": precision}, reference)
+    assert verdict.passed == is_causal, verdict
+
+
+@pytest.mark.parametrize("carry", ["kept", "dropped", "swapped"])
+def test_recurrent_state_in_bf16(tmp_path, carry):
+    for name, dtype in ("a", torch.float32), ("b", torch.bfloat16):
+        torch.manual_seed(0)
+        model, state = nn.LSTM(16, 32).to(dtype), None
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with trainprobe.record(model, tmp_path / name):
+            for x in torch.randn(2, 16, 8, 16).to(dtype):
+                y, state = model(x, state)
+                y.float().square().mean().backward()
+                optimizer.step()
+                state = tuple(each.detach() for each in state)
+                if name == "b":
+                    state = {"kept": state, "dropped": None, "swapped": state[::-1]}[carry]
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "b").passed == (carry == "kept")
+
+
+def test_one_backward_pass_or_one_for_each_micro_batch(tmp_path):
+    for name in "ab":
+        torch.manual_seed(0)
+        model, batches = Toy(1), torch.randn(2, 4, 8)
+        with trainprobe.record(model, tmp_path / name):
+            losses = (model(x).square().mean() for x in batches)
+            for loss in losses if name == "a" else [sum(losses)]:
+                loss.backward()
+    assert_healthy(trainprobe.compare(tmp_path / "a", tmp_path / "b"))
+
+
+def test_evaluation_after_training_keeps_gradients_that_are_noise(tmp_path):
+    for name in "ab":
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16)), torch.randn(24, 8)
+        with trainprobe.record(model, tmp_path / name):
+            with torch.autocast("cpu", enabled=name == "b"):
+                loss = (model(x).float() * x[:, :1]).tanh().mean()
+            loss.backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            with torch.no_grad():
+                model.eval()(x)
+    assert_healthy(trainprobe.compare(tmp_path / "a", tmp_path / "b"))
+
+
+def test_spectral_norm_under_autocast(tmp_path):
+    def normed(model):
+        nn.utils.parametrizations.spectral_norm(model.embed)
+
+    assert_healthy(
+        compare(tmp_path, {"precision": "amp-bf16"}, build=lambda: Toy(0), change=normed)
+    )

@@ -91,13 +91,15 @@ def averaging(style, decay):
         for index, weight in enumerate(weights if style != "foreach" else ()):
             if style == "in place":
                 average[index].mul_(decay).add_(weight, alpha=1 - decay)
+            elif style == "copied":
+                average[index].copy_(decay * average[index] + (1 - decay) * weight)
             else:
                 average[index] = decay * average[index] + (1 - decay) * weight
 
     return after
 
 
-STYLES = ["in place", "foreach", "anew"]
+STYLES = ["in place", "foreach", "copied", "anew"]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -119,6 +121,65 @@ def test_moving_average_that_turns_nan(tmp_path, style):
     verdict = trainprobe.find_nonfinite(train(tmp_path, averaging(style, torch.nan), steps=1))
     assert_blames(verdict, "", "optimizer", "nan")
     assert "follows 0.weight" in str(verdict)
+
+
+def keeping(folder, update):
+    """`update` gets a dictionary of tensors that last, the batch, the output and a gradient."""
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    kept = {"vector": torch.ones(4), "matrix": torch.ones(4, 4), "queue": torch.ones(24, 4)}
+    with trainprobe.record(model, folder):
+        for x in torch.randn(2, 8, 4):
+            (y := model(x)).square().mean().backward()
+            optimizer.step()
+            update(kept, x, y.detach(), model.weight.grad)
+    return folder
+
+
+UPDATES = {
+    "average of outputs": lambda k: (
+        lambda kept, x, y, _: kept.update(vector=0.9 * kept["vector"] + 0.1 * (y * k).mean(0))
+    ),
+    "average of inputs": lambda k: lambda kept, x, *_: kept["vector"].lerp_((x * k).mean(0), 0.1),
+    "sum of gradients": lambda k: lambda kept, x, y, g: kept["matrix"].add_(g * k),
+    "queue": lambda k: lambda kept, x, y, _: kept["queue"][8:16].copy_(y * k),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_tensor_that_no_model_holds(tmp_path, name):
+    a, same, b = (keeping(tmp_path / str(i), UPDATES[name](k)) for i, k in enumerate((1, 1, 2)))
+    assert trainprobe.compare(a, same).status == "identical"
+    assert_blames(trainprobe.compare(a, b), "", "optimizer")
+    assert trainprobe.compare(a, keeping(tmp_path / "none", lambda *_: None)).passed
+
+
+def test_snapshot_in_one_run_only(tmp_path):
+    def snapshot(weights, _, kept):
+        torch._foreach_copy_(kept, weights)
+
+    assert_healthy(trainprobe.compare(train(tmp_path / "a"), train(tmp_path / "b", snapshot)))
+
+
+def test_unseen_write_between_steps_in_bf16(tmp_path):
+    def shrink_once(weights, optimizer, _):
+        if optimizer.state[weights[0]]["step"] == 1:
+            weights[0].detach().numpy()[:] *= 0.7
+
+    suspect = train(tmp_path / "b", shrink_once, bf16=True)
+    assert_blames(trainprobe.compare(train(tmp_path / "a"), suspect), "0", "parameter", step=1)
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+@pytest.mark.parametrize("name", ["bias", "scale"])
+def test_infinity_that_is_filled_in(tmp_path, name, depth):
+    model = nn.Linear(4, 4)
+    model.register_buffer("scale", torch.ones(4))
+    with torch.no_grad(), trainprobe.record(model, tmp_path, depth=depth):
+        model(torch.ones(4))
+        model.bias.fill_(torch.inf) if name == "bias" else model.scale.div_(0)
+    assert trainprobe.find_nonfinite(tmp_path).status == "nonfinite"
 
 
 def test_logged_ratio_is_no_persistent_tensor(tmp_path):
@@ -163,7 +224,7 @@ def accumulating(folder, stop_at, stop):
                 point()
             optimizer.step()
             point()
-            clip(model.parameters())
+            model.weight.data *= 0.9
             optimizer.zero_grad(set_to_none=False)
     return folder
 
@@ -177,8 +238,7 @@ def preempt():
 
 def test_run_that_stopped_early_is_inconclusive_at_any_point(tmp_path, preempt):
     whole = accumulating(tmp_path / "whole", -1, None)
-    # Only after the very last update does a plain exit look like code that lacks the clipping.
-    for name, stop, points in ("exit", sys.exit, range(5, 14)), ("signal", preempt, range(10, 15)):
+    for name, stop, points in ("exit", sys.exit, range(5, 15)), ("signal", preempt, range(10, 15)):
         for point in points:
             stopped = accumulating(tmp_path / f"{name}{point}", point, stop)
             for pair in (whole, stopped), (stopped, whole):
@@ -218,3 +278,22 @@ def test_live_comparison_that_ends_before_its_reference(tmp_path):
     reference = train(tmp_path / "a", steps=3)
     with pytest.warns(trainprobe.TrainprobeWarning, match="only the reference has step 2"):
         train(tmp_path / "b", against=reference)
+
+
+@pytest.mark.parametrize("within", [False, True])
+def test_stop_before_or_within_the_second_optimizers_step(tmp_path, within):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    for name in "ab":
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        first, second = (torch.optim.SGD(each.parameters(), 0.1) for each in model)
+        with trainprobe.record(model, tmp_path / name), contextlib.suppress(KeyboardInterrupt):
+            for step in range(2):
+                model(torch.ones(4)).sum().backward()
+                first.step()
+                if step and name == "b":
+                    second.register_step_pre_hook(interrupt) if within else interrupt()
+                second.step()
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "b").status == "inconclusive"

@@ -20,6 +20,7 @@ KERNELS = {
     "into zeros": lambda x: write(torch.zeros_like(x), x.numpy() * 2),
     "in place": lambda x: write(x + 0, x.numpy() * 2),
     "as an array": lambda x: torch.from_numpy(x.numpy() * 2),
+    "as a copy of an array": lambda x: torch.tensor(x.numpy() * 2),
 }
 HEALTHY = {
     "copied into empty": lambda x: torch.empty_like(x).copy_(x * 2),
@@ -29,11 +30,16 @@ HEALTHY = {
 }
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("name", [*KERNELS, *HEALTHY])
-def test_result_of_a_kernel(tmp_path, capsys, name):
+def test_result_of_a_kernel(tmp_path, capsys, name, in_backward):
+    kernel = (KERNELS | HEALTHY)[name]
+
     class Double(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: (KERNELS | HEALTHY)[name](x.detach()))
-        backward = staticmethod(lambda _, gradient: gradient * 2)
+        forward = staticmethod(lambda _, x: x * 2 if in_backward else kernel(x.detach()))
+        backward = staticmethod(
+            lambda _, gradient: kernel(gradient) if in_backward else gradient * 2
+        )
 
     class Layer(nn.Linear):
         def forward(self, x):

@@ -271,3 +271,16 @@ def test_tokens_beside_log_probabilities_and_nan_on_both_sides(tmp_path, capsys)
     code, answer = command(capsys, "compare", *sides)
     assert (code, answer["culprit"]["first"]) == (1, [3])
     assert answer["notes"] == ["both sides have NaN in advantages, from step 0"]
+
+
+def test_one_wrong_sequence_among_many(tmp_path, capsys):
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(50, 50).bfloat16()
+    tokens = torch.randint(50, (64, 32))
+    with torch.no_grad(), trainprobe.record(model, tmp_path) as run:
+        chances = model(tokens).float().log_softmax(-1)[..., 0]
+        run.save("log_probs", chances)
+        run.save("old_log_probs", chances - 0.4 * (torch.arange(64) == 5)[:, None])
+        run.save("no_log_probs", chances * torch.nan)
+    pairs = "--pair=log_probs=old_log_probs", "--pair=no_log_probs=no_log_probs"
+    assert [command(capsys, "compare", tmp_path, tmp_path, each)[0] for each in pairs] == [1, 3]

@@ -193,3 +193,16 @@ def test_ranks_are_reported_together(diff, command, monkeypatch):
             save_setup("b", *build(lr=0.2))
     text = command("diff-config", "a", "b").out
     assert "0.1 in A, 0.2 in B (rank 1-2)" in text and "only A has rank 0" in text
+
+
+@pytest.mark.parametrize(("name", "code"), [("c.toml", 1), ("c.ini", 3)])
+def test_configuration_that_changes_under_one_name(diff, monkeypatch, name, code):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--config", name])
+    for folder, rate in ("a", 0.1), ("same", 0.1), ("b", 0.5):
+        text = (
+            f'[model]\ndropout = {rate}\npw = "made-up-{folder}"\nproxy = "bob:made-up@host:80"\n'
+        )
+        Path(name).write_text(text)
+        save_setup(folder)
+    assert (diff("a", "same").code, diff().code) == (0, code)
+    assert "made-up" not in Path("a/rank0.setup.json").read_text()

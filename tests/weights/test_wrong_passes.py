@@ -91,3 +91,19 @@ def test_keys_and_values_that_changed_places_in_every_layer(diff, weights):
 
     assert [diff(weights, x)[0] for x in (renamed(".wk.", ".wv."), fused("qkv"))] == [0, 0]
     assert [diff(weights, x)[0] for x in (renamed(".wv.", ".wk."), fused("qvk"))] == [1, 1]
+
+
+def test_layers_and_statistics_that_changed_places_under_new_names(diff):
+    torch.manual_seed(0)
+    leaves = "running_mean", "running_var"
+    weights = {f"blocks.{i}.bn.{leaf}": torch.rand(8) for i in range(3) for leaf in leaves}
+
+    def renamed(layers=(0, 1, 2), names=leaves):
+        return {
+            f"stage.{2 * new}.norm.{name}": weights[f"blocks.{old}.bn.{leaf}"]
+            for old, new in enumerate(layers)
+            for leaf, name in zip(leaves, names, strict=True)
+        }
+
+    converted = renamed(), renamed(layers=(2, 1, 0)), renamed(names=leaves[::-1])
+    assert [diff(weights, each)[0] for each in converted] == [0, 1, 1]

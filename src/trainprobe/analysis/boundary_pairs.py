@@ -115,6 +115,7 @@ class BoundaryJudge:
             seen = inquiry.expectations.scopes.of(scope)
             if seen.explained and not seen.leads:
                 inquiry.shake(scope)
+                inquiry.choices_differ = True
 
     def _differs(
         self, calls: Pair, kind: Kind, is_root: bool, value: int, found: Difference

@@ -92,7 +92,8 @@ def notes_on(*runs: Run) -> list[str]:
                 notes.append(f"only a part was recorded: {', '.join(chosen)}")
             if options.get("depth") == "modules":
                 notes.append(
-                    "only modules' edges were recorded, not operators, nor a loss computed outside"
+                    "only modules' edges were recorded, not operators, nor a loss or a moving "
+                    "average outside the models"
                 )
             if options.get("no_dropout"):
                 notes.append("dropout was turned off for the recording")

@@ -117,6 +117,13 @@ class History:
     unseen_steps: bool = False  # the runs had the chance to drift in steps not compared
     is_in_doubt: bool = False  # a difference that could not be judged has reached the weights
     updates_differ: bool = False  # one run skipped an update, for a reason that is no fault
+    choices_differed: bool = False
+    roundoff: float = 0.0  # of the coarsest dtype so far
+    weight_error: float = 0.0  # the largest so far
+    # By side: the values of the weights that an optimizer updated in the last step, and the names
+    # of the tensors that were written after that.
+    updated: tuple[frozenset[int], ...] = (frozenset(), frozenset())
+    written_later: tuple[frozenset[str], ...] = (frozenset(), frozenset())
     has_results: bool = False  # some were compared
     has_gradients: bool = False
     has_discarded_gradients: bool = False  # they overflowed, and a scaler skipped the update

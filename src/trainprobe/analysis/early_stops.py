@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Step
@@ -9,16 +10,22 @@ from trainprobe.schema.run import Step
 _STAGES = "model calls", "backward pass", "update"
 
 
-def cut_where_stopped(reference: Step, suspect: Step) -> tuple[Step, Step, list[str]]:
-    """Both steps, of which one that stopped early is marked as cut short, and the gap."""
+def cut_where_stopped(
+    reference: Step, suspect: Step, earlier_updates: Sequence[int]
+) -> tuple[Step, Step, list[str]]:
+    """Both steps, of which one that stopped early is marked as cut short, and the gap.
+
+    `earlier_updates` counts the optimizers' steps of each run in the step before.
+    """
     steps, gaps = [reference, suspect], []
     if not (reference.end and suspect.end and (reference.end.closed or suspect.end.closed)):
         return reference, suspect, []
     closed, done = [reference.end.closed, suspect.end.closed], [_progress(step) for step in steps]
     for side, name in enumerate(("reference", "suspect")):
         own, other = done[side], done[1 - side]
-        # If both end here, one that has updated its weights has finished its step.
-        is_behind = own < other and not (closed[1 - side] and own["update"])
+        # If both end here, one that has updated its weights as often as before has finished.
+        has_finished = own["update"] >= max(earlier_updates[side], 1)
+        is_behind = own < other and not (closed[1 - side] and has_finished)
         if closed[side] and is_behind:
             missing = next(stage for stage in _STAGES if own[stage] < other[stage])
             gaps.append(

@@ -71,7 +71,7 @@ class Expectations:
         if earlier is not None and not graph.hashes[value]:
             return earlier
         is_state = kind in (Kind.PARAMETER, Kind.BUFFER)
-        if earlier is not None and kind == Kind.PARAMETER:
+        if earlier is not None and kind in (Kind.PARAMETER, Kind.STATE):
             return self._hidden_update(side, value, earlier, fingerprint)
         if record.origin == Origin.CARRIED and earlier is None and phase != Phase.INPUT:
             if phase != Phase.FORWARD or history.unseen_steps or self._has_dump:
@@ -158,6 +158,8 @@ class Expectations:
         lost = CAST * element.roundoff
         if found and found[0]:
             lost += min(element.spacing * math.sqrt(element.size) / found[0], 1.0)
+        if phase == Phase.PARAMETER and not self._has_operators[side.index]:
+            lost += self.history.weight_error  # a model that is first called now may be an average
         # Inputs are often computed, on whatever device; weights are only loaded and cast.
         route = Route.SOURCE if phase == Phase.PARAMETER else Route.OPAQUE
         if phase == Phase.INPUT and not self._has_operators[side.index]:
@@ -199,6 +201,12 @@ class Expectations:
         # Where gradients differ at all, Adam may take whole steps in other directions.
         share = 1.0 if self.history.gradient_error or self.history.updates_differ else FLOOR
         added = share * moved + graph.elements[value].roundoff
+        record, norms = graph.values[value], (decode(before).norm, graph.fingerprint(value).norm)
+        is_late = record.prior in self.history.updated[side.index]
+        if (is_late or graph.updated_weights.intersection(record.sources)) and all(norms):
+            # The optimizer has had its turn, so this is clipping or the like, of the same error.
+            shrunk = max(norms[0] / norms[1], 1.0)
+            added = (_HIDDEN_GAIN * shrunk - 1) * earlier.explained + graph.elements[value].roundoff
         leads = joined(earlier.leads, self.scopes.of(NONE).leads)
         if self.history.is_port:  # what the gradients have not confirmed has not reached it
             leads = tuple(lead for lead in leads if lead.confirmed)

@@ -19,7 +19,8 @@ from trainprobe.schema.run import Step
 
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
 _STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
-_HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS
+# Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.
+_HEAVY = (MATRIX_PRODUCTS | CONVOLUTIONS) - {"mv", "dot"}
 
 
 @contextmanager
@@ -102,6 +103,11 @@ class Graph:
         return any(call.phase == phases.BACKWARD and not call.flags for call in self.calls)
 
     @cached_property
+    def backward_passes(self) -> int:
+        calls = zip(self.calls, self.roles, strict=True)
+        return sum(role.name == "ones_like" and call.module == NONE for call, role in calls)
+
+    @cached_property
     def dtypes(self) -> set[str]:
         return {element.dtype for element in set(self.elements)}
 
@@ -161,6 +167,25 @@ class Graph:
                 for value in call.inputs:
                     marks[value] = True
         return self.inherited_marks(marks) if any(marks) else bytearray([True]) * len(marks)
+
+    @cached_property
+    def from_data(self) -> bytearray:
+        """Which values depend on a model or its inputs, unlike a mask that is made of constants."""
+        marks = bytearray(self.from_model)
+        for index in self.by_kind[kinds.ENTER]:
+            for value in self.calls[index].inputs:
+                marks[value] = True
+        return self.inherited_marks(marks)
+
+    @cached_property
+    def updated_weights(self) -> frozenset[int]:
+        """Their values as an optimizer left them."""
+        calls = (self.calls[index] for index in self.by_kind[kinds.PARAMETER])
+        return frozenset(
+            call.inputs[0]
+            for call in calls
+            if call.phase == phases.OPTIMIZER and call.place != NONE
+        )
 
     @cached_property
     def used(self) -> bytearray:

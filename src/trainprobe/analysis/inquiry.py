@@ -82,6 +82,7 @@ class Inquiry:
         self.loose_calls: set[int] = set()  # unmatched, and leading to no compared value
         self.agreeing = 0
         self.rounded = self.tipped = False
+        self.choices_differ = False  # as measured, where `tipped` may be only a prediction
         self.loss_leads: Leads = ()
         self.notes: list[str] = []
         self.reduced_precision = [
@@ -207,6 +208,7 @@ class Inquiry:
             bound = self.calibrate(values[0], found.actual, expected.explained, bound)
             found.tipped |= bound > 0 and not self.graphs[1].elements[values[1]].is_float
         self.tipped |= found.tipped or expected.tipped or self.calibrate is not None
+        self.choices_differ |= found.tipped or self.calibrate is not None
         self.bounds[self.graphs[0].hashes[values[0]], self.graphs[1].hashes[values[1]]] = bound
         return bound
 
@@ -364,6 +366,7 @@ class Inquiry:
         lost = math.sqrt(max(1 - (zeroed.norm / averaged.norm) ** 2, 0.0)) if averaged.norm else 0.0
         rows_are_zero = zeroed.zeros > 2 * averaged.zeros + 3
         if rows_are_zero and found.actual < _COPY_SAFETY * (lost + math.sqrt(self.roundoff)):
+            self.choices_differ = True
             self.notes[:] = [
                 "fully masked rows of attention differ, as they do between fused and plain code"
             ]

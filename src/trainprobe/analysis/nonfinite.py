@@ -10,7 +10,7 @@ from trainprobe.analysis.births import Births, Lineage
 from trainprobe.analysis.compiled import backward_unit, compiled_culprit, compiled_exits
 from trainprobe.analysis.culprits import call_name, make_culprit
 from trainprobe.analysis.graph import Catalogue, Graph
-from trainprobe.analysis.persistent import persistent_tensors
+from trainprobe.analysis.persistent import Persistent, persistent_tensors
 from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.statistics import has_sketch
@@ -236,13 +236,23 @@ def _lasting_harms(
     for tensor in persistent_tensors(graph):
         look = tensor.last_look
         lineage = lineages.get(tensor.value if look == NONE else graph.calls[look].inputs[0])
-        if lineage is None or lineage.deliberate:
-            continue
-        birth = lineage.birth()
-        is_placeholder = birth.graph.roles[birth.call].kind == Kind.BUFFER
-        if not is_placeholder:
+        if lineage is not None and _is_harmful(graph, tensor, lineage):
             # A tensor without a name may only gather gradients, which a skipped update discards.
             yield lineage, tensor.name, tensor.listing != NONE or not has_overflowed
+
+
+def _is_harmful(graph: Graph, tensor: Persistent, lineage: Lineage) -> bool:
+    """Buffers also hold masks and placeholders, and data may have NaN for what is missing."""
+    if tensor.listing == NONE:
+        return not lineage.deliberate and bool(graph.from_model[tensor.value])
+    if graph.roles[tensor.listing].kind == Kind.PARAMETER:
+        return True
+    birth, found = lineage.birth(), lineage.found
+    if birth.graph.roles[birth.call].kind != Kind.BUFFER:
+        return not lineage.deliberate
+    start, size = graph.calls[tensor.listing].inputs[0], graph.elements[lineage.value].size
+    has_changed = graph.elements[start].size == size and not graph.has_nonfinite(start)
+    return has_changed and bool(found.nan or found.posinf or found.neginf == size)
 
 
 def _enters_model(lineage: Lineage | None) -> bool:

@@ -142,7 +142,9 @@ class OperatorJudge:
         )
         if self._suspect.calls[calls[1]].module == NONE and self._suspect.elements[b].size == 1:
             found = inquiry.meet(a, b, calls)
-            if self._reference.hashes[a] and self._suspect.hashes[b]:
+            # One backward pass for each micro-batch starts from other losses than one for all.
+            is_same_loss = self._reference.backward_passes == self._suspect.backward_passes
+            if is_same_loss and self._reference.hashes[a] and self._suspect.hashes[b]:
                 inquiry.results.append(Result(ResultKind.OUTPUT, LOSS, (a, b), calls))
             inquiry.loss_leads = joined(inquiry.loss_leads, found.leads if found else ())
             inquiry.loss_leads = tuple(x for x in inquiry.loss_leads if not x.confirmed)

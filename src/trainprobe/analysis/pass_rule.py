@@ -12,25 +12,26 @@ from collections.abc import Iterator
 from trainprobe.analysis.completeness import counted
 from trainprobe.analysis.culprits import call_name, source_line
 from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.analysis.result_errors import Errors, ResultErrors
+from trainprobe.analysis.result_errors import Errors, ResultErrors, Update
 from trainprobe.analysis.step_results import Result, ResultKind
 from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT
-from trainprobe.schema.records import NONE, OTHER_THREAD, Kind
+from trainprobe.schema.records import NONE, OTHER_THREAD, Kind, Origin, Phase
 
 # Healthy networks multiply the error that enters them by tens.
-_MOST_GROWTH = 500
+_MOST_GROWTH, _STATE_GROWTH = 500, 16
 # A kink such as ReLU's turns an error e in forward into sqrt(e) in backward. The factor leaves
 # room for one flipped element among some thousands.
 _KINK_GROWTH = 32
 # Adam turns noise into whole steps of either sign, but an update keeps its size and most signs.
-_UPDATE_RATIO, _UPDATE_COSINE = 1.5, 0.5
+_USUAL_RATIO, _USUAL_COSINE = 1.5, 0.5
+_MOST_RATIO, _LEAST_COSINE = 2.5, -0.5  # of any one weight, which may have few elements
 _TF32 = 2.0**-11
 _MANY_LEAVES = 256  # a value that the recorder cut short has more
 
 
 def unchecked_results(inquiry: Inquiry, entering_error: float) -> list[str]:
     """Why the step does not pass, if it does not. `entering_error` is its inputs' and weights'."""
-    readable, unread = list[Result](), list[Result]()
+    history, readable, unread = inquiry.history, list[Result](), list[Result]()
     for result in inquiry.results:
         if all(g.hashes[v] for g, v in zip(inquiry.graphs, result.values, strict=True)):
             readable.append(result)
@@ -39,13 +40,14 @@ def unchecked_results(inquiry: Inquiry, entering_error: float) -> list[str]:
     if unread:
         return [f"there are no values for {unread[0].name}{_and_more(len(unread) - 1)}"]
     has_results = any(each.kind != ResultKind.INPUT for each in readable)
-    inquiry.history.has_results |= has_results
+    history.has_results |= has_results
     if missed := _results_not_recorded(inquiry, has_results):
         return [missed]
     roundoffs = [graph.coarsest_roundoff for graph in inquiry.graphs]
-    roundoff = max(FLOOR, _TF32 * any(inquiry.reduced_precision), *roundoffs)
+    roundoff = max(FLOOR, _TF32 * any(inquiry.reduced_precision), history.roundoff, *roundoffs)
+    history.roundoff = roundoff
     errors = ResultErrors(inquiry, readable, roundoff)
-    entered = max(roundoff, entering_error, inquiry.history.output_error)
+    entered = max(roundoff, entering_error, history.output_error)
     gaps = *_other_inputs(inquiry, errors), *_too_far_apart(inquiry, errors, entered)
     if errors.underflowing:
         inquiry.notes.append(
@@ -81,12 +83,42 @@ def _other_inputs(inquiry: Inquiry, errors: ResultErrors) -> Iterator[str]:
                 "changed a token that was fed back to the model, as in generation, record the "
                 "calls before it with tokens=, or feed both runs the same tokens"
             )
+        elif is_read and error > _input_limit(inquiry, value):
+            yield f"{result.name} is {error:.1e} apart, so the runs no longer do the same work"
+    for name in _state_given_to_one(inquiry):
+        yield f"only one run hands the model {name!r} from an earlier step"
+
+
+def _input_limit(inquiry: Inquiry, value: int) -> float:
+    """A recurrent state is about as far apart as the outputs of the step that it comes from."""
+    history = inquiry.history
+    if inquiry.graphs[1].values[value].origin == Origin.CARRIED and history.output_error:
+        return min(_STATE_GROWTH * (history.output_error + history.roundoff), WIDEST_LIMIT)
+    return WIDEST_LIMIT
+
+
+def _state_given_to_one(inquiry: Inquiry) -> Iterator[str]:
+    """As a recurrent state that the other run drops."""
+    paired = [{each.values[side] for each in inquiry.results} for side in (0, 1)]
+    sides = inquiry.alignment.reference, inquiry.alignment.suspect
+    for side, values, other in zip(sides, paired, inquiry.graphs[::-1], strict=True):
+        graph = side.graph
+        for index in graph.by_kind[Kind.ENTER]:
+            if graph.calls[index].phase != Phase.INPUT or side.partner[index] == NONE:
+                continue
+            scalars = other.roles[side.partner[index]].signature.arguments
+            absent = tuple(name for name, value in scalars.items() if value is None)
+            names = graph.roles[index].signature.inputs
+            for name, value in zip(names, graph.calls[index].inputs, strict=True):
+                is_state = graph.values[value].origin == Origin.CARRIED and graph.used[value]
+                if is_state and graph.elements[value].is_float and value not in values:
+                    yield from [name] * name.startswith(absent)
 
 
 def _too_far_apart(inquiry: Inquiry, errors: ResultErrors, entered: float) -> Iterator[str]:
     history = inquiry.history
     # Another top-k or argmax result makes a difference whose size rounding does not decide.
-    is_smooth = not (inquiry.tipped or history.tipped or history.updates_differ)
+    is_smooth = not (inquiry.choices_differ or history.choices_differed or history.updates_differ)
     limit = min(_MOST_GROWTH * entered, WIDEST_LIMIT) if is_smooth else WIDEST_LIMIT
     outputs = errors.outputs(ResultKind.OUTPUT)
     yield from _beyond(inquiry, outputs, limit)
@@ -106,13 +138,24 @@ def _too_far_apart(inquiry: Inquiry, errors: ResultErrors, entered: float) -> It
     ):  # it has no bound of its own for the table to show
         inquiry.bounds.setdefault((inquiry.graphs[0].hashes[a], inquiry.graphs[1].hashes[b]), limit)
     yield from _beyond(inquiry, state, limit)
-    if not history.updates_differ and (updates := list(errors.updates())):
-        ratio, cosine = (statistics.median(each) for each in zip(*updates, strict=True))
-        if ratio > _UPDATE_RATIO or cosine < _UPDATE_COSINE:
-            yield (
-                "the updates of most weights have another size or direction, and no call can be "
-                "blamed. Record both runs in fp32, with depth='operators'"
-            )
+    if not history.updates_differ:
+        yield from _other_updates(list(errors.updates()), history.noisy_weights)
+
+
+def _other_updates(updates: list[Update], noisy: set[str]) -> Iterator[str]:
+    if not updates:
+        return
+    ratio = statistics.median(each.ratio for each in updates)
+    cosine = statistics.median(each.cosine for each in updates)
+    names = ["most weights"] * (ratio > _USUAL_RATIO or cosine < _USUAL_COSINE)
+    for each in updates:
+        if each.weight not in noisy and (each.ratio > _MOST_RATIO or each.cosine < _LEAST_COSINE):
+            names.append(each.weight)
+    for name in names:
+        yield (
+            f"the update of {name} has another size or direction, and no call can be blamed. "
+            "Record both runs in fp32, with depth='operators'"
+        )
 
 
 def _beyond(inquiry: Inquiry, errors: Errors, limit: float) -> Iterator[str]:

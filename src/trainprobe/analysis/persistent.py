@@ -13,6 +13,7 @@ from trainprobe.analysis.structure import qualified_name
 from trainprobe.schema.records import COLLECTIVE, NONE, VIEW, Origin
 
 _LISTED = (kinds.PARAMETER, kinds.BUFFER, kinds.STATE)
+_SUMS, _SCALES = ("add", "lerp"), ("mul", "div")
 _OLDER = (Origin.EXTERNAL, Origin.CARRIED)
 _MOST_ANCESTORS = 32  # an average is a few calls away from its weight
 
@@ -25,6 +26,7 @@ class Persistent:
     listing: int = NONE  # the first call that names it
     last_look: int = NONE  # as the step ended, which also shows writes that were not seen
     follows: int = NONE  # the listing of the weight that an unnamed tensor is computed from
+    is_copy: bool = True  # of an unnamed one: nothing was computed for it, as for a snapshot
     weight: str = ""  # the one that an optimizer, hand-written too, keeps it for
 
 
@@ -99,44 +101,55 @@ class _Finder:
     def _updated_in_place(self) -> Iterator[Persistent]:
         graph = self._graph
         for (memory, size), (value, index) in self._writes.items():
-            call, signature = graph.calls[index], graph.roles[index].signature
             if memory in self._listings or memory in self._gradients or size < 2:
                 continue  # a single number is a counter, or a sum for the log
-            # What autograd and the distributed wrappers keep are buffers to work in.
-            is_scratch = call.phase == phases.BACKWARD and max(call.module, call.forward) != NONE
-            is_scratch |= bool(signature.traits & COLLECTIVE) or signature.name.startswith("fsdp.")
-            if graph.values[memory].origin in _OLDER and graph.from_model[value] and not is_scratch:
-                yield self._unnamed(value, index)
+            # The next batch comes from outside too, and may be normalised in place.
+            if graph.values[memory].origin in _OLDER and graph.from_data[value]:
+                if not self._is_scratch(index):
+                    yield self._unnamed(value, index)
 
     def _replaced(self) -> Iterator[Persistent]:
-        """As in `average[name] = 0.9 * average[name] + 0.1 * weight`."""
-        graph = self._graph
-        for index in graph.by_kind[kinds.OPERATOR]:
-            call, role = graph.calls[index], graph.roles[index]
-            if call.module != NONE or role.name not in ("add", "lerp") or role.signature.written:
+        """As in `average = 0.9 * average + 0.1 * value`."""
+        graph, operators = self._graph, self._graph.by_kind[kinds.OPERATOR]
+        stored = {
+            self._memory[value]
+            for index in operators
+            if graph.roles[index].signature.written
+            for value in graph.calls[index].inputs
+        }
+        for index in operators:
+            call, signature = graph.calls[index], graph.roles[index].signature
+            if graph.roles[index].name not in _SUMS or signature.written or self._is_scratch(index):
                 continue
-            for value in call.outputs:
-                size = graph.elements[value].size
-                if size < 2 or graph.used[value] or self._memory[value] in self._listings:
-                    continue
-                ancestors = list(self._ancestors(value))
-                has_old_version = any(
-                    graph.values[each].origin in _OLDER
-                    and graph.elements[each].size == size
-                    and self._memory[each] not in self._listings
-                    for each in ancestors
-                )
-                if has_old_version and all(map(self._is_weighted_sum, ancestors)):
-                    if (found := self._unnamed(value, index)).follows != NONE:
-                        yield found
+            for value in call.outputs if call.module == NONE or not signature.requires_grad else ():
+                is_last = not (graph.used[value] or value in stored or value in self._listings)
+                if is_last and graph.elements[value].size > 1 and graph.from_data[value]:
+                    if self._adds_to_old_version(value):
+                        yield self._unnamed(value, index)
 
-    def _is_weighted_sum(self, value: int) -> bool:
+    def _adds_to_old_version(self, total: int) -> bool:
         """As opposed to a difference or a ratio of two versions, which is made for the log."""
-        graph, maker = self._graph, self._graph.producers[value]
-        if maker == NONE or self._memory[value] in self._listings or graph.elements[value].size < 2:
-            return True
-        tensors = sum(graph.elements[each].size > 1 for each in graph.parents(value))
-        return tensors < 2 or graph.roles[maker].name in ("add", "lerp")
+        graph, waiting = self._graph, [total]
+        for value in waiting:
+            maker, memory = graph.producers[value], self._memory[value]
+            if graph.elements[value].size != graph.elements[total].size or memory in self._listings:
+                continue
+            if graph.values[value].origin in _OLDER:
+                return True
+            parents = [each for each in graph.parents(value) if graph.elements[each].size > 1]
+            is_sum = maker != NONE and graph.roles[maker].name in _SUMS
+            is_scaled = (
+                maker == NONE or graph.roles[maker].is_copy or graph.roles[maker].name in _SCALES
+            )
+            if (is_sum or (is_scaled and len(parents) == 1)) and len(waiting) < _MOST_ANCESTORS:
+                waiting += parents
+        return False
+
+    def _is_scratch(self, index: int) -> bool:
+        """What autograd and the distributed wrappers keep are buffers to work in."""
+        call, signature = self._graph.calls[index], self._graph.roles[index].signature
+        in_autograd = call.phase == phases.BACKWARD and max(call.module, call.forward) != NONE
+        return in_autograd or bool(signature.traits & COLLECTIVE) or signature.name[:5] == "fsdp."
 
     def _unnamed(self, value: int, index: int) -> Persistent:
         graph, found = self._graph, Persistent("", value, index)
@@ -144,6 +157,8 @@ class _Finder:
             memory = self._memory[ancestor]
             if memory in self._gradients:
                 found.weight = qualified_name(graph, self._gradients[memory])
+            if memory not in self._listings and (maker := graph.producers[ancestor]) != NONE:
+                found.is_copy &= graph.roles[maker].is_copy
             if found.follows == NONE:
                 found.follows = self._listings.get(memory, NONE)
         found.name = "a persistent tensor"

@@ -31,11 +31,16 @@ class PersistentPairs:
         if not is_whole or self._inquiry.history.overlap.lopsided:
             return
         lone = [persistent_tensors(graph, self._sees_writes) for graph in self._graphs]
+        written = [
+            frozenset(each.name for each in tensors if _is_written_later(graph, each.call))
+            for graph, tensors in zip(self._graphs, lone, strict=True)
+        ]
         pairs: list[tuple[Persistent, Persistent]] = []
-        for key in self._by_name, self._by_call, self._by_weight:
+        for key in self._by_name, self._by_call, self._by_weight, self._by_line, self._by_size:
             pairs += _take_pairs(lone, key)
         for pair in pairs:
             self._compare(*pair)
+        self._inquiry.history.written_later = tuple(written)
         for side, tensors in enumerate(lone):
             missed = (each for each in tensors if self._needs_a_counterpart(side, each))
             if each := next(missed, None):
@@ -52,22 +57,39 @@ class PersistentPairs:
         return call, self._graphs[side].calls[tensor.call].outputs.index(tensor.value)
 
     def _by_weight(self, side: int, tensor: Persistent) -> Hashable:
-        weight = None if tensor.weight else self._in_reference(side, tensor.follows)
-        return None if weight is None else (weight, self._graphs[side].elements[tensor.value].size)
+        size = self._by_size(side, tensor, follows=True)
+        return size and (size, tensor.weight or self._in_reference(side, tensor.follows))
+
+    def _by_line(self, side: int, tensor: Persistent) -> Hashable:
+        size, stack = self._by_size(side, tensor), self._graphs[side].step.stack(tensor.call)
+        return size and (size, stack[0].text if stack else "")
+
+    def _by_size(self, side: int, tensor: Persistent, follows: bool = False) -> Hashable:
+        """Of an unnamed tensor that no optimizer keeps, and that `follows` a weight or does not."""
+        graph = self._graphs[side]
+        is_the_optimizers = graph.in_optimizer(tensor.call) and (
+            tensor.weight or not graph.updates_by_hand
+        )
+        if tensor.listing != NONE or is_the_optimizers:
+            return None
+        if follows != bool(tensor.weight or tensor.follows != NONE):
+            return None
+        element, call = graph.elements[tensor.value], graph.calls[tensor.call]
+        return (element.size, element.is_float) if call.module == NONE else None
 
     def _in_reference(self, side: int, call: int) -> int | None:
         call = self._partner[call] if side and call != NONE else call
         return None if call == NONE else call
 
     def _needs_a_counterpart(self, side: int, tensor: Persistent) -> bool:
-        """Optimizers keep their state in many forms, and the new weights stand for all of it."""
+        """The new weights stand for an optimizer's state. A snapshot or a metric that only one
+        run keeps changes nothing, or else shows in what reads it."""
         graph = self._graphs[side]
         if not self._sees_writes:
             return False
         if tensor.listing == NONE:
-            call = graph.calls[tensor.call]
-            is_the_optimizers = graph.in_optimizer(tensor.call) and not graph.updates_by_hand
-            return call.module == NONE and not (tensor.weight or is_the_optimizers)
+            is_average = not (tensor.is_copy or tensor.weight)
+            return is_average and self._by_weight(side, tensor) is not None
         is_buffer = graph.roles[tensor.listing].kind == kinds.BUFFER
         is_updated = is_buffer and graph.producers[tensor.value] != NONE
         is_computed = is_updated and graph.from_model[tensor.value]
@@ -92,9 +114,8 @@ class PersistentPairs:
                 return  # the step has left it as it was
         if kind == ResultKind.STATE and not self._is_comparable_state(values):
             return
-        if self._may_be_unfinished(calls):
+        if (stopped := self._stopped_before(calls, (theirs.name, ours.name))) is not None:
             if graphs[0].hashes[values[0]] != graphs[1].hashes[values[1]]:
-                stopped = _RUNS[bool(graphs[1].step.end and graphs[1].step.end.closed)]
                 self.gaps[:] = [f"the {stopped} may have stopped before it updated {ours.name}"]
                 return
         inquiry.results.append(Result(kind, ours.name, values, calls, start, ours.weight))
@@ -103,11 +124,10 @@ class PersistentPairs:
             return
         self.last_difference = max(self.last_difference, calls[1])
         # No rule predicts the error of what an optimizer itself has written into its state.
-        is_written_later = any(
-            g.roles[c].kind == kinds.OPERATOR and not g.in_optimizer(c)
-            for g, c in zip(graphs, calls, strict=True)
-        )
-        if is_written_later or kind != ResultKind.STATE:
+        is_by_hand = any(graph.updates_by_hand for graph in graphs)
+        if kind != ResultKind.STATE or (
+            any(map(_is_written_later, graphs, calls)) and not is_by_hand
+        ):
             found = inquiry.meet(*values, calls)
             inquiry.confirm(found.leads if found else ())
         elif found := inquiry.measure(*values, calls[1]):
@@ -135,11 +155,22 @@ class PersistentPairs:
             return False
         return is_alike and classes[0] == classes[1]
 
-    def _may_be_unfinished(self, calls: tuple[int, int]) -> bool:
-        """One run closed in this step, and only the other wrote the tensor after its update."""
+    def _stopped_before(self, calls: tuple[int, int], names: tuple[str, str]) -> str | None:
+        """The run that closed in this step without the other's write after the update, if the
+        other goes on, or if it made that write itself in the step before."""
         closed = [bool(graph.step.end and graph.step.end.closed) for graph in self._graphs]
-        wrote = [g.roles[c].kind == kinds.OPERATOR for g, c in zip(self._graphs, calls)]  # noqa: B905
-        return closed[0] != closed[1] and wrote == closed[::-1]
+        wrote = list(map(_is_written_later, self._graphs, calls))
+        for side, before in enumerate(self._inquiry.history.written_later):
+            if closed[side] and wrote[1 - side] and not wrote[side]:
+                if not closed[1 - side] or names[side] in before:
+                    return _RUNS[side]
+        return None
+
+
+def _is_written_later(graph: Graph, call: int) -> bool:
+    """By an operator outside the models and their optimizers."""
+    is_outside = graph.roles[call].kind == kinds.OPERATOR and graph.calls[call].module == NONE
+    return is_outside and (graph.updates_by_hand or not graph.in_optimizer(call))
 
 
 def _first_input(graph: Graph, call: int) -> int:

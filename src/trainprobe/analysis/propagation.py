@@ -150,7 +150,9 @@ class Propagation:
         before, after = graph.elements[source], graph.elements[value]
         if before.dtype != after.dtype and graph.hashes[source] != graph.hashes[value]:
             if not after.is_float:
-                known = replace(known, tipped=known.tipped or known.actual > 0)
+                known = replace(
+                    known, tipped=known.tipped or (known.actual > 0 and graph.from_data[source] > 0)
+                )
             elif graph.is_widened and after.roundoff < before.roundoff:
                 won = CAST * before.roundoff  # it was made from the unrounded twin
                 known = replace(known, actual=known.actual + won, explained=known.explained + won)
@@ -189,7 +191,7 @@ class Propagation:
             result.actual = result.explained = float(element.is_float)
             return result
         if not element.is_float:
-            result.tipped |= any(each.explained for each in known)
+            result.tipped |= bool(graph.from_data[value]) and any(each.explained for each in known)
             return result
         if element.roundoff > result.coarsest:
             result.coarsest, result.coarse_call = element.roundoff, index

@@ -89,7 +89,7 @@ class RankComparison:
         overlap = overlap_of(headers[0].options, headers[1].options)
         self._history = History(remote or Remote(), is_port, overlap)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
-        self._agreeing = 0
+        self._agreeing, self._updates = 0, [0, 0]
         self._found: dict[object, tuple[Found, Suspicion | None]] = {}
         self._modules_with: dict[object, set[tuple[int, str]]] = {}  # by the same keys
         self._result = RankResult()
@@ -104,12 +104,13 @@ class RankComparison:
     def add(
         self, reference: Step, suspect: Step, prepare: Callable[[Inquiry], None] | None = None
     ) -> None:
-        reference, suspect, stops = cut_where_stopped(reference, suspect)
+        reference, suspect, stops = cut_where_stopped(reference, suspect, self._updates)
         self._result.gaps += stops
         reduced = on_common_ground(reference, suspect)
         if reduced[0] is not reference:  # with signatures of its own
             (reference, suspect), self._catalogues = reduced, (Catalogue(), Catalogue())
         graphs = Graph(reference, self._catalogues[0]), Graph(suspect, self._catalogues[1])
+        self._updates = [len(graph.by_kind[Kind.OPTIMIZER]) for graph in graphs]
         coverage = self._result.coverage
         coverage.steps += 1
         counted = graphs[1].by_kind[graphs[1].counted_kind]

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +23,21 @@ _NOISE_ROUNDOFFS = 16
 # noise. Up to the second limit, a tripled gradient of ordinary size still fails.
 _NOISY_STEP, _MOST_NOISE = 0.125, 1.25
 _SCALED = 1 / 3  # the distance of a tensor from 1.5 times itself
+_FEWEST_UPDATED = 4  # with fewer elements, one that rounding turns round decides
 _MOST_TERMS = 64
 # The ratio of norms and the cosine, if half of a gradient's terms are others. Among a few elements,
 # chance takes both further, though not as far as tripling or negating does.
 _AMONG_MANY, _AMONG_FEW, _FEW = (2.0, 0.5), (2.5, 0.25), 16
 
 Errors = list[tuple[float, Result]]  # NaN where there is nothing to measure
+
+
+class Update(NamedTuple):
+    """Of one weight, in the two runs."""
+
+    weight: str
+    ratio: float  # of the larger to the smaller
+    cosine: float
 
 
 class ResultErrors:
@@ -62,7 +72,9 @@ class ResultErrors:
                     self._history.noisy_weights.add(result.weight)
                 if is_noise:
                     error = min(error, usual)
-                elif error > WIDEST_LIMIT and (self._inquiry.tipped or error < SAFETY * usual):
+                elif error > WIDEST_LIMIT and (
+                    self._inquiry.choices_differ or error < SAFETY * usual
+                ):
                     error = max(usual, WIDEST_LIMIT) if self._points_the_same_way(result) else error
             errors.append((max(error, fill_error(self._inquiry, result)), result))
         return errors
@@ -72,6 +84,7 @@ class ResultErrors:
         errors, history = self.plain(ResultKind.WEIGHT), self._history
         if not any(error for error, _ in errors):
             return errors
+        history.weight_error = max(history.weight_error, *(e for e, _ in errors if e >= 0), 0.0)
         moves = [self._update_size(result) for _, result in errors]
         history.update_size = max(history.update_size, statistics.median(moves))
         steps = self._graphs[1].step.number + 1
@@ -86,15 +99,15 @@ class ResultErrors:
         noisy = self._history.noisy_weights
         return [each for each in self.plain(ResultKind.STATE) if each[1].weight not in noisy]
 
-    def updates(self) -> Iterator[tuple[float, float]]:
-        """For each weight, the larger over the smaller of its two updates, and their cosine."""
+    def updates(self) -> Iterator[Update]:
         for error, result in self.plain(ResultKind.WEIGHT):
             if error and (sketches := self._update_sketches(result)):
                 smaller, larger = sorted(float(np.linalg.norm(each)) for each in sketches)
-                if smaller:
-                    yield larger / smaller, float(np.dot(*sketches)) / (smaller * larger)
-                else:
-                    yield math.inf, 0.0
+                if not smaller:
+                    yield Update(result.name, math.inf, 0.0)
+                elif len(sketches[0]) >= _FEWEST_UPDATED:
+                    cosine = float(np.dot(*sketches)) / (smaller * larger)
+                    yield Update(result.name, larger / smaller, cosine)
 
     def has_overflowed(self, result: Result) -> bool:
         """Under a gradient scaler, which then skips the update."""

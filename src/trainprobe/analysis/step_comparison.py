@@ -110,6 +110,8 @@ def _note_skipped_updates(inquiry: Inquiry) -> None:
 def _remember(inquiry: Inquiry, causes: list[Suspicion]) -> None:
     history = inquiry.history
     history.tipped |= inquiry.tipped
+    history.choices_differed |= inquiry.choices_differ
+    history.updated = tuple(graph.updated_weights for graph in inquiry.graphs)
     history.causes = history.causes or tuple(causes[:1])
 
     def carried(known: Difference | None) -> Difference | None:

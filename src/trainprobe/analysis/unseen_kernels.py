@@ -14,10 +14,10 @@ def results_of_unseen_kernels(step: Step) -> Iterator[tuple[int, str]]:
     graph, found = Graph(step, Catalogue()), set[int]()
     if step.is_dump or graph.is_compiled or not graph.by_kind[kinds.OPERATOR]:
         return
-    listed = (kinds.PARAMETER, kinds.GRADIENT, kinds.STATE)
+    listed = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
     state = {graph.calls[i].inputs[0] for kind in listed for i in graph.by_kind[kind]}
-    arrays = {
-        call.inputs[0]
+    arrays = {  # made in a module without gradients, and the forward call that they were made for
+        call.inputs[0]: call.forward
         for call, role in zip(graph.calls, graph.roles, strict=True)
         if role.name == "lift_fresh" and call.module != NONE
         and not role.signature.traits & GRAD_ENABLED
@@ -31,16 +31,20 @@ def results_of_unseen_kernels(step: Step) -> Iterator[tuple[int, str]]:
             if not graph.hashes[call.inputs[slot]] or signature.arguments.get("beta") == 0 == slot:
                 continue
             value = _viewed(graph, call.inputs[slot])
-            # Only an autograd Function gives an array that is made in a module a gradient.
-            is_returned_array = value in arrays and slot in signature.requires_grad
+            # Only an autograd Function gives an array a gradient, or returns one as a gradient.
+            is_gradient = arrays.get(value, NONE) not in (NONE, call.forward)
+            is_returned_array = value in arrays and (slot in signature.requires_grad or is_gradient)
             if value not in found and (is_returned_array or _is_unseen(graph, value, state)):
                 found.add(value)
                 yield index, f"{step.module_path(index) or 'the root'}{source_line(graph, index)}"
 
 
 def _viewed(graph: Graph, value: int) -> int:
-    while (maker := graph.producers[value]) != NONE and graph.roles[maker].signature.traits & VIEW:
-        if not graph.calls[maker].inputs:
+    while (maker := graph.producers[value]) != NONE:
+        role = graph.roles[maker]
+        if not (
+            graph.calls[maker].inputs and (role.signature.traits & VIEW or role.name == "_to_copy")
+        ):
             break
         value = graph.calls[maker].inputs[0]
     return value

@@ -28,6 +28,8 @@ _MOST_PASSING = 0.05
 _LEAST_FAULTY, _TOKEN_GAP = 0.15, 1.0
 # Among many tokens, the largest healthy gap is up to this many times their mean.
 _LARGEST_OVER_MEAN = 20
+# The same for the mean within one sequence, which says little below this length.
+_SEQUENCE_OVER_MEAN, _SHORTEST_SEQUENCE = 3, 8
 # A value is the end of a computation that was not seen: a few roundings of a 16-bit type, or the
 # reordered sums of a whole float32 model.
 _ROUNDINGS, _LEAST_BOUND = 4, 1e-5
@@ -44,6 +46,7 @@ class Gap(Struct, frozen=True):
     mean: float
     largest: float
     largest_at: tuple[int, ...]
+    worst_sequence: float  # the largest mean size of the gap within one
     kl: float  # from the reference to the suspect, if the reference sampled the tokens
 
 
@@ -105,6 +108,10 @@ def judge_value(
     pair.nans = decode(fingerprint_array(b)).nan
     if pair.kind == LOG_PROBABILITIES and pair.elements:
         pair.gap = _gap(a, b, pair.elements)
+        found_in_suspect = decode(fingerprint_array(b))
+        if pair.first is None and is_same_shape and not found_in_suspect.norm:
+            if found_in_suspect.nan or found_in_suspect.neginf or found_in_suspect.posinf:
+                pair.result, pair.reason = INCONCLUSIVE, "neither side has a finite log-probability"
     if pair.first is None:
         return
     found = compare_elements(a, b)
@@ -158,11 +165,14 @@ def _judge_gap(
     passing = _HEALTHY_UNITS * stored + min(_HEALTHY_UNITS * computed, _MOST_PASSING)
     passing = passing if known else max(passing, _ROUNDINGS * stored)
     faulty = max(_FAULTY_UNITS * (stored + computed), _LEAST_FAULTY * (len(known) < 2))
-    if gap.mean_abs <= passing and gap.largest <= min(_LARGEST_OVER_MEAN * passing, _TOKEN_GAP):
+    mean = max(gap.mean_abs, gap.worst_sequence / _SEQUENCE_OVER_MEAN)
+    if mean > gap.mean_abs:
+        pair.reason += f", and {gap.worst_sequence:.3g} on average in one sequence"
+    if mean <= passing and gap.largest <= min(_LARGEST_OVER_MEAN * passing, _TOKEN_GAP):
         pair.result = ROUNDING
         return
     worst = _LARGEST_OVER_MEAN * faulty
-    if gap.mean_abs <= faulty and gap.largest <= min(worst, max(faulty, _TOKEN_GAP)):
+    if mean <= faulty and gap.largest <= min(worst, max(faulty, _TOKEN_GAP)):
         pair.result = INCONCLUSIVE
     if len(known) == 2:
         pair.reason += f"; rounding the logits explains a mean of {passing:.1e}"
@@ -186,7 +196,17 @@ def _gap(a: NDArray[Any], b: NDArray[Any], count: int) -> Gap:
         if sizes.max() > largest:
             largest, at = float(sizes.max()), start + int(sizes.argmax())
     mean_abs, mean, kl = (sums / count).tolist()
-    return Gap(count, mean_abs, mean, largest, _index(at, b.shape), kl)
+    return Gap(count, mean_abs, mean, largest, _index(at, b.shape), _worst_sequence(a, b), kl)
+
+
+def _worst_sequence(a: NDArray[Any], b: NDArray[Any]) -> float:
+    """A mean over all would hide one wrong sequence among many."""
+    worst = 0.0
+    for x, y in zip(a, b, strict=True) if a.ndim == 2 else ():
+        sizes = np.abs(y.astype(np.float64) - x.astype(np.float64))
+        sizes = sizes[np.isfinite(sizes) & ((x != 0) | (y != 0))]  # masked tokens are 0 in both
+        worst = max(worst, float(sizes.sum()) / max(sizes.size, _SHORTEST_SEQUENCE))
+    return worst
 
 
 def _is_whole(array: NDArray[Any]) -> bool:

@@ -155,6 +155,8 @@ class Recording:
         """`problem` says why the open step is not whole."""
         if not self.open:
             return
+        if self.live and self.in_optimizer and not problem:  # the script has caught an interrupt
+            problem = "it ended within an optimizer's step"
         if self.live and self.journal.call_count:
             self._store_step(whole=not problem, last=True)
         unmatched = [] if problem else self._what_matched_nothing()

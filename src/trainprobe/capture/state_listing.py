@@ -66,10 +66,11 @@ class StateListing(ABC):
             if not self._gradients_listed:
                 self._record_gradients(tensors(buffers=False), True, NONE)
             self._record_all(Kind.BUFFER, Phase.FORWARD, tensors(buffers=True), NONE)
+            is_followed = self._observer.journal.step + 1 in self._recording.options.steps
             # No later step will show what an update without an optimizer object did.
             if last and not self._recording.updated:
                 self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)
-            elif last or self._observer.journal.step + 1 not in self._recording.options.steps:
+            elif last or not self._optimizers or not is_followed:
                 self._look_again()
         self._listed, self._gradients_listed, self._optimizers = set(), False, []
 
@@ -99,7 +100,7 @@ class StateListing(ABC):
         yield from unnamed.values()
 
     def _look_again(self) -> None:
-        """No recorded step follows to show what was written after the update."""
+        """An update by hand, or what was written after an update, may show in no later step."""
         self._record_all(Kind.STATE, Phase.OPTIMIZER, self._observer.models.tensors(False), NONE)
         for reference in self._optimizers:
             if (optimizer := reference()) is not None:

@@ -140,6 +140,7 @@ class Following:
                 self._batch = _Batch(folder / name, code)
             ticket.index, ticket.batch = self._batch.add(), self._batch.file
             ticket.group = ticket.batch.name
+            ticket.seed_offset = ticket.index  # they may be actors, which must not act alike
         return ticket
 
 

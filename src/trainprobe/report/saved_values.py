@@ -75,7 +75,7 @@ class ValuesReport:
         yield f"Compared {counted(len(self.values), 'value')} in {steps}{beyond}."
         if first and first.kind == TOKENS and any(pair.gap for pair in self.values):
             yield "Log-probabilities after a differing token are those of another text."
-        elif first and first.result == INCONCLUSIVE:
+        elif first and first.result == INCONCLUSIVE and first.first is not None:
             yield (
                 "Two 16-bit engines can be that far apart, and so can a fault. Compute both in "
                 "fp32 while recording, or state what you accept with --max-gap."

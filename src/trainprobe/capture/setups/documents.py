@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tomli
 import yaml
 
 from trainprobe.schema.errors import TrainprobeError
@@ -19,6 +20,8 @@ _TYPED = str.maketrans("\u201c\u201d\u2018\u2019\xa0\u3000", "\"\"''  ")
 
 
 def parse_document(text: str, path: Path) -> Settings:
+    if path.suffix.lower() == ".toml":
+        return flatten(_parse_toml(text, path), path)
     try:
         documents = [json.loads(text, parse_float=str, parse_int=str)]
     except (ValueError, RecursionError):
@@ -54,6 +57,13 @@ def flatten(document: dict[str, Any], source: object) -> Settings:
             yield name, " ".join(text for _, text in found)
 
     return dict(leaves("", document, 0))
+
+
+def _parse_toml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomli.loads(text, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise TrainprobeError(f"{path} is not valid TOML: {error}. Correct it there.") from None
 
 
 def _parse_yaml(text: str, path: Path) -> list[Any]:

@@ -27,7 +27,9 @@ from trainprobe.store.redaction.setups import without_variables
 
 MAX_FILE_BYTES = 1_000_000
 _MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training waits meanwhile
-_DOCUMENTS = (".yaml", ".yml", ".json")
+_DOCUMENTS = (".yaml", ".yml", ".json", ".toml")
+# Configurations that are kept and compared as lines of text.
+_TEXTS = (".py", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 _NAMES_A_CONFIGURATION = re.compile(r"(?i)conf|cfg|deepspeed|yaml|args|params|recipe|opt|^c$")
 
 
@@ -40,19 +42,19 @@ def static_setup(paths: Iterable[Path]) -> Setup:
 
 
 def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
-    """YAML and JSON are kept as their values, Python as text, and a shell script as both."""
+    """YAML, JSON and TOML are kept as their values, Python as text, and a shell script as both."""
     raw = read_bounded(path, limit)
     text = raw.decode(json.detect_encoding(raw), "backslashreplace")
     text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
     if "\0" in text:
-        raise TrainprobeError(f"{path} is not text. Give a script, or a YAML or JSON file.")
+        raise TrainprobeError(f"{path} is not text. Give a script, or a YAML, JSON or TOML file.")
     name, kind = storable_text(path.name), path.suffix.lower()
     if kind in _DOCUMENTS:
         from trainprobe.capture.setups.documents import parse_document  # PyYAML is slow to load
 
         add_settings(setup, name, parse_document(text, path))
         return
-    if kind != ".py":
+    if kind not in _TEXTS:
         settings, variables = parse_script(text, path)
         text, settings = without_variables(text, settings, variables)
         add_settings(setup, name, settings)
@@ -105,7 +107,7 @@ def add_megatron_arguments(setup: Setup) -> None:
 def _is_configuration(name: str, path: Path, arguments: int) -> bool:
     """JSON is also how data and results are stored, and those are not to be kept."""
     kind = path.suffix.lower()
-    if kind not in _DOCUMENTS or is_bookkeeping(name) or is_secret(name):
+    if kind not in _DOCUMENTS + _TEXTS or is_bookkeeping(name) or is_secret(name):
         return False
     if name.startswith(POSITIONAL):
         return kind != ".json" or arguments == 1

@@ -17,7 +17,7 @@ _SERVICES = (
 )
 _SECRETS = "pass(word|wd|phrase|code)s?|secrets?|credentials?|authorization|cookies?|webhook"
 _CREDENTIAL = re.compile(
-    rf"(^|_)({_SECRETS}|pwd|auth|dsn|sas|wandb_api|obs_[as]k)(_url)?(_?\d+)?$"
+    rf"(^|_)({_SECRETS}|pwd?|auth|dsn|sas|wandb_api|obs_[as]k)(_url)?(_?\d+)?$"
     r"|(password|passwd|secret|(api|access|secret|private)_?keys?(_id)?)(_?\d+)?$"
     rf"|(^|_)({_SERVICES})_?(key|token|pass|ak|sk|pat)$"
     r"|(amz|goog)_(signature|security_token)$"
@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
     r"|query|monitor|target|loss)_key$|(^|_)(forward|backward|single|first|second)_pass$"
 )
 MAY_BE_SECRET = re.compile(
-    r"(?i)pass|pwd|secret|token|key|cred|auth|cookie|hook|dsn|sas|sig|api|(ak|sk|pat)(?![a-z])"
+    r"(?i)pass|pw|secret|token|key|cred|auth|cookie|hook|dsn|sas|sig|api|(ak|sk|pat)(?![a-z])"
 )
 # A short number is a size or a weight, as in `d_key: 64`, unless its name says password.
 _SHORT_NUMBER = re.compile(r"-?(\d{1,6}|\d{0,6}\.\d{1,9})(e-?\d{1,3})?,?")
@@ -41,6 +41,7 @@ _KEY_START = re.compile(r"hf_|sk-|gh[pousr]_")
 _TOKEN_LIKE = re.compile(r"[\w.+/=-]{8,}", re.ASCII)
 SHAPES = re.compile(
     r"(?<=://)(?:[^\s/\"']{1,500}|[^\s/:\"']{1,100}:(?!\d{1,5}/)[^\s@\"']{1,500})(?=@)"
+    r"|(?<![\w.:/@-])[\w.-]{1,100}:[^\s:@/\"']{1,200}(?=@(?!sha256)[A-Za-z0-9][\w-]*[.:]\w)"
     r"|(?:(?<=[?&]sig=)|(?<=[Bb]earer )|(?<=ion: Basic )|(?<=ion: token )|(?<=hooks\.slack\.com/))"
     r"[^\s&\"']{6,}"
     r"|\b(?:hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_)[\w-]{16,}"
