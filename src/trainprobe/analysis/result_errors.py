@@ -196,6 +196,8 @@ class ResultErrors:
                 x, y = graph.fingerprint(before), graph.fingerprint(after)
                 if has_sketch(x) and len(x.sketch) == len(y.sketch):
                     updates.append(y.sketch - x.sketch)
-                    hidden = max(hidden, max(graph.elements[after].roundoff, FLOOR) * y.norm)
+                    element = graph.elements[after]
+                    underflow = element.spacing * math.sqrt(element.size)
+                    hidden = max(hidden, max(element.roundoff, FLOOR) * y.norm + underflow)
         is_whole = len(updates) == 2 and len(updates[0]) == len(updates[1])
         return updates if is_whole and max(map(np.linalg.norm, updates)) > SAFETY * hidden else []
