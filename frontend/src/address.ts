@@ -1,5 +1,5 @@
 // The selection lives in the address, so that links and the back button keep it.
-import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
 export type Changes = Record<string, string | number | null>;
 
@@ -31,7 +31,8 @@ export function useAddress() {
 export function useKeys(actions: Record<string, () => void>) {
   const latest = useRef(actions);
   latest.current = actions;
-  useEffect(() => {
+  // Before the paint, or a key pressed at first sight is lost.
+  useLayoutEffect(() => {
     const press = (event: KeyboardEvent) => {
       const isTyping = (event.target as Element).matches?.("input, select, textarea");
       if (isTyping && event.key === "Escape") (event.target as HTMLElement).blur();

@@ -87,6 +87,7 @@ def equal_keys(path):
         for name in "TASK", "COMMUNICATION_TASK_INFO":
             database.execute(f"CREATE TABLE {name} ({profiles.TABLES[name]})")
             database.executemany(f"INSERT INTO {name} (globalTaskId) VALUES (1)", [()] * 20_000)
+        database.execute("UPDATE TASK SET startNs = 1, endNs = 2")
 
 
 def loops(path):
