@@ -1,6 +1,7 @@
 """What outlives a step is a result of it, also where no later step is recorded."""
 
 import contextlib
+import copy
 import signal
 import sys
 
@@ -160,6 +161,31 @@ def test_snapshot_in_one_run_only(tmp_path):
         torch._foreach_copy_(kept, weights)
 
     assert_healthy(trainprobe.compare(train(tmp_path / "a"), train(tmp_path / "b", snapshot)))
+
+
+def averaged_model(folder, copies_buffers, takes_snapshot=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    average, snapshot = copy.deepcopy(model), copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with trainprobe.record(model, folder):
+        for _ in range(2):
+            model(torch.randn(12, 8)).tanh().square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 0.1)
+                for kept, buffer in zip(average.buffers(), model.buffers(), strict=True):
+                    copies_buffers and kept.copy_(buffer)
+            takes_snapshot and snapshot.load_state_dict(model.state_dict())
+    return folder
+
+
+def test_moving_average_that_forgets_its_buffers(tmp_path):
+    whole, forgetful = averaged_model(tmp_path / "a", True), averaged_model(tmp_path / "b", False)
+    assert_inconclusive(trainprobe.compare(whole, forgetful), "follows 1.running_mean")
+    for reference, copies in (whole, True), (forgetful, False):
+        with_snapshot = averaged_model(tmp_path / str(copies), copies, takes_snapshot=True)
+        assert trainprobe.compare(reference, with_snapshot).passed
 
 
 def test_unseen_write_between_steps_in_bf16(tmp_path):

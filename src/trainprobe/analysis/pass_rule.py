@@ -133,9 +133,8 @@ def _too_far_apart(inquiry: Inquiry, errors: ResultErrors, entered: float) -> It
     yield from _beyond(inquiry, errors.outputs(ResultKind.SAVED), limit)
     yield from _beyond(inquiry, errors.weights(), limit)
     state = errors.optimizer_state()
-    for a, b in (
-        result.values for _, result in state
-    ):  # it has no bound of its own for the table to show
+    # State has no bound of its own for the table to show.
+    for a, b in (result.values for _, result in state):
         inquiry.bounds.setdefault((inquiry.graphs[0].hashes[a], inquiry.graphs[1].hashes[b]), limit)
     yield from _beyond(inquiry, state, limit)
     if not history.updates_differ:

@@ -42,8 +42,9 @@ class PersistentPairs:
             self._compare(*pair)
         self._inquiry.history.written_later = tuple(written)
         for side, tensors in enumerate(lone):
-            missed = (each for each in tensors if self._needs_a_counterpart(side, each))
-            if each := next(missed, None):
+            missed = [each for each in tensors if self._needs_a_counterpart(side, each)]
+            missed += self._buffers_of_an_average(side, tensors, [pair[side] for pair in pairs])
+            for each in missed[:1]:
                 where = source_line(self._graphs[side], each.call)
                 self.gaps.append(f"only the {_RUNS[side]} updates {each.name}{where}")
 
@@ -94,6 +95,20 @@ class PersistentPairs:
         is_updated = is_buffer and graph.producers[tensor.value] != NONE
         is_computed = is_updated and graph.from_model[tensor.value]
         return bool(is_computed) and graph.elements[tensor.value].size > 1
+
+    def _buffers_of_an_average(
+        self, side: int, lone: list[Persistent], paired: list[Persistent]
+    ) -> list[Persistent]:
+        """Both runs average their weights, and one copies its buffers too. A snapshot would
+        copy the weights with them."""
+
+        def following(tensors: list[Persistent], kind: int) -> list[Persistent]:
+            roles = self._graphs[side].roles
+            return [e for e in tensors if e.follows != NONE and roles[e.follows].kind == kind]
+
+        has_average = any(not each.is_copy for each in following(paired, kinds.PARAMETER))
+        is_snapshot = bool(following(lone, kinds.PARAMETER))
+        return following(lone, kinds.BUFFER) if has_average and not is_snapshot else []
 
     def _compare(self, theirs: Persistent, ours: Persistent) -> None:
         inquiry, graphs = self._inquiry, self._graphs
