@@ -214,7 +214,7 @@ def save_setup(
         model: A module or a list of them, whose weights are fingerprinted.
         optimizer: An optimizer or a list of them.
         batch: The first batch: a tensor, or any nested value.
-        files: Launch scripts, and YAML or JSON files that the command line does not name.
+        files: Launch scripts, and configuration files that the command line does not name.
     """
     frameworks.require(frameworks.TORCH)
     from trainprobe.capture.torch.recorder import as_models

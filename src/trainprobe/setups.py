@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainprobe.analysis.setups.comparison import compare_setups
 from trainprobe.analysis.setups.start import add_start
-from trainprobe.capture.setups.files import add_file
+from trainprobe.capture.setups.files import SUFFIXES, add_file
 from trainprobe.formats.msprobe.config_packs import is_pack, read_pack
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setup import VERSION, Setup, SetupOutcome
@@ -15,8 +15,7 @@ from trainprobe.store.redaction import redact_setup
 from trainprobe.store.setups import read_setup
 
 Progress = Callable[[int, int], None]
-_TYPED_FILES = (".yaml", ".yml", ".json", ".sh", ".bash", ".slurm", ".sbatch", ".py")
-_KINDS = "Give a run, a saved set-up, a pack of msprobe, a launch script, or YAML or JSON."
+_KINDS = "Give a run, a saved set-up, a pack of msprobe, a launch script, or YAML, JSON or TOML."
 
 
 def diff_config(a: Path, b: Path, progress: Progress | None = None) -> SetupOutcome:
@@ -39,7 +38,7 @@ def open_setups(path: Path, progress: Progress | None = None) -> dict[int, Setup
         return {0: read_setup(path)}
     if path.suffix.lower() == ".zip":
         raise TrainprobeError(f"{path} is damaged, or is not a pack of msprobe. Copy it again.")
-    if path.is_dir() or path.suffix.lower() not in _TYPED_FILES:
+    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         raise TrainprobeError(f"{path} holds no set-up. {_KINDS}")
     setup = Setup(version=VERSION)
     add_file(setup, path)

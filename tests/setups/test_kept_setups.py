@@ -206,3 +206,5 @@ def test_configuration_that_changes_under_one_name(diff, monkeypatch, name, code
         save_setup(folder)
     assert (diff("a", "same").code, diff().code) == (0, code)
     assert "made-up" not in Path("a/rank0.setup.json").read_text()
+    Path(f"other-{name}").write_text(text.replace("0.5", "0.2"))
+    assert (diff(name, name).code, diff(name, f"other-{name}").code) == (0, code)

@@ -22,7 +22,7 @@ _OWN = {
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    text = "A and B: runs, saved set-ups, packs of msprobe, launch scripts, or YAML or JSON files"
+    text = "A and B: runs, saved set-ups, packs of msprobe, launch scripts, or configuration files"
     add_input(parser, "paths", text, nargs="*")
     add_own(parser, _OWN)
     add_reports(parser, "difference")

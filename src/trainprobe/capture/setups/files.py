@@ -30,6 +30,7 @@ _MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training wait
 _DOCUMENTS = (".yaml", ".yml", ".json", ".toml")
 # Configurations that are kept and compared as lines of text.
 _TEXTS = (".py", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+SUFFIXES = (*_DOCUMENTS, *_TEXTS, ".sh", ".bash", ".slurm", ".sbatch")
 _NAMES_A_CONFIGURATION = re.compile(r"(?i)conf|cfg|deepspeed|yaml|args|params|recipe|opt|^c$")
 
 

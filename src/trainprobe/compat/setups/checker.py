@@ -30,7 +30,7 @@ class ConfigChecker:
 
     Args:
         model: Its first weights and batches are added.
-        shell_path: Launch scripts, and YAML or JSON files.
+        shell_path: Launch scripts, and configuration files.
         output_zip_path: All ranks give the same one. An earlier pack there is replaced.
     """
 
