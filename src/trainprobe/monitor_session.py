@@ -177,6 +177,12 @@ class MonitorSession:
             self._closing = self.watch.look_at_close(max(self._step - 1, 0))
         if self._settings.alerts and (alerts := self._watcher.finish(self._closing)):
             self._tell(alerts)
+        if self._ended_steps and (count := self.watch.unseen_updates()):
+            self._problem = (
+                f"the monitor missed at least {count:,} updates after step {self._step - 1:,}, as "
+                "of a new or a compiled optimizer. Pass None as the optimizer, or call run.step()"
+            )
+            warn(self._problem)
 
     def _safely(self, action: Callable[[], None]) -> None:
         try:
@@ -189,7 +195,8 @@ class MonitorSession:
         if time.monotonic() >= self._control_due:
             self._control_due = time.monotonic() + _CONTROL_SECONDS
             self._follow_control_file()
-        self.watch.begin_step(self.plan, self.plan.wants(self._step, self._rank))
+        is_live = self.plan.wants(self._step, self._rank, self.watch.has_just_skipped)
+        self.watch.begin_step(self.plan, is_live)
 
     def _follow_control_file(self) -> None:
         path = self._settings.folder / _CONTROL

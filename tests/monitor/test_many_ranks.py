@@ -41,6 +41,11 @@ def test_the_odd_rank(jobs, job, kind, steps, left_out, tmp_path):
     assert kind == "rank drifts" or culprit["name"] == "3.bias"
 
 
+def test_replicas_that_part_unobserved_or_never_meet(jobs):
+    assert "replicas differ at the close" in trend(jobs / "ddp-tail")["gaps"][0]
+    assert cause(trend(jobs / "ddp-bypass"))[:2] == ("replicas differ", 0)
+
+
 def test_gradients_and_collectives(jobs):
     ddp, fsdp = (Stored(jobs / f"{wrapper}-all", ODD) for wrapper in ("ddp", "fsdp"))
     own = ddp("local_gradient", "3.weight")

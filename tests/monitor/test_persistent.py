@@ -126,3 +126,12 @@ def test_healthy_says_what_was_looked_at(tmp_path):
     assert whole[0] == "HEALTHY  no incident in buffers, gradients, optimizer state and weights"
     assert part[0] == "HEALTHY  no incident in gradients of modules='3'"
     assert part[1].startswith("  Looked at 3 of the steps 0 to 10, and at all weights")
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf])
+def test_a_running_mean_is_no_mask(value, tmp_path):
+    def spoil(step, model):
+        model[1].running_mean.fill_(value)
+
+    monitored(tmp_path, 3, spoil, normalised(), measures="gradients")
+    assert cause(trend(tmp_path)) == ("nonfinite", 2, "1")

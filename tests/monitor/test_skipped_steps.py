@@ -1,11 +1,14 @@
-"""Steps that a gradient scaler skipped, on hand-built histories."""
+"""Steps that a gradient scaler skipped, or the loop itself."""
 
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from long_runs import cause, loss_of, network, trend
 
+import trainprobe
 from trainprobe.analysis.trend.watcher import Watcher
 from trainprobe.report.trend import of_runs
 from trainprobe.schema.history import GRADIENT, ROW, VECTOR, Block, History, Key, Series
@@ -42,3 +45,41 @@ def test_a_parameter_may_first_appear_in_a_skipped_last_step():
     series += gradients("c")
     watcher.feed(block_of([6], series, True))
     assert watcher.finish() == []
+
+
+@pytest.mark.parametrize(
+    ("bad", "every", "status"),
+    [
+        (range(13, 40), 1, "incidents"),
+        (range(13, 40), 100, "incidents"),
+        (range(13, 18), 1, "healthy"),
+        (range(5), 100, "healthy"),
+        (range(20), 1, "inconclusive"),
+    ],
+)
+def test_a_scaler_that_keeps_skipping(bad, every, status, tmp_path):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    scaler = torch.amp.GradScaler("cpu")
+    with trainprobe.monitor(model, optimizer, tmp_path, every=every) as run:
+        for step in range(max(bad.stop, 20)):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step) * (torch.inf if step in bad else 1)).backward()
+            scaler.unscale_(optimizer)
+            run.log("norm", torch.nn.utils.clip_grad_norm_(model.parameters(), 1))
+            scaler.step(optimizer)
+            scaler.update()
+    assert trend(tmp_path)["status"] == status
+
+
+@pytest.mark.parametrize("logs_loss", [False, True])
+def test_a_loop_that_throws_a_bad_batch_away(logs_loss, tmp_path):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    with trainprobe.monitor(model, optimizer, tmp_path) as run:
+        for step in range(8):
+            optimizer.zero_grad()
+            (loss := loss_of(model, step) * (torch.nan if step == 3 else 1)).backward()
+            logs_loss and run.log("loss", loss)
+            loss.isfinite() and optimizer.step()
+    data = trend(tmp_path)
+    assert data["notes"] == ["the training threw away NaN or Inf gradients in step 3"]
+    assert cause(data)[:2] == ("nonfinite", 3) if logs_loss else data["status"] == "healthy"

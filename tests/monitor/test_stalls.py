@@ -129,3 +129,55 @@ def test_a_loss_that_reaches_its_minimum_is_healthy(name, tmp_path):
             run.log("loss", loss)
             optimizer.step()
     assert loss < 1e-10 and trend(tmp_path)["status"] == "healthy"
+
+
+def replace_weights(model, optimizer):
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("stop", "words"),
+    [
+        (replace_weights, "holds other tensors"),
+        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0), "every learning rate is 0"),
+    ],
+)
+def test_a_training_that_stops_learning_altogether(stop, words, tmp_path):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    with trainprobe.monitor(model, optimizer, tmp_path):
+        train(model, optimizer, 10)
+        stop(model, optimizer)
+        train(model, optimizer, range(10, 40))
+    assert words in trend(tmp_path)["culprit"]["reason"]
+
+
+@pytest.mark.parametrize(("period", "status"), [(5, "healthy"), (100, "incidents")])
+def test_a_second_optimizer_that_steps_seldom_or_never(period, status, tmp_path):
+    model = network()
+    first, second = (torch.optim.Adam(part.parameters()) for part in (model[:5], model[5]))
+    with trainprobe.monitor(model, [first, second], tmp_path):
+        for step in range(1, 41):
+            model.zero_grad()
+            train(model, first, [step])
+            step % period or second.step()
+    assert trend(tmp_path)["status"] == status
+
+
+@pytest.mark.parametrize("every", [1, 7])
+def test_updates_by_an_optimizer_that_the_monitor_does_not_know(every, tmp_path):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    watching = trainprobe.monitor(model, optimizer, tmp_path, every=every)
+    with pytest.warns(trainprobe.TrainprobeWarning, match="missed at least 9 updates"), watching:
+        train(model, optimizer, 3)
+        train(model, torch.optim.SGD(model.parameters()), 10)
+    assert trend(tmp_path)["status"] == "inconclusive"
+
+
+def test_backward_passes_after_the_training_are_no_updates(tmp_path):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    with trainprobe.monitor(model, optimizer, tmp_path):
+        train(model, optimizer, 3)
+        for _ in range(10):
+            model(torch.ones(2, 8)).sum().backward()
+    assert trend(tmp_path)["status"] == "healthy"

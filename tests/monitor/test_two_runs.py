@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from long_runs import cause, loss_of, monitored, network, trend
+from long_runs import cause, loss_of, monitored, network, train, trend
 from torch import nn
 
 import trainprobe
@@ -73,7 +73,7 @@ def test_a_changed_setting_is_named(name, fault, in_bf16, reference, tmp_path):
     [
         (clip, WHEN, "gradient"),
         (decay, WHEN, "weight"),
-        (setting(maximize=True), WHEN, "weight"),
+        (setting(maximize=True), WHEN, "setting"),
         (lambda model, group: setattr(model[1], "momentum", 0.11), WHEN + 1, "buffer"),
     ],
 )
@@ -167,3 +167,64 @@ def test_a_run_that_stopped_early_is_inconclusive_whatever_the_other_met_later(t
         assert data["status"] == "inconclusive"
         assert "after step 7" in data["gaps"][0]
     assert trend(spoilt, spoilt)["status"] == "inconclusive"
+
+
+def optimised(folder, make, schedule=lambda optimizer: None):
+    optimizer = make(model := network())
+    with trainprobe.monitor(model, optimizer, folder):
+        train(model, optimizer, 6)
+        schedule(optimizer)
+    return folder
+
+
+def decays_matrices(model):
+    matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}])
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (decays_matrices, "weight_decay is 0 here"),
+        (lambda model: torch.optim.Adam(model.parameters()), "weight_decay is 0 here"),
+        (lambda model: torch.optim.Adam(model.parameters(), weight_decay=0.01), "decoupled"),
+        (lambda model: torch.optim.AdamW(model.parameters(), amsgrad=True), "amsgrad"),
+    ],
+)
+def test_settings_of_other_groups_and_classes(make, words, tmp_path):
+    usual = optimised(tmp_path / "a", lambda model: torch.optim.AdamW(model.parameters()))
+    assert words in trend(usual, optimised(tmp_path / "b", make))["culprit"]["reason"]
+
+
+def test_settings_that_change_no_update(tmp_path):
+    def schedule(optimizer):
+        optimizer.param_groups[0]["lr"] /= 2
+
+    plain = optimised(tmp_path / "a", lambda model: torch.optim.Adam(model.parameters()))
+    other = optimised(
+        tmp_path / "b", lambda m: torch.optim.AdamW(m.parameters(), weight_decay=0), schedule
+    )
+    assert trend(plain, other)["status"] == "identical"
+
+
+TABLE, LOWEST = torch.linspace(0.1, 1, 16), torch.finfo(torch.float32).min
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "status"),
+    [
+        (TABLE, TABLE**1.1, "inconclusive"),
+        (torch.arange(16), torch.arange(16).roll(1), "inconclusive"),
+        (torch.full((4, 4), LOWEST).triu(1), torch.full((4, 4), LOWEST).triu(2), "inconclusive"),
+        (TABLE, TABLE.bfloat16(), "rounding"),
+        (torch.full((4, 4), LOWEST).triu(1), torch.full((4, 4), -65504.0).triu(1), "rounding"),
+    ],
+)
+def test_constant_buffers(theirs, ours, status, tmp_path):
+    def round_otherwise(step, model):
+        model[0].weight.grad.mul_(1 + 2**-22)
+
+    for name, table, fault in ("a", theirs, lambda *_: None), ("b", ours, round_otherwise):
+        (model := network()).register_buffer("table", table)
+        monitored(tmp_path / name, fault=fault, model=model)
+    assert trend(tmp_path / "a", tmp_path / "b")["status"] == status

@@ -33,11 +33,11 @@ def job(wrapper, fault, steps, built=None, **options):
         for step in steps:
             optimizer.zero_grad()
             factor = 1.4 ** min(step - steps[0], 4) if (fault, rank) == ("drift", odd) else 1
-            loss = loss_of(model, step, rank) * factor
+            loss = loss_of(inner if fault == "bypass" else model, step, rank) * factor
             loss.backward()
             if fault == "all":
                 distributed.all_reduce(loss.detach())
-            if (fault, rank, step) == ("replica", odd, 2):
+            if fault in ("replica", "tail") and (rank, step) == (odd, 2):
                 inner[3].bias.data[0] += 0.05
             optimizer.step()
     return [getattr(p, "to_local", p.detach)() for p in model.parameters()]
@@ -52,4 +52,6 @@ for wrapper in "ddp", "fsdp":
     watched = job(wrapper, "all", range(3), measures="all")
     assert all(map(torch.equal, watched, job(wrapper, "off", range(3), measures="none")))
 job("ddp", "replica", range(4))
+job("ddp", "tail", range(4), every=10)
+job("ddp", "bypass", range(2))
 distributed.destroy_process_group()

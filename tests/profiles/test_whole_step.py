@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from captures import command, profile, span
+from captures import command, gpu_job, profile, span
 
 
 def trace(path, steps, marked=True):
@@ -65,3 +65,45 @@ def test_host_time_that_only_the_baseline_shows_gives_no_pass(tmp_path):
     code, text = command(table, "--against", baseline, "--threshold", 5)
     assert code == 3
     assert "only one of the captures shows the host's time" in text
+
+
+def test_a_long_wait_after_the_loop_is_no_step(tmp_path):
+    events = json.loads(trace(path := tmp_path / "t.json", [USUAL] * 2).read_text())["traceEvents"]
+    events.append(span("user_annotation", "ProfilerStep#2", 3200, 700))
+    path.write_text(json.dumps({"traceEvents": events}))
+    assert profile(path)["step"]["time_us"] == 1100
+
+
+@pytest.mark.parametrize(
+    ("steps", "code"),
+    [([USUAL] * 4, 0), ([(10, 1500, 90)] * 4, 1), ([(10, 1500, 90)] * 2, 3), ([USUAL] * 8, 3)],
+)
+def test_unmarked_captures_may_hold_other_numbers_of_steps(steps, code, tmp_path):
+    baseline = trace(tmp_path / "a.json", [USUAL] * 4, marked=False)
+    capture = trace(tmp_path / "b.json", steps, marked=False)
+    assert command(capture, "--against", baseline, "--threshold", 5)[0] == code
+
+
+def test_one_slow_rank_does_not_vanish_in_the_mean(tmp_path):
+    for name, last in ("a", USUAL), ("b", (10, 1330, 90)):
+        (tmp_path / name).mkdir()
+        for rank in range(8):
+            trace(tmp_path / name / f"rank{rank}.json", [last if rank == 3 else USUAL] * 2)
+    code, text = command(tmp_path / "b", "--against", tmp_path / "a", "--threshold", 5)
+    assert code == 1
+    assert "of the slowest rank" in text and "+30.0%" in text
+
+
+def test_missing_ranks_give_no_pass(tmp_path):
+    whole, part = gpu_job(tmp_path / "a"), gpu_job(tmp_path / "b", ranks=1)
+    assert command(part, "--against", whole, "--threshold", 5)[0] == 3
+    assert command(whole, "--against", part, "--threshold", 5)[0] == 0
+
+
+def test_a_credential_in_an_annotation_is_hidden(tmp_path):
+    events = json.loads(trace(path := tmp_path / "t.json", [USUAL]).read_text())["traceEvents"]
+    events.append(span("user_annotation", "GET https://bob:made-up@host.invalid/x", 1000, 50))
+    path.write_text(json.dumps({"traceEvents": events}))
+    shown = json.dumps(profile(path, "--out", tmp_path / "out"))
+    for text in shown, (tmp_path / "out" / "trace.json").read_text():
+        assert "host.invalid" in text and "made-up" not in text

@@ -236,8 +236,9 @@ def _against(data: Data) -> Iterator[str]:
         yield f"INCONCLUSIVE  {data['problem']}"
         return
     threshold = data["threshold_percent"]
+    whose = " of the slowest rank" * data["is_of_slowest_rank"]
     yield (
-        f"{data['status'].upper()}  a step takes {duration(step['us'])}, against "
+        f"{data['status'].upper()}  a step{whose} takes {duration(step['us'])}, against "
         f"{duration(step['baseline_us'])}: {data['change_percent']:+.1f}%"
         + ("" if threshold is None else f"; the threshold is {threshold:g}%")
     )

@@ -23,6 +23,8 @@ KINDS = (
 )
 PERSISTENT = (WEIGHT, BUFFER, OPTIMIZER_STATE)  # they outlive a step
 UPDATE, SIGNS, ROUNDOFF = "update", "signs", "roundoff"  # metrics that analyses use
+# Marks of a step: its model is wrapped for replicas; the training threw away a NaN or Inf gradient.
+REPLICATED, DISCARDED = "replicated", "discarded"
 FLAT = "optimizer."  # begins the names of what an optimizer holds outside the models
 NOT_REQUIRED = "not_required"  # a series without rows: the optimizer holds a frozen parameter
 
@@ -46,6 +48,10 @@ class Key(NamedTuple):
     name: str
     micro: int = 0
     metric: str = ""  # none for the tensor's own statistics
+
+    @property
+    def is_loss(self) -> bool:
+        return self.kind == VALUE and "loss" in self.name
 
     @property
     def owner(self) -> str:

@@ -118,12 +118,16 @@ class Texts:
 
     def __init__(self) -> None:
         self.numbers = {"": 0}
+        self.redacted: dict[int, str] = {}
 
     def __call__(self, text: str) -> int:
         return self.numbers.setdefault(text, len(self.numbers))
 
     def listed(self) -> list[str]:
-        return list(self.numbers)
+        texts = list(self.numbers)
+        for number, text in self.redacted.items():
+            texts[number] = text
+        return texts
 
 
 @dataclass

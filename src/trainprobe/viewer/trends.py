@@ -17,7 +17,10 @@ from trainprobe.viewer.subject import Data, summary_of
 _COLUMNS = 400  # longer stretches are pooled, each column keeping its extreme
 _CLOSE_UPS = 3  # incidents around which a file has every step
 _VALUE = STATISTICS.index("mean")  # where a metric's value is
-_UNSHOWN = (history.SIGNS, history.ROUNDOFF, history.NOT_REQUIRED)
+_UNSHOWN = (
+    *(history.SIGNS, history.ROUNDOFF, history.NOT_REQUIRED),
+    *(history.REPLICATED, history.DISCARDED),
+)
 Steps = NDArray[np.int64]
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
@@ -13,6 +14,7 @@ from trainprobe.schema.profile import (
     COMMUNICATION,
     COMPUTE,
     COPY,
+    OPERATOR,
     RECEIVING,
     UNKNOWN,
     Capture,
@@ -20,6 +22,8 @@ from trainprobe.schema.profile import (
     Mark,
     Table,
 )
+
+_STUB = 0.5  # steps of one loop are seldom so unequal
 
 
 class Breakdown(Struct, kw_only=True, omit_defaults=True):
@@ -40,6 +44,7 @@ class Breakdown(Struct, kw_only=True, omit_defaults=True):
     idle_before_us: float | None = None  # since the step before, where a slow data loader shows
     idle_after_us: float | None = None  # until the step ends on the host, if no next one has that
     host_us: float | None = None  # from one step's mark to its end
+    is_stub: bool = False  # marked only because the profiler was still on after the loop
 
 
 def breakdowns(capture: Capture, kernels: Table, device: int) -> tuple[Breakdown, list[Breakdown]]:
@@ -72,7 +77,17 @@ def breakdowns(capture: Capture, kernels: Table, device: int) -> tuple[Breakdown
             step.preparing_us = given.get(number, {}).get("preparing")
         if step.idle_before_us is None and step is (steps or [total])[0] and step.preparing_us:
             step.idle_before_us = max(step.preparing_us, 0.0)
+    if len(steps) > 1 and not steps[-1].span_us and all(step.step in marks for step in steps):
+        steps[-1].is_stub = _is_stub(capture, [marks[step.step or 0] for step in steps])
     return total, steps
+
+
+def _is_stub(capture: Capture, marks: Sequence[Mark]) -> bool:
+    """Whether the last is much shorter than any other, or calls far fewer operators."""
+    starts = np.sort(capture.host["start"][capture.host["kind"] == OPERATOR])
+    ends = np.array([(mark.start, mark.end) for mark in marks])
+    sizes = np.diff(ends)[:, 0], np.diff(np.searchsorted(starts, ends))[:, 0]
+    return any(size[-1] < _STUB * size[:-1].min() for size in sizes)
 
 
 def _add_host_time(
@@ -102,7 +117,8 @@ def _idle_between(work: Union, start: int, end: int) -> int:
 
 def summed(parts: Sequence[Breakdown]) -> Breakdown:
     names = [field.name for field in structs.fields(Breakdown) if field.required]
-    return Breakdown(**{name: sum(getattr(part, name) for part in parts) for name in names})
+    sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in names}
+    return Breakdown(**sums)
 
 
 def _of_events(

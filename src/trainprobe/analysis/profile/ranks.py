@@ -19,7 +19,6 @@ BOUNDS = {
     "idle_us": "host",
     "copy_us": "copy",
 }
-_STUB = 0.5  # of the shortest other step: steps of one loop are seldom so unequal
 
 
 class RankProfile(msgspec.Struct, kw_only=True):
@@ -48,18 +47,16 @@ class RankProfile(msgspec.Struct, kw_only=True):
         idle = self.mean("free_us") + self.mean("idle_before_us") + self.mean("idle_after_us")
         return {name: idle if name == "idle_us" else self.mean(name) for name in BOUNDS}
 
+    def step_time(self) -> float:
+        return sum(self.parts().values()) or self.mean("host_us")
+
     def counted(self) -> list[Breakdown]:
         """The steps of a mean. One without kernels counts too, since it takes time."""
         steps = [
             step
             for step in self.steps
-            if step.span_us or step.idle_after_us or self.basis == "host"
+            if (step.span_us or step.idle_after_us or self.basis == "host") and not step.is_stub
         ]
-        if len(steps) > 1 and not steps[-1].span_us:
-            # A profiler that stops just after `step()` marks one more, in which nothing happens.
-            others = min(step.host_us or 0.0 for step in steps[:-1])
-            if (steps[-1].idle_after_us or steps[-1].host_us or 0.0) < _STUB * others:
-                steps.pop()
         return steps or [self.total]
 
     def extend(self, other: "RankProfile") -> None:

@@ -10,11 +10,16 @@ _LISTED = 20
 
 def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]:
     """`threshold` is in percent of the baseline's step time."""
-    before, now = baseline.step_time(), job.step_time()
-    percent = 100 * (now / before - 1) if before and now else None
+    before, now, is_of_slowest = baseline.step_time(), job.step_time(), False
     problem = _problem(baseline, job, is_strict=threshold is not None)
-    if threshold is not None and not problem and _hangs_on_host_time(baseline, job, threshold):
-        problem = "only one of the captures shows the host's time after the last kernel"
+    if threshold is not None and not problem:
+        limit = 1 + threshold / 100
+        problem = _doubt(baseline, job, limit)
+        # Without collectives to wait in, one slow rank all but vanishes in the mean.
+        slowest = [max(rank.step_time() for rank in each.ranks) for each in (baseline, job)]
+        if is_of_slowest := now <= limit * before and slowest[1] > limit * slowest[0]:
+            before, now = slowest
+    percent = 100 * (now / before - 1) if before and now else None
     if problem or percent is None:
         status = "inconclusive"
     elif threshold is None:
@@ -38,6 +43,7 @@ def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]
         "baseline_ranks": len({rank.rank for rank in baseline.ranks}),
         "threshold_percent": threshold,
         "change_percent": percent,
+        "is_of_slowest_rank": is_of_slowest,
         "step": _change("step", before, now),
         "parts": [_change(name, parts[name], time) for name, time in job.parts().items()],
         "kernels_by": key,
@@ -59,13 +65,25 @@ def _problem(*jobs: Job, is_strict: bool) -> str:
     return ""
 
 
-def _hangs_on_host_time(baseline: Job, job: Job, threshold: float) -> bool:
-    """Whether only one shows that time, and the answer would be another without it."""
-    tails = [each.time_after_kernels() for each in (baseline, job)]
-    if tails.count(None) != 1:
-        return False
-    before, now, limit = baseline.step_time(), job.step_time(), 1 + threshold / 100
-    return (now > limit * before) != (now - (tails[1] or 0) > limit * (before - (tails[0] or 0)))
+def _doubt(baseline: Job, job: Job, limit: float) -> str:
+    """What the captures leave open, if the answer depends on it."""
+    before, now, jobs = baseline.step_time(), job.step_time(), (baseline, job)
+    is_slower = now > limit * before
+    tails = [each.time_after_kernels() for each in jobs]
+    if tails.count(None) == 1:
+        if is_slower != (now - (tails[1] or 0) > limit * (before - (tails[0] or 0))):
+            return "only one of the captures shows the host's time after the last kernel"
+    if not any(rank.steps for rank in job.ranks):
+        counts = [sum(t.count for t in j.kernels["type"].values()) / len(j.ranks) for j in jobs]
+        if all(counts) and is_slower != (now / counts[1] > limit * before / counts[0]):
+            return (
+                "the captures mark no steps, and may hold other numbers of them. "
+                "Call the profiler's step() in the loop"
+            )
+    ranks = [len({rank.rank for rank in each.ranks}) for each in jobs]
+    if ranks[1] < ranks[0] and not is_slower:
+        return f"only {ranks[1]:,} of the baseline's {ranks[0]:,} ranks are there to compare"
+    return ""
 
 
 def _with_devices(jobs: tuple[Job, ...]) -> list[RankProfile]:

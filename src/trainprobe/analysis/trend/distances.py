@@ -6,7 +6,7 @@ negated or tripled is 2 away, and an unrelated one 1.4.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ FARTHEST = 1000.0  # stands for a tensor that is zero in only one run
 NEGLIGIBLE = 1e-4, 2e-2
 _FEW_ELEMENTS = 8  # so few can all be near zero by chance
 _SKETCH_ROUNDING = 2.0**-20  # twice the floor in docs/fingerprint.md
+_CONSTANTS = 1e-4, 3e-2  # one may have been computed, in full or in half precision
+_FILL = -1e4  # masks have the lowest number of their dtype, or this
 _SETTING_TOLERANCE, _FLOAT32 = 1e-4, 2.0**-23  # one framework keeps a setting as float32
 
 # What is measured of each step. All but SCALE and RATE are distances.
@@ -59,6 +61,7 @@ class Distances:
     lone_skips: list[int]  # updates that a gradient scaler skipped in only one run
     unpaired: list[Key]  # results that only one run has
     differing_at_close: list[Key]
+    other_constants: list[Key] = field(default_factory=list)  # buffers that never change
 
 
 class Meter:
@@ -69,7 +72,9 @@ class Meter:
         self._weights = [key._replace(kind=WEIGHT) for key in self.gradients]
         self._buffers, self._lone_buffers = pairing.shared(BUFFER)
         self._state = pairing.shared(OPTIMIZER_STATE)[0] if pairing.have_like_optimizers() else []
-        self._settings = pairing.settings()
+        self._settings = pairing.settings()  # those that the steps have come first
+        theirs, ours = pairing.columns
+        self._group_settings = [key for key in self._settings if key in theirs and key in ours]
         self._results = [*self._buffers, *self.gradients, *self._state, *self._weights]
         self._roundoffs = np.array([self._roundoff(key) for key in self._weights])
         sizes = [np.prod(pairing.series_of(1, key).shape) for key in self.gradients]
@@ -80,6 +85,8 @@ class Meter:
         self._lone_hashes: dict[Key, set[int]] = defaultdict(set)
         self._first_hashes = np.zeros((2, len(self._buffers)), np.uint64)
         self._has_first = np.zeros(len(self._buffers), bool)
+        self._is_constant = np.ones(len(self._buffers), bool)
+        self._buffers_apart = np.zeros(len(self._buffers))
         # Of the last step that was measured:
         self._sketches: Any = np.zeros((2, len(self._weights), history.FOLDED))
         self._matters: Any = np.ones(len(self._weights), bool)
@@ -115,6 +122,7 @@ class Meter:
             lone_skips=lone_skips,
             unpaired=[*self._unpaired, *changing],
             differing_at_close=differing,
+            other_constants=self._other_constants(rows),
         )
 
     def of_gradients(
@@ -168,8 +176,8 @@ class Meter:
         keys = [key._replace(kind=history.LOCAL_GRADIENT) for key in self.gradients]
         a, b = (table.rows for table in tables(blocks, keys))
         found["locals_agree"] = _are_shared(a, b).any(axis=1) & ~self._differ(a, b).any(axis=1)
-        a, b = (table.rows for table in tables(blocks, self._settings))
-        _put_largest(found, SETTINGS, _other_settings(self._settings, a, b))
+        a, b = (table.rows for table in tables(blocks, self._group_settings))
+        _put_largest(found, SETTINGS, _other_settings(self._group_settings, a, b))
         self._of_persistent(found, blocks, matters, None)
         self._note_lone_buffers(blocks)
         return found
@@ -182,11 +190,20 @@ class Meter:
             return np.zeros(0, _STEP), []
         found = blank_steps(blocks[0].steps)
         self._of_persistent(found, blocks, self._matters[None], columns)
-        shared = [key for key in columns[1] if key in columns[0]]
+        if self._group_settings:
+            self._of_members(found, *pairing.tables(blocks, self._settings, columns))
+        shared = [key for key in columns[1] if key in columns[0] and key.kind != history.SETTING]
         if not pairing.have_like_optimizers():
             shared = [key for key in shared if key.kind != OPTIMIZER_STATE]
         a, b = (table.rows for table in pairing.tables(blocks, shared, columns))
         return found, [shared[n] for n in np.flatnonzero(self._differ(a, b)[0])]
+
+    def _of_members(self, found: Any, a: Table, b: Table) -> None:
+        """Each parameter's settings. A scheduler may have set some for a step that never came."""
+        differs = _other_settings(self._settings, a.rows, b.rows)
+        groups = zip(self._group_settings, differs[0], strict=False)
+        ahead = {key.metric for key, flag in groups if flag}
+        _put_largest(found, SETTINGS, differs * [key.metric not in ahead for key in self._settings])
 
     def _of_persistent(self, found: Any, blocks: Sequence[Block], matters: Flags, at: Any) -> None:
         def tables(keys: Sequence[Key]) -> tuple[Table, Table]:
@@ -206,13 +223,25 @@ class Meter:
         apart = self._of_weights(found, blocks, *tables(self._weights), counts, at is None)
         buffers = tables(self._buffers)
         distances = _of_buffers(self._buffers, *buffers, apart)
-        _put_largest(found, BUFFERS, np.where(self._have_changed(*buffers), distances, np.nan))
+        have_changed = self._have_changed(*buffers)
+        _put_largest(found, BUFFERS, np.where(have_changed, distances, np.nan))
+        self._is_constant &= ~have_changed.any(axis=0)
+        self._buffers_apart = np.fmax.reduce([self._buffers_apart, *_of_constants(*buffers)])
         _put_largest(found, STATE, self._of_state(*tables(self._state)))
         self._matters, self._last_step = matters[-1], int(found["step"][-1])
         self._has_agreed = not found["differs"][-1]
 
+    def _other_constants(self, rows: Any) -> list[Key]:
+        """Under 16 bits, another table of positions may move no gradient beyond rounding."""
+        if len(rows) < 2 or not rows["gradients_differ"].any():
+            return []
+        least = _CONSTANTS[any(self._halves)]
+        limits = [max(least, 4 * self._roundoff(key)) for key in self._buffers]
+        is_other = self._is_constant & (self._buffers_apart > np.array(limits))
+        return [self._buffers[n] for n in np.flatnonzero(is_other)]
+
     def _have_changed(self, a: Table, b: Table) -> Flags:
-        """A constant buffer is no result. If it differs and is used, the gradients show that."""
+        """A constant buffer is no result, and has no part in the drift."""
         is_shared, hashes = _are_shared(a.rows, b.rows), np.array([a.rows["hash"], b.rows["hash"]])
         is_new = is_shared.any(axis=0) & ~self._has_first
         firsts = hashes[:, is_shared.argmax(axis=0), np.arange(len(self._buffers))]
@@ -376,6 +405,13 @@ def _of_buffers(keys: Sequence[Key], a: Table, b: Table, weights_apart: Floats) 
     modules = [key.name.rpartition(".")[0] + "#" * key.name.endswith("_tracked") for key in keys]
     least = 0.1 * _largest_of_each(modules, np.sqrt(smaller).clip(max=smaller * 1e3))
     return _over(np.maximum(_between(a, b) / root - 2 * weights_apart, 0), np.fmax(smaller, least))
+
+
+def _of_constants(a: Table, b: Table) -> Floats:
+    """Masks are alike if they leave as many elements open."""
+    is_mask = (a.rows["min"] <= _FILL) & (b.rows["min"] <= _FILL)
+    apart = _over(_between(a, b), np.fmin(a.rows["norm"], b.rows["norm"]))
+    return np.where(is_mask, np.abs(a.rows["zeros"] - b.rows["zeros"]), apart)
 
 
 def _other_settings(keys: Sequence[Key], a: Any, b: Any) -> Floats:

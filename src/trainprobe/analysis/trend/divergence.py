@@ -52,9 +52,8 @@ class RankContrast:
     has_close: bool = False
     lone_skips: list[int] = field(default_factory=list)
     unpaired: list[Key] = field(default_factory=list)
-    unselected: list[Key] = field(
-        default_factory=list
-    )  # differ at the close, and nothing else does
+    unselected: list[Key] = field(default_factory=list)  # differ at the close, and only they
+    other_constants: list[Key] = field(default_factory=list)
 
 
 def contrast(reference: History, suspect: History) -> dict[int, RankContrast]:
@@ -83,6 +82,7 @@ def _of_rank(
     result.steps, result.is_compared = rows["step"][own], judgement.is_compared[own]
     result.curve = rows[["step", distances.GRADIENTS]][own].tolist()
     result.kinds, result.has_close = found.compared, found.has_close
+    result.other_constants = found.other_constants
     if rows["differs"].any():
         result.first_difference = int(rows["step"][rows["differs"].argmax()])
     else:
@@ -135,9 +135,8 @@ def _reason(mark: Mark, key: Key, value: float, theirs: Any, ours: Any) -> str:
         factor = f", {now / before:.4g} times as much" if now and before else ""
         name = key.metric.partition(".")[2]
         return f"{name} is {now:.6g} here and {before:.6g} in the reference{factor}"
-    if mark.measure == distances.RATE:
-        factor = f"{math.exp(min(value, 700)):.4g}"
-        return f"from like gradients, updates are {factor} times the reference's"
+    if mark.measure == distances.RATE and abs(value) < math.log(distances.FARTHEST):
+        return f"from like gradients, updates are {math.exp(value):.4g} times the reference's"
     if key.kind == history.WEIGHT:
         return "it has changed in another way than in the reference"
     return _norms(theirs, ours)

@@ -30,6 +30,10 @@ class Pairing:
         left, right = by_plain_name(sorted(theirs - ours)), by_plain_name(sorted(ours - theirs))
         aliases = {name: right[plain] for plain, name in left.items() if plain in right}
         self._aliases = aliases, dict[str, str]()
+        self._classes = [
+            sorted({s.key.metric.partition(".")[0] for s in own if s.key.kind == history.SETTING})
+            for own in series
+        ]
         self.columns = [self.numbered(n, side.series) for n, side in enumerate(self.sides)]
 
     def numbered(self, side: int, series: Sequence[Series]) -> dict[Key, int]:
@@ -38,7 +42,10 @@ class Pairing:
         for number, each in enumerate(series):
             owner = each.key.owner
             name = aliases.get(owner, owner) + each.key.name[len(owner) :]
-            numbers[each.key._replace(name=name)] = number
+            key = each.key._replace(name=name)
+            if key.kind == history.SETTING and all(len(own) == 1 for own in self._classes):
+                key = key._replace(metric=f"{self._classes[1][0]}.{key.metric.partition('.')[2]}")
+            numbers[key] = number
         return numbers
 
     def series_of(self, side: int, key: Key) -> Series:
@@ -54,15 +61,15 @@ class Pairing:
         return both, sorted((theirs | ours).keys() - set(both))
 
     def settings(self) -> list[Key]:
-        return [k for k in self.columns[1] if k.kind == history.SETTING and k in self.columns[0]]
+        """Of the groups in the steps, and of each parameter at the close."""
+        closings = self.closings()[1]
+        pairs = [self.columns, *[closings] * (len(closings) == 2)]
+        shared = (key for theirs, ours in pairs for key in ours if key in theirs)
+        return list(dict.fromkeys(key for key in shared if key.kind == history.SETTING))
 
     def have_like_optimizers(self) -> bool:
         """Optimizers of other classes may keep other things under one name."""
-        theirs, ours = (
-            {key.metric.partition(".")[0] for key in own if key.kind == history.SETTING}
-            for own in self.columns
-        )
-        return theirs == ours
+        return self._classes[0] == self._classes[1]
 
     def blocks(self, steps: Numbers) -> list[Block]:
         return [side.block(steps[0], steps[-1], True).at(steps) for side in self.sides]

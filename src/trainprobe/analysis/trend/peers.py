@@ -39,6 +39,31 @@ class Peers:
         matched = {rank for team in (*self._teams, *(self._replicas or ())) for rank in team}
         return sorted(self._run.ranks.keys() - matched) if len(self._run.ranks) > 1 else []
 
+    def never_synchronised(self) -> Iterator[Alert]:
+        """A model that is wrapped for replicas, whose very first gradients are its own."""
+        run, mark = self._run, Key(history.VALUE, "", 0, history.REPLICATED)
+        is_whole = len(run.ranks) == run.world_size and not run.modules
+        for rank in self.unmatched() if is_whole and self._replicas is not None else ():
+            own = run.ranks[rank]
+            if mark in self._columns[rank] and len(columns := columns_of(own.series, GRADIENT)):
+                reason = "the model is wrapped in DDP, but no other rank has its gradients"
+                yield Alert(REPLICAS, int(own.steps[0]), rank, own.series[columns[0]].key, reason)
+
+    def parted_at_close(self) -> list[str]:
+        """One rank may have loaded or merged weights after the training, so this is no alert."""
+        parted = []
+        for ranks, names in (self._replicas or {}).items():
+            sides = [self._run.ranks[rank] for rank in ranks]
+            closings = [s.closing for s in sides if s.closing and s.closing.step > s.steps[-1]]
+            tables = [
+                {s.key: (s, row["hash"]) for s, row in zip(c.series, c.block.rows[0], strict=True)}
+                for c in closings
+            ]
+            for name in names:
+                found = {table[key] for table in tables if (key := Key(WEIGHT, name)) in table}
+                parted += [name] * (len(found) > 1 and len({series for series, _ in found}) == 1)
+        return parted
+
     def feed(self, blocks: Mapping[int, Block]) -> Iterator[Alert]:
         if len(blocks) < 2:
             return

@@ -58,7 +58,7 @@ class Spikes:
         columns = columns_of(self._series, kind)
         chosen = (self._series[column] for column in columns)
         is_real = (
-            "loss" in each.key.name if kind == history.VALUE else not is_discrete(each.dtype)
+            each.key.is_loss if kind == history.VALUE else not is_discrete(each.dtype)
             for each in chosen
         )
         return np.compress(np.fromiter(is_real, bool), columns)

@@ -29,13 +29,15 @@ _SHORTEST, _SHORT_SHARE = 5, 0.25  # at the end of a run that is too short for t
 # Against the largest gradient. Some are mere rounding, such as a bias's before a normalisation.
 _SIGNIFICANT, _VANISHED = math.log(1e-5), math.log(1e-4)
 _ROUNDINGS = 64  # an update of that many roundoffs cannot be lost, even at a lower learning rate
-_DROPPED, _LOST, _FADED, _UNMOVED, _ALL_UNMOVED = range(5)
+_DROPPED, _LOST, _FADED, _UNMOVED, _ALL_UNMOVED, _REPLACED, _NO_RATE = range(7)
 _REASONS = (
     "backward has given it a gradient for {} steps, but the optimizer gets none",
     "its gradient has been missing or zero for {} steps",
     "its gradient has been under a ten-thousandth of its earlier share for {} steps",
     "it has had a gradient for {} steps, but has not changed",
     "it has had a gradient for {} steps, but no parameter has ever changed",
+    "it has had a gradient for {} steps, but the optimizer holds other tensors than the model",
+    "it has had a gradient for {} steps, but every learning rate is 0",
 )
 
 
@@ -82,7 +84,10 @@ class Stalls:
         is_given = ~np.isnan(block.rows["min"][:, self._gradients][taken])
         moved = np.logical_or.accumulate(moves > 0) | self._ever_moved
         self._ever_moved = moved[-1]
-        conditions = self._conditions(levels, usual.middle[taken], moves, is_given, moved)
+        rates = block.rows[:, self._rates][taken]
+        has_no_rate = np.reshape(rates["count"].any(axis=1) & ~rates["mean"].any(axis=1), (-1, 1))
+        middle = usual.middle[taken]
+        conditions = self._conditions(levels, middle, moves, is_given, moved, has_no_rate)
         self._first_step = self._first_step if count else int(steps[0])
         self._steps, self._count = steps[-LASTING:], count + len(own)
         self._last = moves[-1], levels[-1, self._weights], own[-1]
@@ -116,8 +121,7 @@ class Stalls:
             return
         is_live = np.isfinite(self._first_live)
         own = [self._series[column] for column in self._gradients]
-        is_outside = np.array([each.key.name.startswith(FLAT) for each in own])
-        if (is_outside & ~is_live).any():  # it holds weights that the model has replaced
+        if (self._is_outside & ~is_live).any():  # it holds weights that the model has replaced
             return
         places = [place for place in np.argsort(self._weights).tolist() if is_live[place]]
         names = [own[place].key.name for place in places]
@@ -128,7 +132,13 @@ class Stalls:
             is_due &= has_moved
 
     def _conditions(
-        self, levels: Floats, middle: Floats, moves: Floats, is_given: Flags, moved: Flags
+        self,
+        levels: Floats,
+        middle: Floats,
+        moves: Floats,
+        is_given: Flags,
+        moved: Flags,
+        has_no_rate: Flags,
     ) -> Any:
         """By rule, step and parameter."""
         own, middle = levels[:, self._gradients], middle[:, self._gradients]
@@ -153,6 +163,8 @@ class Stalls:
         is_moving = (moves > 0).any(axis=1, keepdims=True)
         has_moved = np.logical_or.accumulate(is_moving) | self._has_moved
         is_still = (moves == 0) & (share > _SIGNIFICANT)
+        has_stopped = is_still & has_moved & ~is_moving & self._is_matrix
+        is_replaced = (is_gone & self._is_outside).any(axis=1, keepdims=True)
         self._best, self._first_live = best[-1], first_live[-1]
         self._has_moved, self._is_flat = bool(has_moved[-1, 0]), bool(is_flat[-1, 0])
         return np.array(
@@ -162,6 +174,8 @@ class Stalls:
                 ~is_gone & mattered & (share < best + _VANISHED),
                 is_still & is_moving,
                 is_still & ~has_moved & self._is_matrix,
+                has_stopped & is_replaced,
+                has_stopped & has_no_rate,
             ]
         )
 
@@ -170,7 +184,7 @@ class Stalls:
         for rule, flags in enumerate(is_due):
             if len(columns := np.flatnonzero(flags & ~self._told)):
                 self._told[columns] = True
-                is_still = rule in (_UNMOVED, _ALL_UNMOVED)
+                is_still = rule >= _UNMOVED
                 name = self._series[self._gradients[columns[0 if is_still else -1]]].key.name
                 key = Key(WEIGHT if is_still else GRADIENT, name)
                 word, reason = (
@@ -215,6 +229,8 @@ class Stalls:
         self._off = [c for c in off if Key(GRADIENT, series[c].key.name) not in numbers]
         self._is_matrix = np.array([_is_matrix(each) for each in own], bool)
         self._is_shard = np.array([each.is_shard for each in own], bool)
+        self._is_outside = np.array([each.key.name.startswith(FLAT) for each in own], bool)
+        self._rates = [n for n, each in enumerate(series) if each.key.metric.endswith(".lr")]
         roundoffs = [roundoff(series[column].dtype) or 1.0 for column in self._weights]
         self._least_move = np.log(_ROUNDINGS * np.array(roundoffs))
         self._best = grown(self._best, len(own), np.nan)

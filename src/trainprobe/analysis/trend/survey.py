@@ -26,6 +26,8 @@ class Survey:
     kinds: set[str]  # of the tensors that were measured in a step
     has_close: bool  # every rank has looked at its persistent tensors at the end
     notes: list[str]
+    has_update: bool  # that no scaler skipped
+    parted_at_close: list[str]  # weights whose replicas differ, after steps that nobody measured
 
 
 def windows(steps: Numbers, width: int) -> Iterator[Numbers]:
@@ -37,7 +39,7 @@ def windows(steps: Numbers, width: int) -> Iterator[Numbers]:
 def survey(run: History, progress: Progress | None = None) -> Survey:
     steps = np.unique(np.concatenate([own.steps for own in run.ranks.values()]))
     watchers = {rank: Watcher(own.series, rank) for rank, own in run.ranks.items()}
-    peers, rows = Peers(run), 0
+    peers, rows, has_update = Peers(run), 0, False
     alerts: list[Alert] = []
     is_measured = {rank: np.zeros(len(own.series), bool) for rank, own in run.ranks.items()}
     for window in windows(steps, sum(len(own.series) for own in run.ranks.values())):
@@ -45,12 +47,14 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
         for rank, block in blocks.items():
             alerts += watchers[rank].feed(block)
             is_measured[rank] |= block.rows["count"].any(axis=0)
+            has_update |= not block.skipped.all()
             rows += int(np.count_nonzero(block.rows["count"]))
         alerts += peers.feed(blocks)
         if progress:
             progress(int(np.searchsorted(steps, window[-1])) + 1, len(steps))
     for rank, watcher in watchers.items():
         alerts += watcher.finish(run.ranks[rank].closing)
+    alerts += peers.never_synchronised()
     keys = (
         run.ranks[rank].series[column].key
         for rank, flags in is_measured.items()
@@ -67,4 +71,5 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
     interval = int(np.median(np.diff(steps))) if len(steps) > 1 else 1
     has_close = all(own.closing for own in run.ranks.values())
     found = incidents(alerts, interval)
-    return Survey(found, steps, list(run.ranks), rows, interval, kinds, has_close, notes)
+    ranks, parted = list(run.ranks), peers.parted_at_close()
+    return Survey(found, steps, ranks, rows, interval, kinds, has_close, notes, has_update, parted)

@@ -78,6 +78,13 @@ def _gaps_of(run: History, found: Survey) -> Iterator[str]:
         )
     elif empty := [rank for rank, own in run.ranks.items() if not len(own.steps)]:
         yield f"no step was measured on rank {spans(empty)}"
+    elif not found.has_update:
+        yield "a gradient scaler skipped every update that was measured; monitor more steps"
+    if found.parted_at_close:
+        yield (
+            f"{abridged(found.parted_at_close)}: replicas differ at the close, and the last steps "
+            "were not measured; end on a measured step, or close the monitor right after training"
+        )
 
 
 def _gaps_between(
@@ -106,6 +113,9 @@ def _gaps_between(
         if found.unpaired:
             names = abridged([key.name for key in found.unpaired])
             yield f"{names}: only one of the runs has it, in that shape"
+        if found.other_constants:
+            names = abridged([key.name for key in found.other_constants])
+            yield f"{names}: constant in both runs, but with other values; compare their settings"
         if found.lone_skips:
             yield f"a gradient scaler skipped step {found.lone_skips[0]:,} in only one of the runs"
         if found.unselected:

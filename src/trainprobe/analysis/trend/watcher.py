@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.analysis.completeness import spans
 from trainprobe.analysis.trend.alerts import NONFINITE, Alert
 from trainprobe.analysis.trend.baseline import Baseline
-from trainprobe.analysis.trend.levels import Flags, grown, levels_of, streaks
+from trainprobe.analysis.trend.levels import Flags, columns_of, grown, levels_of, streaks
 from trainprobe.analysis.trend.spikes import Spikes
 from trainprobe.analysis.trend.stalls import Stalls
 from trainprobe.schema import history
@@ -29,16 +30,20 @@ class Watcher:
         self._spikes, self._stalls = Spikes(series, rank), Stalls(series, rank)
         self._is_broken: Any = np.zeros(0, bool)  # when each series was last measured
         self._measured_at: Any = np.zeros(0, np.int64)
-        self._skips = np.zeros(1, np.int64)
+        self._skips, self._discarded = np.zeros(1, np.int64), list[int]()
 
     def notes(self) -> list[str]:
-        return self._stalls.notes()
+        notes = self._stalls.notes()
+        if steps := self._discarded:
+            notes.append(f"the training threw away NaN or Inf gradients in step {spans(steps)}")
+        return notes
 
     def feed(self, block: Block) -> list[Alert]:
         if not len(block.steps):
             return []
         if self._width != len(self._series):
             self._classify()
+        self._discarded += block.steps[block.rows["count"][:, self._marks].any(axis=1)].tolist()
         levels = levels_of(block.rows)
         levels[block.skipped[:, None] & self._is_scaled] = np.nan
         usual = self._baseline.before(levels)
@@ -57,7 +62,10 @@ class Watcher:
     def _classify(self) -> None:
         keys, self._width = [each.key for each in self._series], len(self._series)
         self._kinds = np.array([key.kind for key in keys], str)
-        self._is_scaled = np.isin(self._kinds, _SCALED)
+        # A logged norm of the gradients overflows with them.
+        is_logged = np.array([key.kind == history.VALUE and not key.is_loss for key in keys], bool)
+        self._is_scaled = np.isin(self._kinds, _SCALED) | is_logged
+        self._marks = columns_of(self._series, history.VALUE, metric=history.DISCARDED)
         self._is_plain = np.array([not key.metric for key in keys], bool)
         self._is_broken = grown(self._is_broken, self._width, False)
         self._measured_at = grown(self._measured_at, self._width, -1)

@@ -17,7 +17,11 @@ PERIOD = 10
 _SMALL = 1 << 14
 _SQUARE_OVERFLOWS = 1e19  # in float32 and bfloat16
 # Optimizers also keep running values in their groups, so only known settings are taken.
-SETTINGS = ("lr", "beta1", "beta2", "eps", "weight_decay", "momentum", "dampening", "alpha")
+SETTINGS = (
+    *("lr", "beta1", "beta2", "eps", "weight_decay", "momentum", "dampening", "alpha", "rho"),
+    *("lr_decay", "momentum_decay", "amsgrad", "nesterov", "centered", "maximize"),
+    "decoupled_weight_decay",
+)
 Named = Iterable[tuple[str, Any]]
 
 
@@ -35,7 +39,7 @@ class Source(Protocol):
         """By the name of the parameter."""
 
     def groups(self, optimizer: Any) -> Iterable[tuple[str, Mapping[str, Any]]]:
-        """The settings of each parameter group, by the name of its first parameter."""
+        """Each parameter's name, with the settings of its group."""
 
 
 class Persistent:
@@ -46,13 +50,22 @@ class Persistent:
     def before_update(self, optimizer: Any) -> None:
         if "optimizer_state" not in self._sampler.measures:
             return
+        firsts: dict[int, tuple[str, Mapping[str, Any]]] = {}
         for name, group in self._source.groups(optimizer):
+            firsts.setdefault(id(group), (name, group))
+        self._take_settings(optimizer, firsts.values())
+
+    def _take_settings(self, optimizer: Any, groups: Named) -> None:
+        for name, group in groups:
+            group = {**group}
             if isinstance(betas := group.get("betas"), tuple | list):
-                group = {**group, **dict(zip(("beta1", "beta2"), betas, strict=False))}
-            for setting in SETTINGS:
+                group |= zip(("beta1", "beta2"), betas, strict=False)
+            if isinstance(decay := group.get("weight_decay"), int | float) and not decay:
+                group.pop("decoupled_weight_decay", None)  # without decay, Adam is AdamW
+            for setting in filter(group.__contains__, SETTINGS):
                 metric = storable_text(f"{type(optimizer).__name__}.{setting}")
                 key = Key(history.SETTING, f"{name}:group", 0, metric)
-                self._sampler.setting(key, group.get(setting))
+                self._sampler.setting(key, group[setting])
 
     def finish_step(
         self,
@@ -93,6 +106,8 @@ class Persistent:
         ):
             for name, tensor in named:
                 sampler.statistics(Key(kind, name), tensor)
+        for optimizer in optimizers:  # for each parameter, since two runs may group them otherwise
+            self._take_settings(optimizer, source.groups(optimizer))
         sampler.collect()
         return Closing(readings.series, readings.finish(step, False, Scales()))
 

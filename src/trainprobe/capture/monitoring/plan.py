@@ -29,8 +29,9 @@ class Plan:
     ranks: Spans = _ALL
     every: int = 1
 
-    def wants(self, step: int, rank: int) -> bool:
-        is_due = step in self.steps and step % self.every == 0
+    def wants(self, step: int, rank: int, follows_skip: bool = False) -> bool:
+        """Skipped updates are followed step by step, to see whether they ever end."""
+        is_due = step in self.steps and (step % self.every == 0 or follows_skip)
         return is_due and rank in self.ranks and bool(self.measures)
 
     def changed(self, given: Mapping[str, Any]) -> "Plan":

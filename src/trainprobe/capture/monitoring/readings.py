@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, decode, sketch_distance
+from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, decode, is_plain, sketch_distance
 from trainprobe.schema import history
 from trainprobe.schema.history import FOLDED, ROW, UPDATE, VECTOR, WEIGHT, Block, Key, Series
 
 _MASKED = (history.ACTIVATION, history.COLLECTIVE)  # there, minus infinity is no fault
 _SCALED = (history.ACTIVATION_GRADIENT, history.MICRO_GRADIENT, history.LOCAL_GRADIENT)
-_VARIANCES = ("running_var", "moving_variance")
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
 # Without signs, the halves of a short, constant tensor would add up instead of averaging out.
 _FOLD_SIGNS = np.array([(-1) ** n.bit_count() for n in range(FOLDED)])
 
@@ -56,7 +56,17 @@ class Readings:
         return self._columns[series.key]
 
     def put(self, column: int, fingerprint: bytes) -> None:
+        """A loop that skips a bad batch measures again, which must not hide the first."""
+        earlier, key = self._prints.get(column), self.series[column].key
+        if earlier and not is_plain(earlier) and _has_nonfinite(earlier):
+            if key.is_loss:
+                return
+            if key.kind == history.LOCAL_GRADIENT and not _has_nonfinite(fingerprint):
+                self.mark(history.DISCARDED)
         self._prints[column] = fingerprint
+
+    def mark(self, metric: str) -> None:
+        self.put_number(Key(history.VALUE, "", 0, metric), 1.0)
 
     def put_number(self, key: Key, value: float) -> None:
         """A finite one, which needs no fingerprint."""
@@ -107,10 +117,9 @@ class Readings:
         self._counts, self._prints, self._numbers, self._vectors = {}, {}, {}, {}
 
     def _nonfinite(self, key: Key, found: Fingerprint) -> int:
-        """A buffer may be a mask, or begin at infinity to keep a minimum. A variance does not."""
-        if key.kind == history.BUFFER:
-            first = found.posinf * (not key.name.endswith(_VARIANCES))
-            expected = self.first_infinities.setdefault(key.name, first)
+        """A buffer may be a mask, or begin at infinity to keep a minimum. Statistics do not."""
+        if key.kind == history.BUFFER and not key.name.endswith(_STATISTICS):
+            expected = self.first_infinities.setdefault(key.name, found.posinf)
             return found.nan + max(found.posinf - expected, 0)
         return found.nan + found.posinf + found.neginf * (key.kind not in _MASKED)
 
@@ -123,6 +132,11 @@ class Readings:
             return 0.0
         size = sketch_distance(weight, before) / (max(weight.norm, before.norm) or 1.0)
         return max(size, 1e-12)
+
+
+def _has_nonfinite(fingerprint: bytes) -> bool:
+    found = decode(fingerprint)
+    return bool(found.nan or found.posinf or found.neginf)
 
 
 def _folded(sketches: list[Any]) -> Any:

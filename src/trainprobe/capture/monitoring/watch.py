@@ -27,7 +27,7 @@ class Watch(ABC):
         """Without models, it takes those that it sees updated."""
         self.models, self._finds_models = models or [], models is None
         self.optimizers: list[Any] = []
-        self.has_automatic_steps = True
+        self.has_automatic_steps, self.has_just_skipped = True, False
         self._owner, self._tensor_type, self._process = owner, tensor_type, os.getpid()
         self._is_open, self._has_begun = True, False
         self._updated: list[Any] = []  # in the present step
@@ -53,6 +53,10 @@ class Watch(ABC):
     @abstractmethod
     def _count_of(self, optimizer: Any) -> int | None:
         """How many updates it has made."""
+
+    def unseen_updates(self) -> int:
+        """Since the last step ended. 0 where that cannot be told."""
+        return 0
 
     def log(self, name: str, value: Any) -> None:
         try:

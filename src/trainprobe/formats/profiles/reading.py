@@ -16,7 +16,8 @@ from trainprobe.formats.profiles.sources import Source, missing_slices
 from trainprobe.formats.profiles.steps import number_steps
 from trainprobe.formats.profiles.trace_events import TraceEvents
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.profile import COMMUNICATION, Capture
+from trainprobe.schema.profile import COMMUNICATION, SCOPE, Capture
+from trainprobe.store.redaction import redact_text
 
 MAX_DEVICES = 256  # of one process
 _TIMED = {"kernels", "trace", "database", "steps"}  # the files that step times come from
@@ -76,8 +77,15 @@ def read_capture(source: Source) -> Capture:
     capture.rank = source.rank if capture.rank is None else capture.rank
     capture.exchanges.sort(key=lambda each: each.start)
     number_steps(capture)
+    _redact_annotations(capture)
     capture.warnings += capture.other_warnings
     return capture
+
+
+def _redact_annotations(capture: Capture) -> None:
+    """Users write these, and may put a URL or a request into one."""
+    texts, names = capture.texts.listed(), capture.host["name"][capture.host["kind"] == SCOPE]
+    capture.texts.redacted = {n: redact_text(texts[n]) for n in np.unique(names).tolist()}
 
 
 def _read_trace(capture: Capture, paths: list[Path]) -> None:

@@ -26,6 +26,7 @@ _NAMES_TEXT = re.compile(
 # Generated keys are longer than this, and mix letters with digits or have no word's length.
 RANDOM_RUN = re.compile(
     r"(?<![A-Za-z\d])(?![A-Za-z]{1,24}\d{1,4}[A-Za-z]{0,8}(?![A-Za-z\d]))"
+    r"(?!(?:[A-Z][a-z]{2,14}(?:V?\d[dD]?)?){3,8}(?![A-Za-z\d]))"  # Conv2DBackpropFilter
     r"(?:(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20,}|[A-Za-z]{40,})"
 )
 

@@ -123,11 +123,9 @@ class Parameters:
             groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         else:
             groups = _groups_of(optimizer)
-        seen: set[int] = set()
         for _, name, weight in self._of(optimizer):
-            if (group := groups.get(id(weight))) is not None and id(group) not in seen:
-                seen.add(id(group))
-                yield name, group
+            if id(weight) in groups:
+                yield name, groups[id(weight)]
 
     def _of(self, optimizer: Any) -> Iterator[tuple[int, str, Any]]:
         return (each for each in self._all_of(optimizer) if self._sampler.wants(each[1]))

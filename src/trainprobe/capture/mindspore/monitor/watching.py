@@ -86,7 +86,7 @@ class MindSporeWatch(Watch):
             block = self._persistent.finish_step(
                 self.models, self.optimizers, step, self._skipped, self._scales
             )
-        self._updated, self._scales = [], Scales()
+        self._updated, self._scales, self.has_just_skipped = [], Scales(), self._skipped
         self._skipped = self._overflowed = False
         return block
 

@@ -48,6 +48,11 @@ def named_parameters(
                 yield joined(path, name), tensor
 
 
+def are_replicated(models: Sequence[nn.Module]) -> bool:
+    wrappers = (m for m in models if isinstance(m, nn.parallel.DistributedDataParallel))
+    return any(wrapper.process_group.size() > 1 for wrapper in wrappers)
+
+
 def inner_optimizers(given: Any, depth: int = 0) -> Iterator[torch.optim.Optimizer]:
     """Those that really update: some wrappers are optimizers too, but never call a hook."""
     if isinstance(given, list | tuple):

@@ -1,8 +1,9 @@
 """Measures parameters: their gradients before and after reduction, weights and moments."""
 
 import functools
+import statistics
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_parameters
@@ -18,6 +20,8 @@ from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
+
+_FEWEST_UNSEEN = 3  # fewer may be a last look at the model, with other weights loaded
 
 
 class Parameters:
@@ -29,6 +33,8 @@ class Parameters:
         self._turns: Counter[str] = Counter()
         self._owned: set[int] = set()
         self._declared: set[int] = set()  # of optimizers
+        self.stepped: set[int] = set()  # optimizers that ever have
+        self.versions: dict[str, set[int]] = defaultdict(set)  # that this step's backward has met
         self.shards: list[torch.Tensor] = []  # ZeRO's
         self.missed_backward = False  # the models were found only at this step's update
         self._extremes: list[torch.Tensor] | None = []  # of the first gradients
@@ -50,7 +56,7 @@ class Parameters:
         if is_new and parameter.requires_grad and parameter.is_leaf and not is_shard(parameter):
             guarded = self._sampler.guarded
             own = functools.partial(guarded, self._on_micro_batch, name)
-            summed = functools.partial(guarded, self._on_accumulated, name)
+            summed = functools.partial(self._on_accumulated, name)
             handles = [
                 parameter.register_hook(torch.utils.hooks.unserializable_hook(own)),
                 parameter.register_post_accumulate_grad_hook(summed),
@@ -80,9 +86,19 @@ class Parameters:
         held = _held(optimizer) if self.shards else set()
         return any(id(shard) in held for shard in self.shards) and id(self.shards[-1]) not in held
 
+    def updates_between_backward_passes(self) -> int:
+        count = statistics.median_high([len(each) - 1 for each in self.versions.values()] or [0])
+        return count if count >= _FEWEST_UNSEEN else 0
+
     def finish_step(self, optimizers: Sequence[Any]) -> None:
-        """Parameters that no optimizer holds: forgotten ones, or copies of its master weights."""
+        """Parameters that no optimizer holds: forgotten ones, or copies of its master weights.
+
+        Also those that get gradients while their optimizer has never stepped.
+        """
         held = _held(*optimizers)
+        if self.stepped:
+            idle = _held(*(each for each in optimizers if id(each) not in self.stepped))
+            held -= {n for n in idle & self._named.keys() if self._turns[self._named[n][0]]}
         for name, parameter in self._watched(self._named.keys() - held - self._owned):
             self._measure_gradient(name, parameter, {}, False)
             self._measure_weight(name, parameter, {})
@@ -116,14 +132,9 @@ class Parameters:
 
     def groups(self, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        seen: set[int] = set()
         for name, held in self._names_in(optimizer):
-            group = groups.get(id(held))
-            if group is not None and id(group) not in seen and self._sampler.wants(name):
-                seen.add(id(group))
-                yield name, group
-                if len(seen) == len(optimizer.param_groups):
-                    return
+            if id(held) in groups and self._sampler.wants(name):
+                yield name, groups[id(held)]
 
     def _names_in(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor that the optimizer updates, under its parameter's name."""
@@ -192,6 +203,11 @@ class Parameters:
                 self._extremes.append(part.max().float())
 
     def _on_accumulated(self, name: str, parameter: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.versions[name].add(private.version(parameter))
+            self._sampler.guarded(self._measure_local_gradient, name, parameter)
+
+    def _measure_local_gradient(self, name: str, parameter: Any) -> None:
         if "local_gradients" in self._sampler.measures and self._sampler.wants(name):
             gradient, main = parameter.grad, getattr(parameter, "main_grad", None)
             if main is not None:  # after a fused accumulation, `grad` is uninitialised

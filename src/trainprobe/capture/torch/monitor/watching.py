@@ -23,7 +23,7 @@ from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
 from trainprobe.capture.torch.optimizers import Arguments, ScalerPatch, with_closure_wrapped
-from trainprobe.schema.history import Block, Closing
+from trainprobe.schema.history import REPLICATED, Block, Closing
 
 
 class TorchWatch(Watch):
@@ -44,6 +44,7 @@ class TorchWatch(Watch):
         self._persistent = Persistent(sampler, self._parameters)
         self._collectives, self._has_scaler = Collectives(sampler), False
         self._skipped, self._scales = False, dict[str, Any]()
+        self._has_ended_one, self._unseen_updates = False, 0
         self._undo, self._unsharding = ExitStack(), ExitStack()
         self._undo.enter_context(CompileGate())
         self._undo.callback(ScalerPatch(self._around_scaler).remove)
@@ -73,15 +74,23 @@ class TorchWatch(Watch):
         if self.sampler.measures:
             with private.unobserved():
                 self._parameters.finish_step(self.optimizers)
+                if not self._has_ended_one and names.are_replicated(self.models):
+                    self.sampler.readings.mark(REPLICATED)
                 scales = {name: float(value) for name, value in self._scales.items()}
                 self._skipped |= bool(scales.pop("found_inf", 0))
                 block = self._persistent.finish_step(
                     self.models, self.optimizers, step, self._skipped, Scales(**scales)
                 )
+        self.has_just_skipped, self._has_ended_one = self._skipped, True
         self._updated, self._skipped, self._scales = [], False, {}
+        self._parameters.versions.clear()
         return block
 
+    def unseen_updates(self) -> int:
+        return self._unseen_updates
+
     def end_early(self, step: int) -> Block | None:
+        self._unseen_updates = self._parameters.updates_between_backward_passes()
         self._skipped = self._has_scaler
         block = self.end_step(step)
         return block if block is not None and block.rows["nonfinite"].any() else None
@@ -209,6 +218,7 @@ class TorchWatch(Watch):
 
     def _end_update(self, optimizer: Any) -> None:
         self.sampler.guarded(self._parameters.after_update, optimizer)
+        self._parameters.stepped.add(id(optimizer))
         self._updates += 1
         if not self._parameters.awaits_more(optimizer):
             self._note_update(optimizer)
