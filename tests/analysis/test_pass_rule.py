@@ -19,6 +19,8 @@ from toy import (
 )
 
 import trainprobe
+from trainprobe.numerics.fingerprint import decode
+from trainprobe.numerics.scan import fingerprint_array
 
 
 def test_verdict_has_no_truth_value(tmp_path):
@@ -367,3 +369,28 @@ def test_spectral_norm_under_autocast(tmp_path):
     assert_healthy(
         compare(tmp_path, {"precision": "amp-bf16"}, build=lambda: Toy(0), change=normed)
     )
+
+
+def test_two_flipped_updates_that_cancel_in_a_weights_sketch(tmp_path):
+    def sketch(place):
+        return decode(fingerprint_array(torch.eye(256)[place].numpy())).sketch
+
+    twin = next(place for place in range(1, 256) if not (sketch(0) + sketch(place)).any())
+
+    def record(folder, noise):
+        def with_noise(gradient):
+            return gradient.flatten().index_fill(0, torch.tensor([0, twin]), noise).view(16, 16)
+
+        torch.manual_seed(0)
+        model = nn.Linear(16, 16)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-30)
+        with trainprobe.record(model, folder):
+            for _ in range(2):
+                optimizer.zero_grad()
+                model(torch.randn(8, 16)).square().mean().backward()
+                with torch._C._DisableTorchDispatch():
+                    model.weight.grad.data.copy_(with_noise(model.weight.grad) * (1 + noise * 100))
+                optimizer.step()
+        return folder
+
+    assert_healthy(trainprobe.compare(record(tmp_path / "a", 1e-9), record(tmp_path / "b", -1e-9)))

@@ -35,6 +35,9 @@ _CANCELLED = 0.1
 # Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7, and room for the
 # tail among thousands of weights.
 _COPY_SAFETY = 2.5
+# Adam turns noise into a few whole updates of either sign. Two can cancel in a weight's sketch, and
+# then show in that of its transpose.
+_HIDDEN_UPDATES = 4
 # In fp32, a flip among fewer elements is too rare to allow for. The largest of a gradient's
 # elements is this many times their typical size.
 _MANY, _PEAK = 500, 8.0
@@ -304,6 +307,9 @@ class Inquiry:
             if expected.route >= Route.COMPUTED:
                 gain = max(SAFETY, gain)
             bound = gain * expected.explained if expected.explained else 0.0
+            if found.actual > bound > 0 and _is_a_weight(self.graphs[1], b):
+                hidden = _HIDDEN_UPDATES * self.history.update_size / (found.norm or 1.0)
+                bound = math.hypot(bound, min(hidden, LINEAR_LIMIT))
             if self.has_dump and expected.route != Route.SOURCE:
                 phase = self.graphs[1].calls[calls[1]].phase
                 bound = max(bound, spread * self.expectations.ambient.bound(phase))
@@ -405,11 +411,22 @@ class Inquiry:
             self.evidence(calls, None, Site.ROUTE, values=values, measured=found.actual)
 
 
-def _comes_from_attention(graph: Graph, value: int) -> bool:
-    call = graph.producers[value]
-    while call != NONE and graph.roles[call].is_copy and (parents := graph.parents(value)):
+def _original(graph: Graph, value: int) -> int:
+    """Before any views and casts."""
+    while (call := graph.producers[value]) != NONE and graph.roles[call].is_copy:
+        if not (parents := graph.parents(value)):
+            break
         value = parents[0]
-        call = graph.producers[value]
+    return value
+
+
+def _is_a_weight(graph: Graph, value: int) -> bool:
+    value = _original(graph, value)
+    return any(graph.calls[call].inputs[0] == value for call in graph.by_kind[Kind.PARAMETER])
+
+
+def _comes_from_attention(graph: Graph, value: int) -> bool:
+    call = graph.producers[_original(graph, value)]
     return (
         call != NONE
         and graph.calls[call].phase == Phase.FORWARD

@@ -22,6 +22,7 @@ _NOISE_ROUNDOFFS = 16
 # Behind ReLU and BatchNorm in bf16, all gradients may be this far apart, and then small ones are
 # noise. Up to the second limit, a tripled gradient of ordinary size still fails.
 _NOISY_STEP, _MOST_NOISE = 0.125, 1.25
+_ROUGH_STEP = 0.03  # from here on, kinks have flipped, and the gradients' errors have long tails
 _SCALED = 1 / 3  # the distance of a tensor from 1.5 times itself
 _FEWEST_UPDATED = 4  # with fewer elements, one that rounding turns round decides
 _MOST_TERMS = 64
@@ -65,6 +66,8 @@ class ResultErrors:
     def gradients(self) -> Errors:
         measured, errors = self.plain(ResultKind.GRADIENT), []
         usual = statistics.median([error for error, _ in measured if error >= 0] or [0.0])
+        is_rough = usual > _ROUGH_STEP
+        sizes = [self._element_size(result) for _, result in measured] if is_rough else []
         for error, result in measured:
             if error > FLOOR:
                 is_noise = error * self._size_over_noise(result, usual) <= WIDEST_LIMIT
@@ -72,10 +75,10 @@ class ResultErrors:
                     self._history.noisy_weights.add(result.weight)
                 if is_noise:
                     error = min(error, usual)
-                elif error > WIDEST_LIMIT and (
-                    self._inquiry.choices_differ or error < SAFETY * usual
-                ):
-                    error = max(usual, WIDEST_LIMIT) if self._points_the_same_way(result) else error
+                elif error > WIDEST_LIMIT and (is_rough or self._inquiry.choices_differ):
+                    is_chance = is_rough and self._is_chance(result, error / usual, sizes)
+                    if is_chance or self._points_the_same_way(result):
+                        error = max(usual, WIDEST_LIMIT)
             errors.append((max(error, fill_error(self._inquiry, result)), result))
         return errors
 
@@ -172,6 +175,13 @@ class ResultErrors:
         is_alike = min(abs(ratio), abs(ratio - scale)) < math.log(most_ratio)
         lengths = float(np.linalg.norm(x.sketch) * np.linalg.norm(y.sketch))
         return is_alike and sketch_dot(x, y) > least_cosine * lengths
+
+    def _is_chance(self, gradient: Result, times_usual: float, sizes: list[float]) -> bool:
+        """A few elements can all be small by chance, while their errors are like any other's."""
+        share = min(self._element_size(gradient) / (statistics.median(sizes) or 1.0), 1.0)
+        if self._graphs[1].elements[gradient.values[1]].size > _FEW or times_usual * share > SAFETY:
+            return False
+        return share < 0.5 or not is_multiple(*self._fingerprints(gradient))
 
     def _element_size(self, result: Result) -> float:
         norm = max(each.norm for each in self._fingerprints(result))
