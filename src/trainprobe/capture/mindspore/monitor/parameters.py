@@ -169,7 +169,8 @@ class Parameters:
 
 def _groups_of(optimizer: Any) -> dict[int, dict[str, Any]]:
     """By parameter. `nn`'s optimizers keep a setting as one value, or as one for each parameter."""
-    settings = {name: getattr(optimizer, name, None) for name in SETTINGS}
+    settings = {n: getattr(optimizer, n, getattr(optimizer, f"use_{n}", None)) for n in SETTINGS}
+    settings["maximize"] = bool(settings["maximize"])  # most have no such switch, and minimise
     settings["lr"] = None if optimizer.dynamic_lr else optimizer.learning_rate
     if optimizer.loss_scale != 1:  # some multiply the decay by it, and others do not
         del settings["weight_decay"]
