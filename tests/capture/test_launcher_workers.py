@@ -164,6 +164,9 @@ def test_ranks_are_monitored(run, tmp_path):
         "join(start(print)); train(0, loaders=1)",
         "join(start(infer)); train(0)",
         "with ProcessPoolExecutor(1, mp.get_context('fork')) as p: p.submit(train, 0).result()",
+        # As `with Pool()` ends it, if the signal comes before the word to stop.
+        "with mp.get_context('fork').Pool(1) as pool: "
+        "pool.apply(train, [0]); [(w.terminate(), w.join()) for w in mp.active_children()]",
     ],
 )
 def test_the_one_process_that_trains_has_the_run(run, tmp_path, program):

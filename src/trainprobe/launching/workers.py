@@ -261,9 +261,13 @@ def _recorded(process: Process, ticket: _Ticket, function: Any, *args: Any) -> N
     try:
         function(*args)
     except BaseException as error:
-        process.end(error)
+        process.end(None if isinstance(error, _Dismissed) else error)
         raise
     process.end(None)
+
+
+class _Dismissed(SystemExit):
+    """Ends a pool's worker that has finished its tasks. Unlike a pre-emption, it cuts nothing."""
 
 
 def _end_cleanly_when_idle(tasks: Any, results: Any) -> None:
@@ -272,7 +276,7 @@ def _end_cleanly_when_idle(tasks: Any, results: Any) -> None:
 
     def on_sigterm(*_: object) -> None:
         if is_waiting:
-            sys.exit()
+            raise _Dismissed
 
     def put_result(result: object) -> None:
         nonlocal is_waiting
