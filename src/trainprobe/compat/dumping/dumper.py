@@ -28,6 +28,7 @@ from trainprobe.store.space import NoRoomError
 
 _MOST_WAITING = 4096  # tensors whose statistics the host has not fetched
 _Result = TypeVar("_Result")
+_FILE_BYTES = 4096  # the header of a tensor's file, and the rest of its last block
 
 
 @dataclass
@@ -271,7 +272,7 @@ class BaseDumper(ABC):
                 described["data_name"] = tensor_file_name(item, self.suffix)
                 path = self.writer.tensor_folder / described["data_name"]
                 if not getattr(tensor, "is_sparse", False):  # whose shape says nothing of its size
-                    self.writer.take(math.prod(tensor.shape) * tensor.itemsize)
+                    self.writer.take(math.prod(tensor.shape) * tensor.itemsize + _FILE_BYTES)
                 # Through a Python file, so that a full disk is an OSError with its cause.
                 with atomic_output(path) as scratch, scratch.open("wb") as file:
                     self._save(tensor, file)
