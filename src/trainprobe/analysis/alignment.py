@@ -10,8 +10,7 @@ from trainprobe.analysis.sequences import align
 from trainprobe.numerics.elementwise_rules import ACTIVATIONS
 from trainprobe.schema.records import NONE, RECOMPUTED
 
-_STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
-_UNSCOPED = (*_STATE, kinds.SAVED, kinds.OPTIMIZER)
+_UNSCOPED = (*kinds.LISTINGS, kinds.SAVED, kinds.OPTIMIZER)
 _GRADIENT_HOOKS = (kinds.BOUNDARY_GRADIENT, kinds.SAVED_GRADIENT)
 
 
@@ -43,7 +42,9 @@ class Side:
             elif kind in _UNSCOPED:
                 owner = shared_module.get(call.module, (self, call.module))
                 name = "" if kind == kinds.OPTIMIZER else role.name
-                self.named[kind, call.phase, owner if kind in _STATE else NONE, name].append(index)
+                self.named[
+                    kind, call.phase, owner if kind in kinds.LISTINGS else NONE, name
+                ].append(index)
             elif kind in _GRADIENT_HOOKS:
                 self.hooks.append(index)
             elif role.is_copy:
@@ -234,7 +235,11 @@ class Alignment:
         for side, groups in zip((a, b), left_over, strict=True):
             for key, calls in side.named.items():
                 assert isinstance(key, tuple)
-                if key[0] in _STATE and key[0] != kinds.STATE and side.partner[calls[0]] == NONE:
+                if (
+                    key[0] in kinds.LISTINGS
+                    and key[0] != kinds.STATE
+                    and side.partner[calls[0]] == NONE
+                ):
                     element = side.graph.elements[side.graph.calls[calls[0]].inputs[0]]
                     groups[(*key[:3], element.size, element.is_float)] += calls
         for key, rights in left_over[1].items():

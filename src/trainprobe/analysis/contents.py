@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trainprobe.analysis.completeness import gaps_of, spans, what_if_notes
 from trainprobe.analysis.culprits import call_name
 from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.kinds import LISTINGS
 from trainprobe.analysis.structure import qualified_name
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.errors import TrainprobeError
@@ -148,7 +149,7 @@ def _find_value(graph: Graph, wanted: str) -> int:
             names = list(role.signature.inputs)
         elif role.kind == Kind.SAVED_GRADIENT:
             names = [f"{role.name}.grad"]
-        elif role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT, Kind.STATE):
+        elif role.kind in LISTINGS:
             names = [qualified_name(graph, index) + ".grad" * (role.kind == Kind.GRADIENT)]
         if wanted in names:
             return call.inputs[names.index(wanted)]

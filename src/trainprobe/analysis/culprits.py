@@ -7,6 +7,7 @@ import shlex
 from msgspec.structs import replace
 
 from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.kinds import LISTINGS
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE, Kind, Phase
@@ -66,7 +67,7 @@ def source_line(graph: Graph, call: int) -> str:
 def tensor_pattern(graph: Graph, index: int, module: str) -> str:
     """The narrowest value of `tensors=` that takes in a call."""
     role = graph.roles[index]
-    if role.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.GRADIENT, Kind.STATE):
+    if role.kind in LISTINGS:
         return glob.escape(f"{module}.{role.name}" if module else role.name)
     if module:
         return glob.escape(module)

@@ -18,7 +18,6 @@ from trainprobe.schema.records import NONE, Kind, Origin, Spec
 from trainprobe.schema.run import Step
 
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
-_STATE = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
 # Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.
 _HEAVY = (MATRIX_PRODUCTS | CONVOLUTIONS) - {"mv", "dot"}
 
@@ -95,7 +94,7 @@ class Graph:
         return not may_be_silent or any(r.signature.requires_grad for r in self.roles)
 
     def is_final_state(self, call: int) -> bool:
-        is_state = self.roles[call].kind in _STATE
+        is_state = self.roles[call].kind in kinds.LISTINGS
         return is_state and self.calls[call].phase != phases.PARAMETER
 
     @cached_property

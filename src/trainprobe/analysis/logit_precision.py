@@ -3,9 +3,7 @@
 from trainprobe.analysis import kinds
 from trainprobe.analysis.graph import Graph
 from trainprobe.numerics.distance import FLOOR
-from trainprobe.schema.dtypes import roundoff
-
-_TF32 = 2.0**-11
+from trainprobe.schema.dtypes import TF32_ROUNDOFF, roundoff
 
 
 def logit_rounding(graph: Graph, value: int) -> float | None:
@@ -24,7 +22,7 @@ def logit_rounding(graph: Graph, value: int) -> float | None:
     if not widths:
         return None
     if graph.is_accelerated and graph.step.end and graph.step.end.reduced_precision:
-        coarsest = max(coarsest, _TF32)
+        coarsest = max(coarsest, TF32_ROUNDOFF)
     vocabulary = max(widths.values())
     logits = (graph.fingerprint(each) for each, width in widths.items() if width == vocabulary)
     largest = max(max(x.maximum, 0.0 if x.masked else -x.minimum, 1.0) for x in logits)

@@ -15,6 +15,7 @@ from trainprobe.analysis.inquiry import Inquiry
 from trainprobe.analysis.result_errors import Errors, ResultErrors, Update
 from trainprobe.analysis.step_results import Result, ResultKind
 from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT
+from trainprobe.schema.dtypes import TF32_ROUNDOFF
 from trainprobe.schema.records import NONE, OTHER_THREAD, Kind, Origin, Phase
 
 # Healthy networks multiply the error that enters them by tens.
@@ -25,7 +26,6 @@ _KINK_GROWTH = 32
 # Adam turns noise into whole steps of either sign, but an update keeps its size and most signs.
 _USUAL_RATIO, _USUAL_COSINE = 1.5, 0.5
 _MOST_RATIO, _LEAST_COSINE = 2.5, -0.5  # of any one weight, which may have few elements
-_TF32 = 2.0**-11
 _MANY_LEAVES = 256  # a value that the recorder cut short has more
 
 
@@ -44,7 +44,9 @@ def unchecked_results(inquiry: Inquiry, entering_error: float) -> list[str]:
     if missed := _results_not_recorded(inquiry, has_results):
         return [missed]
     roundoffs = [graph.coarsest_roundoff for graph in inquiry.graphs]
-    roundoff = max(FLOOR, _TF32 * any(inquiry.reduced_precision), history.roundoff, *roundoffs)
+    roundoff = max(
+        FLOOR, TF32_ROUNDOFF * any(inquiry.reduced_precision), history.roundoff, *roundoffs
+    )
     history.roundoff = roundoff
     errors = ResultErrors(inquiry, readable, roundoff)
     entered = max(roundoff, entering_error, history.output_error)

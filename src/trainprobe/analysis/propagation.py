@@ -11,12 +11,13 @@ from trainprobe.analysis.roles import Lane, Role
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, Allowance, allowance
+from trainprobe.schema.dtypes import TF32_ROUNDOFF
 from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin, Phase
 
 # A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
 # Bounds on copies are twice the expectation, so this covers a single element with room.
 CAST = 0.75
-_FP32, _TF32 = 2.0**-24, 2.0**-11
+_FP32 = 2.0**-24
 # How much of a rule's worst case a prediction takes on. All of it would compound.
 _WORST_SHARE = 1 / (4 * SAFETY)
 _CANCELS = 1e-3  # a sum below this share of its terms is mostly their rounding
@@ -113,7 +114,7 @@ class Propagation:
             if role.name in MATRIX_PRODUCTS or "attention" in role.name or "rnn" in role.name:
                 family = "matmul"
             if f"{elements[0].device}.{family}" in self._reduced:
-                return (2.0**-8 if elements[0].device == "cpu" else _TF32), _FP32
+                return (2.0**-8 if elements[0].device == "cpu" else TF32_ROUNDOFF), _FP32
         return roundoff, min(roundoff, _FP32)
 
     def advance(self, index: int) -> None:

@@ -14,8 +14,7 @@ def results_of_unseen_kernels(step: Step) -> Iterator[tuple[int, str]]:
     graph, found = Graph(step, Catalogue()), set[int]()
     if step.is_dump or graph.is_compiled or not graph.by_kind[kinds.OPERATOR]:
         return
-    listed = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
-    state = {graph.calls[i].inputs[0] for kind in listed for i in graph.by_kind[kind]}
+    state = {graph.calls[i].inputs[0] for kind in kinds.LISTINGS for i in graph.by_kind[kind]}
     arrays = {  # made in a module without gradients, and the forward call that they were made for
         call.inputs[0]: call.forward
         for call, role in zip(graph.calls, graph.roles, strict=True)

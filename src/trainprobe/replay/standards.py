@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.replay.invocation import Invocation, short_name
-from trainprobe.schema.dtypes import float_format, roundoff
+from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
 from trainprobe.schema.records import COLLECTIVE, POINTWISE, RANDOM, VIEW, Kind, Signature
 
 EXACT, ULP, THRESHOLD = "exact", "ULP", "threshold"
@@ -67,7 +67,7 @@ _COLLECTIVE_NAME = re.compile(
 )
 _GROUP_ARGUMENTS = {"hcom", "group", "group_name", "process_group", "group_ep"}
 _TOUCHES_FILES = re.compile(r"file|save|load|print|dump|system|exec")
-_FP32, _TF32, _BF16 = 2.0**-24, 2.0**-11, 2.0**-8
+_FP32, _BF16 = 2.0**-24, 2.0**-8
 
 
 def computes(signature: Signature) -> bool:
@@ -158,7 +158,7 @@ def limits_for(call: Invocation, standard: str, dtype: str, size: int) -> Limits
         own = narrow = unit * (1.5 + math.sqrt(terms) / 2)
         floor *= math.sqrt(terms)
     if unit == _FP32 and f"{device}.{_family(call.name)}" in call.reduced_precision:
-        narrow = max(narrow, 2 * (_BF16 if device == "cpu" else _TF32))
+        narrow = max(narrow, 2 * (_BF16 if device == "cpu" else TF32_ROUNDOFF))
         own = max(own, narrow)  # cutting off bits shrinks every product
     return Limits(standard, unit, 0.0, own, wide * (64 + 2 * math.sqrt(terms)), narrow, floor)
 

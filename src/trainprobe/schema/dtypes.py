@@ -23,6 +23,7 @@ _EXTENDED = {
     "float8_e5m2": _format(3, -14, 57344.0),
     "float8_e5m2fnuz": _format(3, -15, 57344.0),
 }
+TF32_ROUNDOFF = 2.0**-11  # no tensor is stored in it, so it has no format
 _FORMATS = {
     **dict.fromkeys(("float64", "complex128"), _format(53, -1022, sys.float_info.max)),
     **dict.fromkeys(("float32", "complex64"), _format(24, -126, 2.0**128 - 2.0**104)),

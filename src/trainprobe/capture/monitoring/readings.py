@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, decode, is_plain, sketch_distance
+from trainprobe.numerics.fingerprint import (
+    BUCKETS,
+    Fingerprint,
+    decode,
+    has_nonfinite,
+    sketch_distance,
+)
 from trainprobe.schema import history
 from trainprobe.schema.history import FOLDED, ROW, UPDATE, VECTOR, WEIGHT, Block, Key, Series
 
@@ -58,10 +64,10 @@ class Readings:
     def put(self, column: int, fingerprint: bytes) -> None:
         """A loop that skips a bad batch measures again, which must not hide the first."""
         earlier, key = self._prints.get(column), self.series[column].key
-        if earlier and not is_plain(earlier) and _has_nonfinite(earlier):
+        if earlier and has_nonfinite(earlier):
             if key.is_loss:
                 return
-            if key.kind == history.LOCAL_GRADIENT and not _has_nonfinite(fingerprint):
+            if key.kind == history.LOCAL_GRADIENT and not has_nonfinite(fingerprint):
                 self.mark(history.DISCARDED)
         self._prints[column] = fingerprint
 
@@ -132,11 +138,6 @@ class Readings:
             return 0.0
         size = sketch_distance(weight, before) / (max(weight.norm, before.norm) or 1.0)
         return max(size, 1e-12)
-
-
-def _has_nonfinite(fingerprint: bytes) -> bool:
-    found = decode(fingerprint)
-    return bool(found.nan or found.posinf or found.neginf)
 
 
 def _folded(sketches: list[Any]) -> Any:
