@@ -16,7 +16,7 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
-from trainprobe.capture.torch import fused_kernel, fused_layout
+from trainprobe.capture.device import fused_kernel, fused_layout
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 

@@ -15,7 +15,7 @@ from overhead import WORKLOADS, build
 from profile_cost import cost
 
 import trainprobe
-from trainprobe.capture.monitoring.persistent import PERIOD
+from trainprobe.capture.monitor.persistent import PERIOD
 
 
 def step_time(folder: str, measures: str = "default") -> None:

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainprobe.monitoring import Monitor, monitor
-    from trainprobe.porting import copy_weights
-    from trainprobe.questions import compare, find_nonfinite
-    from trainprobe.recording import Recorder, record, save_setup, seed_everything
+    from trainprobe.api.monitoring import Monitor, monitor
+    from trainprobe.api.porting import copy_weights
+    from trainprobe.api.recording import Recorder, record, save_setup, seed_everything
+    from trainprobe.api.verdicts import compare, find_nonfinite
     from trainprobe.replay.registry import register_reference
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.errors import DivergenceError, TrainprobeError, TrainprobeWarning
@@ -39,19 +39,19 @@ __all__ = [
 _HOMES = {
     "Culprit": "schema.findings",
     "DivergenceError": "schema.errors",
-    "Monitor": "monitoring",
-    "Recorder": "recording",
+    "Monitor": "api.monitoring",
+    "Recorder": "api.recording",
     "TrainprobeError": "schema.errors",
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
-    "compare": "questions",
-    "copy_weights": "porting",
-    "find_nonfinite": "questions",
-    "monitor": "monitoring",
-    "record": "recording",
+    "compare": "api.verdicts",
+    "copy_weights": "api.porting",
+    "find_nonfinite": "api.verdicts",
+    "monitor": "api.monitoring",
+    "record": "api.recording",
     "register_reference": "replay.registry",
-    "save_setup": "recording",
-    "seed_everything": "recording",
+    "save_setup": "api.recording",
+    "seed_everything": "api.recording",
 }
 
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
+from trainprobe.api.monitoring import Monitor, monitor
+from trainprobe.api.recording import Recorder, record
 from trainprobe.capture import frameworks
 from trainprobe.capture.options import parse_choice
-from trainprobe.monitoring import Monitor, monitor
-from trainprobe.recording import Recorder, record
 
 __all__ = ["huggingface", "lightning", "mindspore"]
 

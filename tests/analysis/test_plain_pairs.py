@@ -4,7 +4,7 @@ import pytest
 from toy import train
 
 import trainprobe
-from trainprobe.analysis.plain_pairs import PlainPairs
+from trainprobe.analysis.compare.plain_pairs import PlainPairs
 
 
 def wrong_eps(model):

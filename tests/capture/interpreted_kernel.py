@@ -18,8 +18,8 @@ from fingerprint_cases import DTYPES, assert_agree, noise
 from random_tensors import random_shard
 
 import trainprobe
-from trainprobe.capture.torch import fused_kernel, fused_launch, fused_layout, selftest
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.device import fused_kernel, fused_launch, fused_layout, selftest
+from trainprobe.capture.device.fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode, is_plain
 from trainprobe.schema.errors import TrainprobeWarning

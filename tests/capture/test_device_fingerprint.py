@@ -11,8 +11,9 @@ import torch
 from fingerprint_cases import DTYPES, assert_agree, noise, value_cases, views
 from torch.testing._internal.two_tensor import TwoTensor
 
-from trainprobe.capture.torch import device_fingerprint, fused_launch
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.device import fingerprint as device_fingerprint
+from trainprobe.capture.device import fused_launch
+from trainprobe.capture.device.fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
@@ -171,7 +172,7 @@ ON_THE_STAND_IN = """
 import torch
 from fingerprint_cases import DTYPES, assert_agree, noise, random_bits, views
 from stand_in_device import TRAFFIC, Dev
-from trainprobe.capture.torch import device_fingerprint
+from trainprobe.capture.device import fingerprint as device_fingerprint
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 

@@ -12,6 +12,10 @@ import torch
 from capture.runs import python
 from fingerprint_cases import DTYPES, assert_agree, noise, views
 
+from trainprobe.capture.device.child import Result, Status
+from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
+from trainprobe.capture.device.identity import backend_of, identity
+from trainprobe.capture.device.proofs import Proofs, prove, proven_fingerprints
 from trainprobe.capture.torch import (
     device_cache,
     device_fingerprint,
@@ -21,10 +25,6 @@ from trainprobe.capture.torch import (
     private,
     selftest,
 )
-from trainprobe.capture.torch.device_child import Result, Status
-from trainprobe.capture.torch.device_fingerprint import OPERATORS, TRITON, DeviceFingerprints
-from trainprobe.capture.torch.device_identity import backend_of, identity
-from trainprobe.capture.torch.device_proofs import Proofs, prove, proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
@@ -36,7 +36,8 @@ FAULTY_DEVICES = """
 import json, os, signal, sys, time, warnings, torch, trainprobe
 from capture.runs import mlp
 from stand_in_device import DEV, KERNELS, TRAFFIC
-from trainprobe.capture.torch import device_child, device_proofs
+from trainprobe.capture.device import child as device_child
+from trainprobe.capture.device import proofs as device_proofs
 
 aten, folder, job = torch.ops.aten, sys.argv[1], os.getpid()
 device_proofs._COMMON_DTYPES = ("float32", "int64")

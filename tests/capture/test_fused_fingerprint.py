@@ -12,8 +12,9 @@ import pytest
 import torch
 from fingerprint_cases import assert_agree, noise
 
-from trainprobe.capture.torch import device_scan, fused_launch, fused_layout, selftest
-from trainprobe.capture.torch.device_fingerprint import DeviceFingerprints
+from trainprobe.capture.device import fused_launch, fused_layout, selftest
+from trainprobe.capture.device import scan as device_scan
+from trainprobe.capture.device.fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.cli.main import main
 from trainprobe.numerics.fingerprint import decode
@@ -62,7 +63,7 @@ def test_compiles_for_sm_90(tmp_path):
 def without_triton(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(fused_launch, "_launchers", {})
-    monkeypatch.setitem(sys.modules, "trainprobe.capture.torch.fused_kernel", None)
+    monkeypatch.setitem(sys.modules, "trainprobe.capture.device.fused_kernel", None)
 
 
 def test_an_import_that_fails_warns_once(without_triton):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from trainprobe.compat import SingleComparator, SingleSave
-from trainprobe.compat.setups.packing import statistics_of
+from trainprobe.compat.config_check.packing import statistics_of
 from trainprobe.numerics.scan import fingerprint_array
-from trainprobe.schema.setup import Sample
+from trainprobe.schema.config import Sample
 
 
 @pytest.mark.parametrize(

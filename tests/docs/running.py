@@ -147,15 +147,15 @@ def warm_up(framework, scratch):
     """What most forks would import for themselves."""
     if framework == "mindspore":
         import_module("mindspore")._c_expression.disable_multi_thread()  # they spin
-        own = ["capture.mindspore.recorder", "monitoring"]
+        own = ["capture.mindspore.recorder", "api.monitoring"]
     else:
         import torch
 
         weight = torch.ones(1, requires_grad=True)
         with prepared.trainprobe.record(None, scratch / "warm"):
             torch.optim.SGD([weight]).step()
-        own = ["compat.pytorch", "cli.msprobe_actions", "monitoring"]
-    for name in *own, "launcher", "viewer.comparison", "viewer.one_run":
+        own = ["compat.pytorch", "cli.msprobe_actions", "api.monitoring"]
+    for name in *own, "launching.launcher", "viewer.comparison", "viewer.one_run":
         import_module(f"trainprobe.{name}")
     gc.freeze()
 

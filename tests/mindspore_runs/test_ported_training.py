@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import trainprobe
-from trainprobe.analysis.settings import changed_groups
+from trainprobe.analysis.graph.arguments import changed_groups
 from trainprobe.cli.main import main
 
 X, Y = np.random.default_rng(0).normal(size=(2, 6, 4)).astype(np.float32)

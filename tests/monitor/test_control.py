@@ -12,7 +12,8 @@ from capture.runs import python
 from long_runs import Stored, cause, monitored, network, train, trend
 
 import trainprobe
-from trainprobe import TrainprobeError, TrainprobeWarning, monitor_session
+from trainprobe import TrainprobeError, TrainprobeWarning
+from trainprobe.api import monitor_session
 
 
 def test_targets_steps_and_interval(tmp_path):

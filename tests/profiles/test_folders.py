@@ -5,8 +5,8 @@ import json
 import pytest
 from captures import command, gpu_job, kernel_rows, profile, span
 
-from trainprobe.analysis.ranks.spreading import Workforce
-from trainprobe.profiling import profile_job
+from trainprobe.api.profiling import profile_job
+from trainprobe.workers.executor import Workforce
 
 
 def slow_on_rank_2(rank, step):

@@ -60,7 +60,7 @@ def test_cluster_that_loses_a_worker(pair, capsys):
 
 def test_scheduler_that_does_not_answer(pair, monkeypatch):
     pytest.importorskip("distributed", reason="needs the extra trainprobe[dask]")
-    monkeypatch.setattr("trainprobe.analysis.ranks.spreading._CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("trainprobe.workers.executor._CONNECT_SECONDS", 0.5)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"

@@ -11,9 +11,9 @@ from capture.runs import python, steps_of
 from torch import nn
 
 import trainprobe
-from trainprobe.capture.setups import host
-from trainprobe.capture.torch import setup
-from trainprobe.recording import save_setup
+from trainprobe.api.recording import save_setup
+from trainprobe.capture.config import host
+from trainprobe.capture.torch import config as setup
 
 SCRIPT = """
 import argparse, torch

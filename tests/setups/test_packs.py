@@ -13,13 +13,13 @@ import torch
 from ranks.launching import torchrun
 
 import trainprobe
-from trainprobe.compat.setups.checker import ConfigChecker
+from trainprobe.compat.config_check.checker import ConfigChecker
 from trainprobe.formats.msprobe import config_packs
 
 SAMPLES = Path(__file__).parents[3] / "shared/samples/msprobe/26.2.0/config_check"
 JOB = """
 import sys, torch
-from trainprobe.compat.setups.checker import ConfigChecker
+from trainprobe.compat.config_check.checker import ConfigChecker
 model = torch.nn.Linear(2, 2)
 ConfigChecker(model, output_zip_path=sys.argv[1])
 for _ in range(3):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.capture.setups.commands import parse_script
+from trainprobe.capture.config.commands import parse_script
 from trainprobe.store.redaction import redact_text
 
 MEGATRON = """#!/bin/bash

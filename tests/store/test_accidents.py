@@ -204,7 +204,7 @@ def test_a_recording_and_a_monitor_share_no_folder(tmp_path, overwrite):
 
 WORKERS = """
 import sys
-from trainprobe.analysis.ranks.spreading import Workforce, spreading_over
+from trainprobe.workers.executor import Workforce, spreading_over
 try:
     with spreading_over(Workforce(2), 2, ()) as spreader:
         list(spreader.map(exec, [sys.argv[1]] * 2))

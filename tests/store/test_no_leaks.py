@@ -16,7 +16,8 @@ import trainprobe
 from trainprobe.cli.main import main
 from trainprobe.compat import dump_writer
 from trainprobe.replay import worker, workers
-from trainprobe.store import setups, writer
+from trainprobe.store import config as setups
+from trainprobe.store import writer
 
 MARK = "swordfish"
 TEXT = f"the patient has {MARK}"

@@ -4,9 +4,9 @@ import hashlib
 
 import pytest
 
+from trainprobe.schema.config import Setup
 from trainprobe.schema.hidden import is_hidden
 from trainprobe.schema.records import Kind, Signature
-from trainprobe.schema.setup import Setup
 from trainprobe.store.redaction import (
     redact_line,
     redact_message,

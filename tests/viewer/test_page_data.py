@@ -15,12 +15,12 @@ from long_runs import monitored
 from pages import TAG, Block, calls_in, contents, record, written
 
 import trainprobe
-from trainprobe.analysis.ranks.spreading import Workforce
 from trainprobe.cli.main import main
 from trainprobe.formats.runs import open_run
 from trainprobe.viewer import comparison, steps
 from trainprobe.viewer.one_run import searched
 from trainprobe.viewer.server import Server
+from trainprobe.workers.executor import Workforce
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")

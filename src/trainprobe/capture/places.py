@@ -11,7 +11,10 @@ from trainprobe.schema.records import Place
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = os.path.join(_PACKAGE, "demo") + os.sep  # the only part of the package that trains
-_COMMANDS = (os.path.join(_PACKAGE, "launcher.py"), os.path.join(_PACKAGE, "cli") + os.sep)
+_COMMANDS = (
+    os.path.join(_PACKAGE, "launching", "launcher.py"),
+    os.path.join(_PACKAGE, "cli") + os.sep,
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MAX_TEXT = 240
 _USER, _HIDDEN, _LAST = range(3)

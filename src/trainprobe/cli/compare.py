@@ -66,7 +66,11 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _compare_values(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.value_comparison import ValueOptions, compare_values, open_values
+    from trainprobe.analysis.saved_values.comparison import (
+        ValueOptions,
+        compare_values,
+        open_values,
+    )
     from trainprobe.report.saved_values import VALUE_COLUMNS, ValuesReport
 
     unused = *PAIRING, "--workers", "--scheduler"
@@ -87,9 +91,9 @@ def _compare_values(options: argparse.Namespace) -> int:
 
 
 def _compare_runs(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.rows import COMPARISON_COLUMNS
+    from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS
+    from trainprobe.api.verdicts import comparison_options, comparison_verdict
     from trainprobe.formats.runs import open_run
-    from trainprobe.questions import comparison_options, comparison_verdict
 
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout

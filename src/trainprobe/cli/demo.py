@@ -19,9 +19,9 @@ def execute(options: argparse.Namespace) -> int:
     import tempfile
     from pathlib import Path
 
-    from trainprobe.analysis.comparison import Options
+    from trainprobe.analysis.compare.comparison import Options
+    from trainprobe.api.session import require_torch
     from trainprobe.formats.runs import open_run
-    from trainprobe.session import require_torch
     from trainprobe.viewer.comparison import compared
     from trainprobe.viewer.page import write_page
 

@@ -36,8 +36,8 @@ def execute(options: argparse.Namespace) -> int:
             f"diff-config compares two paths, not {len(options.paths)}. "
             "Give A and B, or --save DIR."
         )
-    from trainprobe.report.setups import SETUP_COLUMNS, SetupReport
-    from trainprobe.setups import diff_config
+    from trainprobe.api.config import diff_config
+    from trainprobe.report.config import SETUP_COLUMNS, SetupReport
 
     a, b = options.paths
     return present(
@@ -49,9 +49,9 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _save(options: argparse.Namespace) -> int:
-    from trainprobe.capture.setups.files import static_setup
+    from trainprobe.capture.config.files import static_setup
+    from trainprobe.store.config import write_snapshot
     from trainprobe.store.layout import setup_file
-    from trainprobe.store.setups import write_snapshot
 
     refuse(options, ("--all", "--html", *TABLES), "does not apply to --save. Leave it out")
     options.outputs.claim("--save", file := setup_file(options.save, 0))

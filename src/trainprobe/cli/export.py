@@ -26,7 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.completeness import gaps_of
+    from trainprobe.analysis.graph.completeness import gaps_of
     from trainprobe.formats.runs import open_run
 
     run = open_run(options.run)
@@ -38,7 +38,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _as_table(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from trainprobe.analysis.rows import RUN_COLUMNS, run_rows
+    from trainprobe.analysis.compare.rows import RUN_COLUMNS, run_rows
     from trainprobe.report.tables import table_writer
 
     path, count = options.out or Path(f"{run.path.resolve().name}.parquet"), 0
@@ -51,7 +51,7 @@ def _as_table(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], 
 
 
 def _as_dump(run: "Run", options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from trainprobe.analysis.completeness import counted
+    from trainprobe.analysis.graph.completeness import counted
     from trainprobe.compat.exporting import dumped_steps_in, export_dump
 
     folder = options.out or Path(f"{run.path.resolve().name}_msprobe")

@@ -143,7 +143,7 @@ def _parse(options: Namespace) -> Report:
 
 
 def _config_check(options: Namespace) -> Any:
-    from trainprobe.compat.setups import commands
+    from trainprobe.compat.config_check import commands
 
     if options.trainer_logs is not None:
         raise TrainprobeError(

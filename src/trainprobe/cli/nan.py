@@ -16,7 +16,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.nonfinite_ranks import find_in_run
+    from trainprobe.analysis.nonfinite.ranks import find_in_run
     from trainprobe.formats.runs import open_run
     from trainprobe.report.verdict import Verdict
 

@@ -8,7 +8,7 @@ from trainprobe.cli import values
 from trainprobe.schema.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.analysis.ranks.spreading import Workforce
+    from trainprobe.workers.executor import Workforce
 
 Declaration = dict[str, Any]  # keywords of add_argument
 Options = argparse._ActionsContainer  # a parser, or a group in it
@@ -114,7 +114,7 @@ def add_reports(parser: argparse.ArgumentParser, row: str = "") -> Options:
 
 
 def workforce_of(options: argparse.Namespace) -> "Workforce":
-    from trainprobe.analysis.ranks.spreading import Workforce
+    from trainprobe.workers.executor import Workforce
 
     return Workforce(options.workers, options.scheduler)
 

@@ -46,14 +46,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from dataclasses import replace
 
-    from trainprobe.capture.options import parse_numbers
-    from trainprobe.profiling import (
+    from trainprobe.api.profiling import (
         Output,
         output_files,
         profile_data,
         profile_job,
         refuse_output_inside,
     )
+    from trainprobe.capture.options import parse_numbers
     from trainprobe.report import contents, profile
 
     if options.against is None:

@@ -28,7 +28,7 @@ _EXCEL_COLUMNS = 16_384
 
 
 def _metrics() -> tuple[str, ...]:
-    from trainprobe.analysis.ranks.table import METRICS
+    from trainprobe.analysis.compare.rank_table import METRICS
 
     return METRICS
 
@@ -43,8 +43,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from trainprobe.analysis.compare.rank_table import rank_table, table_columns
     from trainprobe.analysis.ranks.consistency import check_ranks
-    from trainprobe.analysis.ranks.table import rank_table, table_columns
     from trainprobe.formats.runs import open_run
     from trainprobe.report.verdict import Verdict
 

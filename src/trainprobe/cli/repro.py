@@ -28,8 +28,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     import shlex
 
-    from trainprobe.analysis.contents import open_step
-    from trainprobe.questions import compare
+    from trainprobe.analysis.graph.contents import open_step
+    from trainprobe.api.verdicts import compare
     from trainprobe.replay.jobs import Job
     from trainprobe.replay.reproduction import find_culprit, reproduce, script_files
     from trainprobe.report.verdict import Verdict, exit_code, printable

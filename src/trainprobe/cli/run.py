@@ -45,7 +45,7 @@ def _phases() -> list[str]:
 
 
 def _measures() -> tuple[str, ...]:
-    from trainprobe.capture.monitoring.plan import MEASURES
+    from trainprobe.capture.monitor.plan import MEASURES
 
     return ("default", "all", "none", *MEASURES)
 
@@ -159,8 +159,8 @@ def _also(flags: tuple[str, ...]) -> str:
 
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.compat import importable
-    from trainprobe.launcher import launch
     from trainprobe.launching.job import Job
+    from trainprobe.launching.launcher import launch
 
     is_module = options.module is not None
     program = [*(options.module or ()), *options.script]

@@ -7,7 +7,7 @@ from trainprobe.cli.options import add_shared
 from trainprobe.cli.output import print_answer
 
 if TYPE_CHECKING:
-    from trainprobe.capture.torch.selftest import Outcome
+    from trainprobe.capture.device.selftest import Outcome
 
 EXAMPLES = "  trainprobe selftest\n  trainprobe selftest --device cuda --json"
 
@@ -22,10 +22,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from dataclasses import asdict
 
-    from trainprobe.session import require_torch
+    from trainprobe.api.session import require_torch
 
     require_torch()
-    from trainprobe.capture.torch import selftest
+    from trainprobe.capture.device import selftest
 
     device = selftest.named_device(options.device)
     outcomes = selftest.examine(device)

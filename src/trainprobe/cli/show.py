@@ -30,7 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.analysis import contents
+    from trainprobe.analysis.graph import contents
     from trainprobe.formats.runs import open_run
     from trainprobe.formats.tensor_files import SUFFIXES
     from trainprobe.report import contents as text
@@ -55,8 +55,8 @@ def execute(options: argparse.Namespace) -> int:
             if options.out:
                 write_npy(contents.saved_tensor(graph, data["value"]), options.out, is_marked=True)
     if wants_page(options):
-        from trainprobe.analysis.ranks.spreading import Workforce
         from trainprobe.viewer.one_run import searched
+        from trainprobe.workers.executor import Workforce
 
         subject = searched(run, Progress("searched"), Workforce())[1]
         if "step" in data and (is_chosen or given(options, ("--step", "--rank"))):

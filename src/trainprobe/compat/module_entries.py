@@ -168,7 +168,7 @@ class _Entries:
         return described
 
     def _save(self, array: Any, path: Path) -> None:
-        from trainprobe.session import require_torch
+        from trainprobe.api.session import require_torch
 
         require_torch()  # msprobe reads a PyTorch dump's tensors only as .pt files
         from trainprobe.capture.torch.unwrapping import from_host

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
+from trainprobe.api.recording import record
 from trainprobe.demo.model import HEADS, LENGTH, VOCABULARY, WIDTH, Transformer
-from trainprobe.recording import record
 from trainprobe.store.files import make_folder
 
 STORY = (

@@ -13,8 +13,8 @@ from trainprobe.capture import frameworks, ranks
 from trainprobe.schema.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.monitoring import Monitor
-    from trainprobe.recording import Recorder
+    from trainprobe.api.monitoring import Monitor
+    from trainprobe.api.recording import Recorder
 
 _CHECK = (
     "import sys; sys.path[:] = sys.argv[1:]; from trainprobe.launching.job import answer; answer()"
@@ -38,10 +38,10 @@ class Job:
         """This imports NumPy."""
         assert self.folder is not None
         if self.is_monitor:
-            from trainprobe.monitoring import monitor
+            from trainprobe.api.monitoring import monitor
 
             return monitor(None, None, self.folder, **self.keywords | changed)
-        from trainprobe.recording import record
+        from trainprobe.api.recording import record
 
         return record(None, self.folder, **self.keywords | changed)
 
@@ -76,7 +76,7 @@ def answer() -> None:
 
 
 def _prepare(job: Job) -> None:
-    from trainprobe import monitoring, recording
+    from trainprobe.api import monitoring, recording
 
     built = job.build()
     if not (sys.modules.get(job.framework) or find_spec(job.framework)):

@@ -85,7 +85,7 @@ class Process:
         self.end(None)
 
     def _session(self) -> Any:
-        from trainprobe.recording import session_of
+        from trainprobe.api.recording import session_of
 
         return session_of(self._opened)
 
@@ -95,7 +95,7 @@ class Process:
             self._safely(self._set_up)
 
     def _set_up(self) -> None:
-        from trainprobe.capture.setups import files
+        from trainprobe.capture.config import files
 
         frameworks.require(self.job.framework)
         self._undo.enter_context(files.started_in(self.job.directory))
@@ -109,7 +109,7 @@ class Process:
 
             self._undo.enter_context(script_hooks.after_import(module, wrap))
         if not self.job.is_monitor:
-            from trainprobe.recording import session_of
+            from trainprobe.api.recording import session_of
 
             recorder: Any = self.job.build(overwrite=self._overwrites())
             attachments = session_of(recorder).attachments
@@ -132,7 +132,7 @@ class Process:
             group, standing = group_of_ranks(world_size), Standing.RANK
         claim = self._claim = RunClaim(self.ownership, self.job.folder, group, standing, rank)
         if self.job.is_monitor:
-            from trainprobe.monitoring import with_claim
+            from trainprobe.api.monitoring import with_claim
 
             before, self._opened = self._opened, None
             if before is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.rows import Row
+from trainprobe.analysis.compare.rows import Row
 from trainprobe.replay import ledger
 from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.jobs import Job, Reply, Settings

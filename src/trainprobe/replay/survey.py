@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from trainprobe.analysis.unseen_kernels import results_of_unseen_kernels
 from trainprobe.capture.frameworks import TORCH
 from trainprobe.capture.selection import PatternSet, enclosing_paths, operator_names
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.replay import recorded, standards
 from trainprobe.replay.jobs import Job
+from trainprobe.replay.unseen_kernels import results_of_unseen_kernels
 from trainprobe.schema.records import FAILED, NONE, Check
 from trainprobe.schema.run import Run, Step
 

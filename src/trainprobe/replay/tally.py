@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.completeness import counted, gaps_of, notes_on
-from trainprobe.analysis.culprits import make_culprit
-from trainprobe.analysis.graph import Catalogue, Graph
-from trainprobe.analysis.rows import Row
+from trainprobe.analysis.compare.rows import Row
+from trainprobe.analysis.graph.completeness import counted, gaps_of, notes_on
+from trainprobe.analysis.graph.culprits import make_culprit
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.replay.examination import REPEAT
 from trainprobe.replay.jobs import Reply
 from trainprobe.replay.recorded import GENERATED, SAVED

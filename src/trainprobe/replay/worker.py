@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from trainprobe.analysis.worker_processes import end_with
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.replay.service import Backend, Service
 from trainprobe.replay.workers import READY
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Run
 from trainprobe.store.reader import open_run
+from trainprobe.workers.pool import end_with
 
 
 def import_module_or_file(name: str) -> None:

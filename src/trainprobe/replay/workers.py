@@ -12,11 +12,11 @@ from contextlib import suppress
 
 import msgspec
 
-from trainprobe.analysis.worker_processes import starting_workers
 from trainprobe.replay.jobs import Job, Reply, Settings
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.machine import usable_cores
 from trainprobe.schema.records import Check
+from trainprobe.workers.pool import starting_workers
 
 READY = b"ready\n"
 CRASH = "crash"

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainprobe.analysis.completeness import spans
-from trainprobe.analysis.contents import Data
-from trainprobe.analysis.settings import show
+from trainprobe.analysis.graph.arguments import show
+from trainprobe.analysis.graph.completeness import spans
+from trainprobe.analysis.graph.contents import Data
 from trainprobe.report.verdict import location, printable
 
 _TREE_ROWS = 60  # deeper levels are folded away until the tree fits

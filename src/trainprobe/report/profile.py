@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.analysis.completeness import counted, spans
+from trainprobe.analysis.graph.completeness import counted, spans
 from trainprobe.report.contents import table
 
 Data = dict[str, Any]

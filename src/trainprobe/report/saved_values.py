@@ -6,9 +6,15 @@ from typing import Any
 
 import msgspec
 
-from trainprobe.analysis.completeness import counted
-from trainprobe.analysis.value_comparison import ValuesOutcome
-from trainprobe.analysis.value_pairs import DIVERGED, IDENTICAL, INCONCLUSIVE, TOKENS, ValuePair
+from trainprobe.analysis.graph.completeness import counted
+from trainprobe.analysis.saved_values.comparison import ValuesOutcome
+from trainprobe.analysis.saved_values.pairs import (
+    DIVERGED,
+    IDENTICAL,
+    INCONCLUSIVE,
+    TOKENS,
+    ValuePair,
+)
 from trainprobe.report.verdict import printable
 from trainprobe.schema.findings import Culprit
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.analysis.completeness import counted, spans
+from trainprobe.analysis.graph.completeness import counted, spans
 from trainprobe.analysis.trend import alerts, bounds
 from trainprobe.analysis.trend.alerts import Alert, Incident
 from trainprobe.analysis.trend.divergence import Divergence, RankContrast

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from trainprobe.analysis.completeness import counted
+from trainprobe.analysis.graph.completeness import counted
 from trainprobe.report.notebook import notebook_html
 from trainprobe.schema.findings import Culprit, Outcome
 from trainprobe.schema.hidden import without_digests

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from trainprobe.analysis.completeness import counted
+from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.weights.comparison import WeightsOutcome
 from trainprobe.analysis.weights.judging import DIFFERENT, MISSING, SAME, UNCHECKED, Pair
 from trainprobe.report.verdict import printable

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from trainprobe.analysis import kinds, phases
-from trainprobe.analysis.culprits import call_name
-from trainprobe.analysis.graph import Graph
-from trainprobe.analysis.reads import has_every_operator, reads_of
-from trainprobe.analysis.settings import show
+from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.arguments import show
+from trainprobe.analysis.graph.culprits import call_name
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.reads import has_every_operator, reads_of
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.records import NONE
 from trainprobe.viewer.subject import Data, rounded

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from trainprobe.analysis.comparison import Options
-from trainprobe.analysis.excerpts import narrowed
-from trainprobe.analysis.graph import Catalogue, Graph
-from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.analysis.rank_comparison import RankJob, rank_inquiries
-from trainprobe.analysis.results import confirmed_calls
-from trainprobe.questions import comparison_verdict
+from trainprobe.analysis.compare.comparison import Options
+from trainprobe.analysis.compare.excerpts import narrowed
+from trainprobe.analysis.compare.inquiry import Inquiry
+from trainprobe.analysis.compare.rank_comparison import RankJob, rank_inquiries
+from trainprobe.analysis.compare.results import confirmed_calls
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.api.verdicts import comparison_verdict
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE

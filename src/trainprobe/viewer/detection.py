@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from trainprobe.api.config import open_setups
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.msprobe.folders import find_dump
@@ -13,7 +14,6 @@ from trainprobe.formats.profiles.sources import find_sources
 from trainprobe.formats.saved_values import is_single_save
 from trainprobe.formats.tensor_folders import open_tensor_files
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.setups import open_setups
 from trainprobe.store import layout
 from trainprobe.store.history import history_files
 

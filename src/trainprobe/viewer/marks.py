@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trainprobe.analysis import kinds, results
-from trainprobe.analysis.aftermath import aftermath
-from trainprobe.analysis.births import Births
-from trainprobe.analysis.graph import Graph
-from trainprobe.analysis.inquiry import Inquiry
-from trainprobe.analysis.results import Judged, confirmed_calls, judged_results, results_of
+from trainprobe.analysis.compare import results
+from trainprobe.analysis.compare.aftermath import aftermath
+from trainprobe.analysis.compare.inquiry import Inquiry
+from trainprobe.analysis.compare.results import Judged, confirmed_calls, judged_results, results_of
+from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.nonfinite.origins import Births
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.fingerprint import Fingerprint, is_mask_fill
 from trainprobe.numerics.rounding import SAFETY

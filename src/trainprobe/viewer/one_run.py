@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from trainprobe.analysis.graph import Catalogue, Graph
-from trainprobe.analysis.nonfinite import Trail
-from trainprobe.analysis.nonfinite_ranks import Progress, find_in_run
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.nonfinite.ranks import Progress, find_in_run
+from trainprobe.analysis.nonfinite.search import Trail
 from trainprobe.analysis.ranks.sets import mask_of, named
-from trainprobe.analysis.ranks.spreading import Workforce
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Run
@@ -15,6 +14,7 @@ from trainprobe.viewer.marks import run_marks
 from trainprobe.viewer.steps import OpenStep, Steps
 from trainprobe.viewer.subject import Data
 from trainprobe.viewer.verdicts import source_around
+from trainprobe.workers.executor import Workforce
 
 _MOST_TRAILS = 8
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.graph import Graph
+from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.elements import as_real
 from trainprobe.numerics.fingerprint import is_mask_fill
 from trainprobe.viewer.subject import Data

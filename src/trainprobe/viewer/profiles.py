@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from trainprobe.analysis.profile.job import Job
-from trainprobe.analysis.ranks.spreading import Workforce
-from trainprobe.profiling import Output, profile_job
+from trainprobe.api.profiling import Output, profile_job
 from trainprobe.report import profile
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN, Table
 from trainprobe.viewer.subject import Data, summary_of
+from trainprobe.workers.executor import Workforce
 
 FILE_TRACE_BYTES = 60_000_000  # some 6 MB when gzipped
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from trainprobe.analysis.graph import Graph, collection_paused
-from trainprobe.analysis.results import counterparts, results_of
-from trainprobe.analysis.saved_tensors import SavedTensors
+from trainprobe.analysis.compare.results import counterparts, results_of
+from trainprobe.analysis.compare.saved_tensors import SavedTensors
+from trainprobe.analysis.graph.dataflow import Graph, collection_paused
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.viewer.calls import CHUNK, call_columns, tensors_in_chunk

@@ -1,6 +1,6 @@
 """A verdict as the page opens on it."""
 
-from trainprobe.analysis.graph import Graph
+from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.report import verdict as text
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.schema.findings import Culprit

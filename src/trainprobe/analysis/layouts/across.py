@@ -3,18 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from trainprobe.analysis.completeness import gaps_of, is_filtered, notes_on, spans
-from trainprobe.analysis.conclusion import conclude
-from trainprobe.analysis.inquiry import Inquiry
+from trainprobe.analysis.compare.conclusion import conclude
+from trainprobe.analysis.compare.inquiry import Inquiry
+from trainprobe.analysis.compare.rank_comparison import AddRow, Found, RankComparison, RankResult
+from trainprobe.analysis.graph.completeness import gaps_of, is_filtered, notes_on, spans
 from trainprobe.analysis.layouts.blame import Blame
 from trainprobe.analysis.layouts.buffers import unmatched_buffer
 from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_rank
 from trainprobe.analysis.layouts.pairing import Pairing
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
-from trainprobe.analysis.rank_comparison import AddRow, Found, RankComparison, RankResult
-from trainprobe.analysis.ranks.spreading import Spreader
-from trainprobe.analysis.ranks.traffic import Traffic
+from trainprobe.analysis.ranks.collectives import Traffic
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.numerics.cuts import DECLARED, Shape
 from trainprobe.schema.findings import Outcome
@@ -22,6 +21,7 @@ from trainprobe.schema.names import abridged
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Kind, Phase
 from trainprobe.schema.run import Run
+from trainprobe.workers.executor import Spreader
 
 _REMEDY = "Record with the job's layout (--layout), or with --tensors '*' and give it to compare"
 _ONE_SIDED = "only one of the runs has gradients"

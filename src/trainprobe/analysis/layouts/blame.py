@@ -6,8 +6,9 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.culprits import ADVICE, culprit_at, tensor_pattern
-from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.graph.culprits import ADVICE, culprit_at, tensor_pattern
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.sequences import align
 from trainprobe.analysis.layouts.holders import all_holders, wrong_holders
 from trainprobe.analysis.layouts.matching import Match
 from trainprobe.analysis.layouts.outline import Name, Piece, operation, own_operators
@@ -15,7 +16,6 @@ from trainprobe.analysis.layouts.pairing import Paired, Pairing, Stray, is_other
 from trainprobe.analysis.layouts.stages import lineage, parent_of, plain_path
 from trainprobe.analysis.layouts.twins import in_backward_order
 from trainprobe.analysis.ranks.sets import named
-from trainprobe.analysis.sequences import align
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.ranks.parts import DIRECT, Part, parts_of
 from trainprobe.analysis.ranks.sets import mask_of
 from trainprobe.numerics import cuts

@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.compare.module_pairs import ModulePairs
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.layouts.matching import Match, by_totals, match_pieces
 from trainprobe.analysis.layouts.merging import LOCAL, PLACED, TOTALS, Whole, wholes
 from trainprobe.analysis.layouts.outline import Name, Piece, Site
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel, lineage, plain_path
 from trainprobe.analysis.layouts.virtual import VirtualRun
-from trainprobe.analysis.module_pairs import ModulePairs
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.numerics.cuts import DECLARED
 from trainprobe.numerics.distance import FLOOR, UNRELATED

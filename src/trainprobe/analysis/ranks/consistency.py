@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from trainprobe.analysis.completeness import gaps_of, notes_on
+from trainprobe.analysis.graph.completeness import gaps_of, notes_on
+from trainprobe.analysis.ranks.collectives import Traffic
 from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.analysis.ranks.replicas import Holdings, Replicas, holdings_of
-from trainprobe.analysis.ranks.spreading import Workforce, spreading
-from trainprobe.analysis.ranks.traffic import Traffic
 from trainprobe.schema.findings import Coverage, Outcome
 from trainprobe.schema.run import Process, Run, Status
+from trainprobe.workers.executor import Workforce, spreading
 
 
 def _summarise(process: Process) -> tuple[Status, list[Part], list[Holdings]]:

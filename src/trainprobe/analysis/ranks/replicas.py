@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trainprobe.analysis.culprits import culprit_at
+from trainprobe.analysis.graph.culprits import culprit_at
 from trainprobe.analysis.ranks.sets import lowest, mask_of, named, odd_and_usual
 from trainprobe.numerics.cuts import DECLARED
 from trainprobe.numerics.distance import FLOOR, relative_distance

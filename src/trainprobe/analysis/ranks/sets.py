@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.graph.completeness import spans
 
 
 class Where(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.trend.alerts import DRIFT, REPLICAS, Alert
 from trainprobe.analysis.trend.levels import columns_of, levels_of, median
 from trainprobe.schema import history

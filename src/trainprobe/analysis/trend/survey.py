@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.trend.alerts import Alert, Incident, incidents
 from trainprobe.analysis.trend.levels import Numbers
 from trainprobe.analysis.trend.peers import STRETCH, Peers

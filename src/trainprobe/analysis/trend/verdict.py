@@ -6,7 +6,7 @@ A pass needs no finding, and no gap in what was looked at.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.trend import alerts, bounds
 from trainprobe.analysis.trend.alerts import Incident
 from trainprobe.analysis.trend.divergence import Divergence, Doubt, RankContrast, contrast

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.trend.alerts import NONFINITE, Alert
 from trainprobe.analysis.trend.baseline import Baseline
 from trainprobe.analysis.trend.levels import Flags, columns_of, grown, levels_of, streaks

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from msgspec import Struct
 
-from trainprobe.analysis.completeness import counted
+from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.weights import by_name, by_value
 from trainprobe.analysis.weights.fusions import find_fusions
 from trainprobe.analysis.weights.judging import (

@@ -15,11 +15,11 @@ from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.cells import Cells
 from trainprobe.capture.mindspore.compiled import CompiledCalls
+from trainprobe.capture.mindspore.config import Keeper
 from trainprobe.capture.mindspore.context import Checker, Context, flattened, tensors_of
 from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, as_models
 from trainprobe.capture.mindspore.operators import Operators
 from trainprobe.capture.mindspore.settings import rank_and_world_size
-from trainprobe.capture.mindspore.setup import Keeper
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
 from trainprobe.capture.nested import storable_text

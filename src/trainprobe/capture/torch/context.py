@@ -22,7 +22,7 @@ from trainprobe.capture.torch.values import is_array
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Signature
 
 if TYPE_CHECKING:
-    from trainprobe.capture.torch.what_if import WhatIf
+    from trainprobe.capture.interventions.what_if import WhatIf
 
 _TORCH = os.path.dirname(torch.__file__)
 _FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)

@@ -9,13 +9,13 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
+from trainprobe.capture.device.streams import wait_for_copies
 from trainprobe.capture.forward_index import ForwardCall
 from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed, private
 from trainprobe.capture.torch.context import Conclude, Context
-from trainprobe.capture.torch.device_streams import wait_for_copies
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results

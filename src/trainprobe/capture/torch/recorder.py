@@ -9,21 +9,21 @@ from typing import Any
 import torch
 
 from trainprobe import __version__
+from trainprobe.capture.interventions.start_from import BATCH, Borrower, open_lender
+from trainprobe.capture.interventions.what_if import WhatIf
 from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.capture.torch import deep_graphs, private
-from trainprobe.capture.torch.borrowing import BATCH, Borrower, open_lender
 from trainprobe.capture.torch.compiled_calls import CompiledCalls
+from trainprobe.capture.torch.config import Keeper
 from trainprobe.capture.torch.context import Checker, Context
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import rank_and_world_size, reduced_precision
-from trainprobe.capture.torch.setup import Keeper
 from trainprobe.capture.torch.state import StateRecorder
-from trainprobe.capture.torch.what_if import WhatIf
 from trainprobe.numerics import scan
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import Header, Note, Phase, StepEnd

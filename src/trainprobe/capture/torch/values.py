@@ -10,10 +10,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from trainprobe.capture.arrivals import Arrivals
+from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.journal import SAVE, Journal
 from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
 from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.device_proofs import proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host, scanner_for
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.numerics.scan import fingerprint_array

@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from trainprobe.api.session import open_session
 from trainprobe.compat.config import Config, read_config
 from trainprobe.compat.config_section import Section, read_json_object
 from trainprobe.compat.dumping.apis import Api
 from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.paths import user_path
-from trainprobe.session import open_session
 
 _Path = str | os.PathLike[str]
 _debuggers: dict[str, "BaseDebugger"] = {}  # by framework

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypeVar
 
+from trainprobe.api.session import open_session
 from trainprobe.capture.disk import JobDisk, stop_reason
 from trainprobe.capture.frameworks import MINDSPORE, TORCH
 from trainprobe.compat.config import Config
@@ -21,7 +22,6 @@ from trainprobe.compat.dumping.values import BaseValues, Described, Entry
 from trainprobe.compat.selection import Call, Selection
 from trainprobe.compat.summaries import holds_nonfinite
 from trainprobe.schema.errors import TrainprobeError, warn
-from trainprobe.session import open_session
 from trainprobe.store.atomic import atomic_output
 from trainprobe.store.files import make_folder
 from trainprobe.store.space import NoRoomError

@@ -8,7 +8,7 @@ import trainprobe
 from trainprobe.compat.dump_writer import Stack, frame_text
 
 _PACKAGE = os.path.dirname(trainprobe.__file__) + os.sep
-_LAUNCHER = os.path.join(_PACKAGE, "launcher.py")
+_LAUNCHER = os.path.join(_PACKAGE, "launching", "launcher.py")
 # construct.json names these as the parents of the APIs that they call.
 _STAGES = {
     os.path.join("torch", "optim", "optimizer.py"): "optimizer",

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from trainprobe.capture.mindspore.monitor import names
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.mindspore.monitor.watching import MindSporeWatch
-from trainprobe.capture.monitoring.sampling import MOST_CALLS
-from trainprobe.capture.monitoring.watch import Owner
+from trainprobe.capture.monitor.sampling import MOST_CALLS
+from trainprobe.capture.monitor.watch import Owner
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.selection import PatternSet
 from trainprobe.compat.dumping.stacks import Stacks

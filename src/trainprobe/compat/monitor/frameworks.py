@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from trainprobe.capture.monitoring.watch import Owner
+from trainprobe.capture.monitor.watch import Owner
 from trainprobe.compat.monitor.requests import Names, Request
 from trainprobe.schema.history import Key
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainprobe.analysis.completeness import spans
+from trainprobe.analysis.graph.completeness import spans
 from trainprobe.compat.monitor.outputs import append_rows
 from trainprobe.formats.msprobe.monitor_folders import PROBE, MonitorFile, find_starts
 from trainprobe.formats.msprobe.monitor_tables import read_tables

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from trainprobe.capture import frameworks
 from trainprobe.capture.disk import JobDisk, stop_reason
-from trainprobe.capture.monitoring.plan import Plan
+from trainprobe.capture.monitor.plan import Plan
 from trainprobe.capture.options import Spans
 from trainprobe.capture.selection import PatternSet
 from trainprobe.compat.monitor.frameworks import Chosen, framework_of

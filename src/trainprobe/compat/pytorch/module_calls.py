@@ -15,7 +15,7 @@ from trainprobe.compat.dumping.backward import needs_backward
 from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.pytorch import gradients
 from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.lending import Lender
+from trainprobe.compat.pytorch.input_override import Lender
 from trainprobe.compat.selection import Call
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from trainprobe.capture.monitoring.sampling import MOST_CALLS
+from trainprobe.capture.monitor.sampling import MOST_CALLS
 from trainprobe.capture.selection import PatternSet
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from trainprobe.capture.monitoring.watch import Owner
+from trainprobe.capture.monitor.watch import Owner
 from trainprobe.capture.torch.monitor.names import named_modules, named_parameters
 from trainprobe.capture.torch.monitor.sampler import local_part
 from trainprobe.capture.torch.monitor.watching import TorchWatch

@@ -3,16 +3,16 @@
 import sys
 from contextlib import ExitStack
 
+from trainprobe.api.recording import record, session_of
+from trainprobe.api.session import open_session
+from trainprobe.capture.interventions.rerouting import UNTREATED, Rerouting, Treatment
 from trainprobe.capture.selection import PatternSet
 from trainprobe.capture.torch import private
-from trainprobe.capture.torch.rerouting import UNTREATED, Rerouting, Treatment
 from trainprobe.compat.pytorch.api_checks import ApiChecks
 from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.selection import Call
-from trainprobe.recording import record, session_of
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
-from trainprobe.session import open_session
 
 _NO_LIMIT = 1 << 30
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainprobe.capture.torch import randomness, settings
+from trainprobe.capture.interventions import randomness
+from trainprobe.capture.torch import settings
 from trainprobe.capture.torch.recorder import rank_and_world_size
 from trainprobe.compat.dumping.seeds import check_seeding
 from trainprobe.compat.dumping.stacks import Stacks

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from trainprobe.api.session import open_session
 from trainprobe.capture.torch.compile_gate import CompileGate, Region
 from trainprobe.capture.torch.recorder import rank_and_world_size
 from trainprobe.compat.config import Config
@@ -13,11 +14,10 @@ from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.compat.pytorch.api_calls import ApiCalls
 from trainprobe.compat.pytorch.api_list import apis
 from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.lending import Lender
+from trainprobe.compat.pytorch.input_override import Lender
 from trainprobe.compat.pytorch.module_calls import ModuleCalls
 from trainprobe.compat.pytorch.operator_run import Fixes, OperatorRun
 from trainprobe.compat.pytorch.patching import Patches
-from trainprobe.session import open_session
 
 
 class Steps(BaseSteps):

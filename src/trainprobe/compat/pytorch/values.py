@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import distributed
 
+from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.torch import private
-from trainprobe.capture.torch.device_proofs import proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import check_storage, fingerprint_host
 from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.compat import summaries

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from trainprobe.api.verdicts import compare
 from trainprobe.compat.results import findings, sheets
 from trainprobe.compat.results.items import CHECKSUM, STATISTICS, Dump
 from trainprobe.compat.results.opening import open_dump
@@ -15,7 +16,6 @@ from trainprobe.compat.results.table import VERDICT, Table
 from trainprobe.formats.msprobe.entries import read_stack_file, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.formats.msprobe.mappings import Mappings
-from trainprobe.questions import compare
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import atomic_output, write_text

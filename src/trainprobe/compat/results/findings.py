@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainprobe.api.verdicts import find_nonfinite
 from trainprobe.compat.results.items import items_of
 from trainprobe.compat.results.opening import open_dump
 from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
@@ -13,7 +14,6 @@ from trainprobe.compat.results.table import STATISTIC_COLUMNS
 from trainprobe.formats.msprobe.entries import JsonEntries, read_parents, read_stacks
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.formats.msprobe.redaction import redact_entry
-from trainprobe.questions import find_nonfinite
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.schema.findings import Culprit
 from trainprobe.schema.hidden import without_digests

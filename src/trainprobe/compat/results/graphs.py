@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from trainprobe.analysis.ranks.spreading import Workforce
+from trainprobe.api.verdicts import comparison_options
 from trainprobe.compat.results.api import INPUT_FORM, INPUT_KEYS
 from trainprobe.compat.results.comparison import Request, moved_modules
 from trainprobe.compat.results.reports import Report, free_stamp
 from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.runs import open_run
-from trainprobe.questions import comparison_options
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.viewer.comparison import compared
 from trainprobe.viewer.one_run import searched
 from trainprobe.viewer.page import write_page
+from trainprobe.workers.executor import Workforce
 
 LAYOUT_DEFAULTS = {"rank_size": "", "tp": "1", "pp": "1", "vpp": "1", "order": "tp-cp-ep-dp-pp"}
 _MERGE_FORM = 'Write "parallel_merge": {"npu": {"rank_size": 8, "tp": 2}, "bench": {...}}.'

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.api.verdicts import compare
 from trainprobe.compat.results.conversion import KERNEL_DUMPS
 from trainprobe.compat.results.element_metrics import tensor_metrics
 from trainprobe.compat.results.items import TENSOR
@@ -18,7 +19,6 @@ from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.table import METRICS
 from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks
 from trainprobe.formats.tensor_files import read_tensor
-from trainprobe.questions import compare
 from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path

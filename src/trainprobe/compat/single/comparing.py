@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.value_comparison import ValueOptions, compare_values
-from trainprobe.analysis.value_pairs import ValuePair
+from trainprobe.analysis.saved_values.comparison import ValueOptions, compare_values
+from trainprobe.analysis.saved_values.pairs import ValuePair
 from trainprobe.formats.saved_values import file_name, read_single_save
 from trainprobe.numerics.casts import paired_chunks, unequal
 from trainprobe.numerics.elements import as_real

@@ -14,12 +14,12 @@ import msgspec
 from trainprobe.formats.guards import MAX_EXPANSION, MAX_NAME, expands_too_far, read_member
 from trainprobe.formats.text import encodable
 from trainprobe.numerics.statistics import from_statistics
+from trainprobe.schema.config import VERSION, Draws, Sample, Setup
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import VARIABLES
-from trainprobe.schema.setup import VERSION, Draws, Sample, Setup
+from trainprobe.store.config import MAX_BYTES, decode_setup
 from trainprobe.store.files import read_bounded
 from trainprobe.store.redaction import redact_setup
-from trainprobe.store.setups import MAX_BYTES, decode_setup
 
 MAX_MEMBERS, MAX_PACK_BYTES = 100_000, 512_000_000
 STATISTICS = ("max", "min", "mean", "norm")

@@ -97,7 +97,7 @@ class DumpTables:
             match, index = _FRAME.match(encodable(text[:MAX_NAME])), caller
             is_installed = match is not None and "-packages" in match[1]
             is_own = match is not None and match[1].endswith(
-                ("/trainprobe/launcher.py", "/runpy.py")
+                ("/trainprobe/launcher.py", "/trainprobe/launching/launcher.py", "/runpy.py")
             )
             if match and not (
                 is_own or (_FRAMEWORK.search(match[1]) and (is_installed or match[1][0] == "<"))

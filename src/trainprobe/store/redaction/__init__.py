@@ -4,6 +4,7 @@ Writers and readers call the same functions, and a second call changes nothing. 
 plain text shows no more than one that does not, and the two compare as equal.
 """
 
+from trainprobe.store.redaction.config import redact_setup
 from trainprobe.store.redaction.credentials import redact_text
 from trainprobe.store.redaction.records import (
     redact_end,
@@ -11,7 +12,6 @@ from trainprobe.store.redaction.records import (
     redact_signature,
     redact_tables,
 )
-from trainprobe.store.redaction.setups import redact_setup
 from trainprobe.store.redaction.source import redact_frame, redact_line, redact_message
 
 __all__ = [

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
+from trainprobe.schema.config import CREDENTIAL, REDACTED
 from trainprobe.schema.hidden import HIDDEN, HIDDEN_START
 from trainprobe.schema.setting_names import words_of
-from trainprobe.schema.setup import CREDENTIAL, REDACTED
 from trainprobe.store.redaction.digests import hide
 from trainprobe.store.redaction.words import RANDOM_RUN, is_option
 

@@ -3,8 +3,8 @@
 import re
 from functools import lru_cache
 
+from trainprobe.schema.config import CREDENTIAL, REDACTED
 from trainprobe.schema.hidden import HIDDEN, is_hidden, without_digests
-from trainprobe.schema.setup import CREDENTIAL, REDACTED
 from trainprobe.store.redaction.credentials import (
     MAY_BE_SECRET,
     SHAPES,

@@ -10,8 +10,8 @@ import mindspore as ms
 from trainprobe.capture.mindspore.monitor.names import named_cells
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.module_tree import joined
-from trainprobe.capture.monitoring import health
-from trainprobe.capture.monitoring.sampling import MOST_CALLS, MOST_TENSORS
+from trainprobe.capture.monitor import health
+from trainprobe.capture.monitor.sampling import MOST_CALLS, MOST_TENSORS
 from trainprobe.capture.nested import Flattened
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, Key
 

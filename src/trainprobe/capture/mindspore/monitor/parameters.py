@@ -10,8 +10,8 @@ import numpy as np
 from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, named_cells, named_parameters
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.module_tree import joined
-from trainprobe.capture.monitoring import health
-from trainprobe.capture.monitoring.persistent import SETTINGS
+from trainprobe.capture.monitor import health
+from trainprobe.capture.monitor.persistent import SETTINGS
 from trainprobe.capture.nested import storable_text
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, WEIGHT, Key, Series, sign_places

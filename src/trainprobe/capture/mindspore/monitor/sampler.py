@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from trainprobe.capture.mindspore.elements import copied
 from trainprobe.capture.mindspore.private import unobserved
-from trainprobe.capture.monitoring import health
-from trainprobe.capture.monitoring.sampling import UNDERFLOWING, BaseSampler, Metric
+from trainprobe.capture.monitor import health
+from trainprobe.capture.monitor.sampling import UNDERFLOWING, BaseSampler, Metric
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.history import Key

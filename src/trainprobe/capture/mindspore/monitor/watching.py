@@ -18,11 +18,11 @@ from trainprobe.capture.mindspore.monitor.activations import Activations
 from trainprobe.capture.mindspore.monitor.parameters import Parameters
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.mindspore.settings import rank_and_world_size
-from trainprobe.capture.monitoring.persistent import Persistent
-from trainprobe.capture.monitoring.plan import MEASURES, OF_MODULES, Plan
-from trainprobe.capture.monitoring.readings import Scales
-from trainprobe.capture.monitoring.sampling import Metric
-from trainprobe.capture.monitoring.watch import Owner, Watch
+from trainprobe.capture.monitor.persistent import Persistent
+from trainprobe.capture.monitor.plan import MEASURES, OF_MODULES, Plan
+from trainprobe.capture.monitor.readings import Scales
+from trainprobe.capture.monitor.sampling import Metric
+from trainprobe.capture.monitor.watch import Owner, Watch
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.history import Block, Closing
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from trainprobe.capture.module_tree import joined
-from trainprobe.capture.monitoring.sampling import MOST_CALLS, MOST_TENSORS
+from trainprobe.capture.monitor.sampling import MOST_CALLS, MOST_TENSORS
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health

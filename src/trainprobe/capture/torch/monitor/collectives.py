@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from trainprobe.capture.monitoring.sampling import MOST_CALLS, MOST_TENSORS
+from trainprobe.capture.monitor.sampling import MOST_CALLS, MOST_TENSORS
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor.sampler import Sampler
 from trainprobe.schema.history import COLLECTIVE, Key

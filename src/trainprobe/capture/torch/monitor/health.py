@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainprobe.capture.monitoring.health import BOUNDS, ITERATIONS, intervals, underflow_limits
+from trainprobe.capture.monitor.health import BOUNDS, ITERATIONS, intervals, underflow_limits
 
 _QUERIES = 128  # of one sample, evenly spread
 

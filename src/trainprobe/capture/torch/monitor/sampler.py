@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from trainprobe.capture.monitoring.sampling import UNDERFLOWING, BaseSampler, Metric
+from trainprobe.capture.device.proofs import proven_fingerprints
+from trainprobe.capture.monitor.sampling import UNDERFLOWING, BaseSampler, Metric
 from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.device_proofs import proven_fingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap

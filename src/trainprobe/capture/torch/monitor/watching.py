@@ -10,11 +10,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainprobe.capture.module_tree import joined
-from trainprobe.capture.monitoring.persistent import Persistent
-from trainprobe.capture.monitoring.plan import OF_MODULES, Plan
-from trainprobe.capture.monitoring.readings import Scales
-from trainprobe.capture.monitoring.sampling import Metric
-from trainprobe.capture.monitoring.watch import Owner, Watch
+from trainprobe.capture.monitor.persistent import Persistent
+from trainprobe.capture.monitor.plan import OF_MODULES, Plan
+from trainprobe.capture.monitor.readings import Scales
+from trainprobe.capture.monitor.sampling import Metric
+from trainprobe.capture.monitor.watch import Owner, Watch
 from trainprobe.capture.torch import private
 from trainprobe.capture.torch.compile_gate import CompileGate
 from trainprobe.capture.torch.monitor import names

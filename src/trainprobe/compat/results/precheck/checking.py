@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainprobe.analysis.completeness import counted
+from trainprobe.analysis.graph.completeness import counted
 from trainprobe.compat.results.items import items_of
 from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.precheck.calls import ApiCall, Half, Way, read_calls

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor, TimeoutError
 from typing import Any
 
-from trainprobe.analysis.worker_processes import Pool
 from trainprobe.compat.results.precheck.calls import ApiCall, Replayed, Way, skipped
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.machine import usable_cores
+from trainprobe.workers.pool import Pool
 
 
 def _in_worker(function: str, *arguments: Any) -> Any:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.completeness import counted
-from trainprobe.analysis.culprits import make_culprit
-from trainprobe.analysis.graph import Catalogue, Graph
+from trainprobe.analysis.graph.completeness import counted
+from trainprobe.analysis.graph.culprits import make_culprit
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.compat.results.precheck.calls import Half, Replayed
 from trainprobe.formats.runs import open_run
 from trainprobe.report.verdict import Verdict

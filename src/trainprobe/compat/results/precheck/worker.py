@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.api.recording import record
 from trainprobe.capture.torch.unwrapping import copy_to_host
 from trainprobe.compat.dump_writer import copy_dump
 from trainprobe.compat.pytorch.dumper import save_tensor
@@ -20,7 +21,6 @@ from trainprobe.compat.results.precheck.inputs import Elements
 from trainprobe.compat.results.precheck.lookup import find_api
 from trainprobe.compat.results.precheck.output_metrics import UNEQUAL, measure
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
-from trainprobe.recording import record
 from trainprobe.replay import standards
 from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.invocation import Array, CannotRunError

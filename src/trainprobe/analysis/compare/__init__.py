@@ -1,0 +1,1 @@
+"""Compares two runs call by call. docs/architecture.md describes the stages."""

@@ -1,0 +1,50 @@
+"""Chooses the differences of two set-ups that could explain a comparison's finding."""
+
+from trainprobe.analysis.config.comparison import compare_setups
+from trainprobe.schema.config import ERROR, Difference
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.findings import Cause, Outcome
+from trainprobe.schema.run import Run
+from trainprobe.store.config import read_setup
+from trainprobe.store.layout import setup_file
+
+_KERNELS = ("switches", "environment", "packages")
+_DRAWS = ("seeds", "hyperparameters", "packages")
+_BY_CAUSE = {
+    Cause.INPUT.value: _DRAWS,
+    Cause.WEIGHTS.value: _DRAWS,
+    Cause.RANDOM.value: _DRAWS,
+    Cause.PRECISION.value: (*_KERNELS, "hyperparameters"),
+    Cause.OPERATOR.value: (*_KERNELS, "devices"),
+    Cause.COLLECTIVE.value: (*_KERNELS, "devices"),
+}
+_OTHERWISE = ("hyperparameters", *_KERNELS)
+
+
+def explaining_differences(outcome: Outcome, reference: Run, suspect: Run) -> list[Difference]:
+    """Empty where a run has no readable set-up: the verdict does not rest on it."""
+    culprit = outcome.culprit
+    if culprit is not None:
+        rank, topics = culprit.rank, _BY_CAUSE.get(culprit.kind, _OTHERWISE)
+        if culprit.phase == "optimizer":
+            topics = ("optimizers", *topics)
+    elif outcome.status == "rounding":
+        rank, topics = min(suspect.processes, default=0), _KERNELS
+    else:
+        return []
+    try:
+        a, b = (read_setup(setup_file(run.path, rank)) for run in (reference, suspect))
+    except (TrainprobeError, OSError):
+        return []
+    found = compare_setups({rank: a}, {rank: b}).differences
+    return [
+        each
+        for each in found
+        if each.topic in topics and (each.level == ERROR or (culprit and _may_matter(each)))
+    ]
+
+
+def _may_matter(warning: Difference) -> bool:
+    """A seed that nobody set, a flag that one side lacks, or other hardware."""
+    is_one_sided = warning.topic == "hyperparameters" and None in (warning.a, warning.b)
+    return is_one_sided or warning.topic in ("seeds", "devices")

@@ -1,0 +1,1 @@
+"""A step as a dataflow graph, and what every analysis needs of it."""

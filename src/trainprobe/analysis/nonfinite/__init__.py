@@ -1,0 +1,1 @@
+"""Finds the origin of the first harmful NaN or Inf."""

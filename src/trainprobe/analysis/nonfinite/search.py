@@ -1,0 +1,319 @@
+"""Finds the first NaN or Inf that does harm: one that reaches a loss, a gradient or a weight."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.compare.persistent import Persistent, persistent_tensors
+from trainprobe.analysis.compare.structure import qualified_name
+from trainprobe.analysis.graph.compiled import backward_unit, compiled_culprit, compiled_exits
+from trainprobe.analysis.graph.culprits import call_name, make_culprit
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.nonfinite.origins import Births, Lineage
+from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.numerics.statistics import has_sketch
+from trainprobe.schema.dtypes import float_format
+from trainprobe.schema.findings import Cause, Coverage, Culprit
+from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, OTHER_THREAD, Kind, Phase
+from trainprobe.schema.run import Step
+
+# A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
+_HOPELESS_SKIPS = 25
+_MOST_HANDED = 64
+
+
+class Stop(NamedTuple):
+    step: int
+    call: int
+    module: str
+    phase: str
+    op: str
+
+
+class Trail(NamedTuple):
+    """The way of a NaN or Inf through one rank: the first call of each module on it."""
+
+    rank: int
+    stops: list[Stop]
+    target: str
+    arrived: bool = False
+
+
+class NonfiniteSearch:
+    """Fed one rank's steps in order."""
+
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage, self._catalogue = coverage, Catalogue()
+        self._earlier: tuple[int, dict[int, Lineage]] = (-1, {})
+        self._skips: list[Culprit] = []  # of the latest steps in a row
+        self._unapplied: Culprit | None = None
+        self.skipped_steps = self.unreadable = 0
+        self.arrived = False  # whether the latest culprit only received it from another rank
+        self.birth: Lineage | None = None
+        # The latest that were born on this rank and sent to others, each with the value's hash.
+        self.handed: deque[tuple[Culprit, bytes]] = deque(maxlen=_MOST_HANDED)
+        self.trails: deque[tuple[Culprit, Trail]] = deque(maxlen=2 * _MOST_HANDED)
+
+    def add(self, step: Step) -> Culprit | None:
+        graph = Graph(step, self._catalogue)
+        self._count(graph)
+        earlier = self._earlier[1] if self._earlier[0] == step.number - 1 else {}
+        births = Births(graph, earlier)
+        self._earlier = step.number, births.lineages
+        self._note_handed(graph, births.lineages)
+        harms = []
+        if births.lineages:
+            harms = [*_harms(graph, births.lineages), *_lasting_harms(graph, births.lineages)]
+        scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.roles)
+        updates = any(role.kind == Kind.OPTIMIZER for role in graph.roles)
+        excused = None
+        self.skipped_steps += self._unapplied is not None and not harms
+        self._unapplied = None
+        for lineage, target, lasting in harms:
+            birth = lineage.birth()
+            call = birth.graph.calls[birth.call]
+            is_scaling = call.module == NONE and birth.graph.roles[birth.call].name == "mul"
+            passing = not lasting and (call.phase > Phase.FORWARD or is_scaling)
+            if passing and (scaled or (graph.working_type == "float16" and not updates)):
+                excused = excused or self._culprit(lineage, target)
+            else:
+                return self._culprit(lineage, target)
+        self._skips = [*self._skips, excused] if excused else []
+        if excused and not scaled:  # a trainer's own scaler, if the run goes on unharmed
+            self._unapplied = excused
+        self.skipped_steps += bool(excused and scaled)
+        return self._skips[0] if len(self._skips) == _HOPELESS_SKIPS else None
+
+    def finish(self) -> Culprit | None:
+        return self._unapplied
+
+    def _note_handed(self, graph: Graph, lineages: dict[int, Lineage]) -> None:
+        sent = (value for each in graph.step.transfers for value in each.sent if value in lineages)
+        births = {
+            id(lineages[v].birth()): v for v in reversed(list(sent)) if not lineages[v].deliberate
+        }
+        for value in list(births.values())[-4:]:
+            culprit = self._culprit(lineages[value], "other ranks")
+            if not self.arrived:
+                self.handed.append((culprit, graph.hashes[value]))
+
+    def _count(self, graph: Graph) -> None:
+        self._coverage.steps += 1
+        notes = graph.step.notes
+        self.unreadable += any(n.topic == "checksums" or n.text == OTHER_THREAD for n in notes)
+        for call, role in zip(graph.calls, graph.roles, strict=True):
+            if role.kind == graph.counted_kind and not role.is_copy:
+                self._coverage.calls += 1
+                seen = any(graph.hashes[value] for value in call.outputs or call.inputs)
+                self._coverage.compared += seen or not (call.outputs or call.inputs)
+            if role.kind == Kind.GRADIENT or (
+                role.kind == Kind.EXIT and graph.calls[call.scope].phase == Phase.INPUT
+            ):
+                self.unreadable += not all(graph.hashes[value] for value in call.inputs)
+
+    def _culprit(self, lineage: Lineage, target: str) -> Culprit:
+        trail = Trail(lineage.graph.step.rank, _stops(lineage), target)
+        culprit = self._birth_of(lineage, _path(trail))
+        self.trails.append((culprit, trail._replace(arrived=self.arrived)))
+        return culprit
+
+    def _birth_of(self, lineage: Lineage, path: str) -> Culprit:
+        self.birth = birth = lineage.birth()
+        graph, index = birth.graph, birth.call
+        call, role = graph.calls[index], graph.roles[index]
+        self.arrived = bool(role.signature.traits & COLLECTIVE)
+        element, phase = graph.elements[birth.value], call.phase
+        what = f"{_counts(birth.found)} of {element.size:,} elements"
+        cause = Cause.NAN if birth.found.nan else Cause.OVERFLOW
+        details = []
+        if graph.is_from_compiled(birth.value, index):
+            return _born_in_compiled_code(birth, cause, what, path)
+        if role.kind == Kind.OPERATOR and graph.producers[birth.value] != NONE:
+            inputs = [(role.signature.inputs[slot], call.inputs[slot]) for slot in role.read]
+            known = [
+                (name, graph.fingerprint(value)) for name, value in inputs if graph.hashes[value]
+            ]
+            hint, divides = _hint(
+                role.name, [found for _, found in known], birth.found, element.dtype
+            )
+            if role.name == "div" and role.signature.arguments.get("other") == 0:
+                hint, divides = ": a division by zero", True
+            cause = Cause.NAN if divides else cause
+            reason = f"makes {what}{hint}"
+            details = [f"input {name}: {_summary(found)}" for name, found in known[:4]]
+            if self.arrived:
+                cause, reason = Cause.UNRECORDED, f"{what} arrive from another rank"
+            elif (
+                call.module == NONE and not graph.from_model[birth.value] and _enters_model(lineage)
+            ):
+                cause, phase = Cause.INPUT, Phase.INPUT
+        elif phase == Phase.PARAMETER:
+            cause, reason = (
+                Cause.WEIGHTS,
+                f"{qualified_name(graph, index)} holds {what} from the start",
+            )
+        elif phase == Phase.INPUT or role.kind == Kind.OPERATOR:
+            name = role.signature.inputs[call.inputs.index(birth.value)]
+            cause, reason = Cause.INPUT, f"{name} arrives with {what}"
+        elif role.kind == Kind.STATE:
+            reason = f"{qualified_name(graph, index)} holds {what}, and all before it was finite"
+        else:
+            reason = f"has {what}, and all before it was finite"
+        details.append(f"path: {path}")
+        saved = graph.step.saved(birth.value) is not None
+        culprit = make_culprit(graph, index, cause, reason, phase, saved, details=tuple(details))
+        if phase == Phase.INPUT and graph is not lineage.graph:
+            # The next batch is prepared before its step begins.
+            culprit = replace(culprit, step=lineage.graph.step.number, call=NONE)
+        return culprit
+
+
+def _born_in_compiled_code(birth: Lineage, cause: Cause, what: str, path: str) -> Culprit:
+    graph, unit = birth.graph, birth.call
+    if graph.calls[unit].phase == Phase.BACKWARD:
+        unit = backward_unit(graph, compiled_exits(graph), unit, graph.has_nonfinite)
+    reason = f"code that ran under torch.compile makes {what}"
+    return compiled_culprit(graph, unit, birth.call, cause, reason, details=(f"path: {path}",))
+
+
+def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage, str, bool]]:
+    """Each harmful value, what it is, and whether it outlives a skipped update."""
+    passed_on = bytearray(len(graph.values))  # read by a call that computes a float from it
+    for call, role in zip(graph.calls, graph.roles, strict=True):
+        if role.kind == Kind.OPERATOR and call.phase == Phase.FORWARD:
+            if (
+                any(graph.elements[value].is_float for value in call.outputs)
+                and role.name != "detach"
+            ):
+                for slot in role.read or range(len(call.inputs) * role.is_copy):
+                    passed_on[call.inputs[slot]] = True
+    trains = any(call.phase == Phase.BACKWARD for call in graph.calls)
+    has_gradients = any(role.kind == Kind.GRADIENT for role in graph.roles)
+    from_outputs: set[int] = set()  # lineages that a model has returned
+    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+        for value in call.outputs if role.kind == Kind.OPERATOR else call.inputs:
+            lineage = lineages.get(value)
+            if lineage is None or lineage.deliberate:
+                continue
+            is_scalar, learns = (
+                graph.elements[value].size == 1,
+                role.signature.traits & GRAD_ENABLED,
+            )
+            if role.kind == Kind.SAVED and graph.step.is_dump:
+                yield lineage, role.name, True  # saved values are all that such a dump has
+            elif role.kind == Kind.GRADIENT:
+                yield lineage, f"the gradient of {qualified_name(graph, index)}", False
+            elif role.kind == Kind.PARAMETER or (
+                role.kind == Kind.BUFFER
+                and call.phase != Phase.PARAMETER
+                and lineage.birth().graph.roles[lineage.birth().call].kind != Kind.BUFFER
+            ):
+                yield lineage, qualified_name(graph, index), True
+            elif role.kind == Kind.EXIT and graph.step.is_root_call(index):
+                from_outputs.add(id(lineage))
+                if not passed_on[value] and (is_scalar or not (trains and learns)):
+                    yield lineage, "the loss" if is_scalar else "the model's output", False
+            elif role.kind == Kind.OPERATOR and call.phase == Phase.BACKWARD:
+                if not (has_gradients or graph.used[value] or call.flags):
+                    yield lineage, "a gradient", False
+            elif role.kind == Kind.OPERATOR and call.module == NONE:
+                if id(lineage.parent) in from_outputs:
+                    from_outputs.add(id(lineage))
+                is_loss = is_scalar and learns and role.signature.requires_grad
+                is_result = not trains or (id(lineage) in from_outputs and not learns)
+                if not passed_on[value] and graph.from_model[value] and (is_loss or is_result):
+                    yield lineage, "the loss" if is_scalar else "a result", False
+
+
+def _lasting_harms(
+    graph: Graph, lineages: dict[int, Lineage]
+) -> Iterator[tuple[Lineage, str, bool]]:
+    """What the step leaves in weights, optimizer state and other tensors that outlive it."""
+    gradients = (graph.calls[index].inputs[0] for index in graph.by_kind[Kind.GRADIENT])
+    has_overflowed = any(map(graph.has_nonfinite, gradients))
+    for tensor in persistent_tensors(graph):
+        look = tensor.last_look
+        lineage = lineages.get(tensor.value if look == NONE else graph.calls[look].inputs[0])
+        if lineage is not None and _is_harmful(graph, tensor, lineage):
+            # A tensor without a name may only gather gradients, which a skipped update discards.
+            yield lineage, tensor.name, tensor.listing != NONE or not has_overflowed
+
+
+def _is_harmful(graph: Graph, tensor: Persistent, lineage: Lineage) -> bool:
+    """Buffers also hold masks and placeholders, and data may have NaN for what is missing."""
+    if tensor.listing == NONE:
+        return not lineage.deliberate and bool(graph.from_model[tensor.value])
+    if graph.roles[tensor.listing].kind == Kind.PARAMETER:
+        return True
+    birth, found = lineage.birth(), lineage.found
+    if birth.graph.roles[birth.call].kind != Kind.BUFFER:
+        return not lineage.deliberate
+    start, size = graph.calls[tensor.listing].inputs[0], graph.elements[lineage.value].size
+    has_changed = graph.elements[start].size == size and not graph.has_nonfinite(start)
+    return has_changed and bool(found.nan or found.posinf or found.neginf == size)
+
+
+def _enters_model(lineage: Lineage | None) -> bool:
+    while lineage is not None:
+        calls = lineage.graph.calls
+        if any(call.phase == Phase.INPUT and lineage.value in call.inputs for call in calls):
+            return True
+        lineage = lineage.parent
+    return False
+
+
+def _stops(lineage: Lineage | None) -> list[Stop]:
+    stops: list[Stop] = []
+    while lineage is not None:
+        graph, index = lineage.graph, lineage.call
+        place = graph.step.module_path(index), graph.calls[index].phase.label
+        if stops and (stops[-1].module, stops[-1].phase) == place:
+            stops.pop()
+        stops.append(Stop(graph.step.number, index, *place, call_name(graph, index)))
+        lineage = lineage.parent
+    return stops[::-1]
+
+
+def _path(trail: Trail) -> str:
+    names = (
+        (stop.module or "(root)") + f" ({stop.phase})" * (stop.phase in ("backward", "optimizer"))
+        for stop in trail.stops
+    )
+    stops = list(dict.fromkeys(names))
+    if len(stops) > 6:
+        stops[3:-2] = [f"{len(stops) - 5} more"]
+    return " -> ".join([*stops, trail.target])
+
+
+def _counts(found: Fingerprint) -> str:
+    counts = ((found.nan, "NaN"), (found.posinf, "+Inf"), (found.neginf, "-Inf"))
+    # Statistics show that there are some, not how many.
+    texts = ((f"{n:,}" if has_sketch(found) else "some", name) for n, name in counts if n)
+    return " and ".join(map(" ".join, texts))
+
+
+def _summary(found: Fingerprint) -> str:
+    parts = [f"from {found.minimum:.6g} to {found.maximum:.6g}"] * (found.minimum == found.minimum)
+    parts += [f"{found.zeros:,} zeros"] * bool(found.zeros)
+    return ", ".join(filter(None, [*parts, _counts(found)]))
+
+
+def _hint(
+    operator: str, inputs: list[Fingerprint], result: Fingerprint, dtype: str
+) -> tuple[str, bool]:
+    """The likely reason, and whether it is a matter of domain and not of range."""
+    if inputs and "softmax" in operator and inputs[0].neginf:
+        return ": a row is masked entirely", True
+    if inputs and operator in ("div", "addcdiv", "reciprocal", "rsqrt", "pow") and inputs[-1].zeros:
+        return ": a division by zero", True
+    if inputs and operator.startswith(("log", "sqrt", "rsqrt", "pow")) and inputs[0].minimum <= 0:
+        if result.nan or operator.startswith("log"):
+            return f": its input goes down to {inputs[0].minimum:.6g}", True
+    if any(found.posinf or found.neginf for found in inputs):
+        return " from infinities that were harmless until here", True
+    number = float_format(dtype)
+    if number and not result.nan:
+        return f": {dtype} ends at {number.largest:.6g}", False
+    return " from finite inputs", True

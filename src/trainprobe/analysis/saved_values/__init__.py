@@ -1,0 +1,1 @@
+"""Compares values that a program saved by name."""

@@ -1,0 +1,92 @@
+"""The analyses as users call them: paths in, a verdict out."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.compare.comparison import Options, compare_runs
+from trainprobe.analysis.config.explaining import explaining_differences
+from trainprobe.analysis.nonfinite.ranks import find_in_run
+from trainprobe.capture.options import parse_count
+from trainprobe.formats.mapping import given_mapping
+from trainprobe.formats.msprobe.module_mapping import msprobe_mapping
+from trainprobe.formats.parallel import GivenLayout, read_layout
+from trainprobe.formats.runs import open_run
+from trainprobe.report.config import mention
+from trainprobe.report.verdict import Verdict
+from trainprobe.schema.paths import user_path
+from trainprobe.schema.run import Run
+from trainprobe.workers.executor import Workforce
+
+RunPath = str | os.PathLike[str]
+
+
+def compare(
+    reference: RunPath,
+    suspect: RunPath,
+    *,
+    noise: RunPath | Iterable[RunPath] = (),
+    mapping: RunPath | Mapping[str, str] | None = None,
+    layout: GivenLayout | None = None,
+    reference_layout: GivenLayout | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Verdict:
+    """Find where two recorded runs really part.
+
+    The status is "identical", "rounding", "diverged" or "inconclusive".
+
+    Args:
+        reference: The run that is trusted.
+        suspect: The run in question.
+        noise: Runs known to be healthy, set up like the suspect. They calibrate the bounds.
+        mapping: The suspect's modules to the reference's, as a dictionary or a YAML or JSON
+            file. Needed only where names, structure and weights do not show it.
+        layout: The suspect's parallel layout, if it was recorded without. Needs saved tensors.
+        reference_layout: The same for the reference.
+        workers: Processes to spread the ranks over. By default, one a core for large runs.
+        scheduler: The address of a Dask cluster to use instead.
+    """
+    runs = open_run(reference), open_run(suspect)
+    options = comparison_options(runs, noise, mapping, (reference_layout, layout))
+    options.workforce = workforce(workers, scheduler)
+    return comparison_verdict(*runs, options)
+
+
+def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdict:
+    """With a note on the differences in set-up that could explain the finding."""
+    outcome = compare_runs(reference, suspect, options)
+    if differences := explaining_differences(outcome, reference, suspect):
+        note = mention(differences, outcome.culprit is not None)
+        outcome = replace(outcome, notes=(*outcome.notes, note))
+    return Verdict(outcome)
+
+
+def find_nonfinite(
+    run: RunPath, *, workers: int | None = None, scheduler: str | None = None
+) -> Verdict:
+    """Find where the first harmful NaN or Inf was born.
+
+    The status is "clean", "nonfinite" or "inconclusive". The keywords are those of `compare`.
+    """
+    return Verdict(find_in_run(open_run(run), None, workforce(workers, scheduler)))
+
+
+def workforce(workers: int | None, scheduler: str | None) -> Workforce:
+    return Workforce(None if workers is None else parse_count("workers", workers, 1), scheduler)
+
+
+def comparison_options(
+    runs: tuple[Run, Run],
+    noise: RunPath | Iterable[RunPath],
+    mapping: RunPath | Mapping[str, str] | None,
+    layouts: tuple[GivenLayout | None, GivenLayout | None] = (None, None),
+) -> Options:
+    paths = [noise] if isinstance(noise, str | os.PathLike) else noise
+    theirs, ours = (None if given is None else read_layout(given) for given in layouts)
+    options = Options(noise=[open_run(path) for path in paths], layouts=(theirs, ours))
+    if isinstance(mapping, str | os.PathLike):
+        options.mapping = msprobe_mapping(user_path(mapping), *runs)
+    options.mapping = options.mapping or given_mapping(mapping)
+    return options

@@ -1,0 +1,147 @@
+"""Adds scripts, files of hyperparameters and the command line to a set-up."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainprobe.capture.config import host
+from trainprobe.capture.config.commands import parse_arguments, parse_script
+from trainprobe.capture.nested import storable_text
+from trainprobe.schema.config import (
+    KEPT_FILE,
+    OWN_FOLDER,
+    POSITIONAL,
+    VERSION,
+    Settings,
+    Setup,
+)
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.setting_names import is_bookkeeping
+from trainprobe.store.files import read_bounded
+from trainprobe.store.redaction.config import without_variables
+from trainprobe.store.redaction.credentials import is_secret
+
+MAX_FILE_BYTES = 1_000_000
+_MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training waits meanwhile
+_DOCUMENTS = (".yaml", ".yml", ".json", ".toml")
+# Configurations that are kept and compared as lines of text.
+_TEXTS = (".py", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+SUFFIXES = (*_DOCUMENTS, *_TEXTS, ".sh", ".bash", ".slurm", ".sbatch")
+_NAMES_A_CONFIGURATION = re.compile(r"(?i)conf|cfg|deepspeed|yaml|args|params|recipe|opt|^c$")
+
+
+def static_setup(paths: Iterable[Path]) -> Setup:
+    """What can be known from outside the training: packages, environment and files."""
+    setup = Setup(version=VERSION, packages=host.packages(), environment=host.environment())
+    for path in paths:
+        add_file(setup, path)
+    return setup
+
+
+def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
+    """YAML, JSON and TOML are kept as their values, Python as text, and a shell script as both."""
+    raw = read_bounded(path, limit)
+    text = raw.decode(json.detect_encoding(raw), "backslashreplace")
+    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    if "\0" in text:
+        raise TrainprobeError(f"{path} is not text. Give a script, or a YAML, JSON or TOML file.")
+    name, kind = storable_text(path.name), path.suffix.lower()
+    if kind in _DOCUMENTS:
+        from trainprobe.capture.config.documents import parse_document  # PyYAML is slow to load
+
+        add_settings(setup, name, parse_document(text, path))
+        return
+    if kind not in _TEXTS:
+        settings, variables = parse_script(text, path)
+        text, settings = without_variables(text, settings, variables)
+        add_settings(setup, name, settings)
+    scripts = setup.scripts = setup.scripts or {}
+    scripts[_unused(name, scripts)] = text
+
+
+def add_settings(setup: Setup, source: str, settings: Settings) -> None:
+    sources = setup.hyperparameters = setup.hyperparameters or {}
+    sources[_unused(source, sources)] = {
+        storable_text(name): storable_text(value) for name, value in settings.items()
+    }
+
+
+def add_program(setup: Setup, output: Path, directory: Path) -> None:
+    """This process's arguments, the configurations that they name, and its main script."""
+    is_notebook = "ipykernel" in "".join(sys.argv[:1])
+    settings = parse_arguments([] if is_notebook else [str(word) for word in sys.argv[1:]])
+    files = []
+    for name, value in settings.items():
+        path = Path(os.path.abspath(directory / value))
+        if _is_configuration(name, path, len(settings)) and os.path.isfile(path):
+            files.append(path)
+            settings[name] = KEPT_FILE
+        elif path != directory and (path == output or path in output.parents):
+            # `--seed 1` may well record into the folder `1`.
+            if name.startswith(POSITIONAL) or os.sep in value:
+                settings[name] = OWN_FOLDER
+    add_settings(setup, "command line", settings)
+    main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    if main.endswith(".py") and "-packages" not in main:
+        files.append(directory / main)
+    for path in files:
+        try:
+            add_file(setup, path, _MAX_FOUND_BYTES)
+        except TrainprobeError as error:
+            setup.gaps.append(storable_text(str(error).partition(". ")[0]))
+
+
+def add_megatron_arguments(setup: Setup) -> None:
+    """With its defaults filled in, which the command line does not show."""
+    for module in "megatron.training.global_vars", "megatron.global_vars":
+        if (arguments := getattr(sys.modules.get(module), "_GLOBAL_ARGS", None)) is not None:
+            plain = bool, int, float, str, list, tuple, type(None)
+            found = {k: str(v) for k, v in vars(arguments).items() if isinstance(v, plain)}
+            add_settings(setup, "Megatron", found)
+            return
+
+
+def _is_configuration(name: str, path: Path, arguments: int) -> bool:
+    """JSON is also how data and results are stored, and those are not to be kept."""
+    kind = path.suffix.lower()
+    if kind not in _DOCUMENTS + _TEXTS or is_bookkeeping(name) or is_secret(name):
+        return False
+    if name.startswith(POSITIONAL):
+        return kind != ".json" or arguments == 1
+    return kind != ".json" or bool(_NAMES_A_CONFIGURATION.search(name))
+
+
+def _unused(name: str, taken: "dict[str, str] | dict[str, Settings]") -> str:
+    return f"{name} ({len(taken) + 1})" if name in taken else name
+
+
+@contextmanager
+def noting_failure(setup: Setup, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        setup.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
+
+
+_start: list[Path] = []
+
+
+@contextmanager
+def started_in(directory: Path | None) -> Iterator[None]:
+    """For a recording that begins after the script may have changed its directory."""
+    _start[:] = filter(None, [directory])
+    try:
+        yield
+    finally:
+        _start.clear()
+
+
+def working_directory() -> Path:
+    try:
+        return _start[0] if _start else Path.cwd()
+    except OSError:  # it has been removed
+        return Path(os.sep)

@@ -1,0 +1,1 @@
+"""Fingerprints tensors on an accelerator."""

@@ -1,0 +1,1 @@
+"""All that changes a training. Each is opt-in."""

@@ -1,0 +1,98 @@
+"""Writes a set-up as a pack in msprobe's form, with the whole set-up beside msprobe's files."""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trainprobe.analysis.config.samples import fingerprint_of
+from trainprobe.compat.summaries import spread
+from trainprobe.formats.msprobe.config_packs import STATISTICS, is_pack, members
+from trainprobe.schema.config import Sample, Setup
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.store.atomic import atomic_output
+from trainprobe.store.config import encode_setup
+from trainprobe.store.files import make_folder
+from trainprobe.store.redaction import redact_setup
+
+
+def write_pack(path: Path, rank: int, setup: Setup, replaces_any: bool = False) -> None:
+    """Replaces this rank's part, and keeps those of the job's other ranks."""
+    with _locked(path.parent), atomic_output(path) as scratch:
+        contents = {}
+        if os.path.lexists(path) and not replaces_any:
+            if path.is_dir() or not is_pack(path):
+                raise TrainprobeError(f"{path} exists, and is not a pack. Choose another name.")
+            for match, raw in members(path) if setup.world_size > 1 else ():
+                owner = int(match["rank"] or match["drawer"] or match["own"] or 0)
+                if owner != rank and owner < setup.world_size:
+                    contents[match["name"]] = raw
+        contents.update(_members(rank, redact_setup(setup)))
+        with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name, raw in sorted(contents.items()):
+                archive.writestr(name, raw)
+
+
+def statistics_of(sample: Sample) -> dict[str, float] | None:
+    if (found := fingerprint_of(sample)) is None:
+        return None
+    return dict(zip(STATISTICS, map(float, spread(found)), strict=True))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """All ranks write the one file. A rank that a missing lock loses is reported as missing."""
+    descriptor = None
+    with suppress(OSError, ImportError):
+        import fcntl
+
+        descriptor = os.open(make_folder(folder), os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked loader may hold the descriptor
+            os.close(descriptor)
+
+
+def _members(rank: int, setup: Setup) -> Iterator[tuple[str, bytes]]:
+    yield f"trainprobe/rank{rank}.setup.json", encode_setup(setup)
+    if rank == 0:
+        yield "env", _json(setup.environment or {})
+        yield "pip", "".join(f"{k}={v}\n" for k, v in (setup.packages or {}).items()).encode()
+        sources = dict(setup.hyperparameters or {})
+        if dynamic := sources.pop("Megatron", None):
+            yield "hyperparameters/hyperparameters_dynamic.json", _json(dynamic)
+        if static := {k: v for each in reversed(sources.values()) for k, v in each.items()}:
+            yield "hyperparameters/hyperparameters_static.json", _json(static)
+    if setup.random_calls is not None:
+        yield f"random/rank{rank}.json", _json(msgspec.to_builtins(setup.random_calls))
+    files: dict[str, dict[str, Any]] = {}
+    for sample in setup.weights or ():
+        if statistics := statistics_of(sample):
+            name = f"weights/step{sample.call}/rank{rank}/weight.json"
+            files.setdefault(name, {})[sample.name] = statistics
+    for sample in setup.batches or ():
+        if statistics := statistics_of(sample):
+            name = f"dataset/step{sample.call}/rank{rank}/dataset.json"
+            inputs = files.setdefault(name, {"args": {}, "kwargs": {}})
+            group, _, tag = dataset_tag(sample).partition(".")
+            inputs[group][tag] = statistics
+    yield from ((name, _json(content)) for name, content in files.items())
+
+
+def dataset_tag(sample: Sample) -> str:
+    """`args[0]` as `args.0`, and the keyword `labels` as `kwargs.labels`."""
+    tag = sample.name.replace("[", ".").replace("]", "")
+    return tag if tag.startswith(("args.", "kwargs.")) else f"kwargs.{tag}"
+
+
+def _json(content: Any) -> bytes:
+    return json.dumps(content, indent=4).encode()
