@@ -63,7 +63,7 @@ def identity(device: torch.device, path: str, backend: Backend) -> str:
         with suppress(Exception):  # older releases cannot tell
             facts.append(getattr(module, "utils").get_cann_version())  # noqa: B009
     folder = Path(__file__).parent
-    files = [*map(Path, _DRIVER_FILES), *folder.glob("device_*.py"), *folder.glob("fused_*.py")]
+    files = [*map(Path, _DRIVER_FILES), *folder.glob("*.py")]
     for file in sorted(files):
         with suppress(OSError):
             facts.append(file.read_bytes())
