@@ -6,7 +6,7 @@ import pytest
 from captures import command, gpu_job, kernel_rows, profile, span
 
 from trainprobe.api.profiling import profile_job
-from trainprobe.workers.executor import Workforce
+from trainprobe.workers.executor import Executor
 
 
 def slow_on_rank_2(rank, step):
@@ -140,7 +140,7 @@ def test_chosen_ranks_share_the_size_of_the_trace(tmp_path):
 def test_progress_ends_though_the_last_capture_is_unreadable(tmp_path):
     job, told = gpu_job(tmp_path / "job", ranks=2), []
     max(job.iterdir()).write_text("not a trace")
-    profile_job(job, Workforce(1), progress=lambda *counts: told.append(counts))
+    profile_job(job, Executor(1), progress=lambda *counts: told.append(counts))
     assert told == [(1, 2), (2, 2)]
 
 

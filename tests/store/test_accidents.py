@@ -204,10 +204,10 @@ def test_a_recording_and_a_monitor_share_no_folder(tmp_path, overwrite):
 
 WORKERS = """
 import sys
-from trainprobe.workers.executor import Workforce, spreading_over
+from trainprobe.workers.executor import Executor, runner_for_files
 try:
-    with spreading_over(Workforce(2), 2, ()) as spreader:
-        list(spreader.map(exec, [sys.argv[1]] * 2))
+    with runner_for_files(Executor(2), 2, ()) as runner:
+        list(runner.map(exec, [sys.argv[1]] * 2))
 except KeyboardInterrupt:
     pass
 """

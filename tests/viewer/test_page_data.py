@@ -20,7 +20,7 @@ from trainprobe.formats.runs import open_run
 from trainprobe.viewer import comparison, steps
 from trainprobe.viewer.one_run import searched
 from trainprobe.viewer.server import Server
-from trainprobe.workers.executor import Workforce
+from trainprobe.workers.executor import Executor
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
@@ -241,7 +241,7 @@ def test_other_tools_files(tmp_path, paths, status):
 
 
 def test_the_server_wants_its_token_and_its_own_name_and_has_no_files(runs):
-    subject = searched(open_run(runs / "healthy"), None, Workforce())[1]
+    subject = searched(open_run(runs / "healthy"), None, Executor())[1]
     with Server(subject, 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         assert server.server_address[0] == "127.0.0.1"

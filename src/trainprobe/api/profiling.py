@@ -17,7 +17,7 @@ from trainprobe.formats.profiles.reading import read_capture
 from trainprobe.formats.profiles.sources import Source, find_sources, kind_of
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import make_folder
-from trainprobe.workers.executor import Workforce, spreading_over
+from trainprobe.workers.executor import Executor, runner_for_files
 
 _PART = "trace.part"
 
@@ -65,7 +65,7 @@ def _work(task: _Task) -> tuple[Summary, dict[int, str]] | TrainprobeError:
 
 def profile_job(
     path: Path,
-    workforce: Workforce,
+    executor: Executor,
     output: Output | None = None,
     progress: Callable[[int, int], None] | None = None,
     with_timelines: bool = True,
@@ -77,10 +77,10 @@ def profile_job(
     with ExitStack() as stack:
         shares = _shares(sources, output, stack) if output else [None] * len(sources)
         tasks = [_Task(source, n, shares[n], with_timelines) for n, source in enumerate(sources)]
-        spreader = stack.enter_context(
-            spreading_over(workforce, len(sources), (s.size for s in sources))
+        runner = stack.enter_context(
+            runner_for_files(executor, len(sources), (s.size for s in sources))
         )
-        for task, result in zip(tasks, spreader.map(_work, tasks), strict=True):
+        for task, result in zip(tasks, runner.map(_work, tasks), strict=True):
             if progress:
                 progress(task.number + 1, len(tasks))
             if isinstance(result, TrainprobeError):

@@ -17,7 +17,7 @@ from trainprobe.report.config import mention
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.paths import user_path
 from trainprobe.schema.run import Run
-from trainprobe.workers.executor import Workforce
+from trainprobe.workers.executor import Executor
 
 RunPath = str | os.PathLike[str]
 
@@ -50,7 +50,7 @@ def compare(
     """
     runs = open_run(reference), open_run(suspect)
     options = comparison_options(runs, noise, mapping, (reference_layout, layout))
-    options.workforce = workforce(workers, scheduler)
+    options.executor = parse_executor(workers, scheduler)
     return comparison_verdict(*runs, options)
 
 
@@ -70,11 +70,11 @@ def find_nonfinite(
 
     The status is "clean", "nonfinite" or "inconclusive". The keywords are those of `compare`.
     """
-    return Verdict(find_in_run(open_run(run), None, workforce(workers, scheduler)))
+    return Verdict(find_in_run(open_run(run), None, parse_executor(workers, scheduler)))
 
 
-def workforce(workers: int | None, scheduler: str | None) -> Workforce:
-    return Workforce(None if workers is None else parse_count("workers", workers, 1), scheduler)
+def parse_executor(workers: int | None, scheduler: str | None) -> Executor:
+    return Executor(None if workers is None else parse_count("workers", workers, 1), scheduler)
 
 
 def comparison_options(

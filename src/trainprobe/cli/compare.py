@@ -6,17 +6,17 @@ from trainprobe.cli import values
 from trainprobe.cli.options import (
     PAIRING,
     TABLES,
+    add_executor,
     add_input,
     add_own,
     add_reports,
     add_shared,
-    add_workforce,
+    executor_of,
     given,
     one,
     refuse,
     several,
     switch,
-    workforce_of,
 )
 from trainprobe.cli.output import Progress, open_tables, print_aside, print_verdict
 from trainprobe.cli.pages import hand_over, wants_page
@@ -43,7 +43,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_input(parser, "reference", "the run or dump that is trusted")
     add_input(parser, "suspect", "the one in question")
     declare_pairing(parser)
-    add_workforce(parser)
+    add_executor(parser)
     add_reports(parser, "compared value")
     text = "Those of run.save(), or in SingleSave's folders. Each option implies the first."
     add_own(parser.add_argument_group("saved values", text), _OF_SAVED_VALUES)
@@ -98,7 +98,7 @@ def _compare_runs(options: argparse.Namespace) -> int:
     runs = open_run(options.reference), open_run(options.suspect)
     layouts = options.reference_layout, options.layout
     settings = comparison_options(runs, options.noise or (), options.mapping, layouts)
-    settings.workforce, settings.progress = workforce_of(options), Progress("compared")
+    settings.executor, settings.progress = executor_of(options), Progress("compared")
     if given(options, TABLES) and (options.scheduler or (options.workers or 1) > 1):
         print_aside(
             "a table's rows are made by one process, which leaves the workers little to do."

@@ -2,7 +2,7 @@
 
 import argparse
 
-from trainprobe.cli.options import add_input, add_reports, add_workforce, workforce_of
+from trainprobe.cli.options import add_executor, add_input, add_reports, executor_of
 from trainprobe.cli.output import Progress, print_verdict
 from trainprobe.cli.pages import hand_over, wants_page
 
@@ -11,7 +11,7 @@ EXAMPLES = "  trainprobe nan runs/suspect\n  trainprobe nan runs/suspect --html 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add_input(parser, "run", "a recorded run, or a dump")
-    add_workforce(parser)
+    add_executor(parser)
     add_reports(parser)
 
 
@@ -20,7 +20,7 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.formats.runs import open_run
     from trainprobe.report.verdict import Verdict
 
-    search = open_run(options.run), Progress("searched"), workforce_of(options)
+    search = open_run(options.run), Progress("searched"), executor_of(options)
     if wants_page(options):
         from trainprobe.viewer.one_run import searched
 

@@ -8,7 +8,7 @@ from trainprobe.cli import values
 from trainprobe.schema.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.workers.executor import Workforce
+    from trainprobe.workers.executor import Executor
 
 Declaration = dict[str, Any]  # keywords of add_argument
 Options = argparse._ActionsContainer  # a parser, or a group in it
@@ -100,7 +100,7 @@ def add_input(parser: Options, name: str, text: str, nargs: str | None = None) -
     parser.add_argument(name, metavar=name.upper(), type=values.path, nargs=nargs, help=text)
 
 
-def add_workforce(parser: Options) -> None:
+def add_executor(parser: Options) -> None:
     either = parser.add_mutually_exclusive_group()
     add_shared(either, "--workers", detail="(default: one a core, for large inputs)")
     add_shared(either, "--scheduler")
@@ -113,10 +113,10 @@ def add_reports(parser: argparse.ArgumentParser, row: str = "") -> Options:
     return group
 
 
-def workforce_of(options: argparse.Namespace) -> "Workforce":
-    from trainprobe.workers.executor import Workforce
+def executor_of(options: argparse.Namespace) -> "Executor":
+    from trainprobe.workers.executor import Executor
 
-    return Workforce(options.workers, options.scheduler)
+    return Executor(options.workers, options.scheduler)
 
 
 def keyword_of(flag: str) -> str:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from trainprobe.cli import values
 from trainprobe.cli.options import (
+    add_executor,
     add_input,
     add_own,
     add_reports,
     add_shared,
-    add_workforce,
+    executor_of,
     one,
     ranges,
     refuse,
-    workforce_of,
 )
 from trainprobe.cli.output import Progress, print_answer
 from trainprobe.cli.pages import hand_over, wants_page
@@ -38,7 +38,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     text = "with --against: exit with 1 if a step is this much slower"
     add_own(parser, {"--threshold": one("PERCENT", values.percent, text)})
     add_shared(parser, "--out", detail="the vendor's files, Parquet and one merged trace")
-    add_workforce(parser)
+    add_executor(parser)
     add_reports(parser)
     add_own(parser.add_argument_group("the merged trace, for -o and --html"), _OF_TRACE)
 
@@ -70,7 +70,7 @@ def execute(options: argparse.Namespace) -> int:
         parse_numbers("--trace-steps", options.trace_steps),
         parse_numbers("--trace-ranks", options.trace_ranks),
     )
-    workers, against = workforce_of(options), options.against
+    workers, against = executor_of(options), options.against
     baseline = against and profile_job(against, workers, None, Progress("baseline read"), False)
     progress, has_page = Progress("captures read"), wants_page(options)
     job = profile_job(options.path, workers, options.out and output, progress, has_page)

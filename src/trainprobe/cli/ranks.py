@@ -4,15 +4,15 @@ import argparse
 
 from trainprobe.cli.options import (
     TABLES,
+    add_executor,
     add_input,
     add_own,
     add_reports,
     add_shared,
-    add_workforce,
+    executor_of,
     given,
     one,
     refuse,
-    workforce_of,
 )
 from trainprobe.cli.output import Progress, open_tables, print_verdict
 from trainprobe.cli.pages import hand_over, wants_page
@@ -35,7 +35,7 @@ def _metrics() -> tuple[str, ...]:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add_input(parser, "run", "a recorded run, or a dump")
-    add_workforce(parser)
+    add_executor(parser)
     reports = add_reports(parser, "call, and a column for each rank")
     text = "what the table holds: norm (the default), mean, max, nan, error, cosine, ..."
     add_own(reports, {"--metric": one("METRIC", Words(_metrics), text)})
@@ -50,7 +50,7 @@ def execute(options: argparse.Namespace) -> int:
 
     if not given(options, TABLES):
         refuse(options, ("--metric", "--against"), "is for a table. Add --csv or --xlsx FILE")
-    run, workers = open_run(options.run), workforce_of(options)
+    run, workers = open_run(options.run), executor_of(options)
     reference = options.against and open_run(options.against)
     metric = options.metric or ("error" if options.against else "norm")
     columns = table_columns(run)

@@ -56,9 +56,9 @@ def execute(options: argparse.Namespace) -> int:
                 write_npy(contents.saved_tensor(graph, data["value"]), options.out, is_marked=True)
     if wants_page(options):
         from trainprobe.viewer.one_run import searched
-        from trainprobe.workers.executor import Workforce
+        from trainprobe.workers.executor import Executor
 
-        subject = searched(run, Progress("searched"), Workforce())[1]
+        subject = searched(run, Progress("searched"), Executor())[1]
         if "step" in data and (is_chosen or given(options, ("--step", "--rank"))):
             rank = min(run.processes) if options.rank is None else options.rank
             subject.start_at(rank, data["step"], _call_of(data))

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from trainprobe.cli import compare, values
 from trainprobe.cli.options import (
     PAIRING,
+    add_executor,
     add_input,
     add_own,
     add_shared,
-    add_workforce,
     given,
     keyword_of,
     one,
@@ -48,7 +48,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_shared(either, "--html", detail="instead of serving it")
     add_shared(parser, "--overwrite")
     compare.declare_pairing(parser)
-    add_workforce(parser)
+    add_executor(parser)
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -14,14 +14,14 @@ from trainprobe.viewer.marks import run_marks
 from trainprobe.viewer.steps import OpenStep, Steps
 from trainprobe.viewer.subject import Data
 from trainprobe.viewer.verdicts import source_around
-from trainprobe.workers.executor import Workforce
+from trainprobe.workers.executor import Executor
 
 _MOST_TRAILS = 8
 
 
-def searched(run: Run, progress: Progress | None, workforce: Workforce) -> tuple[Verdict, Steps]:
+def searched(run: Run, progress: Progress | None, executor: Executor) -> tuple[Verdict, Steps]:
     trails: list[Trail] = []
-    verdict = Verdict(find_in_run(run, progress, workforce, trails))
+    verdict = Verdict(find_in_run(run, progress, executor, trails))
     subject = one_run(run, verdict)
     subject.index["trails"] = _grouped(trails)
     return verdict, subject

@@ -16,7 +16,7 @@ from trainprobe.report import profile
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN, Table
 from trainprobe.viewer.subject import Data, summary_of
-from trainprobe.workers.executor import Workforce
+from trainprobe.workers.executor import Executor
 
 FILE_TRACE_BYTES = 60_000_000  # some 6 MB when gzipped
 
@@ -25,10 +25,10 @@ class Profile:
     """A subject. The capture is the last of `paths`. `trace` says what its trace may hold."""
 
     def __init__(
-        self, paths: list[Path], job: Job, data: Data, workforce: Workforce, trace: Output
+        self, paths: list[Path], job: Job, data: Data, executor: Executor, trace: Output
     ) -> None:
         self._path, self._job, self._data = paths[-1], job, data
-        self._workforce, self._output = workforce, replace(trace, is_trace_alone=True)
+        self._executor, self._output = executor, replace(trace, is_trace_alone=True)
         self._timelines = {rank: own for rank, own in job.memory_timelines().items() if own}
         summary = summary_of(profile.headlines(data), profile.exit_code(data))
         if summary["tone"] == "good" and data.get("against", {}).get("threshold_percent") is None:
@@ -60,7 +60,7 @@ class Profile:
         packed = BytesIO()
         with tempfile.TemporaryDirectory(prefix="trainprobe-") as folder:
             output = replace(self._output, folder=Path(folder))
-            profile_job(self._path, self._workforce, output, with_timelines=False)
+            profile_job(self._path, self._executor, output, with_timelines=False)
             if not (path := Path(folder, "trace.json")).is_file():
                 raise TrainprobeError("The capture has no events for a trace.")
             with path.open("rb") as file, gzip.GzipFile(None, "wb", 3, packed, mtime=0) as out:

@@ -25,13 +25,15 @@ _AHEAD = 4  # jobs for each worker. Results that wait for their turn take memory
 
 
 @dataclass(frozen=True)
-class Workforce:
+class Executor:
+    """Where tasks are to run, as `--workers` and `--scheduler` give it."""
+
     workers: int | None = None  # None: one for each core, if the runs are large enough
     scheduler: str | None = None
 
 
-class Spreader:
-    """Results come in the order of the jobs, so the answer is the same however they ran."""
+class TaskRunner:
+    """Maps a function over jobs. Results come in the order of the jobs, however they ran."""
 
     def __init__(self, submit: Callable[..., Any] | None = None, workers: int = 1) -> None:
         self._submit, self._workers = submit, workers
@@ -50,33 +52,33 @@ class Spreader:
             yield waiting.popleft().result()
 
 
-def spreading(workforce: Workforce, *runs: Run) -> AbstractContextManager[Spreader]:
+def runner_for_runs(executor: Executor, *runs: Run) -> AbstractContextManager[TaskRunner]:
     sizes = (process.size for run in runs for process in run.processes.values())
-    return spreading_over(workforce, max(len(run.processes) for run in runs), sizes)
+    return runner_for_files(executor, max(len(run.processes) for run in runs), sizes)
 
 
 @contextmanager
-def spreading_over(workforce: Workforce, ranks: int, sizes: Iterable[int]) -> Iterator[Spreader]:
+def runner_for_files(executor: Executor, ranks: int, sizes: Iterable[int]) -> Iterator[TaskRunner]:
     """`sizes` are those of the files to be read, in bytes."""
-    workers = workforce.workers
+    workers = executor.workers
     if workers is None and ranks > 1:
         workers = min(usable_cores(), _MOST_WORKERS) if sum(sizes) > _WORTH_PROCESSES else 1
-    if workforce.scheduler is not None:
-        with _cluster(workforce.scheduler) as spreader:
-            yield spreader
+    if executor.scheduler is not None:
+        with _cluster(executor.scheduler) as runner:
+            yield runner
     elif workers is None or min(workers, ranks) <= 1:
-        yield Spreader()
+        yield TaskRunner()
     else:
-        with _processes(min(workers, ranks)) as spreader:
-            yield spreader
+        with _processes(min(workers, ranks)) as runner:
+            yield runner
 
 
 @contextmanager
-def _processes(workers: int) -> Iterator[Spreader]:
+def _processes(workers: int) -> Iterator[TaskRunner]:
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     pool = Pool(workers, one_thread)
     try:
-        yield Spreader(pool.submit, workers)
+        yield TaskRunner(pool.submit, workers)
     except BrokenExecutor:
         raise TrainprobeError(
             "a worker process died, perhaps for lack of memory. Try fewer with --workers."
@@ -86,7 +88,7 @@ def _processes(workers: int) -> Iterator[Spreader]:
 
 
 @contextmanager
-def _cluster(address: str) -> Iterator[Spreader]:
+def _cluster(address: str) -> Iterator[TaskRunner]:
     try:
         import distributed
     except ImportError:
@@ -106,7 +108,7 @@ def _cluster(address: str) -> Iterator[Spreader]:
         try:
             client.wait_for_workers(1, timeout=6 * _CONNECT_SECONDS)
             threads = sum(client.nthreads().values())
-            yield Spreader(lambda *task: client.submit(*task, pure=False), threads)
+            yield TaskRunner(lambda *task: client.submit(*task, pure=False), threads)
         except (
             TimeoutError,
             distributed.KilledWorker,

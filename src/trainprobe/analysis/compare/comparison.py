@@ -23,7 +23,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.run import Run
-from trainprobe.workers.executor import Spreader, Workforce, spreading
+from trainprobe.workers.executor import Executor, TaskRunner, runner_for_runs
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Options:
     mapping: ModuleMapping | None = None
     noise: list[Run] = field(default_factory=list)
     layouts: tuple[ParallelLayout | None, ParallelLayout | None] = (None, None)
-    workforce: Workforce = field(default_factory=Workforce)
+    executor: Executor = field(default_factory=Executor)
     progress: Callable[[int, int], None] | None = None
     tables: list[AddRow] = field(default_factory=list)
     merged: list[Inquiry] | None = None  # receives the steps, if they are merged across layouts
@@ -45,17 +45,17 @@ def compare_runs(reference: Run, suspect: Run, options: Options) -> Outcome:
         raise TrainprobeError(
             "a dump cannot be merged across layouts. Record with `trainprobe run`."
         )
-    with spreading(options.workforce, reference, suspect) as spreader:
+    with runner_for_runs(options.executor, reference, suspect) as runner:
         if any(options.layouts) or (not has_dump and differ_in_layout(reference, suspect)):
             if options.noise:
                 raise TrainprobeError("noise runs cannot be used across layouts. Leave them out.")
             settings = options.layouts, options.mapping, options.tables, options.progress
-            return compare_across((reference, suspect), spreader, *settings, options.merged)
-        return _compare_rank_by_rank(reference, suspect, options, spreader)
+            return compare_across((reference, suspect), runner, *settings, options.merged)
+        return _compare_rank_by_rank(reference, suspect, options, runner)
 
 
 def _compare_rank_by_rank(
-    reference: Run, suspect: Run, options: Options, spreader: Spreader
+    reference: Run, suspect: Run, options: Options, runner: TaskRunner
 ) -> Outcome:
     shared = sorted(reference.processes.keys() & suspect.processes.keys())
     for run in options.noise:
@@ -73,7 +73,7 @@ def _compare_rank_by_rank(
     results: dict[int, RankResult] = {}
     traffic, paths = Traffic(), (set[str](), set[str]())
     for rank, summary in zip(
-        shared, _summaries(map(job, shared), len(shared), options, spreader), strict=True
+        shared, _summaries(map(job, shared), len(shared), options, runner), strict=True
     ):
         results[rank] = summary.result
         reference.statuses[rank], suspect.statuses[rank] = summary.statuses
@@ -90,9 +90,7 @@ def _compare_rank_by_rank(
         handed = any(result.handed for result in results.values())
         again = [rank for rank, result in results.items() if result.found and not handed]
         jobs = (job(rank, Remote(error, frozenset(sent_to(rank, results)))) for rank in again)
-        results |= {
-            r: s.result for r, s in zip(again, spreader.map(compare_rank, jobs), strict=True)
-        }
+        results |= {r: s.result for r, s in zip(again, runner.map(compare_rank, jobs), strict=True)}
         mark_arrivals(results)
     report = traffic.report(suspect)
     gaps = report.gaps + gaps_between(reference, suspect)
@@ -102,14 +100,14 @@ def _compare_rank_by_rank(
 
 
 def _summaries(
-    jobs: Iterable[RankJob], count: int, options: Options, spreader: Spreader
+    jobs: Iterable[RankJob], count: int, options: Options, runner: TaskRunner
 ) -> Iterator[RankSummary]:
     """A table is written by this process, so its rows are made here."""
-    if options.tables or (count == 1 and spreader.is_local):
+    if options.tables or (count == 1 and runner.is_local):
         by_step, keep = (options.progress, options.keep) if count == 1 else (None, None)
         summaries = (compare_rank(job, options.tables, by_step, keep) for job in jobs)
     else:
-        summaries = (summary for summary in spreader.map(compare_rank, jobs))
+        summaries = (summary for summary in runner.map(compare_rank, jobs))
     for done, summary in enumerate(summaries, 1):
         if options.progress:
             options.progress(done, count)

@@ -12,7 +12,7 @@ from trainprobe.analysis.compare.rank_comparison import RankJob, compare_rank
 from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, RUN_COLUMNS, Row, process_rows
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Process, Run
-from trainprobe.workers.executor import Workforce, spreading
+from trainprobe.workers.executor import Executor, runner_for_runs
 
 _KEYS = ("step", "phase", "module", "op", "tensor")
 _COUNTS = ("nan", "posinf", "neginf")
@@ -25,7 +25,7 @@ def table_columns(run: Run) -> dict[str, type]:
     return {**keys, "occurrence": int, **{f"rank {rank}": float for rank in run.processes}}
 
 
-def rank_table(run: Run, reference: Run | None, metric: str, workforce: Workforce) -> Iterator[Row]:
+def rank_table(run: Run, reference: Run | None, metric: str, executor: Executor) -> Iterator[Row]:
     """Calls are matched by module, name and occurrence, since their numbers may differ."""
     if reference is None and metric not in OWN_METRICS:
         raise TrainprobeError(f"the metric {metric} needs a second run. Give it with --against.")
@@ -36,8 +36,8 @@ def rank_table(run: Run, reference: Run | None, metric: str, workforce: Workforc
         for r, p in run.processes.items()
     )
     rows: dict[Any, NDArray[np.float64]] = {}
-    with spreading(workforce, run) as spreader:
-        for column, cells in enumerate(spreader.map(_column, jobs)):
+    with runner_for_runs(executor, run) as runner:
+        for column, cells in enumerate(runner.map(_column, jobs)):
             for key, value in cells.items():
                 if key not in rows:
                     rows[key] = np.full(len(run.processes), np.nan)

@@ -21,7 +21,7 @@ from trainprobe.schema.names import abridged
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Kind, Phase
 from trainprobe.schema.run import Run
-from trainprobe.workers.executor import Spreader
+from trainprobe.workers.executor import TaskRunner
 
 _REMEDY = "Record with the job's layout (--layout), or with --tensors '*' and give it to compare"
 _ONE_SIDED = "only one of the runs has gradients"
@@ -75,7 +75,7 @@ def _declared_shapes(outline: Outline) -> Iterator[tuple[Shape, Shape]]:
 
 def compare_across(
     runs: tuple[Run, Run],
-    spreader: Spreader,
+    runner: TaskRunner,
     layouts: tuple[ParallelLayout | None, ParallelLayout | None],
     mapping: ModuleMapping | None,
     tables: Sequence[AddRow],
@@ -103,7 +103,7 @@ def compare_across(
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
         outlines = [
-            _outlines(run, number, layout, spreader, traffic if run is runs[1] else Traffic())
+            _outlines(run, number, layout, runner, traffic if run is runs[1] else Traffic())
             for run, layout in zip(runs, layouts, strict=True)
         ]
         if not all(outlines):
@@ -142,12 +142,12 @@ def compare_across(
 
 
 def _outlines(
-    run: Run, step: int, layout: ParallelLayout | None, spreader: Spreader, traffic: Traffic
+    run: Run, step: int, layout: ParallelLayout | None, runner: TaskRunner, traffic: Traffic
 ) -> list[Outline]:
     """Empty unless all ranks have the step."""
     outlines = []
     jobs = (OutlineJob(process.unread(), step, layout) for process in run.processes.values())
-    for outline, status, parts in spreader.map(outline_rank, jobs):
+    for outline, status, parts in runner.map(outline_rank, jobs):
         known = run.statuses.get(status.header.rank)
         run.statuses[status.header.rank] = known if known and known.problem else status
         traffic.add(parts)

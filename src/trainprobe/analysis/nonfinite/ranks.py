@@ -13,7 +13,7 @@ from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.analysis.ranks.sets import mask_of, named
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
 from trainprobe.schema.run import Process, Run, Status
-from trainprobe.workers.executor import Workforce, spreading
+from trainprobe.workers.executor import Executor, runner_for_runs
 
 Progress = Callable[[int, int], None]
 
@@ -59,18 +59,18 @@ def _search_rank(process: Process, progress: Progress | None = None) -> _Searche
 def find_in_run(
     run: Run,
     progress: Progress | None = None,
-    workforce: Workforce | None = None,
+    executor: Executor | None = None,
     trails: list[Trail] | None = None,
 ) -> Outcome:
     """`trails` receives the culprit's way, then its way through each rank that it reaches."""
     coverage, traffic, ranks = Coverage(), Traffic(), []
-    with spreading(workforce or Workforce(), run) as spreader:
+    with runner_for_runs(executor or Executor(), run) as runner:
         processes = [process.unread() for process in run.processes.values()]
-        is_alone = len(processes) == 1 and spreader.is_local
+        is_alone = len(processes) == 1 and runner.is_local
         for found in (
             [_search_rank(processes[0], progress)]
             if is_alone
-            else spreader.map(_search_rank, processes)
+            else runner.map(_search_rank, processes)
         ):
             run.statuses[found.status.header.rank] = found.status
             coverage.add(found.coverage)

@@ -8,7 +8,7 @@ from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.analysis.ranks.replicas import Holdings, Replicas, holdings_of
 from trainprobe.schema.findings import Coverage, Outcome
 from trainprobe.schema.run import Process, Run, Status
-from trainprobe.workers.executor import Workforce, spreading
+from trainprobe.workers.executor import Executor, runner_for_runs
 
 
 def _summarise(process: Process) -> tuple[Status, list[Part], list[Holdings]]:
@@ -20,11 +20,11 @@ def _summarise(process: Process) -> tuple[Status, list[Part], list[Holdings]]:
 
 
 def check_ranks(
-    run: Run, workforce: Workforce, progress: Callable[[int, int], None] | None = None
+    run: Run, executor: Executor, progress: Callable[[int, int], None] | None = None
 ) -> Outcome:
     traffic, replicas = Traffic(), Replicas()
-    with spreading(workforce, run) as spreader:
-        summaries = spreader.map(_summarise, (p.unread() for p in run.processes.values()))
+    with runner_for_runs(executor, run) as runner:
+        summaries = runner.map(_summarise, (p.unread() for p in run.processes.values()))
         for done, (status, parts, holdings) in enumerate(summaries, 1):
             run.statuses[status.header.rank] = status
             traffic.add(parts)

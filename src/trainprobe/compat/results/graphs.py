@@ -13,7 +13,7 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.viewer.comparison import compared
 from trainprobe.viewer.one_run import searched
 from trainprobe.viewer.page import write_page
-from trainprobe.workers.executor import Workforce
+from trainprobe.workers.executor import Executor
 
 LAYOUT_DEFAULTS = {"rank_size": "", "tp": "1", "pp": "1", "vpp": "1", "order": "tp-cp-ep-dp-pp"}
 _MERGE_FORM = 'Write "parallel_merge": {"npu": {"rank_size": 8, "tp": 2}, "bench": {...}}.'
@@ -35,7 +35,7 @@ def read_inputs(file: Path) -> tuple[Path, Path | None, list[dict[str, Any]]]:
 
 
 def draw_one(target: Path, output: Path) -> Report:
-    verdict, subject = searched(open_run(target), None, Workforce())
+    verdict, subject = searched(open_run(target), None, Executor())
     write_page(path := output / f"build_{free_stamp(output)}.html", subject)
     return Report([verdict], [path])
 
