@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.numerics.elements import as_real
+from trainprobe.operators.entry import EXACT
 from trainprobe.replay.invocation import Array
-from trainprobe.replay.standards import ELEMENTWISE, EXACT, Limits
+from trainprobe.replay.standards import ELEMENTWISE, Limits
 from trainprobe.schema.dtypes import FloatFormat, float_format
 
 _CHUNK = 1 << 15  # stays in the cache

@@ -2,22 +2,9 @@
 
 import numpy as np
 
+from trainprobe.operators import Role
 from trainprobe.replay.invocation import Array, Invocation, Results
 from trainprobe.replay.standards import is_stock
-
-_CHOOSING = frozenset(
-    "max min argmax argmin sort topk kthvalue median nanmedian cummax cummin".split()
-)
-# Vectors have a free sign, and pivots a free order. These results do not.
-_UNIQUE_RESULTS = {
-    "_linalg_eigh": ("eigenvalues",),
-    "_linalg_svd": ("S",),
-    "_linalg_det": ("result",),
-    "_linalg_slogdet": ("sign", "logabsdet"),
-    "_linalg_solve_ex": ("result",),
-    "linalg_lstsq": ("solution",),
-    "_unique2": ("out0",),
-}
 
 
 def settled(call: Invocation, results: Results) -> Results:
@@ -25,14 +12,14 @@ def settled(call: Invocation, results: Results) -> Results:
     if not is_stock(call.signature):
         return results
     name, arguments, source = call.name, call.signature.arguments, call.tensor("self")
-    if name in _UNIQUE_RESULTS:
-        return {key: results[key] for key in _UNIQUE_RESULTS[name] if key in results}
+    if call.op.unique:
+        return {key: results[key] for key in call.op.unique if key in results}
     if name == "linalg_qr":
         return {key: np.abs(array) for key, array in results.items()}
     if "batch_norm" in name and "backward" not in name and arguments.get("training") is False:
         return {key: array for key, array in results.items() if key in ("out0", "output")}
     is_pool = "max_pool" in name and "backward" not in name
-    if source is None or not source.size or not (name in _CHOOSING or is_pool):
+    if source is None or not source.size or not (Role.CHOOSES in call.op.roles or is_pool):
         return results
     if arguments.get("stable"):
         return results

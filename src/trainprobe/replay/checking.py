@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.rows import Row
+from trainprobe.operators.entry import EXACT, GENERAL, NARROW_SUM, THRESHOLD, ULP, WIDE_SUM
 from trainprobe.replay import ledger
 from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.jobs import Job, Reply, Settings
-from trainprobe.replay.standards import EXACT, GENERAL, NARROW_SUM, THRESHOLD, ULP, WIDE_SUM
 from trainprobe.replay.survey import Entry, Survey, likeness
 from trainprobe.replay.tally import REAL, Tally
 from trainprobe.replay.workers import replay_all

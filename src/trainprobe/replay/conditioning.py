@@ -13,15 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.numerics.elements import as_real
+from trainprobe.operators import Role
+from trainprobe.operators.entry import EXACT
 from trainprobe.replay.accuracy import Comparison, Floats
 from trainprobe.replay.invocation import Array, CannotRunError, Invocation
-from trainprobe.replay.standards import ELEMENTWISE, EXACT
+from trainprobe.replay.standards import ELEMENTWISE
 from trainprobe.schema.dtypes import numpy_dtype, roundoff
 
 # With this many, the chance that an element's sensitivity is read 20 times too low is 1e-14.
 _TRIALS = 12
 _SMALLEST_STEP = 2.0**-30  # well above the reference's own rounding
-_COMPARING = frozenset("eq ne lt le gt ge".split())
 
 Reference = Callable[[Invocation], Array]
 
@@ -99,7 +100,9 @@ def _with_rounded_scalars(call: Invocation) -> Iterator[Invocation]:
         dtype = np.dtype(numpy_dtype(name))
 
         def rounded(value: Any, dtype: np.dtype[np.generic] = dtype) -> Any:
-            is_cast = type(value) is float or (type(value) is int and call.name in _COMPARING)
+            is_cast = type(value) is float or (
+                type(value) is int and Role.COMPARES in call.op.roles
+            )
             return np.array(float(value)).astype(dtype).astype(float).item() if is_cast else value
 
         scalars = {

@@ -7,11 +7,11 @@ import numpy as np
 
 from trainprobe.numerics.casts import are_equal, unequal
 from trainprobe.numerics.elements import as_real
+from trainprobe.operators.entry import EXACT, GENERAL, THRESHOLD, ULP
 from trainprobe.replay import ambiguity, standards
 from trainprobe.replay.accuracy import Accuracy, Comparison, peak
 from trainprobe.replay.conditioning import narrows_its_inputs, refinements
 from trainprobe.replay.invocation import Array, CannotRunError, Invocation, Kernel, Results
-from trainprobe.replay.standards import EXACT, THRESHOLD, ULP
 from trainprobe.schema.dtypes import float_format, is_discrete, roundoff
 from trainprobe.schema.records import NONE, Check
 
@@ -166,7 +166,7 @@ def _varies_beyond_rounding(kernel: Kernel, call: Invocation, actual: Results) -
     except CannotRunError:
         return False
     limits = (
-        standards.limits_for(call, standards.GENERAL, array.dtype.name, array.size)
+        standards.limits_for(call, GENERAL, array.dtype.name, array.size)
         for array in actual.values()
     )
     return drift > 4 * max(each.own + each.wide for each in limits)

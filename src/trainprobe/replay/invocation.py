@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.operators import Op, lookup, short_name
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.records import NONE, Signature
 
@@ -48,7 +49,11 @@ class Invocation:
 
     @property
     def name(self) -> str:
-        return short_name(self.signature)
+        return short_name(self.signature.name)
+
+    @property
+    def op(self) -> Op:
+        return lookup(self.name)
 
     def floats(self) -> dict[int, Array]:
         """The floating inputs that are read."""
@@ -127,12 +132,6 @@ class Kernel(Protocol):
 
     def reference(self, call: Invocation, like: Results) -> Results:
         """In float64, from contiguous inputs. It leaves out what it does not predict."""
-
-
-def short_name(signature: Signature) -> str:
-    """`aten._foreach_add_` is `add`."""
-    short = signature.name.partition(".")[2]
-    return (short if short.endswith("__") else short.removesuffix("_")).removeprefix("_foreach_")
 
 
 def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

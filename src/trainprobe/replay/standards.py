@@ -5,63 +5,17 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
-from trainprobe.replay.invocation import Invocation, short_name
+from trainprobe.operators import Role, lookup, short_name
+from trainprobe.operators.entry import EXACT, GENERAL, NARROW_SUM, THRESHOLD, ULP, WIDE_SUM
+from trainprobe.replay.invocation import Invocation
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
 from trainprobe.schema.records import COLLECTIVE, POINTWISE, RANDOM, VIEW, Kind, Signature
 
-EXACT, ULP, THRESHOLD = "exact", "ULP", "threshold"
-WIDE_SUM, NARROW_SUM, GENERAL = "wide sum", "narrow sum", "general"
 ELEMENTWISE = (EXACT, ULP, THRESHOLD)
 DRAWS, COMMUNICATES = "it draws random numbers", "it needs other ranks"
 
-_MEMBERS = {
-    EXACT: "clone copy _to_copy cat stack where masked_fill masked_select masked_scatter index "
-    "_unsafe_index index_select index_fill index_copy index_put _index_put_impl put take gather "
-    "scatter embedding tril triu flip roll repeat repeat_interleave constant_pad_nd "
-    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
-    "replication_pad3d slice_backward select_backward diagonal_backward slice_scatter "
-    "select_scatter diagonal_scatter diag_embed im2col pixel_shuffle pixel_unshuffle "
-    "channel_shuffle zeros ones full eye zeros_like ones_like full_like new_zeros new_ones "
-    "new_full scalar_tensor fill zero lift_fresh_copy abs neg sign sgn relu threshold "
-    "threshold_backward hardtanh hardtanh_backward clamp clamp_min clamp_max maximum minimum "
-    "fmax fmin floor ceil trunc copysign eq ne lt le gt ge isnan isinf isneginf isposinf isin "
-    "logical_and logical_or logical_not logical_xor any all max min amax amin aminmax argmax "
-    "argmin sort topk kthvalue median nanmedian cummax cummin nonzero count_nonzero bucketize "
-    "searchsorted max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d "
-    "adaptive_max_pool3d",
-    ULP: "add sub rsub mul div true_divide reciprocal sqrt rsqrt square addcmul addcdiv lerp "
-    "leaky_relu leaky_relu_backward native_dropout_backward _prelu_kernel",
-    THRESHOLD: "_fused_adam _fused_adamw _fused_sgd _fused_adagrad exp log sigmoid tanh pow erf "
-    "gelu gelu_backward silu silu_backward elu elu_backward softplus softplus_backward mish "
-    "mish_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward floor_divide "
-    "_amp_foreach_non_finite_check_and_unscale",
-    WIDE_SUM: "mm bmm addmm baddbmm mv addmv dot vdot matmul linear sum nansum mean "
-    "linalg_vector_norm norm",
-    # Stock kernels add these up in the result's own type, often by atomic operations.
-    NARROW_SUM: "embedding_dense_backward index_add index_reduce scatter_add scatter_reduce "
-    "_embedding_bag_dense_backward _embedding_bag_backward col2im unfold_backward addbmm "
-    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward cumsum cumprod prod "
-    "logcumsumexp bincount histc segment_reduce nll_loss_forward nll_loss2d_forward",
-}
-_STANDARDS = {name: standard for standard, names in _MEMBERS.items() for name in names.split()}
 # Backward kernels of these families add into their results too, if only for the weights.
 _ADDS_IN_BACKWARD = re.compile(r"(pool|upsample|pad|sampler|_norm|convolution|ctc|cdist).*backward")
-_OVERWRITING = frozenset("scatter index_put _index_put_impl index_copy put".split())
-_NOT_COMPUTING = frozenset(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as "
-    "set detach t transpose squeeze unsqueeze as_strided swapaxes record_stream _pin_memory "
-    "_local_scalar_dense is_nonzero equal allclose wait_tensor _wrap_tensor_autograd".split()
-)
-_EXEMPT = {
-    "its result depends on the type's bits or range": "nextafter view_copy nan_to_num "
-    "_amp_update_scale",
-    "its result depends on the memory layout": "as_strided_copy as_strided_scatter "
-    "_reshape_alias_copy",
-    "its result is not unique": "linalg_eig mode linalg_lu linalg_lu_factor_ex geqrf "
-    "linalg_ldl_factor_ex max_unpool2d max_unpool3d",
-}
-_EXEMPTIONS = {name: reason for reason, names in _EXEMPT.items() for name in names.split()}
 _COLLECTIVE_NAME = re.compile(
     r"all_?(reduce|gather|to_?all)|reduce_scatter|distribute|(^|_)(send|recv|barrier)(_|$)"
 )
@@ -74,7 +28,7 @@ def computes(signature: Signature) -> bool:
     """Views, allocations and reads of a scalar have nothing to get wrong."""
     if signature.kind != Kind.OPERATOR or signature.traits & VIEW:
         return False
-    return short_name(signature) not in _NOT_COMPUTING
+    return Role.NO_ARITHMETIC not in lookup(short_name(signature.name)).roles
 
 
 def is_stock(signature: Signature) -> bool:
@@ -83,7 +37,7 @@ def is_stock(signature: Signature) -> bool:
 
 def exemption(signature: Signature) -> str:
     """Why no check can apply, if that is so."""
-    name, arguments = short_name(signature), signature.arguments
+    name, arguments = short_name(signature.name), signature.arguments
     communicates = _COLLECTIVE_NAME.search(name) or _GROUP_ARGUMENTS & arguments.keys()
     if signature.traits & COLLECTIVE or (communicates and not is_stock(signature)):
         return COMMUNICATES
@@ -93,7 +47,7 @@ def exemption(signature: Signature) -> str:
         return DRAWS
     if _TOUCHES_FILES.search(name) and any(isinstance(a, str) for a in arguments.values()):
         return "it may touch files"
-    return _EXEMPTIONS.get(name, "") if is_stock(signature) else ""
+    return lookup(name).exemption if is_stock(signature) else ""
 
 
 def standard_of(call: Invocation) -> str:
@@ -102,10 +56,10 @@ def standard_of(call: Invocation) -> str:
         return GENERAL
     if signature.arguments.get("accumulate") or signature.arguments.get("reduce"):
         return NARROW_SUM
-    standard = _STANDARDS.get(name)
-    if standard is None and _ADDS_IN_BACKWARD.search(name):
+    standard = lookup(name).check
+    if not standard and _ADDS_IN_BACKWARD.search(name):
         return NARROW_SUM
-    if standard is None:
+    if not standard:
         standard = THRESHOLD if signature.traits & POINTWISE else GENERAL
     is_complex = any(each.array.dtype.kind == "c" for each in call.inputs.values())
     # A complex result errs by its modulus, however small one of its parts is.
@@ -116,7 +70,7 @@ def standard_of(call: Invocation) -> str:
 
 def may_vary(call: Invocation, standard: str) -> bool:
     """Whether a healthy kernel may add in another order each time."""
-    return standard not in (*ELEMENTWISE, WIDE_SUM) or call.name in _OVERWRITING
+    return standard not in (*ELEMENTWISE, WIDE_SUM) or Role.LAST_WRITE_WINS in call.op.roles
 
 
 class Limits(NamedTuple):
@@ -164,10 +118,10 @@ def limits_for(call: Invocation, standard: str, dtype: str, size: int) -> Limits
 
 
 def _family(name: str) -> str:
-    if name.removesuffix("_backward") in CONVOLUTIONS:
+    if Role.CONVOLUTION in lookup(name.removesuffix("_backward")).roles:
         return "conv"
-    is_product = name in MATRIX_PRODUCTS or any(w in name for w in ("attention", "rnn", "linalg"))
-    return "matmul" if is_product else ""
+    is_product = lookup(name).roles & (Role.MATRIX_PRODUCT | Role.ATTENTION)
+    return "matmul" if is_product or "rnn" in name or "linalg" in name else ""
 
 
 def _terms(call: Invocation, size: int) -> float:

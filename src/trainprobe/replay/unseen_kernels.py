@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.culprits import source_line
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.operators import Role, lookup
 from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, VIEW, Origin
 from trainprobe.schema.run import Step
 
@@ -59,4 +60,4 @@ def _is_unseen(graph: Graph, value: int, state: set[int]) -> bool:
         is_computed = writer != NONE or before in state
         has_changed = bool(hashes[before]) and hashes[before] != hashes[value]
         return has_changed and is_computed and not is_delivered
-    return maker != NONE and graph.roles[maker].name.startswith(("empty", "new_empty"))
+    return maker != NONE and Role.ALLOCATES in lookup(graph.roles[maker].name).roles

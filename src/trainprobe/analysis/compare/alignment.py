@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import chain
 
+from trainprobe import operators
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.sequences import align
-from trainprobe.numerics.elementwise_rules import ACTIVATIONS
 from trainprobe.schema.records import NONE, RECOMPUTED
+
+ACTIVATIONS = operators.names_with(operators.Role.ACTIVATION)
 
 _UNSCOPED = (*kinds.LISTINGS, kinds.SAVED, kinds.OPTIMIZER)
 _GRADIENT_HOOKS = (kinds.BOUNDARY_GRADIENT, kinds.SAVED_GRADIENT)

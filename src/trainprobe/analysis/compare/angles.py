@@ -1,10 +1,12 @@
 """Finds angles that were rounded before a sine or cosine."""
 
+from trainprobe import operators
 from trainprobe.analysis.compare.differences import Difference, Site
 from trainprobe.analysis.compare.inquiry import Inquiry, Pair
-from trainprobe.numerics.elementwise_rules import PERIODIC
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE
+
+PERIODIC = operators.names_with(operators.Role.PERIODIC)
 
 # Error that a sine may take from a rounded angle before positions count as lost.
 LOST_ANGLE = 0.1

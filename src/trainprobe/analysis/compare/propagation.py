@@ -5,14 +5,18 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from trainprobe import operators
 from trainprobe.analysis.compare.differences import EQUAL, Difference, Leads, Route, joined
 from trainprobe.analysis.graph.dataflow import Element, Graph
 from trainprobe.analysis.graph.op_info import Lane, Role
 from trainprobe.numerics.operands import Computation, Operand
-from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
-from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, Allowance, allowance
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
+from trainprobe.operators.allowance import Allowance, allowance
 from trainprobe.schema.dtypes import TF32_ROUNDOFF
 from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin, Phase
+
+CONVOLUTIONS = operators.names_with(operators.Role.CONVOLUTION)
+MATRIX_PRODUCTS = operators.names_with(operators.Role.MATRIX_PRODUCT)
 
 # A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
 # Bounds on copies are twice the expectation, so this covers a single element with room.

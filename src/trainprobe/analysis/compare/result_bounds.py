@@ -9,7 +9,8 @@ from trainprobe.analysis.compare.propagation import CAST
 from trainprobe.analysis.graph.op_info import Lane
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.operands import Computation, Operand
-from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY, allowance
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
+from trainprobe.operators.allowance import allowance
 from trainprobe.schema.records import COLLECTIVE, Phase
 
 # Their slope depends on single elements, of which a dump may know nothing.
@@ -101,7 +102,7 @@ class ResultBounds:
         computation = Computation(
             role.name, lane.arguments, operands, out, siblings, *max(roundoffs)
         )
-        typical, bound = allowance(computation, role.standard)
+        typical, bound, _ = allowance(computation, role.standard)
         underflow = max(ours[0].spacing, theirs[0].spacing) * math.sqrt(out.size)
         typical, bound = (typical + underflow) / out.norm, (bound + SAFETY * underflow) / out.norm
         if role.signature.traits & COLLECTIVE:  # other ranks bring errors of their own

@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe import operators
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.elements import ElementMetrics, as_real, compare_elements, locate_errors
-from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.schema.errors import TrainprobeError
+
+CONVOLUTIONS = operators.names_with(operators.Role.CONVOLUTION)
+MATRIX_PRODUCTS = operators.names_with(operators.Role.MATRIX_PRODUCT)
 
 # A Gaussian's largest of a billion errors is 1.2 times the 17th largest. Real activations have
 # heavier tails, so an element must also be wrong by far more than its own size explains.

@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from trainprobe import operators
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.op_info import Role
 from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite
-from trainprobe.numerics.reduction_rules import CONVOLUTIONS, MATRIX_PRODUCTS
 from trainprobe.schema.dtypes import float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Origin, Spec
 from trainprobe.schema.run import Step
+
+CONVOLUTIONS = operators.names_with(operators.Role.CONVOLUTION)
+MATRIX_PRODUCTS = operators.names_with(operators.Role.MATRIX_PRODUCT)
 
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
 # Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.

@@ -14,6 +14,7 @@ from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.nonfinite.origins import Births, Lineage
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.statistics import has_sketch
+from trainprobe.operators import Role, lookup
 from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.findings import Cause, Coverage, Culprit
 from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, OTHER_THREAD, Kind, Phase
@@ -304,12 +305,13 @@ def _hint(
     operator: str, inputs: list[Fingerprint], result: Fingerprint, dtype: str
 ) -> tuple[str, bool]:
     """The likely reason, and whether it is a matter of domain and not of range."""
-    if inputs and "softmax" in operator and inputs[0].neginf:
+    roles = lookup(operator).roles
+    if inputs and Role.SOFTMAX in roles and inputs[0].neginf:
         return ": a row is masked entirely", True
-    if inputs and operator in ("div", "addcdiv", "reciprocal", "rsqrt", "pow") and inputs[-1].zeros:
+    if inputs and Role.DIVIDES in roles and inputs[-1].zeros:
         return ": a division by zero", True
-    if inputs and operator.startswith(("log", "sqrt", "rsqrt", "pow")) and inputs[0].minimum <= 0:
-        if result.nan or operator.startswith("log"):
+    if inputs and inputs[0].minimum <= 0:
+        if Role.LOGARITHM in roles or (Role.POWER in roles and result.nan):
             return f": its input goes down to {inputs[0].minimum:.6g}", True
     if any(found.posinf or found.neginf for found in inputs):
         return " from infinities that were harmless until here", True

@@ -17,7 +17,7 @@ from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.context import Conclude, Context
 from trainprobe.capture.mindspore.values import Source
 from trainprobe.capture.selection import Choice
-from trainprobe.schema.mindspore_operators import gradient_of
+from trainprobe.operators.mindspore import gradient_of
 from trainprobe.schema.records import NONE, Call, Check, Kind, Origin, Phase, Signature
 
 

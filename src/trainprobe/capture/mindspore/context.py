@@ -17,7 +17,7 @@ from trainprobe.capture.mindspore.values import ValueTracker
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Observer
 from trainprobe.capture.recording import Recording
-from trainprobe.schema.mindspore_operators import Operator
+from trainprobe.operators.mindspore import Operator
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Origin, Signature
 
 _FRAMEWORK = (os.path.dirname(ms.__file__) + os.sep,)

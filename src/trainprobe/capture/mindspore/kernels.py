@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from trainprobe.capture.mindspore import elements, private
 from trainprobe.capture.mindspore.private import unobserved
 from trainprobe.capture.nested import storable, substituted
-from trainprobe.schema.mindspore_operators import SCRATCH, Operator, operator_of
+from trainprobe.operators.mindspore import SCRATCH, Operator, operator_of
 from trainprobe.schema.records import GRAD_ENABLED, Kind, Signature
 
 _NO_ATTRIBUTES = frozenset(("input_names", "output_names", "prim_name"))

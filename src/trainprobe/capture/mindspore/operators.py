@@ -17,7 +17,7 @@ from trainprobe.capture.mindspore.transfers import Transfers
 from trainprobe.capture.mindspore.values import Seen, Source
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
-from trainprobe.schema.mindspore_operators import SCRATCH, Operator
+from trainprobe.operators.mindspore import SCRATCH, Operator
 from trainprobe.schema.records import (
     COLLECTIVE,
     FAILED,

@@ -1,4 +1,4 @@
-"""What an operator reads and writes: from its schema, and from tables where that is silent."""
+"""What an operator reads and writes: from its schema, and from the table where that is silent."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from trainprobe.capture.nested import storable
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import private
+from trainprobe.operators import Role, lookup, short_name
 from trainprobe.schema.records import (
     COLLECTIVE,
     GRAD_ENABLED,
@@ -19,29 +20,9 @@ from trainprobe.schema.records import (
     Signature,
 )
 
-_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "resize_", "resize_as_"}
-_ALLOCATORS |= {"new_empty", "new_empty_strided"}
-# Kernels that bypass the dispatcher (Triton, extensions) write into buffers made by these.
-_BUFFER_MAKERS = {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "zero_"}
-_IGNORE_SELF = {"copy_", "fill_", "zero_", "set_", "_foreach_copy_", "_foreach_zero_"}
-_IGNORE_SELF |= {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "cauchy_"}
-_IGNORE_SELF |= {"geometric_", "log_normal_", "resize_", "resize_as_"}
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-_UNDECLARED_VIEWS |= {"wait_tensor", "_wrap_tensor_autograd"}
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional"}
 # Scratch space and generator state that kernels return, partly uninitialised.
 _OPAQUE_NAMES = ("philox", "rng_state", "unused", "debug_attn_mask", "cum_seq", "reserve")
-_OPAQUE_OUTPUTS = {
-    "mkldnn_rnn_layer": (3,),
-    "_cudnn_rnn": (3, 4),
-    "miopen_rnn": (3, 4),
-    "cudnn_batch_norm": (3,),
-    "_batch_norm_with_update": (3,),
-    "_embedding_bag": (1, 2, 3),
-    "_embedding_bag_forward_only": (1, 2, 3),
-    "_ctc_loss": (1,),
-    "log_sigmoid_forward": (1,),
-}
 _SILENT_NAMESPACES = {"profiler", "prim"}  # bookkeeping and attribute queries
 _TENSOR = object()
 _SYMBOLS = (torch.device, torch.layout, torch.memory_format)
@@ -60,14 +41,16 @@ class OperatorTraits:
         self._arguments = list(schema.arguments) if schema else []
         returns = list(schema.returns) if schema else []
         names = [argument.name for argument in self._arguments]
+        op = lookup(short_name(self.name))
 
         communicates = namespace in _COLLECTIVE_NAMESPACES or short == "shard_dim_alltoall"
-        self.is_collective = communicates and short not in _UNDECLARED_VIEWS
+        self.is_collective = communicates and Role.UNDECLARED_VIEW not in op.roles
         self.completes = communicates and short == "wait_tensor"
         self.fills_slice = self.name == "fsdp.all_gather_copy_in"
-        self.allocates = namespace == "aten" and short in _ALLOCATORS
-        self.makes_buffer = short in _BUFFER_MAKERS
-        self.is_view = short in _UNDECLARED_VIEWS or any(
+        is_fresh = Role.ALLOCATES in op.roles or short.endswith("_")  # `resize` makes a copy
+        self.allocates = namespace == "aten" and Role.UNINITIALISED in op.roles and is_fresh
+        self.makes_buffer = Role.MAKES_BUFFER in op.roles and not short.startswith("_foreach_")
+        self.is_view = Role.UNDECLARED_VIEW in op.roles or any(
             result.alias_info and not result.alias_info.is_write for result in returns
         )
         self._written = {a.name for a in self._arguments if a.alias_info and a.alias_info.is_write}
@@ -83,12 +66,12 @@ class OperatorTraits:
         if ("batch_norm" in short or "instance_norm" in short) and "backward" not in short:
             self._written |= {"running_mean", "running_var"}
         makes_alike = namespace == "aten" and (short.endswith("_like") or short.startswith("new_"))
-        if makes_alike or short in _IGNORE_SELF:
+        if makes_alike or (Role.OVERWRITES in op.roles and short.endswith("_")):
             self._unread.update(names[:1])
         if self.is_view:
             self._unread.update(names)
         named = (i for i, result in enumerate(returns) if result.name.startswith(_OPAQUE_NAMES))
-        self._opaque = {*named, *_OPAQUE_OUTPUTS.get(short, ())}
+        self._opaque = {*named, *op.opaque}
         self._result_names = [result.name for result in returns]
 
         tags = {tag.name for tag in getattr(operator, "tags", ())}

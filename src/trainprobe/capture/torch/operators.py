@@ -19,13 +19,9 @@ from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
+from trainprobe.operators import lookup, short_name
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
 
-# Under any dispatch mode, autograd uses a formula that rounds differently for these arguments.
-CHANGED_GRADIENTS = {
-    **dict.fromkeys(("aten.prod", "aten.cumprod", "aten.cumprod_"), "self"),
-    **dict.fromkeys(("aten.masked_fill", "aten.masked_fill_"), "value"),
-}
 _CACHE_ENTRIES = 20_000
 _UNKNOWN = ForwardCall(NONE, NONE, NONE, True)
 _COMPILED = -2  # as the place of a forward call
@@ -378,7 +374,12 @@ class OperatorMode(private.TorchDispatchMode):
         if len(self._forms) >= _CACHE_ENTRIES:
             self._forms.clear()
         tracked = [signature.inputs[slot] for slot in signature.requires_grad]
-        if CHANGED_GRADIENTS.get(signature.name) in tracked and signature.traits & GRAD_ENABLED:
+        changed = lookup(short_name(signature.name)).changed_gradient
+        if (
+            changed in tracked
+            and signature.name.startswith("aten.")
+            and signature.traits & GRAD_ENABLED
+        ):
             self._recording.warn_once(
                 "changed",
                 f"the gradient of {signature.name} may differ in its last bits while operators "

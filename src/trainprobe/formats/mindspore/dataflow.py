@@ -11,8 +11,8 @@ from trainprobe.formats.mindspore.ir import Ir, Node, Operand, Parameter
 from trainprobe.formats.mindspore.placing import Placed, is_update, place_by_name
 from trainprobe.formats.mindspore.values import Values
 from trainprobe.formats.msprobe.tensors import Tensor
+from trainprobe.operators.mindspore import operator_of
 from trainprobe.schema.dtypes import is_discrete
-from trainprobe.schema.mindspore_operators import operator_of
 from trainprobe.schema.records import NONE, Origin, Phase
 
 _LITERALS: dict[str, Callable[[str], Any]] = {

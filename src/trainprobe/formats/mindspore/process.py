@@ -20,8 +20,8 @@ from trainprobe.formats.mindspore.placing import Placed, place_nodes
 from trainprobe.formats.mindspore.translation import GraphTables, Translation
 from trainprobe.formats.mindspore.values import Values
 from trainprobe.formats.tensor_files import read_tensor
+from trainprobe.operators.mindspore import operator_of
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.mindspore_operators import operator_of
 from trainprobe.schema.records import COLLECTIVE, VIEW, Header, Note, Origin, StepEnd, Tables
 from trainprobe.schema.run import Run, Status, Step
 

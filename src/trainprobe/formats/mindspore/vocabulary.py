@@ -1,7 +1,7 @@
 """Gives a kernel's call the signature that a recording of it would have."""
 
 from trainprobe.formats.mindspore.dataflow import Operation
-from trainprobe.schema.mindspore_operators import SCRATCH, Operator, operator_of
+from trainprobe.operators.mindspore import SCRATCH, Operator, operator_of
 from trainprobe.schema.records import GRAD_ENABLED, Kind, Signature
 
 Values = tuple[int, ...]

@@ -7,6 +7,8 @@ from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.msprobe.items import Items
 from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.formats.text import encodable
+from trainprobe.operators import Role, lookup
+from trainprobe.operators.table import TABLE
 from trainprobe.schema.records import (
     COLLECTIVE,
     GRAD_ENABLED,
@@ -27,19 +29,7 @@ ROOT = 0
 _DOT, _MAX_ANCESTORS = re.compile(r"\."), 64
 _FRAME = re.compile(r"File (.*), line (\d{1,9}), in (.*?), \n ?(.*)", re.DOTALL)
 _FRAMEWORK = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|trainprobe)[/\\]|^<frozen ")
-_SPELLINGS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub"}
-_SPELLINGS |= {
-    "divide": "div",
-    "concat": "cat",
-    "softmax": "_softmax",
-    "log_softmax": "_log_softmax",
-}
 _IN_PLACE_OR_REFLECTED = re.compile(r"[ir](add|sub|mul|truediv|div|pow|matmul|mod|and|or|xor)")
-_COPIES = frozenset(
-    "to type type_as float half double bfloat16 long int bool cpu cuda npu clone detach contiguous "
-    "reshape reshape_as view view_as flatten unflatten squeeze unsqueeze expand expand_as permute "
-    "transpose t swapaxes movedim unbind split chunk narrow select getitem astype".split()
-)
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "multinomial")
 
 
@@ -120,10 +110,10 @@ class DumpTables:
                     if _IN_PLACE_OR_REFLECTED.fullmatch(short) and short != "rsub"
                     else short
                 )
-            short = _SPELLINGS.get(short.rstrip("_"), short.rstrip("_"))
+            short = TABLE.dumped.get(short.rstrip("_"), short.rstrip("_"))
             traits = (
                 GRAD_ENABLED
-                | VIEW * (short in _COPIES)
+                | VIEW * (Role.VIEW_IN_DUMPS in lookup(short).roles)
                 | RANDOM * any(word in short for word in _RANDOM)
             )
             self._operators[api] = (

@@ -10,6 +10,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from trainprobe.operators.mindspore import SCRATCH, operator_of
 from trainprobe.replay.conditioning import narrows_its_inputs, widened
 from trainprobe.replay.invocation import (
     Array,
@@ -25,7 +26,6 @@ from trainprobe.replay.mindspore.references import GRADIENTS, SHIPPED
 from trainprobe.replay.registry import REGISTERED
 from trainprobe.replay.standards import DRAWS, is_stock
 from trainprobe.schema.dtypes import is_discrete, roundoff
-from trainprobe.schema.mindspore_operators import SCRATCH, operator_of
 from trainprobe.schema.records import Signature
 
 NO_REFERENCE = "it has no reference in float64: register one"

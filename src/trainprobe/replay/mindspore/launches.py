@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from trainprobe.operators.mindspore import CODES, operator_of
 from trainprobe.replay.invocation import CannotRunError, Input, Invocation
-from trainprobe.schema.mindspore_operators import CODES, operator_of
 from trainprobe.schema.records import Signature
 
 BACKWARD, GRADIENT = "Backward", "incoming_gradient"

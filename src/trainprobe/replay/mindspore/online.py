@@ -11,6 +11,7 @@ from trainprobe.capture.journal import Journal
 from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.context import Conclude, Rerun
 from trainprobe.capture.mindspore.private import unobserved
+from trainprobe.operators.mindspore import Operator
 from trainprobe.replay import standards
 from trainprobe.replay.evidence import Evidence, Values, stating
 from trainprobe.replay.examination import MAX_ELEMENTS, examine
@@ -20,7 +21,6 @@ from trainprobe.replay.mindspore.kernel import NO_REFERENCE, MindSporeKernel, co
 from trainprobe.replay.mindspore.launches import backward_of, dropout_backward
 from trainprobe.replay.mindspore.references import GRADIENTS
 from trainprobe.schema.dtypes import numpy_dtype
-from trainprobe.schema.mindspore_operators import Operator
 from trainprobe.schema.records import GRAD_ENABLED, Check, Kind, Signature
 
 

@@ -21,6 +21,7 @@ from trainprobe.compat.results.precheck.inputs import Elements
 from trainprobe.compat.results.precheck.lookup import find_api
 from trainprobe.compat.results.precheck.output_metrics import UNEQUAL, measure
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
+from trainprobe.operators.entry import EXACT
 from trainprobe.replay import standards
 from trainprobe.replay.examination import OWN_REFERENCE
 from trainprobe.replay.invocation import Array, CannotRunError
@@ -192,7 +193,7 @@ def _without_operators(half: Half) -> Half:
     elif any(shares):
         half.check = Check(NONE, "exempt", reason="its result is not made from its inputs")
     else:
-        half.check = Check(NONE, "passed", standards.EXACT)
+        half.check = Check(NONE, "passed", EXACT)
     return half
 
 

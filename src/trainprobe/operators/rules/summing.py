@@ -1,18 +1,12 @@
 """Error rules for operators that sum: products of matrices, norms, softmax and losses.
 
 A sum can cancel, so its error is measured against the size that its terms would add up to with
-random signs, where that is larger than the result. Rules return what elementwise_rules' do.
+random signs, where that is larger than the result.
 """
 
 import math
-from collections.abc import Callable
 
 from trainprobe.numerics.operands import Computation, Operand, quotient
-
-MATRIX_PRODUCTS = frozenset(
-    "mm bmm addmm baddbmm mv addmv dot matmul linear _grouped_mm _scaled_mm".split()
-)
-CONVOLUTIONS = frozenset("convolution _convolution conv1d conv2d conv3d".split())
 
 
 def _accumulated(call: Computation, terms: float, size: float) -> float:
@@ -39,7 +33,7 @@ def _with_bias(
     return rest[0] + added, rest[1]
 
 
-def _matrix_product(call: Computation) -> tuple[float, float]:
+def matrix_product(call: Computation) -> tuple[float, float]:
     fused = call.operator in ("addmm", "baddbmm", "addmv")
     bias = call.input("self" if fused else "bias")
     factors = [x for x in call.inputs if x is not bias]
@@ -53,7 +47,7 @@ def _matrix_product(call: Computation) -> tuple[float, float]:
     return _with_bias(call, bias, (alpha * typical, alpha * extra))
 
 
-def _convolution(call: Computation) -> tuple[float, float]:
+def convolution(call: Computation) -> tuple[float, float]:
     x, weight, gradient = call.input("input"), call.input("weight"), call.input("grad_output")
     if not (x and weight):
         return math.inf, math.inf
@@ -73,16 +67,16 @@ def _sum_of(call: Computation, x: Operand, scale: float) -> tuple[float, float]:
     return x.relative * size + _accumulated(call, terms, size), scale * x.error * math.sqrt(terms)
 
 
-def _sums(call: Computation) -> tuple[float, float]:
+def sums(call: Computation) -> tuple[float, float]:
     return _sum_of(call, call.inputs[0], 1.0)
 
 
-def _averages(call: Computation) -> tuple[float, float]:
+def averages(call: Computation) -> tuple[float, float]:
     x = call.inputs[0]
     return _sum_of(call, x, min(call.out.size / x.size, 1.0))
 
 
-def _scatters(call: Computation) -> tuple[float, float]:
+def scatters(call: Computation) -> tuple[float, float]:
     """Any number of rows may land on one, and kernels add them in the narrow type."""
     x = call.inputs[0] if "backward" in call.operator else call.inputs[-1]
     rows = x.size / x.shape[-1] if len(x.shape) > 1 else x.size
@@ -94,14 +88,14 @@ def _scatters(call: Computation) -> tuple[float, float]:
     return typical, (x.error + call.roundoff * size) * math.sqrt(rows)
 
 
-def _running_sum(call: Computation) -> tuple[float, float]:
+def running_sum(call: Computation) -> tuple[float, float]:
     x = call.inputs[0]
     length = max(x.shape, default=1)
     size = max(call.out.norm, x.norm * math.sqrt(length))
     return x.relative * size + _accumulated(call, length, size), x.error * length
 
 
-def _norm(call: Computation) -> tuple[float, float]:
+def norm(call: Computation) -> tuple[float, float]:
     x, out = call.inputs[0], call.out
     terms = x.size / out.size
     if call.operator.startswith("var") and out is call.siblings[0]:
@@ -113,20 +107,20 @@ def _norm(call: Computation) -> tuple[float, float]:
     return x.relative * out.norm + _accumulated(call, terms, out.norm), 2 * gain * x.error + drift
 
 
-def _softmax(call: Computation) -> tuple[float, float]:
+def softmax(call: Computation) -> tuple[float, float]:
     """An absolute error in the scores is a relative error in the result."""
     x, out = call.inputs[0], call.out
     shifted = call.wide_roundoff * x.peak * out.norm
     return x.rms_error * out.norm + shifted, x.error * out.peak
 
 
-def _log_softmax(call: Computation) -> tuple[float, float]:
+def log_softmax(call: Computation) -> tuple[float, float]:
     x, width = call.inputs[0], max(call.inputs[0].shape, default=1)
     typical = x.error + call.roundoff * math.sqrt(x.size) + call.wide_roundoff * x.norm
     return typical, x.error * math.sqrt(width)
 
 
-def _softmax_backward(call: Computation) -> tuple[float, float]:
+def softmax_backward(call: Computation) -> tuple[float, float]:
     gradient, y = call.inputs[0], call.inputs[-1]
     if "log" in call.operator:
         typical = gradient.error + (y.rms_error + call.roundoff) * gradient.norm
@@ -150,7 +144,7 @@ def _inverse_deviation(call: Computation) -> tuple[float, float]:
     return quotient(1, x.rms), quotient(1, math.sqrt(eps))
 
 
-def _normalisation(call: Computation) -> tuple[float, float]:
+def normalisation(call: Computation) -> tuple[float, float]:
     """Subtracting the mean is a cancellation, whose extent the inverse deviation shows."""
     x, weight, out = call.input("input") or call.inputs[0], call.input("weight"), call.out
     rms_gain, peak_gain = _inverse_deviation(call)
@@ -170,7 +164,7 @@ def _normalisation(call: Computation) -> tuple[float, float]:
     return typical, worst + 2 * shifts
 
 
-def _normalisation_backward(call: Computation) -> tuple[float, float]:
+def normalisation_backward(call: Computation) -> tuple[float, float]:
     gradient, x = call.input("grad_out", "grad_output"), call.input("input")
     if not (gradient and x):
         return math.inf, math.inf
@@ -212,7 +206,7 @@ def attention(call: Computation) -> tuple[float, float]:
     return relative * out.norm, 2 * worst
 
 
-def _picks_loss(call: Computation) -> tuple[float, float]:
+def picks_loss(call: Computation) -> tuple[float, float]:
     x, out = call.inputs[0], call.out
     if "backward" in call.operator:
         used = (y.relative for y in call.inputs if y.name != "self")
@@ -222,7 +216,7 @@ def _picks_loss(call: Computation) -> tuple[float, float]:
     return typical, x.error * math.sqrt(rows)
 
 
-def _distance_loss(call: Computation) -> tuple[float, float]:
+def distance_loss(call: Computation) -> tuple[float, float]:
     """Squared or absolute differences: near convergence, nearly everything cancels."""
     pair = [x for x in call.inputs if x.name in ("self", "target")]
     if not pair:
@@ -235,34 +229,8 @@ def _distance_loss(call: Computation) -> tuple[float, float]:
     return _accumulated(call, size, call.out.norm), 2 * error * (slope + error * math.sqrt(share))
 
 
-def _fused_update(call: Computation) -> tuple[float, float]:
+def fused_update(call: Computation) -> tuple[float, float]:
     """Dividing by the gradient's own size turns noise in tiny gradients into whole steps."""
     own = call.input(call.out.name)
     differs = any(x.error for x in call.inputs)
     return (own.error if own else 0.0), math.inf if differs else 0.0
-
-
-_TABLE: dict[str, Callable[[Computation], tuple[float, float]]] = {
-    " ".join(MATRIX_PRODUCTS): _matrix_product,
-    " ".join([*CONVOLUTIONS, "convolution_backward"]): _convolution,
-    "sum nansum trace": _sums,
-    "mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": _averages,
-    "index_add index_put _index_put_impl scatter_add embedding_dense_backward "
-    "max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
-    "upsample_nearest2d_backward upsample_bilinear2d_backward": _scatters,
-    "cumsum": _running_sum,
-    "norm linalg_vector_norm var std var_mean std_mean": _norm,
-    "_softmax _safe_softmax softmax": _softmax,
-    "_log_softmax log_softmax logsumexp": _log_softmax,
-    "_softmax_backward_data _log_softmax_backward_data": _softmax_backward,
-    "native_layer_norm layer_norm native_batch_norm batch_norm cudnn_batch_norm "
-    "_native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update "
-    "native_group_norm group_norm _fused_rms_norm rms_norm": _normalisation,
-    "native_layer_norm_backward native_batch_norm_backward cudnn_batch_norm_backward "
-    "native_group_norm_backward _fused_rms_norm_backward": _normalisation_backward,
-    "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward": _picks_loss,
-    "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
-    "huber_loss_backward": _distance_loss,
-    "_fused_adam _fused_adamw _fused_adagrad _fused_sgd": _fused_update,
-}
-RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}

@@ -1,27 +1,17 @@
-"""Error rules for operators that work element by element, or only move elements.
-
-A rule returns two L2 distances: the typical error of the result, and what must be added for
-errors that sit where the operator is most sensitive. Rounding the result is added elsewhere.
-"""
+"""Error rules for operators that work element by element, or only move elements."""
 
 import math
-from collections.abc import Callable
 
 from trainprobe.numerics.operands import Computation, Operand, quotient
 
-ACTIVATIONS = frozenset(
-    "relu relu6 gelu silu mish tanh sigmoid elu celu selu leaky_relu softplus hardswish "
-    "hardsigmoid hardtanh".split()
-)
-PERIODIC = frozenset("sin cos polar".split())
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
 
 
-def _moves(call: Computation) -> tuple[float, float]:
+def moves(call: Computation) -> tuple[float, float]:
     return math.hypot(*(x.error for x in call.inputs)), 0.0
 
 
-def _adds(call: Computation) -> tuple[float, float]:
+def adds(call: Computation) -> tuple[float, float]:
     """Errors add, however far the values cancel."""
     alpha = abs(call.number("alpha", "weight", default=1.0))
     scaled = "self" if call.operator == "rsub" else "other"
@@ -36,7 +26,7 @@ def _adds(call: Computation) -> tuple[float, float]:
     return math.hypot(*parts), 0.0
 
 
-def _selects(call: Computation) -> tuple[float, float]:
+def selects(call: Computation) -> tuple[float, float]:
     """All of the error may lie in the chosen elements, and each may be chosen many times."""
     x, out = call.inputs[0], call.out
     typical = max(x.relative * out.norm, x.rms_error * math.sqrt(out.size))
@@ -55,7 +45,7 @@ def _product(factors: list[Operand], out: Operand, size: float) -> tuple[float, 
     return typical, extra
 
 
-def _multiplies(call: Computation) -> tuple[float, float]:
+def multiplies(call: Computation) -> tuple[float, float]:
     if len(call.inputs) == 1:
         x = call.inputs[0]
         factor = abs(call.number("other", "scalar", "scale", default=math.nan))
@@ -73,10 +63,10 @@ def _quotient(top: Operand | None, bottom: Operand, out: Operand) -> float:
     return quotient(above + bottom.error * bottom.spread_to(out) * peak, least)
 
 
-def _divides(call: Computation) -> tuple[float, float]:
+def divides(call: Computation) -> tuple[float, float]:
     top, bottom = call.input("self"), call.input("other")
     if call.arguments.get("rounding_mode"):
-        return _steps(call)
+        return steps(call)
     typical = sum(x.relative for x in call.inputs) * call.out.norm
     if bottom is None:
         divisor = abs(call.number("other", "scalar", "scalars", default=1.0))
@@ -84,7 +74,7 @@ def _divides(call: Computation) -> tuple[float, float]:
     return typical, _quotient(top, bottom, call.out)
 
 
-def _adds_product(call: Computation) -> tuple[float, float]:
+def adds_product(call: Computation) -> tuple[float, float]:
     base, first, second = call.input("self"), call.input("tensor1"), call.input("tensor2")
     if not (base and first and second):
         return math.inf, math.inf
@@ -98,7 +88,7 @@ def _adds_product(call: Computation) -> tuple[float, float]:
     return kept + value * typical, value * extra
 
 
-def _raises(call: Computation) -> tuple[float, float]:
+def raises(call: Computation) -> tuple[float, float]:
     x, out = call.inputs[0], call.out
     power = _EXPONENTS.get(call.operator) or call.number("exponent", default=math.nan)
     if math.isnan(power):  # the exponent is a tensor: this is an exponential
@@ -116,26 +106,26 @@ def _raises(call: Computation) -> tuple[float, float]:
     return typical, quotient(2 * abs(power) * x.error, x.least ** (1 - power))
 
 
-def _exponential(call: Computation) -> tuple[float, float]:
+def exponential(call: Computation) -> tuple[float, float]:
     x, out = call.inputs[0], call.out
     shift = 1.0 if call.operator == "expm1" else 0.0
     return x.rms_error * (out.rms + shift) * math.sqrt(out.size), 2 * x.error * (out.peak + shift)
 
 
-def _logarithm(call: Computation) -> tuple[float, float]:
+def logarithm(call: Computation) -> tuple[float, float]:
     x = call.inputs[0]
     least = x.low + 1 if call.operator == "log1p" else x.least
     return x.relative * math.sqrt(x.size), quotient(2 * x.error, max(least, 0.0))
 
 
-def _smooth(call: Computation) -> tuple[float, float]:
+def smooth(call: Computation) -> tuple[float, float]:
     """Slopes near 1 at most. Kernels round intermediate values as large as the argument."""
     x = call.inputs[0]
     error = math.hypot(*(y.error * y.spread_to(call.out) for y in call.inputs))
     return error + call.roundoff * min(x.norm, math.sqrt(x.size)), 0.0
 
 
-def _smooth_backward(call: Computation) -> tuple[float, float]:
+def smooth_backward(call: Computation) -> tuple[float, float]:
     gradient, x = call.inputs[0], call.inputs[-1]
     typical = gradient.error + x.error * gradient.rms + call.roundoff * gradient.norm
     return typical, 2 * x.error * gradient.peak
@@ -146,45 +136,18 @@ def _flips(x: Operand) -> float:
     return min(1 + x.size * x.relative, x.size) if x.error else 0.0
 
 
-def _step_backward(call: Computation) -> tuple[float, float]:
+def step_backward(call: Computation) -> tuple[float, float]:
     """Where the forward value has crossed the kink, all of that element's gradient differs."""
     gradient, x = call.inputs[0], call.inputs[-1]
     typical = gradient.error + math.sqrt(x.relative) * gradient.norm
     return typical, math.sqrt(_flips(x)) * gradient.peak
 
 
-def _steps(call: Computation) -> tuple[float, float]:
+def steps(call: Computation) -> tuple[float, float]:
     error = max(x.relative for x in call.inputs)
     return math.sqrt(error) * call.out.norm, math.inf if error else 0.0
 
 
-def _dropout(call: Computation) -> tuple[float, float]:
+def dropout(call: Computation) -> tuple[float, float]:
     gain = call.number("scale", default=quotient(1, 1 - call.number("p", default=0.0)))
     return gain * call.inputs[0].error, 0.0
-
-
-_TABLE: dict[str, Callable[[Computation], tuple[float, float]]] = {
-    "cat stack constant_pad_nd neg abs relu relu6 leaky_relu hardtanh threshold tril triu flip "
-    "roll slice_backward select_backward diagonal_backward slice_scatter select_scatter "
-    "nan_to_num sort topk max min amax amin masked_select pixel_shuffle": _moves,
-    "add sub rsub lerp where masked_fill maximum minimum clamp clamp_min clamp_max repeat fill "
-    "masked_scatter scatter index_copy reflection_pad2d replication_pad2d upsample_nearest2d "
-    "upsample_bilinear2d": _adds,
-    "embedding index index_select gather take max_pool2d_with_indices max_pool3d_with_indices "
-    "max_pool2d adaptive_max_pool2d im2col": _selects,
-    "mul": _multiplies,
-    "div true_divide": _divides,
-    "addcmul addcdiv": _adds_product,
-    "pow sqrt rsqrt reciprocal square": _raises,
-    "exp expm1 exp2": _exponential,
-    "log log1p log2 log10": _logarithm,
-    "gelu silu mish tanh sigmoid elu celu selu softplus hardswish hardsigmoid erf erfc sin cos "
-    "atan log_sigmoid_forward": _smooth,
-    "gelu_backward silu_backward mish_backward tanh_backward sigmoid_backward elu_backward "
-    "softplus_backward": _smooth_backward,
-    "threshold_backward hardtanh_backward leaky_relu_backward hardswish_backward "
-    "hardsigmoid_backward": _step_backward,
-    "sign sgn round floor ceil trunc frac remainder fmod floor_divide heaviside histc": _steps,
-    "native_dropout native_dropout_backward dropout": _dropout,
-}
-RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
-from trainprobe.numerics import elementwise_rules, reduction_rules
 from trainprobe.numerics.operands import Computation, Operand
-from trainprobe.numerics.rounding import allowance
+from trainprobe.operators.allowance import allowance
+from trainprobe.operators.table import TABLE
 
 INPUTS = ["self", "self other", "grad_output output", "input weight", "query key value"]
 INPUTS += ["grad_out input weight", "self tensor1 tensor2", "input running_var"]
@@ -23,7 +23,7 @@ def bound(operator, names, shape, norm=1.0, arguments=None):
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3)], ids=str)
 def test_every_rule_gives_a_bound_for_any_operands(shape):
-    operators = [*elementwise_rules.RULES, *reduction_rules.RULES, "fused_attention"]
+    operators = [*(name for name, op in TABLE.ops.items() if op.rule), "fused_attention"]
     for operator, names, norm, arguments in itertools.product(operators, INPUTS, (0, 1), ({}, ODD)):
         assert bound(operator, names, shape, norm, arguments) >= 0, (operator, names)
 
