@@ -1,11 +1,13 @@
 import os
-from pathlib import Path
 
 import pytest
 
+from support.paths import BENCHMARKS, TESTS
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and start processes
+# Those processes import what the tests do, and read sitecustomize.py.
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "startup")])
+    filter(None, [str(TESTS), str(BENCHMARKS), os.environ.get("PYTHONPATH")])
 )
 
 

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-import toy
 from torch import nn
 from torch.nn import functional as F
 
 import trainprobe
+from support import toy
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
 

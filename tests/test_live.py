@@ -3,15 +3,14 @@
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from toy import Toy, assert_blames, assert_healthy, train
 
 import trainprobe
+from support.toy import Toy, assert_blames, assert_healthy, train
 from trainprobe.store.reader import open_run
 
 at_both_depths = pytest.mark.parametrize("depth", ["operators", "modules"])
@@ -146,7 +145,7 @@ def test_random_on_cpu_gives_a_gpu_the_same_run(tmp_path):
 
 def run_python(program, *arguments):
     command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -154,7 +153,7 @@ def run_python(program, *arguments):
 def test_random_on_cpu_on_the_stand_in_device(tmp_path):
     program = """
         import sys, torch, trainprobe
-        from stand_in_device import DEV
+        from support.stand_in_device import DEV
 
         def draw(device, dtype):
             torch.manual_seed(0)

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 import torch
-from checks import stored
 
 import trainprobe
+from support.checks import stored
 
 pytestmark = pytest.mark.heavy
 

@@ -1,18 +1,16 @@
 import copy
-import os
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-import toy
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import trainprobe
+from support import toy
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
 
@@ -287,7 +285,7 @@ def test_show_names_the_change(tmp_path, capsys):
 
 ON_DEVICE = """
 import sys, torch, toy, trainprobe
-from stand_in_device import DEV, Dev
+from support.stand_in_device import DEV, Dev
 from trainprobe.cli.main import main
 
 sound = Dev.__torch_dispatch__.__func__
@@ -312,7 +310,7 @@ toy.assert_healthy(run("both", "--on-cpu", "*", "--widen", "blocks"))
 """
 TRAINING = """
 import torch, toy
-from stand_in_device import DEV
+from support.stand_in_device import DEV
 torch.manual_seed(0)
 model = toy.Toy(2).to(DEV)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
@@ -326,8 +324,7 @@ assert out.device == model.head.weight.grad.device == DEV
 @pytest.mark.stand_in
 def test_on_cpu_avoids_a_faulty_device_kernel(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
     command = [sys.executable, "-c", ON_DEVICE]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "trainprobe:" not in done.stderr

@@ -48,7 +48,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     tests = Path(__file__).parents[2] / "tests"  # which know how to make jobs, dumps and captures
-    sys.path += [str(tests / name) for name in ("", "ranks", "compat", "profiles")]
+    sys.path.append(str(tests))
     faults = 0
     for name in options.campaigns or CAMPAIGNS:
         (campaign, count), findings = CAMPAIGNS[name], Findings()

@@ -85,12 +85,11 @@ def stop(findings, command, folder, way, processes=0, delay=0.0):
 
 
 def interruptions(findings, scratch, random, count):
-    from captures import gpu_job
-    from dumping import dump
-
     from accidents.children import Child
     from accidents.training import train
     from accidents.while_writing import as_rank
+    from support.captures import gpu_job
+    from support.dumping import dump
 
     for rank in 0, 1:
         Child("run", scratch / "job", 150, prepare=as_rank(rank, 2, 1)).finish()

@@ -26,7 +26,7 @@ def of_one_rank(root):
 
 
 def of_two_ranks(root):
-    from launching import torchrun
+    from support.processes import torchrun
 
     torchrun(2, root, ranks_job.__file__, root)
     ranks_job.train(root / "alone")

@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-SCORE = Path(__file__).parents[2] / "benchmarks" / "bug_cases" / "score.py"
+from support.paths import BENCHMARKS
+
+SCORE = BENCHMARKS / "bug_cases" / "score.py"
 
 
 def test_one_process_cases():

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from toy import assert_blames, compare, rewrite
+
+from support.toy import assert_blames, compare, rewrite
 
 in_both_precisions = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 

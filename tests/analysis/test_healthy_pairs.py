@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from toy import WIDTH, Toy, assert_healthy, compare, rewrite
+
+from support.toy import WIDTH, Toy, assert_healthy, compare, rewrite
 
 PRECISIONS = ["fp32", "bf16", "amp-bf16"]
 

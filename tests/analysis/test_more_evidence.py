@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 from torch import Tensor, nn
-from toy import Toy, assert_blames, assert_healthy, compare, train
 
 import trainprobe
+from support.toy import Toy, assert_blames, assert_healthy, compare, train
 
 KERNEL = {"change": lambda x: x}
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from toy import Toy, assert_blames, assert_inconclusive, compare, rewrite, train
 
 import trainprobe
+from support.toy import Toy, assert_blames, assert_inconclusive, compare, rewrite, train
 
 
 def cut_short(folder):

@@ -1,9 +1,9 @@
 """Stock convolutional networks in 16 bits, where ReLU and BatchNorm make every gradient rough."""
 
 import pytest
-from toy import assert_healthy
 
 import trainprobe
+from support.toy import assert_healthy
 
 pytest.importorskip("transformers", reason="needs transformers")
 from mutations.__main__ import draw

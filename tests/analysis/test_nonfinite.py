@@ -1,9 +1,9 @@
 import pytest
 import torch
 from torch.nn import functional as F
-from toy import assert_blames, train
 
 import trainprobe
+from support.toy import assert_blames, train
 
 at_both_depths = pytest.mark.parametrize("depth", ["operators", "modules"])
 

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
-from toy import (
+
+import trainprobe
+from support.toy import (
     WIDTH,
     Toy,
     assert_blames,
@@ -17,8 +19,6 @@ from toy import (
     rewrite,
     train,
 )
-
-import trainprobe
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 

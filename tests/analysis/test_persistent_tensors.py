@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 from torch import nn
-from toy import assert_blames, assert_healthy, assert_inconclusive
 
 import trainprobe
+from support.toy import assert_blames, assert_healthy, assert_inconclusive
 from trainprobe.cli.main import main
 
 

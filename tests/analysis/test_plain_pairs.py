@@ -1,9 +1,9 @@
 """The short way must reach the verdict of the long one."""
 
 import pytest
-from toy import train
 
 import trainprobe
+from support.toy import train
 from trainprobe.analysis.compare.plain_pairs import PlainPairs
 
 

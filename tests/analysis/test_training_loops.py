@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from toy import assert_blames, assert_healthy, compare, rewrite, train
 
 import trainprobe
+from support.toy import assert_blames, assert_healthy, compare, rewrite, train
 
 in_both_precisions = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 

@@ -14,10 +14,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from fingerprint_cases import DTYPES, assert_agree, noise
-from random_tensors import random_shard
 
 import trainprobe
+from support.fingerprint_cases import DTYPES, assert_agree, noise
+from support.random_tensors import random_shard
 from trainprobe.capture.device import fused_kernel, fused_launch, fused_layout, selftest
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host

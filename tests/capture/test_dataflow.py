@@ -1,10 +1,10 @@
 import pytest
 import torch
-from capture.runs import calls, find, mlp, record_training, stats, steps_of
-from capture.trainings import TRAININGS, outcome
 from torch import nn
 
 import trainprobe
+from support.runs import calls, find, mlp, record_training, stats, steps_of
+from support.trainings import TRAININGS, outcome
 from trainprobe.schema.records import NONE, RECOMPUTED, Kind, Origin, Phase
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

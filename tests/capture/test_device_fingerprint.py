@@ -1,16 +1,14 @@
 import gc
-import os
 import subprocess
 import sys
 import warnings
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
-from fingerprint_cases import DTYPES, assert_agree, noise, value_cases, views
 from torch.testing._internal.two_tensor import TwoTensor
 
+from support.fingerprint_cases import DTYPES, assert_agree, noise, value_cases, views
 from trainprobe.capture.device import fingerprint as device_fingerprint
 from trainprobe.capture.device import fused_launch
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
@@ -170,8 +168,8 @@ def test_wrapper_subclass_beside_plain_tensors():
 
 ON_THE_STAND_IN = """
 import torch
-from fingerprint_cases import DTYPES, assert_agree, noise, random_bits, views
-from stand_in_device import TRAFFIC, Dev
+from support.fingerprint_cases import DTYPES, assert_agree, noise, random_bits, views
+from support.stand_in_device import TRAFFIC, Dev
 from trainprobe.capture.device import fingerprint as device_fingerprint
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
@@ -202,9 +200,7 @@ assert TRAFFIC.host_reads == TRAFFIC.host_copies == 1, TRAFFIC
 
 @pytest.mark.stand_in
 def test_stand_in_device_is_read_once():
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    environment = {**os.environ, "PYTHONPATH": path}
-    subprocess.run([sys.executable, "-c", ON_THE_STAND_IN], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", ON_THE_STAND_IN], check=True)
 
 
 @needs_cuda

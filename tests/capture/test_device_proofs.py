@@ -9,22 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from capture.runs import python
-from fingerprint_cases import DTYPES, assert_agree, noise, views
 
+from support.fingerprint_cases import DTYPES, assert_agree, noise, views
+from support.processes import python
+from trainprobe.capture.device import cache as device_cache
+from trainprobe.capture.device import fingerprint as device_fingerprint
+from trainprobe.capture.device import proofs as device_proofs
+from trainprobe.capture.device import scan as device_scan
+from trainprobe.capture.device import selftest
+from trainprobe.capture.device import trials as device_trials
 from trainprobe.capture.device.child import Result, Status
 from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
 from trainprobe.capture.device.identity import backend_of, identity
 from trainprobe.capture.device.proofs import Proofs, prove, proven_fingerprints
-from trainprobe.capture.torch import (
-    device_cache,
-    device_fingerprint,
-    device_proofs,
-    device_scan,
-    device_trials,
-    private,
-    selftest,
-)
+from trainprobe.capture.torch import private
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
@@ -34,8 +32,8 @@ PASSED = Result(Status.PASSED)
 
 FAULTY_DEVICES = """
 import json, os, signal, sys, time, warnings, torch, trainprobe
-from capture.runs import mlp
-from stand_in_device import DEV, KERNELS, TRAFFIC
+from support.runs import mlp
+from support.stand_in_device import DEV, KERNELS, TRAFFIC
 from trainprobe.capture.device import child as device_child
 from trainprobe.capture.device import proofs as device_proofs
 
@@ -153,7 +151,7 @@ def test_a_full_device_loses_no_fingerprint(faulty):
 
 @pytest.mark.stand_in
 def test_the_monitor_has_the_same_proof(faulty):
-    from long_runs import Stored
+    from support.long_runs import Stored
 
     folder, report = faulty
     (warning,) = report["monitor"]

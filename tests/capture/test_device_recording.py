@@ -3,18 +3,19 @@ import warnings
 
 import pytest
 import torch
-from capture.runs import calls, find, mlp, python, record_training, stats, steps_of, train
 
 import trainprobe
+from support.processes import python
+from support.runs import calls, find, mlp, record_training, stats, steps_of, train
 from trainprobe.schema.records import Kind
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 ON_STAND_IN = """
 import contextlib, dataclasses, json, sys, threading, torch, trainprobe
-from capture.runs import mlp, train
-from capture.trainings import Net, checkpoint, nn
-from stand_in_device import DEV, KERNELS, TRAFFIC
+from support.runs import mlp, train
+from support.trainings import Net, checkpoint, nn
+from support.stand_in_device import DEV, KERNELS, TRAFFIC
 from trainprobe.capture.torch import values
 
 values._PENDING_SECONDS = float("inf")  # so that only the ends of steps flush

@@ -7,20 +7,20 @@ import weakref
 
 import pytest
 import torch
-from capture.runs import (
+from torch.optim import optimizer
+
+import trainprobe
+from support.processes import python
+from support.runs import (
     calls,
     find,
     mlp,
     process_of,
-    python,
     record_training,
     stats,
     steps_of,
     train,
 )
-from torch.optim import optimizer
-
-import trainprobe
 from trainprobe.capture.journal import Journal
 from trainprobe.schema.records import FAILED
 
@@ -172,7 +172,7 @@ def test_second_recording_is_refused(tmp_path):
 
 KILLED = """
 import os, sys, time, torch, trainprobe
-from capture.runs import find, process_of
+from support.runs import find, process_of
 with trainprobe.record(None, sys.argv[1], tensors=True) as run:
     torch.ones(3)
     run.step()

@@ -10,8 +10,9 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from fingerprint_cases import assert_agree, noise
 
+from support.fingerprint_cases import assert_agree, noise
+from support.paths import ROOT
 from trainprobe.capture.device import fused_launch, fused_layout, selftest
 from trainprobe.capture.device import scan as device_scan
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
@@ -22,7 +23,6 @@ from trainprobe.numerics.placement import place
 from trainprobe.numerics.probes import disagreement
 from trainprobe.schema.errors import TrainprobeWarning
 
-ROOT = Path(__file__).parents[2]
 # scripts/test puts it there: on the usual path, every process's PyTorch would load it.
 APART = Path(sys.prefix, "triton")
 needs_triton = pytest.mark.skipif(

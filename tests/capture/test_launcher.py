@@ -2,9 +2,10 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from capture.runs import find, process_of, python, steps_of
 
 import trainprobe
+from support.processes import python
+from support.runs import find, process_of, steps_of
 from trainprobe.schema.records import COLLECTIVE, Kind
 
 RUN = "-m", "trainprobe", "run", "-o"
@@ -40,7 +41,7 @@ if __name__ == "__main__":
 """
 DISTRIBUTED = """
 import os, sys, torch
-from capture.runs import mlp, train
+from support.runs import mlp, train
 
 rank = int(os.environ["RANK"])
 torch.distributed.init_process_group("gloo", sys.argv[1], world_size=2, rank=rank)

@@ -7,9 +7,10 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from capture.runs import python, steps_of
 
 import trainprobe
+from support.processes import python
+from support.runs import steps_of
 from trainprobe.capture import script_hooks
 from trainprobe.cli.main import main
 

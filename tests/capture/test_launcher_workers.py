@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from capture.runs import find, python, steps_of
 
 import trainprobe
+from support.processes import python
+from support.runs import find, steps_of
 from trainprobe.launching.commands import _training_in
 from trainprobe.schema.records import Kind
 from trainprobe.store.history import open_stored_history

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from capture.runs import calls, find, mlp, process_of, record_training, stats, steps_of, train
 
 import trainprobe
+from support.runs import calls, find, mlp, process_of, record_training, stats, steps_of, train
 from trainprobe.schema.records import Kind, Origin, Phase
 
 pytestmark = pytest.mark.filterwarnings("error::trainprobe.TrainprobeWarning")

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from capture.runs import find, mlp, steps_of
-from capture.trainings import TRAININGS, Counting, outcome
 
 import trainprobe
+from support.runs import find, mlp, steps_of
+from support.trainings import TRAININGS, Counting, outcome
 from trainprobe.schema.records import Kind
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -4,11 +4,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from capture.runs import calls, find, stats, steps_of
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import trainprobe
+from support.runs import calls, find, stats, steps_of
 from trainprobe.schema.records import Kind
 
 pytestmark = pytest.mark.filterwarnings(

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from toy import Toy, train
 
 import trainprobe
+from support.toy import Toy, train
 from trainprobe.cli.main import main
 
 

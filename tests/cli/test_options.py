@@ -10,10 +10,10 @@ import sys
 from collections import defaultdict
 
 import pytest
-from command_lines import all_parsers, own_arguments
-from pages import contents, record
 
 import trainprobe
+from support.command_lines import all_parsers, own_arguments
+from support.pages import contents, record
 from trainprobe.capture import options as recording
 from trainprobe.cli import nan, run
 from trainprobe.cli.main import main

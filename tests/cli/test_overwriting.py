@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from accidents.training import train
-from captures import gpu_job
-from dumping import dump
 
+from support.captures import gpu_job
+from support.dumping import dump
 from trainprobe.cli.main import main
 from trainprobe.report import profile_files
 from trainprobe.report.own_files import kind_of_own

@@ -5,10 +5,10 @@ import zlib
 
 import pytest
 import torch
-from dumping import Net, batch, debugging, document, dump, entries, file_of, saved
 from torch import nn
 
 import trainprobe
+from support.dumping import Net, batch, debugging, document, dump, entries, file_of, saved
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.compat import PrecisionDebugger, module_dump, module_dump_end
 

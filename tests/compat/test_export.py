@@ -2,9 +2,9 @@ import json
 
 import pytest
 import torch
-from dumping import Net, agrees, batch, document, dump, entries, saved
 
 import trainprobe
+from support.dumping import Net, agrees, batch, document, dump, entries, saved
 from trainprobe.cli.main import main
 
 

@@ -10,8 +10,9 @@ import venv
 from pathlib import Path
 
 import pytest
-from capture.runs import python
-from dumping import SAMPLES, disagreeing, entries, file_of, needs_samples
+
+from support.dumping import SAMPLES, disagreeing, entries, file_of, needs_samples
+from support.processes import python
 
 pytestmark = pytest.mark.heavy
 RUN = "-m", "trainprobe", "run"

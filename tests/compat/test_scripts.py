@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 
 import pytest
-from capture.runs import python
-from dumping import SAMPLES, disagreeing, document, entries, file_of, needs_samples
 
 import trainprobe
+from support.dumping import SAMPLES, disagreeing, document, entries, file_of, needs_samples
+from support.processes import python
 from trainprobe.cli.main import main
 
 RUN = "-m", "trainprobe", "run"
@@ -86,7 +86,7 @@ dist.destroy_process_group()
 """
 ON_DEVICE = """
 import torch
-from stand_in_device import TRAFFIC, Dev
+from support.stand_in_device import TRAFFIC, Dev
 from msprobe.pytorch import PrecisionDebugger
 
 x, debugger = Dev(torch.arange(4.0)), PrecisionDebugger(dump_path="dump")

@@ -5,11 +5,11 @@ import warnings
 
 import pytest
 import torch
-from capture.runs import find, steps_of
-from dumping import Net, batch, debugging, dump, entries, saved
 from torch import nn
 
 import trainprobe
+from support.dumping import Net, batch, debugging, dump, entries, saved
+from support.runs import find, steps_of
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.compat import random_save, seed_all
 from trainprobe.compat.dumping import debugger as debugger_module

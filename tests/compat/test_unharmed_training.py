@@ -10,12 +10,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from dumping import Net, batch, debugging, dump, entries, file_of
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import trainprobe
+from support.dumping import Net, batch, debugging, dump, entries, file_of
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.compat.dump_writer import DumpWriter
 from trainprobe.compat.pytorch.values import Values

@@ -4,19 +4,17 @@ import ast
 import importlib.util
 import inspect
 import json
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
 from functools import cache, reduce
-from pathlib import Path
 
 import pytest
-from command_lines import own_arguments
-from manual import PAGES, ROOT, blocks_of, is_shown_truly
-from prepared import OF_MINDSPORE
 
 import trainprobe
+from support.command_lines import own_arguments
+from support.docs.manual import PAGES, blocks_of, is_shown_truly
+from support.docs.prepared import OF_MINDSPORE
 from trainprobe import callbacks
 from trainprobe.cli.parser import parse
 from trainprobe.formats.mapping import read_mapping
@@ -33,18 +31,14 @@ ALARMS = ("Exception ignored", "Exception in thread", "TrainprobeWarning", "noth
 @pytest.fixture(scope="module")
 def runner(tmp_path_factory):
     """Starts running.py for a framework, once."""
-    helpers = (str(ROOT / "tests" / name) for name in ("", "profiles"))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*helpers, os.environ["PYTHONPATH"]])}
     with ExitStack() as processes:
 
         @cache
         def start(framework):
-            script, scratch = (
-                Path(__file__).with_name("running.py"),
-                tmp_path_factory.mktemp("docs"),
-            )
-            command, pipe = [sys.executable, script, framework, scratch], subprocess.PIPE
-            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+            command = [sys.executable, "-m", "support.docs.running", framework]
+            command.append(tmp_path_factory.mktemp("docs"))
+            pipe = subprocess.PIPE
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
             return processes.enter_context(process)
 
         yield start

@@ -4,10 +4,10 @@ import inspect
 import re
 
 import pytest
-from command_lines import all_parsers
-from manual import PAGES, anchors_of, prose_of
 
 import trainprobe
+from support.command_lines import all_parsers
+from support.docs.manual import PAGES, anchors_of, prose_of
 from trainprobe.cli.options import SHARED
 from trainprobe.cli.parser import COMMANDS
 

@@ -4,20 +4,20 @@ import copy
 import json
 import random
 import shutil
-from pathlib import Path
 
 import pytest
-from capture.runs import python
-from checks import command
-from toy import assert_healthy
 
 import trainprobe
+from support.checks import command
+from support.paths import SHARED_SAMPLES
+from support.processes import python
+from support.toy import assert_healthy
 from trainprobe.compat.results.items import Dump
 from trainprobe.formats.msprobe import entries, unparsed
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.runs import open_run
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "msprobe"
+SAMPLES = SHARED_SAMPLES / "msprobe"
 pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
 
 OLD, NEW = SAMPLES / "8.2.0", SAMPLES / "26.2.0"

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 import trainprobe
+from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
 from trainprobe.formats.runs import open_run
 from trainprobe.schema.records import Kind, Phase
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "mindspore"
+SAMPLES = SHARED_SAMPLES / "mindspore"
 TRAIN = SAMPLES / "graph_dump_train"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
 TABLE = """\

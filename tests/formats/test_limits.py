@@ -9,7 +9,6 @@ import subprocess
 import sys
 import zipfile
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
@@ -206,7 +205,6 @@ def test_limits(tmp_path):
         input=json.dumps(commands),
         capture_output=True,
         text=True,
-        cwd=Path(profiles.__file__).parents[1],
         timeout=600,
     )
     answers = list(map(json.loads, child.stdout.splitlines()))

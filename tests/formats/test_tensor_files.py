@@ -6,9 +6,9 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from checks import command
 
 import trainprobe
+from support.checks import command
 from trainprobe.formats.tensor_files import read_tensor
 
 TYPES = "float64 float32 float16 bfloat16 float8_e4m3fn int64 int8 uint8 uint16 bool complex64"

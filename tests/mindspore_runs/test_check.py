@@ -84,7 +84,7 @@ def healthy(ms, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def faulty(ms, tmp_path_factory):
-    import faulty_kernels
+    from support.mindspore_runs import faulty_kernels
 
     folder, x = tmp_path_factory.mktemp("faulty"), ms.Tensor(values(0, 16, 64))
     with faulty_kernels.FaultyDevice(), trainprobe.record(ms.nn.Cell(), folder, check=True):
@@ -100,7 +100,7 @@ def faulty(ms, tmp_path_factory):
 
 
 def test_healthy_kernels_agree_with_their_references(ms, tmp_path):
-    from kernel_samples import samples
+    from support.mindspore_runs.kernel_samples import samples
 
     functions, x = samples(ms.float32)
     with trainprobe.record(ms.nn.Cell(), tmp_path / "run", check=True):
@@ -130,7 +130,7 @@ def test_faults_are_found_while_the_training_runs(faulty):
 
 
 def test_faults_are_found_in_a_replay(ms, faulty, tmp_path, capsys):
-    import faulty_kernels
+    from support.mindspore_runs import faulty_kernels
 
     x = ms.Tensor(values(0, 16, 64))
     with trainprobe.record(ms.nn.Cell(), tmp_path / "run"):

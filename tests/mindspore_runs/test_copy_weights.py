@@ -1,8 +1,8 @@
 import pytest
 import torch
-import twins
 from torch import nn
 
+from support.mindspore_runs import twins
 from trainprobe import TrainprobeError, copy_weights
 
 

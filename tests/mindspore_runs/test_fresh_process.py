@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 
 import pytest
-from capture.runs import python
 
 import trainprobe
+from support.processes import python
 from trainprobe.store.history import open_stored_history
 
 pytestmark = [

@@ -5,19 +5,19 @@ import json
 import runpy
 import warnings
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
-from dumping import agrees, document, entries, file_of
 
 import trainprobe
+from support.dumping import agrees, document, entries, file_of
+from support.paths import SHARED_SAMPLES
 from trainprobe.compat import mindspore as compat
 from trainprobe.compat.dumping.debugger import close
 from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
 
 pytestmark = pytest.mark.heavy
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "mindspore"
+SAMPLES = SHARED_SAMPLES / "mindspore"
 X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 
 

@@ -2,15 +2,15 @@
 
 import csv
 import runpy
-from pathlib import Path
 
 import pytest
-import twins
 
 import trainprobe
+from support.mindspore_runs import twins
+from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
 
-DUMPS = Path(__file__).parents[3] / "shared" / "samples" / "mindspore" / "msprobe_dumps"
+DUMPS = SHARED_SAMPLES / "mindspore" / "msprobe_dumps"
 
 
 @pytest.mark.skipif(not DUMPS.is_dir(), reason="needs the samples in ../shared")

@@ -7,10 +7,10 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
-from long_runs import network
 from torch import distributed
 
 import trainprobe
+from support.long_runs import network
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 distributed.init_process_group("gloo")

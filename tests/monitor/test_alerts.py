@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from long_runs import cause, loss_of, monitored, network, train, trend
 
 import trainprobe
+from support.long_runs import cause, loss_of, monitored, network, train, trend
 from trainprobe.analysis.trend.levels import quantiles, streaks
 from trainprobe.analysis.trend.peers import _onset
 from trainprobe.analysis.trend.watcher import Watcher

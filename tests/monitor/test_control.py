@@ -2,16 +2,15 @@ import csv
 import os
 import random
 import sqlite3
-import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
-from capture.runs import python
-from long_runs import Stored, cause, monitored, network, train, trend
 
 import trainprobe
+from support.long_runs import Stored, cause, monitored, network, train, trend
+from support.processes import python
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.api import monitor_session
 
@@ -162,7 +161,7 @@ def test_cut_and_damaged_files(tmp_path):
 
 SCRIPT = """
 import os, signal, torch
-from long_runs import network, train
+from support.long_runs import network, train
 model = network()
 def fault(step, model):
     if step == 20:
@@ -176,7 +175,6 @@ train(model, torch.optim.AdamW(model.parameters()), 30, fault)
 def test_an_unedited_script_that_is_killed(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     options = "-o", "long", "--monitor", "--record-on-alert", 2, "--measures", "default,activations"
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = python(
         "-m",
         "trainprobe",
@@ -185,7 +183,6 @@ def test_an_unedited_script_that_is_killed(tmp_path):
         "train.py",
         cwd=tmp_path,
         check=False,
-        variables=variables,
     )
     assert done.stderr.count("trainprobe:") == 1 and "spike at step 20" in done.stderr
     data = trend(tmp_path / "long")

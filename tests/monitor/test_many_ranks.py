@@ -3,8 +3,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from launching import needs_fsdp, torchrun
-from long_runs import Stored, cause, trend
+
+from support.long_runs import Stored, cause, trend
+from support.processes import needs_fsdp, torchrun
 
 pytestmark = needs_fsdp
 HERE, ODD = Path(__file__).parent, 2

@@ -1,17 +1,15 @@
 import copy
 import math
-import os
 import pickle
-import sys
 
 import pytest
 import torch
-from capture.runs import python
-from long_runs import Stored, loss_of, monitored, network, train, trend
 from pytest import approx
 from torch import nn
 
 import trainprobe
+from support.long_runs import Stored, loss_of, monitored, network, train, trend
+from support.processes import python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -250,8 +248,8 @@ def test_a_watched_model_can_be_copied_and_pickled(tmp_path):
 
 ON_A_DEVICE = """
 import sys, torch, trainprobe
-from long_runs import Stored
-from stand_in_device import DEV, TRAFFIC
+from support.long_runs import Stored
+from support.stand_in_device import DEV, TRAFFIC
 for device in "cpu", DEV:
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 80), torch.nn.Tanh()).to(device)
@@ -271,4 +269,4 @@ torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-7)
 
 @pytest.mark.stand_in
 def test_a_device_gives_the_same_rows_and_is_not_waited_for_within_a_step(tmp_path):
-    python("-c", ON_A_DEVICE, tmp_path, variables={"PYTHONPATH": os.pathsep.join(sys.path)})
+    python("-c", ON_A_DEVICE, tmp_path)

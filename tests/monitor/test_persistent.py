@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from long_runs import Stored, cause, loss_of, monitored, network, train, trend
 from torch import nn
 
 import trainprobe
+from support.long_runs import Stored, cause, loss_of, monitored, network, train, trend
 from trainprobe import TrainprobeWarning
 
 

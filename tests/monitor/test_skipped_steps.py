@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from long_runs import cause, loss_of, network, trend
 
 import trainprobe
+from support.long_runs import cause, loss_of, network, trend
 from trainprobe.analysis.trend.watcher import Watcher
 from trainprobe.report.trend import of_runs
 from trainprobe.schema.history import GRADIENT, ROW, VECTOR, Block, History, Key, Series

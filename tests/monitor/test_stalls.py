@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from long_runs import cause, monitored, network, train, trend
 from torch import nn
 
 import trainprobe
+from support.long_runs import cause, monitored, network, train, trend
 from trainprobe.analysis.trend.holes import holes, is_chosen_part
 
 

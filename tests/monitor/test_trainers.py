@@ -1,8 +1,8 @@
 import pytest
 import torch
-from long_runs import Stored, loss_of, network, trend
 
 import trainprobe
+from support.long_runs import Stored, loss_of, network, trend
 from trainprobe import callbacks
 
 pytestmark = pytest.mark.filterwarnings("error::trainprobe.TrainprobeWarning")

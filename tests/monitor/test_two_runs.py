@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from long_runs import cause, loss_of, monitored, network, train, trend
 from torch import nn
 
 import trainprobe
+from support.long_runs import cause, loss_of, monitored, network, train, trend
 from trainprobe.formats.histories import open_history
 from trainprobe.report.trend import lines, of_runs
 from trainprobe.schema.history import PERSISTENT

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 import torch
-from long_runs import loss_of, network
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import trainprobe
+from support.long_runs import loss_of, network
 
 distributed.init_process_group("gloo")
 rank, odd = distributed.get_rank(), distributed.get_world_size() - 1

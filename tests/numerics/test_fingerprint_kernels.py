@@ -1,15 +1,14 @@
 """Each C kernel against the NumPy twin, through the tensors that the recorder meets."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from fingerprint_cases import DTYPES, assert_agree, noise, random_bits, value_cases, views
 
+from support.fingerprint_cases import DTYPES, assert_agree, noise, random_bits, value_cases, views
+from support.paths import BENCHMARKS
 from trainprobe.capture.torch.host_fingerprint import fingerprint_host
 from trainprobe.numerics import scan
 from trainprobe.numerics.fingerprint import decode
@@ -76,7 +75,7 @@ def test_reach_past_the_storage_is_refused(shape, strides, start):
 
 @pytest.mark.heavy
 def test_under_the_sanitizers():
-    script = Path(__file__).parents[2] / "benchmarks/sanitize_kernel.py"
+    script = BENCHMARKS / "sanitize_kernel.py"
     if scan.KERNELS == ("plain",):
         pytest.skip("needs a C compiler")
     command = [sys.executable, script, "--seeds", "100", "--kernel", scan.KERNELS[0]]
@@ -204,6 +203,5 @@ def hide_kernel():
 from trainprobe.numerics import scan
 print(scan.KERNEL, scan.fingerprint_array([1.5]).hex())
 """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == ["plain", fingerprint_array(np.array([1.5])).hex()]

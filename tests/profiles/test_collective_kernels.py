@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from captures import profile, span
 
+from support.captures import profile, span
 from trainprobe.formats.profiles.collective_kernels import collective_of
 
 NAMES = {

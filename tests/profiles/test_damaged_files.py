@@ -5,10 +5,10 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from captures import EPOCH_US, command, gpu_job, kernel_rows, profile, span
 from readers.profiles import databases
 from readers.running import run
 
+from support.captures import EPOCH_US, command, gpu_job, kernel_rows, profile, span
 from trainprobe.formats.profiles import trace_stream
 
 

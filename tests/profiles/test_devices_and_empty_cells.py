@@ -5,7 +5,8 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from captures import command, profile, span
+
+from support.captures import command, profile, span
 
 GIB = 1 << 30
 STEPS = "Device_id,Step,Computing,Communication(Not Overlapped),Communication,Free,Preparing"

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from captures import command, gpu_job, kernel_rows, profile, span
 
+from support.captures import command, gpu_job, kernel_rows, profile, span
 from trainprobe.api.profiling import profile_job
 from trainprobe.workers.executor import Executor
 

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from captures import SAMPLES, encoded, needs_samples, profile, write_slices
 
+from support.captures import SAMPLES, encoded, needs_samples, profile, write_slices
 from trainprobe.formats.profiles.memory_records import SIZE, decode_records, to_epoch
 
 

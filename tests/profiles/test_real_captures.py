@@ -7,7 +7,8 @@ import shutil
 from collections import Counter
 
 import pytest
-from captures import SAMPLES, needs_samples, profile
+
+from support.captures import SAMPLES, needs_samples, profile
 
 pytestmark = needs_samples
 ASCEND, KINETO = SAMPLES / "ascend", SAMPLES / "kineto"

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import polars
 import pytest
-from captures import command, gpu_job, profile, span
-from launching import torchrun
+
+from support.captures import command, gpu_job, profile, span
+from support.processes import torchrun
 
 
 @pytest.mark.parametrize("slowed", [1, -1])

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from captures import command, gpu_job, profile, span
+
+from support.captures import command, gpu_job, profile, span
 
 
 def trace(path, steps, marked=True):

@@ -4,20 +4,21 @@ import csv
 import shutil
 
 import pytest
-from capture.runs import stats, steps_of
-from checks import command
-from launching import HERE, torchrun
-from pages import contents, written
-from toy import assert_healthy
 
 import trainprobe
+from support.checks import command
+from support.pages import contents, written
+from support.paths import JOBS
+from support.processes import torchrun
+from support.runs import stats, steps_of
+from support.toy import assert_healthy
 from trainprobe.store import frames
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.heavy)])
 def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    done = torchrun(request.param, folder, HERE / "exchange_jobs.py", folder)
+    done = torchrun(request.param, folder, JOBS / "exchange_jobs.py", folder)
     return folder, request.param - 1, done.stderr
 
 

@@ -3,11 +3,12 @@
 import json
 
 import pytest
-from habit_jobs import record
-from launching import HERE, needs_fsdp, torchrun
-from toy import assert_healthy
 
 import trainprobe
+from support.jobs.habit_jobs import record
+from support.paths import JOBS
+from support.processes import needs_fsdp, torchrun
+from support.toy import assert_healthy
 
 pytestmark = needs_fsdp
 
@@ -43,7 +44,7 @@ BOTH_ON_TWO_RANKS = [
 def runs(tmp_path_factory):
     one, two = map(tmp_path_factory.mktemp, ("one", "two"))
     names = {case[1] for case in HEALTHY + FAULTS}.union(*BOTH_ON_TWO_RANKS)
-    torchrun(2, two, HERE / "habit_jobs.py", two, json.dumps(sorted(names)))
+    torchrun(2, two, JOBS / "habit_jobs.py", two, json.dumps(sorted(names)))
     for name in {case[0] for case in HEALTHY + FAULTS}:
         record(one, name)
     return one, two

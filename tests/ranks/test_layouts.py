@@ -3,12 +3,13 @@
 import json
 
 import pytest
-from launching import HERE, needs_fsdp, torchrun
-from layout_jobs import record
-from pages import calls_in, contents, written
-from toy import assert_healthy
 
 import trainprobe
+from support.jobs.layout_jobs import record
+from support.pages import calls_in, contents, written
+from support.paths import JOBS
+from support.processes import needs_fsdp, torchrun
+from support.toy import assert_healthy
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
 
@@ -47,7 +48,7 @@ HYBRIDS = {
 
 def run_cases(folder, ranks, cases):
     (folder / "cases.json").write_text(json.dumps(cases))
-    torchrun(ranks, folder, HERE / "layout_jobs.py", folder)
+    torchrun(ranks, folder, JOBS / "layout_jobs.py", folder)
     record(folder / "one", "one")
     return folder
 

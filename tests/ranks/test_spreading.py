@@ -8,9 +8,9 @@ import time
 
 import many_ranks
 import pytest
-from checks import command
 
 import trainprobe
+from support.checks import command
 
 
 @pytest.fixture(scope="module")

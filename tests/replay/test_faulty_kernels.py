@@ -1,19 +1,17 @@
 """Faulty kernels on the stand-in device, each found from one run and shown by its script."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from checks import command
 from safetensors.numpy import load_file
 
+from support.checks import command
+from support.processes import python
+
 pytestmark = pytest.mark.stand_in
-HERE = Path(__file__).parent
-PATH = os.pathsep.join([str(HERE), str(HERE.parent), os.environ.get("PYTHONPATH", "")])
-DEVICE = "--import", "faulty_kernels", "--workers", "1"
+DEVICE = "--import", "support.faulty_kernels", "--workers", "1"
 FAULTS = {
     "narrow accumulator": ("0", "aten.mm", "times what rounding explains"),
     "one wrong element": ("0", "aten.mm", "one element is wrong: [19, 23]"),
@@ -26,14 +24,8 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
-    script = [sys.executable, HERE / "faulty_kernels.py", folder]
-    subprocess.run(script, check=True, env={**os.environ, "PYTHONPATH": PATH})
+    python("-m", "support.faulty_kernels", folder)
     return folder
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", PATH)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -8,12 +8,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from checks import command
 from torch import nn
 from torch.nn import functional as F
-from toy import train
 
 import trainprobe
+from support.checks import command
+from support.toy import train
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.replay.generation import generate

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
-from ascend_schemas import SCHEMAS
-from checks import command, stored
 from torch import Tensor
 from torch.nn import functional as F
-from toy import train
 
 import trainprobe
+from support.ascend_schemas import SCHEMAS
+from support.checks import command, stored
+from support.toy import train
 from trainprobe.replay.registry import REGISTERED
 
 

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from replay.ascend_schemas import SCHEMAS
 
+from support.ascend_schemas import SCHEMAS
 from trainprobe.replay.torch.references import SHIPPED, Unsupported, attention
 
 close = partial(torch.testing.assert_close, rtol=1e-10, atol=1e-11)

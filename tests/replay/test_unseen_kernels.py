@@ -4,10 +4,10 @@ import ctypes
 
 import pytest
 import torch
-from checks import command
 from torch import nn
 
 import trainprobe
+from support.checks import command
 
 
 def write(target, array):

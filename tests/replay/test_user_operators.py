@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import command, stored
 from torch import nn
 
 import trainprobe
+from support.checks import command, stored
 from trainprobe.cli.main import main
 from trainprobe.replay.checking import against_baseline
 from trainprobe.replay.jobs import Job, Reply

@@ -3,8 +3,8 @@ import csv
 import openpyxl
 import polars
 import pytest
-from toy import train
 
+from support.toy import train
 from trainprobe.cli.main import main
 from trainprobe.report import tables
 

@@ -1,19 +1,19 @@
 import csv
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pytest
 import torch
-from checks import command
 
 import trainprobe
+from support.checks import command
+from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
 from trainprobe.compat import SingleComparator, SingleSave
 
-SAMPLE = Path(__file__).parents[3] / "shared" / "samples" / "msprobe" / "26.2.0" / "single_save"
+SAMPLE = SHARED_SAMPLES / "msprobe" / "26.2.0" / "single_save"
 needs_sample = pytest.mark.skipif(not SAMPLE.is_dir(), reason="needs the samples in ../shared")
 
 

@@ -12,9 +12,9 @@ import torch
 from accidents import payloads, signals, subjects
 from accidents.commands import Findings
 from accidents.training import train
-from capture.runs import python
 
 import trainprobe
+from support.processes import python
 from trainprobe import TrainprobeError
 from trainprobe.formats.histories import open_history
 from trainprobe.schema.records import Header, RunEnd
@@ -36,8 +36,7 @@ def problem_of(folder):
 @pytest.mark.heavy
 @on_linux
 def test_kills_and_full_disks():
-    benchmarks = Path(payloads.__file__).parents[1]
-    done = python("-m", "accidents", "kills", "full-disks", "--count", 6, cwd=benchmarks)
+    done = python("-m", "accidents", "kills", "full-disks", "--count", 6)
     assert done.stdout.count(": 6 cases") == 2
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from dumping import debugging
 from torch import nn
 
 import trainprobe
+from support.dumping import debugging
 from trainprobe.cli.main import main
 from trainprobe.compat import dump_writer
 from trainprobe.replay import worker, workers

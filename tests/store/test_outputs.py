@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from accidents.training import train
-from captures import gpu_job
-from dumping import Net, batch, debugging, dump
-from monitor.monitored import EVERYTHING, monitored, trainer, written
 
 import trainprobe
+from support.captures import gpu_job
+from support.dumping import Net, batch, debugging, dump
+from support.monitored import EVERYTHING, monitored, trainer, written
 from trainprobe import TrainprobeError, compat
 from trainprobe.cli.main import main
 from trainprobe.compat.pytorch import seeding

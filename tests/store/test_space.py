@@ -8,11 +8,11 @@ from collections import namedtuple
 
 import pytest
 import torch
-from capture.runs import process_of, steps_of
-from dumping import debugging
-from long_runs import trend
 
 import trainprobe
+from support.dumping import debugging
+from support.long_runs import trend
+from support.runs import process_of, steps_of
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.capture.disk import RESERVE, JobDisk
 from trainprobe.capture.options import Spans

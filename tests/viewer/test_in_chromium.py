@@ -10,12 +10,12 @@ from functools import partial
 
 import pytest
 import torch
-from captures import SAMPLES, gpu_job
-from long_runs import monitored, network, train
-from pages import TAG, Block, record, written
 from torch.utils.checkpoint import checkpoint
 
 import trainprobe
+from support.captures import SAMPLES, gpu_job
+from support.long_runs import monitored, network, train
+from support.pages import TAG, Block, record, written
 
 pytestmark = pytest.mark.heavy
 api = pytest.importorskip("playwright.sync_api", reason="needs Playwright: pip install playwright")

@@ -5,16 +5,16 @@ import gzip
 import http.client
 import json
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from captures import gpu_job
-from long_runs import monitored
-from pages import TAG, Block, calls_in, contents, record, written
 
 import trainprobe
+from support.captures import gpu_job
+from support.long_runs import monitored
+from support.pages import TAG, Block, calls_in, contents, record, written
+from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
 from trainprobe.formats.runs import open_run
 from trainprobe.viewer import comparison, steps
@@ -22,8 +22,9 @@ from trainprobe.viewer.one_run import searched
 from trainprobe.viewer.server import Server
 from trainprobe.workers.executor import Executor
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
-needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
+needs_samples = pytest.mark.skipif(
+    not SHARED_SAMPLES.is_dir(), reason="needs the samples in ../shared"
+)
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +130,9 @@ def test_a_neighbour_in_a_sequential_is_no_cause(tmp_path):
 
 @needs_samples
 def test_values_without_a_mean_are_not_shown_as_finite(tmp_path):
-    index, parts = contents(written(tmp_path / "p.html", "nan", SAMPLES / "msprobe/26.2.0/xor_L1"))
+    index, parts = contents(
+        written(tmp_path / "p.html", "nan", SHARED_SAMPLES / "msprobe/26.2.0/xor_L1")
+    )
     assert not calls_in(index, parts["step/0/0"]["sides"][0], "plain")
     assert {value[4] for value in parts["tensors/0/0/0/0"]["values"]} == {None}  # the norm
 
@@ -234,7 +237,7 @@ def test_commands_on_one_run_write_a_page(runs, tmp_path, command):
 )
 def test_other_tools_files(tmp_path, paths, status):
     index, parts = contents(
-        written(tmp_path / "p.html", "view", *(SAMPLES / p for p in paths.split()))
+        written(tmp_path / "p.html", "view", *(SHARED_SAMPLES / p for p in paths.split()))
     )
     assert index["summary"]["status"] == status
     assert any("problem" not in part for part in parts.values())

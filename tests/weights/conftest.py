@@ -2,8 +2,9 @@ import itertools
 
 import pytest
 import torch
-from checks import command
 from safetensors.torch import save_file
+
+from support.checks import command
 
 
 @pytest.fixture

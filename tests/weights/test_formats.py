@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from capture.runs import python
-from launching import torchrun
 from readers.checkpoints import save_mindspore
 from safetensors.torch import save_file
 
+from support.paths import SHARED_SAMPLES
+from support.processes import python, torchrun
 from trainprobe import TrainprobeError
 from trainprobe.analysis.weights.comparison import compare_weights
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.report.weights import WeightsReport
 
-MINDSPORE = Path(__file__).parents[3] / "shared" / "samples" / "mindspore" / "checkpoints"
+MINDSPORE = SHARED_SAMPLES / "mindspore" / "checkpoints"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 

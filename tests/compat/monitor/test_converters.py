@@ -4,9 +4,9 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from dumping import SAMPLES, dump, needs_samples
-from monitor.monitored import monitored, rows, written
 
+from support.dumping import SAMPLES, dump, needs_samples
+from support.monitored import monitored, rows, written
 from trainprobe.cli.main import main
 from trainprobe.compat import CSV2DBConfig, csv2db, csv2tensorboard_by_step
 from trainprobe.schema.errors import TrainprobeError

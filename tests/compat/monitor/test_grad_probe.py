@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from dumping import SAMPLES, debugging, needs_samples
-from monitor.monitored import rows, trainer
 from torch import nn
 
+from support.dumping import SAMPLES, debugging, needs_samples
+from support.monitored import rows, trainer
 from trainprobe.compat import GradComparator
 from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
 

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from capture.runs import python
-from dumping import SAMPLES, needs_samples
-from launching import torchrun
-from monitor.monitored import EVERYTHING, assert_same_rows, rows, verdict
+
+from support.dumping import SAMPLES, needs_samples
+from support.monitored import EVERYTHING, assert_same_rows, rows, verdict
+from support.processes import python, torchrun
 
 RUN = "-m", "trainprobe", "run"
 TWO_RANKS = """

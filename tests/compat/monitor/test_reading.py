@@ -5,9 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
-from dumping import SAMPLES, needs_samples
-from monitor.monitored import verdict
 
+from support.dumping import SAMPLES, needs_samples
+from support.monitored import verdict
 from trainprobe.cli.main import main
 from trainprobe.formats.histories import open_history
 from trainprobe.schema.errors import TrainprobeError

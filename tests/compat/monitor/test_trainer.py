@@ -6,8 +6,11 @@ import os
 
 import pytest
 import torch
-from dumping import SAMPLES, Net, batch, needs_samples
-from monitor.monitored import (
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from support.dumping import SAMPLES, Net, batch, needs_samples
+from support.monitored import (
     EVERYTHING,
     assert_same_rows,
     monitored,
@@ -17,9 +20,6 @@ from monitor.monitored import (
     watching,
     written,
 )
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
 from trainprobe.compat import TrainerMon, TrainerMonitorV2
 from trainprobe.compat.monitor import anomaly_processor
 from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning

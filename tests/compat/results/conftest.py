@@ -1,13 +1,13 @@
 import csv
 import json
-from pathlib import Path
 
 import openpyxl
 import pytest
 
+from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
 
-SAMPLES = Path(__file__).resolve().parents[4] / "shared" / "samples" / "msprobe"
+SAMPLES = SHARED_SAMPLES / "msprobe"
 _COLOURS = {"FFFF0000": "red", "FFFFFF00": "yellow"}
 
 

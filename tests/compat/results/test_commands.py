@@ -9,8 +9,8 @@ import numpy as np
 import openpyxl
 import pytest
 import torch
-from pages import contents
 
+from support.pages import contents
 from trainprobe.cli.main import main
 from trainprobe.compat.results import sheets, table
 from trainprobe.compat.results.element_metrics import tensor_metrics

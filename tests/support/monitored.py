@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from dumping import Net, batch
 
+from support.dumping import Net, batch
 from trainprobe.compat import TrainerMon
 from trainprobe.formats.histories import open_history
 from trainprobe.report import trend

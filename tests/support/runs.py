@@ -1,10 +1,5 @@
 """A small training, and ways to look into what was recorded."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import torch
 from torch import nn
 
@@ -12,8 +7,6 @@ import trainprobe
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.records import Kind
 from trainprobe.store.reader import open_run
-
-TESTS = Path(__file__).parents[1]
 
 
 def mlp():
@@ -67,14 +60,3 @@ def calls(step, *args, **kwargs):
 
 def stats(step, value):
     return decode(step.values[value].fingerprint)
-
-
-def python(*arguments, cwd=None, check=True, variables=None):
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **(variables or {})}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=240
-    )
-    assert not check or done.returncode == 0, done.stderr
-    return done

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from parallel_models import VOCABULARY, ParallelLinear, Transformer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
@@ -17,6 +16,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import trainprobe
+from support.jobs.parallel_models import VOCABULARY, ParallelLinear, Transformer
 
 ROWS, STEPS = 8, 2
 DIMS = {"attn.q": 0, "attn.k": 0, "attn.v": 0, "attn.out": 1, "mlp.up": 0, "mlp.down": 1}

@@ -3,15 +3,15 @@
 import contextlib
 import io
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
 from trainprobe.formats.profiles.memory_records import MAGIC, RECORD, SIZE
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "profiles"
+SAMPLES = SHARED_SAMPLES / "profiles"
 needs_samples = pytest.mark.skipif(
     not SAMPLES.is_dir(), reason="needs the third-party captures in ../shared/samples/profiles"
 )

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from capture.runs import python, steps_of
 from torch import nn
 
 import trainprobe
+from support.processes import python
+from support.runs import steps_of
 from trainprobe.api.recording import save_setup
 from trainprobe.capture.config import host
 from trainprobe.capture.torch import config as setup

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from parallel_models import HEAD, VOCABULARY, WIDTH, Block, ParallelLinear
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -17,6 +16,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import trainprobe
+from support.jobs.parallel_models import HEAD, VOCABULARY, WIDTH, Block, ParallelLinear
 
 
 class FusedAttention(nn.Module):

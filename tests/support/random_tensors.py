@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import torch
-from fingerprint_cases import SPECIAL
+
+from support.fingerprint_cases import SPECIAL
 
 SIZES = (1, 1, 2, 3, 5, 8, 17, 32, 63, 64, 65, 130, 513)
 

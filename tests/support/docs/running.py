@@ -20,10 +20,9 @@ from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
-import prepared
-from command_lines import own_arguments
-from manual import blocks_of
-
+from support.command_lines import own_arguments
+from support.docs import prepared
+from support.docs.manual import blocks_of
 from trainprobe.cli.main import main
 from trainprobe.viewer.server import Server
 

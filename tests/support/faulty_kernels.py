@@ -6,8 +6,9 @@ import sys
 import time
 
 import torch
-from stand_in_device import DEV, KERNELS, Dev
 from torch import nn
+
+from support.stand_in_device import DEV, KERNELS, Dev
 
 aten, calls = torch.ops.aten, itertools.count()
 

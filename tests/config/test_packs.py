@@ -10,13 +10,14 @@ from pathlib import Path
 import openpyxl
 import pytest
 import torch
-from ranks.launching import torchrun
 
 import trainprobe
+from support.paths import SHARED_SAMPLES
+from support.processes import torchrun
 from trainprobe.compat.config_check.checker import ConfigChecker
 from trainprobe.formats.msprobe import config_packs
 
-SAMPLES = Path(__file__).parents[3] / "shared/samples/msprobe/26.2.0/config_check"
+SAMPLES = SHARED_SAMPLES / "msprobe/26.2.0/config_check"
 JOB = """
 import sys, torch
 from trainprobe.compat.config_check.checker import ConfigChecker

@@ -44,7 +44,7 @@ def _text(text):
 
 
 def _profile(path):
-    import_module("captures").gpu_job(path)
+    import_module("support.captures").gpu_job(path)
 
 
 def _saved_values(path):

@@ -3,16 +3,16 @@
 import json
 import math
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from support.paths import SHARED_SAMPLES
 from trainprobe.compat import PrecisionDebugger
 from trainprobe.compat.dumping import debugger as debugger_module
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "msprobe"
+SAMPLES = SHARED_SAMPLES / "msprobe"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="msprobe's samples are absent")
 
 

@@ -1,13 +1,21 @@
-"""Starts real jobs under torchrun, with nothing that listens beyond loopback."""
+"""Starts Python, and real jobs under torchrun with nothing that listens beyond loopback."""
 
+import os
 import socket
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 import torch
-from capture.runs import python
 
-HERE = Path(__file__).parent
+
+def python(*arguments, cwd=None, check=True, variables=None):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | (variables or {})
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=240
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
 
 
 def torchrun(ranks, folder, *program, check=True):

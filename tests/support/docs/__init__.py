@@ -1,0 +1,1 @@
+"""Reads the docs, and runs their examples."""

@@ -1,0 +1,1 @@
+"""Trainings of several ranks, for `processes.torchrun`."""

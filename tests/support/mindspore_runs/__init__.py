@@ -1,0 +1,1 @@
+"""Models and kernels for the tests under MindSpore."""
