@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics import scan
 from trainprobe.numerics.fingerprint import decode, sketch_distance
 

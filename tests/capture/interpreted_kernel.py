@@ -20,7 +20,7 @@ from support.fingerprint_cases import DTYPES, assert_agree, noise
 from support.random_tensors import random_shard
 from trainprobe.capture.device import fused_kernel, fused_launch, fused_layout, selftest
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode, is_plain
 from trainprobe.schema.errors import TrainprobeWarning
 

@@ -12,7 +12,7 @@ from support.fingerprint_cases import DTYPES, assert_agree, noise, value_cases, 
 from trainprobe.capture.device import fingerprint as device_fingerprint
 from trainprobe.capture.device import fused_launch
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
 
@@ -171,7 +171,7 @@ import torch
 from support.fingerprint_cases import DTYPES, assert_agree, noise, random_bits, views
 from support.stand_in_device import TRAFFIC, Dev
 from trainprobe.capture.device import fingerprint as device_fingerprint
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 
 device_fingerprint.CHUNK = 2**15

@@ -22,8 +22,8 @@ from trainprobe.capture.device.child import Result, Status
 from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
 from trainprobe.capture.device.identity import backend_of, identity
 from trainprobe.capture.device.proofs import Proofs, prove, proven_fingerprints
-from trainprobe.capture.torch import private
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
 

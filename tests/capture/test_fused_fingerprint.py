@@ -16,7 +16,7 @@ from support.paths import ROOT
 from trainprobe.capture.device import fused_launch, fused_layout, selftest
 from trainprobe.capture.device import scan as device_scan
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.cli.main import main
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.placement import place

@@ -9,7 +9,7 @@ import torch
 
 from support.fingerprint_cases import DTYPES, assert_agree, noise, random_bits, value_cases, views
 from support.paths import BENCHMARKS
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics import scan
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array

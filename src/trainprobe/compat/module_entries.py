@@ -171,8 +171,8 @@ class _Entries:
         from trainprobe.api.session import require_torch
 
         require_torch()  # msprobe reads a PyTorch dump's tensors only as .pt files
-        from trainprobe.capture.torch.unwrapping import from_host
-        from trainprobe.compat.pytorch.dumper import save_tensor
+        from trainprobe.capture.torch_base.unwrapping import from_host
+        from trainprobe.compat.pt_files import save_tensor
 
         save_tensor(from_host(array), path)
 

@@ -21,7 +21,8 @@ def seed_on_import(seed: int, undo: ExitStack) -> None:
 
 
 def _seed_torch(seed: int, undo: ExitStack, torch: Any) -> None:
-    from trainprobe.capture.torch import private, settings
+    from trainprobe.capture.torch import settings
+    from trainprobe.capture.torch_base import private
 
     def tell_compiler(_: object) -> None:
         torch.use_deterministic_algorithms(

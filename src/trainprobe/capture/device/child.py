@@ -19,8 +19,7 @@ from typing import BinaryIO
 import msgspec
 import torch
 
-from trainprobe.capture.device import fused_launch
-from trainprobe.capture.device import trials as device_trials
+from trainprobe.capture.device import fused_launch, trials
 from trainprobe.capture.device.identity import Backend, backend_of
 
 # For one dtype. Triton compiles a kernel in a few seconds, and a fork compiles nothing.
@@ -219,7 +218,7 @@ def _serve(request: Request) -> None:
         device = _open(request)
         _report(step, Result(Status.PASSED))
         for step in request.dtypes:
-            device_trials.check(request.path, device, step, request.large)
+            trials.check(request.path, device, step, request.large)
             _report(step, Result(Status.PASSED))
     except BaseException as error:
         _report(step, failure(error))

@@ -15,8 +15,7 @@ import torch
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from trainprobe.capture.device import fused_launch, fused_layout
-from trainprobe.capture.device import scan as device_scan
+from trainprobe.capture.device import fused_launch, fused_layout, scan
 from trainprobe.capture.device.fused_layout import Plan
 from trainprobe.capture.device.streams import (
     current_stream,
@@ -25,7 +24,7 @@ from trainprobe.capture.device.streams import (
     on_stream,
     to_host,
 )
-from trainprobe.capture.torch.host_fingerprint import (
+from trainprobe.capture.torch_base.host_fingerprint import (
     as_real,
     check_storage,
     fingerprint_host,
@@ -73,7 +72,7 @@ class _Group(NamedTuple):
     device: torch.device
     stream: Any
     subclass: type
-    layout: device_scan.Layout
+    layout: scan.Layout
 
 
 class _Batch(Struct):
@@ -236,12 +235,12 @@ class DeviceFingerprints:
             return
         entry = _Entry(key, min(placement.global_count, BUCKETS))
         if tensor.numel():
-            layout = device_scan.layout_of(tensor, placement.offset, placement.strides)
+            layout = scan.layout_of(tensor, placement.offset, placement.strides)
             limit = max(1, CHUNK * layout.elements // layout.cost)
             for where, at in pieces(tensor.shape, placement, limit):
                 piece = tensor[where] if where else tensor
                 if where:
-                    layout = device_scan.layout_of(piece, at, placement.strides[len(where) - 1 :])
+                    layout = scan.layout_of(piece, at, placement.strides[len(where) - 1 :])
                 self._stage(_Group(device, stream, type(piece), layout), entry, piece)
         self._entries.append(entry)
 
@@ -319,9 +318,9 @@ class DeviceFingerprints:
                 host = host[table.numel() :]
 
 
-def _scan_batch(tensors: list[torch.Tensor], layout: device_scan.Layout) -> torch.Tensor:
+def _scan_batch(tensors: list[torch.Tensor], layout: scan.Layout) -> torch.Tensor:
     flat = [tensor.reshape(-1) for tensor in tensors]
-    return device_scan.scan(torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0), layout)
+    return scan.scan(torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0), layout)
 
 
 def _address(tensor: torch.Tensor, plan: Plan) -> int:
@@ -341,11 +340,9 @@ def _read_fused(scans: list[fused_launch.Scan], words: NDArray[np.int64]) -> Non
         entry.fingerprint = fingerprint
 
 
-def _read_batch(
-    entries: list[_Entry], layout: device_scan.Layout, words: NDArray[np.int64]
-) -> None:
+def _read_batch(entries: list[_Entry], layout: scan.Layout, words: NDArray[np.int64]) -> None:
     lengths = [entry.length for entry in entries]
-    parts = device_scan.read(words.reshape(len(entries), -1), layout, lengths)
+    parts = scan.read(words.reshape(len(entries), -1), layout, lengths)
     for entry, part in zip(entries, parts, strict=True):
         entry.parts.append((part, layout.elements))
 

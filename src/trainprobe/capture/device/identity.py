@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from trainprobe import __version__
-from trainprobe.capture.device import scan as device_scan
+from trainprobe.capture.device import scan
 from trainprobe.capture.device.fingerprint import TRITON
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 
 _DRIVER_FILES = (
     "/proc/driver/nvidia/version",
@@ -44,7 +44,7 @@ def backend_of(device: torch.device, path: str) -> Backend:
     module, kernels = getattr(torch, device.type, None), private.python_kernels(device)
     is_in_python = "empty" in kernels
     package = "torch" if is_in_python else getattr(module, "__name__", "torch").partition(".")[0]
-    overrides = () if path == TRITON else sorted(kernels & device_scan.OPERATORS)
+    overrides = () if path == TRITON else sorted(kernels & scan.OPERATORS)
     is_off = getattr(module, "is_jit_compile_false", None)
     return Backend(package, is_in_python, tuple(overrides), is_off and not is_off())
 

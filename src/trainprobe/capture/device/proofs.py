@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from trainprobe.capture.device import fingerprint as device_fingerprint
-from trainprobe.capture.device import fused_launch
-from trainprobe.capture.device import trials as device_trials
+from trainprobe.capture.device import fingerprint, fused_launch, trials
 from trainprobe.capture.device.cache import ResultCache
 from trainprobe.capture.device.child import Request, Result, Status, failure, run_trials
 from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
 from trainprobe.capture.device.identity import Backend, backend_of, identity
 from trainprobe.capture.device.trials import FIRST_DTYPE
-from trainprobe.capture.torch import private
-from trainprobe.capture.torch.unwrapping import dtype_name
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import dtype_name
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.errors import warn
 
@@ -51,7 +49,7 @@ def prove(
 
 
 def _request(path: str, device: torch.device, dtypes: Sequence[str], backend: Backend) -> Request:
-    large = _LARGE_IN_A_FORK if backend.is_in_python else device_fingerprint.CHUNK
+    large = _LARGE_IN_A_FORK if backend.is_in_python else fingerprint.CHUNK
     large *= device.type != "cpu"  # Triton's interpreter would take hours
     return Request(path, str(device), tuple(dict.fromkeys(dtypes)), large, backend)
 
@@ -94,7 +92,7 @@ class Proofs:
             # Triton kernel has such a check of its own, and a fork needs none.
             is_checked = path == TRITON or backend_of(device, path).is_in_python
             if result.status is Status.PASSED and not is_checked:
-                device_trials.check(path, device, dtype)
+                trials.check(path, device, dtype)
         except Exception as error:
             result = failure(error)
         if result.status is not Status.PASSED:

@@ -11,15 +11,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from trainprobe.capture.device import fused_launch
-from trainprobe.capture.device import trials as device_trials
+from trainprobe.capture.device import fused_launch, trials
 from trainprobe.capture.device.child import Result, Status
 from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
 from trainprobe.capture.device.proofs import prove
 from trainprobe.capture.device.streams import current_stream, on_stream
 from trainprobe.capture.device.trials import FIRST_DTYPE, Shard
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
-from trainprobe.capture.torch.unwrapping import dtype_name
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.unwrapping import dtype_name
 from trainprobe.numerics import plain_scan, probes, scan
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.placement import place
@@ -92,7 +91,7 @@ def examine(device: torch.device) -> list[Outcome]:
         if scan.KERNELS == ("plain",):
             outcomes[0].unchecked.append("the C kernel was not built")
     for path in paths:
-        way = partial(device_trials.fingerprints, path)
+        way = partial(trials.fingerprints, path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TrainprobeWarning)
             # On the CPU, these are far too slow for large tensors, and are not used for them.
@@ -157,8 +156,8 @@ def _examine(
 
 
 def _check_probes(outcome: Outcome, way: Way, device: torch.device, dtype: str) -> None:
-    cases = list(device_trials.cases(dtype))
-    shards = [device_trials.shard_of(case, device) for case in cases]
+    cases = list(trials.cases(dtype))
+    shards = [trials.shard_of(case, device) for case in cases]
     for case, got in zip(cases, way(shards), strict=True):
         placement = place(case.shape, case.offset, case.global_shape)
         _judge(
@@ -183,7 +182,7 @@ def _check_streams(outcome: Outcome, path: str, device: torch.device) -> None:
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, range(_STREAMS)))
     results = dict(pending.collect())
-    device_trials.require_kernel(path, device)
+    trials.require_kernel(path, device)
     for key in range(_STREAMS):
         _judge(outcome, "a tensor on another stream", results[key], _plainly(values * 2**key))
 

@@ -11,8 +11,8 @@ import torch
 
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.selection import PatternSet, enclosing_paths
-from trainprobe.capture.torch import private
-from trainprobe.capture.torch.unwrapping import from_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import from_host
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import RECOMPUTED, Kind

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.errors import warn
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

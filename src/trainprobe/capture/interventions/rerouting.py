@@ -8,9 +8,9 @@ import torch
 
 from trainprobe.capture.interventions import recomputing
 from trainprobe.capture.selection import PatternSet, operator_names
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import NONE
 
 _REMEMBERED_OPERATORS = 500_000

@@ -7,9 +7,9 @@ import torch
 
 from trainprobe.capture.interventions.input_override import bare_path
 from trainprobe.capture.nested import Flattened
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Context
-from trainprobe.capture.torch.unwrapping import from_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import from_host
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Process, Step

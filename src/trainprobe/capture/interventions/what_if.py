@@ -22,11 +22,12 @@ from trainprobe.capture.module_tree import Entry
 from trainprobe.capture.nested import substituted
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import PatternSet, Selection, enclosing_paths
-from trainprobe.capture.torch import deep_graphs, private
+from trainprobe.capture.torch import deep_graphs
 from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.modules import call_arguments, has_ended
 from trainprobe.capture.torch.optimizers import ScalerPatch
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.errors import warn
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import WRAPPER_NAMES

@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from trainprobe.capture.disk import Held
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.models import living_modules
-from trainprobe.capture.torch.unwrapping import has_data, unwrap
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import has_data, unwrap
 
 
 def held_by(models: Iterable[Any], optimizers: Iterable[Any]) -> tuple[list[Held], list[Held]]:

@@ -17,8 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.errors import warn
 from trainprobe.schema.run import WRAPPER_NAMES
 

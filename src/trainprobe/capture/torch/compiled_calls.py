@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from trainprobe.capture.nested import Flattened, storable_text
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.modules import ModuleHooks
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import Note
 
 _MOST_NAMES = 4

@@ -13,10 +13,11 @@ from torch import nn
 
 from trainprobe.capture.config import files, host, keeper
 from trainprobe.capture.nested import Flattened, storable_text
-from trainprobe.capture.torch import private, settings
+from trainprobe.capture.torch import settings
 from trainprobe.capture.torch.context import flattened
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
-from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.unwrapping import dtype_name, has_data, unwrap
 from trainprobe.schema.config import VERSION, Sample, Settings, Setup
 from trainprobe.store.config import write_snapshot
 

@@ -13,12 +13,12 @@ from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Observer
 from trainprobe.capture.recording import Recording
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.job_values import JobValues
 from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.shares import Shares
 from trainprobe.capture.torch.values import is_array
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Signature
 
 if TYPE_CHECKING:

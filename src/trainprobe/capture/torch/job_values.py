@@ -6,10 +6,11 @@ import torch
 
 from trainprobe.capture.arrivals import Arrival
 from trainprobe.capture.journal import FINGERPRINT, MENTION
-from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
-from trainprobe.capture.torch.unwrapping import has_data
+from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.values import ValueTracker
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.unwrapping import has_data
 from trainprobe.numerics.cuts import Box
 from trainprobe.schema.records import NONE, Origin, Value
 

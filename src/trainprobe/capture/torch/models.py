@@ -9,7 +9,7 @@ from torch import nn
 
 from trainprobe.capture.module_tree import Entry, ModuleTree, simple_settings
 from trainprobe.capture.selection import Selection
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import NONE, Module
 
 _PLAIN = (torch.Tensor, nn.Parameter)

@@ -19,9 +19,10 @@ from trainprobe.capture.module_calls import ModuleCalls
 from trainprobe.capture.module_tree import Entry
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.recording import Scope
-from trainprobe.capture.torch import distributed, private
+from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import NONE, OTHER_THREAD, Phase
 
 

@@ -4,8 +4,8 @@ import threading
 from typing import Any
 
 from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.deep_graphs import Anchors
+from trainprobe.capture.torch_base import private
 
 
 class NodeLinks:

@@ -7,7 +7,7 @@ import torch
 
 from trainprobe.capture.nested import storable
 from trainprobe.capture.selection import Choice
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.operators import Role, lookup, short_name
 from trainprobe.schema.records import (
     COLLECTIVE,

@@ -14,11 +14,12 @@ from trainprobe.capture.forward_index import ForwardCall
 from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
-from trainprobe.capture.torch import distributed, private
+from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
+from trainprobe.capture.torch_base import private
 from trainprobe.operators import lookup, short_name
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
 

@@ -15,7 +15,7 @@ from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
-from trainprobe.capture.torch import deep_graphs, private
+from trainprobe.capture.torch import deep_graphs
 from trainprobe.capture.torch.compiled_calls import CompiledCalls
 from trainprobe.capture.torch.config import Keeper
 from trainprobe.capture.torch.context import Checker, Context
@@ -24,6 +24,7 @@ from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import rank_and_world_size, reduced_precision
 from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch_base import private
 from trainprobe.numerics import scan
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import Header, Note, Phase, StepEnd

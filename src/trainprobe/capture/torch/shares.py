@@ -8,9 +8,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from trainprobe.capture.journal import Journal
-from trainprobe.capture.torch import distributed, private
+from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.job_values import JobValues
 from trainprobe.capture.torch.models import Models
+from trainprobe.capture.torch_base import private
 from trainprobe.numerics import cuts
 from trainprobe.numerics.cuts import Box, Seat
 from trainprobe.schema.parallel import ParallelLayout

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from trainprobe.capture.nested import Flattened
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
+from trainprobe.capture.torch_base import private
 
 # A module's number is an input of the graph. As a constant, it would make each of the blocks
 # that share one compiled function compile its own.

@@ -13,9 +13,10 @@ from trainprobe.capture.arrivals import Arrivals
 from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.journal import SAVE, Journal
 from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
-from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host, scanner_for
-from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
+from trainprobe.capture.torch import distributed
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host, scanner_for
+from trainprobe.capture.torch_base.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.records import NONE, Origin, Spec, Value

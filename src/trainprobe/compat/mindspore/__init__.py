@@ -8,7 +8,7 @@ _HOMES = {
     "MsprobeInitStep": "mindspore.callbacks",
     "MsprobeStep": "mindspore.callbacks",
     "PrecisionDebugger": "mindspore.debugger",
-    "TrainerMon": "monitor.trainer",
+    "TrainerMon": "trainer_monitors.trainer",
     "seed_all": "mindspore.seeding",
 }
 __all__ = list(_HOMES)

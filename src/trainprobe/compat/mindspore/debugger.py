@@ -7,6 +7,7 @@ from mindspore import nn
 
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.debugger import BaseDebugger
+from trainprobe.compat.mindspore.monitoring import MindSpore
 from trainprobe.compat.mindspore.steps import KernelSteps, Steps
 from trainprobe.compat.monitor.grad_probe import GradProbe
 
@@ -25,4 +26,4 @@ class PrecisionDebugger(BaseDebugger):
 
     def _probe(self, given: Any) -> Callable[[], None]:
         """It is given the optimizer."""
-        return GradProbe(self._steps.config, given, self._steps.number).session.close
+        return GradProbe(self._steps.config, MindSpore, given, self._steps.number).session.close

@@ -20,7 +20,7 @@ from trainprobe.capture.selection import PatternSet
 from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.mindspore import internals
 from trainprobe.compat.mindspore.patching import Patches
-from trainprobe.compat.monitor.frameworks import Chosen, Pipeline, Place
+from trainprobe.compat.monitor.adapters import Chosen, Pipeline, Place
 from trainprobe.compat.monitor.requests import Request
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.errors import warn

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from trainprobe.capture.disk import ROW_BYTES
 from trainprobe.compat.monitor import outputs
+from trainprobe.compat.monitor.adapters import Pipeline
 from trainprobe.compat.monitor.anomalies import Rules, append_events
 from trainprobe.compat.monitor.exchanges import ExchangeFilter
-from trainprobe.compat.monitor.frameworks import Pipeline
 from trainprobe.compat.monitor.requests import Record
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainprobe.capture.disk import ROW_BYTES
 from trainprobe.compat.config import Config
+from trainprobe.compat.monitor.adapters import NewAdapter
 from trainprobe.compat.monitor.outputs import append_rows
 from trainprobe.compat.monitor.requests import Record, Request
 from trainprobe.compat.monitor.session import Session
@@ -21,12 +22,14 @@ from trainprobe.store.tensors import write_npy
 
 
 class GradProbe:
-    def __init__(self, config: Config, model: Any, first_step: int) -> None:
+    def __init__(
+        self, config: Config, new_adapter: NewAdapter, model: Any, first_step: int
+    ) -> None:
         output_folder(config.dump_path)
         self._config, self._rows = config, dict[Key, dict[str, Any]]()
         self._request = Request(frozenset(["gradients"]), config.param_list)
         self._was_due = False
-        self.session = Session(self, model, None, first_step)
+        self.session = Session(self, new_adapter, model, None, first_step)
         self.session.on_tensor = self._summarise
         self.session.begin_step()
 

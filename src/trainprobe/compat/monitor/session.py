@@ -14,7 +14,7 @@ from trainprobe.capture.disk import JobDisk, stop_reason
 from trainprobe.capture.monitor.plan import Plan
 from trainprobe.capture.options import Spans
 from trainprobe.capture.selection import PatternSet
-from trainprobe.compat.monitor.frameworks import Chosen, framework_of
+from trainprobe.compat.monitor.adapters import Chosen, NewAdapter
 from trainprobe.compat.monitor.requests import Names, Record, Request
 from trainprobe.report.history_tables import readings
 from trainprobe.schema import history
@@ -37,7 +37,14 @@ class Client(Protocol):
 
 
 class Session:
-    def __init__(self, client: Client, model: Any, optimizer: Any, first_step: int = 0) -> None:
+    def __init__(
+        self,
+        client: Client,
+        new_adapter: NewAdapter,
+        model: Any,
+        optimizer: Any,
+        first_step: int = 0,
+    ) -> None:
         self.step = first_step
         self.on_tensor: Callable[[Key, Any], None] | None = None
         self._client, self._first_step, self._process = client, first_step, os.getpid()
@@ -47,7 +54,7 @@ class Session:
         self._disk: JobDisk | None = None
         self._turns: Counter[str] = Counter()
         self._skips, self._has_failed, self._is_open = 0, False, True
-        self.framework = framework = framework_of(model, optimizer, self, self._place)
+        self.framework = framework = new_adapter(model, optimizer, self, self._place)
         self.models, self.watch, self.sides = framework.models, framework.watch, framework.sides
         self.rank, self.watch.sampler.observer = framework.rank(), self._observe
         atexit.register(self.close)

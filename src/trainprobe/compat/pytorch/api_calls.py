@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping import forward_entries
 from trainprobe.compat.dumping.apis import COLLECTIVES, Api
 from trainprobe.compat.dumping.backward import needs_backward

@@ -10,13 +10,14 @@ import torch
 from msgspec.structs import replace
 
 from trainprobe.capture.journal import Journal
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Conclude
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
-from trainprobe.capture.torch.unwrapping import copy_to_host, from_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import copy_to_host, from_host
 from trainprobe.compat.config import PERTURBATIONS
 from trainprobe.compat.dump_writer import tensor_file_name
-from trainprobe.compat.pytorch.dumper import Dumper, save_tensor
+from trainprobe.compat.pt_files import save_tensor
+from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.selection import Call
 from trainprobe.replay import standards
 from trainprobe.replay.examination import KEPT_FAILURES, verdict

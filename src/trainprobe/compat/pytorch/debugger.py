@@ -10,6 +10,7 @@ from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.debugger import BaseDebugger, current
 from trainprobe.compat.monitor.grad_probe import GradProbe
 from trainprobe.compat.pytorch import internals
+from trainprobe.compat.pytorch.monitoring import PyTorch
 from trainprobe.compat.pytorch.patching import Patches
 from trainprobe.compat.pytorch.steps import Steps
 from trainprobe.schema.errors import TrainprobeError
@@ -34,7 +35,7 @@ class PrecisionDebugger(BaseDebugger):
         return Steps(config)
 
     def _probe(self, given: Any) -> Callable[[], None]:
-        return GradProbe(self._steps.config, given, self._steps.number).session.close
+        return GradProbe(self._steps.config, PyTorch, given, self._steps.number).session.close
 
     def _set_up(self) -> None:
         if self._steps.config.enable_dataloader:

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.dumper import BaseDumper
+from trainprobe.compat.pt_files import write_tensor
 from trainprobe.compat.pytorch import internals
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes
 from trainprobe.compat.pytorch.values import Values
-from trainprobe.store.atomic import atomic_output
-
-_save = torch.save  # before it is patched
 
 
 class Dumper(BaseDumper):
@@ -56,9 +53,4 @@ class Dumper(BaseDumper):
         return private.unobserved()
 
     def _save(self, tensor: Any, file: BinaryIO) -> None:
-        _save(tensor.cpu(), file)
-
-
-def save_tensor(tensor: torch.Tensor, path: Path) -> None:
-    with atomic_output(path) as scratch, scratch.open("wb") as file:
-        _save(tensor.cpu(), file)
+        write_tensor(tensor, file)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping.backward import CallBackward
 from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.pytorch import internals

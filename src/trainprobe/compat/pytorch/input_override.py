@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from trainprobe.capture.interventions.input_override import Exchange
-from trainprobe.capture.torch import private
-from trainprobe.capture.torch.unwrapping import from_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import from_host
 from trainprobe.compat.dumping.earlier_dumps import EarlierStep
 from trainprobe.formats.msprobe.folders import tensor_file
 from trainprobe.formats.tensor_files import read_tensor

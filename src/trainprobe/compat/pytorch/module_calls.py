@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping import forward_entries
 from trainprobe.compat.dumping.backward import needs_backward
 from trainprobe.compat.dumping.values import Entry

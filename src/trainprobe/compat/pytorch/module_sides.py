@@ -12,13 +12,13 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from trainprobe.capture.monitor.sampling import MOST_CALLS
 from trainprobe.capture.selection import PatternSet
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
+from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping.stacks import Stacks
-from trainprobe.compat.monitor.frameworks import Chosen, Place
+from trainprobe.compat.monitor.adapters import Chosen, Place
 from trainprobe.compat.monitor.requests import Request
 from trainprobe.compat.pytorch import gradients, internals
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes

@@ -7,7 +7,7 @@ from trainprobe.api.recording import record, session_of
 from trainprobe.api.session import open_session
 from trainprobe.capture.interventions.rerouting import UNTREATED, Rerouting, Treatment
 from trainprobe.capture.selection import PatternSet
-from trainprobe.capture.torch import private
+from trainprobe.capture.torch_base import private
 from trainprobe.compat.pytorch.api_checks import ApiChecks
 from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.selection import Call

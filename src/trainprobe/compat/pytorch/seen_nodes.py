@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from trainprobe.capture.torch import deep_graphs, private
+from trainprobe.capture.torch import deep_graphs
+from trainprobe.capture.torch_base import private
 
 _LOOKS_PER_RELEASE = 4096
 

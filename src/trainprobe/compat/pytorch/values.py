@@ -8,9 +8,9 @@ import torch
 from torch import distributed
 
 from trainprobe.capture.device.proofs import proven_fingerprints
-from trainprobe.capture.torch import private
-from trainprobe.capture.torch.host_fingerprint import check_storage, fingerprint_host
-from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name, has_data, unwrap
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.host_fingerprint import check_storage, fingerprint_host
+from trainprobe.capture.torch_base.unwrapping import copy_to_host, dtype_name, has_data, unwrap
 from trainprobe.compat import summaries
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.values import BaseValues, Described, Entry

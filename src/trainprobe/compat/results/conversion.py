@@ -63,7 +63,7 @@ def _hold_one_tensor(source: Path, target: Path) -> bool:
 
 def _write_pt(array: NDArray[Any], path: Path) -> None:
     try:
-        from trainprobe.compat.pytorch.dumper import save_tensor
+        from trainprobe.compat.pt_files import save_tensor
         from trainprobe.replay.torch.kernel import as_tensor
     except ImportError:
         raise TrainprobeError(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.operator_traits import OperatorTraits
-from trainprobe.capture.torch.unwrapping import copy_to_host, dtype_name
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import copy_to_host, dtype_name
 from trainprobe.replay.invocation import (
     Array,
     CannotRunError,

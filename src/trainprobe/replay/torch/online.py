@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from trainprobe.capture.journal import Journal
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import Conclude
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.settings import reduced_precision
-from trainprobe.capture.torch.unwrapping import copy_to_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import copy_to_host
 from trainprobe.replay import standards
 from trainprobe.replay.evidence import Evidence, Values, stating
 from trainprobe.replay.examination import MAX_ELEMENTS, examine, verdict

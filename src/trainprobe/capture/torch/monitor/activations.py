@@ -16,11 +16,11 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from trainprobe.capture.module_tree import joined
 from trainprobe.capture.monitor.sampling import MOST_CALLS, MOST_TENSORS
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, local_part
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, Key
 
 _ATTENTION = re.compile("attn|attention", re.IGNORECASE)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from trainprobe.capture.module_tree import joined
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.models import living_modules
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.run import WRAPPER_NAMES
 
 _INNER = ("optimizer", "optim", "base_optimizer", "chained_optimizers", "optimizers")

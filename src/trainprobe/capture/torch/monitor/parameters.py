@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
 from trainprobe.capture.torch.settings import reduced_precision
-from trainprobe.capture.torch.unwrapping import copy_to_host
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.unwrapping import copy_to_host
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
 

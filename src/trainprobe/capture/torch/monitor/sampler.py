@@ -8,10 +8,11 @@ import torch
 
 from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.monitor.sampling import UNDERFLOWING, BaseSampler, Metric
-from trainprobe.capture.torch import distributed, private
-from trainprobe.capture.torch.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.monitor import health
-from trainprobe.capture.torch.unwrapping import dtype_name, has_data, unwrap
+from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
+from trainprobe.capture.torch_base.unwrapping import dtype_name, has_data, unwrap
 from trainprobe.schema.history import Key, Series
 
 

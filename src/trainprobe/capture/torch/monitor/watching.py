@@ -15,7 +15,6 @@ from trainprobe.capture.monitor.plan import OF_MODULES, Plan
 from trainprobe.capture.monitor.readings import Scales
 from trainprobe.capture.monitor.sampling import Metric
 from trainprobe.capture.monitor.watch import Owner, Watch
-from trainprobe.capture.torch import private
 from trainprobe.capture.torch.compile_gate import CompileGate
 from trainprobe.capture.torch.monitor import names
 from trainprobe.capture.torch.monitor.activations import Activations
@@ -23,6 +22,7 @@ from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
 from trainprobe.capture.torch.optimizers import Arguments, ScalerPatch, with_closure_wrapped
+from trainprobe.capture.torch_base import private
 from trainprobe.schema.history import REPLICATED, Block, Closing
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from trainprobe.api.recording import record
-from trainprobe.capture.torch.unwrapping import copy_to_host
+from trainprobe.capture.torch_base.unwrapping import copy_to_host
 from trainprobe.compat.dump_writer import copy_dump
-from trainprobe.compat.pytorch.dumper import save_tensor
+from trainprobe.compat.pt_files import save_tensor
 from trainprobe.compat.results.precheck.arguments import Arguments
 from trainprobe.compat.results.precheck.calls import RESULTS, ApiCall, Half, Replayed, Way, skipped
 from trainprobe.compat.results.precheck.inputs import Elements

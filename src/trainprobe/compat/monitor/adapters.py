@@ -34,7 +34,7 @@ class Sides(Protocol):
     def remove(self) -> None: ...
 
 
-class Framework(Protocol):
+class Adapter(Protocol):
     models: list[Any]
     watch: Any
 
@@ -68,13 +68,4 @@ class Framework(Protocol):
     def close(self) -> None: ...
 
 
-def framework_of(model: Any, optimizer: Any, owner: Owner, place: Place) -> Framework:
-    """Imports only the one that the model is of."""
-    first = model[0] if isinstance(model, list | tuple) and model else model
-    if any(kind.__module__.startswith("mindspore.") for kind in type(first).__mro__):
-        from trainprobe.compat.mindspore.monitoring import MindSpore
-
-        return MindSpore(model, optimizer, owner, place)
-    from trainprobe.compat.pytorch.monitoring import PyTorch
-
-    return PyTorch(model, optimizer, owner, place)
+NewAdapter = Callable[[Any, Any, Owner, Place], Adapter]  # from the model and the optimizer

@@ -12,6 +12,7 @@ from trainprobe.compat.monitor.collection import Collection
 from trainprobe.compat.monitor.requests import EVERYTHING, Record, Request
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings, config_file, read_settings
+from trainprobe.compat.trainer_monitors.adapters import adapter_for
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.paths import user_path
@@ -108,7 +109,7 @@ class _Run:
         self._path, self._root = path, user_path(root).absolute()
         self._is_dynamic = os.environ.get("DYNAMIC_MONITOR", "").strip().lower() in ("true", "1")
         self._stamp, self._needs_structure = self._file_stamp(), settings.prints_structure
-        self.session = Session(self, model, optimizer, first)
+        self.session = Session(self, adapter_for, model, optimizer, first)
         self._pipeline = self.session.framework.pipeline(group)
         self._collection = self._collect(settings)
         self._is_on = settings.is_on or not self._is_dynamic

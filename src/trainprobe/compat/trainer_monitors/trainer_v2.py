@@ -15,6 +15,7 @@ from trainprobe.compat.monitor.settings import (
     config_file,
     read_settings_v2,
 )
+from trainprobe.compat.trainer_monitors.adapters import adapter_for
 from trainprobe.schema import history
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import output_folder
@@ -65,7 +66,7 @@ class _Run:
         self._settings, self._count = settings, 0
         self._exchanges = ExchangeFilter(settings.collectives)
         self._span = settings.schedule.span_of(first - 1) if first else ""
-        self.session = Session(self, model, optimizer, first)
+        self.session = Session(self, adapter_for, model, optimizer, first)
 
     def request(self, step: int) -> Request | None:
         is_due = self._settings.schedule.wants(step, self.session.rank, self._count)
