@@ -1,7 +1,6 @@
-"""Acts when the script imports a module or calls a function, without importing anything for it."""
+"""Acts when the script imports a module, without importing anything for it."""
 
 import builtins
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Around = Callable[..., Any]  # is given the original function, and then its arguments
+from trainprobe.capture.patching import wrap
 
 
 class _Finder:
@@ -65,24 +64,6 @@ def after_import(name: str, action: Callable[[Any], object]) -> Iterator[None]:
             sys.meta_path.remove(finder)
 
 
-@contextmanager
-def wrapped(home: Any, name: str, around: Around) -> Iterator[None]:
-    """References that the script has taken meanwhile call the original afterwards."""
-    original, is_active = getattr(home, name), True
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if is_active else original(*args, **kwargs)
-
-    setattr(home, name, wrapper)
-    try:
-        yield
-    finally:
-        is_active = False
-        if getattr(home, name) is wrapper:
-            setattr(home, name, original)
-
-
 def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -96,11 +77,12 @@ def on_main_thread(name: str, action: Callable[[], object]) -> Iterator[None]:
         return
     pending = [action]
 
-    def around(original: Any, module: str, *args: Any, **kwargs: Any) -> Any:
-        result = original(module, *args, **kwargs)
+    def around(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = original(*args, **kwargs)
+        module = args[0] if args else kwargs["name"]
         if pending and module.partition(".")[0] == name and is_main_thread():
             pending.pop()()
         return result
 
-    with wrapped(builtins, "__import__", around):
+    with wrap(builtins, "__import__", around):
         yield

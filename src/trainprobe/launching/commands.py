@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from trainprobe.capture.script_hooks import wrapped
+from trainprobe.capture.patching import wrap
 from trainprobe.schema.errors import warn
 
 _LAUNCHERS = re.compile(
@@ -32,16 +32,16 @@ def warn_of_unrecorded(undo: ExitStack) -> None:
             told.add(what)
             warn(f"the script starts {what} in a process that is not recorded. {_REMEDY}")
 
-    def around_command(place: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_command(place: int, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with suppress(TypeError):  # the original says what is wrong
             tell(_training_in(args[place] if len(args) > place else kwargs.get("args", "")))
         return original(*args, **kwargs)
 
-    def around_fork(original: Any) -> Any:
+    def around_fork(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         caller = sys._getframe(2).f_code.co_filename
         if not any(part in caller for part in _LIBRARIES):
             tell("a copy of itself, with os.fork(),")
-        return original()
+        return original(*args, **kwargs)
 
     for home, name, place in (
         (subprocess.Popen, "__init__", 1),
@@ -52,9 +52,9 @@ def warn_of_unrecorded(undo: ExitStack) -> None:
         (os, "posix_spawnp", 1),
     ):
         if hasattr(home, name):
-            undo.enter_context(wrapped(home, name, partial(around_command, place)))
+            undo.enter_context(wrap(home, name, partial(around_command, place)))
     if hasattr(os, "fork"):
-        undo.enter_context(wrapped(os, "fork", around_fork))
+        undo.enter_context(wrap(os, "fork", around_fork))
 
 
 def _training_in(command: Any) -> str:

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from trainprobe.capture import frameworks, ranks, script_hooks
+from trainprobe.capture.patching import wrap
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, RunClaim, Standing, group_of_ranks
 from trainprobe.schema.errors import warn
@@ -101,13 +102,11 @@ class Process:
         self._undo.enter_context(files.started_in(self.job.directory))
         for module, name in _GROUP_MAKERS[self.job.framework]:
 
-            def wrap(home: Any, name: str = name) -> None:
+            def follow(home: Any, name: str = name) -> None:
                 if hasattr(home, name):
-                    self._undo.enter_context(
-                        script_hooks.wrapped(home, name, self._around_new_group)
-                    )
+                    self._undo.enter_context(wrap(home, name, self._around_new_group))
 
-            self._undo.enter_context(script_hooks.after_import(module, wrap))
+            self._undo.enter_context(script_hooks.after_import(module, follow))
         if not self.job.is_monitor:
             from trainprobe.api.recording import session_of
 
@@ -148,7 +147,7 @@ class Process:
         rank: tuple[int, int] = settings.rank_and_world_size()
         return rank
 
-    def _around_new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_new_group(self, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = original(*args, **kwargs)
         is_destroyed = args[:1] == (None,) and self.job.framework == frameworks.TORCH
         if (

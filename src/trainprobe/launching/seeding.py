@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from trainprobe.capture import frameworks
-from trainprobe.capture.script_hooks import after_import, wrapped
+from trainprobe.capture.patching import wrap
+from trainprobe.capture.script_hooks import after_import
 
 
 def seed_on_import(seed: int, undo: ExitStack) -> None:
@@ -38,11 +39,11 @@ def _seed_torch(seed: int, undo: ExitStack, torch: Any) -> None:
 def _seed_mindspore(seed: int, undo: ExitStack, mindspore: Any) -> None:
     from trainprobe.capture.mindspore import settings
 
-    def once_more(original: Any, *args: Any, **kwargs: Any) -> None:
+    def once_more(original: Any, args: Any, kwargs: dict[str, Any]) -> None:
         with suppress(RuntimeError):  # MindSpore refuses a second call, and ours was the first
             original(*args, **kwargs)
 
     import_module("numpy.random")
     settings.seed_framework(seed, True)
     for home in mindspore, mindspore.device_manager:
-        undo.enter_context(wrapped(home, "set_deterministic", once_more))
+        undo.enter_context(wrap(home, "set_deterministic", once_more))

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.capture import frameworks, ranks
-from trainprobe.capture.script_hooks import after_import, wrapped
+from trainprobe.capture.patching import wrap
+from trainprobe.capture.script_hooks import after_import
 from trainprobe.launching import commands
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, Standing, group_of_ranks
@@ -77,19 +78,20 @@ class Following:
         return bool(module and self._count and any(not p.daemon for p in module.active_children()))
 
     def _follow_starts(self, module: Any) -> None:
-        self._undo.enter_context(wrapped(module.BaseProcess, "start", self._around_start))
-        self._undo.enter_context(wrapped(module.BaseProcess, "join", self._around_join))
+        self._undo.enter_context(wrap(module.BaseProcess, "start", self._around_start))
+        self._undo.enter_context(wrap(module.BaseProcess, "join", self._around_join))
 
     def _follow_spawns(self, module: Any) -> None:
-        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def around(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             data = original(*args, **kwargs)
             if ticket := getattr(self._starting, "ticket", None):
                 data["trainprobe"] = _BeforeMain(ticket)
             return data
 
-        self._undo.enter_context(wrapped(module, "get_preparation_data", around))
+        self._undo.enter_context(wrap(module, "get_preparation_data", around))
 
-    def _around_start(self, start: Any, worker: Any) -> Any:
+    def _around_start(self, start: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        worker = args[0]
         try:
             ticket = self._ticket_for(worker)
         except OSError as error:
@@ -109,7 +111,7 @@ class Following:
             if batch is not None:
                 batch.tell(_OPEN)
 
-    def _around_join(self, join: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_join(self, join: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         batch, self._batch = self._batch, None
         if batch is not None:
             batch.tell(_CLOSED)

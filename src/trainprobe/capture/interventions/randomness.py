@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
+from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.errors import warn
 
@@ -37,10 +37,10 @@ def dropout_off() -> Iterator[None]:
     with ExitStack() as patches:
         for name in (name + suffix for name in _DROPOUTS for suffix in ("", "_")):
             for owner in torch, functions:
-                patches.enter_context(patch.object(owner, name, keep_all))
+                patches.enter_context(Patch(owner, name, keep_all))
         for name in _RECURRENT:
-            patches.enter_context(patch.object(functions, name, recurrent(getattr(torch, name))))
-        patches.enter_context(patch.object(functional, "scaled_dot_product_attention", attention))
+            patches.enter_context(Patch(functions, name, recurrent(getattr(torch, name))))
+        patches.enter_context(Patch(functional, "scaled_dot_product_attention", attention))
         yield
 
 

@@ -5,7 +5,6 @@ are not recorded, and after a recording has failed.
 """
 
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -25,8 +24,8 @@ from trainprobe.capture.selection import PatternSet, Selection, enclosing_paths
 from trainprobe.capture.torch import deep_graphs
 from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.models import Models
-from trainprobe.capture.torch.modules import call_arguments, has_ended
-from trainprobe.capture.torch.optimizers import ScalerPatch
+from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments, has_ended
+from trainprobe.capture.torch.optimizers import wrap_scaler_step
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.errors import warn
 from trainprobe.schema.records import NONE
@@ -66,12 +65,10 @@ class WhatIf:
         self.replaced: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __enter__(self) -> "WhatIf":
-        hooks = nn.modules.module
         for handle in (
-            hooks.register_module_forward_pre_hook(self._before),
-            hooks.register_module_forward_hook(self._after, always_call=True),
+            ModuleHooks(self._before, self._after, after_errors=True),
             register_optimizer_step_post_hook(self._after_update),
-            ScalerPatch(self._around_scaler),
+            wrap_scaler_step(self._around_scaler),
         ):
             self._undo.callback(handle.remove)
         if self._widen or self._on_cpu:
@@ -109,12 +106,7 @@ class WhatIf:
         self._mode.paused = False
         self._updated |= bool(region.optimizers)
 
-    def _before(self, module: nn.Module, args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return None
-        return self._enter(module, args, sys._getframe(1))
-
-    def _enter(self, module: nn.Module, args: Any, frame: FrameType) -> Any:
+    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> Any:
         in_backward, calls = private.graph_task() != -1, self._calls
         if threading.get_ident() != self._thread and not in_backward:
             return None
@@ -144,9 +136,7 @@ class WhatIf:
             return self._replace_inputs(entry, args, frame)
         return None
 
-    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def _after(self, module: nn.Module, args: Any, result: Any, frame: FrameType) -> None:
         if threading.get_ident() == self._thread or private.graph_task() != -1:
             self.replaced = []
             if self._calls and self._calls[-1].module is module:
@@ -189,13 +179,10 @@ class WhatIf:
         if not torch.compiler.is_compiling():
             self._updated = True
 
-    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        def scaler_step(*args: Any, **kwargs: Any) -> Any:
-            result = step(*args, **kwargs)
-            self._updated = True  # also if it skipped the update
-            return result
-
-        return scaler_step
+    def _around_scaler(self, step: Callable[[], Any], scaler: Any, optimizer: Any) -> Any:
+        result = step()
+        self._updated = True  # also if it skipped the update
+        return result
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings and len(self.warnings) < _MAX_WARNINGS:

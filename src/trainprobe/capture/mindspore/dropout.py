@@ -8,6 +8,7 @@ import mindspore as ms
 
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.private import unobserved
+from trainprobe.capture.patching import wrap
 
 _WITH_MASK = ("Dropout", "Dropout2D", "Dropout3D", "DropoutExt")
 _WITHOUT_MASK = ("FuncDropoutExt", "Dropout2dExt")
@@ -28,5 +29,5 @@ def dropout_off() -> Iterator[None]:
     with ExitStack() as undo:
         for name in *_WITH_MASK, *_WITHOUT_MASK:
             if primitive := private.primitive_class(name):
-                undo.callback(private.Patch(primitive, "__call__", keep_all).remove)
+                undo.enter_context(wrap(primitive, "__call__", keep_all))
         yield

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from typing import Any
 
@@ -21,40 +21,6 @@ GRAPH_ENTRY = ms.nn.Cell, "compile_and_run"
 FORWARD_ENTRY = ms.ops.composite.base, "_pynative_func_grad_forward"
 SCALING = "grad_scale_map", "grad_unscale_map"  # the compiled functions behind a LossScaler
 _BYTECODE_HOMES = "mindspore.graph._utils.pijit_context", "mindspore.common._pijit_context"
-
-Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-
-class Patch:
-    """A method, wrapped on its class. Hooks on Cells and tensors would be compiled in by jit."""
-
-    def __init__(self, home: Any, name: str, around: Around) -> None:
-        inner, self._own = getattr(home, name), vars(home).get(name)
-        self._home, self._name, self._is_removed = home, name, False
-
-        @functools.wraps(inner)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return inner(*args, **kwargs) if self._is_removed else around(inner, args, kwargs)
-
-        self._wrapper = wrapper
-        setattr(home, name, wrapper)
-
-    def lift(self) -> bool:
-        """False if another's wrapper lies on top of this one."""
-        if vars(self._home).get(self._name) is not self._wrapper:
-            return False
-        if self._own is None:
-            delattr(self._home, self._name)
-        else:
-            setattr(self._home, self._name, self._own)
-        return True
-
-    def put_back(self) -> None:
-        setattr(self._home, self._name, self._wrapper)
-
-    def remove(self) -> None:
-        self._is_removed = True
-        self.lift()
 
 
 @contextmanager

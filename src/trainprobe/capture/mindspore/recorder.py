@@ -17,6 +17,7 @@ from trainprobe.capture.mindspore.cells import Cells
 from trainprobe.capture.mindspore.compiled import CompiledCalls
 from trainprobe.capture.mindspore.config import Keeper
 from trainprobe.capture.mindspore.context import Checker, Context, flattened, tensors_of
+from trainprobe.capture.mindspore.module_hooks import follow_cell_calls
 from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, as_models
 from trainprobe.capture.mindspore.operators import Operators
 from trainprobe.capture.mindspore.settings import rank_and_world_size
@@ -24,6 +25,7 @@ from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.options import Options, refuse_torch_options
+from trainprobe.capture.patching import Around, Patch, wrap
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.supervision import Supervisor
 from trainprobe.schema.errors import DivergenceError, TrainprobeError
@@ -62,8 +64,8 @@ class MindSporeRecorder:
         self._recording = Recording(folder, header, options, self, supervisor)
         self.disk = self._recording.disk
         self._setup, self._waiting = Keeper(folder, header.rank), wait_for_model
-        self._in_bytecode: list[tuple[Callable[[Any], None], list[private.Patch]]] = []
-        self._patches: list[private.Patch] = []
+        self._in_bytecode: list[tuple[Callable[[Any], None], list[Patch]]] = []
+        self._patches: list[Patch] = []
         self._operators: Operators | None = None
         try:
             with self._recording.journal.lock:
@@ -90,7 +92,7 @@ class MindSporeRecorder:
         self._compiled = CompiledCalls(
             context, self._cells, self._backward, self._updates, self._operators
         )
-        self._patch(ms.nn.Cell, "__call__", self._around_cell)
+        self._patches.append(follow_cell_calls(self._around_cell))
         self._traced = list(self._patches)
         if capture := private.bytecode_capture():
             self._patch(capture, "__enter__", self._around_bytecode_start)
@@ -164,8 +166,8 @@ class MindSporeRecorder:
             if self._operators is not None:
                 self._operators.choose_again()
 
-    def _patch(self, home: Any, name: str, around: private.Around) -> None:
-        self._patches.append(private.Patch(home, name, around))
+    def _patch(self, home: Any, name: str, around: Around) -> None:
+        self._patches.append(wrap(home, name, around))
 
     def _around_cell(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         context, recording = self._context, self._recording

@@ -12,11 +12,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Protocol
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
+from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.errors import warn
@@ -57,7 +57,7 @@ class CompileGate:
         if private.compiler_is_loaded():
             self._watch()
         else:  # loading it takes seconds, which a script that compiles nothing should not pay
-            self._undo.enter_context(patch.object(torch, "compile", self._lazily(torch.compile)))
+            self._undo.enter_context(Patch(torch, "compile", self._lazily(torch.compile)))
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -93,9 +93,7 @@ class CompileGate:
                 self._region = region
                 self._lifted.enter_context(private.own_hooks_lifted())
                 self._lifted.enter_context(private.own_modes_lifted())
-                scaler = torch.amp.GradScaler
-                self._lifted.callback(setattr, scaler, "step", scaler.step)
-                scaler.step = self._scaler_step  # type: ignore[method-assign]
+                self._lifted.enter_context(Patch(torch.amp.GradScaler, "step", self._scaler_step))
 
     def _leave(self, region: Region, result: Any) -> None:
         self._region = None

@@ -9,7 +9,7 @@ from torch import nn
 from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.context import Context, flattened
-from trainprobe.capture.torch.modules import ModuleHooks
+from trainprobe.capture.torch.modules import ModuleRecorder
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch_base import private
@@ -22,7 +22,7 @@ class CompiledCalls:
     def __init__(
         self,
         context: Context,
-        modules: ModuleHooks,
+        modules: ModuleRecorder,
         optimizers: OptimizerHooks,
         mode: OperatorMode | None,
     ) -> None:

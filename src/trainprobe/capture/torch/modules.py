@@ -1,10 +1,5 @@
-"""Records module calls, through global hooks.
+"""Records module calls."""
 
-Global hooks leave the model untouched: it can be copied or pickled while it is recorded, and
-fast paths that look for hooks on a module stay on.
-"""
-
-import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -20,39 +15,34 @@ from trainprobe.capture.module_tree import Entry
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.recording import Scope
 from trainprobe.capture.torch import distributed
-from trainprobe.capture.torch.context import Context, flattened
+from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments, has_ended
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import NONE, OTHER_THREAD, Phase
 
 
-class ModuleHooks(ModuleCalls):
+class ModuleRecorder(ModuleCalls):
     def __init__(
         self, context: Context, state: StateRecorder, on_root_forward: Callable[[Flattened], None]
     ) -> None:
         super().__init__(context, state)
         self._context, self._on_root_forward = context, on_root_forward
-        self._handles: list[Any] = []
+        self._hooks: ModuleHooks | None = None
 
     def switch(self, on: bool) -> None:
-        """Even an idle global hook sends every module call down a slower path."""
-        if on and not self._handles:
-            hooks = nn.modules.module
-            self._handles.append(hooks.register_module_forward_pre_hook(self._before))
-            self._handles.append(hooks.register_module_forward_hook(self._after, always_call=True))
-        while self._handles and not on:
-            self._handles.pop().remove()
+        if on and self._hooks is None:
+            self._hooks = ModuleHooks(self._before, self._after, after_errors=True)
+        elif not on and self._hooks is not None:
+            self._hooks.remove()
+            self._hooks = None
 
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
         recording = self._recording
         if recording.live or recording.updated:
-            self._context.guarded(self.enter, module, args, sys._getframe(1))
+            self._context.guarded(self.enter, module, args, frame)
 
-    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def _after(self, module: nn.Module, args: Any, result: Any, frame: FrameType) -> None:
         scopes = self._recording.scopes
         if scopes and not (scopes[-1].late_hook and scopes[-1].owner is module):
             self._after_own_hooks(module, args, result)
@@ -157,17 +147,3 @@ class ModuleHooks(ModuleCalls):
             known = weakref.ref(tensor), number, self._new_boundary(tensor, name, call, scope)
             self._boundaries[id(tensor)] = known
         return known[2]
-
-
-def call_arguments(args: Any, frame: FrameType) -> Flattened:
-    leaves = flattened(args=args)
-    for name, value in private.keyword_arguments(frame).items():
-        leaves.add(name, value)
-    return leaves
-
-
-def has_ended(call: FrameType | None, frame: FrameType | None) -> bool:
-    """A KeyboardInterrupt leaves a module without calling its hooks."""
-    while frame is not None and frame is not call:
-        frame = frame.f_back
-    return frame is None

@@ -10,6 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from trainprobe.capture.patching import Patch, wrap
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.schema.records import Phase
@@ -18,27 +19,27 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def with_closure_wrapped(
-    args: Any, kwargs: dict[str, Any], wrap: Callable[[Any, Any], Any]
+    args: Any, kwargs: dict[str, Any], around: Callable[[Any, Any], Any]
 ) -> Arguments | None:
     """The arguments of an optimizer's `step`, itself first. None if it is given no closure."""
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": wrap(kwargs["closure"], args[0])}
+        return args, {**kwargs, "closure": around(kwargs["closure"], args[0])}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], wrap(args[1], args[0]), *args[2:]), kwargs
+        return (args[0], around(args[1], args[0]), *args[2:]), kwargs
     return None
 
 
-class ScalerPatch:
-    """The one patch: when a gradient scaler skips an update, no hook fires."""
+def wrap_scaler_step(around: Callable[[Callable[[], Any], Any, Any], Any]) -> Patch:
+    """When a gradient scaler skips an update, no hook fires.
 
-    def __init__(self, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self._original = torch.amp.GradScaler.step
-        self._patched = functools.wraps(self._original)(around(self._original))
-        torch.amp.GradScaler.step = self._patched  # type: ignore[method-assign]
+    `around` is given the call that it is to make, the scaler and the optimizer.
+    """
 
-    def remove(self) -> None:
-        if torch.amp.GradScaler.step is self._patched:
-            torch.amp.GradScaler.step = self._original  # type: ignore[method-assign]
+    def step(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
+        return around(functools.partial(original, *args, **kwargs), args[0], optimizer)
+
+    return wrap(torch.amp.GradScaler, "step", step)
 
 
 class OptimizerHooks:
@@ -58,7 +59,7 @@ class OptimizerHooks:
         return [
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
-            ScalerPatch(self._around_scaler),
+            wrap_scaler_step(self._around_scaler),
         ]
 
     def after_unseen_update(self, optimizer: Any, with_gradients: bool) -> None:
@@ -89,17 +90,14 @@ class OptimizerHooks:
 
         return run_closure
 
-    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            updates = self._updates
-            self.scaled |= self._recording.live and scaler.is_enabled()
-            result = step(scaler, optimizer, *args, **kwargs)
-            if self._updates == updates and hasattr(optimizer, "param_groups"):
-                self._run(self._begin, optimizer)
-                self._run(self._end, optimizer)
-            return result
-
-        return scaler_step
+    def _around_scaler(self, step: Callable[[], Any], scaler: Any, optimizer: Any) -> Any:
+        updates = self._updates
+        self.scaled |= self._recording.live and scaler.is_enabled()
+        result = step()
+        if self._updates == updates and hasattr(optimizer, "param_groups"):
+            self._run(self._begin, optimizer)
+            self._run(self._end, optimizer)
+        return result
 
     def _run(self, action: Callable[[Any], None], optimizer: Any) -> None:
         if self._context.on_own_thread():

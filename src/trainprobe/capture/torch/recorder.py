@@ -19,7 +19,7 @@ from trainprobe.capture.torch import deep_graphs
 from trainprobe.capture.torch.compiled_calls import CompiledCalls
 from trainprobe.capture.torch.config import Keeper
 from trainprobe.capture.torch.context import Checker, Context
-from trainprobe.capture.torch.modules import ModuleHooks
+from trainprobe.capture.torch.modules import ModuleRecorder
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import rank_and_world_size, reduced_precision
@@ -84,7 +84,7 @@ class TorchRecorder:
             self._context = context = Context(self._recording, models, checker, self._what_if)
             self._state = StateRecorder(context)
             self._borrower = self._lender and Borrower(context, self._lender)
-            self._modules = ModuleHooks(context, self._state, self._on_root_forward)
+            self._modules = ModuleRecorder(context, self._state, self._on_root_forward)
             self._optimizers = OptimizerHooks(
                 context, self._state, self._before_update, self._switch_module_hooks
             )

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch.utils import _python_dispatch
 
-from trainprobe.capture.script_hooks import after_import, wrapped
+from trainprobe.capture.patching import Patch, wrap
+from trainprobe.capture.script_hooks import after_import
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 ENGINE_ENTRIES = ("_engine_run_backward",)
@@ -284,23 +284,23 @@ def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitS
             return bool(has_any and has_any())
 
     _never_compile(switch)
-    undo.enter_context(patch.object(compiler, "_maybe_set_eval_frame", switch))
+    undo.enter_context(Patch(compiler, "_maybe_set_eval_frame", switch))
     if has_any := getattr(hooks, "_has_any_global_hook", None):
-        undo.enter_context(patch.object(hooks, "_has_any_global_hook", has_other_hooks))
+        undo.enter_context(Patch(hooks, "_has_any_global_hook", has_other_hooks))
     return True
 
 
 def hide_from_export(undo: ExitStack) -> None:
     """torch.export runs the model on fake tensors, and its strict form refuses global hooks."""
 
-    def unseen(export: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def unseen(export: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with own_hooks_lifted():
             return export(*args, **kwargs)
 
-    def wrap(tracer: Any) -> None:
-        undo.enter_context(wrapped(tracer, "_export", unseen))
+    def hide(tracer: Any) -> None:
+        undo.enter_context(wrap(tracer, "_export", unseen))
 
-    undo.enter_context(after_import("torch.export._trace", wrap))
+    undo.enter_context(after_import("torch.export._trace", hide))
 
 
 def compiled_call(frame: FrameType) -> CompiledCall:
@@ -333,7 +333,7 @@ def own_modes_lifted() -> Iterator[None]:
         if stack and is_ours and not hasattr(TorchDispatchMode, "ignore_compile_internals"):
             undo.enter_context(_modes_lifted(len(stack)))
             for flag in "_is_in_torch_dispatch_mode", "_is_in_non_infra_torch_dispatch_mode":
-                undo.enter_context(patch.object(_python_dispatch, flag, False))
+                undo.enter_context(Patch(_python_dispatch, flag, False))
         yield
 
 

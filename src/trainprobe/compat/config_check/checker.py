@@ -1,18 +1,16 @@
 """`ConfigChecker`."""
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from trainprobe.capture.config.files import add_file
 from trainprobe.capture.torch.config import batch_samples, never_raising, take_setup, weight_samples
-from trainprobe.capture.torch.modules import call_arguments
+from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments
 from trainprobe.capture.torch.recorder import as_models
 from trainprobe.capture.torch.settings import rank_and_world_size
 from trainprobe.compat.config_check.packing import write_pack
@@ -52,8 +50,7 @@ class ConfigChecker:
             _random_calls.finish(self._setup)
         self._write()
         if self._models:
-            # A global hook leaves the model as it is, to be copied or pickled.
-            self._hook = nn.modules.module.register_module_forward_pre_hook(self._before)
+            self._hook = ModuleHooks(self._before)
 
     @staticmethod
     def apply_patches(fmk: str = "pytorch") -> None:
@@ -71,14 +68,14 @@ class ConfigChecker:
     def _write(self) -> None:
         write_pack(self._path, rank_and_world_size()[0], self._setup)
 
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and module is self._models[0]:
+    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+        if module is self._models[0]:
             self._calls += 1
             if self._calls >= FIRST_CALLS:
                 self._hook.remove()
             if os.getpid() == self._process:
                 with never_raising():
-                    self._add_call(self._calls - 1, args, sys._getframe(1))
+                    self._add_call(self._calls - 1, args, frame)
 
     def _add_call(self, call: int, args: Any, frame: FrameType) -> None:
         if not call:

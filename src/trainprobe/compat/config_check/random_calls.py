@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainprobe.capture.patching import Patches
 from trainprobe.compat.dumping.stacks import Stacks
-from trainprobe.compat.pytorch.patching import Patches
+from trainprobe.compat.pytorch.patching import stand_in
 from trainprobe.compat.pytorch.seeding import DRAWS
 from trainprobe.formats.msprobe.config_packs import RANDOM_FUNCTIONS
 from trainprobe.schema.config import Draws, Setup
@@ -36,7 +37,9 @@ class RandomCalls:
         self._patches = Patches()
         owners = {f"{p}.{name}": owner for p, (owner, ns) in DRAWS.items() for name in ns.split()}
         for api, owner in (owners | {api: pair[0] for api, pair in _SEEDERS.items()}).items():
-            self._patches.add(owner, api.rpartition(".")[2], functools.partial(self._count, api))
+            self._patches.add(
+                stand_in(owner, api.rpartition(".")[2], functools.partial(self._count, api))
+            )
 
     def finish(self, setup: Setup) -> None:
         """Puts the functions back, and adds what was seen of them."""

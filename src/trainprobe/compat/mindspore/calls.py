@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from mindspore import nn
 
+from trainprobe.capture.mindspore.module_hooks import follow_cell_calls
 from trainprobe.capture.mindspore.monitor.names import OPTIMIZERS, unwrapped
+from trainprobe.capture.patching import Patches, wrap
 from trainprobe.compat.dumping import forward_entries
 from trainprobe.compat.dumping.apis import COLLECTIVES, Api
 from trainprobe.compat.dumping.backward import needs_backward
@@ -14,7 +16,6 @@ from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.mindspore import internals
 from trainprobe.compat.mindspore.dumper import Dumper
 from trainprobe.compat.mindspore.gradients import Backward, ParameterGradients, Source, source_of
-from trainprobe.compat.mindspore.patching import Patches
 from trainprobe.compat.selection import Call
 
 _Function = Callable[..., Any]
@@ -51,15 +52,17 @@ class Calls:
     def patch(self, apis: Sequence[Api]) -> None:
         patches = self.patches
         patches.remove()
-        patches.add(nn.Cell, "__call__", self._around_cell)
-        patches.add(type(internals.executor), "grad", self._around_backward)
-        patches.add(internals.JIT_CALLS, "__call__", self._around_jit)
-        patches.add(internals.CELL_COMPILER, "compile", self._around_compiler)
+        patches.add(follow_cell_calls(self._around_cell))
+        patches.add(wrap(type(internals.executor), "grad", self._around_backward))
+        patches.add(wrap(internals.JIT_CALLS, "__call__", self._around_jit))
+        patches.add(wrap(internals.CELL_COMPILER, "compile", self._around_compiler))
         for api in apis:
-            patches.add(api.owner, api.attribute, functools.partial(self._around_api, api.stem))
+            patches.add(
+                wrap(api.owner, api.attribute, functools.partial(self._around_api, api.stem))
+            )
         kinds = {type(held) for held, stem in self._stems.values() if stem.startswith("Primitive.")}
         for kind in kinds if apis else ():
-            patches.add(kind, "__call__", self._around_primitive)
+            patches.add(wrap(kind, "__call__", self._around_primitive))
 
     def _is_due(self) -> bool:
         dumper = self._dumper

@@ -10,6 +10,7 @@ import mindspore as ms
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.capture.mindspore.module_hooks import follow_cell_calls
 from trainprobe.capture.mindspore.monitor import names
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
 from trainprobe.capture.mindspore.monitor.watching import MindSporeWatch
@@ -19,7 +20,6 @@ from trainprobe.capture.nested import Flattened
 from trainprobe.capture.selection import PatternSet
 from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.mindspore import internals
-from trainprobe.compat.mindspore.patching import Patches
 from trainprobe.compat.monitor.adapters import Chosen, Pipeline, Place
 from trainprobe.compat.monitor.requests import Request
 from trainprobe.schema.dtypes import is_discrete
@@ -85,7 +85,7 @@ class MindSpore:
         return str(tensor.dtype.name).capitalize().replace("Bf", "BF").replace("Ui", "UI")
 
     def close(self) -> None:
-        self.sides.patches.remove()
+        self.sides.patch.remove()
         self.watch.close()
 
 
@@ -97,9 +97,8 @@ class _CellSides:
         self._cells: dict[int, tuple[str, Any, bool, bool]] = {}
         self._turns, self._epoch, self._request = Counter[str](), 0, Request()
         self._is_told = False
-        # Once and for all: wrappers that come and go out of turn would pile up.
-        self.patches = Patches()
-        self.patches.add(ms.nn.Cell, "__call__", self._around)
+        # Once and for all: a wrapper that has been put on top keeps calling this one.
+        self.patch = follow_cell_calls(self._around)
 
     def look(self, models: Sequence[Any], chosen: Chosen, request: Request) -> None:
         if (chosen.linear or chosen.attention) and not self._is_told:

@@ -8,7 +8,7 @@ import mindspore as ms
 
 from trainprobe.capture.mindspore import settings
 from trainprobe.capture.mindspore.dropout import dropout_off
-from trainprobe.compat.dumping.patching import Around, BasePatches
+from trainprobe.capture.patching import Patch
 from trainprobe.compat.dumping.seeds import check_seeding
 
 _LAYERS, _FUNCTIONS = re.compile(r"Dropout(\dd)?(Ext)?"), re.compile(r"dropout(\dd)?(_ext)?")
@@ -25,12 +25,7 @@ def _dropout(
     return input
 
 
-class _WithoutDropout(BasePatches):
-    def _stand_in(self, owner: Any, attribute: str, around: Around) -> Any:
-        return around
-
-
-_patches, _undo = _WithoutDropout(), ExitStack()
+_undo = ExitStack()
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:
@@ -45,10 +40,9 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> 
     _undo.close()
     if rm_dropout:
         _undo.enter_context(dropout_off())  # the primitives, which only PyNative calls
-        _undo.callback(_patches.remove)
         for home in ms.nn.layer.basic, ms.mint.nn:
             for name in filter(_LAYERS.fullmatch, list(vars(home))):
-                _patches.add(getattr(home, name), "construct", _construct)  # type: ignore[arg-type]
+                _undo.enter_context(Patch(getattr(home, name), "construct", _construct))
         for home in ms.ops, ms.ops.functional, ms.mint.nn.functional:
             for name in filter(_FUNCTIONS.fullmatch, list(vars(home))):
-                _patches.add(home, name, _dropout)
+                _undo.enter_context(Patch(home, name, _dropout))

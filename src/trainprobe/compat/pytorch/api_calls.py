@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from trainprobe.capture.patching import Patches
 from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping import forward_entries
 from trainprobe.compat.dumping.apis import COLLECTIVES, Api
@@ -13,7 +14,7 @@ from trainprobe.compat.dumping.backward import needs_backward
 from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.pytorch import gradients
 from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.patching import Patches
+from trainprobe.compat.pytorch.patching import stand_in
 from trainprobe.compat.selection import Call
 
 _Arguments = tuple[Any, ...]
@@ -43,9 +44,11 @@ class ApiCalls:
 
     def patch(self, patches: Patches, apis: list[Api]) -> None:
         for api in apis:
-            patches.add(api.owner, api.attribute, functools.partial(self._around, api.stem))
+            patches.add(
+                stand_in(api.owner, api.attribute, functools.partial(self._around, api.stem))
+            )
         if torch.distributed.is_available():
-            patches.add(torch.distributed.Work, "wait", self._around_wait)
+            patches.add(stand_in(torch.distributed.Work, "wait", self._around_wait))
 
     def finish(self) -> None:
         """Complete the collectives that the program has not waited for by their handles."""

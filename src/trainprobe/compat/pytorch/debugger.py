@@ -11,7 +11,7 @@ from trainprobe.compat.dumping.debugger import BaseDebugger, current
 from trainprobe.compat.monitor.grad_probe import GradProbe
 from trainprobe.compat.pytorch import internals
 from trainprobe.compat.pytorch.monitoring import PyTorch
-from trainprobe.compat.pytorch.patching import Patches
+from trainprobe.compat.pytorch.patching import stand_in
 from trainprobe.compat.pytorch.steps import Steps
 from trainprobe.schema.errors import TrainprobeError
 
@@ -39,9 +39,9 @@ class PrecisionDebugger(BaseDebugger):
 
     def _set_up(self) -> None:
         if self._steps.config.enable_dataloader:
-            patches = Patches()
-            self._undo.callback(patches.remove)
-            patches.add(internals.loader_iterator(), "__next__", self._around_batch)
+            self._undo.enter_context(
+                stand_in(internals.loader_iterator(), "__next__", self._around_batch)
+            )
 
     def _around_batch(self, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         steps = self._steps

@@ -1,14 +1,15 @@
-"""Entries of modules: level L0. Global hooks leave the model, and its fast paths, untouched."""
+"""Entries of modules: level L0."""
 
 import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
+from trainprobe.capture.torch.module_hooks import ModuleHooks
 from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping import forward_entries
 from trainprobe.compat.dumping.backward import needs_backward
@@ -53,9 +54,7 @@ class ModuleCalls:
             self._name(module, path, is_named=True)
 
     def install(self, undo: ExitStack) -> None:
-        hooks = nn.modules.module
-        undo.callback(hooks.register_module_forward_pre_hook(self._before).remove)
-        undo.callback(hooks.register_module_forward_hook(self._after, always_call=True).remove)
+        undo.enter_context(ModuleHooks(self._before, self._after, after_errors=True))
 
     def next_step(self) -> None:
         while self._parameters:
@@ -69,9 +68,9 @@ class ModuleCalls:
         known = self._stems.get(id(module))
         return known[1:] if known is not None and known[0]() is module else None
 
-    def _before(self, module: nn.Module, args: Any) -> Any:
+    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> Any:
         dumper = self._dumper
-        if torch.compiler.is_compiling() or not dumper.is_watching():
+        if not dumper.is_watching():
             return None
         if id(module) in self._roots and private.graph_task() == -1:
             dumper.token += 1
@@ -81,7 +80,7 @@ class ModuleCalls:
         call = dumper.guarded(dumper.new_call, known[0], True, known[1])
         if call is None:
             return None
-        kwargs, load = private.keyword_arguments(sys._getframe(1)), dumper.config.load
+        kwargs, load = private.keyword_arguments(frame), dumper.config.load
         if self.lender and load and call.name("forward") in load.modules:
             args = self._load(self.lender, call.name("forward"), args, kwargs)
         dumper.guarded(self._enter, module, call, args, kwargs)
@@ -108,9 +107,9 @@ class ModuleCalls:
         first_node, handled = private.next_sequence_number(), sys.exc_info()[1]
         dumper.thread.modules.append(_Open(module, call, entry, sources, first_node, handled))
 
-    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
+    def _after(self, module: nn.Module, args: Any, result: Any, frame: FrameType) -> None:
         dumper = self._dumper
-        if not torch.compiler.is_compiling() and dumper.thread.modules and dumper.is_watching():
+        if dumper.thread.modules and dumper.is_watching():
             dumper.guarded(self._leave, module, result)
 
     def _leave(self, module: nn.Module, result: Any) -> None:

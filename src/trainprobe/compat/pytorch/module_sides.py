@@ -1,18 +1,18 @@
 """Modules as msprobe's monitors see them: every tensor, and a module's own share of a gradient."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from trainprobe.capture.monitor.sampling import MOST_CALLS
 from trainprobe.capture.selection import PatternSet
 from trainprobe.capture.torch.context import flattened
+from trainprobe.capture.torch.module_hooks import ModuleHooks
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
@@ -61,8 +61,7 @@ class ModuleSides:
                 self._modules[id(module)] = _Module(path, module, uses)
         self._request = request
         if self._modules:
-            self._undo.enter_context(register_module_forward_pre_hook(self._before))
-            self._undo.enter_context(register_module_forward_hook(self._after, always_call=True))
+            self._undo.enter_context(ModuleHooks(self._before, self._after, after_errors=True))
 
     def remove(self) -> None:
         self._undo.close()
@@ -79,17 +78,17 @@ class ModuleSides:
 
         return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
 
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or (known := self._modules.get(id(module))) is None:
+    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+        if (known := self._modules.get(id(module))) is None:
             return
         self._calls.setdefault(id(module), []).append(None)
         is_repeat, path = private.graph_task() != -1, known.path
         # Evaluation is left out, and a pass that checkpointing repeats counts once.
         if torch.is_grad_enabled() and not (is_repeat and self._turns[path, "forward"]):
-            turn, caller = self._turns[path], sys._getframe(1)
+            turn = self._turns[path]
             self._turns.update([path] if is_repeat else [path, (path, "forward")])
             if turn < MOST_CALLS:
-                self.sampler.guarded(self._enter, known, turn, args, caller)
+                self.sampler.guarded(self._enter, known, turn, args, frame)
 
     def _enter(self, known: _Module, turn: int, args: Any, caller: Any) -> None:
         inputs = _sides(known.path, "input", turn, (args, private.keyword_arguments(caller)))
@@ -109,8 +108,8 @@ class ModuleSides:
         call = _Call(turn, list(inputs), sources, private.next_sequence_number())
         self._calls[id(known.module)][-1] = call
 
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and self._calls.get(id(module)):
+    def _after(self, module: nn.Module, args: Any, output: Any, frame: FrameType) -> None:
+        if self._calls.get(id(module)):
             if (call := self._calls[id(module)].pop()) is not None:
                 self.sampler.guarded(self._leave, self._modules[id(module)], call, output)
 

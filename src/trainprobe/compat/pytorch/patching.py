@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.compat.dumping.patching import Around, BasePatches
+from trainprobe.capture.patching import Around, Patch, Patches
 
 
 class StandIn:
@@ -45,16 +45,18 @@ class StandIn:
         return repr(self.__wrapped__)
 
 
-class Patches(BasePatches):
-    def _stand_in(self, owner: Any, attribute: str, around: Around) -> StandIn:
-        return StandIn(owner, attribute, around)
+def stand_in(owner: Any, attribute: str, around: Around) -> Patch:
+    return Patch(owner, attribute, StandIn(owner, attribute, around))
 
-    def lift_during(self, owner: Any, attribute: str) -> None:
-        def around(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if original.__name__ == "script" and len(args) < 3:
-                # It looks for a class's names in its caller's frame.
-                kwargs = {**kwargs, "_frames_up": kwargs.get("_frames_up", 0) + 2}
-            with self.lifted():
-                return original(*args, **kwargs)
 
-        self.add(owner, attribute, around)
+def lift_during(patches: Patches, owner: Any, attribute: str) -> None:
+    """Takes all of `patches` off while this function runs."""
+
+    def around(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if original.__name__ == "script" and len(args) < 3:
+            # It looks for a class's names in its caller's frame.
+            kwargs = {**kwargs, "_frames_up": kwargs.get("_frames_up", 0) + 2}
+        with patches.lifted():
+            return original(*args, **kwargs)
+
+    patches.add(stand_in(owner, attribute, around))

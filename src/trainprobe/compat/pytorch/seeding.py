@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from trainprobe.capture.interventions import randomness
+from trainprobe.capture.patching import Patches
 from trainprobe.capture.torch import settings
 from trainprobe.capture.torch.recorder import rank_and_world_size
 from trainprobe.compat.dumping.seeds import check_seeding
 from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.monitor.outputs import append_rows
-from trainprobe.compat.pytorch.patching import Patches
+from trainprobe.compat.pytorch.patching import stand_in
 from trainprobe.schema.errors import warn
 from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import write_text
@@ -55,7 +56,9 @@ class _Draws:
             self._patches = Patches()
             for prefix, (owner, names) in DRAWS.items():
                 for name in names.split():
-                    self._patches.add(owner, name, functools.partial(self._draw, prefix, name))
+                    self._patches.add(
+                        stand_in(owner, name, functools.partial(self._draw, prefix, name))
+                    )
         elif not wanted and self._patches is not None:
             self._patches.remove()
             self._patches = None

@@ -7,6 +7,7 @@ import torch
 from torch import distributed
 
 from trainprobe.api.session import open_session
+from trainprobe.capture.patching import Patches
 from trainprobe.capture.torch.compile_gate import CompileGate, Region
 from trainprobe.capture.torch.recorder import rank_and_world_size
 from trainprobe.compat.config import Config
@@ -17,7 +18,7 @@ from trainprobe.compat.pytorch.dumper import Dumper
 from trainprobe.compat.pytorch.input_override import Lender
 from trainprobe.compat.pytorch.module_calls import ModuleCalls
 from trainprobe.compat.pytorch.operator_run import Fixes, OperatorRun
-from trainprobe.compat.pytorch.patching import Patches
+from trainprobe.compat.pytorch.patching import lift_during
 
 
 class Steps(BaseSteps):
@@ -111,7 +112,7 @@ class Steps(BaseSteps):
         chosen = {(id(api.owner), api.attribute): api for api in stock}
         self.apis.patch(self._patches, list({**chosen, **self._custom_apis}.values()))
         for owner, name in (torch, "save"), (torch.jit, "script"), (torch.jit, "trace"):
-            self._patches.lift_during(owner, name)
+            lift_during(self._patches, owner, name)
 
     def _watch_modules(self) -> None:
         if not self._watches_modules:

@@ -13,6 +13,7 @@ import numpy as np
 from mindspore import nn
 
 from trainprobe.capture.mindspore import private
+from trainprobe.capture.mindspore.module_hooks import follow_cell_calls
 from trainprobe.capture.mindspore.monitor import names
 from trainprobe.capture.mindspore.monitor.activations import Activations
 from trainprobe.capture.mindspore.monitor.parameters import Parameters
@@ -23,6 +24,7 @@ from trainprobe.capture.monitor.plan import MEASURES, OF_MODULES, Plan
 from trainprobe.capture.monitor.readings import Scales
 from trainprobe.capture.monitor.sampling import Metric
 from trainprobe.capture.monitor.watch import Owner, Watch
+from trainprobe.capture.patching import Around, wrap
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.history import Block, Closing
 
@@ -67,8 +69,9 @@ class MindSporeWatch(Watch):
         self._has_run_backward = False  # never so in graph mode
         self._searched: set[int] = set()
         self._undo = ExitStack()
-        self._wrap(nn.Cell, "__call__", self._around_cell)
-        self._wrap(type(private.executor), "grad", self._around_backward)
+        self._undo.enter_context(follow_cell_calls(self._while_watching(self._around_cell)))
+        backward = self._while_watching(self._around_backward)
+        self._undo.enter_context(wrap(type(private.executor), "grad", backward))
 
     def begin_step(self, plan: Plan, is_live: bool) -> None:
         self.sampler.follow(plan, is_live)
@@ -105,13 +108,13 @@ class MindSporeWatch(Watch):
         self.stop()
         self._undo.close()
 
-    def _wrap(self, home: type, name: str, around: private.Around) -> None:
+    def _while_watching(self, around: Around) -> Around:
         def when_watching(call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if self._is_open and not self.sampler.is_busy and not private.jit_context():
                 return around(call, args, kwargs)
             return call(*args, **kwargs)
 
-        self._undo.callback(private.Patch(home, name, when_watching).remove)
+        return when_watching
 
     def _around_cell(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cell = args[0]

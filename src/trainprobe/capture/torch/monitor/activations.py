@@ -2,21 +2,21 @@
 
 import functools
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from trainprobe.capture.module_tree import joined
 from trainprobe.capture.monitor.sampling import MOST_CALLS, MOST_TENSORS
+from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch.context import flattened
+from trainprobe.capture.torch.module_hooks import ModuleHooks
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, local_part
@@ -27,8 +27,6 @@ _ATTENTION = re.compile("attn|attention", re.IGNORECASE)
 
 
 class Activations:
-    """Global hooks, so that a model can still be copied and pickled."""
-
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self._undo = sampler, ExitStack()
         self._paths: dict[int, tuple[str, nn.Module]] = {}
@@ -40,38 +38,40 @@ class Activations:
         self.remove()
         self._paths = {id(m): (p, m) for p, m in named_modules(models) if self._sampler.wants(p)}
         undo = self._undo
-        undo.enter_context(register_module_forward_hook(self._after))
+        undo.enter_context(ModuleHooks(self._before if with_attention else None, self._after))
         if with_attention:
-            undo.enter_context(register_module_forward_pre_hook(self._before))
             fused = functional, "scaled_dot_product_attention", self._on_fused
             softmaxes = ((home, "softmax", self._on_softmax) for home in (torch, torch.Tensor))
             for home, name, observe in (fused, *softmaxes):
                 observed = self._observed(getattr(home, name), observe)
-                undo.enter_context(patch.object(home, name, observed))
+                undo.enter_context(Patch(home, name, observed))
 
     def remove(self) -> None:
         self._undo.close()
+        self._attending.clear()
         self._paths, self._turns, self._attending = {}, Counter(), []
 
     def _observed(self, function: Any, observe: Callable[..., None]) -> Callable[..., Any]:
+        attending = self._attending  # of this step: a patch on top may call this one later too
+
         @functools.wraps(function)
         def observed(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            if not torch.compiler.is_compiling() and self._attending and _is_training_pass():
+            if not torch.compiler.is_compiling() and attending and _is_training_pass():
                 self._sampler.guarded(lambda: observe(result, *args, **kwargs))
             return result
 
         return observed
 
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and id(module) in self._paths:
+    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+        if id(module) in self._paths:
             path = self._paths[id(module)][0]
             if _ATTENTION.search(type(module).__name__ + path.rpartition(".")[2]):
                 self._attending.append((module, path))
                 self._has_scores = False
 
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or id(module) not in self._paths:
+    def _after(self, module: nn.Module, args: Any, output: Any, frame: FrameType) -> None:
+        if id(module) not in self._paths:
             return
         path = self._paths[id(module)][0]
         if self._attending and self._attending[-1][0] is module:
@@ -84,7 +84,7 @@ class Activations:
         if self._turns[path] < MOST_CALLS and not (is_repeat and self._turns[path, "forward"]):
             turn = self._turns[path]
             self._turns.update([path] if is_repeat else [path, (path, "forward")])
-            inputs = args, private.keyword_arguments(sys._getframe(1))
+            inputs = args, private.keyword_arguments(frame)
             self._sampler.guarded(self._measure, path, turn, inputs, output)
 
     def _measure(self, path: str, turn: int, inputs: Any, output: Any) -> None:

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from trainprobe.capture.monitor.sampling import MOST_CALLS, MOST_TENSORS
+from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor.sampler import Sampler
 from trainprobe.schema.history import COLLECTIVE, Key
@@ -40,7 +40,7 @@ class Collectives:
         for name, places in _PLACES.items():
             if function := getattr(torch.distributed, name, None):
                 observed = self._observed(name, function, *places)
-                self._undo.enter_context(patch.object(torch.distributed, name, observed))
+                self._undo.enter_context(Patch(torch.distributed, name, observed))
 
     def remove(self) -> None:
         self._undo.close()
@@ -49,11 +49,12 @@ class Collectives:
     def _observed(
         self, name: str, function: Any, source: int | None, target: int | None
     ) -> Callable[..., Any]:
-        parameters = _parameters(function)
+        parameters, turns = _parameters(function), self._turns
 
         @functools.wraps(function)
         def observed(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            # Another patch may lie on top, and still call this one after its step.
+            if torch.compiler.is_compiling() or turns is not self._turns:
                 return function(*args, **kwargs)
             caller, given = sys._getframe(1), dict(zip(parameters, args, strict=False)) | kwargs
             place = f"{name} at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"

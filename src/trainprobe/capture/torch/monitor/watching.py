@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ from trainprobe.capture.monitor.readings import Scales
 from trainprobe.capture.monitor.sampling import Metric
 from trainprobe.capture.monitor.watch import Owner, Watch
 from trainprobe.capture.torch.compile_gate import CompileGate
+from trainprobe.capture.torch.module_hooks import ModuleHooks
 from trainprobe.capture.torch.monitor import names
 from trainprobe.capture.torch.monitor.activations import Activations
 from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
-from trainprobe.capture.torch.optimizers import Arguments, ScalerPatch, with_closure_wrapped
+from trainprobe.capture.torch.optimizers import Arguments, with_closure_wrapped, wrap_scaler_step
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.history import REPLICATED, Block, Closing
 
@@ -47,7 +49,7 @@ class TorchWatch(Watch):
         self._has_ended_one, self._unseen_updates = False, 0
         self._undo, self._unsharding = ExitStack(), ExitStack()
         self._undo.enter_context(CompileGate())
-        self._undo.callback(ScalerPatch(self._around_scaler).remove)
+        self._undo.enter_context(wrap_scaler_step(self._around_scaler))
         for inner in names.inner_optimizers(optimizer):
             self._adopt(inner)
         if not self.optimizers:
@@ -121,13 +123,12 @@ class TorchWatch(Watch):
                 if tensor is not None:
                     self._parameters.hook(joined(paths[id(module)], name), tensor)
 
-        def after_forward(module: nn.Module, args: Any, output: Any) -> None:
+        def after_forward(module: nn.Module, args: Any, output: Any, frame: FrameType) -> None:
             if id(module) in paths:
                 self.sampler.guarded(hook, module)
 
         if paths:
-            register = nn.modules.module.register_module_forward_hook
-            self._unsharding.enter_context(register(after_forward))
+            self._unsharding.enter_context(ModuleHooks(after=after_forward))
 
     def _adopt(self, optimizer: Any) -> None:
         self.optimizers.append(optimizer)
@@ -177,18 +178,15 @@ class TorchWatch(Watch):
 
         return run_closure
 
-    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._safely(self._keep_scale, "backward", private.loss_scale(scaler))
-            inner, updates = list(names.inner_optimizers(optimizer)), self._updates
-            self._has_scaler = scaler.is_enabled()
-            result = step(scaler, optimizer, *args, **kwargs)
-            if self._updates == updates and scaler.is_enabled():
-                for each in inner:
-                    self._safely(self._skip_update, each)
-            return result
-
-        return scaler_step
+    def _around_scaler(self, step: Callable[[], Any], scaler: Any, optimizer: Any) -> Any:
+        self._safely(self._keep_scale, "backward", private.loss_scale(scaler))
+        inner, updates = list(names.inner_optimizers(optimizer)), self._updates
+        self._has_scaler = scaler.is_enabled()
+        result = step()
+        if self._updates == updates and scaler.is_enabled():
+            for each in inner:
+                self._safely(self._skip_update, each)
+        return result
 
     def _keep_scale(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor) and self.sampler.measures:
