@@ -196,5 +196,5 @@ def test_import_is_idle():
     python(
         "-c",
         "import sys, threading, trainprobe; trainprobe.record(None, 'unused'); "
-        "assert not {'torch', 'polars'} & set(sys.modules) and threading.active_count() == 1",
+        "assert not {'torch', 'arro3'} & set(sys.modules) and threading.active_count() == 1",
     )

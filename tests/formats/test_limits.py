@@ -21,13 +21,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and
 # The limit on CPU time only ends a hang.
 CAPPED = """
 import json, re, resource, sys
-import polars
 from readers.running import run
 
 def size(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-polars.read_csv(b"a\\n1")  # its threads reserve addresses
 resource.setrlimit(resource.RLIMIT_DATA, (size("VmData") + (500 << 20), -1))
 resource.setrlimit(resource.RLIMIT_CPU, (120, -1))
 for words in json.load(sys.stdin):

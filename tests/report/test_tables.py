@@ -1,12 +1,14 @@
 import csv
+import math
 
+import numpy as np
 import openpyxl
 import polars
 import pytest
 
 from support.toy import train
 from trainprobe.cli.main import main
-from trainprobe.report import tables
+from trainprobe.report import tables, workbooks
 
 TEXTS = ["=1+1", "+1", "-1", "@SUM(A1)", "\uff1d1", "\uff0b1", "\uff0d1", "\uff201", " =1", "\t=1"]
 COLUMNS = {"name": str, "number": float}
@@ -27,7 +29,7 @@ def test_csv_text_cannot_be_a_formula(tmp_path):
 
 
 def test_xlsx_text_stays_text_and_sheets_split(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "EXCEL_ROWS", 5)
+    monkeypatch.setattr(workbooks, "EXCEL_ROWS", 5)
     book = openpyxl.load_workbook(
         write(tmp_path / "t.xlsx", [[text, float("nan")] for text in TEXTS])
     )
@@ -38,9 +40,16 @@ def test_xlsx_text_stays_text_and_sheets_split(tmp_path, monkeypatch):
 
 
 def test_parquet_keeps_every_row_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_PARQUET_BATCH", 3)
+    monkeypatch.setattr(tables, "_ROW_GROUP", 3)
     rows = [(f"={index}", None if index == 4 else index / 2) for index in range(40)]
     assert polars.read_parquet(write(tmp_path / "t.parquet", rows)).rows() == rows
+
+
+def test_parquet_keeps_nan_inf_and_empty_text(tmp_path):
+    rows = [("", math.inf), (None, -math.inf), ("模块\n", math.nan), ("a", np.float32(0.5))]
+    found = polars.read_parquet(write(tmp_path / "t.parquet", rows)).rows()
+    assert str(found) == str([*rows[:3], ("a", 0.5)])
+    assert polars.read_parquet(write(tmp_path / "t.parquet", [])).columns == list(COLUMNS)
 
 
 def test_failed_writing_keeps_the_old_file(tmp_path):

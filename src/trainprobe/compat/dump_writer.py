@@ -14,11 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainprobe.formats.msprobe.entries import JsonEntries
+from trainprobe.formats.msprobe.entries import JsonEntries, stack_group
 from trainprobe.formats.msprobe.redaction import may_hold_text, redact_entry
 from trainprobe.store.atomic import atomic_output, write_text
 from trainprobe.store.files import make_folder, own_file
-from trainprobe.store.redaction import redact_frame, redact_line, redact_message
+from trainprobe.store.redaction import redact_line, redact_message
 from trainprobe.store.space import Space
 
 TENSOR_FOLDER = "dump_tensor_data"
@@ -135,8 +135,7 @@ def copy_dump(source: Path, target: Path, space: Space | None = None) -> None:
                 if origin.name in ("dump.json", "debug.json") and _has_text(origin):
                     _copy_entries(origin, scratch)
                 elif origin.name == "stack.json":
-                    stacks = {key: _stack_group(value) for key, value in JsonEntries(origin)}
-                    scratch.write_text(json.dumps(stacks, indent=1))
+                    _copy_stacks(origin, scratch)
                 else:
                     shutil.copyfile(origin, scratch)
 
@@ -159,14 +158,14 @@ def _copy_entries(dump: Path, target: Path) -> None:
         file.write(_ending(str(problem or "")))
 
 
+def _copy_stacks(stacks: Path, target: Path) -> None:
+    copied: dict[str, Any] = {}
+    for key, value in JsonEntries(stacks):
+        names, frames = stack_group(key, value)
+        if names:
+            copied[key] = frames if names == [key] else [names, frames]
+    target.write_text(json.dumps(copied, indent=1))
+
+
 def _ending(problem: str) -> str:
     return f'\n}}, "incomplete": {json.dumps(redact_message(problem))}}}\n' if problem else "\n}}\n"
-
-
-def _stack_group(value: Any) -> Any:
-    """Either frames, or the names of entries and then their frames."""
-    if not isinstance(value, list):
-        return value
-    if len(value) == 2 and all(isinstance(part, list) for part in value):
-        return [value[0], _stack_group(value[1])]
-    return [redact_frame(str(frame)) for frame in value]

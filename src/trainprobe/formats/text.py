@@ -1,32 +1,67 @@
-"""Reads text files as editors on any system save them."""
+"""Turns bytes into text: UTF-8, UTF-16, UTF-32, or GB 18030, which Chinese Windows writes."""
 
-import codecs
+import io
 import json
-from contextlib import suppress
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+import charset_normalizer
 
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.files import read_bounded
+from trainprobe.store.files import opened, read_bounded
 
 _LONGEST_WORD = 16  # of JSON: -Infinity, or the escapes of a surrogate pair
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAMPLE_BYTES = 1 << 20
+_INSIDE_CHARACTERS = bytes(range(0x30, 0x100))  # may be part of one in UTF-8 or GB 18030
 
 
-def read_text(path: Path, limit: int) -> str:
-    """UTF-8, UTF-16 or UTF-32, or else GB 18030, which Chinese Windows writes."""
-    raw = read_bounded(path, limit)
-    for encoding in _candidates(raw):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    raise TrainprobeError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+def decode(raw: bytes, errors: str = "strict") -> str:
+    """Returns the text, with `\\n` at the ends of lines and without DOS's end-of-file mark."""
+    text = raw.decode(_encoding(raw), errors)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.rstrip("\x1a")
+
+
+def read_text(path: Path, limit: int, errors: str = "strict") -> str:
+    try:
+        return decode(read_bounded(path, limit), errors)
+    except UnicodeDecodeError:
+        raise TrainprobeError(
+            f"{path} is not text in a known encoding. Save it as UTF-8."
+        ) from None
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens a file of any size. Line ends stay as they are, and damaged bytes become U+FFFD."""
+    with opened(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+        if len(sample) == _SAMPLE_BYTES:  # it must not end inside a character
+            sample = sample.rstrip(_INSIDE_CHARACTERS)
+            sample += bytes(-len(sample) % 4)
+        file.seek(0)
+        with io.TextIOWrapper(file, _encoding(sample), "replace", newline="") as text:
+            yield text
+
+
+def _encoding(raw: bytes) -> str:
+    # Statistics of language take short files for UTF-16, as they do "中文: a" in GB 18030. So
+    # only one form of Unicode competes, and it wins wherever its bytes are valid.
+    unicode = json.detect_encoding(raw)
+    matches = charset_normalizer.from_bytes(
+        raw,
+        cp_isolation=[unicode.removesuffix("-sig"), "gb18030"],
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    )
+    valid = [name for match in matches for name in match.could_be_from_charset]
+    return "gb18030" if valid == ["gb18030"] else unicode
 
 
 def encodable(text: str) -> str:
@@ -39,19 +74,3 @@ def may_go_on(error: Exception) -> bool:
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated") or error.pos > len(error.doc) - _LONGEST_WORD
     )
-
-
-def guess_encoding(start: bytes) -> str:
-    """Of a file that is too large to read at once, from its first bytes."""
-    for encoding in _candidates(start):
-        with suppress(UnicodeError):
-            codecs.getincrementaldecoder(encoding)().decode(start)
-            return encoding
-    return "utf-8"
-
-
-def _candidates(raw: bytes) -> list[str]:
-    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw[:2]:
-        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
-    return encodings or ["utf-8-sig", "gb18030"]

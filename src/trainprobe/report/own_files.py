@@ -74,12 +74,12 @@ def _of_table(columns: list[str]) -> str | None:
 
 
 def _parquet_columns(path: Path) -> list[str]:
-    import polars
+    from arro3.io import read_parquet
 
     try:
         with open_plain(path) as file:
-            return list(polars.read_parquet_schema(file))
-    except (OSError, polars.exceptions.PolarsError, polars.exceptions.PanicException):
+            return list(read_parquet(file).schema.names)
+    except Exception:  # it raises nothing more specific
         return []
 
 

@@ -1,25 +1,28 @@
 """Writes rows as CSV, xlsx or Parquet, in bounded memory. Text always stays text."""
 
 import csv
+import io
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import msgspec
+import numpy as np
+
+from trainprobe.formats.tables import FORMULA_STARTS
+from trainprobe.report.workbooks import Row, Sheet, escape_unprintable, open_workbook
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.hidden import without_digests
 from trainprobe.store.atomic import atomic_output
 
-EXCEL_ROWS = 1_048_576
-EXCEL_CHARACTERS = 32_767
-_PARQUET_BATCH = 50_000
-# What makes a spreadsheet take a CSV field for a formula, in both widths.
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20\ufe66\ufe62\ufe63\ufe6b")
-
 Columns = Mapping[str, type]
-AddRow = Callable[[Sequence[Any]], None]
+AddRow = Callable[[Row], None]
+
+_ROW_GROUP = 100_000  # of Parquet, which holds one in memory
 
 
 @contextmanager
@@ -37,81 +40,81 @@ def table_writer(path: Path, columns: Columns, kind: str | None = None) -> Itera
 
 def as_text(value: Any) -> Any:
     if isinstance(value, str) and (
-        value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r")
+        value.lstrip().startswith(FORMULA_STARTS) or value[:1] in ("\t", "\r")
     ):
         return f"'{value}"
     return value
 
 
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    """Writes a table with a header as msprobe's, which has no quotes."""
+    with atomic_output(path) as scratch, _open_csv(scratch) as file:
+        csv.writer(file).writerow(columns)
+        _csv_writer(file).writerows(map(_csv_cells, rows))
+
+
+def csv_lines(rows: Iterable[Row]) -> bytes:
+    """Returns rows that can be appended to a file of `write_csv`."""
+    _csv_writer(text := io.StringIO()).writerows(map(_csv_cells, rows))
+    return text.getvalue().encode()
+
+
+def _open_csv(path: Path) -> TextIO:
+    return path.open("w", encoding="utf-8-sig", newline="")  # Excel needs the mark to read UTF-8
+
+
+def _csv_writer(file: TextIO) -> Any:
+    return csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # or a `;` may start a cell in Excel
+
+
+def _csv_cells(row: Row) -> Row:
+    return [_csv_text(cell) if isinstance(cell, str) else cell for cell in row]
+
+
+@lru_cache(1024)  # most cells repeat a dtype, a shape or a result
+def _csv_text(text: str) -> Any:
+    return as_text(escape_unprintable(text))
+
+
 @contextmanager
 def _csv(path: Path, columns: Columns) -> Iterator[AddRow]:
-    # Excel reads UTF-8 only when it has the mark. Quotes keep a `;` from starting a cell there.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    with _open_csv(path) as file:
+        writer = _csv_writer(file)
         writer.writerow(columns)
-        yield lambda row: writer.writerow(map(as_text, row))
+        yield lambda row: writer.writerow(_csv_cells(row))
 
 
 @contextmanager
 def _xlsx(path: Path, columns: Columns) -> Iterator[AddRow]:
-    import xlsxwriter
-
-    with tempfile.TemporaryDirectory() as scratch:
-        book = xlsxwriter.Workbook(
-            path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
-        )
-        bold = book.add_format({"bold": True})
-
-        def new_sheet() -> Any:
-            sheet = book.add_worksheet(f"values {len(book.worksheets()) + 1}")
-            sheet.freeze_panes(1, 0)
-            sheet.set_column(0, len(columns) - 1, 14)
-            sheet.write_row(0, 0, list(columns), bold)
-            return sheet
-
-        sheet, line = new_sheet(), 0
-
-        def add_row(row: Sequence[Any]) -> None:
-            nonlocal sheet, line
-            if line == EXCEL_ROWS - 1:
-                sheet, line = new_sheet(), 0
-            line += 1
-            for column, value in enumerate(row):
-                if isinstance(value, int | float) and math.isfinite(value):
-                    sheet.write_number(line, column, value)
-                elif value is not None:
-                    text = str(value)[:EXCEL_CHARACTERS]
-                    # The library takes this form for markup of its own, and does not escape it.
-                    sheet.write_string(line, column, f" {text}" if text.startswith("<r>") else text)
-
-        yield add_row
-        try:
-            book.close()
-        except xlsxwriter.exceptions.FileCreateError as error:
-            raise error.args[0] from None
+    with open_workbook(path) as book:
+        yield Sheet(book, "values {}".format, list(columns)).add_row
 
 
 @contextmanager
 def _parquet(path: Path, columns: Columns) -> Iterator[AddRow]:
-    import polars
+    from arro3.core import DataType, Field, Schema
+    from arro3.io import read_json, write_parquet
 
-    types = {str: polars.String, int: polars.Int64, float: polars.Float64}
-    schema = {name: types[kind] for name, kind in columns.items()}
-    rows: list[Sequence[Any]] = []
-    parts: list[Path] = []
-    with tempfile.TemporaryDirectory() as scratch:
+    types = {str: DataType.string(), int: DataType.int64(), float: DataType.float64()}
+    schema = Schema([Field(name, types[kind]) for name, kind in columns.items()])
+    encode = msgspec.json.Encoder().encode
+    # The writer pulls its rows from a reader, so they wait in a file of JSON lines.
+    with tempfile.TemporaryFile() as lines:
 
-        def spill() -> None:
-            parts.append(Path(scratch, f"{len(parts)}.parquet"))
-            polars.DataFrame(rows, schema, orient="row").write_parquet(parts[-1])
-            rows.clear()
-
-        def add_row(row: Sequence[Any]) -> None:
-            rows.append(row)
-            if len(rows) == _PARQUET_BATCH:
-                spill()
+        def add_row(row: Row) -> None:
+            lines.write(encode(dict(zip(columns, map(_json_cell, row), strict=True))) + b"\n")
 
         yield add_row
-        spill()
+        lines.seek(0)
         with path.open("wb") as file:
-            polars.scan_parquet(parts, glob=False).sink_parquet(file)
+            try:
+                rows = read_json(lines, schema)
+                write_parquet(rows, file, compression="zstd(3)", max_row_group_size=_ROW_GROUP)
+            except Exception as error:  # how it reports a full disk
+                raise OSError(str(error)) from error
+
+
+def _json_cell(value: Any) -> Any:
+    """JSON has no NaN or Inf, but Arrow reads a number from text."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

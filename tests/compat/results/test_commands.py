@@ -12,9 +12,11 @@ import torch
 
 from support.pages import contents
 from trainprobe.cli.main import main
-from trainprobe.compat.results import sheets, table
+from trainprobe.compat.results import table
 from trainprobe.compat.results.element_metrics import tensor_metrics
-from trainprobe.compat.results.sheet_reading import read_rows
+from trainprobe.formats.tables import read_records
+from trainprobe.report import workbooks
+from trainprobe.report.tables import write_csv
 from trainprobe.schema.errors import TrainprobeWarning
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "gbk"]
@@ -211,9 +213,11 @@ FORMULAS = ["=1+1", " @x", "\n-2", "\uff1dSUM(A1)", "\u3000+1"]
 def test_text_stays_text(tmp_path, table_of, text):
     rows = [["plain", -1.5]] * 20 + [[text, 2], ["last", float("-inf")]]
     shown = text.replace("\0\ud800", "\\x00\\ud800")
-    for count in 21, 22:  # an infinite number takes its batch another way
-        sheets.write_csv(tmp_path / "t.csv", ["a", "b"], rows[:count])
-        sheets.write_xlsx(tmp_path / "t.xlsx", {"S": (["a", "b"], [(r, 0) for r in rows[:count]])})
+    for count in 21, 22:
+        write_csv(tmp_path / "t.csv", ["a", "b"], rows[:count])
+        workbooks.write_xlsx(
+            tmp_path / "t.xlsx", {"S": (["a", "b"], [(r, 0) for r in rows[:count]])}
+        )
         assert table_of(tmp_path / "t.csv")[20] == {"a": "'" * (text in FORMULAS) + shown, "b": "2"}
         cell, number = openpyxl.load_workbook(tmp_path / "t.xlsx").active[22]
         assert (cell.value or "", number.value) == (shown, 2)
@@ -222,10 +226,10 @@ def test_text_stays_text(tmp_path, table_of, text):
 
 
 def test_a_full_sheet_goes_on_in_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(sheets, "EXCEL_ROWS", 4)
-    sheets.write_xlsx(tmp_path / "t.xlsx", {"S": (["n"], [([n], 0) for n in range(7)])})
+    monkeypatch.setattr(workbooks, "EXCEL_ROWS", 4)
+    workbooks.write_xlsx(tmp_path / "t.xlsx", {"S": (["n"], [([n], 0) for n in range(7)])})
     assert openpyxl.load_workbook(tmp_path / "t.xlsx").sheetnames == ["S", "S (2)", "S (3)"]
-    assert [row["n"] for row in read_rows(tmp_path / "t.xlsx", "n")] == list("0123456")
+    assert [row["n"] for row in read_records(tmp_path / "t.xlsx", "n")] == list("0123456")
 
 
 def test_merge_reads_workbooks_that_others_saved(msprobe, tmp_path):
@@ -236,7 +240,7 @@ def test_merge_reads_workbooks_that_others_saved(msprobe, tmp_path):
         book.save(tmp_path / f"compare_result_rank{rank}_20250101000000.xlsx")
     config = save(tmp_path / "m.yaml", "API: distributed.send\nCompare_Index: [cosine]\n", "utf-16")
     (row,) = msprobe("merge_result", "-i", tmp_path, "-config", config).table("multi_*", "Cosine")
-    assert list(row.items())[1:3] == [("rank2", "0.2"), ("rank10", "1.0")]
+    assert list(row.items())[1:3] == [("rank2", "0.2"), ("rank10", "1")]
     save(config, "api: [Distributed]\ncompare_index: [Max diff]")
     assert "no 'Max diff'" in msprobe("merge_result", "-i", tmp_path, "-config", config).err
 

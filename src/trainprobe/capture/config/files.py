@@ -1,6 +1,5 @@
 """Adds scripts, files of hyperparameters and the command line to a set-up."""
 
-import json
 import os
 import re
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from trainprobe.capture.config import host
 from trainprobe.capture.config.commands import parse_arguments, parse_script
 from trainprobe.capture.nested import storable_text
+from trainprobe.formats.text import read_text
 from trainprobe.schema.config import (
     KEPT_FILE,
     OWN_FOLDER,
@@ -21,7 +21,6 @@ from trainprobe.schema.config import (
 )
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import is_bookkeeping
-from trainprobe.store.files import read_bounded
 from trainprobe.store.redaction.config import without_variables
 from trainprobe.store.redaction.credentials import is_secret
 
@@ -44,9 +43,7 @@ def static_setup(paths: Iterable[Path]) -> Setup:
 
 def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
     """YAML, JSON and TOML are kept as their values, Python as text, and a shell script as both."""
-    raw = read_bounded(path, limit)
-    text = raw.decode(json.detect_encoding(raw), "backslashreplace")
-    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    text = read_text(path, limit, "backslashreplace")
     if "\0" in text:
         raise TrainprobeError(f"{path} is not text. Give a script, or a YAML, JSON or TOML file.")
     name, kind = storable_text(path.name), path.suffix.lower()

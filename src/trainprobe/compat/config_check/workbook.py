@@ -8,8 +8,8 @@ from trainprobe.analysis.config.samples import judge, pair_samples
 from trainprobe.analysis.config.topics import draw_counts
 from trainprobe.analysis.graph.completeness import spans
 from trainprobe.compat.config_check.packing import dataset_tag, statistics_of
-from trainprobe.compat.results.sheets import PLAIN, RED, YELLOW, Row, write_xlsx
 from trainprobe.formats.msprobe.config_packs import STATISTICS
+from trainprobe.report.workbooks import PLAIN, RED, YELLOW, Row, write_xlsx
 from trainprobe.schema.config import (
     ERROR,
     PASS,

@@ -33,9 +33,8 @@ def csv2tensorboard_by_step(
                 own = output_folder(folder, f"rank{rank}", re.sub(r"\W", "_", table.kind)[:100])
                 writers[table.kind] = undo.enter_context(summary_writer(own))
             names = table.statistics
-            for step, name, stage, micro, *values in table.rows[
-                ["step", *TARGET, *names]
-            ].iter_rows():
+            columns = (table.rows[name].tolist() for name in ("step", *TARGET, *names))
+            for step, name, stage, micro, *values in zip(*columns, strict=True):
                 tag = f"vp{stage}:{name}" + f":micro{micro}" * table.has_micro_steps
                 for op, value in zip(names, values, strict=True):
                     writers[table.kind].add_scalar(f"{tag}/{op}", value, step)

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import polars as pl
+import numpy as np
 
 from trainprobe.compat.config_section import Section, read_json_object
 from trainprobe.compat.monitor import sources
 from trainprobe.compat.monitor.sources import TARGET, PathLike, Table
 from trainprobe.compat.results.reports import Claim
 from trainprobe.formats.msprobe.folders import find_dump
+from trainprobe.formats.msprobe.monitor_tables import Columns, distinct_rows
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.databases import insert, new_database
 
@@ -37,7 +38,7 @@ _LAYER = re.compile(r"(?:^|(?<=\.))(?!(?:in|out)put\.)[^.\d][^.]*\.\d+(?=\.|$)")
 
 @dataclass
 class CSV2DBConfig:
-    """What `csv2db` converts. Files are parsed on all cores, whatever `process_num` says."""
+    """What `csv2db` converts. Files are parsed in one process, whatever `process_num` says."""
 
     monitor_path: PathLike
     time_start: str | None = None
@@ -58,29 +59,34 @@ class _Database:
         self.limits: dict[str, int] = {}
         self._columns: dict[str, set[str]] = {}
 
-    def numbered(self, table: Table) -> pl.DataFrame:
+    def numbered(self, table: Table) -> Columns:
         """The rows by rank, step, target_id and metric_id."""
         metric = self.metrics.setdefault(table.kind, len(self.metrics) + 1)
         self.statistics.setdefault(table.kind, {}).update(dict.fromkeys(table.statistics))
-        distinct = table.rows.select(TARGET).unique(maintain_order=True)
-        keys = [(self._renamed(name), *rest) for name, *rest in distinct.rows()]
+        distinct, places = distinct_rows(table.rows[name] for name in TARGET)
+        keys = [(self._renamed(name), *rest) for name, *rest in distinct]
         if len(set(keys)) < len(keys):
             raise TrainprobeError("--mapping gives two targets one name. Keep them apart.")
         numbers = [self.targets.setdefault(key, len(self.targets) + 1) for key in keys]
         self.members.setdefault(metric, set()).update(numbers)
-        steps = table.rows["step"].to_numpy()
+        steps = table.rows["step"]
         for name, pick, value in (
             ("min_step", min, int(steps.min())),
             ("max_step", max, int(steps.max())),
             ("max_rank", max, table.rank),
         ):
             self.limits[name] = pick(self.limits.get(name, value), value)
-        ids = distinct.with_columns(target_id=pl.Series(numbers))
-        rows = table.rows.join(ids, on=TARGET, maintain_order="left")
-        rows = rows.with_columns(rank=table.rank, metric_id=metric)
-        return rows[["rank", "step", "target_id", "metric_id", *table.statistics]]
+        ids = {
+            "rank": np.full(len(steps), table.rank),
+            "step": steps,
+            "target_id": np.array(numbers)[places],
+            "metric_id": np.full(len(steps), metric),
+        }
+        if taken := ids.keys() & table.statistics:
+            raise TrainprobeError(f"a {table.kind} file has a column {min(taken)}. Rename it.")
+        return ids | {name: table.rows[name] for name in table.statistics}
 
-    def store(self, name: str, rows: pl.DataFrame) -> None:
+    def store(self, name: str, rows: Columns) -> None:
         """A later start replaces an earlier one's rows."""
         keys = [n for n in ("rank", "step", "target_id", "metric_id") if n in rows]
         if name not in self._columns:
@@ -89,12 +95,11 @@ class _Database:
             self.connection.execute(
                 f"CREATE TABLE {name} ({columns}PRIMARY KEY ({', '.join(keys)})) WITHOUT ROWID"
             )
-        for column in (n for n in rows.columns if n not in self._columns[name]):
+        for column in (n for n in rows if n not in self._columns[name]):
             self._columns[name].add(column)
             self.connection.execute(f"ALTER TABLE {name} ADD COLUMN {_quoted(column)} REAL")
-        self.insert(
-            f"{name} ({', '.join(map(_quoted, rows.columns))})", rows.width, rows.iter_rows()
-        )
+        values = zip(*(column.tolist() for column in rows.values()), strict=True)
+        self.insert(f"{name} ({', '.join(map(_quoted, rows))})", len(rows), values)
 
     def insert(self, table: str, width: int, rows: Iterable[Sequence[object]]) -> None:
         insert(self.connection, table, width, rows)
@@ -113,10 +118,7 @@ def _quoted(name: str) -> str:
 def _database(path: Path, schema: str, renaming: Mapping[str, str]) -> Iterator[_Database]:
     with new_database(path) as connection:
         connection.executescript(_SHARED + schema)
-        try:
-            yield (database := _Database(connection, renaming))
-        except pl.exceptions.DuplicateError as error:
-            raise OSError(str(error)) from error
+        yield (database := _Database(connection, renaming))
         targets = ((number, *key) for key, number in database.targets.items())
         database.insert("monitoring_targets", 4, targets)
         database.insert("monitoring_metrics", 2, ((n, k) for k, n in database.metrics.items()))
@@ -129,9 +131,11 @@ def csv2db(config: CSV2DBConfig) -> Path:
     path = sources.given_or_stamped(config.output_dirpath, "csv2db") / "monitor_metrics.db"
     with _database(path, _OF_8, {}) as database:
         for table in sources.monitor_tables(config.monitor_path, *chosen):
-            rows, metric = database.numbered(table).drop("metric_id"), database.metrics[table.kind]
-            for (part,), own in rows.group_by((pl.col("step") // size).alias(" part")):
-                first = int(str(part)) * size
+            rows, metric = database.numbered(table), database.metrics[table.kind]
+            del rows["metric_id"]
+            starts = rows["step"] // size * size
+            for first in np.unique(starts).tolist():
+                own = sources.rows_where(rows, starts == first)
                 database.store(_quoted(f"metric_{metric}_step_{first}_{first + size - 1}"), own)
         used = ((database.metrics[k], n) for k, names in database.statistics.items() for n in names)
         database.insert("metric_stats", 2, used)

@@ -6,13 +6,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import polars as pl
+import numpy as np
 
 from trainprobe.compat.config_section import Section
 from trainprobe.compat.results.items import Dump
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.formats.msprobe.monitor_folders import between, find_starts, stamp_of
-from trainprobe.formats.msprobe.monitor_tables import LABELS, read_tables
+from trainprobe.formats.msprobe.monitor_tables import (
+    LABELS,
+    Columns,
+    read_tables,
+    typed_columns,
+    with_call_numbers,
+)
 from trainprobe.formats.msprobe.names import parse_name
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.paths import user_path
@@ -29,12 +35,12 @@ _DUMPED = ("max", "min", "mean", "norm")
 class Table(NamedTuple):
     rank: int
     kind: str
-    rows: pl.DataFrame  # `step`, TARGET and the statistics
+    rows: Columns  # `step`, TARGET and the statistics
     has_micro_steps: bool = True
 
     @property
     def statistics(self) -> list[str]:
-        return [name for name in self.rows.columns if name not in LABELS]
+        return [name for name in self.rows if name not in LABELS]
 
 
 def given_or_stamped(given: PathLike | None, word: str) -> Path:
@@ -56,7 +62,7 @@ def monitor_tables(
         problems: list[str] = []
         files = [file for file in start.files if not wanted or file.kind in wanted]
         for kind, rows in read_tables(files, problems):
-            for table in _tables(start.rank, kind, rows) if len(rows) else ():
+            for table in _tables(start.rank, kind, rows):
                 is_empty = False
                 yield table
         for problem in problems:
@@ -66,21 +72,23 @@ def monitor_tables(
         raise TrainprobeError(f"{path} has no rows of a monitor{chosen}. Give its output folder.")
 
 
-def _tables(rank: int, kind: str, rows: pl.DataFrame) -> Iterator[Table]:
+def _tables(rank: int, kind: str, rows: Columns) -> Iterator[Table]:
     has_micro_steps = "micro_step" in rows
-    rows = rows.with_columns(**{name: pl.lit(0) for name in TARGET if name not in rows})
+    rows = rows | {name: np.zeros_like(rows["step"]) for name in TARGET if name not in rows}
     if "scope" not in rows:
         yield Table(rank, kind, rows, has_micro_steps)
         return
-    rows = rows.with_columns(micro_step=pl.int_range(pl.len()).over("step", "name", "scope"))
-    for (scope,), own in rows.group_by("scope", maintain_order=True):
-        yield Table(rank, str(scope), own)
+    rows = with_call_numbers(rows)
+    for scope in dict.fromkeys(rows["scope"]):
+        yield Table(rank, scope, rows_where(rows, rows["scope"] == scope))
+
+
+def rows_where(rows: Columns, chosen: Any) -> Columns:
+    return {name: values[chosen] for name, values in rows.items()}
 
 
 def dump_tables(files: DumpFiles) -> Iterator[Table]:
     """A call's number is its micro step."""
-    schema = {"step": pl.Int64(), "name": pl.String(), "vpp_stage": pl.Int64()}
-    schema |= {"micro_step": pl.Int64(), **dict.fromkeys(_DUMPED, pl.Float64())}
     for rank, steps in files.by_rank.items():
         for step, path in steps.items():
             dump, found = Dump(path), dict[str, list[Any]]()
@@ -96,7 +104,7 @@ def dump_tables(files: DumpFiles) -> Iterator[Table]:
             if dump.problem:
                 warn(f"{path.parent}: {dump.problem}")
             for kind, rows in found.items():
-                yield Table(rank, kind, pl.DataFrame(rows, schema, orient="row"))
+                yield Table(rank, kind, typed_columns(("step", *TARGET, *_DUMPED), rows))
 
 
 def _number(value: Any) -> float | None:

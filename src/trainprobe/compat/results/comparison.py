@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainprobe.api.verdicts import compare
-from trainprobe.compat.results import findings, sheets
+from trainprobe.compat.results import findings
 from trainprobe.compat.results.items import CHECKSUM, STATISTICS, Dump
 from trainprobe.compat.results.opening import open_dump
 from trainprobe.compat.results.pairing import Pairing
@@ -16,7 +16,9 @@ from trainprobe.compat.results.table import VERDICT, Table
 from trainprobe.formats.msprobe.entries import read_stack_file, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.formats.msprobe.mappings import Mappings
+from trainprobe.report.tables import write_csv
 from trainprobe.report.verdict import Verdict
+from trainprobe.report.workbooks import PLAIN, write_xlsx
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import atomic_output, write_text
 from trainprobe.store.files import output_folder
@@ -150,11 +152,11 @@ def _write_table(
         return [_write_entries(folder / f"{stem}.json", table, mode)]
     path = folder / f"{stem}.{'xlsx' if request.xlsx else 'csv'}"
     if request.xlsx:
-        lines = [([line], sheets.PLAIN) for line in str(verdict).splitlines()]
+        lines = [([line], PLAIN) for line in str(verdict).splitlines()]
         book = {"Sheet": (table.columns, table.rows()), "trainprobe": ([VERDICT], lines)}
-        sheets.write_xlsx(path, book)
+        write_xlsx(path, book)
     else:
-        sheets.write_csv(path, table.columns, (row for row, _ in table.rows()))
+        write_csv(path, table.columns, (row for row, _ in table.rows()))
     if not request.advisor:
         return [path]
     advice = findings.advice(verdict, table.lines)

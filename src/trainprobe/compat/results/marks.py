@@ -13,7 +13,7 @@ from trainprobe.compat.results import measures
 from trainprobe.compat.results.items import ABSENT, CHECKSUM, STATISTICS, Item
 from trainprobe.compat.results.measures import Measured, is_number
 from trainprobe.compat.results.pairing import plain_dtype
-from trainprobe.compat.results.sheets import PLAIN, RED, YELLOW
+from trainprobe.report.workbooks import PLAIN, RED, YELLOW
 
 Mark = tuple[str, str, int]  # result, message and colour
 

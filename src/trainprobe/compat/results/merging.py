@@ -4,12 +4,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from trainprobe.compat.results import sheets
 from trainprobe.compat.results.items import ABSENT, STATISTICS, TENSOR
 from trainprobe.compat.results.reports import Report, free_stamp
 from trainprobe.compat.results.settings import read_settings
-from trainprobe.compat.results.sheet_reading import folded, read_rows
 from trainprobe.compat.results.table import METRICS, NAME, VERDICT
+from trainprobe.formats.tables import folded, read_records
+from trainprobe.report.workbooks import PLAIN, ColouredRow, write_xlsx
 from trainprobe.schema.errors import TrainprobeError
 
 _FORM = "Write `api: [Distributed.all_reduce]`, and optionally `compare_index: [Max diff]`."
@@ -26,7 +26,7 @@ def merge_results(folder: Path, config: Path, output: Path) -> Report:
     remarks: dict[str, None] = {}
     for rank, path in _newest_results(folder, report.notes).items():
         ranks[rank] = {}
-        for number, row in enumerate(read_rows(path, NAME)):
+        for number, row in enumerate(read_records(path, NAME)):
             if number == 0 and (remark := row.get(folded(VERDICT))):
                 remarks[remark.partition(". ")[0].rstrip(".")] = None
             if (name := row[folded(NAME)]).casefold().startswith(starts):
@@ -40,16 +40,16 @@ def merge_results(folder: Path, config: Path, output: Path) -> Report:
         )
     report.notes += [f"no row begins with {prefix!r}" for prefix in idle]
     header = [NAME, *(f"rank{rank}" for rank in ranks)]
-    book: dict[str, tuple[list[str], list[sheets.ColouredRow]]] = {}
+    book: dict[str, tuple[list[str], list[ColouredRow]]] = {}
     for metric in _metrics(ranks, settings.texts("compare_index"), folder, config):
         key = folded(metric)
         cells = ([n, *(_cell(r.get(n, {}).get(key)) for r in ranks.values())] for n in names)
-        book[metric] = header, [(row, sheets.PLAIN) for row in cells]
+        book[metric] = header, [(row, PLAIN) for row in cells]
     if remarks:
-        book["trainprobe"] = [VERDICT], [([remark], sheets.PLAIN) for remark in remarks]
+        book["trainprobe"] = [VERDICT], [([remark], PLAIN) for remark in remarks]
     report.lines = list(remarks)
     report.files = [output / f"multi_ranks_compare_merge_{free_stamp(output)}.xlsx"]
-    sheets.write_xlsx(report.files[0], book)
+    write_xlsx(report.files[0], book)
     return report
 
 

@@ -10,7 +10,7 @@ import msgspec
 from trainprobe.compat.results.items import ABSENT, Item
 from trainprobe.compat.results.marks import GROWN_NORM_MARK, has_special_rules
 from trainprobe.compat.results.pairing import Partner
-from trainprobe.compat.results.sheets import PLAIN, ColouredRow
+from trainprobe.report.workbooks import PLAIN, ColouredRow
 
 _HARMLESS_PERCENT = 10  # 8 marks nothing below it, while differences stay under 1
 _encode = msgspec.json.Encoder().encode  # prints a float several times faster than repr

@@ -9,7 +9,7 @@ from trainprobe.compat.results.items import ABSENT, CHECKSUM, STATISTICS, TENSOR
 from trainprobe.compat.results.measures import Measured
 from trainprobe.compat.results.pairing import Pairing
 from trainprobe.compat.results.plain_rows import PlainRows, cell_of
-from trainprobe.compat.results.sheets import ColouredRow
+from trainprobe.report.workbooks import ColouredRow
 
 NAME, VERDICT = "NPU Name", "trainprobe Verdict"
 METRICS = {

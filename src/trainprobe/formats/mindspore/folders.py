@@ -8,6 +8,7 @@ from pathlib import Path
 from trainprobe.formats.guards import MAX_NAME, Visits
 from trainprobe.formats.mindspore.dumped import Dumped, parse_file_name
 from trainprobe.formats.mindspore.statistics import read_statistics
+from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import read_bounded
 
@@ -88,7 +89,7 @@ def tensor_files(folder: Path) -> list[Dumped]:
     """A name that is too long for a file is replaced by a number, and kept in mapping.csv."""
     names: dict[str, str] = {}
     if (mapping := folder / "mapping.csv").is_file():
-        lines = read_bounded(mapping, _MAX_BYTES).decode(errors="replace").splitlines()
+        lines = read_text(mapping, _MAX_BYTES, "replace").splitlines()
         pairs = (line[:MAX_NAME].partition(",") for line in lines)
         names = {number: name.strip() for number, _, name in pairs}
     parsed = (parse_file_name(p, names.get(p.name, p.name)) for p in sorted(folder.iterdir()))

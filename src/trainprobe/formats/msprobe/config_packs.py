@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from trainprobe.formats.guards import MAX_EXPANSION, MAX_NAME, expands_too_far, read_member
-from trainprobe.formats.text import encodable
+from trainprobe.formats.text import decode, encodable
 from trainprobe.numerics.statistics import from_statistics
 from trainprobe.schema.config import VERSION, Draws, Sample, Setup
 from trainprobe.schema.errors import TrainprobeError
@@ -64,7 +64,7 @@ def read_pack(path: Path) -> dict[int, Setup]:
         number = match["rank"] or match["drawer"]
         setup = ranks.setdefault(int(number), Setup(version=VERSION)) if number else shared
         try:
-            _take(setup, match, raw.decode(json.detect_encoding(raw), "backslashreplace"))
+            _take(setup, match, decode(raw, "backslashreplace"))
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise TrainprobeError(
                 f"{where} is not as msprobe writes it ({error!s:.200}). Write the pack again."

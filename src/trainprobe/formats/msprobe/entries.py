@@ -1,22 +1,19 @@
 """Reads a dump's JSON one entry at a time, so that a file that was cut short yields what it has."""
 
-import codecs
 import gc
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
 from trainprobe.formats.guards import MAX_NAME
 from trainprobe.formats.msprobe.unparsed import Outline
-from trainprobe.formats.text import encodable, guess_encoding, may_go_on
+from trainprobe.formats.text import encodable, may_go_on, open_text
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.store.files import opened
 from trainprobe.store.redaction import redact_frame
 
 _CHUNK = 1 << 18  # the allocator hands larger ones back to the system each time
@@ -48,8 +45,8 @@ class JsonEntries:
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         self._text, self._at, count, found = "", 0, 0, self._inside is None
         try:
-            with opened(self.path) as file:
-                self._open(file)
+            with open_text(self.path) as file:
+                self._file, self._slowly = file, 0
                 for key in self._keys() if self._inside is not None else [None]:
                     if key != self._inside:
                         self.header[str(key)] = self._value()
@@ -68,21 +65,16 @@ class JsonEntries:
                 "Give a dump.json or debug.json, or a folder of them."
             )
 
-    def _open(self, file: BinaryIO) -> None:
-        self._file, self._slowly = file, 0
-        self._decoder = codecs.getincrementaldecoder(guess_encoding(file.read(1 << 16)))("replace")
-        file.seek(0)
-
     def _more(self) -> None:
         waiting = len(self._text) - self._at
-        raw = self._file.read(max(_CHUNK, waiting)) if waiting < _MAX_ENTRY else b""
-        if not raw:
+        more = self._file.read(max(_CHUNK, waiting)) if waiting < _MAX_ENTRY else ""
+        if not more:
             raise _CutShortError
-        self._text, self._at = self._text[self._at :] + self._decoder.decode(raw), 0
+        self._text, self._at = self._text[self._at :] + more, 0
 
     def _end(self) -> None:
         """After a stray brace, the object seems whole while entries follow it."""
-        rest = self._text[self._at :] + self._decoder.decode(self._file.read(_CHUNK))
+        rest = self._text[self._at :] + self._file.read(_CHUNK)
         if rest.strip(_BLANK):
             raise _CutShortError
 
@@ -171,13 +163,20 @@ def read_stacks(folder: Path) -> dict[str, list[str]]:
 
 
 def read_stack_file(path: Path) -> dict[str, list[str]]:
-    stacks: dict[str, list[str]] = {}
-    for key, value in JsonEntries(path):
-        if isinstance(value, list) and len(value) == 2 and all(isinstance(x, list) for x in value):
-            stacks.update(zip(map(str, value[0]), repeat(_frames(value[1]))))
-        elif isinstance(value, list):
-            stacks[key] = _frames(value)
-    return stacks
+    groups = (stack_group(key, value) for key, value in JsonEntries(path))
+    return {name: frames for names, frames in groups for name in names}
+
+
+def stack_group(key: str, value: Any) -> tuple[list[str], list[str]]:
+    """Returns the entries that a member of stack.json names, and their redacted frames.
+
+    A member is `entry: frames`, or in the grouped form `number: [entries, frames]`.
+    """
+    if not isinstance(value, list):
+        return [], []
+    if len(value) == 2 and all(isinstance(part, list) for part in value):
+        return list(map(str, value[0])), _frames(value[1])
+    return [key], _frames(value)
 
 
 def _frames(stack: list[Any]) -> list[str]:

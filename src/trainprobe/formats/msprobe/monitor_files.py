@@ -77,12 +77,10 @@ class _Rank:
     def _read(self, start: Start) -> None:
         chunks, has_norms, translate = list[_Chunk](), False, Translator()
         for kind, table in read_tables(start.files, self.problems):
-            if len(table):
-                has_norms |= "norm" in table
-                stages = table["vpp_stage"].to_numpy() if "vpp_stage" in table else np.zeros(1)
-                if stages.max() > 0 and not self._has_stages:
-                    self._name_first_stage()
-                chunks += map(self._chunk, translate(kind, table, self._has_stages))
+            has_norms |= "norm" in table
+            if "vpp_stage" in table and table["vpp_stage"].max() > 0 and not self._has_stages:
+                self._name_first_stage()
+            chunks += map(self._chunk, translate(kind, table, self._has_stages))
         if chunks:
             first = min(chunk.steps[0] for chunk in chunks)
             kept = (c.taken(slice(np.searchsorted(c.steps, first))) for c in self._chunks)

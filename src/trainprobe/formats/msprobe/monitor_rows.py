@@ -7,12 +7,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from trainprobe.formats.guards import MAX_AXES
 from trainprobe.formats.msprobe.monitor_folders import PROBE
-from trainprobe.formats.msprobe.monitor_tables import LABELS
+from trainprobe.formats.msprobe.monitor_tables import (
+    LABELS,
+    Columns,
+    distinct_rows,
+    with_call_numbers,
+)
 from trainprobe.schema import history
 from trainprobe.schema.history import ACTIVATION, ACTIVATION_GRADIENT, GRADIENT, ROW, Key, Series
 
@@ -32,6 +36,8 @@ _SIDE = re.compile(r"(?:^|(?<=\.))(?:grad_)?(input|output)(?:[._](\d+))?$")
 _LISTED = [name for name in LABELS if name not in ("step", "md5")]
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
+_Labels = list[tuple[Any, ...]]
+
 
 class Rows(NamedTuple):
     series: list[Series]
@@ -43,8 +49,9 @@ class Rows(NamedTuple):
 class _Tensors:
     """What the distinct labels of a table say."""
 
-    def __init__(self, kind: str, labels: pl.DataFrame, has_stages: bool) -> None:
-        self.origin, self.labels, described = (kind, has_stages), labels, labels.to_dicts()
+    def __init__(self, kind: str, has_stages: bool, names: list[str], labels: _Labels) -> None:
+        self.origin = kind, has_stages, names, labels
+        described = [dict(zip(names, row, strict=True)) for row in labels]
         self.series = [_series(kind, has_stages, **each) for each in described]
         kinds = np.array([each.key.kind for each in self.series])
         self.counts = np.array([min(math.prod(s.shape), 1e30) for s in self.series], np.float32)
@@ -58,44 +65,39 @@ class Translator:
     def __init__(self) -> None:
         self._last: _Tensors | None = None  # the next table usually lists the same
 
-    def __call__(self, kind: str, table: pl.DataFrame, has_stages: bool) -> Iterator[Rows]:
-        if "scope" in table:  # V2 does not number the calls of one step
-            turns = pl.int_range(pl.len()).over("step", "name", "scope")
-            table = table.with_columns(micro_step=turns)
-        steps = table["step"].to_numpy()
-        labels, places = _distinct(table.select(n for n in _LISTED if n in table), steps)
-        last = self._last
-        if last is None or last.origin != (kind, has_stages) or not last.labels.equals(labels):
-            last = self._last = _Tensors(kind, labels, has_stages)
+    def __call__(self, kind: str, table: Columns, has_stages: bool) -> Iterator[Rows]:
+        if "scope" in table:
+            table = with_call_numbers(table)
+        steps, names = table["step"], [name for name in _LISTED if name in table]
+        labels, places = _distinct([table[name] for name in names], steps)
+        last, origin = self._last, (kind, has_stages, names, labels)
+        if last is None or last.origin != origin:
+            last = self._last = _Tensors(*origin)
         return _translated(table, last, places, steps)
 
 
-def _translated(table: pl.DataFrame, tensors: _Tensors, places: Any, steps: Any) -> Iterator[Rows]:
+def _translated(table: Columns, tensors: _Tensors, places: Any, steps: Any) -> Iterator[Rows]:
     """The tensors' own rows, and those of each other column."""
     series = tensors.series
     if any(name in table for name in _STATISTICS):
         yield Rows(series, places, steps, _rows(table, tensors, places))
-    for name in table.columns:
+    for name in table:
         if name not in (*LABELS, *_STATISTICS) and name != "=0":
-            values, rows = table[name].to_numpy(), np.zeros(len(table), ROW)
+            values, rows = table[name], np.zeros(len(places), ROW)
             rows["count"], rows["nonfinite"] = 1, ~np.isfinite(values)
             rows["norm"] = np.abs(values)
             rows["min"] = rows["max"] = rows["mean"] = values
             yield Rows([Series(s.key._replace(metric=name)) for s in series], places, steps, rows)
 
 
-def _distinct(labels: pl.DataFrame, steps: Any) -> tuple[pl.DataFrame, NDArray[Any]]:
+def _distinct(labels: list[NDArray[Any]], steps: Any) -> tuple[_Labels, NDArray[Any]]:
     """The distinct labels in order of appearance, and each row's place among them."""
     # Usually each step lists the same as the one before, which is far cheaper to confirm.
     period = int(np.argmax(steps != steps[0]))
-    if period and labels[period:].equals(labels[:-period]):
-        return labels[:period], np.resize(np.arange(period), len(steps))
-    groups = labels.with_row_index().group_by(labels.columns, maintain_order=True).agg("index")
-    places = np.empty(len(steps), np.int32)
-    numbers = np.arange(len(groups), dtype=np.int32)
-    members = np.concatenate(groups["index"].to_numpy())
-    places[members] = np.repeat(numbers, groups["index"].list.len().to_numpy())
-    return groups.drop("index"), places
+    if period and all(np.array_equal(each[period:], each[:-period]) for each in labels):
+        rows, places = distinct_rows(each[:period] for each in labels)
+        return rows, np.resize(places, len(steps))
+    return distinct_rows(labels)
 
 
 @lru_cache(1 << 16)
@@ -115,19 +117,19 @@ def _series(file_kind: str, has_stages: bool, **labels: Any) -> Series:
     return Series(Key(kind, name, labels.get("micro_step") or 0), shape, dtype)
 
 
-def _rows(table: pl.DataFrame, tensors: _Tensors, places: Any) -> NDArray[np.void]:
-    rows = np.zeros(len(table), ROW)
-    given = {name: table[name].to_numpy() for name in _STATISTICS[:4] if name in table}
-    hashes, is_nan = np.zeros(len(table), np.uint64), np.zeros(len(table), bool)
+def _rows(table: Columns, tensors: _Tensors, places: Any) -> NDArray[np.void]:
+    rows = np.zeros(len(places), ROW)
+    given = {name: table[name] for name in _STATISTICS[:4] if name in table}
+    hashes, is_nan = np.zeros(len(places), np.uint64), np.zeros(len(places), bool)
     for name in _STATISTICS[:4]:
         rows[name] = given.get(name, np.nan)
     for values in given.values():
         is_nan |= np.isnan(values)
         hashes = (hashes ^ (hashes >> np.uint64(29)) ^ (values + 0.0).view(np.uint64)) * _MIX
     if zeros := next((name for name in ("zeros", "=0") if name in table), None):
-        rows["zeros"] = table[zeros].to_numpy()
+        rows["zeros"] = table[zeros]
     counts = tensors.counts[places]
-    nans = table["nans"].to_numpy() if "nans" in table else np.zeros(len(table))
+    nans = table["nans"] if "nans" in table else np.zeros(len(places))
     is_infinite = _is_infinite(given, tensors.may_be_masked[places])
     nonfinite = np.where(nans > 0, nans, is_nan | is_infinite)
     rows["count"], rows["nonfinite"], rows["hash"] = np.fmax(counts, nonfinite), nonfinite, hashes

@@ -1,172 +1,186 @@
-"""Reads the monitors' CSV files into typed tables, also after a spreadsheet has saved them.
+"""Reads the monitors' CSV files into typed columns.
 
-A job leaves a small file for each step, so files with one header are parsed together.
+A job leaves a small file for each step, so files that are as a monitor wrote them are parsed
+together. Any other file is read row by row.
 """
 
-import codecs
-import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import polars as pl
+import numpy as np
+from numpy.typing import NDArray
 
 from trainprobe.formats.msprobe.monitor_folders import PROBE, MonitorFile
-from trainprobe.formats.text import read_text
+from trainprobe.formats.tables import MISSING, TableReader, cell_text
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.files import read_bounded
 
+Columns = dict[str, NDArray[Any]]  # of one length; always with `step` and `name`
+
 _TEXTS = ("name", "scope", "shape", "dtype", "md5")
 _WHOLE = ("vpp_stage", "step", "micro_step")
-LABELS = (*_TEXTS, *_WHOLE)  # all other columns are numbers
+LABELS = (*_TEXTS, *_WHOLE)  # all other columns are floats
 # A spreadsheet takes the header `=0` for a formula, and saves its result.
 _RENAMED = {"0": "=0", "module_name": "name", "param_name": "name"}
+_NAMES = ("name", "module_name", "param_name")
 _PLAIN_HEADER = re.compile(
-    rb"vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*){1,200}\r?\n"
+    rb"(?:\xef\xbb\xbf)?(vpp_stage,(name,step|step,module_name)(,[a-z_][a-z0-9_]*){1,200})\r?\n"
 )
-_BATCH_BYTES, _MOST_BYTES, _TITLE_ROWS = 4 << 20, 4 << 30, 20
-_EMPTY = ("", "na", "n/a", "#n/a", "none", "null", "-")
-_UNESCAPED = re.compile(r"^'(?=\s*[=+\-@])")
+_BATCH_BYTES, _MOST_BYTES, _BATCH_ROWS = 4 << 20, 4 << 30, 8192
+_REMEDY = "Use the file as the monitor wrote it."
 
 
-class _Part(NamedTuple):
-    file: MonitorFile
-    columns: tuple[str, ...]
-    body: bytes | memoryview  # plain CSV, in whole lines
-
-
-def read_tables(
-    files: Iterable[MonitorFile], problems: list[str]
-) -> Iterator[tuple[str, pl.DataFrame]]:
-    """Each table with its kind of file. Within a kind, rows keep their order."""
+def read_tables(files: Iterable[MonitorFile], problems: list[str]) -> Iterator[tuple[str, Columns]]:
+    """Yields tables that have rows, each with its kind of file. Within a kind, rows keep order."""
     by_kind: dict[str, list[MonitorFile]] = {}
     for file in files:
         by_kind.setdefault(file.kind, []).append(file)
     # One kind after the other, so that each batch finds the last one's memory, and in the cache.
     for kind, own in by_kind.items():
-        parts, size = list[_Part](), 0
-        for part in filter(None, (_load(file, problems) for file in own)):
-            if parts and (parts[0].columns != part.columns or size > _BATCH_BYTES):
-                yield kind, _parse(parts, problems)
-                parts, size = [], 0
-            parts.append(part)
-            size += len(part.body)
-        if parts:
-            yield kind, _parse(parts, problems)
+        for names, batch, body in _batches(own):
+            if names and (table := _parse_plain(names, body)):
+                yield kind, table
+            else:
+                tables = (_parse_rows(file, problems) for file in batch)
+                yield from ((kind, table) for table in tables if table)
 
 
-def _load(file: MonitorFile, problems: list[str]) -> _Part | None:
-    raw = read_bounded(file.path, _MOST_BYTES)
-    end = raw.find(b"\n") + 1
-    # msprobe's own rows for collectives do not fit their header.
-    if raw.endswith(b"\n") and b"'" not in raw and file.kind != "other":
-        if columns := _plain_columns(raw[:end]):
-            return _Part(file, columns, memoryview(raw)[end:])
-    return _mended(file, problems)
+def typed_columns(names: Iterable[str], rows: Iterable[Iterable[Any]]) -> Columns:
+    """Turns rows into columns of the dtypes that their names have. None becomes NaN."""
+    return {
+        name: np.array(values, object if name in _TEXTS else np.int64 if name in _WHOLE else float)
+        for name, values in zip(names, zip(*rows, strict=True), strict=False)
+    }
+
+
+def with_call_numbers(table: Columns) -> Columns:
+    """Adds `micro_step` to a table of V2, which does not number the calls of one step."""
+    seen: Counter[tuple[Any, ...]] = Counter()
+    numbers = []
+    for key in zip(*(table[name].tolist() for name in ("step", "name", "scope")), strict=True):
+        numbers.append(seen[key])
+        seen[key] += 1
+    return table | {"micro_step": np.array(numbers, np.int64)}
+
+
+def distinct_rows(columns: Iterable[NDArray[Any]]) -> tuple[list[tuple[Any, ...]], NDArray[Any]]:
+    """Returns the distinct rows in order of appearance, and each row's index among them."""
+    numbers: dict[tuple[Any, ...], int] = {}
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    places = [numbers.setdefault(row, len(numbers)) for row in rows]
+    return list(numbers), np.array(places, np.int32)
+
+
+def _batches(
+    files: list[MonitorFile],
+) -> Iterator[tuple[tuple[str, ...], list[MonitorFile], bytes]]:
+    """Yields neighbours with one header: its names (none unless plain), them, and their rows."""
+    names, batch, bodies, size = tuple[str, ...](), list[MonitorFile](), list[memoryview](), 0
+    for file in files:
+        raw = read_bounded(file.path, _MOST_BYTES)
+        end = raw.find(b"\n") + 1
+        # msprobe's own rows for collectives do not fit their header.
+        is_plain = raw.endswith(b"\n") and b"'" not in raw and file.kind != "other"
+        own = _plain_names(raw[:end]) if is_plain else ()
+        if batch and (own != names or size > _BATCH_BYTES):
+            yield names, batch, b"".join(bodies)
+            batch, bodies, size = [], [], 0
+        names, size = own, size + len(raw)
+        batch.append(file)
+        if own:
+            bodies.append(memoryview(raw)[end:])
+    if batch:
+        yield names, batch, b"".join(bodies)
 
 
 @lru_cache(64)
-def _plain_columns(header: bytes) -> tuple[str, ...]:
-    """Empty unless the header is as a monitor writes it."""
-    if not _PLAIN_HEADER.fullmatch(header := header.removeprefix(codecs.BOM_UTF8)):
+def _plain_names(header: bytes) -> tuple[str, ...]:
+    if not (match := _PLAIN_HEADER.fullmatch(header)):
         return ()
-    columns = tuple(map(_column, header.decode().split(",")))
-    return columns if len(set(columns)) == len(columns) else ()
+    names = tuple(map(_column, match[1].decode().split(",")))
+    return names if len(set(names)) == len(names) else ()
 
 
-def _parse(parts: list[_Part], problems: list[str]) -> pl.DataFrame:
+def _parse_plain(names: tuple[str, ...], body: bytes) -> Columns | None:
+    """Returns None unless there are rows, and each cell is UTF-8 and has a value of its type."""
+    from arro3 import core
+    from arro3 import io as arrow_io
+
+    text = core.DataType.dictionary(core.DataType.int32(), core.DataType.string())
+    types = dict.fromkeys(_TEXTS, text) | dict.fromkeys(_WHOLE, core.DataType.int64())
+    schema = core.Schema([core.Field(n, types.get(n, core.DataType.float64())) for n in names])
     try:
-        table = _typed(parts)
-        if not any(table.null_count().row(0)):  # as from an empty line, or one that breaks off
-            return table
-    except pl.exceptions.PolarsError:
-        pass
-    again = (_mended(part.file, problems) for part in parts)
-    tables = [_typed([part]) for part in again if part is not None]
-    return pl.concat(tables, how="diagonal") if tables else _typed([parts[0]._replace(body=b"")])
+        reader = arrow_io.read_csv(
+            io.BytesIO(body), schema, has_header=False, batch_size=_BATCH_ROWS
+        )
+        batches = list(reader)
+    except Exception:  # it raises nothing more specific
+        return None
+    if not batches or any(column.null_count for batch in batches for column in batch.columns):
+        return None
 
+    def values(column: Any) -> Any:
+        if column.type != text:
+            return column.to_numpy()
+        words = np.array(core.dictionary_dictionary(column).to_pylist(), object)
+        return words[core.dictionary_indices(column).to_numpy()]
 
-def _typed(parts: list[_Part]) -> pl.DataFrame:
-    types = dict.fromkeys(_TEXTS, pl.String()) | dict.fromkeys(_WHOLE, pl.Int64())
-    schema = {name: types.get(name, pl.Float64()) for name in parts[0].columns}
-    if not (body := b"".join(part.body for part in parts)):
-        return pl.DataFrame(schema=schema)
-    return pl.read_csv(body, has_header=False, schema=schema)
+    table = {name: np.concatenate([values(b.column(name)) for b in batches]) for name in names}
+    # A quote that is never closed swallows the rows after it.
+    return table if len(table["step"]) == body.count(b"\n") else None
 
 
 def _column(name: str) -> str:
-    name = _UNESCAPED.sub("", name.strip())
+    name = cell_text(name)
     plain = re.sub(r"[\s-]+", "_", name.lower()) if name[:1].isalpha() else name
     return _RENAMED.get(plain, plain)
 
 
-def _mended(file: MonitorFile, problems: list[str]) -> _Part | None:
-    """The slow way, which takes what people save, or names the line that it cannot."""
-    path, text = file.path, read_text(file.path, _MOST_BYTES)
-    if not text.strip():
-        problems.append(f"{path.name} is empty")
-        return None
-    delimiter, header = _header(path, text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    columns, out = [name for name in header if name], io.StringIO()
-    if len(set(columns)) < len(columns):
+def _parse_rows(file: MonitorFile, problems: list[str]) -> Columns:
+    """Takes what people save, or names the line that it cannot. Empty if there are no rows."""
+    path, reader = file.path, TableReader(file.path, _NAMES, _REMEDY)
+    rows = iter(reader)
+    header = list(map(_column, next(rows)))
+    names = [name for name in header if name]
+    if "name" not in names or len(header) < 2:
+        if not names and not next(rows, None):
+            problems.append(f"{path.name} is empty")
+            return {}
+        raise TrainprobeError(
+            f"{path} has no column name, module_name or param_name. Is it the right file?"
+        )
+    if len(set(names)) < len(names):
         raise TrainprobeError(f"{path} has two columns of one name. Remove one.")
-    added = [file.first_step] * ("step" not in columns)
+    added = [file.first_step] * ("step" not in names)
     if added and file.kind != PROBE:
         raise TrainprobeError(f"{path} has no column step. Is it the right file?")
-    writer, has_begun = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), False
-    last_line = text.count("\n") + (not text.endswith("\n"))
-    try:
-        for row in reader:
-            if list(map(_column, row)) == header:
-                has_begun = True
-            elif has_begun and any(cell.strip() for cell in row):
-                if file.kind == "other" and not row[0].strip().lstrip("-").isdecimal():
-                    continue
-                if len(row) < header.index(columns[-1]) + 1 and reader.line_num == last_line:
-                    problems.append(f"{path.name} breaks off in its last line")
-                    continue
-                writer.writerow([*_cells(header, row, delimiter), *added])
-    except (ValueError, csv.Error) as error:
-        raise TrainprobeError(
-            f"{path}, line {reader.line_num}: {error}. Use the file as the monitor wrote it."
-        ) from None
-    if not has_begun:
-        raise TrainprobeError(f"{path} has a damaged header. Use the file as the monitor wrote it.")
-    return _Part(file, (*columns, *["step"] * len(added)), out.getvalue().encode())
+    width, parsed = header.index(names[-1]) + 1, []
+    for row in rows:
+        if file.kind == "other" and not row[0].strip().lstrip("-").isdecimal():
+            continue
+        if len(row) < width or any(map(str.strip, row[len(header) :])):
+            misfit = reader.error(f"it has {len(row)} cells, and the header {len(header)}")
+            if len(row) >= width or next(rows, None):
+                raise misfit
+            problems.append(f"{path.name} breaks off in its last line")
+            break
+        cells = zip(header, map(cell_text, row), strict=False)
+        parsed.append([*(_value(name, cell, reader) for name, cell in cells if name), *added])
+    return typed_columns([*names, *["step"] * len(added)], parsed)
 
 
-def _header(path: Path, text: str) -> tuple[str, list[str]]:
-    for line in text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]:
-        for delimiter in ",;\t|":
-            start = line[:100_000].replace("\0", "")
-            cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True), [])
-            if "name" in (header := list(map(_column, cells))) and len(header) > 1:
-                return delimiter, header
-    raise TrainprobeError(
-        f"{path} has no column name, module_name or param_name. Is it the right file?"
-    )
-
-
-def _cells(header: list[str], row: list[str], delimiter: str) -> Iterator[str | float]:
-    if len(row) < len(header) - header.count("") or any(map(str.strip, row[len(header) :])):
-        raise ValueError(f"it has {len(row)} cells, and the header {len(header)}")
-    for name, cell in zip(header, map(str.strip, row), strict=False):
-        if name in _TEXTS:
-            yield _UNESCAPED.sub("", cell)
-        elif name:
-            yield _number(name, cell, delimiter)
-
-
-def _number(name: str, cell: str, delimiter: str) -> float:
+def _value(name: str, cell: str, reader: TableReader) -> str | float:
+    if name in _TEXTS:
+        return cell
     text = cell.lower().lstrip("'").replace("\u2212", "-")
-    if delimiter != "," and "." not in text:
+    if reader.has_decimal_comma and "." not in text:
         text = text.replace(",", ".")
     try:
-        number = float("nan" if text in _EMPTY else text)
+        number = float("nan" if text in MISSING else text)
         if name not in _WHOLE:
             return number
         if name != "step" and number != number:
@@ -175,6 +189,5 @@ def _number(name: str, cell: str, delimiter: str) -> float:
             return int(number)
     except ValueError:
         pass
-    raise ValueError(
-        f"{name[:80]} is {cell[:80]!r}, which is no {'whole ' * (name in _WHOLE)}number"
-    )
+    whole = "whole " * (name in _WHOLE)
+    raise reader.error(f"{name[:80]} is {cell[:80]!r}, which is no {whole}number")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.formats.profiles.blocks import blocks_of
+from trainprobe.formats.text import read_text
 from trainprobe.numerics.intervals import Times
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import USAGE, Capture, Table
@@ -132,11 +133,7 @@ def to_epoch(counts: Times, host: Path) -> Times:
     """Without the files that describe the clock, a count is taken for nanoseconds."""
     information, start = (_json_in(host / name) for name in ("info.json", "start_info"))
     log_file = host / "host_start.log"
-    log = (
-        read_bounded(log_file, _MAX_CLOCK_FILE).decode(errors="replace")
-        if log_file.is_file()
-        else ""
-    )
+    log = read_text(log_file, _MAX_CLOCK_FILE, "replace") if log_file.is_file() else ""
     section = re.split(r"(?m)^\[.*\]", log)[:2][-1]
     clock = {
         key: int(value)

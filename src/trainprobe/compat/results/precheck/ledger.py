@@ -6,9 +6,9 @@ from typing import Any
 
 from trainprobe.compat.results.precheck.calls import RESULTS, SKIP, Half, Replayed
 from trainprobe.compat.results.precheck.output_metrics import METRIC_COLUMNS, first_stage
-from trainprobe.compat.results.sheet_reading import folded, read_rows
-from trainprobe.compat.results.sheets import csv_lines, write_csv
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
+from trainprobe.formats.tables import folded, read_records
+from trainprobe.report.tables import csv_lines, write_csv
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
 from trainprobe.store.files import own_file
@@ -35,10 +35,10 @@ class Ledger:
         result, details = self.files
         if result == details:
             raise TrainprobeError(f"{result} is not named {RESULT}<time>.csv. Give that file.")
-        results = [row for row in read_rows(result, "API name") if row.get("forwardtestsuccess")]
+        results = [row for row in read_records(result, "API name") if row.get("forwardtestsuccess")]
         results = results[:-1]  # its row may be incomplete
         names, done, kept = {row["apiname"] for row in results}, dict[str, Replayed](), []
-        for row in read_rows(details, "API Name"):
+        for row in read_records(details, "API Name"):
             name, direction = split_name(row["apiname"])
             if (half := half_of(row)) is None and name in names:
                 raise TrainprobeError(

@@ -18,12 +18,12 @@ from trainprobe.compat.results.precheck.calls import (
 from trainprobe.compat.results.precheck.ledger import RESULT_COLUMNS, half_of, split_name
 from trainprobe.compat.results.precheck.tally import Tally
 from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
-from trainprobe.compat.results.sheet_reading import folded, read_rows
-from trainprobe.compat.results.sheets import write_csv
 from trainprobe.compat.results.table import VERDICT
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD
+from trainprobe.formats.tables import folded, read_records
 from trainprobe.replay.checking import against_baseline
 from trainprobe.replay.jobs import Job, Reply
+from trainprobe.report.tables import write_csv
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
@@ -109,7 +109,7 @@ def compare_prechecks(npu: Path, gpu: Path, output: Path) -> Report:
 
 
 def _read(path: Path) -> dict[str, _Row]:
-    named = ((row["apiname"], row) for row in read_rows(path, "API Name"))
+    named = ((row["apiname"], row) for row in read_records(path, "API Name"))
     rows = {name: row for name, row in named if "." in name}  # not a total that someone added
     for column in "DEVICE Dtype", "Status", metric.THOUSANDTH, metric.UNEQUAL:
         if not rows or folded(column) not in next(iter(rows.values())):
