@@ -73,7 +73,7 @@ def lightning(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
 
 def mindspore(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
     """For Model.train. `job` is "monitor" or "record", and `options` are that function's."""
-    frameworks.require(frameworks.MINDSPORE)
+    frameworks.MINDSPORE.require()
     session = _Session(job, folder, options)
 
     class TrainprobeCallback(import_module("mindspore.train").Callback):  # type: ignore[misc]

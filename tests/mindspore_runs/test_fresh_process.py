@@ -61,7 +61,8 @@ def test_the_size_of_a_checkpoint(tmp_path):
     script = """
 import mindspore as ms
 from trainprobe.capture.disk import JobDisk, Spans
-net, sizes = ms.nn.Dense(4, 8), JobDisk(None, "mindspore", 1, Spans(), Spans())
+from trainprobe.capture.frameworks import MINDSPORE
+net, sizes = ms.nn.Dense(4, 8), JobDisk(None, MINDSPORE, 1, Spans(), Spans())
 optimizer = ms.nn.Adam(net.trainable_params())
 sizes.measure(lambda: [net], [optimizer])
 print(*sizes.checkpoint)

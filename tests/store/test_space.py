@@ -15,6 +15,7 @@ from support.long_runs import trend
 from support.runs import process_of, steps_of
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.capture.disk import RESERVE, JobDisk
+from trainprobe.capture.frameworks import TORCH
 from trainprobe.capture.options import Spans
 from trainprobe.compat import TrainerMon
 from trainprobe.schema.errors import warn, warning_once_per_job
@@ -127,7 +128,7 @@ class Training:
 @pytest.mark.parametrize(("optimizer", "copies"), [(torch.optim.Adam, 2), (torch.optim.SGD, 0)])
 def test_the_size_of_a_checkpoint_is_expected_and_then_measured(tmp_path, optimizer, copies):
     training, weights = Training(64, optimizer), 4 * 64 * 65
-    job = JobDisk(tmp_path, "torch", 1, Spans(), Spans())
+    job = JobDisk(tmp_path, TORCH, 1, Spans(), Spans())
     job.measure(lambda: [training.model, training.model])
     assert job.checkpoint == (weights, 0, 2 * weights)
     training.run(2, lambda _: job.measure(lambda: [training.model], [training.optimizer]))
@@ -221,7 +222,7 @@ def test_msprobes_monitor_stops(disk, tmp_path, monkeypatch):
 def test_a_given_reserve_replaces_the_rule(disk, tmp_path, monkeypatch):
     disk.size = 100 * GB
     monkeypatch.setenv(RESERVE, "10GB")
-    assert fill(disk, [JobDisk(tmp_path, "torch", 1, Spans(), Spans())], GB) == 10 * GB
+    assert fill(disk, [JobDisk(tmp_path, TORCH, 1, Spans(), Spans())], GB) == 10 * GB
     monkeypatch.setenv(RESERVE, "plenty")
     with pytest.raises(TrainprobeError, match=RESERVE), trainprobe.record(None, tmp_path):
         pass

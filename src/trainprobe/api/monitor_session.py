@@ -1,6 +1,5 @@
 """Takes each step of a monitored training to its file, outputs and alerts."""
 
-import functools
 import os
 import sys
 import tempfile
@@ -8,19 +7,17 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainprobe.analysis.trend.alerts import Alert, gravity, incidents
 from trainprobe.analysis.trend.watcher import Watcher
 from trainprobe.api.recording import Recorder, record
 from trainprobe.api.session import open_session
-from trainprobe.capture import frameworks
 from trainprobe.capture.disk import ROW_BYTES, JobDisk, given_reserve, stop_reason
+from trainprobe.capture.frameworks import Framework
 from trainprobe.capture.monitor.plan import Plan
-from trainprobe.capture.ranks import is_scheduler
 from trainprobe.formats.documents import read_document
 from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
@@ -30,10 +27,6 @@ from trainprobe.store import layout
 from trainprobe.store.claims import Claim, NotClaimedError
 from trainprobe.store.files import make_folder, protect, remove
 from trainprobe.store.history import HistoryWriter, StoredRank, history_files, is_of_another_size
-
-if TYPE_CHECKING:
-    from trainprobe.capture.config.keeper import SetupKeeper
-    from trainprobe.capture.monitor.watch import Watch
 
 Rows = list[dict[str, Any]]
 _CONTROL, _CONTROL_SECONDS, _CONTROL_BYTES = "monitor.yaml", 1.0, 1 << 20
@@ -59,10 +52,11 @@ class Settings:
 
 class MonitorSession:
     def __init__(
-        self, framework: str, model: Any, optimizer: Any, plan: Plan, settings: Settings
+        self, framework: Framework, model: Any, optimizer: Any, plan: Plan, settings: Settings
     ) -> None:
-        self._framework = framework
-        start_watch, (self._rank, self._world_size) = _prepare(framework, model, optimizer, plan)
+        self._backend = backend = framework.backend()
+        start_watch = backend.prepare_watch(model, optimizer, plan)
+        self._rank, self._world_size = backend.rank_and_world_size()
         self.plan, self._settings, self._process = plan, settings, os.getpid()
         self._undo = ExitStack()
         self._disk = JobDisk(settings.folder, framework, self._world_size, plan.ranks, plan.steps)
@@ -76,7 +70,7 @@ class MonitorSession:
         self._has_measured = False
         if not settings.claim:
             self._create()
-        self.watch: Watch = start_watch(settings.metrics, self)
+        self.watch = start_watch(settings.metrics, self)
         self._watcher = Watcher(self.watch.sampler.readings.series, self._rank)
         self._last_alert: Alert | None = None
         self._recorder: Recorder | None = None
@@ -123,8 +117,7 @@ class MonitorSession:
                 self._begin_step()
         self._hold()
         if self._writer is not None:
-            setups = import_module(f"trainprobe.capture.{self._framework}.config")
-            keeper: SetupKeeper = setups.Keeper(self._settings.folder, self._rank)
+            keeper = self._backend.config_keeper(self._settings.folder, self._rank)
             keeper.take("first update", self.watch.models)
             for optimizer in self.watch.optimizers:
                 keeper.add_optimizer(optimizer)
@@ -305,25 +298,6 @@ def prepare_folder(settings: Settings, rank: int, world_size: int) -> None:
     _first_step(settings, rank, world_size)
     with _refused_if_unwritable(settings.folder):
         tempfile.TemporaryFile(dir=make_folder(settings.folder)).close()
-
-
-def is_idle(framework: str) -> bool:
-    """Whether this is the process that msrun adds to a job, which trains nothing."""
-    return framework == frameworks.MINDSPORE and is_scheduler()
-
-
-def _prepare(
-    framework: str, model: Any, optimizer: Any, plan: Plan
-) -> tuple[Callable[..., Any], tuple[int, int]]:
-    """What starts the framework's watch, and the rank and world size. It refuses wrong input."""
-    if framework == frameworks.MINDSPORE:
-        from trainprobe.capture.mindspore.monitor.watching import prepare
-
-        return prepare(model, optimizer, plan)
-    from trainprobe.capture.torch.monitor.watching import TorchWatch
-    from trainprobe.capture.torch.recorder import as_models, rank_and_world_size
-
-    return functools.partial(TorchWatch, as_models(model), optimizer), rank_and_world_size()
 
 
 def _call_users(function: Callable[[Any], object], argument: Any) -> bool:

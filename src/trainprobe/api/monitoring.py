@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from trainprobe.api.monitor_session import MonitorSession, Rows, Settings, is_idle, prepare_folder
+from trainprobe.api.monitor_session import MonitorSession, Rows, Settings, prepare_folder
 from trainprobe.api.session import describe_failure
 from trainprobe.capture import frameworks
 from trainprobe.capture.monitor.plan import Plan
@@ -26,8 +26,8 @@ class Monitor:
 
     def __enter__(self) -> "Monitor":
         framework = frameworks.framework_of(self._model, self._optimizer)
-        frameworks.require(framework)
-        if not is_idle(framework):
+        framework.require()
+        if not framework.is_scheduler():
             self._session = MonitorSession(
                 framework, self._model, self._optimizer, self._plan, self._settings
             )

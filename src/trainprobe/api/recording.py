@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -50,16 +49,16 @@ class Recorder:
 
     def save(self, name: str, value: Any) -> None:
         """Keep any nested value in full, and the gradients of the tensors in it."""
-        if self._session.backend is not None:
-            self._session.backend.save(name, value)
+        if self._session.recorder is not None:
+            self._session.recorder.save(name, value)
 
     def batch(self, value: Any) -> None:
         """Mark data that is not passed to the model, such as labels, as part of the batch.
 
         With `save_start` it is saved; with `start_from` its tensors are overwritten in place.
         """
-        if self._session.backend is not None:
-            self._session.backend.batch(value)
+        if self._session.recorder is not None:
+            self._session.recorder.batch(value)
 
 
 def session_of(recorder: Recorder) -> Session:
@@ -193,9 +192,7 @@ def record(
 def seed_everything(seed: int = 0, *, deterministic: bool = True) -> None:
     """Seed Python, NumPy and the imported frameworks, and ask for deterministic kernels."""
     for framework in frameworks.in_use():
-        frameworks.require(framework)
-        settings = import_module(f"trainprobe.capture.{framework}.settings")
-        settings.seed_everything(seed, deterministic)
+        framework.backend().seed_everything(seed, deterministic)
 
 
 def save_setup(
@@ -216,9 +213,9 @@ def save_setup(
         batch: The first batch: a tensor, or any nested value.
         files: Launch scripts, and configuration files that the command line does not name.
     """
-    frameworks.require(frameworks.TORCH)
+    frameworks.TORCH.require()
     from trainprobe.capture.torch.config import save_snapshot
-    from trainprobe.capture.torch.recorder import as_models
+    from trainprobe.capture.torch.models import as_models
 
     if not isinstance(folder, str | os.PathLike):
         raise TrainprobeError(

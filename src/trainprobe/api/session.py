@@ -7,24 +7,18 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.capture import frameworks
+from trainprobe.capture.backend import FrameworkRecorder, Gate, Intervention, RecordingRequest
 from trainprobe.capture.disk import given_reserve
-from trainprobe.capture.options import Options, refuse_torch_options
-from trainprobe.capture.ranks import is_scheduler
+from trainprobe.capture.frameworks import Framework
+from trainprobe.capture.options import Options, refuse_unsupported
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
     from trainprobe.api.live import LiveComparison, NonfiniteWatch
-    from trainprobe.capture.interventions.what_if import WhatIf
-    from trainprobe.capture.mindspore.context import Checker as MindSporeChecker
-    from trainprobe.capture.mindspore.recorder import MindSporeRecorder
-    from trainprobe.capture.torch.compile_gate import CompileGate
-    from trainprobe.capture.torch.context import Checker
-    from trainprobe.capture.torch.recorder import TorchRecorder
     from trainprobe.store.claims import Claim
     from trainprobe.store.space import Space
 
@@ -43,23 +37,24 @@ class Attachments:
     step_aside: Callable[[], None] | None = None  # closes it, for another recording to open
     problem: str = ""  # why the run is not whole, if the program itself ends well
     # Known once it has started.
-    gate: "CompileGate | None" = None
+    gate: Gate | None = None
     dump_copies: Path | None = None
     space: "Space | None" = None  # for those copies
     before_exit: list[Callable[[BaseException | None], None]] = field(default_factory=list)
 
 
 class Session:
+    _framework: Framework  # known once it is open
+
     def __init__(self, model: Any, folder: Path, options: Options) -> None:
         self._model, self._folder, self._options = model, folder, options
         self.attachments = Attachments()
-        self.backend: TorchRecorder | MindSporeRecorder | None = None
+        self.recorder: FrameworkRecorder | None = None
         self.supervisor: LiveComparison | NonfiniteWatch | None = None
-        self._what_if: WhatIf | None = None
-        self._framework = ""
+        self._what_if: Intervention | None = None
         self._undo, self._of_rank = ExitStack(), ExitStack()
 
-    def prepare(self, framework: str, rank: int, world_size: int, may_grow: bool) -> None:
+    def prepare(self, framework: Framework, rank: int, world_size: int, may_grow: bool) -> None:
         """Refuse what `open` would, and clear the folder, for a recording that opens later.
 
         `may_grow`: the script may start more ranks than `world_size`.
@@ -69,26 +64,20 @@ class Session:
 
         options = self._options
         given_reserve()
-        if framework == frameworks.MINDSPORE:
-            refuse_torch_options(options)
-            if options.check or options.operators:
-                import_module("trainprobe.capture.mindspore.recorder").refuse_unsupported(options)
-        elif options.inputs_from:
-            import_module("trainprobe.capture.interventions.what_if").WhatIf(None, options, rank)
+        refuse_unsupported(options, framework)
+        if any(getattr(options, name) for name in framework.checked_options):
+            framework.backend().check_options(options, rank)
         if rank in options.ranks:
             _supervisor(options, rank, framework)
-            if options.start_from:
-                borrowing = import_module("trainprobe.capture.interventions.start_from")
-                borrowing.open_lender(options.start_from, rank)
             if options.layout and not may_grow:
                 options.layout.sizes(world_size)
         if rank in options.ranks or world_size == 1:
-            header = Header(rank, world_size, framework, {}, options.for_header(), 0.0)
+            header = Header(rank, world_size, framework.name, {}, options.for_header(), 0.0)
             prepare_folder(self._folder, header, options.overwrite)
 
     def open(self) -> None:
         self._framework = framework = frameworks.framework_of(self._model)
-        frameworks.require(framework)
+        backend = framework.backend()
         if _open and _open[0].attachments.step_aside:
             _open[0].attachments.step_aside()
         if not _one_at_a_time.acquire(blocking=False):
@@ -99,8 +88,8 @@ class Session:
             )
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
-            is_torch = framework == frameworks.TORCH
-            (self._intervene_in_torch if is_torch else self._intervene_in_mindspore)(undo)
+            refuse_unsupported(self._options, framework)
+            self.attachments.gate = backend.prepare_process(self._options, undo)
             undo.callback(self._of_rank.close)
             if not self.attachments.waits_for_restart:
                 self._start()
@@ -116,98 +105,51 @@ class Session:
 
     def drop_rank(self) -> None:
         """Silently ends all that depends on the rank. Its claim must have been given up."""
-        backend, self.backend, self._what_if = self.backend, None, None
+        recorder, self.recorder, self._what_if = self.recorder, None, None
         self.attachments.dump_copies = None
         with self._of_rank:
-            if backend is not None:
-                backend.close("")
+            if recorder is not None:
+                recorder.close("")
 
     def _start(self) -> None:
         from trainprobe.store.job_warnings import is_first_to_warn
         from trainprobe.store.layout import dump_copies
 
-        settings = import_module(f"trainprobe.capture.{self._framework}.settings")
-        rank, world_size = settings.rank_and_world_size()
+        framework, options, attachments = self._framework, self._options, self.attachments
+        backend, undo = framework.backend(), self._of_rank
+        rank, world_size = backend.rank_and_world_size()
         if world_size > 1:
             is_first = functools.partial(is_first_to_warn, self._folder)
-            self._of_rank.enter_context(warning_once_per_job(rank, is_first))
-        (self._start_torch if self._framework == frameworks.TORCH else self._start_mindspore)(rank)
-        if self.backend is not None:
-            self.attachments.dump_copies = dump_copies(self._folder, rank)
-            self.attachments.space = self.backend.disk
-
-    def _intervene_in_torch(self, undo: ExitStack) -> None:
-        """On every rank, recorded or not: all must train alike."""
-        from trainprobe.capture.interventions import randomness
-        from trainprobe.capture.torch.compile_gate import CompileGate
-
-        self.attachments.gate = undo.enter_context(CompileGate())
-        if not self._options.dropout:
-            undo.enter_context(randomness.dropout_off())
-        if self._options.random_on_cpu:
-            undo.enter_context(randomness.RandomOnCpu())
-
-    def _intervene_in_mindspore(self, undo: ExitStack) -> None:
-        from trainprobe.capture.mindspore.dropout import dropout_off
-        from trainprobe.capture.mindspore.recorder import refuse_unsupported
-
-        refuse_unsupported(self._options)
-        if not self._options.dropout:
-            undo.enter_context(dropout_off())
-
-    def _listen(self, listener: Any) -> None:
-        assert self.attachments.gate is not None
-        listeners = self.attachments.gate.listeners
-        listeners.append(listener)
-        self._of_rank.callback(listeners.remove, listener)
-
-    def _start_torch(self, rank: int) -> None:
-        from trainprobe.capture.interventions.what_if import WhatIf
-        from trainprobe.capture.torch.recorder import TorchRecorder, as_models
-
-        options, attachments = self._options, self.attachments
-        if options.widen or options.on_cpu or options.inputs_of:
-            what_if = WhatIf(as_models(self._model), options, rank)
-            self._what_if = self._of_rank.enter_context(what_if)
-            self._listen(what_if)
-        if rank in options.ranks:
-            self.supervisor = _supervisor(options, rank, frameworks.TORCH)
-            self.backend = TorchRecorder(
-                self._model,
-                self._folder,
-                options,
-                attachments.wait_for_model,
-                self.supervisor,
-                attachments.checker or _checker(options),
-                self._what_if,
-            )
-            for listener in self.backend.listeners:
-                self._listen(listener)
-
-    def _start_mindspore(self, rank: int) -> None:
-        from trainprobe.capture.mindspore.recorder import MindSporeRecorder
-
-        options, attachments = self._options, self.attachments
-        if rank in options.ranks and not is_scheduler():
-            self.supervisor = _supervisor(options, rank, frameworks.MINDSPORE)
-            self.backend = MindSporeRecorder(
-                self._model,
-                self._folder,
-                options,
-                attachments.wait_for_model,
-                self.supervisor,
-                attachments.checker or _mindspore_checker(options),
-            )
+            undo.enter_context(warning_once_per_job(rank, is_first))
+        self._what_if = backend.start_intervention(
+            self._model, options, rank, attachments.gate, undo
+        )
+        if rank not in options.ranks or framework.is_scheduler():
+            return
+        self.supervisor = _supervisor(options, rank, framework)
+        request = RecordingRequest(
+            self._model,
+            self._folder,
+            options,
+            attachments.wait_for_model,
+            self.supervisor,
+            attachments.checker or _checker(options, framework),
+            attachments.gate,
+            self._what_if,
+        )
+        self.recorder = backend.start_recorder(request, undo)
+        attachments.dump_copies = dump_copies(self._folder, rank)
+        attachments.space = self.recorder.disk
 
     def close(self, error: BaseException | None) -> None:
         while self.attachments.before_exit:
             self.attachments.before_exit.pop()(error if describe_failure(error) else None)
-        backend, self.backend = self.backend, None
+        recorder, self.recorder = self.recorder, None
         what_if, self._what_if = self._what_if, None
         with self._undo:
             try:
-                if backend is not None:
-                    backend.close(describe_failure(error) or self.attachments.problem)
+                if recorder is not None:
+                    recorder.close(describe_failure(error) or self.attachments.problem)
             except DivergenceError:
                 if not describe_failure(error):  # the training's own exception comes first
                     raise
@@ -217,49 +159,39 @@ class Session:
     def step(self) -> None:
         if self._what_if is not None:
             self._what_if.step()
-        if self.backend is not None:
-            self.backend.step()
+        if self.recorder is not None:
+            self.recorder.step()
 
     def let_through(self, calls: bool) -> None:
         """Record calls, or not, until the step ends. Only `step` ends steps from now on."""
-        if self.backend is not None:
-            self.backend.let_through(calls)
+        if self.recorder is not None:
+            self.recorder.let_through(calls)
 
 
 def open_session() -> Session | None:
     return _open[0] if _open else None
 
 
-def require_torch() -> None:
-    frameworks.require(frameworks.TORCH)
-
-
 def _supervisor(
-    options: Options, rank: int, framework: str
+    options: Options, rank: int, framework: Framework
 ) -> "LiveComparison | NonfiniteWatch | None":
     if options.against is None and not options.watch:
         return None
     from trainprobe.api.live import LiveComparison, NonfiniteWatch
 
     if options.against is not None:
-        return LiveComparison(options.against, rank, options.stop, framework, options.for_header())
+        return LiveComparison(
+            options.against, rank, options.stop, framework.name, options.for_header()
+        )
     return NonfiniteWatch(options.watch, options.window)
 
 
-def _checker(options: Options) -> "Checker | None":
+def _checker(options: Options, framework: Framework) -> Any:
     if not options.check:
         return None
-    from trainprobe.replay.torch.online import OnlineChecker
+    from trainprobe.replay.service import backend_of
 
-    return OnlineChecker()
-
-
-def _mindspore_checker(options: Options) -> "MindSporeChecker | None":
-    if not options.check:
-        return None
-    from trainprobe.replay.mindspore.online import OnlineChecker
-
-    return OnlineChecker()
+    return backend_of(framework).new_checker()
 
 
 def describe_failure(error: BaseException | None) -> str:

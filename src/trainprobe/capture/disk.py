@@ -4,10 +4,10 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainprobe.capture.frameworks import Framework
 from trainprobe.capture.options import Spans, parse_size
 from trainprobe.store.space import Checkpoint, NoRoomError, Space
 
@@ -42,7 +42,7 @@ def stop_reason(error: Exception) -> str:
 
 class JobDisk(Space):
     def __init__(
-        self, folder: Path, framework: str, world_size: int, ranks: Spans, steps: Spans
+        self, folder: Path, framework: Framework, world_size: int, ranks: Spans, steps: Spans
     ) -> None:
         writers = max(sum(rank in ranks for rank in range(world_size)), 1)
         super().__init__(folder, world_size, writers, steps.has_end, given_reserve())
@@ -51,9 +51,10 @@ class JobDisk(Space):
         self._calls, self._has_state = 0, False
 
     @classmethod
-    def of_this_process(cls, folder: Path, framework: str, ranks: Spans, steps: Spans) -> "JobDisk":
-        settings = import_module(f"trainprobe.capture.{framework}.settings")
-        return cls(folder, framework, settings.rank_and_world_size()[1], ranks, steps)
+    def of_this_process(
+        cls, folder: Path, framework: Framework, ranks: Spans, steps: Spans
+    ) -> "JobDisk":
+        return cls(folder, framework, framework.backend().rank_and_world_size()[1], ranks, steps)
 
     def measure(self, models: Callable[[], Iterable[Any]], optimizers: Iterable[Any] = ()) -> None:
         """Call it often. It measures ever more rarely, and anew after each new optimizer."""
@@ -72,16 +73,15 @@ class JobDisk(Space):
         self._calls += 1
         if self._calls.bit_count() == 1:
             with suppress(Exception):
-                models, optimizers = self._backend().living()
+                models, optimizers = self._framework.backend().living()
                 self._optimizers.update({id(each): each for each in optimizers})
                 self._has_state = self._calls > 1
                 self._measure(models)
 
-    def _backend(self) -> Any:
-        return import_module(f"trainprobe.capture.{self._framework}.checkpoints")
-
     def _measure(self, models: Iterable[Any]) -> None:
-        own, of_optimizers = self._backend().held_by(models, list(self._optimizers.values()))
+        own, of_optimizers = self._framework.backend().checkpoint_tensors(
+            models, list(self._optimizers.values())
+        )
         weights = {id(each.tensor): each for each in own}
         state = {id(each.tensor): each for each in of_optimizers if id(each.tensor) not in weights}
         trained = sum(each.elements for each in weights.values() if each.is_trained)

@@ -1,28 +1,125 @@
-"""Tells which framework a training uses, without importing one."""
+"""The registry of frameworks, and which of them a training uses. It imports none of them."""
 
-import ast
 import importlib.util
+import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainprobe.schema.errors import TrainprobeError
 
-TORCH, MINDSPORE = FRAMEWORKS = "torch", "mindspore"
-_TITLES = {TORCH: "PyTorch", MINDSPORE: "MindSpore"}
-_BUILT_ON_MINDSPORE = frozenset("mindspore mindformers mindcv mindnlp mindone mindyolo".split())
-_NOT_CALLERS = ("trainprobe", "contextlib")
-_MOST_FILES = 50
+if TYPE_CHECKING:
+    from trainprobe.capture.backend import Backend
 
-_chosen: list[str] = []
+
+class GroupMaker(NamedTuple):
+    """A function that gives the process its rank: it returns with the process group in place."""
+
+    module: str
+    function: str
+    none_destroys: bool = False  # with None as its first argument, it ends the group instead
+
+
+@dataclass(frozen=True)
+class Framework:
+    """What is known of a framework before it is imported, and where the code for it is."""
+
+    name: str  # of its package, and in a run's header
+    title: str
+    model_class: str
+    backend_path: str  # "module:name" of its capture.backend.Backend
+    replay_path: str = ""  # likewise of its replay.service.Backend. Without one, `check` is refused
+    built_on: tuple[str, ...] = ()  # packages whose import shows that a script uses it
+    rank_variables: tuple[tuple[str, str], ...] = ()  # of the rank and the world size
+    # A variable and its value in a process that the launcher adds, and that trains nothing.
+    scheduler_variable: tuple[str, str] | None = None
+    group_makers: tuple[GroupMaker, ...] = ()
+    # Keywords of record(). Most need a backend's own code, so they are refused unless it says so.
+    unsupported_options: tuple[str, ...] = tuple(
+        "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
+    )
+    # Those for which `trainprobe run` imports the framework beforehand, for Backend.check_options.
+    checked_options: tuple[str, ...] = ()
+    hidden_kernels: str = ""  # the framework's own that a recording does not show
+
+    def require(self) -> None:
+        """Imports the framework, or raises TrainprobeError."""
+        try:
+            __import__(self.name)
+        except ImportError as error:
+            raise TrainprobeError(
+                f"this needs {self.title}, which cannot be imported ({error}). "
+                f"Install it with `pip install {self.name}`."
+            ) from None
+
+    def backend(self) -> "Backend":
+        self.require()
+        backend: Backend = pkgutil.resolve_name(self.backend_path)
+        return backend
+
+    def is_installed(self) -> bool:
+        module = sys.modules.get(self.name, False)  # None forbids its import
+        return module is not None and bool(module or importlib.util.find_spec(self.name))
+
+    def is_scheduler(self) -> bool:
+        """Whether this process is the one that `scheduler_variable` describes."""
+        variable = self.scheduler_variable
+        return variable is not None and os.environ.get(variable[0]) == variable[1]
+
+
+_OPEN_MPI = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"
+TORCH = Framework(
+    name="torch",
+    title="PyTorch",
+    model_class="torch.nn.Module",
+    backend_path="trainprobe.capture.torch_backend:BACKEND",
+    replay_path="trainprobe.replay.torch.backend:BACKEND",
+    rank_variables=(("RANK", "WORLD_SIZE"), _OPEN_MPI, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")),
+    group_makers=(GroupMaker("torch.distributed.distributed_c10d", "_update_default_pg", True),),
+    unsupported_options=(),
+    checked_options=("inputs_from", "start_from"),
+)
+MINDSPORE = Framework(
+    name="mindspore",
+    title="MindSpore",
+    model_class="mindspore.nn.Cell",
+    backend_path="trainprobe.capture.mindspore.backend:BACKEND",
+    replay_path="trainprobe.replay.mindspore.backend:BACKEND",
+    built_on=("mindformers", "mindcv", "mindnlp", "mindone", "mindyolo"),
+    rank_variables=(("RANK_ID", "RANK_SIZE"), _OPEN_MPI),
+    scheduler_variable=("MS_ROLE", "MS_SCHED"),  # msrun runs the script once more, as rank 0
+    group_makers=(
+        GroupMaker("mindspore.communication", "init"),
+        GroupMaker("mindspore.communication.management", "init"),
+        GroupMaker("mindspore.mint.distributed", "init_process_group"),
+    ),
+    checked_options=("check", "operators"),
+    hidden_kernels="optimizers' updates, indexing, and some others such as mint.cat",
+)
+# Where nothing else decides between two, the earlier is taken.
+FRAMEWORKS = {each.name: each for each in (TORCH, MINDSPORE)}
+
+_NOT_CALLERS = ("trainprobe", "contextlib")
+_chosen: list[Framework] = []
+
+
+def named(name: str) -> Framework:
+    """The framework that a run's header names."""
+    if name not in FRAMEWORKS:
+        raise TrainprobeError(
+            f"the run was recorded under {name!r}, a framework that this version does not know. "
+            "Use the version of trainprobe that recorded it."
+        )
+    return FRAMEWORKS[name]
 
 
 @contextmanager
-def chosen(framework: str | None) -> Iterator[None]:
-    """It then holds wherever no model says otherwise."""
+def chosen(framework: Framework | None) -> Iterator[None]:
+    """Inside the block, this framework is taken wherever no model shows another."""
     _chosen[:] = filter(None, [framework])
     try:
         yield
@@ -30,93 +127,38 @@ def chosen(framework: str | None) -> Iterator[None]:
         _chosen.clear()
 
 
-def framework_of(*given: Any) -> str:
-    """Of models and optimizers, or lists of them. Without any, the one that the process uses."""
+def owners_of(*given: Any) -> list[Framework]:
+    """The frameworks whose classes these models and optimizers, or lists of them, derive from."""
     items = [x for each in given for x in (each if isinstance(each, list | tuple) else [each])]
-    packages = {kind.__module__.partition(".")[0] for x in items for kind in type(x).__mro__}
-    candidates = [name for name in FRAMEWORKS if name in packages] or _chosen or in_use()
-    if len(candidates) > 1 and _named_by_caller() == {MINDSPORE}:
-        return MINDSPORE
+    packages = {_package(kind.__module__) for x in items for kind in type(x).__mro__}
+    return [each for each in FRAMEWORKS.values() if each.name in packages]
+
+
+def framework_of(*given: Any) -> Framework:
+    """Of models and optimizers, or lists of them. Without any, the one that the process uses."""
+    candidates = owners_of(*given) or _chosen or in_use()
+    if len(candidates) > 1:
+        packages = _named_by_caller()
+        candidates = [each for each in candidates if each.name in packages] or candidates
     return candidates[0]
 
 
-def in_use() -> list[str]:
-    """Those that have been imported; else the one that is installed, and PyTorch if both are."""
-    if imported := [name for name in FRAMEWORKS if sys.modules.get(name) or name in _chosen]:
+def in_use() -> list[Framework]:
+    """Those that have been imported; else the first that is installed; else PyTorch."""
+    known = FRAMEWORKS.values()
+    if imported := [each for each in known if sys.modules.get(each.name) or each in _chosen]:
         return imported
-    return [MINDSPORE if _is_installed(MINDSPORE) and not _is_installed(TORCH) else TORCH]
-
-
-def require(framework: str) -> None:
-    try:
-        __import__(framework)
-    except ImportError as error:
-        raise TrainprobeError(
-            f"this needs {_TITLES[framework]}, which cannot be imported ({error}). "
-            f"Install it with `pip install {framework}`."
-        ) from None
-
-
-def imports_mindspore(target: str, is_module: bool, root: Path) -> bool:
-    """Whether MindSpore is the first framework that a program, or its modules in `root`, import."""
-    if is_module and target.partition(".")[0] in _BUILT_ON_MINDSPORE:
-        return True
-    for names in _imports_by_file(target, is_module, root):
-        packages = {name.partition(".")[0] for name in names}
-        if packages & {TORCH, *_BUILT_ON_MINDSPORE}:
-            return bool(packages & _BUILT_ON_MINDSPORE)
-    return False
-
-
-def may_start_ranks(target: str, is_module: bool, root: Path) -> bool:
-    """Whether a program, or its modules in `root`, import what starts workers or joins them."""
-    names = (name for each in _imports_by_file(target, is_module, root) for name in each)
-    return any({"multiprocessing", "distributed"}.intersection(name.split(".")) for name in names)
-
-
-def _imports_by_file(target: str, is_module: bool, root: Path) -> Iterator[list[str]]:
-    files = (
-        _source_files(root, target) if is_module else [Path(target), Path(target, "__main__.py")]
-    )
-    for file in files:
-        yield (names := list(_imported(file)))
-        for name in names:
-            for folder in root, file.parent:
-                files += [f for f in _source_files(folder, name) if f not in files]
-        del files[_MOST_FILES:]
-
-
-def _source_files(root: Path, module: str) -> list[Path]:
-    path = root.joinpath(*module.split("."))
-    candidates = Path(f"{path}.py"), path / "__main__.py", path / "__init__.py"
-    return [each for each in candidates if each.is_file()]
-
-
-def _imported(file: Path) -> Iterator[str]:
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # running it will say what is wrong
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from filter(None, [node.module])
-            yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
+    return [next((each for each in known if each.is_installed()), TORCH)]
 
 
 def _named_by_caller() -> set[str]:
-    """The frameworks among the globals of the nearest code that is not trainprobe's."""
+    """The packages among the globals of the nearest code that is not trainprobe's."""
     frame = sys._getframe()
     while frame.f_back and _package(frame.f_globals.get("__name__")) in _NOT_CALLERS:
         frame = frame.f_back
     modules = (each for each in frame.f_globals.values() if type(each) is ModuleType)
-    return {_package(each.__name__) for each in modules}.intersection(FRAMEWORKS)
+    return {_package(each.__name__) for each in modules}
 
 
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
-
-
-def _is_installed(package: str) -> bool:
-    return sys.modules.get(package, True) is not None and bool(importlib.util.find_spec(package))

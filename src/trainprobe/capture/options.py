@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+from trainprobe.capture.frameworks import Framework
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Phase
@@ -18,7 +19,6 @@ Patterns = str | Iterable[str] | None
 DEPTHS = ("structure", "modules", "operators")
 SIDES = ("all", "inputs", "outputs")
 _OPEN_END = 2**62
-_ONLY_PYTORCH = "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -105,10 +105,11 @@ class Options:
         return {name: value for name, value in stored.items() if value}
 
 
-def refuse_torch_options(options: Options) -> None:
-    if given := [name for name in _ONLY_PYTORCH if getattr(options, name)]:
+def refuse_unsupported(options: Options, framework: Framework) -> None:
+    unsupported = *framework.unsupported_options, *["check"] * (not framework.replay_path)
+    if given := [name for name in unsupported if getattr(options, name)]:
         raise TrainprobeError(
-            f"{', '.join(given)} cannot be honoured under MindSpore. Record without it."
+            f"{', '.join(given)} cannot be honoured under {framework.title}. Record without it."
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from trainprobe.capture import frameworks
 from trainprobe.capture.disk import REMEDY, JobDisk
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
@@ -22,6 +23,7 @@ from trainprobe.store.claims import NotClaimedError
 from trainprobe.store.space import NoRoomError
 from trainprobe.store.writer import ProcessWriter
 
+BATCH = "batch"  # the name under which Recorder.batch saves
 _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 _fork_handler_installed = False
 
@@ -47,7 +49,9 @@ class Scope:
             self.late_hook.remove()
 
 
-class Backend(Protocol):
+class Hooks(Protocol):
+    """What a recording asks of the framework's recorder."""
+
     def finish_step(self, whole: bool, last: bool) -> StepEnd:
         """Record what belongs at the end of a step, and fetch pending fingerprints."""
 
@@ -67,12 +71,12 @@ class Recording:
         folder: Path,
         header: Header,
         options: Options,
-        backend: Backend,
+        hooks: Hooks,
         supervisor: Supervisor | None,
     ) -> None:
         self.folder, self.header, self.options = folder, header, options
         self.selection = Selection(options)
-        job = header.framework, header.world_size, options.ranks, options.steps
+        job = frameworks.named(header.framework), header.world_size, options.ranks, options.steps
         self.disk = JobDisk(folder, *job)
         self.writer = writer = ProcessWriter(
             folder, header, options.overwrite, options.claim, self.disk
@@ -92,7 +96,7 @@ class Recording:
         self.in_window = False  # inside the chosen scope and token range
         self.rehearsing = False  # since a model call on made-up input
         self.forked = False
-        self._backend = backend
+        self._hooks = hooks
         self._warned: set[str] = set()
         self._steps_recorded = 0
         self._model_called = self._token_matched = False  # in a selected step
@@ -127,7 +131,7 @@ class Recording:
             self.close("it was stopped at its first divergence" if self.interrupt else "")
         elif self.options.steps.ends_before(self.journal.step):
             self.close()
-        self._backend.follow_selection()
+        self._hooks.follow_selection()
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run a piece of the recorder, so that no error of ours reaches the training."""
@@ -161,7 +165,7 @@ class Recording:
             self._store_step(whole=not problem, last=True)
         unmatched = [] if problem else self._what_matched_nothing()
         notes = [Note("unmatched", text) for text in unmatched]
-        notes += [n for n in self._backend.run_notes() if not (problem and n.topic == "unmatched")]
+        notes += [n for n in self._hooks.run_notes() if not (problem and n.topic == "unmatched")]
         notes += self._supervisor.finish(problem) if self._supervisor else []
         self.journal.store_window()
         self.open = self.live = False
@@ -194,12 +198,12 @@ class Recording:
         warn(text, topic=remedy)
 
     def _store_step(self, whole: bool, last: bool) -> None:
-        end = replace(self._backend.finish_step(whole, last), closed=last)
+        end = replace(self._hooks.finish_step(whole, last), closed=last)
         self._steps_recorded += bool(self.journal.call_count)
         self._decision = self.journal.end_step(end if whole else None)
         self.interrupt = self._decision.interrupt
         self.selection.save_for_one_step(self._decision.save_next)
-        self._backend.choose_again()
+        self._hooks.choose_again()
 
     def _reset_windows(self) -> None:
         self.token = -1

@@ -20,14 +20,14 @@ def execute(options: argparse.Namespace) -> int:
     from pathlib import Path
 
     from trainprobe.analysis.compare.comparison import Options
-    from trainprobe.api.session import require_torch
+    from trainprobe.capture.frameworks import TORCH
     from trainprobe.formats.runs import open_run
     from trainprobe.viewer.comparison import compared
     from trainprobe.viewer.page import write_page
 
     if options.out is None:
         refuse(options, ["--overwrite"], "needs a folder. Name it with -o")
-    require_torch()
+    TORCH.require()
     from trainprobe.demo.training import STORY, record_both
 
     folder = Path(options.out or tempfile.mkdtemp(prefix="trainprobe-demo-"))

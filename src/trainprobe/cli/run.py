@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.capture.frameworks import FRAMEWORKS, MINDSPORE
 from trainprobe.cli import values
 from trainprobe.cli.options import (
     Declaration,
@@ -56,8 +57,8 @@ _OF_LAUNCH = {
     "--seed": one("N", values.number, "first seed everything, and ask for deterministic kernels"),
     "--framework": one(
         "NAME",
-        Words(lambda: ("torch", "mindspore")),
-        "torch or mindspore, where the script's imports do not show it",
+        Words(lambda: tuple(FRAMEWORKS)),
+        f"{' or '.join(FRAMEWORKS)}, where the script's imports do not show it",
     ),
 }
 # Under each title of the help. A flag is the keyword of record() with the same name.
@@ -209,8 +210,10 @@ def _graph_dump(options: argparse.Namespace) -> Any:
 
     refuse(options, ["--monitor"], reason := "does not apply to --graph-dump. Leave it out")
     keywords = _keywords(options, _GRAPH_DUMP_FLAGS, reason)
-    if options.framework == "torch":
-        raise TrainprobeError("--graph-dump is for MindSpore. Leave it out, or --framework torch.")
+    if options.framework not in (None, MINDSPORE.name):
+        raise TrainprobeError(
+            f"--graph-dump is for MindSpore. Leave it out, or --framework {options.framework}."
+        )
     if options.out is None:
         raise TrainprobeError("--graph-dump needs a folder. Name it with -o.")
     return dumping(chosen_dump(options.out, options.graph_dump, **keywords))

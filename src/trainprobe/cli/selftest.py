@@ -22,9 +22,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from dataclasses import asdict
 
-    from trainprobe.api.session import require_torch
+    from trainprobe.capture.frameworks import TORCH
 
-    require_torch()
+    TORCH.require()
     from trainprobe.capture.device import selftest
 
     device = selftest.named_device(options.device)

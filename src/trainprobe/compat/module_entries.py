@@ -168,9 +168,9 @@ class _Entries:
         return described
 
     def _save(self, array: Any, path: Path) -> None:
-        from trainprobe.api.session import require_torch
+        from trainprobe.capture.frameworks import TORCH
 
-        require_torch()  # msprobe reads a PyTorch dump's tensors only as .pt files
+        TORCH.require()  # msprobe reads a PyTorch dump's tensors only as .pt files
         from trainprobe.capture.torch_base.unwrapping import from_host
         from trainprobe.compat.pt_files import save_tensor
 

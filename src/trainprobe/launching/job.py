@@ -5,11 +5,11 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.capture import frameworks, ranks
+from trainprobe.capture import ranks
+from trainprobe.capture.frameworks import TORCH, Framework
 from trainprobe.schema.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Job:
     is_monitor: bool = False
     keywords: dict[str, Any] = field(default_factory=dict)  # of record() or monitor()
     seed: int | None = None
-    framework: str = frameworks.TORCH
+    framework: Framework = TORCH
     may_start_ranks: bool = False  # then the world size is not known yet
     directory: Path | None = None  # in which it was started
 
@@ -51,7 +51,7 @@ def prepare(job: Job) -> None:
 
     That takes NumPy and, for some options, the framework. So another process does it.
     """
-    if "numpy" in sys.modules and job.framework in sys.modules:
+    if "numpy" in sys.modules and job.framework.name in sys.modules:
         _prepare(job)
         return
     command = [sys.executable, "-c", _CHECK, *sys.path]
@@ -79,9 +79,9 @@ def _prepare(job: Job) -> None:
     from trainprobe.api import monitoring, recording
 
     built = job.build()
-    if not (sys.modules.get(job.framework) or find_spec(job.framework)):
-        frameworks.require(job.framework)
-    if job.framework == frameworks.MINDSPORE and ranks.is_scheduler():
+    if not job.framework.is_installed():
+        job.framework.require()
+    if job.framework.is_scheduler():
         return
     rank, world_size = ranks.from_variables(job.framework)
     if isinstance(built, recording.Recorder):

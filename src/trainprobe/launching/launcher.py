@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.capture import frameworks
+from trainprobe.launching import program_imports
 from trainprobe.launching.job import Job, prepare
 from trainprobe.launching.ownership import Ownership
 from trainprobe.launching.workers import Following
@@ -39,11 +40,9 @@ def launch(
         raise TrainprobeError(problem)
     if job.folder is not None:
         program = target, is_module, Path(root)
-        if not framework and frameworks.imports_mindspore(*program):
-            framework = frameworks.MINDSPORE
-        framework = framework or frameworks.in_use()[0]
-        may_start_ranks = "layout" in job.keywords and frameworks.may_start_ranks(*program)
-        job = replace(job, framework=framework, may_start_ranks=may_start_ranks)
+        chosen = frameworks.FRAMEWORKS[framework] if framework else _framework_of(*program)
+        may_start_ranks = "layout" in job.keywords and program_imports.may_start_ranks(*program)
+        job = replace(job, framework=chosen, may_start_ranks=may_start_ranks)
         prepare(job)
     started = False
     try:
@@ -68,6 +67,14 @@ def launch(
             raise
         return 1
     return 0
+
+
+def _framework_of(target: str, is_module: bool, root: Path) -> frameworks.Framework:
+    found = program_imports.first_framework(target, is_module, root)
+    # Scripts for other frameworks try to import PyTorch too, where it may not be installed.
+    if found is None or (found is frameworks.TORCH and not found.is_installed()):
+        return frameworks.in_use()[0]
+    return found
 
 
 @contextmanager

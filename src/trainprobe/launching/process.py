@@ -2,24 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib import import_module
+from functools import partial
 from typing import Any
 
-from trainprobe.capture import frameworks, ranks, script_hooks
+from trainprobe.capture import ranks, script_hooks
+from trainprobe.capture.frameworks import GroupMaker
 from trainprobe.capture.patching import wrap
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, RunClaim, Standing, group_of_ranks
 from trainprobe.schema.errors import warn
 
-# Where a process gets its rank: modules, and their function that ends with the group in place.
-_GROUP_MAKERS = {
-    frameworks.TORCH: [("torch.distributed.distributed_c10d", "_update_default_pg")],
-    frameworks.MINDSPORE: [
-        ("mindspore.communication", "init"),
-        ("mindspore.communication.management", "init"),
-        ("mindspore.mint.distributed", "init_process_group"),
-    ],
-}
 # Gives the process its rank, and returns its group of processes with that group's standing.
 Identify = Callable[[], tuple[str, Standing]]
 
@@ -42,10 +34,10 @@ class Process:
     def watch_imports(self) -> None:
         def on_import(_: object) -> None:
             self._undo.enter_context(
-                script_hooks.on_main_thread(self.job.framework, self._on_framework)
+                script_hooks.on_main_thread(self.job.framework.name, self._on_framework)
             )
 
-        self._undo.enter_context(script_hooks.after_import(self.job.framework, on_import))
+        self._undo.enter_context(script_hooks.after_import(self.job.framework.name, on_import))
 
     def begin(self, identify: Identify | None = None) -> None:
         """A worker has `identify`. In a fork, the inherited files and claim are the parent's."""
@@ -98,15 +90,11 @@ class Process:
     def _set_up(self) -> None:
         from trainprobe.capture.config import files
 
-        frameworks.require(self.job.framework)
+        self.job.framework.require()
         self._undo.enter_context(files.started_in(self.job.directory))
-        for module, name in _GROUP_MAKERS[self.job.framework]:
-
-            def follow(home: Any, name: str = name) -> None:
-                if hasattr(home, name):
-                    self._undo.enter_context(wrap(home, name, self._around_new_group))
-
-            self._undo.enter_context(script_hooks.after_import(module, follow))
+        for maker in self.job.framework.group_makers:
+            follow = partial(self._follow_groups, maker)
+            self._undo.enter_context(script_hooks.after_import(maker.module, follow))
         if not self.job.is_monitor:
             from trainprobe.api.recording import session_of
 
@@ -143,13 +131,18 @@ class Process:
             self._session().restart(claim)
 
     def _present_rank(self) -> tuple[int, int]:
-        settings = import_module(f"trainprobe.capture.{self.job.framework}.settings")
-        rank: tuple[int, int] = settings.rank_and_world_size()
-        return rank
+        return self.job.framework.backend().rank_and_world_size()
 
-    def _around_new_group(self, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _follow_groups(self, maker: GroupMaker, module: Any) -> None:
+        if hasattr(module, maker.function):
+            around = partial(self._around_new_group, maker)
+            self._undo.enter_context(wrap(module, maker.function, around))
+
+    def _around_new_group(
+        self, maker: GroupMaker, original: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         result = original(*args, **kwargs)
-        is_destroyed = args[:1] == (None,) and self.job.framework == frameworks.TORCH
+        is_destroyed = maker.none_destroys and args[:1] == (None,)
         if (
             self._claim
             and not (is_destroyed or self._claim.has_trained)

@@ -1,6 +1,7 @@
 """Answers a worker's jobs: checks a recorded call, or writes its reproducer."""
 
 import math
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from trainprobe.capture.frameworks import Framework
 from trainprobe.replay import recorded
 from trainprobe.replay.examination import KEPT_FAILURES, Examination, verdict
 from trainprobe.replay.invocation import CannotRunError, Invocation, Kernel
@@ -28,9 +30,23 @@ class Backend:
     find_kernel: Callable[[Signature], Kernel]
     write_inputs: Callable[[Invocation, Path], None]
     write_reproducer: Callable[[Any, Examination, Path, tuple[str, ...], Job], None]
+    new_checker: Callable[[], Any]  # what the framework's recorder calls, under `check=True`
     rebuild: Callable[[Step, int], tuple[Invocation, str]] = recorded.rebuild
     # Allows what the run allowed, such as TF32, and returns all that is allowed now.
     allow_precision: Callable[[tuple[str, ...]], tuple[str, ...]] = lambda recorded: recorded
+
+
+def backend_of(framework: Framework) -> Backend:
+    if not framework.replay_path:
+        raise TrainprobeError(f"operators of {framework.title} cannot be replayed.")
+    try:
+        backend: Backend = pkgutil.resolve_name(framework.replay_path)
+    except ImportError as error:
+        raise TrainprobeError(
+            f"replaying needs {framework.title}, which cannot be imported ({error}). "
+            f"Install it with `pip install {framework.name}`."
+        ) from None
+    return backend
 
 
 class Service:

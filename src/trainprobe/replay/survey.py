@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from trainprobe.capture.frameworks import TORCH
+from trainprobe.capture import frameworks
 from trainprobe.capture.selection import PatternSet, enclosing_paths, operator_names
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.replay import recorded, standards
@@ -43,9 +43,9 @@ class Survey:
         for process in self._run.processes.values():
             for step in map(process.step, process.step_numbers):
                 self.steps.add(step.number)
-                # MindSpore hides some of its own kernels, which the verdict says.
-                is_torch = process.header.framework == TORCH
-                for index, place in results_of_unseen_kernels(step) if is_torch else ():
+                # Where a framework hides some of its own kernels, the verdict says so.
+                shows_all = not frameworks.named(process.header.framework).hidden_kernels
+                for index, place in results_of_unseen_kernels(step) if shows_all else ():
                     if self._is_wanted("", "", step, index):
                         self.unseen_kernels[place] += 1
                 for index, call in enumerate(step.calls):

@@ -10,6 +10,7 @@ from trainprobe.analysis.compare.rows import Row
 from trainprobe.analysis.graph.completeness import counted, gaps_of, notes_on
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.capture import frameworks
 from trainprobe.replay.examination import REPEAT
 from trainprobe.replay.jobs import Reply
 from trainprobe.replay.recorded import GENERATED, SAVED
@@ -27,10 +28,6 @@ CHECK_COLUMNS: dict[str, type] = {
     "reason": str,
 }
 _LISTED = 6
-_HIDDEN_BY_MINDSPORE = (
-    "not checked, since MindSpore hides their kernels: optimizers' updates, indexing, and some "
-    "others such as mint.cat"
-)
 _EVIDENCE = {
     REAL: "checked while the training ran",
     SAVED: "checked on its saved inputs",
@@ -88,8 +85,9 @@ class Tally:
                 f"dispatcher, as Triton's do, first read in {_listed(self.unseen_kernels)}: wrap "
                 "them with torch.library.custom_op, and register a reference"
             )
-        if any(process.header.framework == "mindspore" for process in processes):
-            notes.append(_HIDDEN_BY_MINDSPORE)
+        for framework in {frameworks.named(process.header.framework) for process in processes}:
+            if hidden := framework.hidden_kernels:
+                notes.append(f"not checked, since {framework.title} hides their kernels: {hidden}")
         failures = sorted(self._failures.values(), key=lambda pair: pair[0].job)
         if rest := [entry.operator for entry, _ in failures[_LISTED:]]:
             notes.insert(0, f"{', '.join(rest)} failed too: --csv lists every call")

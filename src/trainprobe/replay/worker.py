@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
+from trainprobe.capture import frameworks
 from trainprobe.replay.jobs import Job, Reply, Settings
-from trainprobe.replay.service import Backend, Service
+from trainprobe.replay.service import Service, backend_of
 from trainprobe.replay.workers import READY
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.run import Run
 from trainprobe.store.reader import open_run
 from trainprobe.workers.pool import end_with
 
@@ -31,22 +31,9 @@ def import_module_or_file(name: str) -> None:
         runpy.run_path(str(path))
 
 
-def _backend(run: Run) -> Backend:
-    is_mindspore = any(each.header.framework == "mindspore" for each in run.processes.values())
-    package, title = ("mindspore", "MindSpore") if is_mindspore else ("torch", "PyTorch")
-    try:
-        backend: Backend = importlib.import_module(f"trainprobe.replay.{package}.backend").BACKEND
-    except ImportError as error:
-        raise TrainprobeError(
-            f"replaying needs {title}, which cannot be imported ({error}). "
-            f"Install it with `pip install {package}`."
-        ) from None
-    return backend
-
-
 def _start(settings: Settings) -> Service:
     run = open_run(settings.run)
-    backend = _backend(run)
+    backend = backend_of(frameworks.named(next(iter(run.processes.values())).header.framework))
     for name in settings.imports:
         try:
             import_module_or_file(name)

@@ -7,6 +7,7 @@ import torch
 
 from trainprobe.capture.interventions.input_override import bare_path
 from trainprobe.capture.nested import Flattened
+from trainprobe.capture.recording import BATCH
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.unwrapping import from_host
@@ -15,8 +16,6 @@ from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Process, Step
 from trainprobe.store.reader import open_run
 from trainprobe.store.redaction.scalars import redact_path
-
-BATCH = "batch"  # the name under which Recorder.batch saves
 
 
 def open_lender(folder: Path, rank: int) -> Process:

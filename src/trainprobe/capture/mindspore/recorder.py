@@ -5,12 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import mindspore as ms
 
 from trainprobe import __version__
+from trainprobe.capture.backend import RecordingRequest
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.backward import Backward
 from trainprobe.capture.mindspore.cells import Cells
@@ -24,35 +24,16 @@ from trainprobe.capture.mindspore.settings import rank_and_world_size
 from trainprobe.capture.mindspore.state import StateRecorder
 from trainprobe.capture.mindspore.updates import Updates
 from trainprobe.capture.nested import storable_text
-from trainprobe.capture.options import Options, refuse_torch_options
 from trainprobe.capture.patching import Around, Patch, wrap
-from trainprobe.capture.recording import Recording
-from trainprobe.capture.supervision import Supervisor
-from trainprobe.schema.errors import DivergenceError, TrainprobeError
+from trainprobe.capture.recording import BATCH, Recording
+from trainprobe.schema.errors import DivergenceError
 from trainprobe.schema.records import OTHER_THREAD, Header, Note, Phase, StepEnd
 
 
-def refuse_unsupported(options: Options) -> None:
-    refuse_torch_options(options)
-    if (options.check or options.operators) and not private.HAS_DISPATCH_MODE:
-        raise TrainprobeError(
-            f"{'check' if options.check else 'operators'} cannot be honoured: MindSpore "
-            f"{ms.__version__} shows no kernels. Upgrade to 2.9 or later, or record without it."
-        )
-
-
 class MindSporeRecorder:
-    def __init__(
-        self,
-        model: Any,
-        folder: Path,
-        options: Options,
-        wait_for_model: bool,
-        supervisor: Supervisor | None,
-        checker: Checker | None,
-    ) -> None:
-        """With `wait_for_model`, operators before the first model call are left out."""
-        models, stored = as_models(model), options.for_header()
+    def __init__(self, request: RecordingRequest) -> None:
+        folder, options = request.folder, request.options
+        models, stored = as_models(request.model), options.for_header()
         versions = {
             "trainprobe": __version__,
             "mindspore": str(ms.__version__),
@@ -61,15 +42,15 @@ class MindSporeRecorder:
         if options.depth == "operators" and not private.HAS_DISPATCH_MODE:
             stored["depth"] = "modules"
         header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
-        self._recording = Recording(folder, header, options, self, supervisor)
+        self._recording = Recording(folder, header, options, self, request.supervisor)
         self.disk = self._recording.disk
-        self._setup, self._waiting = Keeper(folder, header.rank), wait_for_model
+        self._setup, self._waiting = Keeper(folder, header.rank), request.wait_for_model
         self._in_bytecode: list[tuple[Callable[[Any], None], list[Patch]]] = []
         self._patches: list[Patch] = []
         self._operators: Operators | None = None
         try:
             with self._recording.journal.lock:
-                self._install(models, checker)
+                self._install(models, request.checker)
         except Exception as error:
             self._recording.fail(error)
 
@@ -121,7 +102,7 @@ class MindSporeRecorder:
 
     def batch(self, value: Any) -> None:
         if self._recording.options.save_start:
-            self.save("batch", value)
+            self.save(BATCH, value)
 
     def close(self, problem: str) -> None:
         recording = self._recording

@@ -1,12 +1,10 @@
 """The process's rank, its seeds, and optimizers' settings under PyTorch's names."""
 
 import os
-import random
 from contextlib import suppress
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 from mindspore import communication
 
 from trainprobe.capture import frameworks, ranks
@@ -19,16 +17,9 @@ _WITH_FORMULAS = ("mindspore.nn.", "mindspore.experimental.")
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    if communication.GlobalComm.INITED and not ranks.is_scheduler():
+    if communication.GlobalComm.INITED and not frameworks.MINDSPORE.is_scheduler():
         return communication.get_rank(), communication.get_group_size()
     return ranks.without_group(frameworks.MINDSPORE)
-
-
-def seed_everything(seed: int, deterministic: bool) -> None:
-    os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # for the processes that this one starts
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    seed_framework(seed, deterministic)
 
 
 def seed_framework(seed: int, deterministic: bool) -> None:

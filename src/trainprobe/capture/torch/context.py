@@ -4,11 +4,12 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
 
+from trainprobe.capture.backend import Intervention
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Observer
@@ -20,9 +21,6 @@ from trainprobe.capture.torch.shares import Shares
 from trainprobe.capture.torch.values import is_array
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Signature
-
-if TYPE_CHECKING:
-    from trainprobe.capture.interventions.what_if import WhatIf
 
 _TORCH = os.path.dirname(torch.__file__)
 _FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
@@ -42,7 +40,7 @@ class Context(Observer):
         recording: Recording,
         models: Sequence[torch.nn.Module] | None,
         checker: Checker | None,
-        what_if: "WhatIf | None",
+        what_if: Intervention | None,
     ) -> None:
         super().__init__(recording, is_array, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.checker, self.what_if = checker, what_if

@@ -10,10 +10,21 @@ from torch import nn
 from trainprobe.capture.module_tree import Entry, ModuleTree, simple_settings
 from trainprobe.capture.selection import Selection
 from trainprobe.capture.torch_base import private
+from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Module
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _NO_SETTINGS = ("training", "call_super_init", "dump_patches")
+
+
+def as_models(given: Any) -> Sequence[torch.nn.Module] | None:
+    models = list(given) if isinstance(given, list | tuple) else [given]
+    if given is not None and not all(isinstance(model, torch.nn.Module) for model in models):
+        raise TrainprobeError(
+            f"the model must be a torch.nn.Module, a list of them, or None, not "
+            f"{type(given).__name__}. Call record(model, folder)."
+        )
+    return None if given is None else models
 
 
 class Models(ModuleTree):

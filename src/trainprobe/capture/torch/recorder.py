@@ -2,23 +2,20 @@
 
 import platform
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 
 from trainprobe import __version__
-from trainprobe.capture.interventions.start_from import BATCH, Borrower, open_lender
-from trainprobe.capture.interventions.what_if import WhatIf
+from trainprobe.capture.backend import RecordingRequest
 from trainprobe.capture.nested import Flattened, storable_text
-from trainprobe.capture.options import Options
-from trainprobe.capture.recording import Recording
-from trainprobe.capture.supervision import Supervisor
+from trainprobe.capture.recording import BATCH, Recording
 from trainprobe.capture.torch import deep_graphs
 from trainprobe.capture.torch.compiled_calls import CompiledCalls
 from trainprobe.capture.torch.config import Keeper
 from trainprobe.capture.torch.context import Checker, Context
+from trainprobe.capture.torch.models import as_models
 from trainprobe.capture.torch.modules import ModuleRecorder
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
@@ -26,35 +23,23 @@ from trainprobe.capture.torch.settings import rank_and_world_size, reduced_preci
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.capture.torch_base import private
 from trainprobe.numerics import scan
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import warn
 from trainprobe.schema.records import Header, Note, Phase, StepEnd
 
-__all__ = ["TorchRecorder", "as_models", "rank_and_world_size"]
 
+class StartFrom(Protocol):
+    """Overwrites the first weights and every batch with those of another run."""
 
-def as_models(given: Any) -> Sequence[torch.nn.Module] | None:
-    models = list(given) if isinstance(given, list | tuple) else [given]
-    if given is not None and not all(isinstance(model, torch.nn.Module) for model in models):
-        raise TrainprobeError(
-            f"the model must be a torch.nn.Module, a list of them, or None, not "
-            f"{type(given).__name__}. Call record(model, folder)."
-        )
-    return None if given is None else models
+    def before_forward(self, token: int, inputs: Flattened) -> None: ...
+
+    def replace_batch(self, leaves: Flattened) -> None: ...
 
 
 class TorchRecorder:
     def __init__(
-        self,
-        model: Any,
-        folder: Path,
-        options: Options,
-        wait_for_model: bool,
-        supervisor: Supervisor | None,
-        checker: Checker | None,
-        what_if: WhatIf | None,
+        self, request: RecordingRequest, new_start_from: Callable[[Context], StartFrom] | None
     ) -> None:
-        """With `wait_for_model`, operators before the first model call are left out."""
-        models = as_models(model)
+        models, folder, options = as_models(request.model), request.folder, request.options
         versions = {
             "trainprobe": __version__,
             "torch": str(torch.__version__),
@@ -65,17 +50,17 @@ class TorchRecorder:
         )
         if options.layout:
             options.layout.sizes(header.world_size)  # refused before the training starts
-        self._lender = options.start_from and open_lender(options.start_from, header.rank)
-        self._recording = Recording(folder, header, options, self, supervisor)
+        self._new_start_from = new_start_from
+        self._recording = Recording(folder, header, options, self, request.supervisor)
         self.disk = self._recording.disk
         self._setup = Keeper(folder, header.rank)
-        self._waiting, self._what_if = wait_for_model, what_if
+        self._waiting, self._what_if = request.wait_for_model, request.intervention
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
         self._mode_is_on = False
         self.listeners: list[CompiledCalls] = []
         try:
-            self._install(models, checker)
+            self._install(models, request.checker)
         except Exception as error:
             self._recording.fail(error)
 
@@ -83,7 +68,7 @@ class TorchRecorder:
         with self._recording.journal.lock:
             self._context = context = Context(self._recording, models, checker, self._what_if)
             self._state = StateRecorder(context)
-            self._borrower = self._lender and Borrower(context, self._lender)
+            self._start_from = self._new_start_from and self._new_start_from(context)
             self._modules = ModuleRecorder(context, self._state, self._on_root_forward)
             self._optimizers = OptimizerHooks(
                 context, self._state, self._before_update, self._switch_module_hooks
@@ -116,10 +101,10 @@ class TorchRecorder:
             self._context.guarded(self._save, storable_text(str(name)), value)
 
     def batch(self, value: Any) -> None:
-        if self._recording.live and self._borrower:
+        if self._recording.live and self._start_from:
             leaves = self._context.all_leaves(BATCH, value)
-            self._context.guarded(self._borrower.replace_batch, leaves)
-        if self._recording.options.save_start or self._borrower:
+            self._context.guarded(self._start_from.replace_batch, leaves)
+        if self._recording.options.save_start or self._start_from:
             self.save(BATCH, value)
 
     def close(self, problem: str) -> None:
@@ -192,8 +177,8 @@ class TorchRecorder:
     def _on_root_forward(self, inputs: Flattened) -> None:
         self._keep_setup("the start", in_forward=True)
         self.disk.measure(self._context.models.roots)
-        if self._borrower and self._recording.live:
-            self._borrower.before_forward(self._recording.token, inputs)
+        if self._start_from and self._recording.live:
+            self._start_from.before_forward(self._recording.token, inputs)
         self._waiting = False
         self._switch_mode()
 

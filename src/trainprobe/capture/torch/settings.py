@@ -1,12 +1,10 @@
 """The process's rank, and PyTorch's global switches that bear on numerics."""
 
 import os
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 
-import numpy as np
 import torch
 
 from trainprobe.capture import frameworks, ranks
@@ -84,13 +82,6 @@ def _is_reduced(switch: object) -> bool:
         except (AttributeError, RuntimeError):
             continue
     return False
-
-
-def seed_everything(seed: int, deterministic: bool) -> None:
-    os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # for the processes that this one starts
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    seed_framework(seed, deterministic, torch.use_deterministic_algorithms)
 
 
 def seed_framework(seed: int, deterministic: bool, switch: Callable[..., None]) -> None:

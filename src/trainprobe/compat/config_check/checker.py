@@ -10,8 +10,8 @@ from torch import nn
 
 from trainprobe.capture.config.files import add_file
 from trainprobe.capture.torch.config import batch_samples, never_raising, take_setup, weight_samples
+from trainprobe.capture.torch.models import as_models
 from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments
-from trainprobe.capture.torch.recorder import as_models
 from trainprobe.capture.torch.settings import rank_and_world_size
 from trainprobe.compat.config_check.packing import write_pack
 from trainprobe.compat.config_check.random_calls import RandomCalls

@@ -109,7 +109,7 @@ class BaseDumper(ABC):
         if writes:
             saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
             if self._disk is None:
-                framework = MINDSPORE if config.framework == MINDSPORE else TORCH
+                framework = MINDSPORE if config.framework == MINDSPORE.name else TORCH
                 job = framework, config.ranks, config.steps
                 self._disk = JobDisk.of_this_process(config.dump_path, *job)
             self._disk.measure_process()

@@ -6,7 +6,7 @@ from typing import Any
 
 import mindspore as ms
 
-from trainprobe.capture.mindspore import settings
+from trainprobe.capture.mindspore.backend import BACKEND
 from trainprobe.capture.mindspore.dropout import dropout_off
 from trainprobe.capture.patching import Patch
 from trainprobe.compat.dumping.seeds import check_seeding
@@ -36,7 +36,7 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> 
         rm_dropout: Turn off the dropout layers and functions of `nn`, `ops` and `mint`.
     """
     seed = check_seeding(seed, mode=mode, rm_dropout=rm_dropout)
-    settings.seed_everything(seed, mode)
+    BACKEND.seed_everything(seed, mode)
     _undo.close()
     if rm_dropout:
         _undo.enter_context(dropout_off())  # the primitives, which only PyNative calls

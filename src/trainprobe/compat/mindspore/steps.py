@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from trainprobe.capture.frameworks import MINDSPORE
 from trainprobe.capture.mindspore import graph_dump
 from trainprobe.capture.mindspore.private import absorb_numpy_fault
-from trainprobe.capture.ranks import is_scheduler
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.compat.mindspore import internals
@@ -21,7 +21,7 @@ class Steps(BaseSteps):
         self._calls, self._stock = Calls(dumper), apis()
 
     def start(self, scheduled_tokens: Mapping[str, int] | None = None) -> None:
-        self.dumper.ended |= is_scheduler()  # it would write over rank 0
+        self.dumper.ended |= MINDSPORE.is_scheduler()  # it would write over rank 0
         super().start(scheduled_tokens)
 
     def _place_in_job(self) -> tuple[int, int, bool]:

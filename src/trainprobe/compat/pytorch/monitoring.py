@@ -11,7 +11,7 @@ from trainprobe.capture.monitor.watch import Owner
 from trainprobe.capture.torch.monitor.names import named_modules, named_parameters
 from trainprobe.capture.torch.monitor.sampler import local_part
 from trainprobe.capture.torch.monitor.watching import TorchWatch
-from trainprobe.capture.torch.recorder import rank_and_world_size
+from trainprobe.capture.torch.settings import rank_and_world_size
 from trainprobe.compat.monitor.adapters import Pipeline, Place
 from trainprobe.compat.pytorch.module_sides import ModuleSides
 from trainprobe.schema.errors import TrainprobeError

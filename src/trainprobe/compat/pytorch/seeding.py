@@ -14,8 +14,8 @@ import torch
 
 from trainprobe.capture.interventions import randomness
 from trainprobe.capture.patching import Patches
-from trainprobe.capture.torch import settings
-from trainprobe.capture.torch.recorder import rank_and_world_size
+from trainprobe.capture.torch.settings import rank_and_world_size
+from trainprobe.capture.torch_backend import BACKEND
 from trainprobe.compat.dumping.seeds import check_seeding
 from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.monitor.outputs import append_rows
@@ -106,7 +106,7 @@ def seed_all(
         is_enhanced: Start every call of a random function from `seed`.
     """
     seed = check_seeding(seed, mode=mode, rm_dropout=rm_dropout, is_enhanced=is_enhanced)
-    settings.seed_everything(seed, deterministic=mode)
+    BACKEND.seed_everything(seed, deterministic=mode)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("HCCL_DETERMINISTIC", "true")
     torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True

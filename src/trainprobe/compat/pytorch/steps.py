@@ -9,7 +9,7 @@ from torch import distributed
 from trainprobe.api.session import open_session
 from trainprobe.capture.patching import Patches
 from trainprobe.capture.torch.compile_gate import CompileGate, Region
-from trainprobe.capture.torch.recorder import rank_and_world_size
+from trainprobe.capture.torch.settings import rank_and_world_size
 from trainprobe.compat.config import Config
 from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.compat.pytorch.api_calls import ApiCalls

@@ -7,6 +7,7 @@ import mindspore as ms
 
 from trainprobe.capture.mindspore.private import absorb_numpy_fault
 from trainprobe.replay.mindspore.kernel import MindSporeKernel, is_own_device, target_of
+from trainprobe.replay.mindspore.online import OnlineChecker
 from trainprobe.replay.mindspore.recorded import rebuild
 from trainprobe.replay.mindspore.reproducer import write_inputs, write_reproducer
 from trainprobe.replay.service import Backend
@@ -29,4 +30,6 @@ def _works(device: str) -> bool:
     return True
 
 
-BACKEND = Backend(_can_run, _works, MindSporeKernel, write_inputs, write_reproducer, rebuild)
+BACKEND = Backend(
+    _can_run, _works, MindSporeKernel, write_inputs, write_reproducer, OnlineChecker, rebuild
+)

@@ -8,6 +8,7 @@ from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.replay.service import Backend
 from trainprobe.replay.torch.internals import allow_reduced_precision
 from trainprobe.replay.torch.kernel import find_kernel
+from trainprobe.replay.torch.online import OnlineChecker
 from trainprobe.replay.torch.reproducer import write_inputs, write_reproducer
 
 
@@ -26,5 +27,11 @@ def _allow(recorded: tuple[str, ...]) -> tuple[str, ...]:
 
 can_run = cache(_works)
 BACKEND = Backend(
-    can_run, _works, find_kernel, write_inputs, write_reproducer, allow_precision=_allow
+    can_run,
+    _works,
+    find_kernel,
+    write_inputs,
+    write_reproducer,
+    OnlineChecker,
+    allow_precision=_allow,
 )

@@ -4,7 +4,7 @@ No hook is put on a Cell or a Parameter: jit would compile it into the training'
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,13 +12,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn
 
+from trainprobe.capture.backend import StartWatch
 from trainprobe.capture.mindspore import private
 from trainprobe.capture.mindspore.module_hooks import follow_cell_calls
 from trainprobe.capture.mindspore.monitor import names
 from trainprobe.capture.mindspore.monitor.activations import Activations
 from trainprobe.capture.mindspore.monitor.parameters import Parameters
 from trainprobe.capture.mindspore.monitor.sampler import Sampler, values_of
-from trainprobe.capture.mindspore.settings import rank_and_world_size
 from trainprobe.capture.monitor.persistent import Persistent
 from trainprobe.capture.monitor.plan import MEASURES, OF_MODULES, Plan
 from trainprobe.capture.monitor.readings import Scales
@@ -31,14 +31,11 @@ from trainprobe.schema.history import Block, Closing
 _NOT_TAKEN = frozenset({"attention", "collectives"})
 
 
-def prepare(model: Any, optimizer: Any, plan: Plan) -> tuple[Callable[..., Any], tuple[int, int]]:
-    """What starts the watch, and the rank and world size. Wrong input is refused here."""
+def prepare(model: Any, optimizer: Any, plan: Plan) -> StartWatch:
+    """Returns what starts the watch. Wrong input is refused here."""
     if plan.measures & _NOT_TAKEN and plan.measures != frozenset(MEASURES):  # `all` only warns
         raise TrainprobeError(f"{_refusal(plan)}. Choose other measures.")
-    start = functools.partial(
-        MindSporeWatch, names.as_models(model), names.as_optimizers(optimizer)
-    )
-    return start, rank_and_world_size()
+    return functools.partial(MindSporeWatch, names.as_models(model), names.as_optimizers(optimizer))
 
 
 def _refusal(plan: Plan) -> str:
