@@ -4,6 +4,7 @@ import csv
 import json
 import pickle
 import random
+import sys
 import zipfile
 from pathlib import Path
 
@@ -41,6 +42,15 @@ def pack(name, seed=0, rate=0.1):
 
 def sheets(path):
     return {sheet.title: list(sheet.values) for sheet in openpyxl.load_workbook(path)}
+
+
+def test_a_script_is_parsed_for_msprobe_outside_the_training(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tree_sitter", None)
+    (script := tmp_path / "run.sh").write_text("LR=0.25\npython train.py --lr $LR")
+    ConfigChecker(shell_path=script, output_zip_path=tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip") as archive:
+        settings = json.loads(archive.read("hyperparameters/hyperparameters_static.json"))
+    assert settings["lr"] == "0.25"
 
 
 def test_checker_changes_nothing_and_leaves_nothing_behind(diff, monkeypatch):

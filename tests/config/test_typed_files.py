@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trainprobe.capture.config.commands import parse_script
+from trainprobe.analysis.config.launch_scripts import script_settings
 from trainprobe.store.redaction import redact_text
 
 MEGATRON = """#!/bin/bash
@@ -63,7 +63,7 @@ WITH_SECRETS = {
 
 
 def test_shell_script_is_read_without_running_it():
-    assert parse_script(MEGATRON, Path("a.sh"))[0] == {
+    assert script_settings(MEGATRON, "a.sh") == {
         **{"num-layers": "2", "hidden-size": "16", "micro-batch-size": "4"},
         **{"clip-grad": "1.0", "lr": "1e-4", "bf16": "true", "betas": "0.9 0.95", "shift": "-1"},
         **{"save": "out/a", "NVIDIA_TF32_OVERRIDE": "0", "CUDA_VISIBLE_DEVICES": "0"},
@@ -125,17 +125,74 @@ def test_a_language_model_s_tokens_are_no_secrets():
         "tune run finetune lr=6",
         'CMD="torchrun train.py \\\n --lr 6"\nsrun --wait=60 bash -c "$CMD"',
         ': "${LR:=6}"\npython train.py --lr $LR',
+        "for s in 1 2; do python train.py > log --lr 6 2>&1 & done",
+        "case $X in a) A=5;; *) A=6;; esac\nf() { local B=$A; torchrun x.py --lr=$B; }",
+        "sbatch <<EOF\n#!/bin/bash\npython train.py --lr 6\nEOF",
+        "cat <<EOF > a.txt\nit's\nEOF\nA='--x 1'\nA+=' --lr 6'\npython train.py $A",
+        "export HF_TOKEN=<redacted> ~/.token)\npython train.py --key <hidden:12ab> --lr 6",
         "readonly A=2\ndeclare -x B=9\nC=$(( ($A + B) / 3 ))\npython train.py --lr $((C * 2))",
     ],
 )
 def test_other_ways_to_launch(script):
-    assert parse_script(script, Path("a.sh"))[0]["lr"] == "6"
+    assert script_settings(script, "a.sh")["lr"] == "6"
 
 
-@pytest.mark.parametrize("expression", ["1/0", "9**9**9", "N+1", "1+", "f(1)"])
+@pytest.mark.parametrize("expression", ["1/0", "9**9**9", "N+1", "f(1)"])
 def test_other_arithmetic_stays_as_it_is(expression):
-    found = parse_script(f"python train.py --lr $(({expression}))", Path("a.sh"))[0]
+    found = script_settings(f"python train.py --lr $(({expression}))", "a.sh")
     assert found["lr"] == f"$(({expression}))"
+
+
+THROUGH_VARIABLES = """export HF_TOKEN=$(cat ~/.token) WANDB_API_KEY=s3cr3t-1
+A=s3cr3t-2
+B=$A
+P="Think step by step"
+ARGS=(--lr 1 --password $B)
+MORE="--hub-token s3cr3t-3 --x $WANDB_API_KEY"
+python train.py "${ARGS[@]}" "a private remark here" $MORE --y ${API_KEY:-s3cr3t-4} --system "$P"
+"""
+
+
+def test_a_stored_script_hides_what_variables_carry_and_is_still_compared(command, diff):
+    scripts = {
+        "a": THROUGH_VARIABLES,
+        "same": THROUGH_VARIABLES.replace("s3cr3t-", "another-"),
+        "other": THROUGH_VARIABLES.replace("--lr 1", "--lr 2").replace("Think", "Go"),
+    }
+    for folder, script in scripts.items():
+        Path("run.sh").write_text(script)
+        assert command("diff-config", "--save", folder, "run.sh").code == 0
+    kept = Path("a/rank0.setup.json").read_text()
+    assert not any(word in kept for word in ("s3cr3t", "step by", "private"))
+    assert json.loads(kept)["hyperparameters"] == {"run.sh": {}}
+    assert diff("a", "same").status == "pass"
+    errors = {name for (_, name), level in diff("a", "other").found.items() if level == "error"}
+    assert errors == {"lr", "system"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "script"),
+    [
+        ("python t.py --token <redacted> --lr 1", "python t.py --token s3cr3t-1 --lr 1"),
+        ("A=(--token <redacted>\npython t.py $A --lr 1", "A=(--token $T)\npython t.py $A --lr 1"),
+    ],
+)
+def test_a_script_that_release_0_1_0_stored_compares_with_a_new_one(diff, stored, script):
+    stored, script = (text.replace("--token", "--hf-token") for text in (stored, script))
+    parsed = {"a.sh": {"hf-token": "<redacted>", "lr": "1"}}
+    old = {"version": 1, "hyperparameters": parsed, "scripts": {"a.sh": stored}}
+    Path("rank0.setup.json").write_text(json.dumps(old))
+    Path("a.sh").write_text(script)
+    assert diff("rank0.setup.json", "a.sh").status == "pass"
+    Path("a.sh").write_text(script.replace("--lr 1", "--lr 2"))
+    assert diff("rank0.setup.json", "a.sh").found["hyperparameters", "lr"] == "error"
+
+
+@pytest.mark.parametrize("script", ["python t.py --lr $((N+)) # N", "ssh login python t.py --lr N"])
+def test_what_was_not_parsed_or_not_kept_does_not_pass(diff, script):
+    for name in "12":
+        Path(f"{name}.sh").write_text(script.replace("N", name))
+    assert diff("1.sh", "2.sh").code in (1, 3)
 
 
 def test_values_that_look_like_paths_labels_or_secrets(diff):
@@ -170,6 +227,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         ("a.yaml", LAUGHS, "more than"),
         ("a.json", "[" * 100_000, "a.json"),
         ("a.sh", "A=x\n" + "A=$A$A\n" * 60, "expand"),
+        ("a.sh", "python " + "${A:-" * 5000 + "}" * 5000, "nested"),
+        ("a.sh", "A=(" * 60_000, "syntax errors"),
         ("a.sh", "x" * 1_000_001, "larger"),
         ("a.sh", "\n", "is empty"),
         ("a.zip", "x", "damaged"),

@@ -1,5 +1,8 @@
 """How one process of a training was set up, and how two set-ups differ. See docs/setups.md."""
 
+import re
+from pathlib import PurePosixPath
+
 from msgspec import Struct
 
 VERSION = 1
@@ -11,7 +14,20 @@ REDACTED, OWN_FOLDER, KEPT_FILE = "<redacted>", "<the run's folder>", "<a file t
 CREDENTIAL = "<credential>"  # known by its shape or its neighbour; REDACTED is known by its name
 POSITIONAL = "argument "  # and its number: the name of an argument without a flag
 
+# Configurations that are kept and compared only as lines of text.
+TEXT_SUFFIXES = (".py", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+
 Settings = dict[str, str]
+
+
+def file_name_of(source: str) -> str:
+    """Removes the ` (2)` that tells two files of one name apart."""
+    return re.sub(r" \(\d+\)$", "", source)
+
+
+def is_shell_script(name: str) -> bool:
+    """For a key of `Setup.scripts`."""
+    return PurePosixPath(file_name_of(name)).suffix.lower() not in TEXT_SUFFIXES
 
 
 class Sample(Struct, frozen=True, omit_defaults=True):
@@ -46,7 +62,7 @@ class Setup(Struct, kw_only=True, omit_defaults=True):
     random_calls: dict[str, list[Draws]] | None = None
     random_calls_of: str = ""  # what they were counted among
     hyperparameters: dict[str, Settings] | None = None  # by source; an earlier one overrides
-    scripts: dict[str, str] | None = None
+    scripts: dict[str, str] | None = None  # a shell script's own source above is stored empty
     model: Settings | None = None
     optimizers: Settings | None = None
     weights: list[Sample] | None = None

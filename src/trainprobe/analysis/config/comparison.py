@@ -8,13 +8,14 @@ from trainprobe.analysis.config import samples, topics
 from trainprobe.analysis.config.hyperparameters import (
     have_a_name_in_common,
     hyperparameter_differences,
-    lost_settings,
+    paired_settings,
     passed_over,
 )
-from trainprobe.analysis.config.scripts import lost_lines, script_differences
+from trainprobe.analysis.config.launch_scripts import with_script_settings
+from trainprobe.analysis.config.redacted import Kept, credential_notes, lost_values, redacted_lines
+from trainprobe.analysis.config.scripts import code_lines, script_differences
 from trainprobe.analysis.graph.completeness import spans
 from trainprobe.schema.config import (
-    CREDENTIAL,
     ERROR,
     INCONCLUSIVE,
     PASS,
@@ -25,7 +26,6 @@ from trainprobe.schema.config import (
     Setup,
     SetupOutcome,
 )
-from trainprobe.store.redaction.credentials import is_lost
 
 # Causes come before what they cause.
 TOPICS = (
@@ -47,7 +47,7 @@ _UNJUDGED = {
 
 class _Rank:
     def __init__(self, a: Setup, b: Setup) -> None:
-        self._a, self._b = a, b
+        self._a, self._b = a, b = with_script_settings(a), with_script_settings(b)
         self.found: list[Difference] = []
         self.checked: set[str] = set()
         self.gaps = [f"{side}: {gap}" for side, setup in (("A", a), ("B", b)) for gap in setup.gaps]
@@ -84,7 +84,7 @@ class _Rank:
             found = list(hyperparameter_differences(a, b, is_same_start))
             if found or have_a_name_in_common(a, b):
                 self._add("hyperparameters", found)
-            self.notes += passed_over(a, b)
+            self.notes += [*passed_over(a, b), *credential_notes([*a.values(), *b.values()])]
 
     def _agrees_in(self, topic: str) -> bool:
         found = (each for each in self.found if each.topic == topic)
@@ -101,14 +101,20 @@ class _Rank:
             alone = [t for t in _DECISIVE if _holds(own, t) and getattr(other, t) is None]
             if alone and not other.gaps:  # which say why
                 yield f"only {side} has its {', '.join(alone)}"
-        lost = [*lost_settings(a.hyperparameters or {}, b.hyperparameters or {})]
+        yield from lost_values(self._kept_values())
+
+    def _kept_values(self) -> Iterator[Kept]:
+        a, b = self._a, self._b
+        for pair in paired_settings(a.hyperparameters or {}, b.hyperparameters or {}):
+            for one, twin in pair, pair[::-1]:
+                if one:
+                    yield Kept(one.name, one.name, one.value, twin.value if twin else None)
         for own, other in (a, b), (b, a):
-            groups, theirs = (own.optimizers or {}).items(), other.optimizers or {}
-            lost += [k for k, v in groups if is_lost(k, v) and theirs.get(k) != CREDENTIAL]
-            lost += lost_lines(own.scripts, other.scripts) if own.scripts and other.scripts else ()
-        if lost:
-            names = list(dict.fromkeys(lost))
-            yield f"an earlier release did not keep {samples.listed(names, 'value')}"
+            for name, value in (own.optimizers or {}).items():
+                yield Kept(name, name, value, (other.optimizers or {}).get(name))
+            for name, text in own.scripts.items() if own.scripts and other.scripts else ():
+                lines = ((f"{name}:{x.number}", x.counted) for x in code_lines(name, text))
+                yield from redacted_lines(lines, (other.scripts or {}).values())
 
     def _add(self, topic: str, found: Iterable[Difference]) -> None:
         self.checked.add(topic)

@@ -7,20 +7,17 @@ from decimal import Decimal, InvalidOperation
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from trainprobe.analysis.config.samples import listed
+from trainprobe.analysis.config.redacted import is_not_kept
 from trainprobe.schema.config import (
-    CREDENTIAL,
     ERROR,
     KEPT_FILE,
     OWN_FOLDER,
     POSITIONAL,
-    REDACTED,
     WARNING,
     Difference,
     Settings,
 )
 from trainprobe.schema.setting_names import VARIABLES, is_bookkeeping, words_of
-from trainprobe.store.redaction.credentials import is_lost
 
 # Megatron, Hugging Face, DeepSpeed, Lightning, MindFormers and verl. A line is one meaning.
 _ALIASES = """
@@ -104,10 +101,11 @@ def hyperparameter_differences(
     a: dict[str, Settings], b: dict[str, Settings], is_same_start: bool
 ) -> Iterator[Difference]:
     """`is_same_start`: the first weights and batches were compared, and agree."""
-    for one, other in _pairs(a, b):
+    for one, other in paired_settings(a, b):
         known = one or other
         given = [setting for setting in (one, other) if setting]
-        if not known or any(map(_is_dropped, given)) or (one and other and _are_equal(one, other)):
+        is_dropped = any(is_not_kept(setting.name, setting.value) for setting in given)
+        if not known or is_dropped or (one and other and _are_equal(one, other)):
             continue
         # Another machine keeps the same model and data elsewhere.
         is_moved = is_same_start and all(map(_is_path, given))
@@ -126,18 +124,10 @@ def hyperparameter_differences(
 
 def have_a_name_in_common(a: dict[str, Settings], b: dict[str, Settings]) -> bool:
     left, right = ({words_of(name) for each in x.values() for name in each} for x in (a, b))
-    return bool(left & right) or any(one and other for one, other in _pairs(a, b))
+    return bool(left & right) or any(one and other for one, other in paired_settings(a, b))
 
 
-def lost_settings(a: dict[str, Settings], b: dict[str, Settings]) -> Iterator[str]:
-    """Names whose value one side did not keep, though it need not be a credential."""
-    for pair in _pairs(a, b):
-        given = [setting for setting in pair if setting]
-        if all(setting.value != CREDENTIAL for setting in given):
-            yield from [each.name for each in given if is_lost(each.name, each.value)][:1]
-
-
-def _pairs(
+def paired_settings(
     a: dict[str, Settings], b: dict[str, Settings]
 ) -> list[tuple[Setting | None, Setting | None]]:
     left, right = _merged(a), _merged(b)
@@ -147,19 +137,11 @@ def _pairs(
     return pairs + [(setting, None) for setting in left] + [(None, setting) for setting in right]
 
 
-def _is_dropped(setting: Setting) -> bool:
-    return setting.value in (REDACTED, CREDENTIAL) or is_lost(setting.name, setting.value)
-
-
 def passed_over(a: dict[str, Settings], b: dict[str, Settings]) -> Iterator[str]:
     """A bare `name` is mostly the run's, but may be the model's."""
     left, right = ({k: v for each in side.values() for k, v in each.items()} for side in (a, b))
     if "name" in left.keys() & right.keys() and left["name"] != right["name"]:
         yield f"name is {left['name']} in A and {right['name']} in B, and was taken for a label"
-    both = [*left.items(), *right.items()]
-    dropped = (k for k, v in both if v in (REDACTED, CREDENTIAL) and not is_lost(k, v))
-    if names := list(dict.fromkeys(dropped)):
-        yield f"{listed(names, 'credential')} may differ: credentials are not kept"
 
 
 def _merged(sources: dict[str, Settings]) -> list[Setting]:

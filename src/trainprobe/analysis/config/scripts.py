@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
-from trainprobe.schema.config import CREDENTIAL, REDACTED, WARNING, Difference
+from trainprobe.analysis.config.redacted import lines_agree
+from trainprobe.schema.config import WARNING, Difference
 from trainprobe.schema.hidden import without_digests
 from trainprobe.schema.setting_names import is_bookkeeping
-from trainprobe.store.redaction.credentials import is_lost
 
 _SHOWN = 120
 _COMMENT = re.compile(r"\s#")  # after a line's last quote
@@ -48,8 +48,8 @@ def script_differences(a: dict[str, str], b: dict[str, str]) -> Iterator[Differe
                 topic="scripts", level=WARNING, name=name, a=one, b=other, is_judged=False
             )
             continue
-        lines = zip_longest(_code(one, a[one]), _code(other, b[other]), fillvalue=_END)
-        if first := next(((x, y) for x, y in lines if not _agree(x.counted, y.counted)), None):
+        lines = zip_longest(code_lines(one, a[one]), code_lines(other, b[other]), fillvalue=_END)
+        if first := next(((x, y) for x, y in lines if not lines_agree(x.counted, y.counted)), None):
             x, y = first
             name, in_b = f"{one}:{x.number or 'end'}", f"{other}:{y.number or 'end'}"
             yield Difference(
@@ -64,34 +64,7 @@ def script_differences(a: dict[str, str], b: dict[str, str]) -> Iterator[Differe
             )
 
 
-def lost_lines(scripts: dict[str, str], others: dict[str, str]) -> Iterator[str]:
-    """The places at which a set-up kept `<redacted>` for what need not be a credential."""
-    shown = [line for text in others.values() for line in text.split("\n") if CREDENTIAL in line]
-    for name, text in scripts.items():
-        for line in _code(name, text) if REDACTED in text else ():
-            start = line.counted.partition(REDACTED)[0].strip()
-            if is_lost("", line.counted) and not any(x.strip().startswith(start) for x in shown):
-                yield f"{name}:{line.number}"
-
-
-def _agree(a: str, b: str) -> bool:
-    return a == b or _stands_for(a, b) or _stands_for(b, a)
-
-
-def _stands_for(redacted: str, line: str) -> bool:
-    """Whether the lines are equal but for what was taken out of the first."""
-    first, *others = redacted.replace(CREDENTIAL, REDACTED).split(REDACTED)
-    if not (others and line.startswith(first) and line.endswith(others[-1])):
-        return False
-    at = len(first)
-    for part in others:
-        if (at := line.find(part, at)) < 0:
-            return False
-        at += len(part)
-    return True
-
-
-def _code(name: str, text: str) -> list[_Line]:
+def code_lines(name: str, text: str) -> list[_Line]:
     is_python, lines = name.endswith(".py"), []
     for number, line in enumerate(text.split("\n"), 1):
         comment = _COMMENT.search(line, max(map(line.rfind, "\"'")) + 1)

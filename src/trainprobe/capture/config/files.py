@@ -8,28 +8,27 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainprobe.capture.config import host
-from trainprobe.capture.config.commands import parse_arguments, parse_script
 from trainprobe.capture.nested import storable_text
+from trainprobe.formats.arguments import parse_arguments
 from trainprobe.formats.text import read_text
 from trainprobe.schema.config import (
     KEPT_FILE,
     OWN_FOLDER,
     POSITIONAL,
+    TEXT_SUFFIXES,
     VERSION,
     Settings,
     Setup,
+    is_shell_script,
 )
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import is_bookkeeping
-from trainprobe.store.redaction.config import without_variables
 from trainprobe.store.redaction.credentials import is_secret
 
 MAX_FILE_BYTES = 1_000_000
 _MAX_FOUND_BYTES = 128_000  # of a file that nobody asked for: the training waits meanwhile
 _DOCUMENTS = (".yaml", ".yml", ".json", ".toml")
-# Configurations that are kept and compared as lines of text.
-_TEXTS = (".py", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
-SUFFIXES = (*_DOCUMENTS, *_TEXTS, ".sh", ".bash", ".slurm", ".sbatch")
+SUFFIXES = (*_DOCUMENTS, *TEXT_SUFFIXES, ".sh", ".bash", ".slurm", ".sbatch")
 _NAMES_A_CONFIGURATION = re.compile(r"(?i)conf|cfg|deepspeed|yaml|args|params|recipe|opt|^c$")
 
 
@@ -42,7 +41,7 @@ def static_setup(paths: Iterable[Path]) -> Setup:
 
 
 def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
-    """YAML, JSON and TOML are kept as their values, Python as text, and a shell script as both."""
+    """YAML, JSON and TOML are kept as their values, and any other file as text."""
     text = read_text(path, limit, "backslashreplace")
     if "\0" in text:
         raise TrainprobeError(f"{path} is not text. Give a script, or a YAML, JSON or TOML file.")
@@ -52,10 +51,8 @@ def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
 
         add_settings(setup, name, parse_document(text, path))
         return
-    if kind not in _TEXTS:
-        settings, variables = parse_script(text, path)
-        text, settings = without_variables(text, settings, variables)
-        add_settings(setup, name, settings)
+    if is_shell_script(name):  # it is parsed when it is compared; this keeps its precedence
+        add_settings(setup, name, {})
     scripts = setup.scripts = setup.scripts or {}
     scripts[_unused(name, scripts)] = text
 
@@ -105,7 +102,7 @@ def add_megatron_arguments(setup: Setup) -> None:
 def _is_configuration(name: str, path: Path, arguments: int) -> bool:
     """JSON is also how data and results are stored, and those are not to be kept."""
     kind = path.suffix.lower()
-    if kind not in _DOCUMENTS + _TEXTS or is_bookkeeping(name) or is_secret(name):
+    if kind not in _DOCUMENTS + TEXT_SUFFIXES or is_bookkeeping(name) or is_secret(name):
         return False
     if name.startswith(POSITIONAL):
         return kind != ".json" or arguments == 1

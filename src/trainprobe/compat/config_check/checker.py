@@ -13,7 +13,7 @@ from trainprobe.capture.torch.config import batch_samples, never_raising, take_s
 from trainprobe.capture.torch.models import as_models
 from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments
 from trainprobe.capture.torch.settings import rank_and_world_size
-from trainprobe.compat.config_check.packing import write_pack
+from trainprobe.compat.config_check.packing import add_script_settings, write_pack
 from trainprobe.compat.config_check.random_calls import RandomCalls
 from trainprobe.schema.config import FIRST_CALLS, Setup
 from trainprobe.schema.errors import TrainprobeError
@@ -63,6 +63,7 @@ class ConfigChecker:
         setup = take_setup(self._path, moment, self._models, (), self._directory, in_forward)
         for path in self._files:
             add_file(setup, path)
+        add_script_settings(setup)
         return setup
 
     def _write(self) -> None:

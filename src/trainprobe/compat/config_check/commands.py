@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.analysis.config.comparison import compare_setups
+from trainprobe.analysis.config.launch_scripts import with_script_settings
 from trainprobe.api.config import holds_setups, open_setups
 from trainprobe.capture.config.files import static_setup
 from trainprobe.compat.config_check.packing import write_pack
@@ -29,7 +30,7 @@ class PackReport:
 
 def dump_pack(files: Sequence[Path], output: Path | None, claim: Claim) -> Report:
     claim(path := output or Path("config_check_pack.zip"))
-    write_pack(path, 0, static_setup(files), replaces_any=True)
+    write_pack(path, 0, with_script_settings(static_setup(files)), replaces_any=True)
     return Report(files=[path])
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,12 +15,14 @@ import msgspec
 from trainprobe.analysis.config.samples import fingerprint_of
 from trainprobe.compat.summaries import spread
 from trainprobe.formats.msprobe.config_packs import STATISTICS, is_pack, members
-from trainprobe.schema.config import Sample, Setup
-from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.config import Sample, Setup, is_shell_script
+from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.store.atomic import atomic_output
-from trainprobe.store.config import encode_setup
+from trainprobe.store.config import decode_setup, encode_setup
 from trainprobe.store.files import make_folder
 from trainprobe.store.redaction import redact_setup
+
+_PARSING_SECONDS = 60
 
 
 def write_pack(path: Path, rank: int, setup: Setup, replaces_any: bool = False) -> None:
@@ -36,6 +40,26 @@ def write_pack(path: Path, rank: int, setup: Setup, replaces_any: bool = False) 
         with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for name, raw in sorted(contents.items()):
                 archive.writestr(name, raw)
+
+
+def add_script_settings(setup: Setup) -> None:
+    """Adds the shell scripts' hyperparameters, which msprobe's own comparison reads from a pack.
+
+    A child process parses them, since a parser that crashes or hangs must not end the training.
+    """
+    if not any(map(is_shell_script, setup.scripts or ())):
+        return
+    try:
+        child = subprocess.run(
+            [sys.executable, "-m", "trainprobe.compat.config_check.parse_scripts"],
+            input=encode_setup(setup),
+            capture_output=True,
+            timeout=_PARSING_SECONDS,
+            check=True,
+        )
+        setup.hyperparameters = decode_setup(child.stdout, "the answer").hyperparameters
+    except (OSError, subprocess.SubprocessError, TrainprobeError):
+        warn("the shell scripts could not be parsed, so the pack holds only their text.")
 
 
 def statistics_of(sample: Sample) -> dict[str, float] | None:

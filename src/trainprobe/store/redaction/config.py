@@ -5,17 +5,25 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from trainprobe.schema.config import CREDENTIAL, KEPT_FILE, OWN_FOLDER, REDACTED, Settings, Setup
+from trainprobe.schema.config import (
+    CREDENTIAL,
+    KEPT_FILE,
+    OWN_FOLDER,
+    REDACTED,
+    Settings,
+    Setup,
+    is_shell_script,
+)
 from trainprobe.schema.hidden import is_hidden
 from trainprobe.store.redaction.credentials import (
     is_credential,
-    is_secret,
     paired_name,
     redact_text,
     stand_in,
 )
 from trainprobe.store.redaction.digests import hide
 from trainprobe.store.redaction.scalars import redact_key, redact_path
+from trainprobe.store.redaction.shell import named_values
 from trainprobe.store.redaction.source import redact_frame, redact_message, redact_source
 from trainprobe.store.redaction.words import is_option, names_text
 
@@ -39,12 +47,7 @@ def redact_setup(setup: Setup) -> Setup:
     if sources := setup.hyperparameters:
         changes["hyperparameters"] = {k: _settings(own, replaced) for k, own in sources.items()}
     if setup.scripts:
-        changes["scripts"] = {
-            name: redact_source(text)
-            if _PYTHON.search(name)
-            else redact_text(_replace_all(text, replaced))
-            for name, text in setup.scripts.items()
-        }
+        changes["scripts"] = {k: _script(k, text, replaced) for k, text in setup.scripts.items()}
     if setup.optimizers:
         changes["optimizers"] = dict(_of_optimizer(*item) for item in setup.optimizers.items())
     for part in "environment", "packages":
@@ -60,18 +63,14 @@ def redact_setup(setup: Setup) -> Setup:
     return replace(setup, **changes)
 
 
-def without_variables(text: str, settings: Settings, variables: Settings) -> tuple[str, Settings]:
-    """Of a shell script: a secret may reach any flag, or any command, through a variable."""
-    secrets = {
-        value: CREDENTIAL
-        for name, value in variables.items()
-        if stand_in(name, value) in (REDACTED, CREDENTIAL)
-    }
-    kept = {
-        name: value if is_secret(name) else _replace_all(value, secrets)
-        for name, value in settings.items()
-    }
-    return _replace_all(text, secrets), kept
+def _script(name: str, text: str, replaced: Settings) -> str:
+    if _PYTHON.search(name):
+        return redact_source(text)
+    if is_shell_script(name):  # a secret may reach any flag, or any command, through a variable
+        replaced = dict(replaced)
+        for label, value in named_values(text):
+            _settings({label: value}, replaced)
+    return redact_text(_replace_all(text, replaced))
 
 
 def _settings(settings: Settings, replaced: Settings) -> Settings:

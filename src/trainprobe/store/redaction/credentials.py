@@ -76,6 +76,7 @@ _LOGINS = [
         r"""\bcurl\b[^\n]{0,500}?[ \t](?:-u|--user)[ \t=]*""" + _VALUE,
     )
 ]
+_BEFORE_BRACKET = re.compile(rf"({REDACTED}|{CREDENTIAL}|\$[A-Z_]+|\$\{{\w+\}})[)}}]+")
 _STAND_INS = (REDACTED, CREDENTIAL, HIDDEN, HIDDEN_START)
 
 
@@ -134,7 +135,7 @@ def stand_in(name: str, value: str) -> str | None:
 
 def redact_text(text: str) -> str:
     """Values of secret-looking names, credentials in URLs, and keys of known or random shapes."""
-    spans = [(*match.span("value"), new) for match, new in _named_values(text)]
+    spans = [(*_value_span(match), new) for match, new in _named_values(text)]
     spans += [(*m.span("value"), REDACTED) for login in _LOGINS for m in login.finditer(text)]
     spans += [(*match.span(), REDACTED) for match in SHAPES.finditer(text)]
     # It may as well be a commit or a checksum.
@@ -147,15 +148,16 @@ def redact_text(text: str) -> str:
     return "".join(pieces) + text[done:]
 
 
-def is_lost(name: str, value: str) -> bool:
-    """Whether a value was dropped that need not be a credential, as in set-ups of release 0.1."""
-    if REDACTED not in value or is_credential(name):
-        return False
-    inner = (match for match in _namings(value) if match["value"].startswith(REDACTED))
-    return value == REDACTED or any(
-        words_of(match["name"]).endswith(("key", "token")) and not is_credential(match["name"])
-        for match in inner
-    )
+def redacted_names(text: str) -> Iterator[str]:
+    """Yields the names whose value in `text` is `<redacted>`."""
+    return (match["name"] for match in _namings(text) if match["value"].startswith(REDACTED))
+
+
+def _value_span(match: re.Match[str]) -> tuple[int, int]:
+    """Leaves the bracket that ends a shell's array or default, where it is no part of a secret."""
+    start, end = match.span("value")
+    inner = _BEFORE_BRACKET.fullmatch(match["value"])
+    return start, start + inner.end(1) if inner else end
 
 
 def _namings(text: str) -> Iterator[re.Match[str]]:
