@@ -15,9 +15,9 @@ import trainprobe
 from support.dumping import debugging
 from trainprobe.cli.main import main
 from trainprobe.compat import dump_writer
-from trainprobe.replay import worker, workers
 from trainprobe.store import config as setups
 from trainprobe.store import writer
+from trainprobe.workers.isolated import Worker
 
 MARK = "swordfish"
 TEXT = f"the patient has {MARK}"
@@ -173,9 +173,7 @@ def test_dumps_hide_text_and_compare_with_plain_ones(capsys):
 
 
 def test_an_operator_is_not_replayed_without_its_text(monkeypatch, capsys):
-    monkeypatch.setattr(
-        workers._Worker, "ask", lambda self, job: worker._start(self._settings).answer(job)
-    )
+    monkeypatch.setattr(Worker, "ask", lambda self, request: self._start()(request)[0])
     for name, options in ("run", {}), ("checked", {"check": True}):
         with trainprobe.record(None, name, tensors=True, **options), torch.no_grad():
             x = torch.linspace(0, 1, 8)

@@ -18,11 +18,9 @@ from support.monitored import EVERYTHING, monitored, trainer, written
 from trainprobe import TrainprobeError, compat
 from trainprobe.cli.main import main
 from trainprobe.compat.pytorch import seeding
-from trainprobe.compat.results.precheck import processes
-from trainprobe.compat.results.precheck import worker as precheck_worker
-from trainprobe.replay import worker, workers
 from trainprobe.store.atomic import atomic_output, write_text
 from trainprobe.store.job_warnings import is_first_to_warn
+from trainprobe.workers.isolated import Worker
 
 RULES = {"rules": [{"rule_name": "AnomalyNan", "args": {"threshold": 0}}], "dump": True}
 # Each runs in an empty folder, and `..` holds the inputs.
@@ -145,10 +143,7 @@ def inputs(tmp_path_factory):
 @pytest.fixture
 def out(inputs, tmp_path, monkeypatch):
     """Replays run in this process, which has imported PyTorch already."""
-    monkeypatch.setattr(
-        workers._Worker, "ask", lambda self, job: worker._start(self._settings).answer(job)
-    )
-    monkeypatch.setattr(processes.Worker, "replay", lambda _, *a: precheck_worker.replay(*a)[0])
+    monkeypatch.setattr(Worker, "ask", lambda self, request: self._start()(request)[0])
     (folder := inputs / tmp_path.name).mkdir()
     monkeypatch.chdir(folder)
     before = os.umask(0)

@@ -15,6 +15,7 @@ from trainprobe.compat.results.conversion import convert
 from trainprobe.compat.results.findings import analyze_nonfinite
 from trainprobe.compat.results.mappings import read_mappings
 from trainprobe.compat.results.merging import merge_results
+from trainprobe.compat.results.precheck.calls import Way
 from trainprobe.compat.results.precheck.checking import Precheck, check_calls, check_overflows
 from trainprobe.compat.results.precheck.scripts import generate_script
 from trainprobe.compat.results.precheck.second_stage import compare_prechecks
@@ -129,7 +130,7 @@ def _script(options: Namespace) -> Report:
     request = _replaying(options)
     if len(request.devices) > 1:
         raise TrainprobeError("a script is written on one device. Give -d only one.")
-    way, claim = request.ways()[0], _claim(options)
+    way, claim = Way(request.devices[0], request.imports), _claim(options)
     return generate_script(options.config_input, options.output, way, request.timeout, claim)
 
 

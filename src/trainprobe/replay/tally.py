@@ -11,12 +11,12 @@ from trainprobe.analysis.graph.completeness import counted, gaps_of, notes_on
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.capture import frameworks
+from trainprobe.replay.counts import MOST_CULPRITS, CheckCounts, calls_of, most_frequent
 from trainprobe.replay.examination import REPEAT
 from trainprobe.replay.jobs import Reply
 from trainprobe.replay.recorded import GENERATED, SAVED
 from trainprobe.replay.survey import Entry
-from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
-from trainprobe.schema.names import abridged
+from trainprobe.schema.findings import Cause, Culprit, Outcome
 from trainprobe.schema.run import Run
 
 REAL = "real"
@@ -27,7 +27,6 @@ CHECK_COLUMNS: dict[str, type] = {
     **dict.fromkeys(("error", "bound"), float),
     "reason": str,
 }
-_LISTED = 6
 _EVIDENCE = {
     REAL: "checked while the training ran",
     SAVED: "checked on its saved inputs",
@@ -38,14 +37,10 @@ _EVIDENCE = {
 class Tally:
     def __init__(self, run: Run, tables: list[Callable[[Row], None]]) -> None:
         self._run, self._tables = run, tables
-        self._coverage = Coverage()
-        self._left_out: dict[tuple[str, str], Counter[str]] = {}
+        self._counts = CheckCounts()
         self._failures: dict[str, tuple[Entry, Reply]] = {}  # each operator's first
-        self._failed: Counter[str] = Counter()
-        self._judged: Counter[str] = Counter()
         self._varying: Counter[str] = Counter()
         self._not_replayed: dict[str, Counter[str]] = {}
-        self._generated = 0
         self.gaps: list[str] = []
         self.notes: list[str] = []
         self.unseen_kernels: Counter[str] = Counter()
@@ -53,15 +48,8 @@ class Tally:
 
     def add(self, entry: Entry, reply: Reply) -> None:
         check, name = reply.check, entry.operator
-        self._coverage.calls += entry.count
-        if check.result in ("passed", "failed"):
-            self._coverage.compared += entry.count
-            self._judged[name] += entry.count
-            self._generated += entry.count * (reply.inputs == GENERATED)
-        else:
-            self._left_out.setdefault((check.result, check.reason), Counter())[name] += entry.count
+        self._counts.add(name, check, reply.inputs == GENERATED, entry.count)
         if check.result == "failed":
-            self._failed[name] += entry.count
             if name not in self._failures or entry.job < self._failures[name][0].job:
                 self._failures[name] = entry, reply
         elif check.standard == REPEAT:
@@ -74,7 +62,7 @@ class Tally:
         self._not_replayed.setdefault(reason, Counter())[entry.operator] += entry.count
 
     def outcome(self, steps: int) -> Outcome:
-        self._coverage.steps = steps
+        self._counts.coverage.steps = steps
         gaps, notes = gaps_of(self._run, "the run"), [*self.notes, *notes_on(self._run)]
         processes = self._run.processes.values()
         if any(note.topic == "compiled" for process in processes for note in process.notes):
@@ -82,51 +70,37 @@ class Tally:
         if self.unseen_kernels:
             gaps.append(
                 f"{counted(self.unseen_kernels.total(), 'result')} of kernels that bypass the "
-                f"dispatcher, as Triton's do, first read in {_listed(self.unseen_kernels)}: wrap "
-                "them with torch.library.custom_op, and register a reference"
+                f"dispatcher, as Triton's do, first read in {most_frequent(self.unseen_kernels)}: "
+                "wrap them with torch.library.custom_op, and register a reference"
             )
         for framework in {frameworks.named(process.header.framework) for process in processes}:
             if hidden := framework.hidden_kernels:
                 notes.append(f"not checked, since {framework.title} hides their kernels: {hidden}")
         failures = sorted(self._failures.values(), key=lambda pair: pair[0].job)
-        if rest := [entry.operator for entry, _ in failures[_LISTED:]]:
+        if rest := [entry.operator for entry, _ in failures[MOST_CULPRITS:]]:
             notes.insert(0, f"{', '.join(rest)} failed too: --csv lists every call")
         for reason, names in self._not_replayed.items():
-            calls = f"{counted(names.total(), 'call')} of {_listed(names)}"
-            notes.append(f"{calls} passed online, but could not be checked again: {reason}")
-        for (result, reason), names in sorted(self._left_out.items(), key=lambda x: -x[1].total()):
-            text = f"{counted(names.total(), 'call')} of {_listed(names)}: {reason}"
-            if result == "exempt":
-                notes.append(f"unchecked, as no check can apply: {text}")
-            else:
-                gaps.append(text)
-        if not self._coverage.compared and not gaps:
-            remedy = "" if self._coverage.calls else ". Record with depth='operators'"
+            notes.append(
+                f"{calls_of(names)} passed online, but could not be checked again: {reason}"
+            )
+        gaps += self._counts.gaps()
+        notes += self._counts.notes("record with check=True")
+        if not self._counts.coverage.compared and not gaps:
+            remedy = "" if self._counts.coverage.calls else ". Record with depth='operators'"
             gap = f"the run holds no operator that can be checked{remedy}"
             gaps.append("the patterns leave no operator to check" if self.has_patterns else gap)
         gaps += self.gaps
-        if self._generated:
-            notes.append(
-                f"{counted(self._generated, 'call')} had generated inputs, so faults that need "
-                "the real values are not seen: record with check=True"
-            )
         if self._varying:
-            notes.append(f"{_listed(self._varying)} may differ from run to run, within rounding")
-        culprits = [self._culprit(*pair) for pair in failures[:_LISTED]]
-        return Outcome(
-            status="inaccurate" if culprits else "inconclusive" if gaps else "accurate",
-            question="check",
-            culprit=culprits[0] if culprits else None,
-            further=tuple(culprits[1:]),
-            gaps=tuple(gaps[:12]),
-            notes=tuple(notes[:12]),
-            coverage=self._coverage,
-        )
+            notes.append(
+                f"{most_frequent(self._varying)} may differ from run to run, within rounding"
+            )
+        culprits = [self._culprit(*pair) for pair in failures[:MOST_CULPRITS]]
+        return self._counts.outcome(culprits, gaps, notes)
 
     def _culprit(self, entry: Entry, reply: Reply) -> Culprit:
         job, check = entry.job, reply.check
         graph = Graph(self._run.processes[job.rank].step(job.step), Catalogue())
-        failed, judged = self._failed[entry.operator], self._judged[entry.operator]
+        failed, judged = self._counts.failed[entry.operator], self._counts.judged[entry.operator]
         details = (
             f"{entry.dtype} {list(entry.shape)} on {reply.device}, {_EVIDENCE[reply.inputs]}",
             f"{failed:,} of {counted(judged, 'call')} of this operator failed "
@@ -144,10 +118,6 @@ class Tally:
         )
         command = f"trainprobe repro {shlex.quote(str(self._run.path))}"
         return replace(culprit, advice=f"`{command}` writes a script that shows it.")
-
-
-def _listed(names: Counter[str]) -> str:
-    return abridged([name for name, _ in names.most_common()], 3)
 
 
 def _row(entry: Entry, reply: Reply) -> Row:

@@ -1,14 +1,14 @@
 """msprobe's `run_ut`, `acc_check` and `run_overflow_check`."""
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.compat.results.items import items_of
 from trainprobe.compat.results.opening import one_dump
-from trainprobe.compat.results.precheck.calls import ApiCall, Half, Way, read_calls
+from trainprobe.compat.results.precheck.calls import ApiCall, Half, Replayed, Way, read_calls
 from trainprobe.compat.results.precheck.ledger import RESULT, Ledger
 from trainprobe.compat.results.precheck.processes import replay_all
 from trainprobe.compat.results.precheck.tally import Tally
@@ -38,9 +38,9 @@ class Precheck:
     save_errors: bool = False
     progress: Callable[[int, int], None] | None = None
 
-    def ways(self, keep: Path | None = None) -> list[Way]:
-        way = Way(imports=self.imports, keep=keep)
-        return [replace(way, device=each) for _ in range(self.processes) for each in self.devices]
+    def replay(self, calls: list[ApiCall], keep: Path | None = None) -> Iterator[Replayed]:
+        way, devices = Way(imports=self.imports, keep=keep), self.devices * self.processes
+        return replay_all([(call, way) for call in calls], devices[: len(calls)], self.timeout)
 
 
 def check_calls(request: Precheck) -> Report:
@@ -65,8 +65,7 @@ def check_calls(request: Precheck) -> Report:
     for replayed in finished.values():
         tally.add(replayed)
     waiting = [call for call in calls if call.name not in finished]
-    ways = request.ways(keep)[: max(len(waiting), 1)]
-    for done, replayed in enumerate(replay_all(waiting, ways, request.timeout), 1):
+    for done, replayed in enumerate(request.replay(waiting, keep), 1):
         if done == 1 and not request.resume:
             ledger.start()  # only now, so that a wrong device leaves no files behind
         ledger.add(replayed)
@@ -129,7 +128,7 @@ def check_overflows(request: Precheck) -> Report:
     tally.gaps += [problem] * bool(problem)
     stamp = free_stamp(request.output or Path())
     ledger = Ledger(request.output / f"{RESULT}{stamp}.csv") if request.output else None
-    results = replay_all(calls, request.ways()[: len(calls)], request.timeout)
+    results = request.replay(calls)
     for call, replayed in zip(calls, results, strict=True):
         if ledger:
             if call is calls[0]:

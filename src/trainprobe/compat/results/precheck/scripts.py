@@ -2,12 +2,13 @@
 
 import json
 import tempfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.precheck.calls import ApiCall, Way, read_calls
-from trainprobe.compat.results.precheck.processes import Worker
+from trainprobe.compat.results.precheck.processes import replay_all
 from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.msprobe.entries import JsonEntries
@@ -40,20 +41,16 @@ def generate_script(config: Path, output: Path, way: Way, timeout: float, claim:
     claim(path, tensors)
     if settings.get(_EXTRACT) and settings.get(_SOURCE):
         report.files.append(_write_extract(call, settings.path(_EXTRACT), claim))
-    worker = Worker(timeout)
     with tempfile.TemporaryDirectory() as scratch:
-        try:
-            # The script holds one set of inputs: the first that fails, or else the last.
-            for attempt in range(1 if is_real else tries):
-                keep = Path(scratch, str(attempt))
-                way = replace(
-                    way, seed=seed + attempt, saved_inputs=is_real, keep=keep, keep_all=True
-                )
-                half = worker.replay(call, way).halves[direction]
+        way = replace(way, saved_inputs=is_real, keep_all=True)
+        keeps = [Path(scratch, str(attempt)) for attempt in range(1 if is_real else tries)]
+        requests = [(call, replace(way, seed=seed + n, keep=x)) for n, x in enumerate(keeps)]
+        # The script holds one set of inputs: the first that fails, or else the last.
+        with closing(replay_all(requests, [way.device], timeout)) as results:
+            for folder, replayed in zip(keeps, results, strict=True):
+                keep, half = folder, replayed.halves[direction]
                 if half.check.result != "passed":
                     break
-        finally:
-            worker.close()
         if half.job is None or half.check.result == "unchecked":
             reason = half.check.reason or "it runs no operator that computes"
             raise TrainprobeError(f"there is no script for {call.name}.{direction}: {reason}.")

@@ -28,7 +28,7 @@ from trainprobe.replay.invocation import Array, CannotRunError
 from trainprobe.replay.survey import Entry, Survey
 from trainprobe.replay.torch.backend import can_run
 from trainprobe.replay.torch.kernel import as_tensor
-from trainprobe.replay.worker import import_module_or_file
+from trainprobe.replay.workers import import_module_or_file
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Check
 from trainprobe.store.files import make_folder
