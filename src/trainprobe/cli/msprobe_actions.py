@@ -8,6 +8,7 @@ from typing import Any
 
 from trainprobe.capture.options import parse_numbers
 from trainprobe.cli.output import Progress, print_text
+from trainprobe.compat.config_section import read_section
 from trainprobe.compat.results import api, graphs
 from trainprobe.compat.results.code_mapping import map_code
 from trainprobe.compat.results.comparison import Request, compare_dumps
@@ -21,7 +22,6 @@ from trainprobe.compat.results.precheck.scripts import generate_script
 from trainprobe.compat.results.precheck.second_stage import compare_prechecks
 from trainprobe.compat.results.prompt import prompt
 from trainprobe.compat.results.reports import Claim, Report
-from trainprobe.compat.results.settings import read_settings
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.machine import usable_cores
 
@@ -52,7 +52,7 @@ def _compare(options: Namespace) -> Report:
         )
     target, reference = paths = options.target_path, options.golden_path
     if options.input_path and not any(paths):
-        inputs = read_settings(options.input_path, api.INPUT_KEYS, api.INPUT_FORM)
+        inputs = read_section(options.input_path, api.INPUT_KEYS, api.INPUT_FORM)
         request = api.request_from(inputs, options.output)
     elif all(paths) and not options.input_path:
         request = Request(target, reference, options.output, 8 if options.framework else 26)

@@ -1,21 +1,24 @@
-"""One object of config.json, whose values are read as people type them."""
+"""The settings that msprobe's interface takes from files and keywords, as people type them."""
 
 import difflib
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from trainprobe.capture.options import Spans, parse_numbers
+from trainprobe.formats.documents import read_document
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.paths import user_path
 
 _MAX_BYTES = 16 << 20
-FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NULLS = ("null", "none", "~")  # of YAML, whose scalars are read as text
 
 
 class JsonObject(dict[str, Any]):
@@ -25,16 +28,9 @@ class JsonObject(dict[str, Any]):
 
 
 def read_json_object(path: Path) -> JsonObject:
-    def unique(pairs: list[tuple[str, Any]]) -> JsonObject:
-        found = JsonObject()
-        found.as_spelled = dict(pairs)
-        for key, value in pairs:
-            if found.setdefault(_plain(key), value) != value:
-                raise TrainprobeError(f"{path}: {key!r} is given twice. Keep one.")
-        return found
-
+    """Reads a config.json as strictly as msprobe does, so that the file serves both tools."""
     try:
-        document = json.loads(read_text(path, _MAX_BYTES), object_pairs_hook=unique)
+        document = json.loads(read_text(path, _MAX_BYTES), object_pairs_hook=partial(_folded, path))
     except json.JSONDecodeError as error:
         near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         raise TrainprobeError(
@@ -49,9 +45,15 @@ def read_json_object(path: Path) -> JsonObject:
 
 
 class Section:
-    def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
-        """`source` and `prefix` place a key in messages. Null and blank values count as absent."""
-        self._source, self._prefix, self._keys = source, prefix, list(values)
+    """Typed access to one object of settings. Null and blank values count as absent.
+
+    `source` and `prefix` place a key in messages, and `form` is the remedy for a missing one.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], source: str, prefix: str = "", form: str = ""
+    ) -> None:
+        self.source, self._prefix, self._form, self._keys = source, prefix, form, list(values)
         self._values = {
             key: value.strip() if isinstance(value, str) else value
             for key, value in values.items()
@@ -61,8 +63,16 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def get(self, key: str) -> Any:
+        return self._values.get(key)
+
+    def require(self, *keys: str) -> None:
+        for key in keys:
+            if key not in self:
+                raise TrainprobeError(f"{self.place(key)} is missing. {self._form}")
+
     def place(self, key: str) -> str:
-        return f"{self._source}: {self._prefix}{key}"
+        return f"{self.source}: {self._prefix}{key}"
 
     def refuse(self, key: str, cause: str) -> NoReturn:
         raise TrainprobeError(f"{self.place(key)}: {cause}")
@@ -83,7 +93,7 @@ class Section:
 
     def only(self, keys: Collection[str]) -> "Section":
         values = {key: value for key, value in self._values.items() if key in keys}
-        return Section(values, self._source, self._prefix)
+        return Section(values, self.source, self._prefix)
 
     def section(self, key: str) -> "Section":
         return self._as_section(key, self._values.get(key, {}))
@@ -112,6 +122,13 @@ class Section:
         # Absolute, because the script may change its directory.
         return user_path(self.text(key)).absolute() if key in self else None
 
+    def given_path(self, key: str) -> Path:
+        """A path that must be there. A relative one stays so, for the messages of a command."""
+        self.require(key)
+        if not (text := self.text(key)).isprintable():
+            self.refuse(key, f"{text!r} is no path. Write / or \\\\ between its parts.")
+        return user_path(text)
+
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
         """The first choice is the default."""
         return self._chosen(key, self.text(key), choices) if key in self else choices[0]
@@ -124,19 +141,24 @@ class Section:
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._values.get(key, default)
-        if str(value).lower() not in FLAGS:
+        if str(value).lower() not in _FLAGS:
             self.refuse(key, f"give true or false, not {value!r}.")
-        return FLAGS[str(value).lower()]
+        return _FLAGS[str(value).lower()]
 
     def integer(self, key: str, default: int) -> int:
         value = self._values.get(key, default)
-        if not (match := re.fullmatch(r"([-+]?\d{1,18})(\.0*)?", str(value))):
+        if not (match := re.fullmatch(r"([-+]?\d{1,19})(\.0*)?", str(value))):
             self.refuse(key, f"give a whole number, not {value!r}.")
         return int(match[1])
 
     def at_least(self, key: str, least: int, default: int) -> int:
         if (count := self.integer(key, default)) < least:
             self.refuse(key, f"give a number from {least}, not {count}.")
+        return count
+
+    def between(self, key: str, least: int, most: int, default: int) -> int:
+        if not least <= (count := self.integer(key, default)) <= most:
+            self.refuse(key, f"give a whole number from {least:,} to {most:,}, not {count}.")
         return count
 
     def number(self, key: str, default: float) -> float:
@@ -168,7 +190,7 @@ class Section:
     def _as_section(self, key: str, value: Any) -> "Section":
         if not isinstance(value, Mapping):
             self.refuse(key, f"give an object in braces, not {value!r}.")
-        return Section(value, self._source, f"{self._prefix}{key}.")
+        return Section(value, self.source, f"{self._prefix}{key}.")
 
     def _as_number(self, key: str, value: Any) -> float:
         with suppress(TypeError, ValueError, OverflowError):
@@ -177,7 +199,7 @@ class Section:
         self.refuse(key, f"give a number, not {value!r}.")
 
     def _as_text(self, key: str, value: Any) -> str:
-        if isinstance(value, bool) or not isinstance(value, str | int):
+        if isinstance(value, bool) or not isinstance(value, str | int | Path):
             self.refuse(key, f"give text in quotes, not {value!r}.")
         return str(value)
 
@@ -190,6 +212,40 @@ class Section:
             f"{text!r} is not one of {', '.join(choices)}. "
             f"The nearest is {_nearest(text, choices)!r}.",
         )
+
+
+def read_section(path: Path, known: Collection[str], form: str) -> Section:
+    """Reads a command's input file, which may be JSON or YAML, as `section_of` does."""
+    try:
+        # Strict JSON first: the lenient reader would change full-width letters in a path.
+        given = json.loads(read_text(path, _MAX_BYTES))
+    except (ValueError, RecursionError):
+        given = read_document(path, _MAX_BYTES, form)
+    return section_of(given, known, str(path), form)
+
+
+def section_of(given: Any, known: Collection[str], source: str, form: str) -> Section:
+    """Takes keys in any letter case, and warns of those not `known`, unless none are."""
+    if not isinstance(given, Mapping):
+        raise TrainprobeError(f"{source} holds no keys and values. {form}")
+    values = _folded(source, ((str(key), value) for key, value in given.items()))
+    for key, value in values.items():
+        if value in ([], {}) or (isinstance(value, str) and value.strip().lower() in _NULLS):
+            values[key] = None
+    section = Section(values, source, form=form)
+    if known:
+        section.warn_of_unknown_keys(known, {})
+    return section
+
+
+def _folded(source: object, pairs: Iterable[tuple[str, Any]]) -> JsonObject:
+    found, pairs = JsonObject(), list(pairs)
+    found.as_spelled = dict(pairs)
+    for key, value in pairs:
+        if _plain(key) in found and found[_plain(key)] != value:
+            raise TrainprobeError(f"{source}: {key!r} is given twice. Keep one.")
+        found[_plain(key)] = value
+    return found
 
 
 def _plain(word: str) -> str:

@@ -127,7 +127,7 @@ def test_input_file_as_people_save_it(msprobe, pair, tmp_path, encoding):
 
 def test_a_misspelt_key_gets_its_nearest(msprobe, pair, tmp_path):
     text = json.dumps({"npu_pth": str(pair[0]), "bench_path": str(pair[1])})
-    with pytest.warns(TrainprobeWarning, match="Did you mean npu_path"):
+    with pytest.warns(TrainprobeWarning, match="nearest known key is 'npu_path'"):
         done = msprobe("compare", "-i", save(tmp_path / "in.json", text))
     assert "npu_path is missing" in done.err
 

@@ -47,7 +47,7 @@ def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
         raise TrainprobeError(f"{path} is not text. Give a script, or a YAML, JSON or TOML file.")
     name, kind = storable_text(path.name), path.suffix.lower()
     if kind in _DOCUMENTS:
-        from trainprobe.capture.config.documents import parse_document  # PyYAML is slow to load
+        from trainprobe.formats.hyperparameters import parse_document  # PyYAML is slow to load
 
         add_settings(setup, name, parse_document(text, path))
         return

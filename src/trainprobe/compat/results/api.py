@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainprobe.compat.config_section import Section, section_of
 from trainprobe.compat.results.comparison import Request, compare_dumps
 from trainprobe.compat.results.mappings import read_mappings
-from trainprobe.compat.results.settings import Settings
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path
@@ -32,19 +32,19 @@ _OPTIONS = (
 )
 
 
-def request_from(inputs: Settings, output: Path) -> Request:
+def request_from(inputs: Section, output: Path) -> Request:
     """From the keys of the input file or of `input_param`."""
     for key, reason in _ELSEWHERE.items():
         if inputs.get(key) and str(inputs.get(key)).lower() != "false":
             raise TrainprobeError(
-                f"{inputs.origin}: {key} {reason}, which is not supported. Remove the key."
+                f"{inputs.source}: {key} {reason}, which is not supported. Remove the key."
             )
     target, reference, stack = (
         f"{side}_json_path" if inputs.get(f"{side}_json_path") else f"{side}_path"
         for side in _SIDES
     )
-    request = Request(inputs.path(target), inputs.path(reference), output, 8, xlsx=True)
-    request.stack_file = inputs.path(stack) if inputs.get(stack) else None
+    request = Request(inputs.given_path(target), inputs.given_path(reference), output, 8, xlsx=True)
+    request.stack_file = inputs.given_path(stack) if inputs.get(stack) else None
     return request
 
 
@@ -68,12 +68,12 @@ def compare(
         options: `highlight`, `first_diff_analyze`, and `data_mapping`, `cell_mapping`,
             `api_mapping` and `layer_mapping`, each a file.
     """
-    inputs = Settings(input_param, INPUT_KEYS, "input_param", INPUT_FORM)
+    inputs = section_of(input_param, INPUT_KEYS, "input_param", INPUT_FORM)
     request = request_from(inputs, user_path(output_path))
-    given = Settings({"highlight": True, **options}, _OPTIONS, "compare", "Correct the keyword.")
+    given = section_of({"highlight": True, **options}, _OPTIONS, "compare", "Correct the keyword.")
     request.advisor, request.fuzzy = bool(auto_analyze), bool(fuzzy_match)
-    request.highlight = given.flag("highlight")
-    request.first_difference = given.flag("first_diff_analyze")
+    request.highlight = given.flag("highlight", False)
+    request.first_difference = given.flag("first_diff_analyze", False)
     request.mappings = read_mappings(*map(given.get, _MAPPINGS))
     report = compare_dumps(request)
     print(report)

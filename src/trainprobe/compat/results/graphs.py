@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from trainprobe.api.verdicts import comparison_options
+from trainprobe.compat.config_section import read_section, section_of
 from trainprobe.compat.results.api import INPUT_FORM, INPUT_KEYS
 from trainprobe.compat.results.comparison import Request, moved_modules
 from trainprobe.compat.results.reports import Report, free_stamp
-from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.runs import open_run
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.viewer.comparison import compared
@@ -21,15 +21,15 @@ _MERGE_FORM = 'Write "parallel_merge": {"npu": {"rank_size": 8, "tp": 2}, "bench
 
 def read_inputs(file: Path) -> tuple[Path, Path | None, list[dict[str, Any]]]:
     """The target, the reference if there is one, and their layouts."""
-    inputs = read_settings(file, INPUT_KEYS, INPUT_FORM)
-    sides = Settings(inputs.get("parallel_merge") or {}, ("npu", "bench"), str(file), _MERGE_FORM)
+    inputs = read_section(file, INPUT_KEYS, INPUT_FORM)
+    sides = section_of(inputs.get("parallel_merge") or {}, ("npu", "bench"), str(file), _MERGE_FORM)
     layouts = [
-        Settings(sides.get(side) or {}, LAYOUT_DEFAULTS, str(file), _MERGE_FORM)
+        section_of(sides.get(side) or {}, LAYOUT_DEFAULTS, str(file), _MERGE_FORM)
         for side in ("npu", "bench")
     ]
     return (
-        inputs.path("npu_path"),
-        inputs.path("bench_path") if inputs.get("bench_path") else None,
+        inputs.given_path("npu_path"),
+        inputs.given_path("bench_path") if inputs.get("bench_path") else None,
         [{key: own.get(key) for key in LAYOUT_DEFAULTS if own.get(key)} for own in layouts],
     )
 

@@ -1,6 +1,6 @@
 """Reads the four mapping files that `compare` takes."""
 
-from trainprobe.compat.results.settings import Settings
+from trainprobe.compat.config_section import section_of
 from trainprobe.formats.msprobe.mappings import (
     Given,
     Mappings,
@@ -36,7 +36,8 @@ def read_mappings(data: Given, cell: Given, api: Given, layer: Given) -> Mapping
 def _apis(given: Given) -> tuple[Names, dict[str, dict[str, str]]]:
     pairs, arguments = {}, dict[str, dict[str, str]]()
     for number, described in enumerate(read_rules(given, list, _API_FORM), 1):
-        rule = Settings(described, _API_KEYS, f"{given}, entry {number}", _API_FORM)
+        rule = section_of(described, _API_KEYS, f"{given}, entry {number}", _API_FORM)
+        rule.require("ms_api", "pt_api")
         api = rule.text("ms_api")
         pairs[api], arguments[api] = rule.text("pt_api"), {}
         sections = {**_SECTIONS, "output": ".output", "parameters_grad": ""}
@@ -44,7 +45,7 @@ def _apis(given: Given) -> tuple[Names, dict[str, dict[str, str]]]:
             ours, theirs = rule.texts(f"ms_{part}"), rule.texts(f"pt_{part}")
             if len(ours) != len(theirs):
                 raise TrainprobeError(
-                    f"{rule.origin}: ms_{part} and pt_{part} differ in length. "
+                    f"{rule.source}: ms_{part} and pt_{part} differ in length. "
                     "List one of the reference's for each of the target's."
                 )
             for left, right in zip(ours, theirs, strict=True):

@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from trainprobe.compat.config_section import read_section
 from trainprobe.compat.results.items import ABSENT, STATISTICS, TENSOR
 from trainprobe.compat.results.reports import Report, free_stamp
-from trainprobe.compat.results.settings import read_settings
 from trainprobe.compat.results.table import METRICS, NAME, VERDICT
 from trainprobe.formats.tables import folded, read_records
 from trainprobe.report.workbooks import PLAIN, ColouredRow, write_xlsx
@@ -18,9 +18,9 @@ _Row = dict[str, str]
 
 
 def merge_results(folder: Path, config: Path, output: Path) -> Report:
-    settings = read_settings(config, ("api", "compare_index"), _FORM)
+    settings = read_section(config, ("api", "compare_index"), _FORM)
     if not (prefixes := settings.texts("api")):
-        raise settings.refuse("api", "a list of names")
+        settings.refuse("api", f"give a list of names. {_FORM}")
     report, starts = Report(), tuple(prefix.casefold() for prefix in prefixes)
     ranks: dict[int, dict[str, _Row]] = {}
     remarks: dict[str, None] = {}
@@ -68,7 +68,7 @@ def _newest_results(folder: Path, notes: list[str]) -> dict[int, Path]:
 
 
 def _metrics(
-    ranks: dict[int, dict[str, _Row]], chosen: list[str], folder: Path, config: Path
+    ranks: dict[int, dict[str, _Row]], chosen: tuple[str, ...], folder: Path, config: Path
 ) -> list[str]:
     rows = [row for rows in ranks.values() for row in list(rows.values())[:1]]
     modes = (METRICS[mode] for mode in (STATISTICS, TENSOR))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainprobe.analysis.graph.completeness import counted
+from trainprobe.compat.config_section import Section, read_section, section_of
 from trainprobe.compat.results.items import items_of
 from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.precheck.calls import ApiCall, Half, Replayed, Way, read_calls
@@ -13,7 +14,6 @@ from trainprobe.compat.results.precheck.ledger import RESULT, Ledger
 from trainprobe.compat.results.precheck.processes import replay_all
 from trainprobe.compat.results.precheck.tally import Tally
 from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
-from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.schema.errors import TrainprobeError
 
 _ADVICE = "`trainprobe msprobe op_generate` writes a script that shows it."
@@ -53,7 +53,7 @@ def check_calls(request: Precheck) -> Report:
     stamp, keep = free_stamp(output), None
     if request.save_errors:
         keep = (
-            config.path("error_data_path") if config.get("error_data_path") else output
+            config.given_path("error_data_path") if config.get("error_data_path") else output
         ) / f"ut_error_data{stamp}"
     ledger = Ledger(request.resume or output / f"{RESULT}{stamp}.csv")
     finished = ledger.resume() if request.resume else {}
@@ -77,17 +77,17 @@ def check_calls(request: Precheck) -> Report:
     return Report([verdict], [*files, keep] if keep and keep.exists() else files)
 
 
-def _read_config(path: Path | None) -> Settings:
+def _read_config(path: Path | None) -> Section:
     if path is None:
-        return Settings({}, _KEYS, "", _FORM)
-    whole = read_settings(path, (), _FORM)
+        return section_of({}, _KEYS, "", _FORM)
+    whole = read_section(path, (), _FORM)
     tasks = [task for task in ("acc_check", "run_ut") if whole.get(task)]
     if not tasks and not any(map(whole.get, ("task", *_KEYS))):
         raise TrainprobeError(f"{path} has no section acc_check or run_ut. {_FORM}")
     task = str(whole.get("task")).lower()
     section = whole.get(task if task in tasks else tasks[0]) if tasks else None
-    config = Settings(section, _KEYS, str(path), _FORM) if section else whole
-    if config.flag("is_online"):
+    config = section_of(section, _KEYS, str(path), _FORM) if section else whole
+    if config.flag("is_online", False):
         raise TrainprobeError(
             f"{path}: is_online sends calls to another machine, which is not supported. "
             "Use `trainprobe run --check`, which checks while the training runs."
@@ -95,7 +95,7 @@ def _read_config(path: Path | None) -> Settings:
     return config
 
 
-def _chosen(calls: list[ApiCall], config: Settings, once: bool, notes: list[str]) -> list[ApiCall]:
+def _chosen(calls: list[ApiCall], config: Section, once: bool, notes: list[str]) -> list[ApiCall]:
     white, black = ({x.casefold() for x in config.texts(k)} for k in ("white_list", "black_list"))
     chosen: dict[Hashable, ApiCall] = {}
     seen, repeats = set(), 0
@@ -106,11 +106,11 @@ def _chosen(calls: list[ApiCall], config: Settings, once: bool, notes: list[str]
             repeats += chosen.setdefault(call.likeness() if once else call.name, call) is not call
     if not chosen:
         raise TrainprobeError(
-            f"{config.origin}: white_list and black_list leave no call of {calls[0].dump}. "
+            f"{config.source}: white_list and black_list leave no call of {calls[0].dump}. "
             f"List bare names, such as {calls[0].api.partition('.')[2]}."
         )
     if idle := sorted((white | black) - seen):
-        notes.append(f"{config.origin}: the dump has no call of {', '.join(idle)}")
+        notes.append(f"{config.source}: the dump has no call of {', '.join(idle)}")
     if repeats:
         notes.append(f"-f left out {counted(repeats, 'call')} with the shapes of an earlier one")
     return list(chosen.values())

@@ -6,11 +6,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from trainprobe.compat.config_section import Section, read_section
 from trainprobe.compat.results.opening import one_dump
 from trainprobe.compat.results.precheck.calls import ApiCall, Way, read_calls
 from trainprobe.compat.results.precheck.processes import replay_all
 from trainprobe.compat.results.reports import Claim, Report
-from trainprobe.compat.results.settings import Settings, read_settings
 from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.msprobe.names import BACKWARD, FORWARD, parse_name
 from trainprobe.replay import jobs
@@ -27,11 +27,11 @@ _SOURCE, _EXTRACT = "dump_json_path", "extract_api_path"
 
 
 def generate_script(config: Path, output: Path, way: Way, timeout: float, claim: Claim) -> Report:
-    settings, report = read_settings(config, _KEYS.split(), _FORM), Report()
+    settings, report = read_section(config, _KEYS.split(), _FORM), Report()
     direction = settings.choice("propagation", (FORWARD, BACKWARD))
     is_real = settings.choice("data_mode", ("random_data", "real_data")) == "real_data"
-    seed = settings.count("random_seed", 1234, 0, 2**63)
-    tries = settings.count("iter_times", 1, 1, 1000)
+    seed = settings.between("random_seed", 0, 2**63, 1234)
+    tries = settings.between("iter_times", 1, 1000, 1)
     call = _find_call(settings)
     if direction not in call.directions:
         raise TrainprobeError(
@@ -40,7 +40,7 @@ def generate_script(config: Path, output: Path, way: Way, timeout: float, claim:
     path, tensors = script_files(output / f"{call.file_name}.{direction}.py")
     claim(path, tensors)
     if settings.get(_EXTRACT) and settings.get(_SOURCE):
-        report.files.append(_write_extract(call, settings.path(_EXTRACT), claim))
+        report.files.append(_write_extract(call, settings.given_path(_EXTRACT), claim))
     with tempfile.TemporaryDirectory() as scratch:
         way = replace(way, saved_inputs=is_real, keep_all=True)
         keeps = [Path(scratch, str(attempt)) for attempt in range(1 if is_real else tries)]
@@ -67,17 +67,18 @@ def generate_script(config: Path, output: Path, way: Way, timeout: float, claim:
     return report
 
 
-def _find_call(settings: Settings) -> ApiCall:
+def _find_call(settings: Section) -> ApiCall:
     """From the dump, or else from the file that an earlier command has extracted."""
     if settings.get(_EXTRACT) and not settings.get(_SOURCE):
-        return _read_extract(settings.path(_EXTRACT))
-    dump = one_dump(settings.path(_SOURCE))
+        return _read_extract(settings.given_path(_EXTRACT))
+    dump = one_dump(settings.given_path(_SOURCE))
+    settings.require("api_name")
     name = settings.text("api_name").removesuffix(".forward").removesuffix(".backward")
     calls = read_calls(dump)[0]
     call = next((each for each in calls if each.name.casefold() == name.casefold()), None)
     if call is None:
         raise TrainprobeError(
-            f"{settings.origin}: {dump} has no call {name!r}. Give one such as {calls[0].name}."
+            f"{settings.source}: {dump} has no call {name!r}. Give one such as {calls[0].name}."
         )
     return call
 
