@@ -284,7 +284,8 @@ def test_show_names_the_change(tmp_path, capsys):
 
 
 ON_DEVICE = """
-import sys, torch, toy, trainprobe
+import sys, torch, trainprobe
+from support import toy
 from support.stand_in_device import DEV, Dev
 from trainprobe.cli.main import main
 
@@ -309,7 +310,8 @@ toy.assert_healthy(run("operator", "--on-cpu", "gelu"))
 toy.assert_healthy(run("both", "--on-cpu", "*", "--widen", "blocks"))
 """
 TRAINING = """
-import torch, toy
+import torch
+from support import toy
 from support.stand_in_device import DEV
 torch.manual_seed(0)
 model = toy.Toy(2).to(DEV)

@@ -4,7 +4,10 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.nn import functional
 
+import trainprobe
 from trainprobe.capture.patching import Patch, Patches, wrap
 
 
@@ -49,3 +52,19 @@ def test_lifted_patches_come_back_unless_they_were_removed():
     with patches.lifted():
         patches.remove()
     assert home.function is abs
+
+
+def test_dropout_stays_off_while_a_monitor_of_attention_ends_its_steps(tmp_path):
+    original, x = functional.scaled_dot_product_attention, torch.randn(1, 8, 4)
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(4, 4)).parameters())
+    with (
+        trainprobe.monitor(model, optimizer, tmp_path / "a", measures=["default", "attention"]),
+        trainprobe.record(model, tmp_path / "b", dropout=False),
+    ):
+        for _ in range(3):
+            y = model(x)
+            out = functional.scaled_dot_product_attention(y, y, y, dropout_p=0.5)
+            assert torch.equal(out, original(y, y, y))
+            out.sum().backward()
+            optimizer.step()
+    assert functional.scaled_dot_product_attention is original

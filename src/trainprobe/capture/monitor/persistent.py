@@ -51,8 +51,11 @@ class Persistent:
         if "optimizer_state" not in self._sampler.measures:
             return
         firsts: dict[int, tuple[str, Mapping[str, Any]]] = {}
+        count = len(getattr(optimizer, "param_groups", ()))  # 0 if the optimizer does not say
         for name, group in self._source.groups(optimizer):
             firsts.setdefault(id(group), (name, group))
+            if len(firsts) == count:
+                break
         self._take_settings(optimizer, firsts.values())
 
     def _take_settings(self, optimizer: Any, groups: Named) -> None:

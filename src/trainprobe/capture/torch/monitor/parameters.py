@@ -204,6 +204,7 @@ class Parameters:
 
     def _on_accumulated(self, name: str, parameter: Any) -> None:
         if not torch.compiler.is_compiling():
+            # In unmeasured steps too: after updates that it misses, the monitor may stay in one.
             self.versions[name].add(private.version(parameter))
             self._sampler.guarded(self._measure_local_gradient, name, parameter)
 
