@@ -6,7 +6,6 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,8 +23,8 @@ class GroupMaker(NamedTuple):
     none_destroys: bool = False  # with None as its first argument, it ends the group instead
 
 
-@dataclass(frozen=True)
-class Framework:
+# Not a dataclass: `trainprobe --help` reads the registry, and that module is slow to import.
+class Framework(NamedTuple):
     """What is known of a framework before it is imported, and where the code for it is."""
 
     name: str  # of its package, and in a run's header
