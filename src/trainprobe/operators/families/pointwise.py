@@ -55,7 +55,7 @@ POINTWISE = [
     Op("relu", elementwise.moves, EXACT, Role.ACTIVATION,
        mindspore="ReLU: self; InplaceReLU: self!"),
     Op("relu6", elementwise.moves, roles=Role.ACTIVATION, mindspore="ReLU6: self"),
-    Op("threshold", elementwise.moves, EXACT),
+    Op("threshold", elementwise.thresholds, EXACT),
     Op("mul", elementwise.multiplies, ULP, Role.COMMUTATIVE, dumped="multiply",
        mindspore="Mul Muls: self other; InplaceMul InplaceMuls: self! other"),
     Op("pow", elementwise.raises, THRESHOLD, Role.DIVIDES | Role.POWER,

@@ -18,6 +18,8 @@ def adds(call: Computation) -> tuple[float, float]:
     parts = []
     for x in call.inputs:
         factor = alpha if x.name in (scaled, "end", "tensors1") else 1.0
+        if x.name == "weight":  # lerp's, which multiplies the distance between the others
+            factor = sum(y.peak for y in call.inputs if y is not x)
         rounded = call.roundoff * x.norm if factor != 1 else 0.0
         parts.append(factor * (x.error + rounded) * x.spread_to(call.out))
     scalar = call.number("other", "scalar", default=0.0)
@@ -141,6 +143,13 @@ def step_backward(call: Computation) -> tuple[float, float]:
     gradient, x = call.inputs[0], call.inputs[-1]
     typical = gradient.error + math.sqrt(x.relative) * gradient.norm
     return typical, math.sqrt(_flips(x)) * gradient.peak
+
+
+def thresholds(call: Computation) -> tuple[float, float]:
+    """An element that crosses the threshold jumps to the value that replaces it."""
+    x = call.inputs[0]
+    jump = abs(call.number("value", default=0.0) - call.number("threshold", default=0.0))
+    return x.error + jump * math.sqrt(x.relative * x.size), jump * math.sqrt(_flips(x))
 
 
 def steps(call: Computation) -> tuple[float, float]:

@@ -27,10 +27,10 @@ def _bilinear(call: Computation, a: Operand, b: Operand, terms: float) -> tuple[
 
 
 def _with_bias(
-    call: Computation, bias: Operand | None, rest: tuple[float, float]
+    call: Computation, bias: Operand | None, rest: tuple[float, float], beta: float = 1.0
 ) -> tuple[float, float]:
     added = (bias.error + call.roundoff * bias.norm) * bias.spread_to(call.out) if bias else 0.0
-    return rest[0] + added, rest[1]
+    return rest[0] + max(beta, 1.0) * added, rest[1]
 
 
 def matrix_product(call: Computation) -> tuple[float, float]:
@@ -42,9 +42,9 @@ def matrix_product(call: Computation) -> tuple[float, float]:
     a, b = factors[:2]
     typical, extra = _bilinear(call, a, b, a.shape[-1] if a.shape else 1)
     # baddbmm ignores its first argument when beta is 0, and callers then pass garbage.
-    bias = bias if call.number("beta", default=1.0) else None
+    beta = abs(call.number("beta", default=1.0))
     alpha = max(abs(call.number("alpha", default=1.0)), 1.0)
-    return _with_bias(call, bias, (alpha * typical, alpha * extra))
+    return _with_bias(call, bias if beta else None, (alpha * typical, alpha * extra), beta)
 
 
 def convolution(call: Computation) -> tuple[float, float]:
@@ -130,15 +130,20 @@ def softmax_backward(call: Computation) -> tuple[float, float]:
     return typical, 2 * (gradient.error * y.peak + y.error * gradient.peak)
 
 
+def _fixed_variance(call: Computation) -> Operand | None:
+    """Returns the running variance, if the call uses it instead of the batch's own."""
+    return None if call.arguments.get("training") else call.input("running_var")
+
+
 def _inverse_deviation(call: Computation) -> tuple[float, float]:
     """Typical and largest factor by which a normalisation scales its input."""
     names = ("rstd", "save_invstd", "save_var", "save_var_transform")
     forward = call.siblings[2:3] if "rms" not in call.operator else call.siblings[1:2]
     found = call.input(*names) if "backward" in call.operator else next(iter(forward), None)
-    if found and found.norm:
+    if found and found.norm and not found.name.startswith("running"):
         return found.rms, found.peak
     eps = call.number("eps", "epsilon", default=1e-5)
-    if variance := call.input("running_var"):
+    if variance := _fixed_variance(call):
         return (variance.rms + eps) ** -0.5, quotient(1, math.sqrt(variance.least + eps))
     x = call.input("input") or call.inputs[0]
     return quotient(1, x.rms), quotient(1, math.sqrt(eps))
@@ -159,6 +164,9 @@ def normalisation(call: Computation) -> tuple[float, float]:
     rest = [y for y in call.inputs if y is not x and y is not weight]
     shifts = sum(y.error * y.spread_to(out) * max(1.0, peak_gain * peak_weight) for y in rest)
     scales = weight.error * weight.spread_to(out) if weight else 0.0
+    if _fixed_variance(call) and rms_weight:  # the result need not be normalised
+        size = max(1.0, out.rms / rms_weight)
+        shifts, scales = size * shifts, size * scales
     typical = error * rms_gain * rms_weight + scales + _accumulated(call, x.shape[-1], out.norm)
     worst = 2 * error * peak_gain * peak_weight + scales * math.sqrt(x.size / max(x.shape))
     return typical, worst + 2 * shifts
