@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 
 RANKS, NAMES, SPIKING = 2, 500, 123
+STATISTICS = "norm,min,max,mean,nans,zeros"
 KINDS = "actv", "actv_grad", "grad_unreduced", "grad_reduced"
 
 
@@ -30,17 +30,17 @@ def write_files(folder: Path, steps: int, per_file: int) -> None:
             values = np.random.default_rng([number, 0 if is_reduced else rank])
             norms = np.exp(values.normal(0, 0.1, (steps, NAMES)))
             norms[steps // 2, SPIKING] *= 100 if is_reduced else 1
-            norms, end = norms.ravel(), "output" if has_calls else "weight"
-            names = pl.Series([f"decoder.layers.{n}.mlp.linear_fc1.{end}" for n in range(NAMES)])
-            columns = {"vpp_stage": 0, "name": names.gather(np.tile(np.arange(NAMES), steps))}
-            columns["step"] = np.repeat(np.arange(steps), NAMES)
-            columns |= {"micro_step": 0} if has_calls else {}
-            columns |= {"norm": norms, "min": -norms / 9, "max": norms / 8, "mean": norms / 999}
-            columns |= {"nans": 0, "zeros": 0.0, "shape": "[1024, 4096]", "dtype": "torch.float32"}
-            table = pl.DataFrame(columns)
+            end, micro = ("output", "0,") if has_calls else ("weight", "")
+            header = f"vpp_stage,name,step,{'micro_step,' * has_calls}{STATISTICS},shape,dtype\n"
             for first in range(0, steps, per_file):
+                lines = (
+                    f"0,decoder.layers.{n}.mlp.linear_fc1.{end},{step},{micro}{x:.6f},{-x / 9:.6f},"
+                    f'{x / 8:.6f},{x / 999:.6f},0,0.000000,"[1024, 4096]",torch.float32\n'
+                    for step in range(first, min(first + per_file, steps))
+                    for n, x in enumerate(norms[step].tolist())
+                )
                 path = own / f"{kind}_{first}-{first + per_file - 1}.csv"
-                table.slice(first * NAMES, per_file * NAMES).write_csv(path, float_precision=6)
+                path.write_text(header + "".join(lines))
 
 
 def main() -> None:

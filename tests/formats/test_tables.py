@@ -26,6 +26,11 @@ def test_errors_give_the_line_in_the_file(tmp_path):
     assert seen == [(f"{path}, line {n}: bad. Mend it.", n < 5) for n in (2, 3, 5)]
 
 
+def test_zeros_pad_a_text_or_mark_damage(tmp_path):
+    (path := tmp_path / "a.csv").write_text("name,x\na\0\0,1\n\0\0")
+    assert list(TableReader(path, ["name"], ""))[1:] == [["a", "1"], ["\ufffd\ufffd"]]
+
+
 def workbook(path, change=lambda xml: xml):
     book = openpyxl.Workbook()
     for row in ["Results"], ["API Name", "Value"], ["a", "'=1"], ["权重"]:

@@ -10,6 +10,8 @@ from readers.running import run
 
 from support.captures import EPOCH_US, command, gpu_job, kernel_rows, profile, span
 from trainprobe.formats.profiles import trace_stream
+from trainprobe.formats.profiles.csv_files import CsvFile
+from trainprobe.schema.errors import TrainprobeError
 
 
 def trace_text(count, name="gemm"):
@@ -159,3 +161,10 @@ def test_a_row_without_a_time_is_reported(tmp_path):
     rows = kernel_rows()
     rows[2][4], rows[3][5] = "", "N/A"
     assert "no time for 2 of its kernels" in profile(saved(tmp_path, rows))["warnings"][0]
+
+
+def test_a_point_beside_decimal_commas_is_not_guessed(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Name;Time\na;4.000\nb;2,5\n")
+    table = CsvFile(path, {"time": ["Time"]}, 1)
+    with pytest.raises(TrainprobeError, match=r"row 2 has '4\.000'"):
+        [table.number(row["time"]) for row in table]

@@ -9,6 +9,7 @@ import pytest
 from support.toy import train
 from trainprobe.cli.main import main
 from trainprobe.report import tables, workbooks
+from trainprobe.report.own_files import REPORT, kind_of_own
 
 TEXTS = ["=1+1", "+1", "-1", "@SUM(A1)", "\uff1d1", "\uff0b1", "\uff0d1", "\uff201", " =1", "\t=1"]
 COLUMNS = {"name": str, "number": float}
@@ -50,6 +51,20 @@ def test_parquet_keeps_nan_inf_and_empty_text(tmp_path):
     found = polars.read_parquet(write(tmp_path / "t.parquet", rows)).rows()
     assert str(found) == str([*rows[:3], ("a", 0.5)])
     assert polars.read_parquet(write(tmp_path / "t.parquet", [])).columns == list(COLUMNS)
+
+
+def test_own_parquet_files_are_known_also_from_0_1_0_and_damaged_ones_are_not(tmp_path, capfd):
+    path, columns = tmp_path / "t.parquet", ["reference", "suspect", "result", "explained"]
+    with tables.table_writer(path, dict.fromkeys(columns, str)) as add_row:
+        add_row(columns)
+    assert kind_of_own(path) == REPORT
+    for names, kind in (columns[1:], None), (columns, REPORT):
+        polars.DataFrame({name: ["a"] for name in names}).write_parquet(path)
+        assert kind_of_own(path) == kind
+    for size in 4, 40:
+        path.write_bytes(path.read_bytes()[:size].ljust(size, b"\xff"))
+        assert kind_of_own(path) is None
+    assert not capfd.readouterr().err
 
 
 def test_failed_writing_keeps_the_old_file(tmp_path):

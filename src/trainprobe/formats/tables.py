@@ -22,6 +22,7 @@ FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20\ufe66\ufe62\ufe63\ufe6b")
 
 _MOST_TITLES, _MOST_HEADER = 20, 1 << 16  # lines up to the header, and its characters
 _DELIMITERS = ",;\t|"
+_PADDING = re.compile(rf'(?<!\0)\0{{1,64}}(?=["{_DELIMITERS}])')  # of a fixed-width text
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf")
 
 
@@ -121,8 +122,8 @@ def _bounded_lines(file: TextIO) -> Iterator[str]:
     while line := file.readline(MAX_LINE):
         if len(line) == MAX_LINE:
             raise csv.Error(f"a line has over {MAX_LINE >> 20} million characters")
-        # Zeros are what a crash leaves of unwritten rows. Python 3.10's csv refuses them.
-        yield line.replace("\0", "\ufffd")
+        # Other zeros are what a crash leaves of unwritten rows. Python 3.10's csv refuses them.
+        yield _PADDING.sub("", line).replace("\0", "\ufffd") if "\0" in line else line
 
 
 def _sheet_rows(file: BinaryIO) -> Iterator[list[str]]:

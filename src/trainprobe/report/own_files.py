@@ -3,6 +3,7 @@
 import re
 import zipfile
 from pathlib import Path
+from typing import BinaryIO
 
 from trainprobe.store.atomic import JSON_END
 from trainprobe.store.databases import APPLICATION_ID
@@ -41,6 +42,8 @@ _STARTS = {
     rb'.{8}\{("(input|expected|allowed)\.[^"]*":\{[^{}]*\},?)+\}': REPORT,  # a reproducer's tensors
     re.escape(NPY_START): DATA,
 }
+# A SchemaElement in Thrift's compact form: its type, that it is optional, and its name's length.
+_PARQUET_COLUMN = re.compile(rb"\x15.\x25\x02\x18([\x01-\x7f])", re.DOTALL)
 _LEDGER = re.compile(rb'\{"version":\d+,"started":[\d.e+-]+,"device":')
 
 
@@ -55,14 +58,14 @@ def kind_of_own(path: Path, for_report: bool = False) -> str | None:
             file.seek(max(file.seek(0, 2) - len(JSON_END), 0))
             if start[:1] == b"{" and file.read() == JSON_END.encode():
                 return REPORT
+            if start.startswith(b"PAR1"):
+                return _of_table(_parquet_columns(file))
         if start.startswith(b"PK"):
             return _of_archive(path)
     except (OSError, zipfile.BadZipFile, RuntimeError, ValueError):
         return None
     if _LEDGER.match(start):
         return DATA if for_report else REPORT
-    if start.startswith(b"PAR1"):
-        return _of_table(_parquet_columns(path))
     if header := re.match(rb'\xef\xbb\xbf"([^\r\n]*)("\r\n|$)', start):
         return _of_table(header[1].decode(errors="replace").split('","'))
     return next((kind for sign, kind in _STARTS.items() if re.match(sign, start, re.DOTALL)), None)
@@ -73,14 +76,13 @@ def _of_table(columns: list[str]) -> str | None:
     return next((kind for first, kind in _TABLES.items() if given[: len(first)] == first), None)
 
 
-def _parquet_columns(path: Path) -> list[str]:
-    from arro3.io import read_parquet
-
-    try:
-        with open_plain(path) as file:
-            return list(read_parquet(file).schema.names)
-    except Exception:  # it raises nothing more specific
-        return []
+def _parquet_columns(file: BinaryIO) -> list[str]:
+    """Finds the names in the footer, since Arrow's reader panics on a damaged one."""
+    end = file.seek(-8, 2)
+    file.seek(max(end - int.from_bytes(file.read(4), "little"), 0))
+    footer = file.read(_START_BYTES)
+    names = (footer[m.end() : m.end() + m[1][0]] for m in _PARQUET_COLUMN.finditer(footer))
+    return [name.decode(errors="replace") for name in names]
 
 
 def _of_archive(path: Path) -> str | None:

@@ -114,6 +114,9 @@ def test_what_cannot_be_read_is_named_and_never_passes(tmp_path):
     write(tmp_path, [line("w", 0), line("w", 1, "1.5%")])
     with pytest.raises(TrainprobeError, match=r"0-9\.csv, line 3: norm is '1\.5%'"):
         verdict(tmp_path)
+    write(tmp_path, [line("w", 0), line("w", 1, "1\x005")])
+    with pytest.raises(TrainprobeError, match="line 3: norm is"):
+        verdict(tmp_path)
     for size in 9, -4:
         write(tmp_path, [line("w", 0), line("w", 1)[:size].partition('"[2, 3]",')[0]])
         assert verdict(tmp_path)["gaps"] == [

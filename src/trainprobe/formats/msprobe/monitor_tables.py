@@ -110,6 +110,8 @@ def _parse_plain(names: tuple[str, ...], body: bytes) -> Columns | None:
     from arro3 import core
     from arro3 import io as arrow_io
 
+    if b"\0" in body:  # Arrow aborts the process if an error's message has one
+        return None
     text = core.DataType.dictionary(core.DataType.int32(), core.DataType.string())
     types = dict.fromkeys(_TEXTS, text) | dict.fromkeys(_WHOLE, core.DataType.int64())
     schema = core.Schema([core.Field(n, types.get(n, core.DataType.float64())) for n in names])

@@ -10,6 +10,8 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN
 
 _EXPORT_AGAIN = "Use the file as the profiler wrote it, or import its times as text."
+_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _LARGEST = 2**62
 
 
@@ -28,6 +30,7 @@ class CsvFile:
         self.warnings: list[str] = []
         self._table = TableReader(path, [x for names in columns.values() for x in names], remedy)
         self._times = self._rounded_times = 0
+        self._has_read_comma, self._ambiguous = False, ""
 
     def __iter__(self) -> Iterator[dict[str, str]]:
         table, rows = self._table, iter(self._table)
@@ -74,6 +77,8 @@ class CsvFile:
         return nanoseconds
 
     def _decimal(self, text: str) -> Decimal:
+        if self._table.has_decimal_comma:
+            self._refuse_thousands(text)
         try:
             value = Decimal(text)
         except ArithmeticError:
@@ -84,6 +89,17 @@ class CsvFile:
                 + _EXPORT_AGAIN
             )
         return value
+
+    def _refuse_thousands(self, text: str) -> None:
+        """Beside decimal commas, `4.000` may be four or four thousand."""
+        self._has_read_comma |= bool(_DECIMAL_COMMA.fullmatch(text))
+        if _THOUSANDS.fullmatch(text):
+            self._ambiguous = f"row {self._table.line} has {text!r}"
+        if self._has_read_comma and self._ambiguous:
+            raise TrainprobeError(
+                f"{self.path} has decimal commas, and {self._ambiguous}, whose point may group "
+                f"thousands. {_EXPORT_AGAIN}"
+            )
 
     def _lost_digits(self, evidence: str) -> TrainprobeError:
         return TrainprobeError(
