@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.conclusion import conclude
-from trainprobe.analysis.compare.rank_comparison import RankComparison
+from trainprobe.analysis.compare.rank import RankComparison
 from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.graph.culprits import tensor_pattern
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.compare.comparison import Options, compare_runs
+from trainprobe.analysis.compare.align.excerpts import narrowed
+from trainprobe.analysis.compare.job import Comparison, Options, compare_rank_by_rank
 from trainprobe.analysis.config.explaining import explaining_differences
+from trainprobe.analysis.layouts.across import compare_across, differ_in_layout
 from trainprobe.analysis.nonfinite.ranks import find_in_run
 from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import given_mapping
@@ -15,9 +17,11 @@ from trainprobe.formats.parallel import GivenLayout, read_layout
 from trainprobe.formats.runs import open_run
 from trainprobe.report.config import mention
 from trainprobe.report.verdict import Verdict
+from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.findings import Outcome
 from trainprobe.schema.paths import user_path
 from trainprobe.schema.run import Run
-from trainprobe.workers.executor import Executor
+from trainprobe.workers.executor import Executor, runner_for_runs
 
 RunPath = str | os.PathLike[str]
 
@@ -54,9 +58,27 @@ def compare(
     return comparison_verdict(*runs, options)
 
 
+def compare_runs(reference: Run, suspect: Run, options: Options) -> Comparison:
+    reference, suspect = narrowed(reference, suspect)
+    has_dump = reference.is_dump or suspect.is_dump
+    if has_dump and any(options.layouts):
+        raise TrainprobeError(
+            "a dump cannot be merged across layouts. Record with `trainprobe run`."
+        )
+    with runner_for_runs(options.executor, reference, suspect) as runner:
+        if not (any(options.layouts) or (not has_dump and differ_in_layout(reference, suspect))):
+            return compare_rank_by_rank(reference, suspect, options, runner)
+        if options.noise:
+            raise TrainprobeError("noise runs cannot be used across layouts. Leave them out.")
+        return Comparison(compare_across((reference, suspect), options, runner))
+
+
 def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdict:
+    return verdict_of(compare_runs(reference, suspect, options).outcome, reference, suspect)
+
+
+def verdict_of(outcome: Outcome, reference: Run, suspect: Run) -> Verdict:
     """With a note on the differences in set-up that could explain the finding."""
-    outcome = compare_runs(reference, suspect, options)
     if differences := explaining_differences(outcome, reference, suspect):
         note = mention(differences, outcome.culprit is not None)
         outcome = replace(outcome, notes=(*outcome.notes, note))

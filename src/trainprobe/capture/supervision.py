@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from trainprobe.schema.records import Note, StepPart, Tables
 from trainprobe.schema.run import Step, nothing_saved
-from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
+from trainprobe.store.assembly import assemble, extend_tables
+from trainprobe.store.frames import DamageError
+from trainprobe.store.soundness import Limits
 
 HELD_BYTES = 2 << 30  # of tensors that wait in memory for the step's verdict
 
@@ -43,6 +45,7 @@ class Supervision:
         self.window: deque[tuple[int, list[StepPart]]] = deque(maxlen=supervisor.window)
         self.held: dict[int, NDArray[Any]] = {}
         self.room = HELD_BYTES
+        self._limits = Limits(self.tables)
 
     def add_tables(self, tables: Tables) -> None:
         extend_tables(self.tables, tables)
@@ -53,10 +56,9 @@ class Supervision:
 
     def review(self, number: int) -> Decision:
         step = Step(number, self._rank, self.tables, nothing_saved)
-        for part in self.parts:
-            extend_step(step, part)
+        if damage := assemble(step, self.parts, self._limits):
+            raise DamageError(damage)
         step.tensors.clear()
-        share_fingerprints(step)
         return self.supervisor.review(step, frozenset(self.held))
 
     def next_step(self) -> None:

@@ -1,6 +1,7 @@
 """Find where two recorded runs really part."""
 
 import argparse
+from functools import partial
 
 from trainprobe.cli import values
 from trainprobe.cli.options import (
@@ -91,7 +92,7 @@ def _compare_values(options: argparse.Namespace) -> int:
 
 
 def _compare_runs(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS
+    from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, add_comparison_rows
     from trainprobe.api.verdicts import comparison_options, comparison_verdict
     from trainprobe.formats.runs import open_run
 
@@ -103,7 +104,8 @@ def _compare_runs(options: argparse.Namespace) -> int:
         print_aside(
             "a table's rows are made by one process, which leaves the workers little to do."
         )
-    with open_tables(options, COMPARISON_COLUMNS) as settings.tables:
+    with open_tables(options, COMPARISON_COLUMNS) as tables:
+        settings.receive = partial(add_comparison_rows, tables) if tables else None
         if wants_page(options):
             from trainprobe.viewer.comparison import compared
 

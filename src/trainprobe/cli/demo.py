@@ -19,7 +19,7 @@ def execute(options: argparse.Namespace) -> int:
     import tempfile
     from pathlib import Path
 
-    from trainprobe.analysis.compare.comparison import Options
+    from trainprobe.analysis.compare.job import Options
     from trainprobe.capture.frameworks import TORCH
     from trainprobe.formats.runs import open_run
     from trainprobe.viewer.comparison import compared

@@ -1,19 +1,16 @@
 """The relative distance between two tensors, from their fingerprints."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from trainprobe.numerics.fingerprint import (
     HALF_FILL_LOW,
     Fingerprint,
-    decode_plain,
-    floor_share,
     sketch_distance,
     sketch_floor,
 )
-from trainprobe.numerics.statistics import has_sketch, statistics_distance, statistics_distances
+from trainprobe.numerics.statistics import has_sketch, statistics_distance
 
 UNRELATED = 1.0  # the distance given to tensors that cannot be subtracted
 # Twice the sketches' own rounding, as a share of the norm: no smaller distance is measurable.
@@ -55,20 +52,6 @@ def relative_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> fl
         distance = max(distance, sketch_floor(b, a, factor) / 8)
     relative = distance / norm
     return relative if math.isfinite(relative) else UNRELATED
-
-
-def plain_distances(
-    lefts: Sequence[bytes], rights: Sequence[bytes]
-) -> tuple[list[float], list[float]]:
-    """`relative_distance` and the larger norm, for many plain fingerprints of one length."""
-    a, b = decode_plain(lefts), decode_plain(rights)
-    if not a["sketch"].shape[1]:
-        return statistics_distances(a, b)
-    gaps = [np.abs(a[name] - b[name]) for name in ("norm", "minimum", "maximum")]
-    gaps.append(np.linalg.norm(a["sketch"].astype(np.float64) - b["sketch"], axis=1))
-    gaps.append(floor_share(a["sketch"].shape[1]) * (a["norm"] + b["norm"]) / 8)
-    norms = np.maximum(a["norm"], b["norm"])
-    return (np.max(gaps, axis=0) / np.where(norms, norms, 1.0)).tolist(), norms.tolist()
 
 
 def is_multiple(a: Fingerprint, b: Fingerprint) -> bool:

@@ -101,9 +101,13 @@ def decode(raw: bytes) -> Fingerprint:
     )  # fmt: skip
 
 
-def decode_plain(raws: Sequence[bytes]) -> NDArray[np.void]:
-    """Many fingerprints for which `is_plain` holds and whose length is the same, as a table."""
-    return np.frombuffer(b"".join(raws), plain_layout((len(raws[0]) - _SKETCH_AT) // 4))
+def norm_and_range(raw: bytes) -> tuple[float, float, float]:
+    """The body's norm, the minimum and the maximum, without decoding the sketch."""
+    flags = raw[_FLAGS_AT]
+    _, _, _, _, low, high, _, norm, _ = _HEADS[flags >> 2].unpack_from(raw)
+    if flags & _HAS_MASK:
+        norm = _MASK.unpack_from(raw, len(raw) - _MASK.size)[2]
+    return (norm, low, high) if low == low else (0.0, 0.0, 0.0)
 
 
 def plain_layout(buckets: int) -> np.dtype[np.void]:

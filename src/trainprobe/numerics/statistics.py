@@ -9,13 +9,12 @@ import struct
 from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainprobe.numerics.fingerprint import Fingerprint, encode, is_mask_fill
 
 _NO_SKETCH = np.zeros(0)
 _FOUR = struct.Struct("<dddd")
-_FLAGS, _ZEROS, _PLAIN_LENGTH = bytes(4), bytes(8), 52
+_FLAGS, _ZEROS = bytes(4), bytes(8)
 
 
 def from_statistics(low: float, high: float, mean: float, norm: float, checksum: str = "") -> bytes:
@@ -73,32 +72,3 @@ def statistics_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> 
         by_norm = abs(norms[0] - norms[1]) / (max(norms) or 1.0)
         distance = max(distance, by_norm, abs(factor * a.mean - b.mean) / peak)
     return distance
-
-
-@np.errstate(all="ignore")
-def statistics_distances(
-    a: NDArray[np.void], b: NDArray[np.void]
-) -> tuple[list[float], list[float]]:
-    """The same, and the larger norms, for two tables of plain fingerprints. NaN: not related."""
-    peak = np.max([np.abs(x[end]) for x in (a, b) for end in ("minimum", "maximum")], axis=0)
-    ends = np.maximum(np.abs(a["minimum"] - b["minimum"]), np.abs(a["maximum"] - b["maximum"]))
-    norms = np.maximum(a["norm"], b["norm"])
-    rest = np.maximum(np.abs(a["norm"] - b["norm"]) / norms, np.abs(a["mean"] - b["mean"]) / peak)
-    return np.where(
-        np.isnan(rest), ends / peak, np.maximum(ends / peak, rest)
-    ).tolist(), norms.tolist()
-
-
-def plain_statistics_distance(a: bytes, b: bytes) -> tuple[float, float] | None:
-    """The same, and the larger norm, straight from stored bytes. None unless all is finite."""
-    if not (len(a) == len(b) == _PLAIN_LENGTH and a[8:12] == b[8:12] == _FLAGS):
-        return None
-    (a_low, a_high, a_mean, a_norm), (low, high, mean, norm) = (
-        _FOUR.unpack_from(a, 12),
-        _FOUR.unpack_from(b, 12),
-    )
-    peak, larger = max(-a_low, a_high, -low, high), max(a_norm, norm)
-    if not (peak > 0 < larger and a_mean + mean == a_mean + mean):
-        return None
-    moved = max(abs(a_low - low), abs(a_high - high), abs(a_mean - mean))
-    return max(moved / peak, abs(a_norm - norm) / larger), larger

@@ -18,11 +18,11 @@ def results_of_unseen_kernels(step: Step) -> Iterator[tuple[int, str]]:
     state = {graph.calls[i].inputs[0] for kind in kinds.LISTINGS for i in graph.by_kind[kind]}
     arrays = {  # made in a module without gradients, and the forward call that they were made for
         call.inputs[0]: call.forward
-        for call, role in zip(graph.calls, graph.roles, strict=True)
+        for call, role in zip(graph.calls, graph.ops, strict=True)
         if role.name == "lift_fresh" and call.module != NONE
         and not role.signature.traits & GRAD_ENABLED
     }  # fmt: skip
-    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         signature = role.signature
         for slot in role.read:
             # An operator may be handed memory to write into, or an operand that it ignores.
@@ -41,7 +41,7 @@ def results_of_unseen_kernels(step: Step) -> Iterator[tuple[int, str]]:
 
 def _viewed(graph: Graph, value: int) -> int:
     while (maker := graph.producers[value]) != NONE:
-        role = graph.roles[maker]
+        role = graph.ops[maker]
         if not (
             graph.calls[maker].inputs and (role.signature.traits & VIEW or role.name == "_to_copy")
         ):
@@ -55,9 +55,9 @@ def _is_unseen(graph: Graph, value: int, state: set[int]) -> bool:
     if record.origin == Origin.REFRESHED and record.sources:
         (before, *_), hashes = record.sources, graph.hashes
         writer = graph.producers[_viewed(graph, before)]
-        is_delivered = writer != NONE and graph.roles[writer].signature.traits & COLLECTIVE
+        is_delivered = writer != NONE and graph.ops[writer].signature.traits & COLLECTIVE
         # What comes from outside and changes, as a reused batch does, is data.
         is_computed = writer != NONE or before in state
         has_changed = bool(hashes[before]) and hashes[before] != hashes[value]
         return has_changed and is_computed and not is_delivered
-    return maker != NONE and Role.ALLOCATES in lookup(graph.roles[maker].name).roles
+    return maker != NONE and Role.ALLOCATES in lookup(graph.ops[maker].name).roles

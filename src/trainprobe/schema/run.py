@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from trainprobe.schema.columns import Columns, columns_of
 from trainprobe.schema.records import (
     NONE,
     Call,
@@ -49,6 +50,11 @@ class Step:
     is_dump: bool = False
     labels: list[str] = field(default_factory=list)  # that tool's name for each call
     is_flat: bool = False  # its calls are to be paired without regard to their modules
+    # The same calls and values, if they were read from a run's file. Then none of them changes.
+    stored_columns: Columns | None = field(default=None, compare=False, repr=False)
+
+    def columns(self) -> Columns:
+        return self.stored_columns or columns_of(self.calls, self.values)
 
     def signature(self, call: int) -> Signature:
         return self.tables.signatures[self.calls[call].signature]
@@ -81,12 +87,7 @@ class Step:
 
     def producers(self) -> list[int]:
         """For each value, the call that computed it."""
-        producers = [NONE] * len(self.values)
-        for index, call in enumerate(self.calls):
-            for value in call.outputs:
-                # A view may hand back a value that exists already.
-                if producers[value] == NONE and value > max(call.inputs, default=NONE):
-                    producers[value] = index
+        producers: list[int] = self.columns().producers().tolist()
         return producers
 
     def is_root_call(self, call: int) -> bool:

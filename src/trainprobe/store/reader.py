@@ -22,9 +22,9 @@ from trainprobe.schema.records import (
     Tables,
     Value,
 )
-from trainprobe.schema.run import Run, Status, Step
+from trainprobe.schema.run import Run, Status, Step, nothing_saved
 from trainprobe.store import frames, layout, soundness
-from trainprobe.store.assembly import extend_step, extend_tables, share_fingerprints
+from trainprobe.store.assembly import assemble, extend_tables
 from trainprobe.store.files import opened
 from trainprobe.store.frames import DamageError, Frame, FrameType
 from trainprobe.store.jobs import StoredHeader
@@ -32,6 +32,7 @@ from trainprobe.store.redaction import redact_end
 from trainprobe.store.tensors import TensorReader
 
 _decode_part = msgspec.msgpack.Decoder(StepPart).decode
+_LARGE_STEP = 8 << 20  # bytes in the file. As records, such a step would take 60 MB.
 
 
 class _NoHeaderError(TrainprobeError):
@@ -56,6 +57,7 @@ class _Index:
                     self._take(file, frame)
             except frames.DAMAGE as error:
                 self.damage = f"{path.name} is damaged ({error})"
+        self.limits = soundness.Limits(self.tables)
 
     def _take(self, file: BinaryIO, frame: Frame) -> None:
         if self.end is not None or frame.type == FrameType.HEADER:
@@ -111,22 +113,16 @@ class StoredProcess:
         index = self._index
         if number not in index.frames:  # it was listed when a twin looked
             raise _replaced(self.path)
-        values: list[Value] = []
-        load = partial(_load, index.tensors, index.tables.specs, values)
-        step, damage = Step(number, self.header.rank, index.tables, load, values), ""
+        listed, specs = index.frames[number], index.tables.specs
+        is_large = sum(frame.length for frame in listed) > _LARGE_STEP
+        step = Step(number, self.header.rank, index.tables, nothing_saved)
         with opened(self.path) as file:
+            parts = (_decode_part(frames.read(file, frame)) for frame in listed)
             try:
-                for frame in index.frames[number]:
-                    extend_step(step, _decode_part(frames.read(file, frame)))
-            except frames.DAMAGE as error:
-                damage = str(error)
-        try:
-            soundness.check_nesting(step)
-        except DamageError as error:
-            step, damage = Step(number, step.rank, step.tables, load), str(error)
-        share_fingerprints(step)
-        if soundness.drop_misfits(step):
-            damage = damage or "a fingerprint does not fit its tensor"
+                damage = assemble(step, parts, index.limits, is_large)
+            except DamageError as error:
+                step, damage = Step(number, step.rank, step.tables, nothing_saved), str(error)
+        step.load = partial(_load, index.tensors, specs, step.values)
         if step.calls and step.end is None and index.end is not None and not index.end.problem:
             damage = damage or "its end is missing"
         if damage:

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from trainprobe.numerics.fingerprint import BUCKETS
+from trainprobe.schema.columns import Columns, ColumnsBuilder, columns_of
 from trainprobe.schema.records import (
     NONE,
     Header,
@@ -18,7 +21,6 @@ from trainprobe.schema.records import (
     StepPart,
     Tables,
 )
-from trainprobe.schema.run import Step
 from trainprobe.store.frames import DamageError
 
 _MOST_RANKS = 1 << 22
@@ -126,55 +128,75 @@ def _are_scalars(values: Iterable[Any], slots: int, depth: int = 0) -> bool:
     return True
 
 
-def check_part(step: Step, part: StepPart) -> None:
-    """`step` holds the parts before this one."""
-    if not (_are_links_sound(step, part) and all(_is_share(s, step, part) for s in part.shares)):
-        raise DamageError("a record refers to one that does not exist")
+class Limits:
+    """What a file's tables allow its steps, as arrays."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.inputs = self.outputs = np.zeros(0, np.int64)  # of each signature
+        self.sizes = self.buckets = np.zeros(0, np.int64)  # of each spec
+
+    def update(self) -> None:
+        """Takes in what has been added to the tables."""
+        if signatures := self.tables.signatures[len(self.inputs) :]:
+            self.inputs = np.append(self.inputs, [len(each.inputs) for each in signatures])
+            self.outputs = np.append(self.outputs, [len(each.outputs) for each in signatures])
+        if specs := self.tables.specs[len(self.sizes) :]:
+            self.sizes = np.append(self.sizes, [math.prod(spec.shape) for spec in specs])
+            self.buckets = np.append(self.buckets, list(map(_buckets, specs)))
 
 
-def _are_links_sound(step: Step, part: StepPart) -> bool:
-    tables = step.tables
-    specs, modules, places = len(tables.specs), len(tables.modules), len(tables.places)
-    signatures = tables.signatures
-    for index, value in enumerate(part.values, len(step.values)):
-        if not (0 <= value.spec < specs and NONE <= value.same < index):
-            return False
-        if value.sources and not 0 <= min(value.sources) <= max(value.sources) < index:
-            return False
+def _buckets(spec: Spec) -> int:
+    """NONE for a part, which has the buckets of its whole."""
+    reals = math.prod(spec.shape) * (2 if spec.dtype.startswith("complex") else 1)
+    return NONE if spec.form == "part" else min(reals, BUCKETS)
+
+
+def checked_columns(part: StepPart, before: ColumnsBuilder, limits: Limits) -> Columns:
+    """The part's calls and values. `before` holds the parts that precede it."""
+    with suppress(OverflowError):
+        columns = columns_of(part.calls, part.values)
+        if _are_links_sound(columns, before, limits) and _are_extras_sound(part, before, limits):
+            return columns
+    raise DamageError("a record refers to one that does not exist")
+
+
+def _are_links_sound(part: Columns, before: ColumnsBuilder, limits: Limits) -> bool:
+    tables, count = limits.tables, before.values + len(part.spec)
+    calls = np.arange(before.calls, before.calls + len(part.signature))
+    values = np.arange(before.values, count)
+    ranges = (
+        (part.spec, 0, len(tables.specs)),
+        (part.same, NONE, values),
+        (part.sources.items, 0, values[part.sources.owners()]),
+        (part.signature, 0, len(tables.signatures)),
+        (part.module, NONE, len(tables.modules)),
+        (part.place, NONE, len(tables.places)),
+        (part.scope, NONE, calls),
+        (part.forward, NONE, calls),
+        (part.inputs.items, 0, count),
+        (part.outputs.items, 0, count),
+    )
+    return (
+        not any(((links < low) | (links >= high)).any() for links, low, high in ranges)
+        and np.array_equal(part.inputs.lengths(), limits.inputs[part.signature])
+        and np.array_equal(part.outputs.lengths(), limits.outputs[part.signature])
+    )
+
+
+def _are_extras_sound(part: StepPart, before: ColumnsBuilder, limits: Limits) -> bool:
     used = [value for value, _ in part.fingerprints] + [saved.value for saved in part.tensors]
-    for index, call in enumerate(part.calls, len(step.calls)):
-        if not (
-            0 <= call.signature < len(signatures)
-            and NONE <= call.module < modules
-            and NONE <= call.place < places
-            and NONE <= call.scope < index
-            and NONE <= call.forward < index
-            and len(call.inputs) == len(signatures[call.signature].inputs)
-            and len(call.outputs) == len(signatures[call.signature].outputs)
-        ):
-            return False
-        used += call.inputs
-        used += call.outputs
     used += [value for each in part.transfers for value in (*each.sent, *each.received)]
     used += [share.part for share in part.shares]
     calls = [each.call for kind in (part.checks, part.transfers, part.shares) for each in kind]
     groups = [each.group for each in part.transfers] + [group for _, group in part.replicas]
     return (
-        _are_below(used, len(step.values) + len(part.values))
-        and _are_below(calls + [c for c, _ in part.replicas], len(step.calls) + len(part.calls))
-        and _are_below([*groups, *(part.end.peers if part.end else ())], len(tables.groups))
+        _are_below(used, before.values + len(part.values))
+        and _are_below(calls + [c for c, _ in part.replicas], before.calls + len(part.calls))
+        and _are_below([*groups, *(part.end.peers if part.end else ())], len(limits.tables.groups))
         and all(NONE <= each.peer < _MOST_RANKS for each in part.transfers)
-    )
-
-
-def _is_share(share: Share, step: Step, part: StepPart) -> bool:
-    earlier = len(step.calls)
-    call = step.calls[share.call] if share.call < earlier else part.calls[share.call - earlier]
-    return (
-        0 <= share.slot < len(call.inputs)
-        and len(share.whole) == len(share.start)
-        and is_shape(share.whole)
-        and is_shape(share.start)
+        and all(len(s.whole) == len(s.start) for s in part.shares)
+        and all(is_shape(s.whole) and is_shape(s.start) for s in part.shares)
     )
 
 
@@ -182,38 +204,30 @@ def _are_below(indices: Sequence[int], limit: int) -> bool:
     return not indices or 0 <= min(indices) <= max(indices) < limit
 
 
-def check_nesting(step: Step) -> None:
-    if len(step.calls) > _MOST_OPEN_CALLS:
-        depths = {NONE: 0}
-        for scope in sorted({call.scope for call in step.calls} - {NONE}):
-            depths[scope] = depths[step.calls[scope].scope] + 1
-        if max(depths.values()) > _MOST_OPEN_CALLS:
+def check_step(columns: Columns, shares: Sequence[Share]) -> None:
+    counts = columns.inputs.lengths() if shares else ()
+    if not all(0 <= share.slot < counts[share.call] for share in shares):
+        raise DamageError("a record refers to one that does not exist")
+    if len(columns.scope) > _MOST_OPEN_CALLS:
+        above = np.append(columns.scope, np.int32(NONE))  # NONE indexes the last, and leads there
+        depths = (above != NONE).astype(np.int32)
+        while (above != NONE).any():  # each round doubles how far up it looks
+            depths, above = depths + depths[above], above[above]
+        if depths.max() > _MOST_OPEN_CALLS:
             raise DamageError(f"its calls are nested more than {_MOST_OPEN_CALLS:,} deep")
 
 
-def drop_misfits(step: Step) -> bool:
+def drop_misfits(columns: Columns, limits: Limits) -> bool:
     """Take from each value the contents that are of another size than its own. True if any was."""
-    values, specs = step.values, step.tables.specs
-    # A step has few forms, so each is looked at once.
-    forms = {(v.spec, len(raw), raw[8:10]) for v in values if (raw := v.fingerprint)}
-    views = {(v.spec, values[v.same].spec) for v in values if v.same != NONE}
-    forms = {form for form in forms if not _fits(specs[form[0]], *form[1:])}
-    views = {(a, b) for a, b in views if math.prod(specs[a].shape) != math.prod(specs[b].shape)}
-    for value in values if forms or views else ():
-        if value.same != NONE and (value.spec, values[value.same].spec) in views:
-            value.same, value.fingerprint = NONE, b""
-        if (value.spec, len(value.fingerprint), value.fingerprint[8:10]) in forms:
-            value.fingerprint = b""
-    return bool(forms or views)
-
-
-def _fits(spec: Spec, length: int, flags_and_buckets: bytes) -> bool:
-    if length < _FINGERPRINT_HEAD:
-        return False
-    flags, buckets = flags_and_buckets
-    tails = _FINGERPRINT_TAIL * (flags & 3).bit_count()
-    if flags >> 2 > 2 or buckets > BUCKETS or length != _FINGERPRINT_HEAD + 4 * buckets + tails:
-        return False
-    reals = math.prod(spec.shape) * (2 if spec.dtype.startswith("complex") else 1)
-    # A part has the buckets of its whole.
-    return buckets == min(reals, BUCKETS) or spec.form == "part"
+    lengths, views = columns.fingerprint_length, np.flatnonzero(columns.same != NONE)
+    sizes = limits.sizes[columns.spec[views]], limits.sizes[columns.spec[columns.same[views]]]
+    false_views = views[sizes[0] != sizes[1]]
+    misfits, whole = lengths > 0, np.flatnonzero(lengths >= _FINGERPRINT_HEAD)
+    flags, buckets = columns.fingerprint_rows(whole, 10)[:, 8:].astype(np.int32).T
+    due = _FINGERPRINT_HEAD + 4 * buckets + _FINGERPRINT_TAIL * ((flags & 1) + (flags >> 1 & 1))
+    wanted = limits.buckets[columns.spec[whole]]
+    misfits[whole] = (flags >> 2 > 2) | (buckets > BUCKETS) | (lengths[whole] != due)
+    misfits[whole] |= (buckets != wanted) & (wanted != NONE)
+    misfits[false_views], columns.same[false_views] = True, NONE
+    lengths[misfits] = 0
+    return bool(misfits.any())

@@ -115,7 +115,7 @@ def _micro_batches(graph: Graph) -> list[int]:
     numbers: list[int] = []
     entered: dict[int, int] = {}
     current = 0
-    for call, role in zip(graph.calls, graph.roles, strict=True):
+    for call, role in zip(graph.calls, graph.ops, strict=True):
         if role.kind == kinds.ENTER and call.phase == phases.INPUT:
             current = entered[call.module] = entered.get(call.module, -1) + 1
         elif call.phase == phases.BACKWARD and 0 <= call.forward < len(numbers):

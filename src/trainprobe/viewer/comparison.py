@@ -1,20 +1,17 @@
 """Two runs, compared call by call."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
-from trainprobe.analysis.compare.comparison import Options
-from trainprobe.analysis.compare.excerpts import narrowed
-from trainprobe.analysis.compare.inquiry import Inquiry
-from trainprobe.analysis.compare.rank_comparison import RankJob, rank_inquiries
-from trainprobe.analysis.compare.results import confirmed_calls
+from trainprobe.analysis.compare.align.excerpts import narrowed
+from trainprobe.analysis.compare.explain.report import StepReport
+from trainprobe.analysis.compare.job import Comparison, Options
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
-from trainprobe.api.verdicts import comparison_verdict
+from trainprobe.api.verdicts import compare_runs, verdict_of
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
-from trainprobe.viewer.marks import causes_like, comparison_marks, mark_aftermath, unpaired_marks
+from trainprobe.viewer.marks import comparison_marks, unpaired_marks
 from trainprobe.viewer.steps import FILE_CALLS, OpenStep, Steps
 from trainprobe.viewer.verdicts import source_around
 
@@ -23,36 +20,43 @@ _MERGED = 0  # the rank under which merged layouts are shown
 
 def compared(reference: Run, suspect: Run, options: Options) -> tuple[Verdict, Steps]:
     kept = _Kept()
-    options.merged, options.keep = [], kept.add
-    verdict = comparison_verdict(reference, suspect, options)
-    return verdict, _Comparison(verdict, narrowed(reference, suspect), options, kept).subject()
+    options.keep = kept.add
+    comparison = compare_runs(reference, suspect, options)
+    verdict, runs = verdict_of(comparison.outcome, reference, suspect), narrowed(reference, suspect)
+    return verdict, _Comparison(verdict, comparison, runs, options, kept).subject()
 
 
 class _Kept:
     """Steps as the verdict compared them: as many as a file holds, and the first with a cause."""
 
     def __init__(self) -> None:
-        self.steps: dict[int, Inquiry] = {}
+        self.steps: dict[int, StepReport] = {}
         self._calls, self._has_cause = 0, False
 
-    def add(self, inquiry: Inquiry) -> None:
-        is_first_cause = not self._has_cause and bool(confirmed_calls(inquiry))
+    def add(self, report: StepReport) -> None:
+        is_first_cause = not self._has_cause and bool(report.causes)
         if is_first_cause or self._calls < FILE_CALLS:
-            self.steps[inquiry.graphs[1].step.number] = inquiry
-            self._calls += len(inquiry.graphs[1].calls)
+            self.steps[report.number] = report
+            self._calls += len(report.trace.graphs[1].calls)
             self._has_cause |= is_first_cause
 
 
 class _Comparison:
     def __init__(
-        self, verdict: Verdict, runs: tuple[Run, Run], options: Options, kept: _Kept
+        self,
+        verdict: Verdict,
+        comparison: Comparison,
+        runs: tuple[Run, Run],
+        options: Options,
+        kept: _Kept,
     ) -> None:
         self._verdict, self._runs, self._options = verdict, runs, options
         self._kept = kept.steps  # none if the job has several ranks
         self._culprits = [each for each in (verdict.culprit, *verdict.further) if each]
-        self._merged = {each.graphs[1].step.number: each for each in options.merged or ()}
+        self._merged = {} if comparison.reports else kept.steps
+        self._reports = comparison.reports
         # A step is judged from those before it, so going forward on a rank is the cheap way.
-        self._at, self._following = (NONE, NONE), iter(list[Inquiry]())
+        self._at, self._following = (NONE, NONE), iter(list[StepReport]())
 
     def subject(self) -> Steps:
         paths, mapping = [str(run.path) for run in self._runs], self._options.mapping
@@ -95,27 +99,20 @@ class _Comparison:
             subject.index["sources"] = list(map(source_around, step.graphs, calls))
 
     def _first_merged_cause(self, number: int) -> int:
-        inquiry = self._merged.get(number)
-        return min(confirmed_calls(inquiry), default=NONE) if inquiry else NONE
+        report = self._merged.get(number)
+        return min(report.causes, default=NONE) if report else NONE
 
     def _open(self, rank: int, number: int) -> OpenStep:
-        inquiry = self._merged.get(number) or self._kept.get(number) or self._inquiry(rank, number)
-        if inquiry is None:
+        report = self._kept.get(number) or self._report(rank, number)
+        if report is None:
             return self._uncompared(rank, number)
-        theirs, ours = comparison_marks(inquiry, bool(self._culprits))
-        if self._merged:
-            ours.blame(self._first_merged_cause(number) if self._culprits else NONE)
-        else:
-            for call in causes_like(inquiry, self._culprits):
-                ours.blame(call)
-            for culprit in self._culprits:
-                if (culprit.rank, culprit.step) == (rank, number):
-                    ours.blame(culprit.call, culprit)
-        mark_aftermath(ours, inquiry, any(each.step < number for each in self._culprits))
-        wrappers = _wrapper_pairs(inquiry)
-        theirs.hide_edges(inquiry.graphs[0], set(wrappers.values()))
-        ours.hide_edges(inquiry.graphs[1], set(wrappers))
-        return OpenStep(inquiry.graphs[::-1], (ours, theirs), inquiry.alignment.modules | wrappers)
+        theirs, ours = comparison_marks(report)
+        wrappers = _wrapper_pairs(report)
+        theirs.hide_edges(report.trace.graphs[0], set(wrappers.values()))
+        ours.hide_edges(report.trace.graphs[1], set(wrappers))
+        return OpenStep(
+            report.trace.graphs[::-1], (ours, theirs), {**report.trace.pairing.modules, **wrappers}
+        )
 
     def _uncompared(self, rank: int, number: int) -> OpenStep:
         """Models that seem unrelated are those whose modules most need pairing by hand."""
@@ -123,27 +120,23 @@ class _Comparison:
         marks = unpaired_marks(suspect, False), unpaired_marks(reference, True)
         return OpenStep((suspect, reference), marks)
 
-    def _inquiry(self, rank: int, number: int) -> Inquiry | None:
+    def _report(self, rank: int, number: int) -> StepReport | None:
         if self._at[0] != rank or self._at[1] >= number:
-            self._following = self._from_the_start(rank)
+            self._following = self._reports(rank) if self._reports else iter(())
         self._at = NONE, NONE
-        for inquiry in self._following:
-            if inquiry.graphs[1].step.number == number:
+        for report in self._following:
+            if report.number == number:
                 self._at = rank, number
-                return inquiry
+                return report
         return None
 
-    def _from_the_start(self, rank: int) -> Iterator[Inquiry]:
-        left, right, *noise = (run.processes[rank] for run in (*self._runs, *self._options.noise))
-        return rank_inquiries(RankJob(left, right, self._options.mapping, noise))
 
-
-def _wrapper_pairs(inquiry: Inquiry) -> dict[int, int]:
+def _wrapper_pairs(report: StepReport) -> dict[int, int]:
     """Modules such as DDP, which the comparison looks through."""
-    theirs, ours = (graph.step.tables.modules for graph in inquiry.graphs)
-    pairs = dict(inquiry.alignment.modules)
+    theirs, ours = (graph.step.tables.modules for graph in report.trace.graphs)
+    pairs = dict(report.trace.pairing.modules)
     taken = {NONE, *pairs.values()}
-    for own, other in inquiry.alignment.modules.items():
+    for own, other in report.trace.pairing.modules.items():
         while NONE not in (own, other):
             own, other = ours[own].parent, theirs[other].parent
             if own == NONE or own in pairs or other in taken:
@@ -151,4 +144,4 @@ def _wrapper_pairs(inquiry: Inquiry) -> dict[int, int]:
             if ours[own].class_name == theirs[other].class_name:
                 pairs[own] = other
                 taken.add(other)
-    return {own: other for own, other in pairs.items() if own not in inquiry.alignment.modules}
+    return {own: other for own, other in pairs.items() if own not in report.trace.pairing.modules}

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from trainprobe.analysis.compare.results import counterparts, results_of
-from trainprobe.analysis.compare.saved_tensors import SavedTensors
+from trainprobe.analysis.compare.explain.marks import counterparts
+from trainprobe.analysis.compare.measure.saved_tensors import SavedTensors
 from trainprobe.analysis.graph.dataflow import Graph, collection_paused
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
@@ -33,7 +33,7 @@ class OpenStep:
         return SavedTensors((self.graphs[1], self.graphs[0]))
 
     def saved_results(self, call: int) -> dict[str, list[tuple[Graph, int]]]:
-        ours = results_of(self.graphs[0], call)
+        ours = self.graphs[0].results(call)
         found = {name: [(self.graphs[0], value)] for name, value in ours.items()}
         if len(self.graphs) > 1:
             theirs = counterparts(ours, self.graphs[1], self.marks[0].partner[call])

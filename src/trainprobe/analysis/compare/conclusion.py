@@ -1,10 +1,12 @@
 """From the results of all ranks to one verdict: who began it, and who only received it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from msgspec.structs import replace
+from msgspec import structs
 
-from trainprobe.analysis.compare.rank_comparison import Found, RankResult
+from trainprobe.analysis.compare.explain.report import Finding
+from trainprobe.analysis.compare.rank import RankResult
 from trainprobe.analysis.ranks.sets import mask_of, named
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
 from trainprobe.schema.records import NONE
@@ -13,14 +15,14 @@ _MAX_FURTHER = 5
 
 
 def mark_arrivals(results: dict[int, RankResult]) -> None:
-    """A message may have been received before the recording began: its bits still tell."""
+    """Marks the findings that came from another rank, and all that follow one on their rank."""
     for rank, result in results.items():
-        sent = sent_to(rank, results) if result.found else set()
-        for found in result.found:
-            found.arrived |= found.digest in sent and found.culprit.kind == Cause.INPUT
-        first = min((f.order() for f in result.found if f.arrived), default=None)
-        for found in result.found:
-            found.after_arrival = first is not None and found.order() > first
+        messages = sent_to(rank, results) if result.found else set()
+        found = [
+            replace(f, arrived=f.is_received(messages), after_arrival=False) for f in result.found
+        ]
+        first = min((each.order() for each in found if each.arrived), default=None)
+        result.found = [replace(f, after_arrival=bool(first and f.order() > first)) for f in found]
 
 
 def sent_to(rank: int, results: dict[int, RankResult]) -> set[bytes]:
@@ -38,20 +40,22 @@ def conclude(
     lacks_ranks: bool = False,
 ) -> Outcome:
     """`of_the_job` are faults in the exchanges themselves."""
-    everything = sorted((found for result in results for found in result.found), key=Found.order)
+    everything = sorted((found for result in results for found in result.found), key=Finding.order)
+    unconfirmed = [result.unconfirmed for result in results if result.unconfirmed]
     arrivals = [found for found in everything if found.arrived]
     own = [found for found in everything if not found.arrived]
     if arrivals and all(found.after_arrival for found in own):
-        own += [found for result in results for found in result.handed]
+        own += unconfirmed
     # What a rank does with a wrong message comes later than the exchange that brought it.
     own += [
-        Found(culprit, culprit.call if culprit.call != NONE else 1 << 62) for culprit in of_the_job
+        Finding(culprit, culprit.call if culprit.call != NONE else 1 << 62)
+        for culprit in of_the_job
     ]
     if lacks_ranks and not arrivals:
-        gaps = gaps + [_unconfirmed(found) for result in results for found in result.handed][:1]
+        gaps = gaps + [_unconfirmed(found) for found in unconfirmed[:1]]
     if all(found.after_arrival for found in own):
         own += [_unexplained(found, lacks_ranks) for found in arrivals[:1]]
-    found = sorted(own, key=Found.order)
+    found = sorted(own, key=Finding.order)
     if any(result.unrelated for result in results):
         found, gaps = [], ["these are runs of unrelated models: hardly any weights match", *gaps]
     gaps = list(dict.fromkeys([*gaps, *(gap for result in results for gap in result.gaps)]))
@@ -94,11 +98,11 @@ def _nothing_compared(results: Sequence[RankResult]) -> list[str]:
     return []
 
 
-def _place(found: Found) -> tuple[object, ...]:
+def _place(found: Finding) -> tuple[object, ...]:
     return found.culprit.file, found.culprit.line, found.culprit.kind
 
 
-def _unconfirmed(found: Found) -> str:
+def _unconfirmed(found: Finding) -> str:
     culprit = found.culprit
     return (
         f"in step {culprit.step}, rank {culprit.rank} sends a value that differs since "
@@ -107,7 +111,7 @@ def _unconfirmed(found: Found) -> str:
     )
 
 
-def _unexplained(found: Found, lacks_ranks: bool) -> Found:
+def _unexplained(found: Finding, lacks_ranks: bool) -> Finding:
     culprit = found.culprit
     if culprit.kind != Cause.RAISED:
         reason = "the result differs, although no rank was seen to send anything that does"
@@ -117,11 +121,11 @@ def _unexplained(found: Found, lacks_ranks: bool) -> Found:
                 "the difference arrives from another rank",
                 "Record and compare all ranks.",
             )
-        culprit = replace(culprit, reason=reason, advice=advice)
-    return Found(culprit, found.shown, found.agreeing_before, found.followers)
+        culprit = structs.replace(culprit, reason=reason, advice=advice)
+    return Finding(culprit, found.shown, found.agreeing_before, found.followers)
 
 
-def _with_ranks(found: list[Found], arrivals: list[Found]) -> Culprit:
+def _with_ranks(found: list[Finding], arrivals: list[Finding]) -> Culprit:
     first = found[0].culprit
     alike = (f for f in found if _place(f) == _place(found[0]) and f.culprit.step == first.step)
     sharing = mask_of(each.culprit.rank for each in alike)
@@ -131,7 +135,7 @@ def _with_ranks(found: list[Found], arrivals: list[Found]) -> Culprit:
     victims = [each.culprit for each in arrivals if not sharing >> each.culprit.rank & 1]
     if victims:
         details.append(spread_line(victims))
-    return replace(first, details=tuple(details))
+    return structs.replace(first, details=tuple(details))
 
 
 def spread_line(victims: Sequence[Culprit]) -> str:

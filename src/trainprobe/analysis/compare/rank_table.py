@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.compare.rank_comparison import RankJob, compare_rank
-from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, RUN_COLUMNS, Row, process_rows
+from trainprobe.analysis.compare.rank import RankJob, rank_reports
+from trainprobe.analysis.compare.rows import (
+    COMPARISON_COLUMNS,
+    RUN_COLUMNS,
+    Row,
+    comparison_rows,
+    process_rows,
+)
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Process, Run
 from trainprobe.workers.executor import Executor, runner_for_runs
@@ -63,5 +69,7 @@ def _column(job: tuple[Process, Process | None, str]) -> dict[Hashable, float]:
         for row in process_rows(process.unread(), results_only=True):
             add(row)
     else:
-        compare_rank(RankJob(reference, process), [add])
+        for report in rank_reports(RankJob(reference, process)):
+            for row in comparison_rows(report):
+                add(row)
     return cells

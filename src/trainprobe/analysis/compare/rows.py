@@ -1,20 +1,10 @@
 """Runs and comparisons as full tables, a row for each tensor of each call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from trainprobe.analysis.compare.aftermath import Aftermath, aftermath
-from trainprobe.analysis.compare.inquiry import Inquiry
-from trainprobe.analysis.compare.results import (
-    CAUSE,
-    FOLLOWS,
-    GRAVITY,
-    NOT_COMPARED,
-    ROUNDING,
-    confirmed_calls,
-    judged_results,
-    results_of,
-)
+from trainprobe.analysis.compare.explain.marks import marks_of
+from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.schema.records import NONE, Kind
@@ -49,60 +39,60 @@ def process_rows(process: Process, results_only: bool = False) -> Iterator[Row]:
     catalogue = Catalogue()
     for number in process.step_numbers:
         graph = Graph(process.step(number), catalogue)
-        for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
-            start, signature = _call(graph, index), role.signature
+        for index, (call, op) in enumerate(zip(graph.calls, graph.ops, strict=True)):
+            start, signature = _call(graph, index), op.signature
             sides = {
                 "input": zip(signature.inputs, call.inputs, strict=True),
                 "output": zip(signature.outputs, call.outputs, strict=True),
             }
             if not (call.inputs or call.outputs):
-                yield [*start, *[None] * (len(_TENSOR) + 4), role.settings]
+                yield [*start, *[None] * (len(_TENSOR) + 4), op.settings]
             for side, values in (
-                {"": results_of(graph, index).items()} if results_only else sides
+                {"": graph.results(index).items()} if results_only else sides
             ).items():
                 for name, value in values:
                     digest = graph.hashes[value][::-1].hex() or None
-                    yield [*start, name, side, value, *_tensor(graph, value), digest, role.settings]
+                    yield [*start, name, side, value, *_tensor(graph, value), digest, op.settings]
 
 
-def comparison_rows(inquiry: Inquiry, is_after_a_cause: bool) -> Iterator[Row]:
+def add_comparison_rows(tables: Sequence[Callable[[Row], None]], report: StepReport) -> None:
+    for row in comparison_rows(report):
+        for add_row in tables:
+            add_row(row)
+
+
+def comparison_rows(report: StepReport) -> Iterator[Row]:
     """The results of each of the suspect's calls, then the calls that only the reference has."""
-    reference, suspect = inquiry.graphs
-    causes = confirmed_calls(inquiry)
-    behind = _aftermath(inquiry, causes, is_after_a_cause) if causes or is_after_a_cause else None
+    trace, (reference, suspect) = report.trace, report.trace.graphs
     blank, no_metrics = [None] * len(_TENSOR), [None] * len(_METRICS)
-    for index, other in enumerate(inquiry.alignment.suspect.partner):
-        if other == NONE and suspect.roles[index].kind == Kind.STATE:
+    for index, marks in enumerate(marks_of(report)):
+        other = trace.pairing.partner[index]
+        if other == NONE and suspect.ops[index].kind == Kind.STATE and index not in report.causes:
             continue  # the new weights stand for the state of another optimizer
-        for name, a, b, result, error, bound, _ in judged_results(inquiry, index, index in causes):
-            if behind and behind.reached[index] and result == ROUNDING:
-                result = FOLLOWS if (error or 0.0) > behind.limit else result
-            start = [*_call(suspect, index), name, result, error, bound, *_tensor(suspect, b)]
+        for name, a, b, result, error, bound, _ in marks:
+            start = [
+                *_call(suspect, index),
+                name,
+                result,
+                error,
+                bound,
+                *(blank if b == NONE else _tensor(suspect, b)),
+            ]
             if a == NONE:
                 yield [*start, None, None, *blank, *no_metrics]
                 continue
-            metrics = inquiry.saved.metrics(a, b)
+            metrics = trace.distances.saved.metrics(a, b)
             yield [
                 *(*start, other, reference.step.module_path(other), *_tensor(reference, a)),
                 *([getattr(metrics, name) for name in _METRICS] if metrics else no_metrics),
             ]
-    for index, other in enumerate(inquiry.alignment.reference.partner):
-        is_lone = other == NONE and reference.roles[index].kind != Kind.STATE
-        for name, a in results_of(reference, index).items() if is_lone else ():
+    for index, other in enumerate(trace.pairing.partners[0]):
+        is_lone = other == NONE and reference.ops[index].kind != Kind.STATE
+        for name, a in reference.results(index).items() if is_lone else ():
             start = _call(reference, index)
             start[2], module = None, start[4]
             known = [index, module, *_tensor(reference, a)]
             yield [*start, name, "only in the reference", None, None, *blank, *known, *no_metrics]
-
-
-def _aftermath(inquiry: Inquiry, causes: set[int], is_after_a_cause: bool) -> Aftermath:
-    states, bounds = [], []
-    for index in range(len(inquiry.graphs[1].calls)):
-        judged = judged_results(inquiry, index, index in causes)
-        worst = max(judged, key=lambda each: GRAVITY.index(each.result), default=None)
-        states.append(CAUSE if index in causes else worst.result if worst else NOT_COMPARED)
-        bounds.append(worst.bound if worst else None)
-    return aftermath(inquiry, states, bounds, is_after_a_cause)
 
 
 def _call(graph: Graph, index: int) -> Row:

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.hidden import HIDDEN, holds_hidden, is_hidden
+from trainprobe.schema.records import NONE
 
 # These say where and how a result is stored, or which kernel is used, never what it is.
 _IRRELEVANT = frozenset(
@@ -53,7 +55,7 @@ class Changed(NamedTuple):
 
 
 def changed_settings(
-    reference: Mapping[str, Any], suspect: Mapping[str, Any], types_differ: bool
+    reference: Mapping[str, Any], suspect: Mapping[str, Any], dtypes_differ: bool
 ) -> list[Changed]:
     found = []
     for name, here in suspect.items():
@@ -65,7 +67,7 @@ def changed_settings(
             pairs = list(zip(there, here, strict=True))
         else:
             pairs = [(there, here)]
-        gaps = [(_gap(leaf, a, b, types_differ), a, b) for a, b in pairs]
+        gaps = [(_gap(leaf, a, b, dtypes_differ), a, b) for a, b in pairs]
         if differing := [gap for gap in gaps if gap[0] is not None]:
             gap, a, b = max(differing, key=lambda item: item[0] or 0.0)
             found.append(Changed(name, a, b, gap) if gap else Changed(name, there, here, 0.0))
@@ -105,7 +107,7 @@ def is_ratio_of(change: Changed, ratios: Sequence[float]) -> bool:
     return any(abs(ratio / known - 1) < 1e-5 or abs(ratio * known - 1) < 1e-5 for known in ratios)
 
 
-def _gap(name: str, a: Any, b: Any, types_differ: bool) -> float | None:
+def _gap(name: str, a: Any, b: Any, dtypes_differ: bool) -> float | None:
     if a == b or (a != a and b != b) or _is_placeholder(a) or _is_placeholder(b):
         return None
     is_switch = name in _FORMULA_SWITCHES and isinstance(a, bool) and isinstance(b, bool)
@@ -117,7 +119,7 @@ def _gap(name: str, a: Any, b: Any, types_differ: bool) -> float | None:
         return 0.0
     if max(a, b) <= _MASK_FILL and name in ("value", "fill_value", "s", "other", "min", "self"):
         return None if max(a, b) < 6 * _MASK_FILL else 0.0
-    if types_differ and _is_type_constant(a) and _is_type_constant(b):
+    if dtypes_differ and _is_type_constant(a) and _is_type_constant(b):
         return 0.0
     gap = abs(a - b) / max(abs(a), abs(b))
     return gap if gap == gap else math.inf
@@ -157,3 +159,14 @@ def show(value: Any) -> str:
         return HIDDEN
     text = f"{value:.7g}" if isinstance(value, float) else repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def module_changes(graphs: tuple[Graph, Graph], calls: tuple[int, int]) -> list[Changed]:
+    """The attributes that differ between the modules of two calls."""
+    modules = [graph.calls[call].module for graph, call in zip(graphs, calls, strict=True)]
+    if NONE in modules:
+        return []
+    left, right = (g.step.tables.modules[m] for g, m in zip(graphs, modules, strict=True))
+    changes = changed_settings(left.settings, right.settings, dtypes_differ=False)
+    # MindSpore's momentum of 0.9 is PyTorch's 0.1 but for the last bit.
+    return [each for each in changes if not 0 < each.gap < 1e-12]

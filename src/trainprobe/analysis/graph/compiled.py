@@ -19,15 +19,7 @@ _ADVICE = (
 def compiled_exits(graph: Graph) -> list[int]:
     """The EXIT calls of modules that ran compiled code, or ran inside it."""
     exits = graph.by_kind[Kind.EXIT]
-    return [i for i in exits if graph.roles[i].signature.arguments.get("self.compiled")]
-
-
-def is_copy_of_compiled(graph: Graph, value: int, reader: int) -> bool:
-    while (call := graph.producers[value]) != NONE and graph.roles[call].is_copy:
-        if not (parents := graph.parents(value)):
-            break
-        value = parents[0]
-    return graph.is_from_compiled(value, reader)
+    return [i for i in exits if graph.ops[i].signature.arguments.get("self.compiled")]
 
 
 def backward_unit(

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.compare.structure import qualified_name
 from trainprobe.analysis.graph.completeness import gaps_of, spans, what_if_notes
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
@@ -44,14 +43,14 @@ def overview(run: Run, rank: int | None, step: int | None) -> Data:
     if process.step_numbers or step is not None:
         graph = open_step(run, rank, step)
         operators = [
-            c for c, r in zip(graph.calls, graph.roles, strict=True) if r.kind == Kind.OPERATOR
+            c for c, r in zip(graph.calls, graph.ops, strict=True) if r.kind == Kind.OPERATOR
         ]
         data["step"] = graph.step.number
         data["operators"] = dict(Counter(call.phase.label for call in operators))
         data["saved_tensors"] = len(graph.step.tensors)
         data["saved_values"] = [
             {"call": index, "name": call_name(graph, index)}
-            for index, role in enumerate(graph.roles)
+            for index, role in enumerate(graph.ops)
             if role.kind in (Kind.SAVED, Kind.SAVED_GRADIENT)
         ]
         data["tree"] = _tree(graph)
@@ -83,7 +82,7 @@ def one_call(graph: Graph, index: int) -> Data:
         raise TrainprobeError(
             f"step {graph.step.number} has calls 0 to {len(graph.calls) - 1}, not {index}."
         )
-    call, signature = graph.calls[index], graph.roles[index].signature
+    call, signature = graph.calls[index], graph.ops[index].signature
     return {
         **_call(graph, index),
         "step": graph.step.number,
@@ -143,14 +142,14 @@ def _process(run: Run, rank: int | None) -> Process:
 def _find_value(graph: Graph, wanted: str) -> int:
     if wanted.isdecimal() and len(wanted) < 19 and int(wanted) < len(graph.values):
         return int(wanted)
-    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         names: list[str] = []
         if role.kind == Kind.SAVED:
             names = list(role.signature.inputs)
         elif role.kind == Kind.SAVED_GRADIENT:
             names = [f"{role.name}.grad"]
         elif role.kind in LISTINGS:
-            names = [qualified_name(graph, index) + ".grad" * (role.kind == Kind.GRADIENT)]
+            names = [graph.qualified_name(index) + ".grad" * (role.kind == Kind.GRADIENT)]
         if wanted in names:
             return call.inputs[names.index(wanted)]
     raise TrainprobeError(
@@ -163,7 +162,7 @@ def _tree(graph: Graph) -> list[Data]:
     """Each module that was called, once, in the order of first calls."""
     rows: dict[int, Data] = {}
     depths = {NONE: -1}
-    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         if role.kind == Kind.ENTER and call.phase != Phase.BACKWARD:
             depths[index] = depths.get(call.scope, -1) + 1
             path = graph.step.module_path(index)

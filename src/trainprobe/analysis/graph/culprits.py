@@ -49,7 +49,7 @@ _OBSERVED = {
 def call_name(graph: Graph, index: int) -> str:
     if graph.step.labels and graph.step.labels[index]:
         return graph.step.labels[index]
-    signature = graph.roles[index].signature
+    signature = graph.ops[index].signature
     if signature.kind in (Kind.GRADIENT, Kind.SAVED_GRADIENT):
         return f"{signature.name}.grad"
     if signature.kind == Kind.BOUNDARY_GRADIENT:
@@ -66,7 +66,7 @@ def source_line(graph: Graph, call: int) -> str:
 
 def tensor_pattern(graph: Graph, index: int, module: str) -> str:
     """The narrowest value of `tensors=` that takes in a call."""
-    role = graph.roles[index]
+    role = graph.ops[index]
     if role.kind in LISTINGS:
         return glob.escape(f"{module}.{role.name}" if module else role.name)
     if module:
@@ -91,7 +91,7 @@ def make_culprit(
     """`saved` says whether the tensors around the call are in the run already."""
     step, call = graph.step, graph.calls[index]
     module = call.module
-    if graph.roles[index].kind == Kind.ENTER and call.phase != Phase.INPUT:
+    if graph.ops[index].kind == Kind.ENTER and call.phase != Phase.INPUT:
         # What is handed to a module is the caller's doing.
         module = NONE if call.scope == NONE else graph.calls[call.scope].module
     record = None if module == NONE else step.tables.modules[module]

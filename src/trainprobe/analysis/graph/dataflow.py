@@ -4,25 +4,28 @@ import gc
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
-from trainprobe import operators
+import numpy as np
+from numpy.typing import NDArray
+
 from trainprobe.analysis.graph import kinds, phases
-from trainprobe.analysis.graph.op_info import Role
-from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite
+from trainprobe.analysis.graph.op_info import OpInfo
+from trainprobe.numerics import fingerprint_tables
+from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite, norm_and_range
+from trainprobe.operators import Role
+from trainprobe.schema.columns import Ints, Lazy, Mask
 from trainprobe.schema.dtypes import float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Origin, Spec
 from trainprobe.schema.run import Step
 
-CONVOLUTIONS = operators.names_with(operators.Role.CONVOLUTION)
-MATRIX_PRODUCTS = operators.names_with(operators.Role.MATRIX_PRODUCT)
-
+T = TypeVar("T")
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
-# Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.
-_HEAVY = (MATRIX_PRODUCTS | CONVOLUTIONS) - {"mv", "dot"}
+_MOST_CATALOGUED = 100_000  # scalars that change with every step make ever more signatures
 
 
 @contextmanager
@@ -50,40 +53,104 @@ class Element:
 
 
 class Catalogue:
-    """Roles and elements of one process's tables, shared by its steps."""
+    """What the steps of one process share: its tables as analyses need them, and the structure of
+    its latest step, which the next one mostly repeats."""
 
     def __init__(self) -> None:
-        self.roles: dict[int, Role] = {}
+        self.ops: dict[int, OpInfo] = {}
         self.elements: dict[int, Element] = {}
+        self.structure: list[NDArray[Any]] = []
+        self.derived: dict[object, Any] = {}
+
+
+def structural(derive: "Callable[[Graph], T]") -> "Callable[[Graph], T]":
+    """Marks what depends neither on tensors' contents nor on scalar arguments. Steps that have
+    one structure share the result, so nobody may change it."""
+
+    @wraps(derive)
+    def shared(graph: "Graph") -> T:
+        if derive not in graph.derived:
+            graph.derived[derive] = derive(graph)
+        found: T = graph.derived[derive]
+        return found
+
+    return shared
 
 
 class Graph:
     def __init__(self, step: Step, catalogue: Catalogue) -> None:
         self.step, self.calls, self.values = step, step.calls, step.values
-        roles, elements = catalogue.roles, catalogue.elements
-        if len(roles) + len(elements) > 100_000:  # scalars that change with every step
-            roles.clear()
+        self.columns = columns = step.columns()
+        self._catalogue, ops, elements = catalogue, catalogue.ops, catalogue.elements
+        if len(ops) + len(elements) > _MOST_CATALOGUED:
+            ops.clear()
             elements.clear()
-        for index in {call.signature for call in step.calls} - roles.keys():
-            roles[index] = Role(step.tables.signatures[index])
-        for index in {value.spec for value in step.values} - elements.keys():
+        signatures, specs = set(columns.signature.data), set(columns.spec.data)
+        for index in signatures - ops.keys():
+            ops[index] = OpInfo(step.tables.signatures[index])
+        for index in specs - elements.keys():
             elements[index] = Element(step.tables.specs[index])
-        self.roles = [roles[call.signature] for call in step.calls]
-        self.elements = [elements[value.spec] for value in step.values]
-        self.hashes = [value.fingerprint[:8] for value in step.values]
+        self.distinct_ops = {index: ops[index] for index in signatures}
+        self.distinct_elements = {index: elements[index] for index in specs}
+        self.ops = self._looked_up(self.distinct_ops, columns.signature)
+        self.elements = self._looked_up(self.distinct_elements, columns.spec)
+        self.hashes: Sequence[bytes]
+        self.stored_fingerprint: Callable[[int], bytes]
+        if isinstance(self.values, Lazy):
+            self.hashes = Lazy(len(self.values), columns.fingerprint_reader(8))
+            self.stored_fingerprint = columns.fingerprint_reader()
+        else:
+            stored = [value.fingerprint for value in step.values]
+            self.hashes, self.stored_fingerprint = [x[:8] for x in stored], stored.__getitem__
+
+    def _looked_up(self, table: dict[int, T], indices: Ints) -> Sequence[T]:
+        numbers = indices.data
+        if isinstance(self.calls, Lazy):
+            return Lazy(len(numbers), lambda index: table[numbers[index]])
+        return list(map(table.__getitem__, numbers))
+
+    def by_call(self, describe: Callable[[OpInfo], Any], dtype: type) -> NDArray[Any]:
+        return _spread(self.distinct_ops, self.columns.signature, describe, dtype)
+
+    def by_value(self, describe: Callable[[Element], Any], dtype: type) -> NDArray[Any]:
+        return _spread(self.distinct_elements, self.columns.spec, describe, dtype)
 
     @cached_property
-    def by_kind(self) -> list[list[int]]:
+    def derived(self) -> dict[object, Any]:
+        """The results of `structural` functions."""
+        c, known = self.columns, self._catalogue
+        structure = [
+            *(self.by_call(lambda op: op.form, np.int64), c.phase, c.module, c.scope, c.place),
+            *(c.forward, c.flags, c.inputs.items, c.outputs.items, c.spec, c.origin, *c.sources),
+            c.fingerprint_length > 0,
+        ]
+        if not (known.structure and all(map(np.array_equal, structure, known.structure))):
+            known.structure, known.derived = [] if isinstance(self.calls, Lazy) else structure, {}
+        return known.derived
+
+    @cached_property
+    @structural
+    def by_kind(self) -> list[Sequence[int]]:
         """The calls of each Kind."""
-        calls: list[list[int]] = [[] for _ in Kind]
-        for index, role in enumerate(self.roles):
-            calls[role.kind].append(index)
-        return calls
+        of_calls = self.by_call(lambda op: op.kind, np.int8)
+        return [self.as_sequence(np.flatnonzero(of_calls == kind)) for kind in Kind]
+
+    def as_sequence(self, numbers: Ints) -> Sequence[int]:
+        """Python's integers are quicker, and nine times as large."""
+        found: Any = numbers.astype(np.int32).data
+        return found if isinstance(self.calls, Lazy) else list(found)
 
     @cached_property
     def counted_kind(self) -> Kind:
         """What a verdict's coverage counts as a call."""
         return next((k for k in (kinds.OPERATOR, kinds.EXIT) if self.by_kind[k]), kinds.SAVED)
+
+    @cached_property
+    @structural
+    def counted_calls(self) -> Sequence[int]:
+        kind = self.counted_kind
+        is_counted = self.by_call(lambda op: op.kind == kind and not op.is_copy, bool)
+        return self.as_sequence(np.flatnonzero(is_counted))
 
     @cached_property
     def has_final_state(self) -> bool:
@@ -94,52 +161,116 @@ class Graph:
     def says_what_learns(self) -> bool:
         """Dumps of MindSpore have gradients, but mark no tensor as needing one."""
         may_be_silent = self.by_kind[kinds.GRADIENT] or self.step.is_dump
-        return not may_be_silent or any(r.signature.requires_grad for r in self.roles)
+        return not may_be_silent or any(
+            op.signature.requires_grad for op in self.distinct_ops.values()
+        )
 
     def is_final_state(self, call: int) -> bool:
-        is_state = self.roles[call].kind in kinds.LISTINGS
+        is_state = self.ops[call].kind in kinds.LISTINGS
         return is_state and self.calls[call].phase != phases.PARAMETER
 
     @cached_property
+    @structural
     def has_backward(self) -> bool:
-        return any(call.phase == phases.BACKWARD and not call.flags for call in self.calls)
+        return bool(((self.columns.phase == phases.BACKWARD) & (self.columns.flags == 0)).any())
 
     @cached_property
+    @structural
     def backward_passes(self) -> int:
-        calls = zip(self.calls, self.roles, strict=True)
-        return sum(role.name == "ones_like" and call.module == NONE for call, role in calls)
+        starts = self.by_call(lambda op: op.name == "ones_like", bool)
+        return int((starts & (self.columns.module == NONE)).sum())
 
     @cached_property
     def dtypes(self) -> set[str]:
-        return {element.dtype for element in set(self.elements)}
+        return {element.dtype for element in self.distinct_elements.values()}
 
     @cached_property
     def coarsest_roundoff(self) -> float:
         return max(map(roundoff, self.dtypes), default=0.0)
 
     def has_nonfinite(self, value: int) -> bool:
-        return bool(self.hashes[value]) and has_nonfinite(self.values[value].fingerprint)
+        stored = self.stored_fingerprint(value)
+        return bool(stored) and has_nonfinite(stored)
 
     def fingerprint(self, value: int) -> Fingerprint:
         try:
-            return decode(self.values[value].fingerprint)
+            return decode(self.stored_fingerprint(value))
         except ValueError as error:
             raise TrainprobeError(
                 f"step {self.step.number} of rank {self.step.rank} holds a {error}. Record again."
             ) from None
 
+    def statistics(self, value: int) -> tuple[float, float, float] | None:
+        """A value's norm without mask fills, its minimum and its maximum, if they were recorded."""
+        stored = self.stored_fingerprint(value)
+        return norm_and_range(stored) if stored else None
+
     @cached_property
-    def producers(self) -> list[int]:
-        return self.step.producers()
+    def hash_column(self) -> NDArray[np.uint64]:
+        """Garbage where a value has no fingerprint."""
+        return fingerprint_tables.hashes(self.columns)
+
+    @cached_property
+    def is_plain(self) -> Mask:
+        """Which values are finite floats of ordinary size, none of them a mask fill."""
+        return fingerprint_tables.are_plain(self.columns)
+
+    @cached_property
+    def hash_set(self) -> frozenset[bytes]:
+        return frozenset(self.hashes)
+
+    @cached_property
+    @structural
+    def producers(self) -> Sequence[int]:
+        """For each value, the call that computed it, or NONE."""
+        return self.as_sequence(self.columns.producers())
+
+    def original(self, value: int) -> int:
+        """The value before any views, copies and casts."""
+        while (call := self.producers[value]) != NONE and self.ops[call].is_copy:
+            if not (parents := self.parents(value)):
+                break
+            value = parents[0]
+        return value
+
+    @cached_property
+    @structural
+    def weights(self) -> list[int]:
+        """The calls that list the weights as the step begins."""
+        listed = self.by_kind[kinds.PARAMETER]
+        return [index for index in listed if self.calls[index].phase == phases.PARAMETER]
+
+    @cached_property
+    @structural
+    def weight_values(self) -> frozenset[int]:
+        return frozenset(self.calls[index].inputs[0] for index in self.by_kind[kinds.PARAMETER])
+
+    def qualified_name(self, call: int) -> str:
+        """Of the tensor that a call lists, as in `named_parameters()`."""
+        path = self.step.module_path(call)
+        return f"{path}.{self.ops[call].name}" if path else self.ops[call].name
+
+    def results(self, index: int) -> dict[str, int]:
+        """What an operator returns or any other call looks at, by name. A copy has none."""
+        call, op = self.calls[index], self.ops[index]
+        if op.kind != kinds.OPERATOR:
+            return dict(zip(op.signature.inputs, call.inputs, strict=True))
+        return {} if op.is_copy else dict(zip(op.signature.outputs, call.outputs, strict=True))
+
+    def ancestors(self, value: int) -> bytearray:
+        """Marks a value and all that it was made from."""
+        marks = bytearray(len(self.values))
+        marks[value] = True
+        return self.ancestor_marks(marks)
 
     def parents(self, value: int) -> list[int]:
         """The values that this one was made from."""
         call = self.producers[value]
         if call == NONE:
             return list(self.values[value].sources)
-        record, role = self.calls[call], self.roles[call]
-        lane = role.lanes[0] if len(role.lanes) == 1 else role.lane_of[record.outputs.index(value)]
-        return [record.inputs[slot] for slot, _ in lane.inputs]
+        record, role = self.calls[call], self.ops[call]
+        item = role.items[0] if len(role.items) == 1 else role.item_of[record.outputs.index(value)]
+        return [record.inputs[slot] for slot, _ in item.inputs]
 
     def inherited_marks(self, marks: bytearray) -> bytearray:
         """Extend marks on values to everything that was made from them."""
@@ -161,16 +292,18 @@ class Graph:
         return marks
 
     @cached_property
+    @structural
     def from_model(self) -> bytearray:
         """Which values depend on a model. Where no model is known, all do."""
         marks = bytearray(len(self.values))
-        for call, role in zip(self.calls, self.roles, strict=True):
+        for call, role in zip(self.calls, self.ops, strict=True):
             if role.kind in (kinds.EXIT, kinds.PARAMETER):
                 for value in call.inputs:
                     marks[value] = True
         return self.inherited_marks(marks) if any(marks) else bytearray([True]) * len(marks)
 
     @cached_property
+    @structural
     def from_data(self) -> bytearray:
         """Which values depend on a model or its inputs, unlike a mask that is made of constants."""
         marks = bytearray(self.from_model)
@@ -180,6 +313,7 @@ class Graph:
         return self.inherited_marks(marks)
 
     @cached_property
+    @structural
     def updated_weights(self) -> frozenset[int]:
         """Their values as an optimizer left them."""
         calls = (self.calls[index] for index in self.by_kind[kinds.PARAMETER])
@@ -190,37 +324,45 @@ class Graph:
         )
 
     @cached_property
+    @structural
     def used(self) -> bytearray:
         """Which values a later call computes with, directly or through views and copies."""
         marks, producers = bytearray(len(self.values)), self.producers
-        for call, role in zip(self.calls, self.roles, strict=True):
+        for call, role in zip(self.calls, self.ops, strict=True):
             if role.kind == kinds.GRADIENT:
                 marks[call.inputs[0]] = True
             elif role.kind == kinds.OPERATOR and not role.is_copy and call.outputs:
                 for slot in role.read:
                     marks[call.inputs[slot]] = True
         for value in range(len(marks) - 1, -1, -1):
-            if marks[value] and ((maker := producers[value]) == NONE or self.roles[maker].is_copy):
+            if marks[value] and ((maker := producers[value]) == NONE or self.ops[maker].is_copy):
                 for parent in self.parents(value):
                     marks[parent] = True
         return marks
 
     @cached_property
-    def working_type(self) -> str:
+    @structural
+    def working_dtype(self) -> str:
         """The type of most matrix products in forward: the precision that was chosen. Where
         forward was not recorded, a later phase stands in for it."""
-        found = map(self._usual_type, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
+        found = map(self._usual_dtype, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
         return next(filter(None, found), "float32")
 
-    def _usual_type(self, phase: int) -> str:
-        heavy: Counter[str] = Counter()
-        others: Counter[str] = Counter()
-        computing = kinds.OPERATOR, kinds.EXIT, self.counted_kind
-        for call, role in zip(self.calls, self.roles, strict=True):
-            if call.phase == phase and role.kind in computing:
-                for value in (call.outputs or call.inputs)[:1]:
-                    if self.elements[value].is_float and not role.is_copy:
-                        (heavy if role.name in _HEAVY else others)[self.elements[value].dtype] += 1
+    def _usual_dtype(self, phase: int) -> str:
+        columns, computing = self.columns, (kinds.OPERATOR, kinds.EXIT, self.counted_kind)
+        chosen = self.by_call(lambda op: op.kind in computing and not op.is_copy, bool)
+        chosen &= columns.phase == phase
+        is_heavy, first = self.by_call(_is_heavy, bool), np.full(len(chosen), NONE, np.int32)
+        for values in columns.inputs, columns.outputs:
+            has_any = values.lengths() > 0
+            first[has_any] = values.items[values.starts[:-1][has_any]]
+        heavy, others = Counter[str](), Counter[str]()
+        for counts, calls in (heavy, is_heavy), (others, ~is_heavy):
+            for spec, count in Counter(
+                columns.spec[first[calls & chosen & (first >= 0)]].data
+            ).items():
+                if (element := self.distinct_elements[spec]).is_float:
+                    counts[element.dtype] += count
         counts = heavy or others
         # Where only modules are seen, autocast shows in the third or so that multiply matrices.
         needed = counts.total() / (2 if heavy else 4)
@@ -232,14 +374,18 @@ class Graph:
 
     @cached_property
     def updates_by_hand(self) -> bool:
-        operators = (self.calls[index] for index in self.by_kind[kinds.OPERATOR])
-        return not (self.by_kind[kinds.OPTIMIZER] or self.step.is_dump) and any(
-            c.phase == phases.OPTIMIZER for c in operators
-        )
+        is_listed = self.by_kind[kinds.OPTIMIZER] or self.step.is_dump
+        return not is_listed and self.has_update_operators
+
+    @cached_property
+    @structural
+    def has_update_operators(self) -> bool:
+        operators = np.asarray(self.by_kind[kinds.OPERATOR], np.int32)
+        return bool((self.columns.phase[operators] == phases.OPTIMIZER).any())
 
     @cached_property
     def is_accelerated(self) -> bool:
-        return any(element.device != "cpu" for element in self.elements)
+        return any(element.device != "cpu" for element in self.distinct_elements.values())
 
     @cached_property
     def is_widened(self) -> bool:
@@ -257,7 +403,7 @@ class Graph:
         origin, phase = self.values[value].origin, self.calls[reader].phase
         if phase < phases.FORWARD or self.displaced(value) != NONE:
             return False
-        if self.roles[reader].kind != kinds.OPERATOR or origin == Origin.UNRECORDED:
+        if self.ops[reader].kind != kinds.OPERATOR or origin == Origin.UNRECORDED:
             return True
         return phase > phases.FORWARD and self.elements[value].is_float
 
@@ -285,3 +431,17 @@ class Graph:
         while call != NONE and call != scope:
             call = self.calls[call].scope
         return call == scope
+
+
+def _is_heavy(op: OpInfo) -> bool:
+    # Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.
+    multiplies = op.roles & (Role.MATRIX_PRODUCT | Role.CONVOLUTION)
+    return bool(multiplies) and op.name not in ("mv", "dot")
+
+
+def _spread(
+    table: dict[int, T], indices: Ints, describe: Callable[[T], Any], dtype: type
+) -> NDArray[Any]:
+    described: NDArray[Any] = np.zeros(max(table, default=0) + 1, dtype)
+    described[list(table)] = list(map(describe, table.values()))
+    return described[indices]

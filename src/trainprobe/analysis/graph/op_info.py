@@ -3,20 +3,18 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
+from trainprobe.operators import Role, lookup
+from trainprobe.operators.rules.summing import MIXING
 from trainprobe.schema.records import VIEW, Kind, Signature
 
-# These hand on their input's values, so they are never paired and never counted.
-_COPIES = frozenset(
-    "clone _to_copy to contiguous copy lift_fresh_copy _reshape_copy view_copy alias_copy "
-    "detach wait_tensor _wrap_tensor_autograd set resize resize_as _pin_memory "
-    "record_stream t transpose squeeze unsqueeze as_strided split_with_sizes_copy".split()
-)
 _CONCATENATIONS = ("fsdp.all_gather_copy_in", "fsdp.chunk_cat", "aten._chunk_cat")
 _STANDARD_NAMESPACES = ("aten", "prims")
 _LIST_ITEM = re.compile(r"(.*)\[(\d+)\]")
 
 
-class Lane:
+class ForeachItem:
     """One independent computation. An operator over lists of tensors has one for each item."""
 
     __slots__ = ("arguments", "inputs", "outputs")
@@ -27,7 +25,7 @@ class Lane:
         self.outputs: list[tuple[int, str]] = []
 
 
-class Role:
+class OpInfo:
     def __init__(self, signature: Signature) -> None:
         self.signature, self.kind = signature, signature.kind
         namespace, _, short = signature.name.partition(".")
@@ -37,45 +35,60 @@ class Role:
         self.name = short.removeprefix("_foreach_") if operator else signature.name
         if signature.name in _CONCATENATIONS:
             self.name, self.standard = "cat", True
-        allocates = self.name.startswith(("empty", "new_empty"))
-        copies = self.name in _COPIES or allocates or bool(signature.traits & VIEW)
-        self.is_copy = operator and copies
+        self.roles = lookup(self.name).roles if operator else Role.NONE
+        copies = bool(self.roles & (Role.COPY | Role.ALLOCATES) or signature.traits & VIEW)
+        self.is_copy = operator and copies  # then it is never paired and never counted
+        self.is_commutative = Role.COMMUTATIVE in self.roles
         self.read = [i for i in range(len(signature.inputs)) if i not in signature.unread]
         if self.name.endswith("batch_norm_backward") and signature.arguments.get("train", True):
             # It is handed them, from before or after their update, but uses the batch's own.
             self.read = [i for i in self.read if not signature.inputs[i].startswith("running_")]
+        self.factors: frozenset[str] = frozenset()  # inputs whose relative errors it passes on
+        if operator and self.standard and lookup(self.name).rule in MIXING:
+            is_fused = self.name.startswith(("add", "badd"))
+            names = (signature.inputs[slot] for slot in self.read)
+            self.factors = frozenset(n for n in names if not _is_added(n, is_fused))
         self.operation = self.name, len(self.read), len(signature.outputs)
         self.settings = repr(signature.arguments)
+        # All but the scalar arguments, which an optimizer changes in every step.
+        self.form = hash((repr(replace(signature, arguments={}, saved_text={})), *self.read))
         over_lists = short.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
-        self.lanes = self._lanes(over_lists and "[" in "".join(signature.inputs[:1]))
-        self.lane_of = {slot: lane for lane in self.lanes for slot, _ in lane.outputs}
+        self.items = self._foreach_items(over_lists and "[" in "".join(signature.inputs[:1]))
+        self.item_of = {slot: each for each in self.items for slot, _ in each.outputs}
 
-    def _lanes(self, over_lists: bool) -> list[Lane]:
+    def _foreach_items(self, over_lists: bool) -> list[ForeachItem]:
         signature = self.signature
         slots = self.read or (range(len(signature.inputs)) if self.is_copy else ())
         if not over_lists:
-            lane = Lane(signature.arguments)
-            lane.inputs = [(slot, signature.inputs[slot]) for slot in slots]
-            lane.outputs = list(enumerate(signature.outputs))
-            return [lane]
-        lanes: dict[int, Lane] = {}
+            each = ForeachItem(signature.arguments)
+            each.inputs = [(slot, signature.inputs[slot]) for slot in slots]
+            each.outputs = list(enumerate(signature.outputs))
+            return [each]
+        items: dict[int, ForeachItem] = {}
         shared = []
         for slot, name in enumerate(signature.outputs):
             match = _LIST_ITEM.fullmatch(name)
             item = int(match[2]) if match else -1
-            if item not in lanes:
-                lanes[item] = Lane({k: _item_of(v, item) for k, v in signature.arguments.items()})
-            lanes[item].outputs.append((slot, match[1] if match else name))
+            if item not in items:
+                items[item] = ForeachItem(
+                    {k: _element_of(v, item) for k, v in signature.arguments.items()}
+                )
+            items[item].outputs.append((slot, match[1] if match else name))
         for slot in slots:
             match = _LIST_ITEM.fullmatch(signature.inputs[slot])
             if not match:
                 shared.append((slot, signature.inputs[slot]))
-            elif int(match[2]) in lanes:
-                lanes[int(match[2])].inputs.append((slot, match[1]))
-        for lane in lanes.values():
-            lane.inputs += shared
-        return list(lanes.values())
+            elif int(match[2]) in items:
+                items[int(match[2])].inputs.append((slot, match[1]))
+        for each in items.values():
+            each.inputs += shared
+        return list(items.values())
 
 
-def _item_of(value: Any, item: int) -> Any:
+def _element_of(value: Any, item: int) -> Any:
     return value[item] if isinstance(value, list) and 0 <= item < len(value) else value
+
+
+def _is_added(argument: str, is_fused: bool) -> bool:
+    is_statistic = argument.startswith("running_") or argument.endswith("mean")
+    return is_statistic or argument == ("self" if is_fused else "bias")

@@ -28,7 +28,7 @@ def reads_of(graph: Graph) -> list[list[int]]:
         return makers.get(value, ())
 
     reads: list[list[int]] = []
-    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         found = tuple(dict.fromkeys(each for value in call.inputs for each in made_by(value)))
         reads.append([] if role.is_copy else list(found[:_MOST_READS]))
         for value in call.outputs:

@@ -1,11 +1,13 @@
 """Compares two runs of different layouts, as if one process had run each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 from trainprobe.analysis.compare.conclusion import conclude
-from trainprobe.analysis.compare.inquiry import Inquiry
-from trainprobe.analysis.compare.rank_comparison import AddRow, Found, RankComparison, RankResult
+from trainprobe.analysis.compare.explain.report import Finding
+from trainprobe.analysis.compare.job import Options
+from trainprobe.analysis.compare.rank import RankComparison, RankResult
 from trainprobe.analysis.graph.completeness import gaps_of, is_filtered, notes_on, spans
 from trainprobe.analysis.layouts.blame import Blame
 from trainprobe.analysis.layouts.buffers import unmatched_buffer
@@ -14,7 +16,6 @@ from trainprobe.analysis.layouts.pairing import Pairing
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
 from trainprobe.analysis.ranks.collectives import Traffic
-from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.numerics.cuts import DECLARED, Shape
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.names import abridged
@@ -73,15 +74,8 @@ def _declared_shapes(outline: Outline) -> Iterator[tuple[Shape, Shape]]:
             yield next(wholes, piece.shape), piece.shape
 
 
-def compare_across(
-    runs: tuple[Run, Run],
-    runner: TaskRunner,
-    layouts: tuple[ParallelLayout | None, ParallelLayout | None],
-    mapping: ModuleMapping | None,
-    tables: Sequence[AddRow],
-    progress: Callable[[int, int], None] | None,
-    kept: list[Inquiry] | None = None,
-) -> Outcome:
+def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) -> Outcome:
+    layouts, mapping, progress = options.layouts, options.mapping, options.progress
     names = "the reference", "the suspect"
     for run, layout in zip(runs, layouts, strict=True):
         if layout:
@@ -95,11 +89,11 @@ def compare_across(
             [],
         )
     numbers = [set(next(iter(run.processes.values())).unread().step_numbers) for run in runs]
-    keep = None if kept is None else kept.append
+    receive = options.receiver()
     theirs, ours = (next(iter(run.processes.values())).header for run in runs)
-    comparison = RankComparison((theirs, ours), tables=tables, keep=keep)
+    comparison = RankComparison((theirs, ours), every_bound=receive is not None)
     twins, traffic = Twins(), Traffic()
-    found: list[Found] = []
+    found: list[Finding] = []
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
         outlines = [
@@ -126,7 +120,10 @@ def compare_across(
         ):
             gaps.append("no tensors could be merged: the models differ, or FSDP1 has flattened one")
             break
-        comparison.add(*twins.steps(number, pairing))
+        step = comparison.add(*twins.steps(number, pairing))
+        if step and receive:  # merged tensors show only the first cause
+            first = [each.culprit for each in step.findings[:1]]
+            receive(replace(step, causes={culprit.call: culprit for culprit in first}))
         _note_what_was_rough(pairing, number, all(map(is_filtered, runs)), gaps, notes)
         if found := _first_finding(comparison.result, twins, pairing, Blame(runs, number, pairing)):
             break
@@ -159,9 +156,11 @@ def _is_flattened(pairing: Pairing) -> bool:
     return any(site.name == "_flat_param" for model in pairing.models for site in model.sites)
 
 
-def _first_finding(result: RankResult, twins: Twins, pairing: Pairing, blame: Blame) -> list[Found]:
+def _first_finding(
+    result: RankResult, twins: Twins, pairing: Pairing, blame: Blame
+) -> list[Finding]:
     """Merged tensors show the first cause; what comes after it is not told apart."""
-    found = min(result.found, key=Found.order, default=None)
+    found = min(result.found, key=Finding.order, default=None)
     site = twins.sites[found.culprit.call] if found else None
     if pairing.strays:
         stray = min(pairing.strays, key=lambda each: each.position)
@@ -169,14 +168,14 @@ def _first_finding(result: RankResult, twins: Twins, pairing: Pairing, blame: Bl
             site.site.phase == Phase.PARAMETER
             or any(site is e for e in pairing.edges[: stray.position])
         ):
-            return [Found(blame.of_stray(stray), 0)]
+            return [Finding(blame.of_stray(stray), 0)]
     if found is None:
         return []
     if site and (skipped := pairing.skipped_before(site)):
-        return [Found(blame.of_stray(skipped), 0)]
+        return [Finding(blame.of_stray(skipped), 0)]
     before = twins.sites[: found.culprit.call]
     agreeing = sum(each is not None and each.site.kind == Kind.EXIT for each in before)
-    return [Found(blame.of(found.culprit, site), found.shown, agreeing)]
+    return [Finding(blame.of(found.culprit, site), found.shown, agreeing)]
 
 
 def _note_what_was_rough(

@@ -117,7 +117,7 @@ def own_operators(graph: Graph) -> dict[int, list[int]]:
     """For each module call, the operators directly in it that compute or write."""
     inside = defaultdict(list)
     for index in graph.by_kind[Kind.OPERATOR]:
-        role = graph.roles[index]
+        role = graph.ops[index]
         moves = role.signature.traits & COLLECTIVE or role.signature.name.startswith("fsdp.")
         if (not role.is_copy or role.signature.written) and not moves:
             inside[graph.calls[index].scope].append(index)
@@ -126,7 +126,7 @@ def own_operators(graph: Graph) -> dict[int, list[int]]:
 
 def operation(graph: Graph, call: int) -> tuple[object, ...]:
     """Integers are left out: sizes and offsets differ between layouts, and between ranks."""
-    role = graph.roles[call]
+    role = graph.ops[call]
     return role.name, *(x for x in role.signature.arguments.values() if isinstance(x, float))
 
 
@@ -153,7 +153,7 @@ class _Outliner:
             lines = [self._layout.line(a, step.rank, self._world_size) for a in ("data", "tensor")]
         found.peers = list(map(mask_of, lines))
         for index, site in self._sites():
-            signature = graph.roles[index].signature
+            signature = graph.ops[index].signature
             pieces = {
                 name: self._piece(index, slot, site) for slot, name in enumerate(signature.inputs)
             }
@@ -163,15 +163,15 @@ class _Outliner:
                 found.frozen.add((site.module, site.name))
         self._add_final_state(found)
         for index in graph.by_kind[Kind.OPTIMIZER][:1]:
-            signature = graph.roles[index].signature
+            signature = graph.ops[index].signature
             found.optimizer = signature.name, signature.arguments, index
         return found
 
     def _add_final_state(self, found: Outline) -> None:
         graph, starts = self._graph, dict[tuple[Name, str], bytes]()
-        found.roundoff = roundoff(graph.working_type)
-        for index in sorted(graph.by_kind[Kind.STATE] + graph.by_kind[Kind.BUFFER]):
-            call, role = graph.calls[index], graph.roles[index]
+        found.roundoff = roundoff(graph.working_dtype)
+        for index in sorted([*graph.by_kind[Kind.STATE], *graph.by_kind[Kind.BUFFER]]):
+            call, role = graph.calls[index], graph.ops[index]
             if call.module == NONE:
                 continue
             key, value = (self._names[call.module], role.name), call.inputs[0]
@@ -187,12 +187,11 @@ class _Outliner:
         learning = {
             graph.calls[index].module
             for index in graph.by_kind[Kind.ENTER]
-            if graph.calls[index].scope == NONE
-            and graph.roles[index].signature.traits & GRAD_ENABLED
+            if graph.calls[index].scope == NONE and graph.ops[index].signature.traits & GRAD_ENABLED
         }
         counts: Counter[object] = Counter()
         entries: dict[int, Site] = {}
-        for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+        for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
             if call.module == NONE or call.flags or role.kind == Kind.OPERATOR:
                 continue
             name = self._names[call.module]
@@ -264,7 +263,7 @@ class _Outliner:
                 for value in transfer.sent:
                     marks[value] = True
         for value in range(len(marks) - 1, -1, -1):
-            role = graph.roles[graph.producers[value]]
+            role = graph.ops[graph.producers[value]]
             if marks[value] and (
                 graph.producers[value] == NONE or role.is_copy or role.name in _LINEAR
             ):

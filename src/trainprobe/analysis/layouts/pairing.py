@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainprobe.analysis.compare.module_pairs import ModulePairs
+from trainprobe.analysis.compare.align.modules import ModulePairs
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.layouts.matching import Match, by_totals, match_pieces
 from trainprobe.analysis.layouts.merging import LOCAL, PLACED, TOTALS, Whole, wholes

@@ -86,7 +86,7 @@ class Births:
             return [earlier]
         call = graph.calls[reader]
         if call.phase < Phase.FORWARD or (
-            graph.roles[reader].kind == Kind.OPERATOR
+            graph.ops[reader].kind == Kind.OPERATOR
             and graph.values[value].origin == Origin.EXTERNAL
         ):
             return []
@@ -97,7 +97,7 @@ class Births:
 
     def _remember(self, index: int) -> None:
         graph = self.graph
-        call, kind = graph.calls[index], graph.roles[index].kind
+        call, kind = graph.calls[index], graph.ops[index].kind
         for value in call.outputs or call.inputs:
             lineage = self.lineages.get(value)
             if lineage is None or lineage.deliberate:
@@ -113,7 +113,7 @@ class Births:
 
     def _is_deliberate(self, lineage: Lineage, parents: list[Lineage]) -> bool:
         graph, found = self.graph, lineage.found
-        role, call = graph.roles[lineage.call], graph.calls[lineage.call]
+        role, call = graph.ops[lineage.call], graph.calls[lineage.call]
         if graph.producers[lineage.value] == NONE and not parents:
             if role.kind == Kind.OPERATOR or role.kind == Kind.BUFFER:
                 return graph.values[lineage.value].origin != Origin.UNRECORDED or not found.posinf

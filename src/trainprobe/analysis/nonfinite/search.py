@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.compare.persistent import Persistent, persistent_tensors
-from trainprobe.analysis.compare.structure import qualified_name
+from trainprobe.analysis.compare.align.persistent import Persistent, persistent_tensors
 from trainprobe.analysis.graph.compiled import backward_unit, compiled_culprit, compiled_exits
 from trainprobe.analysis.graph.culprits import call_name, make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
@@ -67,17 +66,17 @@ class NonfiniteSearch:
         harms = []
         if births.lineages:
             harms = [*_harms(graph, births.lineages), *_lasting_harms(graph, births.lineages)]
-        scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.roles)
-        updates = any(role.kind == Kind.OPTIMIZER for role in graph.roles)
+        scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.ops)
+        updates = any(role.kind == Kind.OPTIMIZER for role in graph.ops)
         excused = None
         self.skipped_steps += self._unapplied is not None and not harms
         self._unapplied = None
         for lineage, target, lasting in harms:
             birth = lineage.birth()
             call = birth.graph.calls[birth.call]
-            is_scaling = call.module == NONE and birth.graph.roles[birth.call].name == "mul"
+            is_scaling = call.module == NONE and birth.graph.ops[birth.call].name == "mul"
             passing = not lasting and (call.phase > Phase.FORWARD or is_scaling)
-            if passing and (scaled or (graph.working_type == "float16" and not updates)):
+            if passing and (scaled or (graph.working_dtype == "float16" and not updates)):
                 excused = excused or self._culprit(lineage, target)
             else:
                 return self._culprit(lineage, target)
@@ -104,7 +103,7 @@ class NonfiniteSearch:
         self._coverage.steps += 1
         notes = graph.step.notes
         self.unreadable += any(n.topic == "checksums" or n.text == OTHER_THREAD for n in notes)
-        for call, role in zip(graph.calls, graph.roles, strict=True):
+        for call, role in zip(graph.calls, graph.ops, strict=True):
             if role.kind == graph.counted_kind and not role.is_copy:
                 self._coverage.calls += 1
                 seen = any(graph.hashes[value] for value in call.outputs or call.inputs)
@@ -123,7 +122,7 @@ class NonfiniteSearch:
     def _birth_of(self, lineage: Lineage, path: str) -> Culprit:
         self.birth = birth = lineage.birth()
         graph, index = birth.graph, birth.call
-        call, role = graph.calls[index], graph.roles[index]
+        call, role = graph.calls[index], graph.ops[index]
         self.arrived = bool(role.signature.traits & COLLECTIVE)
         element, phase = graph.elements[birth.value], call.phase
         what = f"{_counts(birth.found)} of {element.size:,} elements"
@@ -153,13 +152,13 @@ class NonfiniteSearch:
         elif phase == Phase.PARAMETER:
             cause, reason = (
                 Cause.WEIGHTS,
-                f"{qualified_name(graph, index)} holds {what} from the start",
+                f"{graph.qualified_name(index)} holds {what} from the start",
             )
         elif phase == Phase.INPUT or role.kind == Kind.OPERATOR:
             name = role.signature.inputs[call.inputs.index(birth.value)]
             cause, reason = Cause.INPUT, f"{name} arrives with {what}"
         elif role.kind == Kind.STATE:
-            reason = f"{qualified_name(graph, index)} holds {what}, and all before it was finite"
+            reason = f"{graph.qualified_name(index)} holds {what}, and all before it was finite"
         else:
             reason = f"has {what}, and all before it was finite"
         details.append(f"path: {path}")
@@ -182,7 +181,7 @@ def _born_in_compiled_code(birth: Lineage, cause: Cause, what: str, path: str) -
 def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage, str, bool]]:
     """Each harmful value, what it is, and whether it outlives a skipped update."""
     passed_on = bytearray(len(graph.values))  # read by a call that computes a float from it
-    for call, role in zip(graph.calls, graph.roles, strict=True):
+    for call, role in zip(graph.calls, graph.ops, strict=True):
         if role.kind == Kind.OPERATOR and call.phase == Phase.FORWARD:
             if (
                 any(graph.elements[value].is_float for value in call.outputs)
@@ -191,9 +190,9 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
                 for slot in role.read or range(len(call.inputs) * role.is_copy):
                     passed_on[call.inputs[slot]] = True
     trains = any(call.phase == Phase.BACKWARD for call in graph.calls)
-    has_gradients = any(role.kind == Kind.GRADIENT for role in graph.roles)
+    has_gradients = any(role.kind == Kind.GRADIENT for role in graph.ops)
     from_outputs: set[int] = set()  # lineages that a model has returned
-    for index, (call, role) in enumerate(zip(graph.calls, graph.roles, strict=True)):
+    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         for value in call.outputs if role.kind == Kind.OPERATOR else call.inputs:
             lineage = lineages.get(value)
             if lineage is None or lineage.deliberate:
@@ -205,13 +204,13 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
             if role.kind == Kind.SAVED and graph.step.is_dump:
                 yield lineage, role.name, True  # saved values are all that such a dump has
             elif role.kind == Kind.GRADIENT:
-                yield lineage, f"the gradient of {qualified_name(graph, index)}", False
+                yield lineage, f"the gradient of {graph.qualified_name(index)}", False
             elif role.kind == Kind.PARAMETER or (
                 role.kind == Kind.BUFFER
                 and call.phase != Phase.PARAMETER
-                and lineage.birth().graph.roles[lineage.birth().call].kind != Kind.BUFFER
+                and lineage.birth().graph.ops[lineage.birth().call].kind != Kind.BUFFER
             ):
-                yield lineage, qualified_name(graph, index), True
+                yield lineage, graph.qualified_name(index), True
             elif role.kind == Kind.EXIT and graph.step.is_root_call(index):
                 from_outputs.add(id(lineage))
                 if not passed_on[value] and (is_scalar or not (trains and learns)):
@@ -246,10 +245,10 @@ def _is_harmful(graph: Graph, tensor: Persistent, lineage: Lineage) -> bool:
     """Buffers also hold masks and placeholders, and data may have NaN for what is missing."""
     if tensor.listing == NONE:
         return not lineage.deliberate and bool(graph.from_model[tensor.value])
-    if graph.roles[tensor.listing].kind == Kind.PARAMETER:
+    if graph.ops[tensor.listing].kind == Kind.PARAMETER:
         return True
     birth, found = lineage.birth(), lineage.found
-    if birth.graph.roles[birth.call].kind != Kind.BUFFER:
+    if birth.graph.ops[birth.call].kind != Kind.BUFFER:
         return not lineage.deliberate
     start, size = graph.calls[tensor.listing].inputs[0], graph.elements[lineage.value].size
     has_changed = graph.elements[start].size == size and not graph.has_nonfinite(start)

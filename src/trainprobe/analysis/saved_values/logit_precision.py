@@ -10,7 +10,7 @@ def logit_rounding(graph: Graph, value: int) -> float | None:
     """The roundoff times the largest logit, in nats. None if no recorded model made the value."""
     exits = [index for index in graph.by_kind[kinds.EXIT] if graph.step.is_root_call(index)]
     outputs = [each for index in exits for each in graph.calls[index].inputs]
-    coarsest = roundoff(graph.working_type)
+    coarsest = roundoff(graph.working_dtype)
     if graph.by_kind[kinds.OPERATOR]:
         marks = bytearray(len(graph.values))
         marks[value] = True

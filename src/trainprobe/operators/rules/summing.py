@@ -242,3 +242,7 @@ def fused_update(call: Computation) -> tuple[float, float]:
     own = call.input(call.out.name)
     differs = any(x.error for x in call.inputs)
     return (own.error if own else 0.0), math.inf if differs else 0.0
+
+
+# These allow a result at least the relative error of any of its factors.
+MIXING = matrix_product, convolution, normalisation, normalisation_backward

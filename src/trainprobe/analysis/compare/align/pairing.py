@@ -1,0 +1,52 @@
+"""The result of the stage: each call's counterpart."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from trainprobe.analysis.compare.differences import Pair
+from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.schema.records import NONE
+
+
+@dataclass(frozen=True)
+class Pairing:
+    # By side, then by call: its counterpart, or NONE. Views and copies have none.
+    partners: tuple[Sequence[int], Sequence[int]]
+    modules: Mapping[int, int]  # the suspect's to the reference's
+    # By side, then by module: the nearest one around it that both runs call, in the reference.
+    homes: tuple[Mapping[int, int], Mapping[int, int]]
+    extra_model_calls: tuple[int, int] = (0, 0)  # in which nothing at all has a counterpart
+    # The suspect's calls whose pairing is a guess, which their inputs must bear out.
+    tentative: frozenset[int] = frozenset()
+    # The suspect's ENTER calls, or NONE, inside which the two runs' operators differ.
+    rewritten: frozenset[int] = frozenset()
+    swapped_activations: tuple[Pair, ...] = ()
+    # Of the first weight that the runs update unequally often: its calls after each update.
+    unequal_updates: tuple[Sequence[int], Sequence[int]] | None = None
+
+    @cached_property
+    def partner(self) -> Sequence[int]:
+        """The reference's call for each of the suspect's."""
+        return self.partners[1]
+
+    def paired(self, calls: Iterable[int]) -> list[Pair]:
+        """Those of the suspect's `calls` that have a counterpart, each with it."""
+        return [(other, index) for index in calls if (other := self.partner[index]) != NONE]
+
+    def settled(self, partners: tuple[Sequence[int], Sequence[int]]) -> "Pairing":
+        """Without the guesses that proved wrong."""
+        return replace(self, partners=partners, tentative=frozenset())
+
+
+def extra_model_calls(graph: Graph, partner: Sequence[int]) -> int:
+    calls, matched = graph.calls, set()
+    models = [i for i in graph.by_kind[kinds.ENTER] if calls[i].phase == phases.INPUT]
+    if all(partner[index] != NONE for index in models):
+        return 0
+    for index, other in enumerate(partner):
+        while other != NONE and index != NONE and index not in matched:
+            matched.add(index)
+            index = calls[index].scope
+    return sum(index not in matched for index in models)

@@ -1,0 +1,91 @@
+"""Keeps each excess while the sweep follows it, and notes what becomes of it."""
+
+from dataclasses import dataclass, replace
+
+from trainprobe.analysis.compare.bound.trace import Effect, Excess, Site
+from trainprobe.analysis.compare.differences import Excesses
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.history import History
+from trainprobe.schema.records import NONE, Phase
+
+# A difference was undone, not merely diluted, if this little is left of what should arrive.
+CANCELLED = 0.1
+
+
+@dataclass(slots=True)
+class Followed:
+    excess: Excess
+    is_exact: bool = False  # integers or a mask's positions differ, which nothing cancels
+    is_sized: bool = True  # its size is a distance, so rules can predict what should follow
+    crossed: bool = False  # it has passed through code that differs, which may undo it
+    undone: bool = False  # on some path, later code has made up for it
+    escaped: bool = False  # it has left the module in which it arose
+    effect: Effect | None = None
+    followers: int = 0
+    phase: Phase | None = None
+
+
+class Ledger:
+    def __init__(self, history: History) -> None:
+        earlier = Excess(Site.FACT, (NONE, NONE), measured=history.cause_error)
+        self.entries = [Followed(earlier, effect=Effect.EARLIER)]
+
+    @property
+    def has_new(self) -> bool:
+        return len(self.entries) > 1
+
+    def add(self, entry: Followed) -> Excesses:
+        self.entries.append(entry)
+        return (len(self.entries) - 1,)
+
+    def of(self, excesses: Excesses) -> list[Followed]:
+        return [self.entries[index] for index in excesses]
+
+    def without_effect(self, excesses: Excesses) -> Excesses:
+        return tuple(index for index in excesses if not self.entries[index].effect)
+
+    def cross(self, excesses: Excesses) -> None:
+        for index in excesses:
+            self.entries[index].crossed = True
+
+    def undo(self, excesses: Excesses) -> None:
+        for index in excesses:
+            self.entries[index].undone = True
+
+    def reach_a_result(self, excesses: Excesses) -> None:
+        entries = self.of(excesses)
+        for each in _not_undone_elsewhere(entries) or entries:
+            each.effect = each.effect or Effect.REACHES_A_RESULT
+
+    def fade(self, excesses: Excesses, cancelled: bool, same_code: bool) -> None:
+        """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
+        for each in self.of(excesses):
+            if _diluted_outside_its_module(each, cancelled) or (
+                same_code and _faded_in_the_same_code(each, cancelled)
+            ):
+                each.effect = each.effect or Effect.DILUTED
+            each.undone |= cancelled and not each.effect
+
+    def closed(self) -> tuple[Excess, ...]:
+        return tuple(
+            replace(each.excess, effect=each.effect, followers=each.followers, phase=each.phase)
+            for each in self.entries
+        )
+
+
+@heuristic
+def _not_undone_elsewhere(entries: list[Followed]) -> list[Followed]:
+    """One that was undone on another path, as a mask in another form is, only travels along."""
+    return [each for each in entries if not each.undone]
+
+
+@heuristic
+def _diluted_outside_its_module(entry: Followed, cancelled: bool) -> bool:
+    """A module that is written in another way still returns the same."""
+    return entry.escaped and entry.is_sized and not cancelled
+
+
+@heuristic
+def _faded_in_the_same_code(entry: Followed, cancelled: bool) -> bool:
+    """Only code that differs between the runs can make up for a difference."""
+    return not entry.crossed and (entry.is_exact or not cancelled)

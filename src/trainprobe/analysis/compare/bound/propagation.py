@@ -1,0 +1,305 @@
+"""Predicts the error of values that have no counterpart, along one run's dataflow."""
+
+import math
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from trainprobe.analysis.compare.bound.ledger import Ledger
+from trainprobe.analysis.compare.differences import (
+    EQUAL,
+    Difference,
+    Excesses,
+    KnownValues,
+    Route,
+    joined,
+)
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.graph.dataflow import Element, Graph
+from trainprobe.analysis.graph.op_info import ForeachItem, OpInfo
+from trainprobe.numerics.operands import Computation, Operand
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
+from trainprobe.operators import Role, lookup
+from trainprobe.operators.allowance import Allowance, allowance
+from trainprobe.schema.dtypes import TF32_ROUNDOFF
+from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin
+
+# A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
+# Bounds on copies are twice the expectation, so this covers a single element with room.
+CAST = 0.75
+_FP32 = 2.0**-24
+# How much of a rule's worst case a prediction takes on. All of it would compound.
+_WORST_SHARE = 1 / (4 * SAFETY)
+
+# What to expect of a value that no recorded call computed, from its side, it and its reader.
+Expect = Callable[["Propagation", int, int], Difference]
+
+
+class Propagation:
+    def __init__(
+        self, graphs: tuple[Graph, Graph], side: int, expect: Expect, ledger: Ledger
+    ) -> None:
+        self.graph, self._other, self.side = graphs[side], graphs[1 - side], side
+        self.values, self._expect, self._ledger = KnownValues(self.graph), expect, ledger
+        self._known = self.values.differences
+        self._by_hash: dict[bytes, Difference] = {}  # only a recomputation looks here
+        self._recomputes = bool((self.graph.columns.flags & RECOMPUTED).any())
+
+    def get(self, value: int, call: int) -> Difference:
+        """`call` is the one that reads the value."""
+        known = self._known[value] or self.values.of(value)
+        if known is None:
+            known = self._known[value] = self._first_look(value, call)
+        return known
+
+    def settle(self, value: int, difference: Difference) -> None:
+        """Keeps a measurement. The first stands: a later pairing of the value is less sure."""
+        values = self.values
+        if not values.compared[value]:
+            values.compared[value], self._known[value] = True, difference
+            values.bases.pop(value, None)
+            if self._recomputes and difference is not EQUAL:
+                self._by_hash[self.graph.hashes[value]] = difference
+
+    def entering_error(self, value: int) -> float:
+        """The largest among the compared values that `value` was computed from."""
+        largest, seen, waiting = 0.0, {value}, [value]
+        while waiting:
+            current = waiting.pop()
+            known, parents = self.values.of(current), self.graph.parents(current)
+            if (self.values.compared[current] and current != value) or not parents:
+                largest = max(largest, known.actual if known else 0.0)
+            else:
+                waiting += [parent for parent in parents if parent not in seen]
+                seen.update(parents)
+        return largest
+
+    def forget_undone(self) -> None:
+        """Takes from all values the excesses that later code has made up for."""
+        for value, known in enumerate(self._known):
+            if known and known.excesses:
+                if all(each.undone and not each.effect for each in self._ledger.of(known.excesses)):
+                    self._known[value] = replace(known, actual=known.explained, excesses=())
+
+    @heuristic
+    def error_in_one_slice(self, value: int) -> float:
+        """How much larger a slice's relative error is, if all of its base's error lies in it."""
+        base, elements, known = self.values.base(value), self.graph.elements, self._known[value]
+        if elements[base].size == elements[value].size or (known and known.elementwise):
+            return 1.0
+        whole, part = self.graph.statistics(base), self.graph.statistics(value)
+        if not (whole and part and part[0] and elements[base].size):
+            return math.sqrt(elements[base].size / max(elements[value].size, 1))
+        return whole[0] * math.sqrt(max(elements[value].size / elements[base].size, 1.0)) / part[0]
+
+    def advance(self, index: int) -> None:
+        """Predicts the results of a call that is not compared."""
+        graph = self.graph
+        call, op = graph.calls[index], graph.ops[index]
+        for item in op.items:
+            for slot, name in item.outputs:
+                value = call.outputs[slot]
+                if self._known[value] is not None or graph.producers[value] != index:
+                    continue
+                if self.values.compared[value] or (op.is_copy and graph.is_garbage(value)):
+                    continue
+                if graph.is_garbage(value) and not graph.elements[value].is_float:
+                    self._known[value] = EQUAL  # a kernel's unused seed, which is no choice
+                elif op.is_copy and item.inputs:
+                    self._copy(index, call.inputs[item.inputs[0][0]], value)
+                else:
+                    self._known[value] = (
+                        self._other_run_has_this_value(index, item, value)
+                        or self._recomputed_value(index, value)
+                        or self._compute(index, item, value, name)
+                    )
+
+    @heuristic
+    def _other_run_has_this_value(
+        self, index: int, item: ForeachItem, value: int
+    ) -> Difference | None:
+        """Whatever came before has been undone, and only this call's rounding is left."""
+        graph, digest = self.graph, self.graph.hashes[value]
+        if not (any(digest) and digest in self._other.hash_set):
+            return None
+        for slot, _ in item.inputs:
+            self._ledger.undo((self._known[graph.calls[index].inputs[slot]] or EQUAL).excesses)
+        own = graph.elements[value].roundoff
+        return Difference(own, own, 0.0, Route.COMPUTED, elementwise=True, length=2)
+
+    @heuristic
+    def _recomputed_value(self, index: int, value: int) -> Difference | None:
+        """Checkpointing makes a value again that forward has measured."""
+        is_recomputed = self.graph.calls[index].flags & RECOMPUTED
+        return self._by_hash.get(self.graph.hashes[value]) if is_recomputed else None
+
+    def _copy(self, index: int, source: int, value: int) -> None:
+        graph = self.graph
+        known = self.get(source, index)
+        before, after = graph.elements[source], graph.elements[value]
+        if before.dtype != after.dtype and graph.hashes[source] != graph.hashes[value]:
+            if not after.is_float:
+                is_choice = known.actual > 0 and graph.from_data[source] > 0
+                known = replace(known, other_choice=known.other_choice or is_choice)
+            elif graph.is_widened and after.roundoff < before.roundoff:
+                won = CAST * before.roundoff  # it was made from the unrounded twin
+                known = replace(known, actual=known.actual + won, explained=known.explained + won)
+            elif after.roundoff > before.roundoff or after.spacing > before.spacing:
+                lost = CAST * after.roundoff + self._underflow(value, source)
+                known = replace(known, actual=known.actual + lost, explained=known.explained + lost)
+                if after.roundoff > known.coarsest:
+                    known = replace(known, coarsest=after.roundoff, coarsest_call=index)
+        self._known[value], self.values.bases[value] = known, self.values.base(source)
+
+    def _underflow(self, value: int, sized_like: int) -> float:
+        element, found = self.graph.elements[value], self.graph.statistics(sized_like)
+        lost = element.spacing * math.sqrt(element.size) / 2
+        return min(lost / found[0], 1.0) if found and found[0] else 0.0
+
+    def _compute(self, index: int, item: ForeachItem, value: int, name: str) -> Difference:
+        graph = self.graph
+        call, op, element = graph.calls[index], graph.ops[index], graph.elements[value]
+        sources = [call.inputs[slot] for slot, _ in item.inputs]
+        known = [self.get(source, index) for source in sources]
+        excesses: Excesses = ()
+        route, other_choice, start, length, coarsest = Route.COMPUTED, False, NONE, 0, (0.0, NONE)
+        for source, each in zip(sources, known, strict=True):
+            excesses, other_choice = (
+                joined(excesses, each.excesses),
+                other_choice or each.other_choice,
+            )
+            route, length = max(route, each.route), max(length, each.length + 1)
+            if each.coarsest > coarsest[0]:
+                coarsest = each.coarsest, each.coarsest_call
+            if start == NONE and graph.elements[source].size == element.size:
+                start = each.start if each.length else source
+        self._ledger.cross(excesses)
+        actual, explained, elementwise = 0.0, 0.0, False
+        if self.gradient_of_a_maximum(index):
+            actual = explained = float(element.is_float)
+        elif not element.is_float:
+            other_choice |= bool(graph.from_data[value]) and any(each.explained for each in known)
+        else:
+            if element.roundoff > coarsest[0]:
+                coarsest = element.roundoff, index
+            elementwise = bool(op.signature.traits & POINTWISE or len(op.items) > 1 or not known)
+            elementwise = elementwise and all(k.elementwise or not k.explained for k in known)
+            errors = [each.explained for each in known]
+            actual = explained = self._predict(index, item, value, name, errors, elementwise)
+            if excesses:
+                actual = self._predict(index, item, value, name, [each.actual for each in known])
+            if op.signature.traits & COLLECTIVE:
+                route = Route.OPAQUE
+        return Difference(
+            actual, explained, 0.0, route, excesses, other_choice, False, elementwise, start,
+            length, *coarsest,
+        )  # fmt: skip
+
+    @heuristic
+    def gradient_of_a_maximum(self, index: int) -> bool:
+        """A tie that rounding breaks another way moves this gradient, and no other. Where the
+        maximum only keeps a softmax in range, that gradient is next to nothing."""
+        forward, ops = self.graph.calls[index].forward, self.graph.ops
+        is_own = ops[index].name != "add"  # autograd adds gradients up under any node
+        return forward != NONE and is_own and Role.EXTREMUM in ops[forward].roles
+
+    def _predict(
+        self,
+        index: int,
+        item: ForeachItem,
+        value: int,
+        name: str,
+        errors: list[float],
+        elementwise: bool = False,
+    ) -> float:
+        graph = self.graph
+        call, op = graph.calls[index], graph.ops[index]
+        inputs, elements = [], [graph.elements[value]]
+        for (slot, argument), error in zip(item.inputs, errors, strict=True):
+            source = call.inputs[slot]
+            if graph.elements[source].is_float and graph.elements[source].size:
+                error += graph.is_widened * CAST * graph.elements[source].roundoff
+                inputs.append(operand(graph, source, argument, error))
+                elements.append(graph.elements[source])
+        roundoff, wide = roundoffs(graph, op, elements)
+        out, known = operand(graph, value, name), [x for x in inputs if x is not None]
+        if out is not None and not out.norm and graph.elements[value].spacing > _FP32**2:
+            return 1.0 if any(x.norm for x in known) else 0.0  # all may have underflowed
+        if out is None or not out.norm or len(known) < len(inputs):
+            return min(math.hypot(*errors, roundoff), 1.0)
+        if max(errors, default=0.0) > LINEAR_LIMIT and op.name not in ("add", "cat"):
+            return 1.0
+        siblings = results_of(graph, index, item, {value: out})
+        computation = Computation(op.name, item.arguments, known, out, siblings, roundoff, wide)
+        found = allowance(computation, op.standard)
+        predicted = found.typical if elementwise else _prediction(found)
+        return min(predicted / out.norm + self._underflow(value, value), 1.0)
+
+    def _first_look(self, value: int, call: int) -> Difference:
+        graph, bases = self.graph, self.values.bases
+        record = graph.values[value]
+        if graph.producers[value] != NONE and not graph.is_garbage(value):
+            return Difference(0.0, 0.0, 0.0, Route.UNKNOWN)  # the two runs' orders differ
+        sources = record.sources
+        if record.origin == Origin.REREAD and len(sources) > 1:
+            return _assembled([self.get(source, call) for source in sources])
+        is_unchanged = record.origin == Origin.REFRESHED and bool(sources)
+        is_unchanged = is_unchanged and graph.hashes[sources[0]] == graph.hashes[value]
+        if is_unchanged or (record.origin == Origin.REREAD and sources):
+            known = self.get(sources[0], call)
+            bases[value] = self.values.base(sources[0])
+            return known
+        return self._expect(self, value, call)
+
+
+def operand(
+    graph: Graph, value: int, name: str, error: float = 0.0, norm: float = 0.0
+) -> Operand | None:
+    """`error` is relative, to `norm` if that is given."""
+    element, found = graph.elements[value], graph.statistics(value)
+    if found is None:
+        return None
+    norm = max(norm, found[0])
+    return Operand(name, element.shape, element.size, norm, found[1], found[2], error * norm)
+
+
+def results_of(
+    graph: Graph, index: int, item: ForeachItem, given: dict[int, Operand]
+) -> list[Operand]:
+    outputs = graph.calls[index].outputs
+    found = (given.get(outputs[s]) or operand(graph, outputs[s], name) for s, name in item.outputs)
+    return [each or Operand("", (), 0, 0.0, 0.0, 0.0) for each in found]
+
+
+def roundoffs(graph: Graph, op: OpInfo, elements: list[Element]) -> tuple[float, float]:
+    """Of the coarsest dtype among `elements`, and of the dtype that kernels accumulate in."""
+    roundoff, end = max([element.roundoff for element in elements]), graph.step.end
+    if end and end.reduced_precision and roundoff == _FP32:
+        is_convolution = Role.CONVOLUTION in lookup(op.name.removesuffix("_backward")).roles
+        family = "conv" if is_convolution else ""
+        if op.roles & (Role.MATRIX_PRODUCT | Role.ATTENTION) or "rnn" in op.name:
+            family = "matmul"
+        if f"{elements[0].device}.{family}" in end.reduced_precision:
+            return (2.0**-8 if elements[0].device == "cpu" else TF32_ROUNDOFF), _FP32
+    return roundoff, min(roundoff, _FP32)
+
+
+def _assembled(parts: list[Difference]) -> Difference:
+    """Of memory that several calls have written."""
+    excesses: Excesses = ()
+    for each in parts:
+        excesses = joined(excesses, each.excesses)
+    return Difference(
+        max(each.actual for each in parts),
+        max(each.explained for each in parts),
+        0.0,
+        max(Route.COMPUTED, *(each.route for each in parts)),
+        excesses,
+        any(each.other_choice for each in parts),
+    )
+
+
+def _prediction(found: Allowance) -> float:
+    if found.bound == math.inf:
+        return math.inf
+    return max(found.typical, (found.bound - SAFETY * found.typical) * _WORST_SHARE)

@@ -1,0 +1,69 @@
+"""What detectors return, and the register of them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from trainprobe.analysis.compare.bound.trace import Site, Trace
+from trainprobe.analysis.compare.differences import Excesses, Pair
+from trainprobe.analysis.compare.evidence import Evidence
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import NONE, Phase
+
+
+class Needs(Enum):
+    """What `attribute` asks of a candidate before it is a cause."""
+
+    NOTHING = "it is a fault in itself"
+    AN_EFFECT = "its excess must have had an effect"
+    A_LATER_DIFFERENCE = "it is exact, so any difference after it will do"
+    NO_OTHER_CAUSE = "it shows that something is wrong, which any other cause explains better"
+    OTHER_GRADIENTS = "it matters only if backward differs, or could not show that"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    needs: Needs
+    calls: Pair
+    cause: Cause | None = None  # None: to be told from the values
+    reason: str = ""
+    site: Site = Site.FACT
+    values: Pair = (NONE, NONE)
+    blamed: int = NONE  # the suspect's call, where that is not `calls[1]`
+    phase: Phase | None = None  # where that is not the call's
+    inherited: float | None = None
+    measured: float | None = None
+    limit: float | None = None
+    excess: int = NONE  # its index in the trace
+    behind: Excesses = ()  # those that its inputs carried
+    detector: str = ""
+
+
+Detector = Callable[[Trace], Iterable[Candidate]]
+DETECTORS: list[tuple[Detector, Callable[[Evidence], bool]]] = []
+
+
+def detector(when: Callable[[Evidence], bool] = lambda _: True) -> Callable[[Detector], Detector]:
+    """Registers a detector, for the kinds of evidence that it can work with."""
+
+    def register(function: Detector) -> Detector:
+        DETECTORS.append((heuristic(function), when))
+        return function
+
+    return register
+
+
+def other_code(evidence: Evidence) -> bool:
+    return not evidence.same_code
+
+
+def other_code_with_sketches(evidence: Evidence) -> bool:
+    return not (evidence.same_code or evidence.only_statistics)
+
+
+def run_detectors(trace: Trace) -> Iterator[Candidate]:
+    for function, when in DETECTORS:
+        if when(trace.pair.evidence):
+            for found in function(trace) or ():
+                yield replace(found, detector=function.__name__)

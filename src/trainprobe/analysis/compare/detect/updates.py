@@ -1,0 +1,210 @@
+"""Detects an update that differs, where the optimizers' operators are not there to show it."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trainprobe.analysis.compare.bound.trace import Site, Trace
+from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, detector, other_code
+from trainprobe.analysis.compare.differences import Difference, Pair
+from trainprobe.analysis.compare.measure.gradient_noise import ALL_NOISE, below_neighbours
+from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.arguments import changed_groups, changed_settings
+from trainprobe.analysis.graph.completeness import counted
+from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.numerics.rounding import SAFETY
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import NONE, Phase
+
+# Adam makes whole steps of the noise in a few weights, so among this many the median decides.
+_FEWEST_WEIGHTS = 4
+# Under Adam, rounding turns the updates of a few percent of the elements round.
+_OF_THE_UPDATE = 0.3
+_STANDS_OUT = 8.0  # times what rounding or the other weights explain
+
+
+class Listed(NamedTuple):
+    """A weight or a gradient in both runs."""
+
+    calls: Pair
+    values: Pair
+    difference: Difference
+
+
+def _listed(trace: Trace, calls: list[int]) -> Iterator[Listed]:
+    reference, suspect = trace.graphs
+    for pair in trace.pairing.paired(calls):
+        a, b = reference.calls[pair[0]].inputs[0], suspect.calls[pair[1]].inputs[0]
+        if (known := trace.values[1].of(b)) and reference.hashes[a] and suspect.hashes[b]:
+            yield Listed(pair, (a, b), known)
+
+
+@detector(other_code)
+def other_optimizer_setting(trace: Trace) -> Iterator[Candidate]:
+    """A learning rate or a beta differs, or one run uses Adam and the other does not."""
+    reference, suspect = trace.graphs
+    for calls in (
+        [] if trace.pair.updates_differ else trace.pairing.paired(suspect.by_kind[kinds.OPTIMIZER])
+    ):
+        settings = (
+            reference.ops[calls[0]].signature.arguments,
+            suspect.ops[calls[1]].signature.arguments,
+        )
+        is_port = trace.pair.evidence.is_port
+        changes = changed_groups(*settings) if is_port else changed_settings(*settings, False)
+        decays = any(v for name, v in settings[1].items() if name.endswith(".weight_decay"))
+        reasons = [
+            change.describe()
+            for change in changes
+            if change.gap > FLOOR and (decays or "decoupled" not in change.name)
+        ]
+        if len({any(".betas" in name for name in each) for each in settings}) == 2:
+            reasons = [f"the reference uses {reference.ops[calls[0]].name}"]
+        if reasons:
+            yield Candidate(Needs.A_LATER_DIFFERENCE, calls, Cause.SETTING, reasons[0])
+
+
+@detector(other_code)
+def other_number_of_updates(trace: Trace) -> Iterator[Candidate]:
+    """An optimizer steps twice where the other run's steps once."""
+    suspect, pairing = trace.graphs[1], trace.pairing
+    if pairing.unequal_updates and not any(pairing.extra_model_calls):
+        theirs, ours = pairing.unequal_updates
+        here, there = counted(len(ours), "time"), counted(len(theirs), "time")
+        reason = (
+            f"{suspect.qualified_name(ours[0])} is updated {here} here and {there} in the reference"
+        )
+        last = (suspect.by_kind[kinds.OPTIMIZER] or ours)[-1]
+        yield Candidate(Needs.NOTHING, (NONE, last), Cause.CODE, reason)
+
+
+@detector(
+    lambda evidence: evidence.is_port or (evidence.sees_operators and not evidence.only_statistics)
+)
+def other_update_formula(trace: Trace) -> Iterator[Candidate]:
+    """Equal settings do not make equal formulas: the weights must end where the gradients lead."""
+    (reference, suspect), pair = trace.graphs, trace.pair
+    steps = trace.pairing.paired(suspect.by_kind[kinds.OPTIMIZER])
+    are_paired = reference.has_update_operators and suspect.has_update_operators
+    if not steps or (are_paired and not pair.evidence.is_port) or trace.drift.updates_differ:
+        return
+    ops = [op for theirs, ours in steps for op in (suspect.ops[ours], reference.ops[theirs])]
+    settings = [each for op in ops for each in op.signature.arguments.items()]
+    is_adaptive = any(".eps" in name or ".betas" in name for name, _ in settings)
+    found = sorted(_new_weights(trace))
+    if len(found) < (_FEWEST_WEIGHTS if is_adaptive else 1):
+        return
+    excess, share, call = found[(len(found) - 1) // 2 if is_adaptive else -1]
+    if excess > 1:
+        calls = next((each for each in reversed(steps) if each[1] < call), steps[0])
+        formulas = dict.fromkeys(text for name, text in settings if name.endswith(".formula"))
+        why = "; ".join(formulas) or "the formula, the schedule or a weight's group differs"
+        reason = (
+            f"from gradients that agree, the update of {suspect.qualified_name(call)} is "
+            f"{share:.1%} off that of the reference's {reference.ops[calls[0]].name}: {why}"
+        )
+        yield Candidate(Needs.NO_OTHER_CAUSE, calls, Cause.SETTING, reason)
+
+
+def _new_weights(trace: Trace) -> Iterator[tuple[float, float, int]]:
+    """Of each: its error over what is allowed, its error over how far it has moved, its call."""
+    graphs, suspect = trace.graphs, trace.graphs[1]
+    looks: dict[tuple[int, str], dict[Phase, Listed]] = defaultdict(dict)
+    for each in _listed(
+        trace, [*suspect.by_kind[kinds.PARAMETER], *suspect.by_kind[kinds.GRADIENT]]
+    ):
+        if not each.difference.nonfinite:
+            call = suspect.calls[each.calls[1]]
+            looks[call.module, suspect.ops[each.calls[1]].name][call.phase] = each
+    wanted = phases.PARAMETER, phases.BACKWARD, phases.OPTIMIZER
+    for seen in looks.values():
+        if seen.keys() >= set(wanted):
+            start, gradient, end = (seen[phase] for phase in wanted)
+            sides = list(zip(graphs, start.values, end.values, strict=True))
+            moved = max(relative_distance(g.fingerprint(a), g.fingerprint(b)) for g, a, b in sides)
+            stored = max(graph.elements[value].roundoff for graph, value, _ in sides)
+            # A share e of a gradient's elements may change sign, which turns sqrt(e) of an update.
+            turned = math.sqrt(gradient.difference.actual + max(trace.pair.roundoff, FLOOR))
+            allowed = SAFETY * (start.difference.actual + turned * moved + stored) + FLOOR
+            if moved:
+                yield end.difference.actual / allowed, end.difference.actual / moved, end.calls[1]
+
+
+def first_weights(trace: Trace) -> dict[str, Fingerprint]:
+    """The reference's weights as they were when each was first seen."""
+    reference, weights = trace.graphs[0], _listed(trace, trace.graphs[1].weights)
+    now = {
+        reference.qualified_name(w.calls[0]): reference.fingerprint(w.values[0]) for w in weights
+    }
+    return now | dict(trace.pair.history.first_weights)
+
+
+@detector(lambda evidence: evidence.only_statistics)
+def other_optimizer_in_a_dump(trace: Trace) -> Iterator[Candidate]:
+    """A dump shows no optimizer. Most weights must be closer together than they have moved."""
+    (reference, suspect), pair, shares = trace.graphs, trace.pair, []
+    if pair.after_unseen_steps or trace.drift.updates_differ:
+        return
+    for calls, values, known in _listed(trace, suspect.weights):
+        now = reference.fingerprint(values[0])
+        first = pair.history.first_weights.get(reference.qualified_name(calls[0]), now)
+        if first.hash != now.hash:
+            allowed = (
+                _OF_THE_UPDATE * relative_distance(first, now) + SAFETY * pair.roundoff + FLOOR
+            )
+            shares.append((known.actual / allowed, known.actual, calls))
+    if len(shares) >= _FEWEST_WEIGHTS:
+        share, error, calls = sorted(shares)[len(shares) // 2]
+        if share > 1:
+            reason = (
+                "most weights differ by much of what they have moved, although the gradients "
+                "agreed: the optimizer, which a dump does not show, differs"
+            )
+            yield Candidate(Needs.NO_OTHER_CAUSE, calls, Cause.SETTING, reason, measured=error)
+
+
+@detector(lambda evidence: not evidence.only_statistics)
+def weight_far_off_after_unseen_steps(trace: Trace) -> Iterator[Candidate]:
+    """Weights that drifted in steps that were not recorded can only be judged by each other."""
+    suspect = trace.graphs[1]
+    weights = list(_listed(trace, suspect.weights)) if trace.pair.after_unseen_steps else []
+    if not weights:
+        return
+
+    def element_error(each: Listed) -> float:
+        size = suspect.elements[each.values[1]].size or 1
+        return each.difference.actual * each.difference.norm / math.sqrt(size)
+
+    # Adam makes whole steps of a gradient that is all noise.
+    noisy = {
+        suspect.qualified_name(call)
+        for call in suspect.by_kind[kinds.GRADIENT]
+        if below_neighbours(suspect, suspect.calls[call].inputs[0], call) > ALL_NOISE
+    }
+    steady = [each for each in weights if suspect.qualified_name(each.calls[1]) not in noisy]
+    usual = sorted(map(element_error, weights))[(len(weights) - 1) * 3 // 4]
+    worst, limit = max(steady or weights, key=element_error), _drift_by_rounding(trace)
+    error = worst.difference.actual
+    if error > limit and element_error(worst) > _STANDS_OUT * SAFETY * usual:
+        yield Candidate(
+            Needs.NOTHING,
+            worst.calls,
+            site=Site.ROUTE,
+            values=worst.values,
+            measured=error,
+            limit=limit,
+        )
+
+
+def drift_in_unseen_steps(trace: Trace) -> float:
+    """How far apart the weights typically are after unseen steps, if that is beyond rounding."""
+    weights = _listed(trace, trace.graphs[1].weights) if trace.pair.after_unseen_steps else ()
+    typical = statistics.median([each.difference.actual for each in weights] or [0.0])
+    return typical if typical > _STANDS_OUT * _drift_by_rounding(trace) else 0.0
+
+
+def _drift_by_rounding(trace: Trace) -> float:
+    return SAFETY * trace.pair.roundoff * math.sqrt(1 + trace.graphs[1].step.number) + FLOOR

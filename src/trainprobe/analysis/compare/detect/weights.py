@@ -1,0 +1,124 @@
+"""Detects weights that are frozen, tied, missing or fused in one run."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trainprobe.analysis.compare.bound.totals import identity
+from trainprobe.analysis.compare.bound.trace import Totals, Trace
+from trainprobe.analysis.compare.detect.candidates import (
+    Candidate,
+    Needs,
+    detector,
+    other_code,
+    other_code_with_sketches,
+)
+from trainprobe.analysis.compare.differences import Pair
+from trainprobe.analysis.graph import kinds, phases
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
+from trainprobe.schema.findings import Cause
+
+_HERE, _THERE = "here", "in the reference"
+
+
+def _trained_weights(trace: Trace) -> Iterator[tuple[Pair, list[bool]]]:
+    """Paired weights, and whether each run trains them. That matters only after a backward pass."""
+    graphs = trace.graphs
+    if any(graph.by_kind[kinds.GRADIENT] for graph in graphs):
+        for calls in trace.pairing.paired(graphs[1].weights):
+            ops = graphs[0].ops[calls[0]], graphs[1].ops[calls[1]]
+            yield calls, [bool(op.signature.requires_grad) for op in ops]
+
+
+@detector(other_code)
+def frozen_weight(trace: Trace) -> Iterator[Candidate]:
+    """One run trains a weight that the other has frozen."""
+    says_so = all(graph.says_what_learns for graph in trace.graphs)
+    for calls, trained in _trained_weights(trace) if says_so else ():
+        if trained[0] != trained[1]:
+            frozen, other = (_HERE, _THERE) if trained[0] else (_THERE, _HERE)
+            name = trace.graphs[1].qualified_name(calls[1])
+            reason = f"{name} is frozen {frozen} and trained {other}"
+            yield Candidate(Needs.NOTHING, calls, Cause.REQUIRES_GRAD, reason)
+
+
+@detector(other_code_with_sketches)
+def tied_weight(trace: Trace) -> Iterator[Candidate]:
+    """Two weights are one tensor in one run, and equal copies in the other."""
+    suspect = trace.graphs[1]
+    first_names: tuple[dict[int, int], dict[int, int]] = ({}, {})
+    for calls, trained in _trained_weights(trace):
+        firsts = [
+            names.setdefault(identity(graph, graph.calls[call].inputs[0]), calls[1])
+            for names, graph, call in zip(first_names, trace.graphs, calls, strict=True)
+        ]
+        if firsts[0] != firsts[1] and any(trained):
+            tied, other = (_HERE, _THERE) if firsts[1] != calls[1] else (_THERE, _HERE)
+            names = suspect.qualified_name(calls[1]), suspect.qualified_name(min(firsts))
+            reason = f"{names[0]} is tied to {names[1]} {tied}, but not {other}"
+            yield Candidate(Needs.NOTHING, calls, Cause.ALIASING, reason)
+
+
+@detector()
+def missing_weight(trace: Trace) -> Iterator[Candidate]:
+    """Under some module, one run has more elements of weights or gradients than the other."""
+    for kind, listings, calls, sizes in trace.totals:
+        more = int(sizes[1] > sizes[0])
+        if sizes[0] == sizes[1]:
+            continue
+        name, where = trace.graphs[more].qualified_name(listings[more][0]), (_THERE, _HERE)[more]
+        if kind == kinds.PARAMETER:
+            reason = f"the weight {name} exists only {where}"
+            yield Candidate(Needs.NOTHING, calls, Cause.WEIGHTS, reason, phase=phases.PARAMETER)
+        elif not trace.control_flow_may_differ(calls[1]):
+            reason = f"{name} is trained only {where}: elsewhere it is unused, or in no optimizer"
+            yield Candidate(Needs.NOTHING, calls, Cause.CODE, reason, phase=phases.BACKWARD)
+
+
+class FusedWeights(NamedTuple):
+    totals: Totals
+    error: float  # of the norm
+    norms: list[float]
+    ranges: list[tuple[float, float]]
+
+
+def fused_weights(trace: Trace) -> Iterator[FusedWeights]:
+    """The weights and gradients that can be compared by their totals."""
+    for totals in trace.totals:
+        sides = zip(trace.graphs, totals.listings, strict=True)
+        values = [(graph, [graph.calls[call].inputs[0] for call in own]) for graph, own in sides]
+        has_values = all(own and all(graph.hashes[v] for v in own) for graph, own in values)
+        if totals.sizes[0] == totals.sizes[1] and has_values:
+            prints = [list(map(graph.fingerprint, own)) for graph, own in values]
+            norms = [math.hypot(*(each.norm for each in own)) for own in prints]
+            ranges = [(min(x.minimum for x in p), max(x.maximum for x in p)) for p in prints]
+            yield FusedWeights(totals, abs(norms[0] - norms[1]) / (max(norms) or 1), norms, ranges)
+
+
+@detector()
+def other_fused_weights(trace: Trace) -> Iterator[Candidate]:
+    """A fused weight has the norm and range of its parts. A norm alone would miss a sign."""
+    pair = trace.pair
+    for totals, error, norms, ranges in () if pair.after_unseen_steps else fused_weights(trace):
+        is_weight = totals.kind == kinds.PARAMETER
+        drift = 0.0 if is_weight and pair.history.last_number < 0 else trace.drift.gradient_error
+        limit = SAFETY * (pair.roundoff + drift) + FLOOR
+        peak = max(abs(end) for own in ranges for end in own) or 1.0
+        if error > min(limit, LINEAR_LIMIT):
+            ours, theirs = f"have the norm {norms[1]:.6g}", f"{norms[0]:.6g}"
+        elif max(abs(a - b) for a, b in zip(*ranges, strict=True)) > SAFETY * limit * peak:
+            theirs, ours = (f"range from {low:.6g} to {high:.6g}" for low, high in ranges)
+        else:
+            continue
+        what, name = (
+            "values" if is_weight else "gradients",
+            trace.graphs[1].qualified_name(totals.calls[1]),
+        )
+        reason = (
+            f"the {what} of {name} {ours}, and those of the reference's separate weights {theirs}"
+        )
+        if is_weight:
+            yield Candidate(Needs.NOTHING, totals.calls, Cause.WEIGHTS, reason)
+        else:
+            yield Candidate(Needs.NO_OTHER_CAUSE, totals.calls, Cause.CODE, reason)

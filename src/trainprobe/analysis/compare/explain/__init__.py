@@ -1,0 +1,1 @@
+"""Stage 6: one report, which the verdict, the tables and the viewer read."""

@@ -1,0 +1,110 @@
+"""What one step's comparison could not check."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from trainprobe.analysis.compare.attribute import Decision, Status
+from trainprobe.analysis.compare.bound.trace import Trace
+from trainprobe.analysis.compare.detect.updates import drift_in_unseen_steps
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.completeness import counted
+from trainprobe.analysis.graph.culprits import call_name, source_line
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.schema.records import NONE
+
+_RUNS = "reference", "suspect"
+
+
+class Unpaired(NamedTuple):
+    """The calls without a counterpart."""
+
+    calls: int  # in the suspect
+    covered: int  # of those, the operators whose results lead to a compared value
+    loose: tuple[frozenset[int], ...]  # by side: the operators whose results do not
+
+
+def unpaired_calls(trace: Trace) -> Unpaired:
+    lone: list[list[int]] = [[], []]
+    loose = [frozenset[int](), frozenset[int]()]
+    for side, graph in enumerate(() if trace.pair.evidence.same_code else trace.graphs):
+        partner = trace.pairing.partners[side]
+        lone[side] = [index for index in graph.counted_calls if partner[index] == NONE]
+        if lone[side] and graph.counted_kind == kinds.OPERATOR:
+            reached = graph.ancestor_marks(bytearray(trace.values[side].compared))
+            loose[side] = frozenset(
+                i for i in lone[side] if not any(reached[each] for each in graph.calls[i].outputs)
+            )
+    are_operators = trace.graphs[1].counted_kind == kinds.OPERATOR
+    return Unpaired(len(lone[1]), (len(lone[1]) - len(loose[1])) * are_operators, tuple(loose))
+
+
+def find_gaps(
+    trace: Trace, decisions: Sequence[Decision], unpaired: Unpaired, of_results: Sequence[str]
+) -> list[str]:
+    suspect, evidence = trace.graphs[1], trace.pair.evidence
+    step = f"in step {suspect.step.number}"
+    first = [f"{step}, {each.reason}" for each in decisions if each.status == Status.UNDECIDED][:1]
+    if drift := drift_in_unseen_steps(trace):
+        first.append(
+            f"the weights are {drift:.1e} apart when step {suspect.step.number} begins, so the "
+            "runs diverged in steps that were not compared. Record those steps"
+        )
+    if evidence.overlap.lopsided:  # all others would follow from it
+        return [*first, evidence.overlap.lopsided]
+    gaps = [note.text for note in suspect.step.notes if note.topic == "unpaired"]
+    gaps += [*trace.gaps, *_only_in(trace, 0), *_only_in(trace, 1)]
+    is_evaluation = not suspect.has_backward or (evidence.is_port and _stale_gradients(suspect))
+    if is_evaluation and all(map(_ends_in_its_own_code, trace.graphs, unpaired.loose)):
+        gaps.append("the runs end in different code. Keep its results with run.save()")
+    gaps += of_results
+    if not (trace.has_compared_edges or any(trace.values[1].compared)):
+        gaps.append("there are no values that both runs recorded")
+    return [*first, *(f"{step}, {gap}" for gap in gaps), *trace.distances.saved.problems]
+
+
+def notes_on_unpaired(trace: Trace, unpaired: Unpaired) -> Iterator[str]:
+    for name, graph, loose in zip(_RUNS, trace.graphs, unpaired.loose, strict=True):
+        for index in _with_results(graph, loose)[:1]:
+            yield (
+                f"only the {name} has calls whose results lead to nothing compared, "
+                f"such as {call_name(graph, index)}{source_line(graph, index)}"
+            )
+
+
+def _with_results(graph: Graph, calls: frozenset[int]) -> list[int]:
+    return sorted(i for i in calls if graph.calls[i].outputs and not graph.calls[i].flags)
+
+
+def _ends_in_its_own_code(graph: Graph, loose: frozenset[int]) -> bool:
+    outside = (graph.calls[i] for i in _with_results(graph, loose) if graph.calls[i].module == NONE)
+    return any(graph.from_model[value] for call in outside for value in call.outputs)
+
+
+def _only_in(trace: Trace, side: int) -> Iterator[str]:
+    graph, other, name = trace.graphs[side], trace.graphs[1 - side], _RUNS[side]
+    is_port, partner = trace.pair.evidence.is_port, trace.pairing.partners[side]
+    if extra := trace.pairing.extra_model_calls[side]:
+        by_hand = graph.updates_by_hand or (is_port and not graph.by_kind[kinds.OPTIMIZER])
+        hint = ". If it updates weights by hand, call run.step()" * by_hand
+        yield f"the {name} has {counted(extra, 'more model call')}{hint}"
+    if graph.has_backward and not other.has_backward and not (is_port and _stale_gradients(graph)):
+        yield f"only the {name} has a backward pass"
+    elif graph.by_kind[kinds.OPTIMIZER] and not (
+        other.by_kind[kinds.OPTIMIZER] or other.updates_by_hand
+    ):
+        yield f"only the {name} has an optimizer step"
+    elif other.is_compiled and graph.by_kind[kinds.GRADIENT] and not other.by_kind[kinds.GRADIENT]:
+        yield f"only the {name} has gradients. Call the optimizer outside the compiled code"
+    if saved := [index for index in graph.by_kind[kinds.SAVED] if partner[index] == NONE]:
+        yield f"{graph.ops[saved[0]].name!r} was saved only in the {name}"
+
+
+@heuristic
+def _stale_gradients(graph: Graph) -> bool:
+    """PyTorch's weights keep their last gradients through an evaluation, and MindSpore's none."""
+    backward = (i for i, call in enumerate(graph.calls) if call.phase == phases.BACKWARD)
+    if graph.by_kind[kinds.OPTIMIZER] or graph.step.number == 0:
+        return False
+    tracked = (graph.ops[i].signature.requires_grad for i in graph.by_kind[kinds.EXIT])
+    return not any(tracked) and all(graph.ops[i].kind == kinds.GRADIENT for i in backward)

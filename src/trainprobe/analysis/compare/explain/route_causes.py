@@ -1,0 +1,285 @@
+"""Explains a difference that arose between two compared values, and not in a paired call."""
+
+import math
+
+from trainprobe.analysis.compare.bound.trace import Trace
+from trainprobe.analysis.compare.detect.candidates import Candidate
+from trainprobe.analysis.compare.differences import KnownValues
+from trainprobe.analysis.compare.explain.patterns import pattern_of
+from trainprobe.analysis.compare.explain.routes import calls_behind, computing_calls, reorders
+from trainprobe.analysis.graph.arguments import changed_settings, module_changes
+from trainprobe.analysis.graph.culprits import call_name
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import NONE, RANDOM, VIEW, Kind, Origin, Phase
+
+Placed = tuple[int, Cause, str]  # the suspect's call, the kind of cause, the reason
+
+
+class RouteExplainer:
+    """Besides its finding, it leaves details, a phase and the reference's call to show."""
+
+    def __init__(self, trace: Trace, candidate: Candidate) -> None:
+        self._trace, self._candidate = trace, candidate
+        self._reference, self._suspect = trace.graphs
+        self.details: list[str] = []
+        self.reference_call, self.phase = candidate.calls[0], candidate.phase
+
+    def finding(self) -> Placed:
+        candidate, trace = self._candidate, self._trace
+        cause, pattern = pattern_of(self._trace, self._candidate)
+        theirs = calls_behind(trace, 0, candidate.values[0])
+        ours = calls_behind(trace, 1, candidate.values[1])
+        if (
+            trace.pair.evidence.is_port
+        ):  # unpaired calls whose result has agreed with another value are sound
+            theirs = [] if _has_agreed(trace.values[0], candidate.values[0]) else theirs
+            ours = [] if _has_agreed(trace.values[1], candidate.values[1]) else ours
+        extra, missing = (
+            computing_calls(self._suspect, ours),
+            computing_calls(self._reference, theirs),
+        )
+        if trace.pair.evidence.is_port and (found := self._between_modules(ours, cause)):
+            return found
+        if missing:
+            self.reference_call = missing[0]
+        if found := self._uncleared_gradient(extra, missing):
+            return found
+        if pattern and (extra or missing):
+            self.details.append(pattern)
+        if drawn := [call for call in extra if draws(self._suspect, call)]:
+            also = any(draws(self._reference, call) for call in missing)
+            redrawn = self._suspect.calls[drawn[0]].flags
+            if also or redrawn:
+                than = "in the forward pass" if redrawn else "in the reference"
+                return drawn[0], Cause.RANDOM, f"draws other random numbers than {than}"
+        if extra:
+            return self._other_code(extra, missing, cause)
+        if missing:
+            reason = f"the reference also runs {_listed(self._reference, missing)}"
+            return self._where_missing(missing[0]), cause or Cause.CODE, reason
+        if self._have_one_base() and (view := self._other_view(ours, theirs)):
+            return view
+        return self._other_source(cause, pattern)
+
+    def _uncleared_gradient(self, extra: list[int], missing: list[int]) -> Placed | None:
+        if not missing and extra and _adds_to_old_gradient(self._suspect, extra[0]):
+            reason = "adds to an earlier step's gradient, which the reference has cleared"
+            return extra[0], Cause.ACCUMULATION, reason
+        if not extra and missing and _adds_to_old_gradient(self._reference, missing[0]):
+            reason = "starts anew, where the reference adds to an earlier step's gradient"
+            return self._candidate.calls[1], Cause.ACCUMULATION, reason
+        return None
+
+    def _between_modules(self, route: list[int], cause: Cause | None) -> Placed | None:
+        """In a port, unpaired calls of several modules lie on a route, and any may be at fault."""
+        suspect = self._suspect
+        modules, pattern = suspect.step.tables.modules, pattern_of(self._trace, self._candidate)[1]
+
+        def lineage(module: int) -> list[int]:
+            return [] if module == NONE else [*lineage(modules[module].parent), module]
+
+        backward = [
+            call
+            for call in route
+            if suspect.calls[call].phase == Phase.BACKWARD and not suspect.ops[call].is_copy
+        ]
+        lines = [lineage(suspect.calls[call].module) for call in backward]
+        if len(set(map(tuple, lines))) < 2 or not all(lines):
+            return None
+        common = [each[0] for each in zip(*lines, strict=False) if len(set(each)) == 1][-1]
+        own = [call for call in backward if suspect.calls[call].module == common]
+        forward = (c for c in suspect.by_kind[Kind.EXIT] if suspect.calls[c].module == common)
+        self.details += [pattern] * bool(pattern)
+        self.phase = Phase.BACKWARD
+        reason = "its gradient comes to differ in backward calls that have no counterparts"
+        return (own or [next(forward, self._candidate.calls[1])])[0], cause or Cause.CODE, reason
+
+    def _have_one_base(self) -> bool:
+        """Whether the two values are views of tensors that agree."""
+        (reference, suspect), (a, b) = self._trace.graphs, self._candidate.values
+        key = reference.hashes[reference.original(a)], suspect.hashes[suspect.original(b)]
+        known = self._trace.differences.get(key)
+        return key[0] == key[1] or not all(key) or (known is not None and not known.excesses)
+
+    def _other_code(self, extra: list[int], missing: list[int], cause: Cause | None) -> Placed:
+        suspect = self._suspect
+        reason = f"runs {_listed(suspect, extra)}, which the reference does not"
+        if missing:
+            reason = (
+                f"runs {_listed(suspect, extra)} "
+                f"where the reference runs {_listed(self._reference, missing)}"
+            )
+        names = [
+            {g.ops[c].signature.name for c in own}
+            for g, own in zip(self._trace.graphs, (missing, extra), strict=True)
+        ]
+        if names[0] == names[1]:
+            for theirs, ours in (
+                zip(missing, extra, strict=False) if self._trace.pair.evidence.is_port else ()
+            ):
+                if self._reference.ops[theirs].name == suspect.ops[ours].name:
+                    if scalars := self._other_scalars(theirs, ours):
+                        return ours, Cause.SETTING, "; ".join(scalars[:3])
+            a, b = self._reference.ops[missing[0]].signature, suspect.ops[extra[0]].signature
+            changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
+            changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
+            changes += [f"only the reference passes {n}" for n in a.inputs if n not in b.inputs]
+            if changes:
+                return extra[0], Cause.SETTING, "; ".join(changes[:3])
+            reason = "runs on tensors of other shapes than in the reference"
+        return extra[0], cause or Cause.CODE, reason
+
+    def _other_scalars(self, *calls: int) -> list[str]:
+        """MindSpore wraps a scalar operand in a tensor."""
+        arguments = []
+        for graph, call in zip(self._trace.graphs, calls, strict=True):
+            signature = graph.ops[call].signature
+            arguments.append(dict(signature.arguments))
+            for name, value in zip(signature.inputs, graph.calls[call].inputs, strict=True):
+                is_constant = graph.hashes[value] and not graph.from_model[value]
+                if is_constant and graph.elements[value].size == 1:
+                    arguments[-1][name] = float(f"{graph.fingerprint(value).mean:.7g}")
+        changes = changed_settings(arguments[0], arguments[1], False)
+        return [c.describe() for c in changes if c.gap > FLOOR]
+
+    def _where_missing(self, absent: int) -> int:
+        """The suspect's call nearest to where the reference has one more."""
+        homes, candidate = self._trace.pairing.homes, self._candidate
+        home = homes[0][self._reference.calls[absent].module]
+        producer = self._suspect.producers[candidate.values[1]]
+        calls = self._suspect.calls
+        for call in (
+            producer,
+            candidate.calls[1],
+            *range(candidate.calls[1], max(candidate.calls[1] - 200, -1), -1),
+        ):
+            if call != NONE and homes[1][calls[call].module] == home:
+                kind = self._suspect.ops[call].kind
+                if kind != Kind.ENTER and calls[call].phase == self._reference.calls[absent].phase:
+                    return call
+        return candidate.calls[1]
+
+    def _other_view(self, ours: list[int], theirs: list[int]) -> Placed | None:
+        def views(graph: Graph, calls: list[int]) -> dict[tuple[str, str], int]:
+            found = (
+                c for c in calls if graph.ops[c].signature.traits & VIEW and reorders(graph, c)
+            )
+            return {(graph.ops[call].name, graph.ops[call].settings): call for call in found}
+
+        left, right = views(self._reference, theirs), views(self._suspect, ours)
+        extra = [call for key, call in right.items() if key not in left]
+        missing = [call for key, call in left.items() if key not in right]
+        if missing:
+            self.reference_call = missing[0]
+        if extra and missing:
+            a, b = self._reference.ops[missing[0]], self._suspect.ops[extra[0]]
+            changes = changed_settings(a.signature.arguments, b.signature.arguments, False)
+            if a.name == b.name and changes:
+                return extra[0], Cause.LAYOUT, "; ".join(c.describe() for c in changes[:3])
+        if extra:
+            return (
+                extra[0],
+                Cause.LAYOUT,
+                "takes other elements, or another order, than the reference",
+            )
+        if missing:
+            reason = f"the reference also applies {_listed(self._reference, missing)}"
+            return self._where_missing(missing[0]), Cause.LAYOUT, reason
+        return None
+
+    def _other_source(self, cause: Cause | None, pattern: str) -> Placed:
+        """No call stands between the last agreeing value and this one."""
+        suspect, candidate = self._suspect, self._candidate
+        call, value = candidate.calls[1], candidate.values[1]
+        kind, phase = suspect.ops[call].kind, suspect.calls[call].phase
+        read = suspect.calls[call].inputs
+        names = zip(suspect.ops[call].signature.inputs, read, strict=True)
+        name = next((n for n, v in names if value in (v, suspect.displaced(v))), "its result")
+        how = f": {pattern}" if pattern else ""
+        if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
+            if redrawn := self._redrawn_weights():
+                reason = f"{redrawn} weights have the reference's distribution but other values"
+                return call, Cause.RANDOM, f"{reason}: the runs were initialised differently"
+            return (
+                call,
+                Cause.WEIGHTS,
+                f"{suspect.qualified_name(call)} differs from the start{how}",
+            )
+        if kind == Kind.STATE:
+            reason = f"{suspect.qualified_name(call)} is changed after the update by unseen code"
+            return call, Cause.UNRECORDED, f"{reason}, and then differs{how}"
+        if phase == Phase.INPUT:
+            return call, Cause.INPUT, f"the model's input {name} differs{how}"
+        base = self._trace.values[1].base(value)
+        origin, writer = suspect.values[base].origin, suspect.producers[base]
+        if kind == Kind.SAVED and suspect.step.is_dump:
+            return call, cause or Cause.UNRECORDED, f"is the first saved value that differs{how}"
+        if origin == Origin.UNRECORDED:
+            return call, Cause.UNRECORDED, f"{name} already differs when it arrives here{how}"
+        if writer == NONE and not self._trace.pair.evidence.sees_operators:
+            changes = (
+                module_changes(self._trace.graphs, candidate.calls) if kind == Kind.EXIT else []
+            )
+            if changes:
+                return call, Cause.SETTING, "; ".join(change.describe() for change in changes[:3])
+            what = f"{'input' if kind == Kind.ENTER else 'its'} {name} " * (
+                suspect.step.is_dump and kind in (Kind.ENTER, Kind.EXIT)
+            )
+            reason = f"{what}differs, although all before it agrees{how}"
+            return call, cause or Cause.UNRECORDED, reason
+        if origin in (Origin.REFRESHED, Origin.UNINITIALISED):
+            return call, Cause.ALIASING, f"{name} was written by code that cannot be seen{how}"
+        theirs = self._reference.producers[self._trace.values[0].base(candidate.values[0])]
+        if writer == NONE == theirs and origin != Origin.REREAD:
+            return (
+                call,
+                Cause.INPUT,
+                f"{name} comes from outside the recorded calls and differs{how}",
+            )
+        wrote = writer != NONE and suspect.ops[writer].signature.written
+        if (wrote or origin == Origin.REREAD) and not self._was_written(theirs, writer):
+            blamed = call if writer == NONE else writer
+            return blamed, Cause.ALIASING, "a tensor is overwritten here, and read again afterwards"
+        if cause is not None:
+            return call, cause, f"{name} differs{how}"
+        use = "" if name == "self" else f" as {name}"
+        return call, Cause.CODE, f"reads another tensor{use} than the reference does"
+
+    def _redrawn_weights(self) -> int:
+        """How many weights look like another draw, if most of those that are not constant do."""
+        trace, redrawn, varied = self._trace, 0, 0
+        for call in self._suspect.weights:
+            other, b = trace.pairing.partner[call], self._suspect.calls[call].inputs[0]
+            known, ours = trace.values[1].of(b), self._suspect.statistics(b)
+            if other != NONE and known and ours and ours[1] != ours[2]:
+                theirs = self._reference.statistics(self._reference.calls[other].inputs[0])
+                varied += 1
+                similar = theirs is not None and math.isclose(theirs[0], ours[0], rel_tol=0.3)
+                redrawn += known.actual > 0.7 and similar and theirs != ours
+        return redrawn if 2 * redrawn > varied else 0
+
+    def _was_written(self, theirs: int, ours: int) -> bool:
+        return theirs != NONE and self._trace.pairing.partners[0][theirs] == ours
+
+
+def _has_agreed(side: KnownValues, value: int) -> bool:
+    known = side.of(value)
+    return bool(side.compared[value] and known and not known.excesses)
+
+
+def _adds_to_old_gradient(graph: Graph, call: int) -> bool:
+    record, op = graph.calls[call], graph.ops[call]
+    is_sum = record.phase == Phase.BACKWARD and op.name == "add" and op.signature.written
+    return bool(is_sum) and graph.values[record.inputs[0]].origin == Origin.CARRIED
+
+
+def draws(graph: Graph, call: int) -> bool:
+    signature = graph.ops[call].signature
+    return bool(signature.traits & RANDOM) and signature.arguments.get("dropout_p", 1) != 0
+
+
+def _listed(graph: Graph, calls: list[int]) -> str:
+    names = list(dict.fromkeys(call_name(graph, call) for call in calls))
+    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")

@@ -1,0 +1,53 @@
+"""Follows a value back through the calls that made it."""
+
+from trainprobe.analysis.compare.bound.trace import Trace
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.schema.records import NONE, Phase
+
+_MAX_ROUTE = 400
+
+
+def reorders(graph: Graph, call: int) -> bool:
+    record = graph.calls[call]
+    holders = [
+        graph.values[v].same if graph.values[v].same >= 0 else v
+        for v in (record.inputs[0], record.outputs[0])
+    ]
+    return holders[0] != holders[1]
+
+
+def calls_behind(trace: Trace, side: int, value: int) -> list[int]:
+    """The calls since the last values that were compared, in order."""
+    graph, waiting, seen = trace.graphs[side], [value], {value}
+    compared, partner = trace.values[side].compared, trace.pairing.partners[side]
+    found: set[int] = set()
+    while waiting and len(found) < _MAX_ROUTE:
+        current = waiting.pop()
+        agrees = compared[current] or (
+            graph.hashes[current] in trace.graphs[1 - side].hash_set and any(graph.hashes[current])
+        )
+        if current != value and agrees:
+            continue
+        call = graph.producers[current]
+        if call != NONE and partner[call] != NONE and compared[current]:
+            continue
+        if call != NONE:
+            found.add(call)
+        parents = [parent for parent in graph.parents(current) if parent not in seen]
+        seen.update(parents)
+        waiting += parents
+    return sorted(found)
+
+
+def computing_calls(graph: Graph, calls: list[int]) -> list[int]:
+    """Those in the module of the last: a route may reach back to constants made elsewhere."""
+    computing = [call for call in calls if not graph.ops[call].is_copy]
+    if not computing:
+        return []
+    last = graph.calls[computing[-1]]
+    same = (
+        c
+        for c in computing
+        if (graph.calls[c].phase > Phase.FORWARD) == (last.phase > Phase.FORWARD)
+    )
+    return [c for c in same if graph.calls[c].module == last.module or graph.calls[c].flags]

@@ -1,0 +1,141 @@
+"""Puts a step's report together."""
+
+import math
+from collections.abc import Sequence
+
+from trainprobe.analysis.compare.attribute import Decision, Status
+from trainprobe.analysis.compare.bound.trace import Site, Trace
+from trainprobe.analysis.compare.detect.candidates import Candidate
+from trainprobe.analysis.compare.detect.weights import fused_weights
+from trainprobe.analysis.compare.differences import EARLIER
+from trainprobe.analysis.compare.explain.culprit import Explainer
+from trainprobe.analysis.compare.explain.gaps import (
+    Unpaired,
+    find_gaps,
+    notes_on_unpaired,
+    unpaired_calls,
+)
+from trainprobe.analysis.compare.explain.pass_rule import PassCheck, check_results
+from trainprobe.analysis.compare.explain.report import Finding, Sent, StepReport
+from trainprobe.analysis.graph import kinds
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.schema.findings import Cause, Coverage, Culprit
+from trainprobe.schema.records import COLLECTIVE, NONE, Phase
+
+_MOST_EXPLAINED = 40  # causes in one step; one wrong setting repeats in every layer
+
+
+def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
+    unpaired, history = unpaired_calls(trace), trace.pair.history
+    followers = [_followers(trace, each.candidate) for each in decisions]
+    for index, each in enumerate(decisions):
+        if each.status == Status.VICTIM and each.victim_of != NONE:
+            followers[each.victim_of] += followers[index]
+    confirmed = [i for i, each in enumerate(decisions) if each.status == Status.CONFIRMED]
+    findings = sorted(
+        (
+            _finding(trace, unpaired, decisions[i], followers[i])
+            for i in confirmed[:_MOST_EXPLAINED]
+        ),
+        key=Finding.order,
+    )
+    causes: dict[int, Culprit | None] = {
+        each.candidate.blamed if each.candidate.blamed != NONE else each.candidate.calls[1]: None
+        for each in (decisions[index] for index in confirmed[_MOST_EXPLAINED:])
+    }
+    causes |= {each.culprit.call: each.culprit for each in reversed(findings)}
+    is_open = not (findings or history.has_cause or trace.pair.evidence.overlap.lopsided)
+    check = check_results(trace) if is_open else PassCheck(history.passed)
+    fused = list(fused_weights(trace))
+    notes = [
+        f"{trace.graphs[1].qualified_name(each.totals.calls[1])} has no counterpart of its own: "
+        "its values and gradients were compared by their totals only"
+        for each in fused
+        if each.totals.kind == kinds.PARAMETER
+    ][:3]
+    notes += [*trace.notes, *check.notes]
+    if is_open:
+        notes += notes_on_unpaired(trace, unpaired)
+        if any(each.candidate.site != Site.FACT for each in decisions):
+            notes.append("some values differ on the way, and agree again or are not used")
+    faulty = (d for d in decisions if d.status in (Status.CONFIRMED, Status.VICTIM))
+    # Equal statistics are no proof of equal bits.
+    is_rough = any(note.topic == "statistics" for g in trace.graphs for note in g.step.notes)
+    has_operators = trace.graphs[1].counted_kind == kinds.OPERATOR and any(trace.values[1].compared)
+    return StepReport(
+        trace=trace,
+        decisions=decisions,
+        findings=findings,
+        causes=causes,
+        faulty=frozenset({EARLIER, *(each.candidate.excess for each in faulty)}),
+        gaps=find_gaps(trace, decisions, unpaired, check.gaps),
+        notes=notes,
+        coverage=_coverage(trace, unpaired),
+        differs=trace.is_rounded
+        or trace.last_difference != NONE
+        or is_rough
+        or any(each.error > FLOOR for each in fused),
+        has_results=trace.has_compared_outputs or check.has_results or has_operators,
+        passed=check.passed,
+        limit_of_state=check.limit,
+        sent=_sent(trace, unpaired, decisions),
+    )
+
+
+def _followers(trace: Trace, candidate: Candidate) -> int:
+    return 0 if candidate.excess == NONE else trace.excesses[candidate.excess].followers
+
+
+def _finding(trace: Trace, unpaired: Unpaired, decision: Decision, followers: int = 0) -> Finding:
+    candidate, suspect = decision.candidate, trace.graphs[1]
+    culprit = Explainer(trace, candidate, unpaired.loose[1]).culprit()
+    value, digest, maker = candidate.values[1], b"", NONE
+    if culprit.kind == Cause.RAISED:
+        maker = culprit.call
+    elif value != NONE:
+        digest, maker = suspect.hashes[value], suspect.producers[trace.values[1].base(value)]
+        if (
+            maker == NONE
+            or trace.pairing.partner[maker] == NONE
+            or culprit.kind != Cause.UNRECORDED
+        ):
+            maker = NONE
+    is_from_the_start = candidate.site == Site.FACT and decision.phase == Phase.PARAMETER
+    return Finding(
+        culprit,
+        candidate.calls[1] if candidate.site == Site.ROUTE else culprit.call,
+        0 if is_from_the_start else trace.agreeing_before(candidate.calls[1]),
+        followers,
+        digest,
+        arrived=maker != NONE and bool(suspect.ops[maker].signature.traits & COLLECTIVE),
+    )
+
+
+def _coverage(trace: Trace, unpaired: Unpaired) -> Coverage:
+    calls = len(trace.graphs[1].counted_calls)
+    return Coverage(
+        steps=1,
+        calls=calls,
+        compared=calls - unpaired.calls,
+        covered=unpaired.covered,
+        unjudged=trace.unjudged,
+    )
+
+
+def _sent(trace: Trace, unpaired: Unpaired, decisions: Sequence[Decision]) -> Sent:
+    suspect, messages, error, unconfirmed = trace.graphs[1], dict[int, set[bytes]](), 0.0, None
+    dismissed = {d.candidate.excess: d for d in decisions if d.status == Status.DISMISSED}
+    for transfer in suspect.step.transfers:
+        for value in transfer.sent:
+            known = trace.values[1].of(value)
+            if known is None or not (known.actual or known.excesses):
+                continue
+            if transfer.pattern in ("send", "broadcast"):
+                to = transfer.peer if transfer.pattern == "send" else NONE
+                messages.setdefault(to, set()).add(suspect.hashes[value])
+            if not known.excesses:
+                error = max(error, math.inf if known.other_choice else known.actual)
+            elif unconfirmed is None and (decision := dismissed.get(known.excesses[0])):
+                followers = _followers(trace, decision.candidate)
+                unconfirmed = _finding(trace, unpaired, decision, followers)
+    return Sent(messages, error, unconfirmed)

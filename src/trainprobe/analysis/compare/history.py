@@ -1,0 +1,126 @@
+"""What the comparison of one step is given, and what it leaves to that of the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from trainprobe.analysis.compare.differences import EARLIER, Difference, Excesses, KnownValues
+from trainprobe.analysis.compare.evidence import Evidence
+from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.schema.dtypes import roundoff
+
+
+@dataclass(frozen=True)
+class Remote:
+    """What other ranks' comparisons say of the values that they sent."""
+
+    error: float = 0.0  # the largest that they put down to rounding
+    sent: frozenset[bytes] = frozenset()  # hashes of messages that they judged themselves
+
+
+@dataclass(frozen=True)
+class LastStep:
+    values: tuple[KnownValues, KnownValues]
+    faulty: frozenset[int]  # its excesses that were causes or victims
+
+    def carried(self, side: int, value: int) -> Difference | None:
+        """The difference of one of its values, as the next step inherits it."""
+        known = self.values[side].of(value)
+        if known is None or not (known.excesses or known.length):
+            return known
+        # An excess that came to nothing is raised again if the value matters after all.
+        is_faulty = not self.faulty.isdisjoint(known.excesses)
+        return Difference(
+            known.actual if is_faulty else known.explained,
+            known.explained,
+            known.norm,
+            known.route,
+            (EARLIER,) * is_faulty,
+            known.other_choice,
+        )
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far rounding has taken the runs apart. Each error is the largest so far."""
+
+    output_error: float = 0.0
+    gradient_error: float = 0.0
+    scalar_error: float = 0.0  # of a value that Python has read, as with `.item()`
+    scalar_ratios: tuple[float, ...] = ()  # of the latest such values
+    choice_may_differ: bool = False
+    choice_differs: bool = False  # as measured
+    updates_differ: bool = False  # one run skipped an update, for a reason that is no fault
+
+
+@dataclass(frozen=True)
+class Passed:
+    """What the pass rule has seen."""
+
+    roundoff: float = 0.0  # of the coarsest dtype
+    weight_error: float = 0.0  # the largest
+    update_size: float = 0.0  # of a typical element of a weight, the largest
+    noisy_weights: frozenset[str] = frozenset()  # rounding upsets their gradients
+    has_gradients: bool = False
+    has_discarded_gradients: bool = False  # they overflowed, and a scaler skipped the update
+
+
+@dataclass(frozen=True)
+class History:
+    remote: Remote = Remote()
+    last_number: int = -1
+    last: LastStep | None = None
+    drift: Drift = Drift()
+    passed: Passed = Passed()
+    has_cause: bool = False
+    cause_error: float = 0.0  # of the first cause
+    is_in_doubt: bool = False  # a difference that could not be judged has reached the weights
+    agreeing: int = 0  # calls
+    # By side: the names of the tensors that were written after the last update.
+    written_later: tuple[frozenset[str], ...] = (frozenset(), frozenset())
+    first_weights: Mapping[str, Fingerprint] = field(default_factory=dict)  # of a reference dump
+
+    @property
+    def causes(self) -> Excesses:
+        return (EARLIER,) if self.has_cause else ()
+
+
+@dataclass(frozen=True)
+class StepPair:
+    """The input of every stage."""
+
+    graphs: tuple[Graph, Graph]  # the reference's and the suspect's, as in every pair
+    evidence: Evidence
+    history: History
+
+    @cached_property
+    def after_unseen_steps(self) -> bool:
+        """Whether the runs had the chance to drift apart in steps that were not compared."""
+        return self.graphs[1].step.number != self.history.last_number + 1
+
+    @cached_property
+    def working_dtype(self) -> str:
+        """Of the run with the lower precision."""
+        return max((graph.working_dtype for graph in self.graphs), key=roundoff)
+
+    @cached_property
+    def roundoff(self) -> float:
+        return roundoff(self.working_dtype)
+
+    @cached_property
+    def has_scaler(self) -> bool:
+        return any(graph.step.end and graph.step.end.scaled for graph in self.graphs)
+
+    @cached_property
+    def updates_differ(self) -> bool:
+        """Whether one run has skipped an update, in this step or before it."""
+        is_skipped = self.has_scaler and len(set(map(_skips_update, self.graphs))) == 2
+        return self.history.drift.updates_differ or is_skipped
+
+
+def _skips_update(graph: Graph) -> bool:
+    gradients = (graph.calls[index].inputs[0] for index in graph.by_kind[kinds.GRADIENT])
+    is_scaled = bool(graph.step.end and graph.step.end.scaled)
+    return is_scaled and any(map(graph.has_nonfinite, gradients))

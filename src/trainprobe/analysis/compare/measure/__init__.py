@@ -1,0 +1,1 @@
+"""Stage 2: how far apart the paired values are."""

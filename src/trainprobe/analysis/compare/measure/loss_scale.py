@@ -1,0 +1,45 @@
+"""Finds the factor by which one run scales its gradients and the other does not."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.schema.records import NONE, Kind, Phase
+
+_SAMPLES = 25
+
+
+@heuristic
+def loss_scale(graphs: tuple[Graph, Graph], partners: Sequence[int]) -> float | None:
+    """Suspect over reference. A factor that is never taken out again is a fault."""
+    reference, suspect = graphs
+    flowing: list[float] = []
+    final: list[float] = []
+    for index, call in enumerate(suspect.calls if suspect.has_backward else ()):
+        partner = partners[index]
+        if call.phase != Phase.BACKWARD or call.flags or partner == NONE:
+            continue
+        ratios = final if suspect.ops[index].kind == Kind.GRADIENT else flowing
+        other = reference.calls[partner]
+        ours, theirs = call.outputs or call.inputs, other.outputs or other.inputs
+        if len(ratios) < _SAMPLES and ours and theirs:
+            if suspect.hashes[ours[0]] and reference.hashes[theirs[0]]:
+                a, b = reference.fingerprint(theirs[0]), suspect.fingerprint(ours[0])
+                if a.norm and b.norm and not (a.nan or b.nan):
+                    ratios.append(b.norm / a.norm)
+    # Backward also recomputes values that are not gradients, and so not scaled.
+    scaled = [ratio for ratio in flowing if not 0.6 < ratio < 1.6]
+    if len(scaled) * 3 < len(flowing) or not scaled:
+        return None
+    ratio = statistics.median(scaled)
+    power = 2.0 ** round(math.log2(ratio))
+    factor = power if abs(ratio / power - 1) < 0.1 else ratio
+    has_scaler = any(graph.step.end and graph.step.end.scaled for graph in graphs)
+    # A dump does not show the scaler, whose factors are large powers of two.
+    is_half = any(graph.step.is_dump and graph.working_dtype == "float16" for graph in graphs)
+    has_scaler |= is_half and factor == power and abs(math.log2(power)) >= 6
+    # It must start at the loss: one that starts inside the model fades in the gradients too.
+    undone = scaled[0] in flowing[:2] and bool(final) and 0.6 < statistics.median(final) < 1.6
+    return factor if has_scaler or undone else None

@@ -1,0 +1,70 @@
+"""Compares one step of two runs, stage by stage."""
+
+from dataclasses import replace
+
+from trainprobe.analysis.compare.align.calls import align_calls
+from trainprobe.analysis.compare.align.same_code import pair_by_position
+from trainprobe.analysis.compare.attribute import Status, attribute
+from trainprobe.analysis.compare.bound.noise import Calibration
+from trainprobe.analysis.compare.bound.sweep import bound
+from trainprobe.analysis.compare.detect import detect
+from trainprobe.analysis.compare.detect.updates import first_weights
+from trainprobe.analysis.compare.explain.report import StepReport
+from trainprobe.analysis.compare.explain.step_report import explain
+from trainprobe.analysis.compare.history import History, LastStep, StepPair
+from trainprobe.analysis.compare.measure.distances import measure
+
+
+def compare_step(
+    pair: StepPair,
+    modules: dict[int, int],
+    calibration: Calibration | None = None,
+    every_bound: bool = False,
+) -> StepReport:
+    """`modules` gives the reference's module for each of the suspect's."""
+    if not (calibration or every_bound) and (report := _same_code_that_agrees(pair, modules)):
+        return report
+    pairing = align_calls(pair.graphs, modules)
+    distances = measure(pair, pairing)
+    trace = bound(pairing, distances, calibration, every_bound)
+    candidates = detect(trace)
+    decisions = attribute(trace, candidates)
+    return explain(trace, decisions)
+
+
+def _same_code_that_agrees(pair: StepPair, modules: dict[int, int]) -> StepReport | None:
+    """The same stages, mostly in arrays. They give up at the first doubt, and never blame."""
+    history, evidence = pair.history, pair.evidence
+    if history.has_cause or history.drift.choice_may_differ or pair.after_unseen_steps:
+        return None
+    if not evidence.sees_operators or evidence.only_statistics or evidence.is_port:
+        return None
+    if not all(g.step.end for g in pair.graphs) or all(g.step.tensors for g in pair.graphs):
+        return None
+    if (pairing := pair_by_position(pair.graphs, modules)) is None:
+        return None
+    pair = replace(pair, evidence=replace(evidence, same_code=True))
+    trace = bound(pairing, measure(pair, pairing))
+    if len(trace.excesses) > 1 or trace.drift.choice_may_differ or detect(trace):
+        return None
+    report = explain(trace, ())
+    return None if report.gaps else report
+
+
+def history_after(report: StepReport) -> History:
+    trace, history = report.trace, report.trace.pair.history
+    first_error = (each.culprit.error_out or 0.0 for each in report.findings)
+    return History(
+        remote=history.remote,
+        last_number=report.number,
+        last=LastStep(trace.values, report.faulty),
+        drift=trace.drift,
+        passed=report.passed,
+        has_cause=history.has_cause or bool(report.findings),
+        cause_error=history.cause_error if history.has_cause else next(first_error, 0.0),
+        is_in_doubt=history.is_in_doubt
+        or any(d.status == Status.UNDECIDED for d in report.decisions),
+        agreeing=trace.agreeing_before(len(trace.agrees)),
+        written_later=trace.written_later,
+        first_weights=first_weights(trace) if trace.pair.evidence.only_statistics else {},
+    )
