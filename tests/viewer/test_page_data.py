@@ -63,7 +63,7 @@ def test_the_page_has_the_commands_verdict_and_marks_only_its_line(runs, tmp_pat
     assert (TAG, "aten.tanh") in calls_in(index, ours, "victim")
     assert [ours["names"][ours["name"][each]] for each in ours["reads"][call]] == ["Linear output"]
     assert set(ours["micro"]) == {-1, 0, 1}
-    assert not calls_in(index, parts["step/0/1"]["sides"][0], "cause")
+    assert set(calls_in(index, parts["step/0/1"]["sides"][0], "cause")) == {(TAG, "aten.mul")}
 
 
 def test_a_causes_error_is_not_shown_as_rounding_further_on(runs, tmp_path):
@@ -80,9 +80,9 @@ def test_a_causes_error_is_not_shown_as_rounding_further_on(runs, tmp_path):
 def test_a_single_rank_is_compared_once_and_shows_the_same(runs, tmp_path, monkeypatch):
     pair = runs / "reference", runs / "faulty"
     with monkeypatch.context() as patched:
-        patched.setattr(comparison, "rank_inquiries", None)
+        patched.setattr("trainprobe.analysis.compare.job.rank_reports", None)
         once = contents(written(tmp_path / "p.html", "compare", *pair))
-    monkeypatch.setattr(comparison._Kept, "add", lambda kept, inquiry: None)
+    monkeypatch.setattr(comparison._Kept, "add", lambda kept, report: None)
     assert contents(written(tmp_path / "p.html", "compare", *pair)) == once
 
 

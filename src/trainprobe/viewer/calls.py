@@ -115,11 +115,11 @@ def _micro_batches(graph: Graph) -> list[int]:
     numbers: list[int] = []
     entered: dict[int, int] = {}
     current = 0
-    for call, role in zip(graph.calls, graph.ops, strict=True):
-        if role.kind == kinds.ENTER and call.phase == phases.INPUT:
+    for call, op in zip(graph.calls, graph.ops, strict=True):
+        if op.kind == kinds.ENTER and call.phase == phases.INPUT:
             current = entered[call.module] = entered.get(call.module, -1) + 1
         elif call.phase == phases.BACKWARD and 0 <= call.forward < len(numbers):
             current = numbers[call.forward]
         is_shared = call.phase in (phases.PARAMETER, phases.OPTIMIZER)
-        numbers.append(NONE if is_shared or role.kind == kinds.GRADIENT else current)
+        numbers.append(NONE if is_shared or op.kind == kinds.GRADIENT else current)
     return numbers

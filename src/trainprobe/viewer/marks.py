@@ -85,21 +85,21 @@ def comparison_marks(report: StepReport) -> tuple[Marks, Marks]:
 def unpaired_marks(graph: Graph, is_reference: bool) -> Marks:
     marks = Marks(partner=[NONE] * len(graph.calls))
     alone = _THEIRS_ALONE if is_reference else results.ONE_SIDED
-    marks.state = [_CODES[_VIEW if role.is_copy else alone] for role in graph.ops]
+    marks.state = [_CODES[_VIEW if op.is_copy else alone] for op in graph.ops]
     marks.level, marks.bound = [None] * len(graph.calls), [None] * len(graph.calls)
     return marks
 
 
 def run_marks(graph: Graph) -> Marks:
     marks, lineages = Marks(), Births(graph, {}).lineages
-    for index, role in enumerate(graph.ops):
+    for index, op in enumerate(graph.ops):
         values = graph.results(index).values()
         seen = ((graph.fingerprint(v), graph.elements[v]) for v in values if graph.hashes[v])
         found = [each for each, elements in seen if _has_values(each, elements.is_float)]
         bad = [lineages[value].deliberate for value in values if value in lineages]
         state = _NONFINITE if not all(bad) else _MASK if bad else _FINITE if found else _UNSEEN
         sizes = [size for each in found for size in _magnitudes(each)]
-        state = _VIEW if role.is_copy else state if values else _NO_RESULT
+        state = _VIEW if op.is_copy else state if values else _NO_RESULT
         marks.add(state, max(sizes, default=None))
     return marks
 

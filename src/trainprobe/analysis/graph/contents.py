@@ -50,8 +50,8 @@ def overview(run: Run, rank: int | None, step: int | None) -> Data:
         data["saved_tensors"] = len(graph.step.tensors)
         data["saved_values"] = [
             {"call": index, "name": call_name(graph, index)}
-            for index, role in enumerate(graph.ops)
-            if role.kind in (Kind.SAVED, Kind.SAVED_GRADIENT)
+            for index, op in enumerate(graph.ops)
+            if op.kind in (Kind.SAVED, Kind.SAVED_GRADIENT)
         ]
         data["tree"] = _tree(graph)
         data["notes"] += [
@@ -142,14 +142,14 @@ def _process(run: Run, rank: int | None) -> Process:
 def _find_value(graph: Graph, wanted: str) -> int:
     if wanted.isdecimal() and len(wanted) < 19 and int(wanted) < len(graph.values):
         return int(wanted)
-    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
+    for index, (call, op) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         names: list[str] = []
-        if role.kind == Kind.SAVED:
-            names = list(role.signature.inputs)
-        elif role.kind == Kind.SAVED_GRADIENT:
-            names = [f"{role.name}.grad"]
-        elif role.kind in LISTINGS:
-            names = [graph.qualified_name(index) + ".grad" * (role.kind == Kind.GRADIENT)]
+        if op.kind == Kind.SAVED:
+            names = list(op.signature.inputs)
+        elif op.kind == Kind.SAVED_GRADIENT:
+            names = [f"{op.name}.grad"]
+        elif op.kind in LISTINGS:
+            names = [graph.qualified_name(index) + ".grad" * (op.kind == Kind.GRADIENT)]
         if wanted in names:
             return call.inputs[names.index(wanted)]
     raise TrainprobeError(
@@ -162,15 +162,15 @@ def _tree(graph: Graph) -> list[Data]:
     """Each module that was called, once, in the order of first calls."""
     rows: dict[int, Data] = {}
     depths = {NONE: -1}
-    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
-        if role.kind == Kind.ENTER and call.phase != Phase.BACKWARD:
+    for index, (call, op) in enumerate(zip(graph.calls, graph.ops, strict=True)):
+        if op.kind == Kind.ENTER and call.phase != Phase.BACKWARD:
             depths[index] = depths.get(call.scope, -1) + 1
             path = graph.step.module_path(index)
-            new = {"module": path, "class": role.name, "depth": depths[index], "call": index}
+            new = {"module": path, "class": op.name, "depth": depths[index], "call": index}
             rows.setdefault(call.module, {**new, "calls": 0, "operators": 0})["calls"] += 1
-        elif call.module in rows and role.kind == Kind.OPERATOR:
+        elif call.module in rows and op.kind == Kind.OPERATOR:
             rows[call.module]["operators"] += 1
-        elif call.module in rows and role.kind == Kind.EXIT and call.inputs:
+        elif call.module in rows and op.kind == Kind.EXIT and call.inputs:
             rows[call.module].setdefault("output", _value(graph, call.inputs[0]))
     return list(rows.values())
 

@@ -66,12 +66,12 @@ def source_line(graph: Graph, call: int) -> str:
 
 def tensor_pattern(graph: Graph, index: int, module: str) -> str:
     """The narrowest value of `tensors=` that takes in a call."""
-    role = graph.ops[index]
-    if role.kind in LISTINGS:
-        return glob.escape(f"{module}.{role.name}" if module else role.name)
+    op = graph.ops[index]
+    if op.kind in LISTINGS:
+        return glob.escape(f"{module}.{op.name}" if module else op.name)
     if module:
         return glob.escape(module)
-    return role.signature.name if role.kind == Kind.OPERATOR else "*"
+    return op.signature.name if op.kind == Kind.OPERATOR else "*"
 
 
 def _saving_options(graph: Graph, index: int, module: str) -> str:

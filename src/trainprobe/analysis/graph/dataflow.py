@@ -268,8 +268,8 @@ class Graph:
         call = self.producers[value]
         if call == NONE:
             return list(self.values[value].sources)
-        record, role = self.calls[call], self.ops[call]
-        item = role.items[0] if len(role.items) == 1 else role.item_of[record.outputs.index(value)]
+        record, op = self.calls[call], self.ops[call]
+        item = op.items[0] if len(op.items) == 1 else op.item_of[record.outputs.index(value)]
         return [record.inputs[slot] for slot, _ in item.inputs]
 
     def inherited_marks(self, marks: bytearray) -> bytearray:
@@ -296,8 +296,8 @@ class Graph:
     def from_model(self) -> bytearray:
         """Which values depend on a model. Where no model is known, all do."""
         marks = bytearray(len(self.values))
-        for call, role in zip(self.calls, self.ops, strict=True):
-            if role.kind in (kinds.EXIT, kinds.PARAMETER):
+        for call, op in zip(self.calls, self.ops, strict=True):
+            if op.kind in (kinds.EXIT, kinds.PARAMETER):
                 for value in call.inputs:
                     marks[value] = True
         return self.inherited_marks(marks) if any(marks) else bytearray([True]) * len(marks)
@@ -328,11 +328,11 @@ class Graph:
     def used(self) -> bytearray:
         """Which values a later call computes with, directly or through views and copies."""
         marks, producers = bytearray(len(self.values)), self.producers
-        for call, role in zip(self.calls, self.ops, strict=True):
-            if role.kind == kinds.GRADIENT:
+        for call, op in zip(self.calls, self.ops, strict=True):
+            if op.kind == kinds.GRADIENT:
                 marks[call.inputs[0]] = True
-            elif role.kind == kinds.OPERATOR and not role.is_copy and call.outputs:
-                for slot in role.read:
+            elif op.kind == kinds.OPERATOR and not op.is_copy and call.outputs:
+                for slot in op.read:
                     marks[call.inputs[slot]] = True
         for value in range(len(marks) - 1, -1, -1):
             if marks[value] and ((maker := producers[value]) == NONE or self.ops[maker].is_copy):

@@ -28,15 +28,15 @@ def reads_of(graph: Graph) -> list[list[int]]:
         return makers.get(value, ())
 
     reads: list[list[int]] = []
-    for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
+    for index, (call, op) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         found = tuple(dict.fromkeys(each for value in call.inputs for each in made_by(value)))
-        reads.append([] if role.is_copy else list(found[:_MOST_READS]))
+        reads.append([] if op.is_copy else list(found[:_MOST_READS]))
         for value in call.outputs:
-            if not (role.is_copy and value in call.inputs):
-                makers[value] = found[:_MOST_READS] if role.is_copy else (index,)
-        if role.kind in _HANDING_ON:
+            if not (op.is_copy and value in call.inputs):
+                makers[value] = found[:_MOST_READS] if op.is_copy else (index,)
+        if op.kind in _HANDING_ON:
             # An input that a module is handed goes on to others too, so it keeps its maker.
             for value in call.inputs:
-                if role.kind == kinds.EXIT or not makers.get(value):
+                if op.kind == kinds.EXIT or not makers.get(value):
                     makers[value] = (index,)
     return reads

@@ -1,0 +1,66 @@
+"""Switches off one heuristic or constant of the comparison at a time."""
+
+import re
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import trainprobe.api.verdicts  # noqa: F401  (importing the stages registers their heuristics)
+from trainprobe.analysis.compare.heuristics import HEURISTICS
+
+_PACKAGE = "trainprobe.analysis.compare"
+_DEFINITION = re.compile(r"^((?:_?[A-Z][A-Z0-9_]+(?:, )?)+) = ", re.MULTILINE)
+# A threshold is switched off by moving it out of the way, in one direction or the other.
+FACTORS = 1e-6, 1e6
+
+
+def _never(*arguments, **keywords):
+    return False
+
+
+def _modules():
+    return [module for name, module in sys.modules.items() if name.startswith(f"{_PACKAGE}.")]
+
+
+def constants() -> dict[str, tuple[object, str]]:
+    """The numbers that the stages define, as `module.NAME`."""
+    found = {}
+    for module in _modules():
+        for names in _DEFINITION.findall(Path(module.__file__).read_text()):
+            for name in names.split(", "):
+                value = getattr(module, name)
+                parts = value if type(value) is tuple else (value,)
+                if parts and all(type(each) in (int, float) and each for each in parts):
+                    found[f"{module.__name__.removeprefix(f'{_PACKAGE}.')}.{name}"] = module, name
+    return dict(sorted(found.items()))
+
+
+def switches() -> list[str]:
+    return [*sorted(HEURISTICS), *constants()]
+
+
+@contextmanager
+def switched_off(name: str, factor: float = 0.0):
+    """A heuristic never applies, and a constant is multiplied by `factor`."""
+    if name in HEURISTICS:
+        function = HEURISTICS[name]
+        code, function.__code__ = function.__code__, _never.__code__
+        try:
+            yield
+        finally:
+            function.__code__ = code
+        return
+    home, attribute = constants()[name]
+    value = getattr(home, attribute)
+    with ExitStack() as patches:
+        for module in _modules():
+            if module is home or (attribute[0] != "_" and vars(module).get(attribute) is value):
+                patches.enter_context(patch.object(module, attribute, _times(value, factor)))
+        yield
+
+
+def _times(value, factor):
+    if type(value) is tuple:
+        return tuple(_times(each, factor) for each in value)
+    return max(round(value * factor), 1) if type(value) is int else value * factor
