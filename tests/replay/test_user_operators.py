@@ -69,7 +69,7 @@ def test_replay_that_was_asked_for_and_not_done_is_named(runs, capsys):
 
 
 def test_every_failing_operator_is_named(runs, capsys, monkeypatch):
-    monkeypatch.setattr("trainprobe.replay.tally._LISTED", 1)
+    monkeypatch.setattr("trainprobe.replay.tally.MOST_CULPRITS", 1)
     found = command(capsys, "check", runs / "online", "--include", "racing,reshaped,variance")[1]
     assert found["notes"][0].startswith("user.reshaped, user.variance failed too")
 
