@@ -88,6 +88,7 @@ def train(way, backend, record, compiled_update=False):
     return list(model.parameters())
 
 
+@pytest.mark.heavy(but={"way": [regional]})
 @pytest.mark.parametrize("way", [whole, in_place, regional])
 def test_recording_changes_nothing_that_is_compiled(tmp_path, way):
     plain, recorded = Counting(), Counting()
@@ -99,6 +100,7 @@ def test_recording_changes_nothing_that_is_compiled(tmp_path, way):
     assert open_run(tmp_path).processes[0].step_numbers == [1]
 
 
+@pytest.mark.heavy(but={"way": [in_place, wrapped_blocks]})
 @pytest.mark.parametrize(
     ("way", "precision", "options"),
     [
@@ -141,6 +143,7 @@ def planted(way, **factors):
     return change
 
 
+@pytest.mark.heavy(but={"way": [whole, regional]})
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(
     ("way", "inside", "module"),

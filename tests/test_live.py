@@ -10,8 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainprobe
+from support.processes import warm
 from support.toy import Toy, assert_blames, assert_healthy, train
 from trainprobe.store.reader import open_run
+
+pytestmark = warm
 
 at_both_depths = pytest.mark.parametrize("depth", ["operators", "modules"])
 
@@ -169,6 +172,7 @@ def test_random_on_cpu_on_the_stand_in_device(tmp_path):
     run_python(program, tmp_path)
 
 
+@pytest.mark.heavy
 def test_very_deep_graph_is_freed_without_a_crash(tmp_path):
     program = """
         import sys, threading, torch, trainprobe

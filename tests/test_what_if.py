@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 import trainprobe
 from support import toy
+from support.processes import warm
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
 
-pytestmark = pytest.mark.filterwarnings("error::trainprobe.TrainprobeWarning")
+pytestmark = [warm, pytest.mark.filterwarnings("error::trainprobe.TrainprobeWarning")]
 BF16 = torch.bfloat16
 
 
@@ -147,6 +148,7 @@ def test_recomputed_calls_are_widened(tmp_path, reentrant):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "amp-bf16"])
 @pytest.mark.parametrize("widen", ["*", "blocks.[134]", "addmm,mean"])
 def test_widened_healthy_run_raises_no_alarm(tmp_path, precision, widen):
@@ -286,9 +288,10 @@ def test_show_names_the_change(tmp_path, capsys):
 ON_DEVICE = """
 import sys, torch, trainprobe
 from support import toy
-from support.stand_in_device import DEV, Dev
+from support.stand_in_device import DEV, Dev, skip_trials
 from trainprobe.cli.main import main
 
+skip_trials()
 sound = Dev.__torch_dispatch__.__func__
 
 def faulty(cls, func, types, args=(), kwargs=None):

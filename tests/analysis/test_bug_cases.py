@@ -6,10 +6,14 @@ import sys
 import pytest
 
 from support.paths import BENCHMARKS
+from support.processes import warm
+
+pytestmark = warm
 
 SCORE = BENCHMARKS / "bug_cases" / "score.py"
 
 
+@pytest.mark.heavy
 def test_one_process_cases():
     command = [sys.executable, SCORE, "--ranks", "1", "--min-found", "16"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -84,6 +84,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @in_both_precisions
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_in_the_model(tmp_path, name, precision):
@@ -94,6 +95,7 @@ def test_fault_in_the_model(tmp_path, name, precision):
     assert not verdict.further, str(verdict)
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @in_both_precisions
 @pytest.mark.parametrize("name", ["eps", "removed_call", "factor", "order", "weights", "frozen"])
 def test_fault_at_module_depth(tmp_path, name, precision):

@@ -88,6 +88,7 @@ REFACTORINGS = {
 }
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"], "depth": ["operators"]})
 @pytest.mark.parametrize("depth", ["operators", "modules"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", REFACTORINGS)
@@ -107,6 +108,7 @@ def test_other_type_is_never_identical(tmp_path):
     assert compare(tmp_path, {"precision": "fp64"}).status == "rounding"
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("implementation", ["foreach", "fused"])
 def test_optimizer_implementations(tmp_path, implementation, precision):
@@ -116,12 +118,14 @@ def test_optimizer_implementations(tmp_path, implementation, precision):
     assert_healthy(compare(tmp_path, {"optimizer": optimizer, "precision": precision}, steps=3))
 
 
+@pytest.mark.heavy(but={"precision": ["amp-fp16"], "depth": ["modules"]})
 @pytest.mark.parametrize("depth", ["operators", "modules"])
 @pytest.mark.parametrize("precision", ["bf16", "amp-fp16"])
 def test_drift_over_many_steps(tmp_path, precision, depth):
     assert_healthy(compare(tmp_path, {"precision": precision}, steps=30, depth=depth))
 
 
+@pytest.mark.heavy(but={"scale": [2.0**22]})
 @pytest.mark.parametrize("depth", ["operators", "modules"])
 @pytest.mark.parametrize("scale", [1024.0, 2.0**22])  # the second overflows, and skips updates
 def test_gradient_scaler(tmp_path, scale, depth):
@@ -185,6 +189,7 @@ def with_attention():
     return model
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("style", ["fused", "scale_queries", "mild_fill", "subtract_maximum"])
 def test_ways_to_write_attention(tmp_path, style, precision):
@@ -237,6 +242,7 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(x[0].T)[0])
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @pytest.mark.parametrize("depth", ["operators", "modules"])
 @pytest.mark.parametrize("precision", ["fp32", "fp64", "bf16"])
 def test_kinks_and_recurrences(tmp_path, precision, depth):
@@ -245,6 +251,7 @@ def test_kinks_and_recurrences(tmp_path, precision, depth):
     )
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @pytest.mark.parametrize(
     "options",
     [

@@ -43,6 +43,7 @@ def test_one_wrong_element_needs_saved_tensors(tmp_path):
     assert "one bad element, at [3, 7]" in str(verdict)
 
 
+@pytest.mark.heavy(but={"precision": ["bf16"]})
 @pytest.mark.parametrize("precision", ["bf16", "amp-bf16", "fp64"])
 def test_saved_tensors_raise_no_alarm(tmp_path, precision):
     assert_healthy(compare(tmp_path, {"precision": precision}, tensors=True, steps=3))

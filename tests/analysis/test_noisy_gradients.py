@@ -10,6 +10,7 @@ from mutations.__main__ import draw
 from mutations.training import record
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("architecture", "seed"), [("regnet", 9169), ("resnet", 9316)])
 def test_a_gradient_of_a_few_elements_may_be_far_off(architecture, seed, tmp_path):
     reference, healthy, _ = draw(seed, [architecture], 2)

@@ -9,12 +9,15 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from support.fingerprint_cases import DTYPES, assert_agree, noise, value_cases, views
+from support.processes import warm
 from trainprobe.capture.device import fingerprint as device_fingerprint
 from trainprobe.capture.device import fused_launch
 from trainprobe.capture.device.fingerprint import DeviceFingerprints
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
+
+pytestmark = warm
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support.fingerprint_cases import DTYPES, assert_agree, noise, views
-from support.processes import python
+from support.processes import python, warm
 from trainprobe.capture.device import cache as device_cache
 from trainprobe.capture.device import fingerprint as device_fingerprint
 from trainprobe.capture.device import proofs as device_proofs
@@ -26,6 +26,8 @@ from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.schema.errors import TrainprobeWarning
+
+pytestmark = warm
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
 PASSED = Result(Status.PASSED)

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import trainprobe
-from support.processes import python
+from support.processes import python, warm
 from support.runs import calls, find, mlp, record_training, stats, steps_of, train
 from trainprobe.schema.records import Kind
+
+pytestmark = warm
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -15,9 +17,10 @@ ON_STAND_IN = """
 import contextlib, dataclasses, json, sys, threading, torch, trainprobe
 from support.runs import mlp, train
 from support.trainings import Net, checkpoint, nn
-from support.stand_in_device import DEV, KERNELS, TRAFFIC
+from support.stand_in_device import DEV, KERNELS, TRAFFIC, skip_trials
 from trainprobe.capture.torch import values
 
+skip_trials()
 values._PENDING_SECONDS = float("inf")  # so that only the ends of steps flush
 for name in "operators", "again", "modules", "saved":
     model = mlp().to(DEV)

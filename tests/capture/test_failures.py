@@ -183,7 +183,8 @@ with trainprobe.record(None, sys.argv[1], tensors=True) as run:
 """
 
 
-def test_killed_process_leaves_its_steps(tmp_path):
+def test_killed_process_leaves_its_steps(tmp_path, monkeypatch, warm_executable):
+    monkeypatch.setattr("sys.executable", warm_executable)
     assert python("-c", KILLED, tmp_path, check=False).returncode == -signal.SIGKILL
     process = process_of(tmp_path)
     finished, open_step = process.step(0), process.step(1)

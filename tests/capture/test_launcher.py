@@ -52,6 +52,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("program", [["my code/train.py", "-w"], ["-m", "train"]])
 def test_program_runs_as_it_does_alone(tmp_path, program):
     code = tmp_path / "my code"
@@ -70,6 +71,7 @@ def test_program_runs_as_it_does_alone(tmp_path, program):
     assert [place.function for place in steps[1].stack(index)] == ["forward", "<module>"]
 
 
+@pytest.mark.heavy(but={"problem": ["the program raised KeyError"]})
 @pytest.mark.parametrize(
     ("ending", "problem"),
     [
@@ -86,6 +88,7 @@ def test_exit_code_and_traceback_are_the_programs(tmp_path, ending, problem):
     assert process_of(tmp_path / "run").problem == problem
 
 
+@pytest.mark.heavy
 def test_ctrl_c_shows_where_the_program_was(tmp_path):
     (tmp_path / "hang.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
     alone = python("hang.py", cwd=tmp_path, check=False)
@@ -101,7 +104,8 @@ def test_bad_usage_is_one_line_and_leaves_no_run(tmp_path, program):
     assert not (tmp_path / "run").exists()
 
 
-def test_two_ranks_rerun_identically(tmp_path, monkeypatch):
+def test_two_ranks_rerun_identically(tmp_path, monkeypatch, warm_executable):
+    monkeypatch.setattr("sys.executable", warm_executable)
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     (tmp_path / "ddp.py").write_text(DISTRIBUTED)

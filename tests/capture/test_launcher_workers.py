@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 import trainprobe
-from support.processes import python
+from support.processes import python, warm
 from support.runs import find, steps_of
 from trainprobe.launching.commands import _training_in
 from trainprobe.schema.records import Kind
 from trainprobe.store.history import open_stored_history
 from trainprobe.store.reader import open_run
+
+pytestmark = warm
 
 heavy = pytest.mark.heavy
 SCRIPT = """
@@ -83,10 +85,12 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(SCRIPT)
     temporary = tempfile.TemporaryDirectory()  # with a short path, since sockets are made in it
 
-    def stderr_of(*arguments, options="", folder="run", check=True):
+    def stderr_of(*arguments, options="", folder="run", check=True, fresh=False):
         command = "-m", "trainprobe", "run", "-o", folder, *options.split(), "train.py"
         variables = {"TMPDIR": temporary.name}
-        done = python(*command, *arguments, cwd=tmp_path, check=check, variables=variables)
+        done = python(
+            *command, *arguments, cwd=tmp_path, check=check, variables=variables, fresh=fresh
+        )
         (tmp_path / "store").unlink(missing_ok=True)
         assert not list(Path(temporary.name).glob("trainprobe*"))
         return done.stderr
@@ -104,6 +108,7 @@ def assert_trained(folder, ranks):
     assert trainprobe.find_nonfinite(folder).status == "clean"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "program",
     [
@@ -123,7 +128,7 @@ def assert_trained(folder, ranks):
     ],
 )
 def test_workers_that_train_are_the_ranks(run, tmp_path, program):
-    assert run(program) == ""
+    assert run(program, fresh=True) == ""
     assert_trained(tmp_path / "run", 2)
 
 

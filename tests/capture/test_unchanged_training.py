@@ -9,6 +9,7 @@ from trainprobe.schema.records import Kind
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+@pytest.mark.heavy(but={"depth": ["operators"]})
 @pytest.mark.filterwarnings("ignore:.*(another thread|nested tensors|multi-threaded)")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("depth", ["operators", "modules"])
@@ -26,6 +27,18 @@ def test_training_is_bit_identical_and_so_is_its_rerun(tmp_path, name, depth, de
     assert verdict.status == "identical" or (name == "thread" and not verdict.culprit), verdict
 
 
+@pytest.mark.heavy(
+    but={
+        "name": [
+            "dropout, in-place ReLU, BatchNorm",
+            "autocast",
+            "fused",
+            "thread",
+            "scaler",
+            "user mode",
+        ]
+    }
+)
 @pytest.mark.filterwarnings("ignore:.*(another thread|nested tensors|multi-threaded)")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("name", TRAININGS)

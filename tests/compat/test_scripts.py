@@ -9,8 +9,10 @@ import pytest
 
 import trainprobe
 from support.dumping import SAMPLES, disagreeing, document, entries, file_of, needs_samples
-from support.processes import python
+from support.processes import python, warm
 from trainprobe.cli.main import main
+
+pytestmark = warm
 
 RUN = "-m", "trainprobe", "run"
 IMPORTS = """
@@ -86,7 +88,8 @@ dist.destroy_process_group()
 """
 ON_DEVICE = """
 import torch
-from support.stand_in_device import TRAFFIC, Dev
+from support.stand_in_device import TRAFFIC, Dev, skip_trials
+skip_trials()
 from msprobe.pytorch import PrecisionDebugger
 
 x, debugger = Dev(torch.arange(4.0)), PrecisionDebugger(dump_path="dump")
@@ -103,7 +106,7 @@ def run(folder, text, *arguments, **options):
 
 
 def test_imports_resolve_in_spawned_workers_too_and_the_rest_is_refused_by_name(tmp_path):
-    lines = run(tmp_path, IMPORTS).stdout.splitlines()
+    lines = run(tmp_path, IMPORTS, fresh=True).stdout.splitlines()
     assert lines == ["0 False True", "PtdbgDispatch", "msprobe.infer"]
     assert python("-c", "import msprobe", check=False).returncode == 1
 

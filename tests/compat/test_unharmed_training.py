@@ -54,6 +54,7 @@ def outcome(debugger=None):
     return [*losses, *gradients, *model.state_dict().values(), torch.get_rng_state()]
 
 
+@pytest.mark.heavy(but={"task": ["statistics"]})
 @pytest.mark.parametrize(
     ("task", "level"), [("statistics", "mix"), ("tensor", "L0"), ("overflow_check", "L1")]
 )

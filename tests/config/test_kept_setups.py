@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 import trainprobe
-from support.processes import python
+from support.processes import python, warm
 from support.runs import steps_of
 from trainprobe.api.recording import save_setup
 from trainprobe.capture.config import host
 from trainprobe.capture.torch import config as setup
+
+pytestmark = warm
 
 SCRIPT = """
 import argparse, torch

@@ -14,9 +14,11 @@ import torch
 
 import trainprobe
 from support.paths import SHARED_SAMPLES
-from support.processes import torchrun
+from support.processes import torchrun, warm
 from trainprobe.compat.config_check.checker import ConfigChecker
 from trainprobe.formats.msprobe import config_packs
+
+pytestmark = warm
 
 SAMPLES = SHARED_SAMPLES / "msprobe/26.2.0/config_check"
 JOB = """

@@ -10,7 +10,7 @@ import pytest
 import trainprobe
 from support.checks import command
 from support.paths import SHARED_SAMPLES
-from support.processes import python
+from support.processes import python, warm
 from support.toy import assert_healthy
 from trainprobe.compat.results.items import Dump
 from trainprobe.formats.msprobe import entries, unparsed
@@ -18,7 +18,10 @@ from trainprobe.formats.msprobe.entries import JsonEntries
 from trainprobe.formats.runs import open_run
 
 SAMPLES = SHARED_SAMPLES / "msprobe"
-pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared")
+pytestmark = [
+    warm,
+    pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the samples in ../shared"),
+]
 
 OLD, NEW = SAMPLES / "8.2.0", SAMPLES / "26.2.0"
 GOLDEN = [OLD / "statistics_mix/golden", NEW / "statistics_mix/golden"]

@@ -8,8 +8,9 @@ from readers.streams import disagreements
 
 
 @pytest.mark.parametrize("kind", fuzz_readers.FUZZED)
-def test_damage_breaks_no_promise(kind, tmp_path):
-    assert not list(fuzz_readers.campaign(kind, tmp_path, range(20)))
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.heavy)])
+def test_damage_breaks_no_promise(kind, seeds, tmp_path):
+    assert not list(fuzz_readers.campaign(kind, tmp_path, seeds))
 
 
 def test_streams_agree_with_json_loads(tmp_path):

@@ -40,6 +40,7 @@ def spike_then_nan(step, model):
         model[5].weight.grad.mul_(1e6)
 
 
+@pytest.mark.heavy(but={"fault": [spike, overflow]})
 @pytest.mark.parametrize(
     ("fault", "wanted", "count"),
     [

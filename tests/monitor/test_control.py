@@ -10,9 +10,11 @@ import torch
 
 import trainprobe
 from support.long_runs import Stored, cause, monitored, network, train, trend
-from support.processes import python
+from support.processes import python, warm
 from trainprobe import TrainprobeError, TrainprobeWarning
 from trainprobe.api import monitor_session
+
+pytestmark = warm
 
 
 def test_targets_steps_and_interval(tmp_path):

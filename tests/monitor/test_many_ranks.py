@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from support.long_runs import Stored, cause, trend
-from support.processes import needs_fsdp, torchrun
+from support.processes import needs_fsdp, torchrun, warm
 
-pytestmark = needs_fsdp
+pytestmark = [warm, needs_fsdp]
 HERE, ODD = Path(__file__).parent, 2
 
 

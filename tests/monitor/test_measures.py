@@ -9,9 +9,9 @@ from torch import nn
 
 import trainprobe
 from support.long_runs import Stored, loss_of, monitored, network, train, trend
-from support.processes import python
+from support.processes import python, warm
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [warm, pytest.mark.filterwarnings("error::UserWarning")]
 
 
 class Encoder(nn.Module):
@@ -249,7 +249,8 @@ def test_a_watched_model_can_be_copied_and_pickled(tmp_path):
 ON_A_DEVICE = """
 import sys, torch, trainprobe
 from support.long_runs import Stored
-from support.stand_in_device import DEV, TRAFFIC
+from support.stand_in_device import DEV, TRAFFIC, skip_trials
+skip_trials()
 for device in "cpu", DEV:
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 80), torch.nn.Tanh()).to(device)

@@ -42,6 +42,7 @@ def with_lightning(folder, *chosen):
     return model
 
 
+@pytest.mark.heavy(but={"needed": ["lightning"]})
 @pytest.mark.parametrize(
     ("fit", "callback", "needed"),
     [

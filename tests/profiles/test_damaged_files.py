@@ -52,6 +52,7 @@ def test_times_keep_their_nanoseconds(tmp_path):
     assert profile(tmp_path)["ranks"][0]["total"]["free_us"] == 0.005
 
 
+@pytest.mark.heavy(but={"seed": [0]})
 @pytest.mark.parametrize("seed", range(5))
 def test_flipped_bytes_never_give_a_traceback(seed, tmp_path):
     draw, job = random.Random(seed), gpu_job(tmp_path / "job", ranks=1)

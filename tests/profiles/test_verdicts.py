@@ -5,9 +5,12 @@ import polars
 import pytest
 
 from support.captures import command, gpu_job, profile, span
-from support.processes import torchrun
+from support.processes import torchrun, warm
+
+pytestmark = warm
 
 
+@pytest.mark.heavy(but={"slowed": [1]})
 @pytest.mark.parametrize("slowed", [1, -1])
 def test_a_slowed_rank_of_a_real_job_is_named(slowed, tmp_path):
     torchrun(2, tmp_path, Path(__file__).parent / "slowed_job.py", tmp_path / "traces", slowed)

@@ -9,10 +9,12 @@ import trainprobe
 from support.checks import command
 from support.pages import contents, written
 from support.paths import JOBS
-from support.processes import torchrun
+from support.processes import torchrun, warm
 from support.runs import stats, steps_of
 from support.toy import assert_healthy
 from trainprobe.store import frames
+
+pytestmark = warm
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.heavy)])

@@ -7,10 +7,10 @@ import pytest
 import trainprobe
 from support.jobs.habit_jobs import record
 from support.paths import JOBS
-from support.processes import needs_fsdp, torchrun
+from support.processes import needs_fsdp, torchrun, warm
 from support.toy import assert_healthy
 
-pytestmark = needs_fsdp
+pytestmark = [pytest.mark.heavy, warm, needs_fsdp]
 
 # What one process does, and what two ranks do.
 HEALTHY = [

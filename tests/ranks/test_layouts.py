@@ -8,12 +8,12 @@ import trainprobe
 from support.jobs.layout_jobs import record
 from support.pages import calls_in, contents, written
 from support.paths import JOBS
-from support.processes import needs_fsdp, torchrun
+from support.processes import needs_fsdp, torchrun, warm
 from support.toy import assert_healthy
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
 
-pytestmark = needs_fsdp
+pytestmark = [warm, needs_fsdp]
 LAYOUTS = ["manual", "ddp", "fsdp", "dtensor", "megatron", "unmarked", "pipeline", "virtual"]
 # A layout, a fault, and its module, phase and rank.
 FAULTS = [
@@ -37,6 +37,9 @@ FAULTS = [
     ("pipeline", "element", "blocks.1.mlp.act", "forward", 1),
     ("virtual", "element", "blocks.0.mlp.act", "forward", 1),
 ]
+# The runs that the default tests read.
+QUICK = ["megatron", "megatron again", "megatron bf16", "megatron element"]
+QUICK += ["fsdp", "pipeline element"]
 HYBRIDS = {
     "dtensor+fsdp": {},
     "megatron+ddp": {"layout": "tp=2,dp=2"},
@@ -54,7 +57,7 @@ def run_cases(folder, ranks, cases):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, pytestconfig):
     cases = {name: {"layout": name, "unchanged": True} for name in LAYOUTS}
     cases |= {f"{name} again": {"layout": name} for name in LAYOUTS}
     cases |= {f"{name} bf16": {"layout": name, "dtype": "bfloat16"} for name in LAYOUTS}
@@ -67,9 +70,12 @@ def runs(tmp_path_factory):
     wrong = {"layout": "data=2"}
     cases["misdeclared"] = {"layout": "unmarked", "options": wrong}
     cases["misdeclared saved"] = {"layout": "unmarked", "options": {**wrong, "tensors": True}}
+    if not pytestconfig.getoption("--heavy"):
+        cases = {name: cases[name] for name in QUICK}
     return run_cases(tmp_path_factory.mktemp("two"), 2, cases)
 
 
+@pytest.mark.heavy(but={"layout": ["megatron"]})
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_healthy_layout_raises_no_alarm(runs, layout):
     assert trainprobe.compare(runs / layout, runs / f"{layout} again").status == "identical"
@@ -87,17 +93,20 @@ def test_healthy_layout_raises_no_alarm(runs, layout):
         assert main(["ranks", str(runs / name)]) == 0
 
 
+@pytest.mark.heavy(but={"reference": ["fsdp"], "suspect": ["megatron"]})
 @pytest.mark.parametrize("reference", ["ddp", "fsdp", "dtensor", "pipeline"])
 @pytest.mark.parametrize("suspect", ["fsdp", "megatron", "virtual"])
 def test_one_layout_against_another(runs, reference, suspect):
     assert_healthy(trainprobe.compare(runs / reference, runs / suspect))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["shuffled", "shuffled bf16", "dtensor modules", "fsdp modules"])
 def test_healthy_with_less_to_go_by(runs, name):
     assert_healthy(trainprobe.compare(runs / "one", runs / name))
 
 
+@pytest.mark.heavy(but={"layout": ["megatron", "pipeline"], "fault": ["element"]})
 @pytest.mark.parametrize(("layout", "fault", "module", "phase", "rank"), FAULTS)
 def test_fault_is_placed(runs, layout, fault, module, phase, rank):
     verdict = trainprobe.compare(runs / "one", runs / f"{layout} {fault}")
@@ -113,6 +122,7 @@ def test_fault_is_placed(runs, layout, fault, module, phase, rank):
         assert found.source == "result[1, 2, 3] += 0.05"
 
 
+@pytest.mark.heavy(but={"layout": ["megatron"]})
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "dtensor", "megatron", "pipeline", "virtual"])
 def test_other_ranks_are_victims(runs, layout):
     verdict = trainprobe.compare(runs / layout, runs / f"{layout} element")
@@ -121,12 +131,14 @@ def test_other_ranks_are_victims(runs, layout):
     assert not verdict.further, verdict
 
 
+@pytest.mark.heavy
 def test_one_rank_alone_records_without_a_deadlock_and_never_passes(runs):
     assert list(open_run(runs / "one rank").processes) == [1]
     verdict = trainprobe.compare(runs / "one", runs / "one rank")
     assert verdict.status == "inconclusive" and "all ranks" in str(verdict)
 
 
+@pytest.mark.heavy
 def test_layout_given_later_needs_saved_tensors(runs):
     assert_healthy(trainprobe.compare(runs / "one", runs / "misdeclared saved", layout="tensor=2"))
     for layout in None, "tensor=2":
@@ -143,6 +155,7 @@ def test_a_page_shows_the_merged_model(runs, tmp_path):
     assert "blocks.2" in dict(calls_in(index, side, "agrees"))
 
 
+@pytest.mark.heavy
 def test_placements_are_shown(runs, capsys):
     assert main(["show", str(runs / "dtensor"), "--tensor", "blocks.0.mlp.down.weight"]) == 0
     assert "dim0=2: Shard(dim=1)" in capsys.readouterr().out

@@ -28,6 +28,7 @@ def test_local_processes(pair, capsys):
     assert command(capsys, "ranks", reference, "--workers", 2)[0] == 0
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
 def test_cluster_that_loses_a_worker(pair, capsys):
     distributed = pytest.importorskip("distributed", reason="needs the extra trainprobe[dask]")

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from support.checks import command
-from support.processes import python
+from support.processes import python, warm
 
-pytestmark = pytest.mark.stand_in
+pytestmark = [warm, pytest.mark.stand_in]
 DEVICE = "--import", "support.faulty_kernels", "--workers", "1"
 FAULTS = {
     "narrow accumulator": ("0", "aten.mm", "times what rounding explains"),
@@ -28,6 +28,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.heavy(but={"fault": ["ignored strides", "narrow accumulator"]})
 @pytest.mark.parametrize("fault", FAULTS)
 def test_found_and_reproduced(runs, fault, capsys, tmp_path, monkeypatch):
     code, healthy = command(capsys, "check", runs / fault / "healthy")

@@ -13,12 +13,15 @@ from torch.nn import functional as F
 
 import trainprobe
 from support.checks import command
+from support.processes import warm
 from support.toy import train
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.replay.generation import generate
 from trainprobe.replay.scripts import literal, write_script
 from trainprobe.replay.torch.internals import find_operator
+
+pytestmark = warm
 
 OPERATORS = """
 import itertools
@@ -59,6 +62,7 @@ def custom(tmp_path_factory):
     return folder / "run", "--import", folder / "operators.py", "--workers", 1
 
 
+@pytest.mark.heavy(but={"dtype": [torch.bfloat16]})
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_healthy_model_passes_every_perturbation(tmp_path, capsys, dtype):
     torch.manual_seed(0)
@@ -88,6 +92,7 @@ def test_include_and_exclude(tmp_path, capsys):
     assert found["gaps"] == ["--include 'nothing' matched nothing"]
 
 
+@pytest.mark.heavy(but={"mode": ["repeat"]})
 @pytest.mark.parametrize(
     ("operator", "mode", "plain", "reason"),
     [("varying", "repeat", 0, "two runs"), ("variance", "noise", 3, "16 times the change")],

@@ -22,6 +22,7 @@ def checked(folder, action):
     return dict(stored(folder))
 
 
+@pytest.mark.heavy(but={"precision": ["amp-bf16"]})
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "amp-bf16", "amp-fp16"])
 @pytest.mark.parametrize("way", [{}, {"foreach": True}, {"fused": True}])
 def test_healthy_training_passes_and_is_unchanged(tmp_path, precision, way):

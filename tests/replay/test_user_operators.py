@@ -12,10 +12,13 @@ from torch import nn
 
 import trainprobe
 from support.checks import command, stored
+from support.processes import warm
 from trainprobe.cli.main import main
 from trainprobe.replay.checking import against_baseline
 from trainprobe.replay.jobs import Job, Reply
 from trainprobe.schema.records import Check
+
+pytestmark = warm
 
 OPERATORS = Path(__file__).with_name("user_operators.py")
 IMPORTED = "--import", OPERATORS, "--workers", 1
@@ -74,6 +77,7 @@ def test_every_failing_operator_is_named(runs, capsys, monkeypatch):
     assert found["notes"][0].startswith("user.reshaped, user.variance failed too")
 
 
+@pytest.mark.heavy(but={"operator": ["variance"]})
 @pytest.mark.parametrize(
     ("operator", "text"),
     [("reshaped", "its shape is"), ("variance", "error against"), ("racing", "another result")],

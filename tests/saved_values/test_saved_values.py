@@ -104,6 +104,7 @@ def rollout_and_training(folder, dtype):
     return values
 
 
+@pytest.mark.heavy(but={"dtype": [torch.bfloat16]})
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_rollout_against_training(tmp_path, capsys, dtype):
     values = rollout_and_training(tmp_path, dtype)

@@ -40,6 +40,7 @@ def test_kills_and_full_disks():
     assert done.stdout.count(": 6 cases") == 2
 
 
+@pytest.mark.heavy
 def test_changed_payloads(tmp_path):
     findings = Findings()
     payloads.fuzz(findings, subjects.of_one_rank(tmp_path), tmp_path, Random(0), 12)

@@ -8,7 +8,7 @@ import time
 import torch
 from torch import nn
 
-from support.stand_in_device import DEV, KERNELS, Dev
+from support.stand_in_device import DEV, KERNELS, Dev, skip_trials
 
 aten, calls = torch.ops.aten, itertools.count()
 
@@ -81,6 +81,7 @@ def train(folder, dtype, **options):
 
 if __name__ == "__main__":
     folder = sys.argv[1]
+    skip_trials()
     for name, (operator, kernel, dtype) in FAULTS.items():
         KERNELS.clear()
         train(f"{folder}/{name}/healthy", dtype, check=True)

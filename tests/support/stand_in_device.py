@@ -107,3 +107,11 @@ def _empty_strided(size, stride, dtype=None, **_):
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("empty.memory_format", _empty, "PrivateUse1")
 _library.impl("empty_strided", _empty_strided, "PrivateUse1")
+
+
+def skip_trials():
+    """Trusts the fingerprints here. Their trials take seconds, and have tests of their own."""
+    from trainprobe.capture.device import child, proofs
+
+    passed = child.Result(child.Status.PASSED)
+    proofs.run_trials = lambda request: dict.fromkeys(request.dtypes, passed)

@@ -14,14 +14,14 @@ from readers.checkpoints import save_mindspore
 from safetensors.torch import save_file
 
 from support.paths import SHARED_SAMPLES
-from support.processes import python, torchrun
+from support.processes import python, torchrun, warm
 from trainprobe import TrainprobeError
 from trainprobe.analysis.weights.comparison import compare_weights
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.report.weights import WeightsReport
 
 MINDSPORE = SHARED_SAMPLES / "mindspore" / "checkpoints"
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = [warm, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
 
 class Opens:
@@ -103,7 +103,7 @@ def test_no_code_is_run_and_no_framework_imported(diff, tmp_path):
     assert diff(tmp_path, a)[0] == 2
     script = "import sys; from trainprobe.cli.main import main; "
     python("-c", script + "assert not main(sys.argv[1:]) and 'torch' not in sys.modules",
-           "diff-weights", a, a)  # fmt: skip
+           "diff-weights", a, a, fresh=True)  # fmt: skip
     assert not (tmp_path / "ran").exists()
 
 
@@ -140,6 +140,7 @@ def test_two_ranks(diff, tmp_path):
     assert "missing" in diff(whole, folder)[1]["error"]
 
 
+@pytest.mark.heavy(but={"family": ["llama"]})
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "bert"])
 def test_stock_models(diff, tmp_path, family):
     transformers = pytest.importorskip("transformers")

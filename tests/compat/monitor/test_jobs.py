@@ -7,7 +7,9 @@ import pytest
 
 from support.dumping import SAMPLES, needs_samples
 from support.monitored import EVERYTHING, assert_same_rows, rows, verdict
-from support.processes import python, torchrun
+from support.processes import python, torchrun, warm
+
+pytestmark = warm
 
 RUN = "-m", "trainprobe", "run"
 TWO_RANKS = """

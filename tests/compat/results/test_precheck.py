@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+from support.processes import warm
 from trainprobe.compat.results.precheck import output_metrics as metric
 from trainprobe.compat.results.precheck.ledger import DETAIL_COLUMNS
 from trainprobe.compat.results.precheck.lookup import find_api
 from trainprobe.replay.invocation import CannotRunError
+
+pytestmark = warm
 
 FAULTY_KERNELS = """
 import os, time, torch
