@@ -4,7 +4,7 @@
 
 A command ends with a verdict, or with a message that has the file, the cause and the remedy. It
 does not hang, swell, or let a library warn. The input has a fault, and evident damage never
-makes it pass. `streams` holds the two streaming JSON readers against `json.loads`.
+makes it pass. `streams` compares the two streaming JSON readers with `json.loads`.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python mindspore_overhead.py {small,medium} [--one-thread] [--rounds N]
 
-`small` is bound by Python and dispatch, and `medium` by arithmetic. Both are a transformer
+`small` is host-bound, and `medium` compute-bound. Both are a transformer
 encoder in PyNative mode, forward and backward. The best round's wall time is used; closing the
 record counts. MindSpore's threads spin while they wait, so measure on idle cores. On busy ones,
 --one-thread runs its kernels in the calling thread, and takes that thread's CPU time.

@@ -182,8 +182,8 @@ def test_unselected_steps_and_ranks_train_alike(tmp_path):
     for number, options in enumerate([{}, {"steps_recorded": 1}, {"ranks": 1}, {"widen": None}]):
         models = []
         options = {"widen": "blocks.1", "precision": "bf16", "steps": 3, **options}
-        lent = {"inputs_from": reference, "inputs_of": "blocks.2"}
-        toy.train(tmp_path / str(number), models.append, **options, **lent)
+        override = {"inputs_from": reference, "inputs_of": "blocks.2"}
+        toy.train(tmp_path / str(number), models.append, **options, **override)
         weights.append(torch.cat([each.flatten() for each in models[0].parameters()]))
     assert [torch.equal(weights[0], each) for each in weights] == [True, True, True, False]
 
@@ -217,11 +217,11 @@ def two_faults(model):
 
 @pytest.mark.parametrize("depth", ["operators", "modules"])
 @pytest.mark.parametrize("trains", [True, False])
-def test_lent_inputs_keep_a_fault_from_hiding_the_next(tmp_path, depth, trains):
+def test_overridden_inputs_keep_a_fault_from_hiding_the_next(tmp_path, depth, trains):
     both = {"steps": 1, "depth": depth} | ({} if trains else {"backward": lambda *_: None})
     reference = toy.train(tmp_path / "reference", tensors="blocks", **both)
-    lent = {"inputs_from": reference, "inputs_of": "blocks.?"}
-    suspect = toy.train(tmp_path / "suspect", two_faults, **lent, **both)
+    override = {"inputs_from": reference, "inputs_of": "blocks.?"}
+    suspect = toy.train(tmp_path / "suspect", two_faults, **override, **both)
     verdict = trainprobe.compare(reference, suspect)
     assert [each.module for each in (verdict.culprit, *verdict.further)] == ["blocks.0", "blocks.2"]
 
@@ -235,14 +235,14 @@ def test_lent_inputs_keep_a_fault_from_hiding_the_next(tmp_path, depth, trains):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_lent_inputs_raise_no_alarm(tmp_path, precision):
+def test_overridden_inputs_raise_no_alarm(tmp_path, precision):
     reference = toy.train(tmp_path / "reference", tensors="blocks")
-    lent = {"inputs_from": reference, "inputs_of": "blocks.*"}
-    suspect = toy.train(tmp_path / "suspect", precision=precision, **lent)
+    override = {"inputs_from": reference, "inputs_of": "blocks.*"}
+    suspect = toy.train(tmp_path / "suspect", precision=precision, **override)
     toy.assert_healthy(trainprobe.compare(reference, suspect))
 
 
-def test_lent_inputs_follow_calls_keywords_and_recomputation(tmp_path):
+def test_overridden_inputs_follow_calls_keywords_and_recomputation(tmp_path):
     inner = Lambda(lambda pair, *, scale, count: pair[0] * pair[1] * scale["by"] * count)
 
     def run(folder, start, **options):
@@ -258,7 +258,7 @@ def test_lent_inputs_follow_calls_keywords_and_recomputation(tmp_path):
     assert run("suspect", 3.0, inputs_from=tmp_path / "reference", inputs_of="*") == [3, 24, 30]
 
 
-def test_lent_inputs_that_are_missing(tmp_path):
+def test_overridden_inputs_that_are_missing(tmp_path):
     reference = toy.train(tmp_path / "reference", tensors="blocks.0", steps=1)
     with pytest.raises(trainprobe.TrainprobeError, match=r"--tensors 'blocks\.\?'"):
         toy.train(tmp_path / "refused", inputs_from=reference, inputs_of="blocks.?")

@@ -123,7 +123,7 @@ def _reorder(listed, at, random):
     return choice
 
 
-def mutate_setup(path, random):
+def mutate_config(path, random):
     document = json.loads(path.read_bytes())
     done = mutate_tree(document, random)
     path.write_text(json.dumps(document, default=bytes.hex))
@@ -149,9 +149,12 @@ def fuzz(findings, pairs, scratch, random, count):
         for folder in copy, scratch / "dump":
             shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(original, copy)
-        histories, setups = sorted(copy.glob("*.monitor")), list(layout.setup_files(copy).values())
-        if setups and random.random() < 0.04:
-            done = mutate_setup(random.choice(setups), random)
+        histories, configs = (
+            sorted(copy.glob("*.monitor")),
+            list(layout.config_files(copy).values()),
+        )
+        if configs and random.random() < 0.04:
+            done = mutate_config(random.choice(configs), random)
         else:
             done = mutate_file(
                 random.choice(histories or list(layout.rank_files(copy).values())), random

@@ -34,7 +34,7 @@ def train(folder, is_faulty=False, is_monitored=False):
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     own = int(os.environ["RANK"])
-    dist.init_process_group("gloo", f"file://{root}/meeting", world_size=2, rank=own)
+    dist.init_process_group("gloo", f"file://{root}/rendezvous", world_size=2, rank=own)
     train(root / "job")
     train(root / "faulty-job", is_faulty=True)
     train(root / "watched-job", is_monitored=True)

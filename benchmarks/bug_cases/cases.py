@@ -39,7 +39,7 @@ class Case:
     also: tuple[tuple[str, str], ...] = ()  # other fair (module, phase) answers
 
 
-class Setup:
+class Configuration:
     """One side of a pair: a precision and a set of switches, tested with `in`."""
 
     def __init__(self, precision: str, switches: set[str]):
@@ -69,7 +69,7 @@ _broken_kernels: set[str] = set()
 
 
 @contextmanager
-def backend(setup: Setup):
+def backend(setup: Configuration):
     _broken_kernels.update(setup.switches)
     try:
         yield
@@ -129,7 +129,7 @@ def kernel_addcdiv_(out: Tensor, a: Tensor, b: Tensor, value: float) -> None:
 
 
 class ScaledEmbedding(nn.Embedding):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__(VOCAB, DIM)
         nn.init.normal_(self.weight, std=0.02)
         self.scale = math.sqrt(DIM)
@@ -142,7 +142,7 @@ class ScaledEmbedding(nn.Embedding):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.weight = nn.Parameter(1 + 0.1 * torch.randn(DIM))
         self.eps = 1e-6 if "norm_eps" in setup else 1e-5
@@ -155,7 +155,7 @@ class RMSNorm(nn.Module):
 
 
 class Rotary(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.guarded = "rope_low_precision" not in setup
         self.start = 256 if "late_positions" in setup else 0
@@ -171,7 +171,7 @@ class Rotary(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, setup: Setup, windowed: bool):
+    def __init__(self, setup: Configuration, windowed: bool):
         super().__init__()
         self.setup = setup
         self.window = WINDOW + ("window_off_by_one" in setup) if windowed else 10**6
@@ -234,7 +234,7 @@ class SplitKLinear(nn.Linear):
 
 
 class MLP(nn.Module):
-    def __init__(self, setup: Setup, middle: bool):
+    def __init__(self, setup: Configuration, middle: bool):
         super().__init__()
         self.down_in_fp32 = middle and "outliers" in setup and "fp16_overflow" not in setup
         up = KernelLinear if middle and "kernel_linear" in setup else nn.Linear
@@ -255,7 +255,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, setup: Setup, middle: bool):
+    def __init__(self, setup: Configuration, middle: bool):
         super().__init__()
         self.copies = "extra_copies" in setup
         self.norm1, self.attn = RMSNorm(setup), Attention(setup, windowed=middle)
@@ -269,7 +269,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.checkpointed = "checkpointing" in setup
         self.replay_rng = "checkpoint_rng" not in setup
@@ -289,7 +289,7 @@ class Decoder(nn.Module):
         return self.head(self.norm(x))
 
 
-def make_decoder(setup: Setup) -> Decoder:
+def make_decoder(setup: Configuration) -> Decoder:
     model = Decoder(setup)
     middle = model.blocks[1]
     with torch.no_grad():
@@ -306,7 +306,7 @@ def make_decoder(setup: Setup) -> Decoder:
     return model.to(setup.dtype)
 
 
-def make_text(setup: Setup) -> tuple[Tensor, Tensor]:
+def make_text(setup: Configuration) -> tuple[Tensor, Tensor]:
     words = torch.randint(2, VOCAB, (4, 33), generator=torch.Generator().manual_seed(1))
     if "missing_bos" in setup:
         text = words  # FAULT:missing_bos
@@ -322,7 +322,7 @@ def token_loss(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tenso
     return F.cross_entropy(widen(logits).flatten(0, 1), labels.flatten(), reduction=reduction)
 
 
-def language_model(setup: Setup) -> Built:
+def language_model(setup: Configuration) -> Built:
     model, (tokens, labels) = make_decoder(setup), make_text(setup)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3) if "adamw" in setup else None
 
@@ -339,7 +339,7 @@ def language_model(setup: Setup) -> Built:
     return model, step
 
 
-def accumulation(setup: Setup) -> Built:
+def accumulation(setup: Configuration) -> Built:
     model, (tokens, labels) = make_decoder(setup), make_text(setup)
     labels[:2, :6] = IGNORE  # 52 scored tokens in one micro-batch, 64 in the other
     scored = int((labels != IGNORE).sum())
@@ -383,7 +383,7 @@ class FusedNormFunction(torch.autograd.Function):
 
 
 class FusedNorm(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.assume_contiguous = "strided_backward" in setup
 
@@ -398,7 +398,7 @@ class MeanPool(nn.Module):
 
 
 class SequenceClassifier(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.proj, self.norm = nn.Linear(8, 32), FusedNorm(setup)
         self.conv, self.pool = nn.Conv1d(32, 32, 3, padding=1), MeanPool()
@@ -409,7 +409,7 @@ class SequenceClassifier(nn.Module):
         return self.head(self.pool(F.softplus(x).transpose(1, 2)))
 
 
-def classifier(setup: Setup) -> Built:
+def classifier(setup: Configuration) -> Built:
     model = SequenceClassifier(setup).to(setup.dtype)
     x, labels = torch.randn(4, 128, 8).to(setup.dtype), torch.randint(5, (4,))
 
@@ -426,7 +426,7 @@ def classifier(setup: Setup) -> Built:
 
 
 class Distances(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.clamped = "sqrt_at_zero" not in setup
 
@@ -438,7 +438,7 @@ class Distances(nn.Module):
         return distances * (1 - torch.eye(len(x)))
 
 
-def metric_learning(setup: Setup) -> Built:
+def metric_learning(setup: Configuration) -> Built:
     model = nn.Sequential()
     model.encoder = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 8))
     model.distances = Distances(setup)
@@ -474,7 +474,7 @@ class KernelAdam(torch.optim.Optimizer):
             kernel_addcdiv_(p, mean, spread, -group["lr"] / (1 - 0.9 ** state["step"]))
 
 
-def autoencoder(setup: Setup) -> Built:
+def autoencoder(setup: Configuration) -> Built:
     model = nn.Sequential()
     model.encoder, model.act, model.decoder = nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 16)
     model.encoder.weight.data = model.decoder.weight.detach().T.clone()  # keeps the strides
@@ -494,7 +494,7 @@ def autoencoder(setup: Setup) -> Built:
 
 
 class MaskedLoss(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.least_count = 0 if "empty_rank" in setup else 1
 
@@ -504,7 +504,7 @@ class MaskedLoss(nn.Module):
 
 
 class Tagger(nn.Module):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Configuration):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(16, 32), nn.SiLU(), nn.Linear(32, 6))
         self.criterion = MaskedLoss(setup)
@@ -513,7 +513,7 @@ class Tagger(nn.Module):
         return self.criterion(self.body(x), labels, scored)
 
 
-def data_parallel(setup: Setup) -> Built:
+def data_parallel(setup: Configuration) -> Built:
     model, rank = Tagger(setup), dist.get_rank()
     x, labels = torch.randn(2, 24, 16)[rank], torch.randint(6, (2, 24))[rank]
     scored = torch.zeros(24) if rank == 1 and "prompt_only" in setup else torch.ones(24)
@@ -540,7 +540,7 @@ GITHUB = "https://github.com/"
 GEMMA = "https://unsloth.ai/blog/gemma-bugs"
 
 
-def _builder(recipe, sides: dict[str, Setup]) -> Callable[[str], Built]:
+def _builder(recipe, sides: dict[str, Configuration]) -> Callable[[str], Built]:
     def build(side: str) -> Built:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
@@ -565,9 +565,9 @@ def faulty(
 ):
     """The switch `name` turns the fault on; the switches in `both` are on for every side."""
     sides = {
-        "reference": Setup("fp32", {*both}),
-        "control": Setup(precision, {*both}),
-        "suspect": Setup(precision, {*both, name}),
+        "reference": Configuration("fp32", {*both}),
+        "control": Configuration(precision, {*both}),
+        "suspect": Configuration(precision, {*both, name}),
     }
     build = _builder(recipe, sides)
     CASES[name] = Case(
@@ -578,8 +578,8 @@ def faulty(
 def benign(
     name, note, *, precision="fp32", reference_precision="fp32", reference=(), suspect=(), both=()
 ):
-    changed = Setup(precision, {*both, *suspect})
-    original = Setup(reference_precision, {*both, *reference})
+    changed = Configuration(precision, {*both, *suspect})
+    original = Configuration(reference_precision, {*both, *reference})
     build = _builder(
         language_model, {"reference": original, "control": changed, "suspect": changed}
     )

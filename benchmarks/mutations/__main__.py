@@ -23,17 +23,17 @@ import transformers
 import trainprobe
 from mutations.architectures import ARCHITECTURES
 from mutations.faults import FAULTS
-from mutations.training import PRECISIONS, Setup, has_effect, record
+from mutations.training import PRECISIONS, Configuration, has_effect, record
 
 
-def draw(seed: int, names: list[str], steps: int) -> tuple[Setup, Setup, list[str]]:
+def draw(seed: int, names: list[str], steps: int) -> tuple[Configuration, Configuration, list[str]]:
     """The reference, the healthy suspect, and faults in the order in which to try them."""
     chance = random.Random(seed)
     precision = chance.choice(PRECISIONS)
     # Adam's epsilon is zero in fp16, so nobody trains that way.
     optimizer = "sgd" if precision == "fp16" else chance.choice(["adamw", "adamw", "sgd"])
     dropout, clip = chance.choice([0.0, 0.1]), chance.random() < 0.5
-    reference = Setup(names[seed % len(names)], seed, optimizer, dropout, clip, steps)
+    reference = Configuration(names[seed % len(names)], seed, optimizer, dropout, clip, steps)
     suspect = replace(
         reference,
         precision=precision,
@@ -91,8 +91,8 @@ def main() -> int:
             healthy = trainprobe.compare(folder / "reference", folder / "healthy")
             faulty = trainprobe.compare(folder / "reference", folder / "faulty")
             if faulty.culprit is None and label["fault"] != "optimizer_setting":
-                setup = Setup(**{k: v for k, v in label.items() if k != "blamed"})
-                inert += not has_effect(setup, Path(scratch, "plain"))
+                config = Configuration(**{k: v for k, v in label.items() if k != "blamed"})
+                inert += not has_effect(config, Path(scratch, "plain"))
         alarm = healthy.status not in ("identical", "rounding")
         miss = faulty.culprit is None or faulty.culprit.module not in label["blamed"]
         planted[label["fault"]] += 1

@@ -1,4 +1,4 @@
-"""Records a few steps of one architecture in one set-up."""
+"""Records a few steps of one architecture in one configuration."""
 
 import random
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Setup:
+class Configuration:
     architecture: str
     seed: int
     optimizer: str
@@ -31,27 +31,29 @@ class Setup:
     broken: bool = True  # False: only the part of the fault that both runs share
 
 
-def record(setup: Setup, folder: Path, **options) -> list[str]:
+def record(config: Configuration, folder: Path, **options) -> list[str]:
     """Returns the modules that may be blamed."""
-    torch.manual_seed(setup.seed)
-    model = architectures.build(setup.architecture, setup.attention, setup.dropout)
-    generator = torch.Generator().manual_seed(setup.seed)
-    batches = [architectures.batch(setup.architecture, generator) for _ in range(setup.steps)]
-    called = _called_modules(model, batches[0]) if setup.fault else set()
-    plant = faults.Plant(model, random.Random(setup.seed), setup.precision != "fp32", called)
-    extra = () if setup.broken else (False,)
-    blamed = faults.FAULTS[setup.fault](plant, *extra) if setup.fault else []
+    torch.manual_seed(config.seed)
+    model = architectures.build(config.architecture, config.attention, config.dropout)
+    generator = torch.Generator().manual_seed(config.seed)
+    batches = [architectures.batch(config.architecture, generator) for _ in range(config.steps)]
+    called = _called_modules(model, batches[0]) if config.fault else set()
+    plant = faults.Plant(model, random.Random(config.seed), config.precision != "fp32", called)
+    extra = () if config.broken else (False,)
+    blamed = faults.FAULTS[config.fault](plant, *extra) if config.fault else []
 
-    autocast = setup.precision.startswith("autocast")
-    dtype = _TYPES[setup.precision.removeprefix("autocast-")]
-    model.to(setup.device)
-    batches = [{k: v.to(setup.device) for k, v in batch.items()} for batch in batches]
+    autocast = config.precision.startswith("autocast")
+    dtype = _TYPES[config.precision.removeprefix("autocast-")]
+    model.to(config.device)
+    batches = [{k: v.to(config.device) for k, v in batch.items()} for batch in batches]
     if not autocast:
         _cast_weights(model, dtype)
-    if setup.checkpointing and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": setup.seed % 2 == 0})
-    optimizer = _optimizer(setup, model, plant.optimizer_settings)
-    scaler = torch.amp.GradScaler(setup.device, 1024.0, enabled=setup.precision == "autocast-fp16")
+    if config.checkpointing and model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": config.seed % 2 == 0})
+    optimizer = _optimizer(config, model, plant.optimizer_settings)
+    scaler = torch.amp.GradScaler(
+        config.device, 1024.0, enabled=config.precision == "autocast-fp16"
+    )
     for batch in batches:
         first = next(iter(batch))
         if plant.shift_inputs:
@@ -59,15 +61,15 @@ def record(setup: Setup, folder: Path, **options) -> list[str]:
         if batch[first].is_floating_point() and not autocast:
             batch[first] = batch[first].to(dtype)
 
-    torch.manual_seed(setup.seed)
+    torch.manual_seed(config.seed)
     with trainprobe.record(model, folder, **options):
         for step, batch in enumerate(batches):
             plant.step = step
-            with torch.autocast(setup.device, dtype, enabled=autocast):
+            with torch.autocast(config.device, dtype, enabled=autocast):
                 loss = model(**batch).loss
             if loss.requires_grad:
                 scaler.scale(loss).backward()
-                if setup.clip:
+                if config.clip:
                     scaler.unscale_(optimizer)
                     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 scaler.step(optimizer)
@@ -76,10 +78,10 @@ def record(setup: Setup, folder: Path, **options) -> list[str]:
     return blamed
 
 
-def has_effect(setup: Setup, folder: Path) -> bool:
+def has_effect(config: Configuration, folder: Path) -> bool:
     """Whether the fault moves any gradient in fp32. A shift or scale before a norm does not."""
     gradients = []
-    plain = replace(setup, precision="fp32", device="cpu", optimizer="sgd", dropout=0.0)
+    plain = replace(config, precision="fp32", device="cpu", optimizer="sgd", dropout=0.0)
     for variant in plain, replace(plain, fault=""):
         seen: list[torch.Tensor] = []
 
@@ -102,11 +104,13 @@ def _cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
         module.inv_freq = frequencies
 
 
-def _optimizer(setup: Setup, model: torch.nn.Module, changes: dict) -> torch.optim.Optimizer:
+def _optimizer(
+    config: Configuration, model: torch.nn.Module, changes: dict
+) -> torch.optim.Optimizer:
     settings = {"lr": 1e-3, "weight_decay": 0.01, **changes}
-    if setup.implementation:
-        settings[setup.implementation] = True
-    if setup.optimizer == "sgd":
+    if config.implementation:
+        settings[config.implementation] = True
+    if config.optimizer == "sgd":
         return torch.optim.SGD(model.parameters(), momentum=0.9, **settings)
     return torch.optim.AdamW(model.parameters(), **settings)
 

@@ -23,7 +23,7 @@ _DUMP = ("nan {bad} --workers 1", _COMPARE, "show {bad}")
 _TREND = ("trend {bad}", "trend {good} {bad} --json --sqlite {out}.db")
 
 
-def _setups(name):
+def _configs(name):
     return (f"diff-config {{good}}/{name} {{bad}}/{name}",)
 
 
@@ -53,9 +53,9 @@ KINDS = {
     "monitor ranks": Kind(dumps.monitor_ranks, _TREND, "ranks", 30),
     "grad_probe": Kind(dumps.gradient_probe, _TREND, "steps", 300),
     "SingleSave": Kind(dumps.single_save, ("compare {good} {bad}",), "steps", 300),
-    "pack": Kind(dumps.pack, _setups("pack.zip"), "steps", 2000),
-    "YAML": Kind(dumps.hyperparameters, _setups("config.yaml"), "sections", 500),
-    "script": Kind(dumps.script, _setups("launch.sh"), "flags", 1000),
+    "pack": Kind(dumps.pack, _configs("pack.zip"), "steps", 2000),
+    "YAML": Kind(dumps.hyperparameters, _configs("config.yaml"), "sections", 500),
+    "script": Kind(dumps.script, _configs("launch.sh"), "flags", 1000),
     "mapping": Kind(
         dumps.mapping,
         (

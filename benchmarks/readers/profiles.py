@@ -84,14 +84,14 @@ def _table(path, header, rows):
     path.write_text("".join(f"{line}\n" for line in (header, *rows)))
 
 
-def _exchanges(folder, calls, group="12345", rank=0):
-    exchanges, matrix = {}, {}
+def _collectives(folder, calls, group="12345", rank=0):
+    collectives, matrix = {}, {}
     for n, step, at, length in calls:
         times = {"Start Timestamp(us)": EPOCH_US + at, "Elapse Time(ms)": length / 1000}
         times |= {"Transit Time(ms)": 0.01, "Wait Time(ms)": 0.02}
         moved = {"Transit Size(MB)": 2.0, "Transit Time(ms)": 0.01}
         name = f"hcom_allReduce__345_{n}_1@{group}"
-        exchanges.setdefault(f"step{step}", {"collective": {}})["collective"][name] = {
+        collectives.setdefault(f"step{step}", {"collective": {}})["collective"][name] = {
             "Communication Time Info": times,
             "Communication Bandwidth Info": {
                 "HCCS": moved | {"Size Distribution": {"2.0": [1, 0.01]}}
@@ -100,7 +100,7 @@ def _exchanges(folder, calls, group="12345", rank=0):
         matrix.setdefault(f"step{step}", {"collective": {}})["collective"][name] = {
             f"{rank}-{peer}": moved | {"Transport Type": "HCCS"} for peer in range(4)
         }
-    (folder / "communication.json").write_text(json.dumps(exchanges))
+    (folder / "communication.json").write_text(json.dumps(collectives))
     (folder / "communication_matrix.json").write_text(json.dumps(matrix))
 
 
@@ -130,7 +130,7 @@ def tables(folder, count, faulty, rank=0):
         "Step,Computing,Communication(Not Overlapped),Communication,Free,Preparing",
         (f"{step},500,100,120,1400,3" for _, step, _, _ in calls[::20]),
     )
-    _exchanges(folder, calls[2::5], f"{rank // 4}345", rank % 4)
+    _collectives(folder, calls[2::5], f"{rank // 4}345", rank % 4)
     members = list(range(rank - rank % 4, rank - rank % 4 + 4))
     groups = {"parallel_group_info": {"a": {"group_name": "tp", "global_ranks": members}}}
     (folder / "profiler_metadata.json").write_text(json.dumps(groups))

@@ -1,4 +1,4 @@
-"""Finds where and why a training run parts from its reference, turns NaN or is slow.
+"""Finds where and why a training run diverges from its reference, turns NaN or is slow.
 
 The names listed here are the public interface. Everything else is private.
 """

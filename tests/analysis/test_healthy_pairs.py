@@ -205,7 +205,7 @@ class Experts(nn.Module):
     def __init__(self):
         super().__init__()
         self.router = nn.Linear(WIDTH, 12)
-        self.router.weight.data *= 0.02  # near ties, which rounding tips
+        self.router.weight.data *= 0.02  # near ties, which rounding changes
         self.router.bias.data.fill_(1.0)
         self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(12))
 

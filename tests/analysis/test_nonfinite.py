@@ -21,7 +21,7 @@ def log_of_negative(x):
 
 
 @at_both_depths
-def test_born_in_forward(tmp_path, depth):
+def test_origin_in_forward(tmp_path, depth):
     verdict = search(tmp_path, change=hook(log_of_negative), depth=depth)
     assert verdict.status == "nonfinite"
     assert_blames(verdict, "blocks.1.up", "forward", "nan")
@@ -37,12 +37,12 @@ def test_the_infinity_is_blamed_and_not_the_nan_that_follows(tmp_path):
 
 
 @at_both_depths
-def test_born_in_backward(tmp_path, depth):
+def test_origin_in_backward(tmp_path, depth):
     verdict = search(tmp_path, change=hook(lambda x: (x * 0).sqrt() + x), depth=depth)
     assert_blames(verdict, "blocks.1.up", "backward")
 
 
-def test_born_in_the_optimizer(tmp_path):
+def test_origin_in_the_optimizer(tmp_path):
     verdict = search(tmp_path, precision="fp16")  # Adam's epsilon is 0 in fp16
     assert_blames(verdict, "", "optimizer")
     assert verdict.culprit.op == "aten.addcdiv_" and "division by zero" in verdict.culprit.reason

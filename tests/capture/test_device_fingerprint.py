@@ -157,7 +157,7 @@ def test_nothing_runs_while_a_graph_is_captured(monkeypatch):
     assert [key for key, _ in pending.collect()] == [0]
     pending.add(2, noise(9))
     capturing.append(True)
-    with pytest.warns(TrainprobeWarning, match="graph was captured"):
+    with pytest.warns(TrainprobeWarning, match="during graph capture"):
         assert pending.collect() == []
 
 

@@ -79,8 +79,8 @@ model(a).sum().backward()
 dist.all_reduce(a, op=dist.ReduceOp.SUM, group=dist.group.WORLD)
 dist.all_reduce(b, async_op=True).wait()
 b.zero_()
-exchanges = [dist.P2POp(dist.isend, c, 1 - rank), dist.P2POp(dist.irecv, b, 1 - rank)]
-for work in dist.batch_isend_irecv(exchanges):
+operations = [dist.P2POp(dist.isend, c, 1 - rank), dist.P2POp(dist.irecv, b, 1 - rank)]
+for work in dist.batch_isend_irecv(operations):
     work.wait()
 debugger.stop()
 dist.barrier()

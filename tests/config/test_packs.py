@@ -145,5 +145,5 @@ def test_archives_are_bounded_and_never_unpacked(command, tmp_path, monkeypatch)
 def test_ranks_share_one_pack(tmp_path):
     Path("job.py").write_text(JOB)
     torchrun(2, tmp_path, tmp_path / "job.py", tmp_path / "a.zip")
-    setups = config_packs.read_pack(tmp_path / "a.zip")
-    assert {rank: len(setup.batches) for rank, setup in setups.items()} == {0: 3, 1: 3}
+    configs = config_packs.read_pack(tmp_path / "a.zip")
+    assert {rank: len(config.batches) for rank, config in configs.items()} == {0: 3, 1: 3}

@@ -232,7 +232,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         ("a.sh", "x" * 1_000_001, "larger"),
         ("a.sh", "\n", "is empty"),
         ("a.zip", "x", "damaged"),
-        ("a.txt", "x", "holds no set-up"),
+        ("a.txt", "x", "holds no configuration"),
         ("rank0.setup.json", '{"version": 9}', "version 9"),
         ("rank0.setup.json", '{"version": 1, "seeds": 3}', "damaged"),
     ],

@@ -107,7 +107,7 @@ def events(count):
     return json.dumps([kernel | {"pid": n} for n in range(count)]).encode()
 
 
-WEIGHTS, TENSOR, SETUP = "diff-weights {0} {0}", "nan {0}", "diff-config {0} {0}"
+WEIGHTS, TENSOR, CONFIG = "diff-weights {0} {0}", "nan {0}", "diff-config {0} {0}"
 MAPPING = "diff-weights {0.parent}/a {0.parent}/a --mapping {0}"
 PROFILE, TREND = "profile {0} --workers 1", "trend {0.parent}"
 OLD_START = saved(0, _use_new_zipfile_serialization=False).rsplit(b"\x80\x02K\x00.")[0]
@@ -170,10 +170,10 @@ CASES = {
     "long frame": ("dump", kernel_dump("# In file " + "a:1/" * 10**5 + "?"), TENSOR, 0),
     "long scope": ("dump", kernel_dump(f"# Fullname with scope: ({'-a' * 10**5})"), TENSOR, 0),
     "huge monitor file": ("actv_0-1.csv", sparse(), TREND, "larger than"),
-    "pack bomb": ("a.zip", zipped("env", b" " * (16 << 20)), SETUP, "expands to over"),
-    "aliases in settings": ("a.yaml", ALIASES.encode(), SETUP, "50,000 values"),
-    "deep settings": ("a.json", b'{"a":' + b"[" * 100_000, SETUP, 2),
-    "many comments": ("a.py", b"a" + b" #" * 100_000 + b"'", SETUP, 0),
+    "pack bomb": ("a.zip", zipped("env", b" " * (16 << 20)), CONFIG, "expands to over"),
+    "aliases in settings": ("a.yaml", ALIASES.encode(), CONFIG, "50,000 values"),
+    "deep settings": ("a.json", b'{"a":' + b"[" * 100_000, CONFIG, 2),
+    "many comments": ("a.py", b"a" + b" #" * 100_000 + b"'", CONFIG, 0),
     "aliases in a mapping": ("m.yaml", ALIASES.encode(), MAPPING, "aliases"),
     "deep mapping": ("m.yaml", b"[" * 100_000, MAPPING, "nesting"),
     "huge mapping": ("m.yaml", sparse(), MAPPING, "larger than"),

@@ -136,7 +136,7 @@ def test_the_graphs_of_a_loop_are_read_in_turn(dumps):
     assert trainprobe.compare(dumps / "loop2", dumps / "loop3").culprit.source == "x = x * factor"
 
 
-def test_a_nan_is_placed_where_it_is_born(dumps, capsys):
+def test_a_nan_is_placed_at_its_origin(dumps, capsys):
     culprit = answer(capsys, "nan", dumps / "nan")["culprit"]
     assert (culprit["module"], culprit["line"]) == ("blocks.1", line_of("ops.log("))
     assert answer(capsys, "nan", dumps / "good")["status"] == "clean"

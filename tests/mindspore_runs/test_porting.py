@@ -32,7 +32,7 @@ def depth(request):
 
 
 def assert_paired_and_silent(original, port):
-    """Every module output, weight and gradient of the port is held against its counterpart."""
+    """Every module output, weight and gradient of the port is compared with its counterpart."""
     assert trainprobe.compare(port, original).status in ("identical", "rounding")
     table = port.with_suffix(".csv")
     assert main(["compare", str(original), str(port), "--csv", str(table)]) == 0

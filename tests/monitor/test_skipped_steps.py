@@ -81,5 +81,5 @@ def test_a_loop_that_throws_a_bad_batch_away(logs_loss, tmp_path):
             logs_loss and run.log("loss", loss)
             loss.isfinite() and optimizer.step()
     data = trend(tmp_path)
-    assert data["notes"] == ["the training threw away NaN or Inf gradients in step 3"]
+    assert data["notes"] == ["the training discarded NaN or Inf gradients in step 3"]
     assert cause(data)[:2] == ("nonfinite", 3) if logs_loss else data["status"] == "healthy"

@@ -15,7 +15,7 @@ import trainprobe
 from support.dumping import debugging
 from trainprobe.cli.main import main
 from trainprobe.compat import dump_writer
-from trainprobe.store import config as setups
+from trainprobe.store import config as configs
 from trainprobe.store import writer
 from trainprobe.workers.isolated import Worker
 
@@ -84,7 +84,7 @@ def in_plain_text():
     """Files are written as release 0.1 wrote them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(writer._Redactor, "__call__", lambda self, record, step: record)
-        patch.setattr(setups, "redact_setup", lambda setup: setup)
+        patch.setattr(configs, "redact_config", lambda config: config)
         patch.setattr(dump_writer, "may_hold_text", lambda text: False)
         patch.setattr(dump_writer, "redact_line", lambda line: line)
         yield
@@ -148,7 +148,7 @@ def test_hidden_text_is_still_compared():
         assert "text is other text here" in str(verdict)
 
 
-def test_a_batch_is_lent_under_a_key_that_is_text():
+def test_a_batch_is_taken_over_under_a_key_that_is_text():
     for name, value, options in ("a", 1, {"save_start": True}), ("b", 2, {"start_from": "a"}):
         model, _ = step()
         with trainprobe.record(model.tagger, name, **options):

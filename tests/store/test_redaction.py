@@ -4,13 +4,13 @@ import hashlib
 
 import pytest
 
-from trainprobe.schema.config import Setup
+from trainprobe.schema.config import Configuration
 from trainprobe.schema.hidden import is_hidden
 from trainprobe.schema.records import Kind, Signature
 from trainprobe.store.redaction import (
+    redact_config,
     redact_line,
     redact_message,
-    redact_setup,
     redact_signature,
 )
 from trainprobe.store.redaction.digests import hide
@@ -173,10 +173,10 @@ def test_a_set_up_is_redacted_once():
         "cat <<E\n- name: HF_TOKEN\n  value: swordfish6\nE"
     }
     optimizers = {"class": "AdamW8bit", "group 0: about": "for swordfish7", "group 0: lr": "1e-08"}
-    setup = Setup(
+    config = Configuration(
         version=1, hyperparameters={"a": settings}, scripts=scripts, optimizers=optimizers
     )
-    hidden = redact_setup(setup)
-    assert "swordfish" not in repr(hidden) and redact_setup(hidden) == hidden
+    hidden = redact_config(config)
+    assert "swordfish" not in repr(hidden) and redact_config(hidden) == hidden
     assert list(hidden.hyperparameters["a"].values())[-2:] == ["query key value", "0.9 0.95"]
     assert (hidden.optimizers["class"], hidden.optimizers["group 0: lr"]) == ("AdamW8bit", "1e-08")

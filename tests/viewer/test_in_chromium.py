@@ -180,7 +180,7 @@ def test_pairing_by_hand_gives_a_mapping_that_compare_reads(page, tmp_path):
 def test_a_nans_path_leads_to_each_call(page, tmp_path):
     page.goto(written(tmp_path / "p.html", "nan", record(tmp_path / "run", torch.nan)).as_uri())
     path = page.get_by_label("Path of the NaN or Inf")
-    expect(path).to_contain_text("born in aten.mul")
+    expect(path).to_contain_text("originates in aten.mul")
     expect(path.get_by_role("listitem").last).to_have_text("the loss")
     path.get_by_role("button", name="last").click()
     expect(page.locator(".details h2")).to_have_text("aten.add")

@@ -161,7 +161,7 @@ async function tensorsOf(step: Step, number: number, call: number): Promise<Tens
     const [spec, ...numbers] = chunk.values[value];
     const counts = COUNTS.map((name, at) => [name, numbers[4 + at] as number | string] as const);
     return new Map([
-      ["type", chunk.specs[spec][0].split(" ")[0]],
+      ["dtype", chunk.specs[spec][0].split(" ")[0]],
       ["shape", chunk.specs[spec][0].replace(/^\S+ /, "")],
       ...STATISTICS.slice(0, numbers.length).map(
         (name, at) => [name, figure(numbers[at], 6) || "none"] as const,

@@ -79,7 +79,7 @@ export function Trails() {
                   <Sign group={at || arrived || number ? "victim" : "cause"} />
                   {stop.module || (at ? stop.op : "")}
                   <small>
-                    {at ? "" : `${arrived ? "arrives by" : "born in"} ${stop.op} `}
+                    {at ? "" : `${arrived ? "arrives by" : "originates in"} ${stop.op} `}
                     {stop.phase !== stops[at - 1]?.phase &&
                       stop.phase !== "forward" &&
                       `${stop.phase} `}

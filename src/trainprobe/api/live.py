@@ -113,7 +113,7 @@ class NonfiniteWatch:
         self.verdict: Verdict | None = None
 
     def is_notable(self, step: int, result: bytes, inputs: list[bytes]) -> bool:
-        """A birth, perhaps: what is NaN already can only spread."""
+        """Whether the call may be the origin of a NaN or Inf: none of its inputs has a NaN."""
         if not (result and has_nonfinite(result)):
             return False
         return not any(each and has_nonfinite(each) and decode(each).nan for each in inputs)
@@ -129,7 +129,7 @@ class NonfiniteWatch:
                 status="nonfinite", question="nan", culprit=culprit, coverage=self._coverage
             )
             self.verdict = Verdict(outcome)
-            self._notes.append(Note("event", f"a NaN or Inf was born in step {culprit.step}"))
+            self._notes.append(Note("event", f"a NaN or Inf first appeared in step {culprit.step}"))
             print(f"trainprobe: {self.verdict}", file=sys.stderr)
         self._owed = bool(pattern)
         return Decision(True, tensors, pattern, done=not (self._events_left or self._owed))

@@ -172,8 +172,9 @@ class MonitorSession:
             self._tell(alerts)
         if self._ended_steps and (count := self.watch.unseen_updates()):
             self._problem = (
-                f"the monitor missed at least {count:,} updates after step {self._step - 1:,}, as "
-                "of a new or a compiled optimizer. Pass None as the optimizer, or call run.step()"
+                f"the monitor missed at least {count:,} updates after step {self._step - 1:,}, "
+                "perhaps those of a new or a compiled optimizer. Pass None as the optimizer, or "
+                "call run.step()"
             )
             warn(self._problem)
 
@@ -256,7 +257,7 @@ class MonitorSession:
 def _first_step(settings: Settings, own_rank: int, world_size: int) -> int:
     """It also refuses or removes another run."""
     folder, resume = settings.folder, settings.resume
-    if layout.is_recorded(folder):  # the two would share their set-ups
+    if layout.is_recorded(folder):  # the two would share their configurations
         raise TrainprobeError(f"{folder} holds a recording. Monitor into another folder.")
     files = history_files(folder)
     own = files.get(own_rank, [])
@@ -273,7 +274,7 @@ def _first_step(settings: Settings, own_rank: int, world_size: int) -> int:
         )
     stale = list(own)
     for rank in larger if own_rank == 0 else ():
-        stale += [*files[rank], layout.setup_file(folder, rank), folder / f"rank{rank}.csv"]
+        stale += [*files[rank], layout.config_file(folder, rank), folder / f"rank{rank}.csv"]
     for path in stale:
         with suppress(OSError):  # then opening the new file says why
             remove(path)

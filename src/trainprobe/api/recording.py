@@ -123,7 +123,7 @@ def record(
         random_on_cpu: Draw all random numbers on the CPU, so that devices get the same ones.
         save_start: Save the first weights and every batch, for another run's `start_from`.
         start_from: Overwrite the first weights and every batch with that run's.
-        widen: Compute matching modules and operators in the next wider type, and round back.
+        widen: Compute matching modules and operators in the next higher precision, and round back.
         on_cpu: Compute matching modules and operators on the CPU.
         inputs_from: A reference run that has saved the inputs of the modules in `inputs_of`.
         inputs_of: Modules that get the reference's inputs, so that error cannot accumulate.
@@ -203,7 +203,7 @@ def save_setup(
     batch: Any = None,
     files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
 ) -> None:
-    """Keep this process's set-up for `trainprobe diff-config`, without recording anything.
+    """Keep this process's configuration for `trainprobe diff-config`, without recording anything.
 
     Call it just before the training loop. All ranks pass the same folder.
 

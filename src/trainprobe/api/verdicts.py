@@ -78,7 +78,7 @@ def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdic
 
 
 def verdict_of(outcome: Outcome, reference: Run, suspect: Run) -> Verdict:
-    """With a note on the differences in set-up that could explain the finding."""
+    """With a note on the differences in configuration that could explain the finding."""
     if differences := explaining_differences(outcome, reference, suspect):
         note = mention(differences, outcome.culprit is not None)
         outcome = replace(outcome, notes=(*outcome.notes, note))
@@ -88,7 +88,7 @@ def verdict_of(outcome: Outcome, reference: Run, suspect: Run) -> Verdict:
 def find_nonfinite(
     run: RunPath, *, workers: int | None = None, scheduler: str | None = None
 ) -> Verdict:
-    """Find where the first harmful NaN or Inf was born.
+    """Find the origin of the first harmful NaN or Inf.
 
     The status is "clean", "nonfinite" or "inconclusive". The keywords are those of `compare`.
     """

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:  # `--seed` loads a backend too, and needs none of these
-    from trainprobe.capture.config.keeper import SetupKeeper
+    from trainprobe.capture.config.keeper import ConfigKeeper
     from trainprobe.capture.disk import Held, JobDisk
     from trainprobe.capture.monitor.plan import Plan
     from trainprobe.capture.monitor.sampling import Metric
@@ -128,7 +128,7 @@ class Backend(ABC):
         """Refuses wrong input, and returns the function that installs a monitor's hooks."""
 
     @abstractmethod
-    def config_keeper(self, folder: Path, rank: int) -> "SetupKeeper": ...
+    def config_keeper(self, folder: Path, rank: int) -> "ConfigKeeper": ...
 
     @abstractmethod
     def checkpoint_tensors(

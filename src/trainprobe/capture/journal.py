@@ -15,12 +15,12 @@ from trainprobe.schema.records import (
     Group,
     Module,
     Note,
-    Place,
     RunEnd,
     SavedTensor,
     Share,
     Signature,
     Spec,
+    StackFrame,
     StepEnd,
     StepPart,
     Tables,
@@ -68,7 +68,7 @@ class Journal:
     def call_count(self) -> int:
         return self._calls_written + len(self._part.calls)
 
-    def add_place(self, place: Place) -> int:
+    def add_place(self, place: StackFrame) -> int:
         return self._add_to_table("places", place)
 
     def add_module(self, module: Module) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.module_tree import ModuleTree
 from trainprobe.capture.nested import Flattened
-from trainprobe.capture.places import Places
 from trainprobe.capture.recording import Recording
+from trainprobe.capture.stack_frames import StackFrames
 from trainprobe.schema.records import NONE, Call, Kind, Phase
 
 MAX_ARGUMENT_LEAVES = 1024  # a module may be handed a long list at every call
@@ -31,9 +31,9 @@ class Observer(ABC):
         framework: Iterable[str],
         engine_entries: Iterable[str],
     ) -> None:
-        """The last two arguments are those of `Places`."""
+        """The last two arguments are those of `StackFrames`."""
         self.recording, self.journal, options = recording, recording.journal, recording.options
-        self.places = Places(self.journal.add_place, framework, engine_entries)
+        self.places = StackFrames(self.journal.add_place, framework, engine_entries)
         self.sees_operators = options.depth != "modules"
         most = MENTION if options.depth == "structure" else SAVE
         self.most_of_inputs = MENTION if options.values == "outputs" else most

@@ -24,7 +24,7 @@ from trainprobe.capture.torch.weights import named_weights
 from trainprobe.capture.torch_base import private
 
 if TYPE_CHECKING:
-    from trainprobe.capture.config.keeper import SetupKeeper
+    from trainprobe.capture.config.keeper import ConfigKeeper
     from trainprobe.capture.disk import Held
     from trainprobe.capture.monitor.plan import Plan
 
@@ -47,13 +47,13 @@ class TorchBackend(Backend):
         undo.enter_context(after_import(private.COMPILER_SETTINGS, tell_compiler))
 
     def check_options(self, options: Options, rank: int) -> None:
-        from trainprobe.capture.interventions.start_from import open_lender
+        from trainprobe.capture.interventions.start_from import open_start_run
         from trainprobe.capture.interventions.what_if import WhatIf
 
         if options.inputs_from:
             WhatIf(None, options, rank)
         if options.start_from and rank in options.ranks:
-            open_lender(options.start_from, rank)
+            open_start_run(options.start_from, rank)
 
     def prepare_process(self, options: Options, undo: ExitStack) -> Gate:
         from trainprobe.capture.interventions import randomness
@@ -79,13 +79,13 @@ class TorchBackend(Backend):
         return what_if
 
     def start_recorder(self, request: RecordingRequest, undo: ExitStack) -> FrameworkRecorder:
-        from trainprobe.capture.interventions.start_from import Borrower, open_lender
+        from trainprobe.capture.interventions.start_from import StartFromRun, open_start_run
         from trainprobe.capture.torch.recorder import TorchRecorder
 
         start_from = None
         if folder := request.options.start_from:
-            lender = open_lender(folder, self.rank_and_world_size()[0])
-            start_from = functools.partial(Borrower, lender=lender)
+            source_run = open_start_run(folder, self.rank_and_world_size()[0])
+            start_from = functools.partial(StartFromRun, source_run=source_run)
         recorder = TorchRecorder(request, start_from)
         for listener in recorder.listeners:
             _listen(request.gate, listener, undo)
@@ -97,7 +97,7 @@ class TorchBackend(Backend):
 
         return functools.partial(TorchWatch, as_models(model), optimizer)
 
-    def config_keeper(self, folder: Path, rank: int) -> "SetupKeeper":
+    def config_keeper(self, folder: Path, rank: int) -> "ConfigKeeper":
         from trainprobe.capture.torch.config import Keeper
 
         return Keeper(folder, rank)

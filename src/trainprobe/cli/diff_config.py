@@ -1,4 +1,4 @@
-"""Find what differs in the set-ups of two trainings."""
+"""Find what differs in the configurations of two trainings."""
 
 import argparse
 
@@ -11,7 +11,7 @@ from trainprobe.schema.errors import TrainprobeError
 EXAMPLES = """\
   trainprobe diff-config runs/reference runs/suspect
   trainprobe diff-config megatron.sh trainer.yaml
-  trainprobe diff-config --save setups/here launch.sh"""
+  trainprobe diff-config --save configs/here launch.sh"""
 
 _OWN = {
     "--all": switch("list every difference, not the first of each topic"),
@@ -22,7 +22,9 @@ _OWN = {
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    text = "A and B: runs, saved set-ups, packs of msprobe, launch scripts, or configuration files"
+    text = (
+        "A and B: runs, saved configurations, packs of msprobe, launch scripts, or settings files"
+    )
     add_input(parser, "paths", text, nargs="*")
     add_own(parser, _OWN)
     add_reports(parser, "difference")
@@ -37,23 +39,23 @@ def execute(options: argparse.Namespace) -> int:
             "Give A and B, or --save DIR."
         )
     from trainprobe.api.config import diff_config
-    from trainprobe.report.config import SETUP_COLUMNS, SetupReport
+    from trainprobe.report.config import CONFIG_COLUMNS, ConfigReport
 
     a, b = options.paths
     return present(
         options,
         options.paths,
-        dict.fromkeys(SETUP_COLUMNS, str),
-        lambda: SetupReport(diff_config(a, b, Progress("ranks read")), options.all),
+        dict.fromkeys(CONFIG_COLUMNS, str),
+        lambda: ConfigReport(diff_config(a, b, Progress("ranks read")), options.all),
     )
 
 
 def _save(options: argparse.Namespace) -> int:
-    from trainprobe.capture.config.files import static_setup
+    from trainprobe.capture.config.files import static_config
     from trainprobe.store.config import write_snapshot
-    from trainprobe.store.layout import setup_file
+    from trainprobe.store.layout import config_file
 
     refuse(options, ("--all", "--html", *TABLES), "does not apply to --save. Leave it out")
-    options.outputs.claim("--save", file := setup_file(options.save, 0))
-    write_snapshot(options.save, 0, static_setup(options.paths))
+    options.outputs.claim("--save", file := config_file(options.save, 0))
+    write_snapshot(options.save, 0, static_config(options.paths))
     return print_answer(options, {"status": "done", "files": [str(file)]}, f"Wrote {file}")

@@ -91,7 +91,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-d", "--dump_path", type=path, help="a file or a folder")
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
     _declare_graph(command("graph graph_visualize", "write a page that shows one dump, or two"))
-    _declare_config_check(command("config_check", "pack or compare set-ups", None))
+    _declare_config_check(command("config_check", "pack or compare configurations", None))
     _declare_data2db(command("data2db", "put a monitor's files or a dump into SQLite", "."))
     mapping = command("code_mapping", "find the source lines of a MindSpore graph's kernels", ".")
     add = mapping.add_argument

@@ -1,4 +1,4 @@
-"""Find where the first harmful NaN or Inf was born."""
+"""Find the origin of the first harmful NaN or Inf."""
 
 import argparse
 

@@ -72,7 +72,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser(wanted: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
     """Other commands than `wanted` are only listed: all options take a fifth of the start."""
-    description = "Finds where and why a run parts from its reference, turns NaN or is slow."
+    description = "Finds where and why a run diverges from its reference, turns NaN or is slow."
     parser = _Parser(prog="trainprobe", description=description, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")

@@ -86,7 +86,7 @@ _OF_RECORDING: dict[str, dict[str, Declaration]] = {
         "--inside-compiled": switch("record the modules inside torch.compile too"),
     },
     "judging while it runs": {
-        "--stop": switch("with --against: end the script where the runs part"),
+        "--stop": switch("with --against: end the script where the runs diverge"),
         "--check": switch("recompute each operator in float64; slow"),
         "--watch": one("N", values.count, "store only the steps around the first N NaNs"),
         "--window": one("N", values.count, "with --watch: steps to store before each (default: 2)"),
@@ -98,7 +98,9 @@ _OF_RECORDING: dict[str, dict[str, Declaration]] = {
         "--start-from": one("RUN", values.path, "use that run's first weights and batches"),
     },
     "what if (these change the training)": {
-        "--widen": patterns("compute modules and operators that match in the next wider type"),
+        "--widen": patterns(
+            "compute modules and operators that match in the next higher precision"
+        ),
         "--on-cpu": patterns("compute modules and operators that match on the CPU"),
         "--inputs-from": one("RUN", values.path, "take the inputs of --inputs-of from that run"),
         "--inputs-of": patterns("with --inputs-from: the modules that get that run's inputs"),
@@ -143,7 +145,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "--overwrite")
     add_own(parser, _OF_LAUNCH)
     groups = selection, judging, *_ = [parser.add_argument_group(t) for t in _OF_RECORDING]
-    add_shared(judging, "--against", detail="(tensors are saved where the runs part)")
+    add_shared(judging, "--against", detail="(tensors are saved where the runs diverge)")
     for group, declarations in zip(groups, _OF_RECORDING.values(), strict=True):
         add_own(group, declarations)
     add_shared(selection, "--layout", detail="(to compare across layouts)")

@@ -1,4 +1,4 @@
-"""Find when and where a long run went bad, or where two part."""
+"""Find when and where a long run went bad, or where two runs diverge."""
 
 import argparse
 
@@ -15,7 +15,9 @@ EXAMPLES = """\
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add_input(parser, "run", "what trainprobe's or msprobe's monitor wrote; of two, the reference")
-    add_input(parser, "other", "the suspect: find where its gradients part from RUN's", nargs="?")
+    add_input(
+        parser, "other", "the suspect: find where its gradients diverge from RUN's", nargs="?"
+    )
     text = "write the rows and incidents as a database (of two runs, the suspect's)"
     add_own(add_reports(parser), {"--sqlite": one("FILE", values.output, text)})
 

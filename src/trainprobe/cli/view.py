@@ -35,7 +35,7 @@ _COMMANDS = {
     ("profile", 1): "profile",
     ("profile", 2): "profile",
     ("checkpoint", 2): "diff-weights",
-    ("set-up", 2): "diff-config",
+    ("configuration", 2): "diff-config",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainprobe.compat import summaries
 from trainprobe.compat.dump_writer import DumpWriter, frame_text, tensor_file_name
-from trainprobe.compat.run_gradients import Place, RunGradients
+from trainprobe.compat.run_gradients import InputSlot, RunGradients
 from trainprobe.schema.records import NONE, RECOMPUTED, Kind, Phase
 from trainprobe.schema.run import Step
 
@@ -74,7 +74,7 @@ class _Entries:
         step = self._step
         results, inputs = step.calls[leave].inputs, step.calls[enter].inputs
         paths = step.signature(enter).inputs
-        sides: dict[str, list[Place | None]] = {
+        sides: dict[str, list[InputSlot | None]] = {
             "input": [found.whole(results[slot]) for slot in step.signature(leave).requires_grad],
             "output": [
                 found.share(inputs[slot], enter, leave)

@@ -6,7 +6,7 @@ from trainprobe.schema.records import NONE, RECOMPUTED, Kind, Phase
 from trainprobe.schema.run import Step
 
 _ADDING = ("aten.add", "aten.add_")
-Place = tuple[int, int]  # a call, and one of its input slots
+InputSlot = tuple[int, int]  # a call, and one of its input slots
 
 
 class RunGradients:
@@ -14,7 +14,7 @@ class RunGradients:
         self._step, self._producers = step, step.producers()
         self._readers: dict[int, list[int]] = defaultdict(list)  # forward operators, by value
         self._backward: dict[int, list[int]] = defaultdict(list)  # operators, by forward call
-        self._at_edges: dict[object, Place] = {}  # of a run without operators
+        self._at_edges: dict[object, InputSlot] = {}  # of a run without operators
         for index, call in enumerate(step.calls):
             signature = step.signature(index)
             if signature.kind == Kind.BOUNDARY_GRADIENT and call.forward != NONE:
@@ -30,7 +30,7 @@ class RunGradients:
             elif signature.name not in _ADDING:  # autograd's own sums are no part of a formula
                 self._backward[call.forward].append(index)
 
-    def whole(self, value: int) -> Place | None:
+    def whole(self, value: int) -> InputSlot | None:
         """Where the whole gradient of a forward value is read."""
         if self._at_edges:
             return self._at_edges.get(self._contents(value))
@@ -48,7 +48,7 @@ class RunGradients:
                 waiting += [v for v in reversed(sole) if step.spec(v) == step.spec(value)]
         return None
 
-    def _read_by_formula(self, value: int, producer: int) -> Place | None:
+    def _read_by_formula(self, value: int, producer: int) -> InputSlot | None:
         step = self._step
         shape, made = step.spec(value).shape, step.calls[producer]
         if made.outputs[0] != value:
@@ -61,7 +61,7 @@ class RunGradients:
                         return index, slot
         return None
 
-    def share(self, value: int, enter: int, leave: int) -> Place | None:
+    def share(self, value: int, enter: int, leave: int) -> InputSlot | None:
         """A module's share of a gradient shows only where nothing else reads the value."""
         readers = self._readers[value]
         is_alone = readers and all(enter < reader < leave for reader in readers)

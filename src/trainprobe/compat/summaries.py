@@ -38,8 +38,8 @@ def statistics(
     elif is_discrete(dtype) and version != 8:
         values = int(high), int(low), None, None
     else:
-        narrow = dtype in ("float16", "bfloat16") and precision == "low"
-        stored = dtype if narrow or dtype == "float64" else "float32"
+        is_half = dtype in ("float16", "bfloat16") and precision == "low"
+        stored = dtype if is_half or dtype == "float64" else "float32"
         with np.errstate(over="ignore"):
             mean, norm = np.array([mean, norm]).astype(numpy_dtype(stored)).astype(float).tolist()
         values = float(high), float(low), mean, norm

@@ -75,7 +75,7 @@ def type_name(dtype: Any) -> str:
     """Of what a pickle has in a type's place."""
     name = dtype if isinstance(dtype, str) else dtype.origin
     if not isinstance(name, str):
-        raise ValueError("a tensor's type is damaged")
+        raise ValueError("a tensor's dtype is damaged")
     return encodable(name[:MAX_NAME])
 
 

@@ -114,7 +114,7 @@ class TorchArchive:
         """`verify` tests the checksum, and reads all that the storage holds before the tensor."""
         dtype = numpy_dtype(tensor.dtype)
         if dtype is None:
-            raise ValueError(f"its type {tensor.dtype} is not known")
+            raise ValueError(f"its dtype {tensor.dtype} is not known")
         if 0 in tensor.shape:
             return np.empty(tensor.shape, dtype)
         if repeated_bytes(tensor) > MAX_REPEATED:
@@ -184,7 +184,7 @@ class TorchArchive:
         for key in keys:
             dtype = numpy_dtype(types[key])
             if dtype is None:
-                raise ValueError("it holds a storage of an unknown type")
+                raise ValueError("it holds a storage of an unknown dtype")
             size = int.from_bytes(file.read(8), "little") * dtype.itemsize
             self._old_places[key] = file.tell(), size
             if file.tell() + size > self._length:

@@ -20,5 +20,5 @@ def seed_on_import(seed: int, undo: ExitStack) -> None:
 
 
 def _seed(framework: Framework, seed: int, undo: ExitStack, _module: object) -> None:
-    import_module("numpy.random")  # so that the set-up shows its seed
+    import_module("numpy.random")  # so that the configuration shows its seed
     framework.backend().seed_on_import(seed, undo)

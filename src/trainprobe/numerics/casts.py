@@ -1,4 +1,4 @@
-"""Whether two tensors hold the same numbers, exactly or but for one conversion of type."""
+"""Whether two tensors hold the same numbers, exactly or but for one conversion of dtype."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,13 +45,13 @@ def are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 
 def is_varied(array: NDArray[Any]) -> bool:
-    """A few round numbers, such as ones, fit a narrow type without having been cast to it."""
+    """A few round numbers, such as ones, fit a low-precision dtype without a cast to it."""
     start = np.atleast_1d(array).flat[:_CHUNK]
     return len(np.unique(start.astype(np.float64))) >= _VARIED
 
 
-def narrowest_type(array: NDArray[Any]) -> str:
-    """The coarsest usual type that holds its elements: saving often widens them."""
+def lowest_precision_dtype(array: NDArray[Any]) -> str:
+    """The coarsest usual dtype that holds its elements: saving often widens them."""
     dtype = array.dtype.name
     if not is_varied(array):
         return dtype
@@ -60,7 +60,7 @@ def narrowest_type(array: NDArray[Any]) -> str:
 
 
 def explaining_cast(a: NDArray[Any], b: NDArray[Any]) -> str | None:
-    """The type whose rounding makes one of two unequal, real tensors from the other."""
+    """The dtype whose rounding makes one of two unequal, real tensors from the other."""
     types = a.dtype.name, b.dtype.name
     if not all(map(roundoff, types)):
         return None

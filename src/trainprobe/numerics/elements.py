@@ -26,7 +26,7 @@ class ElementMetrics(Struct, frozen=True):
     max_rel_error: float
     within_0_1_percent: float
     within_0_5_percent: float
-    max_ulp: float  # in the coarser of the two types
+    max_ulp: float  # in the coarser of the two dtypes
     mean_ulp: float
     nonfinite_mismatches: int
     worst: int  # flat index of the largest error

@@ -27,7 +27,7 @@ PLAIN_EXPONENTS = 100
 _HAS_NONFINITE, _HAS_MASK, _SIGNED, _UNSIGNED = 1, 2, 4, 8
 _FLAGS_AT, _SKETCH_AT = 8, 52
 _NONFINITE, _MASK = struct.Struct("<QQQ"), struct.Struct("<QQd")
-# Indexed by the two flags that give the type of the minimum and maximum.
+# Indexed by the two flags that give the dtype of the minimum and maximum.
 _HEADS = [struct.Struct(f"<QBBh{code}{code}ddQ") for code in "dqQ"]
 _STORED = np.dtype("<f4")
 _STATISTICS = ("minimum", "maximum", "mean", "norm")

@@ -49,8 +49,8 @@ class Computation(Struct, gc=False):
     inputs: list[Operand]  # the floating ones, none empty
     out: Operand
     siblings: list[Operand]  # all of the call's results
-    roundoff: float  # of the narrowest type involved
-    wide_roundoff: float  # of the type that kernels accumulate in
+    roundoff: float  # of the lowest-precision dtype involved
+    wide_roundoff: float  # of the dtype that kernels accumulate in
 
     def input(self, *names: str) -> Operand | None:
         return next((operand for operand in self.inputs if operand.name in names), None)

@@ -18,7 +18,7 @@ except ImportError:
 else:
     KERNELS = (*_kernel.variants(), "plain")
 
-# The element types that the C kernel reads, numbered as in _kernel.h. Other one-byte types come
+# The element dtypes that the C kernel reads, numbered as in _kernel.h. Other one-byte dtypes come
 # with a table of their 256 values.
 KINDS = {
     "float32": 0, "bfloat16": 1, "float16": 2, "bool": 3, "int8": 4, "uint8": 5, "int16": 6,
@@ -73,7 +73,7 @@ def _real_view(array: NDArray[Any]) -> NDArray[Any]:
 
 @cache
 def _kind(dtype: np.dtype[Any]) -> int | bytes | None:
-    """How the C kernel reads this type, or None if only the twin can."""
+    """How the C kernel reads this dtype, or None if only the twin can."""
     if dtype.kind in "OSUMmT" or issubclass(dtype.type, np.void):
         raise ValueError(f"an array of {dtype} has no fingerprint: its elements are not numbers")
     if dtype.isnative and dtype.name in KINDS:

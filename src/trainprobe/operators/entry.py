@@ -15,7 +15,7 @@ WIDE_SUM, GENERAL = "wide sum", "general"
 NARROW_SUM = "narrow sum"  # stock kernels add in the result's own dtype, often atomically
 
 # Why no operator check can apply.
-BY_BITS = "its result depends on the type's bits or range"
+BY_BITS = "its result depends on the dtype's bits or range"
 BY_LAYOUT = "its result depends on the memory layout"
 NOT_UNIQUE = "its result is not unique"
 

@@ -112,7 +112,7 @@ class Comparison:
     def _beyond_range(
         self, expected: Floats, found: Floats, number: FloatFormat
     ) -> tuple[Floats, Floats]:
-        """A result that the type cannot hold rightly overflows."""
+        """A result that the dtype cannot hold rightly overflows."""
         top = number.largest
         overflows = (np.abs(expected) > top) & np.isnan(found) & (number.roundoff > 2.0**-8)
         alike = overflows | (np.isnan(expected) & np.isnan(found))

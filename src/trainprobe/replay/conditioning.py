@@ -94,7 +94,7 @@ def _spread(values: Floats, at: NDArray[np.int64] | None, size: int) -> Floats:
 
 
 def _with_rounded_scalars(call: Invocation) -> Iterator[Invocation]:
-    """Kernels may first cast a scalar to the tensors' type, or to fp32."""
+    """Kernels may first cast a scalar to the tensors' dtype, or to fp32."""
     types = {array.dtype.name for array in call.floats().values() if array.dtype.kind != "c"}
     for name in sorted({*types, "float32"} - {"float64"}):
         dtype = np.dtype(numpy_dtype(name))
@@ -123,7 +123,7 @@ def _at_random(
     chance, squares = np.random.default_rng(0), np.zeros(comparison.reference.size)
     together = np.zeros(squares.size)
     for trial in range(1, _TRIALS + 1 if wide else 0):
-        nudged = {slot: _shaken(array, step, chance) for slot, array in wide.items()}
+        nudged = {slot: _perturbed(array, step, chance) for slot, array in wide.items()}
         squares += np.square(comparison.distances(reference(call.with_arrays(nudged))) / step)
         if trial == 2:
             scaled = call.with_arrays({slot: array * (1 + step) for slot, array in wide.items()})
@@ -135,22 +135,22 @@ def _at_random(
         yield
 
 
-def _shaken(array: Array, step: float, chance: np.random.Generator) -> Array:
+def _perturbed(array: Array, step: float, chance: np.random.Generator) -> Array:
     """By random amounts, not only signs: two equal terms would cancel half of the time."""
     real = as_real(array)
     factors = chance.random(real.shape, np.float32) - np.float32(0.5)
-    shaken = real + real * (factors * np.float32(step * 12**0.5))
-    return np.asarray(shaken).reshape(-1).view(array.dtype).reshape(array.shape)
+    perturbed = real + real * (factors * np.float32(step * 12**0.5))
+    return np.asarray(perturbed).reshape(-1).view(array.dtype).reshape(array.shape)
 
 
-def narrows_its_inputs(
+def downcasts_its_inputs(
     call: Invocation, reference: Reference, expected: Array, unit: float
 ) -> bool:
     """Whether a result follows a coarse change of the inputs, but none well below `unit`."""
     chance = np.random.default_rng(0)
 
     def moved(step: float) -> int:
-        nudged = {slot: _shaken(widened(x), step, chance) for slot, x in call.floats().items()}
+        nudged = {slot: _perturbed(widened(x), step, chance) for slot, x in call.floats().items()}
         other = reference(call.with_arrays(nudged))
         if other.shape != expected.shape:
             return 0

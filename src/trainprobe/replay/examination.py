@@ -10,7 +10,7 @@ from trainprobe.numerics.elements import as_real
 from trainprobe.operators.entry import EXACT, GENERAL, THRESHOLD, ULP
 from trainprobe.replay import ambiguity, standards
 from trainprobe.replay.accuracy import Accuracy, Comparison, peak
-from trainprobe.replay.conditioning import narrows_its_inputs, refinements
+from trainprobe.replay.conditioning import downcasts_its_inputs, refinements
 from trainprobe.replay.invocation import Array, CannotRunError, Invocation, Kernel, Results
 from trainprobe.schema.dtypes import float_format, is_discrete, roundoff
 from trainprobe.schema.records import NONE, Check
@@ -19,8 +19,8 @@ REPEAT = "repeat"
 MAX_ELEMENTS = 1 << 28  # of one tensor: 2 GiB in float64, of which several are held
 KEPT_FAILURES = 3  # of each operator; one wrong kernel fails in every layer and step
 _HOPELESS = 100  # times the limit; a better measure of the conditioning changes that by 2 or 3
-_WIDEST = ("float64", "complex128")
-_NO_PREDICTION = "no wider result can be had: register a reference for it"
+_HIGHEST_PRECISION = ("float64", "complex128")
+_NO_PREDICTION = "no higher-precision result can be computed: register a reference for it"
 OWN_REFERENCE = "it is its own reference: float64 or integers on the CPU"
 _RANK = {"passed": 0, "exempt": 1, "unchecked": 2, "failed": 3}
 
@@ -82,7 +82,11 @@ def against_reference(
     by_itself = not (stock or kernel.has_reference or second_opinion)
     found, comparisons, shapes = [], {}, {}
     for name, array in ambiguity.settled(call, actual).items():
-        if by_itself and array.size and not _is_wider(kernel, call, actual, name, expected):
+        if (
+            by_itself
+            and array.size
+            and not _has_higher_precision(kernel, call, actual, name, expected)
+        ):
             found.append(verdict("unchecked", _NO_PREDICTION))
             continue
         if name not in expected or not (array.size or expected[name].size):
@@ -136,18 +140,18 @@ def repeatability(
     return replace(verdict("passed" if excused else "failed", reason, REPEAT, distance), call=call)
 
 
-def _is_wider(
+def _has_higher_precision(
     kernel: Kernel, call: Invocation, actual: Results, name: str, expected: Results
 ) -> bool:
     """An operator that casts its inputs down only repeats itself when it is handed float64."""
     if name not in expected:
         return False
     array = actual[name]
-    if is_discrete(array.dtype.name) or array.dtype.name in _WIDEST or not call.floats():
+    if is_discrete(array.dtype.name) or array.dtype.name in _HIGHEST_PRECISION or not call.floats():
         return True
     if not np.array_equal(array.astype(expected[name].dtype), expected[name], equal_nan=True):
         return True
-    return not narrows_its_inputs(
+    return not downcasts_its_inputs(
         call,
         lambda changed: kernel.reference(changed, actual)[name],
         expected[name],
@@ -157,7 +161,7 @@ def _is_wider(
 
 def _varies_beyond_rounding(kernel: Kernel, call: Invocation, actual: Results) -> bool:
     """Where an operator is its own reference, its variation passes for bad conditioning. But in
-    float64, another order of adding moves it by less than the narrow type's rounding."""
+    float64, another order of adding moves it by less than the low-precision dtype's rounding."""
     if standards.is_stock(call.signature) or kernel.has_reference:
         return False
     try:
@@ -216,7 +220,7 @@ def _is_near_the_limit(call: Invocation, expected: Array, array: Array, standard
 
 def _is_own_reference(kernel: Kernel, call: Invocation, actual: Results) -> bool:
     arrays = (*actual.values(), *(each.array for each in call.inputs.values()))
-    widest = all(is_discrete(a.dtype.name) or a.dtype.name in _WIDEST for a in arrays)
+    widest = all(is_discrete(a.dtype.name) or a.dtype.name in _HIGHEST_PRECISION for a in arrays)
     strided = any(each.strides for each in call.inputs.values())
     return widest and call.device == "cpu" and not (strided or kernel.has_reference)
 

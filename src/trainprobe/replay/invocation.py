@@ -128,7 +128,7 @@ class Kernel(Protocol):
         """The key in Results of the output that a run stores under `name`."""
 
     def run(self, call: Invocation, wider: bool = False) -> Results:
-        """On the call's device, with its strides. `wider`: in the next wider type."""
+        """On the call's device, with its strides. `wider`: in the next higher precision."""
 
     def reference(self, call: Invocation, like: Results) -> Results:
         """In float64, from contiguous inputs. It leaves out what it does not predict."""

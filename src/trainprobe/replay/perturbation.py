@@ -29,7 +29,7 @@ from trainprobe.schema.dtypes import is_discrete, roundoff
 _REPEATS = 8
 _FAR = 32  # a slope is measured over this many roundoffs, where the result's own are negligible
 _TITLES = {
-    "precision": "against the next wider type",
+    "precision": "against the next higher precision",
     "noise": "with noise added",
     "bit": "with last bits flipped",
     "swap": "with the first and last values swapped",

@@ -43,7 +43,9 @@ def contents(
             arrays[f"expected.{name}"] = comparison.reference
             arrays[f"allowed.{name}"] = comparison.allowances()
     if not results:
-        raise CannotRunError("its results may differ by ties or signs, so no script can judge them")
+        raise CannotRunError(
+            "its results are not unique (ties or signs), so a script cannot check them"
+        )
     description = {
         "origin": f"rank {job.rank}, step {job.step}, call {job.call}",
         "strides": {names[s]: list(x.strides) for s, x in call.inputs.items() if x.strides},

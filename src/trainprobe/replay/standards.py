@@ -77,16 +77,16 @@ class Limits(NamedTuple):
     """What one result may be off by. Factors are on relative errors."""
 
     standard: str
-    roundoff: float  # of the narrowest type in the call
+    roundoff: float  # of the lowest-precision dtype in the call
     ulps: float = 0.0  # for each element
     own: float = 0.0  # times the result
     wide: float = 0.0  # times the result and its sensitivity: rounding in the accumulator
-    narrow: float = 0.0  # times its sensitivity: rounding of intermediates to the narrow type
+    narrow: float = 0.0  # times its sensitivity: rounding of intermediates
     floor: float = 0.0  # absolute, for each element
 
 
 def limits_for(call: Invocation, standard: str, dtype: str, size: int) -> Limits:
-    """For a result of this type and size."""
+    """For a result of this dtype and size."""
     number = float_format(dtype)
     arrays = call.floats().values()
     unit = max([roundoff(dtype), *(roundoff(array.dtype.name) for array in arrays)])

@@ -1,4 +1,4 @@
-"""The differences of two set-ups, as text and as JSON."""
+"""The differences of two configurations, as text and as JSON."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,19 +14,19 @@ from trainprobe.schema.config import (
     PASS,
     UNCHECKED,
     WARNING,
+    ConfigOutcome,
     Difference,
-    SetupOutcome,
 )
 from trainprobe.schema.hidden import HIDDEN, without_digests
 
 _PER_TOPIC = 6  # of each level
 _MENTIONED = 3
 _VALUE = 120
-SETUP_COLUMNS = ("level", "topic", "name", "A", "B", "remark", "ranks")
+CONFIG_COLUMNS = ("level", "topic", "name", "A", "B", "remark", "ranks")
 
 
-class SetupReport:
-    def __init__(self, outcome: SetupOutcome, everything: bool = False) -> None:
+class ConfigReport:
+    def __init__(self, outcome: ConfigOutcome, everything: bool = False) -> None:
         self.outcome, self._everything = outcome, everything
 
     @property
@@ -71,7 +71,7 @@ def mention(differences: Sequence[Difference], has_culprit: bool) -> str:
     more = f", and {len(differences) - _MENTIONED:,} more" * (len(differences) > _MENTIONED)
     listed = "; ".join(texts) + more
     how = ", which may explain it" if has_culprit else " in what decides the rounding"
-    return f"the set-ups differ{how} ({listed}). See `trainprobe diff-config`"
+    return f"the configurations differ{how} ({listed}). See `trainprobe diff-config`"
 
 
 def describe(difference: Difference, sides: tuple[str, str] = ("A", "B")) -> str:
@@ -92,7 +92,7 @@ def _shortened(value: str | None) -> str:
     return value if len(value) <= _VALUE else value[: _VALUE - 3] + "..."
 
 
-def _headline(outcome: SetupOutcome) -> str:
+def _headline(outcome: ConfigOutcome) -> str:
     levels = Counter(each.level for each in outcome.differences)
     counts = " and ".join(counted(count, level) for level, count in levels.items())
     if outcome.status == INCONCLUSIVE and set(outcome.topics.values()) != {UNCHECKED}:
@@ -100,5 +100,5 @@ def _headline(outcome: SetupOutcome) -> str:
     if counts:
         return counts
     if outcome.status == PASS:
-        return "the set-ups agree in what both have kept"
+        return "the configurations agree in what both have kept"
     return "the two sides have nothing that can be compared"

@@ -38,7 +38,7 @@ _STARTS = {
     rb"SQLite format 3\0.{52}" + re.escape(APPLICATION_ID.to_bytes(4, "big")): REPORT,
     rb'\{"mergedByTrainprobe":true': DATA,
     rb'\{\r?\n "step\d*": \{\r?\n  "p2p": |\{\r?\n "cube_FLOPs": ': DATA,  # the vendor indents more
-    rb'\{\n "version": \d+,\n "(world_size|moment|packages)": ': DATA,  # a set-up
+    rb'\{\n "version": \d+,\n "(world_size|moment|packages)": ': DATA,  # a configuration
     rb'.{8}\{("(input|expected|allowed)\.[^"]*":\{[^{}]*\},?)+\}': REPORT,  # a reproducer's tensors
     re.escape(NPY_START): DATA,
 }

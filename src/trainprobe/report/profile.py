@@ -20,7 +20,7 @@ _CAUSES = {
     "unknown": "before kernels whose launch was not captured",
 }
 _WITHOUT_KERNELS = {
-    "vendor's summary": "the vendor's step times stand in",
+    "vendor's summary": "the vendor's step times are used instead",
     "host": "the means leave that out",
 }
 _TALLIES = {
@@ -107,7 +107,7 @@ def _verdict(data: Data) -> Iterator[str]:
         length = f"; a step takes {duration(time)}" * bool(time)
         yield f"HOST ONLY  the capture has no device events{length}"
     if (after := data["idle_after_us"] or 0) > time / 10:
-        yield f"  The host works on for {duration(after)} of {unit} after the last kernel."
+        yield f"  The host keeps working for {duration(after)} of {unit} after the last kernel."
     yield from _arrivals(data)
     if step["bubble_us"] > time / 200:
         yield f"  Pipeline receives take {duration(step['bubble_us'])} of {unit}."

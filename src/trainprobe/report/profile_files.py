@@ -17,7 +17,7 @@ from trainprobe.analysis.profile.kernels import launchers
 from trainprobe.analysis.profile.ranks import RankProfile
 from trainprobe.report.memory_database import write_memory_database
 from trainprobe.report.tables import table_writer
-from trainprobe.schema.profile import UNKNOWN, Capture, Exchange, Transport
+from trainprobe.schema.profile import UNKNOWN, Capture, Collective, Transport
 from trainprobe.store.atomic import write_text
 
 FILE_NAMES = """
@@ -70,8 +70,8 @@ def write_capture(folder: Path, capture: Capture, devices: Sequence[RankProfile]
     write_step_times(folder, devices, with_rank=False)
     if len(capture.kernels):
         _write_kernels(folder, capture)
-    if capture.exchanges:
-        _write_json(folder / "communication.json", _communication(capture.exchanges))
+    if capture.collectives:
+        _write_json(folder / "communication.json", _communication(capture.collectives))
     if matrix := _matrix(capture):
         _write_json(folder / "communication_matrix.json", matrix)
     if capture.kernels["cube"].any() or capture.kernels["vector"].any():
@@ -113,11 +113,11 @@ def _step_key(step: int) -> str:
     return "step" if step == UNKNOWN else f"step{step}"
 
 
-def _communication(exchanges: Sequence[Exchange]) -> dict[str, Any]:
-    grouped: dict[str, dict[str, list[Exchange]]] = defaultdict(
+def _communication(collectives: Sequence[Collective]) -> dict[str, Any]:
+    grouped: dict[str, dict[str, list[Collective]]] = defaultdict(
         lambda: {"p2p": [], "collective": []}
     )
-    for each in exchanges:
+    for each in collectives:
         grouped[_step_key(each.step)][class_of(each.type)].append(each)
     content: dict[str, Any] = {}
     for step, classes in grouped.items():
@@ -135,10 +135,10 @@ def _communication(exchanges: Sequence[Exchange]) -> dict[str, Any]:
     return content
 
 
-def _blocks(exchanges: Sequence[Exchange], times: dict[str, float]) -> dict[str, Any]:
-    elapse = sum(each.end - each.start for each in exchanges) / 1e6
+def _blocks(collectives: Sequence[Collective], times: dict[str, float]) -> dict[str, Any]:
+    elapse = sum(each.end - each.start for each in collectives) / 1e6
     transit, wait, synchronisation = map(
-        sum, zip(*(each.waits or (0, 0, 0) for each in exchanges), strict=True)
+        sum, zip(*(each.waits or (0, 0, 0) for each in collectives), strict=True)
     )
     named = {
         "Elapse": elapse,
@@ -152,7 +152,7 @@ def _blocks(exchanges: Sequence[Exchange], times: dict[str, float]) -> dict[str,
         "Wait Time Ratio": share(wait, transit),
         "Synchronization Time Ratio": share(synchronisation, transit),
     }
-    transports = summed_transports(exchanges)
+    transports = summed_transports(collectives)
     by_copy = [own for name, own in transports.items() if name != "RDMA"]
     transports["SDMA"] = Transport(
         sum(t.megabytes for t in by_copy), sum(t.milliseconds for t in by_copy)

@@ -46,7 +46,7 @@ _ADVICE = {
     alerts.SPIKE: "Look at that step's batch, or monitor with record_on_alert.",
     "parting": "Record that step of both runs, and ask `trainprobe compare` for the line.",
 }
-_OTHER_START = "They differ from the start: `trainprobe diff-config` compares the set-ups."
+_OTHER_START = "They differ from the start: `trainprobe diff-config` compares the configurations."
 
 
 def _place(key: Key, step: int, rank: int) -> Data:

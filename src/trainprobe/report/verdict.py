@@ -100,8 +100,8 @@ def headline(outcome: Outcome) -> str:
     return {
         "identical": "the runs agree bit for bit",
         "rounding": "rounding explains every difference",
-        "accurate": "every operator that can be checked is as accurate as its type allows",
-        "consistent": "the ranks' exchanges match, and their replicas are equal",
+        "accurate": "every operator that can be checked is as accurate as its dtype allows",
+        "consistent": "the ranks' collectives match, and their replicas are equal",
         "clean": "no NaN or Inf reaches a recorded loss, gradient, weight or state",
     }.get(outcome.status, "")
 
@@ -131,7 +131,7 @@ def coverage_line(outcome: Outcome) -> str:
     steps = counted(counts.steps, "step")
     if outcome.question == "ranks":
         return (
-            f"Matched {counts.compared:,} of {counts.calls:,} exchanges, and compared "
+            f"Matched {counts.compared:,} of {counts.calls:,} collectives, and compared "
             f"{counts.replicas:,} replicated weights and gradients, in {steps}."
         )
     if outcome.question != "compare":

@@ -1,4 +1,4 @@
-"""How one process of a training was set up, and how two set-ups differ. See docs/setups.md."""
+"""The configuration of one process, and how two of them differ. See docs/configuration.md."""
 
 import re
 from pathlib import PurePosixPath
@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from msgspec import Struct
 
 VERSION = 1
-FIRST_CALLS = 3  # of the model, whose batches belong to the set-up
+FIRST_CALLS = 3  # of the model, whose batches belong to the configuration
 PASS, WARNING, ERROR, UNCHECKED = "pass", "warning", "error", "unchecked"
 INCONCLUSIVE = "inconclusive"
 # Stand-ins for values that are not kept.
@@ -26,7 +26,7 @@ def file_name_of(source: str) -> str:
 
 
 def is_shell_script(name: str) -> bool:
-    """For a key of `Setup.scripts`."""
+    """For a key of `Configuration.scripts`."""
     return PurePosixPath(file_name_of(name)).suffix.lower() not in TEXT_SUFFIXES
 
 
@@ -36,7 +36,7 @@ class Sample(Struct, frozen=True, omit_defaults=True):
     call: int  # how many calls of the model came before
     name: str
     fingerprint: bytes
-    shape: tuple[int, ...] | None = None  # msprobe keeps neither this nor the type
+    shape: tuple[int, ...] | None = None  # msprobe keeps neither this nor the dtype
     dtype: str = ""
 
 
@@ -47,7 +47,7 @@ class Draws(Struct, frozen=True):
     stack: tuple[str, ...] = ()
 
 
-class Setup(Struct, kw_only=True, omit_defaults=True):
+class Configuration(Struct, kw_only=True, omit_defaults=True):
     """A part that is None was not kept, which is not the same as being empty."""
 
     version: int
@@ -83,7 +83,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     is_judged: bool = True  # False: whether it changes the training could not be checked
 
 
-class SetupOutcome(Struct, frozen=True, kw_only=True):
+class ConfigOutcome(Struct, frozen=True, kw_only=True):
     status: str  # pass, warning, error or inconclusive
     topics: dict[str, str]  # each one's level, or "unchecked"
     differences: tuple[Difference, ...] = ()

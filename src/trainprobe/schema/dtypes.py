@@ -1,4 +1,4 @@
-"""Element types by their framework-neutral names."""
+"""Element dtypes by their framework-neutral names."""
 
 import sys
 from typing import NamedTuple
@@ -37,7 +37,7 @@ def is_discrete(dtype: str) -> bool:
 
 
 def float_format(dtype: str) -> FloatFormat | None:
-    """None for integers. An unknown vendor type counts as the coarsest 8-bit float."""
+    """None for integers. An unknown vendor dtype counts as the coarsest 8-bit float."""
     if dtype in _FORMATS:
         return _FORMATS[dtype]
     return None if is_discrete(dtype) else _FORMATS["float8_e5m2"]

@@ -46,7 +46,7 @@ class Culprit(Struct, frozen=True, kw_only=True):
     error_in: float | None = None
     error_out: float | None = None
     bound: float | None = None
-    precision: str = ""  # the narrowest type that `bound` allows for
+    precision: str = ""  # the lowest-precision dtype that `bound` allows for
     details: tuple[str, ...] = ()
     advice: str = ""
     save_with: str = ""  # the options of `trainprobe run` that save the tensors around it
@@ -63,7 +63,7 @@ class Coverage(Struct, kw_only=True):
     unjudged: int = 0  # compared, but their inputs were too far apart to blame or clear them
     agree_before: int = 0
     follow: int = 0
-    replicas: int = 0  # weights and gradients that were held against other ranks'
+    replicas: int = 0  # weights and gradients that were compared with other ranks'
 
     def add(self, other: "Coverage") -> None:
         """That of another rank, whose steps are the same ones."""

@@ -32,7 +32,7 @@ BLOCK = np.dtype(  # its ends and its device may be UNKNOWN
 USAGE = np.dtype([("time", "i8"), ("allocated", "i8"), ("reserved", "i8")])
 
 # Longest first, so that reduce-scatter is not taken for a reduce.
-_EXCHANGES = sorted(
+_COLLECTIVES = sorted(
     "allreduce allgatherv allgather reducescatterv reducescatter alltoallvc alltoallv alltoall "
     "broadcast reduce gather scatter barrier batchsendrecv sendrecv send receive recv".split(),
     key=len,
@@ -41,11 +41,11 @@ _EXCHANGES = sorted(
 RECEIVING = ("receive", "batchsendrecv", "sendrecv")
 
 
-def exchange_type(name: str) -> str:
+def collective_type(name: str) -> str:
     """From the operation's own name, without the scopes before it."""
     own = name.partition("@")[0].partition("(")[0].rpartition("/")[2]
     own = re.sub(r"[_\-\s]", "", own.lower())
-    found = next((word for word in _EXCHANGES if word in own), "other")
+    found = next((word for word in _COLLECTIVES if word in own), "other")
     return "receive" if found == "recv" else found
 
 
@@ -79,7 +79,7 @@ class Transport:
 
 
 @dataclass
-class Exchange:
+class Collective:
     """One communication operation. Ranks in `links` are local to the group."""
 
     name: str
@@ -142,7 +142,7 @@ class Capture:
     flows: Table = field(default_factory=lambda: blank(FLOW))  # from host to host
     marks: list[Mark] = field(default_factory=list)
     lost_steps: set[int] = field(default_factory=set)  # marked, but their kernels are missing
-    exchanges: list[Exchange] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # their global ranks
     blocks: Table = field(default_factory=lambda: blank(BLOCK))
     usage: dict[str, Table] = field(default_factory=dict)  # by component

@@ -66,7 +66,7 @@ class Header(Struct, frozen=True):
     started: float
 
 
-class Place(Struct, array_like=True, frozen=True, gc=False):
+class StackFrame(Struct, array_like=True, frozen=True, gc=False):
     """One frame of a call stack."""
 
     caller: int
@@ -168,7 +168,7 @@ class Group(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Transfer(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
-    """This rank's part in one collective or point-to-point exchange."""
+    """This rank's part in one collective or point-to-point operation."""
 
     call: int
     group: int
@@ -205,7 +205,7 @@ class StepEnd(Struct, frozen=True, omit_defaults=True):
 class Tables(Struct, omit_defaults=True):
     """Records that all steps refer to by index."""
 
-    places: list[Place] = []
+    places: list[StackFrame] = []
     modules: list[Module] = []
     specs: list[Spec] = []
     signatures: list[Signature] = []

@@ -16,11 +16,11 @@ from trainprobe.schema.records import (
     Header,
     Kind,
     Note,
-    Place,
     SavedTensor,
     Share,
     Signature,
     Spec,
+    StackFrame,
     StepEnd,
     Tables,
     Transfer,
@@ -69,7 +69,7 @@ class Step:
         module = self.calls[call].module
         return "" if module == NONE else self.tables.modules[module].path
 
-    def stack(self, call: int) -> list[Place]:
+    def stack(self, call: int) -> list[StackFrame]:
         """Innermost first."""
         frames, index = [], self.calls[call].place
         while index != NONE:

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainprobe.store.files import remove
 
 _RANK_FILE = re.compile(r"rank(\d+)\.trainprobe")
-_SETUP_FILE = re.compile(r"rank(\d+)\.setup\.json")
+_CONFIG_FILE = re.compile(r"rank(\d+)\.setup\.json")
 
 
 def rank_file(folder: Path, rank: int) -> Path:
@@ -18,12 +18,12 @@ def rank_files(folder: Path) -> dict[int, Path]:
     return _by_rank(folder, _RANK_FILE)
 
 
-def setup_file(folder: Path, rank: int) -> Path:
+def config_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.setup.json"
 
 
-def setup_files(folder: Path) -> dict[int, Path]:
-    return _by_rank(folder, _SETUP_FILE)
+def config_files(folder: Path) -> dict[int, Path]:
+    return _by_rank(folder, _CONFIG_FILE)
 
 
 def _by_rank(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
@@ -47,7 +47,7 @@ def dump_copies(folder: Path, rank: int) -> Path:
 def remove_rank(folder: Path, rank: int) -> None:
     # The main file goes first: without it the rest is no run, wherever a kill comes.
     rank_file(folder, rank).unlink(missing_ok=True)
-    setup_file(folder, rank).unlink(missing_ok=True)
+    config_file(folder, rank).unlink(missing_ok=True)
     with suppress(OSError):  # a job that is being replaced may still add a file
         remove(tensor_folder(rank_file(folder, rank)))
         remove(dump_copies(folder, rank))

@@ -22,7 +22,7 @@ from trainprobe.store.space import Space
 FILE_BYTES = 64 << 20  # also bounds the copies that wait in memory
 _ENTRY_BYTES = 160  # what a tensor adds to a file's header, at most
 _MAX_HEADER = 100_000_000  # the format's own limit
-# Types that every supported safetensors release can name. Others are stored as bytes.
+# Dtypes that every supported safetensors release can name. Others are stored as bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -124,7 +124,7 @@ class TensorReader:
 
 
 def write_npy(array: NDArray[Any], path: Path, is_marked: bool = False) -> None:
-    """Types that NumPy cannot name, such as bfloat16, are widened exactly to float32."""
+    """Dtypes that NumPy cannot name, such as bfloat16, are widened exactly to float32."""
     if array.dtype.name.startswith(("bfloat", "float8")):
         array = array.astype(np.float32)
     with atomic_output(path) as scratch, scratch.open("wb") as file:

@@ -127,7 +127,7 @@ class _Redactor:
 
 def _make_room(folder: Path, header: Header, overwrite: bool) -> None:
     """Refuse or remove the files of another run, and leave those of this job's other ranks."""
-    if layout.is_monitored(folder):  # the two would share their set-ups
+    if layout.is_monitored(folder):  # the two would share their configurations
         raise TrainprobeError(f"{folder} holds a monitored run. Record into another folder.")
     files = layout.rank_files(folder)
     # Rank 0 looks at every file. The others look at a few, or a large job would open N^2.

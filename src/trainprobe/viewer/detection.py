@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainprobe.api.config import open_setups
+from trainprobe.api.config import open_configs
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.msprobe.folders import find_dump
@@ -41,7 +41,7 @@ _TESTS: list[tuple[str, Callable[[Path], object]]] = [
     ("profile", find_sources),
     ("checkpoint", _is_checkpoint),
     ("run", open_tensor_files),
-    ("set-up", open_setups),
+    ("configuration", open_configs),
 ]
 
 
@@ -49,7 +49,7 @@ def kind_of_inputs(paths: Sequence[Path]) -> str:
     first, *others = map(_kind_of, paths)
     if not others or others == [first]:
         return first
-    for kind in "saved values", "set-up":  # a run holds these too
+    for kind in "saved values", "configuration":  # a run holds these too
         if {first, *others} == {"run", kind}:
             return kind
     raise TrainprobeError(
@@ -67,6 +67,6 @@ def _kind_of(path: Path) -> str:
         except (TrainprobeError, OSError):
             continue
     raise TrainprobeError(
-        f"{path} is no run, dump, monitored run, profile, checkpoint or set-up that can be read. "
+        f"{path} is no run, dump, monitored run, profile, checkpoint or configuration. "
         "If it is meant to be one, that kind's own command says what is wrong with it."
     )

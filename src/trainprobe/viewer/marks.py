@@ -6,7 +6,7 @@ from trainprobe.analysis.compare.explain import marks as results
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.analysis.nonfinite.origins import Births
+from trainprobe.analysis.nonfinite.origins import Origins
 from trainprobe.numerics.fingerprint import Fingerprint, is_mask_fill
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Culprit
@@ -91,7 +91,7 @@ def unpaired_marks(graph: Graph, is_reference: bool) -> Marks:
 
 
 def run_marks(graph: Graph) -> Marks:
-    marks, lineages = Marks(), Births(graph, {}).lineages
+    marks, lineages = Marks(), Origins(graph, {}).lineages
     for index, op in enumerate(graph.ops):
         values = graph.results(index).values()
         seen = ((graph.fingerprint(v), graph.elements[v]) for v in values if graph.hashes[v])

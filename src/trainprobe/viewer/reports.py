@@ -1,4 +1,4 @@
-"""A report that is some lines and a table: checkpoints, set-ups and saved values."""
+"""A report that is some lines and a table: checkpoints, configurations and saved values."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice

@@ -61,7 +61,7 @@ class Worker(Generic[Request, Answer]):
         timer = threading.Timer(self._timeout, expire)
         timer.daemon = True
         timer.start()
-        answer: Answer = _exchange(process, request)
+        answer: Answer = _collective(process, request)
         timer.cancel()
         if answer is not _NO_ANSWER:
             return answer
@@ -92,7 +92,7 @@ class Worker(Generic[Request, Answer]):
                     stderr=log,
                     env={"OMP_NUM_THREADS": threads, **os.environ},
                 )
-            if (refusal := _exchange(process, self._start)) is _NO_ANSWER:
+            if (refusal := _collective(process, self._start)) is _NO_ANSWER:
                 ending = _ending(process.wait())
                 log.seek(0)
                 last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -131,7 +131,7 @@ def ask_all(
             worker.close()
 
 
-def _exchange(process: "subprocess.Popen[bytes]", message: object) -> Any:
+def _collective(process: "subprocess.Popen[bytes]", message: object) -> Any:
     assert process.stdin and process.stdout
     with suppress(OSError):
         process.stdin.write(pickle.dumps(message))

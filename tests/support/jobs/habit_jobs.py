@@ -134,7 +134,7 @@ def record(folder, name, rank=0, world=1):
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    dist.init_process_group("gloo", (folder / "meeting").as_uri(), rank=rank, world_size=2)
+    dist.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=2)
     for name in json.loads(sys.argv[2]):
         record(folder, name, rank, 2)
     dist.destroy_process_group()

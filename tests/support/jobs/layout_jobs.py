@@ -166,7 +166,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     dist.init_process_group(
         "gloo",
-        (folder / "meeting").as_uri(),
+        (folder / "rendezvous").as_uri(),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )

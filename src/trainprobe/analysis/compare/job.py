@@ -15,7 +15,7 @@ from trainprobe.analysis.compare.rank import (
     rank_reports,
 )
 from trainprobe.analysis.graph.completeness import gaps_between, notes_on
-from trainprobe.analysis.ranks.collectives import Traffic
+from trainprobe.analysis.ranks.collectives import CollectiveMatcher
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
@@ -73,7 +73,7 @@ def compare_rank_by_rank(
     is_alone = len(shared) == 1 and suspect.world_size == 1
     receive = options.receiver() if is_alone else None
     results: dict[int, RankResult] = {}
-    traffic, paths = Traffic(), (set[str](), set[str]())
+    traffic, paths = CollectiveMatcher(), (set[str](), set[str]())
     summaries = _summaries(map(job, shared), len(shared), options, receive, runner)
     for rank, summary in zip(shared, summaries, strict=True):
         results[rank] = summary.result

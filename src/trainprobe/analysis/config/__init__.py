@@ -1,1 +1,1 @@
-"""Compares the set-ups of two trainings."""
+"""Compares the configurations of two trainings."""

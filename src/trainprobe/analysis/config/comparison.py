@@ -1,4 +1,4 @@
-"""Compares two set-ups rank by rank, and says once what several ranks have in common."""
+"""Compares two configurations rank by rank, and says once what several ranks have in common."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -21,10 +21,10 @@ from trainprobe.schema.config import (
     PASS,
     UNCHECKED,
     WARNING,
+    ConfigOutcome,
+    Configuration,
     Difference,
     Sample,
-    Setup,
-    SetupOutcome,
 )
 
 # Causes come before what they cause.
@@ -38,19 +38,21 @@ _DECISIVE = (*TOPICS[:6], "weights", "batches")
 _UNJUDGED = {
     "hyperparameters": "the default, the file or the variable behind a value is not known",
     "optimizers": "only one side has a setting",
-    "model": "other counts of parameters may be another model",
-    "scripts": "other code may train in another way",
+    "model": "the parameter counts differ, so the models may differ",
+    "scripts": "the code differs, which may change the training",
     "weights": "only one side has some",
     "batches": "only one side has some",
 }
 
 
 class _Rank:
-    def __init__(self, a: Setup, b: Setup) -> None:
+    def __init__(self, a: Configuration, b: Configuration) -> None:
         self._a, self._b = a, b = with_script_settings(a), with_script_settings(b)
         self.found: list[Difference] = []
         self.checked: set[str] = set()
-        self.gaps = [f"{side}: {gap}" for side, setup in (("A", a), ("B", b)) for gap in setup.gaps]
+        self.gaps = [
+            f"{side}: {gap}" for side, config in (("A", a), ("B", b)) for gap in config.gaps
+        ]
         self.notes: list[str] = []
         for topic in _TABLES:
             left, right = getattr(a, topic), getattr(b, topic)
@@ -62,12 +64,12 @@ class _Rank:
                 "random calls", topics.random_call_differences(a.random_calls, b.random_calls)
             )
         if a.world_size and b.world_size and a.world_size != b.world_size:
-            sizes = ({"ranks": str(setup.world_size)} for setup in (a, b))
+            sizes = ({"ranks": str(config.world_size)} for config in (a, b))
             self._add("devices", topics.table_differences("devices", *sizes))
             self.gaps.append("with another number of ranks, each holds other weights and batches")
         else:
             # Later weights have been trained, and differ for any reason.
-            first = ([s for s in setup.weights or () if not s.call] for setup in (a, b))
+            first = ([s for s in config.weights or () if not s.call] for config in (a, b))
             self._samples("weights", *first)
             self._samples("batches", a.batches or (), b.batches or ())
         self._hyperparameters()
@@ -158,7 +160,9 @@ class _Rank:
                 )
 
 
-def compare_setups(a: Mapping[int, Setup], b: Mapping[int, Setup]) -> SetupOutcome:
+def compare_configs(
+    a: Mapping[int, Configuration], b: Mapping[int, Configuration]
+) -> ConfigOutcome:
     ranks = {rank: _Rank(a[rank], b[rank]) for rank in sorted(a.keys() & b.keys())}
     where: dict[Difference, list[int]] = {}
     for rank, result in ranks.items():
@@ -176,7 +180,7 @@ def compare_setups(a: Mapping[int, Setup], b: Mapping[int, Setup]) -> SetupOutco
             gaps.append(f"{topic} of rank {spans(missing)}")
     gaps += dict.fromkeys(gap for result in ranks.values() for gap in result.gaps)
     notes = dict.fromkeys(note for result in ranks.values() for note in result.notes)
-    return SetupOutcome(
+    return ConfigOutcome(
         status=_status(set(levels.values()), gaps),
         topics=levels,
         differences=tuple(differences),
@@ -194,14 +198,14 @@ def _status(levels: set[str], gaps: Sequence[str]) -> str:
     return WARNING if WARNING in levels else PASS
 
 
-def _holds(setup: Setup, topic: str) -> bool:
-    held = getattr(setup, topic)
+def _holds(config: Configuration, topic: str) -> bool:
+    held = getattr(config, topic)
     return any(held.values()) if held and topic == "hyperparameters" else bool(held)
 
 
-def _missing_ranks(a: Mapping[int, Setup], b: Mapping[int, Setup]) -> Iterator[str]:
+def _missing_ranks(a: Mapping[int, Configuration], b: Mapping[int, Configuration]) -> Iterator[str]:
     for side, own, other in ("A", a, b), ("B", b, a):
         if not own:
-            yield f"{side} holds no set-up"
+            yield f"{side} holds no configuration"
         elif other and (alone := own.keys() - other.keys()):
             yield f"only {side} has rank {spans(alone)}"

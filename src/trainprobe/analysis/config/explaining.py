@@ -1,12 +1,12 @@
-"""Chooses the differences of two set-ups that could explain a comparison's finding."""
+"""Chooses the differences of two configurations that could explain a comparison's finding."""
 
-from trainprobe.analysis.config.comparison import compare_setups
+from trainprobe.analysis.config.comparison import compare_configs
 from trainprobe.schema.config import ERROR, Difference
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Cause, Outcome
 from trainprobe.schema.run import Run
-from trainprobe.store.config import read_setup
-from trainprobe.store.layout import setup_file
+from trainprobe.store.config import read_config
+from trainprobe.store.layout import config_file
 
 _KERNELS = ("switches", "environment", "packages")
 _DRAWS = ("seeds", "hyperparameters", "packages")
@@ -22,7 +22,7 @@ _OTHERWISE = ("hyperparameters", *_KERNELS)
 
 
 def explaining_differences(outcome: Outcome, reference: Run, suspect: Run) -> list[Difference]:
-    """Empty where a run has no readable set-up: the verdict does not rest on it."""
+    """Empty where a run has no readable configuration: the verdict does not rest on it."""
     culprit = outcome.culprit
     if culprit is not None:
         rank, topics = culprit.rank, _BY_CAUSE.get(culprit.kind, _OTHERWISE)
@@ -33,10 +33,10 @@ def explaining_differences(outcome: Outcome, reference: Run, suspect: Run) -> li
     else:
         return []
     try:
-        a, b = (read_setup(setup_file(run.path, rank)) for run in (reference, suspect))
+        a, b = (read_config(config_file(run.path, rank)) for run in (reference, suspect))
     except (TrainprobeError, OSError):
         return []
-    found = compare_setups({rank: a}, {rank: b}).differences
+    found = compare_configs({rank: a}, {rank: b}).differences
     return [
         each
         for each in found

@@ -11,13 +11,13 @@ from trainprobe.formats.shell import Script, split_words
 from trainprobe.schema.config import (
     CREDENTIAL,
     REDACTED,
+    Configuration,
     Settings,
-    Setup,
     file_name_of,
     is_shell_script,
 )
 from trainprobe.schema.setting_names import VARIABLES
-from trainprobe.store.redaction import redact_setup
+from trainprobe.store.redaction import redact_config
 from trainprobe.store.redaction.credentials import is_credential
 
 _LONGEST_NAME = 1000  # of a program: matching takes quadratic time
@@ -35,16 +35,16 @@ _REDACTED_VARIABLE = re.compile(rf"(?<![\w.-])(\w{{1,100}})(?:=|:[-=]){REDACTED}
 _SWALLOWED = re.compile(rf"(?:\bssh|\s-[\w-]{{1,100}})[ =]login {REDACTED}")
 
 
-def with_script_settings(setup: Setup) -> Setup:
-    """Returns the set-up with each shell script's hyperparameters under the script's source.
+def with_script_settings(config: Configuration) -> Configuration:
+    """Returns the configuration with each shell script's hyperparameters under the script's source.
 
     Those that release 0.1.0 stored are replaced, so that both sides are parsed in one way. They
     stay only where its redaction has broken the script's syntax.
     """
-    scripts = {name: text for name, text in (setup.scripts or {}).items() if is_shell_script(name)}
+    scripts = {name: text for name, text in (config.scripts or {}).items() if is_shell_script(name)}
     if not scripts:
-        return setup
-    sources, gaps = dict(setup.hyperparameters or {}), list(setup.gaps)
+        return config
+    sources, gaps = dict(config.hyperparameters or {}), list(config.gaps)
     unfilled = list(sources)
     for name, text in scripts.items():
         source = next((x for x in unfilled if file_name_of(x) == file_name_of(name)), name)
@@ -53,7 +53,7 @@ def with_script_settings(setup: Setup) -> Setup:
             sources[source] = script_settings(text, name)
         if _SWALLOWED.search(text):
             gaps.append(f"what follows `login` in {name} was taken for a credential, and not kept")
-    return redact_setup(replace(setup, hyperparameters=sources, gaps=gaps))
+    return redact_config(replace(config, hyperparameters=sources, gaps=gaps))
 
 
 def script_settings(text: str, name: str) -> Settings:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from trainprobe.schema.config import FIRST_CALLS, Draws, Sample, Setup
+from trainprobe.schema.config import FIRST_CALLS, Configuration, Draws, Sample
 from trainprobe.schema.records import NONE, RANDOM, Kind, Phase
 from trainprobe.schema.run import Process, Step
 
@@ -10,8 +10,8 @@ _WINDOWS = ("scope", "tokens")  # with these, the first call on record is not th
 _FILTERS = (*_WINDOWS, "modules", "operators", "phases")
 
 
-def add_start(setup: Setup, process: Process) -> None:
-    """A run that begins later has trained already, and its weights are no part of a set-up."""
+def add_start(config: Configuration, process: Process) -> None:
+    """A run that begins later has trained already, so its weights are not configuration."""
     options, numbers = process.header.options, process.step_numbers
     batches: list[Sample] = []
     calls, model = 0, None
@@ -21,11 +21,11 @@ def add_start(setup: Setup, process: Process) -> None:
         step = process.step(number)
         roots = [i for i in range(len(step.calls)) if _enters_a_model(step, i)]
         if not number:
-            setup.weights = _weights(step) or None
+            config.weights = _weights(step) or None
             sees_all = not any(name in options for name in _FILTERS) and step.end is not None
             if sees_all and options.get("depth", "operators") != "modules" and roots:
-                setup.random_calls = _random_calls(step, roots[0])
-                setup.random_calls_of = "the operators of step 0"
+                config.random_calls = _random_calls(step, roots[0])
+                config.random_calls_of = "the operators of step 0"
         if any(name in options for name in _WINDOWS):
             break
         for index in roots:
@@ -35,7 +35,7 @@ def add_start(setup: Setup, process: Process) -> None:
                 named = zip(step.signature(index).inputs, step.calls[index].inputs, strict=False)
                 batches += [_sample(step, calls, name, value) for name, value in named]
                 calls += 1
-    setup.batches = batches or None
+    config.batches = batches or None
 
 
 def _enters_a_model(step: Step, index: int) -> bool:

@@ -1,4 +1,4 @@
-"""The rules for each part of a set-up that is a table of names and values."""
+"""The rules for each part of a configuration that is a table of names and values."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -38,7 +38,11 @@ def table_differences(topic: str, a: Settings, b: Settings) -> Iterator[Differen
         left, right = a.get(name), b.get(name)
         if left != right and (level := level_of(name, left, right)):
             unseeded = topic == "seeds" and (_is_drawn(left) or _is_drawn(right))
-            remark = "so large a seed was probably not set, but drawn" if unseeded else ""
+            remark = (
+                "the seed is so large that it was probably chosen at random, not set"
+                if unseeded
+                else ""
+            )
             yield Difference(
                 topic=topic,
                 level=level,

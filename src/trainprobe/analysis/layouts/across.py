@@ -15,7 +15,7 @@ from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_ran
 from trainprobe.analysis.layouts.pairing import Pairing
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
-from trainprobe.analysis.ranks.collectives import Traffic
+from trainprobe.analysis.ranks.collectives import CollectiveMatcher
 from trainprobe.numerics.cuts import DECLARED, Shape
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.names import abridged
@@ -92,12 +92,14 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
     receive = options.receiver()
     theirs, ours = (next(iter(run.processes.values())).header for run in runs)
     comparison = RankComparison((theirs, ours), every_bound=receive is not None)
-    twins, traffic = Twins(), Traffic()
+    twins, matcher = Twins(), CollectiveMatcher()
     found: list[Finding] = []
     gaps, notes = [], [_NOTE]
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
         outlines = [
-            _outlines(run, number, layout, runner, traffic if run is runs[1] else Traffic())
+            _outlines(
+                run, number, layout, runner, matcher if run is runs[1] else CollectiveMatcher()
+            )
             for run, layout in zip(runs, layouts, strict=True)
         ]
         if not all(outlines):
@@ -129,7 +131,7 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
             break
         if progress:
             progress(done, len(numbers[0] & numbers[1]))
-    result, report = comparison.result, traffic.report(runs[1])
+    result, report = comparison.result, matcher.report(runs[1])
     result.found, result.differs = found, result.differs or len(notes) > 1
     for name, run, own, other in zip(names, runs, numbers, numbers[::-1], strict=True):
         gaps += gaps_of(run, name) + [f"only {name} has step {spans(own - other)}"] * bool(
@@ -139,7 +141,11 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
 
 
 def _outlines(
-    run: Run, step: int, layout: ParallelLayout | None, runner: TaskRunner, traffic: Traffic
+    run: Run,
+    step: int,
+    layout: ParallelLayout | None,
+    runner: TaskRunner,
+    matcher: CollectiveMatcher,
 ) -> list[Outline]:
     """Empty unless all ranks have the step."""
     outlines = []
@@ -147,7 +153,7 @@ def _outlines(
     for outline, status, parts in runner.map(outline_rank, jobs):
         known = run.statuses.get(status.header.rank)
         run.statuses[status.header.rank] = known if known and known.problem else status
-        traffic.add(parts)
+        matcher.add(parts)
         outlines += [outline] if outline else []
     return outlines if len(outlines) == len(run.processes) else []
 

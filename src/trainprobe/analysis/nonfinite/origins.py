@@ -1,4 +1,4 @@
-"""Traces each NaN and Inf of one step back to the call in which it was born."""
+"""Traces each NaN and Inf of one step back to the call that first produced it."""
 
 import math
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ class Lineage:
     parent: "Lineage | None" = None
     deliberate: bool = False  # the infinities of a mask, or of a running minimum's start
 
-    def birth(self) -> "Lineage":
+    def origin(self) -> "Lineage":
         lineage = self
         while lineage.parent is not None:
             lineage = lineage.parent
         return lineage
 
 
-class Births:
+class Origins:
     def __init__(self, graph: Graph, earlier: dict[int, Lineage]) -> None:
         """`earlier` is `lineages` of the step before."""
         self.graph, self._earlier = graph, earlier

@@ -1,4 +1,4 @@
-"""Searches each rank of a run for NaN and Inf, and follows them back through the exchanges."""
+"""Searches each rank of a run for NaN and Inf, and follows them back through the collectives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from trainprobe.analysis.compare.conclusion import spread_line
 from trainprobe.analysis.graph.completeness import gaps_of, notes_on
 from trainprobe.analysis.nonfinite.search import NonfiniteSearch, Trail
-from trainprobe.analysis.ranks.collectives import Traffic, as_gap
+from trainprobe.analysis.ranks.collectives import CollectiveMatcher, as_gap
 from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.analysis.ranks.sets import mask_of, named
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
@@ -41,13 +41,13 @@ def _search_rank(process: Process, progress: Progress | None = None) -> _Searche
             break
         if progress:
             progress(done, len(process.step_numbers))
-    birth = search.birth
+    origin = search.origin
     return _Searched(
         process.status,
         coverage,
         culprit or search.finish(),
         search.arrived,
-        birth.graph.hashes[birth.value] if birth else b"",
+        origin.graph.hashes[origin.value] if origin else b"",
         list(search.handed),
         search.unreadable,
         search.skipped_steps,
@@ -63,7 +63,7 @@ def find_in_run(
     trails: list[Trail] | None = None,
 ) -> Outcome:
     """`trails` receives the culprit's way, then its way through each rank that it reaches."""
-    coverage, traffic, ranks = Coverage(), Traffic(), []
+    coverage, matcher, ranks = Coverage(), CollectiveMatcher(), []
     with runner_for_runs(executor or Executor(), run) as runner:
         processes = [process.unread() for process in run.processes.values()]
         is_alone = len(processes) == 1 and runner.is_local
@@ -74,7 +74,7 @@ def find_in_run(
         ):
             run.statuses[found.status.header.rank] = found.status
             coverage.add(found.coverage)
-            traffic.add(found.parts)
+            matcher.add(found.parts)
             ranks.append(found)
             found.parts = []
             if progress:
@@ -88,7 +88,7 @@ def find_in_run(
     if not culprits:
         # An event's step may have been dropped before it proved harmful.
         gaps += [n.text for rank in ranks for n in rank.status.notes if n.topic == "event"]
-        report = traffic.report(run)
+        report = matcher.report(run)
         gaps[:0] = [*map(as_gap, report.culprits), *report.gaps]
     elif trails is not None:
         trails += _trails(ranks, culprits[0])
@@ -131,14 +131,14 @@ def _origins(ranks: list[_Searched]) -> list[Culprit]:
             (victims if rank.arrived or was_sent else own).append(rank.culprit)
     victims.sort(key=order)
     if victims and not any(culprit.step <= victims[0].step for culprit in own):
-        # Harmless where it was born, it did its harm elsewhere. A message may wait for a step.
+        # Harmless at its origin, it did its harm elsewhere. A message may wait for a step.
         steps = [(victims[0].step,), (victims[0].step + 1, victims[0].step - 1)]
         handed = ([c for rank in ranks for c, _ in rank.handed if c.step in near] for near in steps)
         own += next(filter(None, handed), [])
     if not own:
         if victims and victims[0].kind == Cause.UNRECORDED:
             reason = f"{victims[0].reason}, or overflow in the reduction: no recorded rank sent any"
-            advice = "Record all ranks. If these are all, reduce in a type with more range."
+            advice = "Record all ranks. If these are all, reduce in a dtype with more range."
             return [replace(victims[0], reason=reason, advice=advice)]
         return victims[:1]
     own.sort(key=order)

@@ -10,7 +10,7 @@ from trainprobe.analysis.compare.align.persistent import Persistent, persistent_
 from trainprobe.analysis.graph.compiled import backward_unit, compiled_culprit, compiled_exits
 from trainprobe.analysis.graph.culprits import call_name, make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
-from trainprobe.analysis.nonfinite.origins import Births, Lineage
+from trainprobe.analysis.nonfinite.origins import Lineage, Origins
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.operators import Role, lookup
@@ -51,8 +51,8 @@ class NonfiniteSearch:
         self._unapplied: Culprit | None = None
         self.skipped_steps = self.unreadable = 0
         self.arrived = False  # whether the latest culprit only received it from another rank
-        self.birth: Lineage | None = None
-        # The latest that were born on this rank and sent to others, each with the value's hash.
+        self.origin: Lineage | None = None
+        # The latest that originated on this rank and were sent, each with the value's hash.
         self.handed: deque[tuple[Culprit, bytes]] = deque(maxlen=_MOST_HANDED)
         self.trails: deque[tuple[Culprit, Trail]] = deque(maxlen=2 * _MOST_HANDED)
 
@@ -60,22 +60,22 @@ class NonfiniteSearch:
         graph = Graph(step, self._catalogue)
         self._count(graph)
         earlier = self._earlier[1] if self._earlier[0] == step.number - 1 else {}
-        births = Births(graph, earlier)
-        self._earlier = step.number, births.lineages
-        self._note_handed(graph, births.lineages)
+        origins = Origins(graph, earlier)
+        self._earlier = step.number, origins.lineages
+        self._note_handed(graph, origins.lineages)
         harms = []
-        if births.lineages:
-            harms = [*_harms(graph, births.lineages), *_lasting_harms(graph, births.lineages)]
+        if origins.lineages:
+            harms = [*_harms(graph, origins.lineages), *_persistent_harms(graph, origins.lineages)]
         scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.ops)
         updates = any(role.kind == Kind.OPTIMIZER for role in graph.ops)
         excused = None
         self.skipped_steps += self._unapplied is not None and not harms
         self._unapplied = None
-        for lineage, target, lasting in harms:
-            birth = lineage.birth()
-            call = birth.graph.calls[birth.call]
-            is_scaling = call.module == NONE and birth.graph.ops[birth.call].name == "mul"
-            passing = not lasting and (call.phase > Phase.FORWARD or is_scaling)
+        for lineage, target, persistent in harms:
+            origin = lineage.origin()
+            call = origin.graph.calls[origin.call]
+            is_scaling = call.module == NONE and origin.graph.ops[origin.call].name == "mul"
+            passing = not persistent and (call.phase > Phase.FORWARD or is_scaling)
             if passing and (scaled or (graph.working_dtype == "float16" and not updates)):
                 excused = excused or self._culprit(lineage, target)
             else:
@@ -91,10 +91,10 @@ class NonfiniteSearch:
 
     def _note_handed(self, graph: Graph, lineages: dict[int, Lineage]) -> None:
         sent = (value for each in graph.step.transfers for value in each.sent if value in lineages)
-        births = {
-            id(lineages[v].birth()): v for v in reversed(list(sent)) if not lineages[v].deliberate
+        origins = {
+            id(lineages[v].origin()): v for v in reversed(list(sent)) if not lineages[v].deliberate
         }
-        for value in list(births.values())[-4:]:
+        for value in list(origins.values())[-4:]:
             culprit = self._culprit(lineages[value], "other ranks")
             if not self.arrived:
                 self.handed.append((culprit, graph.hashes[value]))
@@ -115,28 +115,28 @@ class NonfiniteSearch:
 
     def _culprit(self, lineage: Lineage, target: str) -> Culprit:
         trail = Trail(lineage.graph.step.rank, _stops(lineage), target)
-        culprit = self._birth_of(lineage, _path(trail))
+        culprit = self._origin_of(lineage, _path(trail))
         self.trails.append((culprit, trail._replace(arrived=self.arrived)))
         return culprit
 
-    def _birth_of(self, lineage: Lineage, path: str) -> Culprit:
-        self.birth = birth = lineage.birth()
-        graph, index = birth.graph, birth.call
+    def _origin_of(self, lineage: Lineage, path: str) -> Culprit:
+        self.origin = origin = lineage.origin()
+        graph, index = origin.graph, origin.call
         call, role = graph.calls[index], graph.ops[index]
         self.arrived = bool(role.signature.traits & COLLECTIVE)
-        element, phase = graph.elements[birth.value], call.phase
-        what = f"{_counts(birth.found)} of {element.size:,} elements"
-        cause = Cause.NAN if birth.found.nan else Cause.OVERFLOW
+        element, phase = graph.elements[origin.value], call.phase
+        what = f"{_counts(origin.found)} of {element.size:,} elements"
+        cause = Cause.NAN if origin.found.nan else Cause.OVERFLOW
         details = []
-        if graph.is_from_compiled(birth.value, index):
-            return _born_in_compiled_code(birth, cause, what, path)
-        if role.kind == Kind.OPERATOR and graph.producers[birth.value] != NONE:
+        if graph.is_from_compiled(origin.value, index):
+            return _origin_in_compiled_code(origin, cause, what, path)
+        if role.kind == Kind.OPERATOR and graph.producers[origin.value] != NONE:
             inputs = [(role.signature.inputs[slot], call.inputs[slot]) for slot in role.read]
             known = [
                 (name, graph.fingerprint(value)) for name, value in inputs if graph.hashes[value]
             ]
             hint, divides = _hint(
-                role.name, [found for _, found in known], birth.found, element.dtype
+                role.name, [found for _, found in known], origin.found, element.dtype
             )
             if role.name == "div" and role.signature.arguments.get("other") == 0:
                 hint, divides = ": a division by zero", True
@@ -146,7 +146,9 @@ class NonfiniteSearch:
             if self.arrived:
                 cause, reason = Cause.UNRECORDED, f"{what} arrive from another rank"
             elif (
-                call.module == NONE and not graph.from_model[birth.value] and _enters_model(lineage)
+                call.module == NONE
+                and not graph.from_model[origin.value]
+                and _enters_model(lineage)
             ):
                 cause, phase = Cause.INPUT, Phase.INPUT
         elif phase == Phase.PARAMETER:
@@ -155,14 +157,14 @@ class NonfiniteSearch:
                 f"{graph.qualified_name(index)} holds {what} from the start",
             )
         elif phase == Phase.INPUT or role.kind == Kind.OPERATOR:
-            name = role.signature.inputs[call.inputs.index(birth.value)]
+            name = role.signature.inputs[call.inputs.index(origin.value)]
             cause, reason = Cause.INPUT, f"{name} arrives with {what}"
         elif role.kind == Kind.STATE:
             reason = f"{graph.qualified_name(index)} holds {what}, and all before it was finite"
         else:
             reason = f"has {what}, and all before it was finite"
         details.append(f"path: {path}")
-        saved = graph.step.saved(birth.value) is not None
+        saved = graph.step.saved(origin.value) is not None
         culprit = make_culprit(graph, index, cause, reason, phase, saved, details=tuple(details))
         if phase == Phase.INPUT and graph is not lineage.graph:
             # The next batch is prepared before its step begins.
@@ -170,12 +172,12 @@ class NonfiniteSearch:
         return culprit
 
 
-def _born_in_compiled_code(birth: Lineage, cause: Cause, what: str, path: str) -> Culprit:
-    graph, unit = birth.graph, birth.call
+def _origin_in_compiled_code(origin: Lineage, cause: Cause, what: str, path: str) -> Culprit:
+    graph, unit = origin.graph, origin.call
     if graph.calls[unit].phase == Phase.BACKWARD:
         unit = backward_unit(graph, compiled_exits(graph), unit, graph.has_nonfinite)
     reason = f"code that ran under torch.compile makes {what}"
-    return compiled_culprit(graph, unit, birth.call, cause, reason, details=(f"path: {path}",))
+    return compiled_culprit(graph, unit, origin.call, cause, reason, details=(f"path: {path}",))
 
 
 def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage, str, bool]]:
@@ -208,7 +210,7 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
             elif role.kind == Kind.PARAMETER or (
                 role.kind == Kind.BUFFER
                 and call.phase != Phase.PARAMETER
-                and lineage.birth().graph.ops[lineage.birth().call].kind != Kind.BUFFER
+                and lineage.origin().graph.ops[lineage.origin().call].kind != Kind.BUFFER
             ):
                 yield lineage, graph.qualified_name(index), True
             elif role.kind == Kind.EXIT and graph.step.is_root_call(index):
@@ -227,7 +229,7 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
                     yield lineage, "the loss" if is_scalar else "a result", False
 
 
-def _lasting_harms(
+def _persistent_harms(
     graph: Graph, lineages: dict[int, Lineage]
 ) -> Iterator[tuple[Lineage, str, bool]]:
     """What the step leaves in weights, optimizer state and other tensors that outlive it."""
@@ -247,8 +249,8 @@ def _is_harmful(graph: Graph, tensor: Persistent, lineage: Lineage) -> bool:
         return not lineage.deliberate and bool(graph.from_model[tensor.value])
     if graph.ops[tensor.listing].kind == Kind.PARAMETER:
         return True
-    birth, found = lineage.birth(), lineage.found
-    if birth.graph.ops[birth.call].kind != Kind.BUFFER:
+    origin, found = lineage.origin(), lineage.found
+    if origin.graph.ops[origin.call].kind != Kind.BUFFER:
         return not lineage.deliberate
     start, size = graph.calls[tensor.listing].inputs[0], graph.elements[lineage.value].size
     has_changed = graph.elements[start].size == size and not graph.has_nonfinite(start)

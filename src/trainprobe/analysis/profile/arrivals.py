@@ -30,7 +30,7 @@ class Lateness(NamedTuple):
 
 def collectives_of(capture: Capture) -> list[tuple[Key, int]]:
     """Each with its length. Unnamed ones are matched by turn, where ranks have equally many."""
-    own = [each for each in capture.exchanges if not is_point_to_point(each.type)]
+    own = [each for each in capture.collectives if not is_point_to_point(each.type)]
     series = [
         (each.group, each.step, each.name if each.is_named_alike else each.type) for each in own
     ]

@@ -18,7 +18,7 @@ from trainprobe.schema.profile import (
     RECEIVING,
     UNKNOWN,
     Capture,
-    Exchange,
+    Collective,
     Mark,
     Table,
 )
@@ -50,7 +50,7 @@ class Breakdown(Struct, kw_only=True, omit_defaults=True):
 def breakdowns(capture: Capture, kernels: Table, device: int) -> tuple[Breakdown, list[Breakdown]]:
     """The total and each step, of one device and its kernels."""
     marks = {mark.step: mark for mark in capture.marks if mark.is_on_host}
-    receives = [each for each in capture.exchanges if each.type in RECEIVING]
+    receives = [each for each in capture.collectives if each.type in RECEIVING]
     given = capture.given_steps.get(device, {})
     if len(kernels) or not given:
         total, steps = _of_events(kernels, marks, receives)
@@ -122,7 +122,7 @@ def summed(parts: Sequence[Breakdown]) -> Breakdown:
 
 
 def _of_events(
-    kernels: Table, marks: dict[int, Mark], receives: Sequence[Exchange]
+    kernels: Table, marks: dict[int, Mark], receives: Sequence[Collective]
 ) -> tuple[Breakdown, list[Breakdown]]:
     kernels = kernels[np.argsort(kernels["step"], kind="stable")]
     is_receive = np.isin(kernels["start"], [each.start for each in receives])
@@ -173,7 +173,7 @@ def _of_kernels(kernels: Table, is_receive: NDArray[np.bool_]) -> Breakdown:
     )
 
 
-def _as_given(step: int, times: dict[str, float], receives: Sequence[Exchange]) -> Breakdown:
+def _as_given(step: int, times: dict[str, float], receives: Sequence[Collective]) -> Breakdown:
     """The vendor's Stage and Bubble are not taken over. Receives count as exposed."""
     computing, communication, exposed, free = (
         times[name] for name in ("computing", "communication", "exposed", "free")

@@ -1,4 +1,4 @@
-"""One rank's exchanges in total, and the matrix of its links."""
+"""One rank's collectives in total, and the matrix of its links."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from trainprobe.schema.profile import (
     Capture,
-    Exchange,
+    Collective,
     Link,
     MatrixRow,
     Transport,
@@ -27,9 +27,9 @@ def share(part: float, transit: float) -> float:
     return round(part / (part + transit), 4) if part + transit else 0.0
 
 
-def summed_transports(exchanges: Sequence[Exchange]) -> dict[str, Transport]:
+def summed_transports(collectives: Sequence[Collective]) -> dict[str, Transport]:
     totals: dict[str, Transport] = defaultdict(Transport)
-    for name, own in (item for each in exchanges for item in each.transports.items()):
+    for name, own in (item for each in collectives for item in each.transports.items()):
         total = totals[name]
         total.megabytes += own.megabytes
         total.milliseconds += own.milliseconds
@@ -39,12 +39,12 @@ def summed_transports(exchanges: Sequence[Exchange]) -> dict[str, Transport]:
     return dict(totals)
 
 
-def total_of(exchanges: Sequence[Exchange]) -> dict[str, Any]:
-    elapse = sum(each.end - each.start for each in exchanges) / 1e6
-    total: dict[str, Any] = {"operations": len(exchanges), "elapse_ms": elapse}
-    if size := sum(each.size for each in exchanges):
+def total_of(collectives: Sequence[Collective]) -> dict[str, Any]:
+    elapse = sum(each.end - each.start for each in collectives) / 1e6
+    total: dict[str, Any] = {"operations": len(collectives), "elapse_ms": elapse}
+    if size := sum(each.size for each in collectives):
         total["bytes"] = size
-    if waits := [each.waits for each in exchanges if each.waits]:
+    if waits := [each.waits for each in collectives if each.waits]:
         transit, wait, synchronisation = map(sum, zip(*waits, strict=True))
         total |= {"transit_ms": transit, "wait_ms": wait, "synchronization_ms": synchronisation}
         total |= {
@@ -57,15 +57,15 @@ def total_of(exchanges: Sequence[Exchange]) -> dict[str, Any]:
             "transit_ms": t.milliseconds,
             "gb_per_s": bandwidth(t.megabytes, t.milliseconds),
         }
-        for name, t in summed_transports(exchanges).items()
+        for name, t in summed_transports(collectives).items()
     }
     return total
 
 
 def totals(capture: Capture) -> dict[str, Any]:
     """By class, and within each by type."""
-    classes: dict[str, dict[str, list[Exchange]]] = defaultdict(lambda: defaultdict(list))
-    for each in capture.exchanges:
+    classes: dict[str, dict[str, list[Collective]]] = defaultdict(lambda: defaultdict(list))
+    for each in capture.collectives:
         classes[class_of(each.type)][each.type].append(each)
     return {
         name: total_of([each for own in types.values() for each in own])
@@ -90,10 +90,10 @@ def added_totals(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any
 
 def link_matrix(capture: Capture) -> list[MatrixRow]:
     """For each step, type, group and link: the fastest, the middle and the slowest operations."""
-    if not any(each.links for each in capture.exchanges):
+    if not any(each.links for each in capture.collectives):
         return capture.given_matrix
     links: dict[tuple[int, str, str, int, int], list[tuple[Link, str]]] = defaultdict(list)
-    for each in capture.exchanges:
+    for each in capture.collectives:
         for (source, target), link in each.links.items():
             links[each.step, each.type, each.group, source, target].append((link, each.name))
     rows = []

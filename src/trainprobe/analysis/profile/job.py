@@ -32,7 +32,7 @@ class Summary:
     devices: list[RankProfile]
     tallies: list[dict[str, dict[str, Tally]]]
     collectives: list[tuple[Key, int]]
-    exchange_groups: set[str]
+    collective_groups: set[str]
     links: list[MatrixRow]
     groups: dict[str, tuple[int, ...]]
     is_ascend: bool
@@ -77,7 +77,7 @@ def summarise(capture: Capture, with_timelines: bool) -> Summary:
         devices=devices,
         tallies=tallied,
         collectives=collectives_of(capture),
-        exchange_groups={each.group for each in capture.exchanges},
+        collective_groups={each.group for each in capture.collectives},
         links=[row for row in link_matrix(capture) if row.pick == "total"],
         groups=capture.groups,
         is_ascend=capture.is_ascend,
@@ -136,7 +136,7 @@ class Job:
         process.warnings += summary.warnings
         process.timelines += summary.timelines.items()
         if not process.is_repeated:
-            self._arrivals.add(process.position, collectives, summary.exchange_groups)
+            self._arrivals.add(process.position, collectives, summary.collective_groups)
         self._links.add(process.position, summary.links, summary.groups)
         return process
 
@@ -148,7 +148,7 @@ class Job:
             if process.is_repeated:
                 self.warnings.append(
                     f"{process.devices[0].path} is another run of rank {process.rank}, "
-                    "and is not held against the others"
+                    "and is not compared with the others"
                 )
 
     def memory_timelines(self) -> dict[int, list[tuple[str, Table]]]:

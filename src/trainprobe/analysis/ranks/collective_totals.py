@@ -26,7 +26,7 @@ class Camp:
         self.first, self.mask = first, 0
 
 
-class Meeting:
+class MatchedCollective:
     """Its size does not grow with the number of ranks."""
 
     __slots__ = (

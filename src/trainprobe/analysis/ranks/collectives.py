@@ -1,4 +1,4 @@
-"""Matches the exchanges of all ranks, and finds those that went wrong."""
+"""Matches the collectives of all ranks, and finds those that went wrong."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainprobe.analysis.graph.completeness import is_filtered
 from trainprobe.analysis.graph.culprits import culprit_at
-from trainprobe.analysis.ranks.collective_totals import Meeting
+from trainprobe.analysis.ranks.collective_totals import MatchedCollective
 from trainprobe.analysis.ranks.parts import DIRECT, GroupKey, Part
 from trainprobe.analysis.ranks.sets import Where, lowest, mask_of, named, odd_and_usual, ranks_in
 from trainprobe.schema.findings import Cause, Culprit
@@ -38,9 +38,9 @@ class _Channel:
         self.received: list[tuple[bytes, str, Where]] = []
 
 
-class Traffic:
+class CollectiveMatcher:
     def __init__(self) -> None:
-        self._groups: dict[GroupKey, list[Meeting]] = defaultdict(list)
+        self._groups: dict[GroupKey, list[MatchedCollective]] = defaultdict(list)
         self._turns: Counter[tuple[GroupKey, int]] = Counter()
         self._channels: dict[tuple[GroupKey, int, int, int], _Channel] = defaultdict(_Channel)
         self._last: dict[int, Part] = {}
@@ -51,11 +51,11 @@ class Traffic:
             rank, form = part.where.rank, part.form
             self._last[rank] = part
             if form.pattern not in DIRECT:
-                meetings, turn = self._groups[part.group], self._turns[part.group, rank]
+                collectives, turn = self._groups[part.group], self._turns[part.group, rank]
                 self._turns[part.group, rank] += 1
-                if turn == len(meetings):
-                    meetings.append(Meeting())
-                meetings[turn].add(part)
+                if turn == len(collectives):
+                    collectives.append(MatchedCollective())
+                collectives[turn].add(part)
             elif form.pattern == "send":
                 digest = b"".join(raw[:8] for raw in part.sent)
                 self._channels[part.group, rank, form.root, part.tag].sent.append(
@@ -80,7 +80,9 @@ class Traffic:
                 culprits.append(culprit)
             else:
                 gaps.append(as_gap(culprit))
-        sizes = [(g.mask, m.present) for g, meetings in self._groups.items() for m in meetings]
+        sizes = [
+            (g.mask, m.present) for g, collectives in self._groups.items() for m in collectives
+        ]
         counts = [(len(c.sent), len(c.received)) for c in self._channels.values()]
         matched = sum(mask == present for mask, present in sizes) + sum(map(min, counts))
         return Report(culprits, gaps, matched, len(sizes) + sum(map(max, counts)))
@@ -94,8 +96,10 @@ class Traffic:
         )
 
     def _mismatches(self, run: Run) -> Iterator[Trouble]:
-        for group, meetings in self._groups.items():
-            mixed = next((meeting for meeting in meetings if len(meeting.forms) > 1), None)
+        for group, collectives in self._groups.items():
+            mixed = next(
+                (collective for collective in collectives if len(collective.forms) > 1), None
+            )
             if mixed is None:
                 continue
             statuses = [run.status_of(rank) for rank in ranks_in(mixed.present)]
@@ -112,13 +116,16 @@ class Traffic:
         """Ranks that wait for one that never came."""
         stuck = mask_of(rank for rank in run.processes if run.status_of(rank).problem)
         recorded, waits = self._recorded, []
-        for group, meetings in self._groups.items() if stuck else ():
-            for meeting in reversed(meetings):
-                absent, waiting = group.mask & recorded & ~meeting.present, meeting.present & stuck
-                if not absent or meeting.served:
+        for group, collectives in self._groups.items() if stuck else ():
+            for collective in reversed(collectives):
+                absent, waiting = (
+                    group.mask & recorded & ~collective.present,
+                    collective.present & stuck,
+                )
+                if not absent or collective.served:
                     break
                 if waiting:
-                    part = next(iter(meeting.forms.values())).first
+                    part = next(iter(collective.forms.values())).first
                     waits.append((part.where, str(part.form), waiting, absent))
         for (_, source, rank, _), channel in self._channels.items() if stuck else ():
             if len(channel.received) > len(channel.sent) and source != NONE:
@@ -145,11 +152,11 @@ class Traffic:
                 yield Trouble(where, reason, rank, status.has_ended or not roots)
 
     def _wrong_results(self, run: Run) -> Iterator[Trouble]:
-        for group, meetings in self._groups.items():
+        for group, collectives in self._groups.items():
             in_step = self._is_in_step(group)
-            for meeting in meetings:
-                if (in_step or meeting.is_confirmed) and (
-                    wrong := meeting.wrong_result(group.mask)
+            for collective in collectives:
+                if (in_step or collective.is_confirmed) and (
+                    wrong := collective.wrong_result(group.mask)
                 ):
                     yield Trouble(*wrong, wrong[0].rank)
                     break

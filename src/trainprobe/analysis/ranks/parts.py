@@ -1,4 +1,4 @@
-"""One rank's part in each exchange, small enough to gather from every rank of a job."""
+"""One rank's part in each collective, small enough to gather from every rank of a job."""
 
 import zlib
 from typing import NamedTuple

@@ -10,7 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from trainprobe.analysis.graph.completeness import counted
-from trainprobe.numerics.casts import are_equal, narrowest_type, paired_chunks, unequal
+from trainprobe.numerics.casts import are_equal, lowest_precision_dtype, paired_chunks, unequal
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.elements import as_real, compare_elements
 from trainprobe.numerics.fingerprint import decode
@@ -30,7 +30,7 @@ _LEAST_FAULTY, _TOKEN_GAP = 0.15, 1.0
 _LARGEST_OVER_MEAN = 20
 # The same for the mean within one sequence, which says little below this length.
 _SEQUENCE_OVER_MEAN, _SHORTEST_SEQUENCE = 3, 8
-# A value is the end of a computation that was not seen: a few roundings of a 16-bit type, or the
+# A value is the end of a computation that was not seen: a few roundings of a 16-bit dtype, or the
 # reordered sums of a whole float32 model.
 _ROUNDINGS, _LEAST_BOUND = 4, 1e-5
 _LOG_PROBABILITY = re.compile(r"log_?p(rob\w*|s)?(?![a-z])", re.IGNORECASE)
@@ -97,7 +97,7 @@ def judge_value(
         pair.result, pair.reason = DIVERGED, f"its shape is {list(b.shape)}, not {list(a.shape)}"
         if pair.kind != TOKENS or a.ndim != b.ndim:
             return
-        # Generations that part usually end at different lengths.
+        # Generations that diverge usually end at different lengths.
         shared = tuple(slice(min(sizes)) for sizes in zip(a.shape, b.shape, strict=True))
         a, b = a[shared], b[shared]
     pair.elements = a.size
@@ -125,7 +125,7 @@ def judge_value(
         pair.result = DIVERGED
         pair.reason = f"the first differing token, {_token(pair.first)}, {values}; {counts}{shapes}"
         return
-    precision = max(map(narrowest_type, (a, b)), key=roundoff)
+    precision = max(map(lowest_precision_dtype, (a, b)), key=roundoff)
     bound = max(_ROUNDINGS * roundoff(precision), _LEAST_BOUND)
     pair.result = DIVERGED
     pair.reason = f"element {list(pair.first)} {values}; {counts}" if pair.first else f"it {values}"

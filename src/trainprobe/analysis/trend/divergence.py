@@ -136,9 +136,11 @@ def _reason(mark: Mark, key: Key, value: float, theirs: Any, ours: Any) -> str:
         name = key.metric.partition(".")[2]
         return f"{name} is {now:.6g} here and {before:.6g} in the reference{factor}"
     if mark.measure == distances.RATE and abs(value) < math.log(distances.FARTHEST):
-        return f"from like gradients, updates are {math.exp(value):.4g} times the reference's"
+        return (
+            f"although the gradients agree, updates are {math.exp(value):.4g} times the reference's"
+        )
     if key.kind == history.WEIGHT:
-        return "it has changed in another way than in the reference"
+        return "its change differs from the reference's"
     return _norms(theirs, ours)
 
 

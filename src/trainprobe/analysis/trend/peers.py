@@ -35,7 +35,7 @@ class Peers:
         self._told: set[tuple[str, Ranks | int]] = set()
 
     def unmatched(self) -> list[int]:
-        """The ranks that were held against no other."""
+        """The ranks that were compared with no other."""
         matched = {rank for team in (*self._teams, *(self._replicas or ())) for rank in team}
         return sorted(self._run.ranks.keys() - matched) if len(self._run.ranks) > 1 else []
 
@@ -49,9 +49,9 @@ class Peers:
                 reason = "the model is wrapped in DDP, but no other rank has its gradients"
                 yield Alert(REPLICAS, int(own.steps[0]), rank, own.series[columns[0]].key, reason)
 
-    def parted_at_close(self) -> list[str]:
+    def diverged_at_close(self) -> list[str]:
         """One rank may have loaded or merged weights after the training, so this is no alert."""
-        parted = []
+        diverged = []
         for ranks, names in (self._replicas or {}).items():
             sides = [self._run.ranks[rank] for rank in ranks]
             closings = [s.closing for s in sides if s.closing and s.closing.step > s.steps[-1]]
@@ -61,8 +61,8 @@ class Peers:
             ]
             for name in names:
                 found = {table[key] for table in tables if (key := Key(WEIGHT, name)) in table}
-                parted += [name] * (len(found) > 1 and len({series for series, _ in found}) == 1)
-        return parted
+                diverged += [name] * (len(found) > 1 and len({series for series, _ in found}) == 1)
+        return diverged
 
     def feed(self, blocks: Mapping[int, Block]) -> Iterator[Alert]:
         if len(blocks) < 2:
@@ -169,7 +169,7 @@ class Peers:
                 step = int(steps[_onset(median(shares.T))])
                 peers = spans(rank for rank in ranks if rank != ranks[place])
                 reason = f"its norm stays at {math.exp(size):.3g} times that on rank {peers}"
-                reason += "; of two ranks, either may be the odd one" * (len(ranks) == 2)
+                reason += "; with only two ranks, either may be the faulty one" * (len(ranks) == 2)
                 count = int(is_apart[place].sum())
                 yield Alert(DRIFT, step, ranks[place], keys[column], reason, abs(size), 0, count)
 

@@ -202,7 +202,7 @@ class Stalls:
         found = holes(names, [learns.get(column, False) for column in columns])
         if found := [place for place in found if is_open.get(columns[place], True)]:
             lack = "has had no gradient" if columns[found[-1]] in learns else "requires no gradient"
-            reason = f"it {lack} from the start, while like layers around it learn"
+            reason = f"it {lack} from the start, while similar layers around it learn"
             key = Key(GRADIENT, names[found[-1]])
             yield Alert(FROZEN, self._first_step, self._rank, key, reason, count=len(found))
 

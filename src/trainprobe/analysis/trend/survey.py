@@ -27,7 +27,7 @@ class Survey:
     has_close: bool  # every rank has looked at its persistent tensors at the end
     notes: list[str]
     has_update: bool  # that no scaler skipped
-    parted_at_close: list[str]  # weights whose replicas differ, after steps that nobody measured
+    diverged_at_close: list[str]  # weights whose replicas differ, after steps that nobody measured
 
 
 def windows(steps: Numbers, width: int) -> Iterator[Numbers]:
@@ -71,5 +71,7 @@ def survey(run: History, progress: Progress | None = None) -> Survey:
     interval = int(np.median(np.diff(steps))) if len(steps) > 1 else 1
     has_close = all(own.closing for own in run.ranks.values())
     found = incidents(alerts, interval)
-    ranks, parted = list(run.ranks), peers.parted_at_close()
-    return Survey(found, steps, ranks, rows, interval, kinds, has_close, notes, has_update, parted)
+    ranks, diverged = list(run.ranks), peers.diverged_at_close()
+    return Survey(
+        found, steps, ranks, rows, interval, kinds, has_close, notes, has_update, diverged
+    )

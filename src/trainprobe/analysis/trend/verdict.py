@@ -80,9 +80,9 @@ def _gaps_of(run: History, found: Survey) -> Iterator[str]:
         yield f"no step was measured on rank {spans(empty)}"
     elif not found.has_update:
         yield "a gradient scaler skipped every update that was measured; monitor more steps"
-    if found.parted_at_close:
+    if found.diverged_at_close:
         yield (
-            f"{abridged(found.parted_at_close)}: replicas differ at the close, and the last steps "
+            f"{abridged(found.diverged_at_close)}: replicas differ at the end, and the last steps "
             "were not measured; end on a measured step, or close the monitor right after training"
         )
 

@@ -35,7 +35,7 @@ class Watcher:
     def notes(self) -> list[str]:
         notes = self._stalls.notes()
         if steps := self._discarded:
-            notes.append(f"the training threw away NaN or Inf gradients in step {spans(steps)}")
+            notes.append(f"the training discarded NaN or Inf gradients in step {spans(steps)}")
         return notes
 
     def feed(self, block: Block) -> list[Alert]:

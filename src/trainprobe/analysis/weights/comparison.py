@@ -180,7 +180,7 @@ def _notes(pairing: Pairing, pairs: list[Pair]) -> list[str]:
         notes.append(f"both have NaN or Inf in {counted(len(broken), 'weight')}, first {broken[0]}")
     if any(pair.paired_by == "value" and pair.result == SAME for pair in pairs):
         notes.append(
-            "pairing by value shows that the numbers are there, not that their place is right"
+            "pairing by value finds the numbers, but cannot show that their layers are right"
         )
     return notes
 

@@ -1,1 +1,1 @@
-"""Takes the parts of a set-up that need no framework."""
+"""Takes the parts of a configuration that need no framework."""

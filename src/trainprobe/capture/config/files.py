@@ -1,4 +1,4 @@
-"""Adds scripts, files of hyperparameters and the command line to a set-up."""
+"""Adds scripts, files of hyperparameters and the command line to a configuration."""
 
 import os
 import re
@@ -17,8 +17,8 @@ from trainprobe.schema.config import (
     POSITIONAL,
     TEXT_SUFFIXES,
     VERSION,
+    Configuration,
     Settings,
-    Setup,
     is_shell_script,
 )
 from trainprobe.schema.errors import TrainprobeError
@@ -32,15 +32,17 @@ SUFFIXES = (*_DOCUMENTS, *TEXT_SUFFIXES, ".sh", ".bash", ".slurm", ".sbatch")
 _NAMES_A_CONFIGURATION = re.compile(r"(?i)conf|cfg|deepspeed|yaml|args|params|recipe|opt|^c$")
 
 
-def static_setup(paths: Iterable[Path]) -> Setup:
+def static_config(paths: Iterable[Path]) -> Configuration:
     """What can be known from outside the training: packages, environment and files."""
-    setup = Setup(version=VERSION, packages=host.packages(), environment=host.environment())
+    config = Configuration(
+        version=VERSION, packages=host.packages(), environment=host.environment()
+    )
     for path in paths:
-        add_file(setup, path)
-    return setup
+        add_file(config, path)
+    return config
 
 
-def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
+def add_file(config: Configuration, path: Path, limit: int = MAX_FILE_BYTES) -> None:
     """YAML, JSON and TOML are kept as their values, and any other file as text."""
     text = read_text(path, limit, "backslashreplace")
     if "\0" in text:
@@ -49,22 +51,22 @@ def add_file(setup: Setup, path: Path, limit: int = MAX_FILE_BYTES) -> None:
     if kind in _DOCUMENTS:
         from trainprobe.formats.hyperparameters import parse_document  # PyYAML is slow to load
 
-        add_settings(setup, name, parse_document(text, path))
+        add_settings(config, name, parse_document(text, path))
         return
     if is_shell_script(name):  # it is parsed when it is compared; this keeps its precedence
-        add_settings(setup, name, {})
-    scripts = setup.scripts = setup.scripts or {}
+        add_settings(config, name, {})
+    scripts = config.scripts = config.scripts or {}
     scripts[_unused(name, scripts)] = text
 
 
-def add_settings(setup: Setup, source: str, settings: Settings) -> None:
-    sources = setup.hyperparameters = setup.hyperparameters or {}
+def add_settings(config: Configuration, source: str, settings: Settings) -> None:
+    sources = config.hyperparameters = config.hyperparameters or {}
     sources[_unused(source, sources)] = {
         storable_text(name): storable_text(value) for name, value in settings.items()
     }
 
 
-def add_program(setup: Setup, output: Path, directory: Path) -> None:
+def add_program(config: Configuration, output: Path, directory: Path) -> None:
     """This process's arguments, the configurations that they name, and its main script."""
     is_notebook = "ipykernel" in "".join(sys.argv[:1])
     settings = parse_arguments([] if is_notebook else [str(word) for word in sys.argv[1:]])
@@ -78,24 +80,24 @@ def add_program(setup: Setup, output: Path, directory: Path) -> None:
             # `--seed 1` may well record into the folder `1`.
             if name.startswith(POSITIONAL) or os.sep in value:
                 settings[name] = OWN_FOLDER
-    add_settings(setup, "command line", settings)
+    add_settings(config, "command line", settings)
     main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
     if main.endswith(".py") and "-packages" not in main:
         files.append(directory / main)
     for path in files:
         try:
-            add_file(setup, path, _MAX_FOUND_BYTES)
+            add_file(config, path, _MAX_FOUND_BYTES)
         except TrainprobeError as error:
-            setup.gaps.append(storable_text(str(error).partition(". ")[0]))
+            config.gaps.append(storable_text(str(error).partition(". ")[0]))
 
 
-def add_megatron_arguments(setup: Setup) -> None:
+def add_megatron_arguments(config: Configuration) -> None:
     """With its defaults filled in, which the command line does not show."""
     for module in "megatron.training.global_vars", "megatron.global_vars":
         if (arguments := getattr(sys.modules.get(module), "_GLOBAL_ARGS", None)) is not None:
             plain = bool, int, float, str, list, tuple, type(None)
             found = {k: str(v) for k, v in vars(arguments).items() if isinstance(v, plain)}
-            add_settings(setup, "Megatron", found)
+            add_settings(config, "Megatron", found)
             return
 
 
@@ -114,11 +116,11 @@ def _unused(name: str, taken: "dict[str, str] | dict[str, Settings]") -> str:
 
 
 @contextmanager
-def noting_failure(setup: Setup, part: str) -> Iterator[None]:
+def noting_failure(config: Configuration, part: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        setup.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
+        config.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
 
 
 _start: list[Path] = []

@@ -1,4 +1,4 @@
-"""Keeps a training's set-up beside its run, once the script has set itself up."""
+"""Keeps a training's configuration beside its run, once the script has started to train."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,21 +8,21 @@ from typing import Any
 
 from trainprobe.capture.config import files
 from trainprobe.capture.nested import storable_text
-from trainprobe.schema.config import Settings, Setup
+from trainprobe.schema.config import Configuration, Settings
 from trainprobe.schema.errors import warn
-from trainprobe.store.config import write_setup
+from trainprobe.store.config import write_config
 
 MAX_OPTIMIZERS = 8  # some trainings have one for each parameter
 _MAX_GROUPS = 256
 
 
-class SetupKeeper(ABC):
+class ConfigKeeper(ABC):
     """A failure is a warning."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
         self._directory = files.working_directory()
-        self._setup: Setup | None = None
+        self._config: Configuration | None = None
         self._tried = False
         self._optimizers: list[int] = []
 
@@ -34,21 +34,21 @@ class SetupKeeper(ABC):
 
     def add_optimizer(self, optimizer: Any) -> None:
         """At its first update, before a schedule has moved on."""
-        known, setup = self._optimizers, self._setup
-        if setup is None or id(optimizer) in known or len(known) >= MAX_OPTIMIZERS:
+        known, config = self._optimizers, self._config
+        if config is None or id(optimizer) in known or len(known) >= MAX_OPTIMIZERS:
             return
 
-        def extended() -> Setup:
-            with files.noting_failure(setup, "optimizers"):
+        def extended() -> Configuration:
+            with files.noting_failure(config, "optimizers"):
                 found = self._optimizer(optimizer, len(known) - 1)
-                setup.optimizers = (setup.optimizers or {}) | found
-            return setup
+                config.optimizers = (config.optimizers or {}) | found
+            return config
 
         known.append(id(optimizer))
         self._write(extended)
 
     @abstractmethod
-    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Setup: ...
+    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Configuration: ...
 
     @abstractmethod
     def _optimizer(self, optimizer: Any, index: int) -> Settings: ...
@@ -56,25 +56,25 @@ class SetupKeeper(ABC):
     def _unobserved(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def _write(self, make: Callable[[], Setup]) -> None:
+    def _write(self, make: Callable[[], Configuration]) -> None:
         try:
             with self._unobserved():
-                setup = make()
-            write_setup(self._folder, self._rank, setup)
-            self._setup = setup
+                config = make()
+            write_config(self._folder, self._rank, config)
+            self._config = config
         except Exception as error:
             warn_not_kept(error)
 
 
 def warn_not_kept(error: Exception) -> None:
-    warn(f"the set-up was not kept ({str(error).rstrip('.')}). The training goes on.")
+    warn(f"the configuration was not kept ({str(error).rstrip('.')}). The training goes on.")
 
 
-def fill(setup: Setup, parts: Mapping[str, Callable[[], object]]) -> None:
+def fill(config: Configuration, parts: Mapping[str, Callable[[], object]]) -> None:
     """A part that fails is listed as a gap."""
     for name, take in parts.items():
-        with files.noting_failure(setup, name):
-            setattr(setup, name, take())
+        with files.noting_failure(config, name):
+            setattr(config, name, take())
 
 
 def optimizer_settings(

@@ -155,7 +155,7 @@ class DeviceFingerprints:
         with self._lock:
             try:
                 if any(is_capturing(device) for device, _ in self._streams):
-                    warn("some fingerprints were dropped: a graph was captured when they were due")
+                    warn("some fingerprints were dropped: they cannot be read during graph capture")
                     return []
                 self._scan_staged()
                 for device, stream in self._streams:

@@ -6,7 +6,7 @@ adds up the records of many tensors. Programs share nothing: there is no atomic 
 memory to clear, and every sum has a fixed order.
 
 All blocks have one dimension and an element for each thread, so no Triton version has a layout
-to choose. Nothing is specialised on sizes or alignment, so a type is compiled once.
+to choose. Nothing is specialised on sizes or alignment, so a dtype is compiled once.
 """
 
 import triton
@@ -32,7 +32,7 @@ NOT_LOW, HIGH = tl.constexpr(layout.NOT_LOW), tl.constexpr(layout.HIGH)
 FIRST, PARTS, WIDTH = map(tl.constexpr, (layout.FIRST, layout.PARTS, layout.WIDTH))
 INFINITY, INT64_MAX = tl.constexpr(float("inf")), tl.constexpr(2**63 - 1)
 
-# What `scan` is compiled for. Types of one byte are all read as uint8, through a table of values.
+# What `scan` is compiled for. Dtypes of one byte are all read as uint8, through a table of values.
 _TYPES = "uint8 bfloat16 float16 float32 float64 int16 uint16 int32 uint32 int64 uint64"
 ELEMENTS = {name: getattr(tl, name) for name in _TYPES.split()}
 # Spelled out, because Triton's defaults change.
@@ -97,9 +97,9 @@ def _double_word(x):
 
 @triton.jit
 def _load(address, inside, table, element: tl.constexpr, itemsize: tl.constexpr):
-    """As float32 if that holds the type, and as 64 bits otherwise. Zero outside."""
+    """As float32 if that holds the dtype, and as 64 bits otherwise. Zero outside."""
     if element == tl.bfloat16:
-        # As bits: not every device has the type, and the interpreter's cast loses subnormals.
+        # As bits: not every device has the dtype, and the interpreter's cast loses subnormals.
         bits = tl.load(address.to(tl.pointer_type(tl.uint16)), inside, 0)
         x = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:

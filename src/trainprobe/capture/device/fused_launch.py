@@ -1,4 +1,4 @@
-"""Launches the fused kernel on a device, for each type that has proved right there."""
+"""Launches the fused kernel on a device, for each dtype that has proved right there."""
 
 import os
 import sys
@@ -46,7 +46,7 @@ class WrongResultError(KernelError):
 
 
 class _Variant(NamedTuple):
-    table: int  # the address of the values of a one-byte type
+    table: int  # the address of the values of a one-byte dtype
     constants: tuple[Any, ...]
 
 
@@ -69,7 +69,7 @@ def _is_tried(device: torch.device) -> bool:
 
 
 def covered_name(dtype: torch.dtype) -> str | None:
-    """The name of a type that the kernel reads."""
+    """The name of a dtype that the kernel reads."""
     name = str(dtype).removeprefix("torch.")
     is_table = name.startswith("float8_") and numpy_dtype(name) is not None
     return name if name in KINDS or is_table else None
@@ -108,7 +108,7 @@ class Launcher:
         self._tables: list[torch.Tensor] = []
 
     def variant(self, dtype: str) -> _Variant:
-        """The first call for a type compiles the kernel and checks it, and raises if that fails."""
+        """The first call for a dtype compiles and checks the kernel, and raises if that fails."""
         if dtype not in self._variants:
             with _lock:
                 if dtype not in self._variants:
@@ -137,7 +137,7 @@ class Launcher:
     def launch(
         self, name: str, grid: tuple[int, ...], stream: int, arguments: Any, constants: Any = ()
     ) -> None:
-        """`name` is a type to scan, or "gather". `stream` is the handle of the current one."""
+        """`name` is a dtype to scan, or "gather". `stream` is the handle of the current one."""
         if self._is_elsewhere():
             with self.selected():
                 return self.launch(name, grid, stream, arguments, constants)

@@ -63,7 +63,7 @@ def named_device(name: str | None) -> torch.device:
             return torch.device("cpu")
         count = getattr(torch, device.type).device_count()
         if (device.index or 0) >= count:
-            raise fused_launch.KernelError(f"it finds {count} of that type")
+            raise fused_launch.KernelError(f"it finds {count} of that dtype")
     return torch.device(device.type, device.index or 0)
 
 

@@ -23,19 +23,19 @@ from trainprobe.store.redaction.scalars import redact_path
 _Key = tuple[int, str]  # a model's number, and a path in it
 
 
-class Exchange(torch.autograd.Function):
-    """The gradient of a lent input flows on to the input that it has replaced."""
+class OverrideInput(torch.autograd.Function):
+    """The gradient of an overriding input flows on to the input that it has replaced."""
 
     @staticmethod
-    def forward(context: Any, own: torch.Tensor, lent: list[torch.Tensor]) -> torch.Tensor:
-        return lent[0]  # in a list, or autograd would take the result for a view of an input
+    def forward(context: Any, own: torch.Tensor, override: list[torch.Tensor]) -> torch.Tensor:
+        return override[0]  # in a list, or autograd would take the result for a view of an input
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradients[0], None
 
 
-class LentInputs:
+class InputOverride:
     def __init__(
         self,
         folder: Path,
@@ -44,8 +44,8 @@ class LentInputs:
         is_recorded: bool,
         warn: Callable[[str], None],
     ) -> None:
-        self._lender, self._warn = open_run(folder).processes.get(rank), warn
-        self._numbers = set(self._lender.step_numbers if self._lender else ())
+        self._reference, self._warn = open_run(folder).processes.get(rank), warn
+        self._numbers = set(self._reference.step_numbers if self._reference else ())
         if is_recorded and not self._numbers:
             raise TrainprobeError(
                 f"inputs_from: {folder} has no steps of rank {rank}. Record it first."
@@ -84,9 +84,9 @@ class LentInputs:
             elif id(own) not in pairs:
                 differentiable = torch.is_grad_enabled()
                 with private.unobserved():
-                    lent = torch.empty_like(own).copy_(from_host(array).to(own.dtype))
+                    override = torch.empty_like(own).copy_(from_host(array).to(own.dtype))
                     with torch.set_grad_enabled(differentiable):
-                        pairs[id(own)] = own, Exchange.apply(own, [lent])
+                        pairs[id(own)] = own, OverrideInput.apply(own, [override])
         return list(pairs.values())
 
     def _count(self, key: _Key, inputs: list[torch.Tensor]) -> int:
@@ -103,8 +103,8 @@ class LentInputs:
         if number != self._number:
             self._number, self._step, self._calls = number, None, {}
             self._marks.clear()
-            if self._lender is not None and number in self._numbers:
-                self._step = self._lender.step(number)
+            if self._reference is not None and number in self._numbers:
+                self._step = self._reference.step(number)
                 for key, _, call in _module_calls(self._step):
                     self._calls.setdefault(key, []).append(call)
         return self._step
@@ -112,7 +112,7 @@ class LentInputs:
     def _check_saved(self, folder: Path, patterns: tuple[str, ...]) -> None:
         chosen, lacking = PatternSet("", patterns), {}
         saved: set[_Key] = set()
-        for step in map(self._lender.step, sorted(self._numbers)) if self._lender else ():
+        for step in map(self._reference.step, sorted(self._numbers)) if self._reference else ():
             for key, path, call in _module_calls(step):
                 if chosen.matches([*enclosing_paths(path), *enclosing_paths(key[1])]):
                     values = step.calls[call].inputs

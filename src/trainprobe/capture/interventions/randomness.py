@@ -13,7 +13,7 @@ from trainprobe.schema.errors import warn
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_NARROW = (torch.float16, torch.bfloat16)
+_HALF_PRECISION = (torch.float16, torch.bfloat16)
 # These draw inside a larger kernel, whose arithmetic must stay on the device.
 _FUSED = ("attention", "rnn", "lstm", "gru")
 
@@ -45,7 +45,7 @@ def dropout_off() -> Iterator[None]:
 
 
 class RandomOnCpu(private.TorchDispatchMode):
-    """Draws from the CPU's generator, in fp32 for narrower types, and copies the result over."""
+    """Draws from the CPU's generator, in fp32 for lower precisions, and copies the result over."""
 
     supports_higher_order_operators = True
 
@@ -72,7 +72,7 @@ class RandomOnCpu(private.TorchDispatchMode):
         if name == "native_dropout":
             return _dropout_as_on_cpu(*args) if args[2] is not False else func(*args, **kwargs)
         dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
-        if device.type == "cpu" and (dtype not in _NARROW or name.startswith("bernoulli")):
+        if device.type == "cpu" and (dtype not in _HALF_PRECISION or name.startswith("bernoulli")):
             return func(*args, **kwargs)
         return _draw_on_cpu(func, args, kwargs, device, dtype)
 
@@ -100,19 +100,21 @@ def _draw_on_cpu(
 ) -> Any:
     def on_cpu(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.to("cpu", torch.float32 if value.dtype in _NARROW else value.dtype)
+            return value.to("cpu", torch.float32 if value.dtype in _HALF_PRECISION else value.dtype)
         if isinstance(value, torch.Generator):
             return value if value.device.type == "cpu" else None
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+        return (
+            torch.float32 if isinstance(value, torch.dtype) and value in _HALF_PRECISION else value
+        )
 
     drawn = func(*map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})
     if func.__name__.partition(".")[0].endswith("_"):
         return args[0].copy_(drawn)
 
     def moved(result: torch.Tensor) -> torch.Tensor:
-        narrowed = dtype in _NARROW and result.dtype == torch.float32
-        return result.to(device, dtype if narrowed else result.dtype)
+        is_cast_back = dtype in _HALF_PRECISION and result.dtype == torch.float32
+        return result.to(device, dtype if is_cast_back else result.dtype)
 
     return tuple(map(moved, drawn)) if isinstance(drawn, tuple) else moved(drawn)

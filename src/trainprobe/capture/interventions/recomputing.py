@@ -1,4 +1,4 @@
-"""Runs one operator in a wider type or on the CPU, and returns what its caller expects."""
+"""Runs one operator in a higher precision or on the CPU, and returns what its caller expects."""
 
 import weakref
 from collections.abc import Callable
@@ -46,8 +46,8 @@ def run_on_cpu(traits: OperatorTraits, args: Any, kwargs: dict[str, Any]) -> Any
     return substituted(result, back)
 
 
-def wider_type(args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
-    """One type for all operands, since kernels accept few mixtures. None: there is no wider."""
+def higher_precision_dtype(args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+    """One dtype for all operands, since kernels accept few mixtures. None if none is higher."""
     types = [tensor.dtype for tensor in tensors_in(args, *kwargs.values())]
     types += [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
     sizes = [t.to_real().itemsize for t in types if t.is_floating_point or t.is_complex]
@@ -58,7 +58,7 @@ def wider_type(args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
 class WideCopies:
     """The unrounded twins of a widened module's intermediates.
 
-    Tensors keep their types, so autograd, autocast and the model's own checks notice nothing.
+    Tensors keep their dtypes, so autograd, autocast and the model's own checks notice nothing.
     A twin lies beside a storage, element for element, and so follows every view.
     """
 
@@ -69,7 +69,7 @@ class WideCopies:
     def widened(
         self, tensor: torch.Tensor, wide: torch.dtype, owner: int | None, on_cpu: bool
     ) -> torch.Tensor:
-        dtype = _widened_type(tensor.dtype, wide)
+        dtype = _widened_dtype(tensor.dtype, wide)
         copy = (tensor.cpu() if on_cpu else tensor).to(dtype, copy=True)
         twin = self._find(tensor, owner)
         if twin is None or twin.dtype != dtype or twin.device != copy.device:
@@ -101,7 +101,7 @@ class WideCopies:
 
 
 class WideCall:
-    """Made before the operator runs as usual, which settles its results' types and strides."""
+    """Made before the operator runs as usual, which settles its results' dtypes and strides."""
 
     def __init__(
         self,
@@ -112,12 +112,12 @@ class WideCall:
         owner: int | None,
         on_cpu: bool,
     ) -> None:
-        """`owner` stands for the module inside which intermediates stay wide."""
+        """`owner` stands for the module inside which intermediates keep the higher precision."""
         self._traits, self._given, self._copies, self._owner = traits, given, copies, owner
 
         def other(value: Any) -> Any:
             if isinstance(value, torch.dtype):
-                return _widened_type(value, wide)
+                return _widened_dtype(value, wide)
             return _cpu_for_device(value) if on_cpu else value
 
         self._wide = _converted(given, lambda t: copies.widened(t, wide, owner, on_cpu), other)
@@ -137,7 +137,7 @@ class WideCall:
                     self._copies.keep(ours, wide, self._owner)
 
 
-def _widened_type(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype:
+def _widened_dtype(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return max(dtype, wide.to_complex(), key=lambda each: each.itemsize)
     return wide if dtype.is_floating_point and dtype.itemsize < wide.itemsize else dtype

@@ -16,7 +16,7 @@ from trainprobe.schema.records import NONE
 _REMEMBERED_OPERATORS = 500_000
 # These depend on how their operands are stored, which a copy does not keep.
 _BY_STORAGE = ("as_strided", "nextafter", "view_copy", "aten.set", "record_stream", "pin_")
-# Their forward hands backward a workspace that only the same kernel and type can read.
+# Their forward hands backward a workspace that only the same kernel and dtype can read.
 _WITH_WORKSPACE = ("_rnn", "cudnn_batch_norm", "miopen_batch_norm")
 
 
@@ -39,7 +39,7 @@ class _Operator(NamedTuple):
 
 class Rerouting(private.TorchDispatchMode):
     supports_higher_order_operators = True
-    stays_lowest = True  # the recorder above it sees the model's own operators and types
+    stays_lowest = True  # the recorder above it sees the model's own operators and dtypes
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -96,7 +96,7 @@ class Rerouting(private.TorchDispatchMode):
             return private.entry_point(func)(*args, **kwargs)
         traits = operator.traits
         on_cpu = treatment.on_cpu and recomputing.device_of(args, kwargs).type != "cpu"
-        wide, call = treatment.widened and recomputing.wider_type(args, kwargs), None
+        wide, call = treatment.widened and recomputing.higher_precision_dtype(args, kwargs), None
         try:
             if wide:
                 owner = None if treatment.owner == NONE else treatment.owner

@@ -18,7 +18,7 @@ from trainprobe.store.reader import open_run
 from trainprobe.store.redaction.scalars import redact_path
 
 
-def open_lender(folder: Path, rank: int) -> Process:
+def open_start_run(folder: Path, rank: int) -> Process:
     process = open_run(folder).processes.get(rank)
     if process is None or not process.step_numbers:
         raise TrainprobeError(f"start_from: {folder} has no steps of rank {rank}. Record it first.")
@@ -31,22 +31,22 @@ def open_lender(folder: Path, rank: int) -> Process:
     return process
 
 
-class Borrower:
+class StartFromRun:
     """Overwrites tensors in place, so that optimizers and views keep pointing at them."""
 
-    def __init__(self, context: Context, lender: Process) -> None:
-        self._context, self._lender = context, lender
+    def __init__(self, context: Context, source_run: Process) -> None:
+        self._context, self._source_run = context, source_run
         self._step: Step | None = None
-        self._lent: set[int] = set()  # modules whose weights have been replaced
+        self._replaced: set[int] = set()  # modules whose weights have been replaced
         self._batches = self._saved_batches()
 
     def before_forward(self, token: int, inputs: Flattened) -> None:
         number = self._context.journal.step
-        if number not in self._lender.step_numbers:
+        if number not in self._source_run.step_numbers:
             self._missing(f"step {number}")
             return
         if self._step is None or self._step.number != number:
-            self._step = self._lender.step(number)
+            self._step = self._source_run.step(number)
         step = self._step
         self._replace_weights(step)
         calls = [index for index, call in enumerate(step.calls) if call.phase == Phase.INPUT]
@@ -63,7 +63,7 @@ class Borrower:
             self._replace_leaves(leaves, *found)
 
     def _saved_batches(self) -> Iterator[tuple[Step, int]]:
-        for step in map(self._lender.step, self._lender.step_numbers):
+        for step in map(self._source_run.step, self._source_run.step_numbers):
             for index in range(len(step.calls)):
                 if (step.signature(index).kind, step.signature(index).name) == (Kind.SAVED, BATCH):
                     yield step, index
@@ -74,7 +74,7 @@ class Borrower:
             m
             for buffers in (False, True)
             for m in models.tensors(buffers)
-            if m[0].index not in self._lent
+            if m[0].index not in self._replaced
         ]
         saved = {}
         for index, call in enumerate(step.calls if members else ()):
@@ -84,7 +84,7 @@ class Borrower:
                     call.inputs[0]
                 )
         for entry, name, tensor in members:
-            self._lent.add(entry.index)
+            self._replaced.add(entry.index)
             value = saved.get((entry.model, bare_path(entry.path), name))
             self._overwrite(tensor, step, value, f"{entry.path}.{name}".lstrip("."))
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from trainprobe.capture.interventions.input_override import LentInputs
+from trainprobe.capture.interventions.input_override import InputOverride
 from trainprobe.capture.interventions.rerouting import UNTREATED, Rerouting, Treatment
 from trainprobe.capture.module_tree import Entry
 from trainprobe.capture.nested import substituted
@@ -39,7 +39,7 @@ class _Call(NamedTuple):
     frame: FrameType
     in_backward: bool
     treatment: Treatment
-    lending: str | None  # the outermost path around it that `inputs_of` matches
+    overridden: str | None  # the outermost path around it that `inputs_of` matches
 
 
 class WhatIf:
@@ -48,7 +48,7 @@ class WhatIf:
         self._on_cpu = PatternSet("on_cpu", options.on_cpu)
         self._inputs_of = PatternSet("inputs_of", options.inputs_of)
         self.warnings: list[str] = []
-        self._lent = options.inputs_from and LentInputs(
+        self._override = options.inputs_from and InputOverride(
             options.inputs_from, options.inputs_of, rank, rank in options.ranks, self._warn
         )
         numbers = itertools.count()
@@ -122,17 +122,17 @@ class WhatIf:
         outer = calls[-1] if calls and calls[-1].in_backward == in_backward else None
         around = outer.treatment if outer else UNTREATED
         self._mode.link_new_nodes(around)
-        widened, on_cpu, lending = self._match(entry)
+        widened, on_cpu, overridden = self._match(entry)
         owner = around.owner
         if owner == NONE and widened is not None:
             owner = self._owners.setdefault((entry.model, widened), len(self._owners))
         treatment = Treatment(owner, owner != NONE, around.on_cpu or on_cpu is not None)
         if any(name in WRAPPER_NAMES for name, _ in module.named_children()):
-            lending = None  # what it wraps is called next, with the same inputs
-        calls.append(_Call(module, frame, in_backward, treatment, lending))
+            overridden = None  # what it wraps is called next, with the same inputs
+        calls.append(_Call(module, frame, in_backward, treatment, overridden))
         # A list of layers is never called itself, so its members stand for it.
-        outermost = outer is None or outer.lending != lending
-        if lending is not None and (outermost or self._inputs_of.matches([entry.path])):
+        outermost = outer is None or outer.overridden != overridden
+        if overridden is not None and (outermost or self._inputs_of.matches([entry.path])):
             return self._replace_inputs(entry, args, frame)
         return None
 
@@ -153,11 +153,11 @@ class WhatIf:
         """For each option, the outermost path around the module that it matches."""
         if entry.index not in self._matches:
             paths = enclosing_paths(entry.path)
-            widened, on_cpu, lending = (
+            widened, on_cpu, overridden = (
                 next(iter([path for path in paths if patterns.matches([path])]), None)
                 for patterns in (self._widen, self._on_cpu, self._inputs_of)
             )
-            self._matches[entry.index] = widened, on_cpu, lending
+            self._matches[entry.index] = widened, on_cpu, overridden
         return self._matches[entry.index]
 
     def _treatment(self) -> Treatment | None:
@@ -167,13 +167,13 @@ class WhatIf:
         return self._calls[-1].treatment if inside else None
 
     def _replace_inputs(self, entry: Entry, args: Any, frame: FrameType) -> Any:
-        assert self._lent
+        assert self._override
         leaves = call_arguments(args, frame)
-        self.replaced = self._lent.replacements(self._step, entry.model, entry.path, leaves)
-        lent = {id(own): other for own, other in self.replaced}
+        self.replaced = self._override.replacements(self._step, entry.model, entry.path, leaves)
+        override = {id(own): other for own, other in self.replaced}
         keywords = private.keyword_arguments(frame)
-        keywords.update(substituted(keywords, lambda leaf: lent.get(id(leaf), leaf)))
-        return substituted(args, lambda leaf: lent.get(id(leaf), leaf))
+        keywords.update(substituted(keywords, lambda leaf: override.get(id(leaf), leaf)))
+        return substituted(args, lambda leaf: override.get(id(leaf), leaf))
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():

@@ -21,7 +21,7 @@ from trainprobe.capture.patching import wrap
 from trainprobe.schema.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.capture.config.keeper import SetupKeeper
+    from trainprobe.capture.config.keeper import ConfigKeeper
     from trainprobe.capture.disk import Held
     from trainprobe.capture.monitor.plan import Plan
 
@@ -62,7 +62,7 @@ class MindSporeBackend(Backend):
 
         return prepare(model, optimizer, plan)
 
-    def config_keeper(self, folder: Path, rank: int) -> "SetupKeeper":
+    def config_keeper(self, folder: Path, rank: int) -> "ConfigKeeper":
         from trainprobe.capture.mindspore.config import Keeper
 
         return Keeper(folder, rank)

@@ -67,7 +67,7 @@ class CompiledCalls:
             region = context.look(self._enter, function, owner, given, sys._getframe())
         elif operators and operators.is_on:
             if "Reducer" in name:
-                self._note_hidden(f"{name} is compiled: its exchanges are not seen")
+                self._note_hidden(f"{name} is compiled: its collectives are not seen")
             return operators.run(f"jit.{name}", lambda *_: run(), given)
         with context.paused():
             result = run()

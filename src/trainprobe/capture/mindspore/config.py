@@ -1,4 +1,4 @@
-"""Takes a MindSpore process's set-up, for `diff-config`. It draws no random number."""
+"""Takes a MindSpore process's configuration, for `diff-config`. It draws no random number."""
 
 import platform
 from collections import Counter
@@ -10,14 +10,16 @@ import mindspore as ms
 from trainprobe.capture.config import files, host, keeper
 from trainprobe.capture.mindspore import elements, settings
 from trainprobe.capture.mindspore.monitor.names import named_parameters
-from trainprobe.schema.config import VERSION, Settings, Setup
+from trainprobe.schema.config import VERSION, Configuration, Settings
 
 _SWITCHES = ("mode", "deterministic", "pynative_synchronize")
 
 
-class Keeper(keeper.SetupKeeper):
-    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Setup:
-        setup = Setup(version=VERSION, moment=moment, world_size=settings.rank_and_world_size()[1])
+class Keeper(keeper.ConfigKeeper):
+    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Configuration:
+        config = Configuration(
+            version=VERSION, moment=moment, world_size=settings.rank_and_world_size()[1]
+        )
         parts: dict[str, Callable[[], object]] = {
             "packages": lambda: host.packages() | {"mindspore": str(ms.__version__)},
             "devices": _devices,
@@ -27,10 +29,10 @@ class Keeper(keeper.SetupKeeper):
             "random_states": host.random_states,
             "model": lambda: _model(models),
         }
-        keeper.fill(setup, parts)
-        with files.noting_failure(setup, "arguments"):
-            files.add_program(setup, self._folder, self._directory)
-        return setup
+        keeper.fill(config, parts)
+        with files.noting_failure(config, "arguments"):
+            files.add_program(config, self._folder, self._directory)
+        return config
 
     def _optimizer(self, optimizer: Any, index: int) -> Settings:
         groups = settings.parameter_groups(optimizer)

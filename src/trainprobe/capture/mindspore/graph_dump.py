@@ -1,6 +1,6 @@
 """Sets up the kernel dump that MindSpore's graph mode writes by itself. It imports no framework.
 
-MindSpore reads the set-up when it compiles its first graph, and never again.
+MindSpore reads these settings when it compiles its first graph, and never again.
 """
 
 import atexit

@@ -44,7 +44,7 @@ class MindSporeRecorder:
         header = Header(*rank_and_world_size(), "mindspore", versions, stored, time.time())
         self._recording = Recording(folder, header, options, self, request.supervisor)
         self.disk = self._recording.disk
-        self._setup, self._waiting = Keeper(folder, header.rank), request.wait_for_model
+        self._config, self._waiting = Keeper(folder, header.rank), request.wait_for_model
         self._in_bytecode: list[tuple[Callable[[Any], None], list[Patch]]] = []
         self._patches: list[Patch] = []
         self._operators: Operators | None = None
@@ -114,7 +114,7 @@ class MindSporeRecorder:
                     if not problem:
                         self._context.guarded(recording.close, "a kernel failed")
                         raise
-                self._context.guarded(self._keep_setup, "the end")
+                self._context.guarded(self._keep_config, "the end")
                 self._context.guarded(recording.close, problem)
         finally:
             recording.live = False
@@ -213,19 +213,19 @@ class MindSporeRecorder:
             end(args[0].ret if args[1] is None else None)
         return result
 
-    def _keep_setup(self, moment: str) -> None:
+    def _keep_config(self, moment: str) -> None:
         self._recording.writer.hold()
         moment = f"{moment} of step {self._recording.journal.step}"
-        self._setup.take(moment, self._context.models.roots())
+        self._config.take(moment, self._context.models.roots())
 
     def _before_update(self, optimizer: Any) -> None:
         self._recording.writer.hold(is_update=True)
-        self._keep_setup("the update")
+        self._keep_config("the update")
         self.disk.measure(self._context.models.roots, [optimizer])
-        self._setup.add_optimizer(optimizer)
+        self._config.add_optimizer(optimizer)
 
     def _on_root_forward(self) -> None:
-        self._keep_setup("the start")
+        self._keep_config("the start")
         self.disk.measure(self._context.models.roots)
         self._waiting = False
         self.follow_selection()

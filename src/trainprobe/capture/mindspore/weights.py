@@ -17,12 +17,12 @@ def named_weights(model: Any) -> Iterator[tuple[str, Weight]]:
         return bool((parameter.float().asnumpy() == neutral).all())
 
     def weight(parameter: Any, is_needed: bool, is_transposed: bool) -> Weight:
-        is_narrow = parameter.dtype == ms.bfloat16
+        needs_cast = parameter.dtype == ms.bfloat16
         return Weight(
             tuple(parameter.shape),
             is_needed,
             is_transposed,
-            lambda: (parameter.float() if is_narrow else parameter).asnumpy(),
+            lambda: (parameter.float() if needs_cast else parameter).asnumpy(),
             lambda array: parameter.set_data(ms.Tensor(array).astype(parameter.dtype)),
         )
 

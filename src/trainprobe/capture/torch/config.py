@@ -1,4 +1,4 @@
-"""Takes a PyTorch process's set-up. It draws no random number and starts no device."""
+"""Takes a PyTorch process's configuration. It draws no random number and starts no device."""
 
 import ctypes
 import platform
@@ -18,7 +18,7 @@ from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch_base.unwrapping import dtype_name, has_data, unwrap
-from trainprobe.schema.config import VERSION, Sample, Settings, Setup
+from trainprobe.schema.config import VERSION, Configuration, Sample, Settings
 from trainprobe.store.config import write_snapshot
 
 _ACCELERATORS = ("cuda", "npu", "xpu")
@@ -31,16 +31,16 @@ def save_snapshot(
     batch: Any,
     paths: Sequence[Path],
 ) -> None:
-    """The set-up with weights, a batch and files. It was asked for, so a failure is raised."""
+    """The configuration with weights, a batch and files. A failure is raised."""
     with private.unobserved():
-        setup = take_setup(folder, "a snapshot", models, optimizers)
+        config = take_config(folder, "a snapshot", models, optimizers)
         if models:
-            setup.weights = weight_samples(models, 0)
+            config.weights = weight_samples(models, 0)
         if batch is not None:
-            setup.batches = batch_samples(flattened(batch=batch), 0)
+            config.batches = batch_samples(flattened(batch=batch), 0)
     for path in paths:
-        files.add_file(setup, path)
-    write_snapshot(folder, settings.rank_and_world_size()[0], setup)
+        files.add_file(config, path)
+    write_snapshot(folder, settings.rank_and_world_size()[0], config)
 
 
 @contextmanager
@@ -53,9 +53,9 @@ def never_raising() -> Iterator[None]:
         keeper.warn_not_kept(error)
 
 
-class Keeper(keeper.SetupKeeper):
-    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Setup:
-        return take_setup(self._folder, moment, models, (), self._directory, in_forward)
+class Keeper(keeper.ConfigKeeper):
+    def _take(self, moment: str, models: Sequence[Any], in_forward: bool) -> Configuration:
+        return take_config(self._folder, moment, models, (), self._directory, in_forward)
 
     def _optimizer(self, optimizer: Any, index: int) -> Settings:
         return _optimizer(optimizer, index)
@@ -64,16 +64,18 @@ class Keeper(keeper.SetupKeeper):
         return private.unobserved()
 
 
-def take_setup(
+def take_config(
     output: Path,
     moment: str,
     models: Iterable[nn.Module],
     optimizers: Sequence[Any],
     directory: Path | None = None,
     in_forward: bool = False,
-) -> Setup:
+) -> Configuration:
     """All but weights and batches. A part that fails is listed as a gap."""
-    setup = Setup(version=VERSION, moment=moment, world_size=settings.rank_and_world_size()[1])
+    config = Configuration(
+        version=VERSION, moment=moment, world_size=settings.rank_and_world_size()[1]
+    )
     parts: dict[str, Callable[[], object]] = {
         "packages": lambda: host.packages() | {"torch": str(torch.__version__)},
         "devices": _devices,
@@ -84,11 +86,11 @@ def take_setup(
         "model": lambda: _model(models),
         "optimizers": lambda: _optimizers(optimizers),
     }
-    keeper.fill(setup, parts)
-    with files.noting_failure(setup, "arguments"):
-        files.add_program(setup, output.absolute(), directory or files.working_directory())
-        files.add_megatron_arguments(setup)
-    return setup
+    keeper.fill(config, parts)
+    with files.noting_failure(config, "arguments"):
+        files.add_program(config, output.absolute(), directory or files.working_directory())
+        files.add_megatron_arguments(config)
+    return config
 
 
 def weight_samples(models: Sequence[nn.Module], call: int) -> list[Sample]:

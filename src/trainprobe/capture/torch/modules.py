@@ -113,8 +113,10 @@ class ModuleRecorder(ModuleCalls):
             phase = (
                 Phase.INPUT if is_root else Phase.BACKWARD if scope.in_backward else Phase.FORWARD
             )
-            for own, lent in context.what_if.replaced if phase in self._phases else ():
-                context.values.exchanged(own, lent, min(context.most_of_inputs, FINGERPRINT))
+            for own, override in context.what_if.replaced if phase in self._phases else ():
+                context.values.note_override(
+                    own, override, min(context.most_of_inputs, FINGERPRINT)
+                )
         super()._record_entry(scope, entry, leaves, is_root)
 
     def _after_own_hooks(self, module: nn.Module, args: Any, result: Any) -> None:

@@ -18,7 +18,7 @@ from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
-from trainprobe.capture.torch.transfers import Exchange, Transfers, new_results
+from trainprobe.capture.torch.transfers import Collective, Transfers, new_results
 from trainprobe.capture.torch_base import private
 from trainprobe.operators import lookup, short_name
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
@@ -52,7 +52,7 @@ class _Begun(Struct, gc=False):
     selected: bool
     keep: int = MENTION
     conclude: Conclude | None = None
-    exchange: Exchange | None = None
+    collective: Collective | None = None
 
 
 class OperatorMode(private.TorchDispatchMode):
@@ -157,11 +157,11 @@ class OperatorMode(private.TorchDispatchMode):
         if kwargs:
             parts += kwargs
             take_apart(kwargs.values(), tensors, parts)
-        exchange = None
+        collective = None
         if traits.is_collective:  # what it reads depends on the group, which no key shows
             signature = traits.signature(args, kwargs, grad_enabled)
-            exchange = self._transfers.read(signature, traits.named(args, kwargs))
-            parts.append(exchange and repr(exchange.signature))
+            collective = self._transfers.read(signature, traits.named(args, kwargs))
+            parts.append(collective and repr(collective.signature))
         tracked: tuple[int, ...] = ()
         if self._deferred is not None and grad_enabled:
             if self._deferred[0] == (id(operator), len(tensors), private.next_sequence_number()):
@@ -171,7 +171,7 @@ class OperatorMode(private.TorchDispatchMode):
         form = self._forms.get(key)
         if form is None:
             signature = (
-                exchange.signature if exchange else traits.signature(args, kwargs, grad_enabled)
+                collective.signature if collective else traits.signature(args, kwargs, grad_enabled)
             )
             if tracked:
                 signature = replace(signature, requires_grad=tracked)
@@ -182,20 +182,20 @@ class OperatorMode(private.TorchDispatchMode):
         in_window = in_window or (traits.is_collective and recording.rehearsing)
         wanted = in_window and choice.recorded and traits.choice.recorded
         if not wanted or call.phase not in recording.options.phases:
-            return _Begun(form, tensors, call, in_window, False, exchange=exchange)
+            return _Begun(form, tensors, call, in_window, False, collective=collective)
 
         keep = SAVE if choice.saved or traits.choice.saved else FINGERPRINT
         # A collective may be queued behind the one that writes its input.
-        read, unread = context.values.look if exchange else context.values.read, form.unread
+        read, unread = context.values.look if collective else context.values.read, form.unread
         keep_inputs = keep if context.most_of_inputs else MENTION
         inputs: list[int] = []
-        # Other ranks' results are held against what it sends, and a check must see unseen writes.
-        afresh = exchange is not None or context.checker is not None
+        # Other ranks' results are compared with what it sends, and a check must see unseen writes.
+        afresh = collective is not None or context.checker is not None
         for tensor in tensors:
             inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs, afresh))
         call.inputs = tuple(inputs)
         keep = keep if context.most_of_outputs else MENTION
-        begun = _Begun(form, tensors, call, in_window, True, keep, None, exchange)
+        begun = _Begun(form, tensors, call, in_window, True, keep, None, collective)
         if context.checker is not None and not traits.is_view:
             begun.conclude = context.checker(traits, form.signature, args, kwargs)
         return begun
@@ -266,8 +266,8 @@ class OperatorMode(private.TorchDispatchMode):
             base = tensors[0] if traits.is_view and tensors else None
             call.outputs = (values.produced(result, begun.keep, base),)
             index = self._add(call, form, _ONE_OUTPUT)
-        elif begun.exchange is not None:
-            index = self._finish_exchange(begun, begun.exchange, result)
+        elif begun.collective is not None:
+            index = self._finish_collective(begun, begun.collective, result)
         elif begun.selected:
             names, call.outputs = self._outputs(begun, traits.results(result))
             index = self._add(call, form, names)
@@ -290,10 +290,10 @@ class OperatorMode(private.TorchDispatchMode):
         if traits.choice.closes_scope:
             self._recording.set_scope_window(False)
 
-    def _finish_exchange(self, begun: _Begun, exchange: Exchange, result: Any) -> int:
+    def _finish_collective(self, begun: _Begun, collective: Collective, result: Any) -> int:
         """Its results are fingerprinted when they are known to be complete."""
         values, signature, tensors = self._context.values, begun.form.signature, begun.tensors
-        fresh, index = new_results(exchange, result, tensors), NONE
+        fresh, index = new_results(collective, result, tensors), NONE
         received = [tensors[slot] for slot in signature.written]
         if begun.selected:
             written = {s: values.written(tensors[s], MENTION, True) for s in signature.written}
@@ -302,11 +302,11 @@ class OperatorMode(private.TorchDispatchMode):
             names += ["out"] if len(made) == 1 else [f"out[{i}]" for i in range(len(made))]
             begun.call.outputs = (*written.values(), *made)
             index = self._add(begun.call, begun.form, tuple(names))
-            self._transfers.add(exchange, index, begun.call.inputs, written, made)
+            self._transfers.add(collective, index, begun.call.inputs, written, made)
         else:
             for tensor in (*received, *fresh):
                 values.unrecorded(tensor, in_place=True)
-        for slot in exchange.scratch:
+        for slot in collective.scratch:
             values.written(tensors[slot], MENTION, True, garbage=True)
         is_done = functools.partial(distributed.is_complete, distributed.work_in(result))
         for tensor in (*received, *fresh):

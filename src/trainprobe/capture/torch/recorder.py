@@ -53,7 +53,7 @@ class TorchRecorder:
         self._new_start_from = new_start_from
         self._recording = Recording(folder, header, options, self, request.supervisor)
         self.disk = self._recording.disk
-        self._setup = Keeper(folder, header.rank)
+        self._config = Keeper(folder, header.rank)
         self._waiting, self._what_if = request.wait_for_model, request.intervention
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
@@ -111,7 +111,7 @@ class TorchRecorder:
         recording = self._recording
         try:
             if recording.open:
-                self._context.guarded(self._keep_setup, "the end")
+                self._context.guarded(self._keep_config, "the end")
                 self._context.guarded(recording.close, problem)
         finally:
             recording.live = False
@@ -163,19 +163,19 @@ class TorchRecorder:
             if self._mode is not None:
                 self._mode.choose_again()
 
-    def _keep_setup(self, moment: str, in_forward: bool = False) -> None:
+    def _keep_config(self, moment: str, in_forward: bool = False) -> None:
         self._recording.writer.hold()
         moment = f"{moment} of step {self._recording.journal.step}"
-        self._setup.take(moment, self._context.models.roots(), in_forward)
+        self._config.take(moment, self._context.models.roots(), in_forward)
 
     def _before_update(self, optimizer: Any) -> None:
         self._recording.writer.hold(is_update=True)
-        self._keep_setup("the update")
+        self._keep_config("the update")
         self.disk.measure(self._context.models.roots, [optimizer])
-        self._setup.add_optimizer(optimizer)
+        self._config.add_optimizer(optimizer)
 
     def _on_root_forward(self, inputs: Flattened) -> None:
-        self._keep_setup("the start", in_forward=True)
+        self._keep_config("the start", in_forward=True)
         self.disk.measure(self._context.models.roots)
         if self._start_from and self._recording.live:
             self._start_from.before_forward(self._recording.token, inputs)

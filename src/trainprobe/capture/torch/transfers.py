@@ -28,7 +28,7 @@ class _Leg(NamedTuple):
     received: tuple[int, ...]
 
 
-class Exchange(NamedTuple):
+class Collective(NamedTuple):
     """One call's communication. A functional collective receives into its results."""
 
     signature: Signature
@@ -46,12 +46,12 @@ class Transfers:
         self._pickling = False
 
     def is_pickling(self) -> bool:
-        """Whether the operator at hand is still part of an exchange of Python objects."""
+        """Whether the operator at hand is still part of a collective on Python objects."""
         self._pickling = self._pickling and distributed.moves_objects(sys._getframe())
         return self._pickling
 
-    def read(self, signature: Signature, named: dict[str, Any]) -> Exchange | None:
-        """None if it is no exchange between ranks, or one that cannot be understood."""
+    def read(self, signature: Signature, named: dict[str, Any]) -> Collective | None:
+        """None if it is no collective, or one that cannot be understood."""
         flat = signature.name.partition(".")[2].replace("_", "")
         pattern = next((p for p in _PATTERNS if p.replace("_", "") in flat), "")
         given = next((named[name] for name in _GROUPS if name in named), None)
@@ -87,38 +87,40 @@ class Transfers:
             written=tuple(sorted(received)),
             unread=tuple(slot for slot in slots if slot not in sent),
         )
-        return Exchange(signature, process_group, index, reduction, legs, scratch)
+        return Collective(signature, process_group, index, reduction, legs, scratch)
 
     def add(
         self,
-        exchange: Exchange,
+        collective: Collective,
         call: int,
         inputs: tuple[int, ...],
         written: dict[int, int],
         results: tuple[int, ...],
     ) -> None:
         """`written` maps slots to their new values."""
-        for leg in exchange.legs:
+        for leg in collective.legs:
             is_direct = leg.pattern in ("send", "recv")
             received = tuple(written[slot] for slot in leg.received)
             self._journal.add_transfer(
                 Transfer(
                     call,
-                    exchange.group,
+                    collective.group,
                     leg.pattern,
                     tuple(inputs[slot] for slot in leg.sent),
                     received or results,
-                    NONE if is_direct else distributed.sequence_number(exchange.process_group),
-                    exchange.reduction,
+                    NONE if is_direct else distributed.sequence_number(collective.process_group),
+                    collective.reduction,
                     leg.peer,
                     leg.tag,
                 )
             )
 
 
-def new_results(exchange: Exchange, result: Any, given: list[torch.Tensor]) -> list[torch.Tensor]:
+def new_results(
+    collective: Collective, result: Any, given: list[torch.Tensor]
+) -> list[torch.Tensor]:
     """What a functional collective returns in memory of its own."""
-    if exchange.signature.written or exchange.legs[0].pattern == "send":
+    if collective.signature.written or collective.legs[0].pattern == "send":
         return []
     listed = result if isinstance(result, list) else [result]
     return [t for t in listed if isinstance(t, torch.Tensor) and not any(t is g for g in given)]

@@ -136,9 +136,9 @@ class ValueTracker:
         """Its contents now come from outside."""
         self._bind(self._locate(tensor), Origin.EXTERNAL)
 
-    def exchanged(self, own: torch.Tensor, lent: torch.Tensor, keep: int) -> None:
-        """`lent` comes from outside and takes the place of `own`, which becomes its source."""
-        source, site = self.read(own, keep), self._locate(lent)
+    def note_override(self, own: torch.Tensor, override: torch.Tensor, keep: int) -> None:
+        """`override` comes from outside and takes the place of `own`, which becomes its source."""
+        source, site = self.read(own, keep), self._locate(override)
         memory = self._bind(site, Origin.EXTERNAL)
         value = Value(site.layout.spec, origin=Origin.EXTERNAL, sources=(source,))
         memory.describe(self._new_region(site, memory, value), _capacity(site))

@@ -15,7 +15,7 @@ from trainprobe.numerics.placement import Placement, place
 if scan.KERNELS != ("plain",):
     from trainprobe.numerics._kernel import scan as _scan
 
-# One-byte floating types join this on first use, with a table of their values.
+# One-byte floating dtypes join this on first use, with a table of their values.
 _KINDS: dict[torch.dtype, int | bytes] = {getattr(torch, n): k for n, k in scan.KINDS.items()}
 _STRIDED = torch.strided
 _threads = torch.get_num_threads
@@ -46,7 +46,7 @@ def fingerprint_host(
 
 
 def scanner_for(tensor: torch.Tensor) -> Callable[[torch.Tensor, Any], bytes] | None:
-    """Fingerprints plain tensors of this one's type and geometry, given with their storage.
+    """Fingerprints plain tensors of this one's dtype and geometry, given with their storage.
 
     It runs no operator. None if there is no such way.
     """
@@ -66,7 +66,7 @@ def check_storage(tensor: torch.Tensor) -> None:
     if tensor.numel() == 0:
         return
     if tensor._is_zerotensor():
-        raise ValueError("the tensor has no memory behind it")
+        raise ValueError("the tensor has no storage")
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
     if tensor.dtype in (torch.quint4x2, torch.quint2x4):
@@ -90,7 +90,7 @@ def as_real(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, P
 
 
 def _is_packed(dtype: torch.dtype) -> bool:
-    """Whether PyTorch only stores this type, and has no cast for it."""
+    """Whether PyTorch only stores this dtype, and has no cast for it."""
     name = str(dtype).removeprefix("torch.")
     return dtype not in _KINDS and (
         name.startswith(("bits", "int", "uint")) or name.endswith("_x2")

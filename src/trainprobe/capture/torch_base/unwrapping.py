@@ -55,7 +55,7 @@ def _inner_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
 
 
 def from_host(array: NDArray[Any]) -> torch.Tensor:
-    """A tensor of its own, in the array's type."""
+    """A tensor of its own, in the array's dtype."""
     raw = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
     dtype = getattr(torch, array.dtype.name)
     return (

@@ -9,13 +9,18 @@ from typing import Any
 from torch import nn
 
 from trainprobe.capture.config.files import add_file
-from trainprobe.capture.torch.config import batch_samples, never_raising, take_setup, weight_samples
+from trainprobe.capture.torch.config import (
+    batch_samples,
+    never_raising,
+    take_config,
+    weight_samples,
+)
 from trainprobe.capture.torch.models import as_models
 from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments
 from trainprobe.capture.torch.settings import rank_and_world_size
 from trainprobe.compat.config_check.packing import add_script_settings, write_pack
 from trainprobe.compat.config_check.random_calls import RandomCalls
-from trainprobe.schema.config import FIRST_CALLS, Setup
+from trainprobe.schema.config import FIRST_CALLS, Configuration
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path
 
@@ -24,7 +29,7 @@ _random_calls = RandomCalls()
 
 
 class ConfigChecker:
-    """Writes the set-up to a pack at once, and again at each of the model's first three calls.
+    """Writes the configuration to a pack now, and at each of the model's first three calls.
 
     Args:
         model: Its first weights and batches are added.
@@ -45,9 +50,9 @@ class ConfigChecker:
         self._files = [user_path(path).absolute() for path in given]
         self._path = user_path(output_zip_path).absolute()
         self._directory, self._process, self._calls = Path.cwd(), os.getpid(), 0
-        self._setup = self._take(in_forward=False)
+        self._config = self._take(in_forward=False)
         if not self._models:
-            _random_calls.finish(self._setup)
+            _random_calls.finish(self._config)
         self._write()
         if self._models:
             self._hook = ModuleHooks(self._before)
@@ -58,16 +63,16 @@ class ConfigChecker:
         _check_framework(fmk)
         _random_calls.start()
 
-    def _take(self, in_forward: bool) -> Setup:
+    def _take(self, in_forward: bool) -> Configuration:
         moment = "the start of step 0" if in_forward else "a snapshot"
-        setup = take_setup(self._path, moment, self._models, (), self._directory, in_forward)
+        config = take_config(self._path, moment, self._models, (), self._directory, in_forward)
         for path in self._files:
-            add_file(setup, path)
-        add_script_settings(setup)
-        return setup
+            add_file(config, path)
+        add_script_settings(config)
+        return config
 
     def _write(self) -> None:
-        write_pack(self._path, rank_and_world_size()[0], self._setup)
+        write_pack(self._path, rank_and_world_size()[0], self._config)
 
     def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
         if module is self._models[0]:
@@ -81,12 +86,12 @@ class ConfigChecker:
     def _add_call(self, call: int, args: Any, frame: FrameType) -> None:
         if not call:
             try:
-                self._setup = self._take(in_forward=True)
+                self._config = self._take(in_forward=True)
             finally:
-                _random_calls.finish(self._setup)
-            self._setup.weights = weight_samples(self._models, 0)
+                _random_calls.finish(self._config)
+            self._config.weights = weight_samples(self._models, 0)
         batch = batch_samples(call_arguments(args, frame), call)
-        self._setup.batches = [*(self._setup.batches or ()), *batch]
+        self._config.batches = [*(self._config.batches or ()), *batch]
         self._write()
 
 

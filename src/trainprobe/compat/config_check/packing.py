@@ -1,4 +1,4 @@
-"""Writes a set-up as a pack in msprobe's form, with the whole set-up beside msprobe's files."""
+"""Writes a configuration as a pack in msprobe's form, and in full beside msprobe's files."""
 
 import json
 import os
@@ -15,49 +15,49 @@ import msgspec
 from trainprobe.analysis.config.samples import fingerprint_of
 from trainprobe.compat.summaries import spread
 from trainprobe.formats.msprobe.config_packs import STATISTICS, is_pack, members
-from trainprobe.schema.config import Sample, Setup, is_shell_script
+from trainprobe.schema.config import Configuration, Sample, is_shell_script
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.store.atomic import atomic_output
-from trainprobe.store.config import decode_setup, encode_setup
+from trainprobe.store.config import decode_config, encode_config
 from trainprobe.store.files import make_folder
-from trainprobe.store.redaction import redact_setup
+from trainprobe.store.redaction import redact_config
 
 _PARSING_SECONDS = 60
 
 
-def write_pack(path: Path, rank: int, setup: Setup, replaces_any: bool = False) -> None:
+def write_pack(path: Path, rank: int, config: Configuration, replaces_any: bool = False) -> None:
     """Replaces this rank's part, and keeps those of the job's other ranks."""
     with _locked(path.parent), atomic_output(path) as scratch:
         contents = {}
         if os.path.lexists(path) and not replaces_any:
             if path.is_dir() or not is_pack(path):
                 raise TrainprobeError(f"{path} exists, and is not a pack. Choose another name.")
-            for match, raw in members(path) if setup.world_size > 1 else ():
+            for match, raw in members(path) if config.world_size > 1 else ():
                 owner = int(match["rank"] or match["drawer"] or match["own"] or 0)
-                if owner != rank and owner < setup.world_size:
+                if owner != rank and owner < config.world_size:
                     contents[match["name"]] = raw
-        contents.update(_members(rank, redact_setup(setup)))
+        contents.update(_members(rank, redact_config(config)))
         with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for name, raw in sorted(contents.items()):
                 archive.writestr(name, raw)
 
 
-def add_script_settings(setup: Setup) -> None:
+def add_script_settings(config: Configuration) -> None:
     """Adds the shell scripts' hyperparameters, which msprobe's own comparison reads from a pack.
 
     A child process parses them, since a parser that crashes or hangs must not end the training.
     """
-    if not any(map(is_shell_script, setup.scripts or ())):
+    if not any(map(is_shell_script, config.scripts or ())):
         return
     try:
         child = subprocess.run(
             [sys.executable, "-m", "trainprobe.compat.config_check.parse_scripts"],
-            input=encode_setup(setup),
+            input=encode_config(config),
             capture_output=True,
             timeout=_PARSING_SECONDS,
             check=True,
         )
-        setup.hyperparameters = decode_setup(child.stdout, "the answer").hyperparameters
+        config.hyperparameters = decode_config(child.stdout, "the answer").hyperparameters
     except (OSError, subprocess.SubprocessError, TrainprobeError):
         warn("the shell scripts could not be parsed, so the pack holds only their text.")
 
@@ -86,24 +86,24 @@ def _locked(folder: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _members(rank: int, setup: Setup) -> Iterator[tuple[str, bytes]]:
-    yield f"trainprobe/rank{rank}.setup.json", encode_setup(setup)
+def _members(rank: int, config: Configuration) -> Iterator[tuple[str, bytes]]:
+    yield f"trainprobe/rank{rank}.setup.json", encode_config(config)
     if rank == 0:
-        yield "env", _json(setup.environment or {})
-        yield "pip", "".join(f"{k}={v}\n" for k, v in (setup.packages or {}).items()).encode()
-        sources = dict(setup.hyperparameters or {})
+        yield "env", _json(config.environment or {})
+        yield "pip", "".join(f"{k}={v}\n" for k, v in (config.packages or {}).items()).encode()
+        sources = dict(config.hyperparameters or {})
         if dynamic := sources.pop("Megatron", None):
             yield "hyperparameters/hyperparameters_dynamic.json", _json(dynamic)
         if static := {k: v for each in reversed(sources.values()) for k, v in each.items()}:
             yield "hyperparameters/hyperparameters_static.json", _json(static)
-    if setup.random_calls is not None:
-        yield f"random/rank{rank}.json", _json(msgspec.to_builtins(setup.random_calls))
+    if config.random_calls is not None:
+        yield f"random/rank{rank}.json", _json(msgspec.to_builtins(config.random_calls))
     files: dict[str, dict[str, Any]] = {}
-    for sample in setup.weights or ():
+    for sample in config.weights or ():
         if statistics := statistics_of(sample):
             name = f"weights/step{sample.call}/rank{rank}/weight.json"
             files.setdefault(name, {})[sample.name] = statistics
-    for sample in setup.batches or ():
+    for sample in config.batches or ():
         if statistics := statistics_of(sample):
             name = f"dataset/step{sample.call}/rank{rank}/dataset.json"
             inputs = files.setdefault(name, {"args": {}, "kwargs": {}})

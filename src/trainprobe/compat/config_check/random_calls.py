@@ -15,7 +15,7 @@ from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.pytorch.patching import stand_in
 from trainprobe.compat.pytorch.seeding import DRAWS
 from trainprobe.formats.msprobe.config_packs import RANDOM_FUNCTIONS
-from trainprobe.schema.config import Draws, Setup
+from trainprobe.schema.config import Configuration, Draws
 
 _SEEDERS = {
     "random.seed": (random, "Python"),
@@ -41,15 +41,15 @@ class RandomCalls:
                 stand_in(owner, api.rpartition(".")[2], functools.partial(self._count, api))
             )
 
-    def finish(self, setup: Setup) -> None:
+    def finish(self, config: Configuration) -> None:
         """Puts the functions back, and adds what was seen of them."""
         if self._patches is None:
             return
         self._patches.remove()
         self._patches = None
-        setup.seeds = self._seeds | (setup.seeds or {})
-        setup.random_calls_of = RANDOM_FUNCTIONS
-        setup.random_calls = {
+        config.seeds = self._seeds | (config.seeds or {})
+        config.random_calls_of = RANDOM_FUNCTIONS
+        config.random_calls = {
             api: [Draws(count, stack) for stack, count in places.items()]
             for api, places in self._counts.items()
         }

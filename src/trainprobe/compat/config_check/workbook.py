@@ -15,9 +15,9 @@ from trainprobe.schema.config import (
     PASS,
     UNCHECKED,
     WARNING,
+    ConfigOutcome,
+    Configuration,
     Difference,
-    Setup,
-    SetupOutcome,
 )
 from trainprobe.schema.hidden import without_digests
 from trainprobe.schema.setting_names import words_of
@@ -43,10 +43,12 @@ _COLUMNS = {
 }
 _COLOURS: dict[object, int] = {ERROR: RED, WARNING: YELLOW}
 
-Setups = Mapping[int, Setup]
+Configurations = Mapping[int, Configuration]
 
 
-def write_workbook(path: Path, bench: Setups, other: Setups, outcome: SetupOutcome) -> None:
+def write_workbook(
+    path: Path, bench: Configurations, other: Configurations, outcome: ConfigOutcome
+) -> None:
     def found(topic: str) -> Iterator[Difference]:
         return (each for each in outcome.differences if each.topic == topic)
 
@@ -92,7 +94,7 @@ def _hyperparameter_row(found: Difference) -> Row:
     return found.source, *names, found.a or "", found.b or "", how, found.level
 
 
-def _tensor_rows(bench: Setups, other: Setups, part: str) -> Iterator[Row]:
+def _tensor_rows(bench: Configurations, other: Configurations, part: str) -> Iterator[Row]:
     for rank in sorted(bench.keys() & other.keys()):
         pairs = pair_samples(*(getattr(side[rank], part) or () for side in (bench, other)))[0]
         for a, b in sorted(pairs, key=lambda pair: (pair[0].call, pair[0].name)):
@@ -109,7 +111,7 @@ def _relative(bench: float, other: float) -> float:
     return abs(bench - other) / bench if bench else math.inf  # signed by the bench, as in msprobe
 
 
-def _random_rows(bench: Setups, other: Setups) -> Iterator[Row]:
+def _random_rows(bench: Configurations, other: Configurations) -> Iterator[Row]:
     for rank in sorted(bench.keys() & other.keys()):
         calls = [side[rank].random_calls or {} for side in (bench, other)]
         left, right = map(draw_counts, calls)

@@ -36,7 +36,7 @@ class BaseSteps(ABC):
     def _place_in_job(self) -> tuple[int, int, bool]:
         """The rank, the number of ranks, and whether the process is in a group."""
 
-    def _borrows(self, rank: int) -> bool:
+    def _loads_inputs(self, rank: int) -> bool:
         """Whether the step that opens takes inputs from an earlier dump."""
         return False
 
@@ -109,11 +109,11 @@ class BaseSteps(ABC):
 
     def _open(self) -> bool:
         config, (rank, process) = self.config, self._process()
-        load, borrows = config.load, self._borrows(rank)
+        load, loads_inputs = config.load, self._loads_inputs(rank)
         self._rank_was_chosen |= rank in config.ranks
         dumps = self.number in config.steps and rank in config.ranks
         dumps &= config.dump_enable is not False and (load is None or load.dump_after_load)
-        if not dumps and not borrows:
+        if not dumps and not loads_inputs:
             return False
         if not self._has_opened and dumps:
             _check_writable(config)

@@ -20,7 +20,7 @@ from trainprobe.capture.nested import Flattened
 from trainprobe.capture.selection import PatternSet
 from trainprobe.compat.dumping.stacks import Stacks
 from trainprobe.compat.mindspore import internals
-from trainprobe.compat.monitor.adapters import Chosen, Pipeline, Place
+from trainprobe.compat.monitor.adapters import Chosen, Pipeline, PlaceRows
 from trainprobe.compat.monitor.requests import Request
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.errors import warn
@@ -31,7 +31,7 @@ _MOST_LEAVES, _MOST_TENSORS = 1024, 16
 
 
 class MindSpore:
-    def __init__(self, model: Any, optimizer: Any, owner: Owner, place: Place) -> None:
+    def __init__(self, model: Any, optimizer: Any, owner: Owner, place: PlaceRows) -> None:
         if isinstance(model, names.OPTIMIZERS):  # grad_probe is given nothing else
             model, optimizer = names.owners_of(model), model
         self.models = names.as_models(model) or []
@@ -92,7 +92,7 @@ class MindSpore:
 class _CellSides:
     """An input's gradient is that of the tensor: with several readers, not one Cell's share."""
 
-    def __init__(self, sampler: Sampler, place: Place) -> None:
+    def __init__(self, sampler: Sampler, place: PlaceRows) -> None:
         self._sampler, self._place, self.stacks = sampler, place, dict[str, str]()
         self._cells: dict[int, tuple[str, Any, bool, bool]] = {}
         self._turns, self._epoch, self._request = Counter[str](), 0, Request()

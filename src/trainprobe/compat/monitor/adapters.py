@@ -9,7 +9,7 @@ from trainprobe.capture.monitor.watch import Owner
 from trainprobe.compat.monitor.requests import Names, Request
 from trainprobe.schema.history import Key
 
-Place = Callable[[list[Key]], None]  # puts rows next in the step's order
+PlaceRows = Callable[[list[Key]], None]  # puts rows next in the step's order
 
 
 class Chosen(NamedTuple):
@@ -52,7 +52,7 @@ class Adapter(Protocol):
         """The name of each target, with its optimizer's state and group under PyTorch's names."""
 
     def floats(self, tensor: Any, dense: bool = False) -> Any:
-        """A measured tensor in a type that has arithmetic, or None unless it is floating.
+        """A measured tensor in a dtype that has arithmetic, or None unless it is floating.
 
         With `dense` it is float32, and a sparse one is filled in.
         """
@@ -68,4 +68,4 @@ class Adapter(Protocol):
     def close(self) -> None: ...
 
 
-NewAdapter = Callable[[Any, Any, Owner, Place], Adapter]  # from the model and the optimizer
+NewAdapter = Callable[[Any, Any, Owner, PlaceRows], Adapter]  # from the model and the optimizer

@@ -15,7 +15,7 @@ from trainprobe.capture.disk import ROW_BYTES
 from trainprobe.compat.monitor import outputs
 from trainprobe.compat.monitor.adapters import Pipeline
 from trainprobe.compat.monitor.anomalies import Rules, append_events
-from trainprobe.compat.monitor.exchanges import ExchangeFilter
+from trainprobe.compat.monitor.collectives import CollectiveFilter
 from trainprobe.compat.monitor.requests import Record
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import Settings
@@ -56,7 +56,10 @@ class Collection:
     def __init__(self, settings: Settings, root: Path, session: Session, group: Pipeline) -> None:
         self.settings, self.count, self.lines = settings, 0, list[Line]()
         self._root, self._session, self._group = root, session, group
-        self._rules, self._exchanges = Rules(settings.rules), ExchangeFilter(settings.collectives)
+        self._rules, self._collectives = (
+            Rules(settings.rules),
+            CollectiveFilter(settings.collectives),
+        )
         self._folder: Path | None = None
         self._board: Any = None
         self._stacks_written: set[str] = set()
@@ -82,7 +85,9 @@ class Collection:
     def add(self, step: int, records: list[Record]) -> None:
         self.open()
         self.count += 1
-        self.lines = [line for each in self._exchanges.kept(records) for line in self._lines(each)]
+        self.lines = [
+            line for each in self._collectives.kept(records) for line in self._lines(each)
+        ]
         if self._folder is not None:
             self._session.take_room(self._folder, len(self.lines) * ROW_BYTES)
         if self._board is not None:

@@ -26,7 +26,7 @@ class Listener(Protocol):
     def leave_api(self, call: Call) -> None: ...
 
 
-class _Exchange(NamedTuple):
+class _Collective(NamedTuple):
     """A collective whose result has not arrived. The dump never waits for one."""
 
     works: list[Any]
@@ -40,7 +40,7 @@ class ApiCalls:
         self._dumper = dumper
         self.listener: Listener | None = None
         self.muted = False  # by `module_dump`
-        self._exchanges: list[_Exchange] = []
+        self._collectives: list[_Collective] = []
 
     def patch(self, patches: Patches, apis: list[Api]) -> None:
         for api in apis:
@@ -52,8 +52,8 @@ class ApiCalls:
 
     def finish(self) -> None:
         """Complete the collectives that the program has not waited for by their handles."""
-        exchanges, self._exchanges = self._exchanges, []
-        for works, call, entry, received in exchanges:
+        collectives, self._collectives = self._collectives, []
+        for works, call, entry, received in collectives:
             self._complete(call, entry, received if all(map(_has_ended, works)) else None)
 
     def _around(
@@ -115,12 +115,12 @@ class ApiCalls:
         if place := COLLECTIVES.get(name):
             received = args[place[0]] if place[0] < len(args) else kwargs.get(place[1])
         elif name == "batch_isend_irecv":
-            exchanges = args[0] if args else kwargs["p2p_op_list"]
-            received = tuple(each.tensor for each in exchanges if each.op.__name__ == "irecv")
+            operations = args[0] if args else kwargs["p2p_op_list"]
+            received = tuple(each.tensor for each in operations if each.op.__name__ == "irecv")
         handles = result if isinstance(result, list) else [result]
         works = [handle for handle in handles if hasattr(handle, "wait")]
         if entry is not None and works and received is not None:
-            self._exchanges.append(_Exchange(works, call, entry, received))
+            self._collectives.append(_Collective(works, call, entry, received))
             self._dumper.selection.ends(entry.name)
         else:
             self._complete(call, entry, received)
@@ -129,16 +129,16 @@ class ApiCalls:
         self, original: Callable[..., Any], args: _Arguments, kwargs: dict[str, Any]
     ) -> Any:
         result = original(*args, **kwargs)
-        if self._exchanges and self._dumper.is_watching():
+        if self._collectives and self._dumper.is_watching():
             self._dumper.guarded(self._waited, args[0])
         return result
 
     def _waited(self, work: Any) -> None:
-        for exchange in self._exchanges:
-            exchange.works[:] = [other for other in exchange.works if other is not work]
-            if not exchange.works:
-                self._complete(exchange.call, exchange.entry, exchange.received)
-        self._exchanges = [exchange for exchange in self._exchanges if exchange.works]
+        for collective in self._collectives:
+            collective.works[:] = [other for other in collective.works if other is not work]
+            if not collective.works:
+                self._complete(collective.call, collective.entry, collective.received)
+        self._collectives = [collective for collective in self._collectives if collective.works]
 
 
 def _has_ended(work: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.capture.interventions.input_override import Exchange
+from trainprobe.capture.interventions.input_override import OverrideInput
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.unwrapping import from_host
 from trainprobe.compat.dumping.earlier_dumps import EarlierStep
@@ -13,7 +13,7 @@ from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.schema.errors import TrainprobeError
 
 
-class Lender(EarlierStep):
+class DumpedInputs(EarlierStep):
     def loaded(self, value: Any, item: str) -> Any:
         """`value`, with the dumped tensors in the places of its own."""
         if isinstance(value, torch.Tensor):
@@ -40,5 +40,5 @@ class Lender(EarlierStep):
         with private.unobserved():
             loaded = torch.empty_like(own).copy_(from_host(array).to(own.dtype))
             with torch.set_grad_enabled(differentiable):
-                exchanged: torch.Tensor = Exchange.apply(own, [loaded])
-        return exchanged
+                overridden: torch.Tensor = OverrideInput.apply(own, [loaded])
+        return overridden

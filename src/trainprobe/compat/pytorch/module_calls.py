@@ -16,7 +16,7 @@ from trainprobe.compat.dumping.backward import needs_backward
 from trainprobe.compat.dumping.values import Entry
 from trainprobe.compat.pytorch import gradients
 from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.input_override import Lender
+from trainprobe.compat.pytorch.input_override import DumpedInputs
 from trainprobe.compat.selection import Call
 
 
@@ -32,7 +32,7 @@ class _Open(NamedTuple):
 class ModuleCalls:
     def __init__(self, dumper: Dumper) -> None:
         self._dumper = dumper
-        self.lender: Lender | None = None
+        self.input_override: DumpedInputs | None = None
         self.loaded: set[str] = set()
         # By identity, since a module may define its own equality.
         self._stems: dict[int, tuple[weakref.ref[nn.Module], str, bool]] = {}
@@ -81,19 +81,21 @@ class ModuleCalls:
         if call is None:
             return None
         kwargs, load = private.keyword_arguments(frame), dumper.config.load
-        if self.lender and load and call.name("forward") in load.modules:
-            args = self._load(self.lender, call.name("forward"), args, kwargs)
+        if self.input_override and load and call.name("forward") in load.modules:
+            args = self._load(self.input_override, call.name("forward"), args, kwargs)
         dumper.guarded(self._enter, module, call, args, kwargs)
         return args
 
-    def _load(self, lender: Lender, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _load(
+        self, input_override: DumpedInputs, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """Unguarded: a run that went on with its own inputs would mislead."""
         thread = self._dumper.thread
         was_busy, thread.busy = thread.busy, True
         try:
             self.loaded.add(name)
-            kwargs.update(lender.loaded(dict(kwargs), f"{name}.input"))
-            return lender.loaded(args, f"{name}.input")
+            kwargs.update(input_override.loaded(dict(kwargs), f"{name}.input"))
+            return input_override.loaded(args, f"{name}.input")
         finally:
             thread.busy = was_busy
 

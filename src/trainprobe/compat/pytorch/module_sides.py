@@ -18,7 +18,7 @@ from trainprobe.capture.torch.monitor.names import named_modules
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
 from trainprobe.capture.torch_base import private
 from trainprobe.compat.dumping.stacks import Stacks
-from trainprobe.compat.monitor.adapters import Chosen, Place
+from trainprobe.compat.monitor.adapters import Chosen, PlaceRows
 from trainprobe.compat.monitor.requests import Request
 from trainprobe.compat.pytorch import gradients, internals
 from trainprobe.compat.pytorch.seen_nodes import SeenNodes
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
 
 
 class ModuleSides:
-    def __init__(self, sampler: Sampler, place: Place) -> None:
+    def __init__(self, sampler: Sampler, place: PlaceRows) -> None:
         """`place` puts rows next in the step's order, whether they have been measured or not."""
         self.sampler, self.place, self._undo = sampler, place, ExitStack()
         self.stacks: dict[str, str] = {}

@@ -12,13 +12,13 @@ from trainprobe.capture.torch.monitor.names import named_modules, named_paramete
 from trainprobe.capture.torch.monitor.sampler import local_part
 from trainprobe.capture.torch.monitor.watching import TorchWatch
 from trainprobe.capture.torch.settings import rank_and_world_size
-from trainprobe.compat.monitor.adapters import Pipeline, Place
+from trainprobe.compat.monitor.adapters import Pipeline, PlaceRows
 from trainprobe.compat.pytorch.module_sides import ModuleSides
 from trainprobe.schema.errors import TrainprobeError
 
 
 class PyTorch:
-    def __init__(self, model: Any, optimizer: Any, owner: Owner, place: Place) -> None:
+    def __init__(self, model: Any, optimizer: Any, owner: Owner, place: PlaceRows) -> None:
         self.models = list(model) if isinstance(model, list | tuple) else [model]
         if not self.models or not all(isinstance(m, torch.nn.Module) for m in self.models):
             raise TrainprobeError(

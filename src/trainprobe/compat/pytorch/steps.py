@@ -15,7 +15,7 @@ from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.compat.pytorch.api_calls import ApiCalls
 from trainprobe.compat.pytorch.api_list import apis
 from trainprobe.compat.pytorch.dumper import Dumper
-from trainprobe.compat.pytorch.input_override import Lender
+from trainprobe.compat.pytorch.input_override import DumpedInputs
 from trainprobe.compat.pytorch.module_calls import ModuleCalls
 from trainprobe.compat.pytorch.operator_run import Fixes, OperatorRun
 from trainprobe.compat.pytorch.patching import lift_during
@@ -57,14 +57,16 @@ class Steps(BaseSteps):
     def _place_in_job(self) -> tuple[int, int, bool]:
         return *rank_and_world_size(), distributed.is_available() and distributed.is_initialized()
 
-    def _borrows(self, rank: int) -> bool:
-        load, self.modules.lender = self.config.load, None
+    def _loads_inputs(self, rank: int) -> bool:
+        load, self.modules.input_override = self.config.load, None
         if load is not None and self.number in load.steps and rank in load.ranks:
-            self.modules.lender = Lender("load.path", load.path, self.number, rank)
-        return self.modules.lender is not None
+            self.modules.input_override = DumpedInputs("load.path", load.path, self.number, rank)
+        return self.modules.input_override is not None
 
     def _unmatched(self) -> list[str]:
-        wanted = self.config.load.modules if self.config.load and self.modules.lender else ()
+        wanted = (
+            self.config.load.modules if self.config.load and self.modules.input_override else ()
+        )
         absent = [name for name in wanted if name not in self.modules.loaded]
         return super()._unmatched() + [f"load.modules: {name!r} matched nothing" for name in absent]
 
@@ -93,7 +95,9 @@ class Steps(BaseSteps):
         listeners.append(self)
         hooks.callback(listeners.remove, self)
         hooks.callback(self.dumper.guarded, self.apis.finish)
-        by_module = config.level in ("L0", "mix") or self.modules.lender or self.dumper.tokens
+        by_module = (
+            config.level in ("L0", "mix") or self.modules.input_override or self.dumper.tokens
+        )
         if self.models is not None and by_module:
             self.modules.set_models(self.models)
         if by_module or self._has_named_modules:

@@ -41,7 +41,7 @@ class Values(BaseValues):
             return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
         if distributed.is_available():
             if isinstance(value, distributed.P2POp):
-                return self._exchange(value, item, entry)
+                return self._p2p_operation(value, item, entry)
             if isinstance(value, distributed.ProcessGroup):
                 return _group(value)
             if isinstance(value, distributed.ReduceOp):
@@ -67,14 +67,14 @@ class Values(BaseValues):
                 described[name] = self.describe(value, f"{item}.{name}", entry)
         return described
 
-    def _exchange(self, exchange: Any, item: str, entry: Entry) -> Described:
+    def _p2p_operation(self, operation: Any, item: str, entry: Entry) -> Described:
         return {
             "class_type": "torch.distributed.P2POp",
-            "tensor": self.describe(exchange.tensor, f"{item}.tensor", entry),
-            "op": exchange.op.__name__,
-            "peer": exchange.peer,
-            "tag": exchange.tag,
-            "group_id": exchange.group and _group(exchange.group)["group_id"],
+            "tensor": self.describe(operation.tensor, f"{item}.tensor", entry),
+            "op": operation.op.__name__,
+            "peer": operation.peer,
+            "tag": operation.tag,
+            "group_id": operation.group and _group(operation.group)["group_id"],
         }
 
     def _tensor(self, given: torch.Tensor, item: str, entry: Entry) -> Described:

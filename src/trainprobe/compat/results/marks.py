@@ -68,7 +68,7 @@ def has_special_rules(name: str) -> bool:
 
 
 def marks_of_26(name: str, rows: list[Measured], mode: str) -> list[Mark]:
-    """The worst output is held against the worst input, and the first output bears the mark."""
+    """The worst output is compared with the worst input, and the first output bears the mark."""
     api, marks = _api(name), [_PASS] * len(rows)
     if api in _EXEMPT:
         return marks

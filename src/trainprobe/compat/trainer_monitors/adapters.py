@@ -3,10 +3,10 @@
 from typing import Any
 
 from trainprobe.capture.monitor.watch import Owner
-from trainprobe.compat.monitor.adapters import Adapter, Place
+from trainprobe.compat.monitor.adapters import Adapter, PlaceRows
 
 
-def adapter_for(model: Any, optimizer: Any, owner: Owner, place: Place) -> Adapter:
+def adapter_for(model: Any, optimizer: Any, owner: Owner, place: PlaceRows) -> Adapter:
     """Imports only the framework that the model is of. msprobe knows these two."""
     first = model[0] if isinstance(model, list | tuple) and model else model
     if any(kind.__module__.startswith("mindspore.") for kind in type(first).__mro__):

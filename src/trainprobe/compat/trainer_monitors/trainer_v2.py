@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.compat.monitor import outputs
-from trainprobe.compat.monitor.exchanges import ExchangeFilter
+from trainprobe.compat.monitor.collectives import CollectiveFilter
 from trainprobe.compat.monitor.requests import Record, Request
 from trainprobe.compat.monitor.session import Session
 from trainprobe.compat.monitor.settings import (
@@ -64,7 +64,7 @@ class TrainerMonitorV2:
 class _Run:
     def __init__(self, settings: SettingsV2, model: Any, optimizer: Any, first: int) -> None:
         self._settings, self._count = settings, 0
-        self._exchanges = ExchangeFilter(settings.collectives)
+        self._collectives = CollectiveFilter(settings.collectives)
         self._span = settings.schedule.span_of(first - 1) if first else ""
         self.session = Session(self, adapter_for, model, optimizer, first)
 
@@ -73,7 +73,7 @@ class _Run:
         return self._settings.request if is_due else None
 
     def publish(self, step: int, records: list[Record]) -> None:
-        settings, records = self._settings, self._exchanges.kept(records)
+        settings, records = self._settings, self._collectives.kept(records)
         folder = output_folder(settings.folder, f"rank_{self.session.rank}")
         span = settings.schedule.span_of(step)
         for monitor, ops in settings.ops.items():

@@ -126,6 +126,6 @@ def _load(chunk: _Chunk, dtype: str, at: tuple[int, ...]) -> NDArray[Any]:
     with reading_weights(chunk.file):
         archive = TorchArchive(chunk.file, chunk.stretch)
         if archive.contents.dtype != dtype:
-            raise ValueError(f"a chunk's type is not the one in {INDEX}")
+            raise ValueError(f"a chunk's dtype is not the one in {INDEX}")
         within = tuple(index - start for index, start in zip(at, chunk.start, strict=False))
         return np.asarray(archive.load(archive.contents).reshape(chunk.shape)[within])

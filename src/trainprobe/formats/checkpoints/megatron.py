@@ -153,7 +153,7 @@ def _joined(
     if len(shards) == 1 and sizes.tensor == 1:
         return first
     if any((each.shape, each.dtype) != (first.shape, first.dtype) for each in shards.values()):
-        raise UncheckableError("its shards differ in shape or type")
+        raise UncheckableError("its shards differ in shape or dtype")
     axis = 0 if _BY_ROWS.search(name) else 1 if _BY_COLUMNS.search(name) else None
     if axis is None or sizes.tensor == 1:
         is_known = bool(_REPLICATED.search(name)) or (sizes.tensor == 1 and ".experts." not in name)

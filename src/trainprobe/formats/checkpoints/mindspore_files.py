@@ -51,7 +51,7 @@ def read_mindspore(path: Path, checkpoint: Checkpoint) -> None:
         if entry.dtype == "str":
             checkpoint.others.append(entry.name)
         elif dtype is None:
-            checkpoint.unreadable[entry.name] = f"its type {entry.dtype} is not known"
+            checkpoint.unreadable[entry.name] = f"its dtype {entry.dtype} is not known"
         else:
             # Older releases write a scalar's shape as [0].
             shape = () if entry.dims == [0] and size else checked_shape(entry.dims)

@@ -47,7 +47,7 @@ def read_safetensors(path: Path, checkpoint: Checkpoint) -> None:
         if not 0 <= begin <= end <= size - 8 - length:
             raise ValueError("it is cut short")
         if dtype is None:
-            checkpoint.unreadable[name] = f"its type {entry.dtype} is not known"
+            checkpoint.unreadable[name] = f"its dtype {entry.dtype} is not known"
             continue
         read = partial(read_flat, path, 8 + length + begin, (end - begin) // dtype.itemsize, dtype)
         weight = Weight(dtype.name, checked_shape(entry.shape), path, read)

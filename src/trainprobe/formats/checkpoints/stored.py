@@ -62,7 +62,7 @@ class Checkpoint:
                 "Give one file, or a folder with the shards of one checkpoint."
             )
         if numpy_dtype(weight.dtype) is None:
-            self.unreadable[name] = f"its type {weight.dtype} is not known"
+            self.unreadable[name] = f"its dtype {weight.dtype} is not known"
         else:
             self.weights[name] = weight
 
@@ -74,7 +74,7 @@ def reading_weights(path: Path) -> AbstractContextManager[None]:
 def element_type(dtype: str) -> np.dtype[Any]:
     found = numpy_dtype(dtype)
     if found is None:
-        raise ValueError(f"its type {dtype} is not known")
+        raise ValueError(f"its dtype {dtype} is not known")
     return found
 
 

@@ -9,7 +9,7 @@ from trainprobe.formats.mindspore.placing import is_update
 from trainprobe.formats.mindspore.shared_code import Cell
 from trainprobe.formats.mindspore.vocabulary import signature_of
 from trainprobe.formats.msprobe.tables import ROOT, DumpTables
-from trainprobe.schema.records import GRAD_ENABLED, NONE, Call, Kind, Phase, Place, Signature
+from trainprobe.schema.records import GRAD_ENABLED, NONE, Call, Kind, Phase, Signature, StackFrame
 from trainprobe.schema.run import Step
 from trainprobe.store.redaction import redact_signature
 
@@ -38,7 +38,9 @@ class GraphTables(DumpTables):
                 if place == len(places):
                     is_installed, text = "-packages" in frame.file, frame.text[:240]
                     places.append(
-                        Place(caller, frame.file, frame.line, frame.function, text, is_installed)
+                        StackFrame(
+                            caller, frame.file, frame.line, frame.function, text, is_installed
+                        )
                     )
         return place
 

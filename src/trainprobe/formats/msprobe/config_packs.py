@@ -14,12 +14,12 @@ import msgspec
 from trainprobe.formats.guards import MAX_EXPANSION, MAX_NAME, expands_too_far, read_member
 from trainprobe.formats.text import decode, encodable
 from trainprobe.numerics.statistics import from_statistics
-from trainprobe.schema.config import VERSION, Draws, Sample, Setup
+from trainprobe.schema.config import VERSION, Configuration, Draws, Sample
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.setting_names import VARIABLES
-from trainprobe.store.config import MAX_BYTES, decode_setup
+from trainprobe.store.config import MAX_BYTES, decode_config
 from trainprobe.store.files import read_bounded
-from trainprobe.store.redaction import redact_setup
+from trainprobe.store.redaction import redact_config
 
 MAX_MEMBERS, MAX_PACK_BYTES = 100_000, 512_000_000
 STATISTICS = ("max", "min", "mean", "norm")
@@ -51,31 +51,31 @@ def is_pack(path: Path) -> bool:
         return False
 
 
-def read_pack(path: Path) -> dict[int, Setup]:
+def read_pack(path: Path) -> dict[int, Configuration]:
     """By rank. What a pack holds only once counts for every rank."""
-    shared = Setup(version=VERSION)
-    ranks: dict[int, Setup] = {}
-    own: dict[int, Setup] = {}
+    shared = Configuration(version=VERSION)
+    ranks: dict[int, Configuration] = {}
+    own: dict[int, Configuration] = {}
     for match, raw in members(path):
         where = f"{match['name']} in {path}"
         if match["own"]:
-            own[int(match["own"])] = decode_setup(raw, where)
+            own[int(match["own"])] = decode_config(raw, where)
             continue
         number = match["rank"] or match["drawer"]
-        setup = ranks.setdefault(int(number), Setup(version=VERSION)) if number else shared
+        config = ranks.setdefault(int(number), Configuration(version=VERSION)) if number else shared
         try:
-            _take(setup, match, decode(raw, "backslashreplace"))
+            _take(config, match, decode(raw, "backslashreplace"))
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise TrainprobeError(
                 f"{where} is not as msprobe writes it ({error!s:.200}). Write the pack again."
             ) from None
     # In this order, the values that Megatron ended up with override those of the script.
     shared.hyperparameters = shared.hyperparameters and dict(sorted(shared.hyperparameters.items()))
-    shared = redact_setup(shared)
-    ranks = {rank: redact_setup(setup) for rank, setup in ranks.items()}
-    for setup in ranks.values():
-        setup.environment, setup.packages = shared.environment, shared.packages
-        setup.hyperparameters = shared.hyperparameters
+    shared = redact_config(shared)
+    ranks = {rank: redact_config(config) for rank, config in ranks.items()}
+    for config in ranks.values():
+        config.environment, config.packages = shared.environment, shared.packages
+        config.hyperparameters = shared.hyperparameters
     return dict(sorted((ranks | own).items())) or {0: shared}
 
 
@@ -117,10 +117,10 @@ def _check_sizes(path: Path, sizes: list[int]) -> None:
         )
 
 
-def _take(setup: Setup, match: re.Match[str], text: str) -> None:
+def _take(config: Configuration, match: re.Match[str], text: str) -> None:
     if match["name"] == "pip":
         lines = (line.strip().partition("=") for line in text.splitlines())
-        setup.packages = {
+        config.packages = {
             re.sub(r"[_.]+", "-", name.strip()).lower(): version.strip("= ")
             for name, equals, version in lines
             if equals
@@ -130,22 +130,22 @@ def _take(setup: Setup, match: re.Match[str], text: str) -> None:
     if not isinstance(content, dict):
         raise ValueError("it is not a JSON object")
     if match["name"] == "env":
-        setup.environment = {k: _text(v) for k, v in content.items() if k in VARIABLES}
+        config.environment = {k: _text(v) for k, v in content.items() if k in VARIABLES}
     elif source := match["source"]:
         found = {_text(k): _text(v) for k, v in content.items()}
-        setup.hyperparameters = setup.hyperparameters or {}
-        setup.hyperparameters[source] = found
+        config.hyperparameters = config.hyperparameters or {}
+        config.hyperparameters[source] = found
     elif match["drawer"]:
-        setup.random_calls = msgspec.convert(content, dict[str, list[Draws]])
-        setup.random_calls_of = RANDOM_FUNCTIONS
+        config.random_calls = msgspec.convert(content, dict[str, list[Draws]])
+        config.random_calls_of = RANDOM_FUNCTIONS
     else:
         samples = [Sample(int(match["call"]), *leaf) for leaf in _statistics("", content, 0)]
         if match["tensors"] == "weights":
-            setup.weights = setup.weights or []
-            setup.weights += samples
+            config.weights = config.weights or []
+            config.weights += samples
         else:
-            setup.batches = setup.batches or []
-            setup.batches += samples
+            config.batches = config.batches or []
+            config.batches += samples
 
 
 def _text(value: Any) -> str:

@@ -17,9 +17,9 @@ from trainprobe.schema.records import (
     VIEW,
     Kind,
     Module,
-    Place,
     Signature,
     Spec,
+    StackFrame,
     Tables,
 )
 from trainprobe.store.redaction import redact_signature
@@ -94,7 +94,7 @@ class DumpTables:
             ):
                 index, source = len(self.tables.places), match[4].strip()[:240]
                 self.tables.places.append(
-                    Place(caller, match[1], int(match[2]), match[3], source, is_installed)
+                    StackFrame(caller, match[1], int(match[2]), match[3], source, is_installed)
                 )
             self._frames[caller, text] = index
         return self._frames[caller, text]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, exchange_named
+from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, collective_named
 from trainprobe.formats.profiles.kineto import add_host
 from trainprobe.formats.profiles.trace_events import TraceEvents, as_table, look_up
 from trainprobe.schema.profile import COMMUNICATION, COMPUTE, KERNEL, UNKNOWN, Capture, Mark, Table
@@ -70,7 +70,7 @@ def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
     if not len(capture.kernels):  # a table of kernels says more of each
         capture.kernels = kernels
     _add_launches(capture, events.flows())
-    _add_exchanges(capture, events, chosen[is_whole[chosen]])
+    _add_collectives(capture, events, chosen[is_whole[chosen]])
 
 
 def _devices_of_lanes(capture: Capture, events: TraceEvents) -> Any:
@@ -102,22 +102,22 @@ def _add_launches(capture: Capture, flows: Table) -> None:
     capture.flows = flows[~np.isin(flows["name"], numbers) & np.isin(flows["to_lane"], on_host)]
 
 
-def _add_exchanges(capture: Capture, events: TraceEvents, whole: Any) -> None:
+def _add_collectives(capture: Capture, events: TraceEvents, whole: Any) -> None:
     texts, spans = capture.texts.listed(), events.spans
     order = sorted(whole.tolist(), key=lambda index: spans["start"][index])
-    exchanges, starts = [], spans["start"][order].tolist()
+    collectives, starts = [], spans["start"][order].tolist()
     for index in order:
         given = events.arguments.get(index, {})
         name, start, end = spans[["name", "start", "end"]][index].tolist()
         count, dtype = _whole_number(given.get("count")), str(given.get("data_type"))
-        exchanges.append(exchange_named(texts[name], start, end, count, dtype))
+        collectives.append(collective_named(texts[name], start, end, count, dtype))
     tasks = defaultdict(list)
     for index, given in events.arguments.items():
         if "link type" in given:
             start, end, name, lane = spans[["start", "end", "name", "lane"]][index].tolist()
             latest = bisect_right(starts, start) - 1
             around = [
-                n for n in range(latest, max(latest - 16, -1), -1) if start <= exchanges[n].end
+                n for n in range(latest, max(latest - 16, -1), -1) if start <= collectives[n].end
             ]
             if around:
                 # Groups run side by side. Each has its planes right after its own lane.
@@ -133,10 +133,10 @@ def _add_exchanges(capture: Capture, events: TraceEvents, whole: Any) -> None:
                 )
     for number, own in tasks.items():
         add_sub_tasks(
-            exchanges[number],
+            collectives[number],
             sorted(set(own), key=lambda task: (str(task.plane).zfill(12), task.start)),
         )
-    capture.exchanges = exchanges
+    capture.collectives = collectives
 
 
 def _lanes_apart(events: TraceEvents, group: int, plane: int) -> float:

@@ -6,7 +6,7 @@ such as `Allreduce<4>`, which reduces within a warp, among their template argume
 
 import re
 
-from trainprobe.schema.profile import exchange_type
+from trainprobe.schema.profile import collective_type
 
 # On lower-case words, each after a "_". The first rule that matches gives the type: an empty one
 # means that the kernel computes, and None that its name tells the type.
@@ -34,7 +34,7 @@ _LONGEST = 2000  # a function's name comes before its arguments, which can be fa
 
 
 def collective_of(name: str) -> str:
-    """The type of exchange, which may be "other". Empty for a kernel that computes."""
+    """The type of collective, which may be "other". Empty for a kernel that computes."""
     own = _qualified_name(name[:_LONGEST])
     words = re.sub(r"[\W_]+|(?<=[a-z\d])(?=[A-Z])", "_", f"_{own}").lower()
     for pattern, kind in _PATTERNS:
@@ -45,7 +45,7 @@ def collective_of(name: str) -> str:
 
 def _type_in(name: str) -> str:
     """The function's own name says more than its namespaces."""
-    kinds = map(exchange_type, reversed(name.split("::")))
+    kinds = map(collective_type, reversed(name.split("::")))
     return next((kind for kind in kinds if kind != "other"), "other")
 
 

@@ -7,17 +7,17 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from trainprobe.formats.profiles.hccl import exchange_named
+from trainprobe.formats.profiles.hccl import collective_named
 from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
     UNKNOWN,
     Capture,
-    Exchange,
+    Collective,
     Link,
     MatrixRow,
     Transport,
-    exchange_type,
+    collective_type,
 )
 
 MAX_BYTES = 512 << 20
@@ -52,7 +52,7 @@ def _nanoseconds(time: Any, scale: int) -> int:
     return round(scaled)
 
 
-def read_exchanges(capture: Capture, paths: list[Path]) -> None:
+def read_collectives(capture: Capture, paths: list[Path]) -> None:
     found = []
     try:
         for step, name, entry in (each for path in paths for each in _operations(path)):
@@ -60,44 +60,44 @@ def read_exchanges(capture: Capture, paths: list[Path]) -> None:
             if name.startswith("Total") or "Start Timestamp(us)" not in times:
                 continue
             start = _nanoseconds(times["Start Timestamp(us)"], 1000)
-            exchange = exchange_named(
+            collective = collective_named(
                 name, start, start + _nanoseconds(times["Elapse Time(ms)"], 10**6)
             )
             waits = [times.get(f"{key} Time(ms)") for key in ("Transit", "Wait", "Synchronization")]
-            exchange.step = step
+            collective.step = step
             if None not in waits:
-                exchange.waits = float(waits[0]), float(waits[1]), float(waits[2])
+                collective.waits = float(waits[0]), float(waits[1]), float(waits[2])
             for transport, given in entry.get("Communication Bandwidth Info", {}).items():
                 if given.get("Transit Size(MB)"):
                     sizes = {
                         float(size): (int(n), float(ms))
                         for size, (n, ms) in given.get("Size Distribution", {}).items()
                     }
-                    exchange.transports[transport] = Transport(
+                    collective.transports[transport] = Transport(
                         float(given["Transit Size(MB)"]), float(given["Transit Time(ms)"]), sizes
                     )
-            found.append(exchange)
+            found.append(collective)
     except _ERRORS as error:
         raise _unusable(paths[0], error) from None
-    adopt_exchanges(capture, found)
+    adopt_collectives(capture, found)
 
 
-def adopt_exchanges(capture: Capture, given: list[Exchange]) -> None:
+def adopt_collectives(capture: Capture, given: list[Collective]) -> None:
     """The vendor's details go to the operations that events show, whose times are exact."""
-    waiting: dict[str, list[Exchange]] = {}
-    for exchange in sorted(capture.exchanges, key=lambda each: -each.start):
-        waiting.setdefault(exchange.name, []).append(exchange)
-    for exchange in sorted(given, key=lambda each: each.start):
-        if len(exchange.transports) > 1:
-            exchange.transports.pop("SDMA", None)  # it repeats the bytes of the others
-        if not 0 <= exchange.start <= exchange.end < 2**62:
+    waiting: dict[str, list[Collective]] = {}
+    for collective in sorted(capture.collectives, key=lambda each: -each.start):
+        waiting.setdefault(collective.name, []).append(collective)
+    for collective in sorted(given, key=lambda each: each.start):
+        if len(collective.transports) > 1:
+            collective.transports.pop("SDMA", None)  # it repeats the bytes of the others
+        if not 0 <= collective.start <= collective.end < 2**62:
             continue
-        if waiting.get(exchange.name):
-            own = waiting[exchange.name].pop()
-            own.group = exchange.group
-            own.waits, own.transports = exchange.waits, exchange.transports
+        if waiting.get(collective.name):
+            own = waiting[collective.name].pop()
+            own.group = collective.group
+            own.waits, own.transports = collective.waits, collective.transports
         else:
-            capture.exchanges.append(exchange)
+            capture.collectives.append(collective)
 
 
 def read_matrix(capture: Capture, paths: list[Path]) -> None:
@@ -121,18 +121,18 @@ def read_matrix(capture: Capture, paths: list[Path]) -> None:
 
 def adopt_matrix(capture: Capture, rows: list[MatrixRow]) -> None:
     """`type` holds the vendor's key. The operations' names put right the types it misnames."""
-    by_name = {(each.step, each.name): each for each in capture.exchanges}
-    by_name |= {(UNKNOWN, each.name): each for each in capture.exchanges}
+    by_name = {(each.step, each.name): each for each in capture.collectives}
+    by_name |= {(UNKNOWN, each.name): each for each in capture.collectives}
     types = {}
     for row in rows:
         if (match := _PICK.fullmatch(row.type)) and row.operation:
-            types[match[1], row.group] = exchange_type(row.operation)
+            types[match[1], row.group] = collective_type(row.operation)
     for row in rows:
         if match := _PICK.fullmatch(row.type):
-            kind = types.get((match[1], row.group)) or exchange_type(match[1])
+            kind = types.get((match[1], row.group)) or collective_type(match[1])
             capture.given_matrix.append(row._replace(type=kind, pick=match[2]))
-        elif exchange := by_name.get((row.step, row.type)) or by_name.get((UNKNOWN, row.type)):
-            exchange.links[row.source, row.target] = row.link
+        elif collective := by_name.get((row.step, row.type)) or by_name.get((UNKNOWN, row.type)):
+            collective.links[row.source, row.target] = row.link
 
 
 def _unusable(path: Path, error: Exception) -> TrainprobeError:

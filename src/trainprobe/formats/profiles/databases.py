@@ -17,11 +17,11 @@ from trainprobe.formats.profiles.ascend_tables import (
     kernel_row,
 )
 from trainprobe.formats.profiles.communication_files import (
-    adopt_exchanges,
+    adopt_collectives,
     adopt_matrix,
     step_number,
 )
-from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, exchange_named
+from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, collective_named
 from trainprobe.formats.profiles.kineto import is_annotation
 from trainprobe.formats.profiles.lanes import numbering
 from trainprobe.schema.errors import TrainprobeError
@@ -35,7 +35,7 @@ from trainprobe.schema.profile import (
     SCOPE,
     UNKNOWN,
     Capture,
-    Exchange,
+    Collective,
     Link,
     Mark,
     MatrixRow,
@@ -120,10 +120,10 @@ def read_database(capture: Capture, paths: list[Path]) -> None:
             for step, start, end in query("SELECT id, startNs, endNs FROM STEP_TIME")
         ]
         launches = {} if len(capture.host) else _read_host(capture, query, strings)
-        exchanges = _read_exchanges(query, strings)
-        capture.exchanges = capture.exchanges or [exchange for exchange, _ in exchanges]
+        collectives = _read_collectives(query, strings)
+        capture.collectives = capture.collectives or [collective for collective, _ in collectives]
         if not len(capture.kernels):
-            _read_kernels(capture, query, strings, launches, exchanges)
+            _read_kernels(capture, query, strings, launches, collectives)
         if not len(capture.blocks):
             rows = query(
                 "SELECT name, size, allocationTime, releaseTime, "
@@ -187,7 +187,7 @@ def _read_host(
     return launches
 
 
-def _read_exchanges(query: Query, strings: dict[int, str]) -> list[tuple[Exchange, int]]:
+def _read_collectives(query: Query, strings: dict[int, str]) -> list[tuple[Collective, int]]:
     types = _names(query, "SELECT id, name FROM ENUM_HCCL_DATA_TYPE")
     links = _names(query, "SELECT id, name FROM ENUM_HCCL_LINK_TYPE")
     tasks = defaultdict(list)
@@ -206,7 +206,7 @@ def _read_exchanges(query: Query, strings: dict[int, str]) -> list[tuple[Exchang
         "SELECT opId, opName, startNs, endNs, count, dataType, connectionId FROM COMMUNICATION_OP"
     ):
         start, end, count = map(_whole, (start, end, count or 0))
-        found.append((exchange_named(strings[name], start, end, count, types[dtype]), connection))
+        found.append((collective_named(strings[name], start, end, count, types[dtype]), connection))
         add_sub_tasks(found[-1][0], tasks.pop(number, ()))
     return found
 
@@ -216,7 +216,7 @@ def _read_kernels(
     query: Query,
     strings: dict[int, str],
     launches: dict[int, tuple[int, int]],
-    exchanges: list[tuple[Exchange, int]],
+    collectives: list[tuple[Collective, int]],
 ) -> None:
     counted = defaultdict(float, (((task, strings[name]), value) for task, name, value in query(
         "SELECT globalTaskId, name, p.value FROM TASK_PMU_INFO p JOIN STRING_IDS s ON s.id = name "
@@ -232,7 +232,7 @@ def _read_kernels(
         flops = counted[task, "aic_cube_fops"], counted[task, "aiv_vector_fops"]
         rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops))
     devices = dict(query("SELECT connectionId, deviceId FROM TASK WHERE deviceId NOT NULL"))
-    for each, connection in exchanges:
+    for each, connection in collectives:
         lane = lane_of("HCCL", f"Group {each.group}")
         first = kernel_row(capture, each.start, each.end, each.name, each.type, "HCCL", lane)
         own = devices.get(connection, device)
@@ -264,11 +264,11 @@ def _read_communication(capture: Capture, query: Query) -> None:
         "wait_time, synchronization_time FROM CommAnalyzerTime WHERE hccl_op_name NOT LIKE 'Total%'"
     ):
         start = round(float(start) * 1000)
-        exchange = found[step, name, group] = exchange_named(
+        collective = found[step, name, group] = collective_named(
             f"{name}@{group}", start, start + round(elapse * 1e6)
         )
-        exchange.step = step_number(step)
-        exchange.waits = float(waits[0]), float(waits[1]), float(waits[2])
+        collective.step = step_number(step)
+        collective.waits = float(waits[0]), float(waits[1]), float(waits[2])
     for *key, transport, megabytes, milliseconds, size, count, time in query(
         "SELECT step, hccl_op_name, group_name, transport_type, transit_size, transit_time, "
         "package_size, count, total_duration FROM CommAnalyzerBandwidth"
@@ -279,7 +279,7 @@ def _read_communication(capture: Capture, query: Query) -> None:
             )
             if count:
                 total.sizes[float(size)] = int(count), float(time)
-    adopt_exchanges(capture, list(found.values()))
+    adopt_collectives(capture, list(found.values()))
     rows = query(
         "SELECT step, hccl_op_name, group_name, src_rank, dst_rank, transport_type, transit_size, "
         "transit_time, op_name FROM CommAnalyzerMatrix"

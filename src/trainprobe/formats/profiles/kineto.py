@@ -30,9 +30,9 @@ from trainprobe.schema.profile import (
     UNKNOWN,
     USAGE,
     Capture,
-    Exchange,
+    Collective,
     Lane,
-    exchange_type,
+    collective_type,
 )
 
 _BYTES = {"double": 8, "long": 8, "float": 4, "int": 4, "half": 2, "bfloat16": 2, "short": 2}
@@ -77,8 +77,8 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     add_host(capture, events, is_launch)
     chosen = np.flatnonzero(events.of_category(*DEVICE_CATEGORIES))
     names, inverse = np.unique(spans["name"][chosen], return_inverse=True)
-    collectives = {name: collective_of(texts[name]) for name in names.tolist()}
-    communicates = np.array(list(map(bool, collectives.values())), bool)[inverse]
+    collective_kinds = {name: collective_of(texts[name]) for name in names.tolist()}
+    communicates = np.array(list(map(bool, collective_kinds.values())), bool)[inverse]
     kinds = np.where(
         events.of_category("kernel")[chosen], np.where(communicates, COMMUNICATION, COMPUTE), COPY
     )
@@ -100,7 +100,7 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     kernels["launch_lane"][known] = launches["lane"][found[known]]
     if isinstance(information := events.keys.get("distributedInfo"), dict):
         _add_rank(capture, information)
-    _add_exchanges(capture, events, chosen, collectives)
+    _add_collectives(capture, events, chosen, collective_kinds)
     _add_memory(capture, events)
 
 
@@ -121,8 +121,8 @@ def _function(name: str) -> str:
     return bare.rpartition("::")[2].strip() or name
 
 
-def _add_exchanges(
-    capture: Capture, events: TraceEvents, spans: Any, collectives: dict[int, str]
+def _add_collectives(
+    capture: Capture, events: TraceEvents, spans: Any, collective_kinds: dict[int, str]
 ) -> None:
     texts, kernels, host = capture.texts.listed(), capture.kernels, capture.host
     # A SendRecv kernel also serves all-to-all. The annotation around its launch tells.
@@ -137,22 +137,22 @@ def _add_exchanges(
         said = given.get("Collective name") or (
             texts[notes["name"][note]] if note != UNKNOWN else ""
         )
-        if (kind := exchange_type(str(said))) == "other":
-            kind = collectives[int(kernel["name"])]
+        if (kind := collective_type(str(said))) == "other":
+            kind = collective_kinds[int(kernel["name"])]
         counts = [given.get(key) for key in ("In msg nelems", "Out msg nelems")]
         count = max((n for n in counts if isinstance(n, int)), default=0)
         size = count * _BYTES.get(str(given.get("dtype")).lower(), 1)
         group = str(given.get("Process Group Name", capture.lanes[kernel["lane"]].thread))
         start, end = int(kernel["start"]), int(kernel["end"])
-        exchange = Exchange(name, kind, start, end, group, size=size, is_named_alike=False)
-        capture.exchanges.append(exchange)
+        collective = Collective(name, kind, start, end, group, size=size, is_named_alike=False)
+        capture.collectives.append(collective)
     on_host = host[
         np.isin(host["name"], [n for n, text in enumerate(texts) if text.startswith("gloo:")])
     ]
     for name, start, end in on_host[["name", "start", "end"]].tolist():
-        capture.exchanges.append(
-            Exchange(
-                texts[name], exchange_type(texts[name]), start, end, "gloo", is_named_alike=False
+        capture.collectives.append(
+            Collective(
+                texts[name], collective_type(texts[name]), start, end, "gloo", is_named_alike=False
             )
         )
 

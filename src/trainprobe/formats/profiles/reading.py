@@ -9,7 +9,7 @@ import numpy as np
 
 from trainprobe.formats.profiles import ascend_tables, communication_files, databases
 from trainprobe.formats.profiles.ascend_trace import interpret_ascend, is_ascend
-from trainprobe.formats.profiles.hccl import exchange_named
+from trainprobe.formats.profiles.hccl import collective_named
 from trainprobe.formats.profiles.kineto import interpret_kineto
 from trainprobe.formats.profiles.memory_records import read_memory_records
 from trainprobe.formats.profiles.sources import Source, missing_slices
@@ -52,15 +52,15 @@ def read_capture(source: Source) -> Capture:
     read("database", databases.read_database)
     read("steps", ascend_tables.read_steps)
     read("records", read_memory_records)
-    if capture.is_ascend and not capture.exchanges:
+    if capture.is_ascend and not capture.collectives:
         texts = capture.texts.listed()
         whole = capture.kernels[capture.kernels["kind"] == COMMUNICATION]
-        capture.exchanges = [
-            exchange_named(texts[n], a, b) for n, a, b in whole[["name", "start", "end"]].tolist()
+        capture.collectives = [
+            collective_named(texts[n], a, b) for n, a, b in whole[["name", "start", "end"]].tolist()
         ]
-    read("exchanges", communication_files.read_exchanges)
+    read("collectives", communication_files.read_collectives)
     read("matrix", communication_files.read_matrix)
-    has_text = "exchanges" in source.files and "exchanges" not in failures
+    has_text = "collectives" in source.files and "collectives" not in failures
     read("analysis", functools.partial(databases.read_analysis, with_communication=not has_text))
     # The trace has the host's time, and without kernels the vendor's summary has all of it.
     capture.is_partial |= "trace" in failures and not len(capture.host)
@@ -75,7 +75,7 @@ def read_capture(source: Source) -> Capture:
             f"{source.path} has kernels on over {MAX_DEVICES} devices. Give one rank's capture."
         )
     capture.rank = source.rank if capture.rank is None else capture.rank
-    capture.exchanges.sort(key=lambda each: each.start)
+    capture.collectives.sort(key=lambda each: each.start)
     number_steps(capture)
     _redact_annotations(capture)
     capture.warnings += capture.other_warnings

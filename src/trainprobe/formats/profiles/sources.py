@@ -27,7 +27,7 @@ _KINDS = {
     "partial trace": rf"(task_time|hccl|step_trace){_TIME}\.json(\.gz)?",
     "database": rf"(ascend_pytorch_profiler|ascend_mindspore_profiler|msprof){_TIME}\.db",
     "analysis": r"analysis\.db",
-    "exchanges": r"communication\.json",
+    "collectives": r"communication\.json",
     "matrix": r"communication_matrix\.json",
     "steps": r"step_trace_time\.csv",
     "blocks": rf"operator_memory{_TIME}\.csv",

@@ -1,4 +1,4 @@
-"""Gives each kernel and exchange its step, where the capture only marks the steps."""
+"""Gives each kernel and collective its step, where the capture only marks the steps."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def number_steps(capture: Capture) -> None:
     _check_launches(capture)
     whole = kernels[kernels["kind"] == COMMUNICATION]
     steps = dict(zip(whole["start"].tolist(), whole["step"].tolist(), strict=True))
-    for each in capture.exchanges:
+    for each in capture.collectives:
         if each.step == UNKNOWN:
             around = int(numbers[np.searchsorted(starts, each.start, "right")])
             each.step = steps.get(each.start, around)

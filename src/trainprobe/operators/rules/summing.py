@@ -77,7 +77,7 @@ def averages(call: Computation) -> tuple[float, float]:
 
 
 def scatters(call: Computation) -> tuple[float, float]:
-    """Any number of rows may land on one, and kernels add them in the narrow type."""
+    """Any number of rows may land on one, and kernels add them in the low-precision dtype."""
     x = call.inputs[0] if "backward" in call.operator else call.inputs[-1]
     rows = x.size / x.shape[-1] if len(x.shape) > 1 else x.size
     if "pool" in call.operator or "upsample" in call.operator:
@@ -182,7 +182,7 @@ def normalisation_backward(call: Computation) -> tuple[float, float]:
     relative = math.hypot(x.rms_error * rms_gain, *others) + call.roundoff
     if out.name != "out0":
         size, terms = max(out.norm, gradient.norm), gradient.size / out.size
-        # The CPU's kernels add these up in the narrow type.
+        # The CPU's kernels add these up in the low-precision dtype.
         extra = 2 * (relative * gradient.norm + call.roundoff * size) * math.sqrt(terms)
         return relative * size + _accumulated(call, terms, size), extra
     rms_weight, peak_weight = (weight.rms, weight.peak) if weight else (1.0, 1.0)

@@ -1,1 +1,1 @@
-"""Runs MindSpore's kernels, and holds them against references in NumPy."""
+"""Runs MindSpore's kernels, and compares them with references in NumPy."""

@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 
 from trainprobe.operators.mindspore import SCRATCH, operator_of
-from trainprobe.replay.conditioning import narrows_its_inputs, widened
+from trainprobe.replay.conditioning import downcasts_its_inputs, widened
 from trainprobe.replay.invocation import (
     Array,
     CannotRunError,
@@ -31,8 +31,8 @@ from trainprobe.schema.records import Signature
 NO_REFERENCE = "it has no reference in float64: register one"
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "cuda": "GPU", "ascend": "Ascend", "npu": "Ascend"}
 _REACHES_OUT = re.compile(r"Dump|Print|Summary|Save|File|^Py|GetNext|Queue|Generator")
-_ONE_WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
-_WIDEST = dict.fromkeys(_ONE_WIDER, "float64")
+_NEXT_HIGHER_PRECISION = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
+_HIGHEST_PRECISION = dict.fromkeys(_NEXT_HIGHER_PRECISION, "float64")
 Tensors = Mapping[int, Any]
 
 
@@ -77,8 +77,8 @@ class MindSporeKernel:
 
     def run(self, call: Invocation, wider: bool = False) -> Results:
         if not is_own_device(call.device):
-            raise CannotRunError("MindSpore has one device in a process")
-        return self._run(call, _ONE_WIDER if wider else {}, "running it")
+            raise CannotRunError("MindSpore can use only one device in a process")
+        return self._run(call, _NEXT_HIGHER_PRECISION if wider else {}, "running it")
 
     def reference(self, call: Invocation, like: Results) -> Results:
         if self._function is None:
@@ -126,7 +126,7 @@ class MindSporeKernel:
         """Names are only ever looked up."""
         launch = self.launch
         if _REACHES_OUT.search(launch.kernel) or not launch.kernel.isalnum():
-            raise CannotRunError("it is no kernel that can be run again")
+            raise CannotRunError("it is not a kernel that can be replayed")
         if self._callable is None and launch.kernel == "Custom":
             self._callable = internals.find_custom(launch.custom)
         elif self._callable is None:
@@ -153,13 +153,13 @@ class MindSporeKernel:
         return found
 
     def _by_itself(self, call: Invocation, like: Results) -> Results:
-        """A compiled custom kernel would read float64 as its own type."""
+        """A compiled custom kernel would read float64 as its own dtype."""
         if call.device != "cpu" or getattr(self._find(), "func_type", "pyfunc") != "pyfunc":
             raise CannotRunError(NO_REFERENCE)
 
         def wide(changed: Invocation) -> Results:
             try:
-                return self._run(changed, _WIDEST, "it")
+                return self._run(changed, _HIGHEST_PRECISION, "it")
             except DrawsError:
                 raise
             except CannotRunError:
@@ -171,7 +171,7 @@ class MindSporeKernel:
             if name in like and like[name].dtype.name == "float32" and call.floats():
                 if np.array_equal(array, array.astype(np.float32), equal_nan=True):
                     unit = roundoff("float32")
-                    if narrows_its_inputs(call, lambda x, key=name: wide(x)[key], array, unit):  # type: ignore[misc]
+                    if downcasts_its_inputs(call, lambda x, key=name: wide(x)[key], array, unit):  # type: ignore[misc]
                         raise CannotRunError(NO_REFERENCE)
         return found
 
@@ -194,7 +194,7 @@ def _placed(given: Input, types: Mapping[str, str]) -> Any:
     """A reference gets contiguous inputs."""
     name = given.array.dtype.name
     array = given.array.astype(types[name]) if name in types else given.array
-    return internals.as_tensor(array, None if types is _WIDEST else given.strides)
+    return internals.as_tensor(array, None if types is _HIGHEST_PRECISION else given.strides)
 
 
 def _settled(predicted: Any, actual: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Runs one operator on stored inputs, and holds its results against float64.
+"""Runs one operator on stored inputs, and compares its results with float64.
 
     python THIS_FILE [--device DEVICE] [--import MODULE]
 

@@ -78,7 +78,7 @@ class TorchKernel:
         return written | named
 
     def run(self, call: Invocation, wider: bool = False) -> Results:
-        widen = _one_wider if wider else _same
+        widen = _next_higher_precision if wider else _same
         with _contained(call.device, "running it"):
             tensors = {slot: _placed(each, widen) for slot, each in call.inputs.items()}
             arguments = _arguments(call, tensors, widen, torch.device(call.device))
@@ -89,15 +89,17 @@ class TorchKernel:
     def reference(self, call: Invocation, like: Results) -> Results:
         narrowest = max((roundoff(array.dtype.name) for array in like.values()), default=0.0)
         try:
-            found = self._reference(call, like, _widest)
+            found = self._reference(call, like, _highest_precision)
         except CannotRunError:
             if self.has_reference or narrowest <= roundoff("float32"):
                 raise
-            found = self._reference(call, like, _one_wider)  # fp32 is enough to judge 16 bits
+            found = self._reference(
+                call, like, _next_higher_precision
+            )  # fp32 is enough to judge 16 bits
         if not is_stock(call.signature) and not self.has_reference:
             for name in found.keys() & like.keys():
                 if 0 < roundoff(like[name].dtype.name) <= roundoff(found[name].dtype.name) > 1e-15:
-                    del found[name]  # it has chosen its own type, so this is no wider
+                    del found[name]  # it has chosen its own dtype, so this has no higher precision
         return found
 
     def _registered(self) -> Callable[..., Any] | None:
@@ -180,7 +182,7 @@ def _same(dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
-def _widest(dtype: torch.dtype) -> torch.dtype:
+def _highest_precision(dtype: torch.dtype) -> torch.dtype:
     return (
         torch.complex128
         if dtype.is_complex
@@ -190,8 +192,12 @@ def _widest(dtype: torch.dtype) -> torch.dtype:
     )
 
 
-def _one_wider(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else _widest(dtype)
+def _next_higher_precision(dtype: torch.dtype) -> torch.dtype:
+    return (
+        torch.float32
+        if dtype.is_floating_point and dtype.itemsize < 4
+        else _highest_precision(dtype)
+    )
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Hides the credentials and the text in a set-up."""
+"""Hides the credentials and the text in a configuration."""
 
 import re
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from trainprobe.schema.config import (
     KEPT_FILE,
     OWN_FOLDER,
     REDACTED,
+    Configuration,
     Settings,
-    Setup,
     is_shell_script,
 )
 from trainprobe.schema.hidden import is_hidden
@@ -41,26 +41,26 @@ _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|\?")
 _PYTHON = re.compile(r"(?i)\.py( \(\d+\))?$")
 
 
-def redact_setup(setup: Setup) -> Setup:
+def redact_config(config: Configuration) -> Configuration:
     replaced: Settings = {}
-    changes: dict[str, object] = {"gaps": list(map(redact_message, setup.gaps))}
-    if sources := setup.hyperparameters:
+    changes: dict[str, object] = {"gaps": list(map(redact_message, config.gaps))}
+    if sources := config.hyperparameters:
         changes["hyperparameters"] = {k: _settings(own, replaced) for k, own in sources.items()}
-    if setup.scripts:
-        changes["scripts"] = {k: _script(k, text, replaced) for k, text in setup.scripts.items()}
-    if setup.optimizers:
-        changes["optimizers"] = dict(_of_optimizer(*item) for item in setup.optimizers.items())
+    if config.scripts:
+        changes["scripts"] = {k: _script(k, text, replaced) for k, text in config.scripts.items()}
+    if config.optimizers:
+        changes["optimizers"] = dict(_of_optimizer(*item) for item in config.optimizers.items())
     for part in "environment", "packages":
-        if table := getattr(setup, part):
+        if table := getattr(config, part):
             changes[part] = _each(table, redact_text)
-    if setup.random_calls:
+    if config.random_calls:
         changes["random_calls"] = {
             name: [replace(each, stack=tuple(map(redact_frame, each.stack))) for each in draws]
-            for name, draws in setup.random_calls.items()
+            for name, draws in config.random_calls.items()
         }
-    if setup.batches:
-        changes["batches"] = [replace(each, name=redact_path(each.name)) for each in setup.batches]
-    return replace(setup, **changes)
+    if config.batches:
+        changes["batches"] = [replace(each, name=redact_path(each.name)) for each in config.batches]
+    return replace(config, **changes)
 
 
 def _script(name: str, text: str, replaced: Settings) -> str:

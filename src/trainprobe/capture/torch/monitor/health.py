@@ -16,7 +16,7 @@ def _share(flags: Tensor) -> Tensor:
 
 
 def underflow(tensor: Tensor) -> dict[str, Tensor]:
-    """The share of elements that a cast would turn to zero. 8-bit types are scaled per tensor."""
+    """The share of elements that a cast would turn to zero. 8-bit dtypes are scaled per tensor."""
     sizes = tensor.float().abs()
     largest, is_real = sizes.max(), sizes > 0
     limits = underflow_limits(largest)

@@ -1,4 +1,4 @@
-"""Rebuilds a dumped call's arguments, for the device and for the CPU in a wider type."""
+"""Rebuilds a dumped call's arguments, for the device and for the CPU in a higher precision."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from trainprobe.replay.torch.kernel import as_tensor
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.hidden import is_hidden
 
-_WIDER = {
+_NEXT_HIGHER_PRECISION = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
     torch.float32: torch.float64,
@@ -48,7 +48,7 @@ class Arguments:
         return tensor.to(self._device, self._widened(tensor.dtype), copy=True)
 
     def _widened(self, dtype: torch.dtype) -> torch.dtype:
-        return _WIDER.get(dtype, dtype) if self._wide else dtype
+        return _NEXT_HIGHER_PRECISION.get(dtype, dtype) if self._wide else dtype
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, list):

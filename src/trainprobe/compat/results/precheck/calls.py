@@ -56,7 +56,7 @@ class Way:
 
 @dataclass
 class Output:
-    """One result on the device, beside the same from the CPU in the next wider type."""
+    """One result on the device, beside the same from the CPU in the next higher precision."""
 
     index: int
     bench_dtype: str

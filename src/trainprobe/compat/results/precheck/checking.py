@@ -117,7 +117,7 @@ def _chosen(calls: list[ApiCall], config: Section, once: bool, notes: list[str])
 
 
 def check_overflows(request: Precheck) -> Report:
-    """Says of each call that gave NaN or Inf whether its inputs, its type or the device is why."""
+    """Says of each call that gave NaN or Inf whether its inputs, its dtype or the device is why."""
     dump = one_dump(request.dump)
     calls, problem = read_calls(dump)
     calls = [call for call in calls if any(_overflows(call, x) for x in call.directions)]
@@ -161,6 +161,4 @@ def _explained(half: Half, device: str) -> str:
         return f"its inputs cause it: the CPU gives NaN or Inf in {bad.bench_dtype} too"
     if half.check.result == "failed":
         return f"the overflow on {device} is a fault: the CPU's result is finite"
-    return (
-        f"{bad.dtype} is too narrow: in {bad.bench_dtype} the result reaches {bad.bench_peak:.3g}"
-    )
+    return f"{bad.dtype} overflows: in {bad.bench_dtype} the result reaches {bad.bench_peak:.3g}"

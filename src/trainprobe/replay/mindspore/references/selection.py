@@ -36,7 +36,7 @@ def _pad(x: Array, *, paddings: Any) -> Any:
 
 
 REFERENCES: dict[str, Callable[..., Any]] = {
-    # Results are given the kernel's own type afterwards, where that is an integer or a boolean.
+    # Results are given the kernel's own dtype afterwards, where that is an integer or a boolean.
     "Cast Clone Contiguous Copy Identity ToDtype": lambda x, *_: x,
     "Zeros": lambda shape, *_: np.zeros(shape),
     "Ones": lambda shape, *_: np.ones(shape),

@@ -3,7 +3,7 @@
 A reference takes every argument of the operator's schema by keyword, under the schema's names. It
 returns a tensor, or a tuple in the schema's order that may stop early and that holds None for a
 result it does not predict. It writes in place what the operator writes in place, computes in the
-type that it is handed, and uses neither autograd nor random numbers.
+dtype that it is handed, and uses neither autograd nor random numbers.
 
 A backward that is handed a rounded forward result uses it as given, so that the forward's rounding
 is not charged to the backward kernel.

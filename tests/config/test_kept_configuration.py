@@ -1,4 +1,4 @@
-"""Set-ups that recordings and snapshots keep."""
+"""Configurations that recordings and snapshots keep."""
 
 import random
 import sys
@@ -14,7 +14,7 @@ from support.processes import python, warm
 from support.runs import steps_of
 from trainprobe.api.recording import save_setup
 from trainprobe.capture.config import host
-from trainprobe.capture.torch import config as setup
+from trainprobe.capture.torch import config as config
 
 pytestmark = warm
 
@@ -104,7 +104,7 @@ def test_compare_mentions_only_what_could_explain_its_finding(monkeypatch):
     train("same")
     train("b", seed=1)
     train("c", lr=0.2)
-    assert "set-ups" not in str(trainprobe.compare("a", "same"))
+    assert "configurations" not in str(trainprobe.compare("a", "same"))
     text = str(trainprobe.compare("a", "b"))
     assert "torch: 0 in the reference, 1 in the suspect" in text and "NCCL_ALGO" not in text
     assert "group 0: lr: 0.1 in the reference, 0.2" in str(trainprobe.compare("a", "c"))
@@ -124,7 +124,7 @@ def test_what_a_run_lacks_is_not_checked(diff):
     Path("old/rank0.setup.json").unlink()
     result = diff("a", "old")
     assert (result.topics["weights"], result.topics["seeds"]) == ("pass", "unchecked")
-    assert result.gaps == ["B: it was recorded without its set-up"]
+    assert result.gaps == ["B: it was recorded without its configuration"]
     Path("lr.yaml").write_text("lr: 1")
     assert (diff("old", "lr.yaml").code, diff("old", "lr.yaml").status) == (3, "inconclusive")
 
@@ -140,7 +140,7 @@ def test_overwriting_removes_the_set_up_of_a_rank_that_is_gone(monkeypatch):
 
 def test_keeping_draws_nothing_and_never_raises(monkeypatch, diff):
     def keep(folder):
-        keeper = setup.Keeper(Path(folder), 0)
+        keeper = config.Keeper(Path(folder), 0)
         keeper.take("first update", [model])
         keeper.add_optimizer(optimizer)
 
@@ -152,13 +152,13 @@ def test_keeping_draws_nothing_and_never_raises(monkeypatch, diff):
     monkeypatch.setattr(host, "packages", lambda: 1 / 0)
     keep("b")
     assert diff().topics["packages"] == "unchecked"
-    with pytest.warns(trainprobe.TrainprobeWarning, match="set-up was not kept"):
+    with pytest.warns(trainprobe.TrainprobeWarning, match="configuration was not kept"):
         keep("a/rank0.setup.json")
 
 
 def test_a_tensor_as_learning_rate_adds_no_operator(monkeypatch):
     train("a", lr=torch.tensor(0.5))
-    monkeypatch.setattr(setup.Keeper, "take", lambda *arguments: None)
+    monkeypatch.setattr(config.Keeper, "take", lambda *arguments: None)
     train("b", lr=torch.tensor(0.5))
     assert '"group 0: lr": "0.5"' in Path("a/rank0.setup.json").read_text()
     assert len(steps_of("a")[0].calls) == len(steps_of("b")[0].calls)

@@ -1,4 +1,4 @@
-"""Small jobs that use every kind of exchange, and ones in which an exchange goes wrong."""
+"""Small jobs that use every kind of collective, and ones in which a collective goes wrong."""
 
 import os
 import sys
@@ -110,8 +110,8 @@ def record(folder, name, job, model=None, **options):
 
 
 def main(folder):
-    meeting = (folder / "meeting").as_uri()
-    dist.init_process_group("gloo", meeting, timedelta(seconds=60), WORLD, RANK)
+    rendezvous = (folder / "rendezvous").as_uri()
+    dist.init_process_group("gloo", rendezvous, timedelta(seconds=60), WORLD, RANK)
     for name in "every kind", "every kind again":
         record(folder, name, every_kind)
     for fault in "", "nan", "flip", "unreduced":

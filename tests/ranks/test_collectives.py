@@ -20,7 +20,7 @@ pytestmark = warm
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.heavy)])
 def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    done = torchrun(request.param, folder, JOBS / "exchange_jobs.py", folder)
+    done = torchrun(request.param, folder, JOBS / "collective_jobs.py", folder)
     return folder, request.param - 1, done.stderr
 
 
@@ -67,15 +67,21 @@ def test_nan_is_followed_to_its_rank(job, name):
 
 def test_a_page_follows_a_nan_across_ranks(job, tmp_path):
     folder, last, _ = job
-    born, *reached = contents(written(tmp_path / "p.html", "nan", folder / "ddp nan"))[0]["trails"]
-    assert (born["rank"], born["arrived"], born["stops"][0]["op"]) == (last, False, "aten.sqrt")
+    origin, *reached = contents(written(tmp_path / "p.html", "nan", folder / "ddp nan"))[0][
+        "trails"
+    ]
+    assert (origin["rank"], origin["arrived"], origin["stops"][0]["op"]) == (
+        last,
+        False,
+        "aten.sqrt",
+    )
     assert [(each["rank"], each["arrived"]) for each in reached] == [(0, True)]
 
 
 def test_what_a_rank_only_sends_is_still_its_fault(job):
     folder = job[0]
-    born = trainprobe.find_nonfinite(folder / "relay nan").culprit
-    assert (born.rank, born.op) == (0, "aten.log")
+    origin = trainprobe.find_nonfinite(folder / "relay nan").culprit
+    assert (origin.rank, origin.op) == (0, "aten.log")
     verdict = trainprobe.compare(folder / "relay", folder / "relay scale")
     assert (verdict.culprit.rank, verdict.culprit.op) == (0, "aten.mul"), verdict
 
@@ -103,11 +109,11 @@ def test_replicas_that_part_show_in_one_run(job, capsys, name, module, phase, st
         ("absent", "never arrived at all_reduce(sum, 6 x float32)"),
     ],
 )
-def test_exchange_that_went_wrong(job, capsys, name, words):
+def test_collective_that_went_wrong(job, capsys, name, words):
     folder, last, _ = job
     found = command(capsys, "ranks", folder / name)[1]["culprit"]
     assert found["rank"] == last and words in found["reason"]
-    assert found["file"].endswith("exchange_jobs.py")
+    assert found["file"].endswith("collective_jobs.py")
     assert words in trainprobe.compare(folder / name, folder / name).culprit.reason
     verdict = trainprobe.find_nonfinite(folder / name)
     assert verdict.status == "inconclusive" and words in str(verdict)

@@ -1,4 +1,4 @@
-"""Turns Python stacks into interned places in the user's code."""
+"""Interns the frames of Python stacks that lie in the user's code."""
 
 import linecache
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 
 from trainprobe.capture.nested import storable_text
-from trainprobe.schema.records import Place
+from trainprobe.schema.records import StackFrame
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = os.path.join(_PACKAGE, "demo") + os.sep  # the only part of the package that trains
@@ -24,9 +24,12 @@ def _is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
-class Places:
+class StackFrames:
     def __init__(
-        self, add: Callable[[Place], int], framework: Iterable[str], engine_entries: Iterable[str]
+        self,
+        add: Callable[[StackFrame], int],
+        framework: Iterable[str],
+        engine_entries: Iterable[str],
     ) -> None:
         """`framework` holds folders to pass over; `engine_entries`, where backward starts."""
         self._add = add
@@ -82,7 +85,7 @@ class Places:
         if key not in self._frames:
             file = code.co_filename
             text = storable_text(linecache.getline(file, line).strip()[:_MAX_TEXT])
-            place = Place(
+            place = StackFrame(
                 caller, storable_text(file), line, code.co_name, text, _is_installed(file)
             )
             self._frames[key] = self._add(place)

@@ -8,7 +8,7 @@ from trainprobe.report.verdict import printable
 from trainprobe.schema.history import COLLECTIVE
 
 
-class ExchangeFilter:
+class CollectiveFilter:
     def __init__(self, wanted: Collectives) -> None:
         self._wanted, self._listed = wanted, set[str]()
 
