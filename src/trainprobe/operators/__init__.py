@@ -1,6 +1,6 @@
 """All that is known of each operator, in one table. It imports no framework."""
 
 from trainprobe.operators.entry import Op, Role
-from trainprobe.operators.table import lookup, names_with, short_name
+from trainprobe.operators.table import lookup, short_name
 
-__all__ = ["Op", "Role", "lookup", "names_with", "short_name"]
+__all__ = ["Op", "Role", "lookup", "short_name"]

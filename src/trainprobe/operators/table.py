@@ -76,11 +76,6 @@ def lookup(name: str) -> Op:
     return op
 
 
-def names_with(roles: Role) -> frozenset[str]:
-    """Returns the listed operators that have any of these roles."""
-    return frozenset(name for name in TABLE.ops if lookup(name).roles & roles)
-
-
 def short_name(qualified: str) -> str:
     """Returns "add" for "aten._foreach_add_"."""
     short = qualified.partition(".")[2]
