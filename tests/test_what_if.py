@@ -282,7 +282,7 @@ def test_show_names_the_change(tmp_path, capsys):
     toy.train(tmp_path, widen="head")
     assert open_run(tmp_path).processes[0].header.options["widen"] == ["head"]
     main(["show", str(tmp_path)])
-    assert "'head' computed in a wider type" in capsys.readouterr().out
+    assert "'head' computed in a higher precision" in capsys.readouterr().out
 
 
 ON_DEVICE = """

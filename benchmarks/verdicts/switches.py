@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,12 @@ _PACKAGE = "trainprobe.analysis.compare"
 _DEFINITION = re.compile(r"^((?:_?[A-Z][A-Z0-9_]+(?:, )?)+) = ", re.MULTILINE)
 # A threshold is switched off by moving it out of the way, in one direction or the other.
 FACTORS = 1e-6, 1e6
+# These judge nothing. They limit the work or the length of a report, or are facts of a format.
+_NO_THRESHOLDS = frozenset(
+    "_BATCH _FP32 _LONGEST_CHAIN _LOOK_BACK _MANY_LEAVES _MAX_FURTHER _MAX_ROUTE _MOST_ANCESTORS "
+    "_MOST_EXCESSES _MOST_EXPLAINED _MOST_GAPS _MOST_NOTES _MOST_RATIOS _MOST_TERMS "
+    "_LAST_CALLS _SAMPLES LARGEST_SCREENED".split()
+)
 
 
 def _never(*arguments, **keywords):
@@ -23,15 +30,20 @@ def _modules():
     return [module for name, module in sys.modules.items() if name.startswith(f"{_PACKAGE}.")]
 
 
+@cache
 def constants() -> dict[str, tuple[object, str]]:
-    """The numbers that the stages define, as `module.NAME`."""
+    """The thresholds that the stages define, as `module.NAME`."""
     found = {}
     for module in _modules():
         for names in _DEFINITION.findall(Path(module.__file__).read_text()):
             for name in names.split(", "):
                 value = getattr(module, name)
                 parts = value if type(value) is tuple else (value,)
-                if parts and all(type(each) in (int, float) and each for each in parts):
+                if (
+                    name not in _NO_THRESHOLDS
+                    and parts
+                    and all(type(each) in (int, float) and each for each in parts)
+                ):
                     found[f"{module.__name__.removeprefix(f'{_PACKAGE}.')}.{name}"] = module, name
     return dict(sorted(found.items()))
 

@@ -69,7 +69,7 @@ def test_meta_tensors(tmp_path):
 def test_runs_that_parted_before_the_recorded_steps(tmp_path):
     suspect = {"optimizer": lambda parameters: torch.optim.AdamW(parameters, lr=5e-3)}
     verdict = compare(tmp_path, suspect, steps=4, steps_recorded=3, phases="parameter,forward")
-    assert_inconclusive(verdict, "parted in steps that were not compared")
+    assert_inconclusive(verdict, "diverged in steps that were not compared")
 
 
 def test_fault_in_calls_that_were_not_selected(tmp_path):

@@ -38,7 +38,6 @@ class Role(Flag):
     STEEP = auto()  # its slope depends on single elements, of which a dump may know nothing
     SUM = auto()  # its terms may cancel
     LINEAR_AT_ANY_ERROR = auto()  # its rule also holds past `LINEAR_LIMIT`
-    EXTREMUM = auto()
 
     # For explaining a NaN or Inf
     SOFTMAX = auto()

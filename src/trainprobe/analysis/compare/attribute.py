@@ -35,13 +35,13 @@ class Decision:
 
 Decisions = Sequence[Decision]
 Change = tuple[int, Status, str, int]  # which decision, and its new status, reason and cause
-Rule = Callable[[Trace, Decisions], Iterable[Change]]
+Precedence = Callable[[Trace, Decisions], Iterable[Change]]
 
 
 def attribute(trace: Trace, candidates: Sequence[Candidate]) -> tuple[Decision, ...]:
-    """Each candidate is first judged alone. Then the rules, in their order, weigh them together."""
+    """Each candidate is first judged alone. Then each entry of PRECEDENCE relates them."""
     decisions = [_alone(trace, each) for each in candidates]
-    for rule in RULES if decisions else ():
+    for rule in PRECEDENCE if decisions else ():
         for index, *change in list(rule(trace, decisions) or ()):
             decisions[index] = Decision(candidates[index], decisions[index].phase, *change)  # type: ignore[arg-type]
     return tuple(decisions)
@@ -92,15 +92,6 @@ def _causes(decisions: Decisions, *phases: Phase) -> dict[int, Candidate]:
 def _explains(cause: int, victims: Iterable[int], reason: str) -> Iterator[Change]:
     yield cause, Status.CONFIRMED, reason, NONE
     yield from ((each, Status.VICTIM, reason, cause) for each in victims if each != cause)
-
-
-@heuristic
-def check_explains_its_call(trace: Trace, decisions: Decisions) -> Iterator[Change]:
-    """A failed check says more of a call than any comparison does."""
-    checks = {c.calls[1]: i for i, c in _causes(decisions).items() if c.detector == "failed_check"}
-    for index, each in enumerate(decisions):
-        if (cause := checks.get(each.candidate.calls[1], index)) != index:
-            yield index, Status.VICTIM, "the call failed its check", cause
 
 
 @heuristic
@@ -223,8 +214,7 @@ def earlier_step_explains_it(trace: Trace, decisions: Decisions) -> Iterator[Cha
             yield index, Status.VICTIM, "an earlier step has a cause", NONE
 
 
-RULES: tuple[Rule, ...] = (
-    check_explains_its_call,
+PRECEDENCE: tuple[Precedence, ...] = (
     input_explains_what_reads_it,
     loss_explains_backward,
     rewiring_explains_backward,

@@ -39,14 +39,14 @@ def conclude(
     of_the_job: Sequence[Culprit] = (),
     lacks_ranks: bool = False,
 ) -> Outcome:
-    """`of_the_job` are faults in the exchanges themselves."""
+    """`of_the_job` are faults in the collectives themselves."""
     everything = sorted((found for result in results for found in result.found), key=Finding.order)
     unconfirmed = [result.unconfirmed for result in results if result.unconfirmed]
     arrivals = [found for found in everything if found.arrived]
     own = [found for found in everything if not found.arrived]
     if arrivals and all(found.after_arrival for found in own):
         own += unconfirmed
-    # What a rank does with a wrong message comes later than the exchange that brought it.
+    # What a rank does with a wrong message comes later than the collective that brought it.
     own += [
         Finding(culprit, culprit.call if culprit.call != NONE else 1 << 62)
         for culprit in of_the_job

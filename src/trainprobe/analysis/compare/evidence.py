@@ -17,7 +17,7 @@ class Evidence:
     is_port: bool  # two frameworks, so few operators pair
     sees_writes: bool  # every write to a tensor that outlives the step
     overlap: Overlap
-    same_code: bool = False  # both steps make the same calls with the same arguments
+    same_calls: bool = False  # known to be so, arguments included: see `align/same_calls.py`
 
 
 def evidence_of(graphs: tuple[Graph, Graph], two_frameworks: bool, overlap: Overlap) -> Evidence:

@@ -60,7 +60,6 @@ class Passed:
     """What the pass rule has seen."""
 
     roundoff: float = 0.0  # of the coarsest dtype
-    weight_error: float = 0.0  # the largest
     update_size: float = 0.0  # of a typical element of a weight, the largest
     noisy_weights: frozenset[str] = frozenset()  # rounding upsets their gradients
     has_gradients: bool = False

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trainprobe.analysis.compare.align.calls import align_calls
-from trainprobe.analysis.compare.align.same_code import pair_by_position
+from trainprobe.analysis.compare.align.same_calls import pair_by_position
 from trainprobe.analysis.compare.attribute import Status, attribute
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.sweep import bound
@@ -22,7 +22,7 @@ def compare_step(
     every_bound: bool = False,
 ) -> StepReport:
     """`modules` gives the reference's module for each of the suspect's."""
-    if not (calibration or every_bound) and (report := _same_code_that_agrees(pair, modules)):
+    if not (calibration or every_bound) and (report := _same_calls_that_agree(pair, modules)):
         return report
     pairing = align_calls(pair.graphs, modules)
     distances = measure(pair, pairing)
@@ -32,7 +32,7 @@ def compare_step(
     return explain(trace, decisions)
 
 
-def _same_code_that_agrees(pair: StepPair, modules: dict[int, int]) -> StepReport | None:
+def _same_calls_that_agree(pair: StepPair, modules: dict[int, int]) -> StepReport | None:
     """The same stages, mostly in arrays. They give up at the first doubt, and never blame."""
     history, evidence = pair.history, pair.evidence
     if history.has_cause or history.drift.choice_may_differ or pair.after_unseen_steps:
@@ -43,7 +43,7 @@ def _same_code_that_agrees(pair: StepPair, modules: dict[int, int]) -> StepRepor
         return None
     if (pairing := pair_by_position(pair.graphs, modules)) is None:
         return None
-    pair = replace(pair, evidence=replace(evidence, same_code=True))
+    pair = replace(pair, evidence=replace(evidence, same_calls=True))
     trace = bound(pairing, measure(pair, pairing))
     if len(trace.excesses) > 1 or trace.drift.choice_may_differ or detect(trace):
         return None

@@ -72,7 +72,7 @@ def gaps_between(reference: Run, suspect: Run) -> list[str]:
 
 def what_if_notes(options: Mapping[str, Any]) -> list[str]:
     changes = {
-        "widen": "computed in a wider type",
+        "widen": "computed in a higher precision",
         "on_cpu": "computed on the CPU",
         "inputs_of": f"got the inputs of {options.get('inputs_from')}",
     }

@@ -18,7 +18,7 @@ ADVICE = {
     Cause.WEIGHTS: "Load both runs from one checkpoint, and check how this weight is converted.",
     Cause.SETTING: "Find where this value is configured, and set it as in the reference.",
     Cause.CODE: "Read this line beside the reference's.",
-    Cause.PRECISION: "Keep this computation in the wider type; check casts and autocast regions.",
+    Cause.PRECISION: "Compute this in the higher precision; check casts and autocast regions.",
     Cause.LAYOUT: "Check the transposes, reshapes, strides and head order that lead here.",
     Cause.FACTOR: "Look for a missing or doubled scale, or a sum where the other run averages.",
     Cause.RANDOM: "Seed both runs (seed_everything, --seed). Devices draw different numbers from "
@@ -35,7 +35,7 @@ ADVICE = {
     "start, or code that writes to it on some ranks only.",
     Cause.RAISED: "The call's inputs are kept: see `trainprobe show`.",
     Cause.NAN: "Guard this call's inputs: clamp them, add an epsilon, or leave out empty rows.",
-    Cause.OVERFLOW: "Scale this down, or compute it in a type with more range.",
+    Cause.OVERFLOW: "Scale this down, or compute it in a dtype with more range.",
 }
 _OF_DUMPS = "Record both runs with `trainprobe run`, which sees every operator and its dataflow."
 _OBSERVED = {
@@ -103,7 +103,7 @@ def make_culprit(
             facts[name] = None
     if isinstance(bound := facts.get("bound"), float):
         if bound < roundoff(str(facts.get("precision", "float64"))):
-            facts["precision"] = ""  # nothing on the way here was computed in that type
+            facts["precision"] = ""  # nothing on the way here was computed in that dtype
     return Culprit(
         module=record.path if record else "",
         phase=(call.phase if phase is None else phase).label,

@@ -343,7 +343,7 @@ class Graph:
     @cached_property
     @structural
     def working_dtype(self) -> str:
-        """The type of most matrix products in forward: the precision that was chosen. Where
+        """The dtype of most matrix products in forward: the precision that was chosen. Where
         forward was not recorded, a later phase stands in for it."""
         found = map(self._usual_dtype, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
         return next(filter(None, found), "float32")

@@ -21,7 +21,6 @@ from trainprobe.analysis.compare.differences import (
     Difference,
     Excesses,
     Pair,
-    bounded,
     joined,
 )
 from trainprobe.analysis.compare.heuristics import heuristic
@@ -101,7 +100,7 @@ class OperatorBounds:
             if difference.other_choice:
                 state.choice_steers_python(calls[1])
         if op.name == "_local_scalar_dense" and inputs:
-            self.scalars.note_item(inputs[0], calls[1])
+            self.scalars.note_item(inputs[0])
         return inputs
 
     @heuristic
@@ -262,8 +261,6 @@ class OperatorBounds:
             typical, bound = typical + slack, replace(bound, limit=bound.limit + SAFETY * slack)
         if statistics := self._state.statistics:
             bound = statistics.of_result(calls[1], inputs, result, bound)
-        if changes and (tighter := _restated_arguments(changes, typical)):
-            bound = min(bound, tighter, key=lambda each: each.limit)
         return typical, bound
 
     @heuristic
@@ -353,13 +350,6 @@ def _inherited(inputs: Sequence[Compared]) -> Difference:
 def _rounded_scalars(changes: list[Changed], deliberate: list[Changed]) -> float:
     """A scalar that differs for an innocent reason still moves the result by as much."""
     return sum(each.gap for each in changes if each not in deliberate and each.gap < math.inf)
-
-
-@heuristic
-def _restated_arguments(changes: list[Changed], typical: float) -> Bound | None:
-    """Only the values can tell whether another axis or size means the same, so more is asked."""
-    is_restated = any(not change.gap for change in changes)
-    return bounded(2 * SAFETY * typical, "other arguments") if is_restated else None
 
 
 @heuristic

@@ -10,13 +10,11 @@ from trainprobe.analysis.compare.measure.gradient_noise import below_neighbours
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
-from trainprobe.operators import Role
 from trainprobe.schema.records import NONE
 
 # In fp32, a flip among fewer elements is too rare to allow for. The largest of a gradient's
 # elements is this many times their typical size.
 _MANY, _PEAK = 500, 8.0
-_CANCELS = 1e-3  # a sum below this share of its terms is mostly their rounding
 
 
 @heuristic
@@ -26,26 +24,12 @@ def limit_in_a_port(state: SweepState, values: Pair, found: Difference, call: in
     seen = scopes.of(NONE), scopes.of(state.unseen.scope)
     if graph.calls[call].phase not in (phases.FORWARD, phases.BACKWARD):
         return None
-    if any(each.other_choice for each in seen) or _gradient_that_cancels(state, values[1]):
+    if any(each.other_choice for each in seen):
         return None
     most = SAFETY * math.sqrt(max(x.explained for x in seen) + max(state.pair.roundoff, FLOOR))
     if graph.ops[call].kind == kinds.GRADIENT:
         most *= below_neighbours(graph, values[1], call)
     return None if most >= LINEAR_LIMIT or _one_flipped_kink(state, values, found, call) else most
-
-
-@heuristic
-def _gradient_that_cancels(state: SweepState, value: int) -> bool:
-    """That of a maximum which keeps a softmax in range, or a sum of terms far larger than it."""
-    graph, base = state.graphs[1], state.suspect.values.base(value)
-    maker = graph.producers[base]
-    if maker == NONE or graph.calls[maker].phase != phases.BACKWARD:
-        return False
-    if Role.SUM in graph.ops[maker].roles and (own := graph.statistics(value)):
-        terms = map(graph.statistics, graph.parents(base))
-        if any(each and own[0] < _CANCELS * each[0] for each in terms):
-            return True
-    return state.suspect.gradient_of_a_maximum(maker)
 
 
 @heuristic

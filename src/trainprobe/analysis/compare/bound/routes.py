@@ -54,7 +54,7 @@ def compare_values(
         return EQUAL  # a kernel's scratch space
     found = state.differences.get(key)
     if found is None:
-        if state.evidence.same_code and state.suspect.values.compared[b]:
+        if state.evidence.same_calls and state.suspect.values.compared[b]:
             return state.suspect.values.of(b)
         found = state.distances.between(a, b, calls[1])
         if found and state.statistics and found.actual <= FLOOR and _is_first_look(state, a, b):

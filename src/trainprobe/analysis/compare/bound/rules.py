@@ -8,9 +8,8 @@ from trainprobe.analysis.compare.bound.trace import Compared
 from trainprobe.analysis.compare.differences import Bound, Pair, Unbounded, bounded
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import StepPair
-from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.op_info import ForeachItem
-from trainprobe.numerics.operands import Computation, Operand
+from trainprobe.numerics.operands import Computation
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role
 from trainprobe.operators.allowance import allowance
@@ -41,7 +40,6 @@ def bound_by_rule(
             found = operand(suspect, right, name, error, difference.norm)
             if found is None:
                 return max(error, worst), Unbounded("an input has no values")
-            _range_of_both_runs(found, reference, left)
             operands.append(found)
             worst = max(worst, error)
             theirs.append(reference.elements[left])
@@ -49,7 +47,6 @@ def bound_by_rule(
     out = operand(suspect, b, result.name, 0.0, result.difference.norm)
     if out is None or not out.norm:
         return worst, bounded(SAFETY * worst, "its inputs' errors")
-    _range_of_both_runs(out, reference, a)
     coarsest = max(roundoffs(suspect, op, ours), roundoffs(reference, op, theirs))
     siblings = results_of(suspect, calls[1], item, {b: out}) if len(item.outputs) > 1 else [out]
     computation = Computation(op.name, item.arguments, operands, out, siblings, *coarsest)
@@ -58,26 +55,12 @@ def bound_by_rule(
     typical, limit = (typical + underflow) / out.norm, (limit + SAFETY * underflow) / out.norm
     if op.signature.traits & COLLECTIVE:
         limit += _errors_of_other_ranks(pair, worst)
-    if worst > LINEAR_LIMIT and _inputs_too_far_apart(op.roles):
+    if worst > LINEAR_LIMIT and Role.LINEAR_AT_ANY_ERROR not in op.roles:  # rules are first-order
         return min(typical, 1.0), Unbounded("its inputs are too far apart")
     return min(typical, 1.0), bounded(limit, rule)
-
-
-@heuristic
-def _range_of_both_runs(ours: Operand, reference: Graph, theirs: int) -> None:
-    """A slope must hold over the range of both tensors, where they have one scale."""
-    other = reference.statistics(theirs)
-    if other is not None and other[0] < 2 * ours.norm < 4 * other[0]:
-        ours.low, ours.high = min(ours.low, other[1]), max(ours.high, other[2])
 
 
 @heuristic
 def _errors_of_other_ranks(pair: StepPair, own: float) -> float:
     """A collective also adds up what the other ranks have rounded."""
     return _OTHER_RANKS * SAFETY * max(own, pair.roundoff, pair.history.remote.error)
-
-
-@heuristic
-def _inputs_too_far_apart(roles: Role) -> bool:
-    """Most rules are first-order, and promise nothing for large errors."""
-    return Role.LINEAR_AT_ANY_ERROR not in roles

@@ -11,7 +11,6 @@ from trainprobe.analysis.graph.arguments import Changed, changed_settings, is_ra
 from trainprobe.analysis.graph.op_info import ForeachItem
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import SAFETY
-from trainprobe.schema.records import NONE
 
 _MOST_RATIOS = 64  # a scalar is used soon after it is read
 _MOST_DERIVED = 0.1  # a larger change counts, however far apart the values that Python has read
@@ -22,12 +21,10 @@ class Scalars:
         self._state, drift = state, state.history.drift
         self.error, self.ratios = drift.scalar_error, drift.scalar_ratios
 
-    def note_item(self, read: Compared, call: int) -> None:
+    def note_item(self, read: Compared) -> None:
         """Remembers that `.item()` read a tensor which differs, so that a later scalar argument
         may differ too."""
         (reference, suspect), difference = self._state.graphs, read.difference
-        if self._python_reads_a_metric(read.values[1], call):
-            self._state.ledger.reach_a_result(difference.excesses)
         if difference.norm and difference.route == Route.MEASURED:
             a, b = reference.fingerprint(read.values[0]), suspect.fingerprint(read.values[1])
             if a.mean and b.mean:
@@ -62,12 +59,6 @@ class Scalars:
             and not self._scalar_is_the_loss_scale(change)
             and not (is_steered and isinstance(change.suspect, int))
         ]
-
-    @heuristic
-    def _python_reads_a_metric(self, value: int, call: int) -> bool:
-        """What code outside the model reads of its results is a loss or a metric."""
-        suspect = self._state.graphs[1]
-        return suspect.calls[call].module == NONE and bool(suspect.from_model[value])
 
     @heuristic
     def _scalar_computed_from_a_tensor(self, change: Changed) -> bool:

@@ -78,7 +78,9 @@ class SweepState:
         may then make other calls, on other shapes."""
         record, op = self.graphs[1].calls[call], self.graphs[1].ops[call]
         if record.phase <= phases.FORWARD and record.module != NONE:
-            if not op.signature.traits & POINTWISE:
+            # Arithmetic steers nothing, but a comparison such as `choice == expert` may.
+            computes = any(self.graphs[1].elements[each].is_float for each in record.outputs)
+            if not (op.signature.traits & POINTWISE and computes):
                 self.steered.add(record.module)
 
     def control_flow_may_differ(self, call: int) -> bool:
@@ -96,8 +98,6 @@ class SweepState:
             values, found, expected
         ):
             bound = bounded(LINEAR_LIMIT, "a multiple of the reference")
-        elif self.statistics and self.statistics.bound_that_no_statistic_breaks(bound):
-            bound = Unbounded("statistics cannot be that far apart")
         if self.calibration:
             bound = self.calibration.bound(values[0], found.actual, expected.explained, bound)
             is_choice |= is_discrete and bound.limit > FLOOR

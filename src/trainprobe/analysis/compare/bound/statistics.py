@@ -14,7 +14,7 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import StepPair
 from trainprobe.analysis.compare.measure.gradient_noise import ALL_NOISE, below_neighbours
 from trainprobe.analysis.graph import phases
-from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT
+from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.operators import Role, lookup
 from trainprobe.schema.records import Phase
@@ -22,7 +22,6 @@ from trainprobe.schema.records import Phase
 _LATEST = 24  # results, which is about one transformer block
 _GAIN = 2 * SAFETY  # as for any code that was not recorded
 _SIX_DIGITS = 1e-3  # a result below this share of its terms has only three of them left
-_NOISE = 0.01  # the share of a gradient that the rounding of its neighbours may make up
 
 
 class StatisticsBounds:
@@ -72,15 +71,10 @@ class StatisticsBounds:
         phase = suspect.calls[call].phase
         if phase == phases.BACKWARD:
             gain = below_neighbours(suspect, result.values[1], call)
-            gain = gain if gain > max(ALL_NOISE, _NOISE / self._roundoff) else 1.0
+            gain = gain if gain > ALL_NOISE else 1.0
         return bounded(
             gain * max(by_rule.limit - FLOOR, self.ambient(phase)), "the errors around it"
         )
-
-    @heuristic
-    def bound_that_no_statistic_breaks(self, bound: Bound) -> bool:
-        """The distance of two statistics cannot pass 1 by much, so a wide bound is none."""
-        return bound.limit > WIDEST_LIMIT
 
     @heuristic
     def _rounded_statistics(self, values: Pair) -> float:

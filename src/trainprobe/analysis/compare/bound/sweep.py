@@ -4,7 +4,7 @@ A bound follows from the errors before it, and from whether those were within th
 this is one sweep, and why it also settles the pairs that `align` could only guess.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from trainprobe.analysis.compare.align.pairing import Pairing
 from trainprobe.analysis.compare.align.persistent_pairs import (
@@ -36,7 +36,7 @@ def bound(
     """`every_bound` also works out those that cannot matter, for a table to show."""
     state = SweepState(pairing, distances, calibration, every_bound)
     sweep = _Sweep(state)
-    if distances.pair.evidence.same_code:
+    if distances.pair.evidence.same_calls:
         sweep.through_the_rest(screen_step(distances))
     else:
         sweep.through_all()
@@ -110,11 +110,12 @@ class _Sweep:
         state, boundaries, pair = self._state, self._boundaries, self._state.pair
         listed, persistent = _results(pair, self._pairing.partner)
         changed, gaps = changed_results(pair, persistent)
-        is_cleared = state.suspect.values.compared if pair.evidence.same_code else None
+        is_cleared = state.suspect.values.compared if pair.evidence.same_calls else None
         for result in changed:
             if is_cleared is None or not is_cleared[result.values[1]]:
                 boundaries.compare_persistent(result)
-        totals, before = tuple(unpaired_totals(pair, self._pairing)), pair.history.drift
+        unpaired, before = list(unpaired_totals(pair, self._pairing)), pair.history.drift
+        totals = [each for each in unpaired if not self._expert_without_tokens(each)]
         drift = Drift(
             max(before.output_error, boundaries.output_error or 0.0),
             state.unseen.gradient_error,
@@ -122,7 +123,7 @@ class _Sweep:
             self._operators.scalars.ratios,
             before.choice_may_differ or state.choice_may_differ,
             before.choice_differs or state.choice_differs,
-            pair.updates_differ or bool(self._expert_without_tokens(totals)),
+            pair.updates_differ or len(totals) < len(unpaired),
         )
         return Trace(
             pair=pair,
@@ -154,23 +155,20 @@ class _Sweep:
         )
 
     @heuristic
-    def _expert_without_tokens(self, totals: Iterable[Totals]) -> bool:
+    def _expert_without_tokens(self, totals: Totals) -> bool:
         """It has no gradient in one run, whose optimizer then leaves it out."""
-        return any(
-            each.kind == kinds.GRADIENT
-            and each.sizes[0] != each.sizes[1]
-            and self._state.control_flow_may_differ(each.calls[1])
-            for each in totals
-        )
+        is_fused = totals.has_unpaired_weights and totals.sizes[0] == totals.sizes[1]
+        is_lone = totals.kind == kinds.GRADIENT and not is_fused
+        return is_lone and self._state.control_flow_may_differ(totals.calls[1])
 
 
 def _results(pair: StepPair, partner: Sequence[int]) -> tuple[list[Result], PersistentPairs]:
     """Steps that repeat the same code share them."""
     derived, is_whole = pair.graphs[1].derived, not pair.evidence.overlap.lopsided
-    known = derived.get(_results) if pair.evidence.same_code else None
+    known = derived.get(_results) if pair.evidence.same_calls else None
     if known is None or known[0] is not partner or known[1] != pair.evidence:
         persistent = pair_persistent(pair, partner) if is_whole else PersistentPairs()
         known = partner, pair.evidence, list(listed_results(pair.graphs, partner)), persistent
-        if pair.evidence.same_code:
+        if pair.evidence.same_calls:
             derived[_results] = known
     return known[2], known[3]

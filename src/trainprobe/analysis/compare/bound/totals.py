@@ -16,11 +16,12 @@ from trainprobe.schema.records import NONE, Kind
 def unpaired_totals(pair: StepPair, pairing: Pairing) -> Iterator[Totals]:
     graphs, evidence = pair.graphs, pair.evidence
     # A dump lists the weights of the modules that it saw called, and no others.
-    if evidence.same_code or evidence.only_statistics or evidence.overlap.lopsided:
+    if evidence.same_calls or evidence.only_statistics or evidence.overlap.lopsided:
         return
     if any(graph.step.end is None for graph in graphs):  # cut off, perhaps before some
         return
     has_gradients = all(graph.by_kind[kinds.GRADIENT] for graph in graphs)
+    with_weights: set[int] = set()
     for kind in (kinds.PARAMETER, kinds.GRADIENT)[: 1 + has_gradients]:
         groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for side, graph in enumerate(graphs):
@@ -31,6 +32,7 @@ def unpaired_totals(pair: StepPair, pairing: Pairing) -> Iterator[Totals]:
                 if is_lone and not (evidence.is_port and _placeholder_weight(graph, call)):
                     groups[pairing.homes[side][graph.calls[call].module]][side].append(call)
                 seen.add(value)
+        with_weights = with_weights if kind == kinds.GRADIENT else set(groups)
         for home, listings in groups.items():
             theirs, ours = (
                 sum(graph.elements[graph.calls[call].inputs[0]].size for call in own)
@@ -39,7 +41,7 @@ def unpaired_totals(pair: StepPair, pairing: Pairing) -> Iterator[Totals]:
             homes = pairing.homes[1]
             at_home = (i for i, call in enumerate(graphs[1].calls) if homes[call.module] == home)
             calls = (listings[0] or [NONE])[0], (listings[1] or [next(at_home, 0)])[0]
-            yield Totals(kind, listings, calls, (theirs, ours))
+            yield Totals(kind, listings, calls, (theirs, ours), home in with_weights)
 
 
 def identity(graph: Graph, value: int) -> int:

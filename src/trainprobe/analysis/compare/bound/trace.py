@@ -34,7 +34,7 @@ class Site(Enum):
 class Effect(Enum):
     """What shows that an excess matters. A refactoring also changes values, but has none."""
 
-    EARLIER = "it was a cause in an earlier step"
+    EARLIER = "it stands for the cause in an earlier step, if there was one"
     SAME_CODE = "the same code gives it from inputs that agree"
     REACHES_A_RESULT = "it reaches an output, a loss, a gradient, a weight or a saved value"
     DILUTED = "it sinks into the rounding noise, and nothing has undone it"
@@ -96,6 +96,7 @@ class Totals(NamedTuple):
     listings: tuple[Sequence[int], Sequence[int]]
     calls: Pair  # to show
     sizes: Pair
+    has_unpaired_weights: bool
 
 
 @dataclass(frozen=True)

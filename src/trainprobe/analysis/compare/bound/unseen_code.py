@@ -144,19 +144,12 @@ class UnseenCode:
         lost, has_operators = CAST * element.roundoff, self._pair.evidence.has_operators[side.side]
         if found and found[0]:
             lost += min(element.spacing * math.sqrt(element.size) / found[0], 1.0)
-        if phase == phases.PARAMETER and not has_operators:
-            lost += self._late_model_is_an_average()
         # Inputs are often computed, on whatever device; weights are only loaded and cast.
         route = Route.SOURCE if phase == phases.PARAMETER else Route.OPAQUE
         made = phase == phases.INPUT and not has_operators
         return (made and self._input_made_from_an_output(element.is_float, lost)) or Difference(
             lost, lost, 0.0, route, elementwise=True
         )
-
-    @heuristic
-    def _late_model_is_an_average(self) -> float:
-        """A model that is first called now may be an unseen average of drifted weights."""
-        return self._history.passed.weight_error
 
     @heuristic
     def _input_made_from_an_output(self, is_float: bool, lost: float) -> Difference:

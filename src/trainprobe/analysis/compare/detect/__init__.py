@@ -2,11 +2,12 @@
 
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect import code, kernels, precision, updates, values, weights
-from trainprobe.analysis.compare.detect.candidates import Candidate, run_detectors
+from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, run_detectors
 
 __all__ = ["code", "detect", "kernels", "precision", "updates", "values", "weights"]
 
 
 def detect(trace: Trace) -> tuple[Candidate, ...]:
-    """In the order of the suspect's calls."""
-    return tuple(sorted(run_detectors(trace), key=lambda each: (each.calls[1], each.excess < 0)))
+    """In the order of the suspect's calls. Of one call's, the surest come first."""
+    found = run_detectors(trace)
+    return tuple(sorted(found, key=lambda c: (c.calls[1], c.needs != Needs.NOTHING, c.excess < 0)))

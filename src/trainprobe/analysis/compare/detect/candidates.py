@@ -54,12 +54,12 @@ def detector(when: Callable[[Evidence], bool] = lambda _: True) -> Callable[[Det
     return register
 
 
-def other_code(evidence: Evidence) -> bool:
-    return not evidence.same_code
+def calls_may_differ(evidence: Evidence) -> bool:
+    return not evidence.same_calls
 
 
-def other_code_with_sketches(evidence: Evidence) -> bool:
-    return not (evidence.same_code or evidence.only_statistics)
+def sketches_and_calls_may_differ(evidence: Evidence) -> bool:
+    return not (evidence.same_calls or evidence.only_statistics)
 
 
 def run_detectors(trace: Trace) -> Iterator[Candidate]:

@@ -7,9 +7,9 @@ from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import (
     Candidate,
     Needs,
+    calls_may_differ,
     detector,
-    other_code,
-    other_code_with_sketches,
+    sketches_and_calls_may_differ,
 )
 from trainprobe.analysis.compare.differences import Route
 from trainprobe.analysis.graph import kinds, phases
@@ -25,7 +25,7 @@ _LAST_CALLS = 8  # cleaning up after an exception makes a few more
 _LOOK_BACK = 500  # calls; a detach lies near its reader, and this keeps the search linear
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
     """A wrong eps or scale may change a result by less than its bound."""
     for check in trace.result_checks:
@@ -42,7 +42,7 @@ def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
             )
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def other_module_attribute(trace: Trace) -> Iterator[Candidate]:
     """A module's attributes stand for its arguments where its operators cannot be paired."""
     suspect, sees_operators = trace.graphs[1], trace.pair.evidence.sees_operators
@@ -77,7 +77,7 @@ def other_activation(trace: Trace) -> Iterator[Candidate]:
             yield Candidate(_EXACT, calls, Cause.CODE, reason)
 
 
-@detector(lambda evidence: other_code_with_sketches(evidence) and evidence.sees_operators)
+@detector(lambda evidence: sketches_and_calls_may_differ(evidence) and evidence.sees_operators)
 def extra_code(trace: Trace) -> Iterator[Candidate]:
     """A change too small to measure between the runs shows plainly within the one that makes it."""
     for calls, values, predicted, found, is_tight in trace.route_checks:
@@ -97,7 +97,7 @@ def extra_code(trace: Trace) -> Iterator[Candidate]:
             yield Candidate(_EXACT, calls, site=Site.ROUTE, values=values, measured=found.actual)
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def cut_gradient(trace: Trace) -> Iterator[Candidate]:
     """The first value through which gradients flow in one run and not in the other."""
     graphs, evidence = trace.graphs, trace.pair.evidence
@@ -163,7 +163,7 @@ def _cutting_call(graph: Graph, reader: int, value: int) -> int:
     return reader
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def raised_exception(trace: Trace) -> Iterator[Candidate]:
     """An operator raised and ended the suspect's step, while the reference finished its own."""
     reference, suspect = trace.graphs

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.bound.trace import Site, Trace
-from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, detector, other_code
+from trainprobe.analysis.compare.detect.candidates import (
+    Candidate,
+    Needs,
+    calls_may_differ,
+    detector,
+)
 from trainprobe.analysis.compare.differences import Difference, Pair
 from trainprobe.analysis.compare.measure.gradient_noise import ALL_NOISE, below_neighbours
 from trainprobe.analysis.graph import kinds, phases
@@ -42,7 +47,7 @@ def _listed(trace: Trace, calls: list[int]) -> Iterator[Listed]:
             yield Listed(pair, (a, b), known)
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def other_optimizer_setting(trace: Trace) -> Iterator[Candidate]:
     """A learning rate or a beta differs, or one run uses Adam and the other does not."""
     reference, suspect = trace.graphs
@@ -67,7 +72,7 @@ def other_optimizer_setting(trace: Trace) -> Iterator[Candidate]:
             yield Candidate(Needs.A_LATER_DIFFERENCE, calls, Cause.SETTING, reasons[0])
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def other_number_of_updates(trace: Trace) -> Iterator[Candidate]:
     """An optimizer steps twice where the other run's steps once."""
     suspect, pairing = trace.graphs[1], trace.pairing

@@ -9,9 +9,9 @@ from trainprobe.analysis.compare.bound.trace import Totals, Trace
 from trainprobe.analysis.compare.detect.candidates import (
     Candidate,
     Needs,
+    calls_may_differ,
     detector,
-    other_code,
-    other_code_with_sketches,
+    sketches_and_calls_may_differ,
 )
 from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.graph import kinds, phases
@@ -31,7 +31,7 @@ def _trained_weights(trace: Trace) -> Iterator[tuple[Pair, list[bool]]]:
             yield calls, [bool(op.signature.requires_grad) for op in ops]
 
 
-@detector(other_code)
+@detector(calls_may_differ)
 def frozen_weight(trace: Trace) -> Iterator[Candidate]:
     """One run trains a weight that the other has frozen."""
     says_so = all(graph.says_what_learns for graph in trace.graphs)
@@ -43,7 +43,7 @@ def frozen_weight(trace: Trace) -> Iterator[Candidate]:
             yield Candidate(Needs.NOTHING, calls, Cause.REQUIRES_GRAD, reason)
 
 
-@detector(other_code_with_sketches)
+@detector(sketches_and_calls_may_differ)
 def tied_weight(trace: Trace) -> Iterator[Candidate]:
     """Two weights are one tensor in one run, and equal copies in the other."""
     suspect = trace.graphs[1]
@@ -63,7 +63,7 @@ def tied_weight(trace: Trace) -> Iterator[Candidate]:
 @detector()
 def missing_weight(trace: Trace) -> Iterator[Candidate]:
     """Under some module, one run has more elements of weights or gradients than the other."""
-    for kind, listings, calls, sizes in trace.totals:
+    for kind, listings, calls, sizes, _ in trace.totals:
         more = int(sizes[1] > sizes[0])
         if sizes[0] == sizes[1]:
             continue
@@ -71,7 +71,7 @@ def missing_weight(trace: Trace) -> Iterator[Candidate]:
         if kind == kinds.PARAMETER:
             reason = f"the weight {name} exists only {where}"
             yield Candidate(Needs.NOTHING, calls, Cause.WEIGHTS, reason, phase=phases.PARAMETER)
-        elif not trace.control_flow_may_differ(calls[1]):
+        else:
             reason = f"{name} is trained only {where}: elsewhere it is unused, or in no optimizer"
             yield Candidate(Needs.NOTHING, calls, Cause.CODE, reason, phase=phases.BACKWARD)
 

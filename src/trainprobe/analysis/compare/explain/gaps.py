@@ -27,7 +27,7 @@ class Unpaired(NamedTuple):
 def unpaired_calls(trace: Trace) -> Unpaired:
     lone: list[list[int]] = [[], []]
     loose = [frozenset[int](), frozenset[int]()]
-    for side, graph in enumerate(() if trace.pair.evidence.same_code else trace.graphs):
+    for side, graph in enumerate(() if trace.pair.evidence.same_calls else trace.graphs):
         partner = trace.pairing.partners[side]
         lone[side] = [index for index in graph.counted_calls if partner[index] == NONE]
         if lone[side] and graph.counted_kind == kinds.OPERATOR:

@@ -92,7 +92,6 @@ def check_results(trace: Trace) -> PassCheck:
     passed = replace(
         passed,
         roundoff=errors.roundoff,
-        weight_error=max([passed.weight_error, *(error for error, _ in weights if error > 0)]),
         update_size=update_size,
         noisy_weights=frozenset(noisy),
         has_gradients=passed.has_gradients or (bool(gradients) and not is_discarded),
@@ -157,7 +156,7 @@ def _other_inputs(trace: Trace, errors: ResultErrors) -> Iterator[str]:
             )
         else:
             yield f"{result.name} is {error:.1e} apart, so the runs no longer do the same work"
-    for name in () if trace.pair.evidence.same_code else _state_given_to_one(trace):
+    for name in () if trace.pair.evidence.same_calls else _state_given_to_one(trace):
         yield f"only one run hands the model {name!r} from an earlier step"
 
 

@@ -25,9 +25,9 @@ _NOISY_STEP, _MOST_NOISE = 0.125, 1.25
 _ROUGH_STEP = 0.03  # from here on, kinks have flipped, and the gradients' errors have long tails
 _SCALED = 1 / 3  # the distance of a tensor from 1.5 times itself
 _MOST_TERMS = 64  # that are searched behind a loss
-# The ratio of norms and the cosine, if half of a gradient's terms are others. Among a few elements,
-# chance takes both further, though not as far as tripling or negating does.
-_AMONG_MANY, _AMONG_FEW, _FEW = (2.0, 0.5), (2.5, 0.25), 16
+# The ratio of norms and the cosine, if half of a gradient's terms are others.
+_MOST_RATIO, _LEAST_COSINE = 2.0, 0.5
+_FEW = 16  # elements, which chance can all make small
 
 Errors = list[tuple[float, Result]]  # NaN where there is nothing to measure
 
@@ -168,10 +168,9 @@ class ResultErrors:
         if not (has_sketch(x) and len(x.sketch) == len(y.sketch) and x.norm and y.norm):
             return False
         scale, ratio = math.log(self._trace.distances.scale), math.log(y.norm / x.norm)
-        most_ratio, least_cosine = _AMONG_FEW if len(x.sketch) <= _FEW else _AMONG_MANY
-        is_alike = min(abs(ratio), abs(ratio - scale)) < math.log(most_ratio)
+        is_alike = min(abs(ratio), abs(ratio - scale)) < math.log(_MOST_RATIO)
         lengths = float(np.linalg.norm(x.sketch) * np.linalg.norm(y.sketch))
-        return is_alike and sketch_dot(x, y) > least_cosine * lengths
+        return is_alike and sketch_dot(x, y) > _LEAST_COSINE * lengths
 
     @heuristic
     def _few_elements_by_chance(

@@ -87,10 +87,10 @@ def _values_among_mask_fills(left: Fingerprint, right: Fingerprint, distance: fl
 
 def measure(pair: StepPair, pairing: Pairing) -> Distances:
     reference, suspect = pair.graphs
-    count, is_same_code = len(suspect.values), pair.evidence.same_code
-    scale = (not is_same_code and loss_scale(pair.graphs, pairing.partner)) or 1.0
+    count, has_same_calls = len(suspect.values), pair.evidence.same_calls
+    scale = (not has_same_calls and loss_scale(pair.graphs, pairing.partner)) or 1.0
     errors, norms = np.zeros(count), np.zeros(count)
-    theirs = np.arange(count, dtype=np.int32) if is_same_code else _counterparts(pair, pairing)
+    theirs = np.arange(count, dtype=np.int32) if has_same_calls else _counterparts(pair, pairing)
     counterparts = np.full(count, NONE, np.int32)
     ours = np.flatnonzero((theirs != NONE) & suspect.is_plain & (scale == 1)).astype(np.int32)
     theirs = theirs[ours]

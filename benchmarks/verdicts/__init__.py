@@ -1,0 +1,1 @@
+"""Stored pairs of runs, their verdicts, and which heuristics each verdict needs."""
