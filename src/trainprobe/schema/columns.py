@@ -70,7 +70,7 @@ class Columns:
     fingerprint_length: Ints
     fingerprints: bytes | bytearray
 
-    def fingerprint_rows(self, values: Ints | slice, width: int) -> NDArray[np.uint8]:
+    def fingerprint_rows(self, values: Ints | Mask | slice, width: int) -> NDArray[np.uint8]:
         """The first `width` bytes of the fingerprints of `values`. Past one's end lies garbage."""
         shape = len(self.fingerprints) - width + 1, width
         windows = np.ndarray(shape, np.uint8, self.fingerprints, strides=(1, 1))
@@ -114,14 +114,6 @@ class Columns:
         starts, lengths = self.fingerprint_start.data, self.fingerprint_length.data
         stored = memoryview(self.fingerprints)
         return lambda i: bytes(stored[starts[i] : starts[i] + min(lengths[i], most)])
-
-    def narrowed(self) -> "Columns":
-        """With each column in the smallest dtype that holds it."""
-        found = {field.name: getattr(self, field.name) for field in fields(self)}
-        for name in (*_CALL_FIELDS, *_VALUE_FIELDS, "fingerprint_start", "fingerprint_length"):
-            largest = max(int(found[name].max(initial=0)), -int(found[name].min(initial=0)))
-            found[name] = found[name].astype(np.min_scalar_type(-1 - largest), copy=False)
-        return Columns(**found)
 
 
 _CALL_FIELDS = "signature", "phase", "module", "scope", "place", "forward", "flags"
@@ -178,21 +170,30 @@ class ColumnsBuilder:
         self.calls += len(part.signature)
         self.values += len(part.spec)
 
-    def finish(self) -> Columns:
-        """Each whole view gets the fingerprint of the value that it repeats."""
-        found: dict[str, Any] = {"fingerprints": self._stored.pop("fingerprints")}
+    def finish(self, compact: bool) -> Columns:
+        """Each whole view gets the fingerprint of the value that it repeats. `compact` gives the
+        columns the smallest dtypes that hold them."""
+        stored = self._stored
+        found: dict[str, Any] = {"fingerprints": stored.pop("fingerprints")}
         found["fingerprints"] += _PADDING
-        starts = np.frombuffer(self._stored.pop("fingerprint_start"), np.int64)
-        found |= {name: np.frombuffer(each, np.int32) for name, each in self._stored.items()}
-        for name, each in self._lengths.items():
-            found[name] = Ragged.of(np.frombuffer(each, np.int32), found[name])
-        self._stored, self._lengths, lengths = {}, {}, found["fingerprint_length"]
+        for name in (*_CALL_FIELDS, *_VALUE_FIELDS):
+            column = np.frombuffer(stored.pop(name), np.int32)
+            found[name] = _in_smallest_dtype(column) if compact else column
+        for name in list(self._lengths):
+            lengths = np.frombuffer(self._lengths.pop(name), np.int32)
+            found[name] = Ragged.of(lengths, np.frombuffer(stored.pop(name), np.int32))
+        starts = np.frombuffer(stored.pop("fingerprint_start"), np.int64)
+        lengths = np.frombuffer(stored.pop("fingerprint_length"), np.int32)
         for value, start, length in self._late:
             starts[value], lengths[value] = start, length
-        holders = np.where(found["same"] == NONE, np.arange(self.values), found["same"])
-        while not np.array_equal(further := holders[holders], holders):
-            holders = further
-        found |= {"fingerprint_start": starts[holders], "fingerprint_length": lengths[holders]}
+        views = np.flatnonzero(found["same"] != NONE)
+        holders = np.arange(self.values, dtype=np.int32)
+        holders[views] = found["same"][views]
+        while not np.array_equal(further := holders[holders[views]], holders[views]):
+            holders[views] = further
+        for name, each in ("fingerprint_start", starts), ("fingerprint_length", lengths):
+            each[views] = each[holders[views]]
+            found[name] = _in_smallest_dtype(each) if compact else each
         return Columns(**found)
 
 
@@ -215,6 +216,8 @@ class Lazy(Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
 
     def __getitem__(self, index: int | slice) -> T | list[T]:
+        if type(index) is int and index >= 0:
+            return self._recent(index)
         chosen = self._range[index]
         return self._recent(chosen) if isinstance(chosen, int) else list(map(self._make, chosen))
 
@@ -229,3 +232,8 @@ def _as_int32(numbers: Ints) -> Ints:
     if not (narrow == numbers).all():
         raise OverflowError("an index is too large")
     return narrow
+
+
+def _in_smallest_dtype(numbers: Ints) -> Ints:
+    largest = max(int(numbers.max(initial=0)), -int(numbers.min(initial=0)))
+    return numbers.astype(np.min_scalar_type(-1 - largest), copy=False)

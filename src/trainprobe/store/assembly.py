@@ -55,10 +55,9 @@ def assemble(step: Step, parts: Iterable[StepPart], limits: Limits, is_large: bo
             step.end = part.end
     except DAMAGE as error:
         damage = str(error)
-    columns = builder.finish()
+    step.stored_columns = columns = builder.finish(compact=is_large)
     check_step(columns, step.shares)
     has_misfits = drop_misfits(columns, limits)
-    step.stored_columns = columns = columns.narrowed() if is_large else columns
     if is_large:
         step.calls = cast("list[Call]", columns.calls())
         step.values = cast("list[Value]", columns.values())

@@ -32,7 +32,7 @@ from trainprobe.store.redaction import redact_end
 from trainprobe.store.tensors import TensorReader
 
 _decode_part = msgspec.msgpack.Decoder(StepPart).decode
-_LARGE_STEP = 8 << 20  # bytes in the file. As records, such a step would take 60 MB.
+_LARGE_STEP = 32 << 20  # bytes in the file. As records, such a step would take over 200 MB.
 
 
 class _NoHeaderError(TrainprobeError):

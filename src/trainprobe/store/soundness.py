@@ -222,10 +222,10 @@ def drop_misfits(columns: Columns, limits: Limits) -> bool:
     lengths, views = columns.fingerprint_length, np.flatnonzero(columns.same != NONE)
     sizes = limits.sizes[columns.spec[views]], limits.sizes[columns.spec[columns.same[views]]]
     false_views = views[sizes[0] != sizes[1]]
-    misfits, whole = lengths > 0, np.flatnonzero(lengths >= _FINGERPRINT_HEAD)
-    flags, buckets = columns.fingerprint_rows(whole, 10)[:, 8:].astype(np.int32).T
+    misfits, whole = lengths > 0, lengths >= _FINGERPRINT_HEAD
+    flags, buckets = columns.fingerprint_rows(whole, 10)[:, 8:].astype(np.int16).T
     due = _FINGERPRINT_HEAD + 4 * buckets + _FINGERPRINT_TAIL * ((flags & 1) + (flags >> 1 & 1))
-    wanted = limits.buckets[columns.spec[whole]]
+    wanted = limits.buckets.astype(np.int8)[columns.spec[whole]]
     misfits[whole] = (flags >> 2 > 2) | (buckets > BUCKETS) | (lengths[whole] != due)
     misfits[whole] |= (buckets != wanted) & (wanted != NONE)
     misfits[false_views], columns.same[false_views] = True, NONE

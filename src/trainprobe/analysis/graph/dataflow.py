@@ -135,6 +135,9 @@ class Graph:
         of_calls = self.by_call(lambda op: op.kind, np.int8)
         return [self.as_sequence(np.flatnonzero(of_calls == kind)) for kind in Kind]
 
+    def calls_where(self, is_wanted: Callable[[OpInfo], Any]) -> Sequence[int]:
+        return self.as_sequence(np.flatnonzero(self.by_call(lambda op: bool(is_wanted(op)), bool)))
+
     def as_sequence(self, numbers: Ints) -> Sequence[int]:
         """Python's integers are quicker, and nine times as large."""
         found: Any = numbers.astype(np.int32).data
@@ -149,8 +152,7 @@ class Graph:
     @structural
     def counted_calls(self) -> Sequence[int]:
         kind = self.counted_kind
-        is_counted = self.by_call(lambda op: op.kind == kind and not op.is_copy, bool)
-        return self.as_sequence(np.flatnonzero(is_counted))
+        return self.calls_where(lambda op: op.kind == kind and not op.is_copy)
 
     @cached_property
     def has_final_state(self) -> bool:
@@ -327,15 +329,20 @@ class Graph:
     @structural
     def used(self) -> bytearray:
         """Which values a later call computes with, directly or through views and copies."""
-        marks, producers = bytearray(len(self.values)), self.producers
-        for call, op in zip(self.calls, self.ops, strict=True):
-            if op.kind == kinds.GRADIENT:
-                marks[call.inputs[0]] = True
-            elif op.kind == kinds.OPERATOR and not op.is_copy and call.outputs:
-                for slot in op.read:
-                    marks[call.inputs[slot]] = True
-        for value in range(len(marks) - 1, -1, -1):
-            if marks[value] and ((maker := producers[value]) == NONE or self.ops[maker].is_copy):
+        inputs, producers = self.columns.inputs, np.asarray(self.producers, np.int32)
+        is_copy = self.by_call(lambda op: op.is_copy, bool)
+        reads_all = self.by_call(lambda op: len(op.read) == len(op.signature.inputs), bool)
+        readers = self.by_call(lambda op: op.kind == kinds.GRADIENT, bool)
+        readers |= (self.columns.outputs.lengths() > 0) & ~is_copy
+        is_read = np.zeros(len(self.values), bool)
+        is_read[inputs.items[(readers & reads_all)[inputs.owners()]]] = True
+        marks = bytearray(is_read)
+        for index in np.flatnonzero(readers & ~reads_all).data:
+            for slot in self.ops[index].read:
+                marks[self.calls[index].inputs[slot]] = True
+        is_handed_on = np.append(is_copy, False)[producers] | (self.columns.sources.lengths() > 0)
+        for value in np.flatnonzero(is_handed_on)[::-1].data:
+            if marks[value] and (producers[value] == NONE or is_copy[producers[value]]):
                 for parent in self.parents(value):
                     marks[parent] = True
         return marks

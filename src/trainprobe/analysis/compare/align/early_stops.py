@@ -4,6 +4,8 @@ import copy
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Step
 
@@ -38,13 +40,12 @@ def cut_where_stopped(
 
 
 def _progress(step: Step) -> Counter[str]:
-    done, signatures, is_by_hand = Counter[str](), step.tables.signatures, False
-    for call in step.calls:
-        kind = signatures[call.signature].kind
-        done["model calls"] += kind == Kind.ENTER and call.phase == Phase.INPUT
-        done["update"] += kind == Kind.OPTIMIZER
-        is_by_hand |= kind == Kind.OPERATOR and call.phase == Phase.OPTIMIZER
-        if call.phase == Phase.BACKWARD and call.forward != NONE:
-            done["backward pass"] = done["model calls"]
-    done["update"] = done["update"] or is_by_hand
-    return done
+    columns, signatures = step.columns(), step.tables.signatures
+    used, places = np.unique(columns.signature, return_inverse=True)
+    kind = np.array([signatures[index].kind for index in used.tolist()], np.int8)[places]
+    model_calls = (kind == Kind.ENTER) & (columns.phase == Phase.INPUT)
+    backward = np.flatnonzero((columns.phase == Phase.BACKWARD) & (columns.forward != NONE))
+    is_by_hand = ((kind == Kind.OPERATOR) & (columns.phase == Phase.OPTIMIZER)).any()
+    differentiated = model_calls[: backward[-1] if len(backward) else 0]
+    counts = model_calls.sum(), differentiated.sum(), (kind == Kind.OPTIMIZER).sum() or is_by_hand
+    return Counter(dict(zip(_STAGES, map(int, counts), strict=True)))

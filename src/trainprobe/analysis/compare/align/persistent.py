@@ -4,8 +4,11 @@ Weights, buffers and optimizer state are listed by name. Others, such as a movin
 weights, are found in the dataflow: they were there before the step, and the step updates them.
 """
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.dataflow import Graph
@@ -38,7 +41,7 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         # For each value, the first value of the same memory.
-        self._memory = list(range(len(graph.values)))
+        self._memory = array("i", range(len(graph.values)))
         self._listings: dict[int, int] = {}  # by memory
         self._gradients: dict[int, int] = {}
         self._writes: dict[tuple[int, int], tuple[int, int]] = {}  # memory and size: value, call
@@ -54,7 +57,9 @@ class _Finder:
         graph, memory = self._graph, self._memory
         aliases: dict[int, int] = {}
         writes = []
-        for index in graph.by_kind[kinds.OPERATOR]:
+        for index in graph.calls_where(
+            lambda op: op.signature.written or op.signature.traits & VIEW
+        ):
             call, signature = graph.calls[index], graph.ops[index].signature
             if signature.written:
                 for value, slot in _written(graph, index):
@@ -63,9 +68,11 @@ class _Finder:
             elif signature.traits & VIEW and call.inputs:
                 for value in call.outputs:
                     aliases.setdefault(value, call.inputs[0])
-        for value, record in enumerate(graph.values):
-            source = record.sources[0] if record.sources else aliases.get(value, value)
-            if source < value:
+        sources = graph.columns.sources
+        sourced = np.flatnonzero(sources.lengths())
+        aliases.update(zip(sourced.data, sources.items[sources.starts[sourced]].data, strict=True))
+        for value in sorted(aliases):
+            if (source := aliases[value]) < value:
                 memory[value] = memory[source]
         for value, index in writes:
             if graph.hashes[value] and not graph.is_garbage(value):
@@ -109,16 +116,15 @@ class _Finder:
 
     def _replaced(self) -> Iterator[Persistent]:
         """As in `average = 0.9 * average + 0.1 * value`."""
-        graph, operators = self._graph, self._graph.by_kind[kinds.OPERATOR]
+        graph = self._graph
         stored = {
             self._memory[value]
-            for index in operators
-            if graph.ops[index].signature.written
+            for index in graph.calls_where(lambda op: op.signature.written)
             for value in graph.calls[index].inputs
         }
-        for index in operators:
+        for index in graph.calls_where(lambda op: op.kind == kinds.OPERATOR and op.name in _SUMS):
             call, signature = graph.calls[index], graph.ops[index].signature
-            if graph.ops[index].name not in _SUMS or signature.written or self._is_scratch(index):
+            if signature.written or self._is_scratch(index):
                 continue
             for value in call.outputs if call.module == NONE or not signature.requires_grad else ():
                 is_last = not (graph.used[value] or value in stored or value in self._listings)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import lru_cache
 
+import numpy as np
 from msgspec import Struct
 
 from trainprobe.analysis.compare.differences import Pair
@@ -37,12 +38,18 @@ class Result(Struct, frozen=True, gc=False):
 def listed_results(graphs: tuple[Graph, Graph], partner: Sequence[int]) -> Iterator[Result]:
     """The models' inputs and outputs, the losses, the gradients and the saved values."""
     suspect, last_output = graphs[1], None
-    for index, op in enumerate(suspect.ops):
-        if op.kind == kinds.OPERATOR and op.name != "ones_like":
-            continue
+    scope = suspect.columns.scope
+    is_outermost = (scope == NONE) | (scope[scope] == NONE)
+    is_wanted = (
+        suspect.by_call(lambda op: op.kind in (kinds.ENTER, kinds.EXIT), bool) & is_outermost
+    )
+    is_wanted |= suspect.by_call(
+        lambda op: op.kind in _LOOKS_AT_RESULTS or op.name == "ones_like", bool
+    )
+    for index in np.flatnonzero(is_wanted).data:
         if (other := partner[index]) == NONE:
             continue
-        calls = other, index
+        calls, op = (other, index), suspect.ops[index]
         if op.kind == kinds.OPERATOR:
             # One backward pass for each micro-batch starts from other losses than one for all.
             is_same_loss = graphs[0].backward_passes == suspect.backward_passes
@@ -119,11 +126,8 @@ def _evaluation_results(graphs: tuple[Graph, Graph], partner: Sequence[int]) -> 
     reference, suspect = graphs
     if suspect.has_backward:
         return
-    outside = [
-        index
-        for index in suspect.by_kind[kinds.OPERATOR]
-        if suspect.calls[index].module == NONE and suspect.calls[index].phase == phases.FORWARD
-    ]
+    is_outside = (suspect.columns.module == NONE) & (suspect.columns.phase == phases.FORWARD)
+    outside = (i for i in np.flatnonzero(is_outside).data if suspect.ops[i].kind == kinds.OPERATOR)
     counts_choices = bytearray(len(suspect.values))
     for index in outside:
         call = suspect.calls[index]

@@ -18,7 +18,7 @@ from trainprobe.analysis.graph.dataflow import Graph, structural
 from trainprobe.analysis.graph.op_info import OpInfo
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
-from trainprobe.schema.columns import Ints, Mask, Ragged
+from trainprobe.schema.columns import Ints, Lazy, Mask, Ragged
 from trainprobe.schema.records import NONE, Origin
 
 LARGEST_SCREENED = 0.1  # detectors look at larger errors, as that of a sine whose angle was rounded
@@ -121,7 +121,9 @@ def _skipped_slots(op: OpInfo) -> int:
 
 def screen_step(distances: Distances) -> Screened:
     reference, suspect = distances.pair.graphs
-    plan, columns = _plan_of(suspect), suspect.columns
+    # A step that is held in columns alone is too large to keep a plan for.
+    plan = _Plan(suspect) if isinstance(suspect.calls, Lazy) else _plan_of(suspect)
+    columns = suspect.columns
     errors, norms = np.asarray(distances.errors), np.asarray(distances.norms)
     has_values = (reference.columns.fingerprint_length > 0) & (columns.fingerprint_length > 0)
     is_equal = has_values & (reference.hash_column == suspect.hash_column)

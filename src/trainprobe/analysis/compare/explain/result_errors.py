@@ -52,14 +52,16 @@ class ResultErrors:
 
     def outputs(self, kind: ResultKind) -> Errors:
         errors = []
-        for error, result in self.plain[kind]:
+        for plain in self.plain[kind]:
+            error, result = plain
             if result.name == LOSS and self.has_overflowed(result):
                 continue
             if error and self._graphs[1].elements[result.values[1]].size == 1:
                 own = max(each.body_norm for each in self._fingerprints(result))
                 if own < (terms := self._loss_that_cancels(result.values[1])):
                     error *= own / terms
-            errors.append((self._with_fills(error, result), result))
+            error = self._with_fills(error, result)
+            errors.append(plain if error == plain[0] else (error, result))
         return errors
 
     def gradients(self, limit: float) -> tuple[Errors, set[str], bool]:
