@@ -247,6 +247,12 @@ class Graph:
     def weight_values(self) -> frozenset[int]:
         return frozenset(self.calls[index].inputs[0] for index in self.by_kind[kinds.PARAMETER])
 
+    @cached_property
+    @structural
+    def last_listings(self) -> dict[tuple[int, str], int]:
+        """The last call that lists each weight, by its module and name."""
+        return {(self.calls[i].module, self.ops[i].name): i for i in self.by_kind[kinds.PARAMETER]}
+
     def qualified_name(self, call: int) -> str:
         """Of the tensor that a call lists, as in `named_parameters()`."""
         path = self.step.module_path(call)

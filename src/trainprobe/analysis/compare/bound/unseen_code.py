@@ -1,6 +1,8 @@
 """What to expect of values that no recorded call computed."""
 
 import math
+from bisect import bisect
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,6 +14,7 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import StepPair
 from trainprobe.analysis.compare.measure.gradient_noise import below_neighbours
 from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.dataflow import Graph, structural
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.rounding import SAFETY
@@ -79,6 +82,10 @@ class UnseenCode:
             if kind in (kinds.PARAMETER, kinds.STATE):
                 return self._unseen_update(side, value, earlier, before)
         elif origin == Origin.CARRIED and phase != phases.INPUT:
+            if kind == kinds.PARAMETER and (
+                found := self._weight_written_in_part(side, value, call)
+            ):
+                return found
             if phase != phases.FORWARD or after_unseen_steps or self._statistics:
                 return Difference(0.0, 0.0, 0.0, Route.UNKNOWN, history.causes)
             error = _HIDDEN_GAIN * (history.drift.output_error + self._roundoff)  # a state, a cache
@@ -97,6 +104,33 @@ class UnseenCode:
         hidden = self._hidden(phase, earlier or EQUAL)
         gain = below_neighbours(graph, value, call) if kind == kinds.GRADIENT else 1.0
         return replace(hidden, actual=gain * hidden.actual, explained=gain * hidden.explained)
+
+    @heuristic
+    def _weight_written_in_part(
+        self, side: Propagation, value: int, call: int
+    ) -> Difference | None:
+        """After a write to a slice, no value of the last step is the whole weight. It may differ
+        as it did when that step last listed it, and as what was written after that."""
+        if self._last is None or not self._pair.evidence.sees_writes:
+            return None
+        graph, last = side.graph, self._last.values[side.side].graph
+        listing = last.last_listings.get((graph.calls[call].module, graph.ops[call].name))
+        if listing is None:
+            return None
+        writes = _writes(last)
+        written = [v for i in writes[bisect(writes, listing) :] for v in last.calls[i].outputs]
+        if _may_be_a_flat_buffer(last, written, graph.elements[value].size):
+            return None
+        listed = last.calls[listing].inputs[0]
+        parts = [self._last.carried(side.side, each) for each in (listed, *written)]
+        known = [each for each in parts if each and each.route != Route.UNKNOWN]
+        if len(known) < len(parts) or any(each.other_choice for each in known):
+            return None
+        before, now = last.statistics(listed), graph.statistics(value)
+        shrunk = max(before[0] / now[0], 1.0) if before and now and now[0] else 1.0
+        error = max(each.explained for each in known) + graph.elements[value].roundoff
+        error *= _HIDDEN_GAIN * shrunk
+        return Difference(error, error, 0.0, Route.OPAQUE, self._history.causes)
 
     def _is_data(self, side: Propagation, value: int, call: int) -> bool:
         """As opposed to the result of code that was not seen."""
@@ -218,3 +252,14 @@ class UnseenCode:
 def _kinks_in_unseen_backward(seen: Difference) -> float:
     """A kink such as ReLU's turns an error e in forward into sqrt(e) in backward."""
     return math.sqrt(seen.explained) / 4
+
+
+@structural
+def _writes(graph: Graph) -> Sequence[int]:
+    return graph.calls_where(lambda op: op.signature.written)
+
+
+def _may_be_a_flat_buffer(graph: Graph, written: list[int], size: int) -> bool:
+    """The error of a buffer that holds many weights says little of a small one among them."""
+    larger = {graph.elements[each].size for each in written if graph.elements[each].size > size}
+    return bool(larger and larger - {graph.elements[each].size for each in graph.weight_values})

@@ -199,6 +199,9 @@ class RouteExplainer:
         name = next((n for n, v in names if value in (v, suspect.displaced(v))), "its result")
         how = f": {pattern}" if pattern else ""
         if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
+            if suspect.values[value].origin == Origin.CARRIED and self._trace.pair.history.last:
+                reason = f"{suspect.qualified_name(call)} differs after the step before"
+                return call, Cause.WEIGHTS, f"{reason}, which may have written to it in place{how}"
             if redrawn := self._redrawn_weights():
                 reason = f"{redrawn} weights have the reference's distribution but other values"
                 return call, Cause.RANDOM, f"{reason}: the runs were initialised differently"
