@@ -43,7 +43,7 @@ def test_the_odd_rank(jobs, job, kind, steps, left_out, tmp_path):
 
 
 def test_replicas_that_part_unobserved_or_never_meet(jobs):
-    assert "replicas differ at the close" in trend(jobs / "ddp-tail")["gaps"][0]
+    assert "replicas differ at the end" in trend(jobs / "ddp-tail")["gaps"][0]
     assert cause(trend(jobs / "ddp-bypass"))[:2] == ("replicas differ", 0)
 
 

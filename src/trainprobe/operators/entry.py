@@ -38,6 +38,7 @@ class Role(Flag):
     STEEP = auto()  # its slope depends on single elements, of which a dump may know nothing
     SUM = auto()  # its terms may cancel
     LINEAR_AT_ANY_ERROR = auto()  # its rule also holds past `LINEAR_LIMIT`
+    EXTREMUM = auto()  # its gradient goes to the elements that equal its result
 
     # For explaining a NaN or Inf
     SOFTMAX = auto()

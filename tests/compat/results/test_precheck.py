@@ -220,9 +220,7 @@ def test_overflows_are_explained(msprobe, write_dump, tensor, call):
         "Torch.tanh.1.forward": call(tensor(), tensor()),
     }
     out = msprobe("run_overflow_check", "-api_info", write_dump("npu", entries), "-d", "cpu").out
-    assert (
-        "Torch.square.0.forward: float16 is overflows: in float32 the result reaches 9e+04" in out
-    )
+    assert "Torch.square.0.forward: float16 overflows: in float32 the result reaches 9e+04" in out
     assert "Torch.div.0.forward: its inputs cause it" in out
     assert "Torch.tanh.0.forward: on cpu it gives no NaN or Inf now" in out
     assert "Torch.tanh.1" not in out

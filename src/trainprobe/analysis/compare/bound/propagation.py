@@ -175,7 +175,9 @@ class Propagation:
                 start = each.start if each.length else source
         self._ledger.cross(excesses)
         actual, explained, elementwise = 0.0, 0.0, False
-        if not element.is_float:
+        if self._gradient_of_a_maximum(index):
+            actual = explained = float(element.is_float)
+        elif not element.is_float:
             other_choice |= bool(graph.from_data[value]) and any(each.explained for each in known)
         else:
             if element.roundoff > coarsest[0]:
@@ -192,6 +194,14 @@ class Propagation:
             actual, explained, 0.0, route, excesses, other_choice, False, elementwise, start,
             length, *coarsest,
         )  # fmt: skip
+
+    @heuristic
+    def _gradient_of_a_maximum(self, index: int) -> bool:
+        """A tie that rounding breaks another way moves this gradient, and no other. Where the
+        maximum only keeps a softmax in range, it is next to nothing, and must excuse no more."""
+        forward, ops = self.graph.calls[index].forward, self.graph.ops
+        is_own = ops[index].name != "add"  # autograd adds gradients up under any node
+        return forward != NONE and is_own and Role.EXTREMUM in ops[forward].roles
 
     def _predict(
         self,
