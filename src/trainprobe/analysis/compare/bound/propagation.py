@@ -15,6 +15,7 @@ from trainprobe.analysis.compare.differences import (
     joined,
 )
 from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.dataflow import Element, Graph
 from trainprobe.analysis.graph.op_info import ForeachItem, OpInfo
 from trainprobe.numerics.operands import Computation, Operand
@@ -233,7 +234,18 @@ class Propagation:
         computation = Computation(op.name, item.arguments, known, out, siblings, roundoff, wide)
         found = allowance(computation, op.standard)
         predicted = found.typical if elementwise else _prediction(found)
-        return min(predicted / out.norm + self._underflow(value, value), 1.0)
+        relative = max(predicted / out.norm, self._accumulated_gradient(index, known, out))
+        return min(relative + self._underflow(value, value), 1.0)
+
+    @heuristic
+    def _accumulated_gradient(self, index: int, terms: list[Operand], total: Operand) -> float:
+        """Every micro-batch is computed with the same rounded weights, so their errors have one
+        sign and do not average out."""
+        call, op = self.graph.calls[index], self.graph.ops[index]
+        if op.name != "add" or not op.signature.written or call.phase != phases.BACKWARD:
+            return 0.0
+        largest = max((each.relative for each in terms), default=0.0)
+        return min(sum(each.error for each in terms) / total.norm, largest)
 
     def _first_look(self, value: int, call: int) -> Difference:
         graph, bases = self.graph, self.values.bases
