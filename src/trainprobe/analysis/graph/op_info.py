@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainprobe.operators import Role, lookup
+from trainprobe.operators import Role, lookup, short_name
 from trainprobe.operators.rules.summing import MIXING
 from trainprobe.schema.records import VIEW, Kind, Signature
 
@@ -31,8 +31,7 @@ class OpInfo:
         namespace, _, short = signature.name.partition(".")
         operator = signature.kind == Kind.OPERATOR
         self.standard = namespace in _STANDARD_NAMESPACES
-        short = short if short.endswith("__") else short.removesuffix("_")
-        self.name = short.removeprefix("_foreach_") if operator else signature.name
+        self.name = short_name(signature.name) if operator else signature.name
         if signature.name in _CONCATENATIONS:
             self.name, self.standard = "cat", True
         self.roles = lookup(self.name).roles if operator else Role.NONE
