@@ -24,6 +24,17 @@ class Cause(str, Enum):
     RAISED = "exception"
     NAN = "nan"
     OVERFLOW = "overflow"
+    STALE = "stale value"
+    REPEATED = "repeated update"
+    BROADCAST = "broadcast"
+    LOST_STATE = "lost state"
+    MISSING_COLLECTIVE = "missing collective"
+    EQUAL_SEEDS = "equal seeds"
+    UPDATE_RULE = "update rule"
+    LOST_UPDATES = "lost updates"
+    SATURATION = "saturation"
+    LOSS_SCALING = "loss scaling"
+    CLIPPING = "clipping"
 
 
 class Culprit(Struct, frozen=True, kw_only=True):

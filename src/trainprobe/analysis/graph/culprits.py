@@ -36,6 +36,18 @@ ADVICE = {
     Cause.RAISED: "The call's inputs are kept: see `trainprobe show`.",
     Cause.NAN: "Guard this call's inputs: clamp them, add an epsilon, or leave out empty rows.",
     Cause.OVERFLOW: "Scale this down, or compute it in a dtype with more range.",
+    Cause.STALE: "Compute this value anew, or drop its cache, whenever what it comes from changes.",
+    Cause.REPEATED: "Make this update once a step. Look for a recomputation or a second call.",
+    Cause.BROADCAST: "Give both operands the same shape, with squeeze or unsqueeze.",
+    Cause.LOST_STATE: "Restore the optimizer's state, and look for code that makes it anew.",
+    Cause.MISSING_COLLECTIVE: "Reduce or gather this over the same ranks as the reference does.",
+    Cause.EQUAL_SEEDS: "Give each rank a seed of its own, such as seed + rank.",
+    Cause.UPDATE_RULE: "Read the optimizer's formula beside the reference's.",
+    Cause.LOST_UPDATES: "Keep fp32 master weights, or use Kahan summation or stochastic rounding.",
+    Cause.SATURATION: "Take the scale from the largest magnitude of the tensor as it is now.",
+    Cause.LOSS_SCALING: "Unscale the gradients once, before anything reads their size.",
+    Cause.CLIPPING: "Clip after the gradients are unscaled and reduced, and before the update, by "
+    "their norm over all ranks.",
 }
 _OF_DUMPS = "Record both runs with `trainprobe run`, which sees every operator and its dataflow."
 _OBSERVED = {
