@@ -25,6 +25,7 @@ from trainprobe.schema.records import (
     StepPart,
     Tables,
     Transfer,
+    Update,
     Value,
 )
 from trainprobe.store.frames import FrameType
@@ -118,6 +119,9 @@ class Journal:
 
     def add_replicas(self, call: int, group: int) -> None:
         self._part.replicas.append((call, group))
+
+    def add_updates(self, updates: list[Update]) -> None:
+        self._part.updates += updates
 
     def has_room(self, size: int) -> bool:
         """Asked before a tensor is copied. Warns the first time that the answer is no."""

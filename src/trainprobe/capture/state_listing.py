@@ -2,11 +2,12 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from trainprobe.capture.module_tree import Entry, Member
 from trainprobe.capture.observer import Observer
+from trainprobe.capture.update_samples import StateOf, UpdateSampler
 from trainprobe.schema.records import NONE, Call, Kind, Phase
 
 
@@ -14,11 +15,15 @@ def full_name(entry: Entry | None, name: str) -> str:
     return f"{entry.path}.{name}" if entry and entry.path else name
 
 
+def _no_state(weight: Any) -> Mapping[str, Any]:
+    return {}
+
+
 class StateListing(ABC):
     """Fingerprints afresh each time, because weights are often written where no mode sees it."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._recording = observer, observer.recording
+    def __init__(self, observer: Observer, sampler: UpdateSampler) -> None:
+        self._observer, self._recording, self._sampler = observer, observer.recording, sampler
         options = observer.recording.options
         # What lies outside a chosen window would only show differences that cannot be placed.
         is_windowed = options.scope or options.tokens.spans
@@ -52,8 +57,16 @@ class StateListing(ABC):
             call = Call(NONE, Phase.OPTIMIZER, NONE, NONE, place, ())
             leaves = self._observer.leaves("param_groups", self._settings_of(optimizer))
             self._observer.observe(call, Kind.OPTIMIZER, type(optimizer).__name__, leaves, False)
+        if gradients is not None:
+            self._sample(self._members_of(optimizer), gradients, self._state_of(optimizer))
+
+    def before_update_by_hand(self) -> None:
+        """An operator outside any optimizer is about to write to a weight."""
+        if not (self._sampler.is_open or self._optimizers):
+            self._sample(self._observer.models.tensors(buffers=False), True, _no_state)
 
     def after_update(self, optimizer: Any, place: int) -> None:
+        self._sampler.end(self._state_of(optimizer))
         self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self._members_of(optimizer), place)
         self._record_state(optimizer, place)
         if weakref.ref(optimizer) not in self._optimizers:
@@ -61,6 +74,9 @@ class StateListing(ABC):
 
     def finish_step(self, last: bool) -> None:
         tensors = self._observer.models.tensors
+        if not self._recording.in_optimizer:
+            self._sampler.end(_no_state)
+        self._sampler.finish_step()
         if self._observer.journal.call_count:
             self.before_forward(NONE)
             if not self._gradients_listed:
@@ -86,7 +102,7 @@ class StateListing(ABC):
     def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]: ...
 
     @abstractmethod
-    def _state_of(self, optimizer: Any) -> Callable[[Any], Mapping[str, Any]]:
+    def _state_of(self, optimizer: Any) -> StateOf:
         """From a weight to what the optimizer keeps for it."""
 
     def _on_listed(self, call: Call, index: int, kind: Kind, member: Member, tensor: Any) -> None:  # noqa: B027
@@ -98,6 +114,11 @@ class StateListing(ABC):
             if unnamed.pop(id(member[2]), None):
                 yield member
         yield from unnamed.values()
+
+    def _sample(self, members: Iterable[Member], gradients: Any, state_of: StateOf) -> None:
+        if self._observer.most_of_inputs and self._observer.most_of_outputs:
+            wanted = (each for each in members if self._wants(Phase.OPTIMIZER, each[0]))
+            self._sampler.begin(((m, self._gradient_of(m[2], gradients)) for m in wanted), state_of)
 
     def _look_again(self) -> None:
         """An update by hand, or what was written after an update, may show in no later step."""

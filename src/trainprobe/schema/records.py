@@ -195,11 +195,39 @@ class Share(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     partial: str = ""  # "sum" or "avg", if the ranks that hold this place are yet to be reduced
 
 
+SAMPLED = 32  # elements of a tensor, at most
+# What an Update calls its samples. An optimizer's state goes by its path: `state.exp_avg`.
+WEIGHT, GRADIENT, STATE = "weight", "gradient", "state"
+
+
+class Sample(Struct, array_like=True, gc=False):
+    """A few raw elements of a tensor, or a number that Python holds."""
+
+    value: int
+    dtype: str
+    size: int
+    elements: bytes = b""  # as float32; empty if they could not be read
+
+
+class Update(Struct, array_like=True, gc=False):
+    """One weight, its gradient and its state around the calls from `start` to before `end`."""
+
+    module: int
+    name: str
+    start: int
+    before: dict[str, Sample]
+    end: int = NONE
+    after: dict[str, Sample] = {}
+
+
 class StepEnd(Struct, frozen=True, omit_defaults=True):
     scaled: bool = False  # a gradient scaler guarded the update, and skips it on overflow
     reduced_precision: tuple[str, ...] = ()  # "matmul", "conv": fp32 computed as TF32 or the like
     peers: tuple[int, ...] = ()  # groups whose ranks are known to run the same modules
     closed: bool = False  # the recording closed in this step, so the program may have stopped early
+    generators: dict[
+        str, int
+    ] = {}  # a digest of each random generator's state at the first model call
 
 
 class Tables(Struct, omit_defaults=True):
@@ -224,6 +252,7 @@ class StepPart(Struct, omit_defaults=True):
     transfers: list[Transfer] = []
     shares: list[Share] = []
     replicas: list[tuple[int, int]] = []  # a weight's call, and a group over which it is equal
+    updates: list[Update] = []
     end: StepEnd | None = None
 
 

@@ -24,6 +24,7 @@ from trainprobe.schema.records import (
     StepEnd,
     Tables,
     Transfer,
+    Update,
     Value,
 )
 
@@ -45,6 +46,7 @@ class Step:
     transfers: list[Transfer] = field(default_factory=list)
     shares: list[Share] = field(default_factory=list)
     replicas: list[tuple[int, int]] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
     end: StepEnd | None = None  # None: the step was cut short
     # Of another tool: its operators are calls of the framework's functions, not all of them seen.
     is_dump: bool = False

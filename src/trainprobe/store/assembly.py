@@ -52,6 +52,7 @@ def assemble(step: Step, parts: Iterable[StepPart], limits: Limits, is_large: bo
             step.transfers += part.transfers
             step.shares += part.shares
             step.replicas += part.replicas
+            step.updates += part.updates
             step.end = part.end
     except DAMAGE as error:
         damage = str(error)

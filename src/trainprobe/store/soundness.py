@@ -12,6 +12,7 @@ from trainprobe.numerics.fingerprint import BUCKETS
 from trainprobe.schema.columns import Columns, ColumnsBuilder, columns_of
 from trainprobe.schema.records import (
     NONE,
+    SAMPLED,
     Header,
     Kind,
     Module,
@@ -20,6 +21,7 @@ from trainprobe.schema.records import (
     Spec,
     StepPart,
     Tables,
+    Update,
 )
 from trainprobe.store.frames import DamageError
 
@@ -194,9 +196,22 @@ def _are_extras_sound(part: StepPart, before: ColumnsBuilder, limits: Limits) ->
         _are_below(used, before.values + len(part.values))
         and _are_below(calls + [c for c, _ in part.replicas], before.calls + len(part.calls))
         and _are_below([*groups, *(part.end.peers if part.end else ())], len(limits.tables.groups))
+        and all(_is_sound(each, part, before, limits) for each in part.updates)
         and all(NONE <= each.peer < _MOST_RANKS for each in part.transfers)
         and all(len(s.whole) == len(s.start) for s in part.shares)
         and all(is_shape(s.whole) and is_shape(s.start) for s in part.shares)
+    )
+
+
+def _is_sound(update: Update, part: StepPart, before: ColumnsBuilder, limits: Limits) -> bool:
+    values = before.values + len(part.values)
+    return (
+        NONE <= update.module < len(limits.tables.modules)
+        and 0 <= update.start <= update.end <= before.calls + len(part.calls)
+        and all(
+            NONE <= each.value < values and len(each.elements) in (0, 4 * min(each.size, SAMPLED))
+            for each in (*update.before.values(), *update.after.values())
+        )
     )
 
 

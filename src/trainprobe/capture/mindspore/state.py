@@ -6,15 +6,31 @@ from typing import Any
 
 import mindspore as ms
 
+from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.context import Context
 from trainprobe.capture.mindspore.settings import parameter_groups
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.state_listing import StateListing
+from trainprobe.capture.update_samples import UpdateSampler, encoded
+from trainprobe.numerics.samples import sampled
+from trainprobe.schema.records import NONE, Sample
+
+
+class _Sampler(UpdateSampler):
+    def _sample(self, tensor: Any) -> Sample | None:
+        dtype = elements.dtype_name(tensor.dtype)
+        if not isinstance(tensor, ms.Tensor) or dtype.startswith("complex"):
+            return None
+        try:
+            flat = elements.copied(tensor).reshape(-1)
+        except Exception:  # its listing says that it could not be read
+            return None
+        return Sample(NONE, dtype, flat.size, encoded(flat[sampled(flat.size)]))
 
 
 class StateRecorder(StateListing):
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        super().__init__(context, _Sampler(context))
         # Of the latest backward pass, by weight, for a step in which no optimizer gets them.
         self._latest: dict[int, Any] = {}
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -67,8 +67,9 @@ class OperatorMode(private.TorchDispatchMode):
         # PyTorch's own way is two wrappers around every call, and an import that takes seconds.
         return not private.hide_from_compiler(cls.__torch_dispatch__)
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, before_update_by_hand: Callable[[], None]) -> None:
         super().__init__()
+        self._before_update_by_hand = before_update_by_hand
         self._context, self._recording = context, context.recording
         self._traits: dict[int, OperatorTraits] = {}
         self._forms: dict[Hashable, _Form] = {}
@@ -239,7 +240,8 @@ class OperatorMode(private.TorchDispatchMode):
             return Phase.OPTIMIZER
         if recording.outside_phase == Phase.BACKWARD:
             if any(self._context.models.is_parameter(tensors[i]) for i in signature.written):
-                return Phase.OPTIMIZER  # an update written by hand
+                self._before_update_by_hand()
+                return Phase.OPTIMIZER
         if grad_enabled and signature.requires_grad:
             return Phase.FORWARD
         return recording.outside_phase

@@ -15,6 +15,7 @@ from trainprobe.capture.torch import deep_graphs
 from trainprobe.capture.torch.compiled_calls import CompiledCalls
 from trainprobe.capture.torch.config import Keeper
 from trainprobe.capture.torch.context import Checker, Context
+from trainprobe.capture.torch.generators import generator_digests
 from trainprobe.capture.torch.models import as_models
 from trainprobe.capture.torch.modules import ModuleRecorder
 from trainprobe.capture.torch.operators import OperatorMode
@@ -58,6 +59,7 @@ class TorchRecorder:
         self._handles: list[Any] = []
         self._mode: OperatorMode | None = None
         self._mode_is_on = False
+        self._generators: dict[str, int] = {}
         self.listeners: list[CompiledCalls] = []
         try:
             self._install(models, request.checker)
@@ -75,7 +77,7 @@ class TorchRecorder:
             )
             self._handles += self._optimizers.install()
             if context.sees_operators:
-                self._mode = OperatorMode(context)
+                self._mode = OperatorMode(context, self._state.before_update_by_hand)
             compiled = CompiledCalls(context, self._modules, self._optimizers, self._mode)
             self.listeners.append(compiled)
             if scan.KERNEL == "plain":
@@ -142,7 +144,8 @@ class TorchRecorder:
         self._modules.next_step()
         deep_graphs.release()
         scaled, self._optimizers.scaled = self._optimizers.scaled, False
-        return StepEnd(scaled, reduced_precision(), shares.finish_step() if shares else ())
+        peers = shares.finish_step() if shares else ()
+        return StepEnd(scaled, reduced_precision(), peers, generators=self._generators)
 
     def run_notes(self) -> list[Note]:
         notes = [note for compiled in self.listeners for note in compiled.notes()]
@@ -152,6 +155,7 @@ class TorchRecorder:
         return notes + [Note("unmatched", text) for text in self._what_if.unmatched()]
 
     def follow_selection(self) -> None:
+        self._generators = {}
         if self._mode is not None and self._recording.live:
             self._mode.next_step()
         self._switch_module_hooks()
@@ -179,6 +183,8 @@ class TorchRecorder:
         self.disk.measure(self._context.models.roots)
         if self._start_from and self._recording.live:
             self._start_from.before_forward(self._recording.token, inputs)
+        if self._recording.live and not self._generators:
+            self._generators = generator_digests()
         self._waiting = False
         self._switch_mode()
 

@@ -8,12 +8,13 @@ import torch
 from trainprobe.capture.module_tree import Member
 from trainprobe.capture.state_listing import StateListing, full_name
 from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.update_samples import TorchSampler
 from trainprobe.schema.records import Call, Kind, Phase
 
 
 class StateRecorder(StateListing):
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        super().__init__(context, TorchSampler(context))
         self._shares = context.shares
 
     def _gradient_of(self, weight: torch.Tensor, gradients: Any) -> Any:

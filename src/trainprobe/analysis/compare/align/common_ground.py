@@ -152,6 +152,7 @@ def _reduced(
     reduced.tables = replace(step.tables, signatures=list(step.tables.signatures))
     reduced.labels = [step.labels[index] for index in kept] if step.labels else []
     reduced.checks, reduced.transfers, reduced.shares, reduced.replicas = {}, [], [], []
+    reduced.updates = []
     reduced.calls, reduced.values, reduced.stored_columns = [], list(step.values), None
     for index in kept:
         call = step.calls[index]
