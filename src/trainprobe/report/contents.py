@@ -7,7 +7,8 @@ from typing import Any
 from trainprobe.analysis.graph.arguments import show
 from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.graph.contents import Data
-from trainprobe.report.verdict import location, printable
+from trainprobe.report.verdict import printable
+from trainprobe.schema.source_lines import location, without_site
 
 _TREE_ROWS = 60  # deeper levels are folded away until the tree fits
 
@@ -89,7 +90,8 @@ def one_call(data: Data) -> Iterator[str]:
             yield f"  {side[:-1]} {value['name']}: tensor {value['value']}"
             yield from (f"    {line}" for line in _details(value))
     for frame in data["stack"]:
-        yield f"  at {frame['file']}:{frame['line']} in {frame['function']}: {frame['text']}"
+        file = without_site(frame["file"])
+        yield f"  at {file}:{frame['line']} in {frame['function']}: {frame['text']}"
 
 
 def one_tensor(data: Data) -> Iterator[str]:

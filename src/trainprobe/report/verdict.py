@@ -1,6 +1,5 @@
 """A verdict: what analyses return to users, and its report."""
 
-import os
 from typing import Any
 
 import msgspec
@@ -9,6 +8,7 @@ from trainprobe.analysis.graph.completeness import counted
 from trainprobe.report.notebook import notebook_html
 from trainprobe.schema.findings import Culprit, Outcome
 from trainprobe.schema.hidden import without_digests
+from trainprobe.schema.source_lines import location
 
 _EXIT_CODES = {"diverged": 1, "nonfinite": 1, "inaccurate": 1, "inconsistent": 1, "inconclusive": 3}
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
@@ -60,10 +60,6 @@ def outcome_of(verdict: Verdict) -> Outcome:
 def printable(text: str) -> str:
     """Names and source lines come from a file, and must not steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_digests(text))
-
-
-def location(file: str | None, line: int | None) -> str:
-    return f"{os.path.basename(file)}:{line}" if file else ""
 
 
 def _lines(outcome: Outcome) -> list[str]:

@@ -10,6 +10,7 @@ from trainprobe.analysis.compare.rank import RankResult
 from trainprobe.analysis.ranks.sets import mask_of, named
 from trainprobe.schema.findings import Cause, Coverage, Culprit, Outcome
 from trainprobe.schema.records import NONE
+from trainprobe.schema.source_lines import location
 
 _MAX_FURTHER = 5
 
@@ -140,6 +141,6 @@ def _with_ranks(found: list[Finding], arrivals: list[Finding]) -> Culprit:
 
 def spread_line(victims: Sequence[Culprit]) -> str:
     first = victims[0]
-    where = f" at {first.file.rpartition('/')[2]}:{first.line}" if first.file else ""
+    where = f" at {location(first.file, first.line)}" if first.file else ""
     mask = mask_of(victim.rank for victim in victims)
     return f"it reaches {named(mask)} in step {first.step}, through {first.op}{where}"

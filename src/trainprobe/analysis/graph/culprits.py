@@ -12,6 +12,7 @@ from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Run
+from trainprobe.schema.source_lines import location
 
 ADVICE = {
     Cause.INPUT: "Compare the data pipelines: tokenizer, sampler order, augmentation and seeds.",
@@ -73,7 +74,7 @@ def call_name(graph: Graph, index: int) -> str:
 def source_line(graph: Graph, call: int) -> str:
     """To be added to a sentence. Empty if the call has none."""
     stack = graph.step.stack(call)
-    return f" at {stack[0].file}:{stack[0].line}" if stack else ""
+    return f" at {location(stack[0].file, stack[0].line)}" if stack else ""
 
 
 def tensor_pattern(graph: Graph, index: int, module: str) -> str:

@@ -12,6 +12,7 @@ from trainprobe.analysis.ranks.sets import Where, lowest, mask_of, named, odd_an
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
+from trainprobe.schema.source_lines import location
 
 _MOST_TROUBLES = 4
 
@@ -182,5 +183,5 @@ class CollectiveMatcher:
 
 
 def as_gap(culprit: Culprit) -> str:
-    where = f" ({culprit.file}:{culprit.line})" if culprit.file else ""
+    where = f" ({location(culprit.file, culprit.line)})" if culprit.file else ""
     return f"in step {culprit.step}{where}, {culprit.reason}"

@@ -12,6 +12,7 @@ from trainprobe.analysis.compare.history import StepPair
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import source_line
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.quantisers import is_scale_state
 from trainprobe.schema.records import NONE
 
 _RUNS = "reference", "suspect"
@@ -172,7 +173,7 @@ class _Pairer:
         """The new weights stand for an optimizer's state. A snapshot or a metric that only one
         run keeps changes nothing, or else shows in what reads it."""
         graph = self._graphs[side]
-        if not self._sees_writes:
+        if not self._sees_writes or is_scale_state(graph, tensor.value):
             return False
         if tensor.listing == NONE:
             is_average = not (tensor.is_copy or tensor.weight)

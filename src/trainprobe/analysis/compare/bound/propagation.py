@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.bound.ledger import Ledger
+from trainprobe.analysis.compare.bound.quantisation import quantised
 from trainprobe.analysis.compare.differences import (
     EQUAL,
     Difference,
@@ -106,6 +107,8 @@ class Propagation:
                     continue
                 if graph.is_garbage(value) and not graph.elements[value].is_float:
                     self._known[value] = EQUAL  # a kernel's unused seed, which is no choice
+                elif found := quantised(graph, index, value, self.get):
+                    self._known[value] = found
                 elif op.is_copy and item.inputs:
                     self._copy(index, call.inputs[item.inputs[0][0]], value)
                 else:

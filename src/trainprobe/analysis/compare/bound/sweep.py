@@ -16,6 +16,7 @@ from trainprobe.analysis.compare.align.results import Result, listed_results
 from trainprobe.analysis.compare.bound.boundaries import BoundaryBounds
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.operators import OperatorBounds
+from trainprobe.analysis.compare.bound.quantisation import is_in_a_quantiser
 from trainprobe.analysis.compare.bound.screen import Screened, screen_step
 from trainprobe.analysis.compare.bound.state import SweepState
 from trainprobe.analysis.compare.bound.totals import unpaired_totals
@@ -95,7 +96,8 @@ class _Sweep:
                 self._boundaries.compare((other, index))
             return other != NONE
         if other != NONE:
-            if self._operators.compare((other, index)):
+            calls = other, index
+            if not is_in_a_quantiser(state.pair, calls) and self._operators.compare(calls):
                 return True
             state.reference.advance(other)
         state.suspect.advance(index)

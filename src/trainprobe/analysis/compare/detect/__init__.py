@@ -1,10 +1,18 @@
 """Stage 4: independent detectors, each of which names candidates for a cause."""
 
 from trainprobe.analysis.compare.bound.trace import Trace
-from trainprobe.analysis.compare.detect import code, kernels, precision, updates, values, weights
+from trainprobe.analysis.compare.detect import (
+    code,
+    kernels,
+    precision,
+    quantisation,
+    updates,
+    values,
+    weights,
+)
 from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, run_detectors
 
-__all__ = ["code", "detect", "kernels", "precision", "updates", "values", "weights"]
+__all__ = ["code", "detect", "kernels", "precision", "quantisation", "updates", "values", "weights"]
 
 
 def detect(trace: Trace) -> tuple[Candidate, ...]:

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from trainprobe.analysis.compare.bound.screen import LARGEST_SCREENED
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, detector
-from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.graph import phases
+from trainprobe.analysis.graph.dataflow import Graph, structural
+from trainprobe.analysis.graph.quantisers import quantisers_of
 from trainprobe.operators import Role
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
@@ -13,6 +16,7 @@ from trainprobe.schema.records import NONE
 
 _LOST_ANGLE = LARGEST_SCREENED  # 25 times bf16's roundoff in a sine: positions collide
 _LOOK_BACK = 16  # calls; angles are a product of positions and frequencies, with a few casts
+_PACKING = ("div", "mul", "cat")  # gradients are averaged, and put into a bucket
 
 
 @detector(lambda evidence: not evidence.only_statistics)
@@ -22,6 +26,8 @@ def lower_precision(trace: Trace) -> Iterator[Candidate]:
     for calls, values, (theirs, ours), found, _ in trace.route_checks:
         allowed = max(theirs.coarsest, reference.elements[values[0]].roundoff)
         if ours.coarsest > max(allowed, roundoff(suspect.working_dtype)):
+            if _lowered_on_purpose(suspect, ours.coarsest_call):
+                continue
             dtype = suspect.elements[suspect.calls[ours.coarsest_call].outputs[0]].dtype
             yield Candidate(
                 Needs.A_LATER_DIFFERENCE,
@@ -32,6 +38,34 @@ def lower_precision(trace: Trace) -> Iterator[Candidate]:
                 blamed=ours.coarsest_call,
                 measured=found.actual,
             )
+
+
+@heuristic
+def _lowered_on_purpose(graph: Graph, call: int) -> bool:
+    """A quantiser's scale shows the intent, and so does a cast that saves a collective's bytes."""
+    return call in quantisers_of(graph).calls or call in compressed_gradients(graph)
+
+
+@structural
+def compressed_gradients(graph: Graph) -> dict[int, tuple[int, str]]:
+    """The calls that reduce gradients in a lower precision than they were computed in, or prepare
+    that. Each has the collective and the dtype."""
+    found: dict[int, tuple[int, str]] = {}
+    for transfer in graph.step.transfers:
+        if "reduce" not in transfer.pattern or graph.calls[transfer.call].phase < phases.BACKWARD:
+            continue
+        for sent in transfer.sent:
+            element, waiting, is_lowered = graph.elements[sent], [sent], False
+            for value in waiting:
+                maker = graph.producers[value]
+                if maker == NONE or graph.ops[maker].is_copy or graph.ops[maker].name in _PACKING:
+                    parents = [(v, graph.elements[v]) for v in graph.parents(value)]
+                    is_lowered |= any(0 < e.roundoff < element.roundoff for _, e in parents)
+                    waiting += [v for v, e in parents if e.dtype == element.dtype and v < value]
+            calls = [transfer.call, *(graph.producers[value] for value in waiting)]
+            found |= dict.fromkeys(calls * is_lowered, (transfer.call, element.dtype))
+    found.pop(NONE, None)
+    return found
 
 
 @detector(lambda evidence: not evidence.only_statistics)

@@ -1,7 +1,5 @@
 """Places a cause on a call, and says what kind it is."""
 
-import os
-
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.bound.trace import Site, Trace
@@ -20,6 +18,7 @@ from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Phase
+from trainprobe.schema.source_lines import location
 
 
 class Explainer:
@@ -172,9 +171,7 @@ class Explainer:
         )
         if theirs and ours and theirs[0].text != ours[0].text and cause != Cause.PRECISION:
             place = theirs[0]
-            self._details.append(
-                f"reference: {os.path.basename(place.file)}:{place.line}   {place.text}"
-            )
+            self._details.append(f"reference: {location(place.file, place.line)}   {place.text}")
         scope = suspect.calls[call].scope
         other = NONE if scope == NONE else self._trace.pairing.partner[scope]
         if other != NONE:

@@ -1,6 +1,7 @@
 """What one step's comparison could not check."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.attribute import Decision, Status
@@ -11,6 +12,7 @@ from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.quantisers import is_scale_state
 from trainprobe.schema.records import NONE
 
 _RUNS = "reference", "suspect"
@@ -64,11 +66,15 @@ def find_gaps(
 
 
 def notes_on_unpaired(trace: Trace, unpaired: Unpaired) -> Iterator[str]:
+    """Only of what comes from a model, and not of the maxima that a quantiser keeps."""
     for name, graph, loose in zip(_RUNS, trace.graphs, unpaired.loose, strict=True):
-        for index in _with_results(graph, loose)[:1]:
+        results = ((i, graph.calls[i].outputs[0]) for i in _with_results(graph, loose))
+        ends = (i for i, value in results if graph.from_model[value] and not graph.used[value])
+        own = (i for i in ends if not is_scale_state(graph, graph.calls[i].outputs[0]))
+        for index in islice(own, 1):
             yield (
-                f"only the {name} has calls whose results lead to nothing compared, "
-                f"such as {call_name(graph, index)}{source_line(graph, index)}"
+                f"only the {name} computes {call_name(graph, index)}{source_line(graph, index)}, "
+                "which leads to nothing compared. If it matters, keep it in both with run.save()"
             )
 
 

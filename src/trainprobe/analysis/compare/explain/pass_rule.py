@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainprobe.analysis.compare.align.results import Result, ResultKind
+from trainprobe.analysis.compare.bound.quantisation import quantisation_error
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.explain.result_errors import Errors, ResultErrors
 from trainprobe.analysis.compare.explain.weight_updates import Updates, updates_of
@@ -105,7 +106,7 @@ def _roundoff(trace: Trace) -> float:
     """Of the coarsest dtype that either run has used so far."""
     ends = (graph.step.end for graph in trace.graphs if graph.is_accelerated)
     has_tf32 = any(end and end.reduced_precision for end in ends)
-    roundoffs = (graph.coarsest_roundoff for graph in trace.graphs)
+    roundoffs = (*(g.coarsest_roundoff for g in trace.graphs), quantisation_error(trace.pair))
     return max(FLOOR, TF32_ROUNDOFF * has_tf32, trace.pair.history.passed.roundoff, *roundoffs)
 
 

@@ -16,6 +16,7 @@ from trainprobe.analysis.compare.explain.gaps import (
     unpaired_calls,
 )
 from trainprobe.analysis.compare.explain.pass_rule import PassCheck, check_results
+from trainprobe.analysis.compare.explain.quantisation_notes import notes_on_quantisation
 from trainprobe.analysis.compare.explain.report import Finding, Sent, StepReport
 from trainprobe.analysis.graph import kinds
 from trainprobe.numerics.distance import FLOOR
@@ -55,9 +56,8 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
     ][:3]
     notes += [*trace.notes, *check.notes]
     if is_open:
+        notes[:0] = notes_on_quantisation(trace)
         notes += notes_on_unpaired(trace, unpaired)
-        if any(each.candidate.site != Site.FACT for each in decisions):
-            notes.append("some values differ on the way, and agree again or are not used")
     faulty = (d for d in decisions if d.status in (Status.CONFIRMED, Status.VICTIM))
     # Equal statistics are no proof of equal bits.
     is_rough = any(note.topic == "statistics" for g in trace.graphs for note in g.step.notes)
