@@ -1,9 +1,13 @@
-"""Which elements of a tensor are kept raw. This is part of the stored format."""
+"""The few elements of a tensor that are kept raw. Their places are part of the stored format."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 
-from trainprobe.schema.records import SAMPLED
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.schema.records import SAMPLED, Sample
 
 
 @lru_cache(maxsize=4096)
@@ -14,3 +18,21 @@ def sampled(size: int) -> slice:
     while math.gcd(stride, size) > 1:
         stride -= 1
     return slice(0, min(stride * SAMPLED, size), stride)
+
+
+def elements(sample: Sample) -> NDArray[np.float64]:
+    with np.errstate(invalid="ignore"):
+        return np.frombuffer(sample.elements, "<f4").astype(np.float64)
+
+
+def rows(samples: Iterable[Sample | None]) -> NDArray[np.float64]:
+    """One for each sample, filled up with NaN."""
+    stored = ((each.elements if each else b"").ljust(4 * SAMPLED, b"\xff") for each in samples)
+    with np.errstate(invalid="ignore"):
+        return np.frombuffer(b"".join(stored), "<f4").astype(np.float64).reshape(-1, SAMPLED)
+
+
+def row_quantiles(table: NDArray[np.float64], *shares: float) -> list[NDArray[np.float64]]:
+    """Of the entries that are not NaN. np.nanquantile loops over the rows in Python."""
+    ordered, last = np.sort(table, axis=1), np.maximum((~np.isnan(table)).sum(axis=1) - 1, 0)
+    return [ordered[np.arange(len(table)), np.rint(share * last).astype(int)] for share in shares]

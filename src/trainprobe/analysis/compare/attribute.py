@@ -6,7 +6,9 @@ from enum import Enum
 
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate, Needs
+from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.measure.updates import other_counter
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.numerics.distance import FLOOR
@@ -149,6 +151,48 @@ def forward_explains_untrained_weights(trace: Trace, decisions: Decisions) -> It
 
 
 @heuristic
+def one_cause_for_an_update(trace: Trace, decisions: Decisions) -> Iterator[Change]:
+    """An optimizer repeats its calls for every weight, and a wrong update shows in many of them.
+    Its state explains it best, then a setting, and then its rule."""
+    suspect, causes = trace.graphs[1], _causes(decisions, Phase.OPTIMIZER)
+    of_updates = [
+        i for i, each in causes.items() if each.cause == Cause.LOST_STATE or _is_rule(each)
+    ]
+    if not of_updates:
+        return
+    spans = [each.spans for each in trace.updates.pairs]
+    start, end = min(ours.start for _, ours in spans) - 1, max(ours.stop for _, ours in spans)
+    inside = [
+        index
+        for index, each in causes.items()
+        if start <= each.calls[1] < end or suspect.ops[each.calls[1]].kind in kinds.LISTINGS
+    ]
+    has_other_count = any(other_counter(each.pair) for each in trace.updates.wrong)
+
+    def rank(index: int) -> int:
+        each = causes[index]
+        if each.cause == Cause.LOST_STATE or suspect.ops[each.calls[1]].kind == kinds.OPTIMIZER:
+            return 0 if each.cause == Cause.LOST_STATE else 3 if _is_rule(each) else 1
+        if _is_rule(each):
+            return 3
+        is_precise = each.site == Site.RESULT or each.cause in (Cause.SETTING, Cause.PRECISION)
+        return 2 if is_precise and not has_other_count and _on_one_line(trace, each.calls) else 4
+
+    yield from _explains(min(inside or of_updates, key=rank), inside, "the update differs")
+
+
+def _is_rule(candidate: Candidate) -> bool:
+    return candidate.detector == "other_update_rule"
+
+
+def _on_one_line(trace: Trace, calls: Pair) -> bool:
+    """In optimizers of one class, whose calls do not pair by chance."""
+    stacks = [g.step.stack(c)[:1] for g, c in zip(trace.graphs, calls, strict=True) if c != NONE]
+    classes = [[g.ops[i].name for i in g.by_kind[kinds.OPTIMIZER]] for g in trace.graphs]
+    return classes[0] == classes[1] and len({x.text for each in stacks for x in each}) == 1
+
+
+@heuristic
 def formula_explains_new_weights(trace: Trace, decisions: Decisions) -> Iterator[Change]:
     """A new weight that is far off only shows that the update differs."""
     causes = _causes(decisions)
@@ -220,6 +264,7 @@ PRECEDENCE: tuple[Precedence, ...] = (
     rewiring_explains_backward,
     cut_explains_backward,
     forward_explains_untrained_weights,
+    one_cause_for_an_update,
     formula_explains_new_weights,
     any_cause_explains_a_last_resort,
     steps_end_elsewhere,

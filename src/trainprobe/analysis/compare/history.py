@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from trainprobe.analysis.compare.differences import EARLIER, Difference, Excesses, KnownValues
 from trainprobe.analysis.compare.evidence import Evidence
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.numerics.fingerprint_tables import Floats
 from trainprobe.schema.dtypes import roundoff
 
 
@@ -66,6 +68,18 @@ class Passed:
     has_discarded_gradients: bool = False  # they overflowed, and a scaler skipped the update
 
 
+class OfAWeight(NamedTuple):
+    """What its next update is judged with."""
+
+    gradient_error: float = 0.0  # of a usual element, the largest so far
+    state: Mapping[str, Floats] | None = None  # that one run's rule keeps for the other's weight
+
+
+class Standstill(NamedTuple):
+    updates: int = 0  # in a row that have rounded away
+    is_alone: bool = False  # the reference's weight has moved meanwhile
+
+
 @dataclass(frozen=True)
 class History:
     remote: Remote = Remote()
@@ -79,6 +93,8 @@ class History:
     agreeing: int = 0  # calls
     # By side: the names of the tensors that were written after the last update.
     written_later: tuple[frozenset[str], ...] = (frozenset(), frozenset())
+    weights: Mapping[str, OfAWeight] = field(default_factory=dict)
+    standstills: Mapping[str, Standstill] = field(default_factory=dict)
     first_weights: Mapping[str, Fingerprint] = field(default_factory=dict)  # of a reference dump
 
     @property

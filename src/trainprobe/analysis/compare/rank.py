@@ -68,6 +68,7 @@ class RankComparison:
         self._catalogues, self._history = (Catalogue(), Catalogue()), History(remote or Remote())
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._updates = [0, 0]
+        self._notes: list[str] = []
         self._places: dict[Hashable, tuple[int, set[tuple[int, str]]]] = {}
 
     def add(
@@ -111,7 +112,8 @@ class RankComparison:
         result.differs |= report.differs
         result.compared_values |= report.has_results
         result.gaps += report.gaps[: max(_MOST_GAPS - len(result.gaps), 0)]
-        result.notes = list(dict.fromkeys([*result.notes, *report.notes]))[:_MOST_NOTES]
+        self._notes = list(dict.fromkeys([*self._notes, *report.notes]))[:_MOST_NOTES]
+        result.notes = [*filter(None, [report.standing_note]), *self._notes]
         if trace.output_error is not None:
             result.largest_error = max(result.largest_error or 0.0, trace.output_error)
         if report.passed.has_gradients or report.passed.has_discarded_gradients:

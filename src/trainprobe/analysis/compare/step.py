@@ -8,6 +8,7 @@ from trainprobe.analysis.compare.attribute import Status, attribute
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.sweep import bound
 from trainprobe.analysis.compare.detect import detect
+from trainprobe.analysis.compare.detect.lost_updates import standstills
 from trainprobe.analysis.compare.detect.updates import first_weights
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.compare.explain.step_report import explain
@@ -52,19 +53,22 @@ def _same_calls_that_agree(pair: StepPair, modules: dict[int, int]) -> StepRepor
 
 
 def history_after(report: StepReport) -> History:
-    trace, history = report.trace, report.trace.pair.history
-    first_error = (each.culprit.error_out or 0.0 for each in report.findings)
+    trace, history, updates = report.trace, report.trace.pair.history, report.trace.updates
+    causes = [each for each in report.findings if not each.comes_last]
+    first_error = (each.culprit.error_out or 0.0 for each in causes)
     return History(
         remote=history.remote,
         last_number=report.number,
         last=LastStep(trace.values, report.faulty),
         drift=trace.drift,
         passed=report.passed,
-        has_cause=history.has_cause or bool(report.findings),
+        has_cause=history.has_cause or bool(causes),
         cause_error=history.cause_error if history.has_cause else next(first_error, 0.0),
         is_in_doubt=history.is_in_doubt
         or any(d.status == Status.UNDECIDED for d in report.decisions),
         agreeing=trace.agreeing_before(len(trace.agrees)),
         written_later=trace.written_later,
+        weights={**({} if trace.pair.after_unseen_steps else history.weights), **updates.memory},
+        standstills=standstills(trace),
         first_weights=first_weights(trace) if trace.pair.evidence.only_statistics else {},
     )

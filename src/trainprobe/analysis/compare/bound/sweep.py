@@ -13,6 +13,7 @@ from trainprobe.analysis.compare.align.persistent_pairs import (
     pair_persistent,
 )
 from trainprobe.analysis.compare.align.results import Result, listed_results
+from trainprobe.analysis.compare.align.updates import unpaired_within
 from trainprobe.analysis.compare.bound.boundaries import BoundaryBounds
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.operators import OperatorBounds
@@ -35,6 +36,8 @@ def bound(
     every_bound: bool = False,
 ) -> Trace:
     """`every_bound` also works out those that cannot matter, for a table to show."""
+    if distances.updates.rewritten:  # their calls would pair by chance
+        pairing = unpaired_within(distances.pair.graphs, pairing, distances.updates.rewritten)
     state = SweepState(pairing, distances, calibration, every_bound)
     sweep = _Sweep(state)
     if distances.pair.evidence.same_calls:

@@ -17,6 +17,7 @@ from trainprobe.analysis.compare.differences import (
 )
 from trainprobe.analysis.compare.history import Drift, StepPair
 from trainprobe.analysis.compare.measure.distances import Distances
+from trainprobe.analysis.compare.measure.updates import UpdateChecks
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.arguments import Changed
 from trainprobe.analysis.graph.dataflow import Graph
@@ -131,6 +132,10 @@ class Trace:
     @property
     def graphs(self) -> tuple[Graph, Graph]:
         return self.pair.graphs
+
+    @property
+    def updates(self) -> UpdateChecks:
+        return self.distances.updates
 
     def control_flow_may_differ(self, call: int) -> bool:
         return is_steered(self.graphs[1], call, self.steered_modules, self.drift.updates_differ)

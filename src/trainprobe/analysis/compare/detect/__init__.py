@@ -1,18 +1,13 @@
 """Stage 4: independent detectors, each of which names candidates for a cause."""
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from trainprobe.analysis.compare.bound.trace import Trace
-from trainprobe.analysis.compare.detect import (
-    code,
-    kernels,
-    precision,
-    quantisation,
-    updates,
-    values,
-    weights,
-)
 from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, run_detectors
 
-__all__ = ["code", "detect", "kernels", "precision", "quantisation", "updates", "values", "weights"]
+for module in iter_modules(__path__):  # importing one registers its detectors
+    import_module(f"{__name__}.{module.name}")
 
 
 def detect(trace: Trace) -> tuple[Candidate, ...]:

@@ -14,15 +14,18 @@ from trainprobe.analysis.compare.detect.candidates import (
     detector,
 )
 from trainprobe.analysis.compare.differences import Difference, Pair
+from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.gradient_noise import ALL_NOISE, below_neighbours
+from trainprobe.analysis.compare.measure.own_updates import state_of
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.arguments import changed_groups, changed_settings
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import SAFETY
+from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, Phase
+from trainprobe.schema.records import NONE, WEIGHT, Phase
 
 # Adam makes whole steps of the noise in a few weights, so among this many the median decides.
 _FEWEST_WEIGHTS = 4
@@ -66,10 +69,31 @@ def other_optimizer_setting(trace: Trace) -> Iterator[Candidate]:
             for change in changes
             if change.gap > FLOOR and (decays or "decoupled" not in change.name)
         ]
+        is_other_class = reference.ops[calls[0]].name != suspect.ops[calls[1]].name
+        if is_other_class and _updates_refute_the_settings(trace):
+            continue
         if len({any(".betas" in name for name in each) for each in settings}) == 2:
-            reasons = [f"the reference uses {reference.ops[calls[0]].name}"]
+            if not trace.updates.pairs or _keeps_other_state(trace):
+                reasons = [f"the reference uses {reference.ops[calls[0]].name}"]
         if reasons:
             yield Candidate(Needs.A_LATER_DIFFERENCE, calls, Cause.SETTING, reasons[0])
+
+
+def _keeps_other_state(trace: Trace) -> bool:
+    """An Adam that is written by hand need not list its betas, but it has two averages."""
+    kept = (
+        (len(state_of(each.pair.theirs.after)), len(state_of(each.pair.ours.after)))
+        for each in trace.updates.wrong
+    )
+    return any(min(each) < 2 for each in kept)
+
+
+@heuristic
+def _updates_refute_the_settings(trace: Trace) -> bool:
+    """Another class may mean something else by one name. Weights in 16 bits are too coarse to
+    show that it does."""
+    dtypes = {each.ours.after[WEIGHT].dtype for each in trace.updates.pairs}
+    return bool(trace.updates.rewritten) and max(map(roundoff, dtypes)) < FLOOR
 
 
 @detector(calls_may_differ)
@@ -95,6 +119,8 @@ def other_update_formula(trace: Trace) -> Iterator[Candidate]:
     steps = trace.pairing.paired(suspect.by_kind[kinds.OPTIMIZER])
     are_paired = reference.has_update_operators and suspect.has_update_operators
     if not steps or (are_paired and not pair.evidence.is_port) or trace.drift.updates_differ:
+        return
+    if trace.updates.recomputed:
         return
     ops = [op for theirs, ours in steps for op in (suspect.ops[ours], reference.ops[theirs])]
     settings = [each for op in ops for each in op.signature.arguments.items()]

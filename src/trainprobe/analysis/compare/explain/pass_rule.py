@@ -211,6 +211,16 @@ def _beyond(trace: Trace, errors: Errors, limit: float) -> Iterator[str]:
     for error, result in beyond[:1]:
         if math.isnan(error):
             yield f"{result.name} is all NaN in both runs. Run `trainprobe nan` on them"
+        elif (
+            result.kind == ResultKind.STATE and trace.graphs[1].elements[result.values[1]].size < 2
+        ):
+            there, here = (
+                g.fingerprint(v) for g, v in zip(trace.graphs, result.values, strict=True)
+            )
+            yield (
+                f"the optimizer's {result.name} is {here.mean:g} here and {there.mean:g} in the "
+                "reference. The next update shows what follows from that"
+            )
         else:
             yield (
                 f"the runs are too far apart to judge: {error:.1e} in {result.name}"

@@ -19,10 +19,15 @@ class Finding:
     arrived: bool = False  # from another rank
     after_arrival: bool = False
 
-    def order(self) -> tuple[int, bool, bool, int, int]:
+    @property
+    def comes_last(self) -> bool:
+        """It explains no other difference, so the steps after it are judged as if it were not."""
+        return self.culprit.kind == Cause.LOST_UPDATES
+
+    def order(self) -> tuple[bool, int, bool, bool, int, int]:
         culprit = self.culprit
         is_later = culprit.phase != "parameter"
-        return culprit.step, self.after_arrival, is_later, self.shown, culprit.rank
+        return self.comes_last, culprit.step, self.after_arrival, is_later, self.shown, culprit.rank
 
     def is_received(self, messages: set[bytes]) -> bool:
         """A message may have been received before the recording began: its bits still tell."""
@@ -48,6 +53,7 @@ class StepReport:
     faulty: frozenset[int]  # the excesses that are causes or victims
     gaps: Sequence[str]  # each rules out a pass
     notes: Sequence[str]
+    standing_note: str  # on all steps so far, so it replaces that of the step before
     coverage: Coverage
     differs: bool
     has_results: bool

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from trainprobe.analysis.compare.attribute import Decision, Status
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
+from trainprobe.analysis.compare.detect.lost_updates import note_on_lost_updates
 from trainprobe.analysis.compare.detect.weights import fused_weights
 from trainprobe.analysis.compare.differences import EARLIER
 from trainprobe.analysis.compare.explain.culprit import Explainer
@@ -45,7 +46,8 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
         for each in (decisions[index] for index in confirmed[_MOST_EXPLAINED:])
     }
     causes |= {each.culprit.call: each.culprit for each in reversed(findings)}
-    is_open = not (findings or history.has_cause or trace.pair.evidence.overlap.lopsided)
+    has_cause = history.has_cause or not all(each.comes_last for each in findings)
+    is_open = not (has_cause or trace.pair.evidence.overlap.lopsided)
     check = check_results(trace) if is_open else PassCheck(history.passed)
     fused = list(fused_weights(trace))
     notes = [
@@ -70,6 +72,7 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
         faulty=frozenset({EARLIER, *(each.candidate.excess for each in faulty)}),
         gaps=find_gaps(trace, decisions, unpaired, check.gaps),
         notes=notes,
+        standing_note=note_on_lost_updates(trace) if is_open else "",
         coverage=_coverage(trace, unpaired),
         differs=trace.is_rounded
         or trace.last_difference != NONE

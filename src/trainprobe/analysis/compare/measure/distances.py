@@ -12,6 +12,7 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import StepPair
 from trainprobe.analysis.compare.measure.loss_scale import loss_scale
 from trainprobe.analysis.compare.measure.saved_tensors import SavedTensors
+from trainprobe.analysis.compare.measure.updates import UpdateChecks, check_updates
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
@@ -37,6 +38,7 @@ class Distances:
     counterparts: Sequence[int]
     errors: Sequence[float]
     norms: Sequence[float]
+    updates: UpdateChecks
 
     @property
     def underflow(self) -> float:
@@ -104,8 +106,8 @@ def measure(pair: StepPair, pairing: Pairing) -> Distances:
         errors[ours[part]], norms[ours[part]] = relative_distances(left, right)
     counterparts[ours] = np.where(np.isnan(errors[ours]), NONE, theirs)
     errors[counterparts == NONE] = 0.0
-    saved = SavedTensors(pair.graphs)
-    return Distances(pair, scale, saved, counterparts.data, errors.data, norms.data)
+    saved, updates = SavedTensors(pair.graphs), check_updates(pair, pairing)
+    return Distances(pair, scale, saved, counterparts.data, errors.data, norms.data, updates)
 
 
 def batches(

@@ -1,0 +1,72 @@
+"""Pairs the two runs' updates of each weight."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from trainprobe.analysis.compare.align.pairing import Pairing
+from trainprobe.analysis.compare.differences import Pair
+from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.schema.records import NONE, WEIGHT, Update
+
+
+class UpdatePair(NamedTuple):
+    name: str  # of the suspect's weight
+    listings: Pair  # calls that name the weight
+    theirs: Update
+    ours: Update
+
+    @property
+    def spans(self) -> tuple[range, range]:
+        return range(self.theirs.start, self.theirs.end), range(self.ours.start, self.ours.end)
+
+
+def paired_updates(graphs: tuple[Graph, Graph], pairing: Pairing) -> Iterator[UpdatePair]:
+    """Of the weights that each run updates once."""
+    reference, suspect = graphs
+    theirs, ours = map(_by_weight, graphs)
+    for call in suspect.by_kind[kinds.PARAMETER] if theirs and ours else ():
+        if (other := pairing.partner[call]) != NONE:
+            lefts = theirs.get((reference.calls[other].module, reference.ops[other].name), ())
+            rights = ours.pop((suspect.calls[call].module, suspect.ops[call].name), ())
+            if len(lefts) == len(rights) == 1:
+                if lefts[0].after[WEIGHT].size == rights[0].after[WEIGHT].size:
+                    name = suspect.qualified_name(call)
+                    yield UpdatePair(name, (other, call), lefts[0], rights[0])
+
+
+def _by_weight(graph: Graph) -> dict[tuple[int, str], list[Update]]:
+    found = defaultdict(list)
+    for each in graph.step.updates:
+        before, after = each.before.get(WEIGHT), each.after.get(WEIGHT)
+        if before and after and before.elements and len(before.elements) == len(after.elements):
+            found[each.module, each.name].append(each)
+    return found
+
+
+def is_same_code(graphs: tuple[Graph, Graph], spans: tuple[range, range]) -> bool:
+    """Whether the same operators run on lines of the same text."""
+
+    def code(graph: Graph, span: range) -> list[tuple[str, str]]:
+        places, calls = graph.step.tables.places, graph.calls
+        return [
+            (graph.ops[i].name, places[calls[i].place].text if calls[i].place != NONE else "")
+            for i in span
+            if not graph.ops[i].is_copy
+        ]
+
+    return code(graphs[0], spans[0]) == code(graphs[1], spans[1])
+
+
+def unpaired_within(
+    graphs: tuple[Graph, Graph], pairing: Pairing, spans: Sequence[tuple[range, range]]
+) -> Pairing:
+    """Without the pairs of the operators that lie in `spans` in either run."""
+    partners = list(pairing.partners[0]), list(pairing.partners[1])
+    for side, graph in enumerate(graphs):
+        for call in (call for each in spans for call in each[side]):
+            if graph.ops[call].kind == kinds.OPERATOR and (other := partners[side][call]) != NONE:
+                partners[side][call] = partners[1 - side][other] = NONE
+    return replace(pairing, partners=partners)

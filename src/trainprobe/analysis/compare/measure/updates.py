@@ -1,0 +1,203 @@
+"""Judges each weight's update from its samples. Adam turns noise into whole steps, so the distance
+between two runs' weights can neither clear nor convict an optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from trainprobe.analysis.compare.align.pairing import Pairing
+from trainprobe.analysis.compare.align.updates import UpdatePair, is_same_code, paired_updates
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.history import OfAWeight, StepPair
+from trainprobe.analysis.compare.measure.own_updates import (
+    EXACT,
+    Recomputed,
+    Rule,
+    counters,
+    state_of,
+)
+from trainprobe.analysis.compare.measure.update_rule import NotElementwiseError
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.numerics.fingerprint_tables import Floats
+from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.samples import row_quantiles, rows
+from trainprobe.schema.dtypes import roundoff
+from trainprobe.schema.records import GRADIENT, RANDOM, REDUCTION, VIEW, WEIGHT, Update
+
+_SHARE_OFF = 0.1  # rounding may turn the sign of one element in some hundreds
+_FEWEST_ELEMENTS = 8  # whose median means something
+_ALONE = 1.5  # the ratio from which one weight counts, although the others agree
+
+Spans = tuple[range, range]
+
+
+class WrongUpdate(NamedTuple):
+    pair: UpdatePair
+    ratio: float  # to what is due; NaN if it is no multiple of that
+    error: float
+    is_recomputed: bool  # else only set against the reference's update
+
+
+@dataclass
+class UpdateChecks:
+    pairs: Sequence[UpdatePair] = ()
+    wrong: list[WrongUpdate] = field(default_factory=list)
+    # Steps of optimizers whose code differs, and whose updates are right all the same.
+    rewritten: list[Spans] = field(default_factory=list)
+    recomputed: set[str] = field(default_factory=set)  # the weights' names
+    memory: dict[str, OfAWeight] = field(default_factory=dict)
+
+
+def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
+    checks = UpdateChecks(list(paired_updates(pair.graphs, pairing)))
+    by_spans: dict[Spans, list[UpdatePair]] = defaultdict(list)
+    for each in () if pair.updates_differ else checks.pairs:
+        gradients = each.theirs.before.get(GRADIENT), each.ours.before.get(GRADIENT)
+        if all(gradient and gradient.elements for gradient in gradients):
+            by_spans[each.spans].append(each)
+    for spans, pairs in by_spans.items():
+        doubts, factor = _gradient_errors(pair, pairs)
+        is_same = pair.evidence.same_calls or _is_same_rule(pair.graphs, spans, pairs)
+        found = {} if is_same else dict(_by_the_other_rule(pair, spans, pairs, factor) or ())
+        wrong = [_wrong(each, found[each.name]) for each in pairs if _is_off(found.get(each.name))]
+        sure = {name for name, each in found.items() if each.is_sure or not _is_off(each)}
+        checks.wrong += [each for each in wrong if each.pair.name in sure]
+        others = (each for each in _other_size(pair, spans, pairs, doubts, factor) or ())
+        checks.wrong += [each for each in others if each.pair.name not in sure]
+        checks.recomputed |= sure
+        if len(found) == len(pairs) and not wrong and not is_same_code(pair.graphs, spans):
+            checks.rewritten.append(spans)
+        for each, doubt in zip(pairs, doubts.tolist(), strict=True):
+            state = found[each.name].state if each.name in sure else None
+            checks.memory[each.name] = OfAWeight(doubt, state)
+    return checks
+
+
+def _is_same_rule(graphs: tuple[Graph, Graph], spans: Spans, pairs: list[UpdatePair]) -> bool:
+    """The same calls with the same numbers, which the sweep compares."""
+    theirs, ours = (
+        [(op.name, op.settings) for op in map(graph.ops.__getitem__, span) if not op.is_copy]
+        for graph, span in zip(graphs, spans, strict=True)
+    )
+    return theirs == ours and not any(map(other_counter, pairs))
+
+
+def other_counter(pair: UpdatePair) -> str:
+    """The name of one that the updates start from, and that differs."""
+    theirs, ours = counters(pair.theirs.before), counters(pair.ours.before)
+    return next((n for n in ours if n in theirs and ours[n].elements != theirs[n].elements), "")
+
+
+def _is_off(found: Recomputed | None) -> bool:
+    return found is not None and found.share_off > _SHARE_OFF
+
+
+@heuristic
+def _by_the_other_rule(
+    pair: StepPair, spans: Spans, pairs: list[UpdatePair], factor: float
+) -> Iterator[tuple[str, Recomputed]]:
+    """An elementwise rule, run on the other run's elements, leaves no noise to allow for."""
+    graphs, history = pair.graphs, pair.history
+    sides = [each.theirs for each in pairs], [each.ours for each in pairs]
+    roundoffs = list(map(_roundoff, graphs, sides))
+    usable = [
+        not any(graph.ops[call].signature.traits & (REDUCTION | RANDOM) for call in span)
+        for graph, span in zip(graphs, spans, strict=True)
+    ]
+    for each in pairs:
+        rules = list(map(Rule, graphs, (each.theirs, each.ours), roundoffs))
+        side = next((s for s in (0, 1) if usable[s] and rules[s].reproduces_itself()), None)
+        if side is None:
+            continue
+        kept = (
+            None if pair.after_unseen_steps else history.weights.get(each.name, OfAWeight()).state
+        )
+        try:
+            found = rules[side].judge(rules[1 - side], kept, 1.0)
+            if _is_off(found) and factor != 1:  # one optimizer may take the loss scale out itself
+                scaled = rules[side].judge(rules[1 - side], kept, factor if side else 1 / factor)
+                found = found if _is_off(scaled) else scaled
+        except NotElementwiseError:
+            continue
+        if side:
+            found = found._replace(expected=found.actual, actual=found.expected)
+        yield each.name, found
+
+
+def _roundoff(graph: Graph, updates: list[Update]) -> float:
+    """Of what an optimizer computes with, but for its weights. Bytes are a quantised state."""
+    span, weights = (
+        range(updates[0].start, updates[0].end),
+        {x.after[WEIGHT].value for x in updates},
+    )
+    calls = (graph.calls[call] for call in span if not graph.ops[call].signature.traits & VIEW)
+    dtypes = {graph.elements[v].dtype for call in calls for v in call.outputs if v not in weights}
+    dtypes |= {x.dtype for each in updates for name, x in each.after.items() if name != WEIGHT}
+    return max((roundoff("float8_e4m3fn" if "int8" in x else x) for x in dtypes), default=0.0)
+
+
+def _wrong(pair: UpdatePair, found: Recomputed) -> WrongUpdate:
+    due, actual = found.expected, found.actual
+    size = float(np.linalg.norm(due)) or float(np.linalg.norm(actual))
+    error, ratio = float(np.linalg.norm(actual - due)) / size, float(actual @ due) / size**2
+    is_multiple = np.linalg.norm(actual - ratio * due) < error * size / 3
+    return WrongUpdate(pair, ratio if is_multiple else math.nan, error, True)
+
+
+def _relative_errors(theirs: Floats, ours: Floats) -> Floats:
+    """Of a row's usual element. NaN where both are zero throughout."""
+    with np.errstate(invalid="ignore"):
+        return row_quantiles(abs(ours - theirs) / np.maximum(abs(theirs), abs(ours)), 0.75)[0]
+
+
+def _gradient_errors(pair: StepPair, pairs: list[UpdatePair]) -> tuple[Floats, float]:
+    """The largest so far of each weight, and the loss scale that only one run's still carry."""
+    theirs = rows(each.theirs.before[GRADIENT] for each in pairs)
+    ours = rows(each.ours.before[GRADIENT] for each in pairs)
+    with np.errstate(all="ignore"):
+        ratios = np.log2(abs(ours / theirs))
+    ratios = ratios[np.isfinite(ratios)]
+    factor = 2.0 ** round(np.median(ratios)) if len(ratios) else 1.0
+    known = {} if pair.after_unseen_steps else pair.history.weights
+    before = [known[x.name].gradient_error if x.name in known else _state_error(x) for x in pairs]
+    return np.fmax(_relative_errors(factor * theirs, ours), before), factor
+
+
+def _state_error(pair: UpdatePair) -> float:
+    """It stands for the errors of the gradients that were not seen."""
+    theirs, ours = state_of(pair.theirs.before), state_of(pair.ours.before)
+    if theirs.keys() != ours.keys():
+        return float(any(any(each.elements) for each in (*theirs.values(), *ours.values())))
+    errors = _relative_errors(rows(theirs.values()), rows(map(ours.get, theirs)))
+    return float(np.nan_to_num(errors).max(initial=0.0))
+
+
+@heuristic
+def _other_size(
+    pair: StepPair, spans: Spans, pairs: list[UpdatePair], doubts: Floats, factor: float
+) -> Iterator[WrongUpdate]:
+    """Whatever the rule is, noise in a gradient makes as many elements move less as move more."""
+    moves, hidden = [], np.zeros((len(pairs), 1))
+    for updates in [each.theirs for each in pairs], [each.ours for each in pairs]:
+        old, new = rows(x.before[WEIGHT] for x in updates), rows(x.after[WEIGHT] for x in updates)
+        units = [max(roundoff(each.after[WEIGHT].dtype), roundoff("float32")) for each in updates]
+        with np.errstate(invalid="ignore"):
+            hidden = hidden + 2 * np.array(units)[:, None] * abs(new)
+            moves.append(new - old)
+    with np.errstate(all="ignore"):
+        shows = abs(moves[0]) > SAFETY * hidden
+        low, ratio, high = row_quantiles(
+            np.where(shows, moves[1] / moves[0], np.nan), 0.25, 0.5, 0.75
+        )
+        (rounding,) = row_quantiles(np.where(shows, hidden / abs(moves[0]), np.nan), 0.5)
+        limit = 2 * (doubts + high - low) + rounding + EXACT + SAFETY * pair.roundoff
+        is_judged = (shows.sum(axis=1) >= _FEWEST_ELEMENTS) & (limit < 1) & (factor == 1)
+        is_off = is_judged & (abs(ratio - 1) > limit)
+        if 2 * is_off.sum() <= is_judged.sum():
+            is_off &= (ratio > _ALONE) | (ratio < 1 / _ALONE)
+    for row in np.flatnonzero(is_off).tolist():
+        yield WrongUpdate(pairs[row], float(ratio[row]), abs(float(ratio[row]) - 1), False)

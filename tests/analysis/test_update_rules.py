@@ -1,0 +1,138 @@
+"""Each update is judged from its own gradient and state."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from support.optimizers import HandAdam, HandSGD, KahanSGD, Lamb
+from support.toy import Toy, compare
+
+small = partial(Toy, 1)
+momentum = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+fused = partial(torch.optim.AdamW, lr=1e-3, fused=True)
+foreach = partial(torch.optim.AdamW, lr=1e-3, foreach=True)
+plain = partial(torch.optim.AdamW, lr=1e-3)
+
+
+def pair(tmp_path, reference, suspect, precision="amp-bf16", steps=3, **options):
+    ours = {"optimizer": suspect, "precision": precision, **options.pop("suspect_only", {})}
+    return compare(tmp_path, ours, {"optimizer": reference}, build=small, steps=steps, **options)
+
+
+@pytest.mark.heavy(but={"precision": ["amp-bf16"], "reference": [plain]})
+@pytest.mark.parametrize("precision", ["fp32", "amp-bf16", "bf16"])
+@pytest.mark.parametrize(
+    ("reference", "suspect"),
+    [
+        (plain, HandAdam),
+        (HandAdam, plain),
+        (fused, HandAdam),
+        (foreach, partial(HandAdam, master=True)),
+        (momentum, HandSGD),
+        (HandSGD, momentum),
+        (Lamb, partial(Lamb, rewritten=True)),
+    ],
+)
+def test_another_spelling_of_an_optimizer_passes(tmp_path, reference, suspect, precision):
+    verdict = pair(tmp_path, reference, suspect, precision, steps=4)
+    assert verdict.passed, verdict
+
+
+@pytest.mark.heavy(but={"reference": [plain], "fault": ["stuck count"], "precision": ["amp-bf16"]})
+@pytest.mark.parametrize("precision", ["fp32", "amp-bf16", "bf16"])
+@pytest.mark.parametrize("reference", [plain, fused])
+@pytest.mark.parametrize(
+    ("fault", "step"),
+    [
+        ("stuck count", 1),
+        ("other beta", 1),
+        ("coupled decay", 0),
+        ("eps in the root", 0),
+        ("one weight", 0),
+    ],
+)
+def test_a_wrong_formula_is_found_in_any_precision(tmp_path, reference, fault, step, precision):
+    suspect = partial(HandAdam, fault=fault, master=precision == "bf16")
+    culprit = pair(tmp_path, reference, suspect, precision).culprit
+    assert (culprit.kind, culprit.phase, culprit.step) == ("update rule", "optimizer", step)
+    assert fault != "one weight" or "the update of blocks.0.up.weight is 1.05" in culprit.reason
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("reference", "suspect", "options"),
+    [
+        (momentum, partial(HandSGD, fault="dampened"), {}),
+        (Lamb, partial(Lamb, factor=1.2, rewritten=True), {}),
+        (plain, partial(HandAdam, lr=1.3e-3), {"depth": "modules"}),
+    ],
+)
+def test_an_update_of_another_size_is_found(tmp_path, reference, suspect, options):
+    culprit = pair(tmp_path, reference, suspect, **options).culprit
+    assert (culprit.kind, culprit.phase, culprit.step) == ("update rule", "optimizer", 0)
+
+
+def losing(what):
+    def backward(loss, optimizer):
+        loss.backward()
+        if any(state["step"] == 2 for state in optimizer.state.values()):
+            what(optimizer.state)
+        optimizer.step()
+
+    return {"backward": backward}
+
+
+def zero_means(state):
+    for each in state.values():
+        each["exp_avg"].zero_()
+
+
+@pytest.mark.heavy(but={"what": [dict.clear], "first": [0]})
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [(dict.clear, "empty here, at step 2 in the reference"), (zero_means, "exp_avg is zero here")],
+)
+def test_lost_state_is_named(tmp_path, what, words, first):
+    options = {"suspect_only": losing(what), "steps_recorded": range(first, 3)}
+    culprit = pair(tmp_path, plain, plain, **options).culprit
+    assert (culprit.kind, culprit.step) == ("lost state", 2)
+    assert words in culprit.reason
+
+
+slow = partial(torch.optim.AdamW, lr=1e-4)
+
+
+def test_a_weight_whose_updates_round_away_is_a_finding(tmp_path):
+    culprit = pair(tmp_path, slow, slow, "bf16", steps=5).culprit
+    assert (culprit.kind, culprit.step) == ("lost updates", 4)
+    assert "blocks.0.norm.weight has not moved in 5 updates" in culprit.reason
+
+
+@pytest.mark.heavy
+def test_over_fewer_updates_it_is_a_note(tmp_path):
+    verdict = pair(tmp_path, slow, slow, "bf16", steps=4)
+    assert verdict.passed
+    assert "blocks.0.norm.weight has not moved in 4 updates" in str(verdict)
+
+
+@pytest.mark.heavy
+def test_lost_updates_come_after_any_other_cause(tmp_path):
+    late = {"data": lambda step, x: x.flip(0) if step == 6 else x}
+    found = pair(tmp_path, slow, slow, "bf16", steps=7, suspect_only=late).to_dict()
+    kinds = [each["kind"] for each in (found["culprit"], *found["further"])]
+    assert kinds == ["input data", "lost updates"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("reference", "suspect"),
+    [
+        (slow, partial(HandAdam, lr=1e-4, master=True)),
+        (partial(torch.optim.SGD, lr=1e-3), partial(KahanSGD, lr=1e-3)),
+    ],
+)
+def test_a_weight_may_stand_still_if_its_updates_are_kept(tmp_path, reference, suspect):
+    verdict = pair(tmp_path, reference, suspect, "bf16", steps=7)
+    assert verdict.passed, verdict
