@@ -1,11 +1,13 @@
-"""Stock `transformers` models from small configurations, with batches for them."""
+"""Stock models from small configurations, with batches for them."""
 
 import torch
 import transformers as hf
 
+from mutations.plain_models import Tagger, Translator
+
 VOCABULARY, CLASSES = 200, 10
 TEXT = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 128}
-TEXT |= {"num_hidden_layers": 3, "num_attention_heads": 4}
+TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {**TEXT, "num_key_value_heads": 2, "use_cache": False}
 IMAGES = {"num_labels": CLASSES, "image_size": 32}
 
@@ -15,7 +17,7 @@ TUNED_ON = {
     "gpt2": (
         "GPT2LMHeadModel",
         "GPT2Config",
-        {"vocab_size": VOCABULARY, "n_embd": 48, "n_layer": 12, "n_head": 4, "use_cache": False},
+        {"vocab_size": VOCABULARY, "n_embd": 48, "n_layer": 2, "n_head": 4, "use_cache": False},
     ),
     "mixtral": ("MixtralForCausalLM", "MixtralConfig", {**DECODER, "num_local_experts": 4}),
     "bert": ("BertForMaskedLM", "BertConfig", TEXT),
@@ -23,7 +25,7 @@ TUNED_ON = {
         "T5ForConditionalGeneration",
         "T5Config",
         {"vocab_size": VOCABULARY, "d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4}
-        | {"num_layers": 2, "decoder_start_token_id": 0, "use_cache": False},
+        | {"num_layers": 1, "decoder_start_token_id": 0, "use_cache": False},
     ),
     "vit": ("ViTForImageClassification", "ViTConfig", {**TEXT, **IMAGES, "patch_size": 8}),
     "resnet": (
@@ -34,20 +36,20 @@ TUNED_ON = {
     "convnext": (
         "ConvNextForImageClassification",
         "ConvNextConfig",
-        {**IMAGES, "num_stages": 2, "hidden_sizes": [24, 48], "depths": [2, 2]}
+        {**IMAGES, "num_stages": 2, "hidden_sizes": [24, 48], "depths": [2, 1]}
         | {"layer_scale_init_value": 0.5},
     ),
     "bart": (
         "BartForConditionalGeneration",
         "BartConfig",
-        {"vocab_size": VOCABULARY, "d_model": 64, "encoder_layers": 2, "decoder_layers": 2}
+        {"vocab_size": VOCABULARY, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1}
         | {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "use_cache": False}
         | {"encoder_ffn_dim": 128, "decoder_ffn_dim": 128},
     ),
     "swin": (
         "SwinForImageClassification",
         "SwinConfig",
-        {**IMAGES, "embed_dim": 24, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
+        {**IMAGES, "embed_dim": 24, "depths": [2, 1], "num_heads": [2, 4], "window_size": 4}
         | {"drop_path_rate": 0.0},
     ),
     "gemma2": (
@@ -58,12 +60,10 @@ TUNED_ON = {
     "segformer": (
         "SegformerForImageClassification",
         "SegformerConfig",
-        {**IMAGES, "num_encoder_blocks": 2, "depths": [2, 2], "hidden_sizes": [24, 48]}
+        {**IMAGES, "num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [24, 48]}
         | {"sr_ratios": [2, 1], "patch_sizes": [7, 3], "strides": [4, 2], "mlp_ratios": [2, 2]}
         | {"num_attention_heads": [2, 4], "drop_path_rate": 0.0},
     ),
-}
-HELD_OUT = {
     "gpt_neox": ("GPTNeoXForCausalLM", "GPTNeoXConfig", {**TEXT, "use_cache": False}),
     "regnet": (
         "RegNetForImageClassification",
@@ -72,11 +72,33 @@ HELD_OUT = {
         | {"groups_width": 16},
     ),
 }
-ARCHITECTURES = TUNED_ON | HELD_OUT
+# Not for development: their figures say how the engine does on models that it has not met.
+HELD_OUT = {
+    "opt": (
+        "OPTForCausalLM",
+        "OPTConfig",
+        {**TEXT, "ffn_dim": 128, "max_position_embeddings": 32, "use_cache": False},
+    ),
+    "phi3": ("Phi3ForCausalLM", "Phi3Config", {**DECODER, "pad_token_id": 0, "eos_token_id": 2}),
+    "albert": ("AlbertForMaskedLM", "AlbertConfig", {**TEXT, "embedding_size": 32}),
+    "poolformer": (
+        "PoolFormerForImageClassification",
+        "PoolFormerConfig",
+        {**IMAGES, "num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [24, 48]}
+        | {"patch_sizes": [7, 3], "strides": [4, 2], "padding": [2, 1]}
+        | {"layer_scale_init_value": 0.5},
+    ),
+}
+PLAIN = {"lstm": Tagger, "transformer": Translator}
+STOCK = TUNED_ON | HELD_OUT
+ARCHITECTURES = [*STOCK, *PLAIN]
+GROUPS = {"tuned": list(TUNED_ON), "held-out": [*HELD_OUT, *PLAIN], "all": ARCHITECTURES}
 
 
 def build(name: str, attention: str, dropout: float) -> torch.nn.Module:
-    model_class, config_class, settings = ARCHITECTURES[name]
+    if name in PLAIN:
+        return PLAIN[name](VOCABULARY, dropout)
+    model_class, config_class, settings = STOCK[name]
     config = getattr(hf, config_class)(**settings)
     for key, value in vars(config).items():
         if ("dropout" in key or "pdrop" in key) and isinstance(value, float):
@@ -90,7 +112,7 @@ def build(name: str, attention: str, dropout: float) -> torch.nn.Module:
 
 
 def batch(name: str, generator: torch.Generator) -> dict[str, torch.Tensor]:
-    if "image_size" in ARCHITECTURES[name][2]:
+    if name in STOCK and "image_size" in STOCK[name][2]:
         pixels = torch.randn(8, 3, 32, 32, generator=generator)
         return {"pixel_values": pixels, "labels": torch.randint(CLASSES, (8,), generator=generator)}
     tokens = torch.randint(3, VOCABULARY, (3, 20), generator=generator)

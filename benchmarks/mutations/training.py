@@ -1,129 +1,139 @@
-"""Records a few steps of one architecture in one configuration."""
+"""Runs and records a few steps of one architecture in one configuration."""
 
+import copy
 import random
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.nn import functional as F
 
 import trainprobe
-from mutations import architectures, faults
+from mutations import architectures, kernels
+from mutations.configuration import Configuration
+from mutations.faults import FAULTS, Blame
+from mutations.job import Job, wide
+from mutations.results import Keeper, Results
+from mutations.rewrites import rewrite
+from mutations.stages import LOSS_SCALE, STAGES
+from mutations.survey import survey
 
-PRECISIONS = ("fp32", "bf16", "fp16", "autocast-bf16", "autocast-fp16")
-_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass(frozen=True)
-class Configuration:
-    architecture: str
-    seed: int
-    optimizer: str
-    dropout: float
-    clip: bool
-    steps: int
-    device: str = "cpu"
-    precision: str = "fp32"
-    attention: str = "sdpa"
-    checkpointing: bool = False
-    implementation: str = ""  # of the optimizer: "foreach" or "fused"
-    fault: str = ""
-    broken: bool = True  # False: only the part of the fault that both runs share
+RATE = 1e-3
+_TYPES = {"fp64": torch.float64, "fp32": torch.float32}
+_TYPES |= {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def record(config: Configuration, folder: Path, **options) -> list[str]:
-    """Returns the modules that may be blamed."""
+def prepare(config: Configuration, rank: int = 0) -> Job:
+    """The training with its kernel and rewrites, but no fault. Raises NoPlace."""
+    found = survey(config.architecture, config.attention, config.dropout)
     torch.manual_seed(config.seed)
     model = architectures.build(config.architecture, config.attention, config.dropout)
-    generator = torch.Generator().manual_seed(config.seed)
+    generator = torch.Generator().manual_seed(config.seed + 1_000_000 * rank)
     batches = [architectures.batch(config.architecture, generator) for _ in range(config.steps)]
-    called = _called_modules(model, batches[0]) if config.fault else set()
-    plant = faults.Plant(model, random.Random(config.seed), config.precision != "fp32", called)
-    extra = () if config.broken else (False,)
-    blamed = faults.FAULTS[config.fault](plant, *extra) if config.fault else []
+    job = Job(config, model, found, batches, rank, dict(STAGES), seed_offset=rank)
+    kernels.defects.clear()
+    if config.kernel:
+        job.chance = random.Random(f"{config.seed} kernel")
+        kernels.install(job)
+    for name in config.rewrites:
+        rewrite(job, name)
+    return job
 
-    autocast = config.precision.startswith("autocast")
-    dtype = _TYPES[config.precision.removeprefix("autocast-")]
-    model.to(config.device)
-    batches = [{k: v.to(config.device) for k, v in batch.items()} for batch in batches]
-    if not autocast:
-        _cast_weights(model, dtype)
-    if config.checkpointing and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": config.seed % 2 == 0})
-    optimizer = _optimizer(config, model, plant.optimizer_settings)
-    scaler = torch.amp.GradScaler(
-        config.device, 1024.0, enabled=config.precision == "autocast-fp16"
-    )
-    for batch in batches:
-        first = next(iter(batch))
-        if plant.shift_inputs:
-            batch[first] = batch[first].roll(1, -1)
-        if batch[first].is_floating_point() and not autocast:
-            batch[first] = batch[first].to(dtype)
+
+def record(
+    config: Configuration, folder: Path | None, rank: int = 0, **options
+) -> tuple[Results, Blame | None]:
+    """Without a folder, only trains. Raises NoPlace."""
+    job = prepare(config, rank)
+    job.chance = random.Random(f"{config.seed} {config.fault}")
+    blame = FAULTS[config.fault].plant(job) if config.fault else None
+    _place_on_device(job)
+    _build_optimizer(job)
+    if config.first_step == 0:
+        job.start()
+    models = [job.model, *_build_average(job)]
+    keeper = Keeper(job)
+    keeper.state(-1)
 
     torch.manual_seed(config.seed)
-    with trainprobe.record(model, folder, **options):
-        for step, batch in enumerate(batches):
-            plant.step = step
-            with torch.autocast(config.device, dtype, enabled=autocast):
-                loss = model(**batch).loss
-            if loss.requires_grad:
-                scaler.scale(loss).backward()
-                if config.clip:
-                    scaler.unscale_(optimizer)
-                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                scaler.step(optimizer)
-                scaler.update()
-            optimizer.zero_grad()
-    return blamed
+    with ExitStack() as stack:
+        for name, function in job.functions.items():
+            stack.enter_context(mock.patch.object(F, name, function))
+        # Without operators, a moving average is seen only as a model.
+        recorded = job.model if options.get("depth", "operators") == "operators" else models
+        run = folder and stack.enter_context(trainprobe.record(recorded, folder, **options))
+        for job.step in range(config.steps):
+            _step(job, keeper)
+            if run:
+                run.step()  # so that a fault's step is certain, also where no optimizer runs
+    return keeper.results, blame
 
 
-def has_effect(config: Configuration, folder: Path) -> bool:
-    """Whether the fault moves any gradient in fp32. A shift or scale before a norm does not."""
-    gradients = []
-    plain = replace(config, precision="fp32", device="cpu", optimizer="sgd", dropout=0.0)
-    for variant in plain, replace(plain, fault=""):
-        seen: list[torch.Tensor] = []
+def _step(job: Job, keeper: Keeper) -> None:
+    config, step = job.config, job.step
+    if step == config.first_step > 0:
+        job.start()
+    if config.ranks > 1:
+        torch.manual_seed((config.seed * config.steps + step) * config.ranks + job.seed_offset)
+    if config.schedule:
+        job.optimizer.param_groups[0]["lr"] = RATE * (step + job.schedule_offset + 1) / config.steps
+    autocast = config.precision.startswith("autocast")
+    with torch.autocast(config.device, _type(config) if autocast else None, enabled=autocast):
+        output = job.model(**job.batches[step])
+    keeper.keep(step, "output", {"loss": output.loss, "logits": output.logits})
+    if output.loss.requires_grad:
+        job.scaler.scale(output.loss).backward()
+        with torch.no_grad():
+            for name, stage in job.stages.items():
+                if name == "update":
+                    keeper.gradients(step)
+                stage(job)
+    keeper.state(step)
 
-        def keep(optimizer, *_, seen=seen):
-            weights = optimizer.param_groups[0]["params"]
-            seen.extend(torch.zeros_like(w) if w.grad is None else w.grad.clone() for w in weights)
 
-        with register_optimizer_step_pre_hook(keep):
-            record(variant, folder, depth="structure", overwrite=True)
-        gradients.append(torch.cat([each.flatten() for each in seen] or [torch.zeros(1)]))
-    faulty, healthy = gradients
-    return faulty.shape != healthy.shape or (faulty - healthy).norm() > 1e-5 * healthy.norm()
+def _type(config: Configuration) -> torch.dtype:
+    return _TYPES[config.precision.removeprefix("autocast-")]
 
 
-def _cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """As from_pretrained(dtype=...) does, which leaves rotary frequencies in fp32."""
+def _place_on_device(job: Job) -> None:
+    config, model = job.config, job.model
+    dtype = torch.float32 if config.precision.startswith("autocast") else _type(config)
+    model.to(config.device)
+    # As from_pretrained(dtype=...) does, which leaves rotary frequencies in fp32.
     kept = [(m, m.inv_freq) for m in model.modules() if hasattr(m, "inv_freq")]
     model.to(dtype)
     for module, frequencies in kept:
         module.inv_freq = frequencies
-
-
-def _optimizer(
-    config: Configuration, model: torch.nn.Module, changes: dict
-) -> torch.optim.Optimizer:
-    settings = {"lr": 1e-3, "weight_decay": 0.01, **changes}
-    if config.implementation:
-        settings[config.implementation] = True
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(model.parameters(), momentum=0.9, **settings)
-    return torch.optim.AdamW(model.parameters(), **settings)
-
-
-def _called_modules(model: torch.nn.Module, batch: dict) -> set[str]:
-    called: set[str] = set()
-    handles = [
-        module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
-        for name, module in model.named_modules()
+    job.batches = [
+        {k: v.to(config.device, dtype if v.is_floating_point() else None) for k, v in batch.items()}
+        for batch in job.batches
     ]
-    with torch.no_grad():
-        model.eval()(**batch)
-    model.train()
-    for handle in handles:
-        handle.remove()
-    return called
+    if config.checkpointing and getattr(model, "supports_gradient_checkpointing", False):
+        model.gradient_checkpointing_enable({"use_reentrant": config.seed % 2 == 0})
+
+
+def _build_optimizer(job: Job) -> None:
+    config = job.config
+    job.weights = dict(job.model.named_parameters())
+    if config.masters:
+        job.weights = {n: wide(w.detach()).clone().requires_grad_() for n, w in job.weights.items()}
+    settings = {"lr": RATE, "weight_decay": 0.01}
+    settings |= {"momentum": 0.9} if config.optimizer == "sgd" else {}
+    if config.implementation and not job.own_optimizer:
+        settings[config.implementation] = True
+    stock = torch.optim.SGD if config.optimizer == "sgd" else torch.optim.AdamW
+    job.optimizer = (job.own_optimizer or stock)(list(job.weights.values()), **settings)
+    scaled = config.precision == "autocast-fp16"
+    job.scaler = torch.amp.GradScaler(config.device, LOSS_SCALE, enabled=scaled)
+
+
+def _build_average(job: Job) -> list[torch.nn.Module]:
+    job.averages = []
+    if not job.config.average:
+        return []
+    average = copy.deepcopy(job.model).requires_grad_(False)
+    job.averages = list(average.parameters())
+    for mean in job.averages:
+        mean.data = wide(mean.data)
+    return [average]
