@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -29,7 +30,9 @@ class Tagger(nn.Module):
         self.fc2 = nn.Linear(WIDTH, vocabulary)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Output:
-        states, _ = self.lstm(self.embedding(input_ids) * attention_mask[..., None])
+        # oneDNN's LSTM raises under autocast on processors that lack the 16-bit type.
+        with torch.autocast("cpu", enabled=False):
+            states, _ = self.lstm(self.embedding(input_ids) * attention_mask[..., None])
         return _output(self.fc2(self.activation(self.fc1(self.dropout(self.norm(states))))), labels)
 
 

@@ -33,7 +33,7 @@ class Score:
             self._print("alarm", label, "", healthy)
         if not named:
             title = "passed" if faulty.passed else "wrong kind" if placed else "misplaced"
-            fault = f"{label['fault']} from step {label['first_step']} in {label['modules']}"
+            fault = f"{label['fault']} from step {label['first_step']} in {label['modules'][:3]}"
             self._print(title, label, f" {fault} size {label['size']:.3g}", faulty)
 
     def report(self) -> None:

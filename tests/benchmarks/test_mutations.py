@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,11 +10,11 @@ import pytest
 import torch
 
 pytest.importorskip("transformers", reason="needs transformers")
-from mutations import results
+from mutations import architectures, results
 from mutations.configuration import Configuration
 from mutations.faults import FAULTS
 from mutations.job import NoPlace
-from mutations.rewrites import REWRITES
+from mutations.rewrites import REWRITES, fusing
 from mutations.scoring import is_placed
 from mutations.seeds import draw
 from mutations.training import record
@@ -28,36 +28,53 @@ def twin_rank(monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor: tensor.mul_(2))
 
 
-@cache
+@lru_cache(4)
 def original(config):
     return record(config, None)[0]
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("name", REWRITES)
-def test_a_rewrite_equals_the_original_in_fp64(name, twin_rank, monkeypatch):
-    # Models and rewrites cast to these on purpose.
+@pytest.fixture
+def only_fp64(twin_rank, monkeypatch):
+    """Models and rewrites cast to narrower types on purpose."""
     monkeypatch.setattr(torch, "float32", torch.float64)
     monkeypatch.setattr(torch, "bfloat16", torch.float64)
     monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    # Grouped products have no fp64 kernel.
+    monkeypatch.setitem(architectures.STOCK["mixtral"][2], "experts_implementation", "eager")
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(usual)
+
+
+def has_place_and_is_equal(name, architecture, dropout=0.1):
     optimizer = "adamw" if name.startswith("adamw") else "sgd"
     attention = "eager" if name.startswith("softmax") else "sdpa"
     settings = {"average": True, "schedule": True, "ranks": 2, "attention": attention}
-    tried = 0
-    for architecture in ARCHITECTURES:
-        config = Configuration(
-            architecture, 1, optimizer, 0.1, True, 3, precision="fp64", **settings
-        )
-        try:
-            rewritten, _ = record(replace(config, rewrites=(name,)), None)
-        except NoPlace:
-            continue
-        assert rewritten.keys() == original(config).keys()
-        for key, value in original(config).items():
-            assert np.abs(rewritten[key] - value).max() <= 1e-10, (architecture, key)
-        if (tried := tried + 1) == 2:
-            break
-    assert tried
+    config = Configuration(
+        architecture, 1, optimizer, dropout, True, 3, precision="fp64", **settings
+    )
+    try:
+        rewritten, _ = record(replace(config, rewrites=(name,)), None)
+    except NoPlace:
+        return False
+    assert rewritten.keys() == original(config).keys()
+    for key, value in original(config).items():
+        assert np.abs(rewritten[key] - value).max() <= 1e-10, (name, architecture, key)
+    return True
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", REWRITES)
+def test_a_rewrite_equals_the_original_in_fp64(name, only_fp64):
+    assert any(has_place_and_is_equal(name, architecture) for architecture in ARCHITECTURES)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("architecture", architectures.ARCHITECTURES)
+def test_rewrites_that_go_by_layer_names_suit_each_architecture(architecture, only_fp64):
+    for name in fusing.REWRITES:
+        has_place_and_is_equal(name, architecture, dropout=0.0)
 
 
 @pytest.mark.heavy

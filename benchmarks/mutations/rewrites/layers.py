@@ -19,10 +19,15 @@ def some(job: Job, places: list) -> list:
 
 def forward_of(test):
     def register(forward):
+        def run(module, x):
+            out = forward(module, x)
+            # As the stock modules do. With other strides, a dropout would hit other elements.
+            return out.contiguous() if test in (is_linear, is_layer_norm) else out
+
         def apply(job: Job) -> None:
             for name, module in some(job, job.places(test, untouched=True)):
                 job.claim(name)
-                module.forward = partial(forward, module)
+                module.forward = partial(run, module)
 
         REWRITES[forward.__name__] = apply
         return forward
@@ -63,8 +68,8 @@ def linear_einsum(module, x):
 @forward_of(is_linear)
 def linear_transposed(module, x):
     x, weight, bias = operands(module, x)
-    out = (weight @ x.flatten(0, -2).T).T.contiguous()
-    return _plus(out.view(*x.shape[:-1], -1), bias)
+    out = (weight @ x.flatten(0, -2).T).T
+    return _plus(out.reshape(*x.shape[:-1], -1), bias)
 
 
 @forward_of(is_linear)
