@@ -66,7 +66,7 @@ def test_optimizer_that_steps_twice(tmp_path):
     suspect = {
         "backward": lambda loss, optimizer: (loss.backward(), optimizer.step(), optimizer.step())
     }
-    assert_blames(compare(tmp_path, suspect), "", "optimizer", "other code")
+    assert_blames(compare(tmp_path, suspect), "", "optimizer", "repeated update")
 
 
 def by_hand(denominator):

@@ -48,6 +48,7 @@ def conclude(
     if arrivals and all(found.after_arrival for found in own):
         own += unconfirmed
     # What a rank does with a wrong message comes later than the collective that brought it.
+    own = [found for found in own if not any(_follows(found, each) for each in of_the_job)]
     own += [
         Finding(culprit, culprit.call if culprit.call != NONE else 1 << 62)
         for culprit in of_the_job
@@ -61,7 +62,8 @@ def conclude(
         found, gaps = [], ["these are runs of unrelated models: hardly any weights match", *gaps]
     gaps = list(dict.fromkeys([*gaps, *(gap for result in results for gap in result.gaps)]))
     gaps = gaps or ([] if found else _nothing_compared(results))
-    notes = list(dict.fromkeys([*notes, *(note for result in results for note in result.notes)]))
+    notes = [*notes, *(note for result in results for note in result.notes)]
+    notes = list(dict.fromkeys(notes + [h for r in results for h in r.hints if not found]))
     coverage = Coverage()
     for result in results:
         coverage.add(result.coverage)
@@ -86,6 +88,16 @@ def conclude(
         coverage=coverage,
         largest_error=max(errors, default=None),
     )
+
+
+def _follows(found: Finding, collective: Culprit) -> bool:
+    """Behind a collective that went wrong, other code is only its result, paired otherwise."""
+    culprit = found.culprit
+    is_later = (culprit.step, culprit.call) > (
+        collective.step,
+        collective.call,
+    ) and collective.call != NONE
+    return is_later and culprit.kind == Cause.CODE
 
 
 def _nothing_compared(results: Sequence[RankResult]) -> list[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from trainprobe.analysis.compare.conclusion import conclude, mark_arrivals, sent_to
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.compare.history import Remote
@@ -16,6 +18,7 @@ from trainprobe.analysis.compare.rank import (
 )
 from trainprobe.analysis.graph.completeness import gaps_between, notes_on
 from trainprobe.analysis.ranks.collectives import CollectiveMatcher
+from trainprobe.analysis.ranks.seeds import with_seeds_of_ranks
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
@@ -94,6 +97,9 @@ def compare_rank_by_rank(
         len(shared) < suspect.world_size,
     )
     outcome = conclude(list(results.values()), gaps, notes, of_the_job.culprits, lacks_ranks)
+    if outcome.culprit:
+        culprit = with_seeds_of_ranks(outcome.culprit, reference, suspect)
+        outcome = structs.replace(outcome, culprit=culprit)
 
     def reports(rank: int) -> Iterator[StepReport]:
         messages = sent_to(rank, results)

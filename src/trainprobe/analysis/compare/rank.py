@@ -27,6 +27,8 @@ from trainprobe.schema.records import NONE, Header
 from trainprobe.schema.run import Process, Status, Step
 
 _NOTED = ("unseen", "changed", "statistics", "checksums")
+# One mistake of these kinds shows on many lines.
+_ONCE = (Cause.ACCUMULATION, Cause.RAISED, Cause.STALE, Cause.MISSING_COLLECTIVE)
 _MOST_GAPS, _MOST_NOTES = 6, 3
 
 Calibrate = Callable[[tuple[Graph, Graph]], Calibration]
@@ -44,6 +46,7 @@ class RankResult:
     sent_error: float = 0.0  # the largest that rounding put into what it gave other ranks
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)  # notes for a verdict without a culprit
     differs: bool = False
     unrelated: bool = False
     compared_values: bool = False  # that a step computed
@@ -114,6 +117,7 @@ class RankComparison:
         result.gaps += report.gaps[: max(_MOST_GAPS - len(result.gaps), 0)]
         self._notes = list(dict.fromkeys([*self._notes, *report.notes]))[:_MOST_NOTES]
         result.notes = [*filter(None, [report.standing_note]), *self._notes]
+        result.hints = result.hints or list(report.hints)
         if trace.output_error is not None:
             result.largest_error = max(result.largest_error or 0.0, trace.output_error)
         if report.passed.has_gradients or report.passed.has_discarded_gradients:
@@ -134,7 +138,7 @@ class RankComparison:
         """One wrong line repeats in every layer and step, and is reported once."""
         culprit, found = finding.culprit, self.result.found
         key: Hashable = culprit.file, culprit.line, finding.arrived
-        if culprit.phase == "parameter" or culprit.kind in (Cause.ACCUMULATION, Cause.RAISED):
+        if culprit.phase == "parameter" or culprit.kind in _ONCE:
             key = culprit.kind
         index, modules = self._places.setdefault(key, (len(found), set()))
         if index == len(found):
@@ -182,7 +186,7 @@ def compare_rank(
     )
     shared = set(left.step_numbers) & set(numbers)
     notes: dict[str, None] = {}
-    parts = []
+    parts, queue = [], _ReportQueue()
     for done, number in enumerate(numbers, 1):
         if shared and number not in shared and right.header.world_size == 1:
             continue
@@ -193,10 +197,12 @@ def compare_rank(
             texts = (n.text for step in steps for n in step.notes if n.topic in _NOTED)
             notes.update(dict.fromkeys(texts))
             report = comparison.add(*steps, noise.calibration(steps[0]))
-            if receive and report:
-                receive(report)
+            if receive and report and (ready := queue.push(report)):
+                receive(ready)
         if progress:
             progress(done, len(numbers))
+    if receive and queue.waiting:
+        receive(queue.waiting)
     result = comparison.result
     result.notes[:0] = [*notes, *noise.warnings()]
     theirs, ours = ({m.path for m in p.tables.modules if job.mapping} for p in (left, right))
@@ -207,13 +213,33 @@ def rank_reports(job: RankJob) -> Iterator[StepReport]:
     """The same comparison again, a step at a time and with every bound."""
     left, right = job.reference.unread(), job.suspect.unread()
     comparison, noise = job.comparison(every_bound=True), _Noise(job)
+    queue = _ReportQueue()
     for number in sorted(set(left.step_numbers) & set(right.step_numbers)):
         with collection_paused():
             reference = left.step(number)
             report = comparison.add(reference, right.step(number), noise.calibration(reference))
         if report is None:
             return
-        yield report
+        if ready := queue.push(report):
+            yield ready
+    if queue.waiting:
+        yield queue.waiting
+
+
+class _ReportQueue:
+    """Holds a report back for one step, which may show that a call in it did harm."""
+
+    def __init__(self) -> None:
+        self.waiting: StepReport | None = None
+
+    def push(self, report: StepReport) -> StepReport | None:
+        ready, self.waiting = self.waiting, report
+        if ready is None:
+            return None
+        late = {
+            f.culprit.call: f.culprit for f in report.findings if f.culprit.step == ready.number
+        }
+        return replace(ready, causes={**ready.causes, **late}) if late else ready
 
 
 class _Noise:

@@ -16,9 +16,16 @@ _BY_CAUSE = {
     Cause.RANDOM.value: _DRAWS,
     Cause.PRECISION.value: (*_KERNELS, "hyperparameters"),
     Cause.OPERATOR.value: (*_KERNELS, "devices"),
-    Cause.COLLECTIVE.value: (*_KERNELS, "devices"),
+    Cause.COLLECTIVE.value: ("environment", "packages", "devices"),
+    Cause.NAN.value: (*_KERNELS, "hyperparameters"),
+    Cause.OVERFLOW.value: (*_KERNELS, "hyperparameters"),
+    Cause.UNRECORDED.value: (*_KERNELS, "hyperparameters"),
+    Cause.RAISED.value: (*_KERNELS, "hyperparameters"),
+    Cause.LOST_UPDATES.value: (*_KERNELS, "hyperparameters"),
+    Cause.EQUAL_SEEDS.value: _DRAWS,
 }
-_OTHERWISE = ("hyperparameters", *_KERNELS)
+# Switches such as autocast and TF32 decide the rounding, which the verdict has ruled out.
+_OTHERWISE = ("hyperparameters", "environment", "packages")
 
 
 def explaining_differences(outcome: Outcome, reference: Run, suspect: Run) -> list[Difference]:

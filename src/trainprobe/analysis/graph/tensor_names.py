@@ -2,9 +2,11 @@
 
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.dataflow import Graph, structural
+from trainprobe.analysis.graph.readers import readers_of
 from trainprobe.schema.records import NONE
 
 _LISTED = (kinds.PARAMETER, kinds.BUFFER, kinds.GRADIENT, kinds.STATE)
+_NEAR = 32  # values that are searched for a name
 
 
 @structural
@@ -34,3 +36,32 @@ def tensor_name(graph: Graph, value: int) -> str:
     is_gradient = maker != NONE and graph.calls[maker].phase == phases.BACKWARD
     is_gradient = is_gradient and not graph.calls[maker].flags
     return listed_name(graph, value) or ("a gradient" if is_gradient else "an activation")
+
+
+def weight_behind(graph: Graph, value: int) -> str:
+    """The nearest of the weights that a value is computed from, if it takes nothing else."""
+    listings, waiting, found = _listings(graph), [value], ""
+    for current in waiting:
+        if current in graph.weight_values:
+            found = found or graph.qualified_name(listings[current])
+        elif (graph.producers[current] == NONE and graph.from_data[current]) or len(
+            waiting
+        ) > _NEAR:
+            return ""
+        else:
+            waiting += [each for each in graph.parents(current) if each not in waiting]
+    return found
+
+
+def listing_ahead(graph: Graph, value: int) -> str:
+    """The name under which a value is listed, perhaps after it has been scaled or copied."""
+    listings, waiting = _listings(graph), [value]
+    for current in waiting:
+        if current in listings:
+            return name_of_listing(graph, listings[current])
+        for call in readers_of(graph, current) if len(waiting) < _NEAR else ():
+            outputs, op = graph.calls[call].outputs, graph.ops[call]
+            if (op.is_copy or op.name in ("mul", "div")) and len(outputs) == 1:
+                is_whole = graph.elements[outputs[0]].size == graph.elements[value].size
+                waiting += [each for each in outputs if is_whole and each not in waiting]
+    return ""

@@ -4,8 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from trainprobe.analysis.graph.completeness import is_filtered
-from trainprobe.analysis.graph.culprits import culprit_at
+from trainprobe.analysis.graph.culprits import call_name, culprit_at, source_line
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.readers import readers_of
 from trainprobe.analysis.ranks.collective_totals import MatchedCollective
 from trainprobe.analysis.ranks.parts import DIRECT, GroupKey, Part
 from trainprobe.analysis.ranks.sets import Where, lowest, mask_of, named, odd_and_usual, ranks_in
@@ -22,6 +26,7 @@ class Trouble(NamedTuple):
     reason: str
     rank: int  # the one at fault, which may have made no call
     is_certain: bool = True  # False: killing a healthy job leaves the same traces
+    is_result: bool = False  # the calls match, and one gave something wrong
 
 
 class Report(NamedTuple):
@@ -75,10 +80,10 @@ class CollectiveMatcher:
         troubles += self._wrong_results(run)
         troubles.sort(key=lambda trouble: (not trouble.is_certain, trouble.where))
         culprits, gaps = [], []
-        for where, reason, rank, is_certain in troubles[:_MOST_TROUBLES]:
+        for where, reason, rank, is_certain, is_result in troubles[:_MOST_TROUBLES]:
             culprit = culprit_at(run, *where, Cause.COLLECTIVE, reason, blamed_rank=rank)
             if is_certain:
-                culprits.append(culprit)
+                culprits.append(_if_not_waited_for(run, culprit) if is_result else culprit)
             else:
                 gaps.append(as_gap(culprit))
         sizes = [
@@ -159,7 +164,7 @@ class CollectiveMatcher:
                 if (in_step or collective.is_confirmed) and (
                     wrong := collective.wrong_result(group.mask)
                 ):
-                    yield Trouble(*wrong, wrong[0].rank)
+                    yield Trouble(*wrong, wrong[0].rank, is_result=True)
                     break
         for (_, source, rank, _), channel in self._channels.items():
             if not channel.received:  # its rank may not have been recorded
@@ -180,6 +185,22 @@ class CollectiveMatcher:
                         other = f": {elements} for {given}" * (elements != given)
                         yield Trouble(where, f"this is not what rank {source} sent{other}", rank)
                         break
+
+
+def _if_not_waited_for(run: Run, culprit: Culprit) -> Culprit:
+    """An asynchronous result is recorded when it is first used, finished or not."""
+    graph = Graph(run.step(culprit.rank, culprit.step), Catalogue())
+    if graph.ops[culprit.call].signature.arguments.get("async_op") is not True:
+        return culprit
+    readers = (c for value in graph.calls[culprit.call].outputs for c in readers_of(graph, value))
+    if (reader := min(readers, default=NONE)) == NONE:
+        return culprit
+    used = f"{call_name(graph, reader)}{source_line(graph, reader)}"
+    return replace(
+        culprit,
+        details=(f"it is asynchronous, and {used} is the first to use its result",),
+        advice="Call wait() on its handle before anything reads or writes the tensor.",
+    )
 
 
 def as_gap(culprit: Culprit) -> str:

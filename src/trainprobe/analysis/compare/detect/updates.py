@@ -107,7 +107,8 @@ def other_number_of_updates(trace: Trace) -> Iterator[Candidate]:
             f"{suspect.qualified_name(ours[0])} is updated {here} here and {there} in the reference"
         )
         last = (suspect.by_kind[kinds.OPTIMIZER] or ours)[-1]
-        yield Candidate(Needs.NOTHING, (NONE, last), Cause.CODE, reason)
+        cause = Cause.REPEATED if len(ours) > len(theirs) else Cause.CODE
+        yield Candidate(Needs.NOTHING, (NONE, last), cause, reason)
 
 
 @detector(

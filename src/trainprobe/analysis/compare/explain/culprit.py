@@ -1,12 +1,25 @@
 """Places a cause on a call, and says what kind it is."""
 
+from dataclasses import replace as replace_fields
+
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.differences import EQUAL
+from trainprobe.analysis.compare.explain.blame import Blame
+from trainprobe.analysis.compare.explain.broadcasts import blown_up
+from trainprobe.analysis.compare.explain.cut_gradients import not_differentiated
+from trainprobe.analysis.compare.explain.lost_collectives import lost_collective
+from trainprobe.analysis.compare.explain.overwrites import (
+    overwritten_in_the_step_before,
+    overwritten_in_this_step,
+)
 from trainprobe.analysis.compare.explain.patterns import pattern_of
-from trainprobe.analysis.compare.explain.route_causes import Placed, RouteExplainer, draws
+from trainprobe.analysis.compare.explain.random_draws import drawn_again, draws
+from trainprobe.analysis.compare.explain.repeated_updates import repeated_update
+from trainprobe.analysis.compare.explain.route_causes import Placed, RouteExplainer
+from trainprobe.analysis.compare.explain.stale_values import stale_value
 from trainprobe.analysis.graph.arguments import changed_settings, module_changes, show
 from trainprobe.analysis.graph.compiled import (
     backward_unit,
@@ -20,17 +33,43 @@ from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Phase
 from trainprobe.schema.source_lines import location
 
+# Turning dropout off would hide the mistake, where no device stands in the way of equal draws.
+_ON_ONE_DEVICE = (
+    "Seed both runs alike (seed_everything, --seed), and look for a draw or a seed before this "
+    "call that only one run has."
+)
+_OF_A_START = (
+    "Seed both runs (seed_everything, --seed), or record the reference with --save-start and the "
+    "suspect with --start-from."
+)
+# Each knows one family of mistakes by its dataflow. The first that applies is the answer.
+_EXPLANATIONS = {
+    Site.FACT: (),
+    Site.RESULT: (blown_up, drawn_again),
+    Site.ROUTE: (
+        blown_up,
+        drawn_again,
+        lost_collective,
+        repeated_update,
+        not_differentiated,
+        overwritten_in_this_step,
+        overwritten_in_the_step_before,
+        stale_value,
+    ),
+}
+
 
 class Explainer:
     def __init__(self, trace: Trace, candidate: Candidate, loose: frozenset[int]) -> None:
         """`loose` are the suspect's unpaired calls whose results lead to nothing compared."""
+        candidate = _begun_in_forward(trace, candidate)
         self._trace, self._candidate, self._loose = trace, candidate, loose
         self._reference, self._suspect = trace.graphs
         self._details: list[str] = []
         self._reference_call, self._phase = candidate.calls[0], candidate.phase
 
     def culprit(self) -> Culprit:
-        candidate, suspect = self._candidate, self._suspect
+        candidate = self._candidate
         call = candidate.calls[1] if candidate.blamed == NONE else candidate.blamed
         if (
             candidate.cause is None
@@ -38,11 +77,39 @@ class Explainer:
             and (found := self._in_compiled_code())
         ):
             return found
+        if blame := self._known_mistake():
+            return self._blamed(blame)
         if candidate.cause is not None:
             cause, reason = candidate.cause, candidate.reason
         else:
             call, cause, reason = self._result() if candidate.site == Site.RESULT else self._route()
-        call, phase = self._forward_origin(call), self._phase
+        return self._placed(self._forward_origin(call), cause, reason)
+
+    def _known_mistake(self) -> Blame | None:
+        evidence, candidate = self._trace.pair.evidence, self._candidate
+        if candidate.cause is not None or candidate.phase == Phase.INPUT:
+            return None
+        if not evidence.sees_operators or evidence.only_statistics or evidence.is_port:
+            return None
+        found = (explain(self._trace, candidate) for explain in _EXPLANATIONS[candidate.site])
+        return next(filter(None, found), None)
+
+    def _blamed(self, blame: Blame) -> Culprit:
+        if blame.is_earlier and (last := self._trace.pair.history.last):
+            graph, error = last.values[1].graph, self._candidate.measured
+            culprit = make_culprit(
+                graph, blame.call, blame.cause, blame.reason, error_out=error, details=blame.details
+            )
+        else:
+            self._details += blame.details
+            self._reference_call, self._phase = blame.reference_call, blame.phase
+            culprit = self._placed(blame.call, blame.cause, blame.reason)
+        if line := blame.line:
+            culprit = replace(culprit, file=line.file, line=line.line, source=line.text)
+        return replace(culprit, advice=blame.advice or culprit.advice)
+
+    def _placed(self, call: int, cause: Cause, reason: str) -> Culprit:
+        candidate, suspect, phase = self._candidate, self._suspect, self._phase
         record = suspect.calls[call]
         after_backward = (record.phase, record.module, record.forward) == (
             Phase.BACKWARD,
@@ -75,6 +142,10 @@ class Explainer:
         )
         if cause == Cause.OPERATOR and call in suspect.step.checks:
             return replace(culprit, advice="Run `trainprobe repro` on the suspect for a script.")
+        if cause == Cause.RANDOM and record.phase == Phase.PARAMETER:
+            return replace(culprit, advice=_OF_A_START)
+        if cause == Cause.RANDOM and _devices(self._reference) == _devices(suspect):
+            return replace(culprit, advice=_ON_ONE_DEVICE)
         return culprit
 
     def _in_compiled_code(self) -> Culprit | None:
@@ -169,7 +240,12 @@ class Explainer:
         theirs = (
             reference.step.stack(self._reference_call)[:1] if self._reference_call != NONE else []
         )
-        if theirs and ours and theirs[0].text != ours[0].text and cause != Cause.PRECISION:
+        # The line of a reader that both runs share says nothing of the call before it.
+        shared = [*ours, *suspect.step.stack(self._candidate.calls[1])[:1]]
+        if self._reference_call != self._candidate.calls[0]:
+            shared = ours
+        is_other = theirs and ours and all(each.text != theirs[0].text for each in shared)
+        if is_other and cause != Cause.PRECISION:
             place = theirs[0]
             self._details.append(f"reference: {location(place.file, place.line)}   {place.text}")
         scope = suspect.calls[call].scope
@@ -210,6 +286,32 @@ class Explainer:
                     if type(value) in (int, float) and name not in foreign:
                         found[name] = f"only {who} passes {name}={show(value)} to {module}"
         return list(found.values())[:3]
+
+
+def _begun_in_forward(trace: Trace, candidate: Candidate) -> Candidate:
+    """A backward call has its forward call's scalars. What differed there may have been too small
+    to show in the loss."""
+    forward = trace.graphs[1].calls[candidate.calls[1]].forward
+    if candidate.cause != Cause.SETTING or forward == NONE:
+        return candidate
+    for each in trace.excesses:
+        if each.calls[1] == forward and each.site != Site.FACT:
+            return replace_fields(
+                candidate,
+                calls=each.calls,
+                cause=Cause.SETTING if each.changes else None,
+                reason=each.changes,
+                site=each.site,
+                values=each.values,
+                inherited=each.inherited,
+                measured=each.measured,
+                limit=each.limit,
+            )
+    return candidate
+
+
+def _devices(graph: Graph) -> set[str]:
+    return {element.device for element in graph.distinct_elements.values()}
 
 
 def _updated_weight(graph: Graph, call: int) -> str:

@@ -60,6 +60,7 @@ class StepReport:
     passed: Passed
     limit_of_state: float | None  # by the pass rule
     sent: Sent
+    hints: Sequence[str] = ()  # notes that help only while no step has a cause
 
     @property
     def number(self) -> int:

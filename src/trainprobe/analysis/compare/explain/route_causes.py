@@ -6,13 +6,19 @@ from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.differences import KnownValues
 from trainprobe.analysis.compare.explain.patterns import pattern_of
-from trainprobe.analysis.compare.explain.routes import calls_behind, computing_calls, reorders
+from trainprobe.analysis.compare.explain.random_draws import draws
+from trainprobe.analysis.compare.explain.routes import (
+    calls_behind,
+    computing_calls,
+    nearest_call,
+    reorders,
+)
 from trainprobe.analysis.graph.arguments import changed_settings, module_changes
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, RANDOM, VIEW, Kind, Origin, Phase
+from trainprobe.schema.records import NONE, VIEW, Kind, Origin, Phase
 
 Placed = tuple[int, Cause, str]  # the suspect's call, the kind of cause, the reason
 
@@ -44,21 +50,25 @@ class RouteExplainer:
             return found
         if missing:
             self.reference_call = missing[0]
+        elif theirs and extra:  # the reference does it with views, if at all
+            reordering = (c for c in theirs if reorders(self._reference, c))
+            self.reference_call = next(reordering, self.reference_call)
         if found := self._uncleared_gradient(extra, missing):
             return found
         if pattern and (extra or missing):
             self.details.append(pattern)
-        if drawn := [call for call in extra if draws(self._suspect, call)]:
-            also = any(draws(self._reference, call) for call in missing)
-            redrawn = self._suspect.calls[drawn[0]].flags
-            if also or redrawn:
-                than = "in the forward pass" if redrawn else "in the reference"
-                return drawn[0], Cause.RANDOM, f"draws other random numbers than {than}"
+        drawn = [call for call in extra if draws(self._suspect, call)]
+        if drawn and any(draws(self._reference, call) for call in missing):
+            return drawn[0], Cause.RANDOM, "draws other random numbers than in the reference"
         if extra:
             return self._other_code(extra, missing, cause)
         if missing:
             reason = f"the reference also runs {_listed(self._reference, missing)}"
-            return self._where_missing(missing[0]), cause or Cause.CODE, reason
+            return (
+                nearest_call(self._trace, self._candidate, missing[0]),
+                cause or Cause.CODE,
+                reason,
+            )
         if self._have_one_base() and (view := self._other_view(ours, theirs)):
             return view
         return self._other_source(cause, pattern)
@@ -115,6 +125,11 @@ class RouteExplainer:
             {g.ops[c].signature.name for c in own}
             for g, own in zip(self._trace.graphs, (missing, extra), strict=True)
         ]
+        last = self._reference.ops[missing[-1]].name if missing else ""
+        if len(extra) == 1 < len(missing) and suspect.ops[extra[0]].name == last:
+            if changes := self._other_arguments(missing[-1], extra[0]):
+                self.reference_call = missing[-1]  # the others prepare its arguments
+                return extra[0], cause or Cause.CODE, changes
         if names[0] == names[1]:
             for theirs, ours in (
                 zip(missing, extra, strict=False) if self._trace.pair.evidence.is_port else ()
@@ -122,14 +137,20 @@ class RouteExplainer:
                 if self._reference.ops[theirs].name == suspect.ops[ours].name:
                     if scalars := self._other_scalars(theirs, ours):
                         return ours, Cause.SETTING, "; ".join(scalars[:3])
-            a, b = self._reference.ops[missing[0]].signature, suspect.ops[extra[0]].signature
-            changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
-            changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
-            changes += [f"only the reference passes {n}" for n in a.inputs if n not in b.inputs]
-            if changes:
-                return extra[0], Cause.SETTING, "; ".join(changes[:3])
-            reason = "runs on tensors of other shapes than in the reference"
+            if changes := self._other_arguments(missing[0], extra[0]):
+                return extra[0], Cause.SETTING, changes
+            if not _have_equal_shapes(self._trace.graphs, missing[0], extra[0]):
+                reason = "runs on tensors of other shapes than in the reference"
+            elif len(extra) == len(missing):
+                reason = "runs on other tensors than in the reference"
         return extra[0], cause or Cause.CODE, reason
+
+    def _other_arguments(self, theirs: int, ours: int) -> str:
+        a, b = self._reference.ops[theirs].signature, self._suspect.ops[ours].signature
+        changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
+        changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
+        changes += [f"only the reference passes {n}" for n in a.inputs if n not in b.inputs]
+        return "; ".join(changes[:3])
 
     def _other_scalars(self, *calls: int) -> list[str]:
         """MindSpore wraps a scalar operand in a tensor."""
@@ -143,23 +164,6 @@ class RouteExplainer:
                     arguments[-1][name] = float(f"{graph.fingerprint(value).mean:.7g}")
         changes = changed_settings(arguments[0], arguments[1], False)
         return [c.describe() for c in changes if c.gap > FLOOR]
-
-    def _where_missing(self, absent: int) -> int:
-        """The suspect's call nearest to where the reference has one more."""
-        homes, candidate = self._trace.pairing.homes, self._candidate
-        home = homes[0][self._reference.calls[absent].module]
-        producer = self._suspect.producers[candidate.values[1]]
-        calls = self._suspect.calls
-        for call in (
-            producer,
-            candidate.calls[1],
-            *range(candidate.calls[1], max(candidate.calls[1] - 200, -1), -1),
-        ):
-            if call != NONE and homes[1][calls[call].module] == home:
-                kind = self._suspect.ops[call].kind
-                if kind != Kind.ENTER and calls[call].phase == self._reference.calls[absent].phase:
-                    return call
-        return candidate.calls[1]
 
     def _other_view(self, ours: list[int], theirs: list[int]) -> Placed | None:
         def views(graph: Graph, calls: list[int]) -> dict[tuple[str, str], int]:
@@ -186,7 +190,7 @@ class RouteExplainer:
             )
         if missing:
             reason = f"the reference also applies {_listed(self._reference, missing)}"
-            return self._where_missing(missing[0]), Cause.LAYOUT, reason
+            return nearest_call(self._trace, self._candidate, missing[0]), Cause.LAYOUT, reason
         return None
 
     def _other_source(self, cause: Cause | None, pattern: str) -> Placed:
@@ -235,6 +239,8 @@ class RouteExplainer:
         if origin in (Origin.REFRESHED, Origin.UNINITIALISED):
             return call, Cause.ALIASING, f"{name} was written by code that cannot be seen{how}"
         theirs = self._reference.producers[self._trace.values[0].base(candidate.values[0])]
+        if writer == NONE == theirs and origin == Origin.CARRIED:
+            return call, Cause.CODE, f"{name} was kept from an earlier step, and differs{how}"
         if writer == NONE == theirs and origin != Origin.REREAD:
             return (
                 call,
@@ -272,15 +278,17 @@ def _has_agreed(side: KnownValues, value: int) -> bool:
     return bool(side.compared[value] and known and not known.excesses)
 
 
+def _have_equal_shapes(graphs: tuple[Graph, Graph], *calls: int) -> bool:
+    theirs, ours = (
+        [g.elements[v].shape for v in g.calls[c].inputs] for g, c in zip(graphs, calls, strict=True)
+    )
+    return theirs == ours
+
+
 def _adds_to_old_gradient(graph: Graph, call: int) -> bool:
     record, op = graph.calls[call], graph.ops[call]
     is_sum = record.phase == Phase.BACKWARD and op.name == "add" and op.signature.written
     return bool(is_sum) and graph.values[record.inputs[0]].origin == Origin.CARRIED
-
-
-def draws(graph: Graph, call: int) -> bool:
-    signature = graph.ops[call].signature
-    return bool(signature.traits & RANDOM) and signature.arguments.get("dropout_p", 1) != 0
 
 
 def _listed(graph: Graph, calls: list[int]) -> str:

@@ -1,14 +1,17 @@
 """Follows a value back through the calls that made it."""
 
 from trainprobe.analysis.compare.bound.trace import Trace
+from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.schema.records import NONE, Phase
+from trainprobe.schema.records import NONE, Kind, Phase
 
-_MAX_ROUTE = 400
+_MAX_ROUTE, _LOOK_BACK = 400, 200
 
 
 def reorders(graph: Graph, call: int) -> bool:
     record = graph.calls[call]
+    if not (record.inputs and record.outputs):
+        return False
     holders = [
         graph.values[v].same if graph.values[v].same >= 0 else v
         for v in (record.inputs[0], record.outputs[0])
@@ -51,3 +54,15 @@ def computing_calls(graph: Graph, calls: list[int]) -> list[int]:
         if (graph.calls[c].phase > Phase.FORWARD) == (last.phase > Phase.FORWARD)
     )
     return [c for c in same if graph.calls[c].module == last.module or graph.calls[c].flags]
+
+
+def nearest_call(trace: Trace, candidate: Candidate, absent: int) -> int:
+    """The suspect's call nearest to where the reference has one more."""
+    (reference, suspect), homes, reader = trace.graphs, trace.pairing.homes, candidate.calls[1]
+    home, phase = homes[0][reference.calls[absent].module], reference.calls[absent].phase
+    before = range(reader, max(reader - _LOOK_BACK, -1), -1)
+    for call in suspect.producers[candidate.values[1]], *before:
+        if call != NONE and homes[1][suspect.calls[call].module] == home:
+            if suspect.ops[call].kind != Kind.ENTER and suspect.calls[call].phase == phase:
+                return call
+    return reader

@@ -45,7 +45,8 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
         each.candidate.blamed if each.candidate.blamed != NONE else each.candidate.calls[1]: None
         for each in (decisions[index] for index in confirmed[_MOST_EXPLAINED:])
     }
-    causes |= {each.culprit.call: each.culprit for each in reversed(findings)}
+    number = trace.graphs[1].step.number
+    causes |= {f.culprit.call: f.culprit for f in reversed(findings) if f.culprit.step == number}
     has_cause = history.has_cause or not all(each.comes_last for each in findings)
     is_open = not (has_cause or trace.pair.evidence.overlap.lopsided)
     check = check_results(trace) if is_open else PassCheck(history.passed)
@@ -59,7 +60,6 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
     notes += [*trace.notes, *check.notes]
     if is_open:
         notes[:0] = notes_on_quantisation(trace)
-        notes += notes_on_unpaired(trace, unpaired)
     faulty = (d for d in decisions if d.status in (Status.CONFIRMED, Status.VICTIM))
     # Equal statistics are no proof of equal bits.
     is_rough = any(note.topic == "statistics" for g in trace.graphs for note in g.step.notes)
@@ -82,6 +82,7 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
         passed=check.passed,
         limit_of_state=check.limit,
         sent=_sent(trace, unpaired, decisions),
+        hints=list(notes_on_unpaired(trace, unpaired)) if is_open else (),
     )
 
 
