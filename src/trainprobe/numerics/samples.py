@@ -14,10 +14,10 @@ from trainprobe.schema.records import SAMPLED, Sample
 def sampled(size: int) -> slice:
     """Of the elements in row-major order. The stride shares no factor with any length of the
     tensor, so the sample crosses its rows and its columns."""
-    stride = max(size // SAMPLED, 1)
-    while math.gcd(stride, size) > 1:
-        stride -= 1
-    return slice(0, min(stride * SAMPLED, size), stride)
+    stride = max(-(-size // SAMPLED), 1)
+    while size and math.gcd(stride, size) > 1:
+        stride += 1
+    return slice(0, size, stride)
 
 
 def elements(sample: Sample) -> NDArray[np.float64]:

@@ -205,13 +205,14 @@ def _are_extras_sound(part: StepPart, before: ColumnsBuilder, limits: Limits) ->
 
 def _is_sound(update: Update, part: StepPart, before: ColumnsBuilder, limits: Limits) -> bool:
     values = before.values + len(part.values)
+    samples = [*update.before.values(), *update.after.values()]
+    lengths = {(each.size, len(each.elements)) for each in samples if each.elements}
     return (
         NONE <= update.module < len(limits.tables.modules)
         and 0 <= update.start <= update.end <= before.calls + len(part.calls)
-        and all(
-            NONE <= each.value < values and len(each.elements) in (0, 4 * min(each.size, SAMPLED))
-            for each in (*update.before.values(), *update.after.values())
-        )
+        and all(NONE <= each.value < values for each in samples)
+        and all(length % 4 == 0 and length <= 4 * min(size, SAMPLED) for size, length in lengths)
+        and len(lengths) == len(dict(lengths))
     )
 
 

@@ -60,7 +60,7 @@ def _alone(trace: Trace, candidate: Candidate) -> Decision:
             is_cause, reason = False, "no result differs after it"
         elif _makes_up_for_another(trace, candidate):
             is_cause, reason = False, "it undoes a difference before it"
-    elif needs == Needs.OTHER_GRADIENTS:
+    elif needs in (Needs.OTHER_GRADIENTS, Needs.OTHER_UPDATES):
         is_cause, reason = False, "the gradients agree"
     phase = call.phase if candidate.phase is None else candidate.phase
     return Decision(candidate, phase, Status.CONFIRMED if is_cause else Status.DISMISSED, reason)
@@ -148,6 +148,24 @@ def forward_explains_untrained_weights(trace: Trace, decisions: Decisions) -> It
         for index, each in _causes(decisions, *_LATE).items():
             if each.site == Site.FACT and each.cause == Cause.CODE:
                 yield index, Status.VICTIM, "the forward pass differs", cause
+
+
+@heuristic
+def treatment_explains_the_update(trace: Trace, decisions: Decisions) -> Iterator[Change]:
+    """Gradients that are unscaled or clipped wrongly differ in all calls that follow backward."""
+    calls, causes = trace.graphs[1].calls, _causes(decisions)
+    after = [
+        index
+        for index, each in _causes(decisions, *_LATE).items()
+        if trace.graphs[1].ops[each.calls[1]].kind in kinds.LISTINGS
+        or calls[each.calls[1]].module == calls[each.calls[1]].forward == NONE
+    ]
+    for index, each in enumerate(decisions):
+        if each.candidate.detector == "gradients_treated_otherwise":
+            if earlier := [other for other in causes if other not in after]:
+                yield index, Status.VICTIM, "the gradients differ before it", earlier[0]
+            elif after:
+                yield from _explains(index, after, "the gradients differ behind it")
 
 
 @heuristic
@@ -265,6 +283,7 @@ PRECEDENCE: tuple[Precedence, ...] = (
     cut_explains_backward,
     forward_explains_untrained_weights,
     one_cause_for_an_update,
+    treatment_explains_the_update,
     formula_explains_new_weights,
     any_cause_explains_a_last_resort,
     steps_end_elsewhere,

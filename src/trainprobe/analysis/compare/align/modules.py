@@ -1,8 +1,9 @@
 """Which module of the suspect is which module of the reference."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
+from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.sequences import align
 from trainprobe.formats.mapping import ModuleMapping
@@ -49,6 +50,18 @@ class ModuleTree:
 
     def sizes(self, index: int) -> tuple[int, ...]:
         return tuple(self.graph.elements[value].size for value in self.contents[index])
+
+
+@heuristic
+def _adapter_around_a_layer(a: ModuleTree, b: ModuleTree, left: int, right: int) -> bool:
+    """One module holds the other's weights in a child, and more. They have not moved there."""
+    is_leaf = (
+        left in a.weights and not a.children(left),
+        right in b.weights and not b.children(right),
+    )
+    sizes = a.sizes(left), b.sizes(right)
+    small, large = sizes if is_leaf[0] else sizes[::-1]
+    return is_leaf[0] != is_leaf[1] and Counter(small) < Counter(large)
 
 
 class ModulePairs:
@@ -112,8 +125,18 @@ class ModulePairs:
     def _match_leftovers(self) -> None:
         """Modules that have moved to another parent are known by their weights."""
         a, b = self._left, self._right
-        lefts = [i for i in a.weights if i not in self._taken]
-        rights = [i for i in b.weights if i not in self.to_reference]
+        adapted = [
+            (left, right)
+            for right, left in self.to_reference.items()
+            if NONE not in (left, right) and _adapter_around_a_layer(a, b, left, right)
+        ]
+        inside = [
+            {w for each in adapted for w in t.contents[each[s]]} for s, t in enumerate((a, b))
+        ]
+        lefts = [i for i in a.weights if i not in self._taken and a.weights[i][0] not in inside[0]]
+        rights = [
+            i for i in b.weights if i not in self.to_reference and b.weights[i][0] not in inside[1]
+        ]
         twins = self._by_weights(lefts, rights, a.weights, b.weights)
         passes = [
             (lambda i: i, lambda i: twins.get(i, "none")),

@@ -32,7 +32,8 @@ def paired_updates(graphs: tuple[Graph, Graph], pairing: Pairing) -> Iterator[Up
             lefts = theirs.get((reference.calls[other].module, reference.ops[other].name), ())
             rights = ours.pop((suspect.calls[call].module, suspect.ops[call].name), ())
             if len(lefts) == len(rights) == 1:
-                if lefts[0].after[WEIGHT].size == rights[0].after[WEIGHT].size:
+                a, b = lefts[0].after[WEIGHT], rights[0].after[WEIGHT]
+                if (a.size, len(a.elements)) == (b.size, len(b.elements)):
                     name = suspect.qualified_name(call)
                     yield UpdatePair(name, (other, call), lefts[0], rights[0])
 

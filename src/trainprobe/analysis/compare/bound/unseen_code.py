@@ -139,8 +139,13 @@ class UnseenCode:
             return True
         if not self._pair.evidence.has_operators[side.side] or graph.is_from_compiled(value, call):
             return False
-        is_next_batch = phase == phases.OPTIMIZER and not graph.elements[value].is_float
-        return is_next_batch or not self.scopes.of(self.scope).actual
+        if not graph.elements[value].is_float:
+            is_seen = self._pair.evidence.sees_writes
+            if phase == phases.OPTIMIZER or (
+                is_seen and _integers_from_before_the_step(graph, value)
+            ):
+                return True  # the next batch, or labels
+        return not self.scopes.of(self.scope).actual
 
     def _between_entries(
         self, statistics: StatisticsBounds, side: Propagation, value: int, call: int
@@ -176,6 +181,8 @@ class UnseenCode:
     def _source(self, side: Propagation, value: int, phase: Phase) -> Difference:
         element, found = side.graph.elements[value], side.graph.statistics(value)
         lost, has_operators = CAST * element.roundoff, self._pair.evidence.has_operators[side.side]
+        if phase == phases.PARAMETER and value in side.graph.weight_values:
+            lost = max(lost, CAST * _widened_weight(side.graph, value))
         if found and found[0]:
             lost += min(element.spacing * math.sqrt(element.size) / found[0], 1.0)
         # Inputs are often computed, on whatever device; weights are only loaded and cast.
@@ -252,6 +259,35 @@ class UnseenCode:
 def _kinks_in_unseen_backward(seen: Difference) -> float:
     """A kink such as ReLU's turns an error e in forward into sqrt(e) in backward."""
     return math.sqrt(seen.explained) / 4
+
+
+@heuristic
+def _integers_from_before_the_step(graph: Graph, value: int) -> bool:
+    """What Python or NumPy makes of a model's results enters through `lift_fresh`."""
+    return value not in _lifted(graph)
+
+
+@structural
+def _lifted(graph: Graph) -> frozenset[int]:
+    calls = graph.calls_where(lambda op: op.name.startswith("lift"))
+    return frozenset(value for call in calls for value in graph.calls[call].inputs)
+
+
+@heuristic
+def _widened_weight(graph: Graph, value: int) -> float:
+    """An adapter in fp32 may have been made in the dtype of the model around it. Then its
+    extremes have no more bits than that, whose roundoff this returns."""
+    _, low, high = graph.statistics(value) or (0.0, 0.0, 0.0)
+    for unit in _roundoffs_of_weights(graph) if low != high else ():
+        if all((math.frexp(each)[0] / unit).is_integer() for each in (low, high)):
+            return unit
+    return 0.0
+
+
+@structural
+def _roundoffs_of_weights(graph: Graph) -> list[float]:
+    found = {graph.elements[each].roundoff for each in graph.weight_values}
+    return sorted((each for each in found if each > FLOOR), reverse=True)
 
 
 @structural

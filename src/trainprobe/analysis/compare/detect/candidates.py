@@ -20,6 +20,7 @@ class Needs(Enum):
     A_LATER_DIFFERENCE = "it is exact, so any difference after it will do"
     NO_OTHER_CAUSE = "it shows that something is wrong, which any other cause explains better"
     OTHER_GRADIENTS = "it matters only if backward differs, or could not show that"
+    OTHER_UPDATES = "it matters only if something differs between backward and the new weights"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from trainprobe.analysis.compare.bound.trace import Site, Trace
+from trainprobe.analysis.compare.bound.ledger import CANCELLED
+from trainprobe.analysis.compare.bound.trace import ResultCheck, Site, Trace
 from trainprobe.analysis.compare.detect.candidates import (
     Candidate,
     Needs,
@@ -12,11 +13,12 @@ from trainprobe.analysis.compare.detect.candidates import (
     sketches_and_calls_may_differ,
 )
 from trainprobe.analysis.compare.differences import Route
+from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.arguments import module_changes
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR, relative_distance
-from trainprobe.numerics.rounding import LINEAR_LIMIT
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE
 
@@ -29,7 +31,12 @@ _LOOK_BACK = 500  # calls; a detach lies near its reader, and this keeps the sea
 def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
     """A wrong eps or scale may change a result by less than its bound."""
     for check in trace.result_checks:
-        if check.deliberate and check.result.difference.actual and not check.is_excess:
+        error = check.result.difference.actual
+        if (
+            check.deliberate
+            and error
+            and (not check.is_excess or _too_small_to_follow(trace, check))
+        ):
             yield Candidate(
                 _EXACT,
                 check.calls,
@@ -40,6 +47,14 @@ def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
                 measured=check.result.difference.actual,
                 behind=check.inherited.excesses,
             )
+
+
+@heuristic
+def _too_small_to_follow(trace: Trace, check: ResultCheck) -> bool:
+    """Just beyond its bound, an excess sinks into the noise before anything could undo it."""
+    found = check.result.difference
+    is_lost = not any(trace.excesses[each].effect for each in found.excesses)
+    return is_lost and CANCELLED * found.actual < check.bound.limit < CANCELLED**2
 
 
 @detector(calls_may_differ)
@@ -88,6 +103,8 @@ def extra_code(trace: Trace) -> Iterator[Candidate]:
         graph, start, end = trace.graphs[longer], route.start, values[longer]
         if start == NONE or not graph.hashes[start] or graph.hashes[start] == graph.hashes[end]:
             continue
+        if _is_the_loss_scale(trace, graph, start, end):
+            continue
         ends = (values[0], start) if longer else (start, values[1])
         before = trace.distances.between(*ends, calls[1])
         moved = relative_distance(graph.fingerprint(start), graph.fingerprint(end))
@@ -95,6 +112,13 @@ def extra_code(trace: Trace) -> Iterator[Candidate]:
         # If the runs agree better after the extra code than before it, it made up for something.
         if before and before.actual <= found.actual and noise < moved < LINEAR_LIMIT:
             yield Candidate(_EXACT, calls, site=Site.ROUTE, values=values, measured=found.actual)
+
+
+def _is_the_loss_scale(trace: Trace, graph: Graph, start: int, end: int) -> bool:
+    before, after = graph.fingerprint(start).norm, graph.fingerprint(end).norm
+    scale, close = trace.distances.scale, SAFETY * graph.elements[end].roundoff + FLOOR
+    factors = () if scale == 1 else (scale, 1 / scale)
+    return any(math.isclose(before * each, after, rel_tol=close) for each in factors)
 
 
 @detector(calls_may_differ)

@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from trainprobe.analysis.compare.align.updates import UpdatePair
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import (
     Candidate,
@@ -23,9 +26,10 @@ from trainprobe.analysis.graph.completeness import counted
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, WEIGHT, Phase
+from trainprobe.schema.records import GRADIENT, NONE, WEIGHT, Phase
 
 # Adam makes whole steps of the noise in a few weights, so among this many the median decides.
 _FEWEST_WEIGHTS = 4
@@ -216,6 +220,7 @@ def weight_far_off_after_unseen_steps(trace: Trace) -> Iterator[Candidate]:
         for call in suspect.by_kind[kinds.GRADIENT]
         if below_neighbours(suspect, suspect.calls[call].inputs[0], call) > ALL_NOISE
     }
+    noisy |= {each.name for each in trace.updates.pairs if _part_of_it_is_noise(trace, each)}
     steady = [each for each in weights if suspect.qualified_name(each.calls[1]) not in noisy]
     usual = sorted(map(element_error, weights))[(len(weights) - 1) * 3 // 4]
     worst, limit = max(steady or weights, key=element_error), _drift_by_rounding(trace)
@@ -229,6 +234,24 @@ def weight_far_off_after_unseen_steps(trace: Trace) -> Iterator[Candidate]:
             measured=error,
             limit=limit,
         )
+
+
+@heuristic
+def _part_of_it_is_noise(trace: Trace, pair: UpdatePair) -> bool:
+    """As the key's third of a fused bias is. Only those elements may have drifted, and by no more
+    than an update in each step."""
+    updates = pair.theirs, pair.ours
+    gradients = [abs(elements(x.before[GRADIENT])) for x in updates if GRADIENT in x.before]
+    if len(gradients) < 2 or not all(map(len, gradients)):
+        return False
+    is_noise = np.any([each * ALL_NOISE < each.mean() for each in gradients], axis=0)
+    is_noise &= gradients[0] + gradients[1] > 0
+    old = [elements(each.before[WEIGHT]) for each in updates]
+    new = [elements(each.after[WEIGHT]) for each in updates]
+    errors, update = abs(old[0] - old[1]), abs(np.subtract(new, old)).max()
+    if not is_noise.any() or errors.max() > SAFETY * update * (1 + trace.graphs[1].step.number):
+        return False
+    return bool(np.linalg.norm(errors[is_noise]) > np.linalg.norm(errors[~is_noise]))
 
 
 def drift_in_unseen_steps(trace: Trace) -> float:

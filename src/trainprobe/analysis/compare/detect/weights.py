@@ -1,7 +1,7 @@
 """Detects weights that are frozen, tied, missing or fused in one run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.bound.totals import identity
@@ -63,17 +63,44 @@ def tied_weight(trace: Trace) -> Iterator[Candidate]:
 @detector()
 def missing_weight(trace: Trace) -> Iterator[Candidate]:
     """Under some module, one run has more elements of weights or gradients than the other."""
-    for kind, listings, calls, sizes, _ in trace.totals:
-        more = int(sizes[1] > sizes[0])
-        if sizes[0] == sizes[1]:
-            continue
-        name, where = trace.graphs[more].qualified_name(listings[more][0]), (_THERE, _HERE)[more]
+    unequal = [each for each in trace.totals if each.sizes[0] != each.sizes[1]]
+    lone = [(each.kind, *_lone_weight(trace, each)) for each in unequal]
+    for totals, (kind, more, call) in zip(unequal, lone, strict=True):
+        name, where = trace.graphs[more].qualified_name(call), (_THERE, _HERE)[more]
+        calls = (totals.calls[0], call) if more else totals.calls
         if kind == kinds.PARAMETER:
             reason = f"the weight {name} exists only {where}"
+            others = (c for k, side, c in lone if k == kind and side != more)
+            if moved := _moved(name, map(trace.graphs[1 - more].qualified_name, others)):
+                part, *homes = moved
+                here, there = homes if more else homes[::-1]
+                reason = f"{part} is on {here} here, and on {there} in the reference"
             yield Candidate(Needs.NOTHING, calls, Cause.WEIGHTS, reason, phase=phases.PARAMETER)
         else:
             reason = f"{name} is trained only {where}: elsewhere it is unused, or in no optimizer"
             yield Candidate(Needs.NOTHING, calls, Cause.CODE, reason, phase=phases.BACKWARD)
+
+
+def _lone_weight(trace: Trace, totals: Totals) -> Pair:
+    """The side that has more, and a listing there for which the other has none of its size."""
+    more = int(totals.sizes[1] > totals.sizes[0])
+    sizes = [
+        {call: graph.elements[graph.calls[call].inputs[0]].size for call in own}
+        for graph, own in zip(trace.graphs, totals.listings, strict=True)
+    ]
+    others = set(sizes[1 - more].values())
+    return more, min(sizes[more], key=lambda call: sizes[more][call] in others)
+
+
+def _moved(name: str, others: Iterable[str]) -> tuple[str, str, str] | None:
+    """As an adapter on another layer: what follows the one part in which two names differ, and
+    both paths up to there."""
+    own = name.split(".")
+    for other in (each.split(".") for each in others):
+        differing = [i for i, (a, b) in enumerate(zip(own, other, strict=False)) if a != b]
+        if len(own) == len(other) and len(differing) == 1 and (end := differing[0] + 1) < len(own):
+            return ".".join(own[end:]), ".".join(own[:end]), ".".join(other[:end])
+    return None
 
 
 class FusedWeights(NamedTuple):

@@ -6,15 +6,36 @@ from collections.abc import Sequence
 
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.gradient_treatment import loss_factors, treated
 from trainprobe.schema.records import NONE, Kind, Phase
 
 _SAMPLES = 25
+_LEAST_SCALE = 64
+
+
+@heuristic
+def _scale_by_hand(graphs: tuple[Graph, Graph]) -> float | None:
+    """A factor on the loss, however near to 1, by which the gradients are divided again. A large
+    power of two is meant as one, even if they are not."""
+    scales = []
+    for graph in graphs:
+        factors = [factor for _, factor in loss_factors(graph)]
+        listed = graph.by_kind[Kind.GRADIENT] if factors else ()
+        later = treated(graph, graph.calls[listed[-1]].inputs[0]).treatments if listed else []
+        undone = (f for f in factors if any(math.isclose(f * x.factor, 1) for x in later))
+        large = (f for f in factors if f >= _LEAST_SCALE and math.log2(f).is_integer())
+        scales.append(next(undone, None) or next(large, 1.0))
+    totals = [math.prod(factor for _, factor in loss_factors(graph)) for graph in graphs]
+    scale = scales[1] / scales[0]
+    return scale if scale != 1 and math.isclose(totals[1] / totals[0], scale) else None
 
 
 @heuristic
 def loss_scale(graphs: tuple[Graph, Graph], partners: Sequence[int]) -> float | None:
     """Suspect over reference. A factor that is never taken out again is a fault."""
     reference, suspect = graphs
+    if by_hand := _scale_by_hand(graphs):
+        return by_hand
     flowing: list[float] = []
     final: list[float] = []
     for index, call in enumerate(suspect.calls if suspect.has_backward else ()):
@@ -39,7 +60,7 @@ def loss_scale(graphs: tuple[Graph, Graph], partners: Sequence[int]) -> float | 
     has_scaler = any(graph.step.end and graph.step.end.scaled for graph in graphs)
     # A dump does not show the scaler, whose factors are large powers of two.
     is_half = any(graph.step.is_dump and graph.working_dtype == "float16" for graph in graphs)
-    has_scaler |= is_half and factor == power and abs(math.log2(power)) >= 6
+    has_scaler |= is_half and factor == power and max(power, 1 / power) >= _LEAST_SCALE
     # It must start at the loss: one that starts inside the model fades in the gradients too.
     undone = scaled[0] in flowing[:2] and bool(final) and 0.6 < statistics.median(final) < 1.6
     return factor if has_scaler or undone else None

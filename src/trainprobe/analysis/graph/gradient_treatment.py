@@ -1,0 +1,145 @@
+"""What a step does to its loss before backward, and to a gradient between that and the update."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from trainprobe.analysis.graph import phases
+from trainprobe.analysis.graph.dataflow import Graph, structural
+from trainprobe.schema.records import COLLECTIVE, NONE
+
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
+_PRODUCTS = ("mul", "div")
+
+
+class Act(Enum):
+    SCALE = "by a constant"
+    CLIP = "by a factor that the gradients decide, or to a range"
+    REDUCE = "over ranks"
+    OTHER = "anything else"
+
+
+class Treatment(NamedTuple):
+    act: Act
+    call: int
+    factor: float = 1.0  # of SCALE
+    looks: int = NONE  # of CLIP: the call that reads the gradient for its size
+    collectives: int = 0  # of CLIP: on the way from there to its factor
+    elements: int = 0  # of CLIP: of all gradients that decide its factor
+
+
+class Treated(NamedTuple):
+    start: int  # the gradient as backward left it
+    treatments: list[Treatment]
+
+
+def constant_factor(graph: Graph, call: int, value: int) -> float | None:
+    """By which a call multiplies one of its inputs to give `value`, if no model has decided it."""
+    op = graph.ops[call]
+    if op.name not in (*_PRODUCTS, _UNSCALE):
+        return None
+    item, inputs = op.item_of[graph.calls[call].outputs.index(value)], graph.calls[call].inputs
+    numbers = [each for each in item.arguments.values() if type(each) in (int, float)]
+    for slot, name in item.inputs if not numbers else ():
+        found = graph.statistics(inputs[slot])
+        is_constant = name == "inv_scale" or not graph.from_model[inputs[slot]]
+        if found and is_constant and name != "found_inf" and graph.elements[inputs[slot]].size == 1:
+            numbers.append(found[1])
+    if len(numbers) != 1 or not numbers[0]:
+        return None
+    return float(1 / numbers[0] if op.name == "div" else numbers[0])
+
+
+def loss_factors(graph: Graph) -> list[tuple[int, float]]:
+    """The calls that multiply the first loss by constants, the last first."""
+    found, starts = [], (graph.calls[i] for i in graph.calls_where(lambda x: x.name == "ones_like"))
+    roots = (each.inputs[0] for each in starts if each.module == NONE and each.inputs)
+    value = next((each for each in roots if graph.elements[each].size == 1), NONE)
+    while value != NONE and (call := graph.producers[value := graph.original(value)]) != NONE:
+        factor = constant_factor(graph, call, value)
+        if factor is None or graph.calls[call].module != NONE:
+            break
+        found.append((call, factor))
+        value = next((each for each in graph.parents(value) if graph.from_model[each]), NONE)
+    return found
+
+
+def treated(graph: Graph, gradient: int) -> Treated:
+    """`gradient` is the value that an optimizer reads."""
+    found, value, versions = [], gradient, {gradient}
+    while True:
+        call, parents = graph.producers[value], graph.parents(value)
+        larger = [
+            each for each in parents if graph.elements[each].size >= graph.elements[value].size
+        ]
+        if not larger or (call != NONE and not _is_after_backward(graph, call)):
+            break
+        if call != NONE and not graph.ops[call].is_copy:
+            found.append((call, value, larger[0]))
+        versions.add(value := larger[0])
+    return Treated(value, [_treatment(graph, *each, versions) for each in reversed(found)])
+
+
+def _is_after_backward(graph: Graph, call: int) -> bool:
+    record = graph.calls[call]
+    return record.phase > phases.FORWARD and record.module == record.forward == NONE
+
+
+def _treatment(graph: Graph, call: int, value: int, before: int, versions: set[int]) -> Treatment:
+    op = graph.ops[call]
+    if op.signature.traits & COLLECTIVE:
+        return Treatment(Act.REDUCE, call)
+    if op.name.startswith("clamp"):
+        return Treatment(Act.CLIP, call, looks=call)
+    factor, others = constant_factor(graph, call, value), set(graph.parents(value)) - {before}
+    if factor is not None and not others:  # Python may have made it of a norm
+        reads = [index for index in _numbers_read(graph) if index < call]
+        others = {graph.calls[index].inputs[0] for index in reads}
+        if not _is_round(factor) and (clip := _clipping(graph, call, others, versions)):
+            return clip
+    if factor is not None:
+        return Treatment(Act.SCALE, call, factor)
+    clip = _clipping(graph, call, others, versions) if op.name in _PRODUCTS else None
+    return clip or Treatment(Act.OTHER, call)
+
+
+def _is_round(factor: float) -> bool:
+    """As a number that somebody typed is, or its inverse."""
+    return any(abs(float(f"{each:.5g}") / each - 1) < 1e-12 for each in (factor, 1 / factor))
+
+
+@structural
+def _numbers_read(graph: Graph) -> Sequence[int]:
+    reads = graph.calls_where(lambda op: op.name == "_local_scalar_dense")
+    return [call for call in reads if _is_after_backward(graph, call)]
+
+
+def _clipping(graph: Graph, call: int, factors: set[int], versions: set[int]) -> Treatment | None:
+    """If the `factors` are computed from one of the gradient's `versions`."""
+    seen, waiting, looks, collectives = set(factors), list(factors), [], set()
+    others, own = 0, min(graph.elements[each].size for each in versions)
+    while waiting:
+        value = waiting.pop()
+        maker, parents = graph.producers[value], set(graph.parents(value))
+        if maker != NONE and not _is_after_backward(graph, maker):
+            others += graph.elements[value].size * (graph.calls[maker].phase == phases.BACKWARD)
+            continue
+        if maker != NONE and parents & versions:
+            looks.append(maker)
+        if maker != NONE and graph.ops[maker].signature.traits & COLLECTIVE:
+            if graph.elements[value].size < max(graph.elements[each].size for each in versions):
+                collectives.add(maker)
+        waiting += (new := parents - seen - versions)
+        seen |= new
+    if not looks:
+        return None
+    return Treatment(Act.CLIP, call, 1.0, max(looks), len(collectives), own + others)
+
+
+def unscaled_by_optimizer(graph: Graph) -> float:
+    """A fused optimizer is handed the loss scale, and reads gradients that still carry it."""
+    for call in graph.calls_where(lambda op: "grad_scale" in op.signature.inputs)[:1]:
+        slot = graph.ops[call].signature.inputs.index("grad_scale")
+        if found := graph.statistics(graph.calls[call].inputs[slot]):
+            return found[1] or 1.0
+    return 1.0
