@@ -110,10 +110,18 @@ class StateListing(ABC):
 
     def _members_of(self, optimizer: Any) -> Iterator[Member]:
         unnamed = {id(weight): (None, name, weight) for name, weight in self._weights_of(optimizer)}
-        for member in self._observer.models.tensors(buffers=False):
-            if unnamed.pop(id(member[2]), None):
-                yield member
+        members = list(self._observer.models.tensors(buffers=False))
+        held = [unnamed.pop(id(member[2]), None) for member in members]
+        others = [member[2] for member, own in zip(members, held, strict=True) if not own]
+        masters = self._masters(others, [each[2] for each in unnamed.values()]) if unnamed else {}
+        for (entry, name, weight), own in zip(members, held, strict=True):
+            if own := own or unnamed.pop(masters.get(id(weight), 0), None):
+                yield entry, name, own[2]
         yield from unnamed.values()
+
+    def _masters(self, weights: list[Any], held: list[Any]) -> Mapping[int, int]:
+        """By id: the wider copy among those `held` that stands for a model's weight."""
+        return {}
 
     def _sample(self, members: Iterable[Member], gradients: Any, state_of: StateOf) -> None:
         if self._observer.most_of_inputs and self._observer.most_of_outputs:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.records import SAMPLED, Sample
 
 
@@ -18,6 +19,13 @@ def sampled(size: int) -> slice:
     while size and math.gcd(stride, size) > 1:
         stride += 1
     return slice(0, size, stride)
+
+
+@cache
+def resolution(dtype: str) -> tuple[float, float]:
+    """The roundoff and the least spacing of a sample, which is stored as float32."""
+    formats = [each for each in (float_format(dtype), float_format("float32")) if each]
+    return max(each.roundoff for each in formats), max(each.spacing for each in formats)
 
 
 def elements(sample: Sample) -> NDArray[np.float64]:

@@ -89,6 +89,7 @@ class History:
     passed: Passed = Passed()
     has_cause: bool = False
     cause_error: float = 0.0  # of the first cause
+    has_reordered: bool = False  # weights, along with the code that reads them
     is_in_doubt: bool = False  # a difference that could not be judged has reached the weights
     agreeing: int = 0  # calls
     # By side: the names of the tensors that were written after the last update.

@@ -64,6 +64,7 @@ def history_after(report: StepReport) -> History:
         passed=report.passed,
         has_cause=history.has_cause or bool(causes),
         cause_error=history.cause_error if history.has_cause else next(first_error, 0.0),
+        has_reordered=history.has_reordered or bool(trace.reordered),
         is_in_doubt=history.is_in_doubt
         or any(d.status == Status.UNDECIDED for d in report.decisions),
         agreeing=trace.agreeing_before(len(trace.agrees)),

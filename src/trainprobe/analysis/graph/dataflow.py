@@ -359,7 +359,13 @@ class Graph:
         """The dtype of most matrix products in forward: the precision that was chosen. Where
         forward was not recorded, a later phase stands in for it."""
         found = map(self._usual_dtype, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
-        return next(filter(None, found), "float32")
+        usual = next(filter(None, found), "float32")
+        # Adapters in fp32 make most of the products, but the model around them is the choice.
+        stored = Counter[str]()
+        for element in (self.elements[self.calls[call].inputs[0]] for call in self.weights):
+            stored[element.dtype] += element.size
+        short = (x for x in ("bfloat16", "float16") if 2 * stored[x] > stored.total())
+        return max((usual, *short), key=roundoff)
 
     def _usual_dtype(self, phase: int) -> str:
         columns, computing = self.columns, (kinds.OPERATOR, kinds.EXIT, self.counted_kind)

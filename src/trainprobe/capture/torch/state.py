@@ -8,6 +8,7 @@ import torch
 from trainprobe.capture.module_tree import Member
 from trainprobe.capture.state_listing import StateListing, full_name
 from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.masters import MasterWeights
 from trainprobe.capture.torch.update_samples import TorchSampler
 from trainprobe.schema.records import Call, Kind, Phase
 
@@ -15,7 +16,10 @@ from trainprobe.schema.records import Call, Kind, Phase
 class StateRecorder(StateListing):
     def __init__(self, context: Context) -> None:
         super().__init__(context, TorchSampler(context))
-        self._shares = context.shares
+        self._shares, self._master_weights = context.shares, MasterWeights()
+
+    def _masters(self, weights: list[Any], held: list[Any]) -> Mapping[int, int]:
+        return self._master_weights.of(weights, held)
 
     def _gradient_of(self, weight: torch.Tensor, gradients: Any) -> Any:
         # Megatron-style trainers accumulate beside the parameter.

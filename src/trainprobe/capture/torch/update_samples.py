@@ -46,8 +46,10 @@ class TorchSampler(UpdateSampler):
         for group in waiting.values():
             # Without samples an update is still judged, by its calls and its new weights.
             with private.unobserved(), suppress(RuntimeError):
-                group = [each for each in group if _can_be_read(each[1])]
-                joined = torch.cat([_elements(tensor) for _, tensor in group]) if group else None
+                group = [each for each in group if can_be_read(each[1])]
+                joined = (
+                    torch.cat([sampled_elements(tensor) for _, tensor in group]) if group else None
+                )
                 if joined is not None:
                     self._copies.append(([sample for sample, _ in group], joined))
 
@@ -61,7 +63,7 @@ class TorchSampler(UpdateSampler):
                     sample.elements, start = stored[start : start + length], start + length
 
 
-def _can_be_read(tensor: torch.Tensor) -> bool:
+def can_be_read(tensor: torch.Tensor) -> bool:
     if private.is_wrapper(tensor) or private.is_functorch_wrapper(tensor):
         return False
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -69,6 +71,6 @@ def _can_be_read(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0 and not is_captured
 
 
-def _elements(tensor: torch.Tensor) -> torch.Tensor:
+def sampled_elements(tensor: torch.Tensor) -> torch.Tensor:
     part = tensor.reshape(-1)[sampled(tensor.numel())]
     return part if tensor.is_contiguous() else part.clone()  # lets go of the whole copy

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from trainprobe.analysis.compare.align.persistent_pairs import is_written_later
 from trainprobe.analysis.compare.align.results import Result, ResultKind, value_pairs
 from trainprobe.analysis.compare.bound.ledger import Followed
+from trainprobe.analysis.compare.bound.orders import Orders
 from trainprobe.analysis.compare.bound.routes import compare_values
 from trainprobe.analysis.compare.bound.state import SweepState
 from trainprobe.analysis.compare.bound.trace import Effect, Excess, Site
@@ -33,6 +34,7 @@ class BoundaryBounds:
         self.has_compared = self.has_compared_outputs = False
         self.input_error = 0.0
         self.weight_squares = [0.0, 0.0]  # of the errors, and of the weights
+        self._orders = Orders(state)
         self._routing: set[int] | None = None
 
     @property
@@ -79,7 +81,9 @@ class BoundaryBounds:
             is_own = not any(map(is_written_later, state.graphs, result.calls))
         if not is_own:
             found = compare_values(state, *result.values, result.calls)
-            state.ledger.reach_a_result(found.excesses if found else ())
+            if found and found.excesses:
+                is_reordered = self._orders.in_another_order(result.calls, result.values, found)
+                state.ledger.reach_a_result(found.excesses, bool(is_reordered))
         elif found := state.distances.between(*result.values, result.calls[1]):
             state.differences.setdefault(key, found)
 
@@ -129,6 +133,8 @@ class BoundaryBounds:
         state, suspect, value = self._state, self._suspect, values[1]
         call, kind, unseen = suspect.calls[calls[1]], suspect.ops[calls[1]].kind, state.unseen
         sees_operators, is_output = state.evidence.sees_operators, is_root and kind == kinds.EXIT
+        reordered = kind in kinds.LISTINGS and self._orders.in_another_order(calls, values, found)
+        found = reordered or found
         waiting = (
             state.ledger.of(state.ledger.without_effect(found.excesses)) if found.excesses else []
         )
@@ -164,7 +170,7 @@ class BoundaryBounds:
         if kind in FINAL or is_output or read_input or changed_buffer:
             self.last_difference = calls[1]
             if found.excesses:
-                state.ledger.reach_a_result(found.excesses)
+                state.ledger.reach_a_result(found.excesses, bool(reordered))
         if found.excesses and call.phase != phases.PARAMETER and not sees_operators:
             state.ledger.entries[found.excesses[0]].followers += 1
 

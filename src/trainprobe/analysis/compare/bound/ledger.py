@@ -20,6 +20,7 @@ class Followed:
     crossed: bool = False  # it has passed through code that differs, which may undo it
     undone: bool = False  # on some path, later code has made up for it
     escaped: bool = False  # it has left the module in which it arose
+    is_reordered: bool = False  # a weight in another order, which its readers may expect
     effect: Effect | None = None
     followers: int = 0
     phase: Phase | None = None
@@ -52,14 +53,19 @@ class Ledger:
         for index in excesses:
             self.entries[index].undone = True
 
-    def reach_a_result(self, excesses: Excesses) -> None:
+    def reach_a_result(self, excesses: Excesses, is_reordered: bool = False) -> None:
+        """`is_reordered`: the result is the reference's in another order, as it may be."""
         entries = self.of(excesses)
+        if is_reordered and any(each.is_reordered for each in entries):
+            entries = [each for each in entries if not (each.is_reordered or each.undone)]
         for each in _not_undone_elsewhere(entries) or entries:
             each.effect = each.effect or Effect.REACHES_A_RESULT
 
     def fade(self, excesses: Excesses, cancelled: bool, same_code: bool) -> None:
         """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
         for each in self.of(excesses):
+            if each.is_reordered and each.undone:
+                continue
             if _diluted_outside_its_module(each, cancelled) or (
                 same_code and _faded_in_the_same_code(each, cancelled)
             ):
@@ -68,7 +74,13 @@ class Ledger:
 
     def closed(self) -> tuple[Excess, ...]:
         return tuple(
-            replace(each.excess, effect=each.effect, followers=each.followers, phase=each.phase)
+            replace(
+                each.excess,
+                effect=each.effect,
+                followers=each.followers,
+                phase=each.phase,
+                is_reordered=each.is_reordered,
+            )
             for each in self.entries
         )
 

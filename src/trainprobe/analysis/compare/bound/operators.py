@@ -313,7 +313,7 @@ class OperatorBounds:
                 state.statistics.note(found.actual, call.phase)
         if found.excesses and not (state.statistics and call.phase == phases.OPTIMIZER):
             if self._unread_loss_or_gradient(calls[1], values):
-                state.ledger.reach_a_result(found.excesses)
+                state.ledger.reach_a_result(found.excesses, call.phase > phases.FORWARD)
 
     @heuristic
     def _noise_among_kernels(self, calls: Pair) -> bool:

@@ -57,6 +57,7 @@ class Excess:
     effect: Effect | None = None
     followers: int = 0  # calls that carry it on
     phase: Phase | None = None  # of the input or weight that code outside the model made with it
+    is_reordered: bool = False  # of a weight that holds the reference's values in another order
 
 
 class Compared(NamedTuple):
@@ -132,6 +133,10 @@ class Trace:
     @property
     def graphs(self) -> tuple[Graph, Graph]:
         return self.pair.graphs
+
+    @property
+    def reordered(self) -> list[Excess]:
+        return [each for each in self.excesses if each.is_reordered and not each.effect]
 
     @property
     def updates(self) -> UpdateChecks:

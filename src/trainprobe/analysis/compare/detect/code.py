@@ -32,6 +32,8 @@ def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
     """A wrong eps or scale may change a result by less than its bound."""
     for check in trace.result_checks:
         error = check.result.difference.actual
+        if check.deliberate and _paired_by_chance(trace, check):
+            continue
         if (
             check.deliberate
             and error
@@ -47,6 +49,15 @@ def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
                 measured=check.result.difference.actual,
                 behind=check.inherited.excesses,
             )
+
+
+@heuristic
+def _paired_by_chance(trace: Trace, check: ResultCheck) -> bool:
+    """Calls on lines of other text are counterparts only if they read the same. A wide bound on
+    their inputs does not show that."""
+    stacks = (g.step.stack(call)[:1] for g, call in zip(trace.graphs, check.calls, strict=True))
+    lines = {each.text for stack in stacks for each in stack}
+    return len(lines) > 1 and check.inherited.actual > CANCELLED
 
 
 @heuristic

@@ -31,7 +31,7 @@ from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, REDUCTION, WEIGHT, Update
+from trainprobe.schema.records import NONE, WEIGHT, Update
 
 Fault = tuple[Cause, int, str]  # with the suspect's call
 
@@ -184,23 +184,30 @@ def _wrong_clipping(theirs: _Run, ours: _Run, listing: int) -> Fault | None:
     return None
 
 
-def _reductions(graph: Graph, listing: int, calls: range) -> Iterator[int]:
-    """Those of `calls` that reduce the listed gradient."""
-    gradient = graph.calls[listing].inputs[0]
+def _readers(graph: Graph, listing: int, calls: range) -> Iterator[int]:
+    """Those of `calls` that compute with the listed gradient, outside an optimizer."""
+    gradient = graph.original(graph.calls[listing].inputs[0])
     for call in calls:
         op, record = graph.ops[call], graph.calls[call]
         if op.kind == kinds.OPERATOR and not op.is_copy and not graph.in_optimizer(call):
-            if gradient in map(graph.original, record.inputs) or gradient in record.inputs:
-                if op.signature.traits & REDUCTION or op.name in ("norm", "pow", "clamp", "mul"):
-                    yield call
+            if gradient in map(graph.original, record.inputs):
+                yield call
 
 
 def _late_norm(graph: Graph, listing: int) -> int:
     """The write to a gradient after the update, unless it is cleared."""
-    calls = _reductions(graph, listing, range(listing, len(graph.calls)))
-    return next((call for call in calls if graph.ops[call].signature.written), NONE)
+    calls = _readers(graph, listing, range(listing, len(graph.calls)))
+    return next(
+        (
+            call
+            for call in calls
+            if graph.ops[call].name.startswith(("mul", "div", "clamp"))
+            and graph.ops[call].signature.written
+        ),
+        NONE,
+    )
 
 
 def _looks_at_gradients(graph: Graph, listing: int) -> bool:
     start = max(graph.producers[graph.original(graph.calls[listing].inputs[0])], 0)
-    return any(_reductions(graph, listing, range(start + 1, listing)))
+    return any(_readers(graph, listing, range(start + 1, listing)))

@@ -68,6 +68,7 @@ def check_results(trace: Trace) -> PassCheck:
         e and errors.has_overflowed(r) for e, r in gradients
     )
     weights = errors.plain[ResultKind.WEIGHT]
+    weights = [each for each in weights if each[1].name not in errors.reordered]
     updates = updates_of(trace.graphs, weights)
     update_size = max(passed.update_size, updates.typical_size)
     steps = suspect.step.number + 1
@@ -99,6 +100,11 @@ def check_results(trace: Trace) -> PassCheck:
         has_discarded_gradients=passed.has_discarded_gradients or is_discarded,
     )
     notes = ["some gradients underflow in fp16, and are compared only by their size"] * underflows
+    notes += [
+        f"{suspect.qualified_name(each.calls[1])} holds the reference's values in another order, "
+        "which its readers undo: such weights and their gradients are compared by norm and range"
+        for each in ([] if trace.pair.history.has_reordered else trace.reordered[:1])
+    ]
     return PassCheck(passed, gaps[:1], notes, has_results, late)
 
 

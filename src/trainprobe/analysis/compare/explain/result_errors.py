@@ -10,9 +10,11 @@ from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.fills import fill_error
 from trainprobe.analysis.compare.measure.gradient_noise import below_neighbours
+from trainprobe.analysis.compare.measure.order import are_alike_in_any_order, distance_in_any_order
+from trainprobe.analysis.graph.kinds import LISTINGS
 from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT, is_multiple
 from trainprobe.numerics.fingerprint import Fingerprint, sketch_dot
-from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.operators import Role
 from trainprobe.schema.records import NONE
@@ -49,6 +51,20 @@ class ResultErrors:
                 found.append((self._distance(result), result))
             else:
                 self.unread.append(result)
+        self.reordered: set[str] = set()  # the names of the results that have another order
+        for found in self.plain.values() if trace.reordered else ():
+            found[:] = [(self._in_any_order(*each), each[1]) for each in found]
+
+    def _in_any_order(self, error: float, result: Result) -> float:
+        """Of what belongs to weights that are permuted along with their code."""
+        pair, op = self._trace.pair, self._graphs[1].ops[result.calls[1]]
+        is_kept = result.kind in (ResultKind.WEIGHT, ResultKind.STATE) or op.kind in LISTINGS
+        if not (
+            is_kept and error > LINEAR_LIMIT and are_alike_in_any_order(pair, result.values, True)
+        ):
+            return error
+        self.reordered.add(result.name)
+        return distance_in_any_order(pair, result.values)
 
     def outputs(self, kind: ResultKind) -> Errors:
         errors = []

@@ -45,7 +45,7 @@ def updates_of(graphs: tuple[Graph, Graph], weights: Errors) -> Updates:
             ratios.append((larger / smaller)[shows])
         cosines.append(np.where(smaller > 0, dots, 0.0)[shows])
         names += [weights[index][1].name for index in places[shows].tolist()]
-    typical = float(np.median(sizes)) if started else 0.0
+    typical = float(np.median(sizes[[each[0] for each in started]])) if started else 0.0
     return Updates(sizes.tolist(), typical, names, np.concatenate(ratios), np.concatenate(cosines))
 
 

@@ -9,15 +9,13 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.update_rule import NotElementwiseError, Recomputation
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.fingerprint_tables import Floats
-from trainprobe.numerics.samples import elements
-from trainprobe.schema.dtypes import float_format
+from trainprobe.numerics.samples import elements, resolution
 from trainprobe.schema.records import GRADIENT, STATE, WEIGHT, Sample, Update
 
 # Of an update. In fp32, the bias correction 1 - 0.9999 is off by more than half of this.
 EXACT = 1e-3
 _UPDATE_ROUNDOFFS = 16  # a dozen operators, and the state's own rounding
 _WEIGHT_ROUNDOFFS = 3  # a weight may be written twice, and lag behind a compensated sum
-_FP32 = 2.0**-24  # the samples' own roundoff
 
 State = Mapping[str, Floats]
 
@@ -73,10 +71,10 @@ class Rule(NamedTuple):
         again = Recomputation(self.graph, self.update, before[WEIGHT].size, given)
         expected = again.result(after[_master_weight(self.update) or WEIGHT].value) - old
         kept = {name: again.result(each.value) + 0 * old for name, each in state_of(after).items()}
-        number = float_format(dtype)
-        if number is None or not np.isfinite([*expected, *new]).all():
+        if not np.isfinite([*expected, *new]).all():
             raise NotElementwiseError
-        stored = max(number.roundoff, _FP32) * np.maximum(abs(old), abs(new)) + number.spacing
+        unit, spacing = resolution(dtype)
+        stored = unit * np.maximum(abs(old), abs(new)) + spacing
         # Where terms cancel, an element errs as much as a usual one.
         size = abs(expected) + abs(expected).mean()
         is_off = abs(new - old - expected) > _WEIGHT_ROUNDOFFS * stored + other.tolerance * size
@@ -121,10 +119,10 @@ def _nearest(wanted: Floats, offered: list[Floats], within: float) -> Floats:
 def _master_weight(update: Update) -> str:
     """The name of a state that holds the weight with more bits. It shows the update better."""
     weight = update.after[WEIGHT]
-    number = float_format(weight.dtype)
-    for name, each in state_of(update.after).items() if number and number.roundoff > _FP32 else ():
-        if number and each.dtype in ("float32", "float64") and any(weight.elements):
-            if np.allclose(elements(weight), elements(each), 2 * number.roundoff, number.spacing):
+    unit, spacing = resolution(weight.dtype)
+    for name, each in state_of(update.after).items() if any(weight.elements) else ():
+        if resolution(each.dtype)[0] < unit:
+            if np.allclose(elements(weight), elements(each), 2 * unit, spacing):
                 return name
     return ""
 

@@ -24,7 +24,7 @@ from trainprobe.analysis.compare.measure.update_rule import NotElementwiseError
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.fingerprint_tables import Floats
 from trainprobe.numerics.rounding import SAFETY
-from trainprobe.numerics.samples import row_quantiles, rows
+from trainprobe.numerics.samples import resolution, row_quantiles, rows
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.records import GRADIENT, RANDOM, REDUCTION, VIEW, WEIGHT, Update
 
@@ -184,9 +184,9 @@ def _other_size(
     moves, hidden = [], np.zeros((len(pairs), 1))
     for updates in [each.theirs for each in pairs], [each.ours for each in pairs]:
         old, new = rows(x.before[WEIGHT] for x in updates), rows(x.after[WEIGHT] for x in updates)
-        units = [max(roundoff(each.after[WEIGHT].dtype), roundoff("float32")) for each in updates]
+        units, spacings = np.array([resolution(each.after[WEIGHT].dtype) for each in updates]).T
         with np.errstate(invalid="ignore"):
-            hidden = hidden + 2 * np.array(units)[:, None] * abs(new)
+            hidden = hidden + 2 * (units[:, None] * abs(new) + spacings[:, None])
             moves.append(new - old)
     with np.errstate(all="ignore"):
         shows = abs(moves[0]) > SAFETY * hidden
