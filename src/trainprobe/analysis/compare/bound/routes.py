@@ -134,6 +134,8 @@ def _judge(
 def _limit(
     state: SweepState, found: Difference, values: Pair, expected: Difference, call: int
 ) -> float:
+    if _update_was_recomputed(state, values[1]):
+        return math.inf
     sides = state.reference, state.suspect
     spread = max(*(s.error_in_one_slice(v) for s, v in zip(sides, values, strict=True)), 1.0)
     gain = COPY_SAFETY * spread
@@ -146,6 +148,12 @@ def _limit(
         phase = state.graphs[1].calls[call].phase
         limit = state.statistics.of_route(values, expected.route, phase, spread, limit)
     return limit
+
+
+@heuristic
+def _update_was_recomputed(state: SweepState, value: int) -> bool:
+    """The new weight is what its own gradient makes it, and that gradient has been judged."""
+    return value in state.distances.updates.cleared
 
 
 @heuristic

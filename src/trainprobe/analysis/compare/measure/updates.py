@@ -48,6 +48,7 @@ class UpdateChecks:
     wrong: list[WrongUpdate] = field(default_factory=list)
     # Steps of optimizers whose code differs, and whose updates are right all the same.
     rewritten: list[Spans] = field(default_factory=list)
+    cleared: set[int] = field(default_factory=set)  # the suspect's new weights from those steps
     recomputed: set[str] = field(default_factory=set)  # the weights' names
     memory: dict[str, OfAWeight] = field(default_factory=dict)
 
@@ -71,6 +72,7 @@ def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
         checks.recomputed |= sure
         if len(found) == len(pairs) and not wrong and not is_same_code(pair.graphs, spans):
             checks.rewritten.append(spans)
+            checks.cleared.update(each.ours.after[WEIGHT].value for each in pairs)
         for each, doubt in zip(pairs, doubts.tolist(), strict=True):
             state = found[each.name].state if each.name in sure else None
             checks.memory[each.name] = OfAWeight(doubt, state)
