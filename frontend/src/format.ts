@@ -25,7 +25,11 @@ export function bytes(number: number): string {
   return `${Number((number / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
-export const fileName = (path: string) => path.split(/[\\/]/).findLast(Boolean) ?? path;
+// A library's file has its package.
+export const fileName = (path: string) =>
+  /.*[\\/](?:site|dist)-packages[\\/](.+)/.exec(path)?.[1] ??
+  path.split(/[\\/]/).findLast(Boolean) ??
+  path;
 
 // Math.max(...many) overflows the stack.
 export function extent(numbers: Iterable<number | null>): [number, number] {

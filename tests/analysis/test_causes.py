@@ -176,6 +176,18 @@ def test_a_cache_outlives_its_weight(tmp_path):
     assert_names(compare(tmp_path, middle(True), middle(False)), "stale value", "second.weight")
 
 
+@pytest.mark.heavy
+def test_a_copy_is_not_renewed_after_the_update(tmp_path):
+    def middle(net, x):
+        return net.second(x) + x @ net.kept["average"]  # here
+
+    def renew(net):
+        net.kept["average"] = net.second.weight + 1
+
+    verdict = compare(tmp_path, {"middle": middle}, {"middle": middle, "after": renew})
+    assert_names(verdict, "stale value", "second.weight", "has renewed it")
+
+
 def in_place(net):
     net.kept["average"].mul_(0.9).add_(net.second.weight, alpha=0.1)  # here
 
@@ -231,12 +243,18 @@ def detached(net, x):
     return net.second(x) * gate
 
 
+def leaves_a_weight_untrained(net, x):
+    hidden = net.second(x).detach()  # here
+    return hidden * x.sigmoid()
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("in_both", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_detach_under_checkpointing(tmp_path, reentrant, in_both):
+@pytest.mark.parametrize("middle", [detached, leaves_a_weight_untrained])
+def test_a_detach_under_checkpointing(tmp_path, middle, reentrant, in_both):
     reference = checkpointed(gated, use_reentrant=reentrant) if in_both else gated
-    suspect = checkpointed(detached, use_reentrant=reentrant)
+    suspect = checkpointed(middle, use_reentrant=reentrant)
     assert_names(compare(tmp_path, {"middle": suspect}, {"middle": reference}), "requires_grad")
 
 

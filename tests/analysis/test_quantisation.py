@@ -49,6 +49,17 @@ def with_zero_point(x):
     return ((codes.float() - zero) * scale).to(x.dtype)
 
 
+def from_the_minimum(x):
+    low, high = x.aminmax()
+    scale = (high - low) / 255
+    return ((x - low) / scale).round().clamp(0, 255) * scale + low
+
+
+def into_a_buffer(x):
+    scale = 448 / x.abs().max()
+    return torch.empty_like(x, dtype=E4M3).copy_(x * scale).float() * scale.reciprocal()
+
+
 def stochastic(x):
     scale = largest(x, "row").float() / 127
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(1))
@@ -204,6 +215,8 @@ HEALTHY = {
     "int8 delayed": (lambda: activations(Delayed(int8)), "int8"),
     "int4": (lambda: weights(partial(int8, by="block", most=7)), "int4"),
     "zero point": (lambda: activations(with_zero_point), "int8"),
+    "from the minimum": (lambda: weights(from_the_minimum), "int8"),
+    "into a buffer": (lambda: weights(into_a_buffer), "float8_e4m3fn"),
     "stochastic": (lambda: gradients(stochastic), "int8"),
     "int_mm": (lambda: IntegerProduct.apply, "int8"),
     "fake_quantize": (lambda: lambda x, w: F.linear(builtin(x), builtin(w, 0.9)), "int8"),
@@ -274,6 +287,17 @@ def test_a_bare_cast_stays_a_fault(tmp_path, plain, dtype):
 
 
 @pytest.mark.heavy
+def test_a_bare_cast_behind_a_quantiser_stays_a_fault(tmp_path):
+    def product(x, weight):
+        y = weights(int8)(x, weight)
+        return Through.apply(y * y.sigmoid(), lambda z: z.to(E4M3).float(), torch.clone)
+
+    reference = record(tmp_path / "a", lambda x, weight: F.silu(F.linear(x, weight)))
+    verdict = trainprobe.compare(reference, record(tmp_path / "b", product))
+    assert verdict.culprit.kind == "lower precision", str(verdict)
+
+
+@pytest.mark.heavy
 def test_fewer_bits_than_the_reference(tmp_path):
     quantisers = {str(most): partial(int8, most=most, amax=0.6) for most in (127, 7)}
     runs = (record(tmp_path / name, weights(each)) for name, each in quantisers.items())
@@ -292,6 +316,19 @@ def test_a_fault_elsewhere_is_still_found(tmp_path, plain, quantise, fault):
         verdict = trainprobe.compare(reference, suspect)
         assert verdict.culprit, verdict
         assert verdict.culprit.module == "3", verdict
+
+
+@pytest.mark.heavy
+def test_a_row_of_zeros_gets_a_scale_of_zero(tmp_path):
+    def masked(output):
+        return output * (torch.arange(32) > 0)[:, None]
+
+    runs = (
+        record(tmp_path / "a", after=masked),
+        record(tmp_path / "b", gradients(int8), after=masked),
+    )
+    verdict = trainprobe.compare(*runs)
+    assert (verdict.culprit.kind, verdict.culprit.op) == ("nan", "aten.div"), str(verdict)
 
 
 @pytest.mark.heavy

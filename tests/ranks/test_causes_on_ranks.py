@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.heavy, warm, needs_fsdp]
 @pytest.fixture(scope="module")
 def compare(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    others = "one_seed", "ddp", "ddp_fp16", "fsdp", "fsdp_bf16"
+    others = "one_seed", "one_batch", "ddp", "ddp_fp16", "fsdp", "fsdp_bf16"
     torchrun(2, folder, JOBS / "cause_jobs.py", folder, *WAYS, *others)
     return lambda reference, suspect: trainprobe.compare(folder / reference, folder / suspect)
 
@@ -56,6 +56,16 @@ def test_a_missing_collective_names_the_weight(compare, suspect, weight):
     culprit = compare("in_place", suspect).culprit
     assert culprit.kind == "missing collective"
     assert f"the gradient of {weight}.weight misses the all_reduce" in culprit.reason
+
+
+def test_a_wrapper_that_is_left_out(compare):
+    assert compare("ddp", "none_at_all").culprit.kind == "missing collective"
+
+
+def test_one_batch_on_all_ranks(compare):
+    culprit = compare("in_place", "one_batch").culprit
+    assert (culprit.kind, culprit.rank) == ("input data", 1)
+    assert "DistributedSampler" in culprit.advice
 
 
 def test_one_dropout_seed_on_all_ranks(compare):

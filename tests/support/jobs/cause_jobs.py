@@ -116,7 +116,7 @@ def record(folder, name):
     rank = dist.get_rank()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 4))
-    model, batches = wrapped(model, name), torch.randn(2, 2, 12, 8)[rank]
+    model, batches = wrapped(model, name), torch.randn(2, 2, 12, 8)[rank * (name != "one_batch")]
     torch.manual_seed(1 if name == "one_seed" else 1 + rank)
     weights = list(model.parameters())
     optimizer = torch.optim.SGD(weights, lr=0.1)
@@ -124,7 +124,7 @@ def record(folder, name):
         for batch in batches:
             optimizer.zero_grad()
             model(batch).square().mean().backward()
-            WAYS.get(name, in_place if name == "one_seed" else none_at_all)(weights)
+            WAYS.get(name, in_place if name.startswith("one_") else none_at_all)(weights)
             optimizer.step()
 
 

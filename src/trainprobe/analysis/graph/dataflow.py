@@ -454,8 +454,9 @@ class Graph:
 
 def _is_heavy(op: OpInfo) -> bool:
     # Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.
+    # A quantised product returns whatever dtype it is asked for.
     multiplies = op.roles & (Role.MATRIX_PRODUCT | Role.CONVOLUTION)
-    return bool(multiplies) and op.name not in ("mv", "dot")
+    return bool(multiplies) and op.name not in ("mv", "dot", "_scaled_mm", "_int_mm")
 
 
 def _spread(

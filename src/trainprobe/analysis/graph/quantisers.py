@@ -18,7 +18,7 @@ from trainprobe.analysis.graph.readers import readers_of
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.operators import Role
 from trainprobe.schema.dtypes import float_format
-from trainprobe.schema.records import NONE, REDUCTION, VIEW
+from trainprobe.schema.records import NONE, REDUCTION, VIEW, Origin
 
 ROUNDS, _SCALES, _SHIFTS = ("round", "floor"), ("mul", "div"), ("add", "sub")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh")
@@ -68,21 +68,42 @@ def quantisers_of(graph: Graph) -> Quantisers:
     return _KNOWN[graph]
 
 
-def scale_history(graph: Graph, quantiser: Quantiser) -> tuple[bool, list[int]]:
-    """Whether the scale comes from the extremes of a tensor in this step, and the calls that
-    compute it from there, or else from what was kept."""
+def scale_history(graph: Graph, quantiser: Quantiser) -> tuple[set[str], list[int]]:
+    """The reductions by which this step takes the scale from a tensor, and the calls that compute
+    it from those, or from what was kept."""
     calls, waiting = [], [quantiser.scale] * (quantiser.scale != NONE)
-    size, is_measured = graph.elements[quantiser.tensor].size, False
+    size, reductions = graph.elements[quantiser.tensor].size, set()
     for value in waiting:
         maker, parents = graph.producers[value], graph.parents(value)
         if maker != NONE and not graph.ops[maker].is_copy:
             calls.append(maker)
-            if graph.ops[maker].name in _EXTREMA and graph.elements[parents[0]].size >= size:
-                is_measured = True
+            if parents and graph.elements[value].size < size <= graph.elements[parents[0]].size:
+                reductions.add(graph.ops[maker].name)
                 continue
+            if graph.ops[maker].factors and graph.elements[value].size >= size:
+                continue  # another activation, and no scale
         if len(waiting) < _NEAR:
             waiting += [each for each in parents if each not in waiting]
-    return is_measured, sorted(calls)
+    return reductions, sorted(calls)
+
+
+def calls_that_quantise(graph: Graph) -> set[int]:
+    """With those that compute the scales."""
+    found = quantisers_of(graph)
+    calls = {call for each in found.found for call in scale_history(graph, each)[1]}
+    for value in [v for call in calls | found.calls for v in graph.calls[call].inputs]:
+        if (maker := graph.producers[graph.original(value)]) != NONE:
+            is_small = graph.elements[value].size == 1
+            calls.update([maker] * (is_small or graph.ops[maker].name == "abs"))
+    return calls | found.calls
+
+
+def has_running_scale(graph: Graph, quantiser: Quantiser) -> bool:
+    """Whether earlier steps have a part in the scale, as in an observer's moving average."""
+    read = (v for call in scale_history(graph, quantiser)[1] for v in graph.calls[call].inputs)
+    buffers = {graph.calls[call].inputs[0] for call in graph.by_kind[kinds.BUFFER]}
+    kept = (v for v in map(graph.original, read) if graph.producers[v] == NONE)
+    return any(v in buffers or graph.values[v].origin == Origin.CARRIED for v in kept)
 
 
 def is_measured_for_later(graph: Graph, quantiser: Quantiser) -> bool:
@@ -91,7 +112,7 @@ def is_measured_for_later(graph: Graph, quantiser: Quantiser) -> bool:
     for value in waiting:
         for call in readers_of(graph, value):
             op = graph.ops[call]
-            if op.name in _EXTREMA:
+            if op.name in _EXTREMA or "_obs_" in op.name:
                 return True
             if (op.is_copy or op.name == "abs") and len(waiting) < _NEAR:
                 waiting += [each for each in graph.calls[call].outputs if each not in waiting]
@@ -165,12 +186,10 @@ class _Finder:
         scaled = before if found.scaling == NONE else graph.calls[found.scaling].outputs[0]
         clamps = [c for c in found.calls if graph.ops[c].name in _CLAMPS]
         whole = graph.statistics(scaled)
-        unclamped = graph.statistics(graph.calls[min([call, *clamps])].inputs[0])
-        if clamps and clamps[0] > call:
-            unclamped = graph.statistics(graph.calls[clamps[0]].inputs[0])
+        unclamped = graph.statistics(graph.calls[clamps[0]].inputs[0] if clamps else before)
         if not (whole and unclamped):
             return None
-        is_measured = scale_history(graph, found)[0]
+        is_measured = not scale_history(graph, found)[0].isdisjoint(_EXTREMA)
         if number:
             is_clamped = limits is not None and limits[1] >= _FILLS_THE_RANGE * number.largest
             self._place_in_range(found, unclamped[1:], (-number.largest, number.largest))

@@ -35,7 +35,8 @@ def tensor_name(graph: Graph, value: int) -> str:
     maker = graph.producers[graph.original(value)]
     is_gradient = maker != NONE and graph.calls[maker].phase == phases.BACKWARD
     is_gradient = is_gradient and not graph.calls[maker].flags
-    return listed_name(graph, value) or ("a gradient" if is_gradient else "an activation")
+    name = listed_name(graph, value) or weight_behind(graph, value)
+    return name or ("a gradient" if is_gradient else "an activation")
 
 
 def weight_behind(graph: Graph, value: int) -> str:

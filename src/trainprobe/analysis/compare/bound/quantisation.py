@@ -39,7 +39,8 @@ def quantised(
             start=before.start if before.length else next(main_inputs(graph, value)),
             length=before.length + 3,  # one call may scale, round and scale back
         )
-        is_coarsest = (coarsest := max(loss, graph.elements[value].roundoff)) > before.coarsest
+        coarsest = max(loss * _over_its_spread(graph, value), graph.elements[value].roundoff)
+        is_coarsest = coarsest > before.coarsest
         return replace(after, coarsest=coarsest, coarsest_call=call) if is_coarsest else after
     codes = [each for each in graph.parents(value) if graph.original(each) in found.codes]
     codes += [each for each in graph.parents(value) if each in found.codes]
@@ -61,6 +62,15 @@ def quantised(
         explained=gain * math.hypot(*(each.explained for each in parts), own),
         length=result.length + 1,
     )
+
+
+def _over_its_spread(graph: Graph, value: int) -> float:
+    """How much larger a relative error becomes once a zero point is taken out."""
+    if not graph.hashes[value]:
+        return 1.0
+    found = graph.fingerprint(value)
+    centred = found.norm**2 - graph.elements[value].size * found.mean**2
+    return found.norm / math.sqrt(centred) if centred > 0 else 1.0
 
 
 @heuristic

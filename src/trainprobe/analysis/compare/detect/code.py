@@ -17,6 +17,7 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.arguments import module_changes
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.recomputation import pass_with_gradients
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
@@ -142,14 +143,17 @@ def cut_gradient(trace: Trace) -> Iterator[Candidate]:
         return
     learns: dict[int, bytearray] = {}
     differentiated = [set(graph.columns.forward.data) for graph in graphs]
-    for index, other in enumerate(trace.pairing.partner):
-        if other == NONE:
+    theirs, ours = map(pass_with_gradients, graphs)
+    for first, partner in enumerate(trace.pairing.partner):
+        if partner == NONE:
             continue
+        other, index = theirs(partner), ours(first)
         left, right = graphs[0].ops[other].signature, graphs[1].ops[index].signature
         if len(left.requires_grad) == len(right.requires_grad) or left.inputs != right.inputs:
             continue
         call, calls = graphs[1].calls[index], (other, index)
-        if call.phase != phases.FORWARD or not left.traits & right.traits & GRAD_ENABLED:
+        is_forward = graphs[1].calls[first].phase == phases.FORWARD
+        if not (is_forward and left.traits & right.traits & GRAD_ENABLED):
             continue
         if trace.control_flow_may_differ(index):
             continue
@@ -165,7 +169,7 @@ def cut_gradient(trace: Trace) -> Iterator[Candidate]:
             cut, kept = ("in the reference", "here") if flows else ("here", "in the reference")
             yield Candidate(
                 Needs.OTHER_GRADIENTS,
-                calls,
+                (partner, first),
                 Cause.REQUIRES_GRAD,
                 f"no gradient flows through this value {cut}, while one does {kept}",
                 blamed=index if flows else _cutting_call(graphs[1], index, call.inputs[slot]),

@@ -17,6 +17,7 @@ from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.quantisers import (
     ROUNDS,
     Quantiser,
+    has_running_scale,
     is_measured_for_later,
     quantisers_of,
     scale_history,
@@ -110,7 +111,8 @@ def _is_stale(graph: Graph, quantiser: Quantiser) -> bool:
 def _delayed_scale_lags(graph: Graph, quantiser: Quantiser) -> bool:
     """An activation or a gradient may outgrow earlier steps' maxima. A weight moves slowly."""
     is_weight = graph.original(quantiser.tensor) in graph.weight_values
-    is_delayed = _is_stale(graph, quantiser) and is_measured_for_later(graph, quantiser)
+    is_delayed = _is_stale(graph, quantiser) or has_running_scale(graph, quantiser)
+    is_delayed = is_delayed and is_measured_for_later(graph, quantiser)
     return is_delayed and not is_weight and quantiser.peak < _TWICE
 
 

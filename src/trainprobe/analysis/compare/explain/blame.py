@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Phase, StackFrame
 
+Placed = tuple[int, Cause, str]  # the suspect's call, the kind of cause, the reason
+
 
 @dataclass(frozen=True)
 class Blame:

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.differences import EQUAL
-from trainprobe.analysis.compare.explain.blame import Blame
+from trainprobe.analysis.compare.explain.advice import advice_for
+from trainprobe.analysis.compare.explain.blame import Blame, Placed
 from trainprobe.analysis.compare.explain.broadcasts import blown_up
 from trainprobe.analysis.compare.explain.cut_gradients import not_differentiated
 from trainprobe.analysis.compare.explain.lost_collectives import lost_collective
@@ -18,7 +19,7 @@ from trainprobe.analysis.compare.explain.overwrites import (
 from trainprobe.analysis.compare.explain.patterns import pattern_of
 from trainprobe.analysis.compare.explain.random_draws import drawn_again, draws
 from trainprobe.analysis.compare.explain.repeated_updates import repeated_update
-from trainprobe.analysis.compare.explain.route_causes import Placed, RouteExplainer
+from trainprobe.analysis.compare.explain.route_causes import RouteExplainer
 from trainprobe.analysis.compare.explain.stale_values import stale_value
 from trainprobe.analysis.graph.arguments import changed_settings, module_changes, show
 from trainprobe.analysis.graph.compiled import (
@@ -33,15 +34,6 @@ from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Phase
 from trainprobe.schema.source_lines import location
 
-# Turning dropout off would hide the mistake, where no device stands in the way of equal draws.
-_ON_ONE_DEVICE = (
-    "Seed both runs alike (seed_everything, --seed), and look for a draw or a seed before this "
-    "call that only one run has."
-)
-_OF_A_START = (
-    "Seed both runs (seed_everything, --seed), or record the reference with --save-start and the "
-    "suspect with --start-from."
-)
 # Each knows one family of mistakes by its dataflow. The first that applies is the answer.
 _EXPLANATIONS = {
     Site.FACT: (),
@@ -140,13 +132,9 @@ class Explainer:
             precision=self._trace.pair.working_dtype,
             details=tuple(self._details),
         )
-        if cause == Cause.OPERATOR and call in suspect.step.checks:
-            return replace(culprit, advice="Run `trainprobe repro` on the suspect for a script.")
-        if cause == Cause.RANDOM and record.phase == Phase.PARAMETER:
-            return replace(culprit, advice=_OF_A_START)
-        if cause == Cause.RANDOM and _devices(self._reference) == _devices(suspect):
-            return replace(culprit, advice=_ON_ONE_DEVICE)
-        return culprit
+        return replace(
+            culprit, advice=advice_for(self._trace, candidate, call, cause) or culprit.advice
+        )
 
     def _in_compiled_code(self) -> Culprit | None:
         trace, candidate, suspect = self._trace, self._candidate, self._suspect
@@ -308,10 +296,6 @@ def _begun_in_forward(trace: Trace, candidate: Candidate) -> Candidate:
                 limit=each.limit,
             )
     return candidate
-
-
-def _devices(graph: Graph) -> set[str]:
-    return {element.device for element in graph.distinct_elements.values()}
 
 
 def _updated_weight(graph: Graph, call: int) -> str:

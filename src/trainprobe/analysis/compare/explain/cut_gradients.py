@@ -6,9 +6,10 @@ from trainprobe.analysis.compare.explain.blame import Blame
 from trainprobe.analysis.compare.explain.routes import calls_behind
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.readers import readers_of
+from trainprobe.analysis.graph.recomputation import pass_with_gradients
 from trainprobe.operators import Role
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import GRAD_ENABLED, NONE, RECOMPUTED, Phase
+from trainprobe.schema.records import GRAD_ENABLED, NONE, Phase
 
 _OF_A_LOSS = (
     "Add this result to the loss as a tensor. Look for .item(), or a result that is dropped."
@@ -24,6 +25,7 @@ def not_differentiated(trace: Trace, candidate: Candidate) -> Blame | None:
     ahead = [c for v in reference.calls[reader].outputs for c in readers_of(reference, v)]
     is_gradient = (suspect.columns.flags == 0) & ~suspect.by_call(lambda op: op.is_copy, bool)
     differentiated = set(suspect.columns.forward[is_gradient].tolist())
+    find = pass_with_gradients(suspect)
     route = calls_behind(trace, 0, candidate.values[0])
     # A route ends at a gradient that is equal to any of the suspect's, as constant ones are.
     before = (reference.producers[v] for call in route for v in reference.calls[call].inputs)
@@ -32,12 +34,10 @@ def not_differentiated(trace: Trace, candidate: Candidate) -> Blame | None:
         if forward == NONE or reference.ops[call].is_copy or reference.ops[call].name == "add":
             continue
         own = trace.pairing.partners[0][forward]
-        if own == NONE or Role.EXTREMUM in suspect.ops[own].roles:
+        if own == NONE or Role.EXTREMUM in suspect.ops[own].roles or suspect.calls[own].flags:
             continue
-        passes = _passes(suspect, own)
-        tracked = [each for each in passes if _is_tracked(suspect, each)]
-        if tracked and differentiated.isdisjoint(passes):
-            cut = _detach_after(suspect, tracked[0])
+        if _is_tracked(suspect, tracked := find(own)) and tracked not in differentiated:
+            cut = _detach_after(suspect, tracked)
             if cut != NONE:
                 reason = (
                     "no gradient flows through this value here, while one does in the reference"
@@ -46,18 +46,6 @@ def not_differentiated(trace: Trace, candidate: Candidate) -> Blame | None:
             reason = "its result never reaches the loss here, while it does in the reference"
             return Blame(own, Cause.REQUIRES_GRAD, reason, advice=_OF_A_LOSS, phase=Phase.BACKWARD)
     return None
-
-
-def _passes(graph: Graph, call: int) -> list[int]:
-    """A call, and those that a checkpoint makes of it again."""
-
-    def result(index: int) -> list[bytes]:
-        return [graph.hashes[value] for value in graph.calls[index].outputs]
-
-    name, is_again = graph.ops[call].name, graph.calls[call].flags & RECOMPUTED
-    same = graph.calls_where(lambda op: op.name == name)
-    others = (c for c in same if graph.calls[c].flags & RECOMPUTED != is_again)
-    return [call, *(each for each in others if result(each) == result(call))]
 
 
 def _is_tracked(graph: Graph, call: int) -> bool:

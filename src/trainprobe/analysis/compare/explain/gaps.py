@@ -70,6 +70,7 @@ def notes_on_unpaired(trace: Trace, unpaired: Unpaired) -> Iterator[str]:
     for name, graph, loose in zip(_RUNS, trace.graphs, unpaired.loose, strict=True):
         results = ((i, graph.calls[i].outputs[0]) for i in _with_results(graph, loose))
         ends = (i for i, value in results if graph.from_model[value] and not graph.used[value])
+        ends = (i for i in ends if graph.elements[graph.calls[i].outputs[0]].is_float)
         own = (i for i in ends if not is_scale_state(graph, graph.calls[i].outputs[0]))
         for index in islice(own, 1):
             yield (

@@ -94,7 +94,8 @@ def _came_through(
 
 def _sent_on(graph: Graph, values: list[int], transfers: dict[int, Transfer]) -> Transfer | None:
     """The collective that gets one of these values, or a copy of one."""
-    waiting = list(values)
+    waiting, sources = list(values), graph.columns.sources
+    owners = sources.owners()
     for current in waiting:
         for call in readers_of(graph, current):
             if call in transfers and current in transfers[call].sent:
@@ -102,10 +103,8 @@ def _sent_on(graph: Graph, values: list[int], transfers: dict[int, Transfer]) ->
             if _hands_on(graph, call) and len(waiting) < _LOOK_BACK:
                 made = (v for v in graph.calls[call].outputs if current in _operands(graph, v))
                 waiting += [each for each in made if each not in waiting]
-        assembled = graph.columns.sources  # a bucket that is filled part by part
-        waiting += [
-            v for v in assembled.owners()[assembled.items == current].tolist() if v not in waiting
-        ]
+        buckets = owners[sources.items == current].tolist()  # filled part by part
+        waiting += [each for each in buckets if each not in waiting]
     return None
 
 

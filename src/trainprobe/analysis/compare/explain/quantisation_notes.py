@@ -40,10 +40,11 @@ def _quantised(graph: Graph) -> str:
     for name, found in formats.items():
         modules = list(dict.fromkeys(graph.step.module_path(q.call) or "(root)" for q in found))
         tensors = list(dict.fromkeys(tensor_name(graph, each.tensor) for each in found))
-        where = f"module{'s' * (len(modules) > 1)} {_some(modules)}"
-        parts.append(f"{_some(tensors)} to {name} in {where}{source_line(graph, found[0].call)}")
+        where = f"module {modules[0]}{source_line(graph, found[0].call)}"
+        where += f" and {len(modules) - 1:,} more" * (len(modules) > 1)
+        weights = [each for each in found if graph.original(each.tensor) in graph.weight_values]
+        names = {tensor_name(graph, each.tensor) for each in weights}
+        if len(names) > 1:
+            tensors = [f"{len(names):,} weights", *(each for each in tensors if each not in names)]
+        parts.append(f"{', '.join(tensors[:3])} to {name} in {where}")
     return "; ".join(parts)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -1,10 +1,9 @@
 """Explains a difference that arose between two compared values, and not in a paired call."""
 
-import math
-
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.differences import KnownValues
+from trainprobe.analysis.compare.explain.blame import Placed
 from trainprobe.analysis.compare.explain.patterns import pattern_of
 from trainprobe.analysis.compare.explain.random_draws import draws
 from trainprobe.analysis.compare.explain.routes import (
@@ -13,14 +12,14 @@ from trainprobe.analysis.compare.explain.routes import (
     nearest_call,
     reorders,
 )
-from trainprobe.analysis.graph.arguments import changed_settings, module_changes
+from trainprobe.analysis.compare.explain.source_causes import other_source
+from trainprobe.analysis.graph.arguments import changed_settings
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.quantisers import calls_that_quantise, quantisers_of
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, VIEW, Kind, Origin, Phase
-
-Placed = tuple[int, Cause, str]  # the suspect's call, the kind of cause, the reason
 
 
 class RouteExplainer:
@@ -60,8 +59,21 @@ class RouteExplainer:
         drawn = [call for call in extra if draws(self._suspect, call)]
         if drawn and any(draws(self._reference, call) for call in missing):
             return drawn[0], Cause.RANDOM, "draws other random numbers than in the reference"
-        if extra:
-            return self._other_code(extra, missing, cause)
+        if (origin := self._first_nonfinite(extra)) != NONE:
+            cause = (
+                Cause.NAN if self._suspect.fingerprint(candidate.values[1]).nan else Cause.OVERFLOW
+            )
+            return origin, cause, "makes NaN or Inf, in code that the reference does not run"
+        for each in quantisers_of(self._suspect).found if cause == Cause.FACTOR else ():
+            if each.scaling in extra and each.restoring == NONE:
+                return (
+                    each.scaling,
+                    Cause.FACTOR,
+                    f"scales for {each.format}, and nothing scales back",
+                )
+        if extra:  # a quantiser is judged apart, and what it loses has been allowed for
+            cleared = calls_that_quantise(self._suspect)
+            return self._other_code([c for c in extra if c not in cleared] or extra, missing, cause)
         if missing:
             reason = f"the reference also runs {_listed(self._reference, missing)}"
             return (
@@ -71,7 +83,7 @@ class RouteExplainer:
             )
         if self._have_one_base() and (view := self._other_view(ours, theirs)):
             return view
-        return self._other_source(cause, pattern)
+        return other_source(trace, candidate, self.details)
 
     def _uncleared_gradient(self, extra: list[int], missing: list[int]) -> Placed | None:
         if not missing and extra and _adds_to_old_gradient(self._suspect, extra[0]):
@@ -81,6 +93,18 @@ class RouteExplainer:
             reason = "starts anew, where the reference adds to an earlier step's gradient"
             return self._candidate.calls[1], Cause.ACCUMULATION, reason
         return None
+
+    def _first_nonfinite(self, extra: list[int]) -> int:
+        def has_any(graph: Graph, value: int) -> bool:
+            found = graph.fingerprint(value) if graph.has_nonfinite(value) else None
+            return bool(found and (found.nan or found.posinf))
+
+        if list(map(has_any, self._trace.graphs, self._candidate.values)) != [False, True]:
+            return NONE
+        suspect = self._suspect
+        return next(
+            (c for c in extra for v in suspect.calls[c].outputs if has_any(suspect, v)), NONE
+        )
 
     def _between_modules(self, route: list[int], cause: Cause | None) -> Placed | None:
         """In a port, unpaired calls of several modules lie on a route, and any may be at fault."""
@@ -192,85 +216,6 @@ class RouteExplainer:
             reason = f"the reference also applies {_listed(self._reference, missing)}"
             return nearest_call(self._trace, self._candidate, missing[0]), Cause.LAYOUT, reason
         return None
-
-    def _other_source(self, cause: Cause | None, pattern: str) -> Placed:
-        """No call stands between the last agreeing value and this one."""
-        suspect, candidate = self._suspect, self._candidate
-        call, value = candidate.calls[1], candidate.values[1]
-        kind, phase = suspect.ops[call].kind, suspect.calls[call].phase
-        read = suspect.calls[call].inputs
-        names = zip(suspect.ops[call].signature.inputs, read, strict=True)
-        name = next((n for n, v in names if value in (v, suspect.displaced(v))), "its result")
-        how = f": {pattern}" if pattern else ""
-        if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
-            if suspect.values[value].origin == Origin.CARRIED and self._trace.pair.history.last:
-                reason = f"{suspect.qualified_name(call)} differs after the step before"
-                return call, Cause.WEIGHTS, f"{reason}, which may have written to it in place{how}"
-            if redrawn := self._redrawn_weights():
-                reason = f"{redrawn} weights have the reference's distribution but other values"
-                return call, Cause.RANDOM, f"{reason}: the runs were initialised differently"
-            return (
-                call,
-                Cause.WEIGHTS,
-                f"{suspect.qualified_name(call)} differs from the start{how}",
-            )
-        if kind == Kind.STATE:
-            reason = f"{suspect.qualified_name(call)} is changed after the update by unseen code"
-            return call, Cause.UNRECORDED, f"{reason}, and then differs{how}"
-        if phase == Phase.INPUT:
-            return call, Cause.INPUT, f"the model's input {name} differs{how}"
-        base = self._trace.values[1].base(value)
-        origin, writer = suspect.values[base].origin, suspect.producers[base]
-        if kind == Kind.SAVED and suspect.step.is_dump:
-            return call, cause or Cause.UNRECORDED, f"is the first saved value that differs{how}"
-        if origin == Origin.UNRECORDED:
-            return call, Cause.UNRECORDED, f"{name} already differs when it arrives here{how}"
-        if writer == NONE and not self._trace.pair.evidence.sees_operators:
-            changes = (
-                module_changes(self._trace.graphs, candidate.calls) if kind == Kind.EXIT else []
-            )
-            if changes:
-                return call, Cause.SETTING, "; ".join(change.describe() for change in changes[:3])
-            what = f"{'input' if kind == Kind.ENTER else 'its'} {name} " * (
-                suspect.step.is_dump and kind in (Kind.ENTER, Kind.EXIT)
-            )
-            reason = f"{what}differs, although all before it agrees{how}"
-            return call, cause or Cause.UNRECORDED, reason
-        if origin in (Origin.REFRESHED, Origin.UNINITIALISED):
-            return call, Cause.ALIASING, f"{name} was written by code that cannot be seen{how}"
-        theirs = self._reference.producers[self._trace.values[0].base(candidate.values[0])]
-        if writer == NONE == theirs and origin == Origin.CARRIED:
-            return call, Cause.CODE, f"{name} was kept from an earlier step, and differs{how}"
-        if writer == NONE == theirs and origin != Origin.REREAD:
-            return (
-                call,
-                Cause.INPUT,
-                f"{name} comes from outside the recorded calls and differs{how}",
-            )
-        wrote = writer != NONE and suspect.ops[writer].signature.written
-        if (wrote or origin == Origin.REREAD) and not self._was_written(theirs, writer):
-            blamed = call if writer == NONE else writer
-            return blamed, Cause.ALIASING, "a tensor is overwritten here, and read again afterwards"
-        if cause is not None:
-            return call, cause, f"{name} differs{how}"
-        use = "" if name == "self" else f" as {name}"
-        return call, Cause.CODE, f"reads another tensor{use} than the reference does"
-
-    def _redrawn_weights(self) -> int:
-        """How many weights look like another draw, if most of those that are not constant do."""
-        trace, redrawn, varied = self._trace, 0, 0
-        for call in self._suspect.weights:
-            other, b = trace.pairing.partner[call], self._suspect.calls[call].inputs[0]
-            known, ours = trace.values[1].of(b), self._suspect.statistics(b)
-            if other != NONE and known and ours and ours[1] != ours[2]:
-                theirs = self._reference.statistics(self._reference.calls[other].inputs[0])
-                varied += 1
-                similar = theirs is not None and math.isclose(theirs[0], ours[0], rel_tol=0.3)
-                redrawn += known.actual > 0.7 and similar and theirs != ours
-        return redrawn if 2 * redrawn > varied else 0
-
-    def _was_written(self, theirs: int, ours: int) -> bool:
-        return theirs != NONE and self._trace.pairing.partners[0][theirs] == ours
 
 
 def _has_agreed(side: KnownValues, value: int) -> bool:

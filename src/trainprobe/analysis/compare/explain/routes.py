@@ -2,6 +2,7 @@
 
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
+from trainprobe.analysis.compare.differences import EQUAL
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.schema.records import NONE, Kind, Phase
 
@@ -23,15 +24,18 @@ def calls_behind(trace: Trace, side: int, value: int) -> list[int]:
     """The calls since the last values that were compared, in order."""
     graph, waiting, seen = trace.graphs[side], [value], {value}
     compared, partner = trace.values[side].compared, trace.pairing.partners[side]
-    found: set[int] = set()
+    found, own = set[int](), (trace.values[side].of(value) or EQUAL).excesses
     while waiting and len(found) < _MAX_ROUTE:
         current = waiting.pop()
         agrees = compared[current] or (
             graph.hashes[current] in trace.graphs[1 - side].hash_set and any(graph.hashes[current])
         )
-        if current != value and agrees:
-            continue
         call = graph.producers[current]
+        # A later call may have compared a value on the way, and found the same difference.
+        excesses = (trace.values[side].of(current) or EQUAL).excesses
+        is_later = bool(excesses and own) and min(excesses) > min(own)
+        if current != value and agrees and not is_later:
+            continue
         if call != NONE and partner[call] != NONE and compared[current]:
             continue
         if call != NONE:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor.sampler import Sampler
 from trainprobe.schema.history import COLLECTIVE, Key
+from trainprobe.schema.source_lines import location
 
 # The places of each one's input and output among its arguments.
 _PLACES = {
@@ -57,7 +57,7 @@ class Collectives:
             if torch.compiler.is_compiling() or turns is not self._turns:
                 return function(*args, **kwargs)
             caller, given = sys._getframe(1), dict(zip(parameters, args, strict=False)) | kwargs
-            place = f"{name} at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+            place = f"{name} at {location(caller.f_code.co_filename, caller.f_lineno)}"
             turn, self._turns[place] = self._turns[place], self._turns[place] + 1
             if source is not None:
                 value = given.get(parameters[source])
