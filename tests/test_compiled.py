@@ -159,10 +159,79 @@ def test_fault_is_placed(tmp_path, way, inside, module, phase):
     verdict = toy.compare(tmp_path, suspect, steps=1)
     toy.assert_blames(verdict, module, phase)
     assert not verdict.further, str(verdict)
-    assert "--inside-compiled" in verdict.culprit.advice
+    assert ("--inside-compiled" in verdict.culprit.advice) != inside
     assert ("may have changed what is fused" in str(verdict)) == inside
     reverse = trainprobe.compare(tmp_path / "suspect", tmp_path / "reference")
     toy.assert_blames(reverse, module, phase)
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(x)
+        ctx.factor = factor
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return ctx.factor * gradient * x.sigmoid() * (1 + x * (1 - x.sigmoid())), None
+
+
+class Activation(nn.Module):
+    factor = 1.0
+
+    def forward(self, x):
+        return Swish.apply(x, self.factor)
+
+
+class Gated(nn.Module):
+    """Its own code has a backward too, and two of its modules read one tensor."""
+
+    factor = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.act = nn.Linear(16, 16), nn.Linear(16, 16), Activation()
+
+    def forward(self, x):
+        return x + self.act(self.gate(x)) * Swish.apply(self.up(x), self.factor)
+
+
+def record_gated(folder, backend=None, wrong=None, factor=2.0, dtype=torch.float32):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), Gated(), Gated(), nn.Linear(16, 4)).to(dtype)
+    if wrong:
+        model.get_submodule(wrong).factor = factor
+    if backend:
+        model.compile(backend=backend)
+    with trainprobe.record(model, folder, inside_compiled=bool(backend)):
+        model(torch.randn(8, 16).to(dtype)).float().square().mean().backward()
+    return folder
+
+
+@pytest.mark.heavy(but={"backend": ["aot_eager"], "wrong": ["2.act"], "dtype": [torch.float32]})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("wrong", ["2.act", "1"])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_wrong_backward_without_weights_is_placed(tmp_path, backend, wrong, dtype):
+    eager = record_gated(tmp_path / "eager", dtype=dtype)
+    compiled = record_gated(tmp_path / "compiled", backend, wrong, dtype=dtype)
+    for runs in (eager, compiled), (compiled, eager):
+        verdict = trainprobe.compare(*runs)
+        toy.assert_blames(verdict, wrong, "backward")
+        assert "--" not in verdict.culprit.advice
+
+
+@pytest.mark.heavy
+def test_gradients_inside_compiled_code_in_both_runs(tmp_path):
+    reference = record_gated(tmp_path / "reference", "aot_eager")
+    healthy = record_gated(tmp_path / "healthy", "aot_eager", dtype=torch.bfloat16)
+    toy.assert_healthy(trainprobe.compare(reference, healthy))
+    wrong = record_gated(tmp_path / "wrong", "aot_eager", "2.act", torch.nan)
+    toy.assert_blames(trainprobe.compare(reference, wrong), "2.act", "backward")
+    toy.assert_blames(trainprobe.find_nonfinite(wrong), "2.act", "backward")
 
 
 def test_nan_is_placed_on_the_compiled_unit(tmp_path):

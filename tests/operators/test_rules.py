@@ -27,10 +27,10 @@ FOUND_FAULT = {
     "threshold:jump": 270, "dropout": 7, "matrix_product": 13, "addmm:scaled": 26,
     "convolution": 17, "sums": 12, "trace": 76, "averages": 12, "scatters": 20, "running_sum": 17,
     "norm": 85, "softmax": 30, "log_softmax": 27, "softmax_backward": 50, "normalisation": 42,
-    "normalisation_backward": 105, "attention": 54, "picks_loss": 270, "distance_loss": 220,
-    # These return no deviation, so the bound must allow for one as small as epsilon.
-    **dict.fromkeys(("layer_norm", "group_norm", "rms_norm"), 1400),
-    "batch_norm": 2000, "batch_norm:small": 2000,
+    "normalisation_backward": 105, "attention": 8, "picks_loss": 270, "distance_loss": 220,
+    # These return no deviation, so the bound must allow for groups with a smaller one.
+    **dict.fromkeys(("layer_norm", "rms_norm"), 14),
+    "group_norm": 38, "batch_norm": 56, "batch_norm:small": 1230,
     # Any error may move a whole step.
     **dict.fromkeys(("steps", "div:floor", "fused_update"), math.inf),
 }  # fmt: skip

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from trainprobe.operators import Op, Role, lookup, short_name
+from trainprobe.operators.families.vendors import VENDORS
 from trainprobe.operators.mindspore import gradient_of, operator_of
 from trainprobe.operators.table import TABLE, Table
 from trainprobe.schema.records import COLLECTIVE
@@ -29,6 +30,7 @@ def test_every_entry_names_an_operator_that_exists():
         for name, op in TABLE.ops.items()
         if not any(hasattr(space, name + end) for space in spaces for end in ("", "_"))
         and not op.traits & COLLECTIVE
+        and not any(name in each.name.split() for each in VENDORS)
     }
     only_in_dumps = {"astype", "getitem", "npu"}
     only_in_newer_pytorch = {"_fused_rms_norm", "_fused_rms_norm_backward", "_grouped_mm"}

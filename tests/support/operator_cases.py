@@ -255,6 +255,7 @@ CASES = {
         "var std var_mean std_mean": lambda: (x(), [1]),
     },
     "softmax": {
+        "_softmax:flat": lambda: (0.01 * x(), 1, False),
         "softmax _safe_softmax": lambda: (3 * x(), 1),
         "_softmax": lambda: (3 * x(), 1, False),
     },

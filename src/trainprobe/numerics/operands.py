@@ -14,6 +14,7 @@ class Operand(Struct, gc=False):
     low: float
     high: float
     error: float = 0.0  # L2 distance from the other run's tensor
+    is_gradient: bool = False  # known only for an operator without a rule
 
     @property
     def relative(self) -> float:
@@ -51,6 +52,8 @@ class Computation(Struct, gc=False):
     siblings: list[Operand]  # all of the call's results
     roundoff: float  # of the lowest-precision dtype involved
     wide_roundoff: float  # of the dtype that kernels accumulate in
+    forward_gain: float = 0.0  # in backward: how its forward call scaled that input, if known
+    has_zeros: bool = False  # in backward: many, as a kink or a maximum leaves in a gradient
 
     def input(self, *names: str) -> Operand | None:
         return next((operand for operand in self.inputs if operand.name in names), None)

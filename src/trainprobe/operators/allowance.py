@@ -6,11 +6,10 @@ from typing import NamedTuple
 from trainprobe.numerics.operands import Computation
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.operators.entry import Role, Rule
+from trainprobe.operators.rules.generic import generic
 from trainprobe.operators.rules.summing import attention
 from trainprobe.operators.table import lookup
 
-# Operators with no rule include solvers and recurrences, whose conditioning can be anything.
-_UNKNOWN_STANDARD_GAIN = 8.0
 GENERIC = "generic"  # as the name of the rule
 
 
@@ -33,7 +32,7 @@ def allowance(call: Computation, standard: bool) -> Allowance:
         found = _by_rule(call, rule)
         if found is None:
             name = GENERIC
-            found = _unknown(call, standard)
+            found = generic(call, may_amplify=standard)
     except (OverflowError, ZeroDivisionError):
         return Allowance(math.inf, math.inf, name)
     typical = math.hypot(found[0], call.roundoff * call.out.norm)
@@ -48,19 +47,3 @@ def _by_rule(call: Computation, rule: Rule | None) -> tuple[float, float] | None
         return rule(call) if rule and call.inputs else None
     except (IndexError, ValueError):  # not what the rule is made for, such as a 0-d softmax
         return None
-
-
-def _unknown(call: Computation, standard: bool) -> tuple[float, float]:
-    """Relative errors pass through. Absolute ones do too, in case the operator subtracts."""
-    out = call.out
-    if not call.inputs:
-        return 0.0, 0.0
-    relative = math.hypot(*(x.relative for x in call.inputs))
-    terms = max(x.size for x in call.inputs) / math.sqrt(out.size)
-    typical = (relative + call.wide_roundoff * math.sqrt(terms)) * out.norm
-    cancelled = max(x.rms_error + call.roundoff * x.rms for x in call.inputs) * math.sqrt(out.size)
-    # A result far smaller than its inputs is more likely scaled than cancelled.
-    extra = min(cancelled, _UNKNOWN_STANDARD_GAIN * SAFETY * (typical + call.roundoff * out.norm))
-    if standard or "backward" in call.operator or "grad" in call.operator:
-        extra += _UNKNOWN_STANDARD_GAIN * SAFETY * (typical + call.roundoff * out.norm)
-    return typical, extra

@@ -49,6 +49,7 @@ class Role(Flag):
     # For recording and reading: what PyTorch's schema, or a dump, does not say
     UNINITIALISED = auto()  # its result holds garbage
     MAKES_BUFFER = auto()  # kernels that bypass the dispatcher may write into its result
+    PARTLY_WRITTEN = auto()  # some of its result may be uninitialised
     OVERWRITES = auto()  # in place, it does not read its first argument
     UNDECLARED_VIEW = auto()
     VIEW_IN_DUMPS = auto()  # msprobe dumps this function, which only hands on its input

@@ -8,8 +8,15 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from trainprobe.operators.entry import Op, Role
-from trainprobe.operators.families import collectives, layers, movement, pointwise, reductions
-from trainprobe.schema.records import COLLECTIVE, POINTWISE, RANDOM, REDUCTION, VIEW
+from trainprobe.operators.families import (
+    collectives,
+    layers,
+    movement,
+    pointwise,
+    reductions,
+    vendors,
+)
+from trainprobe.schema.records import COLLECTIVE, POINTWISE, RANDOM, REDUCTION, UNSEEN, VIEW
 
 T = TypeVar("T")
 
@@ -22,10 +29,11 @@ _FAMILIES = (
     (movement.VIEWS, VIEW),
     (movement.COPIES + movement.FACTORIES + movement.REARRANGING + movement.INDEXING, 0),
     (collectives.COLLECTIVES, COLLECTIVE),
+    (vendors.VENDORS, 0),
 )
 # Vendors and extensions add to these kinds, so their members are known by name.
 _OPEN_ENDED = {
-    Role.ATTENTION: re.compile("attention"),
+    Role.ATTENTION: re.compile("[aA]ttention|flash_attn"),
     Role.ALLOCATES: re.compile("^(new_)?empty"),
     Role.SOFTMAX: re.compile("softmax"),
     Role.LOGARITHM: re.compile("^log"),
@@ -71,7 +79,7 @@ def lookup(name: str) -> Op:
     """Returns the entry for a short name such as "addmm", or a default one."""
     op = TABLE.ops.get(name) or Op(name)
     for role, pattern in _OPEN_ENDED.items():
-        if pattern.search(name):
+        if pattern.search(name) and not name.startswith(UNSEEN):  # that is a class's name
             op = replace(op, roles=op.roles | role)
     return op
 

@@ -24,6 +24,8 @@ def results_of_unseen_kernels(step: Step) -> Iterator[tuple[int, str]]:
     }  # fmt: skip
     for index, (call, role) in enumerate(zip(graph.calls, graph.ops, strict=True)):
         signature = role.signature
+        if role.is_unseen:
+            yield index, f"{step.module_path(index) or 'the root'}{source_line(graph, index)}"
         for slot in role.read:
             # An operator may be handed memory to write into, or an operand that it ignores.
             if slot in signature.written and graph.is_garbage(call.inputs[slot]):

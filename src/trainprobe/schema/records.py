@@ -53,6 +53,8 @@ class Origin(IntEnum):
 
 # Bits of Signature.traits.
 VIEW, RANDOM, COLLECTIVE, POINTWISE, GRAD_ENABLED, REDUCTION = 1, 2, 4, 8, 16, 32
+# Starts the name of a call that stands for a kernel which bypassed the dispatcher.
+UNSEEN = "unseen."
 # Bits of Call.flags.
 RECOMPUTED, FAILED = 1, 2
 
@@ -149,6 +151,10 @@ class Note(Struct, array_like=True, frozen=True, gc=False):
 
 # The text of a note that rules out a pass.
 OTHER_THREAD = "the model also ran on another thread, which is not recorded"
+# The text of a step's note if the modules inside its compiled code were recorded, and the start
+# of the name of a gradient there.
+INSIDE_COMPILED = "some of this step ran under torch.compile, with inside_compiled"
+COMPILED_GRADIENT = "compiled."
 
 
 class Check(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):

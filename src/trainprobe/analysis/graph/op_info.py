@@ -6,11 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainprobe.operators import Role, lookup, short_name
-from trainprobe.operators.rules.summing import MIXING
-from trainprobe.schema.records import VIEW, Kind, Signature
+from trainprobe.operators.rules.summing import FUSED, MIXING
+from trainprobe.schema.records import COLLECTIVE, UNSEEN, VIEW, Kind, Signature
 
 _CONCATENATIONS = ("fsdp.all_gather_copy_in", "fsdp.chunk_cat", "aten._chunk_cat")
 _STANDARD_NAMESPACES = ("aten", "prims")
+_DROPOUT_STATE = ("seed", "offset", "numels")  # Ascend leaves them uninitialised without dropout
 _LIST_ITEM = re.compile(r"(.*)\[(\d+)\]")
 
 
@@ -31,12 +32,24 @@ class OpInfo:
         namespace, _, short = signature.name.partition(".")
         operator = signature.kind == Kind.OPERATOR
         self.standard = namespace in _STANDARD_NAMESPACES
-        self.name = short_name(signature.name) if operator else signature.name
+        self.is_unseen = operator and signature.name.startswith(UNSEEN)
+        self.name = (
+            short_name(signature.name) if operator and not self.is_unseen else signature.name
+        )
         if signature.name in _CONCATENATIONS:
             self.name, self.standard = "cat", True
         self.roles = lookup(self.name).roles if operator else Role.NONE
         copies = bool(self.roles & (Role.COPY | Role.ALLOCATES) or signature.traits & VIEW)
         self.is_copy = operator and copies  # then it is never paired and never counted
+        rule, is_collective = lookup(self.name).rule, signature.traits & COLLECTIVE
+        # It does in one call what may take many, so its bound has to be wide.
+        self.is_fused = operator and not (copies or is_collective)
+        self.is_fused &= not self.standard or rule is None or rule in FUSED
+        # It may have written only a part of memory that was uninitialised.
+        self.fills_buffers = self.is_unseen or not (
+            self.standard or is_collective or set(signature.written).isdisjoint(signature.unread)
+        )
+        self.fills_buffers |= Role.PARTLY_WRITTEN in self.roles
         self.is_commutative = Role.COMMUTATIVE in self.roles
         self.read = [i for i in range(len(signature.inputs)) if i not in signature.unread]
         if self.name.endswith("batch_norm_backward") and signature.arguments.get("train", True):
@@ -59,7 +72,10 @@ class OpInfo:
         signature = self.signature
         slots = self.read or (range(len(signature.inputs)) if self.is_copy else ())
         if not over_lists:
-            each = ForeachItem(signature.arguments)
+            arguments = signature.arguments
+            if Role.ATTENTION in self.roles and arguments.get("keep_prob", 1) == 1:
+                arguments = {k: v for k, v in arguments.items() if k not in _DROPOUT_STATE}
+            each = ForeachItem(arguments)
             each.inputs = [(slot, signature.inputs[slot]) for slot in slots]
             each.outputs = list(enumerate(signature.outputs))
             return [each]

@@ -6,6 +6,8 @@ from typing import Any
 
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.fingerprint import Fingerprint, has_nonfinite
+from trainprobe.operators import Role
+from trainprobe.operators.attention import main_results
 from trainprobe.schema.records import NONE, Kind, Origin, Phase
 
 
@@ -118,6 +120,13 @@ class Origins:
             if role.kind == Kind.OPERATOR or role.kind == Kind.BUFFER:
                 return graph.values[lineage.value].origin != Origin.UNRECORDED or not found.posinf
             return not found.posinf and role.kind in (Kind.ENTER, Kind.EXIT, Kind.SAVED)
+        if Role.ATTENTION in role.roles and lineage.value in call.outputs:
+            # A logsumexp is infinite in its padding, and for a query that attends to nothing.
+            names = role.signature.outputs
+            if names[call.outputs.index(lineage.value)] not in main_results(
+                role.name, names, call.phase == Phase.BACKWARD and not call.flags
+            ):
+                return True
         if _holds_infinity(role.signature.arguments):
             return graph.elements[lineage.value].size > 1 or not role.signature.requires_grad
         if parents:  # still a mask, unless it has become a loss

@@ -7,7 +7,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.align.persistent import Persistent, persistent_tensors
-from trainprobe.analysis.graph.compiled import backward_unit, compiled_culprit, compiled_exits
+from trainprobe.analysis.graph.compiled import (
+    backward_unit,
+    compiled_culprit,
+    compiled_exits,
+    gradient_taps,
+    unit_of_gradient,
+)
 from trainprobe.analysis.graph.culprits import call_name, make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.nonfinite.origins import Lineage, Origins
@@ -132,6 +138,8 @@ class NonfiniteSearch:
             return _origin_in_compiled_code(origin, cause, what, path)
         if role.kind == Kind.OPERATOR and graph.producers[origin.value] != NONE:
             inputs = [(role.signature.inputs[slot], call.inputs[slot]) for slot in role.read]
+            if Role.ATTENTION in role.roles:  # a logsumexp's padding explains nothing
+                inputs = [each for each in inputs if not each[0].endswith(("lse", "sumexp"))]
             known = [
                 (name, graph.fingerprint(value)) for name, value in inputs if graph.hashes[value]
             ]
@@ -176,8 +184,11 @@ def _origin_in_compiled_code(origin: Lineage, cause: Cause, what: str, path: str
     graph, unit = origin.graph, origin.call
     if graph.calls[unit].phase == Phase.BACKWARD:
         unit = backward_unit(graph, compiled_exits(graph), unit, graph.has_nonfinite)
+        bad = (i for i in gradient_taps(graph) if graph.has_nonfinite(graph.calls[i].inputs[0]))
+        inner = next((unit_of_gradient(graph, tap) for tap in bad), NONE)
+        unit = unit if inner == NONE else inner
     reason = f"code that ran under torch.compile makes {what}"
-    return compiled_culprit(graph, unit, origin.call, cause, reason, details=(f"path: {path}",))
+    return compiled_culprit([graph], unit, origin.call, cause, reason, details=(f"path: {path}",))
 
 
 def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage, str, bool]]:

@@ -13,7 +13,7 @@ from trainprobe.capture.torch.modules import ModuleRecorder
 from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch_base import private
-from trainprobe.schema.records import Note
+from trainprobe.schema.records import INSIDE_COMPILED, Note
 
 _MOST_NAMES = 4
 
@@ -47,6 +47,7 @@ class CompiledCalls:
                     self._recording.fail(error)
         if self._mode is not None:
             self._mode.paused = True
+            self._taps.enter_context(self._mode.kernels.patches.lifted())
 
     def leave_compiled(self, region: Region, result: Any) -> None:
         self._taps.close()
@@ -86,7 +87,11 @@ class CompiledCalls:
         if entry is not None:
             name = private.without_compiled_wrapper(entry.path) or "the model"
         self._names[name] = None
-        context.journal.note("compiled", "some of this step ran under torch.compile")
+        is_inside = recording.options.inside_compiled
+        context.journal.note(
+            "compiled",
+            INSIDE_COMPILED if is_inside else "some of this step ran under torch.compile",
+        )
 
     def _leave(self, region: Region, result: Any) -> None:
         recording, values = self._recording, self._context.values
@@ -126,7 +131,11 @@ class CompiledCalls:
                 self._tapped = True
                 self._context.guarded(self._modules.tap, module, leaves, entering, region.frame)
 
-        self._taps.enter_context(taps.tapped(inner, receive))
+        self._taps.enter_context(taps.tapped(inner, receive, self))
+
+    def receive_gradient(self, module: nn.Module, name: str, entering: bool, gradient: Any) -> None:
+        if self._recording.live:
+            self._context.guarded(self._modules.tap_gradient, module, name, entering, gradient)
 
 
 def _gradient_state(optimizer: torch.optim.Optimizer) -> list[tuple[int, int]]:

@@ -18,8 +18,9 @@ from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments, has_ended
 from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch.unseen_kernels import UnseenKernels
 from trainprobe.capture.torch_base import private
-from trainprobe.schema.records import NONE, OTHER_THREAD, Phase
+from trainprobe.schema.records import COMPILED_GRADIENT, NONE, OTHER_THREAD, Call, Kind, Phase
 
 
 class ModuleRecorder(ModuleCalls):
@@ -29,6 +30,8 @@ class ModuleRecorder(ModuleCalls):
         super().__init__(context, state)
         self._context, self._on_root_forward = context, on_root_forward
         self._hooks: ModuleHooks | None = None
+        self._tapped: dict[tuple[int, bool], tuple[int, int]] = {}  # an edge's call and place
+        self.kernels: UnseenKernels | None = None
 
     def switch(self, on: bool) -> None:
         if on and self._hooks is None:
@@ -50,6 +53,7 @@ class ModuleRecorder(ModuleCalls):
     def tap(self, module: nn.Module, leaves: Flattened, entering: bool, frame: FrameType) -> None:
         """The edge of a module inside the compiled code that `frame` has called."""
         entry, scopes = self._context.models.find(module), self._recording.scopes
+        count = self._context.journal.call_count
         if entry is not None and entering:
             in_backward = private.graph_task() != -1
             call = scopes[-1].call if scopes else NONE
@@ -61,6 +65,21 @@ class ModuleRecorder(ModuleCalls):
             scopes.append(scope)
         elif entry is not None:
             self.leave(module, leaves)
+        if entry is not None and self._context.journal.call_count > count:
+            self._tapped[entry.index, entering] = self._context.journal.call_count - 1, entry.place
+
+    def tap_gradient(self, module: nn.Module, name: str, entering: bool, gradient: Any) -> None:
+        """It is linked to the module's latest call, since compiled code does not tell which."""
+        context, entry = self._context, self._context.models.find(module)
+        if entry and Phase.BACKWARD in self._phases and (entry.index, entering) in self._tapped:
+            edge, place = self._tapped[entry.index, entering]
+            call = Call(NONE, Phase.BACKWARD, entry.index, NONE, place, (), forward=edge)
+            leaves, name = context.leaves("value", gradient), COMPILED_GRADIENT + name
+            context.observe(call, Kind.BOUNDARY_GRADIENT, name, leaves, entry.choice.saved)
+
+    def next_step(self) -> None:
+        super().next_step()
+        self._tapped.clear()
 
     def enter(self, module: nn.Module, args: Any, frame: FrameType, compiled: bool = False) -> None:
         if private.is_compiled_wrapper(module):
@@ -117,6 +136,8 @@ class ModuleRecorder(ModuleCalls):
                 context.values.note_override(
                     own, override, min(context.most_of_inputs, FINGERPRINT)
                 )
+        if self.kernels and not scope.compiled:
+            self.kernels.enter(scope, leaves.tensors)
         super()._record_entry(scope, entry, leaves, is_root)
 
     def _after_own_hooks(self, module: nn.Module, args: Any, result: Any) -> None:
@@ -135,6 +156,8 @@ class ModuleRecorder(ModuleCalls):
         if scope.recorded and self._recording.live:
             is_root = not (scopes or scope.in_backward)
             leaves = result if type(result) is Flattened else self._result_leaves(result, is_root)
+            if self.kernels:
+                self.kernels.leave(scope, leaves.tensors)
             call = self._record_exit(scope, module, leaves)
         self._after_exit(scope, call, leaves)
 

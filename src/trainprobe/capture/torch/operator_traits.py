@@ -72,6 +72,11 @@ class OperatorTraits:
             self._unread.update(names)
         named = (i for i, result in enumerate(returns) if result.name.startswith(_OPAQUE_NAMES))
         self._opaque = {*named, *op.opaque}
+        self._is_product = namespace == "aten" and Role.MATRIX_PRODUCT in op.roles
+        # A custom operator's schema does not say whether it also reads what it writes.
+        self.may_fill_buffers = bool(self._written) and not (overwrites or communicates)
+        self.only_moves = Role.COPY in op.roles or op.name in ("cat", "stack")
+        self.wraps_array = self.name == "aten.lift_fresh"
         self._result_names = [result.name for result in returns]
 
         tags = {tag.name for tag in getattr(operator, "tags", ())}
@@ -96,6 +101,12 @@ class OperatorTraits:
             for name in dict.fromkeys([*names, *described])
             if name in described or name in defaults
         }
+        # With beta=0 a product ignores what it would add, and callers pass uninitialised memory.
+        unread = (
+            self._unread | {"self"}
+            if self._is_product and arguments.get("beta") == 0
+            else self._unread
+        )
         return Signature(
             Kind.OPERATOR,
             self.name,
@@ -105,7 +116,7 @@ class OperatorTraits:
             traits=self._traits | GRAD_ENABLED * grad_enabled,
             requires_grad=tuple(i for i, slot in enumerate(slots) if slot[2].requires_grad),
             written=tuple(i for i, slot in enumerate(slots) if slot[0] in self._written),
-            unread=tuple(i for i, slot in enumerate(slots) if slot[0] in self._unread),
+            unread=tuple(i for i, slot in enumerate(slots) if slot[0] in unread),
         )
 
     def named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +131,7 @@ class OperatorTraits:
     def results(self, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
         """Name, tensor, and whether its contents are opaque, for each tensor returned."""
         if type(result) is torch.Tensor:
-            return [("out", result, False)]
+            return [("out", result, 0 in self._opaque)]
         if self.fills_slice:  # it also hands back the whole buffer, which is still garbage
             return [("out", result[0], False)]
         if len(self._result_names) < 2 or not isinstance(result, tuple):

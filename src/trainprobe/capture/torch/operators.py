@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,13 +20,25 @@ from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Collective, Transfers, new_results
+from trainprobe.capture.torch.unseen_kernels import UnseenKernels
 from trainprobe.capture.torch_base import private
 from trainprobe.operators import lookup, short_name
-from trainprobe.schema.records import FAILED, GRAD_ENABLED, NONE, RECOMPUTED, Call, Phase, Signature
+from trainprobe.schema.records import (
+    FAILED,
+    GRAD_ENABLED,
+    NONE,
+    POINTWISE,
+    RECOMPUTED,
+    Call,
+    Kind,
+    Phase,
+    Signature,
+)
 
 _CACHE_ENTRIES = 20_000
 _UNKNOWN = ForwardCall(NONE, NONE, NONE, True)
 _COMPILED = -2  # as the place of a forward call
+_NO_OPERATOR = Signature(Kind.OPERATOR, "")
 _ONE_OUTPUT = ("out",)
 _FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD  # looking up an enum's member is slow
 
@@ -74,6 +87,7 @@ class OperatorMode(private.TorchDispatchMode):
         self._traits: dict[int, OperatorTraits] = {}
         self._forms: dict[Hashable, _Form] = {}
         self._links = NodeLinks(self._recording.owner_thread)
+        self.kernels = UnseenKernels(context, self._links, self._situate_kernel)
         self.paused = False  # inside compiled code, of which a mode would see only scraps
         self._has_compiled = self._has_meshes = False
         self._deferred: tuple[object, tuple[int, ...]] | None = None
@@ -85,6 +99,7 @@ class OperatorMode(private.TorchDispatchMode):
 
     def next_step(self) -> None:
         self._links.next_step()
+        self.kernels.next_step()
         self._links.forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
 
     def link_compiled_nodes(self, compiled: bool) -> None:
@@ -168,6 +183,13 @@ class OperatorMode(private.TorchDispatchMode):
             if self._deferred[0] == (id(operator), len(tensors), private.next_sequence_number()):
                 tracked, self._deferred = self._deferred[1], None
                 parts.append(tracked)
+        empty: list[int] = []
+        if traits.may_fill_buffers:
+            targets = {
+                id(t) for t in traits.written(args, kwargs) if context.values.holds_garbage(t)
+            }
+            empty = [slot for slot, each in enumerate(tensors) if id(each) in targets]
+            parts += empty
         key = tuple(parts)
         form = self._forms.get(key)
         if form is None:
@@ -176,10 +198,15 @@ class OperatorMode(private.TorchDispatchMode):
             )
             if tracked:
                 signature = replace(signature, requires_grad=tracked)
+            if empty:
+                signature = replace(signature, unread=tuple(sorted({*signature.unread, *empty})))
             form = self._new_form(key, traits, signature)
         if traits.choice.opens_scope:
             recording.set_scope_window(True)
-        call, choice, in_window = self._situate(form.signature, tensors, grad_enabled)
+        if self.kernels.buffers and not traits.is_view:
+            self._look_for_kernels(form, tensors)
+        frame = sys._getframe(1).f_back
+        call, choice, in_window = self._situate(form.signature, tensors, grad_enabled, frame)
         in_window = in_window or (traits.is_collective and recording.rehearsing)
         wanted = in_window and choice.recorded and traits.choice.recorded
         if not wanted or call.phase not in recording.options.phases:
@@ -201,6 +228,18 @@ class OperatorMode(private.TorchDispatchMode):
             begun.conclude = context.checker(traits, form.signature, args, kwargs)
         return begun
 
+    def _look_for_kernels(self, form: _Form, tensors: list[torch.Tensor]) -> None:
+        signature = form.signature
+        # Arithmetic in place needs what was there. Other writes may only fill in a part.
+        needs_old = signature.traits & POINTWISE and "fill" not in signature.name
+        ignored = form.unread if needs_old else form.unread.union(signature.written)
+        read = (tensor for slot, tensor in enumerate(tensors) if slot not in ignored)
+        self.kernels.before_reading(read, form.traits.only_moves)
+        self.kernels.forget(tensors[slot] for slot in signature.written)
+
+    def _situate_kernel(self, frame: FrameType | None) -> tuple[Call, Choice, bool]:
+        return self._situate(_NO_OPERATOR, [], False, frame)
+
     def _in_compiled_backward(self, grad_enabled: bool) -> bool:
         scopes = self._recording.scopes
         if private.graph_task() == -1 or (scopes and scopes[-1].in_backward):
@@ -209,12 +248,16 @@ class OperatorMode(private.TorchDispatchMode):
         return self._forward_call(grad_enabled).place == _COMPILED or private.in_compiled_node()
 
     def _situate(
-        self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool
+        self,
+        signature: Signature,
+        tensors: list[torch.Tensor],
+        grad_enabled: bool,
+        frame: FrameType | None,
     ) -> tuple[Call, Choice, bool]:
         """Phase, module and source line of the operator that is about to run."""
         context, recording = self._context, self._recording
         scope = recording.scopes[-1] if recording.scopes else None
-        frame, capture = sys._getframe(2).f_back, context.places.capture
+        capture = context.places.capture
         in_backward = private.graph_task() != -1
         if scope is not None and scope.in_backward == in_backward:
             place = capture(frame, scope.frame, scope.place)
@@ -278,6 +321,8 @@ class OperatorMode(private.TorchDispatchMode):
                 values.unrecorded(tensors[slot], in_place=True)
             for _, tensor, _ in traits.results(result):
                 values.unrecorded(tensor, in_place=False)
+        if self.kernels.bodies and begun.selected and call.outputs:
+            self._tell_kernels(traits, call, result)
         if traits.completes:
             values.arrived(tensors[0])
         if begun.conclude is not None:
@@ -291,6 +336,15 @@ class OperatorMode(private.TorchDispatchMode):
         self._link_new_nodes(index, begun)
         if traits.choice.closes_scope:
             self._recording.set_scope_window(False)
+
+    def _tell_kernels(self, traits: OperatorTraits, call: Call, result: Any) -> None:
+        if traits.allocates or traits.makes_buffer or traits.wraps_array:
+            if isinstance(result, torch.Tensor) and (
+                not traits.wraps_array or self.kernels.is_result(result)
+            ):
+                self.kernels.allocated(result, sys._getframe(2).f_back, traits.makes_buffer)
+        elif not (traits.is_view or traits.is_collective):
+            self.kernels.computed(call.outputs[0])
 
     def _finish_collective(self, begun: _Begun, collective: Collective, result: Any) -> int:
         """Its results are fingerprinted when they are known to be complete."""

@@ -78,6 +78,8 @@ class TorchRecorder:
             self._handles += self._optimizers.install()
             if context.sees_operators:
                 self._mode = OperatorMode(context, self._state.before_update_by_hand)
+                self._modules.kernels = self._mode.kernels
+                self._handles.append(self._mode.kernels.install())
             compiled = CompiledCalls(context, self._modules, self._optimizers, self._mode)
             self.listeners.append(compiled)
             if scan.KERNEL == "plain":

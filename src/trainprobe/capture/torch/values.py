@@ -17,6 +17,7 @@ from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host, scanner_for
 from trainprobe.capture.torch_base.unwrapping import copy_to_host, dtype_name, has_data, unwrap
+from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.dtypes import numpy_dtype
 from trainprobe.schema.records import NONE, Origin, Spec, Value
@@ -61,6 +62,7 @@ class ValueTracker:
         self._memories = MemoryMap()
         self._layouts: dict[Hashable, Layout] = {}
         self._dense: dict[Hashable, tuple[Layout, _Scanner | None]] = {}
+        self._dtypes: dict[int, str] = {}  # by spec
         self._device = proven_fingerprints()
         self._collected_at = time.monotonic()
         self.arrivals = Arrivals()
@@ -131,6 +133,57 @@ class ValueTracker:
         if keep:
             self._keep(site, region, keep)
         return region.value
+
+    def written_unseen(self, tensor: torch.Tensor, keep: int) -> int:
+        """A kernel has written it, and all else in its allocation that held garbage."""
+        site = self._locate(tensor)
+        memory = site.memory or self._bind(site, Origin.UNRECORDED)
+        if not memory.writes:
+            memory.forget(Origin.UNRECORDED)
+        return self.written(tensor, keep, overwritten=True)
+
+    def memory_of(self, tensor: torch.Tensor) -> Memory | None:
+        return self._locate(tensor).memory
+
+    def holds_garbage(self, tensor: torch.Tensor) -> bool:
+        site = self._locate(tensor)
+        return site.memory is not None and self._holds_garbage(site, site.memory)
+
+    def last_seen(self, tensor: torch.Tensor) -> int:
+        """The fingerprinted value that it or its base held last, or NONE. Reads nothing."""
+        region = self._last_region(self._locate(tensor))
+        return NONE if region is None else region.value
+
+    def has_changed(self, tensor: torch.Tensor) -> bool:
+        """Since it was last seen. Only on the host is the answer known at once."""
+        site = self._locate(tensor)
+        old = self._last_region(site) if site.scanner and not self.arrivals.waiting else None
+        if not (old and site.memory and old.fingerprint):
+            return False
+        if (old.start, old.end, old.size) != (site.start, site.end, site.layout.size):
+            return False
+        now = self._fingerprint(site, None)
+        if not now or now == old.fingerprint:
+            return False
+        if site.memory.regions.get((site.start, site.layout.order)) is old:
+            return now[:8] != old.fingerprint[:8]  # the hashes
+        a, b = decode(old.fingerprint), decode(now)  # of the same bytes in another order
+        is_one_dtype = self._dtypes.get(old.spec) == self._dtypes.get(site.layout.spec, "")
+        return is_one_dtype and (
+            a.nan != b.nan or abs(a.minimum - b.minimum) > 0 or abs(a.maximum - b.maximum) > 0
+        )
+
+    def _last_region(self, site: _Site) -> Region | None:
+        if site.memory is None or self._holds_garbage(site, site.memory):
+            return None
+        own = site.memory.regions.get((site.start, site.layout.order))
+        if own and own.taken:
+            return own
+        touching = (
+            w for w in reversed(site.memory.writes) if w.start < site.end and site.start < w.end
+        )
+        last = next(touching, None)
+        return last if last and last.taken and last.covers(site.start, site.end) else None
 
     def replaced(self, tensor: torch.Tensor) -> None:
         """Its contents now come from outside."""
@@ -253,11 +306,13 @@ class ValueTracker:
             if len(self._layouts) >= _CACHE_ENTRIES:
                 self._layouts.clear()
                 self._dense.clear()
+                self._dtypes.clear()
             spec = Spec(
                 dtype_name(dtype), tuple(shape), tuple(strides), str(device), form, placement
             )
             element = spec.dtype, form in ("conjugate", "negated")
             index = self._journal.add_spec(spec)
+            self._dtypes[index] = spec.dtype
             self._layouts[key] = lay_out(index, spec.shape, spec.strides, itemsize, element)
         return self._layouts[key]
 

@@ -7,6 +7,14 @@ random signs, where that is larger than the result.
 import math
 
 from trainprobe.numerics.operands import Computation, Operand, quotient
+from trainprobe.operators.attention import (
+    common_arguments,
+    common_name,
+    head_width,
+    is_mask,
+    main_results,
+    scale_of,
+)
 
 
 def _accumulated(call: Computation, terms: float, size: float) -> float:
@@ -146,7 +154,12 @@ def _inverse_deviation(call: Computation) -> tuple[float, float]:
     if variance := _fixed_variance(call):
         return (variance.rms + eps) ** -0.5, quotient(1, math.sqrt(variance.least + eps))
     x = call.input("input") or call.inputs[0]
-    return quotient(1, x.rms), quotient(1, math.sqrt(eps))
+    # No deviation is returned. The range shows an offset, and groups differ by a modest factor:
+    # channels more than tokens do.
+    deviation = x.rms if "rms" in call.operator else min(x.rms, (x.high - x.low) / 6)
+    typical = quotient(1, math.sqrt(deviation**2 + eps))
+    spread = 2.0 if "layer" in call.operator or "rms" in call.operator else 8.0
+    return typical, min(spread * typical, quotient(1, math.sqrt(eps)))
 
 
 def normalisation(call: Computation) -> tuple[float, float]:
@@ -191,27 +204,41 @@ def normalisation_backward(call: Computation) -> tuple[float, float]:
 
 
 def attention(call: Computation) -> tuple[float, float]:
-    q, k, v = call.input("query", "q"), call.input("key", "k"), call.input("value", "v")
-    if not (q and k and v):
-        if len(call.inputs) < 3:
-            return math.inf, math.inf
+    named = {common_name(call.operator, x.name): x for x in call.inputs}
+    if len(call.inputs) == 1:  # a dump lists only the gradient
+        return math.inf, math.inf
+    if named.keys() >= {"query", "key", "value"}:
+        q, k, v = named["query"], named["key"], named["value"]
+    elif any(x.is_gradient for x in call.inputs):
+        raise ValueError("any of the inputs may be the query")
+    else:
         q, k, v = call.inputs[:3]
-    out, width = call.out, q.shape[-1]
-    scale = abs(call.number("scale", default=width**-0.5))
-    # Scores are a sum with random signs at least, and a sum with one sign at most.
+    arguments = common_arguments(call.operator, call.arguments)
+    out, width = call.out, head_width(q.shape, arguments)
+    scale = abs(scale_of(q.shape, arguments))
+    # The errors of a score's terms have random signs.
     score = scale * q.rms * k.rms * math.sqrt(width)
-    masks = sum(x.rms_error for x in call.inputs if "mask" in x.name or "bias" in x.name)
+    masks = sum(x.rms_error for name, x in named.items() if is_mask(name))
     score_error = math.hypot(q.relative, k.relative, call.roundoff) * score + masks
     relative = score_error + v.relative + call.roundoff
-    gradient = call.input("grad_out", "grad_out_", "grad_output")
+    gradient = named.get("gradient")
+    main = list(main_results(call.operator, [x.name for x in call.siblings], bool(gradient)))
+    # The size of the terms that cancel in the result, and their relative error.
     if gradient is None:
-        natural = math.sqrt(out.size) * (v.rms if out is call.siblings[0] else 1.0)
+        terms, error = (v.rms, v.relative) if out.name in main else (1.0, relative)
+    elif out.name in main[2:]:
+        relative += gradient.relative
+        terms, error = gradient.rms * math.sqrt(q.size / k.size), gradient.relative
     else:
+        # A row of the scores' gradient adds up to 0, so what all keys or values share drops out.
         relative += gradient.relative + q.relative + k.relative
-        through = scale * v.rms * math.sqrt(width)
-        natural = math.sqrt(out.size) * gradient.rms * max(1.0, through * max(q.rms, k.rms))
-    worst = (relative + score_error * math.sqrt(width)) * max(natural, out.norm)
-    return relative * out.norm, 2 * worst
+        averaged = named["out"].rms if "out" in named else v.rms
+        terms = gradient.rms * averaged * math.sqrt(width) * math.sqrt(q.size / out.size)
+        terms *= scale * max(q.rms, k.rms) if out.name in main else 1.0
+        error = math.hypot(*(x.relative for x in (gradient, k, v, named.get("out", v))))
+    cancelled = (error + call.roundoff) * terms * math.sqrt(out.size)
+    # Measured errors are 0.2 to 0.6 of `relative`, since a softmax ignores its scores' mean.
+    return 0.6 * relative * out.norm, cancelled
 
 
 def picks_loss(call: Computation) -> tuple[float, float]:
@@ -246,3 +273,4 @@ def fused_update(call: Computation) -> tuple[float, float]:
 
 # These allow a result at least the relative error of any of its factors.
 MIXING = matrix_product, convolution, normalisation, normalisation_backward
+FUSED = attention, normalisation, normalisation_backward

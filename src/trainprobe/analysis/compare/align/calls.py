@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import chain
 
+from trainprobe.analysis.compare.align.attention import attention_of_two_vendors
 from trainprobe.analysis.compare.align.pairing import Pairing, extra_model_calls
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
@@ -149,6 +150,15 @@ class _Aligner:
         self._align_updates()
         self._align_named()
         self._align_backward()
+        a, b = self.reference, self.suspect
+        kernels = attention_of_two_vendors(
+            (reference, suspect), (a.partner, b.partner), (a.home, b.home)
+        )
+        # What a kernel outside the dispatcher has read is a guess.
+        self.tentative.update(suspect.calls_where(lambda op: op.is_unseen))
+        for left, right in kernels or ():
+            self._pair(left, right)
+            self.tentative.add(right)
 
     def _pair(self, left: int, right: int) -> None:
         self.reference.partner[left], self.suspect.partner[right] = right, left

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from trainprobe.analysis.compare.align.attention import are_two_kernels, shared_items
 from trainprobe.analysis.compare.align.results import losses_of
 from trainprobe.analysis.compare.bound.ledger import Followed
 from trainprobe.analysis.compare.bound.routes import compare_values
@@ -53,12 +54,15 @@ class OperatorBounds:
     def _compare(self, calls: Pair, tentative: bool) -> bool:
         state = self._state
         left, right = self._reference.ops[calls[0]], self._suspect.ops[calls[1]]
-        if len(left.items) != len(right.items):
-            return False
-        if tentative and self._result_sizes(0, calls) != self._result_sizes(1, calls):
+        theirs, ours = left.items, right.items
+        if are_two_kernels(state.graphs, calls):
+            theirs, ours = ([item] for item in shared_items(state.graphs, calls))
+        elif len(theirs) != len(ours) or (
+            tentative and self._result_sizes(0, calls) != self._result_sizes(1, calls)
+        ):
             return False
         work = []
-        for items in zip(left.items, right.items, strict=True):
+        for items in zip(theirs, ours, strict=True):
             if (inputs := self._inputs(calls, items, tentative)) is None:
                 return False
             work.append((items, inputs))
@@ -161,7 +165,7 @@ class OperatorBounds:
                 state.ledger.undo(inherited.excesses)
             state.settle(a, b, found)
             is_main = False
-        if not is_measured:
+        if not is_measured or reference.ops[calls[0]].name != suspect.ops[calls[1]].name:
             state.reference.advance(calls[0])
             state.suspect.advance(calls[1])
         return excesses, is_bounded
@@ -297,7 +301,8 @@ class OperatorBounds:
         if in_a_dump and record.phase == phases.OPTIMIZER:  # paired by guess, and seen in part
             has_setting = any(isinstance(change.suspect, float) for change in deliberate)
             return Effect.UNTRACEABLE if has_setting else None
-        if is_float and is_main and _same_code_other_result(changes, record.module):
+        is_whole = not self._suspect.ops[call].fills_buffers
+        if is_float and is_main and is_whole and _same_code_other_result(changes, record.module):
             return Effect.SAME_CODE
         if in_a_dump and is_float and _dump_cannot_follow_it(is_main, deliberate):
             return Effect.UNTRACEABLE
@@ -327,6 +332,8 @@ class OperatorBounds:
         if (call.module != NONE and call.phase != phases.BACKWARD) or call.flags & RECOMPUTED:
             return False
         is_read = self._suspect.used[b] or self._reference.used[a]
+        if not self._suspect.ops[index].standard:  # it may leave gradients unset that nobody needs
+            is_read = is_read or any(self._suspect.used[each] for each in call.outputs)
         return bool(self._suspect.from_model[b]) and not is_read
 
     def _masks_differ(self, a: int, b: int) -> bool:

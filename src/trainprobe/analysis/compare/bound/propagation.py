@@ -22,7 +22,7 @@ from trainprobe.analysis.graph.op_info import ForeachItem, OpInfo
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role, lookup
-from trainprobe.operators.allowance import Allowance, allowance
+from trainprobe.operators.allowance import GENERIC, Allowance, allowance
 from trainprobe.schema.dtypes import TF32_ROUNDOFF
 from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin
 
@@ -235,6 +235,9 @@ class Propagation:
             return 1.0
         siblings = results_of(graph, index, item, {value: out})
         computation = Computation(op.name, item.arguments, known, out, siblings, roundoff, wide)
+        if op.is_fused:
+            sources = [call.inputs[slot] for slot, _ in item.inputs]
+            add_backward_facts(graph, index, computation, sources)
         found = allowance(computation, op.standard)
         predicted = found.typical if elementwise else _prediction(found)
         relative = max(predicted / out.norm, self._accumulated_gradient(index, known, out))
@@ -278,6 +281,46 @@ def operand(
     return Operand(name, element.shape, element.size, norm, found[1], found[2], error * norm)
 
 
+def add_backward_facts(graph: Graph, index: int, call: Computation, sources: list[int]) -> None:
+    """Marks the inputs that are gradients, and notes how the forward call scaled its input."""
+    record, size = graph.calls[index], call.out.size
+    if record.phase != phases.BACKWARD or record.flags:
+        return
+    floats = (v for v in sources if graph.elements[v].is_float and graph.elements[v].size)
+    for each, value in zip(call.inputs, floats, strict=True):
+        each.is_gradient = is_gradient(graph, value)
+    if not any(each.is_gradient for each in call.inputs) and call.inputs:
+        call.inputs[0].is_gradient = True  # it was not seen to be made, and usually comes first
+    results = (v for v in record.outputs if graph.hashes[v] and graph.elements[v].size == size)
+    call.has_zeros = any(20 * graph.fingerprint(value).zeros > size for value in results)
+    if record.forward != NONE and graph.ops[record.forward].is_fused:
+        forward = graph.calls[record.forward]
+        alike = (_deviation(graph, v) for v in forward.inputs if graph.elements[v].size == size)
+        if size < max(graph.elements[v].size for v in (*forward.inputs, *record.inputs)) / 8:
+            return  # a weight's deviation says nothing of its gradient
+        if (least := min(filter(None, alike), default=0.0)) and forward.outputs:
+            call.forward_gain = _deviation(graph, forward.outputs[0]) / least
+
+
+def is_gradient(graph: Graph, value: int) -> bool:
+    maker = graph.producers[graph.original(value)]
+    return (
+        maker != NONE
+        and graph.calls[maker].phase == phases.BACKWARD
+        and not graph.calls[maker].flags
+    )
+
+
+def _deviation(graph: Graph, value: int) -> float:
+    """Of its elements, and at least a twentieth of their size. 0 if it is not known."""
+    element = graph.elements[value]
+    if not (graph.hashes[value] and element.is_float and element.size):
+        return 0.0
+    found = graph.fingerprint(value)
+    square = found.body_norm**2 / element.size
+    return math.sqrt(square if found.masked else max(square - found.mean**2, square / 400))
+
+
 def results_of(
     graph: Graph, index: int, item: ForeachItem, given: dict[int, Operand]
 ) -> list[Operand]:
@@ -317,4 +360,6 @@ def _assembled(parts: list[Difference]) -> Difference:
 def _prediction(found: Allowance) -> float:
     if found.bound == math.inf:
         return math.inf
+    if found.rule == GENERIC:  # what it adds is shown by the tensors, and no worst case
+        return found.bound / SAFETY
     return max(found.typical, (found.bound - SAFETY * found.typical) * _WORST_SHARE)

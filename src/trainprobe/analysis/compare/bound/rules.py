@@ -3,7 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from trainprobe.analysis.compare.bound.propagation import CAST, operand, results_of, roundoffs
+from trainprobe.analysis.compare.bound.propagation import (
+    CAST,
+    add_backward_facts,
+    operand,
+    results_of,
+    roundoffs,
+)
 from trainprobe.analysis.compare.bound.trace import Compared
 from trainprobe.analysis.compare.differences import Bound, Pair, Unbounded, bounded
 from trainprobe.analysis.compare.heuristics import heuristic
@@ -50,6 +56,8 @@ def bound_by_rule(
     coarsest = max(roundoffs(suspect, op, ours), roundoffs(reference, op, theirs))
     siblings = results_of(suspect, calls[1], item, {b: out}) if len(item.outputs) > 1 else [out]
     computation = Computation(op.name, item.arguments, operands, out, siblings, *coarsest)
+    if op.is_fused:
+        add_backward_facts(suspect, calls[1], computation, [each.values[1] for each in inputs])
     typical, limit, rule = allowance(computation, op.standard)
     underflow = max(ours[0].spacing, theirs[0].spacing) * math.sqrt(out.size)
     typical, limit = (typical + underflow) / out.norm, (limit + SAFETY * underflow) / out.norm

@@ -8,6 +8,7 @@ from trainprobe.analysis.compare.align.pairing import Pairing
 from trainprobe.analysis.compare.bound.ledger import CANCELLED, Ledger
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.propagation import Propagation
+from trainprobe.analysis.compare.bound.size_changes import kernel_changes_the_norm
 from trainprobe.analysis.compare.bound.statistics import StatisticsBounds
 from trainprobe.analysis.compare.bound.trace import Effect, ResultCheck, RouteCheck, is_steered
 from trainprobe.analysis.compare.bound.unseen_code import UnseenCode
@@ -98,6 +99,9 @@ class SweepState:
             values, found, expected
         ):
             bound = bounded(LINEAR_LIMIT, "a multiple of the reference")
+        elif found.actual < bound.limit:
+            sides = self.reference, self.suspect
+            bound = kernel_changes_the_norm(self.distances, sides, values, found, expected) or bound
         if self.calibration:
             bound = self.calibration.bound(values[0], found.actual, expected.explained, bound)
             is_choice |= is_discrete and bound.limit > FLOOR

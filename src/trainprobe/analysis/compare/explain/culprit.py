@@ -10,6 +10,7 @@ from trainprobe.analysis.compare.differences import EQUAL
 from trainprobe.analysis.compare.explain.advice import advice_for
 from trainprobe.analysis.compare.explain.blame import Blame, Placed
 from trainprobe.analysis.compare.explain.broadcasts import blown_up
+from trainprobe.analysis.compare.explain.compiled_backward import first_wrong_backward
 from trainprobe.analysis.compare.explain.cut_gradients import not_differentiated
 from trainprobe.analysis.compare.explain.lost_collectives import lost_collective
 from trainprobe.analysis.compare.explain.overwrites import (
@@ -151,9 +152,11 @@ class Explainer:
             unit = backward_unit(
                 suspect, units, reader, lambda v: bool((known(v) or EQUAL).excesses)
             )
+            inner = first_wrong_backward(trace, candidate.limit or 0.0)
+            unit = unit if inner == NONE else inner
         pattern = pattern_of(self._trace, self._candidate)[1]
         return compiled_culprit(
-            suspect,
+            trace.graphs,
             unit,
             reader,
             Cause.UNRECORDED,

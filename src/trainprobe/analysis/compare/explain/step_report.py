@@ -19,6 +19,7 @@ from trainprobe.analysis.compare.explain.gaps import (
 from trainprobe.analysis.compare.explain.pass_rule import PassCheck, check_results
 from trainprobe.analysis.compare.explain.quantisation_notes import notes_on_quantisation
 from trainprobe.analysis.compare.explain.report import Finding, Sent, StepReport
+from trainprobe.analysis.compare.explain.wide_bounds import notes_on_wide_bounds
 from trainprobe.analysis.graph import kinds
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause, Coverage, Culprit
@@ -60,6 +61,7 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
     notes += [*trace.notes, *check.notes]
     if is_open:
         notes[:0] = notes_on_quantisation(trace)
+        notes += notes_on_wide_bounds(trace)
     faulty = (d for d in decisions if d.status in (Status.CONFIRMED, Status.VICTIM))
     # Equal statistics are no proof of equal bits.
     is_rough = any(note.topic == "statistics" for g in trace.graphs for note in g.step.notes)

@@ -1,0 +1,118 @@
+"""Bounds a kernel's result by its norm, where the bound on its distance has to be wide.
+
+Cancellation, kinks and amplified rounding all add noise, which stands at right angles to the
+result and hardly moves its norm. A wrong factor, divisor or block moves it in full.
+"""
+
+import math
+
+import numpy as np
+
+from trainprobe.analysis.compare.bound.propagation import Propagation, is_gradient
+from trainprobe.analysis.compare.differences import Bound, Difference, Pair, Route, bounded
+from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.measure.distances import FP16_UNDERFLOW, Distances
+from trainprobe.analysis.graph import phases
+from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint
+from trainprobe.numerics.statistics import has_sketch
+from trainprobe.operators import Role
+from trainprobe.schema.records import NONE
+
+# Healthy kernels moved a norm by up to 1.8 times their inputs' error, and by 2% in bf16 scans.
+_NORM_GAIN, _LEAST_CHANGE = 3.0, 0.025
+_MAX_ROUTE = 64
+
+
+@heuristic
+def kernel_changes_the_norm(
+    distances: Distances,
+    sides: tuple[Propagation, Propagation],
+    values: Pair,
+    found: Difference,
+    expected: Difference,
+) -> Bound | None:
+    """The bound that the result breaks, if its norm has moved by more than noise explains."""
+    pair = distances.pair
+    if found.actual <= _LEAST_CHANGE or found.other_choice or expected.other_choice:
+        return None
+    if expected.route > Route.COMPUTED or expected.excesses or pair.updates_differ:
+        return None
+    size = pair.graphs[1].elements[values[1]].size
+    if size < BUCKETS or (distances.underflow and found.norm < FP16_UNDERFLOW * math.sqrt(size)):
+        return None
+    if not any(map(_comes_from_a_kernel, sides, values)):
+        return None
+    a, b = (graph.fingerprint(value) for graph, value in zip(pair.graphs, values, strict=True))
+    change, noise, chance = _change_of_norm(a, b, distances.scale)
+    if change <= _LEAST_CHANGE:
+        return None
+    entered = max(side.entering_error(value) for side, value in zip(sides, values, strict=True))
+    if (moved := _norms_of_its_inputs(distances, sides, values)) is not None:
+        noise, entered = max(noise, entered**2 / 2), min(entered, moved)
+    inherited = _NORM_GAIN * math.hypot(entered, pair.roundoff)
+    allowed = noise + math.hypot(inherited, chance, _LEAST_CHANGE)
+    return bounded(found.actual * allowed / change, "its norm") if change > allowed else None
+
+
+def _norms_of_its_inputs(
+    distances: Distances, sides: tuple[Propagation, Propagation], values: Pair
+) -> float | None:
+    """For a custom backward kernel that both runs call: the largest error of its inputs.
+
+    It is linear in its gradients, so of theirs only the change of norm counts. Behind a ReLU in
+    bf16, a gradient is a tenth noise and still has its norm.
+    """
+    (reference, suspect), (a, b) = distances.pair.graphs, values
+    theirs, ours = reference.producers[a], suspect.producers[b]
+    if NONE in (theirs, ours) or reference.ops[theirs].operation != suspect.ops[ours].operation:
+        return None
+    if suspect.ops[ours].standard or Role.ATTENTION in suspect.ops[ours].roles:
+        return None
+    errors = [0.0]
+    for x, y in zip(reference.parents(a), suspect.parents(b), strict=True):
+        known, sizes = sides[1].values.of(y), (reference.statistics(x), suspect.statistics(y))
+        if known and known.actual and is_gradient(suspect, y) and sizes[0] and sizes[1]:
+            errors.append(1 - _ratio(sizes[0][0], sizes[1][0], distances.scale))
+        elif known:
+            errors.append(known.actual)
+    return max(errors)
+
+
+def _ratio(a: float, b: float, loss_scale: float) -> float:
+    """Of the smaller norm to the larger."""
+    scaled = (a * factor for factor in (1.0, loss_scale, 1 / loss_scale))
+    return max(min(each, b) / (max(each, b) or 1.0) for each in scaled)
+
+
+def _comes_from_a_kernel(side: Propagation, value: int) -> bool:
+    """Whether one has run since the last values that were compared."""
+    graph, waiting, seen = side.graph, [value], {value}
+    while waiting and len(seen) < _MAX_ROUTE:
+        call = graph.producers[current := waiting.pop()]
+        if call != NONE and graph.ops[call].is_fused:
+            return graph.calls[call].phase != phases.OPTIMIZER
+        parents = [p for p in graph.parents(current) if not (p in seen or side.values.compared[p])]
+        seen.update(parents)
+        waiting += parents
+    return False
+
+
+def _change_of_norm(
+    a: Fingerprint, b: Fingerprint, loss_scale: float
+) -> tuple[float, float, float]:
+    """Relative to the larger norm. Then by how much noise of the measured size lengthens a tensor,
+    and how much of it may lie in line by chance."""
+    lengths = float(np.linalg.norm(a.sketch) * np.linalg.norm(b.sketch))
+    is_plain = all(has_sketch(x) and x.body_norm and not (x.masked or x.nan) for x in (a, b))
+    if not (is_plain and 0 < lengths < math.inf and len(a.sketch) == len(b.sketch)):
+        return 0.0, 0.0, 0.0
+    cosine = float(np.dot(a.sketch, b.sketch)) / lengths
+    change = 1 - math.copysign(_ratio(a.body_norm, b.body_norm, loss_scale), cosine)
+    angle = math.acos(min(abs(cosine), 1.0))
+    angle *= 1 + angle  # a sketch may read it low, which matters more the larger it is
+    if angle > 1:
+        return 0.0, 0.0, 0.0  # one of them is mostly noise
+    # The fewer elements make up the norm, the more of their noise lies in line.
+    peak = max(max(x.maximum, -x.minimum) / x.body_norm for x in (a, b))
+    chance = math.hypot(angle, min(change, 1.0)) * min(max(2 * peak, 0.1), 1.0)
+    return change, 1 - math.cos(angle), chance
