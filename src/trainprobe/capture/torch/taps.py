@@ -74,7 +74,7 @@ def _watch_gradients(
     """Runs while the backward graph is traced, and so do its hooks. They change no tensor."""
     for name, tensor in zip(names.splitlines(), tensors, strict=True):
         if tensor.grad_fn is not None:  # on a leaf, the hooks of an eager backend would pile up
-            tensor.register_hook(partial(_send_gradient, number, name, entering))  # type: ignore[no-untyped-call]
+            tensor.register_hook(partial(_send_gradient, number, name, entering))
 
 
 def _send_gradient(number: torch.Tensor, name: str, entering: bool, gradient: Any) -> None:

@@ -86,7 +86,7 @@ class UnseenKernels:
         original = node.apply
 
         def forward(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            run = super(base, cls).apply
+            run = super(base, cls).apply  # type: ignore[misc]
             if not self._is_watched(cls):
                 return run(*args, **kwargs)
             body = _Body(cls.__name__, (*args, *kwargs.values()))
@@ -96,10 +96,10 @@ class UnseenKernels:
         def backward(ctx: Any, *args: Any) -> Any:
             cls = getattr(ctx, "_forward_cls", None)
             if cls is None or not self._is_watched(cls):
-                return original(ctx, *args)  # type: ignore[no-untyped-call]
+                return original(ctx, *args)
             known = self._forwards.get((private.sequence_number(ctx), cls), ((), NONE))
             body = _Body(f"{cls.__name__}_backward", args, None, *known)
-            return self._run(body, None, lambda: original(ctx, *args))  # type: ignore[no-untyped-call]
+            return self._run(body, None, lambda: original(ctx, *args))
 
         self.patches.add(Patch(base, "apply", classmethod(forward)))
         self.patches.add(Patch(node, "apply", backward))

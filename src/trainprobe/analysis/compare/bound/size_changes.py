@@ -19,8 +19,9 @@ from trainprobe.operators import Role
 from trainprobe.schema.records import NONE
 
 # Healthy kernels moved a norm by up to 1.8 times their inputs' error, and by 2% in bf16 scans.
-_NORM_GAIN, _LEAST_CHANGE = 3.0, 0.025
+_NORM_GAIN, _LEAST_CHANGE = 3.0, 0.03
 _MAX_ROUTE = 64
+BY_ITS_NORM = "its norm"  # as the name of the rule
 
 
 @heuristic
@@ -50,8 +51,8 @@ def kernel_changes_the_norm(
     if (moved := _norms_of_its_inputs(distances, sides, values)) is not None:
         noise, entered = max(noise, entered**2 / 2), min(entered, moved)
     inherited = _NORM_GAIN * math.hypot(entered, pair.roundoff)
-    allowed = noise + math.hypot(inherited, chance, _LEAST_CHANGE)
-    return bounded(found.actual * allowed / change, "its norm") if change > allowed else None
+    allowed = max(noise + math.hypot(inherited, chance), _LEAST_CHANGE)
+    return bounded(found.actual * allowed / change, BY_ITS_NORM) if change > allowed else None
 
 
 def _norms_of_its_inputs(

@@ -22,6 +22,7 @@ from trainprobe.analysis.compare.explain.random_draws import drawn_again, draws
 from trainprobe.analysis.compare.explain.repeated_updates import repeated_update
 from trainprobe.analysis.compare.explain.route_causes import RouteExplainer
 from trainprobe.analysis.compare.explain.stale_values import stale_value
+from trainprobe.analysis.compare.explain.wide_bounds import details_on_the_norm
 from trainprobe.analysis.graph.arguments import changed_settings, module_changes, show
 from trainprobe.analysis.graph.compiled import (
     backward_unit,
@@ -119,6 +120,8 @@ class Explainer:
             else self._trace.distances.saved.describe(*candidate.values)
         )
         self._details += elements
+        if not any("times the reference" in each for each in (reason, *self._details)):
+            self._details += details_on_the_norm(self._trace, candidate.values)
         self._add_context(call, cause, reason)
         culprit = make_culprit(
             suspect,
