@@ -1,14 +1,17 @@
 """Kernels that write through raw pointers are blamed on the line that launches them."""
 
 import ctypes
+import textwrap
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import trainprobe
 from support import toy
 from support.custom_kernels import KERNELS, Build, compute, differentiate, record, scaled
+from trainprobe.capture.launch_lines import launch_lines
 from trainprobe.capture.torch_base.private import unobserved
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -111,6 +114,33 @@ def test_healthy_kernels_pass(tmp_path, theirs, ours, dtype):
     runs = record(tmp_path / "reference", theirs, FP32), record(tmp_path / "suspect", ours, dtype)
     assert trainprobe.compare(*runs).passed
     assert trainprobe.find_nonfinite(runs[1]).passed
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_kernel_under_activation_checkpointing(tmp_path, reentrant):
+    def kernel(x, w):
+        return checkpoint(INTO_EMPTY, x, w, use_reentrant=reentrant)
+
+    theirs = record(tmp_path / "reference", INTO_EMPTY, FP32)
+    assert trainprobe.compare(theirs, record(tmp_path / "healthy", kernel, BF16)).passed
+    wrong = record(tmp_path / "wrong", kernel, BF16, Build(backward=scaled(1.1)))
+    toy.assert_blames(trainprobe.compare(theirs, wrong), "1", "backward")
+
+
+@pytest.mark.parametrize(
+    ("body", "line"),
+    [
+        ("y = torch.empty_like(x)\nn = len(y) + y.size(0)\nkernel[grid](\n  x, y)", 4),
+        ("a, self.b = x.new_empty(3), x.new_empty(3)\nf(x)\nrun(out=self.b.data_ptr())", 4),
+        ("y = extension.norm(x)\nf(y)", 2),
+        ("return kernel(torch.empty_like(x), x)", 2),
+        ("y = torch.empty(3)\nctx.save_for_backward(y)\nreturn y", None),
+    ],
+)
+def test_the_line_of_a_launch(tmp_path, body, line):
+    (tmp_path / "kernel.py").write_text("def forward(x):\n" + textwrap.indent(body, "    "))
+    assert next(iter(launch_lines(str(tmp_path / "kernel.py"), 2)), None) == line
 
 
 class Launching(nn.Module):

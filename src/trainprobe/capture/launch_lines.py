@@ -13,24 +13,27 @@ _POINTERS = ("data_ptr", "numpy")
 def launch_lines(file: str, line: int) -> range:
     """The lines of the first call that is given what `line` allocates.
 
-    `line` itself if it calls no factory, since an extension then allocates and launches in one.
-    Empty if the source does not tell.
+    `line` itself if it calls no factory, since an extension then allocates and launches in one,
+    or if there is no source. Empty if the function gives the tensor to no call.
     """
     return _launch_lines("".join(linecache.getlines(file)), line)
 
 
 @lru_cache(maxsize=512)
 def _launch_lines(source: str, line: int) -> range:
+    itself = range(line, line + 1)
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
-        return range(0)
+        return itself
     around = [node for node in nodes if isinstance(node, ast.stmt) and line in _lines(node)]
     if not around:
-        return range(0)
+        return itself
     statement = around[-1]  # the walk goes from the outside in
-    if not any(word in _callee(node) for node in ast.walk(statement) for word in _FACTORIES):
-        return range(line, line + 1)
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    given = (each for call in calls if _callee(call) not in _HARMLESS for each in call.args)
+    if not any(map(_allocates, calls)) or any(map(_allocates, given)):
+        return itself
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     names = {ast.unparse(x) for target in targets for x in getattr(target, "elts", [target])}
     functions = [node for node in around if isinstance(node, ast.FunctionDef)]
@@ -52,9 +55,13 @@ def _callee(node: ast.AST) -> str:
     return str(getattr(function, "attr", None) or getattr(function, "id", ""))
 
 
+def _allocates(node: ast.AST) -> bool:
+    return any(word in _callee(node) for word in _FACTORIES)
+
+
 def _is_given(call: ast.Call, names: set[str]) -> bool:
     callee = _callee(call)
-    if callee in _HARMLESS or any(word in callee for word in _FACTORIES):
+    if callee in _HARMLESS or _allocates(call):
         return False
     given = [call.func] if callee in _POINTERS else [*call.args, *call.keywords]
     inside = [node for each in given for node in ast.walk(each)]

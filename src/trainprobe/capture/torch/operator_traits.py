@@ -75,7 +75,8 @@ class OperatorTraits:
         self._is_product = namespace == "aten" and Role.MATRIX_PRODUCT in op.roles
         # A custom operator's schema does not say whether it also reads what it writes.
         self.may_fill_buffers = bool(self._written) and not (overwrites or communicates)
-        self.only_moves = Role.COPY in op.roles or op.name in ("cat", "stack")
+        # It may be given a buffer, rather than compute with what is in it.
+        self.takes_buffers = Role.COPY in op.roles or op.name in ("cat", "stack") or not overwrites
         self.wraps_array = self.name == "aten.lift_fresh"
         self._result_names = [result.name for result in returns]
 

@@ -234,7 +234,7 @@ class OperatorMode(private.TorchDispatchMode):
         needs_old = signature.traits & POINTWISE and "fill" not in signature.name
         ignored = form.unread if needs_old else form.unread.union(signature.written)
         read = (tensor for slot, tensor in enumerate(tensors) if slot not in ignored)
-        self.kernels.before_reading(read, form.traits.only_moves)
+        self.kernels.before_reading(read, form.traits.takes_buffers)
         self.kernels.forget(tensors[slot] for slot in signature.written)
 
     def _situate_kernel(self, frame: FrameType | None) -> tuple[Call, Choice, bool]:

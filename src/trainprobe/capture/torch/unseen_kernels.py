@@ -159,8 +159,10 @@ class UnseenKernels:
             if buffer is None or (buffer.is_filled and not values.has_changed(tensor)):
                 continue
             lines = launch_lines(buffer.file, buffer.line)
-            is_empty = only_hands_on and values.holds_garbage(tensor)
-            if is_empty and not _is_past(buffer.file, lines):
+            # A backward may return a placeholder, as Megatron's does for a weight's gradient.
+            is_placeholder = not lines and buffer.function == "backward"
+            may_be_empty = is_placeholder or (only_hands_on and not _is_past(buffer.file, lines))
+            if may_be_empty and values.holds_garbage(tensor):
                 continue  # the buffer itself is being moved, or passed on
             place = self._place(buffer, lines.start if lines else buffer.line)
             self._add(buffer.body, replace(buffer.call, place=place), tensor, buffer.keep)

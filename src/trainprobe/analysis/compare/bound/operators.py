@@ -334,6 +334,7 @@ class OperatorBounds:
         is_read = self._suspect.used[b] or self._reference.used[a]
         if not self._suspect.ops[index].standard:  # it may leave gradients unset that nobody needs
             is_read = is_read or any(self._suspect.used[each] for each in call.outputs)
+            is_read = is_read or self._suspect.ops[index].is_unseen
         return bool(self._suspect.from_model[b]) and not is_read
 
     def _masks_differ(self, a: int, b: int) -> bool:
