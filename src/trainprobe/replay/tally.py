@@ -70,7 +70,7 @@ class Tally:
         if self.unseen_kernels:
             gaps.append(
                 f"{counted(self.unseen_kernels.total(), 'result')} of kernels that bypass the "
-                f"dispatcher, as Triton's do, first read in {most_frequent(self.unseen_kernels)}: "
+                f"dispatcher, as Triton's do, in {most_frequent(self.unseen_kernels)}: "
                 "wrap them with torch.library.custom_op, and register a reference"
             )
         for framework in {frameworks.named(process.header.framework) for process in processes}:

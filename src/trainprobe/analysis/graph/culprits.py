@@ -51,6 +51,9 @@ ADVICE = {
     "their norm over all ranks.",
 }
 _OF_DUMPS = "Record both runs with `trainprobe run`, which sees every operator and its dataflow."
+_OF_UNSEEN_KERNELS = (
+    "This line launches a kernel outside the dispatcher. Test it against plain PyTorch."
+)
 _OBSERVED = {
     Kind.ENTER: "input",
     Kind.EXIT: "output",
@@ -133,6 +136,8 @@ def make_culprit(
         call=index,
         advice=_OF_DUMPS
         if step.is_dump and cause in (Cause.OPERATOR, Cause.UNRECORDED)
+        else _OF_UNSEEN_KERNELS
+        if graph.ops[index].is_unseen and cause == Cause.OPERATOR
         else ADVICE[cause],
         save_with=""
         if saved or step.is_dump

@@ -24,7 +24,7 @@ from trainprobe.replay.standards import DRAWS, is_stock
 from trainprobe.replay.torch import internals
 from trainprobe.replay.torch.references import SHIPPED, Unsupported
 from trainprobe.schema.dtypes import is_discrete, numpy_dtype, roundoff
-from trainprobe.schema.records import NONE, POINTWISE, Signature
+from trainprobe.schema.records import NONE, POINTWISE, UNSEEN, Signature
 
 _SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
 _CPU = torch.device("cpu")
@@ -33,6 +33,8 @@ Widen = Callable[[torch.dtype], torch.dtype]
 
 def find_kernel(signature: Signature) -> "TorchKernel":
     """Names are only ever looked up among the registered operators."""
+    if signature.name.startswith(UNSEEN):
+        raise CannotRunError("it is no operator, so it cannot be run again")
     operator = internals.find_operator(signature.name, signature.overload)
     if operator is None:
         raise CannotRunError("it is not defined here: name its module with --import")
