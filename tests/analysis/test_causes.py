@@ -104,6 +104,20 @@ def test_a_saved_activation_is_overwritten(tmp_path, middle, autocast):
     assert verdict.culprit.phase == "forward"
 
 
+@pytest.mark.heavy
+def test_an_input_serves_as_scratch_space(tmp_path):
+    def residual(overwrites):
+        def middle(net, x):
+            hidden = net.second(x)
+            if overwrites:
+                x.data.sigmoid_()  # here
+            return hidden + x
+
+        return {"middle": middle}
+
+    assert_names(compare(tmp_path, residual(True), residual(False)), "aliasing", "aten.add")
+
+
 def two_products(shared):
     def middle(net, x):
         spaces = [net.kept["space"] if shared else torch.ones(12, 16) for _ in range(2)]

@@ -70,13 +70,19 @@ def notes_on_unpaired(trace: Trace, unpaired: Unpaired) -> Iterator[str]:
     for name, graph, loose in zip(_RUNS, trace.graphs, unpaired.loose, strict=True):
         results = ((i, graph.calls[i].outputs[0]) for i in _with_results(graph, loose))
         ends = (i for i, value in results if graph.from_model[value] and not graph.used[value])
-        ends = (i for i in ends if graph.elements[graph.calls[i].outputs[0]].is_float)
+        ends = (i for i in ends if _may_matter(graph, i))
         own = (i for i in ends if not is_scale_state(graph, graph.calls[i].outputs[0]))
         for index in islice(own, 1):
             yield (
                 f"only the {name} computes {call_name(graph, index)}{source_line(graph, index)}, "
                 "which leads to nothing compared. If it matters, keep it in both with run.save()"
             )
+
+
+def _may_matter(graph: Graph, call: int) -> bool:
+    """A flag does not, nor does a number of the update, such as a norm or the loss scale."""
+    element = graph.elements[graph.calls[call].outputs[0]]
+    return element.is_float and (element.size > 1 or graph.calls[call].phase == phases.FORWARD)
 
 
 def _with_results(graph: Graph, calls: frozenset[int]) -> list[int]:

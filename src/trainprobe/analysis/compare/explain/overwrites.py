@@ -27,7 +27,9 @@ def overwritten_in_this_step(trace: Trace, candidate: Candidate) -> Blame | None
     is_saved = phases == (Phase.FORWARD, Phase.BACKWARD)
     # Arithmetic in place on the way to its reader is only more code.
     has_own_purpose = trace.pairing.partner[writer] != NONE or "out" in op.signature.inputs
-    if not (is_saved or has_own_purpose or op.is_copy):
+    # A write through `.data` or under no_grad, to a tensor that autograd goes on to use.
+    is_hidden = _is_tracked(suspect, reader, candidate.values[1]) and not op.signature.requires_grad
+    if not (is_saved or has_own_purpose or is_hidden or op.is_copy):
         return None
     use = "backward needs for" if is_saved else "is read afterwards by"
     reason = f"overwrites {_described(suspect, old)}, which {use} {_at(suspect, reader)}"
@@ -78,6 +80,12 @@ def _writer(graphs: tuple[Graph, Graph], values: Pair, error: float) -> Pair:
                 if prints[0].hash == prints[1].hash or SAFETY * relative_distance(*prints) < error:
                     return writer, old
     return NONE, NONE
+
+
+def _is_tracked(graph: Graph, call: int, value: int) -> bool:
+    inputs = graph.calls[call].inputs
+    is_forward = graph.calls[call].phase == Phase.FORWARD
+    return is_forward and any(inputs[s] == value for s in graph.ops[call].signature.requires_grad)
 
 
 def _writes_after_the_update(graph: Graph, last: Graph, call: int) -> list[int]:

@@ -52,7 +52,7 @@ class RouteExplainer:
         elif theirs and extra:  # the reference does it with views, if at all
             reordering = (c for c in theirs if reorders(self._reference, c))
             self.reference_call = next(reordering, self.reference_call)
-        if found := self._uncleared_gradient(extra, missing):
+        if found := self._uncleared_gradient(theirs, ours):
             return found
         if pattern and (extra or missing):
             self.details.append(pattern)
@@ -85,11 +85,17 @@ class RouteExplainer:
             return view
         return other_source(trace, candidate, self.details)
 
-    def _uncleared_gradient(self, extra: list[int], missing: list[int]) -> Placed | None:
-        if not missing and extra and _adds_to_old_gradient(self._suspect, extra[0]):
+    def _uncleared_gradient(self, *routes: list[int]) -> Placed | None:
+        """Also behind other code, such as clipping that is written in another way."""
+        theirs, ours = (
+            [call for call in route if _adds_to_old_gradient(graph, call)]
+            for graph, route in zip(self._trace.graphs, routes, strict=True)
+        )
+        if ours and not theirs:
+            self.reference_call = NONE
             reason = "adds to an earlier step's gradient, which the reference has cleared"
-            return extra[0], Cause.ACCUMULATION, reason
-        if not extra and missing and _adds_to_old_gradient(self._reference, missing[0]):
+            return ours[0], Cause.ACCUMULATION, reason
+        if theirs and not ours:
             reason = "starts anew, where the reference adds to an earlier step's gradient"
             return self._candidate.calls[1], Cause.ACCUMULATION, reason
         return None
