@@ -57,6 +57,11 @@ def test_taking_off_an_offset_is_no_fault(tmp_path, name):
 
 
 @pytest.mark.heavy
+def test_ties_that_a_kernels_own_rounding_makes_are_no_fault(tmp_path):
+    assert compare(tmp_path, "max_pool", BF16, Build(fp32_inside=False), gain=0.05).passed
+
+
+@pytest.mark.heavy
 def test_a_gradient_that_cancels_is_not_blamed_and_the_report_says_so(tmp_path):
     verdict = compare(tmp_path, "layer_norm", FP32, Build(), last=True, gain=0.05)
     assert verdict.culprit is None

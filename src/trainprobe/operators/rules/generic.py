@@ -85,4 +85,6 @@ def _kinks(call: Computation) -> float:
     """Where an input has crossed a kink or broken a tie, all of an element's gradient differs.
     Without zeros in the result, later sums have averaged that."""
     crossed = (x.relative for x in _largest(call) if not x.is_gradient)
-    return math.sqrt(max(crossed, default=0.0)) * (_BOTH_RUNS if call.has_zeros else 0.75)
+    share = math.sqrt(max(crossed, default=0.0))
+    # What the kernel itself rounds may tie or cross too.
+    return max(_BOTH_RUNS * share, math.sqrt(call.roundoff)) if call.has_zeros else 0.75 * share
