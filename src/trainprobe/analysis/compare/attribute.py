@@ -223,6 +223,17 @@ def formula_explains_new_weights(trace: Trace, decisions: Decisions) -> Iterator
 
 
 @heuristic
+def saturation_explains_its_module(trace: Trace, decisions: Decisions) -> Iterator[Change]:
+    """A tensor that is mostly clipped may pass for a multiple of the other run's."""
+    calls, causes = trace.graphs[1].calls, _causes(decisions)
+    for cause in (i for i, each in causes.items() if each.cause == Cause.SATURATION):
+        module = calls[causes[cause].calls[1]].module
+        routes = (i for i, each in causes.items() if each.site == Site.ROUTE)
+        victims = (i for i in routes if calls[causes[i].calls[1]].module == module)
+        yield from _explains(cause, victims, "a quantiser's scale does not fit")
+
+
+@heuristic
 def any_cause_explains_a_last_resort(trace: Trace, decisions: Decisions) -> Iterator[Change]:
     """Totals, fills and far-off weights differ behind any fault."""
     causes = _causes(decisions)
@@ -285,6 +296,7 @@ PRECEDENCE: tuple[Precedence, ...] = (
     one_cause_for_an_update,
     treatment_explains_the_update,
     formula_explains_new_weights,
+    saturation_explains_its_module,
     any_cause_explains_a_last_resort,
     steps_end_elsewhere,
     unrecorded_pass_before_it,
