@@ -97,6 +97,43 @@ def _explains(cause: int, victims: Iterable[int], reason: str) -> Iterator[Chang
 
 
 @heuristic
+def undone_excess_comes_last(trace: Trace, decisions: Decisions) -> Iterator[Change]:
+    """A rewrite's values differ harmlessly. A fault that passes through them seems to be theirs."""
+    causes = _causes(decisions)
+    undone = [i for i, c in causes.items() if c.excess > 0 and trace.excesses[c.excess].was_undone]
+    others = [i for i, c in causes.items() if i not in undone and c.needs != Needs.NO_OTHER_CAUSE]
+    for cause in others[:1]:
+        yield from ((each, Status.VICTIM, "it was undone before", cause) for each in undone)
+
+
+@heuristic
+def old_gradients_explain_the_update(trace: Trace, decisions: Decisions) -> Iterator[Change]:
+    """They first show where the gradients are read."""
+    for index, each in _causes(decisions).items():
+        if each.detector == "uncleared_gradient":
+            yield from _explains(index, _after_backward(trace, decisions), "a gradient is too old")
+
+
+def _after_backward(trace: Trace, decisions: Decisions) -> list[int]:
+    """The causes in the gradients as backward leaves them, and in all that follows."""
+    calls, ops = trace.graphs[1].calls, trace.graphs[1].ops
+    return [
+        index
+        for index, each in _causes(decisions).items()
+        if ops[call := each.calls[1]].kind in kinds.LISTINGS
+        or calls[call].module == calls[call].forward == NONE
+        if decisions[index].phase in _LATE or _is_written_later(trace, each)
+    ]
+
+
+def _is_written_later(trace: Trace, candidate: Candidate) -> bool:
+    """Of a weight that one run leaves as it began, and that is compared at its first listing."""
+    theirs = candidate.calls[0]
+    is_first = trace.graphs[1].calls[candidate.calls[1]].phase == Phase.PARAMETER
+    return is_first and theirs != NONE and trace.graphs[0].calls[theirs].phase in _LATE
+
+
+@heuristic
 def input_explains_what_reads_it(trace: Trace, decisions: Decisions) -> Iterator[Change]:
     """Where the batches differ, so does all code that looks at them on the side."""
     suspect = trace.graphs[1]
@@ -146,22 +183,18 @@ def forward_explains_untrained_weights(trace: Trace, decisions: Decisions) -> It
     """Other code in forward also leaves other weights unused."""
     for cause in list(_causes(decisions, *_EARLY))[:1]:
         for index, each in _causes(decisions, *_LATE).items():
-            if each.site == Site.FACT and each.cause == Cause.CODE:
+            if each.site == Site.FACT and (
+                each.cause == Cause.CODE or each.detector == "missing_weight"
+            ):
                 yield index, Status.VICTIM, "the forward pass differs", cause
 
 
 @heuristic
 def treatment_explains_the_update(trace: Trace, decisions: Decisions) -> Iterator[Change]:
-    """Gradients that are unscaled or clipped wrongly differ in all calls that follow backward."""
-    calls, causes = trace.graphs[1].calls, _causes(decisions)
-    after = [
-        index
-        for index, each in _causes(decisions, *_LATE).items()
-        if trace.graphs[1].ops[each.calls[1]].kind in kinds.LISTINGS
-        or calls[each.calls[1]].module == calls[each.calls[1]].forward == NONE
-    ]
+    """Gradients that are unscaled or clipped wrongly, or never applied, change all that follows."""
+    causes, after = _causes(decisions), _after_backward(trace, decisions)
     for index, each in enumerate(decisions):
-        if each.candidate.detector == "gradients_treated_otherwise":
+        if each.candidate.detector in ("gradients_treated_otherwise", "skipped_update"):
             if earlier := [other for other in causes if other not in after]:
                 yield index, Status.VICTIM, "the gradients differ before it", earlier[0]
             elif after:
@@ -288,12 +321,14 @@ def earlier_step_explains_it(trace: Trace, decisions: Decisions) -> Iterator[Cha
 
 
 PRECEDENCE: tuple[Precedence, ...] = (
+    undone_excess_comes_last,
     input_explains_what_reads_it,
     loss_explains_backward,
     rewiring_explains_backward,
     cut_explains_backward,
     forward_explains_untrained_weights,
     one_cause_for_an_update,
+    old_gradients_explain_the_update,
     treatment_explains_the_update,
     formula_explains_new_weights,
     saturation_explains_its_module,

@@ -67,11 +67,12 @@ def loss_factors(graph: Graph) -> list[tuple[int, float]]:
 def treated(graph: Graph, gradient: int) -> Treated:
     """`gradient` is the value that an optimizer reads."""
     found, value, versions = [], gradient, {gradient}
+    size = graph.elements[gradient].size
     while True:
         call, parents = graph.producers[value], graph.parents(value)
-        larger = [
-            each for each in parents if graph.elements[each].size >= graph.elements[value].size
-        ]
+        larger = [each for each in parents if graph.elements[each].size >= size]
+        if call != NONE and graph.ops[call].name == "cat":  # a bucket, whose parts fare alike
+            larger.sort(key=lambda each: graph.elements[each].size)
         if not larger or (call != NONE and not _is_after_backward(graph, call)):
             break
         if call != NONE and not graph.ops[call].is_copy:
@@ -127,13 +128,14 @@ def _clipping(graph: Graph, call: int, factors: set[int], versions: set[int]) ->
         if maker != NONE and parents & versions:
             looks.append(maker)
         if maker != NONE and graph.ops[maker].signature.traits & COLLECTIVE:
-            if graph.elements[value].size < max(graph.elements[each].size for each in versions):
-                collectives.add(maker)
+            collectives.add(maker)
         waiting += (new := parents - seen - versions)
         seen |= new
     if not looks:
         return None
-    return Treatment(Act.CLIP, call, 1.0, max(looks), len(collectives), own + others)
+    return Treatment(
+        Act.CLIP, call, 1.0, max(looks), sum(x > max(looks) for x in collectives), own + others
+    )
 
 
 def unscaled_by_optimizer(graph: Graph) -> float:

@@ -51,7 +51,7 @@ class Ledger:
 
     def undo(self, excesses: Excesses) -> None:
         for index in excesses:
-            self.entries[index].undone = True
+            self.entries[index].undone |= not self.entries[index].effect
 
     def reach_a_result(self, excesses: Excesses, is_reordered: bool = False) -> None:
         """`is_reordered`: the result is the reference's in another order, as it may be."""
@@ -79,6 +79,7 @@ class Ledger:
                 effect=each.effect,
                 followers=each.followers,
                 phase=each.phase,
+                was_undone=each.undone,
                 is_reordered=each.is_reordered,
             )
             for each in self.entries

@@ -72,6 +72,8 @@ class Propagation:
             if (self.values.compared[current] and current != value) or not parents:
                 largest = max(largest, known.actual if known else 0.0)
             else:
+                if known and self.graph.elements[current].size == 1:  # a factor for all elements
+                    largest = max(largest, known.explained)
                 waiting += [parent for parent in parents if parent not in seen]
                 seen.update(parents)
         return largest

@@ -26,11 +26,12 @@ from trainprobe.analysis.compare.differences import (
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.distances import FP16_UNDERFLOW, Distances
 from trainprobe.analysis.graph import phases
-from trainprobe.numerics.distance import FLOOR, is_multiple
+from trainprobe.numerics.distance import FLOOR, is_multiple, relative_distance
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE, POINTWISE
 
 OTHER_CHOICE = Unbounded("rounding changed a top-k, argmax or comparison before it")
+_LEAST_FACTOR = 0.02  # off 1: a smaller one may come from a rounded constant
 
 
 class SweepState:
@@ -93,12 +94,11 @@ class SweepState:
         """The last word on every bound. Returns `found` with what it inherits, the bound, and
         whether it is beyond that with no earlier excess to account for it."""
         is_discrete, is_choice = not self.graphs[1].elements[values[1]].is_float, False
+        least = min(_LEAST_FACTOR + 2 * SAFETY * self.pair.roundoff, LINEAR_LIMIT)
         if self._judged_by_its_sender(values[1]):
             bound, is_choice = Unbounded("another rank has judged it"), is_discrete
-        elif LINEAR_LIMIT < found.actual < bound.limit and self._scaled_copy(
-            values, found, expected
-        ):
-            bound = bounded(LINEAR_LIMIT, "a multiple of the reference")
+        elif least < found.actual < bound.limit and self._scaled_copy(values, found, expected):
+            bound = bounded(least, "a multiple of the reference")
         elif found.actual < bound.limit:
             sides = self.reference, self.suspect
             bound = kernel_changes_the_norm(self.distances, sides, values, found, expected) or bound
@@ -163,8 +163,13 @@ class SweepState:
         underflow = FP16_UNDERFLOW * math.sqrt(self.graphs[1].elements[values[1]].size)
         if self.pair.updates_differ or (self.distances.underflow and found.norm < underflow):
             return False
-        if not is_multiple(*(g.fingerprint(v) for g, v in zip(self.graphs, values, strict=True))):
+        a, b = (graph.fingerprint(v) for graph, v in zip(self.graphs, values, strict=True))
+        if not is_multiple(a, b):
             return False
+        if found.actual <= LINEAR_LIMIT:  # so close, any two tensors are in line
+            rest = relative_distance(a, b, b.body_norm / a.body_norm)
+            if 2 * SAFETY * rest > found.actual:
+                return False
         # A factor may itself be a value that is mostly rounding error.
         entered = self.reference.entering_error(values[0]), self.suspect.entering_error(values[1])
         return 2 * SAFETY * max(entered) < found.actual

@@ -20,7 +20,7 @@ def unpaired_totals(pair: StepPair, pairing: Pairing) -> Iterator[Totals]:
         return
     if any(graph.step.end is None for graph in graphs):  # cut off, perhaps before some
         return
-    has_gradients = all(graph.by_kind[kinds.GRADIENT] for graph in graphs)
+    has_gradients = all(g.by_kind[kinds.GRADIENT] for g in graphs) and not pairing.unequal_updates
     with_weights: set[int] = set()
     for kind in (kinds.PARAMETER, kinds.GRADIENT)[: 1 + has_gradients]:
         groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))

@@ -34,6 +34,7 @@ from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, WEIGHT, Update
 
 Fault = tuple[Cause, int, str]  # with the suspect's call
+_FEW_OF_THEM = 1.5  # the ratio of two counts of elements that decide a norm
 
 
 class _Run(NamedTuple):
@@ -178,7 +179,7 @@ def _wrong_clipping(theirs: _Run, ours: _Run, listing: int) -> Fault | None:
         reason = f"the gradients are clipped by the norm of {here}, and the reference's by {there}"
         return Cause.CLIPPING, clips[0].call, reason
     own, due = clips[0].elements, wanted[0].elements
-    if own and due and own != due:
+    if min(own, due) and max(own, due) > _FEW_OF_THEM * min(own, due):
         reason = f"clips by the norm of {own:,} elements, and the reference by that of {due:,}"
         return Cause.CLIPPING, clips[0].looks, reason
     return None

@@ -6,13 +6,18 @@ import numpy as np
 
 from trainprobe.analysis.compare.align.updates import UpdatePair
 from trainprobe.analysis.compare.bound.trace import Trace
-from trainprobe.analysis.compare.detect.candidates import Candidate, Needs, detector
+from trainprobe.analysis.compare.detect.candidates import (
+    Candidate,
+    Needs,
+    calls_may_differ,
+    detector,
+)
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import Standstill
 from trainprobe.analysis.compare.measure.own_updates import state_of
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.completeness import counted
-from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.dataflow import Graph, structural
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import is_discrete, roundoff
@@ -123,6 +128,34 @@ def updates_round_away(trace: Trace) -> Iterator[Candidate]:
         blamed=writer if writer in pair.spans[1] else NONE,
         phase=phases.OPTIMIZER,
     )
+
+
+@detector(calls_may_differ)
+def master_weight_rounded(trace: Trace) -> Iterator[Candidate]:
+    """A master weight that is loaded from its own rounded copy loses what it was there to keep."""
+    suspect = trace.graphs[1]
+    updated = {each.ours.after[WEIGHT].value: each for each in trace.updates.pairs}
+    for index in _rounding_copies(suspect) if not _rounding_copies(trace.graphs[0]) else ():
+        target, source = suspect.calls[index].inputs
+        if target in updated and suspect.original(source) == suspect.original(target):
+            reason = (
+                f"the master weight of {updated[target].name} is overwritten with its own copy in "
+                f"{suspect.elements[source].dtype}, so its small updates are lost"
+            )
+            yield Candidate(Needs.NOTHING, (NONE, index), Cause.PRECISION, reason)
+            return
+
+
+@structural
+def _rounding_copies(graph: Graph) -> list[int]:
+    """Those after an update that write fewer bits than their targets hold."""
+    copies = graph.calls_where(lambda op: op.name == "copy" and len(op.signature.inputs) == 2)
+    return [
+        index
+        for index in copies
+        if (call := graph.calls[index]).phase == phases.OPTIMIZER
+        if graph.elements[call.inputs[0]].roundoff < graph.elements[call.inputs[1]].roundoff
+    ]
 
 
 def note_on_lost_updates(trace: Trace) -> str:

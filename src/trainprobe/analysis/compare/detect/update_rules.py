@@ -25,7 +25,8 @@ _RUNS = "in the reference", "here"
 def other_update_rule(trace: Trace) -> Iterator[Candidate]:
     """A weight does not move as the reference's optimizer would have moved it."""
     wrong = () if trace.drift.updates_differ else trace.updates.wrong
-    for first in wrong[:1]:
+    is_skipped = not trace.graphs[1].by_kind[kinds.OPTIMIZER] and not any(x.ratio for x in wrong)
+    for first in () if is_skipped else wrong[:1]:
         pair, suspect = first.pair, trace.graphs[1]
         calls = _optimizer_calls(trace, pair)
         reason = _describe(trace, first, calls, pair.name + _and_others(len(wrong) - 1))
@@ -92,6 +93,7 @@ def _optimizer_calls(trace: Trace, pair: UpdatePair) -> Pair:
 def lost_state(trace: Trace) -> Iterator[Candidate]:
     """One optimizer starts an update without the state that the other has."""
     pairs = () if trace.drift.updates_differ else trace.updates.pairs
+    pairs = pairs if all(graph.by_kind[kinds.OPTIMIZER] for graph in trace.graphs) else ()
     last = None if trace.pair.after_unseen_steps else trace.pair.history.last
     if last is None:
         found = [(each, text) for each in pairs if (text := _other_start(trace, each))]

@@ -115,6 +115,33 @@ def other_number_of_updates(trace: Trace) -> Iterator[Candidate]:
         yield Candidate(Needs.NOTHING, (NONE, last), cause, reason)
 
 
+@detector(lambda evidence: calls_may_differ(evidence) and evidence.sees_writes)
+def skipped_update(trace: Trace) -> Iterator[Candidate]:
+    """The same work ends with an update in the reference, and with none here."""
+    (reference, suspect), last = trace.graphs, trace.pair.history.last
+    steps, gradients = reference.by_kind[kinds.OPTIMIZER], suspect.by_kind[kinds.GRADIENT]
+    if not (steps and gradients and reference.step.end) or suspect.by_kind[kinds.OPTIMIZER]:
+        return
+    had_optimizer = last is not None and last.values[1].graph.by_kind[kinds.OPTIMIZER]
+    if not suspect.step.end or (suspect.step.end.closed and not had_optimizer):
+        return
+    has_overflowed = any(suspect.has_nonfinite(suspect.calls[i].inputs[0]) for i in gradients)
+    moves = (
+        x.ours.before[WEIGHT].elements != x.ours.after[WEIGHT].elements for x in trace.updates.pairs
+    )
+    is_by_hand = suspect.updates_by_hand and (any(moves) or not trace.updates.pairs)
+    if not (has_overflowed or is_by_hand or any(trace.pairing.extra_model_calls)):
+        yield Candidate(
+            Needs.NOTHING,
+            (steps[0], gradients[-1]),
+            Cause.CODE,
+            f"no update follows this pass, while the reference's {reference.ops[steps[0]].name} "
+            "makes one",
+            blamed=next(filter(suspect.step.is_root_call, suspect.by_kind[kinds.EXIT]), NONE),
+            phase=phases.OPTIMIZER,
+        )
+
+
 @detector(
     lambda evidence: evidence.is_port or (evidence.sees_operators and not evidence.only_statistics)
 )

@@ -18,6 +18,7 @@ from trainprobe.analysis.graph import kinds, phases
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import NONE
 
 _HERE, _THERE = "here", "in the reference"
 
@@ -77,8 +78,25 @@ def missing_weight(trace: Trace) -> Iterator[Candidate]:
                 reason = f"{part} is on {here} here, and on {there} in the reference"
             yield Candidate(Needs.NOTHING, calls, Cause.WEIGHTS, reason, phase=phases.PARAMETER)
         else:
-            reason = f"{name} is trained only {where}: elsewhere it is unused, or in no optimizer"
-            yield Candidate(Needs.NOTHING, calls, Cause.CODE, reason, phase=phases.BACKWARD)
+            cause, why = _why_untrained(trace, more, call)
+            reason = f"{name} is trained only {where}: {(_HERE, _THERE)[more]} {why}"
+            yield Candidate(Needs.NOTHING, calls, cause, reason, phase=phases.BACKWARD)
+
+
+def _why_untrained(trace: Trace, side: int, gradient: int) -> tuple[Cause, str]:
+    """Of the weight whose `gradient` only that side lists."""
+    graph, other = trace.graphs[side], trace.graphs[1 - side]
+    key = graph.calls[gradient].module, graph.ops[gradient].name
+    own = (i for i in graph.weights if (graph.calls[i].module, graph.ops[i].name) == key)
+    listing = next((trace.pairing.partners[side][call] for call in own), NONE)
+    if listing == NONE or not trace.pair.evidence.sees_operators:
+        return Cause.CODE, "it is unused, or in no optimizer"
+    if not other.used[other.calls[listing].inputs[0]]:
+        return Cause.CODE, "it is not used"
+    last = other.last_listings[other.calls[listing].module, other.ops[listing].name]
+    if other.by_kind[kinds.OPTIMIZER] and last == listing:
+        return Cause.REQUIRES_GRAD, "it is in no optimizer"
+    return Cause.REQUIRES_GRAD, "it has no gradient"
 
 
 def _lone_weight(trace: Trace, totals: Totals) -> Pair:

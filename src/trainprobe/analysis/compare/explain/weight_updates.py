@@ -61,8 +61,10 @@ class _Moves:
         self.sketches = (new - old) * (self.buckets > 0)[:, None]
         self.norms = row_norms(self.sketches)
         self.root_sizes = np.sqrt(graph.by_value(lambda each: each.size or 1, float)[after])
-        roundoffs = graph.by_value(lambda each: max(each.roundoff, FLOOR), float)[after]
-        spacings = graph.by_value(lambda each: each.spacing, float)[after]
+        roundoffs = graph.by_value(lambda each: max(each.roundoff, FLOOR), float)
+        spacings = graph.by_value(lambda each: each.spacing, float)
+        # It may end as a master weight, and begin as the rounded copy of one.
+        roundoffs, spacings = (np.maximum(x[before], x[after]) for x in (roundoffs, spacings))
         self.hidden = roundoffs * norms + spacings * self.root_sizes  # by rounding to its dtype
 
 

@@ -1,0 +1,58 @@
+"""Detects gradients that one run carries over from an earlier step."""
+
+from collections.abc import Iterator, Sequence
+
+from trainprobe.analysis.compare.bound.trace import Trace
+from trainprobe.analysis.compare.detect.candidates import (
+    Candidate,
+    Needs,
+    detector,
+    sketches_and_calls_may_differ,
+)
+from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.dataflow import Graph, structural
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import NONE, Origin
+
+
+@detector(lambda evidence: sketches_and_calls_may_differ(evidence) and evidence.sees_writes)
+def uncleared_gradient(trace: Trace) -> Iterator[Candidate]:
+    """The old gradient may be far too small to measure, as it is beside a loss scale."""
+    graphs, homes = trace.graphs, trace.pairing.homes
+    sums = [
+        [call for call in _sums_onto_the_last_step(g) if any(g.hashes[g.calls[call].inputs[0]])]
+        for g in graphs
+    ]
+    if not any(sums) or not all(graph.has_backward for graph in graphs):
+        return
+    modules = [{homes[s][graphs[s].calls[call].module] for call in sums[s]} for s in (0, 1)]
+    for side in (1, 0) if NONE not in modules[0] | modules[1] else ():
+        for call in sums[side]:
+            home = homes[side][graphs[side].calls[call].module]
+            listing = _gradient_under(trace, home) if home not in modules[1 - side] else NONE
+            if listing == NONE or trace.control_flow_may_differ(listing):
+                continue
+            reason = "adds to an earlier step's gradient, which the reference has cleared"
+            if not side:
+                reason = "starts anew, where the reference adds to an earlier step's gradient"
+            calls = (NONE, call if side else listing)
+            yield Candidate(Needs.A_LATER_DIFFERENCE, calls, Cause.ACCUMULATION, reason)
+            return
+
+
+def _gradient_under(trace: Trace, home: int) -> int:
+    suspect, homes = trace.graphs[1], trace.pairing.homes[1]
+    listings = (ours for _, ours in trace.pairing.paired(suspect.by_kind[kinds.GRADIENT]))
+    return next((call for call in listings if homes[suspect.calls[call].module] == home), NONE)
+
+
+@structural
+def _sums_onto_the_last_step(graph: Graph) -> Sequence[int]:
+    """Autograd's own, which add to what a weight's `grad` holds."""
+    return [
+        index
+        for index in graph.calls_where(lambda op: op.name == "add" and op.signature.written)
+        if (call := graph.calls[index]).phase == phases.BACKWARD and not call.flags
+        if call.forward == NONE and len(call.inputs) == 2
+        if graph.values[call.inputs[0]].origin == Origin.CARRIED
+    ]
