@@ -100,7 +100,7 @@ def _explains(cause: int, victims: Iterable[int], reason: str) -> Iterator[Chang
 def undone_excess_comes_last(trace: Trace, decisions: Decisions) -> Iterator[Change]:
     """A rewrite's values differ harmlessly. A fault that passes through them seems to be theirs."""
     causes = _causes(decisions)
-    undone = [i for i, c in causes.items() if c.excess > 0 and trace.excesses[c.excess].was_undone]
+    undone = [i for i, c in causes.items() if c.excess > 0 and trace.excesses[c.excess].is_doubtful]
     others = [i for i, c in causes.items() if i not in undone and c.needs != Needs.NO_OTHER_CAUSE]
     for cause in others[:1]:
         yield from ((each, Status.VICTIM, "it was undone before", cause) for each in undone)

@@ -43,6 +43,7 @@ class _Finder:
         # For each value, the first value of the same memory.
         self._memory = array("i", range(len(graph.values)))
         self._listings: dict[int, int] = {}  # by memory
+        self._firsts: dict[tuple[int, str], int] = {}  # listings, by module and name
         self._gradients: dict[int, int] = {}
         self._writes: dict[tuple[int, int], tuple[int, int]] = {}  # memory and size: value, call
 
@@ -79,6 +80,7 @@ class _Finder:
                 self._writes[memory[value], graph.elements[value].size] = value, index
         for index in sorted(index for kind in _LISTED for index in graph.by_kind[kind]):
             self._listings.setdefault(memory[graph.calls[index].inputs[0]], index)
+            self._firsts.setdefault((graph.calls[index].module, graph.ops[index].name), index)
         for index in graph.by_kind[kinds.GRADIENT]:
             self._gradients[memory[graph.calls[index].inputs[0]]] = index
 
@@ -165,13 +167,20 @@ class _Finder:
             if memory not in self._listings and (maker := graph.producers[ancestor]) != NONE:
                 found.is_copy &= graph.ops[maker].is_copy
             if found.follows == NONE:
-                found.follows = self._listings.get(memory, NONE)
+                found.follows = self._first_listing(self._listings.get(memory, NONE))
         found.name = "a persistent tensor"
         if found.weight:
             found.name += f" that follows the gradient of {found.weight}"
         elif found.follows != NONE:
             found.name += f" that follows {graph.qualified_name(found.follows)}"
         return found
+
+    def _first_listing(self, call: int) -> int:
+        """A master weight is listed under its weight's name, after the update."""
+        graph = self._graph
+        return (
+            NONE if call == NONE else self._firsts[graph.calls[call].module, graph.ops[call].name]
+        )
 
     def _ancestors(self, value: int) -> Iterator[int]:
         """The nearest first, as far as weights, gradients and what modules have computed."""

@@ -19,6 +19,7 @@ class Followed:
     is_sized: bool = True  # its size is a distance, so rules can predict what should follow
     crossed: bool = False  # it has passed through code that differs, which may undo it
     undone: bool = False  # on some path, later code has made up for it
+    passed_forward: bool = False  # it was undone, and had no effect until backward
     escaped: bool = False  # it has left the module in which it arose
     is_reordered: bool = False  # a weight in another order, which its readers may expect
     effect: Effect | None = None
@@ -30,6 +31,7 @@ class Ledger:
     def __init__(self, history: History) -> None:
         earlier = Excess(Site.FACT, (NONE, NONE), measured=history.cause_error)
         self.entries = [Followed(earlier, effect=Effect.EARLIER)]
+        self.is_past_forward = False  # at the call that the sweep has come to
 
     @property
     def has_new(self) -> bool:
@@ -59,12 +61,13 @@ class Ledger:
         if is_reordered and any(each.is_reordered for each in entries):
             entries = [each for each in entries if not (each.is_reordered or each.undone)]
         for each in _not_undone_elsewhere(entries) or entries:
+            each.passed_forward |= each.undone and self.is_past_forward and not each.effect
             each.effect = each.effect or Effect.REACHES_A_RESULT
 
     def fade(self, excesses: Excesses, cancelled: bool, same_code: bool) -> None:
         """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
         for each in self.of(excesses):
-            if each.is_reordered and each.undone:
+            if each.undone and (each.is_reordered or self.is_past_forward):
                 continue
             if _diluted_outside_its_module(each, cancelled) or (
                 same_code and _faded_in_the_same_code(each, cancelled)
@@ -79,7 +82,7 @@ class Ledger:
                 effect=each.effect,
                 followers=each.followers,
                 phase=each.phase,
-                was_undone=each.undone,
+                is_doubtful=each.passed_forward or each.is_reordered,
                 is_reordered=each.is_reordered,
             )
             for each in self.entries

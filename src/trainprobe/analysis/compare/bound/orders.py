@@ -37,7 +37,7 @@ class Orders:
             is_allowed = bool(self._weights) and self._may_follow(calls[1])
         if not (is_allowed and state.evidence.sees_writes):
             return None
-        if not are_alike_in_any_order(state.pair, values, is_known or not is_start):
+        if not are_alike_in_any_order(state.distances, values, is_known or not is_start):
             return None
         self._weights.add((call.module, self._suspect.ops[calls[1]].name))
         if is_start and is_known:
@@ -53,7 +53,7 @@ class Orders:
         state, history = self._state, self._state.history
         size, steps = self._suspect.elements[values[1]].size, self._suspect.step.number
         turned = history.passed.update_size * math.sqrt(history.drift.gradient_error * size * steps)
-        error = distance_in_any_order(state.pair, values) + state.pair.roundoff
+        error = distance_in_any_order(state.distances, values) + state.pair.roundoff
         error = min(error + turned / (found.norm or 1.0), LINEAR_LIMIT)
         excess = Excess(Site.ROUTE, calls, values, "", error, found.actual, error)
         excesses = found.excesses or state.ledger.add(Followed(excess))

@@ -184,7 +184,9 @@ class Propagation:
         if self._gradient_of_a_maximum(index):
             actual = explained = float(element.is_float)
         elif not element.is_float:
-            other_choice |= bool(graph.from_data[value]) and any(each.explained for each in known)
+            if not _finds_nothing_infinite(graph, index, value):
+                is_rounded = any(each.explained for each in known)
+                other_choice |= bool(graph.from_data[value]) and is_rounded
         else:
             if element.roundoff > coarsest[0]:
                 coarsest = element.roundoff, index
@@ -195,7 +197,8 @@ class Propagation:
             if excesses:
                 actual = self._predict(index, item, value, name, [each.actual for each in known])
             if op.signature.traits & COLLECTIVE:
-                route = Route.OPAQUE
+                route, gain = Route.OPAQUE, _other_ranks_round_too() or 1.0
+                actual, explained = gain * actual, gain * explained
         return Difference(
             actual, explained, 0.0, route, excesses, other_choice, False, elementwise, start,
             length, *coarsest,
@@ -281,6 +284,19 @@ def operand(
         return None
     norm = max(norm, found[0])
     return Operand(name, element.shape, element.size, norm, found[1], found[2], error * norm)
+
+
+@heuristic
+def _finds_nothing_infinite(graph: Graph, index: int, value: int) -> bool:
+    """A guard against overflow that does not fire makes no choice."""
+    is_guard = graph.ops[index].name in ("isinf", "isnan", "isposinf", "isneginf")
+    return is_guard and bool(graph.hashes[value]) and not any(graph.hashes[value])
+
+
+@heuristic
+def _other_ranks_round_too() -> float:
+    """Their errors are not seen here, and may be larger."""
+    return 2.0
 
 
 def add_backward_facts(graph: Graph, index: int, call: Computation, sources: list[int]) -> None:

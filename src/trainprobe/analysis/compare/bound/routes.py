@@ -25,7 +25,7 @@ from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR, UNRELATED
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role
-from trainprobe.schema.records import NONE
+from trainprobe.schema.records import COLLECTIVE, NONE
 
 # Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7, and room for the
 # tail among thousands of weights.
@@ -96,7 +96,11 @@ def _judge(
         expected = replace(expected, other_choice=True)
     bound: Bound
     is_choice = by_rule = False
-    if found.other_choice or expected.other_choice or state.control_flow_may_differ(calls[1]):
+    is_new = is_measurable and not (expected.excesses or found.other_choice or tentative)
+    if is_new and (closest := _closer_before_its_last_calls(state, values, found, calls[1])):
+        bound = bounded(SAFETY * closest, "the same value before its last calls")
+        expected = replace(expected, explained=closest, other_choice=False)
+    elif found.other_choice or expected.other_choice or state.control_flow_may_differ(calls[1]):
         bound, is_choice = OTHER_CHOICE, not is_measurable
     elif expected.route == Route.UNKNOWN:
         bound, is_choice = Unbounded("nothing is known of where it comes from"), not is_float
@@ -148,6 +152,39 @@ def _limit(
         phase = state.graphs[1].calls[call].phase
         limit = state.statistics.of_route(values, expected.route, phase, spread, limit)
     return limit
+
+
+@heuristic
+def _closer_before_its_last_calls(
+    state: SweepState, values: Pair, found: Difference, call: int
+) -> float | None:
+    """However wide the bound of a route is, its last calls must not make a value that agreed
+    disagree. Returns the error that they start from, with their own rounding."""
+    is_large = found.actual > SAFETY * max(state.pair.roundoff, FLOOR)
+    is_large &= found.norm > state.distances.underflow * math.sqrt(
+        state.graphs[1].elements[values[1]].size
+    )
+    is_update = state.graphs[1].calls[call].phase == phases.OPTIMIZER
+    for side, graph in enumerate(state.graphs if is_large and not is_update else ()):
+        known = (state.reference, state.suspect)[side].values
+        value, unit, count = values[side], state.pair.roundoff, 0
+        while (maker := graph.producers[value]) != NONE and not known.compared[value]:
+            floats = [each for each in graph.parents(value) if graph.elements[each].size > 1]
+            if len(floats) != 1 or graph.elements[floats[0]].size != graph.elements[value].size:
+                break
+            # A quantised value, or a sum over ranks, has a bound of its own.
+            is_coarse = (known.of(value) or EQUAL).coarsest > unit
+            if is_coarse or graph.ops[maker].signature.traits & COLLECTIVE:
+                break
+            value, count = floats[0], count + (not graph.ops[maker].is_copy)
+            ends = (values[0], value) if side else (value, values[1])
+            before = count and graph.hashes[value] and state.distances.between(*ends, call)
+            if (
+                before
+                and (error := before.actual + unit * math.sqrt(count)) < found.actual / SAFETY
+            ):
+                return error
+    return None
 
 
 @heuristic

@@ -57,7 +57,7 @@ class Excess:
     effect: Effect | None = None
     followers: int = 0  # calls that carry it on
     phase: Phase | None = None  # of the input or weight that code outside the model made with it
-    was_undone: bool = False  # on some path, before it had any effect
+    is_doubtful: bool = False  # it looks like a rewrite, through which another fault has passed
     is_reordered: bool = False  # of a weight that holds the reference's values in another order
 
 

@@ -28,7 +28,7 @@ from trainprobe.analysis.graph.gradient_treatment import (
     unscaled_by_optimizer,
 )
 from trainprobe.numerics.distance import FLOOR, relative_distance
-from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, WEIGHT, Update
@@ -106,7 +106,8 @@ def _common_factor(trace: Trace, listings: list[Pair], due: float) -> tuple[floa
         found.append((a.norm, calls, ratio / due, relative_distance(a, b, ratio)))
     total = math.hypot(*(each[0] for each in found))
     rest = math.hypot(*(norm * error for norm, _, _, error in found)) / total
-    noise = 2 * min(rest, 0.1) + SAFETY * max(trace.pair.roundoff, FLOOR)
+    # Noise stands at right angles to a gradient, and so hardly moves its norm.
+    noise = min(rest, LINEAR_LIMIT) / 2 + SAFETY * max(trace.pair.roundoff, FLOOR)
     return statistics.median(each[2] for each in found), noise, max(found)[1]
 
 

@@ -120,7 +120,10 @@ def skipped_update(trace: Trace) -> Iterator[Candidate]:
     """The same work ends with an update in the reference, and with none here."""
     (reference, suspect), last = trace.graphs, trace.pair.history.last
     steps, gradients = reference.by_kind[kinds.OPTIMIZER], suspect.by_kind[kinds.GRADIENT]
-    if not (steps and gradients and reference.step.end) or suspect.by_kind[kinds.OPTIMIZER]:
+    if (
+        not (steps and suspect.has_backward and reference.step.end)
+        or suspect.by_kind[kinds.OPTIMIZER]
+    ):
         return
     had_optimizer = last is not None and last.values[1].graph.by_kind[kinds.OPTIMIZER]
     if not suspect.step.end or (suspect.step.end.closed and not had_optimizer):
@@ -133,7 +136,7 @@ def skipped_update(trace: Trace) -> Iterator[Candidate]:
     if not (has_overflowed or is_by_hand or any(trace.pairing.extra_model_calls)):
         yield Candidate(
             Needs.NOTHING,
-            (steps[0], gradients[-1]),
+            (steps[0], len(suspect.calls) - 1),
             Cause.CODE,
             f"no update follows this pass, while the reference's {reference.ops[steps[0]].name} "
             "makes one",

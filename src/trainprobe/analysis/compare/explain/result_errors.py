@@ -57,14 +57,16 @@ class ResultErrors:
 
     def _in_any_order(self, error: float, result: Result) -> float:
         """Of what belongs to weights that are permuted along with their code."""
-        pair, op = self._trace.pair, self._graphs[1].ops[result.calls[1]]
+        distances, op = self._trace.distances, self._graphs[1].ops[result.calls[1]]
         is_kept = result.kind in (ResultKind.WEIGHT, ResultKind.STATE) or op.kind in LISTINGS
         if not (
-            is_kept and error > LINEAR_LIMIT and are_alike_in_any_order(pair, result.values, True)
+            is_kept
+            and error > LINEAR_LIMIT
+            and are_alike_in_any_order(distances, result.values, True)
         ):
             return error
         self.reordered.add(result.name)
-        return distance_in_any_order(pair, result.values)
+        return distance_in_any_order(distances, result.values)
 
     def outputs(self, kind: ResultKind) -> Errors:
         errors = []
