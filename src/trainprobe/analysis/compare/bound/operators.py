@@ -28,7 +28,7 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.arguments import Changed
 from trainprobe.analysis.graph.op_info import ForeachItem
-from trainprobe.numerics.distance import UNRELATED
+from trainprobe.numerics.distance import UNRELATED, WIDEST_LIMIT
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role
 from trainprobe.schema.records import COLLECTIVE, NONE, RECOMPUTED
@@ -45,11 +45,38 @@ class OperatorBounds:
     def compare(self, calls: Pair) -> bool:
         """False if the pairing proves wrong, and the calls are to be treated as unmatched."""
         state, was_rounded = self._state, self._state.is_rounded
-        tentative = calls[1] in state.pairing.tentative
+        tentative = calls[1] in state.pairing.tentative or bool(self._unrelated_calls(calls))
         is_paired = self._compare(calls, tentative)
         if tentative:
             state.is_rounded = was_rounded  # a guess is no proof that bits differ
         return is_paired
+
+    @heuristic
+    def _unrelated_calls(self, calls: Pair) -> bool:
+        """Lines of other text that read quite other values have paired by their shapes alone. If
+        that difference is a fault, it shows again where the module ends."""
+        state, (theirs, ours) = self._state, self._state.graphs
+        places = theirs.calls[calls[0]].place, ours.calls[calls[1]].place
+        if NONE in places or state.evidence.same_calls or not state.evidence.sees_writes:
+            return False
+        if theirs.step.tables.places[places[0]].text == ours.step.tables.places[places[1]].text:
+            return False
+        if ours.calls[calls[1]].module == NONE or ours.ops[calls[1]].is_fused:
+            return False
+        read = [
+            [graph.calls[call].inputs[slot] for slot in graph.ops[call].read]
+            for graph, call in zip(state.graphs, calls, strict=True)
+        ]
+        if ours.ops[calls[1]].is_commutative and len(read[0]) == len(read[1]) == 2:
+            if self._swapped_operands(read[0], read[1], calls[1]):
+                read[0].reverse()
+        new = (
+            state.distances.between(a, b, calls[1])
+            for a, b in zip(*read, strict=False)
+            if ours.elements[b].is_float and theirs.hashes[a] != ours.hashes[b]
+            if state.key((a, b)) not in state.differences
+        )
+        return any(each and each.actual > WIDEST_LIMIT for each in new)
 
     def _compare(self, calls: Pair, tentative: bool) -> bool:
         state = self._state

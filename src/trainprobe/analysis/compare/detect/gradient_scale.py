@@ -16,6 +16,7 @@ from trainprobe.analysis.compare.detect.candidates import (
 )
 from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.measure.gradient_noise import ALL_NOISE, below_neighbours
 from trainprobe.analysis.compare.measure.own_updates import state_of
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import source_line
@@ -34,6 +35,7 @@ from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, WEIGHT, Update
 
 Fault = tuple[Cause, int, str]  # with the suspect's call
+_FEWEST_GRADIENTS = 3  # of which one can stand out
 _FEW_OF_THEM = 1.5  # the ratio of two counts of elements that decide a norm
 
 
@@ -65,12 +67,7 @@ class _Run(NamedTuple):
 @detector(lambda evidence: sketches_and_calls_may_differ(evidence) and evidence.sees_operators)
 def gradients_treated_otherwise(trace: Trace) -> Iterator[Candidate]:
     """Adam hides a common factor in the gradients, and so does the allowance for a loss scale."""
-    graphs, suspect = trace.graphs, trace.graphs[1]
-    listings = [
-        calls
-        for calls in trace.pairing.paired(suspect.by_kind[kinds.GRADIENT])
-        if all(g.is_plain[v] and g.fingerprint(v).norm for g, v in _read(trace, calls))
-    ]
+    graphs, listings = trace.graphs, _listings(trace)
     if not listings or not all(graph.by_kind[kinds.OPTIMIZER] for graph in graphs):
         return
     own = list(map(unscaled_by_optimizer, graphs))
@@ -93,6 +90,41 @@ def gradients_treated_otherwise(trace: Trace) -> Iterator[Candidate]:
         )
 
 
+@detector(sketches_and_calls_may_differ)
+def one_gradient_scaled(trace: Trace) -> Iterator[Candidate]:
+    """Behind collectives and clipping that do not pair, every bound is wide. Noise still does not
+    multiply one weight's gradient, and leave its direction and the others' sizes."""
+    suspect, found = trace.graphs[1], []
+    for calls in (
+        [] if trace.drift.choice_differs or trace.drift.updates_differ else _listings(trace)
+    ):
+        a, b = (graph.fingerprint(value) for graph, value in _read(trace, calls))
+        found.append((math.log(b.norm / a.norm), relative_distance(a, b, b.norm / a.norm), calls))
+    if len(found) < _FEWEST_GRADIENTS:
+        return
+    common, usual = statistics.median(x[0] for x in found), statistics.median(x[1] for x in found)
+    for ratio, rest, calls in found:
+        noise = 2 * SAFETY * max(rest, usual, trace.pair.roundoff)
+        value = suspect.calls[calls[1]].inputs[0]
+        if abs(ratio - common) > max(noise, LINEAR_LIMIT) and suspect.elements[value].size > 1:
+            if below_neighbours(suspect, value, calls[1]) < ALL_NOISE:
+                reason = (
+                    f"the gradient of {suspect.qualified_name(calls[1])} is "
+                    f"{math.exp(ratio - common):.3g} times the reference's, beside the others'"
+                )
+                yield Candidate(Needs.NO_OTHER_CAUSE, calls, Cause.FACTOR, reason)
+                return
+
+
+def _listings(trace: Trace) -> list[Pair]:
+    """Of the gradients that have a size in both runs."""
+    return [
+        calls
+        for calls in trace.pairing.paired(trace.graphs[1].by_kind[kinds.GRADIENT])
+        if all(g.is_plain[v] and g.fingerprint(v).norm for g, v in _read(trace, calls))
+    ]
+
+
 def _read(trace: Trace, calls: Pair) -> list[tuple[Graph, int]]:
     return [(g, g.calls[call].inputs[0]) for g, call in zip(trace.graphs, calls, strict=True)]
 
@@ -107,7 +139,7 @@ def _common_factor(trace: Trace, listings: list[Pair], due: float) -> tuple[floa
     total = math.hypot(*(each[0] for each in found))
     rest = math.hypot(*(norm * error for norm, _, _, error in found)) / total
     # Noise stands at right angles to a gradient, and so hardly moves its norm.
-    noise = min(rest, LINEAR_LIMIT) / 2 + SAFETY * max(trace.pair.roundoff, FLOOR)
+    noise = min(rest**2 / 2 + rest / 8, LINEAR_LIMIT / 2) + SAFETY * max(trace.pair.roundoff, FLOOR)
     return statistics.median(each[2] for each in found), noise, max(found)[1]
 
 
@@ -126,7 +158,7 @@ def _optimizer_takes_the_scale_out(trace: Trace, factor: float) -> bool:
         return False
     sizes = ([_size_kept(x.theirs), _size_kept(x.ours)] for x in trace.updates.pairs)
     ratios = [math.log(ours / theirs) for theirs, ours in sizes if 0 < theirs * ours < math.inf]
-    return bool(ratios) and abs(statistics.median(ratios)) < abs(math.log(factor)) / 2
+    return not ratios or abs(statistics.median(ratios)) < abs(math.log(factor)) / 2
 
 
 def _size_kept(update: Update) -> float:
