@@ -57,8 +57,10 @@ class StateListing(ABC):
             call = Call(NONE, Phase.OPTIMIZER, NONE, NONE, place, ())
             leaves = self._observer.leaves("param_groups", self._settings_of(optimizer))
             self._observer.observe(call, Kind.OPTIMIZER, type(optimizer).__name__, leaves, False)
-        if gradients is not None:
-            self._sample(self._members_of(optimizer), gradients, self._state_of(optimizer))
+
+    def sample(self, optimizer: Any, gradients: Any) -> None:
+        """After `before_update`, unless compiled code has made the update already."""
+        self._sample(self._members_of(optimizer), gradients, self._state_of(optimizer))
 
     def before_update_by_hand(self) -> None:
         """An operator outside any optimizer is about to write to a weight."""

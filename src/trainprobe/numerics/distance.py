@@ -64,6 +64,11 @@ def is_multiple(a: Fingerprint, b: Fingerprint) -> bool:
     return abs(float(np.dot(a.sketch / larger, b.sketch))) > _IN_LINE * smaller
 
 
+def is_spread(a: Fingerprint) -> bool:
+    """Whether more than a few elements make up its norm. A few can all err alike by chance."""
+    return 2 * max(a.maximum, -a.minimum) < a.body_norm
+
+
 def _strays_into_fills(a: Fingerprint, b: Fingerprint) -> bool:
     """Whether ordinary values are so large that some pass for mask fills."""
     return a.neginf == b.neginf and max(a.maximum, b.maximum) > -HALF_FILL_LOW / 2

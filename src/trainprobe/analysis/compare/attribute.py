@@ -106,14 +106,6 @@ def undone_excess_comes_last(trace: Trace, decisions: Decisions) -> Iterator[Cha
         yield from ((each, Status.VICTIM, "it was undone before", cause) for each in undone)
 
 
-@heuristic
-def old_gradients_explain_the_update(trace: Trace, decisions: Decisions) -> Iterator[Change]:
-    """They first show where the gradients are read."""
-    for index, each in _causes(decisions).items():
-        if each.detector == "uncleared_gradient":
-            yield from _explains(index, _after_backward(trace, decisions), "a gradient is too old")
-
-
 def _after_backward(trace: Trace, decisions: Decisions) -> list[int]:
     """The causes in the gradients as backward leaves them, and in all that follows."""
     calls, ops = trace.graphs[1].calls, trace.graphs[1].ops
@@ -191,14 +183,16 @@ def forward_explains_untrained_weights(trace: Trace, decisions: Decisions) -> It
 
 @heuristic
 def treatment_explains_the_update(trace: Trace, decisions: Decisions) -> Iterator[Change]:
-    """Gradients that are unscaled or clipped wrongly, or never applied, change all that follows."""
+    """What is done wrong to a gradient first shows where that is read, and in all that follows."""
     causes, after = _causes(decisions), _after_backward(trace, decisions)
     for index, each in enumerate(decisions):
-        if each.candidate.detector in ("gradients_treated_otherwise", "skipped_update"):
-            if earlier := [other for other in causes if other not in after]:
+        if each.candidate.explains_updates:
+            earlier = [other for other in causes if other not in (*after, index)]
+            if earlier and each.candidate.cause != Cause.ACCUMULATION:
                 yield index, Status.VICTIM, "the gradients differ before it", earlier[0]
             elif after:
                 yield from _explains(index, after, "the gradients differ behind it")
+                return
 
 
 @heuristic
@@ -328,7 +322,6 @@ PRECEDENCE: tuple[Precedence, ...] = (
     cut_explains_backward,
     forward_explains_untrained_weights,
     one_cause_for_an_update,
-    old_gradients_explain_the_update,
     treatment_explains_the_update,
     formula_explains_new_weights,
     saturation_explains_its_module,

@@ -66,6 +66,20 @@ def loss_factors(graph: Graph) -> list[tuple[int, float]]:
 
 def treated(graph: Graph, gradient: int) -> Treated:
     """`gradient` is the value that an optimizer reads."""
+    start, found, versions = _chain(graph, gradient)
+    return Treated(start, [_treatment(graph, *each, versions) for each in reversed(found)])
+
+
+def is_reduced(graph: Graph, gradient: int) -> bool:
+    """After backward, as opposed to in a hook of it."""
+    return any(
+        graph.ops[call].signature.traits & COLLECTIVE for call, _, _ in _chain(graph, gradient)[1]
+    )
+
+
+def _chain(graph: Graph, gradient: int) -> tuple[int, list[tuple[int, int, int]], set[int]]:
+    """Its first value; the calls from there, last first, each with its result and its input; and
+    all its versions."""
     found, value, versions = [], gradient, {gradient}
     size = graph.elements[gradient].size
     while True:
@@ -78,7 +92,7 @@ def treated(graph: Graph, gradient: int) -> Treated:
         if call != NONE and not graph.ops[call].is_copy:
             found.append((call, value, larger[0]))
         versions.add(value := larger[0])
-    return Treated(value, [_treatment(graph, *each, versions) for each in reversed(found)])
+    return value, found, versions
 
 
 def _is_after_backward(graph: Graph, call: int) -> bool:

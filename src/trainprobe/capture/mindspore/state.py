@@ -42,6 +42,8 @@ class StateRecorder(StateListing):
         given, self._latest = gradients if isinstance(gradients, tuple | list) else (), {}
         by_weight = dict(zip(map(id, optimizer.parameters), given, strict=False))
         super().before_update(optimizer, place, by_weight)
+        if by_weight:
+            self.sample(optimizer, by_weight)
 
     def finish_step(self, last: bool) -> None:
         super().finish_step(last)

@@ -64,7 +64,7 @@ class OptimizerHooks:
 
     def after_unseen_update(self, optimizer: Any, with_gradients: bool) -> None:
         """Compiled code has stepped the optimizer, where no hook fires."""
-        self._begin(optimizer, with_gradients)
+        self._begin(optimizer, with_gradients, is_over=True)
         self._end(optimizer)
 
     def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
@@ -103,7 +103,7 @@ class OptimizerHooks:
         if self._context.on_own_thread():
             self._context.guarded(action, optimizer)
 
-    def _begin(self, optimizer: Any, with_gradients: bool = True) -> None:
+    def _begin(self, optimizer: Any, with_gradients: bool = True, is_over: bool = False) -> None:
         recording = self._recording
         recording.in_optimizer += 1
         if recording.in_optimizer == 1:
@@ -111,6 +111,8 @@ class OptimizerHooks:
         if recording.live and recording.in_optimizer == 1:  # not one that another wraps
             place = self._context.whole_place()
             self._state.before_update(optimizer, place, with_gradients or None)
+            if not is_over:
+                self._state.sample(optimizer, True)
 
     def _end(self, optimizer: Any) -> None:
         recording = self._recording

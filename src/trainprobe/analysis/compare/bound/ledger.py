@@ -31,7 +31,7 @@ class Ledger:
     def __init__(self, history: History) -> None:
         earlier = Excess(Site.FACT, (NONE, NONE), measured=history.cause_error)
         self.entries = [Followed(earlier, effect=Effect.EARLIER)]
-        self.is_past_forward = False  # at the call that the sweep has come to
+        self.sweep_phase = Phase.PARAMETER  # of the call that the sweep has come to
 
     @property
     def has_new(self) -> bool:
@@ -61,13 +61,14 @@ class Ledger:
         if is_reordered and any(each.is_reordered for each in entries):
             entries = [each for each in entries if not (each.is_reordered or each.undone)]
         for each in _not_undone_elsewhere(entries) or entries:
-            each.passed_forward |= each.undone and self.is_past_forward and not each.effect
+            is_late = self.sweep_phase > Phase.FORWARD and not each.effect
+            each.passed_forward |= each.undone and is_late
             each.effect = each.effect or Effect.REACHES_A_RESULT
 
     def fade(self, excesses: Excesses, cancelled: bool, same_code: bool) -> None:
         """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
         for each in self.of(excesses):
-            if each.undone and (each.is_reordered or self.is_past_forward):
+            if each.undone and (each.is_reordered or self.sweep_phase == Phase.OPTIMIZER):
                 continue
             if _diluted_outside_its_module(each, cancelled) or (
                 same_code and _faded_in_the_same_code(each, cancelled)

@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.compare.bound.ledger import Followed
 from trainprobe.analysis.compare.bound.state import SweepState
-from trainprobe.analysis.compare.bound.trace import Excess, Site
+from trainprobe.analysis.compare.bound.trace import Effect, Excess, Site
 from trainprobe.analysis.compare.differences import Difference, Pair
 from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.measure.gradient_noise import below_neighbours
 from trainprobe.analysis.compare.measure.order import are_alike_in_any_order, distance_in_any_order
 from trainprobe.analysis.graph import kinds, phases
-from trainprobe.numerics.rounding import LINEAR_LIMIT
+from trainprobe.numerics.distance import UNRELATED
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE
 
 
@@ -28,11 +30,16 @@ class Orders:
         Returns the difference that is left in the right order."""
         state, call = self._state, self._suspect.calls[calls[1]]
         is_start, is_known = call.phase == phases.PARAMETER, state.history.has_reordered
-        is_far = found.actual > LINEAR_LIMIT
+        is_far, is_first = found.actual > LINEAR_LIMIT, state.history.last_number < 0
+        if self._another_gradient_differs(calls[1], values, found):
+            for each in state.ledger.entries:
+                each.effect = each.effect or (
+                    Effect.REACHES_A_RESULT if each.is_reordered else None
+                )
         if not (found.excesses or (is_far and is_start and is_known)):
             return None
         if is_start:
-            is_allowed = is_far and (is_known or bool(self._suspect.used[values[1]]))
+            is_allowed = is_far and (is_known or (is_first and bool(self._suspect.used[values[1]])))
         else:
             is_allowed = bool(self._weights) and self._may_follow(calls[1])
         if not (is_allowed and state.evidence.sees_writes):
@@ -47,6 +54,13 @@ class Orders:
                 each.is_reordered = True
                 each.undone |= not is_start or is_known
         return replace(found, actual=found.explained)
+
+    def _another_gradient_differs(self, listing: int, values: Pair, found: Difference) -> bool:
+        """With small weights, a wrong order may hardly show in the outputs."""
+        if not self._weights or self._suspect.ops[listing].kind != kinds.GRADIENT:
+            return False
+        is_far = found.actual > UNRELATED and not (found.excesses or self._may_follow(listing))
+        return is_far and below_neighbours(self._suspect, values[1], listing) < SAFETY
 
     def _from_an_earlier_step(self, calls: Pair, values: Pair, found: Difference) -> Difference:
         """Its update has no tight bound, so the whole difference would pass for rounding."""

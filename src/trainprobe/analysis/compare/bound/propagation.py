@@ -33,6 +33,7 @@ _FP32 = 2.0**-24
 # How much of a rule's worst case a prediction takes on. All of it would compound.
 _WORST_SHARE = 1 / (4 * SAFETY)
 
+
 # What to expect of a value that no recorded call computed, from its side, it and its reader.
 Expect = Callable[["Propagation", int, int], Difference]
 
@@ -289,8 +290,12 @@ def operand(
 @heuristic
 def _finds_nothing_infinite(graph: Graph, index: int, value: int) -> bool:
     """A guard against overflow that does not fire makes no choice."""
-    is_guard = graph.ops[index].name in ("isinf", "isnan", "isposinf", "isneginf")
-    return is_guard and bool(graph.hashes[value]) and not any(graph.hashes[value])
+    op, inputs, found = graph.ops[index], graph.calls[index].inputs, graph.statistics(value)
+    is_guard = op.name in ("isinf", "isnan", "isposinf", "isneginf")
+    if op.name in ("eq", "ne"):  # as isfinite() spells it
+        with_itself = len(inputs) == 2 and inputs[0] == inputs[1]
+        is_guard = with_itself or op.signature.arguments.get("other") == math.inf
+    return is_guard and found is not None and found[1] == found[2]
 
 
 @heuristic

@@ -26,7 +26,7 @@ from trainprobe.analysis.compare.differences import (
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.distances import FP16_UNDERFLOW, Distances
 from trainprobe.analysis.graph import phases
-from trainprobe.numerics.distance import FLOOR, is_multiple, relative_distance
+from trainprobe.numerics.distance import FLOOR, is_multiple, is_spread, relative_distance
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE, POINTWISE
 
@@ -168,7 +168,7 @@ class SweepState:
             return False
         if found.actual <= LINEAR_LIMIT:  # so close, any two tensors are in line
             rest = relative_distance(a, b, b.body_norm / a.body_norm)
-            if 2 * SAFETY * rest > found.actual:
+            if not is_spread(b) or 2 * SAFETY * rest > found.actual:
                 return False
         # A factor may itself be a value that is mostly rounding error.
         entered = self.reference.entering_error(values[0]), self.suspect.entering_error(values[1])

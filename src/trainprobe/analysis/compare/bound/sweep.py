@@ -25,7 +25,7 @@ from trainprobe.analysis.compare.bound.trace import Totals, Trace
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import Drift, StepPair
 from trainprobe.analysis.compare.measure.distances import Distances
-from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph import kinds
 from trainprobe.schema.records import NONE
 
 
@@ -93,7 +93,9 @@ class _Sweep:
         """Whether the suspect's call was compared with the reference's `other`."""
         state, suspect = self._state, self._state.graphs[1]
         op, call = suspect.ops[index], suspect.calls[index]
-        state.unseen.scope, state.ledger.is_past_forward = call.scope, call.phase > phases.FORWARD
+        is_after_backward = call.phase == phases.BACKWARD and call.module == call.forward == NONE
+        state.unseen.scope = call.scope
+        state.ledger.sweep_phase = phases.OPTIMIZER if is_after_backward else call.phase
         if op.kind != kinds.OPERATOR:
             if other != NONE and op.kind != kinds.STATE:  # state is compared as the step ends
                 self._boundaries.compare((other, index))

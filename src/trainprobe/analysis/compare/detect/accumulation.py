@@ -36,7 +36,9 @@ def uncleared_gradient(trace: Trace) -> Iterator[Candidate]:
             if not side:
                 reason = "starts anew, where the reference adds to an earlier step's gradient"
             calls = (NONE, call if side else listing)
-            yield Candidate(Needs.A_LATER_DIFFERENCE, calls, Cause.ACCUMULATION, reason)
+            yield Candidate(
+                Needs.A_LATER_DIFFERENCE, calls, Cause.ACCUMULATION, reason, explains_updates=True
+            )
             return
 
 

@@ -38,6 +38,7 @@ class Candidate:
     limit: float | None = None
     excess: int = NONE  # its index in the trace
     behind: Excesses = ()  # those that its inputs carried
+    explains_updates: bool = False  # and all else that differs between backward and them
     detector: str = ""
 
 

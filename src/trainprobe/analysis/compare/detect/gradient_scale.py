@@ -28,7 +28,7 @@ from trainprobe.analysis.graph.gradient_treatment import (
     treated,
     unscaled_by_optimizer,
 )
-from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.distance import FLOOR, is_spread, relative_distance
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.findings import Cause
@@ -87,6 +87,7 @@ def gradients_treated_otherwise(trace: Trace) -> Iterator[Candidate]:
             reason + effect,
             phase=phases.BACKWARD,
             measured=abs(factor - 1) / max(factor, 1) if is_off else None,
+            explains_updates=True,
         )
 
 
@@ -106,7 +107,7 @@ def one_gradient_scaled(trace: Trace) -> Iterator[Candidate]:
     for ratio, rest, calls in found:
         noise = 2 * SAFETY * max(rest, usual, trace.pair.roundoff)
         value = suspect.calls[calls[1]].inputs[0]
-        if abs(ratio - common) > max(noise, LINEAR_LIMIT) and suspect.elements[value].size > 1:
+        if abs(ratio - common) > max(noise, LINEAR_LIMIT) and is_spread(suspect.fingerprint(value)):
             if below_neighbours(suspect, value, calls[1]) < ALL_NOISE:
                 reason = (
                     f"the gradient of {suspect.qualified_name(calls[1])} is "
@@ -154,7 +155,7 @@ def _scale_of(trace: Trace, side: int) -> float:
 @heuristic
 def _optimizer_takes_the_scale_out(trace: Trace, factor: float) -> bool:
     """Then its state is the reference's, or else its updates are."""
-    if not math.isclose(factor, trace.distances.scale, rel_tol=0.1):
+    if trace.distances.scale == 1 or not math.isclose(factor, trace.distances.scale, rel_tol=0.1):
         return False
     sizes = ([_size_kept(x.theirs), _size_kept(x.ours)] for x in trace.updates.pairs)
     ratios = [math.log(ours / theirs) for theirs, ours in sizes if 0 < theirs * ours < math.inf]

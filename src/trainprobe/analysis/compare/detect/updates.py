@@ -142,6 +142,7 @@ def skipped_update(trace: Trace) -> Iterator[Candidate]:
             "makes one",
             blamed=next(filter(suspect.step.is_root_call, suspect.by_kind[kinds.EXIT]), NONE),
             phase=phases.OPTIMIZER,
+            explains_updates=True,
         )
 
 

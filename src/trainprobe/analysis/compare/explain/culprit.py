@@ -12,6 +12,7 @@ from trainprobe.analysis.compare.explain.blame import Blame, Placed
 from trainprobe.analysis.compare.explain.broadcasts import blown_up
 from trainprobe.analysis.compare.explain.compiled_backward import first_wrong_backward
 from trainprobe.analysis.compare.explain.cut_gradients import not_differentiated
+from trainprobe.analysis.compare.explain.generators import details_on_generators
 from trainprobe.analysis.compare.explain.lost_collectives import lost_collective
 from trainprobe.analysis.compare.explain.overwrites import (
     overwritten_in_the_step_before,
@@ -19,7 +20,10 @@ from trainprobe.analysis.compare.explain.overwrites import (
 )
 from trainprobe.analysis.compare.explain.patterns import pattern_of
 from trainprobe.analysis.compare.explain.random_draws import drawn_again, draws
-from trainprobe.analysis.compare.explain.repeated_updates import repeated_update
+from trainprobe.analysis.compare.explain.repeated_updates import (
+    average_with_another_decay,
+    repeated_update,
+)
 from trainprobe.analysis.compare.explain.route_causes import RouteExplainer
 from trainprobe.analysis.compare.explain.stale_values import stale_value
 from trainprobe.analysis.compare.explain.wide_bounds import details_on_the_norm
@@ -45,6 +49,7 @@ _EXPLANATIONS = {
         drawn_again,
         lost_collective,
         repeated_update,
+        average_with_another_decay,
         not_differentiated,
         overwritten_in_this_step,
         overwritten_in_the_step_before,
@@ -122,6 +127,8 @@ class Explainer:
         self._details += elements
         if not any("times the reference" in each for each in (reason, *self._details)):
             self._details += details_on_the_norm(self._trace, candidate.values)
+        if suspect.calls[call].phase != Phase.PARAMETER and not suspect.calls[call].flags:
+            self._details += details_on_generators(self._trace, cause)
         self._add_context(call, cause, reason)
         culprit = make_culprit(
             suspect,

@@ -109,7 +109,8 @@ def _sent_on(graph: Graph, values: list[int], transfers: dict[int, Transfer]) ->
 
 
 def _hands_on(graph: Graph, call: int) -> bool:
-    return graph.ops[call].is_copy or graph.ops[call].name in _AROUND
+    op = graph.ops[call]
+    return op.is_copy or op.name in _AROUND or op.name.endswith("_unscale")
 
 
 def _operands(graph: Graph, value: int) -> list[int]:

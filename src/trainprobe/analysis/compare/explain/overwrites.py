@@ -29,7 +29,11 @@ def overwritten_in_this_step(trace: Trace, candidate: Candidate) -> Blame | None
     has_own_purpose = trace.pairing.partner[writer] != NONE or "out" in op.signature.inputs
     # A write through `.data` or under no_grad, to a tensor that autograd goes on to use.
     is_hidden = _is_tracked(suspect, reader, candidate.values[1]) and not op.signature.requires_grad
-    if not (is_saved or has_own_purpose or is_hidden or op.is_copy):
+    # A module's input belongs to its caller, which may hand it to others.
+    scope = suspect.calls[writer].scope
+    given = () if scope == NONE else map(suspect.original, suspect.calls[scope].inputs)
+    is_borrowed = suspect.original(old) in given and not suspect.encloses(scope, reader)
+    if not (is_saved or has_own_purpose or is_hidden or is_borrowed or op.is_copy):
         return None
     use = "backward needs for" if is_saved else "is read afterwards by"
     reason = f"overwrites {_described(suspect, old)}, which {use} {_at(suspect, reader)}"

@@ -1,8 +1,9 @@
-"""Explains a running statistic or an average that one step updates several times."""
+"""Explains a running statistic or an average that is updated more often, or with another decay."""
 
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.explain.blame import Blame
+from trainprobe.analysis.compare.measure.averages import other_decay
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.writes import overwritten
@@ -39,6 +40,14 @@ def repeated_update(trace: Trace, candidate: Candidate) -> Blame | None:
         again = "a checkpoint recomputes this call in backward"
         return Blame(call, Cause.REPEATED, reason, (again,), _OF_A_RECOMPUTATION)
     return Blame(call, Cause.REPEATED, reason)
+
+
+def average_with_another_decay(trace: Trace, candidate: Candidate) -> Blame | None:
+    name = next((r.name for r in trace.results if r.values == candidate.values), "")
+    if name and (text := other_decay(trace.graphs, candidate.values)):
+        theirs, ours = candidate.calls
+        return Blame(ours, Cause.SETTING, f"of {name}, {text}", reference_call=theirs)
+    return None
 
 
 def _updates(graph: Graph, value: int, seen: set[int]) -> list[int] | None:

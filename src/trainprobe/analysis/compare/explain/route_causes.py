@@ -7,6 +7,7 @@ from trainprobe.analysis.compare.explain.blame import Placed
 from trainprobe.analysis.compare.explain.patterns import pattern_of
 from trainprobe.analysis.compare.explain.random_draws import draws
 from trainprobe.analysis.compare.explain.routes import (
+    calls_after_agreement,
     calls_behind,
     computing_calls,
     nearest_call,
@@ -16,6 +17,7 @@ from trainprobe.analysis.compare.explain.source_causes import other_source
 from trainprobe.analysis.graph.arguments import changed_settings
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.gradient_treatment import constant_factor
 from trainprobe.analysis.graph.quantisers import calls_that_quantise, quantisers_of
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause
@@ -41,10 +43,16 @@ class RouteExplainer:
         ):  # unpaired calls whose result has agreed with another value are sound
             theirs = [] if _has_agreed(trace.values[0], candidate.values[0]) else theirs
             ours = [] if _has_agreed(trace.values[1], candidate.values[1]) else ours
+        if later := calls_after_agreement(trace, candidate, 1, ours):
+            theirs, ours = [], later
+        elif later := calls_after_agreement(trace, candidate, 0, theirs):
+            theirs, ours = later, []
         extra, missing = (
             computing_calls(self._suspect, ours),
             computing_calls(self._reference, theirs),
         )
+        if bool(extra) != bool(missing) and cause != Cause.LAYOUT:
+            cause = _factor_or_none(trace.graphs[bool(extra)], extra or missing, cause)
         if trace.pair.evidence.is_port and (found := self._between_modules(ours, cause)):
             return found
         if missing:
@@ -222,6 +230,18 @@ class RouteExplainer:
             reason = f"the reference also applies {_listed(self._reference, missing)}"
             return nearest_call(self._trace, self._candidate, missing[0]), Cause.LAYOUT, reason
         return None
+
+
+def _factor_or_none(graph: Graph, calls: list[int], cause: Cause | None) -> Cause | None:
+    """The calls that one run alone makes say more than the values: a norm is near a factor."""
+    if all(
+        constant_factor(graph, c, graph.calls[c].outputs[0])
+        for c in calls
+        if graph.calls[c].outputs
+    ):
+        return Cause.FACTOR
+    is_norm = any("norm" in graph.ops[c].name or graph.ops[c].name == "rsqrt" for c in calls)
+    return None if is_norm and graph.calls[calls[-1]].module != NONE else cause
 
 
 def _has_agreed(side: KnownValues, value: int) -> bool:

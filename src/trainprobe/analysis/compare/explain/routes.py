@@ -4,6 +4,7 @@ from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.differences import EQUAL
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.records import NONE, Kind, Phase
 
 _MAX_ROUTE, _LOOK_BACK = 400, 200
@@ -57,7 +58,31 @@ def computing_calls(graph: Graph, calls: list[int]) -> list[int]:
         for c in computing
         if (graph.calls[c].phase > Phase.FORWARD) == (last.phase > Phase.FORWARD)
     )
-    return [c for c in same if graph.calls[c].module == last.module or graph.calls[c].flags]
+    is_inside = last.module != NONE  # where a checkpoint may have recomputed what it reads
+    return [
+        c
+        for c in same
+        if graph.calls[c].module == last.module or (is_inside and graph.calls[c].flags)
+    ]
+
+
+def calls_after_agreement(
+    trace: Trace, candidate: Candidate, side: int, calls: list[int]
+) -> list[int]:
+    """Those of a route's `calls` that follow the last value which was still like the other run's.
+    The ones before it are only another way to get there."""
+    graph, ends = trace.graphs[side], list(candidate.values)
+    size, error = graph.elements[ends[side]].size, candidate.measured or 0.0
+    for call in reversed(calls):
+        for value in graph.calls[call].inputs:
+            if graph.elements[value].size == size and graph.hashes[value]:
+                ends[side] = value
+                found = trace.distances.between(ends[0], ends[1], candidate.calls[1])
+                if found and SAFETY * found.actual < error and graph.ops[call].read:
+                    before = set(calls_behind(trace, side, value))
+                    later = [each for each in calls if each not in before]
+                    return later if computing_calls(graph, later) else []
+    return []
 
 
 def nearest_call(trace: Trace, candidate: Candidate, absent: int) -> int:

@@ -68,7 +68,7 @@ class Rule(NamedTuple):
         given |= {before[name].value: each for name, each in state.items() if name in before}
         given[before[WEIGHT].value] = old
         given[before[GRADIENT].value] = factor * elements(other.update.before[GRADIENT])
-        again = Recomputation(self.graph, self.update, before[WEIGHT].size, given)
+        again = Recomputation(self.graph, self.update.start, before[WEIGHT].size, given)
         expected = again.result(after[_master_weight(self.update) or WEIGHT].value) - old
         kept = {name: again.result(each.value) + 0 * old for name, each in state_of(after).items()}
         if not np.isfinite([*expected, *new]).all():

@@ -9,7 +9,7 @@ from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.op_info import ForeachItem
 from trainprobe.operators import Role
 from trainprobe.operators.arithmetic import ELEMENTWISE, FUSED
-from trainprobe.schema.records import NONE, Update
+from trainprobe.schema.records import NONE
 
 _UNUSED = ("out", "found_inf")  # an update that a scaler skips is not recomputed
 
@@ -19,9 +19,9 @@ class NotElementwiseError(Exception):
 
 
 class Recomputation:
-    def __init__(self, graph: Graph, update: Update, size: int, given: Mapping[int, Any]) -> None:
-        """`given` holds the elements that take the place of some values."""
-        self._graph, self._update, self._size, self._known = graph, update, size, dict(given)
+    def __init__(self, graph: Graph, start: int, size: int, given: Mapping[int, Any]) -> None:
+        """Of the calls from `start` on. `given` has the elements that stand for some values."""
+        self._graph, self._start, self._size, self._known = graph, start, size, dict(given)
 
     def result(self, value: int) -> Any:
         try:
@@ -42,7 +42,7 @@ class Recomputation:
         if index == NONE and len(sources := graph.values[value].sources) == 1:
             return self._of(sources[0])
         call, op = graph.calls[index], graph.ops[index]
-        if index == NONE or (index < self._update.start and not op.is_copy):
+        if index == NONE or (index < self._start and not op.is_copy):
             if graph.from_model[value]:  # as a clipping factor is, which each run has of its own
                 raise NotElementwiseError
             return self._constant(value)
