@@ -25,7 +25,7 @@ from trainprobe.analysis.compare.bound.trace import Totals, Trace
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import Drift, StepPair
 from trainprobe.analysis.compare.measure.distances import Distances
-from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.graph import kinds, phases
 from trainprobe.schema.records import NONE
 
 
