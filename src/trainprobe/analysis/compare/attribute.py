@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from trainprobe.analysis.compare.align.pairing import is_one_line
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate, Needs
 from trainprobe.analysis.compare.differences import Pair
@@ -232,9 +233,8 @@ def _is_rule(candidate: Candidate) -> bool:
 
 def _on_one_line(trace: Trace, calls: Pair) -> bool:
     """In optimizers of one class, whose calls do not pair by chance."""
-    stacks = [g.step.stack(c)[:1] for g, c in zip(trace.graphs, calls, strict=True) if c != NONE]
     classes = [[g.ops[i].name for i in g.by_kind[kinds.OPTIMIZER]] for g in trace.graphs]
-    return classes[0] == classes[1] and len({x.text for each in stacks for x in each}) == 1
+    return classes[0] == classes[1] and is_one_line(trace.graphs, calls)
 
 
 @heuristic

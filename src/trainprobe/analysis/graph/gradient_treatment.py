@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from trainprobe.analysis.graph import phases
+from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.dataflow import Graph, structural
-from trainprobe.schema.records import COLLECTIVE, NONE
+from trainprobe.schema.records import COLLECTIVE, NONE, Origin
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _PRODUCTS = ("mul", "div")
@@ -150,6 +150,17 @@ def _clipping(graph: Graph, call: int, factors: set[int], versions: set[int]) ->
     return Treatment(
         Act.CLIP, call, 1.0, max(looks), sum(x > max(looks) for x in collectives), own + others
     )
+
+
+def adds_to_old_gradient(graph: Graph, call: int) -> bool:
+    """Autograd's own sum onto what a weight's `grad` holds from an earlier step."""
+    record, op = graph.calls[call], graph.ops[call]
+    if record.phase != phases.BACKWARD or op.name != "add" or not op.signature.written:
+        return False
+    is_in_a_hook = bool(graph.by_kind[kinds.OPTIMIZER]) and graph.in_optimizer(call)
+    is_weight = graph.original(record.inputs[0]) in graph.weight_values
+    is_old = graph.values[record.inputs[0]].origin == Origin.CARRIED
+    return is_old and not (is_in_a_hook or is_weight)
 
 
 def unscaled_by_optimizer(graph: Graph) -> float:

@@ -40,6 +40,16 @@ class Pairing:
         return replace(self, partners=partners, tentative=frozenset())
 
 
+def is_one_line(graphs: tuple[Graph, Graph], calls: Pair) -> bool:
+    """Whether two calls come from lines of the same text, as far as that is known."""
+    places = [graph.calls[call].place for graph, call in zip(graphs, calls, strict=True)]
+    if NONE in calls or NONE in places:
+        return True
+    return (
+        graphs[0].step.tables.places[places[0]].text == graphs[1].step.tables.places[places[1]].text
+    )
+
+
 def extra_model_calls(graph: Graph, partner: Sequence[int]) -> int:
     calls, matched = graph.calls, set()
     models = [i for i in graph.by_kind[kinds.ENTER] if calls[i].phase == phases.INPUT]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.align.pairing import Pairing
@@ -47,27 +48,13 @@ def _by_weight(graph: Graph) -> dict[tuple[int, str], list[Update]]:
     return found
 
 
-def is_same_code(graphs: tuple[Graph, Graph], spans: tuple[range, range]) -> bool:
-    """Whether the same operators run on lines of the same text."""
-
-    def code(graph: Graph, span: range) -> list[tuple[str, str]]:
-        places, calls = graph.step.tables.places, graph.calls
-        return [
-            (graph.ops[i].name, places[calls[i].place].text if calls[i].place != NONE else "")
-            for i in span
-            if not graph.ops[i].is_copy
-        ]
-
-    return code(graphs[0], spans[0]) == code(graphs[1], spans[1])
-
-
 def unpaired_within(
     graphs: tuple[Graph, Graph], pairing: Pairing, spans: Sequence[tuple[range, range]]
 ) -> Pairing:
     """Without the pairs of the operators that lie in `spans` in either run."""
     partners = list(pairing.partners[0]), list(pairing.partners[1])
     for side, graph in enumerate(graphs):
-        for call in (call for each in spans for call in each[side]):
+        for call in chain.from_iterable({each[side] for each in spans}):
             if graph.ops[call].kind == kinds.OPERATOR and (other := partners[side][call]) != NONE:
                 partners[side][call] = partners[1 - side][other] = NONE
     return replace(pairing, partners=partners)

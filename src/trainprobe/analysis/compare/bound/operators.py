@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.align.attention import are_two_kernels, shared_items
+from trainprobe.analysis.compare.align.pairing import is_one_line
 from trainprobe.analysis.compare.align.results import losses_of
 from trainprobe.analysis.compare.bound.ledger import Followed
 from trainprobe.analysis.compare.bound.routes import compare_values
@@ -56,10 +57,8 @@ class OperatorBounds:
         """Lines of other text that read quite other values have paired by their shapes alone. If
         that difference is a fault, it shows again where the module ends."""
         state, (theirs, ours) = self._state, self._state.graphs
-        places = theirs.calls[calls[0]].place, ours.calls[calls[1]].place
-        if NONE in places or state.evidence.same_calls or not state.evidence.sees_writes:
-            return False
-        if theirs.step.tables.places[places[0]].text == ours.step.tables.places[places[1]].text:
+        is_seen = state.evidence.sees_writes and not state.evidence.same_calls
+        if not is_seen or is_one_line(state.graphs, calls):
             return False
         if ours.calls[calls[1]].module == NONE or ours.ops[calls[1]].is_fused:
             return False

@@ -9,10 +9,11 @@ from trainprobe.analysis.compare.detect.candidates import (
     detector,
     sketches_and_calls_may_differ,
 )
-from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph, structural
+from trainprobe.analysis.graph.gradient_treatment import adds_to_old_gradient
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, Origin
+from trainprobe.schema.records import NONE
 
 
 @detector(lambda evidence: sketches_and_calls_may_differ(evidence) and evidence.sees_writes)
@@ -50,11 +51,9 @@ def _gradient_under(trace: Trace, home: int) -> int:
 
 @structural
 def _sums_onto_the_last_step(graph: Graph) -> Sequence[int]:
-    """Autograd's own, which add to what a weight's `grad` holds."""
     return [
         index
-        for index in graph.calls_where(lambda op: op.name == "add" and op.signature.written)
-        if (call := graph.calls[index]).phase == phases.BACKWARD and not call.flags
-        if call.forward == NONE and len(call.inputs) == 2
-        if graph.values[call.inputs[0]].origin == Origin.CARRIED
+        for index in graph.calls_where(lambda op: op.name == "add" and len(op.read) == 2)
+        if graph.calls[index].forward == NONE and not graph.calls[index].flags
+        if adds_to_old_gradient(graph, index)
     ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from trainprobe.analysis.compare.align.pairing import is_one_line
 from trainprobe.analysis.compare.bound.ledger import CANCELLED
 from trainprobe.analysis.compare.bound.trace import ResultCheck, Site, Trace
 from trainprobe.analysis.compare.detect.candidates import (
@@ -56,9 +57,7 @@ def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
 def _paired_by_chance(trace: Trace, check: ResultCheck) -> bool:
     """Calls on lines of other text are counterparts only if they read the same. A wide bound on
     their inputs does not show that."""
-    stacks = (g.step.stack(call)[:1] for g, call in zip(trace.graphs, check.calls, strict=True))
-    lines = {each.text for stack in stacks for each in stack}
-    return len(lines) > 1 and check.inherited.actual > CANCELLED
+    return check.inherited.actual > CANCELLED and not is_one_line(trace.graphs, check.calls)
 
 
 @heuristic
@@ -141,7 +140,7 @@ def cut_gradient(trace: Trace) -> Iterator[Candidate]:
         return  # a dump does not show that a checkpoint's first pass runs without gradients
     if not all(graph.says_what_learns for graph in graphs):
         return
-    learns: dict[int, bytearray] = {}
+    learns: list[bytearray] = []
     differentiated = [set(graph.columns.forward.data) for graph in graphs]
     theirs, ours = map(pass_with_gradients, graphs)
     for first, partner in enumerate(trace.pairing.partner):
@@ -162,9 +161,12 @@ def cut_gradient(trace: Trace) -> Iterator[Candidate]:
         if right.kind == kinds.OPERATOR and calls[flows] not in differentiated[flows]:
             if graphs[flows].ops[calls[flows]].name not in ("add", "cat", "stack"):
                 continue  # those three hand a gradient on without a backward call
-        if flows not in learns:
-            learns[flows] = _learning_values(graphs[flows], evidence.is_port)
-        value = graphs[flows].calls[calls[flows]].inputs[slot]
+        learns = learns or [_learning_values(graph, evidence.is_port) for graph in graphs]
+        value, other_value = (graphs[s].calls[calls[s]].inputs[slot] for s in (flows, 1 - flows))
+        # On another line, a frozen weight may stand where one with its adapter merged in does.
+        if not (learns[1 - flows][other_value] or is_one_line(graphs, calls)):
+            if graphs[1 - flows].original(other_value) in graphs[1 - flows].weight_values:
+                continue
         if learns[flows][value] or not evidence.sees_operators:
             cut, kept = ("in the reference", "here") if flows else ("here", "in the reference")
             yield Candidate(

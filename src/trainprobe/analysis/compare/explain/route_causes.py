@@ -17,11 +17,11 @@ from trainprobe.analysis.compare.explain.source_causes import other_source
 from trainprobe.analysis.graph.arguments import changed_settings
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.analysis.graph.gradient_treatment import constant_factor
+from trainprobe.analysis.graph.gradient_treatment import adds_to_old_gradient, constant_factor
 from trainprobe.analysis.graph.quantisers import calls_that_quantise, quantisers_of
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, VIEW, Kind, Origin, Phase
+from trainprobe.schema.records import NONE, VIEW, Kind, Phase
 
 
 class RouteExplainer:
@@ -96,7 +96,7 @@ class RouteExplainer:
     def _uncleared_gradient(self, *routes: list[int]) -> Placed | None:
         """Also behind other code, such as clipping that is written in another way."""
         theirs, ours = (
-            [call for call in route if _adds_to_old_gradient(graph, call)]
+            [call for call in route if adds_to_old_gradient(graph, call)]
             for graph, route in zip(self._trace.graphs, routes, strict=True)
         )
         if ours and not theirs:
@@ -254,12 +254,6 @@ def _have_equal_shapes(graphs: tuple[Graph, Graph], *calls: int) -> bool:
         [g.elements[v].shape for v in g.calls[c].inputs] for g, c in zip(graphs, calls, strict=True)
     )
     return theirs == ours
-
-
-def _adds_to_old_gradient(graph: Graph, call: int) -> bool:
-    record, op = graph.calls[call], graph.ops[call]
-    is_sum = record.phase == Phase.BACKWARD and op.name == "add" and op.signature.written
-    return bool(is_sum) and graph.values[record.inputs[0]].origin == Origin.CARRIED
 
 
 def _listed(graph: Graph, calls: list[int]) -> str:

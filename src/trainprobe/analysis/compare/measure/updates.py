@@ -5,12 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from trainprobe.analysis.compare.align.pairing import Pairing
-from trainprobe.analysis.compare.align.updates import UpdatePair, is_same_code, paired_updates
+from trainprobe.analysis.compare.align.updates import UpdatePair, paired_updates
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import OfAWeight, StepPair
 from trainprobe.analysis.compare.measure.own_updates import (
@@ -26,7 +27,7 @@ from trainprobe.numerics.fingerprint_tables import Floats
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.numerics.samples import resolution, row_quantiles, rows
 from trainprobe.schema.dtypes import roundoff
-from trainprobe.schema.records import GRADIENT, RANDOM, REDUCTION, VIEW, WEIGHT, Update
+from trainprobe.schema.records import GRADIENT, NONE, RANDOM, REDUCTION, VIEW, WEIGHT
 
 _SHARE_OFF = 0.1  # rounding may turn the sign of one element in some hundreds
 _FEWEST_ELEMENTS = 8  # whose median means something
@@ -53,6 +54,44 @@ class UpdateChecks:
     memory: dict[str, OfAWeight] = field(default_factory=dict)
 
 
+class _Code:
+    """The calls of one step of an optimizer."""
+
+    def __init__(self, graph: Graph, span: range) -> None:
+        self._graph, self._span = graph, span
+
+    @cached_property
+    def calls(self) -> list[tuple[str, str]]:
+        ops = map(self._graph.ops.__getitem__, self._span)
+        return [(op.name, op.settings) for op in ops if not op.is_copy]
+
+    @cached_property
+    def lines(self) -> list[tuple[str, str]]:
+        graph, places = self._graph, self._graph.step.tables.places
+        computing = ((graph.ops[i], graph.calls[i].place) for i in self._span)
+        return [
+            (op.name, places[at].text if at != NONE else "")
+            for op, at in computing
+            if not op.is_copy
+        ]
+
+    @cached_property
+    def may_be_elementwise(self) -> bool:
+        ops = map(self._graph.ops.__getitem__, self._span)
+        return not any(op.signature.traits & (REDUCTION | RANDOM) for op in ops)
+
+    @cached_property
+    def roundoff(self) -> float:
+        """Of what it computes with, but for its weights. Bytes are a quantised state."""
+        graph, span = self._graph, self._span
+        ends = [x.after for x in graph.step.updates if (x.start, x.end) == (span.start, span.stop)]
+        weights = {each[WEIGHT].value for each in ends if WEIGHT in each}
+        calls = (graph.calls[i] for i in span if not graph.ops[i].signature.traits & VIEW)
+        dtypes = {graph.elements[v].dtype for c in calls for v in c.outputs if v not in weights}
+        dtypes |= {x.dtype for each in ends for name, x in each.items() if name != WEIGHT}
+        return max((roundoff("float8_e4m3fn" if "int8" in x else x) for x in dtypes), default=0.0)
+
+
 def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
     checks = UpdateChecks(list(paired_updates(pair.graphs, pairing)))
     by_spans: dict[Spans, list[UpdatePair]] = defaultdict(list)
@@ -60,32 +99,28 @@ def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
         gradients = each.theirs.before.get(GRADIENT), each.ours.before.get(GRADIENT)
         if all(gradient and gradient.elements for gradient in gradients):
             by_spans[each.spans].append(each)
+    code_of = cache(lambda side, span: _Code(pair.graphs[side], span))
     for spans, pairs in by_spans.items():
+        codes = code_of(0, spans[0]), code_of(1, spans[1])
         doubts, factor = _gradient_errors(pair, pairs)
-        is_same = pair.evidence.same_calls or _is_same_rule(pair.graphs, spans, pairs)
-        found = {} if is_same else dict(_by_the_other_rule(pair, spans, pairs, factor) or ())
+        # The same calls with the same numbers are for the sweep to compare.
+        is_same = pair.evidence.same_calls or (
+            codes[0].calls == codes[1].calls and not any(map(other_counter, pairs))
+        )
+        found = {} if is_same else dict(_by_the_other_rule(pair, codes, pairs, factor) or ())
         wrong = [_wrong(each, found[each.name]) for each in pairs if _is_off(found.get(each.name))]
         sure = {name for name, each in found.items() if each.is_sure or not _is_off(each)}
         checks.wrong += [each for each in wrong if each.pair.name in sure]
-        others = (each for each in _other_size(pair, spans, pairs, doubts, factor) or ())
+        others = (each for each in _other_size(pair, pairs, doubts, factor) or ())
         checks.wrong += [each for each in others if each.pair.name not in sure]
         checks.recomputed |= sure
-        if len(found) == len(pairs) and not wrong and not is_same_code(pair.graphs, spans):
+        if len(found) == len(pairs) and not wrong and codes[0].lines != codes[1].lines:
             checks.rewritten.append(spans)
             checks.cleared.update(each.ours.after[WEIGHT].value for each in pairs)
         for each, doubt in zip(pairs, doubts.tolist(), strict=True):
             state = found[each.name].state if each.name in sure else None
             checks.memory[each.name] = OfAWeight(doubt, state)
     return checks
-
-
-def _is_same_rule(graphs: tuple[Graph, Graph], spans: Spans, pairs: list[UpdatePair]) -> bool:
-    """The same calls with the same numbers, which the sweep compares."""
-    theirs, ours = (
-        [(op.name, op.settings) for op in map(graph.ops.__getitem__, span) if not op.is_copy]
-        for graph, span in zip(graphs, spans, strict=True)
-    )
-    return theirs == ours and not any(map(other_counter, pairs))
 
 
 def other_counter(pair: UpdatePair) -> str:
@@ -100,19 +135,17 @@ def _is_off(found: Recomputed | None) -> bool:
 
 @heuristic
 def _by_the_other_rule(
-    pair: StepPair, spans: Spans, pairs: list[UpdatePair], factor: float
+    pair: StepPair, codes: tuple[_Code, _Code], pairs: list[UpdatePair], factor: float
 ) -> Iterator[tuple[str, Recomputed]]:
     """An elementwise rule, run on the other run's elements, leaves no noise to allow for."""
     graphs, history = pair.graphs, pair.history
-    sides = [each.theirs for each in pairs], [each.ours for each in pairs]
-    roundoffs = list(map(_roundoff, graphs, sides))
-    usable = [
-        not any(graph.ops[call].signature.traits & (REDUCTION | RANDOM) for call in span)
-        for graph, span in zip(graphs, spans, strict=True)
-    ]
+    roundoffs = [each.roundoff for each in codes]
     for each in pairs:
         rules = list(map(Rule, graphs, (each.theirs, each.ours), roundoffs))
-        side = next((s for s in (0, 1) if usable[s] and rules[s].reproduces_itself()), None)
+        side = next(
+            (s for s in (0, 1) if codes[s].may_be_elementwise and rules[s].reproduces_itself()),
+            None,
+        )
         if side is None:
             continue
         kept = (
@@ -128,18 +161,6 @@ def _by_the_other_rule(
         if side:
             found = found._replace(expected=found.actual, actual=found.expected)
         yield each.name, found
-
-
-def _roundoff(graph: Graph, updates: list[Update]) -> float:
-    """Of what an optimizer computes with, but for its weights. Bytes are a quantised state."""
-    span, weights = (
-        range(updates[0].start, updates[0].end),
-        {x.after[WEIGHT].value for x in updates},
-    )
-    calls = (graph.calls[call] for call in span if not graph.ops[call].signature.traits & VIEW)
-    dtypes = {graph.elements[v].dtype for call in calls for v in call.outputs if v not in weights}
-    dtypes |= {x.dtype for each in updates for name, x in each.after.items() if name != WEIGHT}
-    return max((roundoff("float8_e4m3fn" if "int8" in x else x) for x in dtypes), default=0.0)
 
 
 def _wrong(pair: UpdatePair, found: Recomputed) -> WrongUpdate:
@@ -180,7 +201,7 @@ def _state_error(pair: UpdatePair) -> float:
 
 @heuristic
 def _other_size(
-    pair: StepPair, spans: Spans, pairs: list[UpdatePair], doubts: Floats, factor: float
+    pair: StepPair, pairs: list[UpdatePair], doubts: Floats, factor: float
 ) -> Iterator[WrongUpdate]:
     """Whatever the rule is, noise in a gradient makes as many elements move less as move more."""
     moves, hidden = [], np.zeros((len(pairs), 1))
