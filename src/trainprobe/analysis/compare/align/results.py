@@ -85,8 +85,11 @@ def value_pairs(graphs: tuple[Graph, Graph], calls: Pair, is_root: bool) -> list
     def form(side: int, value: int) -> tuple[int, bool]:
         return graphs[side].elements[value].size, graphs[side].elements[value].is_float
 
-    if len(rights) == 1 and names[0] == names[1] and form(0, lefts[0]) == form(1, rights[0]):
-        return [(lefts[0], rights[0])]
+    if len(rights) == 1 and names[0] == names[1]:
+        is_whole = not (reference.step.is_dump or suspect.step.is_dump)
+        is_named = is_whole and suspect.ops[calls[1]].kind in (kinds.PARAMETER, kinds.GRADIENT)
+        if is_named or form(0, lefts[0]) == form(1, rights[0]):
+            return [(lefts[0], rights[0])]
     left, right = dict(zip(names[0], lefts, strict=True)), dict(zip(names[1], rights, strict=True))
     # Between inner modules, one name may carry a mask of flags here and of fills there.
     pairs = [

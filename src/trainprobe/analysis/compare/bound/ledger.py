@@ -61,19 +61,24 @@ class Ledger:
         if is_reordered and any(each.is_reordered for each in entries):
             entries = [each for each in entries if not (each.is_reordered or each.undone)]
         for each in _not_undone_elsewhere(entries) or entries:
-            is_late = self.sweep_phase > Phase.FORWARD and not each.effect
-            each.passed_forward |= each.undone and is_late
-            each.effect = each.effect or Effect.REACHES_A_RESULT
+            self._take_effect(each, Effect.REACHES_A_RESULT)
+
+    def _take_effect(self, entry: Followed, effect: Effect) -> None:
+        if not entry.effect:
+            entry.effect = effect
+            entry.passed_forward = entry.undone and self.sweep_phase > Phase.FORWARD
 
     def fade(self, excesses: Excesses, cancelled: bool, same_code: bool) -> None:
         """The difference has sunk into the rounding noise. If nothing undid it, it was real."""
+        if cancelled and _undo_each_other(self.of(excesses)):
+            self.cross(excesses)
         for each in self.of(excesses):
             if each.undone and (each.is_reordered or self.sweep_phase == Phase.OPTIMIZER):
                 continue
             if _diluted_outside_its_module(each, cancelled) or (
                 same_code and _faded_in_the_same_code(each, cancelled)
             ):
-                each.effect = each.effect or Effect.DILUTED
+                self._take_effect(each, Effect.DILUTED)
             each.undone |= cancelled and not each.effect
 
     def closed(self) -> tuple[Excess, ...]:
@@ -94,6 +99,12 @@ class Ledger:
 def _not_undone_elsewhere(entries: list[Followed]) -> list[Followed]:
     """One that was undone on another path, as a mask in another form is, only travels along."""
     return [each for each in entries if not each.undone]
+
+
+@heuristic
+def _undo_each_other(entries: list[Followed]) -> bool:
+    """As labels and logits do that both stand in another order."""
+    return len({each.is_exact for each in entries if not each.effect}) == 2
 
 
 @heuristic

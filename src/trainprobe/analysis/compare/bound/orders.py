@@ -49,8 +49,10 @@ class Orders:
         self._weights.add((call.module, self._suspect.ops[calls[1]].name))
         if is_start and is_known:
             found = self._from_an_earlier_step(calls, values, found)
+        is_padded = not state.same_size(*values)
         for each in state.ledger.of(found.excesses):
-            if each.excess.site == Site.ROUTE and self._is_its_own(each.excess, calls):
+            is_own = each.excess.site == Site.ROUTE and self._is_its_own(each.excess, calls)
+            if is_own or (is_padded and not state.same_size(*each.excess.values)):
                 each.is_reordered = True
                 each.undone |= not is_start or is_known
         return replace(found, actual=found.explained)

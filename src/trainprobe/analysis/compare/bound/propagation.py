@@ -315,7 +315,11 @@ def add_backward_facts(graph: Graph, index: int, call: Computation, sources: lis
     if not any(each.is_gradient for each in call.inputs) and call.inputs:
         call.inputs[0].is_gradient = True  # it was not seen to be made, and usually comes first
     results = (v for v in record.outputs if graph.hashes[v] and graph.elements[v].size == size)
-    call.has_zeros = any(20 * graph.fingerprint(value).zeros > size for value in results)
+    # The rows of padding come in as zeros, and are no kinks.
+    handed = (v for v in sources if graph.hashes[v] and is_gradient(graph, v))
+    shares = (graph.fingerprint(v).zeros / (graph.elements[v].size or 1) for v in handed)
+    known = size * max(shares, default=0.0)
+    call.has_zeros = any(20 * (graph.fingerprint(value).zeros - known) > size for value in results)
     if record.forward != NONE and graph.ops[record.forward].is_fused:
         forward = graph.calls[record.forward]
         alike = (_deviation(graph, v) for v in forward.inputs if graph.elements[v].size == size)

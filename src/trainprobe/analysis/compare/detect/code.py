@@ -55,9 +55,21 @@ def other_scalar_argument(trace: Trace) -> Iterator[Candidate]:
 
 @heuristic
 def _paired_by_chance(trace: Trace, check: ResultCheck) -> bool:
-    """Calls on lines of other text are counterparts only if they read the same. A wide bound on
-    their inputs does not show that."""
-    return check.inherited.actual > CANCELLED and not is_one_line(trace.graphs, check.calls)
+    """Calls on lines of other text are counterparts only if they read the same, which a wide bound
+    does not show, and if no other call nearby has the reference's numbers."""
+    if is_one_line(trace.graphs, check.calls):
+        return False
+    suspect, call = trace.graphs[1], check.calls[1]
+    wanted = [each.reference for each in check.deliberate]
+    nearby = range(max(call - _LOOK_BACK, 0), min(call + _LOOK_BACK, len(suspect.calls)))
+    return check.inherited.actual > CANCELLED or any(
+        all(each in suspect.ops[other].signature.arguments.values() for each in wanted)
+        for other in nearby
+        if suspect.ops[other].name == suspect.ops[call].name
+        and trace.pairing.partner[other] == NONE
+        if suspect.calls[other].module == suspect.calls[call].module
+        if suspect.calls[other].phase == suspect.calls[call].phase
+    )
 
 
 @heuristic

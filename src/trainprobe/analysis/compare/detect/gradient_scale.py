@@ -77,7 +77,9 @@ def gradients_treated_otherwise(trace: Trace) -> Iterator[Candidate]:
         for side, (graph, value) in enumerate(_read(trace, calls))
     )
     is_off = abs(math.log(factor)) > noise and not _optimizer_takes_the_scale_out(trace, factor)
-    if fault := _wrong_unscaling(ours, calls[1], is_off) or _wrong_clipping(theirs, ours, calls[1]):
+    if fault := _wrong_unscaling(ours, calls[1], is_off) or _wrong_clipping(
+        theirs, ours, calls[1], is_off
+    ):
         cause, call, reason = fault
         effect = f", so they reach the optimizer at {factor:.4g} times the reference's" * is_off
         yield Candidate(
@@ -108,7 +110,8 @@ def one_gradient_scaled(trace: Trace) -> Iterator[Candidate]:
         noise = 2 * SAFETY * max(rest, usual, trace.pair.roundoff)
         value = suspect.calls[calls[1]].inputs[0]
         if abs(ratio - common) > max(noise, LINEAR_LIMIT) and is_spread(suspect.fingerprint(value)):
-            if below_neighbours(suspect, value, calls[1]) < ALL_NOISE:
+            sides = zip(_read(trace, calls), calls, strict=True)
+            if all(below_neighbours(*each, call) < ALL_NOISE for each, call in sides):
                 reason = (
                     f"the gradient of {suspect.qualified_name(calls[1])} is "
                     f"{math.exp(ratio - common):.3g} times the reference's, beside the others'"
@@ -186,7 +189,7 @@ def _wrong_unscaling(ours: _Run, listing: int, is_off: bool) -> Fault | None:
     return None
 
 
-def _wrong_clipping(theirs: _Run, ours: _Run, listing: int) -> Fault | None:
+def _wrong_clipping(theirs: _Run, ours: _Run, listing: int, is_off: bool) -> Fault | None:
     graph, clips, wanted = ours.graph, ours.of(Act.CLIP), theirs.of(Act.CLIP)
     if wanted and not clips:
         there = source_line(theirs.graph, wanted[0].call)
@@ -213,7 +216,7 @@ def _wrong_clipping(theirs: _Run, ours: _Run, listing: int) -> Fault | None:
         reason = f"the gradients are clipped by the norm of {here}, and the reference's by {there}"
         return Cause.CLIPPING, clips[0].call, reason
     own, due = clips[0].elements, wanted[0].elements
-    if min(own, due) and max(own, due) > _FEW_OF_THEM * min(own, due):
+    if is_off and min(own, due) and max(own, due) > _FEW_OF_THEM * min(own, due):
         reason = f"clips by the norm of {own:,} elements, and the reference by that of {due:,}"
         return Cause.CLIPPING, clips[0].looks, reason
     return None

@@ -1,5 +1,6 @@
-"""Detects weights that stand still because their dtype cannot hold their updates."""
+"""Detects updates that are lost: they round away, or go to a master weight that is amiss."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -18,7 +19,8 @@ from trainprobe.analysis.compare.measure.own_updates import state_of
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.dataflow import Graph, structural
-from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import is_discrete, roundoff
 from trainprobe.schema.findings import Cause
@@ -144,6 +146,33 @@ def master_weight_rounded(trace: Trace) -> Iterator[Candidate]:
             )
             yield Candidate(Needs.NOTHING, (NONE, index), Cause.PRECISION, reason)
             return
+
+
+@detector(lambda evidence: calls_may_differ(evidence) and not evidence.is_port)
+def stale_master_weight(trace: Trace) -> Iterator[Candidate]:
+    """An optimizer's copy has missed a checkpoint that was loaded into the model."""
+    for pair in trace.updates.pairs:
+        errors = map(_master_error, trace.graphs, (pair.theirs, pair.ours), pair.listings)
+        if next(errors) <= LINEAR_LIMIT < (error := next(errors)):
+            reason = (
+                f"the optimizer updates a copy of {pair.name} that is {error:.1e} away from the "
+                "model's: it dates from before the weights were loaded or changed"
+            )
+            calls = NONE, pair.ours.start - 1
+            yield Candidate(Needs.NOTHING, calls, Cause.STALE, reason, explains_updates=True)
+            return
+
+
+def _master_error(graph: Graph, update: Update, listing: int) -> float:
+    weight, master = graph.calls[listing].inputs[0], update.before[WEIGHT].value
+    if master in (NONE, weight) or not (graph.hashes[master] and graph.hashes[weight]):
+        return 0.0
+    element, norm = graph.elements[weight], graph.fingerprint(master).norm
+    is_own = graph.producers[master] == NONE and not graph.values[master].sources
+    is_own &= norm > SAFETY * element.spacing * math.sqrt(element.size)  # else its copy underflows
+    return (
+        relative_distance(graph.fingerprint(weight), graph.fingerprint(master)) if is_own else 0.0
+    )
 
 
 @structural

@@ -84,6 +84,12 @@ def misfit(graph: Graph, quantiser: Quantiser) -> Fault | None:
         if _delayed_scale_lags(graph, quantiser):
             return None
         loss = quantiser.clipping
+        if loss > max(quantiser.peak - 1, _MOST_LOSS):  # more than cutting off the peaks can lose
+            name = tensor_name(graph, quantiser.tensor)
+            reason = (
+                f"{name} wraps round in {quantiser.format}, and loses {loss:.0%}: clamp it first"
+            )
+            return Cause.OVERFLOW, reason
         what = f"saturates in {quantiser.format}: scaled, it reaches {quantiser.peak:.3g} times"
         what += " the largest value"
     elif quantiser.span < _UNUSED_RANGE and quantiser.rounding > _most_rounding(quantiser):

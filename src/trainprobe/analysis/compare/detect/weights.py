@@ -14,7 +14,9 @@ from trainprobe.analysis.compare.detect.candidates import (
     sketches_and_calls_may_differ,
 )
 from trainprobe.analysis.compare.differences import Pair
+from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.writes import writes_into
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.findings import Cause
@@ -77,18 +79,32 @@ def missing_weight(trace: Trace) -> Iterator[Candidate]:
                 here, there = homes if more else homes[::-1]
                 reason = f"{part} is on {here} here, and on {there} in the reference"
             yield Candidate(Needs.NOTHING, calls, Cause.WEIGHTS, reason, phase=phases.PARAMETER)
-        else:
+        elif not _updated_on_another_rank(trace, more, call):
             cause, why = _why_untrained(trace, more, call)
             reason = f"{name} is trained only {where}: {(_HERE, _THERE)[more]} {why}"
             yield Candidate(Needs.NOTHING, calls, cause, reason, phase=phases.BACKWARD)
 
 
-def _why_untrained(trace: Trace, side: int, gradient: int) -> tuple[Cause, str]:
-    """Of the weight whose `gradient` only that side lists."""
-    graph, other = trace.graphs[side], trace.graphs[1 - side]
+def _weight_in_the_other_run(trace: Trace, side: int, gradient: int) -> int:
+    """The first listing of the weight whose `gradient` only that side lists."""
+    graph = trace.graphs[side]
     key = graph.calls[gradient].module, graph.ops[gradient].name
     own = (i for i in graph.weights if (graph.calls[i].module, graph.ops[i].name) == key)
-    listing = next((trace.pairing.partners[side][call] for call in own), NONE)
+    return next((trace.pairing.partners[side][call] for call in own), NONE)
+
+
+@heuristic
+def _updated_on_another_rank(trace: Trace, side: int, gradient: int) -> bool:
+    """A sharded optimizer leaves a weight to its owner. What that sends back is compared."""
+    other, listing = trace.graphs[1 - side], _weight_in_the_other_run(trace, side, gradient)
+    writes = writes_into(other, other.calls[listing].inputs[0]) if listing != NONE else []
+    return bool(other.step.transfers) and any(
+        other.calls[i].phase > phases.BACKWARD for i in writes
+    )
+
+
+def _why_untrained(trace: Trace, side: int, gradient: int) -> tuple[Cause, str]:
+    other, listing = trace.graphs[1 - side], _weight_in_the_other_run(trace, side, gradient)
     if listing == NONE or not trace.pair.evidence.sees_operators:
         return Cause.CODE, "it is unused, or in no optimizer"
     if not other.used[other.calls[listing].inputs[0]]:

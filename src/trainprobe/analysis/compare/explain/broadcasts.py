@@ -35,6 +35,10 @@ def blown_up(trace: Trace, candidate: Candidate) -> Blame | None:
 def _outer(graph: Graph, call: int) -> tuple[Shape, Shape, Shape] | None:
     """The shapes of two operands that have as many elements, and of what they broadcast to."""
     op, record = graph.ops[call], graph.calls[call]
+    if op.name == "copy" and len(record.inputs) == 2 and record.phase == Phase.FORWARD:
+        target, source = (graph.elements[value] for value in record.inputs)
+        is_spread = source.size < target.size and graph.from_data[record.inputs[1]]
+        return (source.shape, target.shape, target.shape) if is_spread else None
     if op.is_copy or op.factors or record.phase != Phase.FORWARD or len(op.read) < 2:
         return None
     values = [record.inputs[slot] for slot in op.read]

@@ -17,6 +17,7 @@ from trainprobe.analysis.compare.explain.lost_collectives import lost_collective
 from trainprobe.analysis.compare.explain.overwrites import (
     overwritten_in_the_step_before,
     overwritten_in_this_step,
+    shared_gradient_overwritten,
 )
 from trainprobe.analysis.compare.explain.patterns import pattern_of
 from trainprobe.analysis.compare.explain.random_draws import drawn_again, draws
@@ -52,6 +53,7 @@ _EXPLANATIONS = {
         average_with_another_decay,
         not_differentiated,
         overwritten_in_this_step,
+        shared_gradient_overwritten,
         overwritten_in_the_step_before,
         stale_value,
     ),

@@ -4,11 +4,13 @@ from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.compare.explain.blame import Blame
+from trainprobe.analysis.compare.explain.routes import calls_behind
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.readers import readers_of
 from trainprobe.analysis.graph.tensor_names import listed_name
-from trainprobe.analysis.graph.writes import versions, writes_into
+from trainprobe.analysis.graph.writes import overwritten, versions, writes_into
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.findings import Cause
@@ -38,6 +40,25 @@ def overwritten_in_this_step(trace: Trace, candidate: Candidate) -> Blame | None
     use = "backward needs for" if is_saved else "is read afterwards by"
     reason = f"overwrites {_described(suspect, old)}, which {use} {_at(suspect, reader)}"
     return Blame(writer, Cause.ALIASING, reason, advice=_ADVICE)
+
+
+def shared_gradient_overwritten(trace: Trace, candidate: Candidate) -> Blame | None:
+    """A backward that works in the gradient it is handed spoils it for the other branch."""
+    suspect = trace.graphs[1]
+    for writer in calls_behind(trace, 1, candidate.values[1]):
+        call = suspect.calls[writer]
+        if call.phase != Phase.BACKWARD or call.module == NONE or not call.outputs:
+            continue
+        if (old := overwritten(suspect, new := call.outputs[0])) == NONE:
+            continue
+        maker, readers = suspect.producers[suspect.original(old)], readers_of(suspect, new)
+        is_handed = maker != NONE and suspect.calls[maker].module != call.module
+        users = [i for i in readers if suspect.calls[i].module != call.module]
+        if is_handed and len({suspect.calls[i].module for i in users}) > 1:
+            other = _at(suspect, users[-1])
+            reason = f"overwrites the gradient that it is handed, which {other} needs too"
+            return Blame(writer, Cause.ALIASING, reason, advice=_ADVICE)
+    return None
 
 
 def overwritten_in_the_step_before(trace: Trace, candidate: Candidate) -> Blame | None:

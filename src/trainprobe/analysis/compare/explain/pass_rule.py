@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainprobe.analysis.compare.align.results import Result, ResultKind
+from trainprobe.analysis.compare.align.results import Result, ResultKind, value_pairs
 from trainprobe.analysis.compare.bound.quantisation import quantisation_error
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.explain.result_errors import Errors, ResultErrors
@@ -62,6 +62,8 @@ def check_results(trace: Trace) -> PassCheck:
     early = min(_MOST_GROWTH * entered, WIDEST_LIMIT) if is_smooth else WIDEST_LIMIT
     entered = max([entered, *(error for error, _ in outputs)])
     late = max(early, min(_KINK_GROWTH * math.sqrt(entered), WIDEST_LIMIT))
+    if any(error > late for error, _ in errors.plain[ResultKind.GRADIENT]):
+        late = max(late, min(_crossed_kinks(trace) or 0.0, WIDEST_LIMIT))
     gradients, noisy, underflows = errors.gradients(late)
     noisy |= passed.noisy_weights
     is_discarded = trace.pair.has_scaler and any(
@@ -102,7 +104,8 @@ def check_results(trace: Trace) -> PassCheck:
     notes = ["some gradients underflow in fp16, and are compared only by their size"] * underflows
     notes += [
         f"{suspect.qualified_name(each.calls[1])} holds the reference's values in another order, "
-        "which its readers undo: such weights and their gradients are compared by norm and range"
+        "padded or shifted, and its readers undo that: such weights and their gradients are "
+        "compared by norm and range"
         for each in ([] if trace.pair.history.has_reordered else trace.reordered[:1])
     ]
     return PassCheck(passed, gaps[:1], notes, has_results, late)
@@ -114,6 +117,25 @@ def _roundoff(trace: Trace) -> float:
     has_tf32 = any(end and end.reduced_precision for end in ends)
     roundoffs = (*(g.coarsest_roundoff for g in trace.graphs), quantisation_error(trace.pair))
     return max(FLOOR, TF32_ROUNDOFF * has_tf32, trace.pair.history.passed.roundoff, *roundoffs)
+
+
+@heuristic
+def _crossed_kinks(trace: Trace) -> float:
+    """In a small tensor, one element that a ReLU lets through in one run alone is a large share of
+    the gradient. The counts of zeros show that there are such."""
+    (reference, suspect), largest = trace.graphs, 0.0
+    exits = trace.pairing.paired(suspect.by_kind[Kind.EXIT])
+    for a, b in (each for calls in exits for each in value_pairs(trace.graphs, calls, False)):
+        known = trace.values[1].of(b)
+        if known and 0 < known.actual < math.sqrt(FLOOR) and suspect.elements[b].is_float:
+            theirs, ours, size = (
+                reference.fingerprint(a),
+                suspect.fingerprint(b),
+                suspect.elements[b].size,
+            )
+            if min(theirs.minimum, ours.minimum) == 0 and ours.zeros < size:
+                largest = max(largest, abs(theirs.zeros - ours.zeros) / (size - ours.zeros))
+    return 2 * SAFETY * math.sqrt(largest)
 
 
 @heuristic

@@ -21,7 +21,7 @@ from trainprobe.analysis.graph.gradient_treatment import adds_to_old_gradient, c
 from trainprobe.analysis.graph.quantisers import calls_that_quantise, quantisers_of
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, VIEW, Kind, Phase
+from trainprobe.schema.records import COLLECTIVE, NONE, VIEW, Kind, Phase
 
 
 class RouteExplainer:
@@ -84,6 +84,8 @@ class RouteExplainer:
             return self._other_code([c for c in extra if c not in cleared] or extra, missing, cause)
         if missing:
             reason = f"the reference also runs {_listed(self._reference, missing)}"
+            if any(self._reference.ops[call].signature.traits & COLLECTIVE for call in missing):
+                cause = Cause.MISSING_COLLECTIVE
             return (
                 nearest_call(self._trace, self._candidate, missing[0]),
                 cause or Cause.CODE,
