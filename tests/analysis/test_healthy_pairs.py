@@ -1,11 +1,14 @@
 """Runs that differ by rounding or by refactoring raise no alarm."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from support.optimizers import HandAdam
 from support.toy import WIDTH, Toy, assert_healthy, compare, rewrite
 
 PRECISIONS = ["fp32", "bf16", "amp-bf16"]
@@ -122,7 +125,9 @@ def test_optimizer_implementations(tmp_path, implementation, precision):
 @pytest.mark.parametrize("depth", ["operators", "modules"])
 @pytest.mark.parametrize("precision", ["bf16", "amp-fp16"])
 def test_drift_over_many_steps(tmp_path, precision, depth):
-    assert_healthy(compare(tmp_path, {"precision": precision}, steps=30, depth=depth))
+    # Without master weights, the norms' updates round away in bf16, and that is a fault.
+    masters = {"optimizer": partial(HandAdam, master=True)} if precision == "bf16" else {}
+    assert_healthy(compare(tmp_path, {"precision": precision, **masters}, steps=30, depth=depth))
 
 
 @pytest.mark.heavy(but={"scale": [2.0**22]})

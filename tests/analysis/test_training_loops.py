@@ -196,7 +196,7 @@ def keeps_gradients(loss, optimizer):
 def test_a_missing_zero_grad_is_one_cause(tmp_path, precision, in_suspect):
     sides = [{}, {"backward": keeps_gradients}][:: 1 if in_suspect else -1]
     verdict = compare(tmp_path, {**sides[1], "precision": precision}, sides[0])
-    assert_blames(verdict, "embed", "backward", "accumulation", step=1)
+    assert_blames(verdict, "head" if in_suspect else "embed", "backward", "accumulation", step=1)
     assert ("which the reference has cleared" in verdict.culprit.reason) == in_suspect
     assert verdict.further == ()
     assert verdict.culprit.repeats == 10  # eleven modules have weights

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from trainprobe.analysis.compare.align.calls import align_calls
 from trainprobe.analysis.compare.align.same_calls import pair_by_position
-from trainprobe.analysis.compare.attribute import Status, attribute
+from trainprobe.analysis.compare.attribute import attribute
+from trainprobe.analysis.compare.attribute.decisions import Status
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.sweep import bound
 from trainprobe.analysis.compare.detect import detect

@@ -375,6 +375,10 @@ class Graph:
         for values in columns.inputs, columns.outputs:
             has_any = values.lengths() > 0
             first[has_any] = values.items[values.starts[:-1][has_any]]
+        # Attention's own products are in fp32 on its plain path, whatever the model's are.
+        is_batched = self.by_call(lambda op: op.name == "bmm", bool)
+        if (is_heavy & ~is_batched & chosen).any():
+            chosen &= ~is_batched
         heavy, others = Counter[str](), Counter[str]()
         for counts, calls in (heavy, is_heavy), (others, ~is_heavy):
             for spec, count in Counter(

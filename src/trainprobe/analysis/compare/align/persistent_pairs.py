@@ -87,6 +87,10 @@ def _stopped_before(pair: StepPair, closed: list[bool], calls: Pair, names: tupl
     """The run that closed in this step without the other's write after the update, if the other
     goes on, or if it made that write itself in the step before."""
     wrote = list(map(is_written_later, pair.graphs, calls))
+    if any(each.updates_by_hand for each in pair.graphs) and any(
+        each.by_kind[kinds.OPTIMIZER] for each in pair.graphs
+    ):
+        return ""  # the write is the update, which the other run's optimizer has made
     for side, before in enumerate(pair.history.written_later):
         if closed[side] and wrote[1 - side] and not wrote[side]:
             if not closed[1 - side] or names[side] in before:
@@ -129,11 +133,16 @@ class _Pairer:
         start, last = None, (theirs.last_look, ours.last_look)
         if ours.listing != NONE and self._graphs[1].calls[ours.listing].phase == phases.PARAMETER:
             start = values((theirs.listing, ours.listing))
-        return _Paired(
-            (theirs.name, ours.name),
-            look((theirs.value, ours.value), (theirs.call, ours.call)),
-            None if NONE in last else look(values(last), last),
-        )
+        written = look((theirs.value, ours.value), (theirs.call, ours.call))
+        if last.count(NONE) == 1 and not self._graphs[last[0] == NONE].by_kind[kinds.OPTIMIZER]:
+            # An update by hand may give a weight new memory, which only the last look shows.
+            side = int(last[0] == NONE)
+            seen, calls = list(written.result.values), list(written.result.calls)
+            if self._sees_writes and calls[side] == (theirs, ours)[side].listing:
+                seen[side], calls[side] = self._graphs[side].calls[last[side]].inputs[0], last[side]
+                written = look((seen[0], seen[1]), (calls[0], calls[1]))
+        names = theirs.name, ours.name
+        return _Paired(names, written, None if NONE in last else look(values(last), last))
 
     def _by_name(self, side: int, tensor: Persistent) -> Hashable:
         return self._in_reference(side, tensor.listing)

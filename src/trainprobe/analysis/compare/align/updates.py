@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, cycle
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.align.pairing import Pairing
@@ -37,6 +37,23 @@ def paired_updates(graphs: tuple[Graph, Graph], pairing: Pairing) -> Iterator[Up
                 if (a.size, len(a.elements)) == (b.size, len(b.elements)):
                     name = suspect.qualified_name(call)
                     yield UpdatePair(name, (other, call), lefts[0], rights[0])
+
+
+def fused_updates(graphs: tuple[Graph, Graph], pairing: Pairing) -> Iterator[UpdatePair]:
+    """Each weight that has no counterpart, with one of the same name under the same module. An
+    elementwise rule treats a fused weight as it does its parts."""
+    lone: list[dict[tuple[int, str], list[tuple[int, Update]]]] = [{}, {}]
+    for side, graph in enumerate(graphs):
+        listings = [call for call in graph.weights if pairing.partners[side][call] == NONE]
+        updates = _by_weight(graph) if listings else {}
+        for call in listings:
+            module, name = graph.calls[call].module, graph.ops[call].name
+            if len(found := updates.get((module, name), [])) == 1:
+                key = pairing.homes[side][module], name.rpartition("_")[2]
+                lone[side].setdefault(key, []).append((call, found[0]))
+    for key, ours in lone[1].items():
+        for (other, theirs), (call, own) in zip(cycle(lone[0].get(key, ())), ours):
+            yield UpdatePair(graphs[1].qualified_name(call), (other, call), theirs, own)
 
 
 def _by_weight(graph: Graph) -> dict[tuple[int, str], list[Update]]:

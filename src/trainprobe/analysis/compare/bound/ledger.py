@@ -8,9 +8,6 @@ from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import History
 from trainprobe.schema.records import NONE, Phase
 
-# A difference was undone, not merely diluted, if this little is left of what should arrive.
-CANCELLED = 0.1
-
 
 @dataclass(slots=True)
 class Followed:
@@ -58,7 +55,7 @@ class Ledger:
     def reach_a_result(self, excesses: Excesses, is_reordered: bool = False) -> None:
         """`is_reordered`: the result is the reference's in another order, as it may be."""
         entries = self.of(excesses)
-        if is_reordered and any(each.is_reordered for each in entries):
+        if is_reordered and any(each.is_reordered for each in self.entries):
             entries = [each for each in entries if not (each.is_reordered or each.undone)]
         for each in _not_undone_elsewhere(entries) or entries:
             self._take_effect(each, Effect.REACHES_A_RESULT)
@@ -79,7 +76,8 @@ class Ledger:
                 same_code and _faded_in_the_same_code(each, cancelled)
             ):
                 self._take_effect(each, Effect.DILUTED)
-            each.undone |= cancelled and not each.effect
+            # A norm for clipping hides any error, and takes none out of the gradient.
+            each.undone |= cancelled and not each.effect and self.sweep_phase != Phase.OPTIMIZER
 
     def closed(self) -> tuple[Excess, ...]:
         return tuple(

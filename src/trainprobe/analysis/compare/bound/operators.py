@@ -23,6 +23,7 @@ from trainprobe.analysis.compare.differences import (
     Difference,
     Excesses,
     Pair,
+    Unbounded,
     joined,
 )
 from trainprobe.analysis.compare.heuristics import heuristic
@@ -286,12 +287,21 @@ class OperatorBounds:
         deliberate: list[Changed],
     ) -> tuple[float, Bound]:
         typical, bound = bound_by_rule(self._state.pair, calls, item, inputs, result)
+        if self._state_of_noise(calls[1], inputs):
+            return typical, Unbounded("its inputs are too far apart")
         if changes and isinstance(bound, Bounded):
             slack = _rounded_scalars(changes, deliberate)
             typical, bound = typical + slack, replace(bound, limit=bound.limit + SAFETY * slack)
         if statistics := self._state.statistics:
             bound = statistics.of_result(calls[1], inputs, result, bound)
         return typical, bound
+
+    @heuristic
+    def _state_of_noise(self, call: int, inputs: list[Compared]) -> bool:
+        """The averages of a gradient that is noise may be any multiple of the reference's, even
+        the loss scale."""
+        is_update = self._suspect.calls[call].phase == phases.OPTIMIZER
+        return is_update and any(each.difference.explained > LINEAR_LIMIT for each in inputs)
 
     @heuristic
     def _rounding_changes_a_choice(

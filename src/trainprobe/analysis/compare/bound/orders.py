@@ -10,9 +10,9 @@ from trainprobe.analysis.compare.bound.trace import Effect, Excess, Site
 from trainprobe.analysis.compare.differences import Difference, Pair
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.gradient_noise import below_neighbours
-from trainprobe.analysis.compare.measure.order import are_alike_in_any_order, distance_in_any_order
+from trainprobe.analysis.compare.measure.order import are_alike_in_any_order
 from trainprobe.analysis.graph import kinds, phases
-from trainprobe.numerics.distance import UNRELATED
+from trainprobe.numerics.distance import FLOOR, UNRELATED, WIDEST_LIMIT
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE
 
@@ -52,7 +52,7 @@ class Orders:
         is_padded = not state.same_size(*values)
         for each in state.ledger.of(found.excesses):
             is_own = each.excess.site == Site.ROUTE and self._is_its_own(each.excess, calls)
-            if is_own or (is_padded and not state.same_size(*each.excess.values)):
+            if is_own or self._is_on_the_way(each.excess, is_padded):
                 each.is_reordered = True
                 each.undone |= not is_start or is_known
         return replace(found, actual=found.explained)
@@ -69,7 +69,8 @@ class Orders:
         state, history = self._state, self._state.history
         size, steps = self._suspect.elements[values[1]].size, self._suspect.step.number
         turned = history.passed.update_size * math.sqrt(history.drift.gradient_error * size * steps)
-        error = distance_in_any_order(state.distances, values) + state.pair.roundoff
+        error = max(each.elements[v].roundoff for each, v in zip(state.graphs, values, strict=True))
+        error = (error + FLOOR) * math.sqrt(steps)
         error = min(error + turned / (found.norm or 1.0), LINEAR_LIMIT)
         excess = Excess(Site.ROUTE, calls, values, "", error, found.actual, error)
         excesses = found.excesses or state.ledger.add(Followed(excess))
@@ -79,6 +80,16 @@ class Orders:
         for side, value in zip((state.reference, state.suspect), values, strict=True):
             side.values.differences[value] = found
         return found
+
+    def _is_on_the_way(self, excess: Excess, is_padded: bool) -> bool:
+        """Of a gradient in backward that has the weight's order, or its padding."""
+        state, values = self._state, excess.values
+        if NONE in values or self._suspect.calls[excess.calls[1]].phase != phases.BACKWARD:
+            return False
+        if not state.same_size(*values):
+            return is_padded
+        is_far = (excess.measured or 0.0) > WIDEST_LIMIT
+        return is_far and are_alike_in_any_order(state.distances, values, True)
 
     def _is_its_own(self, excess: Excess, calls: Pair) -> bool:
         """Or that of a gradient which other code has transposed, where that is first read."""

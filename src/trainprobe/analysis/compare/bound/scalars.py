@@ -1,5 +1,6 @@
 """Tells the scalar arguments that somebody changed from those that differ by rounding."""
 
+import math
 from collections.abc import Sequence
 
 from trainprobe.analysis.compare.bound.state import SweepState
@@ -63,7 +64,9 @@ class Scalars:
     @heuristic
     def _scalar_computed_from_a_tensor(self, change: Changed) -> bool:
         """It may differ as the values did that Python has read, as a clipping factor does."""
-        is_close = change.gap <= min(SAFETY * self.error, _MOST_DERIVED)
+        # A line search takes differences of them, which cancel.
+        allowed = max(SAFETY * self.error, math.sqrt(self.error) / SAFETY)
+        is_close = change.gap <= min(allowed, _MOST_DERIVED)
         return is_close or is_ratio_of(change, self.ratios)
 
     @heuristic

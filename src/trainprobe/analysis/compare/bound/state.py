@@ -5,12 +5,13 @@ import math
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.align.pairing import Pairing
-from trainprobe.analysis.compare.bound.ledger import CANCELLED, Ledger
+from trainprobe.analysis.compare.bound.ledger import Ledger
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.propagation import Propagation
 from trainprobe.analysis.compare.bound.size_changes import kernel_changes_the_norm
 from trainprobe.analysis.compare.bound.statistics import StatisticsBounds
 from trainprobe.analysis.compare.bound.trace import (
+    CANCELLED,
     Effect,
     ResultCheck,
     RouteCheck,

@@ -23,6 +23,9 @@ from trainprobe.analysis.graph.arguments import Changed
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.schema.records import NONE, Kind, Phase
 
+# A difference was undone, not merely diluted, if this little is left of what should arrive.
+CANCELLED = 0.1
+
 
 class Site(Enum):
     """Where a difference shows."""

@@ -27,10 +27,12 @@ def uncleared_gradient(trace: Trace) -> Iterator[Candidate]:
     if not any(sums) or not all(graph.has_backward for graph in graphs):
         return
     modules = [{homes[s][graphs[s].calls[call].module] for call in sums[s]} for s in (0, 1)]
+    paired = trace.pairing.paired(graphs[1].by_kind[kinds.GRADIENT])
+    listings = {homes[1][graphs[1].calls[call].module]: call for _, call in reversed(paired)}
     for side in (1, 0) if NONE not in modules[0] | modules[1] else ():
         for call in sums[side]:
             home = homes[side][graphs[side].calls[call].module]
-            listing = _gradient_under(trace, home) if home not in modules[1 - side] else NONE
+            listing = NONE if home in modules[1 - side] else listings.get(home, NONE)
             if listing == NONE or trace.control_flow_may_differ(listing):
                 continue
             reason = "adds to an earlier step's gradient, which the reference has cleared"
@@ -40,13 +42,6 @@ def uncleared_gradient(trace: Trace) -> Iterator[Candidate]:
             yield Candidate(
                 Needs.A_LATER_DIFFERENCE, calls, Cause.ACCUMULATION, reason, explains_updates=True
             )
-            return
-
-
-def _gradient_under(trace: Trace, home: int) -> int:
-    suspect, homes = trace.graphs[1], trace.pairing.homes[1]
-    listings = (ours for _, ours in trace.pairing.paired(suspect.by_kind[kinds.GRADIENT]))
-    return next((call for call in listings if homes[suspect.calls[call].module] == home), NONE)
 
 
 @structural

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 
 from trainprobe.analysis.compare.align.pairing import is_one_line
-from trainprobe.analysis.compare.bound.ledger import CANCELLED
-from trainprobe.analysis.compare.bound.trace import ResultCheck, Site, Trace
+from trainprobe.analysis.compare.bound.trace import CANCELLED, ResultCheck, Site, Trace
 from trainprobe.analysis.compare.detect.candidates import (
     Candidate,
     Needs,
@@ -13,6 +12,7 @@ from trainprobe.analysis.compare.detect.candidates import (
     detector,
     sketches_and_calls_may_differ,
 )
+from trainprobe.analysis.compare.detect.weights import rests_in_this_step
 from trainprobe.analysis.compare.differences import Route
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
@@ -175,6 +175,8 @@ def cut_gradient(trace: Trace) -> Iterator[Candidate]:
                 continue  # those three hand a gradient on without a backward call
         learns = learns or [_learning_values(graph, evidence.is_port) for graph in graphs]
         value, other_value = (graphs[s].calls[calls[s]].inputs[slot] for s in (flows, 1 - flows))
+        if _is_a_resting_weight(graphs[flows], value):
+            continue
         # On another line, a frozen weight may stand where one with its adapter merged in does.
         if not (learns[1 - flows][other_value] or is_one_line(graphs, calls)):
             if graphs[1 - flows].original(other_value) in graphs[1 - flows].weight_values:
@@ -190,6 +192,12 @@ def cut_gradient(trace: Trace) -> Iterator[Candidate]:
                 phase=phases.BACKWARD,
             )
             return
+
+
+def _is_a_resting_weight(graph: Graph, value: int) -> bool:
+    source = graph.original(value)
+    listings = (i for i in graph.weights if graph.calls[i].inputs[0] == source)
+    return source in graph.weight_values and any(rests_in_this_step(graph, i) for i in listings)
 
 
 def _learning_values(graph: Graph, is_port: bool) -> bytearray:

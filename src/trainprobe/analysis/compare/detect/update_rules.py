@@ -12,9 +12,9 @@ from trainprobe.analysis.compare.measure.updates import WrongUpdate, other_count
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.numerics.distance import WIDEST_LIMIT
-from trainprobe.numerics.rounding import SAFETY
+from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT
 from trainprobe.numerics.samples import elements
+from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, STATE, WEIGHT, Update
 
@@ -98,7 +98,8 @@ def lost_state(trace: Trace) -> Iterator[Candidate]:
     if last is None:
         found = [(each, text) for each in pairs if (text := _other_start(trace, each))]
         # With little to go by, one weight may just have had no gradient yet in one run.
-        found = found if 2 * len(found) > len(pairs) or trace.pair.roundoff < 1e-6 else []
+        found = found if 2 * len(found) > len(pairs) or trace.pair.roundoff < FLOOR else []
+        found = found or [(each, text) for each in pairs if (text := _far_apart(trace, each))]
     else:
         earlier = [
             {(each.module, each.name): each for each in side.graph.step.updates}
@@ -165,7 +166,7 @@ def _other_start(trace: Trace, pair: UpdatePair) -> str:
     is_wrong = any(each.pair is pair for each in trace.updates.wrong)
     if is_wrong and (name := other_counter(pair)):
         return _counts(pair, name)
-    return "" if trace.pair.after_unseen_steps else _far_apart(trace, pair)
+    return ""
 
 
 def _has_begun(pair: UpdatePair, side: int) -> bool:
@@ -176,12 +177,18 @@ def _has_begun(pair: UpdatePair, side: int) -> bool:
 
 def _far_apart(trace: Trace, pair: UpdatePair) -> str:
     """Both runs were loaded, so their states are equal up to a cast."""
-    suspect = trace.graphs[1]
+    suspect, calls = trace.graphs[1], _optimizer_calls(trace, pair)
+    is_alike = trace.graphs[0].ops[calls[0]].name == suspect.ops[calls[1]].name
+    if trace.pair.after_unseen_steps or trace.reordered or not is_alike:
+        return ""
     theirs = state_of(pair.theirs.before)
     for name, ours in state_of(pair.ours.before).items():
         if name in theirs and NONE not in (values := (theirs[name].value, ours.value)):
             known = trace.values[1].of(suspect.calls[pair.listings[1]].inputs[0])
             found = trace.distances.between(*values, pair.listings[1])
-            if found and found.actual > max(WIDEST_LIMIT, SAFETY * (known.actual if known else 0)):
+            is_loaded = (known.actual if known else 0.0) <= 2 * roundoff(
+                pair.ours.after[WEIGHT].dtype
+            )
+            if found and found.actual > WIDEST_LIMIT and is_loaded:
                 return f"its {_shown(name)} is {found.actual:.1e} apart before the first update"
     return ""

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from trainprobe.analysis.compare.measure.own_updates import state_of
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.arguments import changed_groups, changed_settings
 from trainprobe.analysis.graph.completeness import counted
+from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.rounding import SAFETY
@@ -54,17 +55,23 @@ def _listed(trace: Trace, calls: list[int]) -> Iterator[Listed]:
             yield Listed(pair, (a, b), known)
 
 
-@detector(calls_may_differ)
+def _settings(graph: Graph, call: int) -> dict[str, Any]:
+    """A learning rate may be kept in a tensor."""
+    signature, found = graph.ops[call].signature, {}
+    for name, value in zip(signature.inputs, graph.calls[call].inputs, strict=True):
+        if graph.elements[value].size == 1 and (known := graph.statistics(value)):
+            found[name] = known[1]
+    return signature.arguments | found
+
+
+@detector()
 def other_optimizer_setting(trace: Trace) -> Iterator[Candidate]:
     """A learning rate or a beta differs, or one run uses Adam and the other does not."""
     reference, suspect = trace.graphs
     for calls in (
         [] if trace.pair.updates_differ else trace.pairing.paired(suspect.by_kind[kinds.OPTIMIZER])
     ):
-        settings = (
-            reference.ops[calls[0]].signature.arguments,
-            suspect.ops[calls[1]].signature.arguments,
-        )
+        settings = _settings(reference, calls[0]), _settings(suspect, calls[1])
         is_port = trace.pair.evidence.is_port
         changes = changed_groups(*settings) if is_port else changed_settings(*settings, False)
         decays = any(v for name, v in settings[1].items() if name.endswith(".weight_decay"))
@@ -129,10 +136,14 @@ def skipped_update(trace: Trace) -> Iterator[Candidate]:
     if not suspect.step.end or (suspect.step.end.closed and not had_optimizer):
         return
     has_overflowed = any(suspect.has_nonfinite(suspect.calls[i].inputs[0]) for i in gradients)
-    moves = (
-        x.ours.before[WEIGHT].elements != x.ours.after[WEIGHT].elements for x in trace.updates.pairs
+    first, last_look = (
+        {suspect.hashes[suspect.calls[call].inputs[0]] for call in listings}
+        for listings in (
+            suspect.weights,
+            [*suspect.by_kind[kinds.STATE], *suspect.by_kind[kinds.PARAMETER]],
+        )
     )
-    is_by_hand = suspect.updates_by_hand and (any(moves) or not trace.updates.pairs)
+    is_by_hand = not last_look <= first
     if not (has_overflowed or is_by_hand or any(trace.pairing.extra_model_calls)):
         yield Candidate(
             Needs.NOTHING,

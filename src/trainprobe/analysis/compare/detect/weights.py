@@ -16,6 +16,7 @@ from trainprobe.analysis.compare.detect.candidates import (
 from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.writes import writes_into
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
@@ -34,12 +35,20 @@ def _trained_weights(trace: Trace) -> Iterator[tuple[Pair, list[bool]]]:
             yield calls, [bool(op.signature.requires_grad) for op in ops]
 
 
+@heuristic
+def rests_in_this_step(graph: Graph, listing: int) -> bool:
+    """Another optimizer steps, as the generator's does in a GAN, so its gradient is not used."""
+    key = graph.calls[listing].module, graph.ops[listing].name
+    return bool(graph.by_kind[kinds.OPTIMIZER]) and graph.last_listings[key] == listing
+
+
 @detector(calls_may_differ)
 def frozen_weight(trace: Trace) -> Iterator[Candidate]:
     """One run trains a weight that the other has frozen."""
     says_so = all(graph.says_what_learns for graph in trace.graphs)
     for calls, trained in _trained_weights(trace) if says_so else ():
-        if trained[0] != trained[1]:
+        side = trained[1]
+        if trained[0] != side and not rests_in_this_step(trace.graphs[side], calls[side]):
             frozen, other = (_HERE, _THERE) if trained[0] else (_THERE, _HERE)
             name = trace.graphs[1].qualified_name(calls[1])
             reason = f"{name} is frozen {frozen} and trained {other}"
@@ -79,7 +88,7 @@ def missing_weight(trace: Trace) -> Iterator[Candidate]:
                 here, there = homes if more else homes[::-1]
                 reason = f"{part} is on {here} here, and on {there} in the reference"
             yield Candidate(Needs.NOTHING, calls, Cause.WEIGHTS, reason, phase=phases.PARAMETER)
-        elif not _updated_on_another_rank(trace, more, call):
+        elif not _updated_elsewhere(trace, more, call):
             cause, why = _why_untrained(trace, more, call)
             reason = f"{name} is trained only {where}: {(_HERE, _THERE)[more]} {why}"
             yield Candidate(Needs.NOTHING, calls, cause, reason, phase=phases.BACKWARD)
@@ -94,13 +103,21 @@ def _weight_in_the_other_run(trace: Trace, side: int, gradient: int) -> int:
 
 
 @heuristic
-def _updated_on_another_rank(trace: Trace, side: int, gradient: int) -> bool:
-    """A sharded optimizer leaves a weight to its owner. What that sends back is compared."""
-    other, listing = trace.graphs[1 - side], _weight_in_the_other_run(trace, side, gradient)
-    writes = writes_into(other, other.calls[listing].inputs[0]) if listing != NONE else []
-    return bool(other.step.transfers) and any(
-        other.calls[i].phase > phases.BACKWARD for i in writes
-    )
+def _updated_elsewhere(trace: Trace, side: int, gradient: int) -> bool:
+    """A weight may be left to the rank that owns it, or to a flat master. What comes back from
+    there is compared."""
+    graph, other = trace.graphs[side], trace.graphs[1 - side]
+    if graph.calls[gradient].module == NONE:  # the flat master's own
+        return any(_is_written_anew(graph, each) for each in graph.weights)
+    listing = _weight_in_the_other_run(trace, side, gradient)
+    return listing != NONE and _is_written_anew(other, listing)
+
+
+def _is_written_anew(graph: Graph, listing: int) -> bool:
+    """After backward, and by no optimizer that holds it."""
+    writes = writes_into(graph, graph.calls[listing].inputs[0])
+    is_written = any(graph.calls[call].phase > phases.BACKWARD for call in writes)
+    return is_written and rests_in_this_step(graph, listing)
 
 
 def _why_untrained(trace: Trace, side: int, gradient: int) -> tuple[Cause, str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from trainprobe.analysis.compare.attribute import Decision, Status
+from trainprobe.analysis.compare.attribute.decisions import Decision, Status
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.updates import drift_in_unseen_steps
 from trainprobe.analysis.compare.heuristics import heuristic
@@ -59,6 +59,11 @@ def find_gaps(
     is_evaluation = not suspect.has_backward or (evidence.is_port and _stale_gradients(suspect))
     if is_evaluation and all(map(_ends_in_its_own_code, trace.graphs, unpaired.loose)):
         gaps.append("the runs end in different code. Keep its results with run.save()")
+    gaps += [
+        f"{name} is fused in one run, and the optimizer mixes a weight's elements, so its update "
+        "is another than that of its parts. Split it for the optimizer"
+        for name in trace.updates.unfit[:1]
+    ]
     gaps += of_results
     if not (trace.has_compared_edges or any(trace.values[1].compared)):
         gaps.append("there are no values that both runs recorded")

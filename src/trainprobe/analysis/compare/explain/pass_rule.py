@@ -63,7 +63,9 @@ def check_results(trace: Trace) -> PassCheck:
     entered = max([entered, *(error for error, _ in outputs)])
     late = max(early, min(_KINK_GROWTH * math.sqrt(entered), WIDEST_LIMIT))
     if any(error > late for error, _ in errors.plain[ResultKind.GRADIENT]):
-        late = max(late, min(_crossed_kinks(trace) or 0.0, WIDEST_LIMIT))
+        sent = trace.pair.history.remote.error  # another rank may have crossed one
+        kinks = max(_crossed_kinks(trace) or 0.0, sent if sent < math.inf else 0.0)
+        late = max(late, min(kinks, WIDEST_LIMIT))
     gradients, noisy, underflows = errors.gradients(late)
     noisy |= passed.noisy_weights
     is_discarded = trace.pair.has_scaler and any(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trainprobe.analysis.compare.attribute import Decision
+from trainprobe.analysis.compare.attribute.decisions import Decision
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.history import Passed
 from trainprobe.schema.findings import Cause, Coverage, Culprit

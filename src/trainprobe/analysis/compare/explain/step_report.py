@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from trainprobe.analysis.compare.attribute import Decision, Status
+from trainprobe.analysis.compare.attribute.decisions import Decision, Status
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.detect.lost_updates import note_on_lost_updates

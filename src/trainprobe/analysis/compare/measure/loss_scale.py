@@ -14,9 +14,9 @@ _LEAST_SCALE = 64
 
 
 @heuristic
-def _scale_by_hand(graphs: tuple[Graph, Graph]) -> float | None:
-    """A factor on the loss, however near to 1, by which the gradients are divided again. A large
-    power of two is meant as one, even if they are not."""
+def _factor_on_the_loss(graphs: tuple[Graph, Graph]) -> float | None:
+    """A factor on the loss, of any size, that a scaler applies or by which the gradients are
+    divided again. A large power of two is meant as one, even if they are not."""
     scales = []
     for graph in graphs:
         factors = [factor for _, factor in loss_factors(graph)]
@@ -24,7 +24,8 @@ def _scale_by_hand(graphs: tuple[Graph, Graph]) -> float | None:
         later = treated(graph, graph.calls[listed[-1]].inputs[0]).treatments if listed else []
         undone = (f for f in factors if any(math.isclose(f * x.factor, 1) for x in later))
         large = (f for f in factors if f >= _LEAST_SCALE and math.log2(f).is_integer())
-        scales.append(next(undone, None) or next(large, 1.0))
+        is_scaled = factors and graph.step.end and graph.step.end.scaled
+        scales.append(factors[0] if is_scaled else next(undone, None) or next(large, 1.0))
     totals = [math.prod(factor for _, factor in loss_factors(graph)) for graph in graphs]
     scale = scales[1] / scales[0]
     return scale if scale != 1 and math.isclose(totals[1] / totals[0], scale) else None
@@ -34,8 +35,8 @@ def _scale_by_hand(graphs: tuple[Graph, Graph]) -> float | None:
 def loss_scale(graphs: tuple[Graph, Graph], partners: Sequence[int]) -> float | None:
     """Suspect over reference. A factor that is never taken out again is a fault."""
     reference, suspect = graphs
-    if by_hand := _scale_by_hand(graphs):
-        return by_hand
+    if exact := _factor_on_the_loss(graphs):
+        return exact
     flowing: list[float] = []
     final: list[float] = []
     for index, call in enumerate(suspect.calls if suspect.has_backward else ()):

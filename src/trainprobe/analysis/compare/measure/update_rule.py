@@ -43,7 +43,8 @@ class Recomputation:
             return self._of(sources[0])
         call, op = graph.calls[index], graph.ops[index]
         if index == NONE or (index < self._start and not op.is_copy):
-            if graph.from_model[value]:  # as a clipping factor is, which each run has of its own
+            # A clipping factor, or the hidden state of a single number, is each run's own.
+            if graph.from_model[value] or (self._size == 1 and index == NONE):
                 raise NotElementwiseError
             return self._constant(value)
         slot = call.outputs.index(value)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainprobe.analysis.compare.align.pairing import Pairing
-from trainprobe.analysis.compare.align.updates import UpdatePair, paired_updates
+from trainprobe.analysis.compare.align.updates import UpdatePair, fused_updates, paired_updates
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import OfAWeight, StepPair
 from trainprobe.analysis.compare.measure.own_updates import (
@@ -50,6 +50,7 @@ class UpdateChecks:
     # Steps of optimizers whose code differs, and whose updates are right all the same.
     rewritten: list[Spans] = field(default_factory=list)
     cleared: set[int] = field(default_factory=set)  # the suspect's new weights from those steps
+    unfit: list[str] = field(default_factory=list)  # fused weights, under rules that mix elements
     recomputed: set[str] = field(default_factory=set)  # the weights' names
     memory: dict[str, OfAWeight] = field(default_factory=dict)
 
@@ -96,9 +97,9 @@ def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
     checks = UpdateChecks(list(paired_updates(pair.graphs, pairing)))
     by_spans: dict[Spans, list[UpdatePair]] = defaultdict(list)
     for each in () if pair.updates_differ else checks.pairs:
-        gradients = each.theirs.before.get(GRADIENT), each.ours.before.get(GRADIENT)
-        if all(gradient and gradient.elements for gradient in gradients):
+        if _has_gradients(each):
             by_spans[each.spans].append(each)
+    factor = 1.0
     code_of = cache(lambda side, span: _Code(pair.graphs[side], span))
     for spans, pairs in by_spans.items():
         codes = code_of(0, spans[0]), code_of(1, spans[1])
@@ -120,7 +121,20 @@ def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
         for each, doubt in zip(pairs, doubts.tolist(), strict=True):
             state = found[each.name].state if each.name in sure else None
             checks.memory[each.name] = OfAWeight(doubt, state)
+    is_plain = pair.evidence.same_calls or pair.updates_differ
+    for each in () if is_plain else filter(_has_gradients, fused_updates(pair.graphs, pairing)):
+        codes = code_of(0, each.spans[0]), code_of(1, each.spans[1])
+        if not any(code.may_be_elementwise for code in codes):
+            checks.unfit.append(each.name)
+        for name, result in _by_the_other_rule(pair, codes, [each], factor) or ():
+            checks.wrong += [_wrong(each, result)] * (result.is_sure and _is_off(result))
+            checks.memory[name] = OfAWeight(1.0, result.state if result.is_sure else None)
     return checks
+
+
+def _has_gradients(pair: UpdatePair) -> bool:
+    gradients = pair.theirs.before.get(GRADIENT), pair.ours.before.get(GRADIENT)
+    return all(gradient and gradient.elements for gradient in gradients)
 
 
 def other_counter(pair: UpdatePair) -> str:
@@ -156,7 +170,7 @@ def _by_the_other_rule(
             if _is_off(found) and factor != 1:  # one optimizer may take the loss scale out itself
                 scaled = rules[side].judge(rules[1 - side], kept, factor if side else 1 / factor)
                 found = found if _is_off(scaled) else scaled
-        except NotElementwiseError:
+        except (NotElementwiseError, ValueError):  # a part's state does not fit a fused weight
             continue
         if side:
             found = found._replace(expected=found.actual, actual=found.expected)
