@@ -30,7 +30,7 @@ class StateListing(ABC):
         self._phases = options.phases & {Phase.PARAMETER} if is_windowed else options.phases
         self._listed: set[int] = set()  # modules whose weights this step has recorded
         self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
-        self._gradients_listed = False
+        self._gradients_listed = self._is_updating = self._has_optimizer = False
         self._optimizers: list[weakref.ref[Any]] = []  # those that have stepped in this step
 
     def before_forward(self, place: int, has_new_model: bool = False) -> None:
@@ -50,7 +50,7 @@ class StateListing(ABC):
     def before_update(self, optimizer: Any, place: int, gradients: Any) -> None:
         """`gradients` is what `_gradient_of` takes, or None if compiled code has hidden them."""
         self.before_forward(place)
-        self._gradients_listed = True
+        self._gradients_listed = self._has_optimizer = True
         if gradients is not None:
             self._record_gradients(self._members_of(optimizer), gradients, place)
         if self._wants(Phase.OPTIMIZER, None):
@@ -62,10 +62,13 @@ class StateListing(ABC):
         """After `before_update`, unless compiled code has made the update already."""
         self._sample(self._members_of(optimizer), gradients, self._state_of(optimizer))
 
-    def before_update_by_hand(self) -> None:
-        """An operator outside any optimizer is about to write to a weight."""
-        if not (self._sampler.is_open or self._optimizers):
+    def before_update_by_hand(self, is_certain: bool) -> None:
+        """After backward, an operator outside any optimizer writes to a weight, or only reads it.
+        Then the gradients may yet be clipped, and a write takes them again."""
+        is_new = not self._sampler.is_open or (is_certain and not self._is_updating)
+        if is_new and not (self._optimizers or (self._has_optimizer and not is_certain)):
             self._sample(self._observer.models.tensors(buffers=False), True, _no_state)
+        self._is_updating |= is_certain
 
     def after_update(self, optimizer: Any, place: int) -> None:
         self._sampler.end(self._state_of(optimizer))
@@ -79,6 +82,7 @@ class StateListing(ABC):
         if not self._recording.in_optimizer:
             self._sampler.end(_no_state)
         self._sampler.finish_step()
+        self._is_updating = False
         if self._observer.journal.call_count:
             self.before_forward(NONE)
             if not self._gradients_listed:

@@ -80,7 +80,7 @@ class OperatorMode(private.TorchDispatchMode):
         # PyTorch's own way is two wrappers around every call, and an import that takes seconds.
         return not private.hide_from_compiler(cls.__torch_dispatch__)
 
-    def __init__(self, context: Context, before_update_by_hand: Callable[[], None]) -> None:
+    def __init__(self, context: Context, before_update_by_hand: Callable[[bool], None]) -> None:
         super().__init__()
         self._before_update_by_hand = before_update_by_hand
         self._context, self._recording = context, context.recording
@@ -282,9 +282,12 @@ class OperatorMode(private.TorchDispatchMode):
         if recording.in_optimizer:
             return Phase.OPTIMIZER
         if recording.outside_phase == Phase.BACKWARD:
-            if any(self._context.models.is_parameter(tensors[i]) for i in signature.written):
-                self._before_update_by_hand()
+            is_parameter = self._context.models.is_parameter
+            if any(is_parameter(tensors[i]) for i in signature.written):
+                self._before_update_by_hand(True)
                 return Phase.OPTIMIZER
+            if not recording.updated and any(map(is_parameter, tensors[:2])):
+                self._before_update_by_hand(False)  # as in `weight.data = weight - update`
         if grad_enabled and signature.requires_grad:
             return Phase.FORWARD
         return recording.outside_phase

@@ -10,7 +10,8 @@ from trainprobe.analysis.compare.align.pairing import Pairing
 from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.schema.records import NONE, WEIGHT, Update
+from trainprobe.analysis.graph.writes import writes_into
+from trainprobe.schema.records import GRADIENT, NONE, WEIGHT, Update
 
 
 class UpdatePair(NamedTuple):
@@ -57,12 +58,20 @@ def fused_updates(graphs: tuple[Graph, Graph], pairing: Pairing) -> Iterator[Upd
 
 
 def _by_weight(graph: Graph) -> dict[tuple[int, str], list[Update]]:
-    found = defaultdict(list)
+    found, is_by_hand = defaultdict(list), not graph.by_kind[kinds.OPTIMIZER]
     for each in graph.step.updates:
         before, after = each.before.get(WEIGHT), each.after.get(WEIGHT)
         if before and after and before.elements and len(before.elements) == len(after.elements):
-            found[each.module, each.name].append(each)
+            if not (is_by_hand and _gradient_changes(graph, each)):
+                found[each.module, each.name].append(each)
     return found
+
+
+def _gradient_changes(graph: Graph, update: Update) -> bool:
+    """An update by hand has no marked start, so its sample may be from before the clipping."""
+    gradient = update.before.get(GRADIENT)
+    writes = writes_into(graph, gradient.value) if gradient and gradient.value != NONE else []
+    return any(graph.ops[call].name != "zero" for call in writes if call >= update.start)
 
 
 def unpaired_within(

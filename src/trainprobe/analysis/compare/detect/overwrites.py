@@ -37,7 +37,7 @@ def saved_tensor_overwritten(trace: Trace) -> Iterator[Candidate]:
                 f"{call_name(suspect, suspect.calls[reader].forward)}{source_line(suspect, reader)}"
             )
             reason = f"overwrites a tensor that backward needs for {needs}"
-            yield Candidate(Needs.A_LATER_DIFFERENCE, (NONE, writer), Cause.ALIASING, reason)
+            yield Candidate(Needs.NOTHING, (NONE, writer), Cause.ALIASING, reason)
             return
 
 

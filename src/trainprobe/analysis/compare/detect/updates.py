@@ -122,6 +122,13 @@ def other_number_of_updates(trace: Trace) -> Iterator[Candidate]:
         yield Candidate(Needs.NOTHING, (NONE, last), cause, reason)
 
 
+def has_new_weights(graph: Graph) -> bool:
+    """As a step without an optimizer ends, however they were written."""
+    first = {graph.hashes[graph.calls[call].inputs[0]] for call in graph.weights}
+    looks = *graph.by_kind[kinds.STATE], *graph.by_kind[kinds.PARAMETER]
+    return any(graph.hashes[graph.calls[call].inputs[0]] not in first for call in looks)
+
+
 @detector(lambda evidence: calls_may_differ(evidence) and evidence.sees_writes)
 def skipped_update(trace: Trace) -> Iterator[Candidate]:
     """The same work ends with an update in the reference, and with none here."""
@@ -136,15 +143,7 @@ def skipped_update(trace: Trace) -> Iterator[Candidate]:
     if not suspect.step.end or (suspect.step.end.closed and not had_optimizer):
         return
     has_overflowed = any(suspect.has_nonfinite(suspect.calls[i].inputs[0]) for i in gradients)
-    first, last_look = (
-        {suspect.hashes[suspect.calls[call].inputs[0]] for call in listings}
-        for listings in (
-            suspect.weights,
-            [*suspect.by_kind[kinds.STATE], *suspect.by_kind[kinds.PARAMETER]],
-        )
-    )
-    is_by_hand = not last_look <= first
-    if not (has_overflowed or is_by_hand or any(trace.pairing.extra_model_calls)):
+    if not (has_overflowed or has_new_weights(suspect) or any(trace.pairing.extra_model_calls)):
         yield Candidate(
             Needs.NOTHING,
             (steps[0], len(suspect.calls) - 1),

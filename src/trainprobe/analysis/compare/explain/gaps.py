@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainprobe.analysis.compare.attribute.decisions import Decision, Status
 from trainprobe.analysis.compare.bound.trace import Trace
-from trainprobe.analysis.compare.detect.updates import drift_in_unseen_steps
+from trainprobe.analysis.compare.detect.updates import drift_in_unseen_steps, has_new_weights
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.completeness import counted
@@ -109,7 +109,9 @@ def _only_in(trace: Trace, side: int) -> Iterator[str]:
     if graph.has_backward and not other.has_backward and not (is_port and _stale_gradients(graph)):
         yield f"only the {name} has a backward pass"
     elif graph.by_kind[kinds.OPTIMIZER] and not (
-        other.by_kind[kinds.OPTIMIZER] or other.updates_by_hand
+        other.by_kind[kinds.OPTIMIZER]
+        or other.updates_by_hand
+        or (trace.pair.evidence.sees_writes and has_new_weights(other))
     ):
         yield f"only the {name} has an optimizer step"
     elif other.is_compiled and graph.by_kind[kinds.GRADIENT] and not other.by_kind[kinds.GRADIENT]:
