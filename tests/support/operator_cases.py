@@ -17,7 +17,7 @@ IMAGE, POOLED = (4, 6, 8, 8), (4, 6, 4, 4)
 VOLUME = (2, 3, 4, 4, 4)
 MEAN = 1  # as a loss's reduction
 EVERY = [True] * 3
-_ALWAYS_FP32 = ("state_steps", "logsumexp")
+_ALWAYS_FP32 = ("state_steps", "logsumexp", "found_inf", "inv_scale")
 
 
 def x(*shape):
@@ -159,6 +159,7 @@ CASES = {
     },
     "multiplies": {
         "mul": lambda: (x(), 30 * x(WIDTH)),
+        "_amp_foreach_non_finite_check_and_unscale": lambda: ([x()], torch.zeros(1), positive(1)),
         "mul:scalar": lambda: (x(), 30.0),
         "mul:mask": lambda: (x(), mask()),
     },

@@ -116,6 +116,6 @@ OPTIMIZERS = [
     Op("_fused_sgd", summing.fused_update, THRESHOLD,
        mindspore="SGD: self! grads lr momentum_buffer! momentum is_first_step!; "
                  "ApplyMomentum: self! momentum_buffer! lr grads momentum"),
-    Op("_amp_foreach_non_finite_check_and_unscale", check=THRESHOLD),
+    Op("_amp_foreach_non_finite_check_and_unscale", elementwise.multiplies, THRESHOLD),
     Op("_amp_update_scale", exemption=BY_BITS),
 ]  # fmt: skip

@@ -10,7 +10,6 @@ from trainprobe.analysis.compare.attribute.passes import (
     forward_explains_untrained_weights,
     input_explains_what_reads_it,
     loss_explains_backward,
-    overwriting_explains_backward,
     rewiring_explains_backward,
     saturation_explains_its_module,
     steps_end_elsewhere,
@@ -73,7 +72,6 @@ def _makes_up_for_another(trace: Trace, candidate: Candidate) -> bool:
 PRECEDENCE: tuple[Precedence, ...] = (
     undone_excess_comes_last,
     input_explains_what_reads_it,
-    overwriting_explains_backward,
     loss_explains_backward,
     rewiring_explains_backward,
     cut_explains_backward,

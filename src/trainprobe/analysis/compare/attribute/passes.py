@@ -29,7 +29,7 @@ def undone_excess_comes_last(trace: Trace, decisions: Decisions) -> Iterator[Cha
     causes = causes_among(decisions)
     undone = [i for i, c in causes.items() if c.excess > 0 and trace.excesses[c.excess].is_doubtful]
     others = [i for i, c in causes.items() if i not in undone and c.needs != Needs.NO_OTHER_CAUSE]
-    for cause in others[:1]:
+    for cause in others[:1] if trace.pair.evidence.sees_operators else ():
         yield from ((each, Status.VICTIM, "it was undone before", cause) for each in undone)
 
 
@@ -45,15 +45,6 @@ def input_explains_what_reads_it(trace: Trace, decisions: Decisions) -> Iterator
             if each.values[1] != NONE and not suspect.from_model[each.values[1]]
         )
         yield from explains(cause, beside, "the model's input differs")
-
-
-@heuristic
-def overwriting_explains_backward(trace: Trace, decisions: Decisions) -> Iterator[Change]:
-    """Each backward call that reads the spoilt tensor differs on its own."""
-    for cause, each in causes_among(decisions).items():
-        if each.detector == "saved_tensor_overwritten":
-            later = causes_among(decisions, *LATE)
-            yield from explains(cause, later, "a tensor that backward needs is overwritten")
 
 
 @heuristic

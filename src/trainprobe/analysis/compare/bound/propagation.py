@@ -198,8 +198,7 @@ class Propagation:
             if excesses:
                 actual = self._predict(index, item, value, name, [each.actual for each in known])
             if op.signature.traits & COLLECTIVE:
-                route, gain = Route.OPAQUE, _other_ranks_round_too() or 1.0
-                actual, explained = gain * actual, gain * explained
+                route = Route.OPAQUE
         return Difference(
             actual, explained, 0.0, route, excesses, other_choice, False, elementwise, start,
             length, *coarsest,
@@ -296,12 +295,6 @@ def _finds_nothing_infinite(graph: Graph, index: int, value: int) -> bool:
         with_itself = len(inputs) == 2 and inputs[0] == inputs[1]
         is_guard = with_itself or op.signature.arguments.get("other") == math.inf
     return is_guard and found is not None and found[1] == found[2]
-
-
-@heuristic
-def _other_ranks_round_too() -> float:
-    """Their errors are not seen here, and may be larger."""
-    return 2.0
 
 
 def add_backward_facts(graph: Graph, index: int, call: Computation, sources: list[int]) -> None:

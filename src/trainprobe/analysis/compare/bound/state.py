@@ -15,7 +15,6 @@ from trainprobe.analysis.compare.bound.trace import (
     Effect,
     ResultCheck,
     RouteCheck,
-    Site,
     is_steered,
 )
 from trainprobe.analysis.compare.bound.unseen_code import UnseenCode
@@ -138,18 +137,7 @@ class SweepState:
         is_kept = self.statistics is not None and self._statistics_undo_nothing(
             error, excesses, same_code
         )
-        is_kept = is_kept or self._as_large_as_it_began(error, excesses)
         return is_kept or self._wide_bound_clears_nothing(error, excesses, bound)
-
-    @heuristic
-    def _as_large_as_it_began(self, error: float, excesses: Excesses) -> bool:
-        """Bounds grow along code that does not pair. That neither undoes nor dilutes an excess."""
-        for each in self.ledger.of(excesses):
-            measured, limit = each.excess.measured or 0.0, each.excess.limit or math.inf
-            if each.excess.site == Site.RESULT and not (each.undone or each.excess.changes):
-                if 2 * limit < measured and measured / 2 < error < 2 * measured:
-                    return True
-        return False
 
     @heuristic
     def _statistics_undo_nothing(self, error: float, excesses: Excesses, same_code: bool) -> bool:

@@ -116,7 +116,9 @@ def one_gradient_scaled(trace: Trace) -> Iterator[Candidate]:
                     f"the gradient of {suspect.qualified_name(calls[1])} is "
                     f"{math.exp(ratio - common):.3g} times the reference's, beside the others'"
                 )
-                yield Candidate(Needs.NO_OTHER_CAUSE, calls, Cause.FACTOR, reason)
+                yield Candidate(
+                    Needs.NO_OTHER_CAUSE, calls, Cause.FACTOR, reason, explains_updates=True
+                )
                 return
 
 

@@ -83,7 +83,9 @@ def _last_copy(graph: Graph, value: int) -> int:
 def _hidden_writes(graph: Graph) -> Sequence[Pair]:
     """In forward, to what a call has computed, and unknown to autograd. With their results."""
     writes = graph.calls_where(
-        lambda op: op.signature.written and not (op.signature.requires_grad or op.is_fused)
+        lambda op: (
+            set(op.signature.written).difference(op.signature.requires_grad) and not op.is_fused
+        )
     )
     return [
         (index, value)

@@ -24,12 +24,11 @@ def lost_collective(trace: Trace, candidate: Candidate) -> Blame | None:
         return None
     theirs, ours = ({each.call: each for each in g.step.transfers} for g in trace.graphs)
     wanted, (found, local) = _came_through(reference, a, theirs)[0], _came_through(suspect, b, ours)
-    if (
-        not wanted
-        or found
-        or reader in ours
-        or not ours.keys().isdisjoint(calls_behind(trace, 1, b))
-    ):
+    if not wanted or found or reader in ours:
+        return None
+    # Behind a gradient lie the others' collectives too, by way of the norm for clipping.
+    is_gradient = suspect.ops[reader].kind == kinds.GRADIENT
+    if not (is_gradient or ours.keys().isdisjoint(calls_behind(trace, 1, b))):
         return None
     name, pattern = listing_ahead(suspect, b), wanted.pattern
     if (sent := _sent_on(suspect, local, ours)) and sent.pattern == pattern:

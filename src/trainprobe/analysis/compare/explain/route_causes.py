@@ -187,6 +187,8 @@ class RouteExplainer:
 
     def _other_arguments(self, theirs: int, ours: int) -> str:
         a, b = self._reference.ops[theirs].signature, self._suspect.ops[ours].signature
+        if self._reference.ops[theirs].name != self._suspect.ops[ours].name:
+            return ""
         changes = [c.describe() for c in changed_settings(a.arguments, b.arguments, False)]
         changes += [f"only this run passes {name}" for name in b.inputs if name not in a.inputs]
         changes += [f"only the reference passes {n}" for n in a.inputs if n not in b.inputs]
