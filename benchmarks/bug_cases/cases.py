@@ -10,33 +10,16 @@ README.md explains the labels and gives the size of every fault.
 import math
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from pairs import Built, Case, widen
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 VOCAB, DIM, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, WINDOW = 96, 48, 96, 4, 2, 12, 24
 BOS, PAD, IGNORE = 1, 0, -100
-
-Built = tuple[nn.Module, Callable[[], Tensor]]
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    kind: str  # "fault" | "nan" | "benign"
-    build: Callable[[str], Built]
-    culprit_module: str | None
-    culprit_phase: str | None
-    world_size: int
-    note: str
-    source: str | None
-    precision: str = "fp32"  # of the suspect
-    culprit_rank: int | None = None  # None: every rank
-    also: tuple[tuple[str, str], ...] = ()  # other fair (module, phase) answers
 
 
 class Configuration:
@@ -55,10 +38,6 @@ class Configuration:
     def autocast(self):
         dtype = {"amp-bf16": torch.bfloat16, "amp-fp16": torch.float16}.get(self.precision)
         return torch.autocast("cpu", dtype=dtype) if dtype else nullcontext()
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 # --- Opaque kernels -------------------------------------------------------------------

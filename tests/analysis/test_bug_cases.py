@@ -1,5 +1,6 @@
 """The labelled pairs of benchmarks/bug_cases, scored as the benchmark scores them."""
 
+import re
 import subprocess
 import sys
 
@@ -27,3 +28,16 @@ def test_one_process_cases():
 def test_every_case_is_found(options):
     done = subprocess.run([sys.executable, SCORE, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "suite, alarms",
+    # Micro-batches are not matched with one large batch.
+    [("more", set()), ("blind_1", {"weighted_micro_batches"}), ("blind_2", set())],
+)
+def test_the_further_suites(suite, alarms):
+    command = [sys.executable, SCORE, "--suite", SCORE.parent / suite]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert re.search(r"^found (\d+)/\1 ", done.stdout, re.M), done.stdout + done.stderr
+    assert set(re.findall(r"^false alarm +(\w+)", done.stdout, re.M)) <= alarms

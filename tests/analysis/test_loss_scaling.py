@@ -41,7 +41,13 @@ def loop(acts, scale=1.0, has_scaler=False):
     return backward
 
 
-SCALES = [(1024.0, True, False), (1024.0, True, True), (2.0, True, False), (1.25, False, False)]
+SCALES = [
+    (1024.0, True, False),
+    (1024.0, True, True),
+    (1000.0, True, False),
+    (2.0, True, False),
+    (1.25, False, False),
+]
 scales = pytest.mark.parametrize(("scale", "has_scaler", "fused"), SCALES)
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 from support.optimizers import HandAdam, HandSGD, KahanSGD, Lamb
 from support.toy import Toy, compare
@@ -71,6 +72,47 @@ def test_a_wrong_formula_is_found_in_any_precision(tmp_path, reference, fault, s
 def test_an_update_of_another_size_is_found(tmp_path, reference, suspect, options):
     culprit = pair(tmp_path, reference, suspect, **options).culprit
     assert (culprit.kind, culprit.phase, culprit.step) == ("update rule", "optimizer", 0)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("factor", [1.0, 1.02])
+def test_a_learning_rate_in_a_tensor_is_compared(tmp_path, factor):
+    optimizers = (partial(fused, lr=torch.tensor(1e-3 * each)) for each in (1, factor))
+    verdict = pair(tmp_path, *optimizers)
+    assert verdict.passed if factor == 1 else verdict.culprit.phase == "optimizer", verdict
+
+
+class Gated(nn.Module):
+    def __init__(self, is_fused):
+        super().__init__()
+        self.embed, self.head = nn.Linear(8, 16), nn.Linear(24, 5)
+        gate, up = (nn.Linear(16, 24, bias=False) for _ in range(2))
+        self.parts = nn.ModuleDict({"gate": gate, "up": up})
+        if is_fused:
+            self.parts = nn.ModuleDict({"gate_up": nn.Linear(16, 48, bias=False)})
+            self.parts["gate_up"].weight.data = torch.cat([gate.weight, up.weight]).detach()
+
+    def forward(self, x):
+        x = self.embed(x)
+        gate, up = torch.cat([part(x) for part in self.parts.values()], -1).chunk(2, -1)
+        return self.head(gate.sigmoid() * up)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("factor", [1.0, 1.3])
+def test_the_update_of_a_fused_weight_is_judged_by_its_parts(tmp_path, factor):
+    def optimizer(weights):
+        rates = [(each, 1e-3 * (factor if len(each) == 48 else 1)) for each in weights]
+        return torch.optim.AdamW([{"params": [each], "lr": rate} for each, rate in rates])
+
+    def build(is_fused):
+        model = Gated(is_fused)
+        torch.manual_seed(2)  # the same batches for both
+        return model
+
+    suspect = {"build": partial(build, True), "precision": "amp-bf16"}
+    verdict = compare(tmp_path, suspect, {"build": partial(build, False)}, optimizer=optimizer)
+    assert verdict.passed if factor == 1 else verdict.culprit.phase == "optimizer", verdict
 
 
 def losing(what):

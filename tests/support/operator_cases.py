@@ -381,6 +381,7 @@ class Case:
         returned = self._traits.results(self._traits.operator(*args, **self._kwargs))
         found = {name: tensor for name, tensor, is_opaque in returned if not is_opaque}
         found |= {signature.inputs[slot]: _tensors(args)[slot] for slot in signature.written}
+        found.pop("found_inf_out", None)  # a flag, which has no rounding
         return {name: t for name, t in found.items() if t.is_floating_point() and t.numel()}
 
 

@@ -1,66 +1,17 @@
-"""Pairs of tiny CPU training runs: 20 re-enacted public bugs and 10 healthy rewrites.
-
-    model, step = CASES[name].build("reference")    # or "suspect", or "control"
-    loss = step()                                   # may run several optimizer steps
-
-"control" is the suspect without its fault. "control:fp64" overrides a side's precision, to
-check that it equals the reference. Build anew for every run. Steps are counted from 0. Cases
-with `world_size == 2` need an initialised gloo process group.
-"""
+"""Pairs of tiny CPU training runs: 20 re-enacted public bugs and 10 healthy rewrites."""
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from pairs import CASES as CASES
+from pairs import Built, Setup, backend, benign, broken_kernels, faulty, widen
 from torch import Tensor, nn
 
 VOCAB, DIM, HIDDEN, HEADS, HEAD_DIM, LENGTH = 60, 32, 48, 4, 8, 20
 IGNORED = -100
-
-Built = tuple[nn.Module, Callable[[], Tensor]]
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    kind: str  # "fault" | "nan" | "benign"
-    build: Callable[[str], Built]
-    culprit_module: str | None
-    culprit_phase: str | None
-    world_size: int
-    note: str
-    source: str | None
-    precision: str = "fp32"  # of the suspect
-    culprit_rank: int | None = None  # None: every rank
-    also: tuple[tuple[str, str], ...] = ()  # other fair (module, phase) answers
-    causes: tuple[str, ...] = ()  # fair kinds of cause
-
-
-class Setup:
-    """One side of a pair: a precision and a set of switches, tested with `in`."""
-
-    def __init__(self, precision: str, switches: set[str]):
-        self.precision, self.switches = precision, switches
-
-    def __contains__(self, switch: str) -> bool:
-        return switch in self.switches
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return {"bf16": torch.bfloat16, "fp64": torch.float64}.get(self.precision, torch.float32)
-
-    def autocast(self):
-        dtype = {"amp-bf16": torch.bfloat16, "amp-fp16": torch.float16}.get(self.precision)
-        return torch.autocast("cpu", dtype=dtype) if dtype else nullcontext()
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -90,19 +41,6 @@ def gradients(model: nn.Module, setup: Setup, batch) -> Tensor:
         loss = model(*batch)
     loss.backward()
     return loss.detach()
-
-
-# Custom operators hide their insides from the dispatcher, as a backend's kernels do.
-_broken_kernels: set[str] = set()
-
-
-@contextmanager
-def backend(setup: Setup):
-    _broken_kernels.update(setup.switches)
-    try:
-        yield
-    finally:
-        _broken_kernels.clear()
 
 
 def fit(model: nn.Module, setup: Setup, batches, make_optimizer=momentum_sgd) -> Built:
@@ -422,7 +360,7 @@ def unrolled_lstm(x, state, weight, bias):
 
 @torch.library.custom_op("blindcases::lstm", mutates_args=())
 def kernel_lstm(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    if "lstm_state_slice" in _broken_kernels:
+    if "lstm_state_slice" in broken_kernels:
         state = state[:1].expand_as(state)
     out, last = unrolled_lstm(*map(widen, (x, state, weight, bias)))
     return out.to(x.dtype), last.to(x.dtype)
@@ -730,7 +668,7 @@ def kernel_lookup(table: Tensor, tokens: Tensor) -> Tensor:
 
 @torch.library.custom_op("blindcases::lookup_backward", mutates_args=())
 def kernel_lookup_backward(grad: Tensor, tokens: Tensor) -> Tensor:
-    forgets = "padding_row_trained" in _broken_kernels and tokens.numel() > 64
+    forgets = "padding_row_trained" in broken_kernels and tokens.numel() > 64
     return torch.ops.aten.embedding_dense_backward(grad, tokens, VOCAB, -1 if forgets else 0, False)
 
 
@@ -1056,53 +994,6 @@ def tensor_parallel(setup: Setup) -> Built:
 
 
 # --- The cases ------------------------------------------------------------------------
-
-CASES: dict[str, Case] = {}
-GITHUB = "https://github.com/"
-
-
-def _builder(recipe, sides: dict[str, Setup]) -> Callable[[str], Built]:
-    def build(side: str) -> Built:
-        side, _, precision = side.partition(":")
-        setup = Setup(precision or sides[side].precision, sides[side].switches)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return recipe(setup)
-
-    return build
-
-
-def faulty(
-    name,
-    module,
-    phase,
-    precision,
-    recipe,
-    note,
-    source,
-    *,
-    both=(),
-    changed=(),
-    world_size=1,
-    **labels,
-):
-    """`name` is the fault's switch; `both` is on for all sides, `changed` not for the reference."""
-    sides = {
-        "reference": Setup("fp32", {*both}),
-        "control": Setup(precision, {*both, *changed}),
-        "suspect": Setup(precision, {*both, *changed, name}),
-    }
-    build, source = _builder(recipe, sides), GITHUB + source
-    CASES[name] = Case(
-        name, "fault", build, module, phase, world_size, note, source, precision, **labels
-    )
-
-
-def benign(name, precision, recipe, note, *, both=(), world_size=1):
-    rewritten = Setup(precision, {*both, name})
-    sides = {"reference": Setup("fp32", {*both}), "control": rewritten, "suspect": rewritten}
-    build = _builder(recipe, sides)
-    CASES[name] = Case(name, "benign", build, None, None, world_size, note, None, precision)
 
 
 faulty(

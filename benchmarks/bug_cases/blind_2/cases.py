@@ -1,65 +1,16 @@
-"""Pairs of tiny CPU training runs: 20 re-enacted public bugs and 10 healthy rewrites.
-
-    model, step = CASES[name].build("reference")    # or "suspect", or "control"
-    loss = step()                                   # may run several optimizer steps
-
-"control" is the suspect without its fault. "control:fp64" overrides a side's precision, to
-check that it equals the reference. Build anew for every run. Steps are counted from 0.
-Cases with `world_size == 2` need an initialised gloo process group.
-"""
+"""Pairs of tiny CPU training runs: 20 re-enacted public bugs and 10 healthy rewrites."""
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from pairs import CASES as CASES
+from pairs import Built, Setup, backend, benign, broken_kernels, faulty, widen
 from torch import Tensor, nn
 
 VOCAB, DIM, HIDDEN, HEADS, HEAD_DIM, IGNORED = 72, 32, 48, 2, 16, -100
-
-Built = tuple[nn.Module, Callable[[], Tensor]]
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    kind: str  # "fault" | "benign"
-    build: Callable[[str], Built]
-    culprit_module: str | None
-    culprit_phase: str | None
-    world_size: int
-    note: str
-    source: str | None
-    precision: str = "fp32"  # of the suspect
-    culprit_rank: int | None = None  # None: every rank
-    also: tuple[tuple[str, str], ...] = ()  # other fair (module, phase) answers
-    causes: tuple[str, ...] = ()  # fair kinds of cause
-
-
-class Setup:
-    """One side of a pair: a precision and a set of switches, tested with `in`."""
-
-    def __init__(self, precision: str, switches: set[str]):
-        self.precision, self.switches = precision, switches
-
-    def __contains__(self, switch: str) -> bool:
-        return switch in self.switches
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return {"bf16": torch.bfloat16, "fp64": torch.float64}.get(self.precision, torch.float32)
-
-    def autocast(self):
-        dtype = {"amp-bf16": torch.bfloat16, "amp-fp16": torch.float16}.get(self.precision)
-        return torch.autocast("cpu", dtype=dtype) if dtype else nullcontext()
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def text(batch: int = 4, length: int = 16) -> tuple[Tensor, Tensor]:
@@ -69,20 +20,6 @@ def text(batch: int = 4, length: int = 16) -> tuple[Tensor, Tensor]:
 
 def perceptron(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, outputs))
-
-
-# A backend bug shows as the same operator, given the same arguments, returning another
-# result. Custom operators behave so: their insides are hidden from the dispatcher.
-_broken_kernels: set[str] = set()
-
-
-@contextmanager
-def backend(setup: Setup):
-    _broken_kernels.update(setup.switches)
-    try:
-        yield
-    finally:
-        _broken_kernels.clear()
 
 
 def gradients(model: nn.Module, setup: Setup, batch: tuple, scale: float = 1.0) -> Tensor:
@@ -344,7 +281,7 @@ def token_losses(logits: Tensor, labels: Tensor) -> Tensor:
 
 @torch.library.custom_op("kernelcases::token_losses_backward", mutates_args=())
 def token_losses_backward(grad: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-    factor = grad[0] if "token_weights_ignored" in _broken_kernels else grad[:, None]
+    factor = grad[0] if "token_weights_ignored" in broken_kernels else grad[:, None]
     return (logits.softmax(-1) - F.one_hot(labels, VOCAB)) * factor
 
 
@@ -772,7 +709,7 @@ def episodes(setup: Setup) -> Built:
 @torch.library.custom_op("kernelcases::scatter_sum", mutates_args=())
 def scatter_sum(messages: Tensor, targets: Tensor, nodes: int) -> Tensor:
     total = messages.new_zeros(nodes, messages.shape[1])
-    if "colliding_writes_lost" not in _broken_kernels:
+    if "colliding_writes_lost" not in broken_kernels:
         return total.index_add_(0, targets, messages)
     for rows, part in zip(targets.split(4), messages.detach().split(4), strict=True):
         total.numpy()[rows.numpy()] += part.numpy()  # of equal rows, only the last is added
@@ -942,53 +879,6 @@ def replicas(setup: Setup) -> Built:
 
 
 # --- The cases ------------------------------------------------------------------------
-
-CASES: dict[str, Case] = {}
-GITHUB = "https://github.com/"
-
-
-def _builder(recipe, sides: dict[str, Setup]) -> Callable[[str], Built]:
-    def build(side: str) -> Built:
-        side, _, precision = side.partition(":")
-        setup = Setup(precision or sides[side].precision, sides[side].switches)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return recipe(setup)
-
-    return build
-
-
-def faulty(
-    name,
-    module,
-    phase,
-    precision,
-    recipe,
-    note,
-    source,
-    *,
-    both=(),
-    changed=(),
-    world_size=1,
-    **labels,
-):
-    """`name` is the fault's switch; `both` is on for all sides, `changed` not for the reference."""
-    sides = {
-        "reference": Setup("fp32", {*both}),
-        "control": Setup(precision, {*both, *changed}),
-        "suspect": Setup(precision, {*both, *changed, name}),
-    }
-    build, source = _builder(recipe, sides), GITHUB + source
-    CASES[name] = Case(
-        name, "fault", build, module, phase, world_size, note, source, precision, **labels
-    )
-
-
-def benign(name, precision, recipe, note, *, both=(), world_size=1):
-    rewritten = Setup(precision, {*both, name})
-    sides = {"reference": Setup("fp32", {*both}), "control": rewritten, "suspect": rewritten}
-    build = _builder(recipe, sides)
-    CASES[name] = Case(name, "benign", build, None, None, world_size, note, None, precision)
 
 
 faulty(
