@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from support.steps import StepBuilder, normal, report_of
-from trainprobe.analysis.compare.attribute.decisions import PRECEDENCE, Status
+from trainprobe.analysis.compare.attribute import PRECEDENCE
+from trainprobe.analysis.compare.attribute.decisions import Status
 from trainprobe.analysis.compare.bound.trace import Effect, Site
 from trainprobe.analysis.compare.differences import EXACT, Bounded, Unbounded
 from trainprobe.analysis.compare.explain import marks

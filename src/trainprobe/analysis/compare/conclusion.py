@@ -93,11 +93,8 @@ def conclude(
 def _follows(found: Finding, collective: Culprit) -> bool:
     """Behind a collective that went wrong, other code is only its result, paired otherwise."""
     culprit = found.culprit
-    is_later = (culprit.step, culprit.call) > (
-        collective.step,
-        collective.call,
-    ) and collective.call != NONE
-    return is_later and culprit.kind == Cause.CODE
+    is_behind = (culprit.step, culprit.call) >= (collective.step, collective.call)
+    return is_behind and collective.call != NONE and culprit.kind == Cause.CODE
 
 
 def _nothing_compared(results: Sequence[RankResult]) -> list[str]:

@@ -24,7 +24,7 @@ from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role, lookup
 from trainprobe.operators.allowance import GENERIC, Allowance, allowance
 from trainprobe.schema.dtypes import TF32_ROUNDOFF
-from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, RECOMPUTED, Origin
+from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, Origin
 
 # A cast errs by 0.4 to 0.6 of the roundoff over many elements, and by all of it for one.
 # Bounds on copies are twice the expectation, so this covers a single element with room.
@@ -45,8 +45,6 @@ class Propagation:
         self.graph, self._other, self.side = graphs[side], graphs[1 - side], side
         self.values, self._expect, self._ledger = KnownValues(self.graph), expect, ledger
         self._known = self.values.differences
-        self._by_hash: dict[bytes, Difference] = {}  # only a recomputation looks here
-        self._recomputes = bool((self.graph.columns.flags & RECOMPUTED).any())
 
     def get(self, value: int, call: int) -> Difference:
         """`call` is the one that reads the value."""
@@ -61,8 +59,6 @@ class Propagation:
         if not values.compared[value]:
             values.compared[value], self._known[value] = True, difference
             values.bases.pop(value, None)
-            if self._recomputes and difference is not EQUAL:
-                self._by_hash[self.graph.hashes[value]] = difference
 
     def entering_error(self, value: int) -> float:
         """The largest among the compared values that `value` was computed from."""
@@ -115,11 +111,8 @@ class Propagation:
                 elif op.is_copy and item.inputs:
                     self._copy(index, call.inputs[item.inputs[0][0]], value)
                 else:
-                    self._known[value] = (
-                        self._other_run_has_this_value(index, item, value)
-                        or self._recomputed_value(index, value)
-                        or self._compute(index, item, value, name)
-                    )
+                    found = self._other_run_has_this_value(index, item, value)
+                    self._known[value] = found or self._compute(index, item, value, name)
 
     @heuristic
     def _other_run_has_this_value(
@@ -133,12 +126,6 @@ class Propagation:
             self._ledger.undo((self._known[graph.calls[index].inputs[slot]] or EQUAL).excesses)
         own = graph.elements[value].roundoff
         return Difference(own, own, 0.0, Route.COMPUTED, elementwise=True, length=2)
-
-    @heuristic
-    def _recomputed_value(self, index: int, value: int) -> Difference | None:
-        """Checkpointing makes a value again that forward has measured."""
-        is_recomputed = self.graph.calls[index].flags & RECOMPUTED
-        return self._by_hash.get(self.graph.hashes[value]) if is_recomputed else None
 
     def _copy(self, index: int, source: int, value: int) -> None:
         graph = self.graph

@@ -119,7 +119,7 @@ class SweepState:
         if found.nonfinite and not expected.other_choice:
             explained = 0.0
         elif error < bound.limit and not (
-            excesses and self._is_still_there(error, excesses, bound, same_code)
+            excesses and self._is_still_there(error, expected, bound, same_code)
         ):
             self.is_rounded |= error > 0
             if error and excesses:
@@ -131,13 +131,16 @@ class SweepState:
         return found, bound, not excesses
 
     def _is_still_there(
-        self, error: float, excesses: Excesses, bound: Bound, same_code: bool
+        self, error: float, expected: Difference, bound: Bound, same_code: bool
     ) -> bool:
         """Whether a value that lies within its bound still carries the excesses before it."""
+        excesses, has_fallen = expected.excesses, error < CANCELLED * expected.actual
         is_kept = self.statistics is not None and self._statistics_undo_nothing(
             error, excesses, same_code
         )
-        return is_kept or self._wide_bound_clears_nothing(error, excesses, bound)
+        return is_kept or (
+            not has_fallen and self._wide_bound_clears_nothing(error, excesses, bound)
+        )
 
     @heuristic
     def _statistics_undo_nothing(self, error: float, excesses: Excesses, same_code: bool) -> bool:

@@ -105,6 +105,8 @@ def one_gradient_scaled(trace: Trace) -> Iterator[Candidate]:
         found.append((math.log(b.norm / a.norm), relative_distance(a, b, b.norm / a.norm), calls))
     if len(found) < _FEWEST_GRADIENTS:
         return
+    if any(graph.is_compiled for graph in trace.graphs) and len(trace.excesses) > 1:
+        return  # a fault in compiled code first shows in gradients too, and is placed from there
     common, usual = statistics.median(x[0] for x in found), statistics.median(x[1] for x in found)
     for ratio, rest, calls in found:
         noise = 2 * SAFETY * max(rest, usual, trace.pair.roundoff)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from trainprobe.analysis.compare.align.updates import UpdatePair
 from trainprobe.analysis.compare.bound.trace import Trace
@@ -13,10 +14,11 @@ from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT
+from trainprobe.numerics.rounding import LINEAR_LIMIT
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, STATE, WEIGHT, Update
+from trainprobe.schema.records import GRADIENT, NONE, STATE, WEIGHT, Update
 
 _RUNS = "in the reference", "here"
 
@@ -24,7 +26,8 @@ _RUNS = "in the reference", "here"
 @detector()
 def other_update_rule(trace: Trace) -> Iterator[Candidate]:
     """A weight does not move as the reference's optimizer would have moved it."""
-    wrong = () if trace.drift.updates_differ else trace.updates.wrong
+    wrong = [] if trace.drift.updates_differ else trace.updates.wrong
+    wrong = [each for each in wrong if not _is_the_work_of_eps(trace, each)]
     is_skipped = not trace.graphs[1].by_kind[kinds.OPTIMIZER] and not any(x.ratio for x in wrong)
     for first in () if is_skipped else wrong[:1]:
         pair, suspect = first.pair, trace.graphs[1]
@@ -34,8 +37,7 @@ def other_update_rule(trace: Trace) -> Iterator[Candidate]:
         if name := other_counter(pair):
             reason += f": {_counts(pair, name)}"
             blamed = _first_reader(suspect, pair.ours, name, blamed)
-        settings = (g.ops[c].signature.arguments for g, c in zip(trace.graphs, calls, strict=True))
-        formulas = {x for each in settings for key, x in each.items() if key.endswith(".formula")}
+        formulas = {x for name, x in _settings(trace, pair) if name.endswith(".formula")}
         yield Candidate(
             Needs.NOTHING,
             (NONE, calls[1]),
@@ -45,6 +47,24 @@ def other_update_rule(trace: Trace) -> Iterator[Candidate]:
             phase=phases.OPTIMIZER,
             measured=first.error,
         )
+
+
+def _is_the_work_of_eps(trace: Trace, wrong: WrongUpdate) -> bool:
+    """Frameworks add eps at other places, which shows in the few weights with tiny gradients."""
+    settings = _settings(trace, wrong.pair)
+    is_few = 2 * len(trace.updates.wrong) < len(trace.updates.pairs)
+    if not (is_few and any(name.endswith(".formula") for name, _ in settings)):
+        return False
+    eps = max((x for name, x in settings if name.endswith(".eps")), default=0.0)
+    gradient = wrong.pair.ours.before.get(GRADIENT)
+    is_tiny = gradient is not None and max(map(abs, elements(gradient)), default=0.0) < 100 * eps
+    return is_tiny or (math.isnan(wrong.ratio) and wrong.error < LINEAR_LIMIT)
+
+
+def _settings(trace: Trace, pair: UpdatePair) -> list[tuple[str, Any]]:
+    """Of both runs' optimizers."""
+    calls = zip(trace.graphs, _optimizer_calls(trace, pair), strict=True)
+    return [each for graph, call in calls for each in graph.ops[call].signature.arguments.items()]
 
 
 def _describe(trace: Trace, wrong: WrongUpdate, calls: Pair, name: str) -> str:
