@@ -143,6 +143,28 @@ def test_lost_state_is_named(tmp_path, what, words, first):
     assert words in culprit.reason
 
 
+@pytest.mark.heavy(but={"depth": ["modules"]})
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_master_weights_that_are_copied_back_pass(tmp_path, depth):
+    masters = {}
+
+    def optimizer(weights):
+        masters.update({each: each.detach().float() for each in weights})
+        return plain(list(masters.values()))
+
+    def backward(loss, optimizer):
+        loss.backward()
+        for weight, master in masters.items():
+            master.grad, weight.grad = weight.grad.float(), None
+        optimizer.step()
+        for weight, master in masters.items():
+            weight.detach().copy_(master)
+
+    options = {"suspect_only": {"backward": backward}, "depth": depth}
+    verdict = pair(tmp_path, plain, optimizer, "bf16", **options)
+    assert verdict.passed, verdict
+
+
 slow = partial(torch.optim.AdamW, lr=1e-4)
 
 

@@ -20,13 +20,14 @@ from trainprobe.analysis.compare.differences import (
     joined,
 )
 from trainprobe.analysis.compare.heuristics import heuristic
-from trainprobe.analysis.graph import phases
+from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR, UNRELATED
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role
 from trainprobe.schema.records import COLLECTIVE, NONE
 
+_WEIGHTS = kinds.PARAMETER, kinds.STATE
 # Between copies of one tensor only the sketches' spread counts: 1.4 / 0.7, and room for the
 # tail among thousands of weights.
 COPY_SAFETY = 2.5
@@ -90,6 +91,8 @@ def _judge(
     (a, b), expected = values, _merged(*known)
     is_float = state.graphs[1].elements[b].is_float and state.graphs[0].elements[a].is_float
     is_measurable = is_float and state.same_size(a, b)
+    if (unseen := _rounding_of_an_unseen_update(state, values, calls[1])) > expected.explained:
+        expected = replace(expected, explained=unseen)
     is_predicted = expected.route in (Route.COMPUTED, Route.OPAQUE)
     if is_predicted and is_measurable and _fully_masked_attention_rows(state, values, found):
         state.choice_differs, state.notes = True, [_MASKED_ROWS]
@@ -133,6 +136,14 @@ def _judge(
     is_sized = is_float and found.actual != UNRELATED
     entry = Followed(excess, not is_float, is_sized, crossed=not state.same_size(a, b))
     return replace(found, excesses=state.ledger.add(entry))
+
+
+def _rounding_of_an_unseen_update(state: SweepState, values: Pair, call: int) -> float:
+    """A weight in fewer bits stays as it is while its master moves by less than they can hold."""
+    if state.evidence.sees_operators or state.graphs[1].ops[call].kind not in _WEIGHTS:
+        return 0.0
+    theirs, ours = (g.elements[v].roundoff for g, v in zip(state.graphs, values, strict=True))
+    return max(theirs, ours) if theirs != ours else 0.0
 
 
 def _limit(

@@ -167,6 +167,8 @@ def _master_error(graph: Graph, update: Update, listing: int) -> float:
     weight, master = graph.calls[listing].inputs[0], update.before[WEIGHT].value
     if master in (NONE, weight) or not (graph.hashes[master] and graph.hashes[weight]):
         return 0.0
+    if not graph.has_update_operators:
+        return 0.0  # the master was then first looked at after its update
     element, norm = graph.elements[weight], graph.fingerprint(master).norm
     is_own = graph.producers[master] == NONE and not graph.values[master].sources
     is_own &= norm > SAFETY * element.spacing * math.sqrt(element.size)  # else its copy underflows
