@@ -14,30 +14,12 @@ from contextlib import contextmanager, nullcontext
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from pairs import Built, Case, widen
+from pairs import Built, Case, Setup, widen
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 VOCAB, DIM, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, WINDOW = 96, 48, 96, 4, 2, 12, 24
 BOS, PAD, IGNORE = 1, 0, -100
-
-
-class Configuration:
-    """One side of a pair: a precision and a set of switches, tested with `in`."""
-
-    def __init__(self, precision: str, switches: set[str]):
-        self.precision, self.switches = precision, switches
-
-    def __contains__(self, switch: str) -> bool:
-        return switch in self.switches
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return {"bf16": torch.bfloat16, "fp64": torch.float64}.get(self.precision, torch.float32)
-
-    def autocast(self):
-        dtype = {"amp-bf16": torch.bfloat16, "amp-fp16": torch.float16}.get(self.precision)
-        return torch.autocast("cpu", dtype=dtype) if dtype else nullcontext()
 
 
 # --- Opaque kernels -------------------------------------------------------------------
@@ -48,7 +30,7 @@ _broken_kernels: set[str] = set()
 
 
 @contextmanager
-def backend(setup: Configuration):
+def backend(setup: Setup):
     _broken_kernels.update(setup.switches)
     try:
         yield
@@ -108,7 +90,7 @@ def kernel_addcdiv_(out: Tensor, a: Tensor, b: Tensor, value: float) -> None:
 
 
 class ScaledEmbedding(nn.Embedding):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__(VOCAB, DIM)
         nn.init.normal_(self.weight, std=0.02)
         self.scale = math.sqrt(DIM)
@@ -121,7 +103,7 @@ class ScaledEmbedding(nn.Embedding):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.weight = nn.Parameter(1 + 0.1 * torch.randn(DIM))
         self.eps = 1e-6 if "norm_eps" in setup else 1e-5
@@ -134,7 +116,7 @@ class RMSNorm(nn.Module):
 
 
 class Rotary(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.guarded = "rope_low_precision" not in setup
         self.start = 256 if "late_positions" in setup else 0
@@ -150,7 +132,7 @@ class Rotary(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, setup: Configuration, windowed: bool):
+    def __init__(self, setup: Setup, windowed: bool):
         super().__init__()
         self.setup = setup
         self.window = WINDOW + ("window_off_by_one" in setup) if windowed else 10**6
@@ -213,7 +195,7 @@ class SplitKLinear(nn.Linear):
 
 
 class MLP(nn.Module):
-    def __init__(self, setup: Configuration, middle: bool):
+    def __init__(self, setup: Setup, middle: bool):
         super().__init__()
         self.down_in_fp32 = middle and "outliers" in setup and "fp16_overflow" not in setup
         up = KernelLinear if middle and "kernel_linear" in setup else nn.Linear
@@ -234,7 +216,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, setup: Configuration, middle: bool):
+    def __init__(self, setup: Setup, middle: bool):
         super().__init__()
         self.copies = "extra_copies" in setup
         self.norm1, self.attn = RMSNorm(setup), Attention(setup, windowed=middle)
@@ -248,7 +230,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.checkpointed = "checkpointing" in setup
         self.replay_rng = "checkpoint_rng" not in setup
@@ -268,7 +250,7 @@ class Decoder(nn.Module):
         return self.head(self.norm(x))
 
 
-def make_decoder(setup: Configuration) -> Decoder:
+def make_decoder(setup: Setup) -> Decoder:
     model = Decoder(setup)
     middle = model.blocks[1]
     with torch.no_grad():
@@ -285,7 +267,7 @@ def make_decoder(setup: Configuration) -> Decoder:
     return model.to(setup.dtype)
 
 
-def make_text(setup: Configuration) -> tuple[Tensor, Tensor]:
+def make_text(setup: Setup) -> tuple[Tensor, Tensor]:
     words = torch.randint(2, VOCAB, (4, 33), generator=torch.Generator().manual_seed(1))
     if "missing_bos" in setup:
         text = words  # FAULT:missing_bos
@@ -301,7 +283,7 @@ def token_loss(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tenso
     return F.cross_entropy(widen(logits).flatten(0, 1), labels.flatten(), reduction=reduction)
 
 
-def language_model(setup: Configuration) -> Built:
+def language_model(setup: Setup) -> Built:
     model, (tokens, labels) = make_decoder(setup), make_text(setup)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3) if "adamw" in setup else None
 
@@ -318,7 +300,7 @@ def language_model(setup: Configuration) -> Built:
     return model, step
 
 
-def accumulation(setup: Configuration) -> Built:
+def accumulation(setup: Setup) -> Built:
     model, (tokens, labels) = make_decoder(setup), make_text(setup)
     labels[:2, :6] = IGNORE  # 52 scored tokens in one micro-batch, 64 in the other
     scored = int((labels != IGNORE).sum())
@@ -362,7 +344,7 @@ class FusedNormFunction(torch.autograd.Function):
 
 
 class FusedNorm(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.assume_contiguous = "strided_backward" in setup
 
@@ -377,7 +359,7 @@ class MeanPool(nn.Module):
 
 
 class SequenceClassifier(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.proj, self.norm = nn.Linear(8, 32), FusedNorm(setup)
         self.conv, self.pool = nn.Conv1d(32, 32, 3, padding=1), MeanPool()
@@ -388,7 +370,7 @@ class SequenceClassifier(nn.Module):
         return self.head(self.pool(F.softplus(x).transpose(1, 2)))
 
 
-def classifier(setup: Configuration) -> Built:
+def classifier(setup: Setup) -> Built:
     model = SequenceClassifier(setup).to(setup.dtype)
     x, labels = torch.randn(4, 128, 8).to(setup.dtype), torch.randint(5, (4,))
 
@@ -405,7 +387,7 @@ def classifier(setup: Configuration) -> Built:
 
 
 class Distances(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.clamped = "sqrt_at_zero" not in setup
 
@@ -417,7 +399,7 @@ class Distances(nn.Module):
         return distances * (1 - torch.eye(len(x)))
 
 
-def metric_learning(setup: Configuration) -> Built:
+def metric_learning(setup: Setup) -> Built:
     model = nn.Sequential()
     model.encoder = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 8))
     model.distances = Distances(setup)
@@ -453,7 +435,7 @@ class KernelAdam(torch.optim.Optimizer):
             kernel_addcdiv_(p, mean, spread, -group["lr"] / (1 - 0.9 ** state["step"]))
 
 
-def autoencoder(setup: Configuration) -> Built:
+def autoencoder(setup: Setup) -> Built:
     model = nn.Sequential()
     model.encoder, model.act, model.decoder = nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 16)
     model.encoder.weight.data = model.decoder.weight.detach().T.clone()  # keeps the strides
@@ -473,7 +455,7 @@ def autoencoder(setup: Configuration) -> Built:
 
 
 class MaskedLoss(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.least_count = 0 if "empty_rank" in setup else 1
 
@@ -483,7 +465,7 @@ class MaskedLoss(nn.Module):
 
 
 class Tagger(nn.Module):
-    def __init__(self, setup: Configuration):
+    def __init__(self, setup: Setup):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(16, 32), nn.SiLU(), nn.Linear(32, 6))
         self.criterion = MaskedLoss(setup)
@@ -492,7 +474,7 @@ class Tagger(nn.Module):
         return self.criterion(self.body(x), labels, scored)
 
 
-def data_parallel(setup: Configuration) -> Built:
+def data_parallel(setup: Setup) -> Built:
     model, rank = Tagger(setup), dist.get_rank()
     x, labels = torch.randn(2, 24, 16)[rank], torch.randint(6, (2, 24))[rank]
     scored = torch.zeros(24) if rank == 1 and "prompt_only" in setup else torch.ones(24)
@@ -519,7 +501,7 @@ GITHUB = "https://github.com/"
 GEMMA = "https://unsloth.ai/blog/gemma-bugs"
 
 
-def _builder(recipe, sides: dict[str, Configuration]) -> Callable[[str], Built]:
+def _builder(recipe, sides: dict[str, Setup]) -> Callable[[str], Built]:
     def build(side: str) -> Built:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
@@ -544,9 +526,9 @@ def faulty(
 ):
     """The switch `name` turns the fault on; the switches in `both` are on for every side."""
     sides = {
-        "reference": Configuration("fp32", {*both}),
-        "control": Configuration(precision, {*both}),
-        "suspect": Configuration(precision, {*both, name}),
+        "reference": Setup("fp32", {*both}),
+        "control": Setup(precision, {*both}),
+        "suspect": Setup(precision, {*both, name}),
     }
     build = _builder(recipe, sides)
     CASES[name] = Case(
@@ -557,8 +539,8 @@ def faulty(
 def benign(
     name, note, *, precision="fp32", reference_precision="fp32", reference=(), suspect=(), both=()
 ):
-    changed = Configuration(precision, {*both, *suspect})
-    original = Configuration(reference_precision, {*both, *reference})
+    changed = Setup(precision, {*both, *suspect})
+    original = Setup(reference_precision, {*both, *reference})
     build = _builder(
         language_model, {"reference": original, "control": changed, "suspect": changed}
     )
