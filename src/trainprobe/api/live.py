@@ -26,7 +26,7 @@ from trainprobe.schema.run import Step
 class LiveComparison:
     """Compares each step with the reference's, until the first real divergence."""
 
-    window = 0
+    window, only_nonfinite = 0, False
 
     def __init__(
         self, reference: Path, rank: int, stop: bool, framework: str, options: Mapping[str, Any]
@@ -103,6 +103,8 @@ class LiveComparison:
 
 class NonfiniteWatch:
     """Stores only the steps around the first few harmful NaNs or Infs, with their tensors."""
+
+    only_nonfinite = True
 
     def __init__(self, events: int, window: int) -> None:
         self.window, self._events_left = window, events

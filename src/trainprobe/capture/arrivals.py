@@ -20,12 +20,12 @@ class Arrival:
 
 class Arrivals:
     def __init__(self) -> None:
-        self.waiting: dict[int, list[Arrival]] = {}  # by the memory's identity
+        self.waiting: dict[int, list[Arrival]] = {}  # by the memory's key
 
     def expect(self, arrival: Arrival) -> Arrival:
         if sum(map(len, self.waiting.values())) >= _MOST_WAITING:
             self.poll()
-        self.waiting.setdefault(id(arrival.memory), []).append(arrival)
+        self.waiting.setdefault(arrival.memory.key, []).append(arrival)
         return arrival
 
     def under_way(self, memory: Memory, start: int, end: int) -> Arrival | None:
@@ -55,13 +55,13 @@ class Arrivals:
             del self.waiting[next(iter(self.waiting))]
 
     def _touching(self, memory: Memory, start: int, end: int) -> list[Arrival]:
-        return [a for a in self.waiting.get(id(memory), ()) if a.start < end and start < a.end]
+        return [a for a in self.waiting.get(memory.key, ()) if a.start < end and start < a.end]
 
     def _land(self, arrival: Arrival) -> None:
-        listed = self.waiting.get(id(arrival.memory), [])
+        listed = self.waiting.get(arrival.memory.key, [])
         if arrival in listed:
             listed.remove(arrival)
             if not listed:
-                del self.waiting[id(arrival.memory)]
+                del self.waiting[arrival.memory.key]
             for action in arrival.then:
                 action()

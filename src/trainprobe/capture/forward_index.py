@@ -1,4 +1,7 @@
-"""Finds the forward call behind an autograd node, by the node's sequence number."""
+"""Finds the forward call behind an autograd node, by the node's sequence number.
+
+`native/forward_index.h` is its twin.
+"""
 
 from array import array
 from bisect import bisect_right

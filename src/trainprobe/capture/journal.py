@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision
 from trainprobe.schema.errors import warn
 from trainprobe.schema.records import (
@@ -26,7 +27,6 @@ from trainprobe.schema.records import (
     Tables,
     Transfer,
     Update,
-    Value,
 )
 from trainprobe.store.frames import FrameType
 from trainprobe.store.tensors import FILE_BYTES, TensorWriter
@@ -34,7 +34,7 @@ from trainprobe.store.writer import ProcessWriter
 
 MENTION, FINGERPRINT, SAVE = range(3)  # how much of a value is kept
 FLUSH_SECONDS = 0.25  # what a killed process loses, at most
-_BATCH_CALLS = 2000  # keeps the recorder's memory flat however long a step is
+BATCH_CALLS = 2000  # keeps the recorder's memory flat however long a step is
 _CACHE_ENTRIES = 20_000  # scalars such as a learning rate make new signatures for ever
 
 
@@ -47,9 +47,11 @@ class Journal:
         tensor_budget: int,
         on_error: Callable[[Exception], None],
         supervision: Supervision | None,
+        records: StepRecords,
     ) -> None:
         self.lock = threading.RLock()
-        self.step = 0
+        self.step, self.records = 0, records
+        self.add_value, self.add_fingerprint = records.add_value, records.add_fingerprint
         self.supervision = supervision
         self.signatures: dict[Hashable, int] = {}
         self._writer, self._on_error = writer, on_error
@@ -57,7 +59,6 @@ class Journal:
         self._unwritten: list[SavedTensor] = []
         self._tables, self._part = Tables(), StepPart()
         self._table_sizes = dict.fromkeys(Tables.__struct_fields__, 0)
-        self._values_written = self._calls_written = 0
         self._groups: dict[Group, int] = {}
         self._noted: set[str] = set()
         self._over_budget = False
@@ -67,7 +68,10 @@ class Journal:
 
     @property
     def call_count(self) -> int:
-        return self._calls_written + len(self._part.calls)
+        return self.records.call_count
+
+    def advance(self) -> None:
+        self.step = self.records.step = self.step + 1
 
     def add_place(self, place: StackFrame) -> int:
         return self._add_to_table("places", place)
@@ -89,24 +93,11 @@ class Journal:
         index = self.signatures[key] = self._add_to_table("signatures", signature)
         return index
 
-    def add_value(self, value: Value) -> int:
-        values = self._part.values
-        values.append(value)
-        return self._values_written + len(values) - 1
-
     def add_call(self, call: Call) -> int:
-        calls = self._part.calls
-        calls.append(call)
-        index = self._calls_written + len(calls) - 1
-        if len(calls) >= _BATCH_CALLS:
+        index = self.records.add_call(call)
+        if (index + 1) % BATCH_CALLS == 0:
             self.flush()
         return index
-
-    def add_fingerprint(self, value: int, fingerprint: bytes) -> None:
-        if value >= self._values_written:
-            self._part.values[value - self._values_written].fingerprint = fingerprint
-        else:
-            self._part.fingerprints.append((value, fingerprint))
 
     def add_check(self, check: Check) -> None:
         self._part.checks.append(check)
@@ -151,10 +142,9 @@ class Journal:
             self._writer.append(FrameType.TABLES, tables)
             if supervision:
                 supervision.add_tables(tables)
+        self.records.move_into(part)
         if part != StepPart():
             self._part = StepPart()
-            self._values_written += len(part.values)
-            self._calls_written += len(part.calls)
             if supervision:
                 supervision.parts.append(part)
             if not (supervision and supervision.window.maxlen):
@@ -166,7 +156,7 @@ class Journal:
         self._part.end = end
         self.flush()
         decision = self._consult(self.supervision, end) if self.supervision else Decision()
-        self._values_written = self._calls_written = 0
+        self.records.count_from_zero()
         self._noted.clear()
         return decision
 

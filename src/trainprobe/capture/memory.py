@@ -1,4 +1,7 @@
-"""Which values describe a block of memory, through views and in-place writes."""
+"""Which values describe a block of memory, through views and in-place writes.
+
+`native/memory.h` is the twin of `Region`, `Memory` and `MemoryMap`.
+"""
 
 import math
 import weakref
@@ -12,14 +15,14 @@ from trainprobe.schema.records import NONE, Origin
 # Bounds the work per write when one buffer is cut into very many views.
 _MAX_REGIONS = 512
 
-Key = tuple[int, Hashable]  # first byte and order
+_Key = tuple[int, int]  # first byte and order
 
 
 class Layout(Struct, frozen=True, gc=False):
     """A spec's geometry, worked out once."""
 
     spec: int
-    order: Hashable  # equal for views that list the same elements in the same order
+    order: int  # equal for views that list the same elements in the same order
     itemsize: int
     extent: int  # bytes from the first element to the end of the last
     size: int  # bytes of distinct elements
@@ -36,7 +39,8 @@ def lay_out(
             merged.append((length, stride))
     extent = 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in merged)
     size = min(extent, math.prod(length for length, stride in merged if stride))
-    return Layout(spec, repr((element, merged)), itemsize, extent * itemsize, size * itemsize)
+    order = hash(repr((element, merged)))
+    return Layout(spec, order, itemsize, extent * itemsize, size * itemsize)
 
 
 # Structs, here and below, because one is made for nearly every operator and they are built in C.
@@ -56,6 +60,12 @@ class Region(Struct, eq=False, gc=False):
     def covers(self, start: int, end: int) -> bool:
         return self.start <= start and end <= self.end and self.size == self.end - self.start
 
+    def alias(self, spec: int) -> int:
+        return self.aliases.get(spec, NONE) if self.aliases else NONE
+
+    def add_alias(self, spec: int, value: int) -> None:
+        self.aliases = {**(self.aliases or {}), spec: value}
+
 
 class Memory(Struct, eq=False, gc=False):
     """One allocation. `background` is the origin of the bytes that no entry of `writes` covers."""
@@ -64,10 +74,29 @@ class Memory(Struct, eq=False, gc=False):
     background: Origin | None
     computed: bool
     volatile: bool  # may be written where the recorder cannot see
-    regions: dict[Key, Region] = {}
+    regions: dict[_Key, Region] = {}
     writes: list[Region] = []
-    earlier: dict[Key, Region] = {}
+    earlier: dict[_Key, Region] = {}
     dropped: int = 0  # bytes of the writes that no longer fit into `writes`
+
+    @property
+    def key(self) -> int:
+        return id(self)
+
+    @property
+    def is_written(self) -> bool:
+        return bool(self.writes)
+
+    def find(self, start: int, order: int) -> Region | None:
+        return self.regions.get((start, order))
+
+    def holds_garbage(self, start: int, end: int) -> bool:
+        if self.background != Origin.UNINITIALISED:
+            return False
+        return not any(write.covers(start, end) for write in self.writes)
+
+    def last_write(self, start: int, end: int) -> Region | None:
+        return next((w for w in reversed(self.writes) if w.start < end and start < w.end), None)
 
     def carry_into(self, step: int) -> None:
         """Values are numbered by step, so a new step starts by knowing none."""
@@ -76,9 +105,9 @@ class Memory(Struct, eq=False, gc=False):
         if self.background != Origin.UNINITIALISED:
             self.background = Origin.CARRIED if self.computed else Origin.EXTERNAL
 
-    def explain(self, key: Key, end: int) -> tuple[Origin, tuple[int, ...], int]:
+    def explain(self, start: int, order: int, end: int) -> tuple[Origin, tuple[int, ...], int]:
         """Origin, sources and prior value of a region that is read for the first time."""
-        start = key[0]
+        key = start, order
         if not self.writes and self.background is not None:
             prior = self.earlier.get(key)
             return self.background, (), prior.value if prior else NONE
@@ -89,10 +118,15 @@ class Memory(Struct, eq=False, gc=False):
         prior = None if touching else self.earlier.get(key)
         return self.background, sources, prior.value if prior else NONE
 
-    def remember(self, key: Key, region: Region) -> None:
+    def add_region(self, value: int, start: int, layout: Layout) -> Region:
         if len(self.regions) >= _MAX_REGIONS:
             del self.regions[next(iter(self.regions))]
-        self.regions[key] = region
+        region = Region(value, layout.spec, start, start + layout.extent, layout.size)
+        self.regions[start, layout.order] = region
+        return region
+
+    def add_write(self, region: Region) -> None:
+        self.writes.append(region)
 
     def describe(self, region: Region, capacity: int) -> None:
         """Let `region` stand for all earlier writes that it covers."""
@@ -138,13 +172,23 @@ class _Watch(weakref.ref[Any]):
 class MemoryMap:
     """Finds a storage's Memory without keeping the storage alive."""
 
+    new: type[Memory] = Memory
+
     def __init__(self) -> None:
         watches: dict[int, _Watch] = {}
-        self.watches = watches
+        self._watches = watches
         self._drop = lambda watch: watches.pop(watch.key, None)
+
+    def find(self, storage: object, step: int) -> Memory | None:
+        watch = self._watches.get(id(storage))
+        if watch is None:
+            return None
+        if watch.memory.step != step:
+            watch.memory.carry_into(step)
+        return watch.memory
 
     def bind(self, storage: object, memory: Memory) -> Memory:
         watch = _Watch(storage, self._drop)
         watch.key, watch.memory = id(storage), memory
-        self.watches[watch.key] = watch
+        self._watches[watch.key] = watch
         return memory

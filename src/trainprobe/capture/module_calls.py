@@ -23,7 +23,7 @@ class ModuleCalls(ABC):
         self._observer, self._recording, self._state = observer, observer.recording, state
         self._phases = observer.recording.options.phases
         # Without operators, the gradients at modules' edges are all that shows backward.
-        self._watches_edges = not observer.sees_operators and _BACKWARD in self._phases
+        self.watches_edges = not observer.sees_operators and _BACKWARD in self._phases
         self._boundaries: dict[Any, Any] = {}
 
     def next_step(self) -> None:
@@ -44,7 +44,7 @@ class ModuleCalls(ABC):
         """A model is called from outside any other."""
 
     @abstractmethod
-    def _boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
+    def boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
         """Made by `_new_boundary` if need be. None for a tensor that gets no gradient."""
 
     def _new_scope(self, module: Any, entry: Entry, frame: FrameType, in_backward: bool) -> Scope:
@@ -105,18 +105,18 @@ class ModuleCalls(ABC):
             self._recording.set_scope_window(False)
 
     def _watch_edge(self, leaves: Flattened, call: int, scope: Scope, entering: bool) -> None:
-        if self._watches_edges:
+        if self.watches_edges:
             for name, tensor in zip(leaves.names, leaves.tensors, strict=True):
-                if boundary := self._boundary_of(tensor, name, call, scope):
+                if boundary := self.boundary_of(tensor, name, call, scope):
                     boundary.passes(scope, entering, self._recording.scopes)
 
     def _new_boundary(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary:
         scopes = self._recording.scopes
         boundary = Boundary(name, call, scopes[-1] if scopes else None)
-        self._observer.watch_gradient(tensor, partial(self._record_gradient, boundary, scope))
+        self._observer.watch_gradient(tensor, partial(self.record_gradient, boundary, scope))
         return boundary
 
-    def _record_gradient(self, boundary: Boundary, seen_by: Scope, gradient: Any) -> None:
+    def record_gradient(self, boundary: Boundary, seen_by: Scope, gradient: Any) -> None:
         call, leaves = boundary.gradient_call(seen_by), self._observer.leaves("value", gradient)
         saved = seen_by.choice.saved
         self._observer.observe(call, Kind.BOUNDARY_GRADIENT, boundary.name, leaves, saved)

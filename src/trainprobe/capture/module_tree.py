@@ -52,14 +52,14 @@ class ModuleTree(ABC):
         """The models are first walked by `rescan`, or when a module is looked for."""
         self._add, self._selection, self._discovers = add, selection, given is None
         self._roots = [weakref.ref(model) for model in given or ()]
-        self._entries: dict[int, Entry] = {}
+        self.entries: dict[int, Entry] = {}
         self._by_index: list[Entry] = []
         self._heap_searches = 0
 
     def find(self, module: Any) -> Entry | None:
         if not self._by_index:
             self.rescan()
-        entry = self._entries.get(id(module))
+        entry = self.entries.get(id(module))
         return entry if entry is not None and entry.module() is module else None
 
     def discover(self, module: Any) -> Entry | None:
@@ -108,13 +108,13 @@ class ModuleTree(ABC):
         self, module: Any, model: int, path: str, name: str, parent: int, seen: set[int]
     ) -> None:
         seen.add(id(module))
-        entry = self._entries.get(id(module))
+        entry = self.entries.get(id(module))
         if entry is None or entry.module() is not module:
             class_name, settings = self._describe(module)
             index = self._add(Module(model, path, name, parent, class_name, settings))
             choice = self._selection.module(path, self.choice(parent))
             entry = Entry(weakref.ref(module), index, model, parent, path, choice, class_name)
-            self._entries[id(module)] = entry
+            self.entries[id(module)] = entry
             self._by_index.append(entry)
         for name, child in self._children(module):
             if child is not None and id(child) not in seen:

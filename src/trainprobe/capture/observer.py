@@ -20,6 +20,8 @@ _INPUT_KINDS = frozenset((Kind.ENTER, Kind.PARAMETER, Kind.BUFFER))
 _SAVED_KINDS = frozenset((Kind.SAVED, Kind.SAVED_GRADIENT))
 _OPTIMIZER = Phase.OPTIMIZER
 
+Listed = tuple[int, int, str, Any, bool]  # module, place, name, tensor, and whether it is saved
+
 
 class Observer(ABC):
     models: ModuleTree
@@ -48,6 +50,16 @@ class Observer(ABC):
 
         Without `afresh`, a fingerprint may be used again if no operator has written the tensor.
         """
+
+    def observe_each(self, kind: Kind, phase: Phase, rows: list[Listed]) -> list[tuple[int, int]]:
+        """A call for each row. Returns its index, and the tensor's value."""
+        return [self.observe_listed(kind, phase, row) for row in rows]
+
+    def observe_listed(self, kind: int, phase: int, row: Listed) -> tuple[int, int]:
+        module, place, name, tensor, saved = row
+        call = Call(NONE, Phase(phase), module, NONE, place, ())
+        index = self.observe(call, Kind(kind), name, self.leaves("value", tensor), saved)
+        return index, call.inputs[0] if call.inputs else NONE
 
     @abstractmethod
     def watch_gradient(self, tensor: Any, action: Callable[[Any], object]) -> None:

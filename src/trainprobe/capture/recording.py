@@ -4,11 +4,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trainprobe.capture import frameworks
@@ -16,6 +16,7 @@ from trainprobe.capture.disk import REMEDY, JobDisk
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
 from trainprobe.capture.selection import Choice, Selection
+from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision, Supervisor
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
@@ -28,8 +29,7 @@ _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 _fork_handler_installed = False
 
 
-@dataclass(slots=True)
-class Scope:
+class Scope(Struct, eq=False):
     """A module call that has begun and not yet returned."""
 
     owner: object
@@ -73,6 +73,7 @@ class Recording:
         options: Options,
         hooks: Hooks,
         supervisor: Supervisor | None,
+        new_records: Callable[[], StepRecords] = StepRecords,
     ) -> None:
         self.folder, self.header, self.options = folder, header, options
         self.selection = Selection(options)
@@ -82,7 +83,7 @@ class Recording:
             folder, header, options.overwrite, options.claim, self.disk
         )
         supervision = Supervision(supervisor, header.rank) if supervisor else None
-        self.journal = Journal(writer, options.tensor_budget, self.fail, supervision)
+        self.journal = Journal(writer, options.tensor_budget, self.fail, supervision, new_records())
         self._supervisor, self._decision = supervisor, Decision()
         self.interrupt: BaseException | None = None  # to be raised once the lock is free
         self.owner_thread = threading.get_ident()
@@ -120,7 +121,7 @@ class Recording:
     def next_step(self) -> None:
         if self.live:
             self._store_step(whole=True, last=False)
-        self.journal.step += 1
+        self.journal.advance()
         self.updated, self.outside_phase = False, Phase.FORWARD
         self.live = self.journal.step in self.options.steps
         for scope in self.scopes:  # their ENTER calls belong to the step that has ended

@@ -81,8 +81,12 @@ class Selection:
         saved = self._saves(names)
         return Choice(recorded, saved, self._first.matches(names), self._last.matches(names))
 
+    @property
+    def saves_any(self) -> bool:
+        return bool(self._tensors or self._extra)
+
     def saves_parameter(self, name: str) -> bool:
-        return bool(self._tensors or self._extra) and self._saves([name])
+        return self.saves_any and self._saves([name])
 
     def _saves(self, names: list[str]) -> bool:
         return self._tensors.matches(names) or self._extra.matches(names)

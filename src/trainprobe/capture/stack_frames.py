@@ -63,6 +63,10 @@ class StackFrames:
             self._stacks[stack] = place
         return place
 
+    def role(self, code: CodeType) -> int:
+        """For `native/stack_frames.h`, which repeats the walk and asks here for all that is new."""
+        return self._roles[id(code)] if id(code) in self._roles else self._classify(code)
+
     def _classify(self, code: CodeType) -> int:
         file = code.co_filename
         hidden = (

@@ -3,12 +3,15 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress, repeat
 from typing import Any
 
 from trainprobe.capture.module_tree import Entry, Member
 from trainprobe.capture.observer import Observer
 from trainprobe.capture.update_samples import StateOf, UpdateSampler
 from trainprobe.schema.records import NONE, Call, Kind, Phase
+
+Listing = tuple[tuple[Member, Any], tuple[int, int]]  # a member and its tensor; its call and value
 
 
 def full_name(entry: Entry | None, name: str) -> str:
@@ -42,10 +45,10 @@ class StateListing(ABC):
             return
         known, self._listed = self._listed, {NONE, *self._listed}
         for kind in Kind.PARAMETER, Kind.BUFFER:
-            for member in models.tensors(buffers=kind == Kind.BUFFER):
-                if member[0].index not in known:
-                    self._listed.add(member[0].index)
-                    self._record(kind, Phase.PARAMETER, member, member[2], place)
+            tensors = models.tensors(buffers=kind == Kind.BUFFER)
+            members = [member for member in tensors if member[0].index not in known]
+            self._listed.update([member[0].index for member in members])
+            self._record_all(kind, Phase.PARAMETER, members, place)
 
     def before_update(self, optimizer: Any, place: int, gradients: Any) -> None:
         """`gradients` is what `_gradient_of` takes, or None if compiled code has hidden them."""
@@ -111,7 +114,7 @@ class StateListing(ABC):
     def _state_of(self, optimizer: Any) -> StateOf:
         """From a weight to what the optimizer keeps for it."""
 
-    def _on_listed(self, call: Call, index: int, kind: Kind, member: Member, tensor: Any) -> None:  # noqa: B027
+    def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:  # noqa: B027
         pass
 
     def _members_of(self, optimizer: Any) -> Iterator[Member]:
@@ -143,29 +146,42 @@ class StateListing(ABC):
 
     def _record_state(self, optimizer: Any, place: int) -> None:
         state_of = self._state_of(optimizer)
+        members: list[Member] = []
         for entry, name, weight in self._members_of(optimizer):
-            leaves = self._observer.leaves(name, state_of(weight))
-            members = ((entry, *leaf) for leaf in zip(leaves.names, leaves.tensors, strict=True))
-            self._record_all(Kind.STATE, Phase.OPTIMIZER, members, place)
+            if state := state_of(weight):
+                leaves = self._observer.leaves(name, state)
+                members += [
+                    (entry, *leaf) for leaf in zip(leaves.names, leaves.tensors, strict=True)
+                ]
+        self._record_all(Kind.STATE, Phase.OPTIMIZER, members, place)
 
     def _record_gradients(self, members: Iterable[Member], gradients: Any, place: int) -> None:
-        for member in members:
-            if (gradient := self._gradient_of(member[2], gradients)) is not None:
-                self._record(Kind.GRADIENT, Phase.BACKWARD, member, gradient, place)
+        pairs = [(member, self._gradient_of(member[2], gradients)) for member in members]
+        self._record(Kind.GRADIENT, Phase.BACKWARD, [p for p in pairs if p[1] is not None], place)
 
     def _record_all(self, kind: Kind, phase: Phase, members: Iterable[Member], place: int) -> None:
-        for member in members:
-            self._record(kind, phase, member, member[2], place)
+        self._record(kind, phase, [(member, member[2]) for member in members], place)
 
-    def _record(self, kind: Kind, phase: Phase, member: Member, tensor: Any, place: int) -> None:
-        entry, name, _ = member
-        saved, observer = kind != Kind.STATE and self._saves(phase, entry, name), self._observer
-        if self._wants(phase, entry):
-            if entry and kind in (Kind.BUFFER, Kind.GRADIENT) and entry.place != NONE:
-                place = entry.place
-            call = Call(NONE, phase, entry.index if entry else NONE, NONE, place, ())
-            index = observer.observe(call, kind, name, observer.leaves("value", tensor), saved)
-            self._on_listed(call, index, kind, member, tensor)
+    def _record(
+        self, kind: Kind, phase: Phase, pairs: list[tuple[Member, Any]], place: int
+    ) -> None:
+        """Each member comes with the tensor to look at: its own, or its gradient."""
+        selection, options = self._recording.selection, self._recording.options
+        saved: Iterable[bool] = repeat(False)
+        if kind != Kind.STATE and (selection.saves_any or options.save_start):
+            saved = [self._saves(phase, entry, name) for (entry, name, _), _ in pairs]
+        if options.modules or phase not in self._phases:
+            wanted = [self._wants(phase, member[0]) for member, _ in pairs]
+            pairs, saved = list(compress(pairs, wanted)), compress(saved, wanted)
+        at_call = kind in (Kind.BUFFER, Kind.GRADIENT)
+        rows = [
+            (entry.index, entry.place if at_call and entry.place != NONE else place, name, t, saves)
+            if entry
+            else (NONE, place, name, t, saves)
+            for ((entry, name, _), t), saves in zip(pairs, saved, strict=False)
+        ]
+        calls = self._observer.observe_each(kind, phase, rows)
+        self._on_listed(kind, phase, zip(pairs, calls, strict=True))
 
     def _wants(self, phase: Phase, entry: Entry | None) -> bool:
         choice = entry.choice if entry else self._recording.selection.outside

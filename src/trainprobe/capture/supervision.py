@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from trainprobe.schema.records import Note, StepPart, Tables
+from trainprobe.schema.records import Note, StepPart, Tables, decoded
 from trainprobe.schema.run import Step, nothing_saved
 from trainprobe.store.assembly import assemble, extend_tables
 from trainprobe.store.frames import DamageError
@@ -26,6 +26,7 @@ class Decision:
 
 class Supervisor(Protocol):
     window: int  # steps kept in memory unless asked for; 0 stores every step as it runs
+    only_nonfinite: bool  # no finite result is notable
 
     def is_notable(self, step: int, result: bytes, inputs: list[bytes]) -> bool:
         """Whether to hold a call's tensors, by their fingerprints. Empty: still on a device."""
@@ -56,7 +57,7 @@ class Supervision:
 
     def review(self, number: int) -> Decision:
         step = Step(number, self._rank, self.tables, nothing_saved)
-        if damage := assemble(step, self.parts, self._limits):
+        if damage := assemble(step, map(decoded, self.parts), self._limits):
             raise DamageError(damage)
         step.tensors.clear()
         return self.supervisor.review(step, frozenset(self.held))

@@ -80,13 +80,14 @@ class TorchBackend(Backend):
 
     def start_recorder(self, request: RecordingRequest, undo: ExitStack) -> FrameworkRecorder:
         from trainprobe.capture.interventions.start_from import StartFromRun, open_start_run
+        from trainprobe.capture.native.recorder import twins_for
         from trainprobe.capture.torch.recorder import TorchRecorder
 
         start_from = None
         if folder := request.options.start_from:
             source_run = open_start_run(folder, self.rank_and_world_size()[0])
             start_from = functools.partial(StartFromRun, source_run=source_run)
-        recorder = TorchRecorder(request, start_from)
+        recorder = TorchRecorder(request, start_from, twins_for(request.options))
         for listener in recorder.listeners:
             _listen(request.gate, listener, undo)
         return recorder

@@ -200,6 +200,33 @@ static int check_storage(const Tensor *t, Reach reach, int64_t start, int64_t by
     return 0;
 }
 
+/* Returns the fingerprint's length, or 0 when out of memory. It needs no Python. */
+static size_t fingerprint(Tensor *t, uint64_t global_count, int threads, char *out) {
+    Totals totals ALIGNED;
+    size_t size = 0;
+    int length = global_count < BUCKETS ? global_count : BUCKETS;
+    FloatMode mode;
+    enter_default_mode(&mode);
+    if (walk(t, threads, &totals) == 0) size = encode(&totals, t->kind, t->count, length, out);
+    restore_mode(&mode);
+    return size;
+}
+
+/* For the native recorder, which has checked that the elements lie inside their storage. */
+static size_t scan_strided(const void *data, int kind, int rank, const int64_t *shape,
+                           const int64_t *strides, int threads, char *out) {
+    if (rank >= MAX_DIMS) return 0;
+    Tensor t;
+    t.variant = chosen, t.data = data, t.kind = (Kind)kind, t.table = NULL;
+    t.count = 1, t.offset = 0, t.rank = rank;
+    for (int d = 0; d < rank; d++) {
+        int64_t size = shape[rank - 1 - d], stride = size > 1 ? strides[rank - 1 - d] : 0;
+        t.dims[d] = (Dim){size, stride * item_size(t.kind), t.count};
+        if (__builtin_mul_overflow(t.count, size, &t.count) || t.count > MAX_EXTENT) return 0;
+    }
+    return fingerprint(&t, t.count, threads, out);
+}
+
 static PyObject *scan(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count != 8) return PyErr_Format(PyExc_TypeError, "scan takes 8 arguments");
@@ -222,15 +249,8 @@ static PyObject *scan(PyObject *module, PyObject *const *args, Py_ssize_t count)
         if (PyErr_Occurred()) return NULL;
         released = PyEval_SaveThread();
     }
-    Totals totals ALIGNED;
     char out[MAX_BYTES];
-    size_t size = 0;
-    int length = global_count < BUCKETS ? global_count : BUCKETS;
-    FloatMode mode;
-    enter_default_mode(&mode);
-    if (walk(&t, threads < 1 ? 1 : (int)least(threads, INT_MAX), &totals) == 0)
-        size = encode(&totals, t.kind, t.count, length, out);
-    restore_mode(&mode);
+    size_t size = fingerprint(&t, global_count, threads < 1 ? 1 : least(threads, INT_MAX), out);
     if (released) PyEval_RestoreThread(released);
     return size ? PyBytes_FromStringAndSize(out, size) : PyErr_NoMemory();
 }
@@ -255,6 +275,11 @@ static PyObject *use(PyObject *module, PyObject *name) {
     return PyErr_Format(PyExc_ValueError, "this processor has no kernel named %R", name);
 }
 
+static PyObject *scan_address(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyLong_FromSize_t((size_t)scan_strided);
+}
+
 static void find_variants(void) {
     variant_count = 0;
 #ifdef __x86_64__
@@ -272,6 +297,7 @@ static void find_variants(void) {
 
 static PyMethodDef methods[] = {
     {"scan", (PyCFunction)(void (*)(void))scan, METH_FASTCALL, "Fingerprints strided memory."},
+    {"scan_address", scan_address, METH_NOARGS, "Of the function that native code may call."},
     {"variants", list_variants, METH_NOARGS, "The kernels this processor runs, fastest first."},
     {"use", use, METH_O, "Chooses a kernel by name."},
     {NULL, NULL, 0, NULL},

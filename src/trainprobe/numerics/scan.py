@@ -44,6 +44,11 @@ def use_kernel(name: str) -> None:
 use_kernel(os.environ.get("TRAINPROBE_KERNEL") or KERNEL)
 
 
+def native_address() -> int:
+    """Of the C kernel's entry for other native code, or 0."""
+    return 0 if KERNEL == "plain" else _kernel.scan_address()
+
+
 def fingerprint_array(
     array: NDArray[Any], offset: int = 0, global_shape: tuple[int, ...] | None = None
 ) -> bytes:

@@ -6,7 +6,7 @@ Fields are stored by position. New ones go at the end, with a default; none is e
 from enum import IntEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 NONE = -1  # stands for "no such record" wherever an index is expected
 
@@ -260,6 +260,18 @@ class StepPart(Struct, omit_defaults=True):
     replicas: list[tuple[int, int]] = []  # a weight's call, and a group over which it is equal
     updates: list[Update] = []
     end: StepEnd | None = None
+
+
+def decoded(part: StepPart) -> StepPart:
+    """The native recorder hands over its values and calls as they are stored, in `Raw` fields."""
+    is_raw = any(type(each) is Raw for each in (part.values, part.calls, part.fingerprints))
+    return msgpack.decode(msgpack.encode(part), type=StepPart) if is_raw else part
+
+
+def count_calls(part: StepPart) -> int:
+    if type(part.calls) is Raw:  # an array whose length takes 32 bits
+        return int.from_bytes(memoryview(part.calls)[1:5], "big")
+    return len(part.calls)
 
 
 class RunEnd(Struct, frozen=True, omit_defaults=True):

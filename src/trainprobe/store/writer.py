@@ -9,7 +9,16 @@ import msgspec
 
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.hidden import holds_hidden
-from trainprobe.schema.records import NONE, Header, Kind, RunEnd, StepPart, Tables
+from trainprobe.schema.records import (
+    NONE,
+    Header,
+    Kind,
+    RunEnd,
+    StepPart,
+    Tables,
+    count_calls,
+    decoded,
+)
 from trainprobe.store import frames, layout
 from trainprobe.store.appending import AppendedFile
 from trainprobe.store.claims import Claim
@@ -119,9 +128,9 @@ class _Redactor:
         if step != self._step:
             self._step, self._calls, self._calls_with_text = step, 0, set()
         if with_text := self._signatures_with_text:
-            calls = enumerate(part.calls, self._calls)
+            calls = enumerate(decoded(part).calls, self._calls)
             self._calls_with_text.update(n for n, call in calls if call.signature in with_text)
-        self._calls += len(part.calls)
+        self._calls += count_calls(part)
         return redact_part(part, self._calls_with_text.__contains__)
 
 

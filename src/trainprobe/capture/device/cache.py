@@ -4,21 +4,21 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from trainprobe.capture.device.child import TOTAL_SECONDS, Result, Status
+from trainprobe.capture.user_cache import exclusive, user_cache
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import write_text
-from trainprobe.store.files import own_file, read_bounded
+from trainprobe.store.files import read_bounded
 
 # An accident can look like a fault, so even a crash is tried again on the next day.
 FAILURE_SECONDS = 24 * 3600.0
 _LASTING = (Status.WRONG, Status.RAISED, Status.CRASHED)
 _MOST_BYTES = 1 << 16  # twenty dtypes, each with one line of text
-_POLL_SECONDS = 0.1
 
 
 class _Entry(msgspec.Struct):
@@ -60,24 +60,11 @@ class ResultCache:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Where the lock cannot be had, each process goes on by itself."""
-        if self._own is None or os.name != "posix":
+        with ExitStack() as held:
+            if self._own is not None and os.name == "posix":
+                with suppress(OSError):
+                    held.enter_context(exclusive(self._own.with_suffix(".lock"), TOTAL_SECONDS))
             yield
-            return
-        import fcntl
-
-        descriptor, deadline = -1, time.monotonic() + TOTAL_SECONDS
-        try:
-            with suppress(OSError):  # some network file systems have no locks
-                descriptor = own_file(self._own.with_suffix(".lock"), os.O_RDWR | os.O_CREAT)
-                while time.monotonic() < deadline:
-                    with suppress(BlockingIOError):
-                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        break
-                    time.sleep(_POLL_SECONDS)
-            yield
-        finally:
-            if descriptor >= 0:
-                os.close(descriptor)
 
     def _entries(self) -> dict[str, _Entry]:
         found: list[tuple[str, _Entry]] = []
@@ -90,8 +77,7 @@ class ResultCache:
 
 def _folders() -> Iterator[Path]:
     """The user's cache. If that is read-only, also a private folder among the temporary files."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainprobe")
-    if cache.is_absolute():  # else the user has no home
+    if cache := user_cache():
         with suppress(OSError):
             cache.mkdir(0o700, parents=True, exist_ok=True)
         yield cache

@@ -95,7 +95,7 @@ class Cells(ModuleCalls):
         for tensor in tensors_of(leaves):
             self._backward.claim(tensor, self.here(place))
 
-    def _boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
+    def boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
         node = private.node_of(tensor) if isinstance(tensor, ms.Tensor) else None
         if node is None:
             return None

@@ -9,8 +9,8 @@ from torch import nn
 from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.torch.compile_gate import Region
 from trainprobe.capture.torch.context import Context, flattened
+from trainprobe.capture.torch.interception import Interception
 from trainprobe.capture.torch.modules import ModuleRecorder
-from trainprobe.capture.torch.operators import OperatorMode
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import INSIDE_COMPILED, Note
@@ -24,10 +24,10 @@ class CompiledCalls:
         context: Context,
         modules: ModuleRecorder,
         optimizers: OptimizerHooks,
-        mode: OperatorMode | None,
+        interception: Interception | None,
     ) -> None:
         self._context, self._recording = context, context.recording
-        self._modules, self._optimizers, self._mode = modules, optimizers, mode
+        self._modules, self._optimizers, self._interception = modules, optimizers, interception
         self._names: dict[str, None] = {}
         self._taps, self._tapped = ExitStack(), False
         self._depth = 0  # module calls that were open when the compiled code began
@@ -45,14 +45,11 @@ class CompiledCalls:
             except Exception as error:
                 with self._context.journal.lock:
                     self._recording.fail(error)
-        if self._mode is not None:
-            self._mode.paused = True
-            self._taps.enter_context(self._mode.kernels.patches.lifted())
+        if self._interception is not None:
+            self._taps.enter_context(self._interception.paused())
 
     def leave_compiled(self, region: Region, result: Any) -> None:
         self._taps.close()
-        if self._mode is not None:
-            self._mode.paused = False
         self._context.guarded(self._leave, region, result)
 
     def notes(self) -> list[Note]:
@@ -79,8 +76,8 @@ class CompiledCalls:
             return
         if scopes:
             scopes[-1].compiled = True
-        if self._mode is not None:
-            self._mode.link_compiled_nodes(compiled=False)
+        if self._interception is not None:
+            self._interception.operators.link_compiled_nodes(compiled=False)
         self._gradients = [_gradient_state(optimizer) for optimizer in region.optimizers]
         entry = context.models.find(region.module) if region.module is not None else None
         name = type(region.module).__name__ if region.module is not None else f"{region.name}()"
@@ -104,8 +101,8 @@ class CompiledCalls:
                 values.distrust(tensor)  # fused kernels write past the dispatcher
             for tensor in () if is_module else results:
                 values.unrecorded(tensor, in_place=False)
-            if self._mode is not None:
-                self._mode.link_compiled_nodes(compiled=True)
+            if self._interception is not None:
+                self._interception.operators.link_compiled_nodes(compiled=True)
         if is_module and region.module is not None:
             self._modules.leave(region.module, result)
         before, self._gradients = self._gradients, []

@@ -12,15 +12,16 @@ import torch
 from trainprobe.capture.backend import Intervention
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.nested import Flattened
-from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Observer
+from trainprobe.capture.observer import MAX_ARGUMENT_LEAVES, Listed, Observer
 from trainprobe.capture.recording import Recording
 from trainprobe.capture.torch.job_values import JobValues
 from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.shares import Shares
+from trainprobe.capture.torch.twins import Twins
 from trainprobe.capture.torch.values import is_array
 from trainprobe.capture.torch_base import private
-from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Signature
+from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
 
 _TORCH = os.path.dirname(torch.__file__)
 _FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
@@ -41,11 +42,14 @@ class Context(Observer):
         models: Sequence[torch.nn.Module] | None,
         checker: Checker | None,
         what_if: Intervention | None,
+        twins: Twins,
     ) -> None:
         super().__init__(recording, is_array, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.checker, self.what_if = checker, what_if
         self.guarded, options = partial(private.untraced, recording.guarded), recording.options
-        self.values = JobValues(self.journal, self.unseen)
+        self.twins = twins
+        self.native: Any = None  # the native recorder, once all that it works with exists
+        self.values = JobValues(self.journal, self.unseen, twins.new_memories())
         self.models = Models(self.journal.add_module, recording.selection, models)
         if recording.live:
             self.models.rescan()
@@ -68,30 +72,38 @@ class Context(Observer):
         if self.shares and not self.sees_operators:
             self.values.arrivals.poll()
         inputs: list[int] = []
-        tracked: tuple[int, ...] = ()
         for leaf in leaves.tensors:
             if isinstance(leaf, torch.Tensor):
-                if leaf.requires_grad:
-                    tracked += (len(inputs),)
                 inputs.append(read(leaf, keep, afresh))
             else:
                 inputs.append(self.values.array(leaf, keep))
         call.inputs = tuple(inputs)
         if self.journal.supervision:
             self.values.offer([x for x in leaves.tensors if isinstance(x, torch.Tensor)], ())
+        call.signature = self.signature_of(kind, name, leaves)
+        index = self.journal.add_call(call)
+        if self.shares and keep and kind in (Kind.ENTER, Kind.EXIT) and not call.flags:
+            self.shares.add_edge(index, leaves.tensors, inputs)
+        return index
+
+    def observe_each(self, kind: Kind, phase: Phase, rows: list[Listed]) -> list[tuple[int, int]]:
+        if self.native is None:
+            return super().observe_each(kind, phase, rows)
+        return self.native.observe_each(kind, phase, rows)  # type: ignore[no-any-return]
+
+    def signature_of(self, kind: int, name: str, leaves: Flattened) -> int:
+        tracked = tuple(
+            [i for i, leaf in enumerate(leaves.tensors) if getattr(leaf, "requires_grad", False)]
+        )
         names, traits = tuple(leaves.names), GRAD_ENABLED * torch.is_grad_enabled()
         # The encoding tells 1 from 1.0 and True, and is several times as fast as repr.
         scalars = _encode(leaves.scalars) if leaves.scalars else b""
         key = kind, name, names, scalars, tracked, traits
         signature = self.journal.signatures.get(key)
         if signature is None:
-            new = Signature(kind, name, "", leaves.scalars, names, (), traits, tracked)
+            new = Signature(Kind(kind), name, "", leaves.scalars, names, (), traits, tracked)
             signature = self.journal.add_signature(key, new)
-        call.signature = signature
-        index = self.journal.add_call(call)
-        if self.shares and keep and kind in (Kind.ENTER, Kind.EXIT) and not call.flags:
-            self.shares.add_edge(index, leaves.tensors, inputs)
-        return index
+        return signature
 
     def watch_gradient(self, tensor: Any, action: Callable[[torch.Tensor], object]) -> None:
         def hook(gradient: torch.Tensor | None) -> None:

@@ -89,11 +89,11 @@ class JobValues(ValueTracker):
         """Keeps the present value of `tensor`, unless something has been written over it."""
         site = self._locate(tensor)
         memory, key = site.memory, (site.start, site.layout.order)
-        region = memory.regions.get(key) if memory else None
+        region = memory.find(*key) if memory else None
         version = private.version(site.tensor) if memory and not memory.computed else None
 
         def keep_if_current() -> None:
-            if memory is None or region is None or memory.regions.get(key) is not region:
+            if memory is None or region is None or memory.find(*key) is not region:
                 return
             if version is not None and version != private.version(site.tensor):
                 return

@@ -1,4 +1,4 @@
-"""Records module calls."""
+"""Records module calls. `native/modules.h` repeats `before` and `after` for routine calls."""
 
 import weakref
 from collections.abc import Callable
@@ -35,17 +35,18 @@ class ModuleRecorder(ModuleCalls):
 
     def switch(self, on: bool) -> None:
         if on and self._hooks is None:
-            self._hooks = ModuleHooks(self._before, self._after, after_errors=True)
+            hooks = self._context.native or self
+            self._hooks = ModuleHooks(hooks.before, hooks.after, after_errors=True)
         elif not on and self._hooks is not None:
             self._hooks.remove()
             self._hooks = None
 
-    def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+    def before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
         recording = self._recording
         if recording.live or recording.updated:
             self._context.guarded(self.enter, module, args, frame)
 
-    def _after(self, module: nn.Module, args: Any, result: Any, frame: FrameType) -> None:
+    def after(self, module: nn.Module, args: Any, result: Any, frame: FrameType) -> None:
         scopes = self._recording.scopes
         if scopes and not (scopes[-1].late_hook and scopes[-1].owner is module):
             self._after_own_hooks(module, args, result)
@@ -79,6 +80,8 @@ class ModuleRecorder(ModuleCalls):
 
     def next_step(self) -> None:
         super().next_step()
+        if self._context.native:
+            self._context.native.forget_boundaries()
         self._tapped.clear()
 
     def enter(self, module: nn.Module, args: Any, frame: FrameType, compiled: bool = False) -> None:
@@ -161,9 +164,12 @@ class ModuleRecorder(ModuleCalls):
             call = self._record_exit(scope, module, leaves)
         self._after_exit(scope, call, leaves)
 
-    def _boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
+    def boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
         if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad):
             return None
+        native = self._context.native
+        if native and (boundary := native.boundary_of(tensor, name, call, scope)):
+            return boundary  # type: ignore[no-any-return]
         node = tensor.grad_fn
         number = NONE if node is None else private.sequence_number(node)
         known: tuple[weakref.ref[torch.Tensor], int, Boundary] | None

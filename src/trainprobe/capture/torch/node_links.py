@@ -1,6 +1,7 @@
 """Links autograd's nodes to the forward calls that made them, on every thread."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from trainprobe.capture.forward_index import ForwardCall, ForwardIndex
@@ -9,16 +10,16 @@ from trainprobe.capture.torch_base import private
 
 
 class NodeLinks:
-    def __init__(self, thread: int) -> None:
+    def __init__(self, thread: int, new_index: Callable[[int], ForwardIndex]) -> None:
         """`thread` runs the forward pass."""
         self._thread, self._anchors = thread, Anchors()
-        self.forward = ForwardIndex(private.next_sequence_number())
+        self.forward = new_index(private.next_sequence_number())
         # Autograd's device threads number the nodes that they recompute on their own.
-        self._recomputed: dict[int, tuple[int, ForwardIndex]] = {}
+        self.recomputed: dict[int, tuple[int, ForwardIndex]] = {}
 
     def next_step(self) -> None:
         self.forward.next_step()
-        self._recomputed.clear()
+        self.recomputed.clear()
 
     def index_here(self, recomputes: bool, first_number: int) -> ForwardIndex | None:
         """The one for this thread's new nodes. None on a thread that makes none of interest."""
@@ -28,7 +29,7 @@ class NodeLinks:
         if not recomputes:
             return None
         fresh = private.graph_task(), ForwardIndex(first_number)
-        return self._recomputed.setdefault(thread, fresh)[1]
+        return self.recomputed.setdefault(thread, fresh)[1]
 
     def running_node(self) -> Any:
         node = private.current_node()
@@ -38,11 +39,11 @@ class NodeLinks:
 
     def find(self, node: Any, grad_enabled: bool) -> ForwardCall | None:
         number = private.sequence_number(node)
-        if self._recomputed and (own := self._recomputed.get(threading.get_ident())):
+        if self.recomputed and (own := self.recomputed.get(threading.get_ident())):
             task, index = own
             if task != private.graph_task():
                 if found := index.find(number):
                     return found
             elif not grad_enabled:  # back in the outer graph
-                del self._recomputed[threading.get_ident()]
+                del self.recomputed[threading.get_ident()]
         return self.forward.find(number)

@@ -71,13 +71,14 @@ class OperatorTraits:
         if self.is_view:
             self._unread.update(names)
         named = (i for i, result in enumerate(returns) if result.name.startswith(_OPAQUE_NAMES))
-        self._opaque = {*named, *op.opaque}
+        self.opaque = {*named, *op.opaque}
         self._is_product = namespace == "aten" and Role.MATRIX_PRODUCT in op.roles
         # A custom operator's schema does not say whether it also reads what it writes.
         self.may_fill_buffers = bool(self._written) and not (overwrites or communicates)
         # It may be given a buffer, rather than compute with what is in it.
         self.takes_buffers = Role.COPY in op.roles or op.name in ("cat", "stack") or not overwrites
         self.wraps_array = self.name == "aten.lift_fresh"
+        self.may_make_buffer = self.allocates or self.makes_buffer or self.wraps_array
         self._result_names = [result.name for result in returns]
 
         tags = {tag.name for tag in getattr(operator, "tags", ())}
@@ -132,16 +133,40 @@ class OperatorTraits:
     def results(self, result: Any) -> list[tuple[str, torch.Tensor, bool]]:
         """Name, tensor, and whether its contents are opaque, for each tensor returned."""
         if type(result) is torch.Tensor:
-            return [("out", result, 0 in self._opaque)]
+            return [("out", result, 0 in self.opaque)]
         if self.fills_slice:  # it also hands back the whole buffer, which is still garbage
             return [("out", result[0], False)]
         if len(self._result_names) < 2 or not isinstance(result, tuple):
             return [(path, tensor, False) for path, tensor in _tensors_in(result, "out")]
         return [
-            (path, tensor, index in self._opaque)
+            (path, tensor, index in self.opaque)
             for index, item in enumerate(result)
             for path, tensor in _tensors_in(item, self._result_names[index] or f"out{index}")
         ]
+
+
+class Form:
+    """An operator with given scalar arguments."""
+
+    def __init__(self, traits: OperatorTraits, signature: Signature) -> None:
+        self.traits, self.signature, self.unread = traits, signature, frozenset(signature.unread)
+        special = traits.allocates or traits.makes_buffer or traits.is_collective
+        special = special or traits.completes or traits.fills_slice or 0 in traits.opaque
+        self.is_simple = not (special or signature.written)  # its results are new, or views
+        self.may_land_later = signature.arguments.get("non_blocking") is True
+        in_place = signature.written and signature.name.endswith("_")
+        self.writes_tracked = bool(in_place and signature.requires_grad)
+        self.complete: dict[tuple[str, ...], int] = {}  # by the names of the outputs
+
+    def results(
+        self, tensors: list[torch.Tensor], result: Any
+    ) -> list[tuple[str, torch.Tensor, bool]]:
+        """Those that it returns, and those that it only writes."""
+        results = self.traits.results(result)
+        written = {id(tensors[slot]): slot for slot in self.signature.written}
+        returned = {id(tensor) for _, tensor, _ in results}
+        hidden = (slot for key, slot in written.items() if key not in returned)
+        return results + [(self.signature.inputs[slot], tensors[slot], False) for slot in hidden]
 
 
 # Not closures: a recursive one is a cycle, and would keep tensors alive until the next collection.

@@ -1,7 +1,9 @@
-"""Records operators, through a dispatch mode."""
+"""Records operators, as a dispatch mode or the native recorder hands them over.
+
+`native/operators.h` repeats `begin` and `finish` for routine forms, and calls them for the rest.
+"""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
@@ -18,7 +20,7 @@ from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
-from trainprobe.capture.torch.operator_traits import OperatorTraits, take_apart
+from trainprobe.capture.torch.operator_traits import Form, OperatorTraits, take_apart
 from trainprobe.capture.torch.transfers import Collective, Transfers, new_results
 from trainprobe.capture.torch.unseen_kernels import UnseenKernels
 from trainprobe.capture.torch_base import private
@@ -43,24 +45,11 @@ _ONE_OUTPUT = ("out",)
 _FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD  # looking up an enum's member is slow
 
 
-class _Form:
-    """An operator with given scalar arguments."""
-
-    __slots__ = ("complete", "is_simple", "may_land_later", "signature", "traits", "unread")
-
-    def __init__(self, traits: OperatorTraits, signature: Signature) -> None:
-        self.traits, self.signature, self.unread = traits, signature, frozenset(signature.unread)
-        special = traits.allocates or traits.makes_buffer or traits.is_collective
-        special = special or traits.completes or traits.fills_slice
-        self.is_simple = not (special or signature.written)  # its results are new, or views
-        self.may_land_later = signature.arguments.get("non_blocking") is True
-        self.complete: dict[tuple[str, ...], int] = {}  # by the names of the outputs
-
-
-class _Begun(Struct, gc=False):
-    form: _Form
+class Begun(Struct, gc=False):
+    form: Form
     tensors: list[torch.Tensor]
     call: Call
+    frame: FrameType | None
     in_window: bool  # inside the chosen scope and token range
     selected: bool
     keep: int = MENTION
@@ -68,81 +57,38 @@ class _Begun(Struct, gc=False):
     collective: Collective | None = None
 
 
-class OperatorMode(private.TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise torch.compile would silently run eagerly
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # PyTorch's own way is two wrappers around every call, and an import that takes seconds.
-        return not private.hide_from_compiler(cls.__torch_dispatch__)
-
+class OperatorRecorder:
     def __init__(self, context: Context, before_update_by_hand: Callable[[bool], None]) -> None:
-        super().__init__()
         self._before_update_by_hand = before_update_by_hand
         self._context, self._recording = context, context.recording
+        options = context.recording.options
+        self._is_windowed = bool(options.scope or options.tokens.spans)
         self._traits: dict[int, OperatorTraits] = {}
-        self._forms: dict[Hashable, _Form] = {}
-        self._links = NodeLinks(self._recording.owner_thread)
-        self.kernels = UnseenKernels(context, self._links, self._situate_kernel)
-        self.paused = False  # inside compiled code, of which a mode would see only scraps
-        self._has_compiled = self._has_meshes = False
+        self._forms: dict[Hashable, Form] = {}
+        self.links = NodeLinks(self._recording.owner_thread, context.twins.new_index)
+        self.kernels = UnseenKernels(context, self.links, self._situate_kernel)
+        self.paused = False  # inside compiled code, of which only scraps would be seen
+        self.has_compiled = self._has_meshes = False
         self._deferred: tuple[object, tuple[int, ...]] | None = None
-        self._transfers = Transfers(context.journal, self._recording.header.rank, context.unseen)
+        self.transfers = Transfers(context.journal, self._recording.header.rank, context.unseen)
 
     def choose_again(self) -> None:
         for traits in self._traits.values():
             traits.choice = self._recording.selection.operator(traits.name, traits.overload)
 
     def next_step(self) -> None:
-        self._links.next_step()
+        self.links.next_step()
         self.kernels.next_step()
-        self._links.forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
+        self.links.forward.add(private.next_sequence_number(), NONE, NONE, NONE, True)
 
     def link_compiled_nodes(self, compiled: bool) -> None:
         """Whether the autograd nodes made since the last operator are those of compiled code."""
-        number, self._has_compiled = private.next_sequence_number(), True
-        index = self._links.index_here(False, number)
+        number, self.has_compiled = private.next_sequence_number(), True
+        index = self.links.index_here(False, number)
         if index and number > index.next_number:
             index.add(number, NONE, NONE, _COMPILED if compiled else NONE, True)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        recording, begun = self._recording, None
-        if recording.live and not self.paused:
-            if types and any(map(distributed.hides_communication, types)):
-                self._context.guarded(self._defer, func, args, kwargs)
-                return NotImplemented  # the subclass goes first, and its parts then arrive here
-            with recording.journal.lock:
-                try:
-                    begun = self._begin(func, args, kwargs)
-                except Exception as error:
-                    recording.fail(error)
-        run = private.entry_point(func) if begun is None else begun.form.traits.run
-        try:
-            for argument in args if begun is None else begun.tensors:
-                if isinstance(argument, torch.Tensor) and argument.dtype.is_complex:
-                    with private.lazy_conjugates_resolved():
-                        result = run(*args, **kwargs)
-                    break
-            else:
-                result = run(*args, **kwargs)
-        except Exception as error:
-            if begun is not None:
-                self._context.guarded(self._keep_failure, begun, error)
-            raise
-        if begun is not None and recording.live:
-            with recording.journal.lock:
-                try:
-                    self._finish(begun, result)
-                except Exception as error:
-                    recording.fail(error)
-        return result
-
-    def _defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Autograd follows a wrapper. Its parts would look as if the gradient had been cut."""
         self._has_meshes = True
         if torch.is_grad_enabled():
@@ -151,13 +97,15 @@ class OperatorMode(private.TorchDispatchMode):
             if slots := tuple(slot for slot, each in enumerate(tensors) if each.requires_grad):
                 self._deferred = (id(operator), len(tensors), private.next_sequence_number()), slots
 
-    def _begin(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Begun | None:
+    def begin(
+        self, operator: Any, args: Any, kwargs: dict[str, Any], frame: FrameType | None
+    ) -> Begun | None:
         context, recording = self._context, self._recording
-        traits = self._traits.get(id(operator)) or self._learn(operator)
+        traits = self._traits.get(id(operator)) or self.traits_of(operator)
         if traits.silent or (self._has_meshes and distributed.is_planning()):
             return None
         grad_enabled = torch.is_grad_enabled()
-        if self._has_compiled and self._in_compiled_backward(grad_enabled):
+        if self.has_compiled and self._in_compiled_backward(grad_enabled):
             for tensor in traits.written(args, kwargs):
                 context.values.replaced(tensor)
             return None
@@ -165,8 +113,38 @@ class OperatorMode(private.TorchDispatchMode):
             # Gloo delivers some results by a copy of its own, while the program waits.
             if args[0].is_cpu and context.values.is_being_delivered(args[0]):
                 return None
-        if self._transfers.is_pickling() and not traits.is_collective:
+        if self.transfers.is_pickling() and not traits.is_collective:
             return None
+        form, tensors, collective = self.form_of(traits, args, kwargs, grad_enabled)
+        if traits.choice.opens_scope:
+            recording.set_scope_window(True)
+        if self.kernels.buffers and not traits.is_view:
+            self.look_for_kernels(form, tensors)
+        call, choice, in_window = self._situate(form.signature, tensors, grad_enabled, frame)
+        in_window = in_window or (traits.is_collective and recording.rehearsing)
+        wanted = in_window and choice.recorded and traits.choice.recorded
+        if not wanted or call.phase not in recording.options.phases:
+            return Begun(form, tensors, call, frame, in_window, False, collective=collective)
+
+        keep = SAVE if choice.saved or traits.choice.saved else FINGERPRINT
+        # A collective may be queued behind the one that writes its input.
+        read, unread = context.values.look if collective else context.values.read, form.unread
+        keep_inputs = keep if context.most_of_inputs else MENTION
+        inputs: list[int] = []
+        # Other ranks' results are compared with what it sends, and a check must see unseen writes.
+        afresh = collective is not None or context.checker is not None
+        for tensor in tensors:
+            inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs, afresh))
+        call.inputs = tuple(inputs)
+        keep = keep if context.most_of_outputs else MENTION
+        begun = Begun(form, tensors, call, frame, in_window, True, keep, None, collective)
+        if context.checker is not None and not traits.is_view:
+            begun.conclude = context.checker(traits, form.signature, args, kwargs)
+        return begun
+
+    def form_of(
+        self, traits: OperatorTraits, args: Any, kwargs: dict[str, Any], grad_enabled: bool
+    ) -> tuple[Form, list[torch.Tensor], Collective | None]:
         tensors: list[torch.Tensor] = []
         parts: list[Any] = [traits, grad_enabled]
         take_apart(args, tensors, parts)
@@ -176,17 +154,21 @@ class OperatorMode(private.TorchDispatchMode):
         collective = None
         if traits.is_collective:  # what it reads depends on the group, which no key shows
             signature = traits.signature(args, kwargs, grad_enabled)
-            collective = self._transfers.read(signature, traits.named(args, kwargs))
+            collective = self.transfers.read(signature, traits.named(args, kwargs))
             parts.append(collective and repr(collective.signature))
         tracked: tuple[int, ...] = ()
         if self._deferred is not None and grad_enabled:
-            if self._deferred[0] == (id(operator), len(tensors), private.next_sequence_number()):
+            if self._deferred[0] == (
+                id(traits.operator),
+                len(tensors),
+                private.next_sequence_number(),
+            ):
                 tracked, self._deferred = self._deferred[1], None
                 parts.append(tracked)
         empty: list[int] = []
         if traits.may_fill_buffers:
             targets = {
-                id(t) for t in traits.written(args, kwargs) if context.values.holds_garbage(t)
+                id(t) for t in traits.written(args, kwargs) if self._context.values.holds_garbage(t)
             }
             empty = [slot for slot, each in enumerate(tensors) if id(each) in targets]
             parts += empty
@@ -201,34 +183,9 @@ class OperatorMode(private.TorchDispatchMode):
             if empty:
                 signature = replace(signature, unread=tuple(sorted({*signature.unread, *empty})))
             form = self._new_form(key, traits, signature)
-        if traits.choice.opens_scope:
-            recording.set_scope_window(True)
-        if self.kernels.buffers and not traits.is_view:
-            self._look_for_kernels(form, tensors)
-        frame = sys._getframe(1).f_back
-        call, choice, in_window = self._situate(form.signature, tensors, grad_enabled, frame)
-        in_window = in_window or (traits.is_collective and recording.rehearsing)
-        wanted = in_window and choice.recorded and traits.choice.recorded
-        if not wanted or call.phase not in recording.options.phases:
-            return _Begun(form, tensors, call, in_window, False, collective=collective)
+        return form, tensors, collective
 
-        keep = SAVE if choice.saved or traits.choice.saved else FINGERPRINT
-        # A collective may be queued behind the one that writes its input.
-        read, unread = context.values.look if collective else context.values.read, form.unread
-        keep_inputs = keep if context.most_of_inputs else MENTION
-        inputs: list[int] = []
-        # Other ranks' results are compared with what it sends, and a check must see unseen writes.
-        afresh = collective is not None or context.checker is not None
-        for tensor in tensors:
-            inputs.append(read(tensor, MENTION if len(inputs) in unread else keep_inputs, afresh))
-        call.inputs = tuple(inputs)
-        keep = keep if context.most_of_outputs else MENTION
-        begun = _Begun(form, tensors, call, in_window, True, keep, None, collective)
-        if context.checker is not None and not traits.is_view:
-            begun.conclude = context.checker(traits, form.signature, args, kwargs)
-        return begun
-
-    def _look_for_kernels(self, form: _Form, tensors: list[torch.Tensor]) -> None:
+    def look_for_kernels(self, form: Form, tensors: list[torch.Tensor]) -> None:
         signature = form.signature
         # Arithmetic in place needs what was there. Other writes may only fill in a part.
         needs_old = signature.traits & POINTWISE and "fill" not in signature.name
@@ -245,7 +202,7 @@ class OperatorMode(private.TorchDispatchMode):
         if private.graph_task() == -1 or (scopes and scopes[-1].in_backward):
             return False
         self._recording.outside_phase = _BACKWARD
-        return self._forward_call(grad_enabled).place == _COMPILED or private.in_compiled_node()
+        return self.forward_call(grad_enabled).place == _COMPILED or private.in_compiled_node()
 
     def _situate(
         self,
@@ -265,17 +222,17 @@ class OperatorMode(private.TorchDispatchMode):
             call = Call(NONE, phase, scope.module, scope.call, place, (), (), NONE, flags)
             return call, scope.choice, recording.in_window or in_backward
         if not in_backward:
-            phase = self._phase_outside_modules(signature, tensors, grad_enabled)
+            phase = self.phase_outside_modules(signature, tensors, grad_enabled)
             call = Call(NONE, phase, NONE, NONE, capture(frame, None, NONE), ())
             return call, recording.selection.outside, recording.in_window
         recording.outside_phase = _BACKWARD
-        forward = self._forward_call(grad_enabled)
+        forward = self.forward_call(grad_enabled)
         place = capture(frame, None, forward.place)
         flags = RECOMPUTED if grad_enabled else 0
         call = Call(NONE, _BACKWARD, forward.module, NONE, place, (), (), forward.call, flags)
         return call, context.models.choice(forward.module), bool(forward.in_window)
 
-    def _phase_outside_modules(
+    def phase_outside_modules(
         self, signature: Signature, tensors: list[torch.Tensor], grad_enabled: bool
     ) -> Phase:
         recording = self._recording
@@ -292,17 +249,19 @@ class OperatorMode(private.TorchDispatchMode):
             return Phase.FORWARD
         return recording.outside_phase
 
-    def _forward_call(self, grad_enabled: bool) -> ForwardCall:
-        node = self._links.running_node()
+    def forward_call(self, grad_enabled: bool) -> ForwardCall:
+        node = self.links.running_node()
         if node is None:
             return _UNKNOWN
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, torch.Tensor):
-            in_window = not (self._recording.options.scope or self._recording.options.tokens.spans)
-            return ForwardCall(NONE, *self._context.models.owner(leaf), in_window)
-        return self._links.find(node, grad_enabled) or _UNKNOWN
+            return self.call_of_leaf(leaf)
+        return self.links.find(node, grad_enabled) or _UNKNOWN
 
-    def _finish(self, begun: _Begun, result: Any) -> None:
+    def call_of_leaf(self, leaf: torch.Tensor) -> ForwardCall:
+        return ForwardCall(NONE, *self._context.models.owner(leaf), not self._is_windowed)
+
+    def finish(self, begun: Begun, result: Any) -> None:
         form, tensors, call = begun.form, begun.tensors, begun.call
         traits, values = form.traits, self._context.values
         index = NONE
@@ -317,39 +276,41 @@ class OperatorMode(private.TorchDispatchMode):
         elif begun.collective is not None:
             index = self._finish_collective(begun, begun.collective, result)
         elif begun.selected:
-            names, call.outputs = self._outputs(begun, traits.results(result))
-            index = self._add(call, form, names)
+            results = form.results(tensors, result)
+            call.outputs = self._outputs(begun, results)
+            index = self._add(call, form, tuple([name for name, _, _ in results]))
         elif not traits.is_view:
             for slot in form.signature.written:
                 values.unrecorded(tensors[slot], in_place=True)
             for _, tensor, _ in traits.results(result):
                 values.unrecorded(tensor, in_place=False)
         if self.kernels.bodies and begun.selected and call.outputs:
-            self._tell_kernels(traits, call, result)
+            if traits.may_make_buffer:
+                self.offer_buffer(traits, result, begun.frame)
+            elif not (traits.is_view or traits.is_collective):
+                self.kernels.computed(call.outputs[0])
         if traits.completes:
             values.arrived(tensors[0])
         if begun.conclude is not None:
             begun.conclude(result, index, call.inputs, self._recording.journal)
         if self._recording.journal.supervision and begun.selected and not traits.is_view:
-            results = [tensor for _, tensor, _ in traits.results(result)]
-            written = [tensors[slot] for slot in form.signature.written]
-            values.offer(
-                results + written, [t for t in tensors if not any(t is w for w in written)]
-            )
+            self.offer(form, tensors, result)
         self._link_new_nodes(index, begun)
         if traits.choice.closes_scope:
             self._recording.set_scope_window(False)
 
-    def _tell_kernels(self, traits: OperatorTraits, call: Call, result: Any) -> None:
-        if traits.allocates or traits.makes_buffer or traits.wraps_array:
-            if isinstance(result, torch.Tensor) and (
-                not traits.wraps_array or self.kernels.is_result(result)
-            ):
-                self.kernels.allocated(result, sys._getframe(2).f_back, traits.makes_buffer)
-        elif not (traits.is_view or traits.is_collective):
-            self.kernels.computed(call.outputs[0])
+    def offer(self, form: Form, tensors: list[torch.Tensor], result: Any) -> None:
+        results = [tensor for _, tensor, _ in form.traits.results(result)]
+        written = [tensors[slot] for slot in form.signature.written]
+        only_read = [t for t in tensors if not any(t is w for w in written)]
+        self._context.values.offer(results + written, only_read)
 
-    def _finish_collective(self, begun: _Begun, collective: Collective, result: Any) -> int:
+    def offer_buffer(self, traits: OperatorTraits, result: Any, frame: FrameType | None) -> None:
+        if isinstance(result, torch.Tensor):
+            if not traits.wraps_array or self.kernels.is_result(result):
+                self.kernels.allocated(result, frame, traits.makes_buffer)
+
+    def _finish_collective(self, begun: Begun, collective: Collective, result: Any) -> int:
         """Its results are fingerprinted when they are known to be complete."""
         values, signature, tensors = self._context.values, begun.form.signature, begun.tensors
         fresh, index = new_results(collective, result, tensors), NONE
@@ -361,7 +322,7 @@ class OperatorMode(private.TorchDispatchMode):
             names += ["out"] if len(made) == 1 else [f"out[{i}]" for i in range(len(made))]
             begun.call.outputs = (*written.values(), *made)
             index = self._add(begun.call, begun.form, tuple(names))
-            self._transfers.add(collective, index, begun.call.inputs, written, made)
+            self.transfers.add(collective, index, begun.call.inputs, written, made)
         else:
             for tensor in (*received, *fresh):
                 values.unrecorded(tensor, in_place=True)
@@ -373,17 +334,13 @@ class OperatorMode(private.TorchDispatchMode):
         return index
 
     def _outputs(
-        self, begun: _Begun, results: list[tuple[str, torch.Tensor, bool]]
-    ) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        self, begun: Begun, results: list[tuple[str, torch.Tensor, bool]]
+    ) -> tuple[int, ...]:
         form, tensors, keep = begun.form, begun.tensors, begun.keep
         values, traits, signature = self._context.values, form.traits, form.signature
         if traits.is_collective:
             keep = MENTION  # it may still be running: fingerprinted when first read
         written = {id(tensors[slot]): slot for slot in signature.written}
-        if written:
-            returned = {id(tensor) for _, tensor, _ in results}
-            hidden = (slot for key, slot in written.items() if key not in returned)
-            results += [(signature.inputs[slot], tensors[slot], False) for slot in hidden]
         outputs = []
         for _, tensor, opaque in results:
             if opaque or traits.allocates:
@@ -397,53 +354,59 @@ class OperatorMode(private.TorchDispatchMode):
                 outputs.append(values.produced(tensor, keep, base))
             if traits.makes_buffer:
                 values.distrust(tensor)
-        return tuple([name for name, _, _ in results]), tuple(outputs)
+        return tuple(outputs)
 
-    def _add(self, call: Call, form: _Form, outputs: tuple[str, ...]) -> int:
-        journal = self._recording.journal
+    def signature_of(self, form: Form, outputs: tuple[str, ...]) -> int:
         index = form.complete.get(outputs)
         if index is None:
             signature = replace(form.signature, outputs=outputs)
-            index = form.complete[outputs] = journal.add_signature(None, signature)
-        call.signature = index
-        return journal.add_call(call)
+            index = form.complete[outputs] = self._recording.journal.add_signature(None, signature)
+        return index
 
-    def _link_new_nodes(self, call: int, begun: _Begun) -> None:
+    def _add(self, call: Call, form: Form, outputs: tuple[str, ...]) -> int:
+        call.signature = self.signature_of(form, outputs)
+        return self._recording.journal.add_call(call)
+
+    def _link_new_nodes(self, call: int, begun: Begun) -> None:
         number = private.next_sequence_number()
-        index = self._links.index_here(begun.call.flags & RECOMPUTED != 0, number - 1)
+        index = self.links.index_here(begun.call.flags & RECOMPUTED != 0, number - 1)
         if index and number > index.next_number:
-            signature = begun.form.signature
-            if signature.written and signature.requires_grad and signature.name.endswith("_"):
+            if begun.form.writes_tracked:
                 # After a write to a view, autograd adds two nodes: for the base, and for the view.
-                number += 2 * sum(private.is_view(begun.tensors[i]) for i in signature.written)
+                written = begun.form.signature.written
+                number += 2 * sum(private.is_view(begun.tensors[i]) for i in written)
             index.add(number, call, begun.call.module, begun.call.place, begun.in_window)
 
-    def _keep_failure(self, begun: _Begun, error: Exception) -> None:
+    def keep_failure(self, begun: Begun, error: Exception) -> None:
         if begun.selected:
             begun.call.flags |= FAILED
-            index = self._add(begun.call, begun.form, ())
-            text = storable_text(f"{type(error).__name__}: {error}"[:1000])
-            self._recording.journal.note("error", text, index)
+            self.note_error(error, self._add(begun.call, begun.form, ()))
 
-    def _learn(self, operator: Any) -> OperatorTraits:
-        traits = self._traits[id(operator)] = OperatorTraits(operator)
-        traits.choice = self._recording.selection.operator(traits.name, traits.overload)
+    def note_error(self, error: Exception, call: int) -> None:
+        text = storable_text(f"{type(error).__name__}: {error}"[:1000])
+        self._recording.journal.note("error", text, call)
+
+    def traits_of(self, operator: Any) -> OperatorTraits:
+        if (traits := self._traits.get(id(operator))) is None:
+            traits = self._traits[id(operator)] = OperatorTraits(operator)
+            traits.choice = self._recording.selection.operator(traits.name, traits.overload)
         return traits
 
-    def _new_form(self, key: Hashable, traits: OperatorTraits, signature: Signature) -> _Form:
+    def _new_form(self, key: Hashable, traits: OperatorTraits, signature: Signature) -> Form:
         if len(self._forms) >= _CACHE_ENTRIES:
             self._forms.clear()
         tracked = [signature.inputs[slot] for slot in signature.requires_grad]
         changed = lookup(short_name(signature.name)).changed_gradient
         if (
             changed in tracked
+            and not self._context.twins.is_native
             and signature.name.startswith("aten.")
             and signature.traits & GRAD_ENABLED
         ):
             self._recording.warn_once(
                 "changed",
                 f"the gradient of {signature.name} may differ in its last bits while operators "
-                "are recorded. depth='modules' leaves it exactly as it is.",
+                "are recorded in Python. The native recorder and depth='modules' leave it alone.",
             )
-        form = self._forms[key] = _Form(traits, signature)
+        form = self._forms[key] = Form(traits, signature)
         return form

@@ -16,12 +16,14 @@ from trainprobe.capture.torch.compiled_calls import CompiledCalls
 from trainprobe.capture.torch.config import Keeper
 from trainprobe.capture.torch.context import Checker, Context
 from trainprobe.capture.torch.generators import generator_digests
+from trainprobe.capture.torch.interception import Interception
 from trainprobe.capture.torch.models import as_models
 from trainprobe.capture.torch.modules import ModuleRecorder
-from trainprobe.capture.torch.operators import OperatorMode
+from trainprobe.capture.torch.operators import OperatorRecorder
 from trainprobe.capture.torch.optimizers import OptimizerHooks
 from trainprobe.capture.torch.settings import rank_and_world_size, reduced_precision
 from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch.twins import Twins
 from trainprobe.capture.torch_base import private
 from trainprobe.numerics import scan
 from trainprobe.schema.errors import warn
@@ -38,7 +40,10 @@ class StartFrom(Protocol):
 
 class TorchRecorder:
     def __init__(
-        self, request: RecordingRequest, new_start_from: Callable[[Context], StartFrom] | None
+        self,
+        request: RecordingRequest,
+        new_start_from: Callable[[Context], StartFrom] | None,
+        twins: Twins,
     ) -> None:
         models, folder, options = as_models(request.model), request.folder, request.options
         versions = {
@@ -52,23 +57,28 @@ class TorchRecorder:
         if options.layout:
             options.layout.sizes(header.world_size)  # refused before the training starts
         self._new_start_from = new_start_from
-        self._recording = Recording(folder, header, options, self, request.supervisor)
+        self._recording = Recording(
+            folder, header, options, self, request.supervisor, twins.new_records
+        )
         self.disk = self._recording.disk
         self._config = Keeper(folder, header.rank)
         self._waiting, self._what_if = request.wait_for_model, request.intervention
         self._handles: list[Any] = []
-        self._mode: OperatorMode | None = None
-        self._mode_is_on = False
+        self._interception: Interception | None = None
         self._generators: dict[str, int] = {}
         self.listeners: list[CompiledCalls] = []
         try:
-            self._install(models, request.checker)
+            self._install(models, request.checker, twins)
         except Exception as error:
             self._recording.fail(error)
 
-    def _install(self, models: Sequence[torch.nn.Module] | None, checker: Checker | None) -> None:
+    def _install(
+        self, models: Sequence[torch.nn.Module] | None, checker: Checker | None, twins: Twins
+    ) -> None:
         with self._recording.journal.lock:
-            self._context = context = Context(self._recording, models, checker, self._what_if)
+            self._context = context = Context(
+                self._recording, models, checker, self._what_if, twins
+            )
             self._state = StateRecorder(context)
             self._start_from = self._new_start_from and self._new_start_from(context)
             self._modules = ModuleRecorder(context, self._state, self._on_root_forward)
@@ -76,11 +86,13 @@ class TorchRecorder:
                 context, self._state, self._before_update, self._switch_module_hooks
             )
             self._handles += self._optimizers.install()
+            operators = None
             if context.sees_operators:
-                self._mode = OperatorMode(context, self._state.before_update_by_hand)
-                self._modules.kernels = self._mode.kernels
-                self._handles.append(self._mode.kernels.install())
-            compiled = CompiledCalls(context, self._modules, self._optimizers, self._mode)
+                operators = OperatorRecorder(context, self._state.before_update_by_hand)
+                self._modules.kernels = operators.kernels
+                self._handles.append(operators.kernels.install())
+            self._interception = twins.connect(context, self._modules, operators, self._handles)
+            compiled = CompiledCalls(context, self._modules, self._optimizers, self._interception)
             self.listeners.append(compiled)
             if scan.KERNEL == "plain":
                 warn(
@@ -119,8 +131,8 @@ class TorchRecorder:
                 self._context.guarded(recording.close, problem)
         finally:
             recording.live = False
-            if self._mode is not None and self._mode_is_on:
-                private.stop_mode(self._mode)
+            if self._interception is not None:
+                self._interception.close()
             while recording.scopes:
                 recording.scopes.pop().release()
             if self._handles:
@@ -158,16 +170,16 @@ class TorchRecorder:
 
     def follow_selection(self) -> None:
         self._generators = {}
-        if self._mode is not None and self._recording.live:
-            self._mode.next_step()
+        if self._interception is not None and self._recording.live:
+            self._interception.operators.next_step()
         self._switch_module_hooks()
-        self._switch_mode()
+        self._switch_operators()
 
     def choose_again(self) -> None:
         if self._recording.selection.changed:
             self._context.models.choose_again()
-            if self._mode is not None:
-                self._mode.choose_again()
+            if self._interception is not None:
+                self._interception.choose_again()
 
     def _keep_config(self, moment: str, in_forward: bool = False) -> None:
         self._recording.writer.hold()
@@ -188,7 +200,7 @@ class TorchRecorder:
         if self._recording.live and not self._generators:
             self._generators = generator_digests()
         self._waiting = False
-        self._switch_mode()
+        self._switch_operators()
 
     def _switch_module_hooks(self) -> None:
         """Outside the selected steps, they are needed only to see the next step begin."""
@@ -196,21 +208,10 @@ class TorchRecorder:
         awaits_step = recording.open and recording.updated and recording.automatic_steps
         self._modules.switch(recording.live or awaits_step or bool(recording.scopes))
 
-    def _switch_mode(self) -> None:
-        """Steps that are not selected run without the mode, and so at full speed."""
-        if self._mode is None or not self._context.on_own_thread() or private.graph_task() != -1:
-            return
-        wanted = self._recording.live and not self._waiting
-        # Leaving inference_mode restores the dispatcher's state from before it. A mode that
-        # was stopped inside would then crash the next operator; one started inside falls silent.
-        if self._mode_is_on and torch.is_inference_mode_enabled() and private.modes_are_called():
-            return
-        if self._mode_is_on and not (wanted and private.modes_are_called()):
-            private.stop_mode(self._mode)
-            self._mode_is_on = False
-        if wanted and not self._mode_is_on:
-            private.start_mode(self._mode)
-            self._mode_is_on = True
+    def _switch_operators(self) -> None:
+        """In steps that are not selected, operators run at full speed."""
+        if self._interception and self._context.on_own_thread() and private.graph_task() == -1:
+            self._interception.switch(self._recording.live and not self._waiting)
 
     def _save(self, name: str, value: Any) -> None:
         phase = Phase.FORWARD if self._recording.scopes else self._recording.outside_phase

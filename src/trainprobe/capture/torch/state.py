@@ -1,16 +1,15 @@
 """Where PyTorch keeps gradients, and an optimizer's settings and state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from trainprobe.capture.module_tree import Member
-from trainprobe.capture.state_listing import StateListing, full_name
+from trainprobe.capture.state_listing import Listing, StateListing, full_name
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.masters import MasterWeights
 from trainprobe.capture.torch.update_samples import TorchSampler
-from trainprobe.schema.records import Call, Kind, Phase
+from trainprobe.schema.records import Kind, Phase
 
 
 class StateRecorder(StateListing):
@@ -46,9 +45,10 @@ class StateRecorder(StateListing):
         state = getattr(optimizer, "state", None)
         return lambda weight: state.get(weight, {}) if isinstance(state, Mapping) else {}
 
-    def _on_listed(self, call: Call, index: int, kind: Kind, member: Member, tensor: Any) -> None:
-        if self._shares and kind != Kind.BUFFER and (kind != Kind.STATE or tensor is member[2]):
-            entry, name, weight = member
-            self._shares.add_weight(index, tensor, call.inputs[0], full_name(entry, name), weight)
-            if call.phase == Phase.PARAMETER:
-                self._shares.add_replicas(index, weight)
+    def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:
+        if self._shares is None or kind == Kind.BUFFER:
+            return
+        for ((entry, name, weight), tensor), (call, value) in listed:
+            self._shares.add_weight(call, tensor, value, full_name(entry, name), weight)
+            if phase == Phase.PARAMETER:
+                self._shares.add_replicas(call, weight)

@@ -43,12 +43,12 @@ class Transfers:
     def __init__(self, journal: Journal, rank: int, unseen: Callable[[str], None]) -> None:
         self._journal, self._rank, self._unseen = journal, rank, unseen
         self._groups: dict[Any, tuple[int, Group]] = {}
-        self._pickling = False
+        self.was_pickling = False
 
     def is_pickling(self) -> bool:
         """Whether the operator at hand is still part of a collective on Python objects."""
-        self._pickling = self._pickling and distributed.moves_objects(sys._getframe())
-        return self._pickling
+        self.was_pickling = self.was_pickling and distributed.moves_objects(sys._getframe())
+        return self.was_pickling
 
     def read(self, signature: Signature, named: dict[str, Any]) -> Collective | None:
         """None if it is no collective, or one that cannot be understood."""
@@ -73,8 +73,8 @@ class Transfers:
         sent = {slot for leg in legs for slot in leg.sent}
         received = {slot for leg in legs for slot in leg.received}
         scratch = tuple(sent - received) if pattern == "reduce" else ()
-        self._pickling = distributed.moves_objects(sys._getframe())
-        if self._pickling:
+        self.was_pickling = distributed.moves_objects(sys._getframe())
+        if self.was_pickling:
             scratch, sent, received = tuple(received), set(), set()
             legs = [leg._replace(sent=(), received=()) for leg in legs]
         slots = range(len(signature.inputs))

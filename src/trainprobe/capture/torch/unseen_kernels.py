@@ -8,13 +8,13 @@ changed. It is taken to have read what its Function or module was given, and had
 import linecache
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from trainprobe.capture.journal import FINGERPRINT, SAVE
@@ -32,15 +32,14 @@ from trainprobe.schema.records import NONE, RECOMPUTED, UNSEEN, Call, Kind, Sign
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _WRAPPERS = ("_ops.py", "_compile.py", "eval_frame.py", "_device.py")  # around any operator
-_LATEST_RESULTS = 4
+LATEST_RESULTS = 4
 _MOST_INPUTS = 16
 
 # The phase, module and place of a call that a frame makes now, its choice, and "in the window".
 Situate = Callable[[FrameType | None], tuple[Call, Choice, bool]]
 
 
-@dataclass(slots=True, eq=False)
-class _Body:
+class Body(Struct, eq=False):
     """A call of a module, or of a Function's forward or backward, that has not yet returned."""
 
     name: str
@@ -48,7 +47,7 @@ class _Body:
     scope: Scope | None = None  # of a module
     saved: tuple[int, ...] = ()  # in backward: what forward was given, and its result
     forward: int = NONE  # in backward: forward's kernel
-    results: deque[int] = field(default_factory=lambda: deque(maxlen=_LATEST_RESULTS))
+    results: list[int] = []  # the latest
     last: int = NONE  # the latest result, be it a kernel's
     kernel: int = NONE  # the first of its own
 
@@ -58,7 +57,7 @@ class _Buffer:
     """Memory that a kernel may be about to write."""
 
     memory: Memory
-    body: _Body
+    body: Body
     call: Call  # placed on the caller of the frame that allocated
     keep: int
     file: str
@@ -71,8 +70,8 @@ class UnseenKernels:
     def __init__(self, context: Context, links: NodeLinks, situate: Situate) -> None:
         self._context, self._links, self._situate = context, links, situate
         self._is_on = bool(context.most_of_inputs and context.most_of_outputs)
-        self.bodies: list[_Body] = []
-        self.buffers: dict[int, _Buffer] = {}  # by their memory's identity
+        self.bodies: list[Body] = []
+        self.buffers: dict[int, _Buffer] = {}  # by their memory's key
         self._forwards: dict[tuple[int, type], tuple[tuple[int, ...], int]] = {}
         self._places: dict[tuple[int, str, int], int] = {}
         self.patches = Patches()
@@ -89,7 +88,7 @@ class UnseenKernels:
             run = super(base, cls).apply  # type: ignore[misc]
             if not self._is_watched(cls):
                 return run(*args, **kwargs)
-            body = _Body(cls.__name__, (*args, *kwargs.values()))
+            body = Body(cls.__name__, (*args, *kwargs.values()))
             key = private.next_sequence_number(), cls
             return self._run(body, key, lambda: run(*args, **kwargs))
 
@@ -98,7 +97,7 @@ class UnseenKernels:
             if cls is None or not self._is_watched(cls):
                 return original(ctx, *args)
             known = self._forwards.get((private.sequence_number(ctx), cls), ((), NONE))
-            body = _Body(f"{cls.__name__}_backward", args, None, *known)
+            body = Body(f"{cls.__name__}_backward", args, None, *known)
             return self._run(body, None, lambda: original(ctx, *args))
 
         self.patches.add(Patch(base, "apply", classmethod(forward)))
@@ -114,7 +113,7 @@ class UnseenKernels:
         """Before a module's inputs are looked at."""
         if self.buffers:
             self.before_reading(tensors, only_hands_on=True)
-        self.bodies.append(_Body(type(scope.owner).__name__, tensors, scope))
+        self.bodies.append(Body(type(scope.owner).__name__, tensors, scope))
 
     def leave(self, scope: Scope, tensors: Iterable[Any]) -> None:
         """Before a module's outputs are looked at."""
@@ -139,7 +138,7 @@ class UnseenKernels:
             call.inputs = self._inputs(body, may_read=True)
             where = code.co_filename, frame.f_lineno, code.co_name
             keep = SAVE if choice.saved else FINGERPRINT
-            self.buffers[id(memory)] = _Buffer(memory, body, call, keep, *where, is_filled)
+            self.buffers[memory.key] = _Buffer(memory, body, call, keep, *where, is_filled)
 
     def is_result(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor from outside is an array that a Function has computed."""
@@ -150,12 +149,12 @@ class UnseenKernels:
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         """An operator writes these."""
         for tensor in tensors:
-            self.buffers.pop(id(self._context.values.memory_of(tensor)), None)
+            self._take(tensor)
 
     def before_reading(self, tensors: Iterable[Any], only_hands_on: bool = False) -> None:
         values = self._context.values
         for tensor in _tensors(tensors):
-            buffer = self.buffers.pop(id(values.memory_of(tensor)), None)
+            buffer = self._take(tensor)
             if buffer is None or (buffer.is_filled and not values.has_changed(tensor)):
                 continue
             lines = launch_lines(buffer.file, buffer.line)
@@ -167,14 +166,18 @@ class UnseenKernels:
             place = self._place(buffer, lines.start if lines else buffer.line)
             self._add(buffer.body, replace(buffer.call, place=place), tensor, buffer.keep)
 
+    def _take(self, tensor: torch.Tensor) -> _Buffer | None:
+        memory = self._context.values.memory_of(tensor)
+        return memory and self.buffers.pop(memory.key, None)
+
     def _is_watched(self, function: type) -> bool:
         """PyTorch's own Functions run checkpoints, sharding, custom operators and compiled code."""
         context = self._context
         if not context.recording.live or str(function.__module__).startswith("torch."):
             return False
-        return private.modes_are_called() and context.on_own_thread()
+        return private.operators_are_intercepted() and context.on_own_thread()
 
-    def _run(self, body: _Body, key: tuple[int, type] | None, run: Callable[[], Any]) -> Any:
+    def _run(self, body: Body, key: tuple[int, type] | None, run: Callable[[], Any]) -> Any:
         self.bodies.append(body)
         result = None
         try:
@@ -186,7 +189,7 @@ class UnseenKernels:
                 self.bodies.remove(body)
 
     def _finish(
-        self, body: _Body, key: tuple[int, type] | None, result: Any, frame: FrameType
+        self, body: Body, key: tuple[int, type] | None, result: Any, frame: FrameType
     ) -> None:
         recording, values = self._context.recording, self._context.values
         if not recording.live or body not in self.bodies:
@@ -206,7 +209,7 @@ class UnseenKernels:
             self._forwards[key] = (*given, *(each for each in made if each != NONE)), body.kernel
         self._close(body)
 
-    def _close(self, body: _Body) -> None:
+    def _close(self, body: Body) -> None:
         del self.bodies[self.bodies.index(body) :]  # and what an interruption has left inside
         if self.buffers:
             self.buffers = {k: each for k, each in self.buffers.items() if each.body in self.bodies}
@@ -215,10 +218,10 @@ class UnseenKernels:
 
     def computed(self, value: int) -> None:
         body = self.bodies[-1]
-        body.results.append(value)
+        body.results = [*body.results[1 - LATEST_RESULTS :], value]
         body.last = value
 
-    def _inputs(self, body: _Body, may_read: bool) -> tuple[int, ...]:
+    def _inputs(self, body: Body, may_read: bool) -> tuple[int, ...]:
         values, given = self._context.values, _tensors(body.given)
         if body.scope is not None and isinstance(module := body.scope.owner, torch.nn.Module):
             given += _tensors(tensor for _, tensor in private.own_tensors(module, buffers=False))
@@ -230,7 +233,7 @@ class UnseenKernels:
             found.append(value)
         return tuple(x for x in dict.fromkeys((*found, *body.saved, *body.results)) if x != NONE)
 
-    def _add(self, body: _Body, call: Call, tensor: torch.Tensor, keep: int) -> None:
+    def _add(self, body: Body, call: Call, tensor: torch.Tensor, keep: int) -> None:
         journal = self._context.journal
         call.outputs = (self._context.values.written_unseen(tensor, keep),)
         call.forward = call.forward if body.forward == NONE else body.forward

@@ -23,11 +23,13 @@ _COUNTS = frozenset((torch.int64, torch.int32))
 class TorchSampler(UpdateSampler):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._values = context.values
+        self._context, self._values = context, context.values
         self._waiting: dict[Any, list[tuple[Sample, torch.Tensor]]] = defaultdict(list)
         self._copies: list[tuple[list[Sample], torch.Tensor]] = []
 
     def _sample(self, tensor: Any) -> Sample | None:
+        if self._context.native and (taken := self._context.native.sample(tensor)):
+            return taken  # type: ignore[no-any-return]
         if not isinstance(tensor, torch.Tensor):
             return None
         local, form = tensor, ""

@@ -1,4 +1,8 @@
-"""Gives each version of each tensor one value record, and fingerprints it once."""
+"""Gives each version of each tensor one value record, and fingerprints it once.
+
+For dense tensors, `native/values.h` repeats `read`, `produced`, `allocated`, `written` and
+`unrecorded`, on the same memories. It leaves all other tensors to this file.
+"""
 
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +16,7 @@ from numpy.typing import NDArray
 from trainprobe.capture.arrivals import Arrivals
 from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.journal import SAVE, Journal
-from trainprobe.capture.memory import Key, Layout, Memory, MemoryMap, Region, lay_out
+from trainprobe.capture.memory import Layout, Memory, MemoryMap, Region, lay_out
 from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host, scanner_for
@@ -57,9 +61,11 @@ def is_array(value: object) -> bool:
 
 
 class ValueTracker:
-    def __init__(self, journal: Journal, unseen: Callable[[str], None]) -> None:
+    def __init__(
+        self, journal: Journal, unseen: Callable[[str], None], memories: MemoryMap
+    ) -> None:
         self._journal, self._unseen = journal, unseen
-        self._memories = MemoryMap()
+        self.memories = memories
         self._layouts: dict[Hashable, Layout] = {}
         self._dense: dict[Hashable, tuple[Layout, _Scanner | None]] = {}
         self._dtypes: dict[int, str] = {}  # by spec
@@ -73,10 +79,9 @@ class ValueTracker:
         memory = site.memory or self._bind(site, Origin.EXTERNAL)
         if keep and self.arrivals.waiting:
             self.arrivals.land(memory, site.start, site.end)
-        key: Key = site.start, site.layout.order
-        region = memory.regions.get(key)
+        region = memory.find(site.start, site.layout.order)
         if region is None:
-            origin, sources, prior = memory.explain(key, site.start + site.layout.extent)
+            origin, sources, prior = memory.explain(site.start, site.layout.order, site.end)
             value = Value(site.layout.spec, b"", NONE, origin, sources, prior)
             region = self._new_region(site, memory, value)
             if origin != Origin.UNINITIALISED:
@@ -96,18 +101,20 @@ class ValueTracker:
         if memory is None and base is not None and private.is_wrapper(site.tensor):
             # Each view of a wrapper has a storage of its own that holds nothing.
             shared = self._locate(base).memory
-            memory = shared and self._memories.bind(site.storage, shared)
+            memory = shared and self.memories.bind(site.storage, shared)
         if memory is None:
             memory = self._bind(site, None)
             region = self._new_region(site, memory, Value(site.layout.spec))
-            memory.writes.append(region)
+            memory.add_write(region)
             if keep:
                 self._keep(site, region, keep)
             return region.value
-        found = memory.regions.get((site.start, site.layout.order))
+        found = memory.find(site.start, site.layout.order)
         if found is not None:
             return self._alias(site, found, Origin.COMPUTED)
-        origin = Origin.UNINITIALISED if self._holds_garbage(site, memory) else Origin.COMPUTED
+        origin = (
+            Origin.UNINITIALISED if memory.holds_garbage(site.start, site.end) else Origin.COMPUTED
+        )
         return self._new_region(site, memory, Value(site.layout.spec, origin=origin)).value
 
     def allocated(self, tensor: torch.Tensor) -> int:
@@ -123,7 +130,7 @@ class ValueTracker:
         """A write in place. Unless all is `overwritten`, garbage that was there may remain."""
         site = self._locate(tensor)
         memory = site.memory or self._bind(site, Origin.EXTERNAL)
-        garbage = garbage or (not overwritten and self._holds_garbage(site, memory))
+        garbage = garbage or (not overwritten and memory.holds_garbage(site.start, site.end))
         memory.invalidate(site.start, site.start + site.layout.extent)
         memory.computed = True
         origin = Origin.UNINITIALISED if garbage else Origin.COMPUTED
@@ -138,16 +145,22 @@ class ValueTracker:
         """A kernel has written it, and all else in its allocation that held garbage."""
         site = self._locate(tensor)
         memory = site.memory or self._bind(site, Origin.UNRECORDED)
-        if not memory.writes:
+        if not memory.is_written:
             memory.forget(Origin.UNRECORDED)
         return self.written(tensor, keep, overwritten=True)
+
+    def dense_layout(self, tensor: torch.Tensor) -> Layout:
+        return self._locate(tensor).layout
+
+    def keep(self, tensor: torch.Tensor, region: Region, keep: int) -> None:
+        self._keep(self._locate(tensor), region, keep)
 
     def memory_of(self, tensor: torch.Tensor) -> Memory | None:
         return self._locate(tensor).memory
 
     def holds_garbage(self, tensor: torch.Tensor) -> bool:
         site = self._locate(tensor)
-        return site.memory is not None and self._holds_garbage(site, site.memory)
+        return site.memory is not None and site.memory.holds_garbage(site.start, site.end)
 
     def last_seen(self, tensor: torch.Tensor) -> int:
         """The fingerprinted value that it or its base held last, or NONE. Reads nothing."""
@@ -165,7 +178,7 @@ class ValueTracker:
         now = self._fingerprint(site, None)
         if not now or now == old.fingerprint:
             return False
-        if site.memory.regions.get((site.start, site.layout.order)) is old:
+        if site.memory.find(site.start, site.layout.order) is old:
             return now[:8] != old.fingerprint[:8]  # the hashes
         a, b = decode(old.fingerprint), decode(now)  # of the same bytes in another order
         is_one_dtype = self._dtypes.get(old.spec) == self._dtypes.get(site.layout.spec, "")
@@ -174,15 +187,12 @@ class ValueTracker:
         )
 
     def _last_region(self, site: _Site) -> Region | None:
-        if site.memory is None or self._holds_garbage(site, site.memory):
+        if site.memory is None or site.memory.holds_garbage(site.start, site.end):
             return None
-        own = site.memory.regions.get((site.start, site.layout.order))
+        own = site.memory.find(site.start, site.layout.order)
         if own and own.taken:
             return own
-        touching = (
-            w for w in reversed(site.memory.writes) if w.start < site.end and site.start < w.end
-        )
-        last = next(touching, None)
+        last = site.memory.last_write(site.start, site.end)
         return last if last and last.taken and last.covers(site.start, site.end) else None
 
     def replaced(self, tensor: torch.Tensor) -> None:
@@ -214,7 +224,7 @@ class ValueTracker:
         """Of those that have been fingerprinted as they are now."""
         found = []
         for site in map(self._locate, tensors):
-            region = site.memory and site.memory.regions.get((site.start, site.layout.order))
+            region = site.memory and site.memory.find(site.start, site.layout.order)
             if region and region.taken and has_data(site.form):
                 found.append((site, region))
         return found
@@ -317,44 +327,26 @@ class ValueTracker:
         return self._layouts[key]
 
     def _memory(self, storage: object) -> Memory | None:
-        watch = self._memories.watches.get(id(storage))
-        if watch is None:
-            return None
-        memory = watch.memory
-        if memory.step != self._journal.step:
-            memory.carry_into(self._journal.step)
-        return memory
+        return self.memories.find(storage, self._journal.step)
 
     def _bind(self, site: _Site, background: Origin | None) -> Memory:
         volatile = site.storage is site.tensor  # a sparse tensor's parts change unseen
         computed = background is None or background != Origin.EXTERNAL
-        memory = Memory(self._journal.step, background, computed, volatile)
-        return self._memories.bind(site.storage, memory)
+        memory = self.memories.new(self._journal.step, background, computed, volatile)
+        return self.memories.bind(site.storage, memory)
 
     def _new_region(self, site: _Site, memory: Memory, value: Value) -> Region:
-        start, layout = site.start, site.layout
-        value_id = self._journal.add_value(value)
-        region = Region(value_id, layout.spec, start, start + layout.extent, layout.size)
-        memory.remember((start, layout.order), region)
-        return region
+        return memory.add_region(self._journal.add_value(value), site.start, site.layout)
 
     def _alias(self, site: _Site, region: Region, origin: Origin) -> int:
         spec = site.layout.spec
         if spec == region.spec:
             return region.value
-        if region.aliases is None:
-            region.aliases = {}
-        if spec not in region.aliases:
+        if region.alias(spec) == NONE:
             sources = () if origin == Origin.COMPUTED else (region.value,)
             value = Value(spec, b"", region.value, origin, sources)
-            region.aliases[spec] = self._journal.add_value(value)
-        return region.aliases[spec]
-
-    def _holds_garbage(self, site: _Site, memory: Memory) -> bool:
-        if memory.background != Origin.UNINITIALISED:
-            return False
-        end = site.start + site.layout.extent
-        return not any(write.covers(site.start, end) for write in memory.writes)
+            region.add_alias(spec, self._journal.add_value(value))
+        return region.alias(spec)
 
     def _look_again(self, site: _Site, memory: Memory, old: Region) -> Region:
         fingerprint = self._fingerprint(site, None)
@@ -364,7 +356,7 @@ class ValueTracker:
         value = Value(site.layout.spec, fingerprint, origin=Origin.REFRESHED, sources=(old.value,))
         region = self._new_region(site, memory, value)
         region.fingerprint, region.taken = fingerprint, bool(fingerprint)
-        if not self._holds_garbage(site, memory):
+        if not memory.holds_garbage(site.start, site.end):
             memory.describe(region, _capacity(site))
         return region
 

@@ -20,6 +20,10 @@ MISSING: list[str] = []
 _COMPILER = "torch._dynamo.eval_frame"
 COMPILER_SETTINGS = "torch._inductor.config"
 _HOOK_KEY = -1
+_DETACH = torch.ops.aten.detach.default
+# As in native/dispatch_keys.h.
+NATIVE_KEYS: Any = tuple(map(torch._C._parse_dispatch_key, ("Fake", "DeferredInit")))
+_NATIVE_KEY_SET = torch._C.DispatchKeySet(NATIVE_KEYS[0]) | torch._C.DispatchKeySet(NATIVE_KEYS[1])
 
 
 def _find(path: str, loss: str, stand_in: Any) -> Callable[..., Any]:
@@ -202,6 +206,42 @@ def modes_are_called() -> bool:
     return bool(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Python))
 
 
+def operators_are_intercepted() -> bool:
+    """On this thread, by the native recorder or by a mode."""
+    return modes_are_called() or torch._C._dispatch_tls_is_dispatch_key_included(NATIVE_KEYS[0])
+
+
+def native_recorder_off() -> Any:
+    """A context manager."""
+    return torch._C._ExcludeDispatchKeyGuard(_NATIVE_KEY_SET)
+
+
+def route_higher_order_operators(in_mode: Callable[[], Any]) -> Patch:
+    """They are dispatched in Python, and know nothing of the native recorder's keys."""
+    operator_class = torch._ops.HigherOrderOperator
+
+    def dispatch(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if args[1] not in NATIVE_KEYS:
+            return original(*args, **kwargs)
+        with native_recorder_off(), in_mode():
+            return operator_class.__call__(args[0], *args[2:], **kwargs)
+
+    return wrap(operator_class, "dispatch", dispatch)
+
+
+def find_operator(qualified_name: str, overload: str) -> Any:
+    namespace, _, name = qualified_name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+
+def is_shallow_copy(operator: Any) -> bool:
+    """Autograd's own copies of tensors, and `.data`, reach a mode as `detach`. They do not come
+    through the dispatcher, which would have switched off the keys above the mode."""
+    return operator is _DETACH and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.FuncTorchDynamicLayerBackMode
+    )
+
+
 @contextmanager
 def _modes_lifted(count: int) -> Iterator[None]:
     lifted = [_pop_mode() for _ in range(count)]
@@ -216,6 +256,7 @@ def _modes_lifted(count: int) -> Iterator[None]:
 def unobserved() -> Iterator[None]:
     """Our own operators: hidden from modes, subclass overrides, tracers and autograd."""
     with (
+        native_recorder_off(),
         _modes_lifted(_mode_count()),
         _trace_suspended(),
         torch._C.DisableTorchFunction(),
