@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import torch
-from overhead import WORKLOADS, build
+from overhead import WORKLOADS
 from profile_cost import cost
 
 import trainprobe
@@ -19,7 +19,7 @@ from trainprobe.capture.monitor.persistent import PERIOD
 
 
 def step_time(folder: str, measures: str = "default") -> None:
-    model, forward_and_backward = build(*WORKLOADS["medium"][:3], "cpu")
+    model, forward_and_backward = WORKLOADS["medium"][0]("cpu")
     optimizer = torch.optim.AdamW(model.parameters())
 
     def timed() -> float:

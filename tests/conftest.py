@@ -17,6 +17,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
+os.environ.setdefault("TRAINPROBE_BUILDS", str(TESTS.parent / "build" / "native"))
+
+
+def pytest_configure(config):
+    """Or the first test that records would print a line, and the others would wait for it."""
+    if not hasattr(config, "workerinput"):
+        code = "from trainprobe.capture.native import build; build.library(insist=True)"
+        subprocess.run([sys.executable, "-c", code], check=False)
+
+
 def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run slow tests and downloads")
 

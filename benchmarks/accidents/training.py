@@ -40,7 +40,7 @@ def train(
     else:
         watching = trainprobe.record(model, folder, tensors=way == "tensors", **options)
     # Steps are written in many frames, as those of a large model are.
-    with mock.patch.object(journal, "_BATCH_CALLS", calls_in_a_frame), watching as run:
+    with mock.patch.object(journal, "BATCH_CALLS", calls_in_a_frame), watching as run:
         for step, batch in enumerate(batches):
             loss = model(batch).square().mean()
             if step and not by_hand:

@@ -191,6 +191,7 @@ def test_a_whole_recording(tmp_path, launches, monkeypatch):
     want = train("host")
     assert launches == []
     with monkeypatch.context() as patch:
+        patch.setenv("TRAINPROBE_RECORDER", "python")
         patch.setattr(torch.Tensor, "is_cpu", property(lambda self: False))
         assert train("fused") == want
     assert launches.count("float32") >= 5

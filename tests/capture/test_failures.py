@@ -86,7 +86,7 @@ def test_disk_fills_under_saved_tensors(tmp_path):
     assert not list(tmp_path.glob("*.tensors/*"))
 
 
-@pytest.mark.parametrize("method", ["add_value", "add_call", "add_tensor", "end_step"])
+@pytest.mark.parametrize("method", ["add_signature", "add_call", "add_tensor", "end_step"])
 def test_internal_error(tmp_path, monkeypatch, method):
     def break_it():
         monkeypatch.setattr(Journal, method, lambda *_: 1 / 0)

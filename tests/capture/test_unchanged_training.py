@@ -105,7 +105,8 @@ def test_compiled_model_stays_compiled(tmp_path):
 @pytest.mark.parametrize(
     "operator", [torch.prod, lambda x: x.cumprod(0), lambda x: x.masked_fill(x > 0, x[0])]
 )
-def test_changed_gradient_is_announced(tmp_path, operator):
+def test_the_twin_announces_a_changed_gradient(tmp_path, operator, monkeypatch):
+    monkeypatch.setenv("TRAINPROBE_RECORDER", "python")
     with (
         pytest.warns(trainprobe.TrainprobeWarning, match="gradient of aten"),
         trainprobe.record(None, tmp_path),

@@ -1,7 +1,7 @@
 """Analyses that run while a training is recorded."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from trainprobe.analysis.compare.rank import RankComparison
 from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.graph.culprits import tensor_pattern
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
-from trainprobe.analysis.nonfinite.search import NonfiniteSearch
+from trainprobe.analysis.nonfinite.search import NonfiniteSearch, outline
 from trainprobe.capture.supervision import Decision
 from trainprobe.formats.runs import open_run
 from trainprobe.numerics.fingerprint import decode, has_nonfinite
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
 from trainprobe.schema.findings import Coverage, Culprit, Outcome
-from trainprobe.schema.records import NONE, Note
+from trainprobe.schema.records import NONE, Note, StepPart
 from trainprobe.schema.run import Step
 
 
@@ -53,9 +53,10 @@ class LiveComparison:
         reference, hashes = self._step(step)
         return reference is not None and not (result and result[:8] in hashes)
 
+    def skim(self, step: int, parts: list[StepPart]) -> Decision | None:
+        return Decision() if self._comparison.result.found else None
+
     def review(self, step: Step, held: frozenset[int]) -> Decision:
-        if self._comparison.result.found:
-            return Decision()
         reference = self._step(step.number)[0]
         self._awaited.discard(step.number)
         if reference is not None:
@@ -111,6 +112,7 @@ class NonfiniteWatch:
         self._coverage = Coverage()
         self._search = NonfiniteSearch(self._coverage)
         self._notes: list[Note] = []
+        self._outline: Hashable = None  # of the step that has just ended
         self._owed = False  # the next step is to make up for tensors that were not held
         self.verdict: Verdict | None = None
 
@@ -120,8 +122,14 @@ class NonfiniteWatch:
             return False
         return not any(each and has_nonfinite(each) and decode(each).nan for each in inputs)
 
+    def skim(self, step: int, parts: list[StepPart]) -> Decision | None:
+        self._outline = outline(parts)
+        if self._owed or not self._events_left or not self._search.repeat(step, self._outline):
+            return None
+        return Decision(store=False)
+
     def review(self, step: Step, held: frozenset[int]) -> Decision:
-        culprit, owed, self._owed = self._search.add(step), self._owed, False
+        culprit, owed, self._owed = self._search.add(step, self._outline), self._owed, False
         if culprit is None or not self._events_left:
             return Decision(store=owed, done=not self._events_left)
         self._events_left -= 1

@@ -18,6 +18,7 @@ from trainprobe.api.session import open_session
 from trainprobe.capture.disk import ROW_BYTES, JobDisk, given_reserve, stop_reason
 from trainprobe.capture.frameworks import Framework
 from trainprobe.capture.monitor.plan import Plan
+from trainprobe.capture.requests import Requests, request_on_signal
 from trainprobe.formats.documents import read_document
 from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
@@ -42,6 +43,7 @@ class Settings:
     alerts: bool
     on_alert: Callable[[dict[str, Any]], object] | None
     record_on_alert: int
+    on_request: int
     csv_log: bool
     tensorboard: bool
     callback: Callable[[Rows], object] | None
@@ -76,6 +78,9 @@ class MonitorSession:
         self._recorder: Recorder | None = None
         self._recordings = self._record_until = 0
         self._control_due, self._control_stamp = 0.0, 0
+        self._requests = Requests(settings.folder, settings.on_request, self._world_size)
+        if settings.on_request:
+            request_on_signal(settings.folder, self._undo)
         self._safely(self._begin_step)
 
     def _create(self) -> None:
@@ -133,6 +138,10 @@ class MonitorSession:
             self._publish(block)
         if self._recorder is not None and self._step >= self._record_until:
             self._stop_recording()
+        self._requests.poll(self._step + 1)
+        if self._step + 1 in self._requests:
+            last = max(high for low, high in self._requests.spans if low <= self._step + 1)
+            self._record(last - self._step)
         self._step, self._ended_steps = self._step + 1, self._ended_steps + 1
         self._begin_step()
 
@@ -241,12 +250,19 @@ class MonitorSession:
         if self._settings.on_alert:
             _call_users(self._settings.on_alert, data)
         count = self._settings.record_on_alert
-        if count and self._recordings < _MOST_RECORDINGS and open_session() is None:
-            # Its step 0 is what is left of this one, and its last lets the one before it end.
-            folder = make_folder(self._settings.folder, f"after-step-{self._step}")
-            recorder = record(self.watch.models, folder, steps=f"1-{count}", overwrite=True)
-            self._recorder, self._record_until = recorder.__enter__(), self._step + count + 1
-            self._recordings += 1
+        if count and self._recordings < _MOST_RECORDINGS:
+            self._recordings += self._record(count)
+
+    def _record(self, count: int) -> bool:
+        """The next steps, unless the process is recording already."""
+        if open_session() is not None:
+            return False
+        # Its step 0 is what is left of this one, and its last lets the one before it end.
+        folder = make_folder(self._settings.folder, f"after-step-{self._step}")
+        steps = f"1-{min(count, 10**17)}"
+        recorder = record(self.watch.models, folder, steps=steps, overwrite=True)
+        self._recorder, self._record_until = recorder.__enter__(), self._step + count + 1
+        return True
 
     def _stop_recording(self) -> None:
         recorder, self._recorder = self._recorder, None

@@ -83,6 +83,7 @@ def monitor(
     alerts: bool = True,
     on_alert: Callable[[dict[str, Any]], object] | None = None,
     record_on_alert: int = 0,
+    on_request: int = 0,
     csv_log: bool = False,
     tensorboard: bool = False,
     callback: Callable[[Rows], object] | None = None,
@@ -103,6 +104,8 @@ def monitor(
         alerts: Say on stderr when an incident begins.
         on_alert: Is then called with the incident, as `trainprobe trend --json` gives it.
         record_on_alert: Then record so many steps in full, into a folder inside `folder`.
+        on_request: So many steps are recorded whenever a file `record` appears in `folder`, or the
+            process gets SIGUSR2. Without it, the file asks for 3, and the signal is left alone.
         csv_log: Also write each rank's rows as CSV.
         tensorboard: Also write them for TensorBoard.
         callback: Is called with each measured step's rows, as a list of dictionaries.
@@ -132,6 +135,7 @@ def monitor(
         alerts=alerts,
         on_alert=on_alert,
         record_on_alert=parse_count("record_on_alert", record_on_alert, 0),
+        on_request=parse_count("on_request", on_request, 0),
         csv_log=csv_log,
         tensorboard=tensorboard,
         callback=callback,

@@ -71,6 +71,8 @@ def record(
     *,
     depth: str = "operators",
     steps: Numbers = None,
+    every: int = 1,
+    on_request: int = 0,
     ranks: Numbers = None,
     modules: Patterns = None,
     operators: Patterns = None,
@@ -103,6 +105,9 @@ def record(
         model: A module or Cell, a list of them, or None to take every model that is called.
         depth: "operators", "modules", or "structure" (calls and shapes, no values).
         steps: Steps to record, from 0: `3`, `"4-6"`, `[0, "10-"]`.
+        every: Of those, record only the steps whose number is a multiple of this.
+        on_request: Record so many steps whenever a file `record` appears in `folder`, or the
+            process gets SIGUSR2. Without `steps`, `every` or `watch`, record no others.
         ranks: Ranks to record, written like `steps`.
         modules: Record only inside modules whose path matches, such as `"blocks.*.attn"`.
         operators: Record only operators that match, such as `"mm"` or `"aten.*norm*"`.
@@ -138,6 +143,8 @@ def record(
     options = Options(
         depth=parse.parse_choice("depth", depth, parse.DEPTHS),
         steps=parse.parse_numbers("steps", steps),
+        every=parse.parse_count("every", every, 1),
+        on_request=parse.parse_count("on_request", on_request, 0),
         ranks=parse.parse_numbers("ranks", ranks),
         tokens=parse.parse_numbers("tokens", tokens),
         modules=parse.parse_patterns("modules", modules),

@@ -76,6 +76,8 @@ class Session:
             prepare_folder(self._folder, header, options.overwrite)
 
     def open(self) -> None:
+        from trainprobe.capture.requests import request_on_signal
+
         self._framework = framework = frameworks.framework_of(self._model)
         backend = framework.backend()
         if _open and _open[0].attachments.step_aside:
@@ -89,6 +91,8 @@ class Session:
         with ExitStack() as undo:
             undo.callback(_one_at_a_time.release)
             refuse_unsupported(self._options, framework)
+            if self._options.on_request:  # on every rank, since the signal would end the others
+                request_on_signal(self._folder, undo)
             self.attachments.gate = backend.prepare_process(self._options, undo)
             undo.callback(self._of_rank.close)
             if not self.attachments.waits_for_restart:

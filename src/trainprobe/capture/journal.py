@@ -150,12 +150,14 @@ class Journal:
             if not (supervision and supervision.window.maxlen):
                 self._writer.append(FrameType.STEP, part, self.step)
 
-    def end_step(self, end: StepEnd | None) -> Decision:
+    def end_step(self, end: StepEnd | None, is_requested: bool) -> Decision:
         """Without `end`, the step is stored as cut short."""
         self._write_tensors()
         self._part.end = end
         self.flush()
         decision = self._consult(self.supervision, end) if self.supervision else Decision()
+        if is_requested:
+            self.store_window()
         self.records.count_from_zero()
         self._noted.clear()
         return decision

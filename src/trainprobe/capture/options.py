@@ -49,6 +49,8 @@ class Spans:
 class Options:
     depth: str = "operators"
     steps: Spans = Spans()
+    every: int = 1
+    on_request: int = 0
     ranks: Spans = Spans()
     tokens: Spans = Spans()
     modules: tuple[str, ...] = ()
@@ -76,13 +78,21 @@ class Options:
     layout: ParallelLayout | None = None
     claim: Claim | None = None  # without one, the files are made at once
 
+    def selects(self, step: int) -> bool:
+        """Without a request."""
+        only_on_request = self.on_request and not (self.steps.spans or self.every > 1 or self.watch)
+        return step in self.steps and step % self.every == 0 and not only_on_request
+
     def for_header(self) -> dict[str, Any]:
         """What decides a run's contents, in the form that the header reads back as."""
         from trainprobe.capture.nested import storable_text  # `trainprobe run` must not load NumPy
 
         numbers = {"steps": self.steps, "ranks": self.ranks, "tokens": self.tokens}
+        if (self.every > 1 or self.on_request) and not self.steps.spans:
+            numbers["steps"] = Spans(((0, _OPEN_END),))  # tells readers that some are left out
         stored = {
             "depth": self.depth,
+            "every": self.every if self.every > 1 else 0,
             **{name: [list(span) for span in given.spans] for name, given in numbers.items()},
             "modules": list(self.modules),
             "operators": list(self.operators),

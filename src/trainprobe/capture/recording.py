@@ -15,6 +15,7 @@ from trainprobe.capture import frameworks
 from trainprobe.capture.disk import REMEDY, JobDisk
 from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
+from trainprobe.capture.requests import Requests
 from trainprobe.capture.selection import Choice, Selection
 from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision, Supervisor
@@ -88,7 +89,8 @@ class Recording:
         self.interrupt: BaseException | None = None  # to be raised once the lock is free
         self.owner_thread = threading.get_ident()
         self.open = True  # False for good once the file is closed
-        self.live = 0 in options.steps  # whether the present step is recorded
+        self._requests = Requests(folder, options.on_request, header.world_size)
+        self.live = options.selects(0)  # whether the present step is recorded
         self.scopes: list[Scope] = []
         self.outside_phase = Phase.FORWARD  # of operators outside any module
         self.in_optimizer = 0
@@ -118,20 +120,25 @@ class Recording:
         self._in_scope = inside
         self.in_window = inside and max(self.token, 0) in self.options.tokens
 
+    def selects(self, step: int) -> bool:
+        return self.options.selects(step) or step in self._requests
+
     def next_step(self) -> None:
+        self._requests.poll(self.journal.step + 1)
         if self.live:
             self._store_step(whole=True, last=False)
         self.journal.advance()
         self.updated, self.outside_phase = False, Phase.FORWARD
-        self.live = self.journal.step in self.options.steps
+        self.live = self.selects(self.journal.step)
         for scope in self.scopes:  # their ENTER calls belong to the step that has ended
             scope.call, scope.recorded = NONE, False
         self._reset_windows()
         if self._decision.done:
             self.live = False
             self.close("it was stopped at its first divergence" if self.interrupt else "")
-        elif self.options.steps.ends_before(self.journal.step):
-            self.close()
+        elif self.options.steps.ends_before(self.journal.step) and not self.options.on_request:
+            if not self._requests.reach(self.journal.step):
+                self.close()
         self._hooks.follow_selection()
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -201,7 +208,9 @@ class Recording:
     def _store_step(self, whole: bool, last: bool) -> None:
         end = replace(self._hooks.finish_step(whole, last), closed=last)
         self._steps_recorded += bool(self.journal.call_count)
-        self._decision = self.journal.end_step(end if whole else None)
+        self._decision = self.journal.end_step(
+            end if whole else None, self.journal.step in self._requests
+        )
         self.interrupt = self._decision.interrupt
         self.selection.save_for_one_step(self._decision.save_next)
         self._hooks.choose_again()
@@ -214,6 +223,8 @@ class Recording:
         steps, tokens = self.options.steps, self.options.tokens
         if steps.spans and not self._steps_recorded and not self._model_called:
             return [f"steps={steps} matched nothing: the run ended in step {self.journal.step}"]
+        if self.options.on_request and not self._steps_recorded and not self._model_called:
+            return ["nothing was recorded: no step was requested"]
         unmatched = self.selection.unmatched()
         if tokens.spans and not self._token_matched:
             unmatched.append(f"tokens={tokens}")

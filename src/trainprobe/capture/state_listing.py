@@ -91,7 +91,7 @@ class StateListing(ABC):
             if not self._gradients_listed:
                 self._record_gradients(tensors(buffers=False), True, NONE)
             self._record_all(Kind.BUFFER, Phase.FORWARD, tensors(buffers=True), NONE)
-            is_followed = self._observer.journal.step + 1 in self._recording.options.steps
+            is_followed = self._recording.selects(self._observer.journal.step + 1)
             # No later step will show what an update without an optimizer object did.
             if last and not self._recording.updated:
                 self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)

@@ -31,6 +31,9 @@ class Supervisor(Protocol):
     def is_notable(self, step: int, result: bytes, inputs: list[bytes]) -> bool:
         """Whether to hold a call's tensors, by their fingerprints. Empty: still on a device."""
 
+    def skim(self, step: int, parts: list[StepPart]) -> Decision | None:
+        """Decides without a `review`, which takes longer than a small step. None if it cannot."""
+
     def review(self, step: Step, held: frozenset[int]) -> Decision: ...
 
     def finish(self, problem: str) -> list[Note]: ...
@@ -56,8 +59,11 @@ class Supervision:
         self.room -= array.nbytes
 
     def review(self, number: int) -> Decision:
+        parts = list(map(decoded, self.parts))
+        if decision := self.supervisor.skim(number, parts):
+            return decision
         step = Step(number, self._rank, self.tables, nothing_saved)
-        if damage := assemble(step, map(decoded, self.parts), self._limits):
+        if damage := assemble(step, parts, self._limits):
             raise DamageError(damage)
         step.tensors.clear()
         return self.supervisor.review(step, frozenset(self.held))

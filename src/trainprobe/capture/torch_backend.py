@@ -80,7 +80,7 @@ class TorchBackend(Backend):
 
     def start_recorder(self, request: RecordingRequest, undo: ExitStack) -> FrameworkRecorder:
         from trainprobe.capture.interventions.start_from import StartFromRun, open_start_run
-        from trainprobe.capture.native.recorder import twins_for
+        from trainprobe.capture.torch.native_recorder import twins_for
         from trainprobe.capture.torch.recorder import TorchRecorder
 
         start_from = None

@@ -65,6 +65,10 @@ _OF_LAUNCH = {
 _OF_RECORDING: dict[str, dict[str, Declaration]] = {
     "what to record": {
         "--steps": ranges("only these steps, from 0"),
+        "--every": one("N", values.count, "only every Nth step"),
+        "--on-request": one(
+            "N", values.count, "wait, and record N steps at each `touch RUN/record` or SIGUSR2"
+        ),
         "--ranks": ranges("only these ranks"),
         "--modules": patterns("only inside modules that match, such as 'blocks.*.attn'"),
         "--operators": patterns("only operators that match"),
@@ -111,7 +115,6 @@ _OF_MONITOR = {
     "--measures": several(
         "MEASURES", Words(_measures, is_list=True), "default, all, activations, moments, ..."
     ),
-    "--every": one("N", values.count, "measure only every Nth step"),
     "--record-on-alert": one("N", values.count, "after an alert, record N steps in full"),
     "--csv-log": switch("also write each rank's rows as CSV, in the run's folder"),
     "--tensorboard": switch("also write them for TensorBoard"),
@@ -132,7 +135,8 @@ RECORD_FLAGS = (
     "--layout",
     *(f for g in _OF_RECORDING.values() for f in g),
 )
-MONITOR_FLAGS = (*_OF_ALL, *_OF_MONITOR, "--resume")
+_SHARED_BY_MONITOR = (*_OF_ALL, "--every", "--on-request")
+MONITOR_FLAGS = (*_SHARED_BY_MONITOR, *_OF_MONITOR, "--resume")
 _GRAPH_DUMP_FLAGS = (*_OF_ALL, "--operators", "--values")
 
 
@@ -149,7 +153,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     for group, declarations in zip(groups, _OF_RECORDING.values(), strict=True):
         add_own(group, declarations)
     add_shared(selection, "--layout", detail="(to compare across layouts)")
-    group = parser.add_argument_group("watching a long run", _also(_OF_ALL[1:]))
+    group = parser.add_argument_group("watching a long run", _also(_SHARED_BY_MONITOR[1:]))
     add_own(group, {"--monitor": switch("monitor instead of recording; see `trend`")} | _OF_MONITOR)
     add_shared(group, "--resume")
     group = parser.add_argument_group("MindSpore's graph mode", _also(_GRAPH_DUMP_FLAGS[1:]))

@@ -1,7 +1,7 @@
-"""Check the fingerprint kernels on this machine, and time them."""
+"""Build the native recorder, check the fingerprint kernels on this machine, and time them."""
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli.options import add_shared
 from trainprobe.cli.output import print_answer
@@ -28,14 +28,38 @@ def execute(options: argparse.Namespace) -> int:
     from trainprobe.capture.device import selftest
 
     device = selftest.named_device(options.device)
-    outcomes = selftest.examine(device)
-    status = "inconclusive" if any(outcome.unchecked for outcome in outcomes) else "passed"
+    recorder = _recorder()
+    outcomes = selftest.examine(device, recorder["native"])
+    is_whole = not (recorder["problem"] or any(outcome.unchecked for outcome in outcomes))
+    status = "passed" if is_whole else "inconclusive"
     status = "failed" if any(outcome.wrong for outcome in outcomes) else status
-    data = {"status": status, "device": str(device), "kernels": list(map(asdict, outcomes))}
-    lines = [f"{status.upper()}  fingerprints on {device}"]
+    data = {
+        "status": status,
+        "device": str(device),
+        "recorder": recorder,
+        "kernels": list(map(asdict, outcomes)),
+    }
+    lines = [f"{status.upper()}  fingerprints on {device}", ""]
+    if recorder["native"]:
+        lines.append(f"native recorder: built and checked, in {recorder['file']}")
+    else:
+        lines.append(f"native recorder: not used: {recorder['problem'] or 'it is switched off'}")
     for outcome in outcomes:
         lines += _lines(outcome, selftest.LARGE_BYTES, selftest.SMALL_ELEMENTS)
     return print_answer(options, data, "\n".join(lines), _EXIT_CODES[status])
+
+
+def _recorder() -> dict[str, Any]:
+    from trainprobe.capture.native import build
+
+    if not build.is_wanted():
+        return {"native": False, "file": None, "problem": ""}
+    try:
+        file = build.library(insist=True)
+        build.loaded()
+    except build.UnavailableError as error:
+        return {"native": False, "file": None, "problem": str(error)}
+    return {"native": True, "file": str(file), "problem": ""}
 
 
 def _lines(outcome: "Outcome", large_bytes: int, small_elements: int) -> list[str]:

@@ -1,7 +1,8 @@
 """Finds the first NaN or Inf that does harm: one that reaches a loss, a gradient or a weight."""
 
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,17 +18,26 @@ from trainprobe.analysis.graph.compiled import (
 from trainprobe.analysis.graph.culprits import call_name, make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.nonfinite.origins import Lineage, Origins
-from trainprobe.numerics.fingerprint import Fingerprint
+from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.operators import Role, lookup
 from trainprobe.schema.dtypes import float_format
 from trainprobe.schema.findings import Cause, Coverage, Culprit
-from trainprobe.schema.records import COLLECTIVE, GRAD_ENABLED, NONE, OTHER_THREAD, Kind, Phase
+from trainprobe.schema.records import (
+    COLLECTIVE,
+    GRAD_ENABLED,
+    NONE,
+    OTHER_THREAD,
+    Kind,
+    Phase,
+    StepPart,
+)
 from trainprobe.schema.run import Step
 
 # A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
 _HOPELESS_SKIPS = 25
 _MOST_HANDED = 64
+_MOST_OUTLINES, _MOST_KEPT_GRAPHS = 1024, 4  # a lineage holds its whole step
 
 
 class Stop(NamedTuple):
@@ -47,6 +57,21 @@ class Trail(NamedTuple):
     arrived: bool = False
 
 
+def outline(parts: list[StepPart]) -> Hashable:
+    """Equal for steps of the same size that have NaNs and infinities in the same values."""
+    fingerprints = [value.fingerprint for part in parts for value in part.values]
+    for part in parts:
+        for value, fingerprint in part.fingerprints:
+            fingerprints[value] = fingerprint
+    nonfinite = tuple(
+        (value, found.nan > 0, found.posinf > 0, math.isnan(found.minimum))
+        for value, each in enumerate(fingerprints)
+        if len(each) > 8 and has_nonfinite(each) and (found := decode(each))
+    )
+    calls, notes = sum(len(part.calls) for part in parts), sum(len(part.notes) for part in parts)
+    return calls, notes, len(fingerprints), fingerprints.count(b""), nonfinite
+
+
 class NonfiniteSearch:
     """Fed one rank's steps in order."""
 
@@ -61,9 +86,24 @@ class NonfiniteSearch:
         # The latest that originated on this rank and were sent, each with the value's hash.
         self.handed: deque[tuple[Culprit, bytes]] = deque(maxlen=_MOST_HANDED)
         self.trails: deque[tuple[Culprit, Trail]] = deque(maxlen=2 * _MOST_HANDED)
+        # By outline: the calls that were counted and compared, and the lineages.
+        self._harmless: dict[Hashable, tuple[int, int, dict[int, Lineage]]] = {}
 
-    def add(self, step: Step) -> Culprit | None:
-        graph = Graph(step, self._catalogue)
+    def repeat(self, number: int, outline: Hashable) -> bool:
+        """Takes a step as read, if one with its outline was harmless. Harm would be a NaN or an
+        infinity in a loss, a gradient or a weight, where that step had none."""
+        if outline not in self._harmless or self._skips:
+            return False
+        calls, compared, lineages = self._harmless[outline]
+        self._coverage.steps += 1
+        self._coverage.calls += calls
+        self._coverage.compared += compared
+        self._earlier = number, lineages
+        return True
+
+    def add(self, step: Step, outline: Hashable = None) -> Culprit | None:
+        graph, coverage = Graph(step, self._catalogue), self._coverage
+        before = coverage.calls, coverage.compared
         self._count(graph)
         earlier = self._earlier[1] if self._earlier[0] == step.number - 1 else {}
         origins = Origins(graph, earlier)
@@ -72,6 +112,11 @@ class NonfiniteSearch:
         harms = []
         if origins.lineages:
             harms = [*_harms(graph, origins.lineages), *_persistent_harms(graph, origins.lineages)]
+        if outline is not None and not harms:
+            if len(self._harmless) >= (_MOST_KEPT_GRAPHS if origins.lineages else _MOST_OUTLINES):
+                self._harmless.clear()
+            counts = coverage.calls - before[0], coverage.compared - before[1]
+            self._harmless[outline] = *counts, origins.lineages
         scaled = bool(step.end and step.end.scaled) or any("_amp_" in r.name for r in graph.ops)
         updates = any(role.kind == Kind.OPTIMIZER for role in graph.ops)
         excused = None

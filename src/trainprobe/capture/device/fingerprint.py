@@ -15,7 +15,9 @@ import torch
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from trainprobe.capture.device import fused_launch, fused_layout, scan
+from trainprobe.capture.device import cuda_scans, fused_launch, fused_layout, scan
+from trainprobe.capture.device.cuda_driver import ELEMENTS
+from trainprobe.capture.device.cuda_scans import CUDA, CudaScans
 from trainprobe.capture.device.fused_layout import Plan
 from trainprobe.capture.device.streams import (
     current_stream,
@@ -30,6 +32,7 @@ from trainprobe.capture.torch_base.host_fingerprint import (
     fingerprint_host,
     fingerprint_placed,
 )
+from trainprobe.capture.torch_base.unwrapping import dtype_name
 from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint, decode, encode, merge
 from trainprobe.numerics.placement import Placement, pieces, place
 from trainprobe.numerics.plain_scan import scan_entries
@@ -41,7 +44,7 @@ CHUNK = 1 << 22
 # Elements that may wait in copies, over all sizes: 64 MB of float32.
 STAGED = 1 << 24
 
-TRITON, OPERATORS = "triton", "operators"  # the two paths on a device
+TRITON, OPERATORS = "triton", "operators"  # with CUDA, the paths on a device
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CACHED_ROUTES = 20_000
@@ -92,6 +95,7 @@ class DeviceFingerprints:
         self._lock = threading.RLock()
         self._fused, self._guard = fused, guard
         self._routes: dict[Hashable, _Route | None] = {}
+        self.cuda: CudaScans | None = None  # the native recorder adds to it directly
         self._forget()
 
     def _forget(self) -> None:
@@ -104,7 +108,17 @@ class DeviceFingerprints:
         self._streams: set[tuple[torch.device, Any]] = set()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._entries) + (len(self.cuda) if self.cuda is not None else 0)
+
+    def cuda_route(
+        self, tensor: torch.Tensor, offset: int = 0, global_shape: tuple[int, ...] | None = None
+    ) -> Any:
+        """None if the CUDA kernel may not read it."""
+        if self.cuda is None or not cuda_scans.is_tried(tensor.device):
+            return None
+        if dtype_name(tensor.dtype) not in ELEMENTS or not self._allows(CUDA, tensor):
+            return None
+        return self.cuda.route(tensor, offset, global_shape)
 
     def add(
         self,
@@ -134,6 +148,10 @@ class DeviceFingerprints:
         self, key: int, tensor: torch.Tensor, offset: int, global_shape: tuple[int, ...] | None
     ) -> None:
         if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_neg():
+            if self.cuda is not None and (route := self.cuda_route(tensor, offset, global_shape)):
+                if self.cuda.lanes.add(key, tensor, route):
+                    self.cuda.lanes.launch()
+                    return
             known = tensor.device, tensor.dtype, tensor.shape, tensor.stride(), offset, global_shape
             try:
                 route = self._routes[known]
@@ -147,11 +165,23 @@ class DeviceFingerprints:
         self._add_unusual(key, tensor.detach(), offset, global_shape)
 
     def collect(self) -> list[tuple[int, bytes]]:
-        """Waits for the devices, and returns each key with its fingerprint, in the order added.
+        """Waits for the devices, and returns each key with its fingerprint: in the order added,
+        but for those of the CUDA kernel, which come last.
 
         Tensors added during the capture of a graph are left out, and so is everything if one is
         being captured now. So are those that a failed launch was to serve together.
         """
+        return self._collect_own() + self._collect_cuda()
+
+    def _collect_cuda(self) -> list[tuple[int, bytes]]:
+        if self.cuda is None or not len(self.cuda):
+            return []
+        found = self.cuda.collect()
+        if self.cuda.failure:
+            warn(cuda_scans.not_used("cuda", str(self.cuda.failure)))
+        return found
+
+    def _collect_own(self) -> list[tuple[int, bytes]]:
         with self._lock:
             try:
                 if any(is_capturing(device) for device, _ in self._streams):

@@ -16,7 +16,7 @@ import torch
 
 from trainprobe import __version__
 from trainprobe.capture.device import scan
-from trainprobe.capture.device.fingerprint import TRITON
+from trainprobe.capture.device.fingerprint import OPERATORS, TRITON
 from trainprobe.capture.torch_base import private
 
 _DRIVER_FILES = (
@@ -44,7 +44,7 @@ def backend_of(device: torch.device, path: str) -> Backend:
     module, kernels = getattr(torch, device.type, None), private.python_kernels(device)
     is_in_python = "empty" in kernels
     package = "torch" if is_in_python else getattr(module, "__name__", "torch").partition(".")[0]
-    overrides = () if path == TRITON else sorted(kernels & scan.OPERATORS)
+    overrides = sorted(kernels & scan.OPERATORS) if path == OPERATORS else ()
     is_off = getattr(module, "is_jit_compile_false", None)
     return Backend(package, is_in_python, tuple(overrides), is_off and not is_off())
 
@@ -63,7 +63,7 @@ def identity(device: torch.device, path: str, backend: Backend) -> str:
         with suppress(Exception):  # older releases cannot tell
             facts.append(getattr(module, "utils").get_cann_version())  # noqa: B009
     folder = Path(__file__).parent
-    files = [*map(Path, _DRIVER_FILES), *folder.glob("*.py")]
+    files = [*map(Path, _DRIVER_FILES), *folder.glob("*.py"), *folder.parent.glob("native/*cu*")]
     for file in sorted(files):
         with suppress(OSError):
             facts.append(file.read_bytes())

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from trainprobe.capture.device import fingerprint, fused_launch, trials
+from trainprobe.capture.device import cuda_scans, fingerprint, fused_launch, trials
 from trainprobe.capture.device.cache import ResultCache
 from trainprobe.capture.device.child import Request, Result, Status, failure, run_trials
+from trainprobe.capture.device.cuda_scans import CUDA
 from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
 from trainprobe.capture.device.identity import Backend, backend_of, identity
 from trainprobe.capture.device.trials import FIRST_DTYPE
@@ -111,8 +112,8 @@ class Proofs:
         result = known.get(dtype)
         if result is not None and result.status in _NO_MORE_CHILDREN:
             self._without_children.add((path, device))
-            if result.status is Status.UNOPENED and path == TRITON:
-                self._without_children.add((OPERATORS, device))
+            if result.status is Status.UNOPENED and path != OPERATORS:
+                self._without_children |= {(TRITON, device), (OPERATORS, device)}
         return result
 
 
@@ -123,6 +124,8 @@ def _warn(path: str, where: str, result: Result) -> None:
             "Tensors are copied to the host instead, which is slower. If the device takes only one "
             "process, run `trainprobe selftest` once while it is free: the result is kept."
         )
+    elif path == CUDA:
+        warn(cuda_scans.not_used(where, result.cause))
     elif path == TRITON:
         warn(fused_launch.not_used(where, result.cause))
     else:

@@ -11,12 +11,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from trainprobe.capture.device import fused_launch, trials
+from trainprobe.capture.device import cuda_scans, fused_launch, trials
 from trainprobe.capture.device.child import Result, Status
+from trainprobe.capture.device.cuda_driver import ELEMENTS
+from trainprobe.capture.device.cuda_scans import CUDA, CudaScans
 from trainprobe.capture.device.fingerprint import OPERATORS, TRITON, DeviceFingerprints
 from trainprobe.capture.device.proofs import prove
 from trainprobe.capture.device.streams import current_stream, on_stream
 from trainprobe.capture.device.trials import FIRST_DTYPE, Shard
+from trainprobe.capture.native import build
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch_base.unwrapping import dtype_name
 from trainprobe.numerics import plain_scan, probes, scan
@@ -78,10 +81,11 @@ def _refused_if_unusable(name: str) -> Iterator[None]:
         ) from None
 
 
-def examine(device: torch.device) -> list[Outcome]:
+def examine(device: torch.device, is_native: bool) -> list[Outcome]:
     """The implementation that a recording would use comes first."""
     outcomes, on_cpu = [], device.type == "cpu"
     paths = [TRITON, OPERATORS] if fused_launch.launcher_for(device) else [OPERATORS]
+    paths = [CUDA] * (is_native and cuda_scans.is_tried(device)) + paths
     # Before this process opens the device: in exclusive mode, no child could afterwards.
     failures = {path: _failures_in_children(path, device) for path in paths}
     with _refused_if_unusable(str(device)):
@@ -104,13 +108,16 @@ def _failures_in_children(path: str, device: torch.device) -> dict[str, Result]:
     if path == OPERATORS and device.type == "cpu":
         return {}
     results: dict[str, Result] = {}
-    while left := [
-        dtype for dtype in dict.fromkeys((FIRST_DTYPE, *DTYPES)) if dtype not in results
-    ]:
+    while left := [dtype for dtype in _dtypes(path) if dtype not in results]:
         results |= prove(path, device, left, None)
         if results[FIRST_DTYPE].status is not Status.PASSED:
             break
     return {dtype: each for dtype, each in results.items() if each.status is not Status.PASSED}
+
+
+def _dtypes(path: str) -> tuple[str, ...]:
+    """FIRST_DTYPE comes first."""
+    return ELEMENTS if path == CUDA else DTYPES
 
 
 def _on_host(shards: list[Shard]) -> list[bytes]:
@@ -140,7 +147,7 @@ def _examine(
             if text not in (found := outcome.wrong if is_wrong else outcome.unchecked):
                 found.append(text)
 
-    for dtype in DTYPES:
+    for dtype in _dtypes(name):
         if dtype not in failures:
             attempt(dtype, partial(_check_probes, outcome, way, device, dtype))
     if way is not _on_host:
@@ -150,7 +157,7 @@ def _examine(
             if dtype_name(tensor.dtype) not in failures:
                 attempt(label, partial(_check_and_time, outcome, way, device, label, tensor))
         attempt("small tensors", partial(_time_small, outcome, way, device))
-    if at_scale and name == TRITON:
+    if at_scale and name in (TRITON, CUDA):
         attempt("2**31 elements", partial(_check_huge, outcome, way, device))
     return outcome
 
@@ -170,6 +177,8 @@ def _check_streams(outcome: Outcome, path: str, device: torch.device) -> None:
     fingerprint is taken and again just after."""
     values = torch.from_numpy(probes.ordinary(np.dtype(np.float32), SMALL_ELEMENTS))
     pending, has_streams = DeviceFingerprints(path == TRITON), current_stream(device) is not None
+    if path == CUDA:
+        pending.cuda = CudaScans(build.loaded())
 
     def work(key: int) -> None:
         with on_stream(device, getattr(torch, device.type).Stream(device) if has_streams else None):

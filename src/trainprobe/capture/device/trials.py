@@ -7,7 +7,10 @@ import numpy as np
 import torch
 
 from trainprobe.capture.device import fused_launch
+from trainprobe.capture.device.cuda_scans import CUDA, CudaScans
 from trainprobe.capture.device.fingerprint import TRITON, DeviceFingerprints
+from trainprobe.capture.native import build
+from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.numerics import probes
 from trainprobe.numerics.fingerprint import decode
 from trainprobe.numerics.probes import Probe
@@ -55,6 +58,8 @@ def shard_of(case: Probe, device: torch.device) -> Shard:
 
 
 def fingerprints(path: str, shards: list[Shard]) -> list[bytes]:
+    if path == CUDA:
+        return _with_cuda_kernel(shards)
     pending = DeviceFingerprints(fused=path == TRITON)
     require_kernel(path, device := shards[0][0].device)
     for key, shard in enumerate(shards):
@@ -63,6 +68,20 @@ def fingerprints(path: str, shards: list[Shard]) -> list[bytes]:
     results = pending.collect()
     require_kernel(path, device)
     return [fingerprint for _, fingerprint in results]
+
+
+def _with_cuda_kernel(shards: list[Shard]) -> list[bytes]:
+    scans, found = CudaScans(build.loaded()), {}
+    for key, (tensor, offset, global_shape) in enumerate(shards):
+        route = scans.route(tensor, offset, global_shape)
+        if route is None:  # it has no elements or too many dimensions, and goes another way
+            found[key] = fingerprint_host(tensor.cpu(), offset, global_shape)
+        elif not scans.lanes.add(key, tensor, route):
+            break
+    found |= scans.collect()
+    if len(found) < len(shards):
+        raise scans.failure or MemoryError("the device is out of memory")
+    return [found[key] for key in range(len(shards))]
 
 
 def require_kernel(path: str, device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""The native PyTorch recorder: its C++ sources, and how they are built, checked and connected."""
+"""The native PyTorch recorder: its C++ sources, and how they are built."""

@@ -86,7 +86,7 @@ inline py::object python_argument(const c10::Argument& argument, const c10::IVal
 
 // Without the keywords and the last positional arguments that hold their defaults.
 inline std::pair<py::tuple, py::dict> python_arguments(const c10::FunctionSchema& schema,
-                                                       IValues values) {
+                                                       IValues values, StandIns& stand_ins) {
   const auto& arguments = schema.arguments();
   auto is_default = [&](size_t i) {
     return arguments[i].default_value() && *arguments[i].default_value() == values[i];
@@ -97,17 +97,25 @@ inline std::pair<py::tuple, py::dict> python_arguments(const c10::FunctionSchema
   while (count && is_default(count - 1)) count--;
   py::tuple args(count);
   py::dict kwargs;
-  for (size_t i = 0; i < count; i++) args[i] = python_argument(arguments[i], values[i]);
+  for (size_t i = 0; i < count; i++) args[i] = python_argument(arguments[i], stand_ins.of(values[i]));
   for (size_t i = keywords; i < values.size(); i++)
-    if (!is_default(i)) kwargs[arguments[i].name().c_str()] = python_argument(arguments[i], values[i]);
+    if (!is_default(i)) kwargs[arguments[i].name().c_str()] = python_argument(arguments[i], stand_ins.of(values[i]));
   return {args, kwargs};
 }
 
-inline py::object python_result(IValues results) {
-  if (results.size() < 2) return results.empty() ? py::none() : torch::jit::toPyObject(results[0]);
+inline py::object python_result(IValues results, StandIns& stand_ins) {
+  stand_ins.refresh();
   py::tuple items(results.size());
-  for (size_t i = 0; i < results.size(); i++) items[i] = torch::jit::toPyObject(results[i]);
-  return std::move(items);
+  for (size_t i = 0; i < results.size(); i++)
+    items[i] = torch::jit::toPyObject(stand_ins.of(results[i]));
+  if (results.size() > 1) return std::move(items);
+  return results.empty() ? py::none() : py::object(items[0]);
+}
+
+inline py::list python_tensors(const Tensors& tensors, StandIns& stand_ins) {
+  py::list items;
+  for (const at::Tensor& tensor : tensors) items.append(owned(THPVariable_Wrap(stand_ins.of(tensor))));
+  return items;
 }
 
 }  // namespace trainprobe

@@ -1,5 +1,6 @@
 """Builds the native recorder for the installed PyTorch, checks it in a child, and keeps it."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -19,9 +20,10 @@ from types import ModuleType
 
 import torch
 
+from trainprobe.capture.options import parse_choice
 from trainprobe.capture.user_cache import exclusive, user_cache
 
-FOLDER = "TRAINPROBE_BUILDS"
+FOLDER, SWITCH = "TRAINPROBE_BUILDS", "TRAINPROBE_RECORDER"
 # Other ranks may be waiting in a collective, which NCCL gives up after ten minutes.
 BUILD_SECONDS, CHECK_SECONDS = 300.0, 120.0
 # An accident can look like a fault, so a failed build is tried again on the next day.
@@ -30,12 +32,18 @@ FAILURE_SECONDS = 24 * 3600.0
 _SOURCES, _MODULE = Path(__file__).parent, "trainprobe_native"
 _CHECK = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from trainprobe.capture.native.check import main; main(sys.argv[1])"
+    "from trainprobe.capture.torch.native_check import main; main(sys.argv[1])"
 )
 
 
 class UnavailableError(Exception):
     """Why there is no native recorder, and the remedy."""
+
+
+def is_wanted() -> bool:
+    return (
+        parse_choice(SWITCH, os.environ.get(SWITCH) or "native", ("native", "python")) == "native"
+    )
 
 
 def library(insist: bool = False) -> Path:
@@ -63,6 +71,11 @@ def library(insist: bool = False) -> Path:
             f"it cannot be built in {folder} ({error.strerror or error}). "
             f"Set {FOLDER} to a folder that you can write to"
         ) from None
+
+
+@functools.cache
+def loaded() -> ModuleType:
+    return load(library())
 
 
 def load(path: Path) -> ModuleType:

@@ -14,7 +14,7 @@ namespace trainprobe {
 struct Operator {
   std::string name;
   py::object object, traits;
-  bool silent, is_routine, is_copy, is_view, allocates, makes_buffer, may_make_buffer;
+  bool silent, is_routine, is_copy, may_become_subclass, is_view, allocates, makes_buffer, may_make_buffer;
   bool recorded, saved;
   Indices opaque;  // of its results
 };
@@ -41,6 +41,7 @@ struct Begun {
   std::shared_ptr<Operator> op;
   std::shared_ptr<Form> form;
   Tensors tensors;
+  StandIns stand_ins;
   py::object frame;
   Call call;
   bool in_window = false, selected = false;
@@ -85,7 +86,7 @@ class Operators {
     if (is_routine) begun.form = form_of(handle, arguments, begun, key, grad_enabled);
     if (!is_routine || !begun.form->is_routine) {
       begun.tensors.clear();
-      auto [args, kwargs] = python_arguments(handle.schema(), arguments);
+      auto [args, kwargs] = python_arguments(handle.schema(), arguments, begun.stand_ins);
       begun.in_python = call(twin_, NAME("begin"), op.object, args, kwargs, begun.frame);
       return !begun.in_python.is_none();
     }
@@ -104,8 +105,11 @@ class Operators {
   }
 
   void finish(Begun& begun, IValues results) {
+    c10::IValue copy;
+    if (begun.op->may_become_subclass && !is_dense(results.at(0).toTensor()))
+      results = copy = stand_in(results[0].toTensor(), true);
     if (begun.in_python) {
-      call(twin_, NAME("finish"), begun.in_python, python_result(results));
+      call(twin_, NAME("finish"), begun.in_python, python_result(results, begun.stand_ins));
       return;
     }
     const Operator& op = *begun.op;
@@ -125,8 +129,8 @@ class Operators {
       index = recording_.add_call(begun.call);
       if (!begun.call.outputs.empty()) tell_kernels(begun, results);
       if (!op.is_view && recording_.offers(values_.met_nonfinite))
-        call(twin_, NAME("offer"), begun.form->object, to_list<at::Tensor>(begun.tensors),
-             python_result(results));
+        call(twin_, NAME("offer"), begun.form->object, python_tensors(begun.tensors, begun.stand_ins),
+             python_result(results, begun.stand_ins));
     } else if (!op.is_view) {
       for (int slot : begun.form->written) values_.unrecorded(begun.tensors[slot], true);
       for (const at::Tensor& tensor : returned) values_.unrecorded(tensor, false);
@@ -156,6 +160,7 @@ class Operators {
     auto op = std::make_shared<Operator>(Operator{
         name.name, traits.attr("operator"), traits, has("silent"),
         truth(call(native_, NAME("is_routine"), traits)), name.name == "aten::copy_",
+        name.name == "aten::detach" || name.name == "aten::alias",
         has("is_view"), has("allocates"), has("makes_buffer"), has("may_make_buffer"),
         truth(choice.attr("recorded")), truth(choice.attr("saved")), indices_of(traits.attr("opaque"))});
     if (found != operators_.end()) forms_.clear();
@@ -163,9 +168,9 @@ class Operators {
   }
 
   std::shared_ptr<Form> form_of(const c10::OperatorHandle& handle, IValues arguments,
-                                const Begun& begun, const Key& key, bool grad_enabled) {
+                                Begun& begun, const Key& key, bool grad_enabled) {
     if (auto* known = forms_.find(key)) return *known;
-    auto [args, kwargs] = python_arguments(handle.schema(), arguments);
+    auto [args, kwargs] = python_arguments(handle.schema(), arguments, begun.stand_ins);
     py::tuple answer = call(twin_, NAME("form_of"), begun.op->traits, args, kwargs, grad_enabled);
     auto form = std::make_shared<Form>();
     form->object = answer[0];
@@ -180,11 +185,11 @@ class Operators {
     return forms_.add(key, form);
   }
 
-  void look_for_kernels(const Begun& begun) {
+  void look_for_kernels(Begun& begun) {
     py::object buffers = get(kernels_, NAME("buffers"));
     auto is_buffer = [&](const at::Tensor& tensor) { return values_.may_be_in(buffers, tensor); };
     if (truth(buffers) && std::any_of(begun.tensors.begin(), begun.tensors.end(), is_buffer))
-      call(twin_, NAME("look_for_kernels"), begun.form->object, to_list<at::Tensor>(begun.tensors));
+      call(twin_, NAME("look_for_kernels"), begun.form->object, python_tensors(begun.tensors, begun.stand_ins));
   }
 
   // Finds the forward call behind the running node. False if Python has to.
@@ -247,12 +252,12 @@ class Operators {
     return choice_;
   }
 
-  int phase_outside_modules(const Begun& begun, bool grad_enabled) {
+  int phase_outside_modules(Begun& begun, bool grad_enabled) {
     if (truth(recording_.state, NAME("in_optimizer"))) return OPTIMIZER;
     int phase = number(recording_.state, NAME("outside_phase"));
     if (phase != BACKWARD) return begun.form->is_tracked ? FORWARD : phase;
     return number(call(twin_, NAME("phase_outside_modules"), begun.form->signature,
-                       to_list<at::Tensor>(begun.tensors), grad_enabled));
+                       python_tensors(begun.tensors, begun.stand_ins), grad_enabled));
   }
 
   // `results` gains the tensors that are written and not returned.
@@ -294,24 +299,24 @@ class Operators {
     }
   }
 
-  int signature_of(const Begun& begun, IValues results, const Key& shape) {
+  int signature_of(Begun& begun, IValues results, const Key& shape) {
     Form& form = *begun.form;
     if (int* known = form.signatures.find(shape)) return *known;
     py::object index = call(native_, NAME("signature"), form.object,
-                            to_list<at::Tensor>(begun.tensors), python_result(results));
+                            python_tensors(begun.tensors, begun.stand_ins), python_result(results, begun.stand_ins));
     return form.signatures.add(shape, number(index));
   }
 
-  void tell_kernels(const Begun& begun, IValues results) {
+  void tell_kernels(Begun& begun, IValues results) {
     py::object body = last_of(bodies_);
     if (body && begun.op->may_make_buffer) {
-      call(twin_, NAME("offer_buffer"), begun.op->traits, python_result(results), begun.frame);
+      call(twin_, NAME("offer_buffer"), begun.op->traits, python_result(results, begun.stand_ins), begun.frame);
     } else if (body && !begun.op->is_view) {
       computed(body, to_python(begun.call.outputs[0]));
     }
   }
 
-  void link_new_nodes(int index, const Begun& begun) {
+  void link_new_nodes(int index, Begun& begun) {
     uint64_t next = at::sequence_number::peek();
     ForwardIndex* nodes = &forward_;
     py::object held;

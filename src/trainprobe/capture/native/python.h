@@ -1,11 +1,11 @@
 // Reaches the Python half of the recorder. All of it needs the GIL.
 #pragma once
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <deque>
 #include <string>
 #include <unordered_map>
+
+#include "stand_ins.h"
 
 #ifdef Py_GIL_DISABLED
 #error "the native recorder needs a Python with a GIL"
@@ -49,7 +49,9 @@ inline py::object to_python(py::handle object) { return py::reinterpret_borrow<p
 inline py::object to_python(bool value) { return py::bool_(value); }
 inline py::object to_python(int value) { return owned(PyLong_FromLong(value)); }
 inline py::object to_python(int64_t value) { return owned(PyLong_FromLongLong(value)); }
-inline py::object to_python(const at::Tensor& tensor) { return owned(THPVariable_Wrap(tensor)); }
+inline py::object to_python(const at::Tensor& tensor) {
+  return owned(THPVariable_Wrap(stand_in(tensor)));
+}
 
 template <class Item>
 py::list to_list(c10::ArrayRef<Item> items) {

@@ -9,10 +9,10 @@
 namespace trainprobe {
 
 struct Recorder {
-  // `native` is a `Connection` of recorder.py, which this one's Python object keeps alive.
+  // `native` is a `Connection` of torch/native_recorder.py, which this one's Python object keeps alive.
   explicit Recorder(py::handle native)
       : native(native),
-        recording(native.attr("context")),
+        recording(native.attr("context"), native.attr("lanes").cast<CudaLanes&>()),
         values(recording, native),
         observer(recording, values, native),
         modules(recording, observer, native.attr("modules"), native) {
@@ -202,6 +202,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   bind_step_records(module);
   bind_memory(module);
   bind_forward_index(module);
+  bind_cuda_lanes(module);
   module.def("register_kernels", &register_kernels);
   module.def("make_current", &make_current);
   module.def("include_keys", &include_keys);
@@ -225,6 +226,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
       .def("forget_boundaries", [](Recorder& self) { self.modules.forget_boundaries(); })
       .def("observe_each",
            [](Recorder& self, py::handle kind, py::handle phase, py::list rows) {
+             auto launch = c10::make_scope_exit([&] { self.recording.lanes.launch(); });
              return self.observer.observe_each(kind, phase, std::move(rows));
            })
       .def("sample", [](Recorder& self, py::handle tensor) { return self.observer.sample(tensor); })

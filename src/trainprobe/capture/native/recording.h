@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "cuda_lanes.h"
 #include "stack_frames.h"
 
 namespace trainprobe {
@@ -15,17 +16,19 @@ class Recording {
  public:
   const py::handle context, state, journal, scopes, models;
   StepRecords& records;
+  CudaLanes& lanes;
   StackFrames places;
   const int most_of_inputs, most_of_outputs;
   const unsigned long owner_thread;
 
-  explicit Recording(py::handle context)
+  Recording(py::handle context, CudaLanes& lanes)
       : context(context),
         state(get(context, NAME("recording"))),
         journal(get(context, NAME("journal"))),
         scopes(get(state, NAME("scopes"))),
         models(get(context, NAME("models"))),
         records(get(journal, NAME("records")).cast<StepRecords&>()),
+        lanes(lanes),
         places(get(context, NAME("places"))),
         most_of_inputs(number(context, NAME("most_of_inputs"))),
         most_of_outputs(number(context, NAME("most_of_outputs"))),
@@ -58,6 +61,7 @@ class Recording {
     if (!is_live()) return;  // in a fork, the lock may be taken for good
     owned(PyObject_CallNoArgs(acquire_.ptr()));
     auto unlock = c10::make_scope_exit([&] {
+      lanes.launch();
       if (!py::reinterpret_steal<py::object>(PyObject_CallNoArgs(release_.ptr()))) PyErr_Clear();
     });
     try {

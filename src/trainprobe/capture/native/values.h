@@ -13,17 +13,6 @@ namespace trainprobe {
 using Scan = size_t (*)(const void* data, int kind, int rank, const int64_t* shape,
                         const int64_t* strides, int threads, char* out);
 
-inline bool is_dense(const at::Tensor& tensor) {
-  using K = c10::DispatchKey;
-  constexpr c10::DispatchKeySet unusual(
-      {K::Python, K::Conjugate, K::Negative, K::ZeroTensor, K::Functionalize, K::Batched,
-       K::FuncTorchBatched, K::FuncTorchGradWrapper, K::Sparse, K::SparseCsr, K::NestedTensor,
-       K::Quantized, K::MkldnnCPU});
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  return (impl.key_set().raw_repr() & unusual.raw_repr()) == 0 && impl.has_storage() &&
-         !impl.is_meta() && !impl.has_symbolic_sizes_strides();
-}
-
 class Values {
  public:
   // Whether a tensor that was met since it was cleared may hold a NaN or an Inf.
@@ -33,6 +22,7 @@ class Values {
       : twin(get(recording.context, NAME("values"))),
         records_(recording.records),
         memories_(native.attr("storages").cast<MemoryMap&>()),
+        lanes_(recording.lanes),
         native_(native),
         waiting_(twin.attr("arrivals").attr("waiting")),
         scan_(reinterpret_cast<Scan>(native.attr("scan_address").cast<uintptr_t>())) {}
@@ -129,17 +119,22 @@ class Values {
  private:
   struct Geometry {
     Layout layout;
-    int kind;  // NONE if the C kernel cannot read it
+    int kind;  // NONE unless the C kernel reads it
+    bool is_cuda;
+    std::optional<std::shared_ptr<CudaRoute>> route;  // once it has been asked for; may be null
   };
 
-  struct Site : Geometry {
+  struct Site {
+    std::shared_ptr<Geometry> geometry;
+    const Layout& layout;
     const at::Tensor& tensor;
     int64_t start;
     MemoryPointer memory;
 
+    bool is_on_host() const { return geometry->kind != NONE; }
     int64_t end() const { return start + layout.extent; }
     int64_t capacity() const { return tensor.storage().nbytes(); }
-    bool is_shared() const { return tensor.is_cpu() && !tensor.storage().resizable(); }
+    bool is_shared() const { return is_on_host() && !tensor.storage().resizable(); }
     bool holds_garbage() const { return memory->holds_garbage(start, end()); }
   };
 
@@ -163,14 +158,16 @@ class Values {
     key.add(tensor.scalar_type(), tensor.device());
     for (at::IntArrayRef numbers : {tensor.sizes(), tensor.strides()})
       if (!numbers.empty()) key.add_bytes(numbers.data(), numbers.size() * sizeof(int64_t));
-    const Geometry* known = geometries_.find(key);
+    auto* known = geometries_.find(key);
     if (!known) {
       py::tuple answer = call(native_, NAME("geometry"), tensor);
-      known = &geometries_.add(key, {layout_of(answer[0]), int(number(answer[1]))});
+      Geometry geometry{layout_of(answer[0]), int(number(answer[1])), truth(answer[2])};
+      known = &geometries_.add(key, std::make_shared<Geometry>(geometry));
     }
-    if (known->kind == NONE && tensor.is_cpu()) return std::nullopt;
-    int64_t start = tensor.storage_offset() * known->layout.itemsize;
-    return Site{*known, tensor, start, memory_of(tensor)};
+    const Geometry& geometry = **known;
+    if (geometry.kind == NONE && !geometry.is_cuda && tensor.is_cpu()) return std::nullopt;
+    int64_t start = tensor.storage_offset() * geometry.layout.itemsize;
+    return Site{*known, geometry.layout, tensor, start, memory_of(tensor)};
   }
 
   Memory& bound(Site& site, int background) {
@@ -197,8 +194,8 @@ class Values {
 
   RegionPointer look_again(const Site& site, RegionPointer old) {
     char buffer[MAX_FINGERPRINT];
-    std::string_view fingerprint = site.tensor.is_cpu() ? scan(site, buffer) : "";
-    if (site.tensor.is_cpu() && fingerprint == old->fingerprint) return old;
+    std::string_view fingerprint = site.is_on_host() ? scan(site, buffer) : "";
+    if (site.is_on_host() && fingerprint == old->fingerprint) return old;
     site.memory->invalidate(old->start, old->end);
     RegionPointer region = new_region(site, {site.layout.spec, NONE, REFRESHED, NONE, {old->value}});
     if (!fingerprint.empty()) store(*region, fingerprint);
@@ -208,14 +205,27 @@ class Values {
 
   void take(const Site& site, const RegionPointer& region, int keep) {
     if (!keep) return;
-    if (!region->taken && site.tensor.is_cpu()) {
+    if (!region->taken && site.is_on_host()) {
       char buffer[MAX_FINGERPRINT];
       store(*region, scan(site, buffer));
     }
+    if (!region->taken && site.geometry->is_cuda) region->taken = launch(site, region->value);
     if (!region->taken || (keep == SAVE && !region->saved))
       call(twin, NAME("keep"), site.tensor, py::cast(region), keep);
     const std::string& fingerprint = region->fingerprint;
     met_nonfinite |= fingerprint.size() > FLAGS_AT && fingerprint[FLAGS_AT] & HAS_NONFINITE;
+  }
+
+  bool launch(const Site& site, int value) {
+    auto& route = site.geometry->route;
+    if (!route) {
+      py::object answer = call(native_, NAME("cuda_route"), site.tensor);
+      if (answer.is(py::ellipsis())) return false;
+      route = answer.is_none() ? nullptr : answer.cast<std::shared_ptr<CudaRoute>>();
+    }
+    if (!*route || !lanes_.add(value, site.tensor, **route)) return false;
+    if (lanes_.count % 256 == 0) call(twin, NAME("collect_if_due"));
+    return true;
   }
 
   void store(Region& region, std::string_view fingerprint) {
@@ -232,7 +242,7 @@ class Values {
     if (data) data += site.start;
     std::optional<py::gil_scoped_release> released;
     if (tensor.numel() >= RELEASE_GIL) released.emplace();
-    return {out, scan_(data, site.kind, tensor.dim(), tensor.sizes().data(),
+    return {out, scan_(data, site.geometry->kind, tensor.dim(), tensor.sizes().data(),
                        tensor.strides().data(), released ? at::get_num_threads() : 1, out)};
   }
 
@@ -242,9 +252,10 @@ class Values {
 
   StepRecords& records_;
   MemoryMap& memories_;
+  CudaLanes& lanes_;
   py::handle native_, waiting_;
   Scan scan_;
-  Cache<Geometry> geometries_;
+  Cache<std::shared_ptr<Geometry>> geometries_;
 };
 
 }  // namespace trainprobe

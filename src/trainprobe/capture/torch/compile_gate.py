@@ -91,6 +91,7 @@ class CompileGate:
                 for listener in self.listeners:
                     listener.enter_compiled(region)
                 self._region = region
+                private.renew_saved_keys(frame)
                 self._lifted.enter_context(private.own_hooks_lifted())
                 self._lifted.enter_context(private.own_modes_lifted())
                 self._lifted.enter_context(Patch(torch.amp.GradScaler, "step", self._scaler_step))

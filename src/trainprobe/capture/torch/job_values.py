@@ -63,7 +63,7 @@ class JobValues(ValueTracker):
                 fingerprint = fingerprint_host(piece, box.offset, box.whole)
                 self._journal.add_fingerprint(value, fingerprint)
             elif not (piece.is_cuda and torch.cuda.is_current_stream_capturing()):
-                self._device.add(value, piece, box.offset, box.whole)
+                self.devices.add(value, piece, box.offset, box.whole)
 
         if arrival := self._under_way(tensor):
             arrival.then.append(self._later(tensor, FINGERPRINT, take))

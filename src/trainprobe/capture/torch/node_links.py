@@ -10,7 +10,9 @@ from trainprobe.capture.torch_base import private
 
 
 class NodeLinks:
-    def __init__(self, thread: int, new_index: Callable[[int], ForwardIndex]) -> None:
+    def __init__(
+        self, thread: int, new_index: Callable[[int], ForwardIndex] = ForwardIndex
+    ) -> None:
         """`thread` runs the forward pass."""
         self._thread, self._anchors = thread, Anchors()
         self.forward = new_index(private.next_sequence_number())

@@ -29,7 +29,7 @@ from trainprobe.schema.records import NONE, Origin, Spec, Value
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
 # Device results are fetched in one copy, after this many tensors or seconds.
-_PENDING_TENSORS, _PENDING_SECONDS = 4096, 2.0
+_PENDING_TENSORS, _PENDING_SECONDS = 16_384, 2.0
 _CACHE_ENTRIES = 20_000
 
 
@@ -69,7 +69,7 @@ class ValueTracker:
         self._layouts: dict[Hashable, Layout] = {}
         self._dense: dict[Hashable, tuple[Layout, _Scanner | None]] = {}
         self._dtypes: dict[int, str] = {}  # by spec
-        self._device = proven_fingerprints()
+        self.devices = proven_fingerprints()
         self._collected_at = time.monotonic()
         self.arrivals = Arrivals()
 
@@ -252,11 +252,16 @@ class ValueTracker:
             self._journal.add_tensor(value, np.array(array, array.dtype.name, order="C"))
         return value
 
+    def collect_if_due(self) -> None:
+        overdue = time.monotonic() - self._collected_at > _PENDING_SECONDS
+        if overdue or len(self.devices) >= _PENDING_TENSORS:
+            self.collect()
+
     def collect(self) -> None:
         """Fetch the fingerprints that wait on devices."""
-        if pending := len(self._device):
+        if pending := len(self.devices):
             with private.unobserved():
-                arrived = self._device.collect()
+                arrived = self.devices.collect()
             for value, fingerprint in arrived:
                 self._journal.add_fingerprint(value, fingerprint)
             if len(arrived) < pending:
@@ -388,10 +393,8 @@ class ValueTracker:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             self._unseen("values inside a CUDA graph are not seen")
         elif value is not None:
-            self._attempt(site, lambda tensor: self._device.add(value, tensor))
-            overdue = time.monotonic() - self._collected_at > _PENDING_SECONDS
-            if overdue or len(self._device) >= _PENDING_TENSORS:
-                self.collect()
+            self._attempt(site, lambda tensor: self.devices.add(value, tensor))
+            self.collect_if_due()
         return b""
 
     def _attempt(self, site: _Site, action: Callable[[torch.Tensor], Any]) -> Any:

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private interface. What a release lacks is listed in MISSING."""
 
+import ctypes
 import functools
 import importlib
 import sys
@@ -349,6 +350,15 @@ def compiled_call(frame: FrameType) -> CompiledCall:
     return CompiledCall(names.get("fn"), names.get("args", ()), names.get("kwargs", {}))
 
 
+def renew_saved_keys(frame: FrameType) -> None:
+    """Release 2.13 has noted the thread's dispatch keys by now, and is about to force them."""
+    names = frame.f_locals
+    if "saved_include_set" in names:
+        names["saved_include_set"] = torch._C._dispatch_tls_local_include_set()
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
 def with_result(frame: FrameType, action: Callable[[Any], None]) -> None:
     """Call `action` with what a compiled call, which is ending in `frame`, returns."""
     if "result" in frame.f_code.co_varnames or sys.getprofile() is not None:
@@ -460,6 +470,10 @@ def python_kernels(device: torch.device) -> set[str]:
     key = torch._C._dispatch_key_for_device(device.type)
     entries = (entry.split("/") for entry in list(torch.library._impls))
     return {entry[1].partition(".")[0] for entry in entries if entry[::2] == ["aten", key]}
+
+
+def raw_cuda_stream(index: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(index))
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

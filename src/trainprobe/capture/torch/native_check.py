@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from trainprobe.capture.backend import RecordingRequest
 from trainprobe.capture.native import build
-from trainprobe.capture.native.recorder import twins_of
 from trainprobe.capture.options import Options
 from trainprobe.capture.torch.interception import IN_PYTHON
+from trainprobe.capture.torch.native_recorder import twins_of
 from trainprobe.capture.torch.recorder import TorchRecorder
 from trainprobe.capture.torch.twins import Twins
 from trainprobe.schema.records import NONE

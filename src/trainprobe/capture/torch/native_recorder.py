@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
@@ -11,9 +10,11 @@ from typing import Any
 import torch
 
 from trainprobe.capture.boundaries import Boundary
+from trainprobe.capture.device import cuda_scans
+from trainprobe.capture.device.streams import is_capturing
 from trainprobe.capture.memory import Layout, Memory, MemoryMap
 from trainprobe.capture.native import build
-from trainprobe.capture.options import Options, parse_choice
+from trainprobe.capture.options import Options
 from trainprobe.capture.recording import Scope
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.interception import IN_PYTHON, Interception
@@ -29,27 +30,22 @@ from trainprobe.numerics import scan
 from trainprobe.schema.errors import warn
 from trainprobe.schema.records import NONE, Kind, Phase, Sample
 
-SWITCH = "TRAINPROBE_RECORDER"
-
 
 def twins_for(options: Options) -> Twins:
-    choice = parse_choice(SWITCH, os.environ.get(SWITCH) or "native", ("native", "python"))
     # These options are dispatch modes themselves, or change tensors behind the module hooks.
     changes_training = options.widen or options.on_cpu or options.inputs_of or options.random_on_cpu
-    if choice == "python" or changes_training:
-        return IN_PYTHON
-    return _default_twins()
+    return _default_twins() if build.is_wanted() and not changes_training else IN_PYTHON
 
 
 @functools.cache
 def _default_twins() -> Twins:
     try:
-        return twins_of(build.load(build.library()))
+        return twins_of(build.loaded())
     except build.UnavailableError as error:
         warn(
             f"the native recorder is not used: {error}. Recording in Python takes several times "
-            f"as long. Set {SWITCH}=python to skip the attempt.",
-            topic=SWITCH,
+            f"as long. Set {build.SWITCH}=python to skip the attempt.",
+            topic=build.SWITCH,
         )
         return IN_PYTHON
 
@@ -106,6 +102,8 @@ class Connection:
         self.storages = context.values.memories.storages  # type: ignore[attr-defined]
         self.scan_address = scan.native_address()
         self._library = library
+        context.values.devices.cuda = cuda = cuda_scans.CudaScans(library)
+        self.lanes = cuda.lanes
         self.interception = operators and NativeInterception(library, context, operators)
         context.native = library.Recorder(self)
         context.native.connection = self  # where the garbage collector sees it
@@ -119,9 +117,18 @@ class Connection:
         assert self.interception is not None
         return self.interception.in_mode()
 
-    def geometry(self, tensor: torch.Tensor) -> tuple[Layout, int]:
-        kind = scan.KINDS.get(dtype_name(tensor.dtype), NONE) if self.scan_address else NONE
-        return self.context.values.dense_layout(tensor), kind
+    def geometry(self, tensor: torch.Tensor) -> tuple[Layout, int, bool]:
+        """Also the C kernel's number for its dtype, and whether the CUDA kernel is to be tried."""
+        is_cuda = cuda_scans.is_tried(tensor.device)
+        on_host = self.scan_address and tensor.is_cpu and not is_cuda
+        kind = scan.KINDS.get(dtype_name(tensor.dtype), NONE) if on_host else NONE
+        return self.context.values.dense_layout(tensor), kind, is_cuda
+
+    def cuda_route(self, tensor: torch.Tensor) -> Any:
+        """Or `...` for "ask again": the kernel's first trial would end a graph's capture."""
+        with private.unobserved():
+            is_later = is_capturing(tensor.device)
+            return ... if is_later else self.context.values.devices.cuda_route(tensor)
 
     def traits(self, name: str, overload: str) -> OperatorTraits:
         assert self.operators is not None
