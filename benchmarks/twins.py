@@ -132,7 +132,7 @@ def faults_of(info, dtype: torch.dtype, count: int) -> dict[str, str]:
             return [_run(info, sample, tangents) for sample in samples for tangents in ways]
 
     plain, faults = work(None), {}
-    if not samples or work(None) != plain or "empty" in info.name:
+    if not samples or work(None) != plain:
         return {"left out": "it has no samples, or differs from itself"}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -160,6 +160,7 @@ def main() -> int:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # fills what is left uninitialised
     counts: Counter[str] = Counter()
     chosen = [info for info in op_db if info.name in args.names] or op_db[:: args.every]
     for info, name in itertools.product(chosen, args.types):

@@ -1,14 +1,16 @@
 """Which module to blame for the gradient of a tensor that crosses modules' edges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from trainprobe.capture.recording import Scope
 from trainprobe.schema.records import NONE, Call, Phase
 
+_BACKWARD = Phase.BACKWARD  # looking up an enum's member is slow
 
-@dataclass(slots=True)
-class Boundary:
+
+class Boundary(Struct, eq=False):
     """A tensor at a module's edge, and the module whose backward pass completes its gradient."""
 
     name: str
@@ -31,4 +33,4 @@ class Boundary:
     def gradient_call(self, seen_by: Scope) -> Call:
         blamed = self.blamed
         module, place = (blamed.module, blamed.place) if blamed else (NONE, seen_by.place)
-        return Call(NONE, Phase.BACKWARD, module, NONE, place, (), forward=self.call)
+        return Call(NONE, _BACKWARD, module, NONE, place, (), forward=self.call)

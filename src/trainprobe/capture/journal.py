@@ -35,6 +35,7 @@ from trainprobe.store.writer import ProcessWriter
 MENTION, FINGERPRINT, SAVE = range(3)  # how much of a value is kept
 FLUSH_SECONDS = 0.25  # what a killed process loses, at most
 BATCH_CALLS = 2000  # keeps the recorder's memory flat however long a step is
+_NO_TABLES, _NO_PART = Tables(), StepPart()
 _CACHE_ENTRIES = 20_000  # scalars such as a learning rate make new signatures for ever
 
 
@@ -49,8 +50,7 @@ class Journal:
         supervision: Supervision | None,
         records: StepRecords,
     ) -> None:
-        self.lock = threading.RLock()
-        self.step, self.records = 0, records
+        self.step, self.records, self.lock = 0, records, records.lock
         self.add_value, self.add_fingerprint = records.add_value, records.add_fingerprint
         self.supervision = supervision
         self.signatures: dict[Hashable, int] = {}
@@ -137,13 +137,13 @@ class Journal:
 
     def flush(self) -> None:
         tables, part, supervision = self._tables, self._part, self.supervision
-        if tables != Tables():
+        if tables != _NO_TABLES:
             self._tables = Tables()
             self._writer.append(FrameType.TABLES, tables)
             if supervision:
                 supervision.add_tables(tables)
         self.records.move_into(part)
-        if part != StepPart():
+        if part != _NO_PART:
             self._part = StepPart()
             if supervision:
                 supervision.parts.append(part)

@@ -2,8 +2,9 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from trainprobe.capture.nested import storable, storable_text
@@ -53,11 +54,11 @@ class ModuleTree(ABC):
         self._add, self._selection, self._discovers = add, selection, given is None
         self._roots = [weakref.ref(model) for model in given or ()]
         self.entries: dict[int, Entry] = {}
-        self._by_index: list[Entry] = []
+        self.by_index: list[Entry] = []
         self._heap_searches = 0
 
     def find(self, module: Any) -> Entry | None:
-        if not self._by_index:
+        if not self.by_index:
             self.rescan()
         entry = self.entries.get(id(module))
         return entry if entry is not None and entry.module() is module else None
@@ -74,20 +75,20 @@ class ModuleTree(ABC):
         """Modules may have been added or replaced since the last look."""
         for model, root in enumerate(self._roots):
             if (module := root()) is not None:
-                self._scan(module, model, "", "", NONE, set())
+                self._scan(module, model, (), NONE, set())
 
     def choose_again(self) -> None:
-        for entry in self._by_index:
+        for entry in self.by_index:
             entry.choice = self._selection.module(entry.path, self.choice(entry.parent))
 
     def choice(self, index: int) -> Choice:
-        return self._selection.outside if index == NONE else self._by_index[index].choice
+        return self._selection.outside if index == NONE else self.by_index[index].choice
 
     def roots(self) -> list[Any]:
         return [module for root in self._roots if (module := root()) is not None]
 
     @abstractmethod
-    def tensors(self, buffers: bool) -> Iterator[tuple[Entry, str, Any]]:
+    def tensors(self, buffers: bool) -> list[tuple[Entry, str, Any]]:
         """Tied weights are listed under each of their names."""
 
     @abstractmethod
@@ -105,20 +106,21 @@ class ModuleTree(ABC):
         """Of all modules in the process."""
 
     def _scan(
-        self, module: Any, model: int, path: str, name: str, parent: int, seen: set[int]
+        self, module: Any, model: int, names: tuple[str, ...], parent: int, seen: set[int]
     ) -> None:
         seen.add(id(module))
         entry = self.entries.get(id(module))
         if entry is None or entry.module() is not module:
+            path, name = reduce(joined, names, ""), storable_text("".join(names[-1:]))
             class_name, settings = self._describe(module)
             index = self._add(Module(model, path, name, parent, class_name, settings))
             choice = self._selection.module(path, self.choice(parent))
             entry = Entry(weakref.ref(module), index, model, parent, path, choice, class_name)
             self.entries[id(module)] = entry
-            self._by_index.append(entry)
+            self.by_index.append(entry)
         for name, child in self._children(module):
             if child is not None and id(child) not in seen:
-                self._scan(child, model, joined(path, name), storable_text(name), entry.index, seen)
+                self._scan(child, model, (*names, name), entry.index, seen)
 
     def _outermost(self, module: Any) -> Any:
         """Scripts call `model.encoder(x)` or `model.forward(x)`, and nothing sees `model`."""

@@ -81,6 +81,8 @@ class Flattened:
         fields: Iterable[tuple[Any, Any]]
         if type(value) is tuple and len(value) == 1:  # most modules' arguments
             return ((path + "[0]", value[0]),)
+        if type(value) is dict:  # most optimizers' state
+            return [(f"{path}.{_key_text(key)}", item) for key, item in value.items()]
         if isinstance(value, np.ndarray):  # of strings or objects, or it would be a tensor
             return ((f"{path}[{index}]", item) for index, item in enumerate(value.flat))
         if isinstance(value, set | frozenset):
@@ -135,6 +137,8 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _key_text(key: Any) -> str:
+    if type(key) is str and key.isascii():
+        return key
     # An object's own text may hold its address, which differs from run to run.
     readable = isinstance(key, str | int | float | tuple | enum.Enum | None)
     return storable_text(str(key)) if readable else type(key).__name__

@@ -51,15 +51,15 @@ class Observer(ABC):
         Without `afresh`, a fingerprint may be used again if no operator has written the tensor.
         """
 
-    def observe_each(self, kind: Kind, phase: Phase, rows: list[Listed]) -> list[tuple[int, int]]:
-        """A call for each row. Returns its index, and the tensor's value."""
+    def observe_each(self, kind: Kind, phase: Phase, rows: list[Listed]) -> list[int]:
+        """Adds a call for each row, and no other. Returns the tensors' values."""
         return [self.observe_listed(kind, phase, row) for row in rows]
 
-    def observe_listed(self, kind: int, phase: int, row: Listed) -> tuple[int, int]:
+    def observe_listed(self, kind: int, phase: int, row: Listed) -> int:
         module, place, name, tensor, saved = row
         call = Call(NONE, Phase(phase), module, NONE, place, ())
-        index = self.observe(call, Kind(kind), name, self.leaves("value", tensor), saved)
-        return index, call.inputs[0] if call.inputs else NONE
+        self.observe(call, Kind(kind), name, self.leaves("value", tensor), saved)
+        return call.inputs[0] if call.inputs else NONE
 
     @abstractmethod
     def watch_gradient(self, tensor: Any, action: Callable[[Any], object]) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 from types import FrameType
 
 from trainprobe.capture.options import Spans, parse_numbers
-from trainprobe.formats.text import read_text
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.store.files import own_file, read_bounded
 
@@ -58,6 +57,8 @@ class Requests:
             warn(f"{self._folder / REQUEST} is ignored: {getattr(error, 'strerror', error)}")
 
     def _grant(self, step: int, first: int) -> None:
+        from trainprobe.formats.text import read_text
+
         path = self._folder / _TAKEN
         words = read_text(path, _MOST_BYTES).replace(" -", "-").replace("- ", "-")
         path.unlink()

@@ -2,8 +2,9 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import compress, repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, count, repeat
+from operator import is_
 from typing import Any
 
 from trainprobe.capture.module_tree import Entry, Member
@@ -11,15 +12,15 @@ from trainprobe.capture.observer import Observer
 from trainprobe.capture.update_samples import StateOf, UpdateSampler
 from trainprobe.schema.records import NONE, Call, Kind, Phase
 
-Listing = tuple[tuple[Member, Any], tuple[int, int]]  # a member and its tensor; its call and value
+Listing = tuple[Member, Any, int, int]  # with the tensor that was looked at, its call and its value
 
 
 def full_name(entry: Entry | None, name: str) -> str:
     return f"{entry.path}.{name}" if entry and entry.path else name
 
 
-def _no_state(weight: Any) -> Mapping[str, Any]:
-    return {}
+def no_state(weights: list[Any]) -> list[Mapping[str, Any]]:
+    return []
 
 
 class StateListing(ABC):
@@ -35,6 +36,9 @@ class StateListing(ABC):
         self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
         self._gradients_listed = self._is_updating = self._has_optimizer = False
         self._optimizers: list[weakref.ref[Any]] = []  # those that have stepped in this step
+        # The latest answer of `_members_of`, while an optimizer steps.
+        self._held: list[Any] = []
+        self._members: list[Member] = []
 
     def before_forward(self, place: int, has_new_model: bool = False) -> None:
         """Record the weights of every model that this step has not seen yet."""
@@ -51,7 +55,7 @@ class StateListing(ABC):
             self._record_all(kind, Phase.PARAMETER, members, place)
 
     def before_update(self, optimizer: Any, place: int, gradients: Any) -> None:
-        """`gradients` is what `_gradient_of` takes, or None if compiled code has hidden them."""
+        """`gradients` is what `_gradients_of` takes, or None if compiled code has hidden them."""
         self.before_forward(place)
         self._gradients_listed = self._has_optimizer = True
         if gradients is not None:
@@ -70,20 +74,21 @@ class StateListing(ABC):
         Then the gradients may yet be clipped, and a write takes them again."""
         is_new = not self._sampler.is_open or (is_certain and not self._is_updating)
         if is_new and not (self._optimizers or (self._has_optimizer and not is_certain)):
-            self._sample(self._observer.models.tensors(buffers=False), True, _no_state)
+            self._sample(self._observer.models.tensors(buffers=False), True, no_state)
         self._is_updating |= is_certain
 
     def after_update(self, optimizer: Any, place: int) -> None:
         self._sampler.end(self._state_of(optimizer))
         self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self._members_of(optimizer), place)
         self._record_state(optimizer, place)
+        self._held, self._members = [], []
         if weakref.ref(optimizer) not in self._optimizers:
             self._optimizers.append(weakref.ref(optimizer))
 
     def finish_step(self, last: bool) -> None:
         tensors = self._observer.models.tensors
         if not self._recording.in_optimizer:
-            self._sampler.end(_no_state)
+            self._sampler.end(no_state)
         self._sampler.finish_step()
         self._is_updating = False
         if self._observer.journal.call_count:
@@ -98,44 +103,63 @@ class StateListing(ABC):
             elif last or not self._optimizers or not is_followed:
                 self._look_again()
         self._listed, self._gradients_listed, self._optimizers = set(), False, []
+        self._held, self._members = [], []
 
     @abstractmethod
-    def _gradient_of(self, weight: Any, gradients: Any) -> Any:
-        """None if it has none. `gradients` is True for those of the latest backward pass."""
+    def _gradients_of(self, members: Sequence[Member], gradients: Any) -> list[Any]:
+        """None where it has none. `gradients` is True for those of the latest backward pass."""
 
     @abstractmethod
-    def _weights_of(self, optimizer: Any) -> Iterable[tuple[str, Any]]:
-        """With names for those that are in no model."""
+    def _weights_of(self, optimizer: Any) -> list[Any]: ...
+
+    @abstractmethod
+    def _names_of(self, optimizer: Any) -> list[str]:
+        """Of those weights, for the ones that are in no model."""
 
     @abstractmethod
     def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]: ...
 
     @abstractmethod
-    def _state_of(self, optimizer: Any) -> StateOf:
-        """From a weight to what the optimizer keeps for it."""
+    def _state_of(self, optimizer: Any) -> StateOf: ...
 
     def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:  # noqa: B027
         pass
 
-    def _members_of(self, optimizer: Any) -> Iterator[Member]:
-        unnamed = {id(weight): (None, name, weight) for name, weight in self._weights_of(optimizer)}
-        members = list(self._observer.models.tensors(buffers=False))
+    def _members_of(self, optimizer: Any) -> list[Member]:
+        """In the models' order. A tied weight comes under its first name."""
+        weights = self._weights_of(optimizer)
+        if len(weights) == len(self._held) and all(map(is_, weights, self._held)):
+            return self._members
+        unnamed = dict(zip(map(id, weights), weights, strict=True))
+        members = self._observer.models.tensors(buffers=False)
         held = [unnamed.pop(id(member[2]), None) for member in members]
-        others = [member[2] for member, own in zip(members, held, strict=True) if not own]
-        masters = self._masters(others, [each[2] for each in unnamed.values()]) if unnamed else {}
-        for (entry, name, weight), own in zip(members, held, strict=True):
-            if own := own or unnamed.pop(masters.get(id(weight), 0), None):
-                yield entry, name, own[2]
-        yield from unnamed.values()
+        if unnamed:
+            others = [m[2] for m, own in zip(members, held, strict=True) if own is None]
+            masters = self._masters(others, list(unnamed.values()))
+            held = [
+                unnamed.pop(masters.get(id(member[2]), 0), None) if own is None else own
+                for member, own in zip(members, held, strict=True)
+            ]
+        found: list[Member] = [
+            (member[0], member[1], own)
+            for member, own in zip(members, held, strict=True)
+            if own is not None
+        ]
+        if unnamed:
+            names = dict(zip(map(id, weights), self._names_of(optimizer), strict=True))
+            found += [(None, names[key], weight) for key, weight in unnamed.items()]
+        self._held, self._members = weights, found
+        return found
 
     def _masters(self, weights: list[Any], held: list[Any]) -> Mapping[int, int]:
         """By id: the wider copy among those `held` that stands for a model's weight."""
         return {}
 
-    def _sample(self, members: Iterable[Member], gradients: Any, state_of: StateOf) -> None:
+    def _sample(self, members: Sequence[Member], gradients: Any, state_of: StateOf) -> None:
         if self._observer.most_of_inputs and self._observer.most_of_outputs:
-            wanted = (each for each in members if self._wants(Phase.OPTIMIZER, each[0]))
-            self._sampler.begin(((m, self._gradient_of(m[2], gradients)) for m in wanted), state_of)
+            if self._recording.options.modules or Phase.OPTIMIZER not in self._phases:
+                members = [each for each in members if self._wants(Phase.OPTIMIZER, each[0])]
+            self._sampler.begin(members, self._gradients_of(members, gradients), state_of)
 
     def _look_again(self) -> None:
         """An update by hand, or what was written after an update, may show in no later step."""
@@ -145,43 +169,47 @@ class StateListing(ABC):
                 self._record_state(optimizer, NONE)
 
     def _record_state(self, optimizer: Any, place: int) -> None:
-        state_of = self._state_of(optimizer)
-        members: list[Member] = []
-        for entry, name, weight in self._members_of(optimizer):
-            if state := state_of(weight):
-                leaves = self._observer.leaves(name, state)
-                members += [
-                    (entry, *leaf) for leaf in zip(leaves.names, leaves.tensors, strict=True)
-                ]
-        self._record_all(Kind.STATE, Phase.OPTIMIZER, members, place)
+        members, found = self._members_of(optimizer), []
+        states = self._state_of(optimizer)([member[2] for member in members])
+        for (entry, name, _), state in zip(members, states, strict=False):
+            leaves = self._observer.leaves(name, state)
+            found += zip(repeat(entry), leaves.names, leaves.tensors)
+        self._record_all(Kind.STATE, Phase.OPTIMIZER, found, place)
 
-    def _record_gradients(self, members: Iterable[Member], gradients: Any, place: int) -> None:
-        pairs = [(member, self._gradient_of(member[2], gradients)) for member in members]
-        self._record(Kind.GRADIENT, Phase.BACKWARD, [p for p in pairs if p[1] is not None], place)
+    def _record_gradients(self, members: Sequence[Member], gradients: Any, place: int) -> None:
+        found = self._gradients_of(members, gradients)
+        has = [gradient is not None for gradient in found]
+        members, found = list(compress(members, has)), list(compress(found, has))
+        self._record_all(Kind.GRADIENT, Phase.BACKWARD, members, place, found)
 
-    def _record_all(self, kind: Kind, phase: Phase, members: Iterable[Member], place: int) -> None:
-        self._record(kind, phase, [(member, member[2]) for member in members], place)
-
-    def _record(
-        self, kind: Kind, phase: Phase, pairs: list[tuple[Member, Any]], place: int
+    def _record_all(
+        self,
+        kind: Kind,
+        phase: Phase,
+        members: Sequence[Member],
+        place: int,
+        gradients: list[Any] | None = None,
     ) -> None:
-        """Each member comes with the tensor to look at: its own, or its gradient."""
+        """Looks at the members' own tensors, or at their `gradients`."""
         selection, options = self._recording.selection, self._recording.options
-        saved: Iterable[bool] = repeat(False)
+        tensors = [member[2] for member in members] if gradients is None else gradients
+        saved = [False] * len(members)
         if kind != Kind.STATE and (selection.saves_any or options.save_start):
-            saved = [self._saves(phase, entry, name) for (entry, name, _), _ in pairs]
+            saved = [self._saves(phase, entry, name) for entry, name, _ in members]
         if options.modules or phase not in self._phases:
-            wanted = [self._wants(phase, member[0]) for member, _ in pairs]
-            pairs, saved = list(compress(pairs, wanted)), compress(saved, wanted)
+            wanted = [self._wants(phase, member[0]) for member in members]
+            members, tensors = list(compress(members, wanted)), list(compress(tensors, wanted))
+            saved = list(compress(saved, wanted))
         at_call = kind in (Kind.BUFFER, Kind.GRADIENT)
         rows = [
             (entry.index, entry.place if at_call and entry.place != NONE else place, name, t, saves)
-            if entry
+            if entry is not None
             else (NONE, place, name, t, saves)
-            for ((entry, name, _), t), saves in zip(pairs, saved, strict=False)
+            for (entry, name, _), t, saves in zip(members, tensors, saved, strict=True)
         ]
-        calls = self._observer.observe_each(kind, phase, rows)
-        self._on_listed(kind, phase, zip(pairs, calls, strict=True))
+        first = self._observer.journal.call_count
+        values = self._observer.observe_each(kind, phase, rows)
+        self._on_listed(kind, phase, zip(members, tensors, count(first), values))
 
     def _wants(self, phase: Phase, entry: Entry | None) -> bool:
         choice = entry.choice if entry else self._recording.selection.outside

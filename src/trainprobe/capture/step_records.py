@@ -1,11 +1,15 @@
 """Numbers the values and calls of the open step. `native/step_records.h` is its twin."""
 
+import threading
+from contextlib import AbstractContextManager
+
 from trainprobe.schema.records import Call, StepPart, Value
 
 
 class StepRecords:
     def __init__(self) -> None:
         self.step = 0
+        self.lock: AbstractContextManager[object] = threading.RLock()
         self._part = StepPart()
         self._values_taken = self._calls_taken = 0
 

@@ -17,7 +17,7 @@ _IRRELEVANT = frozenset(
     "dtype device layout memory_format pin_memory non_blocking generator half_to_float "
     "copy input_dtype output_mask grad_input_mask sorted unsafe cudnn_enabled benchmark "
     "deterministic allow_tf32 process_group group_name async_op tag timeout foreach "
-    "fused capturable differentiable inplace".split()
+    "fused capturable differentiable inplace compute_uv compute_v".split()
 )
 # An integer under one of these names takes part in the arithmetic; under others it is geometry.
 _ARITHMETIC = frozenset(

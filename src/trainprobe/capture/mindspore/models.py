@@ -28,13 +28,14 @@ class Models(ModuleTree):
         super().__init__(add, selection, None if given is None else list(map(unwrapped, given)))
         self.rescan()
 
-    def tensors(self, buffers: bool) -> Iterator[tuple[Entry, str, Any]]:
-        for entry in self._by_index:
-            if (cell := entry.module()) is not None:
-                for name, tensor in private.own_tensors(cell):
-                    learns = getattr(tensor, "requires_grad", False) or name in _WEIGHTS
-                    if learns != buffers:
-                        yield entry, storable_text(name), tensor
+    def tensors(self, buffers: bool) -> list[tuple[Entry, str, Any]]:
+        return [
+            (entry, storable_text(name), tensor)
+            for entry in self.by_index
+            if (cell := entry.module()) is not None
+            for name, tensor in private.own_tensors(cell)
+            if (getattr(tensor, "requires_grad", False) or name in _WEIGHTS) != buffers
+        ]
 
     def addresses(self) -> Iterator[int]:
         return (each.data_ptr() for _, _, each in self.tensors(False) if not each.has_init)

@@ -1,7 +1,7 @@
 """MindSpore's gradients, which are handed around and not kept on the weights."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
@@ -9,9 +9,10 @@ import mindspore as ms
 from trainprobe.capture.mindspore import elements
 from trainprobe.capture.mindspore.context import Context
 from trainprobe.capture.mindspore.settings import parameter_groups
+from trainprobe.capture.module_tree import Member
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.state_listing import StateListing
-from trainprobe.capture.update_samples import UpdateSampler, encoded
+from trainprobe.capture.update_samples import StateOf, UpdateSampler, encoded
 from trainprobe.numerics.samples import sampled
 from trainprobe.schema.records import NONE, Sample
 
@@ -49,6 +50,9 @@ class StateRecorder(StateListing):
         super().finish_step(last)
         self._latest = {}
 
+    def _gradients_of(self, members: Sequence[Member], gradients: Any) -> list[Any]:
+        return [self._gradient_of(member[2], gradients) for member in members]
+
     def _gradient_of(self, weight: Any, gradients: Any) -> Any:
         gradient = (self._latest if gradients is True else gradients).get(id(weight))
         if gradient is None or isinstance(gradient, ms.Tensor):
@@ -56,13 +60,16 @@ class StateRecorder(StateListing):
         self._observer.unseen(f"gradients of type {type(gradient).__name__} are not read")
         return None
 
-    def _weights_of(self, optimizer: Any) -> Iterator[tuple[str, Any]]:
-        return ((storable_text(weight.name), weight) for weight in optimizer.parameters)
+    def _weights_of(self, optimizer: Any) -> list[Any]:
+        return list(optimizer.parameters)
+
+    def _names_of(self, optimizer: Any) -> list[str]:
+        return [storable_text(weight.name) for weight in optimizer.parameters]
 
     def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]:
         return parameter_groups(optimizer)
 
-    def _state_of(self, optimizer: Any) -> Callable[[Any], Mapping[str, Any]]:
+    def _state_of(self, optimizer: Any) -> StateOf:
         """An optimizer names its clones of a weight like `moment1.dense.weight`."""
         state: dict[str, dict[str, Any]] = defaultdict(dict)
         weights = set(map(id, optimizer.parameters))
@@ -70,4 +77,4 @@ class StateRecorder(StateListing):
             if id(clone) not in weights:
                 prefix, _, weight = clone.name.partition(".")
                 state[weight][prefix] = clone
-        return lambda weight: state.get(weight.name, {})
+        return lambda given: [state.get(weight.name, {}) for weight in given]

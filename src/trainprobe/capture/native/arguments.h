@@ -44,7 +44,7 @@ inline bool take_apart(IValues values, Tensors& tensors, Key& key) {
       const at::Tensor& number = value.toTensor();
       if (!number.is_cpu() || !number.has_storage() || !number.storage().data()) return false;
       key.add('w', number.scalar_type());
-      key.add_bytes(number.const_data_ptr(), number.itemsize());
+      key.add_text({static_cast<const char*>(number.const_data_ptr()), number.itemsize()});
     } else if (value.isString()) {
       key.add('s');
       key.add_text(value.toStringRef());

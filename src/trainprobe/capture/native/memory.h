@@ -52,9 +52,11 @@ class Memory {
   int64_t key() const { return reinterpret_cast<intptr_t>(this); }
   bool is_written() const { return !writes_.empty(); }
 
-  RegionPointer find(int64_t start, int64_t order) const {
+  // The answer, as that of `add_region`, lasts until the memory next changes.
+  const RegionPointer& find(int64_t start, int64_t order) const {
+    static const RegionPointer none;
     auto found = position(regions_, start, order);
-    return found == regions_.end() ? nullptr : *found;
+    return found == regions_.end() ? none : *found;
   }
 
   bool holds_garbage(int64_t start, int64_t end) const {
@@ -93,13 +95,13 @@ class Memory {
     return value;
   }
 
-  RegionPointer add_region(int value, int64_t start, const Layout& layout) {
+  const RegionPointer& add_region(int value, int64_t start, const Layout& layout) {
     if (regions_.size() >= MAX_REGIONS) regions_.erase(regions_.begin());
     auto region = std::make_shared<Region>(
         Region{value, layout.spec, start, start + layout.extent, layout.size, layout.order});
     size_t at = position(regions_, start, layout.order) - regions_.begin();
     if (at == regions_.size()) regions_.emplace_back();
-    return regions_[at] = region;
+    return regions_[at] = std::move(region);
   }
 
   void add_write(const RegionPointer& region) { writes_.push_back(region); }
@@ -177,9 +179,11 @@ using MemoryPointer = std::shared_ptr<Memory>;
 // again. So whoever frees a storage, on whichever thread, has nobody to tell.
 class MemoryMap {
  public:
-  MemoryPointer find(const c10::StorageImpl* storage, int64_t step) {
+  // The answer lasts until the next `bind`.
+  const MemoryPointer& find(const c10::StorageImpl* storage, int64_t step) {
+    static const MemoryPointer none;
     auto found = watches_.find(storage);
-    if (found == watches_.end()) return nullptr;
+    if (found == watches_.end()) return none;
     if (found->second.memory->step != step) found->second.memory->carry_into(step);
     return found->second.memory;
   }
@@ -193,17 +197,19 @@ class MemoryMap {
  private:
   using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
   struct Watch {
-    Weak storage;
+    Weak storage = Weak(c10::intrusive_ptr<c10::StorageImpl>());
     MemoryPointer memory;
   };
 
   void sweep() {
-    for (auto each = watches_.begin(); each != watches_.end();)
-      each = each->second.storage.expired() ? watches_.erase(each) : std::next(each);
-    sweep_at_ = 2 * watches_.size() + 64;
+    c10::SmallVector<const c10::StorageImpl*, 256> freed;
+    for (const auto& [storage, watch] : watches_)
+      if (watch.storage.expired()) freed.push_back(storage);
+    for (const c10::StorageImpl* storage : freed) watches_.erase(storage);
+    sweep_at_ = watches_.size() + watches_.size() / 2 + 64;
   }
 
-  std::unordered_map<const c10::StorageImpl*, Watch> watches_;
+  ska::flat_hash_map<const c10::StorageImpl*, Watch> watches_;
   size_t sweep_at_ = 0;
 };
 

@@ -38,8 +38,7 @@ class Modules {
     if (!outer || !is_routine(in_backward) || truth(outer, NAME("in_backward")) != in_backward)
       return false;
     py::object entry = entry_of(module);
-    if (!entry || truth(module, NAME("_forward_hooks")) ||
-        get(module, NAME("_modules")).contains(py::handle(NAME("_orig_mod"))))
+    if (!entry || get(module, NAME("_modules")).contains(py::handle(NAME("_orig_mod").text)))
       return false;
     py::object choice = get(entry, NAME("choice"));
     if (truth(choice, NAME("opens_scope"))) return false;
@@ -74,19 +73,21 @@ class Modules {
       set(scope, NAME("call"), to_python(at));
       watch_edge(edge, leaves, at, scope, true);
     }
+    if (truth(module, NAME("_forward_hooks"))) call(twin_, NAME("end_after_own_hooks"), scope, module);
     py::reinterpret_borrow<py::list>(recording_.scopes).append(scope);
     return true;
   }
 
-  bool leave(py::handle module, py::handle result) {
+  bool leave(py::handle module, py::handle result, bool after_own_hooks) {
     Py_ssize_t depth = PyList_GET_SIZE(recording_.scopes.ptr());
     py::object scope = last_of(recording_.scopes);
     if (depth < 2 || !get(scope, NAME("owner")).is(module)) return false;
+    py::object late_hook = get(scope, NAME("late_hook"));
+    if (!late_hook.is_none() && !after_own_hooks) return true;
     bool in_backward = truth(scope, NAME("in_backward")), is_recorded = truth(scope, NAME("recorded"));
     py::object choice = get(scope, NAME("choice"));
-    if (!is_routine(in_backward_pass()) || !get(scope, NAME("late_hook")).is_none() ||
-        truth(scope, NAME("compiled")) || truth(choice, NAME("closes_scope")) ||
-        in_backward != in_backward_pass())
+    if (in_backward != in_backward_pass() || !is_routine(in_backward) ||
+        truth(scope, NAME("compiled")) || truth(choice, NAME("closes_scope")))
       return false;
     Leaves leaves;
     leaves.key.add(EXIT);
@@ -96,6 +97,7 @@ class Modules {
     PyList_SetSlice(recording_.scopes.ptr(), depth - 1, depth, nullptr);
     set(scope, NAME("frame"), py::none());
     set(scope, NAME("owner"), py::none());
+    if (!late_hook.is_none()) call(late_hook, NAME("remove"));
     if (!is_recorded) return true;
     if (!kernels_.is_none()) leave_body(scope, leaves);
     Edge edge = edge_of(leaves, [&] { return call(native_, NAME("exit"), module, result); });
@@ -173,7 +175,7 @@ class Modules {
   // A global pre-hook is not handed them, but its caller has them.
   static py::object keyword_arguments(py::handle frame) {
     py::object locals = get(frame, NAME("f_locals"));
-    return call(locals, NAME("get"), py::handle(NAME("kwargs")));
+    return call(locals, NAME("get"), py::handle(NAME("kwargs").text));
   }
 
   // Says in the key all that `Flattened` would keep.

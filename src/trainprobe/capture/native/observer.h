@@ -37,7 +37,7 @@ class Observer {
     bool in_job = !shares_.is_none();
     if (in_job && !sees_operators_ && values_.awaits_other_ranks())
       call(get(values_.twin, NAME("arrivals")), NAME("poll"));
-    PyObject* method = in_job && kind != GRADIENT ? NAME("look") : NAME("read");
+    Name& method = in_job && kind != GRADIENT ? NAME("look") : NAME("read");
     values_.met_nonfinite = false;
     for (const at::Tensor& tensor : tensors)
       looking.inputs.push_back(values_.read(tensor, keep, afresh || !sees_operators_, method));
@@ -71,9 +71,8 @@ class Observer {
         continue;
       }
       Call looking{NONE, int(number(phase)), int(number(row[0])), NONE, int(number(row[1]))};
-      int index = observe_one(looking, number(kind), row[2], THPVariable_Unpack(tensor.ptr()),
-                              truth(row[4]));
-      found.append(py::make_tuple(to_python(index), to_python(looking.inputs[0])));
+      observe_one(looking, number(kind), row[2], THPVariable_Unpack(tensor.ptr()), truth(row[4]));
+      found.append(to_python(looking.inputs[0]));
     }
     return found;
   }
@@ -90,14 +89,14 @@ class Observer {
     for (int d = 0; d < tensor.dim(); d++) last += (tensor.size(d) - 1) * tensor.stride(d);
     if (!Values::lies_in_storage(tensor, (last + 1) * tensor.itemsize())) return py::none();
     float elements[SAMPLED];
-    auto gather = [&](auto type, PyObject* dtype) {
+    auto gather = [&](auto type, Name& dtype) {
       const auto* data = static_cast<const decltype(type)*>(tensor.const_data_ptr());
       bool is_contiguous = tensor.is_contiguous();
       for (int64_t index = 0; index < size; index += stride)
         elements[count++] = float(double(data[is_contiguous ? index : offset_of(tensor, index)]));
       py::bytes bytes(reinterpret_cast<char*>(elements), count * sizeof(float));
       return make(get(native_, NAME("sample")), values_.read(tensor, MENTION, false),
-                  py::handle(dtype), size, bytes);
+                  py::handle(dtype.text), size, bytes);
     };
     switch (tensor.scalar_type()) {
       case at::kFloat: return gather(float(), NAME("float32"));

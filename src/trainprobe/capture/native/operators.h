@@ -23,8 +23,8 @@ struct Form {
   py::object object, signature;
   bool is_routine, is_tracked, writes_tracked;
   Indices written;
-  std::vector<bool> unread;
-  Cache<int> signatures;  // by the shape of the results
+  c10::SmallVector<bool, 8> unread;
+  c10::SmallVector<std::pair<Key, int>, 1> signatures;  // by the shape of the results
 };
 
 // Like `UnseenKernels.computed`.
@@ -60,7 +60,8 @@ class Operators {
         transfers_(get(twin, NAME("transfers"))),
         links_(get(twin, NAME("links"))),
         recomputed_(get(links_, NAME("recomputed"))),
-        forward_(get(links_, NAME("forward")).cast<ForwardIndex&>()) {}
+        forward_(get(links_, NAME("forward")).cast<ForwardIndex&>()),
+        is_windowed_(truth(twin, NAME("is_windowed"))) {}
 
   void choose_again() {
     operators_.clear();
@@ -181,7 +182,7 @@ class Operators {
     form->writes_tracked = truth(form->object.attr("writes_tracked"));
     form->written = indices_of(form->signature.attr("written"));
     form->unread.resize(count);
-    for (int slot : indices_of(form->signature.attr("unread"))) form->unread.at(slot) = true;
+    for (int slot : indices_of(form->signature.attr("unread"))) form->unread[slot] = true;
     return forms_.add(key, form);
   }
 
@@ -199,11 +200,18 @@ class Operators {
     auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get());
     behind_ = {};
     if (leaf)
-      behind_ = forward_call_of(call(twin_, NAME("call_of_leaf"), leaf->variable));
+      behind_ = call_of_leaf(leaf->variable);
     else if (node)
       behind_ = forward_.find(node->sequence_nr()).value_or(ForwardCall());
     return !truth(twin_, NAME("has_compiled")) ||
            (behind_.place >= NONE && !(node && node->name() == "CompiledFunctionBackward"));
+  }
+
+  ForwardCall call_of_leaf(const at::Tensor& leaf) {
+    py::object owners = get(recording_.models, NAME("owners"));
+    py::handle entry = PyDict_GetItem(owners.ptr(), owned(PyLong_FromVoidPtr(to_python(leaf).ptr())).ptr());
+    if (!entry) return {NONE, NONE, NONE, !is_windowed_};
+    return {NONE, int(number(entry, NAME("index"))), int(number(entry, NAME("place"))), !is_windowed_};
   }
 
   bool find_recomputed_node() {
@@ -244,12 +252,8 @@ class Operators {
     placed.forward = behind_.call;
     begun.in_window = behind_.in_window;
     placed.place = recording_.places.capture(begun.frame, py::none(), behind_.place);
-    if (placed.module != chosen_module_ || !choice_ || chosen_step_ != recording_.records.step) {
-      choice_ = call(recording_.models, NAME("choice"), placed.module);
-      chosen_module_ = placed.module;
-      chosen_step_ = recording_.records.step;
-    }
-    return choice_;
+    if (placed.module == NONE) return get(get(state, NAME("selection")), NAME("outside"));
+    return get(py::object(py::list(get(recording_.models, NAME("by_index")))[placed.module]), NAME("choice"));
   }
 
   int phase_outside_modules(Begun& begun, bool grad_enabled) {
@@ -265,11 +269,12 @@ class Operators {
     const Form& form = *begun.form;
     const Operator& op = *begun.op;
     // Each written tensor, with its last slot. A foreach operator has thousands.
-    ska::flat_hash_map<const c10::TensorImpl*, int> many;
+    std::unordered_map<const c10::TensorImpl*, int> many;
     auto impl = [&](int slot) { return begun.tensors[slot].unsafeGetTensorImpl(); };
     if (form.written.size() > 1)
       for (int slot : form.written) many[impl(slot)] = slot;
     auto slot_of = [&](const at::Tensor& tensor) {
+      if (form.written.empty()) return NONE;
       if (form.written.size() == 1)
         return impl(form.written[0]) == tensor.unsafeGetTensorImpl() ? form.written[0] : NONE;
       auto found = many.find(tensor.unsafeGetTensorImpl());
@@ -301,10 +306,11 @@ class Operators {
 
   int signature_of(Begun& begun, IValues results, const Key& shape) {
     Form& form = *begun.form;
-    if (int* known = form.signatures.find(shape)) return *known;
+    for (const auto& [known, index] : form.signatures)
+      if (known == shape) return index;
     py::object index = call(native_, NAME("signature"), form.object,
                             python_tensors(begun.tensors, begun.stand_ins), python_result(results, begun.stand_ins));
-    return form.signatures.add(shape, number(index));
+    return form.signatures.emplace_back(shape, number(index)).second;
   }
 
   void tell_kernels(Begun& begun, IValues results) {
@@ -335,12 +341,10 @@ class Operators {
   Values& values_;
   py::handle twin_, native_, kernels_, bodies_, transfers_, links_, recomputed_;
   ForwardIndex& forward_;
+  bool is_windowed_;
   ska::flat_hash_map<const c10::OperatorName*, std::shared_ptr<Operator>> operators_;
   Cache<std::shared_ptr<Form>> forms_;
   ForwardCall behind_;
-  py::object choice_;
-  int chosen_module_ = NONE;
-  int64_t chosen_step_ = 0;
 };
 
 }  // namespace trainprobe

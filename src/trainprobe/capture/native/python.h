@@ -1,11 +1,12 @@
 // Reaches the Python half of the recorder. All of it needs the GIL.
 #pragma once
 
-#include <deque>
 #include <string>
-#include <unordered_map>
 
+#include "cache.h"
 #include "stand_ins.h"
+// After Python.h.
+#include <structmember.h>
 
 #ifdef Py_GIL_DISABLED
 #error "the native recorder needs a Python with a GIL"
@@ -14,23 +15,50 @@
 namespace trainprobe {
 namespace py = pybind11;
 
-// An attribute's name, interned once.
-#define NAME(text) ([] { static PyObject* name = PyUnicode_InternFromString(text); return name; }())
+// An attribute's name, and where the class that it was last asked of has a slot for it. Records
+// have slots, and reading one is several times as fast as a lookup.
+struct Name {
+  PyObject* text;
+  PyTypeObject* type = nullptr;
+  Py_ssize_t offset = 0;  // 0 if there is no slot
+
+  PyObject** slot(py::handle object) {
+    if (Py_TYPE(object.ptr()) != type) learn(Py_TYPE(object.ptr()));
+    return offset ? reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset) : nullptr;
+  }
+
+  void learn(PyTypeObject* other) {
+    type = other;
+    offset = 0;
+    if (other->tp_getattro != PyObject_GenericGetAttr || other->tp_dictoffset) return;
+    PyObject* found = PyDict_GetItem(other->tp_dict ? other->tp_dict : Py_None, text);
+    if (!found || Py_TYPE(found) != &PyMemberDescr_Type) return;
+    const PyMemberDef& member = *reinterpret_cast<PyMemberDescrObject*>(found)->d_member;
+    if (member.type != T_OBJECT_EX) return;
+    offset = member.offset;
+    Py_INCREF(other);  // so that no other class takes its address
+  }
+};
+
+#define NAME(text) ([]() -> Name& { static Name name{PyUnicode_InternFromString(text)}; return name; }())
 
 inline py::object owned(PyObject* object) {
   if (!object) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(object);
 }
 
-inline py::object get(py::handle object, PyObject* name) {
-  return owned(PyObject_GetAttr(object.ptr(), name));
+inline py::object get(py::handle object, Name& name) {
+  PyObject** slot = name.slot(object);
+  return slot && *slot ? py::reinterpret_borrow<py::object>(*slot)
+                       : owned(PyObject_GetAttr(object.ptr(), name.text));
 }
 
-inline void set(py::handle object, PyObject* name, py::handle value) {
-  if (PyObject_SetAttr(object.ptr(), name, value.ptr())) throw py::error_already_set();
+inline void set(py::handle object, Name& name, py::handle value) {
+  if (PyObject_SetAttr(object.ptr(), name.text, value.ptr())) throw py::error_already_set();
 }
 
 inline bool truth(py::handle object) {
+  if (object.ptr() == Py_True || object.ptr() == Py_False) return object.ptr() == Py_True;
   int answer = PyObject_IsTrue(object.ptr());
   if (answer < 0) throw py::error_already_set();
   return answer;
@@ -42,8 +70,8 @@ inline int64_t number(py::handle object) {
   return answer;
 }
 
-inline bool truth(py::handle object, PyObject* name) { return truth(get(object, name)); }
-inline int64_t number(py::handle object, PyObject* name) { return number(get(object, name)); }
+inline bool truth(py::handle object, Name& name) { return truth(get(object, name)); }
+inline int64_t number(py::handle object, Name& name) { return number(get(object, name)); }
 
 inline py::object to_python(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
 inline py::object to_python(bool value) { return py::bool_(value); }
@@ -61,11 +89,11 @@ py::list to_list(c10::ArrayRef<Item> items) {
 }
 
 template <class... Arguments>
-py::object call(py::handle object, PyObject* method, const Arguments&... arguments) {
+py::object call(py::handle object, Name& method, const Arguments&... arguments) {
   const py::object held[] = {to_python(object), to_python(arguments)...};
   PyObject* pointers[std::size(held)];
   for (size_t i = 0; i < std::size(held); i++) pointers[i] = held[i].ptr();
-  return owned(PyObject_VectorcallMethod(method, pointers, std::size(held), nullptr));
+  return owned(PyObject_VectorcallMethod(method.text, pointers, std::size(held), nullptr));
 }
 
 template <class... Arguments>
@@ -85,58 +113,5 @@ inline py::object last_of(py::handle list) {
 inline bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
 }
-
-// Bytes that stand for a list of things, to look up what Python has said of them.
-class Key {
- public:
-  void clear() { size_ = 0; }
-
-  void add_bytes(const void* data, size_t size) {
-    if (size_ + size > bytes_.size()) bytes_.resize(2 * (size_ + size));
-    std::memcpy(bytes_.data() + size_, data, size);
-    size_ += size;
-  }
-
-  template <class... Items>
-  void add(const Items&... items) {
-    (add_bytes(&items, sizeof items), ...);
-  }
-
-  void add_text(std::string_view text) {
-    add(text.size());
-    add_bytes(text.data(), text.size());
-  }
-
-  std::string_view view() const { return {bytes_.data(), size_}; }
-
- private:
-  c10::SmallVector<char, 256> bytes_ = c10::SmallVector<char, 256>(256);
-  size_t size_ = 0;
-};
-
-// It is emptied when it is full: scalars and shapes may be new in every step.
-template <class Item>
-class Cache {
- public:
-  // The answer lasts until the next `add`.
-  Item* find(const Key& key) {
-    auto found = items_.find(key.view());
-    return found == items_.end() ? nullptr : &found->second;
-  }
-
-  Item& add(const Key& key, Item item) {
-    if (items_.size() >= 20'000) clear();
-    return items_[keys_.emplace_back(key.view())] = std::move(item);
-  }
-
-  void clear() {
-    items_.clear();
-    keys_.clear();
-  }
-
- private:
-  std::unordered_map<std::string_view, Item> items_;
-  std::deque<std::string> keys_;
-};
 
 }  // namespace trainprobe

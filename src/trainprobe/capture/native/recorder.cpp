@@ -159,7 +159,10 @@ void register_kernels() {
       dispatcher.registerFallback(RECORDING_KEY, Kernel::makeFromBoxedFunction<&record>(), "trainprobe"));
   new c10::RegistrationHandleRAII(
       dispatcher.registerFallback(ROUTING_KEY, Kernel::makeFromBoxedFunction<&route>(), "trainprobe"));
-  pthread_atfork(nullptr, nullptr, [] { is_intercepting = false; });
+  pthread_atfork(nullptr, nullptr, [] {
+    is_intercepting = false;
+    Recording::forks++;
+  });
   is_done = true;
 }
 
@@ -173,7 +176,7 @@ void make_current(py::handle object) {
 
 // What a module hook does natively. Whatever that has no way for is left to the twin's `method`.
 template <class Action, class... Arguments>
-void hook(Recorder& self, Action&& action, PyObject* method, const Arguments&... arguments) {
+void hook(Recorder& self, Action&& action, Name& method, const Arguments&... arguments) {
   bool is_done = false;
   self.recording.guarded([&] { is_done = action(); });
   if (!is_done) call(get(self.native, NAME("modules")), method, arguments...);
@@ -199,6 +202,7 @@ torch::autograd::variable_list GradientHook::operator()(
 
 PYBIND11_MODULE(MODULE_NAME, module) {
   using namespace trainprobe;
+  bind_lock(module);
   bind_step_records(module);
   bind_memory(module);
   bind_forward_index(module);
@@ -216,8 +220,13 @@ PYBIND11_MODULE(MODULE_NAME, module) {
            })
       .def("after",
            [](Recorder& self, py::handle module, py::handle args, py::handle result, py::handle frame) {
-             hook(self, [&] { return self.modules.leave(module, result); },
+             hook(self, [&] { return self.modules.leave(module, result, false); },
                   NAME("after"), module, args, result, frame);
+           })
+      .def("after_own_hooks",
+           [](Recorder& self, py::handle module, py::handle result) {
+             hook(self, [&] { return self.modules.leave(module, result, true); },
+                  NAME("after_own_hooks"), module, result);
            })
       .def("boundary_of",
            [](Recorder& self, py::handle tensor, py::handle name, int call, py::handle scope) {
@@ -229,6 +238,14 @@ PYBIND11_MODULE(MODULE_NAME, module) {
              auto launch = c10::make_scope_exit([&] { self.recording.lanes.launch(); });
              return self.observer.observe_each(kind, phase, std::move(rows));
            })
-      .def("sample", [](Recorder& self, py::handle tensor) { return self.observer.sample(tensor); })
+      .def("sample_each",
+           [](Recorder& self, py::list tensors, py::handle otherwise) {
+             py::list samples;
+             for (py::handle tensor : tensors) {
+               py::object sample = self.observer.sample(tensor);
+               samples.append(sample.is_none() && !tensor.is_none() ? otherwise(tensor) : sample);
+             }
+             return samples;
+           })
       .def("choose_again", [](Recorder& self) { self.operators.value().choose_again(); });
 }

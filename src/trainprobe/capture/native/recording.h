@@ -14,6 +14,7 @@ inline bool in_backward_pass() { return torch::autograd::get_current_graph_task_
 // The handles are borrowed from `context`, which the recorder's Python object keeps alive.
 class Recording {
  public:
+  static inline int forks = 0;  // that have led to this process
   const py::handle context, state, journal, scopes, models;
   StepRecords& records;
   CudaLanes& lanes;
@@ -32,9 +33,7 @@ class Recording {
         places(get(context, NAME("places"))),
         most_of_inputs(number(context, NAME("most_of_inputs"))),
         most_of_outputs(number(context, NAME("most_of_outputs"))),
-        owner_thread(get(state, NAME("owner_thread")).cast<unsigned long>()),
-        acquire_(journal.attr("lock").attr("acquire")),
-        release_(journal.attr("lock").attr("release")) {
+        owner_thread(get(state, NAME("owner_thread")).cast<unsigned long>()) {
     for (py::handle phase : state.attr("options").attr("phases")) phases_ |= 1 << number(phase);
     if (py::object supervision = journal.attr("supervision"); !supervision.is_none()) {
       is_supervised_ = true;
@@ -58,11 +57,11 @@ class Recording {
   // Exception, such as a KeyboardInterrupt, passes.
   template <class Action>
   void guarded(Action&& action) {
-    if (!is_live()) return;  // in a fork, the lock may be taken for good
-    owned(PyObject_CallNoArgs(acquire_.ptr()));
+    if (forks != forks_) return;  // the lock may be taken for good
+    records.lock.acquire();
     auto unlock = c10::make_scope_exit([&] {
       lanes.launch();
-      if (!py::reinterpret_steal<py::object>(PyObject_CallNoArgs(release_.ptr()))) PyErr_Clear();
+      records.lock.release();
     });
     try {
       if (is_live()) action();
@@ -75,7 +74,7 @@ class Recording {
   }
 
  private:
-  py::object acquire_, release_;
+  const int forks_ = forks;
   unsigned phases_ = 0;
   bool is_supervised_ = false, only_nonfinite_ = false;
 };

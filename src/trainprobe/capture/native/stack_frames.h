@@ -20,17 +20,18 @@ class StackFrames {
   int capture(py::handle start, py::handle stop, int caller, bool* reached = nullptr) {
     Key key;
     key.add(caller);
+    bool has_user = false;
     py::object each = to_python(start);
     while (each && !each.is_none() && !each.is(stop)) {
       auto* frame = reinterpret_cast<PyFrameObject*>(each.ptr());
       auto code = py::reinterpret_steal<py::object>((PyObject*)PyFrame_GetCode(frame));
       int role = role_of(code);
       if (role == LAST) break;
-      if (role == USER) key.add(code.ptr(), PyFrame_GetLasti(frame));
+      if (role == USER) key.add(code.ptr(), PyFrame_GetLasti(frame)), has_user = true;
       each = py::reinterpret_steal<py::object>((PyObject*)PyFrame_GetBack(frame));
     }
     if (reached && !(*reached = each.is(stop))) return NONE;
-    if (key.view().size() == sizeof caller) return caller;
+    if (!has_user) return caller;
     if (int* place = stacks_.find(key)) return *place;
     return stacks_.add(key, number(call(twin_, NAME("capture"), start, stop, caller)));
   }

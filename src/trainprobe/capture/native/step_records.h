@@ -1,11 +1,11 @@
 // The twin of capture/step_records.py. It keeps records as the MessagePack that they are stored in.
 #pragma once
 
-#include "python.h"
+#include "lock.h"
 
 namespace trainprobe {
 
-// As in schema/records.py and capture/journal.py. `constants()` shows them to the tests.
+// As in schema/records.py and capture/journal.py.
 constexpr int NONE = -1;
 enum Phase { INPUT, PARAMETERS, FORWARD, BACKWARD, OPTIMIZER };
 enum Kind { OPERATOR, ENTER, EXIT, PARAMETER, BUFFER, GRADIENT, BOUNDARY_GRADIENT };
@@ -47,13 +47,14 @@ class Packed {
 
   void binary(std::string_view data) {
     data.size() < 256 ? put(0xc4, data.size(), 1) : put(0xc5, data.size(), 2);
-    bytes_.append(data);
+    bytes_.append(data.begin(), data.end());
   }
 
-  void move_into(py::handle part, PyObject* field) {
+  void move_into(py::handle part, Name& field) {
     if (!count) return;
     for (int i = 0; i < 4; i++) bytes_[4 - i] = char(count >> 8 * i);
-    set(part, field, py::module_::import("msgspec").attr("Raw")(py::bytes(bytes_)));
+    static py::handle raw = py::object(py::module_::import("msgspec").attr("Raw")).release();
+    set(part, field, raw(py::bytes(bytes_.data(), bytes_.size())));
     bytes_.resize(5);
     count = 0;
   }
@@ -61,14 +62,15 @@ class Packed {
  private:
   void put(uint8_t tag, uint32_t value, int width) {
     bytes_.push_back(char(tag));
-    while (width--) bytes_.push_back(char(value >> 8 * width));
+    for (; width; width--) bytes_.push_back(char(value >> 8 * (width - 1)));
   }
 
-  std::string bytes_ = std::string(5, '\xdd');
+  c10::SmallVector<char, 8> bytes_ = c10::SmallVector<char, 8>(5, '\xdd');
 };
 
 class StepRecords {
  public:
+  Lock lock;
   int64_t step = 0;
   int call_count = 0;
 
@@ -149,7 +151,7 @@ inline Indices indices_of(py::handle items) {
 }
 
 inline Call call_of(py::handle call) {
-  auto field = [&](PyObject* name) { return int(number(call, name)); };
+  auto field = [&](Name& name) { return int(number(call, name)); };
   return {field(NAME("signature")), field(NAME("phase")), field(NAME("module")),
           field(NAME("scope")), field(NAME("place")), field(NAME("forward")), field(NAME("flags")),
           indices_of(get(call, NAME("inputs"))), indices_of(get(call, NAME("outputs")))};
@@ -158,11 +160,12 @@ inline Call call_of(py::handle call) {
 inline void bind_step_records(py::module_& module) {
   py::class_<StepRecords>(module, "StepRecords", py::module_local())
       .def(py::init<>())
+      .def_readonly("lock", &StepRecords::lock)
       .def_readwrite("step", &StepRecords::step)
       .def_readonly("call_count", &StepRecords::call_count)
       .def("add_value",
            [](StepRecords& self, py::handle value) {
-             auto field = [&](PyObject* name) { return int(number(value, name)); };
+             auto field = [&](Name& name) { return int(number(value, name)); };
              int index = self.add_value({field(NAME("spec")), field(NAME("same")),
                                          field(NAME("origin")), field(NAME("prior")),
                                          indices_of(get(value, NAME("sources")))});

@@ -30,22 +30,22 @@ class Values {
   const py::handle twin;
 
   // `method` is "read" or "look", which differ only while another rank writes the tensor.
-  int read(const at::Tensor& tensor, int keep, bool afresh, PyObject* method = NAME("read")) {
+  int read(const at::Tensor& tensor, int keep, bool afresh, Name& method = NAME("read")) {
     auto site = locate(tensor);
     if (!site || (keep && is_in(waiting_, site->memory))) return ask(method, tensor, keep, afresh);
     Memory& memory = bound(*site, EXTERNAL);
     const Layout& layout = site->layout;
-    RegionPointer region = memory.find(site->start, layout.order);
-    if (!region) {
+    const RegionPointer* region = &memory.find(site->start, layout.order);
+    if (!*region) {
       Value value = memory.explain(layout.spec, site->start, layout.order, site->end());
       bool is_garbage = value.origin == UNINITIALISED;
-      region = new_region(*site, std::move(value));
-      if (!is_garbage) memory.describe(region, site->capacity());
-    } else if (keep && region->taken && (afresh || memory.is_volatile || site->is_shared())) {
-      region = look_again(*site, region);
+      region = &new_region(*site, std::move(value));
+      if (!is_garbage) memory.describe(*region, site->capacity());
+    } else if (keep && (*region)->taken && (afresh || memory.is_volatile || site->is_shared())) {
+      region = &look_again(*site, *region);
     }
-    take(*site, region, keep);
-    return alias(*site, *region, REREAD);
+    take(*site, *region, keep);
+    return alias(*site, **region, REREAD);
   }
 
   int produced(const at::Tensor& tensor, int keep, const at::Tensor* base) {
@@ -53,12 +53,12 @@ class Values {
     if (!site) return ask(NAME("produced"), tensor, keep, base ? to_python(*base) : py::none());
     if (!site->memory) {
       bound(*site, NONE);
-      RegionPointer region = new_region(*site, {site->layout.spec});
+      const RegionPointer& region = new_region(*site, {site->layout.spec});
       site->memory->add_write(region);
       take(*site, region, keep);
       return region->value;
     }
-    if (RegionPointer found = site->memory->find(site->start, site->layout.order))
+    if (const RegionPointer& found = site->memory->find(site->start, site->layout.order))
       return alias(*site, *found, COMPUTED);
     int origin = site->holds_garbage() ? UNINITIALISED : COMPUTED;
     return new_region(*site, {site->layout.spec, NONE, origin})->value;
@@ -78,7 +78,7 @@ class Values {
     bool garbage = !overwritten && site->holds_garbage();
     memory.invalidate(site->start, site->end());
     memory.computed = true;
-    auto region = new_region(*site, {site->layout.spec, NONE, garbage ? UNINITIALISED : COMPUTED});
+    const auto& region = new_region(*site, {site->layout.spec, NONE, garbage ? UNINITIALISED : COMPUTED});
     if (!garbage) memory.describe(region, site->capacity());
     take(*site, region, keep);
     return region->value;
@@ -121,17 +121,15 @@ class Values {
     Layout layout;
     int kind;  // NONE unless the C kernel reads it
     bool is_cuda;
-    std::optional<std::shared_ptr<CudaRoute>> route;  // once it has been asked for; may be null
   };
 
-  struct Site {
-    std::shared_ptr<Geometry> geometry;
-    const Layout& layout;
+  struct Site : Geometry {
+    Key key;
     const at::Tensor& tensor;
     int64_t start;
-    MemoryPointer memory;
+    Memory* memory;  // lives as long as the tensor
 
-    bool is_on_host() const { return geometry->kind != NONE; }
+    bool is_on_host() const { return kind != NONE; }
     int64_t end() const { return start + layout.extent; }
     int64_t capacity() const { return tensor.storage().nbytes(); }
     bool is_shared() const { return is_on_host() && !tensor.storage().resizable(); }
@@ -139,17 +137,17 @@ class Values {
   };
 
   template <class... Arguments>
-  int ask(PyObject* method, const Arguments&... arguments) {
+  int ask(Name& method, const Arguments&... arguments) {
     met_nonfinite = true;
     return number(call(twin, method, arguments...));
   }
 
-  static bool is_in(py::handle table, const MemoryPointer& memory) {
+  static bool is_in(py::handle table, const Memory* memory) {
     return memory && PyDict_GET_SIZE(table.ptr()) && table.contains(to_python(memory->key()));
   }
 
-  MemoryPointer memory_of(const at::Tensor& tensor) {
-    return memories_.find(tensor.storage().unsafeGetStorageImpl(), records_.step);
+  Memory* memory_of(const at::Tensor& tensor) {
+    return memories_.find(tensor.storage().unsafeGetStorageImpl(), records_.step).get();
   }
 
   std::optional<Site> locate(const at::Tensor& tensor) {
@@ -157,28 +155,27 @@ class Values {
     Key key;
     key.add(tensor.scalar_type(), tensor.device());
     for (at::IntArrayRef numbers : {tensor.sizes(), tensor.strides()})
-      if (!numbers.empty()) key.add_bytes(numbers.data(), numbers.size() * sizeof(int64_t));
-    auto* known = geometries_.find(key);
+      for (int64_t each : numbers) key.add(each);
+    const Geometry* known = geometries_.find(key);
     if (!known) {
       py::tuple answer = call(native_, NAME("geometry"), tensor);
-      Geometry geometry{layout_of(answer[0]), int(number(answer[1])), truth(answer[2])};
-      known = &geometries_.add(key, std::make_shared<Geometry>(geometry));
+      known = &geometries_.add(key, {layout_of(answer[0]), int(number(answer[1])), truth(answer[2])});
     }
-    const Geometry& geometry = **known;
-    if (geometry.kind == NONE && !geometry.is_cuda && tensor.is_cpu()) return std::nullopt;
-    int64_t start = tensor.storage_offset() * geometry.layout.itemsize;
-    return Site{*known, geometry.layout, tensor, start, memory_of(tensor)};
+    if (known->kind == NONE && !known->is_cuda && tensor.is_cpu()) return std::nullopt;
+    int64_t start = tensor.storage_offset() * known->layout.itemsize;
+    return Site{*known, key, tensor, start, memory_of(tensor)};
   }
 
   Memory& bound(Site& site, int background) {
     if (!site.memory) {
-      site.memory = std::make_shared<Memory>(records_.step, background, background != EXTERNAL, false);
-      memories_.bind(site.tensor.storage().unsafeGetStorageImpl(), site.memory);
+      auto memory = std::make_shared<Memory>(records_.step, background, background != EXTERNAL, false);
+      site.memory = memory.get();
+      memories_.bind(site.tensor.storage().unsafeGetStorageImpl(), std::move(memory));
     }
     return *site.memory;
   }
 
-  RegionPointer new_region(const Site& site, Value value) {
+  const RegionPointer& new_region(const Site& site, Value value) {
     return site.memory->add_region(records_.add_value(std::move(value)), site.start, site.layout);
   }
 
@@ -192,12 +189,13 @@ class Values {
     return region.aliases.back().second;
   }
 
-  RegionPointer look_again(const Site& site, RegionPointer old) {
+  const RegionPointer& look_again(const Site& site, const RegionPointer& old) {
     char buffer[MAX_FINGERPRINT];
     std::string_view fingerprint = site.is_on_host() ? scan(site, buffer) : "";
     if (site.is_on_host() && fingerprint == old->fingerprint) return old;
+    Value value{site.layout.spec, NONE, REFRESHED, NONE, {old->value}};
     site.memory->invalidate(old->start, old->end);
-    RegionPointer region = new_region(site, {site.layout.spec, NONE, REFRESHED, NONE, {old->value}});
+    const RegionPointer& region = new_region(site, std::move(value));
     if (!fingerprint.empty()) store(*region, fingerprint);
     if (!site.holds_garbage()) site.memory->describe(region, site.capacity());
     return region;
@@ -209,7 +207,7 @@ class Values {
       char buffer[MAX_FINGERPRINT];
       store(*region, scan(site, buffer));
     }
-    if (!region->taken && site.geometry->is_cuda) region->taken = launch(site, region->value);
+    if (!region->taken && site.is_cuda) region->taken = launch(site, region->value);
     if (!region->taken || (keep == SAVE && !region->saved))
       call(twin, NAME("keep"), site.tensor, py::cast(region), keep);
     const std::string& fingerprint = region->fingerprint;
@@ -217,11 +215,11 @@ class Values {
   }
 
   bool launch(const Site& site, int value) {
-    auto& route = site.geometry->route;
+    const auto* route = routes_.find(site.key);
     if (!route) {
       py::object answer = call(native_, NAME("cuda_route"), site.tensor);
       if (answer.is(py::ellipsis())) return false;
-      route = answer.is_none() ? nullptr : answer.cast<std::shared_ptr<CudaRoute>>();
+      route = &routes_.add(site.key, answer.is_none() ? nullptr : answer.cast<std::shared_ptr<CudaRoute>>());
     }
     if (!*route || !lanes_.add(value, site.tensor, **route)) return false;
     if (lanes_.count % 256 == 0) call(twin, NAME("collect_if_due"));
@@ -242,7 +240,7 @@ class Values {
     if (data) data += site.start;
     std::optional<py::gil_scoped_release> released;
     if (tensor.numel() >= RELEASE_GIL) released.emplace();
-    return {out, scan_(data, site.geometry->kind, tensor.dim(), tensor.sizes().data(),
+    return {out, scan_(data, site.kind, tensor.dim(), tensor.sizes().data(),
                        tensor.strides().data(), released ? at::get_num_threads() : 1, out)};
   }
 
@@ -255,7 +253,8 @@ class Values {
   CudaLanes& lanes_;
   py::handle native_, waiting_;
   Scan scan_;
-  Cache<std::shared_ptr<Geometry>> geometries_;
+  Cache<Geometry> geometries_;
+  Cache<std::shared_ptr<CudaRoute>> routes_;  // null where the CUDA kernel cannot serve
 };
 
 }  // namespace trainprobe

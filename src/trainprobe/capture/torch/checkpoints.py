@@ -42,7 +42,8 @@ def _sizes(values: Iterable[Any]) -> list[Held]:
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            local, form = unwrap(value)
+            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
+            local, form = (value, "meta" * value.is_meta) if is_plain else unwrap(value)
             if has_data(form):
                 found.append(Held(value, local.numel(), local.element_size(), value.requires_grad))
     return found

@@ -86,7 +86,7 @@ class Context(Observer):
             self.shares.add_edge(index, leaves.tensors, inputs)
         return index
 
-    def observe_each(self, kind: Kind, phase: Phase, rows: list[Listed]) -> list[tuple[int, int]]:
+    def observe_each(self, kind: Kind, phase: Phase, rows: list[Listed]) -> list[int]:
         if self.native is None:
             return super().observe_each(kind, phase, rows)
         return self.native.observe_each(kind, phase, rows)  # type: ignore[no-any-return]

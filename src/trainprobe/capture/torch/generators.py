@@ -3,6 +3,7 @@
 import random
 import sys
 import zlib
+from array import array
 from contextlib import suppress
 
 import numpy as np
@@ -12,7 +13,7 @@ from trainprobe.capture.torch_base import private
 
 
 def generator_digests() -> dict[str, int]:
-    states = {"Python": np.array(random.getstate()[1], np.uint32).tobytes()}
+    states = {"Python": array("I", random.getstate()[1]).tobytes()}
     if "numpy.random" in sys.modules:
         state = np.random.get_state(legacy=False)["state"]
         states["NumPy"] = b"".join(

@@ -32,36 +32,36 @@ class Models(ModuleTree):
         self, add: Callable[[Module], int], selection: Selection, given: Sequence[nn.Module] | None
     ) -> None:
         super().__init__(add, selection, given)
-        self._owners: dict[int, Entry] = {}
-        self._parameter_memory: set[int] = set()
+        self.owners: dict[int, Entry] = {}
+        self._parameter_memory: set[int] | None = None  # until it is needed
 
     def rescan(self) -> None:
         super().rescan()
-        self._owners, self._parameter_memory = {}, set()
-        for entry, _, parameter in self.tensors(buffers=False):
-            self._owners.setdefault(id(parameter), entry)
-            self._parameter_memory.add(_address(parameter))
+        self._parameter_memory = None
+        self.owners = {id(each): entry for entry, _, each in reversed(self.tensors(buffers=False))}
 
     def owner(self, parameter: torch.Tensor) -> tuple[int, int]:
         """Module and place."""
-        entry = self._owners.get(id(parameter))
+        entry = self.owners.get(id(parameter))
         return (entry.index, entry.place) if entry else (NONE, NONE)
 
     def is_parameter(self, tensor: torch.Tensor) -> bool:
         """Also through `.data`."""
-        return id(tensor) in self._owners or 0 != _address(tensor) in self._parameter_memory
+        if self._parameter_memory is None:
+            self._parameter_memory = {_address(each) for _, _, each in self.tensors(buffers=False)}
+        return id(tensor) in self.owners or 0 != _address(tensor) in self._parameter_memory
 
     def modules(self) -> Iterator[nn.Module]:
-        return (module for entry in self._by_index if (module := entry.module()) is not None)
+        return (module for entry in self.by_index if (module := entry.module()) is not None)
 
-    def tensors(self, buffers: bool) -> Iterator[tuple[Entry, str, torch.Tensor]]:
-        for entry in self._by_index:
-            if (module := entry.module()) is not None:
-                for name, tensor in private.own_tensors(module, buffers):
-                    if type(tensor) in _PLAIN or (
-                        tensor is not None and not nn.parameter.is_lazy(tensor)
-                    ):
-                        yield entry, name, tensor
+    def tensors(self, buffers: bool) -> list[tuple[Entry, str, torch.Tensor]]:
+        return [
+            (entry, name, tensor)
+            for entry in self.by_index
+            if (module := entry.module()) is not None
+            for name, tensor in private.own_tensors(module, buffers)
+            if type(tensor) in _PLAIN or (tensor is not None and not nn.parameter.is_lazy(tensor))
+        ]
 
     def _children(self, module: nn.Module) -> Iterable[tuple[str, Any]]:
         return private.own_children(module)

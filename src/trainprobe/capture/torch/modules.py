@@ -49,7 +49,7 @@ class ModuleRecorder(ModuleCalls):
     def after(self, module: nn.Module, args: Any, result: Any, frame: FrameType) -> None:
         scopes = self._recording.scopes
         if scopes and not (scopes[-1].late_hook and scopes[-1].owner is module):
-            self._after_own_hooks(module, args, result)
+            self.after_own_hooks(module, result)
 
     def tap(self, module: nn.Module, leaves: Flattened, entering: bool, frame: FrameType) -> None:
         """The edge of a module inside the compiled code that `frame` has called."""
@@ -119,9 +119,15 @@ class ModuleRecorder(ModuleCalls):
         if scope.choice.recorded and recording.in_window:
             self._record_entry(scope, entry, call_arguments(args, frame), is_root)
         if private.has_forward_hooks(module) and not compiled:
-            # These run after global hooks and may change the result, so end the call after them.
-            scope.late_hook = module.register_forward_hook(self._after_own_hooks, always_call=True)
+            self.end_after_own_hooks(scope, module)
         scopes.append(scope)
+
+    def end_after_own_hooks(self, scope: Scope, module: nn.Module) -> None:
+        """They run after global hooks, and may change the result."""
+        scope.late_hook = module.register_forward_hook(self._late_hook, always_call=True)
+
+    def _late_hook(self, module: nn.Module, args: Any, result: Any) -> None:
+        (self._context.native or self).after_own_hooks(module, result)
 
     def _begin_root(self, inputs: Flattened) -> None:
         self._recording.begin_root_forward()
@@ -143,7 +149,7 @@ class ModuleRecorder(ModuleCalls):
             self.kernels.enter(scope, leaves.tensors)
         super()._record_entry(scope, entry, leaves, is_root)
 
-    def _after_own_hooks(self, module: nn.Module, args: Any, result: Any) -> None:
+    def after_own_hooks(self, module: nn.Module, result: Any) -> None:
         if self._context.on_own_thread():
             self._context.guarded(self.leave, module, result)
 

@@ -62,7 +62,7 @@ class OperatorRecorder:
         self._before_update_by_hand = before_update_by_hand
         self._context, self._recording = context, context.recording
         options = context.recording.options
-        self._is_windowed = bool(options.scope or options.tokens.spans)
+        self.is_windowed = bool(options.scope or options.tokens.spans)
         self._traits: dict[int, OperatorTraits] = {}
         self._forms: dict[Hashable, Form] = {}
         self.links = NodeLinks(self._recording.owner_thread, context.twins.new_index)
@@ -255,11 +255,8 @@ class OperatorRecorder:
             return _UNKNOWN
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, torch.Tensor):
-            return self.call_of_leaf(leaf)
+            return ForwardCall(NONE, *self._context.models.owner(leaf), not self.is_windowed)
         return self.links.find(node, grad_enabled) or _UNKNOWN
-
-    def call_of_leaf(self, leaf: torch.Tensor) -> ForwardCall:
-        return ForwardCall(NONE, *self._context.models.owner(leaf), not self._is_windowed)
 
     def finish(self, begun: Begun, result: Any) -> None:
         form, tensors, call = begun.form, begun.tensors, begun.call

@@ -1,14 +1,16 @@
 """Where PyTorch keeps gradients, and an optimizer's settings and state."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from trainprobe.capture.state_listing import Listing, StateListing, full_name
+from trainprobe.capture.module_tree import Member
+from trainprobe.capture.state_listing import Listing, StateListing, full_name, no_state
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.masters import MasterWeights
 from trainprobe.capture.torch.update_samples import TorchSampler
+from trainprobe.capture.update_samples import StateOf
 from trainprobe.schema.records import Kind, Phase
 
 
@@ -20,15 +22,24 @@ class StateRecorder(StateListing):
     def _masters(self, weights: list[Any], held: list[Any]) -> Mapping[int, int]:
         return self._master_weights.of(weights, held)
 
-    def _gradient_of(self, weight: torch.Tensor, gradients: Any) -> Any:
+    def _gradients_of(self, members: Sequence[Member], gradients: Any) -> list[Any]:
         # Megatron-style trainers accumulate beside the parameter.
-        gradient = getattr(weight, "main_grad", None)
-        return weight.grad if gradient is None and weight.is_leaf else gradient
+        return [
+            weight.grad
+            if (main := getattr(weight, "main_grad", None)) is None and weight.is_leaf
+            else main
+            for _, _, weight in members
+        ]
 
-    def _weights_of(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        for number, group in enumerate(optimizer.param_groups):
-            for index, weight in enumerate(group["params"]):
-                yield f"param_groups[{number}][{index}]", weight
+    def _weights_of(self, optimizer: Any) -> list[torch.Tensor]:
+        return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+    def _names_of(self, optimizer: Any) -> list[str]:
+        return [
+            f"param_groups[{number}][{index}]"
+            for number, group in enumerate(optimizer.param_groups)
+            for index in range(len(group["params"]))
+        ]
 
     def _settings_of(self, optimizer: Any) -> list[dict[str, Any]]:
         groups = [
@@ -40,15 +51,16 @@ class StateRecorder(StateListing):
             group.setdefault("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW))
         return groups
 
-    def _state_of(self, optimizer: Any) -> Callable[[Any], Mapping[str, Any]]:
-        # With `get`, since `state` is a defaultdict. A wrapper may have none of its own.
-        state = getattr(optimizer, "state", None)
-        return lambda weight: state.get(weight, {}) if isinstance(state, Mapping) else {}
+    def _state_of(self, optimizer: Any) -> StateOf:
+        state = getattr(optimizer, "state", None)  # a wrapper may have none of its own
+        if not (isinstance(state, Mapping) and state):
+            return no_state
+        return lambda weights: [state.get(each, {}) for each in weights]  # it is a defaultdict
 
     def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:
         if self._shares is None or kind == Kind.BUFFER:
             return
-        for ((entry, name, weight), tensor), (call, value) in listed:
+        for (entry, name, weight), tensor, call, value in listed:
             self._shares.add_weight(call, tensor, value, full_name(entry, name), weight)
             if phase == Phase.PARAMETER:
                 self._shares.add_replicas(call, weight)

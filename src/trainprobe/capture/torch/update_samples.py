@@ -27,9 +27,12 @@ class TorchSampler(UpdateSampler):
         self._waiting: dict[Any, list[tuple[Sample, torch.Tensor]]] = defaultdict(list)
         self._copies: list[tuple[list[Sample], torch.Tensor]] = []
 
+    def _sample_each(self, tensors: list[Any]) -> list[Sample | None]:
+        if self._context.native is None:
+            return super()._sample_each(tensors)
+        return self._context.native.sample_each(tensors, self._sample)  # type: ignore[no-any-return]
+
     def _sample(self, tensor: Any) -> Sample | None:
-        if self._context.native and (taken := self._context.native.sample(tensor)):
-            return taken  # type: ignore[no-any-return]
         if not isinstance(tensor, torch.Tensor):
             return None
         local, form = tensor, ""

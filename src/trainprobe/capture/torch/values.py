@@ -150,7 +150,8 @@ class ValueTracker:
         return self.written(tensor, keep, overwritten=True)
 
     def dense_layout(self, tensor: torch.Tensor) -> Layout:
-        return self._locate(tensor).layout
+        geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+        return self._layout(*geometry, "", tensor.element_size())
 
     def keep(self, tensor: torch.Tensor, region: Region, keep: int) -> None:
         self._keep(self._locate(tensor), region, keep)

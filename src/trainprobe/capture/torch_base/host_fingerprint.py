@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -123,6 +122,8 @@ def fingerprint_placed(tensor: torch.Tensor, placement: Placement) -> bytes:
 
 
 def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    import ml_dtypes  # only now: loading it can take a second
+
     # Not .numpy(): that forbids resizing the storage for good, and FSDP resizes it.
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in scan.KINDS and not hasattr(ml_dtypes, name):

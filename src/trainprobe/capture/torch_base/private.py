@@ -5,7 +5,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ MISSING: list[str] = []
 _COMPILER = "torch._dynamo.eval_frame"
 COMPILER_SETTINGS = "torch._inductor.config"
 _HOOK_KEY = -1
+_NOTHING = nullcontext()
 _DETACH = torch.ops.aten.detach.default
 # As in native/dispatch_keys.h.
 NATIVE_KEYS: Any = tuple(map(torch._C._parse_dispatch_key, ("Fake", "DeferredInit")))
@@ -258,8 +259,8 @@ def unobserved() -> Iterator[None]:
     """Our own operators: hidden from modes, subclass overrides, tracers and autograd."""
     with (
         native_recorder_off(),
-        _modes_lifted(_mode_count()),
-        _trace_suspended(),
+        _modes_lifted(count) if (count := _mode_count()) else _NOTHING,
+        _trace_suspended() if torch._C._get_tracing_state() else _NOTHING,
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
         torch.no_grad(),

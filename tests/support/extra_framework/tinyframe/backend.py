@@ -21,7 +21,7 @@ from trainprobe.schema.records import NONE, Call, Kind, Origin, Phase
 
 class Layers(ModuleTree):
     def tensors(self, buffers):
-        return iter(())
+        return []
 
     def _children(self, module):
         return module.children.items()
