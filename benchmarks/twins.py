@@ -15,7 +15,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
@@ -26,47 +26,77 @@ from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import trainprobe
+from trainprobe.api.session import open_session
+from trainprobe.capture.torch import unseen_kernels
 from trainprobe.capture.torch.native_check import spelled_out
 from trainprobe.capture.torch_base import private
 from trainprobe.store.reader import open_run
 
 
 class _Idle(_python_dispatch.TorchDispatchMode):
+    """Hands each operator on to the native recorder, or to the twin if it has a subclass."""
+
     stays_lowest = supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        with private.native_recorder_off() if private.is_shallow_copy(func) else nullcontext():
+        with ExitStack() as undo:
+            if (is_copy := private.is_shallow_copy(func)) or types:
+                undo.enter_context(private.native_recorder_off())
+            if (
+                types
+                and not is_copy
+                and (session := open_session())
+                and session.recorder._interception
+            ):
+                undo.enter_context(session.recorder._interception.in_mode())
+            undo.enter_context(private.lazy_conjugates_resolved())
             return private.entry_point(func)(*args, **kwargs or {})
+
+    # No source line of the program, as which it would be recorded.
+    __torch_dispatch__.__code__ = __torch_dispatch__.__code__.replace(co_filename="<frozen idle>")
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 @contextmanager
 def routes_of_a_mode() -> Iterator[None]:
-    """PyTorch takes other routes through some operators when any mode is on its stack. This puts
-    one there that is never called, so that the native recorder is shown what its twin is."""
+    """PyTorch takes other routes through some operators under any dispatch mode. This starts one,
+    and keeps the native recorder from handing over to its twin for that."""
+    routing = torch._C.DispatchKeySet(private.NATIVE_KEYS[1])
+    wrappers = (*unseen_kernels._WRAPPERS, "<frozen idle>", private.__file__)
+    original = torch.Tensor._make_subclass
 
-    def settle() -> None:
-        modes = _python_dispatch._get_current_dispatch_mode_stack()
-        is_called = not all(isinstance(mode, _Idle) for mode in modes)
-        for key in torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot:
-            torch._C._dispatch_tls_set_dispatch_key_included(key, is_called)
+    def make_subclass(*args, **kwargs):
+        with private.native_recorder_off():  # it lifts all modes, so the twin sees no `detach`
+            return original(*args, **kwargs)
 
-    def settling(function: Callable) -> Callable:
-        return lambda *args: (function(*args), settle())[0]
-
-    with ExitStack() as undo:
-        for home, name in itertools.product(
-            (private, _python_dispatch), ("_push_mode", "_pop_mode")
-        ):
-            undo.enter_context(mock.patch.object(home, name, settling(getattr(home, name))))
-        undo.enter_context(_Idle())
+    with (
+        mock.patch.object(torch.Tensor, "_make_subclass", staticmethod(make_subclass)),
+        mock.patch.object(unseen_kernels, "_WRAPPERS", wrappers),
+        torch._C._ExcludeDispatchKeyGuard(routing),
+        _Idle(),
+    ):
         yield
+
+
+@contextmanager
+def _memory_filled() -> Iterator[None]:
+    """Or uninitialised memory would differ from run to run."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    private.use_deterministic_kernels(True, True)
+    try:
+        yield
+    finally:
+        private.use_deterministic_kernels(was_on, was_on)
 
 
 @contextmanager
 def recorder(name: str, same_routes: bool = False) -> Iterator[None]:
     """`name` is "native" or "python"."""
     routes = routes_of_a_mode if same_routes and name == "native" else nullcontext
-    with mock.patch.dict(os.environ, TRAINPROBE_RECORDER=name), routes():
+    with mock.patch.dict(os.environ, TRAINPROBE_RECORDER=name), _memory_filled(), routes():
         yield
 
 
@@ -82,7 +112,12 @@ def first_difference(native: Path, twin: Path) -> str:
 
     for own, twins in itertools.zip_longest(records(native), records(twin)):
         if own != twins and repr(own) != repr(twins):  # a NaN is not equal to itself
-            return f"{own}\ninstead of\n{twins}"
+            parts = (
+                zip(own, twins, strict=True)
+                if type(own) is type(twins) is tuple
+                else [(own, twins)]
+            )
+            return "".join(f"{a}\ninstead of {b}\n" for a, b in parts if a != b) + f"in {own}"
     return ""
 
 
@@ -144,7 +179,8 @@ def faults_of(info, dtype: torch.dtype, count: int) -> dict[str, str]:
             faults["the twin's bits"] = "they differ from the unrecorded ones"
         if difference := first_difference(folder / "routed", folder / "twin"):
             faults["records"] = difference
-        if not (verdict := trainprobe.compare(folder / "twin", folder / "own")).passed:
+        verdict = trainprobe.compare(folder / "twin", folder / "own")
+        if not verdict.passed and trainprobe.compare(folder / "twin", folder / "twin").passed:
             faults["verdict"] = str(verdict)
     return faults
 
@@ -160,7 +196,6 @@ def main() -> int:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(True, warn_only=True)  # fills what is left uninitialised
     counts: Counter[str] = Counter()
     chosen = [info for info in op_db if info.name in args.names] or op_db[:: args.every]
     for info, name in itertools.product(chosen, args.types):

@@ -326,7 +326,7 @@ def test_a_triton_that_crashes_is_never_imported_here(triton_that, tmp_path):
 def test_selftest_survives_a_crash_and_reports_it(triton_that, monkeypatch):
     triton_that("import os\nos.abort()")
     monkeypatch.setattr(selftest, "LARGE_BYTES", 1 << 16)
-    outcomes = {outcome.name: outcome for outcome in selftest.examine(CPU)}
+    outcomes = {outcome.name: outcome for outcome in selftest.examine(CPU, True)}
     assert outcomes[TRITON].wrong == ["the process crashed with SIGABRT"]
     assert outcomes[OPERATORS].checked and not outcomes[OPERATORS].wrong
 

@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+from trainprobe.capture.native.build import find_compiler
+
 FRESH_PYTHON = sys.executable
 # For files whose processes, and the product's workers, need not import PyTorch for themselves.
 warm = pytest.mark.usefixtures("warm_python")
@@ -41,3 +43,4 @@ def torchrun(ranks, folder, *program, check=True):
 needs_fsdp = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="needs a newer PyTorch for FSDP2 on a CPU"
 )
+needs_compiler = pytest.mark.skipif(not find_compiler(), reason="needs a C++ compiler")

@@ -169,7 +169,8 @@ class StateListing(ABC):
                 self._record_state(optimizer, NONE)
 
     def _record_state(self, optimizer: Any, place: int) -> None:
-        members, found = self._members_of(optimizer), []
+        members = self._members_of(optimizer)
+        found: list[Member] = []
         states = self._state_of(optimizer)([member[2] for member in members])
         for (entry, name, _), state in zip(members, states, strict=False):
             leaves = self._observer.leaves(name, state)

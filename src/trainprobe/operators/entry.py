@@ -78,6 +78,7 @@ class Op(Struct, frozen=True):
     roles: Role = Role.NONE
     exemption: str = ""  # from operator checks
     unique: tuple[str, ...] = ()  # the only results to check, if others have a free sign or order
+    asks_for_others: str = ""  # an argument without which those others are empty
     opaque: tuple[int, ...] = ()  # results that are scratch space, partly uninitialised
     changed_gradient: str = ""  # under any dispatch mode, this argument's gradient rounds otherwise
     dumped: str = ""  # its other names in msprobe's dumps, such as Ascend's functions

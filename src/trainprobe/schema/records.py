@@ -264,12 +264,12 @@ class StepPart(Struct, omit_defaults=True):
 
 def decoded(part: StepPart) -> StepPart:
     """The native recorder hands over its values and calls as they are stored, in `Raw` fields."""
-    is_raw = any(type(each) is Raw for each in (part.values, part.calls, part.fingerprints))
+    is_raw = any(isinstance(each, Raw) for each in (part.values, part.calls, part.fingerprints))
     return msgpack.decode(msgpack.encode(part), type=StepPart) if is_raw else part
 
 
 def count_calls(part: StepPart) -> int:
-    if type(part.calls) is Raw:  # an array whose length takes 32 bits
+    if isinstance(part.calls, Raw):  # an array whose length takes 32 bits
         return int.from_bytes(memoryview(part.calls)[1:5], "big")
     return len(part.calls)
 

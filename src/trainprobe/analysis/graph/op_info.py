@@ -78,6 +78,9 @@ class OpInfo:
             each = ForeachItem(arguments)
             each.inputs = [(slot, signature.inputs[slot]) for slot in slots]
             each.outputs = list(enumerate(signature.outputs))
+            # Under a dispatch mode, PyTorch computes singular vectors that nobody has asked for.
+            if arguments.get((op := lookup(self.name)).asks_for_others) is False:
+                each.outputs = [(slot, name) for slot, name in each.outputs if name in op.unique]
             return [each]
         items: dict[int, ForeachItem] = {}
         shared = []
@@ -98,6 +101,17 @@ class OpInfo:
         for each in items.values():
             each.inputs += shared
         return list(items.values())
+
+
+def paired_outputs(
+    first: ForeachItem, second: ForeachItem
+) -> list[tuple[tuple[int, str], tuple[int, str]]]:
+    """In their order, unless one has some of the other's under the same slots and names."""
+    if len(first.outputs) != len(second.outputs):
+        fewer, more = sorted((first.outputs, second.outputs), key=len)
+        if set(fewer) <= set(more):
+            return [(each, each) for each in fewer]
+    return list(zip(first.outputs, second.outputs, strict=False))
 
 
 def _element_of(value: Any, item: int) -> Any:

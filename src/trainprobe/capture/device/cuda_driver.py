@@ -53,12 +53,14 @@ def compiled(capability: tuple[int, int], nvrtc: ctypes.CDLL) -> bytes:
         nvrtc.nvrtcDestroyProgram(byref(program))
 
 
-def find_nvrtc() -> ctypes.CDLL:
-    name = f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}"
-    for path in name, *Path(torch.__file__).parents[1].glob(f"nvidia/*/lib/{name}"):
-        with suppress(OSError):
-            return ctypes.CDLL(str(path))
-    raise KernelError(f"{name} was not found")
+def open_nvrtc(name: str, packages: Path) -> ctypes.CDLL:
+    """From NVIDIA's wheel among these packages, or else the system's."""
+    with suppress(OSError, StopIteration):
+        path = next(packages.glob(f"nvidia/*/lib/{name}"))
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))  # NVRTC asks for it by name alone
+        return ctypes.CDLL(str(path))
+    return ctypes.CDLL(name)
 
 
 def load(driver: ctypes.CDLL, index: int, code: bytes) -> dict[str, int]:
@@ -80,7 +82,9 @@ def load(driver: ctypes.CDLL, index: int, code: bytes) -> dict[str, int]:
 
 
 def load_on(device: torch.device) -> dict[str, int]:
-    code = compiled(torch.cuda.get_device_capability(device), find_nvrtc())
+    major = str(torch.version.cuda).partition(".")[0]
+    nvrtc = open_nvrtc(f"libnvrtc.so.{major}", Path(torch.__file__).parents[1])
+    code = compiled(torch.cuda.get_device_capability(device), nvrtc)
     return load(ctypes.CDLL("libcuda.so.1"), device.index, code)
 
 

@@ -12,17 +12,18 @@ struct ForwardCall {
 
 class ForwardIndex {
  public:
-  uint64_t next_number;
+  int64_t next_number;
 
-  explicit ForwardIndex(uint64_t sequence_number) : next_number(sequence_number) {}
+  explicit ForwardIndex(int64_t sequence_number) : next_number(sequence_number) {}
 
-  void add(uint64_t number, int call, int module, int place, bool in_window) {
+  void add(int64_t number, int call, int module, int place, bool in_window) {
     starts_.push_back(next_number);
     calls_.push_back({call, module, place, in_window});
     next_number = number;
   }
 
-  std::optional<ForwardCall> find(uint64_t number) const {
+  std::optional<ForwardCall> find(uint64_t sequence_number) const {
+    int64_t number = std::min<uint64_t>(sequence_number, INT64_MAX);
     size_t after = std::upper_bound(starts_.begin(), starts_.end(), number) - starts_.begin();
     if (!after || number >= next_number) return std::nullopt;
     ForwardCall found = calls_[after - 1];
@@ -37,7 +38,7 @@ class ForwardIndex {
   }
 
  private:
-  std::vector<uint64_t> starts_;
+  std::vector<int64_t> starts_;
   std::vector<ForwardCall> calls_;
   size_t step_start_ = 0;
 };
@@ -49,7 +50,7 @@ inline void bind_forward_index(py::module_& module) {
       .def_readonly("place", &ForwardCall::place)
       .def_readonly("in_window", &ForwardCall::in_window);
   py::class_<ForwardIndex>(module, "ForwardIndex", py::module_local())
-      .def(py::init<uint64_t>())
+      .def(py::init<int64_t>())
       .def_readonly("next_number", &ForwardIndex::next_number)
       .def("add", &ForwardIndex::add)
       .def("find", &ForwardIndex::find)

@@ -323,12 +323,12 @@ class Operators {
   }
 
   void link_new_nodes(int index, Begun& begun) {
-    uint64_t next = at::sequence_number::peek();
+    int64_t next = at::sequence_number::peek();
     ForwardIndex* nodes = &forward_;
     py::object held;
     if (!recording_.on_owner_thread()) {
       if (!(begun.call.flags & RECOMPUTED)) return;
-      held = call(links_, NAME("index_here"), true, int64_t(next) - 1);
+      held = call(links_, NAME("index_here"), true, next - 1);
       nodes = held.cast<ForwardIndex*>();
     }
     if (next <= nodes->next_number) return;

@@ -24,6 +24,6 @@ def generator_digests() -> dict[str, int]:
     with private.unobserved(), suppress(RuntimeError, AttributeError):
         states["torch"] = torch.get_rng_state().numpy().tobytes()
         for name in "cuda", "npu":
-            if (device := getattr(torch, name, None)) and device.is_initialized():
+            if (device := vars(torch).get(name)) and device.is_initialized():
                 states[f"torch.{name}"] = device.get_rng_state().numpy().tobytes()
     return {name: zlib.crc32(state) for name, state in states.items()}

@@ -117,7 +117,7 @@ class ModeInterception(Interception):
 def _connect(
     context: Context, modules: object, operators: OperatorRecorder | None, handles: list[Any]
 ) -> Interception | None:
-    return operators and ModeInterception(context, operators)
+    return ModeInterception(context, operators) if operators else None
 
 
 IN_PYTHON = Twins(False, StepRecords, MemoryMap, ForwardIndex, _connect)

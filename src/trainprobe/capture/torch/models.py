@@ -1,7 +1,7 @@
 """The recorded PyTorch models, and who owns each parameter."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,16 +55,16 @@ class Models(ModuleTree):
         return (module for entry in self.by_index if (module := entry.module()) is not None)
 
     def tensors(self, buffers: bool) -> list[tuple[Entry, str, torch.Tensor]]:
+        table_of = private.tensor_table(buffers)
         return [
             (entry, name, tensor)
             for entry in self.by_index
-            if (module := entry.module()) is not None
-            for name, tensor in private.own_tensors(module, buffers)
+            if (module := entry.module()) is not None and (table := table_of(module))
+            for name, tensor in table.items()
             if type(tensor) in _PLAIN or (tensor is not None and not nn.parameter.is_lazy(tensor))
         ]
 
-    def _children(self, module: nn.Module) -> Iterable[tuple[str, Any]]:
-        return private.own_children(module)
+    _children = staticmethod(private.own_children)
 
     def _describe(self, module: nn.Module) -> tuple[str, dict[str, Any]]:
         is_scripted = isinstance(module, torch.jit.ScriptModule)

@@ -5,7 +5,7 @@ import os
 import resource
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ def main(path: str) -> None:
 
 def check(native: Twins) -> None:
     """Raises AssertionError."""
-    unrecorded = _train(lambda _: None)
+    unrecorded = _train(nullcontext)
     for depth in "operators", "modules":
         (weights, calls), (_, twins_calls) = (_recorded(t, depth) for t in (native, IN_PYTHON))
         if not all(map(torch.equal, weights, unrecorded)):
@@ -59,17 +59,19 @@ def check(native: Twins) -> None:
     gc.collect()
 
 
+@contextmanager
+def _recording(twins: Twins, model: Any, folder: Path, options: Options) -> Iterator[None]:
+    request = RecordingRequest(model, folder, options, False, None, None, None, None)
+    recorder = TorchRecorder(request, None, twins)
+    try:
+        yield
+    finally:
+        recorder.close("")
+
+
 def _recorded(twins: Twins, depth: str) -> tuple[list[torch.Tensor], list[Any]]:
-    recorders = []
     with tempfile.TemporaryDirectory(prefix="trainprobe") as folder:
-
-        def start(model: nn.Module) -> None:
-            options = Options(depth=depth)
-            request = RecordingRequest(model, Path(folder), options, False, None, None, None, None)
-            recorders.append(TorchRecorder(request, None, twins))
-
-        weights = _train(start)
-        recorders[0].close("")
+        weights = _train(lambda model: _recording(twins, model, Path(folder), Options(depth=depth)))
         (process,) = open_run(Path(folder)).processes.values()
         if process.problem or not process.step_numbers:
             raise AssertionError(process.problem or "nothing was recorded")
@@ -77,16 +79,16 @@ def _recorded(twins: Twins, depth: str) -> tuple[list[torch.Tensor], list[Any]]:
         return weights, [record for step in steps for record in spelled_out(step)]
 
 
-def _train(start: Callable[[nn.Module], object]) -> list[torch.Tensor]:
+def _train(around: Callable[[nn.Module], AbstractContextManager[Any]]) -> list[torch.Tensor]:
     torch.manual_seed(0)
     model, batch = _Model(), torch.randn(6, 8, requires_grad=True)
-    weights = list(model.parameters())
-    start(model)
-    for _ in range(2):
-        model(batch).float().square().mean().backward()
-        with torch.no_grad():  # an optimizer would import the compiler, which takes seconds
-            torch._foreach_add_(weights, [weight.grad for weight in weights], alpha=-0.1)  # type: ignore[misc]
-    return list(weights)
+    weights: list[Any] = list(model.parameters())
+    with around(model):
+        for _ in range(2):
+            model(batch).float().square().mean().backward()
+            with torch.no_grad():  # an optimizer would import the compiler, which takes seconds
+                torch._foreach_add_(weights, [weight.grad for weight in weights], alpha=-0.1)
+    return weights
 
 
 def spelled_out(step: Step) -> Iterator[Any]:

@@ -104,7 +104,7 @@ class Connection:
         self._library = library
         context.values.devices.cuda = cuda = cuda_scans.CudaScans(library)
         self.lanes = cuda.lanes
-        self.interception = operators and NativeInterception(library, context, operators)
+        self.interception = NativeInterception(library, context, operators) if operators else None
         context.native = library.Recorder(self)
         context.native.connection = self  # where the garbage collector sees it
         library.make_current(context.native)

@@ -14,7 +14,7 @@ class NodeLinks:
         self, thread: int, new_index: Callable[[int], ForwardIndex] = ForwardIndex
     ) -> None:
         """`thread` runs the forward pass."""
-        self._thread, self._anchors = thread, Anchors()
+        self._thread, self._anchors, self._new_index = thread, Anchors(), new_index
         self.forward = new_index(private.next_sequence_number())
         # Autograd's device threads number the nodes that they recompute on their own.
         self.recomputed: dict[int, tuple[int, ForwardIndex]] = {}
@@ -30,7 +30,7 @@ class NodeLinks:
             return self.forward
         if not recomputes:
             return None
-        fresh = private.graph_task(), ForwardIndex(first_number)
+        fresh = private.graph_task(), self._new_index(first_number)
         return self.recomputed.setdefault(thread, fresh)[1]
 
     def running_node(self) -> Any:

@@ -273,9 +273,9 @@ class OperatorRecorder:
         elif begun.collective is not None:
             index = self._finish_collective(begun, begun.collective, result)
         elif begun.selected:
-            results = form.results(tensors, result)
-            call.outputs = self._outputs(begun, results)
-            index = self._add(call, form, tuple([name for name, _, _ in results]))
+            named = form.results(tensors, result)
+            call.outputs = self._outputs(begun, named)
+            index = self._add(call, form, tuple([name for name, _, _ in named]))
         elif not traits.is_view:
             for slot in form.signature.written:
                 values.unrecorded(tensors[slot], in_place=True)

@@ -137,6 +137,7 @@ class TorchRecorder:
                 recording.scopes.pop().release()
             if self._handles:
                 self._context.drop_gradient_hooks()
+                self._context.values.arrivals.waiting.clear()  # they hold collectives
                 self._modules.switch(False)
             while self._handles:
                 self._handles.pop().remove()
@@ -158,7 +159,7 @@ class TorchRecorder:
         self._modules.next_step()
         deep_graphs.release()
         scaled, self._optimizers.scaled = self._optimizers.scaled, False
-        peers = shares.finish_step() if shares else ()
+        peers = shares.finish_step(last) if shares else ()
         return StepEnd(scaled, reduced_precision(), peers, generators=self._generators)
 
     def run_notes(self) -> list[Note]:

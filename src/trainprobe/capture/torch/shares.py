@@ -50,10 +50,12 @@ class Shares:
         series = module, torch.is_grad_enabled()  # an evaluation takes none of the batch's rows
         self._micro_batch = self._calls[series] = self._calls.get(series, -1) + 1
 
-    def finish_step(self) -> tuple[int, ...]:
+    def finish_step(self, is_last: bool) -> tuple[int, ...]:
         """The groups whose ranks run the same modules as this one."""
         self._seated()
         self._seats, self._parts, self._calls = None, {}, {}
+        if is_last:
+            self._boxes.clear()  # a mesh holds its process groups
         lines = (line for line in (self._data, self._tensor) if line)
         return tuple(self._journal.add_group(Group("", line)) for line in lines)
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from msgspec.structs import replace
@@ -42,7 +43,9 @@ class Collective(NamedTuple):
 class Transfers:
     def __init__(self, journal: Journal, rank: int, unseen: Callable[[str], None]) -> None:
         self._journal, self._rank, self._unseen = journal, rank, unseen
-        self._groups: dict[Any, tuple[int, Group]] = {}
+        # A group that outlives `destroy_process_group` leaves its threads running at exit, where
+        # one that frees a tensor asks for Python, and aborts the process.
+        self._groups: WeakKeyDictionary[Any, tuple[int, Group]] = WeakKeyDictionary()
         self.was_pickling = False
 
     def is_pickling(self) -> bool:

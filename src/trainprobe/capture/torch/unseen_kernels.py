@@ -168,7 +168,7 @@ class UnseenKernels:
 
     def _take(self, tensor: torch.Tensor) -> _Buffer | None:
         memory = self._context.values.memory_of(tensor)
-        return memory and self.buffers.pop(memory.key, None)
+        return None if memory is None else self.buffers.pop(memory.key, None)
 
     def _is_watched(self, function: type) -> bool:
         """PyTorch's own Functions run checkpoints, sharding, custom operators and compiled code."""

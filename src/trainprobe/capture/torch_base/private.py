@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
@@ -148,6 +149,11 @@ def _never_compile(function: Callable[..., Any]) -> None:
 def own_tensors(module: torch.nn.Module, buffers: bool) -> Iterable[tuple[str, Any]]:
     """Ten times as fast as `named_parameters(recurse=False)`. Unset ones are None."""
     return (module._buffers if buffers else module._parameters).items()
+
+
+def tensor_table(buffers: bool) -> Callable[[Any], dict[str, Any]]:
+    """The same as a dictionary, for a caller that looks at every module in every step."""
+    return attrgetter("_buffers" if buffers else "_parameters")
 
 
 def own_children(module: torch.nn.Module) -> Iterable[tuple[str, Any]]:

@@ -73,9 +73,9 @@ MATRICES = [
     Op("addbmm", check=NARROW_SUM),
     Op("geqrf linalg_eig linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex", exemption=NOT_UNIQUE),
     Op("_linalg_det _linalg_solve_ex", unique=("result",)),
-    Op("_linalg_eigh", unique=("eigenvalues",)),
+    Op("_linalg_eigh", unique=("eigenvalues",), asks_for_others="compute_v"),
     Op("linalg_lstsq", unique=("solution",)),
     Op("_linalg_slogdet", unique=("sign", "logabsdet")),
-    Op("_linalg_svd", unique=("S",)),
+    Op("_linalg_svd", unique=("S",), asks_for_others="compute_uv"),
     Op("vdot", check=WIDE_SUM),
 ]  # fmt: skip

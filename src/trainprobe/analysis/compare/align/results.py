@@ -11,6 +11,7 @@ from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.op_info import paired_outputs
 from trainprobe.schema.records import NONE
 
 LOSS = "the loss"
@@ -139,7 +140,9 @@ def _evaluation_results(graphs: tuple[Graph, Graph], partner: Sequence[int]) -> 
             is_choice = suspect.from_model[value] and not suspect.elements[value].is_float
             counts_choices[value] = reads_choice or is_choice
         if partner[index] != NONE and call.outputs and reference.calls[partner[index]].outputs:
-            a, b = reference.calls[partner[index]].outputs[0], call.outputs[0]
+            items = reference.ops[partner[index]].items[0], suspect.ops[index].items[0]
+            (left, _), (right, _) = next(iter(paired_outputs(*items)), ((0, ""), (0, "")))
+            a, b = reference.calls[partner[index]].outputs[left], call.outputs[right]
             is_last = not (suspect.used[b] or reference.used[a] or counts_choices[b])
             if is_last and suspect.from_model[b] and suspect.hashes[b] and reference.hashes[a]:
                 name = f"the result of {suspect.ops[index].signature.name}"

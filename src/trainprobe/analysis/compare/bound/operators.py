@@ -29,7 +29,7 @@ from trainprobe.analysis.compare.differences import (
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.arguments import Changed
-from trainprobe.analysis.graph.op_info import ForeachItem
+from trainprobe.analysis.graph.op_info import ForeachItem, paired_outputs
 from trainprobe.numerics.distance import UNRELATED, WIDEST_LIMIT
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role
@@ -166,7 +166,7 @@ class OperatorBounds:
             state.ledger.cross(inherited.excesses)
         excesses: Excesses = ()
         is_bounded, is_measured, is_main = True, True, True
-        for (left, _), (right, name) in zip(items[0].outputs, items[1].outputs, strict=False):
+        for (left, _), (right, name) in paired_outputs(*items):
             values = a, b = theirs[left], ours[right]
             key = reference.hashes[a], suspect.hashes[b]
             if not (key[0] and key[1]) or reference.is_garbage(a) or suspect.is_garbage(b):
