@@ -149,7 +149,7 @@ def test_a_wrong_kernel_is_caught(name, planted, wrong, untried, monkeypatch):
     assert len(caught) == 1
     monkeypatch.setattr(selftest, "DTYPES", ("float32",))
     monkeypatch.setattr(selftest, "LARGE_BYTES", 4 * 4096)
-    outcome = next(found for found in selftest.examine(CPU) if found.name == "triton")
+    outcome = next(found for found in selftest.examine(CPU, False) if found.name == "triton")
     assert len(outcome.wrong) == 1 and outcome.checked == 0
 
 

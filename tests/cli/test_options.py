@@ -100,7 +100,7 @@ def folder(tmp_path_factory):
         ("run --steps 0 a.py", "--steps is an option of a recording"),
         ("run --no-dropout a.py", "--no-dropout is an option of a recording"),
         ("run -o x --window 3 a.py", "--watch"),
-        ("run -o x --every 3 a.py", "--every is an option of --monitor"),
+        ("run -o x --csv-log a.py", "--csv-log is an option of --monitor"),
         ("run -o x --monitor --tensors * a.py", "--tensors does not apply to --monitor"),
         ("run -o x --graph-dump tensors --monitor a.py", "--monitor does not apply"),
         ("run -o x --graph-dump tensors --check a.py", "--check does not apply"),

@@ -52,7 +52,7 @@ class Journal:
     ) -> None:
         self.step, self.records, self.lock = 0, records, records.lock
         self.add_value, self.add_fingerprint = records.add_value, records.add_fingerprint
-        self.supervision = supervision
+        self.supervision, self.batch_calls = supervision, BATCH_CALLS
         self.signatures: dict[Hashable, int] = {}
         self._writer, self._on_error = writer, on_error
         self._tensors = TensorWriter(writer.path, tensor_budget, writer.space)
@@ -95,7 +95,7 @@ class Journal:
 
     def add_call(self, call: Call) -> int:
         index = self.records.add_call(call)
-        if (index + 1) % BATCH_CALLS == 0:
+        if (index + 1) % self.batch_calls == 0:
             self.flush()
         return index
 

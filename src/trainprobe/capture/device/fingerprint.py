@@ -1,6 +1,6 @@
 """Fingerprints tensors on their device, without waiting for it.
 
-The fused kernel takes what it can, in one launch. The rest takes some eighty plain operators, and
+The fused kernel takes what it can, in one launch. The rest takes some seventy plain operators, and
 launching them costs more than running them. So a small tensor is only copied, and copies of one
 size are later scanned as a batch. What neither path may take is copied to the host at once.
 """
@@ -48,6 +48,8 @@ TRITON, OPERATORS = "triton", "operators"  # with CUDA, the paths on a device
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CACHED_ROUTES = 20_000
+# Of row keys, at 32 bytes each. A device allocates no less than some 100 of them take.
+_KEPT_ROWS, _LEAST_ROWS = 1 << 20, 100
 
 _Route = tuple[fused_launch.Launcher, Plan]
 
@@ -95,6 +97,8 @@ class DeviceFingerprints:
         self._lock = threading.RLock()
         self._fused, self._guard = fused, guard
         self._routes: dict[Hashable, _Route | None] = {}
+        self._keys: dict[_Group, scan.RowKeys] = {}
+        self._kept_rows = 0
         self.cuda: CudaScans | None = None  # the native recorder adds to it directly
         self._forget()
 
@@ -327,13 +331,23 @@ class DeviceFingerprints:
 
     def _scan(self, group: _Group, batch: _Batch) -> None:
         try:
-            table = _scan_batch(batch.tensors, group.layout)
+            table = _scan_batch(batch.tensors, group.layout, self._row_keys(group, batch))
         except Exception as error:
             if self._guard is None:
                 raise
-            table = _scan_batch([on_host(tensor) for tensor in batch.tensors], group.layout)
+            tensors = [on_host(tensor) for tensor in batch.tensors]
+            table = _scan_batch(tensors, group.layout, scan.row_keys(tensors[0], group.layout))
             self._guard.failed(group.device, error)
         self._results.append((table, partial(_read_batch, batch.entries, group.layout)))
+
+    def _row_keys(self, group: _Group, batch: _Batch) -> scan.RowKeys:
+        if (keys := self._keys.get(group)) is None:
+            keys = scan.row_keys(batch.tensors[0], group.layout)
+            self._kept_rows += (rows := max(len(keys.weights), _LEAST_ROWS))
+            if self._kept_rows > _KEPT_ROWS:
+                self._keys, self._kept_rows = {}, rows
+            self._keys[group] = keys
+        return keys
 
     def _read_results(self) -> None:
         # Unrelated subclasses can't be joined in one operator.
@@ -348,9 +362,11 @@ class DeviceFingerprints:
                 host = host[table.numel() :]
 
 
-def _scan_batch(tensors: list[torch.Tensor], layout: scan.Layout) -> torch.Tensor:
+def _scan_batch(
+    tensors: list[torch.Tensor], layout: scan.Layout, keys: scan.RowKeys
+) -> torch.Tensor:
     flat = [tensor.reshape(-1) for tensor in tensors]
-    return scan.scan(torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0), layout)
+    return scan.scan(torch.stack(flat) if len(flat) > 1 else flat[0].unsqueeze(0), layout, keys)
 
 
 def _address(tensor: torch.Tensor, plan: Plan) -> int:

@@ -79,9 +79,20 @@ def layout_of(piece: Tensor, offset: int, strides: Sequence[int]) -> Layout:
     return Layout(dtype, integer, unsigned, offset, run, tuple(dims), rows, piece.numel())
 
 
-def scan(values: Tensor, layout: Layout) -> Tensor:
+class RowKeys(NamedTuple):
+    """What a scan needs of its layout alone. Keeping it saves thirty launches."""
+
+    lanes: Tensor
+    lane_bits: Tensor
+    shuffles: Tensor  # these have a number for each row
+    signs: Tensor
+    weights: Tensor
+    starts: Tensor  # in its run; a row may begin before that does
+
+
+def scan(values: Tensor, layout: Layout, keys: RowKeys) -> Tensor:
     """Reduces (pieces, elements) to a row of int64 for each piece, which `read` decodes."""
-    x, inside, weights, signs = _by_bucket(values, layout)
+    (x, inside, signs), weights = _by_bucket(values, layout, keys), keys.weights
     if layout.dtype is torch.int64:
         columns = _scan_integers(values, x, weights, signs, layout.unsigned)
     else:
@@ -108,11 +119,8 @@ def _count_from(like: Tensor, first: int, n: int) -> Tensor:
     return like.new_ones(n, dtype=torch.int64).cumsum(0) + (first - 1)
 
 
-def _by_bucket(values: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """Arranges the values as (pieces, rows, buckets), with zeros where a row reaches past a run.
-
-    Also returns which slots hold an element (None if all do), the rows' weights, and the signs.
-    """
+def row_keys(values: Tensor, layout: Layout) -> RowKeys:
+    """On the device of `values`, and of their subclass."""
     lanes = _count_from(values, 0, BUCKETS)
     if layout.outer:
         starts = values.new_full((1,), layout.offset, dtype=torch.int64)
@@ -128,19 +136,30 @@ def _by_bucket(values: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None, T
     z = z ^ _shift(z, 31)
     more = _fold(z) * _signed(GOLDEN)
     weights = (_shift(more, 32) | 1).reshape(-1, 1)
-    lane = lanes ^ ((more >> 26) & (BUCKETS - 1))
-    signs = ((z & (lanes.new_ones(BUCKETS) << lanes)) != 0).reshape(-1, BUCKETS)
+    shuffles, lane_bits = (more >> 26) & (BUCKETS - 1), lanes.new_ones(BUCKETS) << lanes
+    within = rows * BUCKETS - (starts if layout.outer else layout.offset)
+    return RowKeys(lanes, lane_bits, shuffles, z, weights, within)
 
+
+def _by_bucket(
+    values: Tensor, layout: Layout, keys: RowKeys
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Arranges the values as (pieces, rows, buckets), with zeros where a row reaches past a run.
+
+    Also returns which slots hold an element (None if all do), and the signs.
+    """
+    lane = keys.lanes ^ keys.shuffles
+    signs = ((keys.signs & keys.lane_bits) != 0).reshape(-1, BUCKETS)
     pieces = len(values)
     if layout.slots == layout.elements:
         index = lane.reshape(1, -1, BUCKETS).expand(pieces, -1, -1)
-        return values.reshape(pieces, -1, BUCKETS).gather(2, index), None, weights, signs
-    position = lane + (rows * BUCKETS - (starts if layout.outer else layout.offset))
+        return values.reshape(pieces, -1, BUCKETS).gather(2, index), None, signs
+    position = lane + keys.starts
     index = position.clamp(0, layout.run - 1)
     inside = (index == position).reshape(-1, BUCKETS)
-    index = index.reshape(1, len(rows), -1).expand(pieces, -1, -1)
+    index = index.reshape(1, len(keys.starts), -1).expand(pieces, -1, -1)
     x = values.reshape(pieces, -1, layout.run).gather(2, index).reshape(pieces, -1, BUCKETS)
-    return x.masked_fill(~inside, 0), inside, weights, signs
+    return x.masked_fill(~inside, 0), inside, signs
 
 
 def _narrow_words(x: Tensor) -> Tensor:

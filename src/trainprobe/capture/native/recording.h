@@ -49,7 +49,7 @@ class Recording {
 
   int add_call(const Call& added) {
     int index = records.add_call(added);
-    if ((index + 1) % BATCH_CALLS == 0) call(journal, NAME("flush"));
+    if ((index + 1) % batch_calls_ == 0) call(journal, NAME("flush"));
     return index;
   }
 
@@ -74,7 +74,7 @@ class Recording {
   }
 
  private:
-  const int forks_ = forks;
+  const int forks_ = forks, batch_calls_ = number(journal, NAME("batch_calls"));
   unsigned phases_ = 0;
   bool is_supervised_ = false, only_nonfinite_ = false;
 };
