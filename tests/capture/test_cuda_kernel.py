@@ -3,12 +3,12 @@
 import ctypes
 import subprocess
 import sys
-import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import trainprobe
 from support.paths import TESTS
@@ -129,9 +129,9 @@ def test_one_launch_for_a_call_and_no_tensor_is_kept(driver, tmp_path):
         before = driver.scan_launches, driver.gather_launches
         torch._foreach_mul_(tensors, 3)
         assert (driver.scan_launches, driver.gather_launches) == (before[0] + 1, before[1])
-        storage = weakref.ref(tensors[0].untyped_storage())
+        storage = StorageWeakRef(tensors[0].untyped_storage())
         del tensors
-        assert storage() is None
+        assert storage.expired()
     (step,) = steps_of(tmp_path)
     outputs = step.calls[find(step, "aten._foreach_mul_")[0]].outputs
     assert [decode(step.values[value].fingerprint).mean for value in outputs] == [6] * 12
@@ -167,7 +167,7 @@ def test_a_launch_that_fails_is_reported_and_the_training_goes_on(driver, tmp_pa
 
 
 @pytest.mark.skipif(not NVRTC, reason="needs NVRTC")
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (10, 0)])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0)])
 def test_nvrtc_compiles_it(capability):
     code = cuda_driver.compiled(
         capability, cuda_driver.open_nvrtc(NVRTC[0].name, NVRTC[0].parents[3])

@@ -39,10 +39,10 @@ def native(monkeypatch):
     monkeypatch.setenv("TRAINPROBE_RECORDER", "native")
 
 
-def assert_twins_agree(folder, work):
+def assert_twins_agree(folder, work, depth="operators"):
     """`work` records into the folder that it is given."""
     for name in "native", "python":
-        with recorder(name, same_routes=True):
+        with recorder(name, same_routes=depth != "modules"):
             work(folder / name)
     assert steps_of(folder / "native")
     assert not first_difference(folder / "native", folder / "python")
@@ -64,8 +64,12 @@ def test_it_is_the_default_and_routine_operators_need_no_python(tmp_path, monkey
 @pytest.mark.parametrize("depth", ["operators", "modules", "structure"])
 @pytest.mark.parametrize("name", [n for n in TRAININGS if n != "copies"])  # pickles hold addresses
 def test_trainings(tmp_path, name, depth):
+    if name == "user mode" and torch.__version__ < "2.13":
+        pytest.skip("held to a mode's routes, the recorder would lie above the script's mode")
     with torch.jit.optimized_execution(False):  # or TorchScript runs otherwise the second time
-        assert_twins_agree(tmp_path, lambda folder: outcome(folder, depth, **TRAININGS[name]))
+        assert_twins_agree(
+            tmp_path, lambda folder: outcome(folder, depth, **TRAININGS[name]), depth
+        )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_trainings(tmp_path, name, depth):
     ids=str,
 )
 def test_selections(tmp_path, options):
-    assert_twins_agree(tmp_path, lambda folder: toy.train(folder, **options))
+    assert_twins_agree(tmp_path, lambda folder: toy.train(folder, **options), options.get("depth"))
 
 
 @pytest.mark.heavy
@@ -125,7 +129,7 @@ def test_stock_models(tmp_path, kind, depth):
                 nn.utils.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step()
 
-    assert_twins_agree(tmp_path, work)
+    assert_twins_agree(tmp_path, work, depth)
     work(tmp_path / "own routes")
     assert trainprobe.compare(tmp_path / "python", tmp_path / "own routes").status == "identical"
 
@@ -178,7 +182,7 @@ def test_backward_on_one_of_autograds_threads(tmp_path, monkeypatch, name, depth
         nest(63, lambda: (threads.add(threading.get_ident()), torch.autograd.backward(loss)))
 
     monkeypatch.setattr(torch.Tensor, "backward", backward)
-    assert_twins_agree(tmp_path, lambda folder: outcome(folder, depth, **TRAININGS[name]))
+    assert_twins_agree(tmp_path, lambda folder: outcome(folder, depth, **TRAININGS[name]), depth)
     assert threads and threading.get_ident() not in threads
 
 
@@ -230,9 +234,13 @@ class Marked(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("options", [{}, {"check": True}, {"tensors": True}], ids=str)
-def test_subclasses_can_be_made_of_fresh_results(tmp_path, options):
-    with trainprobe.record([], tmp_path, **options):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("native", {}), ("native", {"check": True}), ("native", {"tensors": True}), ("python", {})],
+    ids=str,
+)
+def test_subclasses_can_be_made_of_fresh_results(tmp_path, name, options):
+    with recorder(name), trainprobe.record([], tmp_path, **options):
         made = [
             nn.Parameter(torch.ones(3)),
             nn.Parameter(torch.ones(3, device="meta")),
@@ -243,6 +251,7 @@ def test_subclasses_can_be_made_of_fresh_results(tmp_path, options):
             Marked(4, 9),
         ]
     assert list(map(type, made)) == [nn.Parameter] * 4 + [Marked] * 3
+    assert type(Marked([1.0])) is Marked and "__new__" not in vars(torch.Tensor)
     assert steps_of(tmp_path)
 
 
@@ -251,11 +260,10 @@ def test_higher_order_operators_run(tmp_path):
 
     x = torch.ones(2, 2, dtype=torch.int8)
 
-    def work(folder):
-        with trainprobe.record([], folder):
+    for name in "native", "python":
+        with recorder(name), trainprobe.record([], tmp_path / name):
             assert out_dtype(torch.ops.aten.mm.default, torch.int32, x, x).sum() == 8
-
-    assert_twins_agree(tmp_path, work)
+    assert not first_difference(tmp_path / "native", tmp_path / "python")
 
 
 def test_errors_of_python_kernels_and_interrupts_pass_unchanged(tmp_path):

@@ -45,6 +45,7 @@ class Memory {
   int64_t step;
   int background;  // NONE where Python has None
   bool computed, is_volatile;
+  int64_t gradient_version = NONE;  // see `Values::meet_gradient`
 
   Memory(int64_t step, int background, bool computed, bool is_volatile)
       : step(step), background(background), computed(computed), is_volatile(is_volatile) {}

@@ -39,6 +39,7 @@ class Observer {
       call(get(values_.twin, NAME("arrivals")), NAME("poll"));
     Name& method = in_job && kind != GRADIENT ? NAME("look") : NAME("read");
     values_.met_nonfinite = false;
+    if (kind == BOUNDARY_GRADIENT) values_.meet_gradient(tensors[0]);
     for (const at::Tensor& tensor : tensors)
       looking.inputs.push_back(values_.read(tensor, keep, afresh || !sees_operators_, method));
     if (recording_.offers(values_.met_nonfinite))

@@ -17,7 +17,7 @@ inline bool is_dense(const at::Tensor& tensor) {
        K::FuncTorchBatched, K::FuncTorchGradWrapper, K::Sparse, K::SparseCsr, K::NestedTensor,
        K::Quantized, K::MkldnnCPU});
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  return (impl.key_set().raw_repr() & unusual.raw_repr()) == 0 && impl.has_storage() &&
+  return (impl.key_set() & unusual).raw_repr() == 0 && impl.has_storage() &&
          !impl.is_meta() && !impl.has_symbolic_sizes_strides();
 }
 

@@ -102,6 +102,16 @@ class Values {
       site->memory->is_volatile = true;
   }
 
+  // Autograd adds a second gradient to the first in place, unless Python has seen that, as it has
+  // under the twin. Either way the sum is a new tensor, and no unseen write to an old one.
+  void meet_gradient(const at::Tensor& tensor) {
+    auto site = locate(tensor);
+    if (!site || tensor.is_inference()) return;
+    int64_t seen = site->memory ? site->memory->gradient_version : NONE;
+    if (seen != NONE && seen != tensor._version()) site->memory = nullptr;
+    bound(*site, EXTERNAL).gradient_version = tensor._version();
+  }
+
   bool awaits_other_ranks() const { return PyDict_GET_SIZE(waiting_.ptr()); }
 
   // `table` goes by memories' keys.

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -72,13 +72,21 @@ class OperatorMode(private.TorchDispatchMode):
 class Interception(ABC):
     def __init__(self, context: Context, operators: OperatorRecorder) -> None:
         self.operators, self._mode = operators, OperatorMode(context, operators)
+        self._routing = private.route_higher_order_operators(self.in_mode)
 
     @abstractmethod
     def switch(self, on: bool) -> None:
         """For this thread, and the backward passes that it starts."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._routing.remove()
+
+    def in_mode(self) -> ExitStack:
+        """The mode gets the operators, until this is closed."""
+        undo = ExitStack()
+        private.start_mode(self._mode)
+        undo.callback(private.stop_mode, self._mode)
+        return undo
 
     def choose_again(self) -> None:
         self.operators.choose_again()
@@ -95,23 +103,29 @@ class Interception(ABC):
 
 
 class ModeInterception(Interception):
-    _is_on = False
+    def __init__(self, context: Context, operators: OperatorRecorder) -> None:
+        super().__init__(context, operators)
+        self._started: ExitStack | None = None
+        operators.kernels.patches.add(private.let_subclasses_be_made())
 
     def switch(self, on: bool) -> None:
         # Leaving inference_mode restores the dispatcher's state from before it. A mode that
         # was stopped inside would then crash the next operator; one started inside falls silent.
-        if self._is_on and torch.is_inference_mode_enabled() and private.modes_are_called():
+        if self._started and torch.is_inference_mode_enabled() and private.modes_are_called():
             return
         if not (on and private.modes_are_called()):
-            self.close()
-        if on and not self._is_on:
-            private.start_mode(self._mode)
-            self._is_on = True
+            self._stop()
+        if on and not self._started:
+            self._started = self.in_mode()
 
     def close(self) -> None:
-        if self._is_on:
-            private.stop_mode(self._mode)
-            self._is_on = False
+        self._stop()
+        super().close()
+
+    def _stop(self) -> None:
+        if self._started:
+            self._started.close()
+            self._started = None
 
 
 def _connect(

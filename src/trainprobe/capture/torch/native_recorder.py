@@ -170,7 +170,6 @@ class NativeInterception(Interception):
     def __init__(self, library: ModuleType, context: Context, operators: OperatorRecorder) -> None:
         super().__init__(context, operators)
         self._library, self._context = library, context
-        self._routing = private.route_higher_order_operators(self.in_mode)
 
     def switch(self, on: bool) -> None:
         self._library.intercept(on)
@@ -178,7 +177,7 @@ class NativeInterception(Interception):
 
     def close(self) -> None:
         self.switch(False)
-        self._routing.remove()
+        super().close()
 
     def choose_again(self) -> None:
         super().choose_again()
@@ -193,10 +192,3 @@ class NativeInterception(Interception):
                 yield
         finally:
             self._library.include_keys(were_included)
-
-    def in_mode(self) -> ExitStack:
-        """The twin takes over, until this is closed."""
-        undo = ExitStack()
-        private.start_mode(self._mode)
-        undo.callback(private.stop_mode, self._mode)
-        return undo

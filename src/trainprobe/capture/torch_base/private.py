@@ -225,16 +225,34 @@ def native_recorder_off() -> Any:
 
 
 def route_higher_order_operators(in_mode: Callable[[], Any]) -> Patch:
-    """They are dispatched in Python, and know nothing of the native recorder's keys."""
+    """They are dispatched in Python. That knows nothing of the native recorder's keys, and in
+    older releases refuses a mode that it does not know."""
     operator_class = torch._ops.HigherOrderOperator
+    refuses_modes = not hasattr(TorchDispatchMode, "supports_higher_order_operators")
 
     def dispatch(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if args[1] not in NATIVE_KEYS:
-            return original(*args, **kwargs)
-        with native_recorder_off(), in_mode():
-            return operator_class.__call__(args[0], *args[2:], **kwargs)
+        operator, key, *given = args
+        if key in NATIVE_KEYS:
+            with native_recorder_off(), in_mode():
+                return operator_class.__call__(operator, *given, **kwargs)
+        if refuses_modes and key == torch._C.DispatchKey.Python:
+            mode: Any = _python_dispatch._get_current_dispatch_mode()
+            if type(mode).__module__.startswith("trainprobe."):
+                with _modes_lifted(1):
+                    return mode.__torch_dispatch__(operator, [], given, kwargs)
+        return original(*args, **kwargs)
 
     return wrap(operator_class, "dispatch", dispatch)
+
+
+def let_subclasses_be_made() -> Patch:
+    """Under a mode, `Subclass(data)` raises: the tensor that it has made has an object already."""
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        with _modes_lifted(0 if cls is torch.Tensor else _mode_count()):
+            return torch._C.TensorBase.__new__(cls, *args, **kwargs)
+
+    return Patch(torch.Tensor, "__new__", staticmethod(new))
 
 
 def find_operator(qualified_name: str, overload: str) -> Any:
