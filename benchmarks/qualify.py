@@ -186,7 +186,11 @@ def bug_cases(device, folder: Path) -> None:
     worse, totals = [], torch.zeros(2, 2, dtype=torch.int64)
     cases = [c for c in score.load_cases(HERE / "bug_cases").values() if c.world_size == 1]
     for case in cases:
-        here = is_right(case, device, folder / case.name / "device")
+        try:
+            here = is_right(case, device, folder / case.name / "device")
+        except Exception as error:
+            print(f"{case.name} raised {error!r}")
+            here = False, False
         on_cpu = is_right(case, torch.device("cpu"), folder / case.name / "cpu")
         totals += torch.tensor([here, on_cpu])
         if any(a < b for a, b in zip(here, on_cpu, strict=True)):

@@ -4,7 +4,9 @@
 #include <initializer_list>
 
 namespace {
-struct { unsigned x; } threadIdx, blockIdx;
+struct {
+  unsigned x;
+} threadIdx, blockIdx;
 // A kernel has one barrier. Each thread runs up to it, and later runs again to the end.
 bool stops_at_barrier;
 
@@ -21,7 +23,8 @@ To bits(From from) {
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
-#define __syncthreads() if (stops_at_barrier) return
+#define __syncthreads() \
+  if (stops_at_barrier) return
 float __uint_as_float(unsigned x) { return bits<float>(x); }
 unsigned __float_as_uint(float x) { return bits<unsigned>(x); }
 long long __double_as_longlong(double x) { return bits<long long>(x); }
@@ -56,7 +59,8 @@ int cuLaunchKernel(void* function, unsigned blocks, unsigned, unsigned, unsigned
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
     for (bool stops : {true, false})
       for (stops_at_barrier = stops, threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
-        is_scan ? scan(*(CudaBatch*)arguments[0]) : gather(*(int64**)arguments[0], *(int64**)arguments[1]);
+        is_scan ? scan(*(CudaBatch*)arguments[0])
+                : gather(*(int64**)arguments[0], *(int64**)arguments[1]);
   return 0;
 }
 }

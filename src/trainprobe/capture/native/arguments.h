@@ -97,9 +97,11 @@ inline std::pair<py::tuple, py::dict> python_arguments(const c10::FunctionSchema
   while (count && is_default(count - 1)) count--;
   py::tuple args(count);
   py::dict kwargs;
-  for (size_t i = 0; i < count; i++) args[i] = python_argument(arguments[i], stand_ins.of(values[i]));
+  for (size_t i = 0; i < count; i++)
+    args[i] = python_argument(arguments[i], stand_ins.of(values[i]));
   for (size_t i = keywords; i < values.size(); i++)
-    if (!is_default(i)) kwargs[arguments[i].name().c_str()] = python_argument(arguments[i], stand_ins.of(values[i]));
+    if (!is_default(i))
+      kwargs[arguments[i].name().c_str()] = python_argument(arguments[i], stand_ins.of(values[i]));
   return {args, kwargs};
 }
 
@@ -114,7 +116,8 @@ inline py::object python_result(IValues results, StandIns& stand_ins) {
 
 inline py::list python_tensors(const Tensors& tensors, StandIns& stand_ins) {
   py::list items;
-  for (const at::Tensor& tensor : tensors) items.append(owned(THPVariable_Wrap(stand_ins.of(tensor))));
+  for (const at::Tensor& tensor : tensors)
+    items.append(owned(THPVariable_Wrap(stand_ins.of(tensor))));
   return items;
 }
 

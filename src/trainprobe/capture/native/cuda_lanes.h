@@ -12,7 +12,8 @@ namespace trainprobe {
 // A `Kernel` of device/cuda_scans.py: fingerprint.cu, loaded on one device.
 class CudaKernel {
  public:
-  explicit CudaKernel(py::handle twin) : twin(to_python(twin)), threads_(number(twin.attr("threads"))) {
+  explicit CudaKernel(py::handle twin)
+      : twin(to_python(twin)), threads_(number(twin.attr("threads"))) {
     auto address = [&](const char* name, auto& target) {
       using Pointer = std::remove_reference_t<decltype(target)>;
       target = reinterpret_cast<Pointer>(twin.attr("addresses")[name].cast<uintptr_t>());
@@ -154,11 +155,13 @@ class CudaLanes {
     launch();
     const CudaKernel& kernel = *lane.kernel;
     if (error_ || lane.keys.empty() || kernel.is_capturing(lane.stream)) return false;
-    py::object table = call(kernel.twin, NAME("records"), lane.stream_object, int(lane.keys.size()));
+    py::object table =
+        call(kernel.twin, NAME("records"), lane.stream_object, int(lane.keys.size()));
     if (table.is_none()) return false;
     void *scratch = lane.scratch.data_ptr(), *out = THPVariable_Unpack(table.ptr()).data_ptr();
     void* arguments[] = {&scratch, &out};
-    if ((error_ = kernel.launch(kernel.gather, lane.keys.size(), lane.stream, arguments))) return false;
+    if ((error_ = kernel.launch(kernel.gather, lane.keys.size(), lane.stream, arguments)))
+      return false;
     tables_.append(py::make_tuple(table, lane.stream_object, std::exchange(lane.keys, py::list()),
                                   std::exchange(lane.plans, py::list())));
     lane.records = 0;

@@ -21,7 +21,8 @@ constexpr c10::DispatchKeySet below(c10::DispatchKey key) {
 // For this thread. Returns whether they were included.
 inline bool include_keys(bool included) {
   bool was_included = c10::impl::tls_is_dispatch_key_included(RECORDING_KEY);
-  for (auto key : {RECORDING_KEY, ROUTING_KEY}) c10::impl::tls_set_dispatch_key_included(key, included);
+  for (auto key : {RECORDING_KEY, ROUTING_KEY})
+    c10::impl::tls_set_dispatch_key_included(key, included);
   return was_included;
 }
 

@@ -27,9 +27,15 @@ DEVICE int64 rank(double x) {
   return bits ^ ((bits >> 63) & INT64_HIGHEST);
 }
 
-struct Half { unsigned short bits; };
-struct BFloat16 { unsigned short bits; };
-struct Bool { unsigned char bits; };
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
+struct Bool {
+  unsigned char bits;
+};
 
 DEVICE float widen(BFloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 DEVICE float widen(Bool x) { return x.bits != 0; }
@@ -43,7 +49,8 @@ DEVICE float widen(Half x) {
   unsigned size = unsigned(x.bits & 0x7FFF) << 13, sign = unsigned(x.bits & 0x8000) << 16;
   // Float32's exponent has a bias that is 112 higher.
   float scaled = __uint_as_float(size) * __uint_as_float((127 + 112) << 23);
-  return __uint_as_float(sign | (size >= 0x7C00u << 13 ? size | 0x7F800000u : __float_as_uint(scaled)));
+  return __uint_as_float(sign |
+                         (size >= 0x7C00u << 13 ? size | 0x7F800000u : __float_as_uint(scaled)));
 }
 
 // What one thread has seen, beside its eight buckets of the sketch.
@@ -164,14 +171,30 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(const CudaBatch batch
   Totals t;
   double sketch[8] = {};
   switch (s.element) {
-    case FLOAT32: walk<float>(s, program, t, sketch); break;
-    case BFLOAT16: walk<BFloat16>(s, program, t, sketch); break;
-    case FLOAT16: walk<Half>(s, program, t, sketch); break;
-    case BOOL: walk<Bool>(s, program, t, sketch); break;
-    case INT8: walk<signed char>(s, program, t, sketch); break;
-    case UINT8: walk<unsigned char>(s, program, t, sketch); break;
-    case INT32: walk<int>(s, program, t, sketch); break;
-    case INT64: walk<int64>(s, program, t, sketch); break;
+    case FLOAT32:
+      walk<float>(s, program, t, sketch);
+      break;
+    case BFLOAT16:
+      walk<BFloat16>(s, program, t, sketch);
+      break;
+    case FLOAT16:
+      walk<Half>(s, program, t, sketch);
+      break;
+    case BOOL:
+      walk<Bool>(s, program, t, sketch);
+      break;
+    case INT8:
+      walk<signed char>(s, program, t, sketch);
+      break;
+    case UINT8:
+      walk<unsigned char>(s, program, t, sketch);
+      break;
+    case INT32:
+      walk<int>(s, program, t, sketch);
+      break;
+    case INT64:
+      walk<int64>(s, program, t, sketch);
+      break;
   }
 
   // A row for each of a thread's buckets, and for each later word. Rows start in different banks.
@@ -207,5 +230,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const int64* scratc
   const int64* note = scratch + int64(blockIdx.x) * WIDTH;
   if (word >= WIDTH) return;
   out[int64(blockIdx.x) * WIDTH + word] =
-      word > HIGH ? 0 : combine(word, scratch + note[FIRST] * WIDTH + word, int(note[PARTS]), WIDTH);
+      word > HIGH ? 0
+                  : combine(word, scratch + note[FIRST] * WIDTH + word, int(note[PARTS]), WIDTH);
 }

@@ -109,7 +109,8 @@ class Memory {
 
   void describe(const RegionPointer& region, int64_t capacity) {
     if (region->is_dense())
-      drop(writes_, [&](const Region& w) { return region->start <= w.start && w.end <= region->end; });
+      drop(writes_,
+           [&](const Region& w) { return region->start <= w.start && w.end <= region->end; });
     writes_.push_back(region);
     if (region->size >= capacity) {
       background = NONE;
@@ -121,7 +122,8 @@ class Memory {
       writes_.erase(writes_.begin());
       if (background != UNINITIALISED) background = UNRECORDED;
     }
-    if (background == UNINITIALISED && is_filled(capacity)) background = dropped_ ? UNRECORDED : NONE;
+    if (background == UNINITIALISED && is_filled(capacity))
+      background = dropped_ ? UNRECORDED : NONE;
   }
 
   void invalidate(int64_t start, int64_t end) {
@@ -215,7 +217,9 @@ class MemoryMap {
 };
 
 inline void bind_memory(py::module_& module) {
-  auto origin_or_none = [](py::handle origin) { return origin.is_none() ? NONE : int(number(origin)); };
+  auto origin_or_none = [](py::handle origin) {
+    return origin.is_none() ? NONE : int(number(origin));
+  };
   py::class_<Region, RegionPointer>(module, "Region", py::module_local())
       .def_readonly("value", &Region::value)
       .def_readonly("spec", &Region::spec)
@@ -246,7 +250,8 @@ inline void bind_memory(py::module_& module) {
       .def("explain",
            [](const Memory& self, int64_t start, int64_t order, int64_t end) {
              Value value = self.explain(NONE, start, order, end);
-             return py::make_tuple(value.origin, py::tuple(to_list<int>(value.sources)), value.prior);
+             return py::make_tuple(value.origin, py::tuple(to_list<int>(value.sources)),
+                                   value.prior);
            })
       .def("add_region",
            [](Memory& self, int value, int64_t start, py::handle layout) {

@@ -15,7 +15,8 @@ struct GradientHook : torch::autograd::FunctionPreHook {
   size_t boundary, slot;
 
   GradientHook(size_t boundary, size_t slot) : boundary(boundary), slot(slot) {}
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override;
+  torch::autograd::variable_list operator()(
+      const torch::autograd::variable_list& gradients) override;
   // Releases differ in which of these compiled autograd calls.
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) {}
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const {}
@@ -43,7 +44,8 @@ class Modules {
     py::object choice = get(entry, NAME("choice"));
     if (truth(choice, NAME("opens_scope"))) return false;
 
-    bool is_recorded = truth(choice, NAME("recorded")) && truth(recording_.state, NAME("in_window"));
+    bool is_recorded =
+        truth(choice, NAME("recorded")) && truth(recording_.state, NAME("in_window"));
     Leaves leaves;
     py::object keywords, training;
     if (is_recorded) {
@@ -65,15 +67,18 @@ class Modules {
     if (is_recorded) {
       if (!kernels_.is_none()) enter_body(scope, module, leaves);
       Edge edge = edge_of(leaves, [&] {
-        return call(native_, NAME("entry"), get(entry, NAME("class_name")), args, frame, truth(training));
+        return call(native_, NAME("entry"), get(entry, NAME("class_name")), args, frame,
+                    truth(training));
       });
-      Call entering{edge.signature, in_backward ? BACKWARD : FORWARD, index, around, place, NONE,
-                    in_backward ? RECOMPUTED : 0};
-      int at = observer_.observe(entering, ENTER, leaves.tensors, truth(choice, NAME("saved")), false);
+      Call entering{edge.signature, in_backward ? BACKWARD : FORWARD, index, around, place,
+                    NONE,           in_backward ? RECOMPUTED : 0};
+      int at =
+          observer_.observe(entering, ENTER, leaves.tensors, truth(choice, NAME("saved")), false);
       set(scope, NAME("call"), to_python(at));
       watch_edge(edge, leaves, at, scope, true);
     }
-    if (truth(module, NAME("_forward_hooks"))) call(twin_, NAME("end_after_own_hooks"), scope, module);
+    if (truth(module, NAME("_forward_hooks")))
+      call(twin_, NAME("end_after_own_hooks"), scope, module);
     py::reinterpret_borrow<py::list>(recording_.scopes).append(scope);
     return true;
   }
@@ -84,7 +89,8 @@ class Modules {
     if (depth < 2 || !get(scope, NAME("owner")).is(module)) return false;
     py::object late_hook = get(scope, NAME("late_hook"));
     if (!late_hook.is_none() && !after_own_hooks) return true;
-    bool in_backward = truth(scope, NAME("in_backward")), is_recorded = truth(scope, NAME("recorded"));
+    bool in_backward = truth(scope, NAME("in_backward")),
+         is_recorded = truth(scope, NAME("recorded"));
     py::object choice = get(scope, NAME("choice"));
     if (in_backward != in_backward_pass() || !is_routine(in_backward) ||
         truth(scope, NAME("compiled")) || truth(choice, NAME("closes_scope")))
@@ -101,8 +107,12 @@ class Modules {
     if (!is_recorded) return true;
     if (!kernels_.is_none()) leave_body(scope, leaves);
     Edge edge = edge_of(leaves, [&] { return call(native_, NAME("exit"), module, result); });
-    Call leaving{edge.signature, in_backward ? BACKWARD : FORWARD, int(number(scope, NAME("module"))),
-                 int(number(scope, NAME("call"))), int(number(scope, NAME("place"))), NONE,
+    Call leaving{edge.signature,
+                 in_backward ? BACKWARD : FORWARD,
+                 int(number(scope, NAME("module"))),
+                 int(number(scope, NAME("call"))),
+                 int(number(scope, NAME("place"))),
+                 NONE,
                  in_backward ? RECOMPUTED : 0};
     int at = observer_.observe(leaving, EXIT, leaves.tensors, truth(choice, NAME("saved")), false);
     watch_edge(edge, leaves, at, scope, false);
@@ -120,8 +130,10 @@ class Modules {
       return boundaries_[known->second].object;
     if (reinterpret_cast<THPVariable*>(object.ptr())->backward_hooks) return py::none();
     py::object around = last_of(recording_.scopes);
-    py::object boundary = make(get(native_, NAME("boundary")), name, at, around ? around : py::none());
-    node->add_tensor_pre_hook(std::make_unique<GradientHook>(boundaries_.size(), tensor.output_nr()));
+    py::object boundary =
+        make(get(native_, NAME("boundary")), name, at, around ? around : py::none());
+    node->add_tensor_pre_hook(
+        std::make_unique<GradientHook>(boundaries_.size(), tensor.output_nr()));
     known_[identity] = boundaries_.size();
     boundaries_.push_back({boundary, to_python(scope)});
     return boundary;
@@ -159,7 +171,9 @@ class Modules {
   };
   using Identity = std::tuple<const c10::TensorImpl*, uint64_t, int64_t>;
 
-  static bool is_traced() { return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer); }
+  static bool is_traced() {
+    return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  }
 
   bool is_routine(bool in_backward) const {
     return (in_backward || recording_.on_owner_thread()) && !is_traced() &&
@@ -192,7 +206,8 @@ class Modules {
     } else if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) {
       key.add('[', PySequence_Fast_GET_SIZE(object));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); i++)
-        if (!flatten(to_python(py::handle(PySequence_Fast_GET_ITEM(object, i))), leaves)) return false;
+        if (!flatten(to_python(py::handle(PySequence_Fast_GET_ITEM(object, i))), leaves))
+          return false;
     } else if (PyDict_CheckExact(object)) {
       key.add('{', PyDict_GET_SIZE(object));
       for (auto [name, item] : py::reinterpret_borrow<py::dict>(value))
@@ -237,9 +252,11 @@ class Modules {
   // Like `UnseenKernels.enter` and `leave`, while no buffer waits for a kernel.
   void enter_body(py::handle scope, py::handle module, const Leaves& leaves) {
     py::list tensors = to_list<at::Tensor>(leaves.tensors);
-    if (truth(kernels_, NAME("buffers"))) return void(call(kernels_, NAME("enter"), scope, tensors));
+    if (truth(kernels_, NAME("buffers")))
+      return void(call(kernels_, NAME("enter"), scope, tensors));
     py::object name = get(py::type::handle_of(module), NAME("__name__"));
-    py::list(get(kernels_, NAME("bodies"))).append(make(get(native_, NAME("body")), name, tensors, scope));
+    py::list(get(kernels_, NAME("bodies")))
+        .append(make(get(native_, NAME("body")), name, tensors, scope));
   }
 
   void leave_body(py::handle scope, const Leaves& leaves) {

@@ -31,7 +31,8 @@ class Observer {
 
   // `looking` has all but its inputs.
   int observe(Call& looking, int kind, c10::ArrayRef<at::Tensor> tensors, bool saved, bool afresh) {
-    bool is_input = (kind == ENTER || kind == PARAMETER || kind == BUFFER) && looking.phase != OPTIMIZER;
+    bool is_input =
+        (kind == ENTER || kind == PARAMETER || kind == BUFFER) && looking.phase != OPTIMIZER;
     int keep = is_input ? recording_.most_of_inputs : recording_.most_of_outputs;
     if (keep && !saved) keep = FINGERPRINT;
     bool in_job = !shares_.is_none();
@@ -58,7 +59,8 @@ class Observer {
     int* known = signatures_.find(key);
     looking.signature =
         known ? *known
-              : signatures_.add(key, number(call(native_, NAME("value_signature"), kind, name, tensor)));
+              : signatures_.add(key,
+                                number(call(native_, NAME("value_signature"), kind, name, tensor)));
     return observe(looking, kind, tensor, saved, true);
   }
 
@@ -100,11 +102,16 @@ class Observer {
                   py::handle(dtype.text), size, bytes);
     };
     switch (tensor.scalar_type()) {
-      case at::kFloat: return gather(float(), NAME("float32"));
-      case at::kDouble: return gather(double(), NAME("float64"));
-      case at::kHalf: return gather(at::Half(), NAME("float16"));
-      case at::kBFloat16: return gather(at::BFloat16(), NAME("bfloat16"));
-      default: return py::none();
+      case at::kFloat:
+        return gather(float(), NAME("float32"));
+      case at::kDouble:
+        return gather(double(), NAME("float64"));
+      case at::kHalf:
+        return gather(at::Half(), NAME("float16"));
+      case at::kBFloat16:
+        return gather(at::BFloat16(), NAME("bfloat16"));
+      default:
+        return py::none();
     }
   }
 

@@ -14,7 +14,8 @@ namespace trainprobe {
 struct Operator {
   std::string name;
   py::object object, traits;
-  bool silent, is_routine, is_copy, may_become_subclass, is_view, allocates, makes_buffer, may_make_buffer;
+  bool silent, is_routine, is_copy, may_become_subclass, is_view, allocates, makes_buffer,
+      may_make_buffer;
   bool recorded, saved;
   Indices opaque;  // of its results
 };
@@ -81,8 +82,8 @@ class Operators {
     key.add(begun.op.get(), grad_enabled);
     bool is_routine = op.is_routine && take_apart(arguments, begun.tensors, key) &&
                       !truth(transfers_, NAME("was_pickling")) &&
-                      !(op.is_copy && values_.awaits_other_ranks() &&
-                        !begun.tensors.empty() && values_.may_be_awaited(begun.tensors[0])) &&
+                      !(op.is_copy && values_.awaits_other_ranks() && !begun.tensors.empty() &&
+                        values_.may_be_awaited(begun.tensors[0])) &&
                       !(in_backward && !scope && !find_node());
     if (is_routine) begun.form = form_of(handle, arguments, begun, key, grad_enabled);
     if (!is_routine || !begun.form->is_routine) {
@@ -99,7 +100,8 @@ class Operators {
     int keep = op.saved || truth(choice, NAME("saved")) ? SAVE : FINGERPRINT;
     for (size_t slot = 0; slot < begun.tensors.size(); slot++) {
       bool is_kept = recording_.most_of_inputs && !begun.form->unread[slot];
-      begun.call.inputs.push_back(values_.read(begun.tensors[slot], is_kept ? keep : MENTION, false));
+      begun.call.inputs.push_back(
+          values_.read(begun.tensors[slot], is_kept ? keep : MENTION, false));
     }
     begun.keep = recording_.most_of_outputs ? keep : MENTION;
     return true;
@@ -130,7 +132,8 @@ class Operators {
       index = recording_.add_call(begun.call);
       if (!begun.call.outputs.empty()) tell_kernels(begun, results);
       if (!op.is_view && recording_.offers(values_.met_nonfinite))
-        call(twin_, NAME("offer"), begun.form->object, python_tensors(begun.tensors, begun.stand_ins),
+        call(twin_, NAME("offer"), begun.form->object,
+             python_tensors(begun.tensors, begun.stand_ins),
              python_result(results, begun.stand_ins));
     } else if (!op.is_view) {
       for (int slot : begun.form->written) values_.unrecorded(begun.tensors[slot], true);
@@ -144,7 +147,8 @@ class Operators {
       call(twin_, NAME("keep_failure"), begun.in_python, error);
     } else if (begun.selected) {
       begun.call.flags |= FAILED;
-      begun.call.signature = number(call(twin_, NAME("signature_of"), begun.form->object, py::tuple()));
+      begun.call.signature =
+          number(call(twin_, NAME("signature_of"), begun.form->object, py::tuple()));
       call(twin_, NAME("note_error"), error, recording_.add_call(begun.call));
     }
   }
@@ -155,21 +159,22 @@ class Operators {
     // A library that is unloaded may leave its operator's address to another.
     auto found = operators_.find(&name);
     if (found != operators_.end() && found->second->name == name.name) return found->second;
-    py::object traits = call(native_, NAME("traits"), py::str(name.name), py::str(name.overload_name));
+    py::object traits =
+        call(native_, NAME("traits"), py::str(name.name), py::str(name.overload_name));
     py::object choice = traits.attr("choice");
     auto has = [&](const char* trait) { return truth(traits.attr(trait)); };
     auto op = std::make_shared<Operator>(Operator{
         name.name, traits.attr("operator"), traits, has("silent"),
         truth(call(native_, NAME("is_routine"), traits)), name.name == "aten::copy_",
-        name.name == "aten::detach" || name.name == "aten::alias",
-        has("is_view"), has("allocates"), has("makes_buffer"), has("may_make_buffer"),
-        truth(choice.attr("recorded")), truth(choice.attr("saved")), indices_of(traits.attr("opaque"))});
+        name.name == "aten::detach" || name.name == "aten::alias", has("is_view"), has("allocates"),
+        has("makes_buffer"), has("may_make_buffer"), truth(choice.attr("recorded")),
+        truth(choice.attr("saved")), indices_of(traits.attr("opaque"))});
     if (found != operators_.end()) forms_.clear();
     return operators_[&name] = op;
   }
 
-  std::shared_ptr<Form> form_of(const c10::OperatorHandle& handle, IValues arguments,
-                                Begun& begun, const Key& key, bool grad_enabled) {
+  std::shared_ptr<Form> form_of(const c10::OperatorHandle& handle, IValues arguments, Begun& begun,
+                                const Key& key, bool grad_enabled) {
     if (auto* known = forms_.find(key)) return *known;
     auto [args, kwargs] = python_arguments(handle.schema(), arguments, begun.stand_ins);
     py::tuple answer = call(twin_, NAME("form_of"), begun.op->traits, args, kwargs, grad_enabled);
@@ -190,7 +195,8 @@ class Operators {
     py::object buffers = get(kernels_, NAME("buffers"));
     auto is_buffer = [&](const at::Tensor& tensor) { return values_.may_be_in(buffers, tensor); };
     if (truth(buffers) && std::any_of(begun.tensors.begin(), begun.tensors.end(), is_buffer))
-      call(twin_, NAME("look_for_kernels"), begun.form->object, python_tensors(begun.tensors, begun.stand_ins));
+      call(twin_, NAME("look_for_kernels"), begun.form->object,
+           python_tensors(begun.tensors, begun.stand_ins));
   }
 
   // Finds the forward call behind the running node. False if Python has to.
@@ -209,9 +215,11 @@ class Operators {
 
   ForwardCall call_of_leaf(const at::Tensor& leaf) {
     py::object owners = get(recording_.models, NAME("owners"));
-    py::handle entry = PyDict_GetItem(owners.ptr(), owned(PyLong_FromVoidPtr(to_python(leaf).ptr())).ptr());
+    py::handle entry =
+        PyDict_GetItem(owners.ptr(), owned(PyLong_FromVoidPtr(to_python(leaf).ptr())).ptr());
     if (!entry) return {NONE, NONE, NONE, !is_windowed_};
-    return {NONE, int(number(entry, NAME("index"))), int(number(entry, NAME("place"))), !is_windowed_};
+    return {NONE, int(number(entry, NAME("index"))), int(number(entry, NAME("place"))),
+            !is_windowed_};
   }
 
   bool find_recomputed_node() {
@@ -253,7 +261,8 @@ class Operators {
     begun.in_window = behind_.in_window;
     placed.place = recording_.places.capture(begun.frame, py::none(), behind_.place);
     if (placed.module == NONE) return get(get(state, NAME("selection")), NAME("outside"));
-    return get(py::object(py::list(get(recording_.models, NAME("by_index")))[placed.module]), NAME("choice"));
+    return get(py::object(py::list(get(recording_.models, NAME("by_index")))[placed.module]),
+               NAME("choice"));
   }
 
   int phase_outside_modules(Begun& begun, bool grad_enabled) {
@@ -296,10 +305,10 @@ class Operators {
     for (size_t i = 0; i < results.size(); i++) {
       const at::Tensor& tensor = results[i];
       int slot = slot_of(tensor);
-      begun.call.outputs.push_back(
-          opaque[i] || op.allocates ? values_.allocated(tensor)
-          : slot != NONE            ? values_.written(tensor, begun.keep, form.unread[slot])
-                                    : values_.produced(tensor, begun.keep, base));
+      begun.call.outputs.push_back(opaque[i] || op.allocates ? values_.allocated(tensor)
+                                   : slot != NONE
+                                       ? values_.written(tensor, begun.keep, form.unread[slot])
+                                       : values_.produced(tensor, begun.keep, base));
       if (op.makes_buffer) values_.distrust(tensor);
     }
   }
@@ -309,14 +318,16 @@ class Operators {
     for (const auto& [known, index] : form.signatures)
       if (known == shape) return index;
     py::object index = call(native_, NAME("signature"), form.object,
-                            python_tensors(begun.tensors, begun.stand_ins), python_result(results, begun.stand_ins));
+                            python_tensors(begun.tensors, begun.stand_ins),
+                            python_result(results, begun.stand_ins));
     return form.signatures.emplace_back(shape, number(index)).second;
   }
 
   void tell_kernels(Begun& begun, IValues results) {
     py::object body = last_of(bodies_);
     if (body && begun.op->may_make_buffer) {
-      call(twin_, NAME("offer_buffer"), begun.op->traits, python_result(results, begun.stand_ins), begun.frame);
+      call(twin_, NAME("offer_buffer"), begun.op->traits, python_result(results, begun.stand_ins),
+           begun.frame);
     } else if (body && !begun.op->is_view) {
       computed(body, to_python(begun.call.outputs[0]));
     }

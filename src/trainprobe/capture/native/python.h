@@ -24,7 +24,8 @@ struct Name {
 
   PyObject** slot(py::handle object) {
     if (Py_TYPE(object.ptr()) != type) learn(Py_TYPE(object.ptr()));
-    return offset ? reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset) : nullptr;
+    return offset ? reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset)
+                  : nullptr;
   }
 
   void learn(PyTypeObject* other) {
@@ -40,7 +41,11 @@ struct Name {
   }
 };
 
-#define NAME(text) ([]() -> Name& { static Name name{PyUnicode_InternFromString(text)}; return name; }())
+#define NAME(text)                                      \
+  ([]() -> Name& {                                      \
+    static Name name{PyUnicode_InternFromString(text)}; \
+    return name;                                        \
+  }())
 
 inline py::object owned(PyObject* object) {
   if (!object) throw py::error_already_set();
@@ -73,7 +78,9 @@ inline int64_t number(py::handle object) {
 inline bool truth(py::handle object, Name& name) { return truth(get(object, name)); }
 inline int64_t number(py::handle object, Name& name) { return number(get(object, name)); }
 
-inline py::object to_python(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+inline py::object to_python(py::handle object) {
+  return py::reinterpret_borrow<py::object>(object);
+}
 inline py::object to_python(bool value) { return py::bool_(value); }
 inline py::object to_python(int value) { return owned(PyLong_FromLong(value)); }
 inline py::object to_python(int64_t value) { return owned(PyLong_FromLongLong(value)); }

@@ -9,7 +9,8 @@
 namespace trainprobe {
 
 struct Recorder {
-  // `native` is a `Connection` of torch/native_recorder.py, which this one's Python object keeps alive.
+  // `native` is a `Connection` of torch/native_recorder.py, which this one's Python object keeps
+  // alive.
   explicit Recorder(py::handle native)
       : native(native),
         recording(native.attr("context"), native.attr("lanes").cast<CudaLanes&>()),
@@ -93,7 +94,9 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
     if (!current || !current->operators) return;
     bool is_begun = false;
     open.emplace();
-    auto close = c10::make_scope_exit([&] { if (!is_begun) open.reset(); });
+    auto close = c10::make_scope_exit([&] {
+      if (!is_begun) open.reset();
+    });
     open->recorder->recording.guarded([&] {
       is_begun = open->recorder->operators->begin(op, IValues(*stack).slice(first), open->begun);
     });
@@ -106,7 +109,8 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
       py::error_scope pending;
       conclude([&](Operators& operators, Begun& begun) {
         py::object raised = python_exception(error, pending);
-        if (PyErr_GivenExceptionMatches(raised.ptr(), PyExc_Exception)) operators.fail(begun, raised);
+        if (PyErr_GivenExceptionMatches(raised.ptr(), PyExc_Exception))
+          operators.fail(begun, raised);
       });
     });
     throw;
@@ -152,13 +156,14 @@ void register_kernels() {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (auto key : {RECORDING_KEY, ROUTING_KEY})
     if (dispatcher.hasBackendFallbackForDispatchKey(key))
-      throw std::runtime_error(std::string("another library uses the dispatch key ") + toString(key));
+      throw std::runtime_error(std::string("another library uses the dispatch key ") +
+                               toString(key));
   // For good: a thread may still have the keys when a recording is over.
   using Kernel = c10::KernelFunction;
-  new c10::RegistrationHandleRAII(
-      dispatcher.registerFallback(RECORDING_KEY, Kernel::makeFromBoxedFunction<&record>(), "trainprobe"));
-  new c10::RegistrationHandleRAII(
-      dispatcher.registerFallback(ROUTING_KEY, Kernel::makeFromBoxedFunction<&route>(), "trainprobe"));
+  new c10::RegistrationHandleRAII(dispatcher.registerFallback(
+      RECORDING_KEY, Kernel::makeFromBoxedFunction<&record>(), "trainprobe"));
+  new c10::RegistrationHandleRAII(dispatcher.registerFallback(
+      ROUTING_KEY, Kernel::makeFromBoxedFunction<&route>(), "trainprobe"));
   pthread_atfork(nullptr, nullptr, [] {
     is_intercepting = false;
     Recording::forks++;
@@ -191,7 +196,8 @@ torch::autograd::variable_list GradientHook::operator()(
       Holding held;
       if (!held.recorder) return;
       held.recorder->recording.guarded([&] {
-        if (round == current_round) held.recorder->modules.record_gradient(boundary, gradients[slot]);
+        if (round == current_round)
+          held.recorder->modules.record_gradient(boundary, gradients[slot]);
       });
     });
   }
@@ -215,18 +221,22 @@ PYBIND11_MODULE(MODULE_NAME, module) {
       .def(py::init<py::handle>())
       .def("before",
            [](Recorder& self, py::handle module, py::handle args, py::handle frame) {
-             hook(self, [&] { return self.modules.enter(module, args, frame); },
-                  NAME("before"), module, args, frame);
+             hook(
+                 self, [&] { return self.modules.enter(module, args, frame); }, NAME("before"),
+                 module, args, frame);
            })
       .def("after",
-           [](Recorder& self, py::handle module, py::handle args, py::handle result, py::handle frame) {
-             hook(self, [&] { return self.modules.leave(module, result, false); },
-                  NAME("after"), module, args, result, frame);
+           [](Recorder& self, py::handle module, py::handle args, py::handle result,
+              py::handle frame) {
+             hook(
+                 self, [&] { return self.modules.leave(module, result, false); }, NAME("after"),
+                 module, args, result, frame);
            })
       .def("after_own_hooks",
            [](Recorder& self, py::handle module, py::handle result) {
-             hook(self, [&] { return self.modules.leave(module, result, true); },
-                  NAME("after_own_hooks"), module, result);
+             hook(
+                 self, [&] { return self.modules.leave(module, result, true); },
+                 NAME("after_own_hooks"), module, result);
            })
       .def("boundary_of",
            [](Recorder& self, py::handle tensor, py::handle name, int call, py::handle scope) {

@@ -12,13 +12,13 @@ namespace trainprobe {
 
 inline bool is_dense(const at::Tensor& tensor) {
   using K = c10::DispatchKey;
-  constexpr c10::DispatchKeySet unusual(
-      {K::Python, K::Conjugate, K::Negative, K::ZeroTensor, K::Functionalize, K::Batched,
-       K::FuncTorchBatched, K::FuncTorchGradWrapper, K::Sparse, K::SparseCsr, K::NestedTensor,
-       K::Quantized, K::MkldnnCPU});
+  constexpr c10::DispatchKeySet unusual({K::Python, K::Conjugate, K::Negative, K::ZeroTensor,
+                                         K::Functionalize, K::Batched, K::FuncTorchBatched,
+                                         K::FuncTorchGradWrapper, K::Sparse, K::SparseCsr,
+                                         K::NestedTensor, K::Quantized, K::MkldnnCPU});
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  return (impl.key_set() & unusual).raw_repr() == 0 && impl.has_storage() &&
-         !impl.is_meta() && !impl.has_symbolic_sizes_strides();
+  return (impl.key_set() & unusual).raw_repr() == 0 && impl.has_storage() && !impl.is_meta() &&
+         !impl.has_symbolic_sizes_strides();
 }
 
 template <class Slot>
@@ -33,8 +33,8 @@ bool has_object(const Slot& slot) {
 // Python knows one without a storage by its object, so that is copied only if `even_unusual`.
 inline at::Tensor stand_in(const at::Tensor& tensor, bool even_unusual = false) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  bool is_fresh = tensor.defined() && !has_object(*impl.pyobj_slot()) && !impl.is_wrapped_number() &&
-                  !tensor.requires_grad() && !tensor.is_view();
+  bool is_fresh = tensor.defined() && !has_object(*impl.pyobj_slot()) &&
+                  !impl.is_wrapped_number() && !tensor.requires_grad() && !tensor.is_view();
   if (!is_fresh || !(even_unusual || is_dense(tensor))) return tensor;
   c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
   return tensor.tensor_data();

@@ -151,9 +151,15 @@ inline Indices indices_of(py::handle items) {
 
 inline Call call_of(py::handle call) {
   auto field = [&](Name& name) { return int(number(call, name)); };
-  return {field(NAME("signature")), field(NAME("phase")), field(NAME("module")),
-          field(NAME("scope")), field(NAME("place")), field(NAME("forward")), field(NAME("flags")),
-          indices_of(get(call, NAME("inputs"))), indices_of(get(call, NAME("outputs")))};
+  return {field(NAME("signature")),
+          field(NAME("phase")),
+          field(NAME("module")),
+          field(NAME("scope")),
+          field(NAME("place")),
+          field(NAME("forward")),
+          field(NAME("flags")),
+          indices_of(get(call, NAME("inputs"))),
+          indices_of(get(call, NAME("outputs")))};
 }
 
 inline void bind_step_records(py::module_& module) {
@@ -165,9 +171,9 @@ inline void bind_step_records(py::module_& module) {
       .def("add_value",
            [](StepRecords& self, py::handle value) {
              auto field = [&](Name& name) { return int(number(value, name)); };
-             int index = self.add_value({field(NAME("spec")), field(NAME("same")),
-                                         field(NAME("origin")), field(NAME("prior")),
-                                         indices_of(get(value, NAME("sources")))});
+             int index =
+                 self.add_value({field(NAME("spec")), field(NAME("same")), field(NAME("origin")),
+                                 field(NAME("prior")), indices_of(get(value, NAME("sources")))});
              self.add_fingerprint(index, std::string(py::bytes(get(value, NAME("fingerprint")))));
              return index;
            })

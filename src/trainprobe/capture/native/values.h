@@ -78,7 +78,8 @@ class Values {
     bool garbage = !overwritten && site->holds_garbage();
     memory.invalidate(site->start, site->end());
     memory.computed = true;
-    const auto& region = new_region(*site, {site->layout.spec, NONE, garbage ? UNINITIALISED : COMPUTED});
+    const auto& region =
+        new_region(*site, {site->layout.spec, NONE, garbage ? UNINITIALISED : COMPUTED});
     if (!garbage) memory.describe(region, site->capacity());
     take(*site, region, keep);
     return region->value;
@@ -169,7 +170,8 @@ class Values {
     const Geometry* known = geometries_.find(key);
     if (!known) {
       py::tuple answer = call(native_, NAME("geometry"), tensor);
-      known = &geometries_.add(key, {layout_of(answer[0]), int(number(answer[1])), truth(answer[2])});
+      known =
+          &geometries_.add(key, {layout_of(answer[0]), int(number(answer[1])), truth(answer[2])});
     }
     if (known->kind == NONE && !known->is_cuda && tensor.is_cpu()) return std::nullopt;
     int64_t start = tensor.storage_offset() * known->layout.itemsize;
@@ -178,7 +180,8 @@ class Values {
 
   Memory& bound(Site& site, int background) {
     if (!site.memory) {
-      auto memory = std::make_shared<Memory>(records_.step, background, background != EXTERNAL, false);
+      auto memory =
+          std::make_shared<Memory>(records_.step, background, background != EXTERNAL, false);
       site.memory = memory.get();
       memories_.bind(site.tensor.storage().unsafeGetStorageImpl(), std::move(memory));
     }
@@ -229,7 +232,8 @@ class Values {
     if (!route) {
       py::object answer = call(native_, NAME("cuda_route"), site.tensor);
       if (answer.is(py::ellipsis())) return false;
-      route = &routes_.add(site.key, answer.is_none() ? nullptr : answer.cast<std::shared_ptr<CudaRoute>>());
+      route = &routes_.add(site.key,
+                           answer.is_none() ? nullptr : answer.cast<std::shared_ptr<CudaRoute>>());
     }
     if (!*route || !lanes_.add(value, site.tensor, **route)) return false;
     if (lanes_.count % 256 == 0) call(twin, NAME("collect_if_due"));

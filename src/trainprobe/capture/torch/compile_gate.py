@@ -18,7 +18,7 @@ from torch import nn
 
 from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch.context import flattened
-from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base import private, private_compiler
 from trainprobe.schema.errors import warn
 from trainprobe.schema.run import WRAPPER_NAMES
 
@@ -53,8 +53,8 @@ class CompileGate:
         self._watching = False
 
     def __enter__(self) -> "CompileGate":
-        private.hide_from_export(self._undo)
-        if private.compiler_is_loaded():
+        private_compiler.hide_from_export(self._undo)
+        if private_compiler.compiler_is_loaded():
             self._watch()
         else:  # loading it takes seconds, which a script that compiles nothing should not pay
             self._undo.enter_context(Patch(torch, "compile", self._lazily(torch.compile)))
@@ -77,23 +77,23 @@ class CompileGate:
     def _watch(self) -> None:
         if not self._watching:
             self._watching = True
-            if not private.watch_compiled_calls(self._passing, self._undo):
+            if not private_compiler.watch_compiled_calls(self._passing, self._undo):
                 warn("this release of PyTorch does not show where compiled code begins")
 
     def _passing(self, frame: FrameType, compiles: bool) -> None:
         """Called when `frame` hands over to the compiler, and when it takes over again."""
         region = self._region
         if region is not None and region.frame is frame:
-            private.with_result(frame, functools.partial(self._leave, region))
+            private_compiler.with_result(frame, functools.partial(self._leave, region))
         elif region is None and compiles:
             if threading.get_ident() == self._thread or private.graph_task() != -1:
                 region = _describe(frame)
                 for listener in self.listeners:
                     listener.enter_compiled(region)
                 self._region = region
-                private.renew_saved_keys(frame)
-                self._lifted.enter_context(private.own_hooks_lifted())
-                self._lifted.enter_context(private.own_modes_lifted())
+                private_compiler.renew_saved_keys(frame)
+                self._lifted.enter_context(private_compiler.own_hooks_lifted())
+                self._lifted.enter_context(private_compiler.own_modes_lifted())
                 self._lifted.enter_context(Patch(torch.amp.GradScaler, "step", self._scaler_step))
 
     def _leave(self, region: Region, result: Any) -> None:
@@ -104,11 +104,13 @@ class CompileGate:
 
 
 def _describe(frame: FrameType) -> Region:
-    call = private.compiled_call(frame)
+    call = private_compiler.compiled_call(frame)
     leaves = flattened(args=call.args, kwargs=call.kwargs).tensors
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     name = getattr(call.function, "__name__", type(call.function).__name__)
-    region = Region(frame, str(name), call.args, tensors, private.called_module(call.function))
+    region = Region(
+        frame, str(name), call.args, tensors, private_compiler.called_module(call.function)
+    )
     if region.module is not None:
         while [key for key, _ in region.module.named_children()] in ([n] for n in WRAPPER_NAMES):
             region.module = next(region.module.children())

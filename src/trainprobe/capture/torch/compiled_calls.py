@@ -12,7 +12,7 @@ from trainprobe.capture.torch.context import Context, flattened
 from trainprobe.capture.torch.interception import Interception
 from trainprobe.capture.torch.modules import ModuleRecorder
 from trainprobe.capture.torch.optimizers import OptimizerHooks
-from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base import private, private_compiler
 from trainprobe.schema.records import INSIDE_COMPILED, Note
 
 _MOST_NAMES = 4
@@ -32,7 +32,7 @@ class CompiledCalls:
         self._taps, self._tapped = ExitStack(), False
         self._depth = 0  # module calls that were open when the compiled code began
         self._gradients: list[Any] = []
-        if self._recording.options.inside_compiled and private.compiler_is_loaded():
+        if self._recording.options.inside_compiled and private_compiler.compiler_is_loaded():
             torch.compiler.reset()  # what was compiled without taps would be used again
 
     def enter_compiled(self, region: Region) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.torch.context import flattened
-from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base import private, private_compiler
 
 # A module's number is an input of the graph. As a constant, it would make each of the blocks
 # that share one compiled function compile its own.
@@ -48,7 +48,7 @@ def _tap(number: torch.Tensor, tensors: list[torch.Tensor], names: str, entering
 
 
 _tap.register_fake(lambda number, tensors, names, entering: None)
-private.keep_in_order(_tap)
+private_compiler.keep_in_order(_tap)
 
 
 @torch.library.custom_op(
@@ -65,7 +65,7 @@ def _tap_gradient(number: torch.Tensor, gradient: torch.Tensor, name: str, enter
 
 
 _tap_gradient.register_fake(lambda number, gradient, name, entering: None)
-private.keep_in_order(_tap_gradient)
+private_compiler.keep_in_order(_tap_gradient)
 
 
 def _watch_gradients(
@@ -102,7 +102,7 @@ def tapped(
             with private.unobserved(), torch.inference_mode(False):
                 vars(module)[_NUMBER] = torch.tensor(id(module), device="cpu")
             undo.callback(vars(module).pop, _NUMBER)
-            undo.enter_context(private.hooks_with_fixed_keys(module, _before, _after))
+            undo.enter_context(private_compiler.hooks_with_fixed_keys(module, _before, _after))
         yield
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainprobe.capture.torch.operator_traits import OperatorTraits
-from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base import private, private_compiler
 from trainprobe.capture.torch_base.unwrapping import copy_to_host, dtype_name
 from trainprobe.replay.invocation import (
     Array,
@@ -40,7 +40,7 @@ def find_kernel(signature: Signature) -> "TorchKernel":
         raise CannotRunError("it is not defined here: name its module with --import")
     if not is_stock(signature):
         # A custom operator imports it at its first call, where older releases' import would fail.
-        private.load_compiler()
+        private_compiler.load_compiler()
     return TorchKernel(OperatorTraits(operator))
 
 
