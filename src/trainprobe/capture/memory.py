@@ -77,6 +77,7 @@ class Memory(Struct, eq=False, gc=False):
     regions: dict[_Key, Region] = {}
     writes: list[Region] = []
     earlier: dict[_Key, Region] = {}
+    gradient_version: int = NONE  # of the tensor, when it was last seen as a gradient
     dropped: int = 0  # bytes of the writes that no longer fit into `writes`
 
     @property

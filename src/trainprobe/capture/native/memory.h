@@ -45,7 +45,7 @@ class Memory {
   int64_t step;
   int background;  // NONE where Python has None
   bool computed, is_volatile;
-  int64_t gradient_version = NONE;  // see `Values::meet_gradient`
+  int64_t gradient_version = NONE;
 
   Memory(int64_t step, int background, bool computed, bool is_volatile)
       : step(step), background(background), computed(computed), is_volatile(is_volatile) {}
@@ -239,6 +239,7 @@ inline void bind_memory(py::module_& module) {
         return std::make_shared<Memory>(step, origin_or_none(background), computed, is_volatile);
       }))
       .def_readonly("step", &Memory::step)
+      .def_readwrite("gradient_version", &Memory::gradient_version)
       .def_readwrite("computed", &Memory::computed)
       .def_readwrite("volatile", &Memory::is_volatile)
       .def_property_readonly("key", &Memory::key)

@@ -103,14 +103,13 @@ class Values {
       site->memory->is_volatile = true;
   }
 
-  // Autograd adds a second gradient to the first in place, unless Python has seen that, as it has
-  // under the twin. Either way the sum is a new tensor, and no unseen write to an old one.
   void meet_gradient(const at::Tensor& tensor) {
     auto site = locate(tensor);
-    if (!site || tensor.is_inference()) return;
+    if (!site) return void(call(twin, NAME("meet_gradient"), tensor));
     int64_t seen = site->memory ? site->memory->gradient_version : NONE;
-    if (seen != NONE && seen != tensor._version()) site->memory = nullptr;
-    bound(*site, EXTERNAL).gradient_version = tensor._version();
+    int64_t version = tensor.is_inference() ? 0 : tensor._version();
+    if (seen != NONE && seen != version) site->memory = nullptr;
+    bound(*site, EXTERNAL).gradient_version = version;
   }
 
   bool awaits_other_ranks() const { return PyDict_GET_SIZE(waiting_.ptr()); }

@@ -74,6 +74,8 @@ class Context(Observer):
         inputs: list[int] = []
         for leaf in leaves.tensors:
             if isinstance(leaf, torch.Tensor):
+                if kind == Kind.BOUNDARY_GRADIENT and not self.sees_operators:
+                    self.values.meet_gradient(leaf)
                 inputs.append(read(leaf, keep, afresh))
             else:
                 inputs.append(self.values.array(leaf, keep))

@@ -196,6 +196,15 @@ class ValueTracker:
         last = site.memory.last_write(site.start, site.end)
         return last if last and last.taken and last.covers(site.start, site.end) else None
 
+    def meet_gradient(self, tensor: torch.Tensor) -> None:
+        """Autograd may add a second gradient to the first in place. The sum is a new tensor all
+        the same, and no unseen write to an old one."""
+        site = self._locate(tensor)
+        memory, version = site.memory, private.version(site.tensor)
+        if memory is None or memory.gradient_version not in (NONE, version):
+            memory = self._bind(site, Origin.EXTERNAL)
+        memory.gradient_version = version
+
     def replaced(self, tensor: torch.Tensor) -> None:
         """Its contents now come from outside."""
         self._bind(self._locate(tensor), Origin.EXTERNAL)
