@@ -288,3 +288,15 @@ def test_rounding_from_a_pass_that_was_not_recorded_is_no_fault(tmp_path, phases
 
 def test_runs_of_different_depths(tmp_path):
     assert_healthy(compare(tmp_path, {"depth": "modules", "precision": "bf16"}))
+
+
+def test_complex_products_do_not_hide_that_autocast_was_chosen(tmp_path):
+    for name in "fp32", "bf16":
+        torch.manual_seed(0)
+        model = nn.Linear(8, 8)
+        with trainprobe.record(model, tmp_path / name):
+            with torch.autocast("cpu", enabled=name == "bf16"):
+                hidden = model(torch.randn(4, 8))
+            spectrum = torch.fft.rfft(hidden.float())
+            (spectrum.conj() @ spectrum.T).abs().mean().backward()
+    assert trainprobe.compare(tmp_path / "fp32", tmp_path / "bf16").status == "rounding"

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -23,8 +24,12 @@ from support.paths import BENCHMARKS, JOBS
 from support.processes import needs_compiler, needs_fsdp, python, torchrun
 from support.runs import find, mlp, steps_of, train
 from support.trainings import TRAININGS, outcome
+from trainprobe.capture.disk import JobDisk
+from trainprobe.capture.journal import Journal
 from trainprobe.capture.torch.operators import OperatorRecorder
 from trainprobe.capture.torch_base import private
+from trainprobe.store.appending import AppendedFile
+from trainprobe.store.writer import ProcessWriter
 
 pytestmark = [
     needs_compiler,
@@ -264,6 +269,50 @@ def test_higher_order_operators_run(tmp_path):
         with recorder(name), trainprobe.record([], tmp_path / name):
             assert out_dtype(torch.ops.aten.mm.default, torch.int32, x, x).sum() == 8
     assert not first_difference(tmp_path / "native", tmp_path / "python")
+
+
+def test_symbolic_shapes_do_not_stop_it(tmp_path):
+    model, x = mlp(), torch.ones(3, 4)
+    with trainprobe.record(model, tmp_path):
+        torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+        train(model)
+    assert len(steps_of(tmp_path)) == 2
+
+
+class PreemptedError(Exception):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*was interrupted")
+@pytest.mark.parametrize("name", ["native", "python"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        (Journal, "add_signature"),
+        (Journal, "add_spec"),
+        (ProcessWriter, "hold"),
+        (JobDisk, "_measure"),
+        (AppendedFile, "write"),
+    ],
+    ids=lambda place: place[1],
+)
+def test_a_signal_handlers_exception_reaches_the_script(tmp_path, monkeypatch, name, place):
+    def handler(*_):
+        signal.signal(signal.SIGUSR1, before)
+        raise PreemptedError
+
+    def signalled(*args, **kwargs):
+        if threading.current_thread() is threading.main_thread():
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGUSR1)
+        return original(*args, **kwargs)
+
+    model, original = mlp(), getattr(*place)
+    before = signal.signal(signal.SIGUSR1, handler)
+    with recorder(name), pytest.raises(PreemptedError), trainprobe.record(model, tmp_path):
+        monkeypatch.setattr(*place, signalled)
+        train(model)
+    assert not trainprobe.find_nonfinite(tmp_path).passed
 
 
 def test_errors_of_python_kernels_and_interrupts_pass_unchanged(tmp_path):

@@ -11,7 +11,7 @@ from support.paths import JOBS
 from support.processes import python, torchrun
 from support.runs import mlp, process_of, record_training, steps_of, train
 from trainprobe.analysis.nonfinite.search import NonfiniteSearch
-from trainprobe.capture import requests
+from trainprobe.capture import requests, supervision
 from trainprobe.schema.errors import TrainprobeError, TrainprobeWarning
 
 
@@ -131,3 +131,30 @@ def test_a_watch_searches_only_steps_unlike_earlier_ones(tmp_path, monkeypatch, 
         assert run.verdict.passed and "in 12 steps" in str(run.verdict)
     else:
         assert (run.verdict.culprit.step, run.verdict.culprit.op) == (7, "aten._softmax")
+
+
+def test_a_watch_packs_old_signatures_and_still_names_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervision, "_BLOCK", 8)
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    with trainprobe.record(model, tmp_path, watch=1) as run:
+        for step in range(60):
+            (model(torch.ones(4)).square() / torch.tensor(float(step != 55))).sum().backward()
+            optimizer.step()
+            if step == 50:
+                kept = run._session.recorder._recording.journal.supervision.tables.signatures
+                assert len(kept) > 100 and len(set(map(id, kept))) < 60
+    assert (run.verdict.culprit.step, run.verdict.culprit.op) == (55, "aten.div")
+
+
+def test_a_watch_that_has_had_its_events_still_takes_requests(tmp_path):
+    def ask():
+        (tmp_path / "record").write_text("7")
+
+    model = mlp()
+    with trainprobe.record(model, tmp_path, watch=1, on_request=1):
+        model[0].bias.data[0] = torch.nan
+        train(model, 4)
+        ask()
+        train(model, 6)
+    assert process_of(tmp_path).step_numbers[-1] == 7

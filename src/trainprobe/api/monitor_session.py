@@ -19,6 +19,7 @@ from trainprobe.capture.disk import ROW_BYTES, JobDisk, given_reserve, stop_reas
 from trainprobe.capture.frameworks import Framework
 from trainprobe.capture.monitor.plan import Plan
 from trainprobe.capture.requests import Requests, request_on_signal
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.formats.documents import read_document
 from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
@@ -146,6 +147,7 @@ class MonitorSession:
         self._begin_step()
 
     def on_failure(self, error: Exception) -> None:
+        pass_on_if_from_handler(error)
         if not self._problem:
             self._problem = f"monitoring stopped at step {self._step}: {stop_reason(error)}"
             self.watch.stop()
@@ -321,6 +323,7 @@ def _call_users(function: Callable[[Any], object], argument: Any) -> bool:
     try:
         function(argument)
     except Exception as error:
+        pass_on_if_from_handler(error)
         warn(f"an output of the monitor raised {error!r}. The training goes on")
         return False
     return True

@@ -1,9 +1,7 @@
 """Starts and stops the parts of one recording, for whichever framework the process uses."""
 
 import functools
-import signal
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -15,6 +13,7 @@ from trainprobe.capture.backend import FrameworkRecorder, Gate, Intervention, Re
 from trainprobe.capture.disk import given_reserve
 from trainprobe.capture.frameworks import Framework
 from trainprobe.capture.options import Options, refuse_unsupported
+from trainprobe.capture.signals import is_from_handler
 from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn, warning_once_per_job
 
 if TYPE_CHECKING:
@@ -204,12 +203,6 @@ def describe_failure(error: BaseException | None) -> str:
     if isinstance(error, SystemExit):
         if error.code:
             return f"the program exited with {error.code!a}"
-        return "the program was stopped by a signal" if _is_from_signal_handler(error) else ""
+        # A pre-empted job exits from its handler, at whatever point of a step it has reached.
+        return "the program was stopped by a signal" if is_from_handler(error) else ""
     return f"the program raised {type(error).__name__}"
-
-
-def _is_from_signal_handler(error: BaseException) -> bool:
-    """A pre-empted job exits from its handler, at whatever point of a step it has reached."""
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -3,12 +3,12 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainprobe.capture.frameworks import Framework
 from trainprobe.capture.options import Spans, parse_size
+from trainprobe.capture.signals import own_errors_suppressed
 from trainprobe.store.space import Checkpoint, NoRoomError, Space
 
 RESERVE = "TRAINPROBE_DISK_RESERVE"
@@ -58,7 +58,7 @@ class JobDisk(Space):
 
     def measure(self, models: Callable[[], Iterable[Any]], optimizers: Iterable[Any] = ()) -> None:
         """Call it often. It measures ever more rarely, and anew after each new optimizer."""
-        with suppress(Exception):  # an odd model leaves the estimate as it was
+        with own_errors_suppressed():  # an odd model leaves the estimate as it was
             for optimizer in optimizers:
                 if id(optimizer) in self._optimizers:
                     self._has_state = True
@@ -72,7 +72,7 @@ class JobDisk(Space):
         """For a dump, which is given no optimizer, and perhaps no model."""
         self._calls += 1
         if self._calls.bit_count() == 1:
-            with suppress(Exception):
+            with own_errors_suppressed():
                 models, optimizers = self._framework.backend().living()
                 self._optimizers.update({id(each): each for each in optimizers})
                 self._has_state = self._calls > 1

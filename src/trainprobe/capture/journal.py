@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trainprobe.capture.signals import is_from_handler
 from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision
 from trainprobe.schema.errors import warn
@@ -136,6 +137,14 @@ class Journal:
             self._part.notes.append(Note(topic, text, call))
 
     def flush(self) -> None:
+        try:
+            self._flush()
+        except BaseException as error:
+            if not isinstance(error, Exception) or is_from_handler(error):
+                self._on_error(InterruptedError())  # records are lost, and later ones would not fit
+            raise
+
+    def _flush(self) -> None:
         tables, part, supervision = self._tables, self._part, self.supervision
         if tables != _NO_TABLES:
             self._tables = Tables()

@@ -6,6 +6,7 @@
 import math
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -165,8 +166,7 @@ def _cover(writes: list[Region], start: int, end: int) -> bool:
 
 
 class _Watch(weakref.ref[Any]):
-    __slots__ = ("key", "memory")
-    key: int
+    __slots__ = ("memory",)
     memory: Memory
 
 
@@ -176,9 +176,7 @@ class MemoryMap:
     new: type[Memory] = Memory
 
     def __init__(self) -> None:
-        watches: dict[int, _Watch] = {}
-        self._watches = watches
-        self._drop = lambda watch: watches.pop(watch.key, None)
+        self._watches: dict[int, _Watch] = {}
 
     def find(self, storage: object, step: int) -> Memory | None:
         watch = self._watches.get(id(storage))
@@ -189,7 +187,7 @@ class MemoryMap:
         return watch.memory
 
     def bind(self, storage: object, memory: Memory) -> Memory:
-        watch = _Watch(storage, self._drop)
-        watch.key, watch.memory = id(storage), memory
-        self._watches[watch.key] = watch
+        # No Python runs in this callback: a signal's exception would be lost there.
+        watch = _Watch(storage, partial(self._watches.pop, id(storage)))
+        watch.memory, self._watches[id(storage)] = memory, watch
         return memory

@@ -17,6 +17,7 @@ from trainprobe.capture.journal import Journal
 from trainprobe.capture.options import Options
 from trainprobe.capture.requests import Requests
 from trainprobe.capture.selection import Choice, Selection
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision, Supervisor
 from trainprobe.schema.errors import TrainprobeError, warn
@@ -99,6 +100,7 @@ class Recording:
         self.in_window = False  # inside the chosen scope and token range
         self.rehearsing = False  # since a model call on made-up input
         self.forked = False
+        self._is_done = False  # the supervisor wants no more steps
         self._hooks = hooks
         self._warned: set[str] = set()
         self._steps_recorded = 0
@@ -121,7 +123,7 @@ class Recording:
         self.in_window = inside and max(self.token, 0) in self.options.tokens
 
     def selects(self, step: int) -> bool:
-        return self.options.selects(step) or step in self._requests
+        return (self.options.selects(step) and not self._is_done) or step in self._requests
 
     def next_step(self) -> None:
         self._requests.poll(self.journal.step + 1)
@@ -129,11 +131,12 @@ class Recording:
             self._store_step(whole=True, last=False)
         self.journal.advance()
         self.updated, self.outside_phase = False, Phase.FORWARD
+        self._is_done |= self._decision.done
         self.live = self.selects(self.journal.step)
         for scope in self.scopes:  # their ENTER calls belong to the step that has ended
             scope.call, scope.recorded = NONE, False
         self._reset_windows()
-        if self._decision.done:
+        if self._is_done and (self.interrupt or not self.options.on_request):
             self.live = False
             self.close("it was stopped at its first divergence" if self.interrupt else "")
         elif self.options.steps.ends_before(self.journal.step) and not self.options.on_request:
@@ -183,6 +186,7 @@ class Recording:
 
     def fail(self, error: Exception) -> None:
         """Give up recording, so that the training can go on."""
+        pass_on_if_from_handler(error)
         if not self.open:
             return
         self.open = self.live = False
@@ -192,12 +196,15 @@ class Recording:
         remedy = ""
         if isinstance(error, NoRoomError):
             cause, remedy = repr(error), f" {REMEDY}."
+        elif isinstance(error, InterruptedError):
+            cause = "the program was interrupted while records were being written"
         elif isinstance(error, OSError | TrainprobeError):
             cause = f"writing failed ({getattr(error, 'strerror', None) or error})"
         else:
             cause = f"an internal error occurred ({type(error).__name__}: {error})"
         problem = f"recording stopped in step {self.journal.step}: {cause}"
-        for salvage in (self.journal.flush, lambda: self.journal.close(RunEnd(problem))):
+        salvages = self.journal.flush, lambda: self.journal.close(RunEnd(problem))
+        for salvage in salvages[isinstance(error, InterruptedError) :]:
             try:
                 salvage()
             except Exception:  # a missing end marker says the same

@@ -1,18 +1,22 @@
 """Lets an analysis look at each step as it ends, and decide what of it is stored."""
 
+import zlib
 from collections import deque
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Protocol
 
+from msgspec import msgpack
 from numpy.typing import NDArray
 
-from trainprobe.schema.records import Note, StepPart, Tables, decoded
+from trainprobe.schema.records import Kind, Note, Signature, StepPart, Tables, decoded
 from trainprobe.schema.run import Step, nothing_saved
 from trainprobe.store.assembly import assemble, extend_tables
 from trainprobe.store.frames import DamageError
 from trainprobe.store.soundness import Limits
 
 HELD_BYTES = 2 << 30  # of tensors that wait in memory for the step's verdict
+_BLOCK, _PACKED = 1024, Signature(Kind.OPERATOR, "")
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,25 @@ class Supervision:
         self.held: dict[int, NDArray[Any]] = {}
         self.room = HELD_BYTES
         self._limits = Limits(self.tables)
+        # An optimizer's scalars make new signatures in every step. Old ones wait here, in blocks.
+        self._packed: list[bytes] = []
 
     def add_tables(self, tables: Tables) -> None:
         extend_tables(self.tables, tables)
+        signatures = self.tables.signatures
+        while len(signatures) >= (start := len(self._packed) * _BLOCK) + 2 * _BLOCK:
+            self._limits.update()
+            self._packed.append(zlib.compress(msgpack.encode(signatures[start : start + _BLOCK])))
+            signatures[start : start + _BLOCK] = [_PACKED] * _BLOCK
+
+    def _unpack(self, parts: list[StepPart]) -> None:
+        signatures = self.tables.signatures
+        used = {call.signature for part in parts for call in part.calls}
+        missing = sorted(index for index in used if signatures[index] is _PACKED)
+        for number, indices in groupby(missing, lambda index: index // _BLOCK):
+            block = msgpack.decode(zlib.decompress(self._packed[number]), type=list[Signature])
+            for index in indices:
+                signatures[index] = block[index % _BLOCK]
 
     def hold(self, value: int, array: NDArray[Any]) -> None:
         self.held[value] = array
@@ -62,6 +82,7 @@ class Supervision:
         parts = list(map(decoded, self.parts))
         if decision := self.supervisor.skim(number, parts):
             return decision
+        self._unpack(parts)
         step = Step(number, self._rank, self.tables, nothing_saved)
         if damage := assemble(step, parts, self._limits):
             raise DamageError(damage)

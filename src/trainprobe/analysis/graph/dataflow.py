@@ -384,7 +384,9 @@ class Graph:
             for spec, count in Counter(
                 columns.spec[first[calls & chosen & (first >= 0)]].data
             ).items():
-                if (element := self.distinct_elements[spec]).is_float:
+                element = self.distinct_elements[spec]
+                # Autocast leaves complex products alone, so they show no choice.
+                if element.is_float and not element.dtype.startswith("complex"):
                     counts[element.dtype] += count
         counts = heavy or others
         # Where only modules are seen, autocast shows in the third or so that multiply matrices.

@@ -37,6 +37,7 @@ from trainprobe.schema.run import Step
 # A scaler halves its scale at each skip. After this many, even 2**24 has fallen below 1.
 _HOPELESS_SKIPS = 25
 _MOST_HANDED = 64
+_MOST_SIGNATURES = 20_000  # an optimizer's scalars make new ones in every step
 _MOST_OUTLINES, _MOST_KEPT_GRAPHS = 1024, 4  # a lineage holds its whole step
 
 
@@ -102,6 +103,8 @@ class NonfiniteSearch:
         return True
 
     def add(self, step: Step, outline: Hashable = None) -> Culprit | None:
+        if len(self._catalogue.ops) > _MOST_SIGNATURES:
+            self._catalogue = Catalogue()
         graph, coverage = Graph(step, self._catalogue), self._coverage
         before = coverage.calls, coverage.compared
         self._count(graph)

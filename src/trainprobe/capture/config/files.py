@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainprobe.capture.config import host
 from trainprobe.capture.nested import storable_text
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.formats.arguments import parse_arguments
 from trainprobe.formats.text import read_text
 from trainprobe.schema.config import (
@@ -120,6 +121,7 @@ def noting_failure(config: Configuration, part: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        pass_on_if_from_handler(error)
         config.gaps.append(f"reading its {part.replace('_', ' ')} raised {type(error).__name__}")
 
 

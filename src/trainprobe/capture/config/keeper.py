@@ -8,6 +8,7 @@ from typing import Any
 
 from trainprobe.capture.config import files
 from trainprobe.capture.nested import storable_text
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.schema.config import Configuration, Settings
 from trainprobe.schema.errors import warn
 from trainprobe.store.config import write_config
@@ -63,6 +64,7 @@ class ConfigKeeper(ABC):
             write_config(self._folder, self._rank, config)
             self._config = config
         except Exception as error:
+            pass_on_if_from_handler(error)
             warn_not_kept(error)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from trainprobe.capture.monitor.plan import Plan
 from trainprobe.capture.monitor.readings import Readings
 from trainprobe.capture.selection import PatternSet, enclosing_paths
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema import history
 from trainprobe.schema.errors import warn
@@ -80,5 +81,6 @@ class BaseSampler(ABC):
             try:
                 self.number(key._replace(metric=name), apply(metric))
             except Exception as error:
+                pass_on_if_from_handler(error)
                 del self._metrics[name]
                 warn(f"the metric {name} raised {error!r} on {key.name}, and is switched off")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from trainprobe.capture.monitor.plan import Plan
 from trainprobe.capture.monitor.sampling import BaseSampler
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.schema.errors import warn
 from trainprobe.schema.history import VALUE, Block, Closing, Key
 
@@ -76,6 +77,7 @@ class Watch(ABC):
             try:
                 action(*args)
             except Exception as error:
+                pass_on_if_from_handler(error)
                 self._owner.on_failure(error)
 
     def _knows(self, optimizer: Any) -> bool:

@@ -23,6 +23,13 @@ inline bool is_real_tensor(const c10::IValue& value) {
          !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+// A tracer is working out shapes, with its modes lifted.
+inline bool is_symbolic(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  if (!value.isList()) return value.isSymInt() || value.isSymFloat() || value.isSymBool();
+  return std::any_of(value.toListRef().begin(), value.toListRef().end(), is_symbolic);
+}
+
 // Like `take_apart` in capture/torch/operator_traits.py. False for an argument that has no key.
 inline bool take_apart(IValues values, Tensors& tensors, Key& key) {
   for (const c10::IValue& value : values) {

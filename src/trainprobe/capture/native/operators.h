@@ -73,7 +73,7 @@ class Operators {
   bool begin(const c10::OperatorHandle& handle, IValues arguments, Begun& begun) {
     if (truth(twin_, NAME("paused"))) return false;
     const Operator& op = *(begun.op = operator_of(handle));
-    if (op.silent) return false;
+    if (op.silent || std::any_of(arguments.begin(), arguments.end(), is_symbolic)) return false;
     bool in_backward = in_backward_pass(), grad_enabled = at::GradMode::is_enabled();
     py::object scope = last_of(recording_.scopes);
     if (scope && truth(scope, NAME("in_backward")) != in_backward) scope = py::object();

@@ -67,6 +67,7 @@ class Recording {
       if (is_live()) action();
     } catch (py::error_already_set& error) {
       if (!error.matches(PyExc_Exception)) throw;
+      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
       call(state, NAME("fail"), error.value());
     } catch (const std::exception& error) {
       call(state, NAME("fail"), py::handle(PyExc_RuntimeError)(error.what()));

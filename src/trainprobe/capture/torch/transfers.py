@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from trainprobe.capture.journal import Journal
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.capture.torch import distributed
 from trainprobe.schema.records import NONE, Group, Signature, Transfer
 
@@ -71,6 +72,7 @@ class Transfers:
                 self._unseen("this release of PyTorch hides the reduction of some collectives")
             legs = _legs(pattern, signature, named, group, self._rank)
         except Exception as error:
+            pass_on_if_from_handler(error)
             self._unseen(f"the ranks of {signature.name} are not known: {type(error).__name__}")
             return None
         sent = {slot for leg in legs for slot in leg.sent}

@@ -17,6 +17,7 @@ from trainprobe.capture.arrivals import Arrivals
 from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.journal import SAVE, Journal
 from trainprobe.capture.memory import Layout, Memory, MemoryMap, Region, lay_out
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host, scanner_for
@@ -415,6 +416,7 @@ class ValueTracker:
                 freed = site.storage is not tensor and site.storage.nbytes() == 0 < tensor.numel()
                 return None if freed and not private.is_wrapper(tensor) else action(tensor)
         except Exception as error:
+            pass_on_if_from_handler(error)
             kind = f"{site.form or type(tensor).__name__}, {dtype_name(tensor.dtype)}"
             self._unseen(f"some tensors ({kind}) could not be read: {type(error).__name__}")
             return None

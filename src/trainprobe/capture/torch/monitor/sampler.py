@@ -8,6 +8,7 @@ import torch
 
 from trainprobe.capture.device.proofs import proven_fingerprints
 from trainprobe.capture.monitor.sampling import UNDERFLOWING, BaseSampler, Metric
+from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch_base import private
@@ -30,6 +31,7 @@ class Sampler(BaseSampler):
                 with private.unobserved():
                     action(*args)
             except Exception as error:
+                pass_on_if_from_handler(error)
                 self._fail(error)
 
     def tensor(self, key: Key, given: torch.Tensor) -> torch.Tensor | None:
