@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import trainprobe
 from support.optimizers import HandAdam
 from support.toy import WIDTH, Toy, assert_healthy, compare, rewrite
 
