@@ -65,7 +65,7 @@ class JobDisk(Space):
                 else:
                     self._optimizers[id(optimizer)], self._calls = optimizer, 0
             self._calls += 1
-            if self._calls.bit_count() == 1:
+            if self._calls < 3 or (self._calls >= 16 and self._calls.bit_count() == 1):
                 self._measure(models())
 
     def measure_process(self) -> None:

@@ -3,7 +3,9 @@
 import linecache
 import os
 import sysconfig
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from types import CodeType, FrameType
 
 from trainprobe.capture.nested import storable_text
@@ -38,6 +40,7 @@ class StackFrames:
         # By identity, because hashing a code object reads all of it.
         self._roles: dict[int, int] = {}
         self._codes: dict[int, CodeType] = {}
+        self._lines: dict[int, list[tuple[int, int, int | None]]] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
         self._frames: dict[tuple[int, int, int], int] = {}
 
@@ -83,8 +86,11 @@ class StackFrames:
 
     def _intern(self, caller: int, code_id: int, instruction: int) -> int:
         code = self._codes[code_id]
-        lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
-        line = next(lines, None) or code.co_firstlineno
+        if code_id not in self._lines:
+            self._lines[code_id] = list(code.co_lines())
+        ranges = self._lines[code_id]
+        line = ranges[bisect_right(ranges, instruction, key=itemgetter(0)) - 1][2]
+        line = line or code.co_firstlineno
         key = caller, code_id, line
         if key not in self._frames:
             file = code.co_filename

@@ -101,7 +101,7 @@ def command(compiler: Sequence[str], output: Path) -> list[str]:
     includes = package / "include", paths["include"], paths["platinclude"]
     return [
         *compiler,
-        *("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread"),
+        *("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-plt", "-pthread"),
         "-DNDEBUG",  # or PyTorch's headers would lay out some classes otherwise than its libraries
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-DMODULE_NAME={_MODULE}",

@@ -18,13 +18,61 @@ inline Layout layout_of(py::handle layout) {
           number(layout, NAME("size"))};
 }
 
+// Nearly every operator makes a memory and a region, and they are freed in heaps, which is slow.
+template <class T>
+struct Recycling {
+  using value_type = T;
+
+  Recycling() = default;
+  template <class Other>
+  Recycling(const Recycling<Other>&) {}
+
+  T* allocate(size_t) {
+    if (spare().empty()) return static_cast<T*>(::operator new(sizeof(T)));
+    return spare().pop_back_val();
+  }
+
+  void deallocate(T* block, size_t) {
+    spare().size() < MOST_SPARE ? spare().push_back(block) : ::operator delete(block);
+  }
+
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t MOST_SPARE = 0;  // or it could not see a use after a free
+#else
+  static constexpr size_t MOST_SPARE = 2048;
+#endif
+
+  static c10::SmallVector<T*, 1>& spare() {
+    static auto* blocks = new c10::SmallVector<T*, 1>;
+    return *blocks;
+  }
+};
+
+// With the GIL, under which it must also be freed.
+template <class T, class... Arguments>
+std::shared_ptr<T> recycled(const Arguments&... arguments) {
+  return std::allocate_shared<T>(Recycling<T>(), arguments...);
+}
+
+constexpr size_t MAX_FINGERPRINT = 360;  // MAX_BYTES in numerics/_kernel.c, or more
+
 struct Region {
   int value, spec;
   int64_t start, end, size, order;
-  std::string fingerprint;
   bool taken = false, saved = false;
   c10::SmallVector<std::pair<int, int>, 2> aliases;
+  c10::SmallVector<char, MAX_FINGERPRINT> bytes;
 
+  Region(int value, int64_t start, const Layout& layout)
+      : value(value),
+        spec(layout.spec),
+        start(start),
+        end(start + layout.extent),
+        size(layout.size),
+        order(layout.order) {}
+
+  std::string_view fingerprint() const { return {bytes.data(), bytes.size()}; }
+  void set_fingerprint(std::string_view taken) { bytes.assign(taken.begin(), taken.end()); }
   bool is_dense() const { return size == end - start; }
   bool covers(int64_t from, int64_t to) const { return start <= from && to <= end && is_dense(); }
   bool touches(int64_t from, int64_t to) const { return start < to && from < end; }
@@ -98,8 +146,7 @@ class Memory {
 
   const RegionPointer& add_region(int value, int64_t start, const Layout& layout) {
     if (regions_.size() >= MAX_REGIONS) regions_.erase(regions_.begin());
-    auto region = std::make_shared<Region>(
-        Region{value, layout.spec, start, start + layout.extent, layout.size, layout.order});
+    auto region = recycled<Region>(value, start, layout);
     size_t at = position(regions_, start, layout.order) - regions_.begin();
     if (at == regions_.size()) regions_.emplace_back();
     return regions_[at] = std::move(region);
@@ -229,8 +276,9 @@ inline void bind_memory(py::module_& module) {
       .def_readwrite("taken", &Region::taken)
       .def_readwrite("saved", &Region::saved)
       .def_property(
-          "fingerprint", [](const Region& self) { return py::bytes(self.fingerprint); },
-          [](Region& self, std::string fingerprint) { self.fingerprint = std::move(fingerprint); })
+          "fingerprint",
+          [](const Region& self) { return py::bytes(self.bytes.data(), self.bytes.size()); },
+          &Region::set_fingerprint)
       .def("covers", &Region::covers)
       .def("alias", &Region::alias)
       .def("add_alias", &Region::add_alias);

@@ -18,6 +18,7 @@ struct Operator {
       may_make_buffer;
   bool recorded, saved;
   Indices opaque;  // of its results
+  bool is_standard = name.starts_with("aten::");
 };
 
 struct Form {
@@ -47,6 +48,15 @@ struct Begun {
   Call call;
   bool in_window = false, selected = false;
   int keep = MENTION;
+
+  // Whether handing over the GIL would take about as long as the operator. It waits for nothing.
+  bool is_brief() const {
+    auto is_small = [](const at::Tensor& t) {
+      return t.is_cpu() && is_dense(t) && t.numel() <= 1 << 14;
+    };
+    return !tensors.empty() && op->is_standard &&
+           (op->is_view || std::all_of(tensors.begin(), tensors.end(), is_small));
+  }
 };
 
 class Operators {

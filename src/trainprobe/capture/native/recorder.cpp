@@ -1,6 +1,6 @@
 // The native recorder's entries: from the dispatcher, from autograd and from Python.
 //
-// Its state is touched only with the GIL and the journal's lock. A kernel runs with neither.
+// Its state is touched only with the GIL and the journal's lock. A kernel runs without the lock.
 #include <pthread.h>
 
 #include "dispatch_keys.h"
@@ -42,11 +42,15 @@ struct Holding {
   Recorder* recorder = current;
 };
 
+struct Gil {
+  PyGILState_STATE state = PyGILState_Ensure();
+  ~Gil() { PyGILState_Release(state); }
+};
+
 // PyTorch carries Python's errors between threads in an exception of its own.
 template <class Action>
 void with_python(Action&& action) {
-  PyGILState_STATE state = PyGILState_Ensure();
-  auto release = c10::make_scope_exit([&] { PyGILState_Release(state); });
+  Gil gil;
   try {
     action();
   } catch (py::error_already_set& raised) {
@@ -90,6 +94,7 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
     open->recorder->recording.guarded([&] { action(*open->recorder->operators, open->begun); });
   };
   size_t first = stack->size() - op.schema().arguments().size();
+  std::optional<Gil> gil(std::in_place);
   with_python([&] {
     if (!current || !current->operators) return;
     bool is_begun = false;
@@ -101,6 +106,7 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
       is_begun = open->recorder->operators->begin(op, IValues(*stack).slice(first), open->begun);
     });
   });
+  if (!open || !open->begun.is_brief()) gil.reset();
   if (!open) return op.redispatchBoxed(keys, stack);
   try {
     op.redispatchBoxed(keys, stack);

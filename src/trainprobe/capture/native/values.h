@@ -179,8 +179,7 @@ class Values {
 
   Memory& bound(Site& site, int background) {
     if (!site.memory) {
-      auto memory =
-          std::make_shared<Memory>(records_.step, background, background != EXTERNAL, false);
+      auto memory = recycled<Memory>(records_.step, background, background != EXTERNAL, false);
       site.memory = memory.get();
       memories_.bind(site.tensor.storage().unsafeGetStorageImpl(), std::move(memory));
     }
@@ -204,7 +203,7 @@ class Values {
   const RegionPointer& look_again(const Site& site, const RegionPointer& old) {
     char buffer[MAX_FINGERPRINT];
     std::string_view fingerprint = site.is_on_host() ? scan(site, buffer) : "";
-    if (site.is_on_host() && fingerprint == old->fingerprint) return old;
+    if (site.is_on_host() && fingerprint == old->fingerprint()) return old;
     Value value{site.layout.spec, NONE, REFRESHED, NONE, {old->value}};
     site.memory->invalidate(old->start, old->end);
     const RegionPointer& region = new_region(site, std::move(value));
@@ -222,7 +221,7 @@ class Values {
     if (!region->taken && site.is_cuda) region->taken = launch(site, region->value);
     if (!region->taken || (keep == SAVE && !region->saved))
       call(twin, NAME("keep"), site.tensor, py::cast(region), keep);
-    const std::string& fingerprint = region->fingerprint;
+    std::string_view fingerprint = region->fingerprint();
     met_nonfinite |= fingerprint.size() > FLAGS_AT && fingerprint[FLAGS_AT] & HAS_NONFINITE;
   }
 
@@ -241,7 +240,7 @@ class Values {
 
   void store(Region& region, std::string_view fingerprint) {
     region.taken = true;
-    region.fingerprint = fingerprint;
+    region.set_fingerprint(fingerprint);
     if (!fingerprint.empty()) records_.add_fingerprint(region.value, fingerprint);
   }
 
@@ -258,7 +257,7 @@ class Values {
   }
 
   // As in numerics/_kernel.c.
-  static constexpr size_t MAX_FINGERPRINT = 512, FLAGS_AT = 8;
+  static constexpr size_t FLAGS_AT = 8;
   static constexpr int HAS_NONFINITE = 1, RELEASE_GIL = 1 << 18;
 
   StepRecords& records_;

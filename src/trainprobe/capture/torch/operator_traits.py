@@ -1,5 +1,6 @@
 """What an operator reads and writes: from its schema, and from the table where that is silent."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -143,6 +144,9 @@ class OperatorTraits:
             for index, item in enumerate(result)
             for path, tensor in _tensors_in(item, self._result_names[index] or f"out{index}")
         ]
+
+
+traits_of = functools.lru_cache(4096)(OperatorTraits)  # each recording gives its copy a `choice`
 
 
 class Form:

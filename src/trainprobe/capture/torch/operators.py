@@ -3,6 +3,7 @@
 `native/operators.h` repeats `begin` and `finish` for routine forms, and calls them for the rest.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from types import FrameType
@@ -20,7 +21,7 @@ from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
-from trainprobe.capture.torch.operator_traits import Form, OperatorTraits, take_apart
+from trainprobe.capture.torch.operator_traits import Form, OperatorTraits, take_apart, traits_of
 from trainprobe.capture.torch.transfers import Collective, Transfers, new_results
 from trainprobe.capture.torch.unseen_kernels import UnseenKernels
 from trainprobe.capture.torch_base import private
@@ -385,7 +386,7 @@ class OperatorRecorder:
 
     def traits_of(self, operator: Any) -> OperatorTraits:
         if (traits := self._traits.get(id(operator))) is None:
-            traits = self._traits[id(operator)] = OperatorTraits(operator)
+            traits = self._traits[id(operator)] = copy.copy(traits_of(operator))
             traits.choice = self._recording.selection.operator(traits.name, traits.overload)
         return traits
 

@@ -47,6 +47,8 @@ def redact_signature(signature: Signature) -> Signature:
 
 def redact_part(part: StepPart, takes_hidden_text: Callable[[int], bool]) -> StepPart:
     """`takes_hidden_text` is asked of calls. Their exceptions may repeat that text in any form."""
+    if not (part.notes or part.checks):
+        return part
 
     def message(text: str, call: int) -> str:
         if takes_hidden_text(call):
