@@ -260,6 +260,24 @@ def test_subclasses_can_be_made_of_fresh_results(tmp_path, name, options):
     assert steps_of(tmp_path)
 
 
+IMPORTS_THE_COMPILER = """
+import sys, torch, trainprobe
+with trainprobe.record([], sys.argv[1]):
+    assert "torch._dynamo" not in sys.modules
+    from torch._dynamo.polyfills.tensor import tensor_pynew
+    class Marked(torch.Tensor): pass
+    Marked([1.0])
+assert tensor_pynew.__torch_dynamo_original__ is torch.Tensor.__new__
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["native", "python"])
+def test_the_compiler_can_be_imported_while_recording(tmp_path, name):
+    variables = {"TRAINPROBE_RECORDER": name}
+    python("-c", IMPORTS_THE_COMPILER, tmp_path, variables=variables, fresh=True)
+
+
 def test_higher_order_operators_run(tmp_path):
     from torch._higher_order_ops.out_dtype import out_dtype
 

@@ -15,7 +15,7 @@ from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.operators import OperatorRecorder
 from trainprobe.capture.torch.twins import Twins
-from trainprobe.capture.torch_base import private
+from trainprobe.capture.torch_base import private, private_compiler
 
 
 class OperatorMode(private.TorchDispatchMode):
@@ -72,14 +72,16 @@ class OperatorMode(private.TorchDispatchMode):
 class Interception(ABC):
     def __init__(self, context: Context, operators: OperatorRecorder) -> None:
         self.operators, self._mode = operators, OperatorMode(context, operators)
-        self._routing = private.route_higher_order_operators(self.in_mode)
+        self._undo = ExitStack()
+        self._undo.callback(private.route_higher_order_operators(self.in_mode).remove)
+        private_compiler.hide_from_its_import(operators.kernels.patches, self._undo)
 
     @abstractmethod
     def switch(self, on: bool) -> None:
         """For this thread, and the backward passes that it starts."""
 
     def close(self) -> None:
-        self._routing.remove()
+        self._undo.close()
 
     def in_mode(self) -> ExitStack:
         """The mode gets the operators, until this is closed."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _python_dispatch
 
-from trainprobe.capture.patching import Patch, wrap
+from trainprobe.capture.patching import Patch, Patches, wrap
 from trainprobe.capture.script_hooks import after_import
 from trainprobe.capture.torch_base.private import (
     TorchDispatchMode,
@@ -42,6 +42,17 @@ def compiler_is_loaded() -> bool:
 
 def load_compiler() -> None:
     importlib.import_module(_COMPILER)
+
+
+def hide_from_its_import(patches: Patches, undo: ExitStack) -> None:
+    """As it is imported, the compiler checks and notes the functions that it replaces."""
+    if "torch._dynamo" in sys.modules:
+        return
+    lifted = undo.enter_context(ExitStack())
+    undo.enter_context(
+        after_import("torch._dynamo.polyfills", lambda _: lifted.enter_context(patches.lifted()))
+    )
+    undo.enter_context(after_import("torch._dynamo", lambda _: lifted.close()))
 
 
 def watch_compiled_calls(passing: Callable[[FrameType, bool], None], undo: ExitStack) -> bool:
