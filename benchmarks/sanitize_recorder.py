@@ -90,7 +90,7 @@ def strain(folder: Path) -> None:
         while freed.get():
             pass
 
-    threading.Thread(target=free, daemon=True).start()
+    (freeing := threading.Thread(target=free, daemon=True)).start()
     ways = {}, {"depth": "modules"}, {"watch": 1}, {"modules": "head", "tensors": True}
     for number, options in enumerate(ways):
         model = Model(freed)
@@ -109,6 +109,9 @@ def strain(folder: Path) -> None:
     recording = trainprobe.record(model, folder / "open", depth="modules")
     recording.__enter__()
     sys.kept = recording, model(torch.randn(2, 5, 16), 0)
+    # PyTorch itself aborts if a daemon thread is freeing a tensor as the interpreter exits.
+    freed.put(None)
+    freeing.join()
 
 
 def main() -> int:
