@@ -188,6 +188,17 @@ def test_a_second_training_is_not_mixed_in_and_the_user_is_told(run, tmp_path):
 
 
 @heavy
+def test_the_script_gives_way_silently_however_late_its_timer_writes(run, tmp_path):
+    program = (
+        "import time; from trainprobe.capture import journal; journal.FLUSH_SECONDS = 1000; "
+        "time.sleep(0.5); infer(); fork(train, (0, 1)); "
+        "[own.guarded(own.journal.flush) for own in trainprobe.capture.recording._open_recordings]"
+    )
+    assert run(program, fresh=True) == ""
+    assert_trained(tmp_path / "run", 2)
+
+
+@heavy
 def test_a_run_that_missed_its_workers_does_not_pass(run, tmp_path):
     assert "a worker uses a model too" in run("infer(); join(start(train))")
     assert trainprobe.find_nonfinite(tmp_path / "run").status == "inconclusive"

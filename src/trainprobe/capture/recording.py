@@ -242,6 +242,11 @@ class Recording:
         return ["nothing was recorded: no model was called in this process"]
 
 
+def flush_open_recordings() -> None:
+    for recording in list(_open_recordings):
+        recording.guarded(recording.journal.flush)
+
+
 def _watch_for_forks(recording: Recording) -> None:
     global _fork_handler_installed
     _open_recordings.add(recording)

@@ -62,6 +62,13 @@ class Process:
         if opened is not None:
             opened.__exit__(error and type(error), error, None)
 
+    def before_worker(self) -> None:
+        """The worker may take the run over. Records written after that would pass for new work."""
+        if self._claim and self._claim.is_held and not self._claim.has_trained:
+            from trainprobe.capture.recording import flush_open_recordings
+
+            flush_open_recordings()
+
     def _give_up(self) -> None:
         if self._claim is not None:
             self._claim.give_up()

@@ -99,6 +99,8 @@ class Following:
             ticket = None
         if ticket is None:
             return start(worker)
+        if self.process:
+            self.process.before_worker()
         own, batch = vars(worker).get("run"), self._batch if ticket.batch else None
         worker.run, self._starting.ticket = partial(_run, ticket, own), ticket
         try:
