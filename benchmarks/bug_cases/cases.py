@@ -9,12 +9,12 @@ README.md explains the labels and gives the size of every fault.
 
 import math
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from pairs import Built, Case, Setup, widen
+from pairs import Built, Case, Setup, backend, broken_kernels, widen
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -26,22 +26,11 @@ BOS, PAD, IGNORE = 1, 0, -100
 # A backend bug shows as the same operator, given the same arguments, returning another
 # result. These custom operators behave so: their insides are hidden from the dispatcher.
 
-_broken_kernels: set[str] = set()
-
-
-@contextmanager
-def backend(setup: Setup):
-    _broken_kernels.update(setup.switches)
-    try:
-        yield
-    finally:
-        _broken_kernels.clear()
-
 
 @torch.library.custom_op("bugcases::linear", mutates_args=())
 def kernel_linear(x: Tensor, weight: Tensor) -> Tensor:
     out = F.linear(x, weight)
-    if "single_element" in _broken_kernels:
+    if "single_element" in broken_kernels:
         out.view(-1)[7001] -= 0.5
     return out
 
@@ -58,7 +47,7 @@ kernel_linear.register_autograd(
 
 @torch.library.custom_op("bugcases::time_sum", mutates_args=())
 def kernel_time_sum(x: Tensor) -> Tensor:
-    rows = x if "narrow_accumulator" in _broken_kernels else widen(x)
+    rows = x if "narrow_accumulator" in broken_kernels else widen(x)
     total = torch.zeros_like(rows[:, 0])
     for row in rows.unbind(1):
         total += row
@@ -73,7 +62,7 @@ kernel_time_sum.register_autograd(
 
 def _destination(out: Tensor) -> Tensor:
     """The broken backend writes into a contiguous copy and never copies it back."""
-    return out.contiguous() if "strided_addcmul" in _broken_kernels else out
+    return out.contiguous() if "strided_addcmul" in broken_kernels else out
 
 
 @torch.library.custom_op("bugcases::addcmul_", mutates_args=("out",))
