@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainprobe.api.equivalence import assert_equivalent
     from trainprobe.api.monitoring import Monitor, monitor
     from trainprobe.api.porting import copy_weights
     from trainprobe.api.recording import Recorder, record, save_setup, seed_everything
@@ -25,6 +26,7 @@ __all__ = [
     "TrainprobeError",
     "TrainprobeWarning",
     "Verdict",
+    "assert_equivalent",
     "compare",
     "copy_weights",
     "find_nonfinite",
@@ -44,6 +46,7 @@ _HOMES = {
     "TrainprobeError": "schema.errors",
     "TrainprobeWarning": "schema.errors",
     "Verdict": "report.verdict",
+    "assert_equivalent": "api.equivalence",
     "compare": "api.verdicts",
     "copy_weights": "api.porting",
     "find_nonfinite": "api.verdicts",

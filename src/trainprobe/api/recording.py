@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from trainprobe.report.verdict import Verdict
     from trainprobe.schema.parallel import ParallelLayout
 
+_LAST_FIRST_STEP = 10**18
+
 
 class Recorder:
     """What `record` returns: a context manager, inside which the training is recorded."""
@@ -71,6 +73,7 @@ def record(
     *,
     depth: str = "operators",
     steps: Numbers = None,
+    first_step: int = 0,
     every: int = 1,
     on_request: int = 0,
     ranks: Numbers = None,
@@ -82,6 +85,7 @@ def record(
     tokens: Numbers = None,
     tensors: bool | Patterns = False,
     tensor_budget: int | str = "10GB",
+    per_token: bool = False,
     overwrite: bool = False,
     check: bool = False,
     against: str | os.PathLike[str] | None = None,
@@ -92,6 +96,8 @@ def record(
     random_on_cpu: bool = False,
     save_start: bool = False,
     start_from: str | os.PathLike[str] | None = None,
+    save_lockstep: int = 0,
+    lockstep: str | os.PathLike[str] | None = None,
     widen: Patterns = None,
     on_cpu: Patterns = None,
     inputs_from: str | os.PathLike[str] | None = None,
@@ -105,6 +111,7 @@ def record(
         model: A module or Cell, a list of them, or None to take every model that is called.
         depth: "operators", "modules", or "structure" (calls and shapes, no values).
         steps: Steps to record, from 0: `3`, `"4-6"`, `[0, "10-"]`.
+        first_step: The number of the first step, for a run that resumes from a checkpoint.
         every: Of those, record only the steps whose number is a multiple of this.
         on_request: Record so many steps whenever a file `record` appears in `folder`, or the
             process gets SIGUSR2. Without `steps`, `every` or `watch`, record no others.
@@ -117,6 +124,8 @@ def record(
         tokens: Which model calls of each step to record, from 0. For generation.
         tensors: Save full tensors: all, or those of matching modules, operators and parameters.
         tensor_budget: The most that one rank may spend on saved tensors.
+        per_token: Keep a sketch of each token or sample at modules' edges, to compare runs that
+            batch, pad, pack or decode the same work differently.
         overwrite: Replace a run that is already in `folder`.
         check: Recompute each operator in float64, and store the error that it added. Slow.
         against: A reference run to compare each step with. At the first real divergence, the
@@ -128,6 +137,9 @@ def record(
         random_on_cpu: Draw all random numbers on the CPU, so that devices get the same ones.
         save_start: Save the first weights and every batch, for another run's `start_from`.
         start_from: Overwrite the first weights and every batch with that run's.
+        save_lockstep: Save sampled tokens and routing choices, and every so many steps the weights
+            and the optimizer's state, for another run's `lockstep`. This alone changes nothing.
+        lockstep: Replay that run's choices, and take over the weights and state that it saved.
         widen: Compute matching modules and operators in the next higher precision, and round back.
         on_cpu: Compute matching modules and operators on the CPU.
         inputs_from: A reference run that has saved the inputs of the modules in `inputs_of`.
@@ -143,6 +155,7 @@ def record(
     options = Options(
         depth=parse.parse_choice("depth", depth, parse.DEPTHS),
         steps=parse.parse_numbers("steps", steps),
+        first_step=parse.parse_count("first_step", first_step, 0),
         every=parse.parse_count("every", every, 1),
         on_request=parse.parse_count("on_request", on_request, 0),
         ranks=parse.parse_numbers("ranks", ranks),
@@ -154,6 +167,7 @@ def record(
         values=parse.parse_choice("values", values, parse.SIDES),
         tensors=parse.parse_patterns("tensors", tensors),
         tensor_budget=parse.parse_size("tensor_budget", tensor_budget),
+        per_token=bool(per_token),
         overwrite=overwrite,
         check=bool(check),
         against=None if against is None else _absolute(against),
@@ -164,6 +178,8 @@ def record(
         random_on_cpu=random_on_cpu,
         save_start=save_start,
         start_from=None if start_from is None else _absolute(start_from),
+        save_lockstep=parse.parse_count("save_lockstep", save_lockstep, 0),
+        lockstep=None if lockstep is None else _absolute(lockstep),
         widen=parse.parse_patterns("widen", widen),
         on_cpu=parse.parse_patterns("on_cpu", on_cpu),
         inputs_from=None if inputs_from is None else _absolute(inputs_from),
@@ -183,15 +199,27 @@ def record(
         )
     if check and options.depth != "operators":
         raise TrainprobeError("check needs depth='operators'. Leave out depth, or check.")
+    if per_token and options.depth == "structure":
+        raise TrainprobeError("per_token needs values. Leave out depth='structure', or per_token.")
+    if save_lockstep and lockstep is not None:
+        raise TrainprobeError(
+            "save_lockstep is for the reference and lockstep for the suspect. Give each run one."
+        )
+    if (save_lockstep or lockstep is not None) and options.depth != "operators":
+        raise TrainprobeError("lockstep needs depth='operators' in both runs. Leave out depth.")
+    if options.first_step > _LAST_FIRST_STEP or options.steps.ends_before(options.first_step):
+        raise TrainprobeError(
+            f"no step to record comes after first_step={first_step}. Steps count from it on: "
+            "give their own numbers."
+        )
     if stop and against is None:
         raise TrainprobeError("stop needs a reference: give against=FOLDER (--against) too.")
     if window is not None and not watch:
         raise TrainprobeError("window needs watch: give watch=N (--watch) too, or leave it out.")
     if watch and against is not None:
         raise TrainprobeError("watch and against cannot be combined. Choose one of them.")
-    if _absolute(folder).resolve() in (
-        p and p.resolve() for p in (options.against, options.start_from, options.inputs_from)
-    ):
+    references = options.against, options.start_from, options.inputs_from, options.lockstep
+    if _absolute(folder).resolve() in (each and each.resolve() for each in references):
         raise TrainprobeError(f"{folder} is the reference. Record into another folder.")
     return Recorder(Session(model, _absolute(folder), options))
 

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.align.excerpts import narrowed
 from trainprobe.analysis.compare.job import Comparison, Options, compare_rank_by_rank
+from trainprobe.analysis.compare.one_run import compare_rollouts
+from trainprobe.analysis.compare.resuming.offset import find_resumption, have_other_steps
+from trainprobe.analysis.compare.resuming.unrestored import with_unrestored
 from trainprobe.analysis.config.explaining import explaining_differences
 from trainprobe.analysis.layouts.across import compare_across, differ_in_layout
 from trainprobe.analysis.nonfinite.ranks import find_in_run
@@ -28,7 +32,7 @@ RunPath = str | os.PathLike[str]
 
 def compare(
     reference: RunPath,
-    suspect: RunPath,
+    suspect: RunPath | None = None,
     *,
     noise: RunPath | Iterable[RunPath] = (),
     mapping: RunPath | Mapping[str, str] | None = None,
@@ -43,7 +47,8 @@ def compare(
 
     Args:
         reference: The run that is trusted.
-        suspect: The run in question.
+        suspect: The run in question. Without one, the tokens that `reference` has generated are
+            compared with the same tokens as it trains on them, which needs `per_token=True`.
         noise: Runs known to be healthy, set up like the suspect. They calibrate the bounds.
         mapping: The suspect's modules to the reference's, as a dictionary or a YAML or JSON
             file. Needed only where names, structure and weights do not show it.
@@ -52,6 +57,10 @@ def compare(
         workers: Processes to spread the ranks over. By default, one a core for large runs.
         scheduler: The address of a Dask cluster to use instead.
     """
+    if suspect is None:
+        if noise or mapping or layout or reference_layout:
+            raise TrainprobeError("noise, mapping and layouts need two runs. Give the suspect too.")
+        return Verdict(compare_rollouts(open_run(reference)))
     runs = open_run(reference), open_run(suspect)
     options = comparison_options(runs, noise, mapping, (reference_layout, layout))
     options.executor = parse_executor(workers, scheduler)
@@ -59,7 +68,24 @@ def compare(
 
 
 def compare_runs(reference: Run, suspect: Run, options: Options) -> Comparison:
-    reference, suspect = narrowed(reference, suspect)
+    runs = narrowed(reference, suspect)
+    # Looking for an offset reads a step of each run once more, so it waits for a reason.
+    is_early = bool(options.receiver()) or have_other_steps(*runs)
+    resumption = find_resumption(*runs) if is_early else None
+    if resumption is None:
+        comparison = _compare_steps(runs, options)
+        culprit = comparison.outcome.culprit
+        if is_early or not (culprit and culprit.phase == "parameter"):
+            return comparison
+        if (resumption := find_resumption(*runs)) is None:
+            return comparison
+    options.is_resumed = True
+    comparison = _compare_steps(resumption.runs, options)
+    return replace_fields(comparison, outcome=with_unrestored(comparison.outcome, resumption))
+
+
+def _compare_steps(runs: tuple[Run, Run], options: Options) -> Comparison:
+    reference, suspect = runs
     has_dump = reference.is_dump or suspect.is_dump
     if has_dump and any(options.layouts):
         raise TrainprobeError(
@@ -67,10 +93,10 @@ def compare_runs(reference: Run, suspect: Run, options: Options) -> Comparison:
         )
     with runner_for_runs(options.executor, reference, suspect) as runner:
         if not (any(options.layouts) or (not has_dump and differ_in_layout(reference, suspect))):
-            return compare_rank_by_rank(reference, suspect, options, runner)
+            return replace_fields(compare_rank_by_rank(*runs, options, runner), runs=runs)
         if options.noise:
             raise TrainprobeError("noise runs cannot be used across layouts. Leave them out.")
-        return Comparison(compare_across((reference, suspect), options, runner))
+        return Comparison(compare_across(runs, options, runner), runs=runs)
 
 
 def comparison_verdict(reference: Run, suspect: Run, options: Options) -> Verdict:

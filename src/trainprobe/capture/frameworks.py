@@ -39,7 +39,8 @@ class Framework(NamedTuple):
     group_makers: tuple[GroupMaker, ...] = ()
     # Keywords of record(). Most need a backend's own code, so they are refused unless it says so.
     unsupported_options: tuple[str, ...] = tuple(
-        "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout".split()
+        "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout per_token "
+        "save_lockstep lockstep".split()
     )
     # Those for which `trainprobe run` imports the framework beforehand, for Backend.check_options.
     checked_options: tuple[str, ...] = ()
@@ -80,7 +81,7 @@ TORCH = Framework(
     rank_variables=(("RANK", "WORLD_SIZE"), _OPEN_MPI, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")),
     group_makers=(GroupMaker("torch.distributed.distributed_c10d", "_update_default_pg", True),),
     unsupported_options=(),
-    checked_options=("inputs_from", "start_from"),
+    checked_options=("inputs_from", "start_from", "lockstep"),
 )
 MINDSPORE = Framework(
     name="mindspore",

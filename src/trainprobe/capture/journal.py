@@ -17,6 +17,7 @@ from trainprobe.schema.records import (
     Group,
     Module,
     Note,
+    Rows,
     RunEnd,
     SavedTensor,
     Share,
@@ -26,6 +27,7 @@ from trainprobe.schema.records import (
     StepEnd,
     StepPart,
     Tables,
+    Tokens,
     Transfer,
     Update,
 )
@@ -71,8 +73,8 @@ class Journal:
     def call_count(self) -> int:
         return self.records.call_count
 
-    def advance(self) -> None:
-        self.step = self.records.step = self.step + 1
+    def begin(self, step: int) -> None:
+        self.step = self.records.step = step
 
     def add_place(self, place: StackFrame) -> int:
         return self._add_to_table("places", place)
@@ -114,6 +116,13 @@ class Journal:
 
     def add_updates(self, updates: list[Update]) -> None:
         self._part.updates += updates
+
+    def add_rows(self, tokens: list[Tokens], rows: list[Rows]) -> None:
+        self._part.tokens += tokens
+        self._part.rows += rows
+
+    def add_for_lockstep(self, name: str, value: int) -> None:
+        self._part.lockstep.append((name, value))
 
     def has_room(self, size: int) -> bool:
         """Asked before a tensor is copied. Warns the first time that the answer is no."""

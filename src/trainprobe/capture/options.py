@@ -49,6 +49,7 @@ class Spans:
 class Options:
     depth: str = "operators"
     steps: Spans = Spans()
+    first_step: int = 0
     every: int = 1
     on_request: int = 0
     ranks: Spans = Spans()
@@ -60,6 +61,7 @@ class Options:
     values: str = "all"
     tensors: tuple[str, ...] = ()
     tensor_budget: int = 10**10
+    per_token: bool = False
     overwrite: bool = False
     check: bool = False
     against: Path | None = None
@@ -70,12 +72,15 @@ class Options:
     random_on_cpu: bool = False
     save_start: bool = False
     start_from: Path | None = None
+    save_lockstep: int = 0
+    lockstep: Path | None = None
     widen: tuple[str, ...] = ()
     on_cpu: tuple[str, ...] = ()
     inputs_from: Path | None = None
     inputs_of: tuple[str, ...] = ()
     inside_compiled: bool = False
     layout: ParallelLayout | None = None
+    is_brief: bool = False  # over sooner than the native recorder would be built
     claim: Claim | None = None  # without one, the files are made at once
 
     def selects(self, step: int) -> bool:
@@ -100,6 +105,10 @@ class Options:
             "phases": [p.label for p in sorted(self.phases) if len(self.phases) < len(Phase)],
             "values": "" if self.values == "all" else self.values,
             "tensors": list(self.tensors),
+            "first_step": self.first_step,
+            "per_token": self.per_token,
+            "save_lockstep": self.save_lockstep,
+            "lockstep": storable_text(str(self.lockstep or "")),
             "check": self.check,
             "watch": self.watch,
             "no_dropout": not self.dropout,

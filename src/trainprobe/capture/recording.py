@@ -86,12 +86,13 @@ class Recording:
         )
         supervision = Supervision(supervisor, header.rank) if supervisor else None
         self.journal = Journal(writer, options.tensor_budget, self.fail, supervision, new_records())
+        self.journal.begin(options.first_step)
         self._supervisor, self._decision = supervisor, Decision()
         self.interrupt: BaseException | None = None  # to be raised once the lock is free
         self.owner_thread = threading.get_ident()
         self.open = True  # False for good once the file is closed
         self._requests = Requests(folder, options.on_request, header.world_size)
-        self.live = options.selects(0)  # whether the present step is recorded
+        self.live = options.selects(options.first_step)  # whether the present step is recorded
         self.scopes: list[Scope] = []
         self.outside_phase = Phase.FORWARD  # of operators outside any module
         self.in_optimizer = 0
@@ -129,7 +130,7 @@ class Recording:
         self._requests.poll(self.journal.step + 1)
         if self.live:
             self._store_step(whole=True, last=False)
-        self.journal.advance()
+        self.journal.begin(self.journal.step + 1)
         self.updated, self.outside_phase = False, Phase.FORWARD
         self._is_done |= self._decision.done
         self.live = self.selects(self.journal.step)

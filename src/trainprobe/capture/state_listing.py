@@ -36,7 +36,7 @@ class StateListing(ABC):
         self._started: set[tuple[int, str]] = set()  # weights whose first value is saved
         self._gradients_listed = self._is_updating = self._has_optimizer = False
         self._optimizers: list[weakref.ref[Any]] = []  # those that have stepped in this step
-        # The latest answer of `_members_of`, while an optimizer steps.
+        # The latest answer of `members_of`, while an optimizer steps.
         self._held: list[Any] = []
         self._members: list[Member] = []
 
@@ -59,7 +59,7 @@ class StateListing(ABC):
         self.before_forward(place)
         self._gradients_listed = self._has_optimizer = True
         if gradients is not None:
-            self._record_gradients(self._members_of(optimizer), gradients, place)
+            self._record_gradients(self.members_of(optimizer), gradients, place)
         if self._wants(Phase.OPTIMIZER, None):
             call = Call(NONE, Phase.OPTIMIZER, NONE, NONE, place, ())
             leaves = self._observer.leaves("param_groups", self._settings_of(optimizer))
@@ -67,7 +67,7 @@ class StateListing(ABC):
 
     def sample(self, optimizer: Any, gradients: Any) -> None:
         """After `before_update`, unless compiled code has made the update already."""
-        self._sample(self._members_of(optimizer), gradients, self._state_of(optimizer))
+        self._sample(self.members_of(optimizer), gradients, self._state_of(optimizer))
 
     def before_update_by_hand(self, is_certain: bool) -> None:
         """After backward, an operator outside any optimizer writes to a weight, or only reads it.
@@ -79,7 +79,7 @@ class StateListing(ABC):
 
     def after_update(self, optimizer: Any, place: int) -> None:
         self._sampler.end(self._state_of(optimizer))
-        self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self._members_of(optimizer), place)
+        self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self.members_of(optimizer), place)
         self._record_state(optimizer, place)
         self._held, self._members = [], []
         if weakref.ref(optimizer) not in self._optimizers:
@@ -96,7 +96,11 @@ class StateListing(ABC):
             if not self._gradients_listed:
                 self._record_gradients(tensors(buffers=False), True, NONE)
             self._record_all(Kind.BUFFER, Phase.FORWARD, tensors(buffers=True), NONE)
+            options = self._recording.options
             is_followed = self._recording.selects(self._observer.journal.step + 1)
+            is_followed &= not (
+                options.lockstep or options.save_lockstep
+            )  # it would overwrite them
             # No later step will show what an update without an optimizer object did.
             if last and not self._recording.updated:
                 self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)
@@ -125,7 +129,7 @@ class StateListing(ABC):
     def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:  # noqa: B027
         pass
 
-    def _members_of(self, optimizer: Any) -> list[Member]:
+    def members_of(self, optimizer: Any) -> list[Member]:
         """In the models' order. A tied weight comes under its first name."""
         weights = self._weights_of(optimizer)
         if len(weights) == len(self._held) and all(map(is_, weights, self._held)):
@@ -169,7 +173,7 @@ class StateListing(ABC):
                 self._record_state(optimizer, NONE)
 
     def _record_state(self, optimizer: Any, place: int) -> None:
-        members = self._members_of(optimizer)
+        members = self.members_of(optimizer)
         found: list[Member] = []
         states = self._state_of(optimizer)([member[2] for member in members])
         for (entry, name, _), state in zip(members, states, strict=False):

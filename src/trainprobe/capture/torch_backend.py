@@ -47,6 +47,7 @@ class TorchBackend(Backend):
         undo.enter_context(after_import(private.COMPILER_SETTINGS, tell_compiler))
 
     def check_options(self, options: Options, rank: int) -> None:
+        from trainprobe.capture.interventions.lockstep import open_leader
         from trainprobe.capture.interventions.start_from import open_start_run
         from trainprobe.capture.interventions.what_if import WhatIf
 
@@ -54,6 +55,8 @@ class TorchBackend(Backend):
             WhatIf(None, options, rank)
         if options.start_from and rank in options.ranks:
             open_start_run(options.start_from, rank)
+        if options.lockstep and rank in options.ranks:
+            open_leader(options.lockstep, rank)
 
     def prepare_process(self, options: Options, undo: ExitStack) -> Gate:
         from trainprobe.capture.interventions import randomness
@@ -79,6 +82,7 @@ class TorchBackend(Backend):
         return what_if
 
     def start_recorder(self, request: RecordingRequest, undo: ExitStack) -> FrameworkRecorder:
+        from trainprobe.capture.interventions import lockstep
         from trainprobe.capture.interventions.start_from import StartFromRun, open_start_run
         from trainprobe.capture.torch.native_recorder import twins_for
         from trainprobe.capture.torch.recorder import TorchRecorder
@@ -87,7 +91,11 @@ class TorchBackend(Backend):
         if folder := request.options.start_from:
             source_run = open_start_run(folder, self.rank_and_world_size()[0])
             start_from = functools.partial(StartFromRun, source_run=source_run)
-        recorder = TorchRecorder(request, start_from, twins_for(request.options))
+        new_lockstep: Any = lockstep.Leader if request.options.save_lockstep else None
+        if folder := request.options.lockstep:
+            leader = lockstep.open_leader(folder, self.rank_and_world_size()[0])
+            new_lockstep = functools.partial(lockstep.Follower, leader=leader)
+        recorder = TorchRecorder(request, start_from, twins_for(request.options), new_lockstep)
         for listener in recorder.listeners:
             _listen(request.gate, listener, undo)
         return recorder

@@ -28,6 +28,7 @@ EXAMPLES = """\
   trainprobe compare runs/reference runs/suspect
   trainprobe compare runs/fp32 runs/bf16 --noise runs/bf16-healthy --xlsx all.xlsx
   trainprobe compare runs/reference runs/suspect --html verdict.html
+  trainprobe compare runs/rl
   trainprobe compare runs/rl runs/rl --pair log_probs=rollout_log_probs --mask response_mask"""
 
 _OF_SAVED_VALUES = {
@@ -42,7 +43,8 @@ _OF_SAVED_VALUES = {
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add_input(parser, "reference", "the run or dump that is trusted")
-    add_input(parser, "suspect", "the one in question")
+    text = "the one in question; without it, the run's rollouts are compared with its training"
+    add_input(parser, "suspect", text, nargs="?")
     declare_pairing(parser)
     add_executor(parser)
     add_reports(parser, "compared value")
@@ -60,10 +62,20 @@ def declare_pairing(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.formats.saved_values import is_single_save
 
+    if options.suspect is None:
+        return _compare_rollouts(options)
     paths = options.reference, options.suspect
     if given(options, _OF_SAVED_VALUES) or any(map(is_single_save, paths)):
         return _compare_values(options)
     return _compare_runs(options)
+
+
+def _compare_rollouts(options: argparse.Namespace) -> int:
+    from trainprobe.api.verdicts import compare
+
+    of_two = *PAIRING, *TABLES, *_OF_SAVED_VALUES, "--html", "--workers", "--scheduler"
+    refuse(options, of_two, "needs two runs. Give the suspect too")
+    return print_verdict(options, compare(options.reference))
 
 
 def _compare_values(options: argparse.Namespace) -> int:

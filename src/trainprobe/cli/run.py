@@ -65,6 +65,7 @@ _OF_LAUNCH = {
 _OF_RECORDING: dict[str, dict[str, Declaration]] = {
     "what to record": {
         "--steps": ranges("only these steps, from 0"),
+        "--first-step": one("N", values.number, "the number of the first step, when resuming"),
         "--every": one("N", values.count, "only every Nth step"),
         "--on-request": one(
             "N", values.count, "wait, and record N steps at each `touch RUN/record` or SIGUSR2"
@@ -87,6 +88,7 @@ _OF_RECORDING: dict[str, dict[str, Declaration]] = {
         ),
         "--tensors": patterns("save tensors of modules, operators and weights that match; '*' all"),
         "--tensor-budget": one("SIZE", values.size, "the most that a rank saves (default: 10GB)"),
+        "--per-token": switch("sketch each token, to compare runs that batch or decode otherwise"),
         "--inside-compiled": switch("record the modules inside torch.compile too"),
     },
     "judging while it runs": {
@@ -100,6 +102,10 @@ _OF_RECORDING: dict[str, dict[str, Declaration]] = {
         "--random-on-cpu": switch("draw all random numbers on the CPU"),
         "--save-start": switch("save the first weights and every batch"),
         "--start-from": one("RUN", values.path, "use that run's first weights and batches"),
+        "--save-lockstep": one(
+            "N", values.count, "save samples and routing, and weights and state every N steps"
+        ),
+        "--lockstep": one("RUN", values.path, "replay that run's choices, and take over its state"),
     },
     "what if (these change the training)": {
         "--widen": patterns(

@@ -35,6 +35,7 @@ class Cause(str, Enum):
     SATURATION = "saturation"
     LOSS_SCALING = "loss scaling"
     CLIPPING = "clipping"
+    BATCHING = "batching"
 
 
 class Culprit(Struct, frozen=True, kw_only=True):

@@ -226,6 +226,43 @@ class Update(Struct, array_like=True, gc=False):
     after: dict[str, Sample] = {}
 
 
+ROW_SKETCH = 16  # numbers for each token
+MARGINS = -1  # as the slot of `Rows`: by how much each token's top-k or argmax was decided
+
+
+class Tokens(Struct, array_like=True, frozen=True, gc=False):
+    """What a model was given, as `rows` x `columns` tokens. A sample is a row of one token."""
+
+    call: int
+    module: int
+    rows: int
+    columns: int
+    width: int  # of a token that is given as floats; 0 for ids
+    contents: bytes  # of each: a uint32 hash of its id, or the sketch of its floats
+    is_trained: bool = False  # gradients were enabled
+    positions: bytes = b""  # int32
+    padding: bytes = b""  # bool
+    kept: bytes = b""  # int32: those that have rows at every edge, unless all do
+
+
+class Rows(Struct, array_like=True, frozen=True, gc=False):
+    """A sketch of each row of a tensor at a module's edge."""
+
+    call: int
+    slot: int  # among the call's tensors that have rows
+    tokens: int  # an index into the step's `Tokens`
+    dtype: str
+    width: int
+    count: int  # the tensor's rows
+    fit: int  # FITS, MAY_FIT or LOOSE
+    sketch: bytes = b""  # float32: of all rows, or of the kept tokens'
+    same: int = NONE  # earlier rows of the same tensor, which hold the sketch
+
+
+# The rows are the tokens, in their order; as many, but the shape leaves the order open; or others.
+FITS, MAY_FIT, LOOSE = range(3)
+
+
 class StepEnd(Struct, frozen=True, omit_defaults=True):
     scaled: bool = False  # a gradient scaler guarded the update, and skips it on overflow
     reduced_precision: tuple[str, ...] = ()  # "matmul", "conv": fp32 computed as TF32 or the like
@@ -260,6 +297,9 @@ class StepPart(Struct, omit_defaults=True):
     replicas: list[tuple[int, int]] = []  # a weight's call, and a group over which it is equal
     updates: list[Update] = []
     end: StepEnd | None = None
+    tokens: list[Tokens] = []
+    rows: list[Rows] = []
+    lockstep: list[tuple[str, int]] = []  # a name, and a saved value for another run to take over
 
 
 def decoded(part: StepPart) -> StepPart:

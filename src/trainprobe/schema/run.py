@@ -16,6 +16,7 @@ from trainprobe.schema.records import (
     Header,
     Kind,
     Note,
+    Rows,
     SavedTensor,
     Share,
     Signature,
@@ -23,6 +24,7 @@ from trainprobe.schema.records import (
     StackFrame,
     StepEnd,
     Tables,
+    Tokens,
     Transfer,
     Update,
     Value,
@@ -30,6 +32,10 @@ from trainprobe.schema.records import (
 
 # The attribute under which DDP, FSDP, torch.compile and checkpointing keep what they wrap.
 WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def bare_path(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in WRAPPER_NAMES)
 
 
 @dataclass
@@ -47,10 +53,14 @@ class Step:
     shares: list[Share] = field(default_factory=list)
     replicas: list[tuple[int, int]] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
+    tokens: list[Tokens] = field(default_factory=list)
+    rows: list[Rows] = field(default_factory=list)
+    lockstep: dict[str, int] = field(default_factory=dict)
     end: StepEnd | None = None  # None: the step was cut short
     # Of another tool: its operators are calls of the framework's functions, not all of them seen.
     is_dump: bool = False
     labels: list[str] = field(default_factory=list)  # that tool's name for each call
+    call_numbers: list[int] = field(default_factory=list)  # in the run, if calls were left out
     is_flat: bool = False  # its calls are to be paired without regard to their modules
     # The same calls and values, if they were read from a run's file. Then none of them changes.
     stored_columns: Columns | None = field(default=None, compare=False, repr=False)

@@ -12,6 +12,7 @@ from trainprobe.schema.records import NONE, Call, StepPart, Tables, Value
 from trainprobe.schema.run import Step
 from trainprobe.store.frames import DAMAGE
 from trainprobe.store.redaction import redact_part, redact_tables
+from trainprobe.store.row_soundness import check_rows
 from trainprobe.store.soundness import (
     Limits,
     check_step,
@@ -53,6 +54,10 @@ def assemble(step: Step, parts: Iterable[StepPart], limits: Limits, is_large: bo
             step.shares += part.shares
             step.replicas += part.replicas
             step.updates += part.updates
+            check_rows(part, step, builder.calls)
+            step.tokens += part.tokens
+            step.rows += part.rows
+            step.lockstep.update(part.lockstep)
             step.end = part.end
     except DAMAGE as error:
         damage = str(error)

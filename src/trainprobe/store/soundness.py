@@ -41,6 +41,8 @@ class _Options(msgspec.Struct):
     """Those that analyses look into."""
 
     depth: str = ""
+    first_step: int = 0
+    save_lockstep: int = 0
     steps: tuple[tuple[int, int], ...] = ()
     ranks: tuple[tuple[int, int], ...] = ()
     modules: tuple[str, ...] = ()
@@ -189,7 +191,7 @@ def _are_links_sound(part: Columns, before: ColumnsBuilder, limits: Limits) -> b
 def _are_extras_sound(part: StepPart, before: ColumnsBuilder, limits: Limits) -> bool:
     used = [value for value, _ in part.fingerprints] + [saved.value for saved in part.tensors]
     used += [value for each in part.transfers for value in (*each.sent, *each.received)]
-    used += [share.part for share in part.shares]
+    used += [share.part for share in part.shares] + [value for _, value in part.lockstep]
     calls = [each.call for kind in (part.checks, part.transfers, part.shares) for each in kind]
     groups = [each.group for each in part.transfers] + [group for _, group in part.replicas]
     return (

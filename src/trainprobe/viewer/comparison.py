@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from trainprobe.analysis.compare.align.excerpts import narrowed
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.compare.job import Comparison, Options
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
@@ -22,7 +21,8 @@ def compared(reference: Run, suspect: Run, options: Options) -> tuple[Verdict, S
     kept = _Kept()
     options.keep = kept.add
     comparison = compare_runs(reference, suspect, options)
-    verdict, runs = verdict_of(comparison.outcome, reference, suspect), narrowed(reference, suspect)
+    verdict = verdict_of(comparison.outcome, reference, suspect)
+    runs = comparison.runs or (reference, suspect)
     return verdict, _Comparison(verdict, comparison, runs, options, kept).subject()
 
 
@@ -104,7 +104,7 @@ class _Comparison:
 
     def _open(self, rank: int, number: int) -> OpenStep:
         report = self._kept.get(number) or self._report(rank, number)
-        if report is None:
+        if report is None or report.trace.pair.evidence.is_rebatched:
             return self._uncompared(rank, number)
         theirs, ours = comparison_marks(report)
         wrappers = _wrapper_pairs(report)

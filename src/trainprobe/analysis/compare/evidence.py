@@ -17,6 +17,7 @@ class Evidence:
     is_port: bool  # two frameworks, so few operators pair
     sees_writes: bool  # every write to a tensor that outlives the step
     overlap: Overlap
+    is_rebatched: bool = False  # forward and backward are left out, and judged in `batching`
     same_calls: bool = False  # known to be so, arguments included: see `align/same_calls.py`
 
 
@@ -31,4 +32,5 @@ def evidence_of(graphs: tuple[Graph, Graph], two_frameworks: bool, overlap: Over
         is_port=two_frameworks and not has_dump,
         sees_writes=theirs and ours and not (is_hidden or has_dump or overlap.is_partial),
         overlap=overlap,
+        is_rebatched=bool(graphs[1].step.call_numbers),
     )

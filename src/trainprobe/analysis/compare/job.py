@@ -33,6 +33,7 @@ class Options:
     mapping: ModuleMapping | None = None
     noise: list[Run] = field(default_factory=list)
     layouts: tuple[ParallelLayout | None, ParallelLayout | None] = (None, None)
+    is_resumed: bool = False  # one run goes on from a checkpoint of the other
     executor: Executor = field(default_factory=Executor)
     progress: Callable[[int, int], None] | None = None
     receive: Receive | None = None  # gets the report of every step of every rank
@@ -53,6 +54,7 @@ class Comparison:
     outcome: Outcome
     # Compares a rank again, for its reports. None if the ranks were merged across layouts.
     reports: Callable[[int], Iterator[StepReport]] | None = None
+    runs: tuple[Run, Run] | None = None  # under the numbers of steps that were compared
 
 
 def compare_rank_by_rank(
@@ -70,7 +72,7 @@ def compare_rank_by_rank(
         left, right, *noise = (
             r.processes[rank].unread() for r in (reference, suspect, *options.noise)
         )
-        return RankJob(left, right, options.mapping, noise, remotes.get(rank))
+        return RankJob(left, right, options.mapping, noise, remotes.get(rank), options.is_resumed)
 
     # With other ranks, only the verdict on all of them settles which calls are causes.
     is_alone = len(shared) == 1 and suspect.world_size == 1

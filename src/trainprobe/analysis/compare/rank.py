@@ -10,6 +10,9 @@ from trainprobe.analysis.compare.align.calls import align_calls
 from trainprobe.analysis.compare.align.common_ground import on_common_ground
 from trainprobe.analysis.compare.align.early_stops import cut_where_stopped
 from trainprobe.analysis.compare.align.modules import ModulePairs
+from trainprobe.analysis.compare.batching.judgement import Judgement
+from trainprobe.analysis.compare.batching.reduction import without_passes
+from trainprobe.analysis.compare.batching.steps import Rebatched, judge_batches
 from trainprobe.analysis.compare.bound.noise import Applying, Calibration, Learning, NoiseProfile
 from trainprobe.analysis.compare.differences import EARLIER
 from trainprobe.analysis.compare.evidence import evidence_of
@@ -29,7 +32,7 @@ from trainprobe.schema.run import Process, Status, Step
 _NOTED = ("unseen", "changed", "statistics", "checksums")
 # One mistake of these kinds shows on many lines.
 _ONCE = (Cause.ACCUMULATION, Cause.RAISED, Cause.STALE, Cause.MISSING_COLLECTIVE)
-_MOST_GAPS, _MOST_NOTES = 6, 3
+_MOST_GAPS, _MOST_NOTES = 6, 4
 
 Calibrate = Callable[[tuple[Graph, Graph]], Calibration]
 Receive = Callable[[StepReport], None]
@@ -63,12 +66,15 @@ class RankComparison:
         mapping: ModuleMapping | None = None,
         remote: Remote | None = None,
         every_bound: bool = False,
+        is_resumed: bool = False,
     ) -> None:
         self.result = RankResult()
         self._mapping, self._every_bound = mapping, every_bound
         self._two_frameworks = headers[0].framework != headers[1].framework
         self._overlap = overlap_of(headers[0].options, headers[1].options)
         self._catalogues, self._history = (Catalogue(), Catalogue()), History(remote or Remote())
+        if is_resumed:  # whatever its first step is called, others came before it
+            self._history = replace(self._history, last_number=-2)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._updates = [0, 0]
         self._notes: list[str] = []
@@ -77,15 +83,21 @@ class RankComparison:
     def add(
         self, reference: Step, suspect: Step, calibrate: Calibrate | None = None
     ) -> StepReport | None:
-        """None if the runs are of unrelated models."""
+        """None if the runs are of unrelated models, or have no calls to compare."""
+        are_whole = bool(reference.end and suspect.end)
         reference, suspect, stops = cut_where_stopped(reference, suspect, self._updates)
-        self.result.gaps += stops
         reduced = on_common_ground(reference, suspect)
         if reduced[0] is not reference:  # with signatures of its own
             (reference, suspect), self._catalogues = reduced, (Catalogue(), Catalogue())
         graphs = Graph(reference, self._catalogues[0]), Graph(suspect, self._catalogues[1])
         self._updates = [len(graph.by_kind[kinds.OPTIMIZER]) for graph in graphs]
         modules, is_first = self._module_pairs(graphs), self._history.last_number < 0
+        # Fewer model calls are no sign of an early stop, if the batches are larger.
+        are_whole = are_whole and not (stops and self._updates[0] != self._updates[1])
+        if rebatched := judge_batches(graphs, modules, are_whole):
+            self.result.gaps += [] if are_whole else stops
+            return self._add_rebatched(graphs, modules, rebatched)
+        self.result.gaps += stops
         if is_first and not self._overlap.lopsided and _are_unrelated(graphs, modules):
             self.result.unrelated = True
             self.result.coverage = Coverage(steps=1, calls=len(graphs[1].counted_calls))
@@ -99,6 +111,51 @@ class RankComparison:
         self._history = history_after(report)
         self._sum_up(report)
         return report
+
+    def _add_rebatched(
+        self, graphs: tuple[Graph, Graph], modules: dict[int, int], rebatched: Rebatched
+    ) -> StepReport | None:
+        """The passes have been judged. The weights and their update are compared as ever."""
+        judgement, result, report = rebatched.judgement, self.result, None
+        has_cause = self._history.has_cause
+        if rebatched.has_updates:
+            theirs, ours = (Graph(without_passes(graph), Catalogue()) for graph in graphs)
+            if self._history.last_number < 0 and _are_unrelated((theirs, ours), modules):
+                result.unrelated = True
+                return None
+            evidence = evidence_of((theirs, ours), self._two_frameworks, self._overlap)
+            pair = StepPair((theirs, ours), evidence, self._history)
+            report = compare_step(pair, modules, None, self._every_bound)
+            self._history = history_after(report)
+            numbers = ours.step.call_numbers
+            findings = [_renumbered(each, numbers, report.number) for each in report.findings]
+            if judgement.culprit:  # all that comes after the weights follows from it
+                findings = [each for each in findings if each.culprit.phase == "parameter"]
+            has_cause = has_cause or any(each.culprit.phase == "parameter" for each in findings)
+            gaps = report.gaps if judgement.agrees and graphs[1].by_kind[kinds.GRADIENT] else []
+            counts = Coverage(compared=report.coverage.compared)
+            self._sum_up(replace(report, findings=findings, gaps=gaps, coverage=counts, hints=()))
+        else:
+            result.coverage.steps += 1
+        if not has_cause:
+            self._history = replace(
+                self._history, has_cause=self._history.has_cause or bool(judgement.culprit)
+            )
+            self.add_judgement(graphs[1], judgement)
+        return report
+
+    def add_judgement(self, suspect: Graph, judgement: Judgement) -> None:
+        result = self.result
+        result.differs = result.compared_values = True
+        result.coverage.calls += len(suspect.counted_calls)
+        result.coverage.compared += min(judgement.compared, len(suspect.counted_calls))
+        result.largest_error = max(result.largest_error or 0.0, judgement.error) or None
+        gaps = [f"in step {suspect.step.number}, {gap}" for gap in judgement.gaps]
+        result.gaps += gaps[: max(_MOST_GAPS - len(result.gaps), 0)]
+        self._notes = list(dict.fromkeys([*self._notes, *judgement.notes]))[:_MOST_NOTES]
+        result.notes = list(dict.fromkeys([*result.notes, *self._notes]))
+        if culprit := judgement.culprit:
+            self._add_finding(Finding(culprit, culprit.call, judgement.compared))
 
     def _module_pairs(self, graphs: tuple[Graph, Graph]) -> dict[int, int]:
         # A model's weights are first listed in the step in which it is first called.
@@ -160,10 +217,11 @@ class RankJob:
     mapping: ModuleMapping | None = None
     noise: Sequence[Process] = ()
     remote: Remote | None = None
+    is_resumed: bool = False
 
     def comparison(self, every_bound: bool) -> RankComparison:
         headers = self.reference.header, self.suspect.header
-        return RankComparison(headers, self.mapping, self.remote, every_bound)
+        return RankComparison(headers, self.mapping, self.remote, every_bound, self.is_resumed)
 
 
 @dataclass(frozen=True)
@@ -218,9 +276,9 @@ def rank_reports(job: RankJob) -> Iterator[StepReport]:
         with collection_paused():
             reference = left.step(number)
             report = comparison.add(reference, right.step(number), noise.calibration(reference))
-        if report is None:
+        if comparison.result.unrelated:
             return
-        if ready := queue.push(report):
+        if report and (ready := queue.push(report)):
             yield ready
     if queue.waiting:
         yield queue.waiting
@@ -277,6 +335,12 @@ class _Noise:
                 yield f"the noise run {path} is not healthy: in {where}, {found.culprit.reason}"
             if not comparison.result.compared_values:
                 yield f"the noise run {path} has no values in common, and was not used"
+
+
+def _renumbered(finding: Finding, numbers: Sequence[int], step: int) -> Finding:
+    culprit = finding.culprit
+    call = numbers[culprit.call] if culprit.step == step and culprit.call != NONE else NONE
+    return replace(finding, culprit=structs.replace(culprit, call=call), shown=max(call, 0))
 
 
 def _are_unrelated(graphs: tuple[Graph, Graph], modules: dict[int, int]) -> bool:

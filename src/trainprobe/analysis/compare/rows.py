@@ -99,7 +99,8 @@ def _call(graph: Graph, index: int) -> Row:
     step, call = graph.step, graph.calls[index]
     place = None if call.place == NONE else step.tables.places[call.place]
     return [
-        *(step.rank, step.number, index, call.phase.label, step.module_path(index)),
+        *(step.rank, step.number, step.call_numbers[index] if step.call_numbers else index),
+        *(call.phase.label, step.module_path(index)),
         *(call_name(graph, index), place and place.file, place and place.line),
     ]
 

@@ -97,6 +97,11 @@ def notes_on(*runs: Run) -> list[str]:
                 )
             if options.get("no_dropout"):
                 notes.append("dropout was turned off for the recording")
+            if options.get("lockstep"):
+                notes.append(
+                    f"the training was changed (lockstep): it took over samples, routing, weights "
+                    f"and optimizer state from {options['lockstep']}"
+                )
             notes += what_if_notes(options)
             notes += [note.text for note in process.notes if note.topic != "event"]
     return list(dict.fromkeys(notes))

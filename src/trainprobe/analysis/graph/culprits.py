@@ -49,6 +49,8 @@ ADVICE = {
     Cause.LOSS_SCALING: "Unscale the gradients once, before anything reads their size.",
     Cause.CLIPPING: "Clip after the gradients are unscaled and reduced, and before the update, by "
     "their norm over all ranks.",
+    Cause.BATCHING: "Look for what depends on the batch there: a mask, positions, a cache or a "
+    "statistic. If nothing does, give both runs the same batch, and compare their operators.",
 }
 _OF_DUMPS = "Record both runs with `trainprobe run`, which sees every operator and its dataflow."
 _OF_UNSEEN_KERNELS = (

@@ -91,7 +91,7 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
     numbers = [set(next(iter(run.processes.values())).unread().step_numbers) for run in runs]
     receive = options.receiver()
     theirs, ours = (next(iter(run.processes.values())).header for run in runs)
-    comparison = RankComparison((theirs, ours), every_bound=receive is not None)
+    comparison = RankComparison((theirs, ours), None, None, receive is not None, options.is_resumed)
     twins, matcher = Twins(), CollectiveMatcher()
     found: list[Finding] = []
     gaps, notes = [], [_NOTE]

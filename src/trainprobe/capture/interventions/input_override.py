@@ -16,7 +16,7 @@ from trainprobe.capture.torch_base.unwrapping import from_host
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import RECOMPUTED, Kind
-from trainprobe.schema.run import WRAPPER_NAMES, Step
+from trainprobe.schema.run import WRAPPER_NAMES, Step, bare_path
 from trainprobe.store.reader import open_run
 from trainprobe.store.redaction.scalars import redact_path
 
@@ -135,10 +135,6 @@ class InputOverride:
             f"inputs_from: the reference has no counterpart of {what}, "
             "so this run keeps its own inputs there"
         )
-
-
-def bare_path(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in WRAPPER_NAMES)
 
 
 def _module_calls(step: Step) -> Iterator[tuple[_Key, str, int]]:

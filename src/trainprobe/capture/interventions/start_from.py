@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from trainprobe.capture.interventions.input_override import bare_path
 from trainprobe.capture.nested import Flattened
 from trainprobe.capture.recording import BATCH
 from trainprobe.capture.torch.context import Context
@@ -13,7 +12,7 @@ from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.unwrapping import from_host
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Phase
-from trainprobe.schema.run import Process, Step
+from trainprobe.schema.run import Process, Step, bare_path
 from trainprobe.store.reader import open_run
 from trainprobe.store.redaction.scalars import redact_path
 

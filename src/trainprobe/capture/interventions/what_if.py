@@ -59,7 +59,7 @@ class WhatIf:
         self._matches: dict[int, tuple[str | None, str | None, str | None]] = {}
         self._calls: list[_Call] = []
         self._thread = threading.get_ident()
-        self._step, self._updated, self._automatic_steps = 0, False, True
+        self._step, self._updated, self._automatic_steps = options.first_step, False, True
         self._undo = ExitStack()
         # Of the call that is beginning: each input, and what has taken its place.
         self.replaced: list[tuple[torch.Tensor, torch.Tensor]] = []

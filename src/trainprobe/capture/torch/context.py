@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -33,6 +33,16 @@ Conclude = Callable[[Any, int, tuple[int, ...], Journal], None]
 Checker = Callable[[OperatorTraits, Signature, Any, dict[str, Any]], Conclude | None]
 
 
+class Choosing(NamedTuple):
+    """A top-k, argmax or sampling operator that has run, and is about to be recorded."""
+
+    signature: Signature
+    scores: torch.Tensor
+    result: Any
+    call: Call
+    is_selected: bool
+
+
 class Context(Observer):
     models: Models
 
@@ -48,6 +58,7 @@ class Context(Observer):
         self.checker, self.what_if = checker, what_if
         self.guarded, options = partial(private.untraced, recording.guarded), recording.options
         self.twins = twins
+        self.on_choice: list[Callable[[Choosing], None]] = []
         self.native: Any = None  # the native recorder, once all that it works with exists
         self.values = JobValues(self.journal, self.unseen, twins.new_memories())
         self.models = Models(self.journal.add_module, recording.selection, models)

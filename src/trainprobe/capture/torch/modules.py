@@ -18,6 +18,7 @@ from trainprobe.capture.torch import distributed
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.module_hooks import ModuleHooks, call_arguments, has_ended
 from trainprobe.capture.torch.state import StateRecorder
+from trainprobe.capture.torch.token_rows import RowRecorder
 from trainprobe.capture.torch.unseen_kernels import UnseenKernels
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import COMPILED_GRADIENT, NONE, OTHER_THREAD, Call, Kind, Phase
@@ -32,11 +33,15 @@ class ModuleRecorder(ModuleCalls):
         self._hooks: ModuleHooks | None = None
         self._tapped: dict[tuple[int, bool], tuple[int, int]] = {}  # an edge's call and place
         self.kernels: UnseenKernels | None = None
+        self.rows = RowRecorder(context) if self._recording.options.per_token else None
 
     def switch(self, on: bool) -> None:
         if on and self._hooks is None:
             hooks = self._context.native or self
-            self._hooks = ModuleHooks(hooks.before, hooks.after, after_errors=True)
+            before, after = hooks.before, hooks.after
+            if self.rows:
+                before, after = self.rows.with_entry(before), self.rows.with_exit(after)
+            self._hooks = ModuleHooks(before, after, after_errors=True)
         elif not on and self._hooks is not None:
             self._hooks.remove()
             self._hooks = None
@@ -80,6 +85,8 @@ class ModuleRecorder(ModuleCalls):
 
     def next_step(self) -> None:
         super().next_step()
+        if self.rows:
+            self.rows.next_step()
         if self._context.native:
             self._context.native.forget_boundaries()
         self._tapped.clear()
@@ -127,7 +134,10 @@ class ModuleRecorder(ModuleCalls):
         scope.late_hook = module.register_forward_hook(self._late_hook, always_call=True)
 
     def _late_hook(self, module: nn.Module, args: Any, result: Any) -> None:
+        scopes = self._recording.scopes[-1:]
         (self._context.native or self).after_own_hooks(module, result)
+        if self.rows and scopes:
+            self.rows.after(scopes[0], result)
 
     def _begin_root(self, inputs: Flattened) -> None:
         self._recording.begin_root_forward()

@@ -34,7 +34,8 @@ from trainprobe.schema.records import NONE, Kind, Phase, Sample
 def twins_for(options: Options) -> Twins:
     # These options are dispatch modes themselves, or change tensors behind the module hooks.
     changes_training = options.widen or options.on_cpu or options.inputs_of or options.random_on_cpu
-    return _default_twins() if build.is_wanted() and not changes_training else IN_PYTHON
+    is_native = build.is_wanted() and not (changes_training or options.is_brief)
+    return _default_twins() if is_native else IN_PYTHON
 
 
 @functools.cache
@@ -137,6 +138,7 @@ class Connection:
     def is_routine(self, traits: OperatorTraits) -> bool:
         special = traits.is_collective or traits.completes or traits.fills_slice
         bounds_scope = traits.choice.opens_scope or traits.choice.closes_scope
+        special = special or (traits.chooses and bool(self.context.on_choice))
         return not (special or traits.may_fill_buffers or bounds_scope or self.context.checker)
 
     def signature(self, form: Form, tensors: list[torch.Tensor], result: Any) -> int:

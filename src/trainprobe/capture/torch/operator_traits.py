@@ -47,6 +47,9 @@ class OperatorTraits:
         communicates = namespace in _COLLECTIVE_NAMESPACES or short == "shard_dim_alltoall"
         self.is_collective = communicates and Role.UNDECLARED_VIEW not in op.roles
         self.completes = communicates and short == "wait_tensor"
+        self.chooses = self.name in ("aten.topk", "aten.argmax", "aten.multinomial") or (
+            (self.name, self.overload) == ("aten.max", "dim")
+        )
         self.fills_slice = self.name == "fsdp.all_gather_copy_in"
         is_fresh = Role.ALLOCATES in op.roles or short.endswith("_")  # `resize` makes a copy
         self.allocates = namespace == "aten" and Role.UNINITIALISED in op.roles and is_fresh

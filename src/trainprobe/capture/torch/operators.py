@@ -19,7 +19,7 @@ from trainprobe.capture.journal import FINGERPRINT, MENTION, SAVE
 from trainprobe.capture.nested import storable_text
 from trainprobe.capture.selection import Choice
 from trainprobe.capture.torch import distributed
-from trainprobe.capture.torch.context import Conclude, Context
+from trainprobe.capture.torch.context import Choosing, Conclude, Context
 from trainprobe.capture.torch.node_links import NodeLinks
 from trainprobe.capture.torch.operator_traits import Form, OperatorTraits, take_apart, traits_of
 from trainprobe.capture.torch.transfers import Collective, Transfers, new_results
@@ -263,6 +263,8 @@ class OperatorRecorder:
         form, tensors, call = begun.form, begun.tensors, begun.call
         traits, values = form.traits, self._context.values
         index = NONE
+        for listener in self._context.on_choice if traits.chooses else ():
+            listener(Choosing(form.signature, tensors[0], result, begun.call, begun.selected))
         if form.may_land_later:
             results = [result] if isinstance(result, torch.Tensor) else []
             if any(t.is_cpu for t in results + [tensors[slot] for slot in form.signature.written]):

@@ -9,6 +9,7 @@ import torch
 
 from trainprobe import __version__
 from trainprobe.capture.backend import RecordingRequest
+from trainprobe.capture.module_tree import Member
 from trainprobe.capture.nested import Flattened, storable_text
 from trainprobe.capture.recording import BATCH, Recording
 from trainprobe.capture.torch import deep_graphs
@@ -38,12 +39,21 @@ class StartFrom(Protocol):
     def replace_batch(self, leaves: Flattened) -> None: ...
 
 
+class Lockstep(Protocol):
+    """Saves what another run is to take over, or takes it over."""
+
+    def before_forward(self) -> None: ...
+
+    def before_update(self, optimizer: Any, members: list[Member]) -> None: ...
+
+
 class TorchRecorder:
     def __init__(
         self,
         request: RecordingRequest,
         new_start_from: Callable[[Context], StartFrom] | None,
         twins: Twins,
+        new_lockstep: Callable[[Context], Lockstep] | None = None,
     ) -> None:
         models, folder, options = as_models(request.model), request.folder, request.options
         versions = {
@@ -56,7 +66,7 @@ class TorchRecorder:
         )
         if options.layout:
             options.layout.sizes(header.world_size)  # refused before the training starts
-        self._new_start_from = new_start_from
+        self._new_start_from, self._new_lockstep = new_start_from, new_lockstep
         self._recording = Recording(
             folder, header, options, self, request.supervisor, twins.new_records
         )
@@ -81,6 +91,7 @@ class TorchRecorder:
             )
             self._state = StateRecorder(context)
             self._start_from = self._new_start_from and self._new_start_from(context)
+            self._lockstep = self._new_lockstep and self._new_lockstep(context)
             self._modules = ModuleRecorder(context, self._state, self._on_root_forward)
             self._optimizers = OptimizerHooks(
                 context, self._state, self._before_update, self._switch_module_hooks
@@ -192,12 +203,16 @@ class TorchRecorder:
         self._keep_config("the update")
         self.disk.measure(self._context.models.roots, [optimizer])
         self._config.add_optimizer(optimizer)
+        if self._lockstep and self._recording.live:
+            self._lockstep.before_update(optimizer, self._state.members_of(optimizer))
 
     def _on_root_forward(self, inputs: Flattened) -> None:
         self._keep_config("the start", in_forward=True)
         self.disk.measure(self._context.models.roots)
         if self._start_from and self._recording.live:
             self._start_from.before_forward(self._recording.token, inputs)
+        if self._lockstep and self._recording.live:
+            self._lockstep.before_forward()
         if self._recording.live and not self._generators:
             self._generators = generator_digests()
         self._waiting = False

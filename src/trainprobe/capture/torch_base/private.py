@@ -150,6 +150,11 @@ def own_children(module: torch.nn.Module) -> Iterable[tuple[str, Any]]:
     return module._modules.items()
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written, or -1 where that is not counted."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 

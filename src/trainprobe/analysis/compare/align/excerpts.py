@@ -8,7 +8,7 @@ from trainprobe.schema.records import Note, Tables
 from trainprobe.schema.run import Process, Run, Status, Step
 
 
-class _Excerpt:
+class Excerpt:
     """Some steps of a rank, perhaps under other numbers."""
 
     def __init__(self, whole: Process, rank: int, steps: dict[int, int]) -> None:
@@ -44,8 +44,8 @@ class _Excerpt:
         step.number, step.rank = number, self.header.rank
         return step
 
-    def unread(self) -> "_Excerpt":
-        return _Excerpt(self._whole.unread(), self.header.rank, self._steps)
+    def unread(self) -> "Excerpt":
+        return Excerpt(self._whole.unread(), self.header.rank, self._steps)
 
 
 def narrowed(reference: Run, suspect: Run) -> tuple[Run, Run]:
@@ -71,5 +71,5 @@ def _fitted(run: Run, other: Run, renumber: bool) -> Run:
         steps = {number: number for number in numbers if number == wanted or wanted not in numbers}
         if "one_step" in own and renumber:
             steps = {wanted: numbers[0]}
-        processes[rank] = _Excerpt(run.processes[source], rank, steps)
+        processes[rank] = Excerpt(run.processes[source], rank, steps)
     return Run(run.path, processes, run.problems)

@@ -96,6 +96,8 @@ class UnseenCode:
         ):
             return Difference(0.0, 0.0, 0.0, Route.UNKNOWN, history.causes)
         if origin == Origin.UNRECORDED:
+            if self._pair.evidence.is_rebatched:
+                return Difference(0.0, 0.0, 0.0, Route.UNKNOWN, history.causes)
             if self._statistics:
                 return self._between_entries(self._statistics, side, value, call)
             return self._unrecorded(phase)

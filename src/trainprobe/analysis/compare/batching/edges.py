@@ -1,0 +1,159 @@
+"""Gathers the rows at each edge of a module from all of a step's model calls, by token."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from trainprobe.analysis.compare.batching.sequences import Indices, Sequences
+from trainprobe.analysis.compare.batching.sketches import Sketches, copies, sketch_of
+from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.schema.records import FITS, LOOSE, MARGINS, NONE, ROW_SKETCH, Kind, Rows
+from trainprobe.schema.run import bare_path
+
+_RECENT = 8  # edges, among which the rows that a module is handed are looked for
+
+
+class EdgeName(NamedTuple):
+    model: int
+    path: str
+    kind: Kind  # ENTER, EXIT, or OPERATOR for the margins of a choice
+    slot: int
+    repeat: int  # of a module that one model call calls several times
+    width: int
+
+
+@dataclass(eq=False)
+class Edge:
+    name: EdgeName
+    module: int
+    dtype: str
+    parts: list[tuple[int, Indices, Sketches]] = field(default_factory=list)  # each with its call
+
+    @cached_property
+    def tokens(self) -> Indices:
+        return np.concatenate([tokens for _, tokens, _ in self.parts])
+
+    def rows_of(self, tokens: Indices) -> Sketches:
+        order = np.argsort(self.tokens, kind="stable")
+        at = order[np.searchsorted(self.tokens[order], tokens).clip(max=len(order) - 1)]
+        rows = np.concatenate([sketches for _, _, sketches in self.parts])[at]
+        rows[self.tokens[at] != tokens] = np.nan
+        return rows
+
+    def call_of(self, token: int) -> int:
+        return next((call for call, own, _ in self.parts if token in own), self.parts[0][0])
+
+
+def edges_of(graph: Graph, sequences: Sequences) -> list[Edge]:
+    """In the order of a model call."""
+    by_batch: dict[int, list[tuple[int, Rows]]] = {index: [] for index in sequences.batches}
+    for index, rows in enumerate(graph.step.rows):
+        by_batch.get(rows.tokens, []).append((index, rows))
+    edges: dict[EdgeName, Edge] = {}
+    order: list[Edge] = []
+    unknown: set[EdgeName] = set()
+    for batch, listed in by_batch.items():
+        repeats, last = Counter[EdgeName](), None
+        for rows, tokens, sketches in _BatchRows(graph, sequences, batch).read(listed):
+            module = graph.calls[rows.call].module
+            if module == NONE:
+                continue
+            record, kind = graph.step.tables.modules[module], graph.ops[rows.call].kind
+            name = EdgeName(record.model, bare_path(record.path), kind, rows.slot, 0, rows.width)
+            if tokens is None:
+                unknown.add(name)
+                continue
+            if rows.fit != LOOSE:  # as opposed to a head that is called for one chunk after another
+                repeats[name] += 1
+                name = name._replace(repeat=repeats[name] - 1)
+            if name not in edges:
+                edges[name] = Edge(name, module, rows.dtype)
+                is_last = last is None or order[-1] is last
+                order.insert(len(order) if is_last else order.index(last) + 1, edges[name])  # type: ignore[arg-type]
+            last, is_known = edges[name], tokens != NONE
+            last.parts.append((rows.call, tokens[is_known], sketches[is_known]))
+    return [each for each in order if each.name._replace(repeat=0) not in unknown]
+
+
+class _Order(NamedTuple):
+    """Which tokens some rows are, where their shape does not say so."""
+
+    tokens: Indices
+    count: int  # type: ignore[assignment]
+    scope: int
+
+
+class _BatchRows:
+    """An expert or a head is handed some of the tokens. Its rows are known by their values."""
+
+    def __init__(self, graph: Graph, sequences: Sequences, batch: int) -> None:
+        self._graph, self._sequences, self._record = graph, sequences, sequences.batches[batch]
+        self._all = sequences.first[batch] + np.arange(self._record.rows * self._record.columns)
+        self._kept = self._all[sequences.is_kept[self._all]]
+        self._recent: deque[tuple[int, Indices, Sketches]] = deque(maxlen=_RECENT)
+        self._order: _Order | None = None
+
+    def read(
+        self, listed: list[tuple[int, Rows]]
+    ) -> Iterator[tuple[Rows, Indices | None, Sketches]]:
+        known: dict[int, tuple[Indices | None, Sketches]] = {}
+        for index, rows in listed:
+            if rows.slot == MARGINS:
+                margins = np.frombuffer(rows.sketch, "<f4")[:, None]
+                yield rows, self._natural(margins), margins
+                continue
+            if rows.same == NONE:
+                sketches = sketch_of(rows.sketch)
+                tokens = self._tokens(rows, sketches)
+                if tokens is not None:
+                    self._recent.append((rows.width, tokens, sketches))
+            else:
+                tokens, sketches = known[rows.same]
+            known[index] = tokens, sketches
+            if tokens is not None and rows.fit != FITS:
+                is_natural = tokens is self._all or tokens is self._kept
+                if self._graph.ops[rows.call].kind == kinds.ENTER and not is_natural:
+                    if self._inherited(rows, sketches) is not tokens or rows.fit == LOOSE:
+                        self._order = _Order(tokens, rows.count, rows.call)
+            yield rows, tokens, sketches
+
+    def _natural(self, sketches: Sketches) -> Indices:
+        return self._all if len(sketches) == len(self._all) else self._kept
+
+    def _tokens(self, rows: Rows, sketches: Sketches) -> Indices | None:
+        natural = None if rows.fit == LOOSE else self._natural(sketches)
+        if rows.fit == FITS:
+            return natural
+        if natural is None or self._graph.ops[rows.call].kind == kinds.ENTER:
+            for width, tokens, earlier in reversed(self._recent):
+                if width != rows.width:
+                    continue
+                if np.array_equal(earlier, sketches):
+                    return tokens
+                found = copies(sketches, earlier)
+                is_partial = len(earlier) < len(self._all) and natural is None
+                if (found >= 0).all() or (is_partial and self._record.kept and found.max() >= 0):
+                    return np.where(found >= 0, tokens[found], NONE)
+        if (inherited := self._inherited(rows, sketches)) is not None:
+            return inherited
+        return natural if natural is not None else self._one_for_each_row(sketches)
+
+    def _inherited(self, rows: Rows, sketches: Sketches) -> Indices | None:
+        order = self._order
+        if order is None or (order.count, len(order.tokens)) != (rows.count, len(sketches)):
+            return None
+        is_inside = rows.fit == LOOSE or self._graph.encloses(order.scope, rows.call)
+        return order.tokens if is_inside else None
+
+    def _one_for_each_row(self, sketches: Sketches) -> Indices | None:
+        """What is pooled over a sequence goes by its first token."""
+        if sketches.shape != (self._record.rows, ROW_SKETCH):
+            return None
+        grid = self._all.reshape(self._record.rows, -1)
+        is_real = self._sequences.segment[grid] != NONE
+        return grid[np.arange(len(grid)), is_real.argmax(axis=1)]

@@ -1,0 +1,134 @@
+"""Judges the forward and backward passes of two steps that were batched differently."""
+
+import math
+from typing import NamedTuple
+
+from trainprobe.analysis.compare.batching.gradients import PER_TOKEN, GradientComparison
+from trainprobe.analysis.compare.batching.judgement import Judgement
+from trainprobe.analysis.compare.batching.recognition import has_other_order, has_other_shapes
+from trainprobe.analysis.compare.batching.tokens import TokenComparison
+from trainprobe.analysis.compare.batching.weights import judge_versions, weights_of
+from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.numerics.distance import relative_distance
+from trainprobe.schema.dtypes import TF32_ROUNDOFF, roundoff
+
+_RUNS = "reference", "suspect"
+
+
+class Rebatched(NamedTuple):
+    judgement: Judgement
+    has_updates: bool  # what is left of the steps can be compared call by call
+
+
+def judge_batches(
+    graphs: tuple[Graph, Graph], modules: dict[int, int], are_whole: bool
+) -> Rebatched | None:
+    """None if the steps are to be compared call by call. `modules` gives the reference's module
+    for each of the suspect's."""
+    if any(graph.step.is_dump for graph in graphs):
+        return None
+    has_rows = all(graph.step.tokens for graph in graphs)
+    is_reshaped = has_other_shapes(graphs, has_rows)
+    if not (is_reshaped or has_other_order(graphs)):
+        return None
+    if not are_whole:
+        gap = "the data is batched differently, and one of the runs has not finished the step"
+        return Rebatched(Judgement(gaps=[gap]), False) if is_reshaped else None
+    gradients = GradientComparison(graphs, _listed_alike(graphs, modules, kinds.GRADIENT))
+    trains = [_trains(graph) for graph in graphs]
+    entering = max(_weights_error(graphs, modules), least_roundoff(graphs))
+    total, is_one_engine = Judgement(), True
+    if has_rows:
+        tokens = TokenComparison(graphs, [range(len(graph.step.tokens)) for graph in graphs])
+        is_rollout = any(own.is_continued.any() for own in tokens.sides) and not all(trains)
+        is_one_engine = tokens.names_agree and not (is_rollout and any(trains))
+        if not (is_one_engine or all(trains)):
+            total = versions(graphs, tokens)
+        if total.culprit is None:
+            _add(total, tokens.judge(entering))
+        if trains[0] != trains[1] and not (is_rollout or not tokens.names_agree):
+            total.gaps.append(f"only the {_RUNS[trains[1]]} has a backward pass")
+    if all(trains) and len(gradients) and total.agrees and not gradients.has_overflowed:
+        _add(total, gradients.judge(max(entering, total.error), has_rows))
+    elif not has_rows and not (all(trains) and len(gradients)):
+        what = "there are no gradients to judge it by"
+        total.gaps.append(f"the data is batched differently, and {what}. {PER_TOKEN}")
+    if not (is_reshaped or has_rows or (total.agrees and total.compared)):
+        return None  # the order may be the very fault
+    total.gaps += _saved_values(graphs)
+    how = "rows were matched by token" if has_rows else "it was judged by gradients and updates"
+    total.notes[:0] = [f"the data is batched differently, so {how}"] * bool(
+        total.compared or has_rows
+    )
+    return Rebatched(total, all(trains) or (is_one_engine and not any(trains)))
+
+
+def versions(graphs: tuple[Graph, Graph], tokens: TokenComparison) -> Judgement:
+    """Of the models that were given the tokens."""
+    weights = [
+        weights_of(g, {g.step.tables.modules[x.module].model for x in own.batches.values()})
+        for g, own in zip(graphs, tokens.sides, strict=True)
+    ]
+    return judge_versions(graphs, weights)
+
+
+def least_roundoff(graphs: tuple[Graph, Graph]) -> float:
+    ends = (graph.step.end for graph in graphs if graph.is_accelerated)
+    has_tf32 = any(end and end.reduced_precision for end in ends)
+    return max(TF32_ROUNDOFF * has_tf32, *(roundoff(graph.working_dtype) for graph in graphs))
+
+
+def _add(total: Judgement, more: Judgement) -> None:
+    total.culprit = total.culprit or more.culprit
+    total.gaps += more.gaps
+    total.notes += more.notes
+    total.compared += more.compared
+    total.error = total.error or more.error
+
+
+def _trains(graph: Graph) -> bool:
+    """Weights keep their last gradients through an evaluation."""
+    tracked = (graph.ops[call].signature.requires_grad for call in graph.by_kind[kinds.EXIT])
+    return bool(graph.by_kind[kinds.GRADIENT]) and (
+        bool(graph.by_kind[kinds.OPTIMIZER]) or not graph.says_what_learns or any(tracked)
+    )
+
+
+def _listed_alike(
+    graphs: tuple[Graph, Graph], modules: dict[int, int], kind: int
+) -> list[tuple[int, int]]:
+    reference, suspect = graphs
+    theirs, ours = (g.weights if kind == kinds.PARAMETER else g.by_kind[kind] for g in graphs)
+    named = {(reference.calls[call].module, reference.ops[call].name): call for call in theirs}
+    found = {}
+    for call in ours:
+        module = suspect.calls[call].module
+        key = modules.get(module, module if module < 0 else -2), suspect.ops[call].name
+        if key in named:
+            values = reference.calls[named[key]].inputs[0], suspect.calls[call].inputs[0]
+            if reference.elements[values[0]].shape == suspect.elements[values[1]].shape:
+                found[key] = named[key], call
+    return list(found.values())
+
+
+def _weights_error(graphs: tuple[Graph, Graph], modules: dict[int, int]) -> float:
+    """Earlier updates have taken them apart. One that is far off is a finding, not a level."""
+    errors = squares = 0.0
+    for calls in _listed_alike(graphs, modules, kinds.PARAMETER):
+        values = [g.calls[call].inputs[0] for g, call in zip(graphs, calls, strict=True)]
+        if all(g.hashes[value] for g, value in zip(graphs, values, strict=True)):
+            a, b = (g.fingerprint(value) for g, value in zip(graphs, values, strict=True))
+            error = relative_distance(a, b) if a.hash != b.hash else 0.0
+            if error < 0.1:
+                errors, squares = errors + (error * a.norm) ** 2, squares + a.norm**2
+    return math.sqrt(errors / squares) if squares else 0.0
+
+
+def _saved_values(graphs: tuple[Graph, Graph]) -> list[str]:
+    names = [graph.ops[call].name for graph in graphs for call in graph.by_kind[kinds.SAVED]]
+    return [
+        f"the saved value {name!r} was not compared, since the data is batched differently. "
+        "Compare it with --saved-values"
+        for name in names[:1]
+    ]

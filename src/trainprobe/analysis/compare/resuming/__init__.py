@@ -1,0 +1,1 @@
+"""Compares a run that goes on from a checkpoint with one that was not interrupted."""
