@@ -22,7 +22,8 @@ class _Session:
 
     def _made(self, model: Any, optimizer: Any, step: int) -> Monitor | Recorder:
         if not self._monitors:
-            return record(model, self._folder, **{"first_step": step} | self._options)
+            options: dict[str, Any] = {"first_step": step} | self._options
+            return record(model, self._folder, **options)
         resumed: dict[str, Any] = {"resume": step, "overwrite": False} if step else {}
         return monitor(model, optimizer, self._folder, **self._options | resumed)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.compare.job import Options as ComparisonOptions
+from trainprobe.analysis.compare.job import Options as Comparing
 from trainprobe.api.recording import Recorder
 from trainprobe.api.session import Session
 from trainprobe.api.verdicts import compare_runs
@@ -60,14 +60,16 @@ def assert_equivalent(
         options = Options(is_brief=True, random_on_cpu=len(devices) > 1)
         theirs = _call(reference, arguments, folders[0], options)
         ours = _call(suspect, arguments, folders[1], options)
-        outcome = compare_runs(*map(open_run, folders), ComparisonOptions()).outcome  # type: ignore[call-arg]
+        outcome = compare_runs(open_run(folders[0]), open_run(folders[1]), Comparing()).outcome
     outcome = replace(outcome, culprit=outcome.culprit and _without_a_run(outcome.culprit))
     verdict, mismatch = Verdict(outcome), _mismatch(theirs, ours)
-    if mismatch:
-        raise AssertionError(mismatch + f"\n{verdict}" * (verdict.culprit is not None))
-    if not verdict.passed:
-        raise AssertionError(str(verdict))
-    return verdict
+    if verdict.passed and not mismatch:
+        return verdict
+    error = AssertionError(
+        "\n".join(filter(None, [mismatch, "" if verdict.passed else str(verdict)]))
+    )
+    error.verdict = verdict  # type: ignore[attr-defined]
+    raise error
 
 
 def _weights(subject: Any) -> list[Any]:

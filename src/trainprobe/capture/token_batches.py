@@ -108,6 +108,8 @@ def fit(shape: tuple[int, ...], rows: int, columns: int, of_samples: bool) -> Fi
         if shape[0] % rows == 0:  # as windows of an image
             return Fit(FITS if len(shape) > 2 else MAY_FIT, (0,), rows)
         return Fit(LOOSE, (0,), shape[0]) if len(shape) == 2 else None
+    if shape == (rows, columns) and columns > 1:
+        return None  # as log-probabilities, which also depend on the token that follows
     if shape[:2] == (rows, columns):
         return Fit(MAY_FIT if rows == columns > 1 else FITS, (0, 1), count)
     if len(shape) > 2 and shape[:2] == (columns, rows):

@@ -57,7 +57,7 @@ class Context(Observer):
         super().__init__(recording, is_array, _FRAMEWORK, private.ENGINE_ENTRIES)
         self.checker, self.what_if = checker, what_if
         self.guarded, options = partial(private.untraced, recording.guarded), recording.options
-        self.twins = twins
+        self.twins, self.guest_thread = twins, 0
         self.on_choice: list[Callable[[Choosing], None]] = []
         self.native: Any = None  # the native recorder, once all that it works with exists
         self.values = JobValues(self.journal, self.unseen, twins.new_memories())
@@ -70,14 +70,22 @@ class Context(Observer):
         self._gradient_hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     def on_own_thread(self) -> bool:
-        """The thread that opened the recording, or one that runs a backward pass."""
-        return threading.get_ident() == self.recording.owner_thread or private.graph_task() != -1
+        """The thread that opened the recording, or one that runs a backward pass. While another
+        has its turn with a model, it takes the place of the first."""
+        own = self.guest_thread or self.recording.owner_thread
+        return threading.get_ident() == own or private.graph_task() != -1
+
+    def take_turns(self) -> None:
+        """Between two model calls. Inference engines have a thread of their own, whose modules'
+        edges are all that `per_token` needs."""
+        thread = threading.get_ident()
+        self.guest_thread = 0 if thread == self.recording.owner_thread else thread
 
     def observe(
         self, call: Call, kind: Kind, name: str, leaves: Flattened, saved: bool, afresh: bool = True
     ) -> int:
         keep = self._how_much(call, kind, name, leaves, saved)
-        afresh = afresh or not self.sees_operators
+        afresh = afresh or not self.sees_operators or bool(self.guest_thread)
         # An optimizer is about to read its gradients, so the program has waited for them.
         read = self.values.look if self.shares and kind != Kind.GRADIENT else self.values.read
         if self.shares and not self.sees_operators:

@@ -21,7 +21,15 @@ from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.capture.torch.token_rows import RowRecorder
 from trainprobe.capture.torch.unseen_kernels import UnseenKernels
 from trainprobe.capture.torch_base import private
-from trainprobe.schema.records import COMPILED_GRADIENT, NONE, OTHER_THREAD, Call, Kind, Phase
+from trainprobe.schema.records import (
+    COMPILED_GRADIENT,
+    GUEST,
+    NONE,
+    OTHER_THREAD,
+    Call,
+    Kind,
+    Phase,
+)
 
 
 class ModuleRecorder(ModuleCalls):
@@ -96,6 +104,9 @@ class ModuleRecorder(ModuleCalls):
             return  # what it wraps is entered next, and stands for it
         context, recording, scopes = self._context, self._recording, self._recording.scopes
         entry = context.models.find(module)
+        if self.rows and not scopes and private.graph_task() == -1:
+            if entry or next(module.parameters(), None) is not None:
+                context.take_turns()
         if not context.on_own_thread():
             if entry and recording.live:
                 context.unseen(OTHER_THREAD)
@@ -114,12 +125,13 @@ class ModuleRecorder(ModuleCalls):
         discovered = entry is None and is_root
         if discovered:
             entry = context.models.discover(module)
-        if entry is None:
-            return
-        if is_root:
+        if entry is not None and is_root:
             self._begin_root(call_arguments(args, frame))
-        if not recording.live:
+        if entry is None or not recording.live:
+            self._end_turn()
             return
+        if is_root and context.guest_thread:
+            context.journal.note(GUEST, "a model ran on another thread, without its operators")
         scope = self._new_scope(module, entry, frame, in_backward)
         if is_root:
             self._state.before_forward(scope.place, discovered)
@@ -155,7 +167,7 @@ class ModuleRecorder(ModuleCalls):
                 context.values.note_override(
                     own, override, min(context.most_of_inputs, FINGERPRINT)
                 )
-        if self.kernels and not scope.compiled:
+        if self.kernels and not (scope.compiled or context.guest_thread):
             self.kernels.enter(scope, leaves.tensors)
         super()._record_entry(scope, entry, leaves, is_root)
 
@@ -175,10 +187,17 @@ class ModuleRecorder(ModuleCalls):
         if scope.recorded and self._recording.live:
             is_root = not (scopes or scope.in_backward)
             leaves = result if type(result) is Flattened else self._result_leaves(result, is_root)
-            if self.kernels:
+            if self.kernels and not self._context.guest_thread:
                 self.kernels.leave(scope, leaves.tensors)
             call = self._record_exit(scope, module, leaves)
         self._after_exit(scope, call, leaves)
+        if self.rows and not scopes and self._context.guest_thread:
+            self.rows.after(scope, result)
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        if not self._recording.scopes:
+            self._context.guest_thread = 0
 
     def boundary_of(self, tensor: Any, name: str, call: int, scope: Scope) -> Boundary | None:
         if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad):

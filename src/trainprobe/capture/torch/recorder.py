@@ -1,6 +1,7 @@
 """Installs and removes the PyTorch hooks of one recording."""
 
 import platform
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -226,7 +227,8 @@ class TorchRecorder:
 
     def _switch_operators(self) -> None:
         """In steps that are not selected, operators run at full speed."""
-        if self._interception and self._context.on_own_thread() and private.graph_task() == -1:
+        is_owner = threading.get_ident() == self._recording.owner_thread
+        if self._interception and is_owner and private.graph_task() == -1:
             self._interception.switch(self._recording.live and not self._waiting)
 
     def _save(self, name: str, value: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -248,7 +248,7 @@ class RowRecorder:
         self._context.journal.add_rows(tokens, rows)
 
 
-def _is_readable(value: Any) -> bool:
+def _is_readable(value: Any) -> TypeGuard[torch.Tensor]:
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
         return False
     return not (value.is_meta or value.is_nested or private.is_functorch_wrapper(value))

@@ -1,6 +1,5 @@
 """Which edge of the suspect is which of the reference: by name, and between engines by value."""
 
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,12 +23,13 @@ class EdgePair(NamedTuple):
     ours: Edge
 
     def errors(self, pairs: TokenPairs) -> Errors:
-        return row_errors(self.theirs.rows_of(pairs.tokens[0]), self.ours.rows_of(pairs.tokens[1]))
+        theirs, ours = self.theirs.rows_of(pairs.tokens[0]), self.ours.rows_of(pairs.tokens[1])
+        return row_errors(theirs, ours, self.ours.name.width)
 
     @property
     def pattern(self) -> tuple[object, ...]:
         """Equal for the same two edges of each layer."""
-        return tuple((re.sub(r"\d+", "*", x.name.path), x.name.kind, x.name.slot) for x in self)
+        return self.theirs.pattern, self.ours.pattern
 
 
 def are_one_implementation(graphs: Sequence[Graph], edges: Sequence[list[Edge]]) -> bool:
@@ -61,7 +61,7 @@ def by_value(edges: Sequence[list[Edge]], pairs: TokenPairs) -> list[EdgePair]:
         errors = _typical_errors([each[0] for each in theirs], [each[0] for each in ours], pairs)
         for own, other in enumerate(errors.argmin(axis=0).tolist()):
             if errors[other].argmin() == own and errors[other, own] < _RELATED:
-                found |= dict.fromkeys(ours[own], theirs[other][0])
+                found |= dict.fromkeys(ours[own], theirs[int(other)][0])
                 taken.update(theirs[other])
     for each in by_name(edges):
         if each.ours not in found and each.theirs not in taken:

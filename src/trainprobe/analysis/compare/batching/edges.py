@@ -1,5 +1,6 @@
 """Gathers the rows at each edge of a module from all of a step's model calls, by token."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,15 +39,30 @@ class Edge:
     def tokens(self) -> Indices:
         return np.concatenate([tokens for _, tokens, _ in self.parts])
 
+    @property
+    def pattern(self) -> tuple[str, Kind, int]:
+        """Equal for the same edge of each layer."""
+        return re.sub(r"\d+", "*", self.name.path, count=1), self.name.kind, self.name.slot
+
     def rows_of(self, tokens: Indices) -> Sketches:
         order = np.argsort(self.tokens, kind="stable")
         at = order[np.searchsorted(self.tokens[order], tokens).clip(max=len(order) - 1)]
-        rows = np.concatenate([sketches for _, _, sketches in self.parts])[at]
+        rows: Sketches = np.concatenate([sketches for _, _, sketches in self.parts])[at]
         rows[self.tokens[at] != tokens] = np.nan
         return rows
 
     def call_of(self, token: int) -> int:
         return next((call for call, own, _ in self.parts if token in own), self.parts[0][0])
+
+
+def holders_of(graph: Graph) -> set[int]:
+    """The modules that have weights of their own."""
+    return {graph.calls[call].module for call in graph.weights}
+
+
+def blocks_of(graph: Graph) -> set[int]:
+    """The modules that have others inside."""
+    return {each.parent for each in graph.step.tables.modules}
 
 
 def edges_of(graph: Graph, sequences: Sequences) -> list[Edge]:
@@ -57,9 +73,10 @@ def edges_of(graph: Graph, sequences: Sequences) -> list[Edge]:
     edges: dict[EdgeName, Edge] = {}
     order: list[Edge] = []
     unknown: set[EdgeName] = set()
+    layers = holders_of(graph) - blocks_of(graph)
     for batch, listed in by_batch.items():
         repeats, last = Counter[EdgeName](), None
-        for rows, tokens, sketches in _BatchRows(graph, sequences, batch).read(listed):
+        for rows, tokens, sketches in _BatchRows(graph, sequences, batch, layers).read(listed):
             module = graph.calls[rows.call].module
             if module == NONE:
                 continue
@@ -91,7 +108,8 @@ class _Order(NamedTuple):
 class _BatchRows:
     """An expert or a head is handed some of the tokens. Its rows are known by their values."""
 
-    def __init__(self, graph: Graph, sequences: Sequences, batch: int) -> None:
+    def __init__(self, graph: Graph, sequences: Sequences, batch: int, layers: set[int]) -> None:
+        self._layers = layers
         self._graph, self._sequences, self._record = graph, sequences, sequences.batches[batch]
         self._all = sequences.first[batch] + np.arange(self._record.rows * self._record.columns)
         self._kept = self._all[sequences.is_kept[self._all]]
@@ -141,7 +159,9 @@ class _BatchRows:
                     return np.where(found >= 0, tokens[found], NONE)
         if (inherited := self._inherited(rows, sketches)) is not None:
             return inherited
-        return natural if natural is not None else self._one_for_each_row(sketches)
+        if natural is None and self._graph.calls[rows.call].module in self._layers:
+            return self._one_for_each_row(sketches)
+        return natural
 
     def _inherited(self, rows: Rows, sketches: Sketches) -> Indices | None:
         order = self._order
@@ -156,4 +176,4 @@ class _BatchRows:
             return None
         grid = self._all.reshape(self._record.rows, -1)
         is_real = self._sequences.segment[grid] != NONE
-        return grid[np.arange(len(grid)), is_real.argmax(axis=1)]
+        return np.asarray(grid[np.arange(len(grid)), is_real.argmax(axis=1)])

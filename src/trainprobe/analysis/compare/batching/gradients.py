@@ -76,10 +76,12 @@ class GradientComparison:
             return Judgement(self._at_the_loss(Cause.BATCHING, reason, advice, usual, limit))
         if rows_agree:
             return Judgement(gaps=[f"the outputs agree, but {apart}. Record both runs in fp32"])
+        if hold_the_same_data(self._graphs) is False:
+            reason = f"its values add up to others, whatever the batches and padding, and {apart}"
+            call = next(each.call for each in inputs_of(self._graphs[1]) if each.is_trained)
+            return Judgement(make_culprit(self._graphs[1], call, Cause.INPUT, reason))
         if mixing := mixing_of(self._graphs[0]) or mixing_of(self._graphs[1]):
             return Judgement(gaps=[f"{apart}, and {mixing.reason}. {mixing.advice.rstrip('.')}"])
-        if hold_the_same_data(self._graphs) is False:
-            apart += ", and the inputs' totals differ by more than padding"
         return Judgement(gaps=[f"the data is batched differently, and {apart}. {PER_TOKEN}"])
 
     def _other_size(self, limit: float, bias: float) -> Culprit | None:
@@ -216,7 +218,7 @@ def _reducer(graph: Graph, value: int) -> int:
 
 def _parts(graph: Graph, listing: int, starts: list[int]) -> Floats | None:
     """What each micro-batch has added to a gradient, from the sums that autograd keeps."""
-    value, sums = treated(graph, graph.calls[listing].inputs[0]).start, {}
+    value, sums = treated(graph, graph.calls[listing].inputs[0]).start, dict[int, Floats]()
     size = graph.elements[value].size
     while graph.elements[value].size == size:
         call, parents = graph.producers[value], graph.parents(value)

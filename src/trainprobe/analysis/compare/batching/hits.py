@@ -10,6 +10,14 @@ from trainprobe.analysis.compare.batching.sequences import Indices, Sequences
 from trainprobe.schema.columns import Mask
 
 _NEARLY_ALL = 0.95
+_DECODED, _CACHED = "only decoded tokens", "only tokens that go on from a cache"
+_PACKED, _PADDED = "only tokens after a document's boundary", "only tokens of padded rows"
+ADVICE = {
+    _DECODED: "Check the positions, the cache and the mask of decoding there.",
+    _CACHED: "Check the positions, the cache and the mask there.",
+    _PACKED: "Check that positions restart at each document, and that attention stays inside it.",
+    _PADDED: "Check that the mask and the positions allow for the padding.",
+}
 
 
 class Places(NamedTuple):
@@ -61,12 +69,12 @@ def _kinds(
     sides: tuple[Sequences, Sequences], pairs: TokenPairs, places: Places, is_hit: Mask
 ) -> Iterator[tuple[str, Mask]]:
     (theirs, ours), (a, b) = sides, pairs.tokens
-    yield "only decoded tokens", theirs.is_decoded[a] | ours.is_decoded[b]
+    yield _DECODED, theirs.is_decoded[a] | ours.is_decoded[b]
     is_continued = theirs.is_continued[a] | ours.is_continued[b]
-    yield "only tokens that go on from a cache", is_continued
+    yield _CACHED, is_continued
     is_packed = np.maximum(theirs.offset[a], ours.offset[b]) > places.position
-    yield "only tokens after a document's boundary", is_packed
-    yield "only tokens of padded rows", theirs.in_padded_row[a] | ours.in_padded_row[b]
+    yield _PACKED, is_packed
+    yield _PADDED, theirs.in_padded_row[a] | ours.in_padded_row[b]
     if is_continued.any():
         yield "only tokens of the prefill", ~is_continued
     # The first token of a sequence attends to itself alone, which few faults change.

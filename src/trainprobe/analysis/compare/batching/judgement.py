@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from trainprobe.schema.findings import Culprit
 
+IN_LOCKSTEP = "record the reference with save_lockstep=1 and the suspect with lockstep=REFERENCE"
+
 
 @dataclass
 class Judgement:

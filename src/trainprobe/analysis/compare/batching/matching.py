@@ -11,6 +11,7 @@ from trainprobe.schema.columns import Mask
 from trainprobe.schema.records import NONE
 
 _NO_CHANCE = 4  # so many tokens in a row are seldom equal by chance
+_NEAR = 0.1
 _MOST_TWINS, _MOST_GUESSES = 16, 256  # that are kept for a long stretch, and for a single token
 
 
@@ -32,19 +33,24 @@ class Matching(NamedTuple):
     is_matched: tuple[Mask, Mask]
     pieces: int  # the side whose sequences are in more pieces
 
-    def best(self, distance: Callable[[TokenPairs], Errors]) -> TokenPairs:
-        """Each token with its nearest candidate. A distance is NaN if it is not known."""
-        pairs, own = self.candidates, self.pieces
+    def best(
+        self, distance: Callable[[TokenPairs], Errors], has_more: tuple[bool, bool]
+    ) -> TokenPairs:
+        """Each token with its nearest candidate. A distance is NaN if it is not known. In a run
+        that `has_more` tokens than the other, one may have a candidate only by chance."""
+        pairs = self.candidates.where(self.candidates.is_sure) if all(has_more) else self.candidates
+        own = 1 - self.pieces if has_more[self.pieces] else self.pieces
         errors = np.zeros(len(pairs))
         errors[~pairs.is_only] = distance(pairs.where(~pairs.is_only))
         known = np.nan_to_num(errors, nan=np.inf)
         chosen, least = _nearest(pairs.tokens[own], known)
         # The true counterpart may be one whose rows were not kept.
         is_open = np.bincount(pairs.tokens[own], np.isnan(errors))[pairs.tokens[own]] > 0
-        is_plain = ~is_open | (known < 0.1)
-        # A token of the other side may have no counterpart, and a candidate only by chance.
-        back = _nearest(pairs.tokens[1 - own], known)[0] & (pairs.is_sure | (known <= 2 * least))
-        return pairs.where((chosen | back) & is_plain)
+        is_plain = ~is_open | (known < _NEAR)
+        is_meant = (pairs.is_sure & (not any(has_more))) | (known <= 2 * least)
+        return pairs.where(
+            (chosen | (_nearest(pairs.tokens[1 - own], known)[0] & is_meant)) & is_plain
+        )
 
 
 def _nearest(tokens: Indices, errors: Errors) -> tuple[Mask, Errors]:

@@ -3,9 +3,10 @@
 from collections import Counter
 
 from trainprobe.analysis.compare.batching.judgement import Judgement
+from trainprobe.analysis.compare.batching.paired_rows import PairedRows
 from trainprobe.analysis.compare.batching.sequences import Batches, sequences_of
 from trainprobe.analysis.compare.batching.steps import least_roundoff, versions
-from trainprobe.analysis.compare.batching.tokens import TokenComparison
+from trainprobe.analysis.compare.batching.tokens import judge_tokens
 from trainprobe.analysis.compare.batching.weights import weights_culprit, weights_of
 from trainprobe.analysis.graph.dataflow import Graph
 
@@ -21,7 +22,7 @@ class Rollouts:
         if not all(batches := _training_and_rollout(graph)):
             return None
         graphs = graph, graph
-        tokens = TokenComparison(graphs, batches)
+        tokens = PairedRows(graphs, batches)
         models = [{_model(graph, each) for each in own} for own in batches]
         weights = Judgement()
         if models[0] != models[1]:
@@ -29,7 +30,7 @@ class Rollouts:
         # Weights are listed as the step begins, and may have been copied since.
         if weights.culprit and batches[1][0] < batches[0][0]:
             return weights
-        judgement = tokens.judge(least_roundoff(graphs), may_lack=True)
+        judgement = judge_tokens(tokens, least_roundoff(graphs), may_lack=True)
         judgement.notes += weights.notes
         return weights if weights.culprit and not judgement.agrees else judgement
 

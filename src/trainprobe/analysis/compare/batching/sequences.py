@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.compare.batching.sketches import nearest, sketch_of
+from trainprobe.analysis.compare.batching.sketches import Sketches, nearest, sketch_of
 from trainprobe.schema.columns import Mask
 from trainprobe.schema.records import NONE, Tokens
 
@@ -40,7 +40,7 @@ class Sequences:
     position: Indices  # as the model was told; NONE if it was not
     is_kept: Mask
     is_continued: Mask  # its call goes on from an earlier one, through a cache
-    is_decoded: Mask  # and has no other token of its sequence
+    is_decoded: Mask  # a token at a time
     in_padded_row: Mask
     has_padding_id: Mask
     may_be_padding: Mask  # in a run of such ids that ends a row, with no mask to tell
@@ -68,7 +68,7 @@ def _keys(sides: Sequence[Batches]) -> list[Indices]:
     found: list[dict[int, Indices]] = [{}, {}]
     count = 0
     for width in {each.width for side in sides for each in side.records.values()}:
-        known = np.zeros((0, 0))
+        known: Sketches = np.zeros((0, 0))
         for side, own in zip(sides, found, strict=True):
             chosen = {i: each for i, each in side.records.items() if each.width == width}
             contents = b"".join(each.contents for each in chosen.values())
@@ -113,7 +113,8 @@ class _Reader:
 
     def _grid(self, index: int) -> Indices:
         record = self._side.records[index]
-        return self._first[index] + np.arange(record.rows * record.columns).reshape(record.rows, -1)
+        first: int = self._first[index]
+        return np.arange(first, first + record.rows * record.columns).reshape(record.rows, -1)
 
     def _link_rows(self) -> list[Indices]:
         """Each row, with the rows of later calls that go on from it."""
@@ -169,7 +170,12 @@ class _Reader:
                     is_padding[tokens[: others[0]]] = True
                 tail = tokens[others[-1] + 1 :]
                 may_be[tail] = ~(self._has_mask[tail] | self._is_continued[tail])
-            segments += self._segments(line, line[~is_padding[line]])
+            for each in self._segments(line, line[~is_padding[line]]):
+                # A packed row may end in a document of padding.
+                if each.is_beginning and len(others) and has_id[each.tokens].all():
+                    is_padding[each.tokens] = True
+                else:
+                    segments.append(each)
         segment, depth = np.full(count, NONE), np.zeros(count, np.int64)
         is_continued, is_decoded = self._is_continued, np.zeros(count, bool)
         for number, (tokens, is_beginning) in enumerate(segments):
@@ -178,7 +184,7 @@ class _Reader:
             calls, sizes = np.unique(self._batch[tokens], return_inverse=True, return_counts=True)[
                 1:
             ]
-            is_decoded[tokens] = is_continued[tokens] & (sizes[calls] == 1)
+            is_decoded[tokens] = is_continued[tokens] & (sizes[calls] <= 2)  # two may merge
         offset, in_padded_row, is_kept = depth.copy(), may_be.copy(), np.ones(count, bool)
         for index, record in self._side.records.items():
             grid = self._grid(index)

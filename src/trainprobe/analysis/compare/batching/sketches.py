@@ -21,12 +21,14 @@ def sketch_of(stored: bytes) -> Sketches:
     return np.where(is_finite, sketches, NOT_FINITE)
 
 
-def row_errors(a: Sketches, b: Sketches) -> Errors:
-    """Relative to the larger row, or to a tenth of the usual one: a row may be nearly zero."""
+def row_errors(a: Sketches, b: Sketches, width: int) -> Errors:
+    """Relative to the larger row, or to a share of the usual one: a few elements may all be nearly
+    zero by chance."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     sizes = np.maximum(np.linalg.norm(a, axis=-1), np.linalg.norm(b, axis=-1))
     ordinary = sizes[sizes < NOT_FINITE]
-    least = max(0.1 * float(np.median(ordinary)) if len(ordinary) else 0.0, 1e-300)
+    share = 2.0 if width < ROW_SKETCH / 2 else 0.1
+    least = max(share * float(np.median(ordinary)) if len(ordinary) else 0.0, 1e-300)
     errors: Errors = np.linalg.norm(a - b, axis=-1) / np.maximum(sizes, least)
     return errors
 

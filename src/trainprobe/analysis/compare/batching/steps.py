@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from trainprobe.analysis.compare.batching.gradients import PER_TOKEN, GradientComparison
 from trainprobe.analysis.compare.batching.judgement import Judgement
+from trainprobe.analysis.compare.batching.paired_rows import PairedRows
 from trainprobe.analysis.compare.batching.recognition import has_other_order, has_other_shapes
-from trainprobe.analysis.compare.batching.tokens import TokenComparison
+from trainprobe.analysis.compare.batching.tokens import judge_tokens
 from trainprobe.analysis.compare.batching.weights import judge_versions, weights_of
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, roundoff
+from trainprobe.schema.records import GUEST, OTHER_THREAD
 
 _RUNS = "reference", "suspect"
 
@@ -29,7 +31,11 @@ def judge_batches(
     if any(graph.step.is_dump for graph in graphs):
         return None
     has_rows = all(graph.step.tokens for graph in graphs)
-    is_reshaped = has_other_shapes(graphs, has_rows)
+    notes = [note for graph in graphs for note in graph.step.notes]
+    if has_rows and any(note.text == OTHER_THREAD for note in notes):
+        return Rebatched(Judgement(gaps=["two threads have called models at the same time"]), False)
+    has_guest = has_rows and any(note.topic == GUEST for note in notes)
+    is_reshaped = has_guest or has_other_shapes(graphs, has_rows)
     if not (is_reshaped or has_other_order(graphs)):
         return None
     if not are_whole:
@@ -40,13 +46,13 @@ def judge_batches(
     entering = max(_weights_error(graphs, modules), least_roundoff(graphs))
     total, is_one_engine = Judgement(), True
     if has_rows:
-        tokens = TokenComparison(graphs, [range(len(graph.step.tokens)) for graph in graphs])
+        tokens = PairedRows(graphs, [range(len(graph.step.tokens)) for graph in graphs])
         is_rollout = any(own.is_continued.any() for own in tokens.sides) and not all(trains)
         is_one_engine = tokens.names_agree and not (is_rollout and any(trains))
         if not (is_one_engine or all(trains)):
             total = versions(graphs, tokens)
         if total.culprit is None:
-            _add(total, tokens.judge(entering))
+            _add(total, judge_tokens(tokens, entering))
         if trains[0] != trains[1] and not (is_rollout or not tokens.names_agree):
             total.gaps.append(f"only the {_RUNS[trains[1]]} has a backward pass")
     if all(trains) and len(gradients) and total.agrees and not gradients.has_overflowed:
@@ -64,7 +70,7 @@ def judge_batches(
     return Rebatched(total, all(trains) or (is_one_engine and not any(trains)))
 
 
-def versions(graphs: tuple[Graph, Graph], tokens: TokenComparison) -> Judgement:
+def versions(graphs: tuple[Graph, Graph], tokens: PairedRows) -> Judgement:
     """Of the models that were given the tokens."""
     weights = [
         weights_of(g, {g.step.tables.modules[x.module].model for x in own.batches.values()})

@@ -85,7 +85,10 @@ def judge_versions(graphs: tuple[Graph, Graph], sides: list[list[Weight]]) -> Ju
             )
         note += ", and the fused ones in their norm"
     elif any(sizes):
-        note += f"; {counted(len(lone[1]), 'weight')} of the suspect have no counterpart"
+        note = (
+            f"{counted(len(pairs), 'pair')} of weights agree {how}, but {len(lone[0]):,} of the "
+            f"reference and {len(lone[1]):,} of the suspect pair with none"
+        )
     return Judgement(notes=[note], error=float(np.median(errors)))
 
 
