@@ -1,6 +1,5 @@
 """Reads a batch of tokens: which are padding, which are kept, and where a tensor has their rows."""
 
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.schema.records import FITS, LOOSE, MAY_FIT, ROW_SKETCH
+from trainprobe.schema.records import FITS, LOOSE, MAY_FIT, ROW_SKETCH, Tokens
 
 KEPT_TOKENS = 1024  # of a model call. After so many in a step, half as many ids are kept.
 MOST_LOOSE_ROWS = 4 * KEPT_TOKENS
@@ -75,20 +74,22 @@ class TokenChoice:
     def __init__(self) -> None:
         self._kept = 0
 
-    def choose(self, keys: NDArray[np.uint32], is_real: NDArray[np.bool_]) -> NDArray[np.int32]:
-        """Their indices."""
+    def choose(
+        self, keys: NDArray[np.uint32], padding: NDArray[np.bool_] | None
+    ) -> NDArray[Any] | None:
+        """Their indices, or None for all."""
+        real = np.arange(len(keys)) if padding is None else np.flatnonzero(~padding)
         limit = 2**32 >> min(self._kept // KEPT_TOKENS, 32)
         if limit == 2**32 and len(keys) <= KEPT_TOKENS:
-            self._kept += int(is_real.sum())
-            return np.arange(len(keys), dtype=np.int32)
-        real = np.flatnonzero(is_real) if is_real.any() else np.arange(1)
+            self._kept += len(real)
+            return None
         order = real[np.argsort(keys[real], kind="stable")]
         ranked = keys[order]
         is_wanted = np.arange(len(order)) - np.searchsorted(ranked, ranked) < _MOST_OF_ONE_ID
         is_wanted &= ranked.astype(np.int64) < limit
         kept = np.sort(order[is_wanted][:KEPT_TOKENS])
         self._kept += len(kept)
-        return kept.astype(np.int32)
+        return kept
 
 
 def keys_of_sketches(sketches: NDArray[np.float32]) -> NDArray[np.uint32]:
@@ -96,7 +97,6 @@ def keys_of_sketches(sketches: NDArray[np.float32]) -> NDArray[np.uint32]:
     return mixed((sketches > 0) @ (1 << np.arange(ROW_SKETCH)))
 
 
-@functools.lru_cache(maxsize=4096)
 def fit(shape: tuple[int, ...], rows: int, columns: int, of_samples: bool) -> Fit | None:
     """None if a tensor of this shape has no rows."""
     count = rows * columns
@@ -121,3 +121,12 @@ def fit(shape: tuple[int, ...], rows: int, columns: int, of_samples: bool) -> Fi
     if len(shape) in (2, 3):
         return Fit(LOOSE, (0, 1)[: len(shape) - 1], shape[0] * (shape[1] if len(shape) > 2 else 1))
     return None
+
+
+def kept_in_the_last_columns(tokens: Tokens, shape: tuple[int, ...]) -> bytes:
+    """A head may be given only those. Their values will show whether it is so."""
+    if len(shape) != 3 or shape[0] != tokens.rows or shape[1] > tokens.columns:
+        return b""
+    row, column = np.divmod(np.frombuffer(tokens.kept or b"", "<i4"), tokens.columns)
+    column = column - (tokens.columns - shape[1])
+    return bytes((row * shape[1] + column)[column >= 0].astype("<i4"))

@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include "_kernel.h"
+#include "_kernel_rows.h"
 
 enum {
     HAS_NONFINITE = 1, HAS_MASK = 2, SIGNED = 4, UNSIGNED = 8,
@@ -297,6 +298,7 @@ static void find_variants(void) {
 
 static PyMethodDef methods[] = {
     {"scan", (PyCFunction)(void (*)(void))scan, METH_FASTCALL, "Fingerprints strided memory."},
+    {"sketch_rows", (PyCFunction)(void (*)(void))sketch_rows, METH_FASTCALL, "Sketches each row."},
     {"scan_address", scan_address, METH_NOARGS, "Of the function that native code may call."},
     {"variants", list_variants, METH_NOARGS, "The kernels this processor runs, fastest first."},
     {"use", use, METH_O, "Chooses a kernel by name."},

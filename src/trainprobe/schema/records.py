@@ -244,7 +244,7 @@ class Tokens(Struct, array_like=True, frozen=True, gc=False):
     is_trained: bool = False  # gradients were enabled
     positions: bytes = b""  # int32
     padding: bytes = b""  # bool
-    kept: bytes = b""  # int32: those that have rows at every edge, unless all do
+    kept: bytes | None = None  # int32: those that have rows at every edge, unless all do
 
 
 class Rows(Struct, array_like=True, frozen=True, gc=False):

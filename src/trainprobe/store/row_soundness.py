@@ -42,9 +42,9 @@ def check_rows(part: StepPart, step: Step, calls: int) -> None:
 
 def _are_sound(tokens: Tokens) -> bool:
     count, size = tokens.rows * tokens.columns, 4 * (ROW_SKETCH if tokens.width else 1)
-    if min(tokens.rows, tokens.columns) < 1 or len(tokens.kept) % 4:
+    if min(tokens.rows, tokens.columns) < 1 or len(tokens.kept or b"") % 4:
         return False
-    kept = np.frombuffer(tokens.kept, "<i4")
+    kept = np.frombuffer(tokens.kept or b"", "<i4")
     return (
         len(tokens.contents) == count * size
         and len(tokens.positions) in (0, 4 * count)
@@ -60,4 +60,4 @@ def _fit(rows: Rows, tokens: Tokens) -> bool:
     if rows.fit == LOOSE:
         return stored <= rows.count
     count = tokens.rows * tokens.columns
-    return rows.count == count and stored in (count, len(tokens.kept) // 4)
+    return rows.count == count and stored in (count, len(tokens.kept or b"") // 4)

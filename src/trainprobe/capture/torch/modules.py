@@ -148,7 +148,7 @@ class ModuleRecorder(ModuleCalls):
     def _late_hook(self, module: nn.Module, args: Any, result: Any) -> None:
         scopes = self._recording.scopes[-1:]
         (self._context.native or self).after_own_hooks(module, result)
-        if self.rows and scopes:
+        if self.rows and scopes and self._recording.scopes:
             self.rows.after(scopes[0], result)
 
     def _begin_root(self, inputs: Flattened) -> None:
@@ -191,7 +191,7 @@ class ModuleRecorder(ModuleCalls):
                 self.kernels.leave(scope, leaves.tensors)
             call = self._record_exit(scope, module, leaves)
         self._after_exit(scope, call, leaves)
-        if self.rows and not scopes and self._context.guest_thread:
+        if self.rows and not scopes:  # before another thread may have its turn
             self.rows.after(scope, result)
         self._end_turn()
 

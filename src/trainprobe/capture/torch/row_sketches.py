@@ -1,54 +1,84 @@
-"""Sketches the rows of a tensor on its device. Callers are `unobserved`."""
+"""Sketches the rows of a tensor: with the C kernel where it can, or else on the tensor's device."""
 
+import numpy as np
 import torch
 
 from trainprobe.capture.token_batches import Fit, signs
+from trainprobe.capture.torch_base import private
+from trainprobe.numerics import scan
 from trainprobe.schema.records import ROW_SKETCH
 
+if scan.KERNELS != ("plain",):
+    from trainprobe.numerics._kernel import sketch_rows
+
 _AT_ONCE = 1 << 22  # elements, which bounds the memory on top of the training's
-_MOST_WIDTHS = 256
+_MOST_KNOWN = 256
+_IS_BFLOAT16 = {torch.float32: False, torch.bfloat16: True}
+_IN_ORDER = (0,), (0, 1)
 
 
 class RowSketcher:
     """Number `j` of a sketch is the sum of the row's elements `j`, `j + 16`, ..., with signs."""
 
     def __init__(self) -> None:
-        self._signs: dict[tuple[int, torch.device], torch.Tensor] = {}
+        self._signs: dict[int, bytes] = {}
+        self._on_device: dict[tuple[bytes, str, torch.device], torch.Tensor] = {}
 
     def sketch(
-        self, tensor: torch.Tensor, fit: Fit, kept: torch.Tensor | None, is_result: bool = False
-    ) -> torch.Tensor:
-        """The infinities of a result, such as forbidden tokens' logits, count as zero."""
-        rows = as_rows(tensor, fit, kept)
-        count, width = rows.shape
-        if count * width <= _AT_ONCE:
-            return self._folded(rows, is_result)
-        parts = rows.split(max(_AT_ONCE // width, 1))
-        return torch.cat([self._folded(part, is_result) for part in parts])
-
-    def _folded(self, rows: torch.Tensor, is_result: bool) -> torch.Tensor:
-        count, width = rows.shape
-        if (known := self._signs.get((width, rows.device))) is None:
-            if len(self._signs) >= _MOST_WIDTHS:
+        self, tensor: torch.Tensor, fit: Fit, kept: bytes | None, is_result: bool = False
+    ) -> bytes | torch.Tensor:
+        """`kept` are the rows' indices as int32. The infinities of a result, such as forbidden
+        tokens' logits, count as zero."""
+        size = tensor.numel()
+        if (known := self._signs.get(width := size // fit.count)) is None:
+            if len(self._signs) >= _MOST_KNOWN:
                 self._signs.clear()
-            known = self._signs[width, rows.device] = torch.from_numpy(signs(width)).to(rows.device)
-        terms = (rows if rows.element_size() in (2, 4) else rows.float()) * known
-        if is_result:
-            terms.nan_to_num_(torch.nan, 0.0, 0.0)
-        if width % ROW_SKETCH:
-            terms = torch.nn.functional.pad(terms, (0, -width % ROW_SKETCH))
-        return terms.reshape(count, -1, ROW_SKETCH).sum(1)
+            known = self._signs[width] = signs(width).tobytes()
+        is_short = _IS_BFLOAT16.get(tensor.dtype)
+        if (
+            is_short is not None
+            and tensor.is_cpu
+            and fit.axes in _IN_ORDER
+            and scan.KERNEL != "plain"
+        ):
+            end = (tensor.storage_offset() + size) * (2 if is_short else 4)
+            if tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes():
+                if not tensor.is_neg() and (address := tensor.data_ptr()):
+                    return sketch_rows(address, is_short, fit.count, known, kept, is_result)
+        with private.unobserved():
+            own = self._moved(known, "<f4", tensor.device)
+            parts = self.rows(tensor, fit, kept).split(max(_AT_ONCE // width, 1))
+            folded = [_folded(part, own, is_result) for part in parts]
+            return folded[0] if len(folded) == 1 else torch.cat(folded)
+
+    def rows(self, tensor: torch.Tensor, fit: Fit, kept: bytes | None) -> torch.Tensor:
+        """Callers are `unobserved`."""
+        if fit.axes not in _IN_ORDER:
+            tensor = tensor.movedim(fit.axes, tuple(range(len(fit.axes))))
+        if kept is None:
+            return tensor.reshape(fit.count, -1)
+        chosen = self._moved(kept, "<i4", tensor.device).long()
+        if len(fit.axes) == 2:  # without a copy of the whole
+            return tensor[chosen // tensor.shape[1], chosen % tensor.shape[1]].reshape(
+                len(chosen), -1
+            )
+        return tensor.reshape(fit.count, -1)[chosen]
+
+    def _moved(self, data: bytes, dtype: str, device: torch.device) -> torch.Tensor:
+        if (key := (data, dtype, device)) not in self._on_device:
+            if len(self._on_device) >= _MOST_KNOWN:
+                self._on_device.clear()
+            self._on_device[key] = torch.from_numpy(np.frombuffer(data, dtype).copy()).to(device)
+        return self._on_device[key]
 
 
-def as_rows(tensor: torch.Tensor, fit: Fit, kept: torch.Tensor | None) -> torch.Tensor:
-    if fit.axes[-1] != len(fit.axes) - 1:
-        tensor = tensor.movedim(fit.axes, tuple(range(len(fit.axes))))
-    if kept is None:
-        return tensor.reshape(fit.count, -1)
-    kept = kept.to(tensor.device)
-    if len(fit.axes) == 2:  # without a copy of the whole
-        return tensor[kept // tensor.shape[1], kept % tensor.shape[1]].reshape(len(kept), -1)
-    return tensor.reshape(fit.count, -1)[kept]
+def _folded(rows: torch.Tensor, signs: torch.Tensor, is_result: bool) -> torch.Tensor:
+    terms = (rows if rows.element_size() in (2, 4) else rows.float()) * signs
+    if is_result:
+        terms.nan_to_num_(torch.nan, 0.0, 0.0)
+    if rest := -len(signs) % ROW_SKETCH:
+        terms = torch.nn.functional.pad(terms, (0, rest))
+    return terms.reshape(len(rows), -1, ROW_SKETCH).sum(1)
 
 
 def margins(scores: torch.Tensor, chosen: int) -> torch.Tensor:

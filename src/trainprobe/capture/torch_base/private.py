@@ -106,6 +106,9 @@ def _counting_writes(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         return run(*args, **kwargs)
 
 
+is_tracing: Callable[[], Any] = torch._C._get_tracing_state
+
+
 def untraced(action: Callable[..., Any], *args: Any) -> Any:
     if not torch._C._get_tracing_state():
         return action(*args)

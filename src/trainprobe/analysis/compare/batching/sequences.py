@@ -189,7 +189,7 @@ class _Reader:
         for index, record in self._side.records.items():
             grid = self._grid(index)
             offset[grid] = (~is_padding[grid]).cumsum(1) - 1
-            if record.kept:
+            if record.kept is not None:
                 is_kept[grid] = False
                 is_kept[self._first[index] + np.frombuffer(record.kept, "<i4")] = True
         for line in self._lines:
