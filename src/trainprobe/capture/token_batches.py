@@ -1,40 +1,20 @@
-"""Reads a batch of tokens: which are padding, which are kept, and where a tensor has their rows."""
+"""Reads a batch of tokens: which are padding, and which are kept."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.schema.records import FITS, LOOSE, MAY_FIT, ROW_SKETCH, Tokens
+from trainprobe.numerics.rows import mixed
+from trainprobe.schema.records import ROW_SKETCH, Tokens
 
 KEPT_TOKENS = 1024  # of a model call. After so many in a step, half as many ids are kept.
 MOST_LOOSE_ROWS = 4 * KEPT_TOKENS
 _MOST_OF_ONE_ID = KEPT_TOKENS // 8
 _NO_CONTENTS = re.compile(r"mask|pos|label|target|type|cache|len|index|slot|table")
 _IDS = re.compile(r"input_ids|tokens$")
-
-
-class Fit(NamedTuple):
-    """`axes` hold a tensor's tokens. They come first, in this order, and the rest is one row."""
-
-    kind: int
-    axes: tuple[int, ...]
-    count: int  # type: ignore[assignment]
-
-
-def mixed(numbers: NDArray[Any]) -> NDArray[np.uint32]:
-    """A hash that is the same in every release: docs/format.md has its definition."""
-    x = numbers.astype(np.uint64) + np.uint64(1)
-    for _ in range(2):
-        x = x * np.uint64(0x9E3779B97F4A7C15)
-        x ^= x >> np.uint64(32)
-    return x.astype(np.uint32)
-
-
-def signs(width: int) -> NDArray[np.float32]:
-    return (mixed(np.arange(width)) >> np.uint32(31)).astype(np.float32) * -2 + 1
 
 
 def contents_name(tensors: Mapping[str, Any]) -> str | None:
@@ -95,32 +75,6 @@ class TokenChoice:
 def keys_of_sketches(sketches: NDArray[np.float32]) -> NDArray[np.uint32]:
     """For choosing only. A cast seldom changes a sign."""
     return mixed((sketches > 0) @ (1 << np.arange(ROW_SKETCH)))
-
-
-def fit(shape: tuple[int, ...], rows: int, columns: int, of_samples: bool) -> Fit | None:
-    """None if a tensor of this shape has no rows."""
-    count = rows * columns
-    if not shape or 0 in shape:
-        return None
-    if of_samples:
-        if shape[0] != rows and len(shape) > 2 and shape[1] == rows:
-            return Fit(FITS, (1,), rows)
-        if shape[0] % rows == 0:  # as windows of an image
-            return Fit(FITS if len(shape) > 2 else MAY_FIT, (0,), rows)
-        return Fit(LOOSE, (0,), shape[0]) if len(shape) == 2 else None
-    if shape == (rows, columns) and columns > 1:
-        return None  # as log-probabilities, which also depend on the token that follows
-    if shape[:2] == (rows, columns):
-        return Fit(MAY_FIT if rows == columns > 1 else FITS, (0, 1), count)
-    if len(shape) > 2 and shape[:2] == (columns, rows):
-        return Fit(FITS, (1, 0), count)
-    if len(shape) == 4 and (shape[0], shape[2]) == (rows, columns):
-        return Fit(FITS, (0, 2), count)
-    if len(shape) > 1 and shape[0] == count:
-        return Fit(MAY_FIT, (0,), count)
-    if len(shape) in (2, 3):
-        return Fit(LOOSE, (0, 1)[: len(shape) - 1], shape[0] * (shape[1] if len(shape) > 2 else 1))
-    return None
 
 
 def kept_in_the_last_columns(tokens: Tokens, shape: tuple[int, ...]) -> bytes:

@@ -204,8 +204,9 @@ def _declare_compare(parser: argparse.ArgumentParser) -> None:
         text = f"YAML: msprobe's {kind} mapping"
         add(short, f"--{kind}_mapping", metavar="FILE", nargs="?", const=True, help=text)
     add("-m", "--mode", type=str.lower, default="auto", help="only auto")
-    for name in "config", "consistent_check", "backend":  # refused by name
-        add(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
+    flag("--consistent_check", help="the target trains and the other infers: pair them by value")
+    add("--backend", type=str.lower, choices=("fsdp", "megatron"), help="accepted, and not needed")
+    add("--config", nargs="?", const=True, help=argparse.SUPPRESS)  # refused by name
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -25,11 +25,8 @@ from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.machine import usable_cores
 
-_VERL = "pairs verl's training with its inference, which is not supported. Use -cm or -dm"
 _REFUSED_OPTIONS = {
     "config": "post-processes tensors, which is not supported. Leave it out",
-    "consistent_check": _VERL,
-    "backend": _VERL,
     "jit_compile": "sets a mode of Ascend's own runtime. Leave it out, or set it with --import",
 }
 
@@ -66,6 +63,11 @@ def _compare(options: Namespace) -> Report:
     request.mappings = read_mappings(
         options.data_mapping, options.cell_mapping, options.api_mapping, options.layer_mapping
     )
+    request.by_value = options.consistent_check
+    if options.backend and not request.by_value:
+        raise TrainprobeError("--backend belongs to --consistent_check. Add that, or leave it out.")
+    if request.by_value and request.mappings.given:
+        raise TrainprobeError("--consistent_check pairs modules by value. Leave the mapping out.")
     request.progress = _log_table if options.is_print_compare_log else Progress("tables")
     return compare_dumps(request)
 

@@ -1,4 +1,4 @@
-/* Sketches the rows of a contiguous matrix. capture/torch/row_sketches.py has the definition. */
+/* Sketches the rows of a contiguous matrix. rows.py has the definition. */
 #pragma once
 
 enum { ROW_SKETCH = 16 };

@@ -278,7 +278,7 @@ def test_parse_prompt(msprobe, pair, tmp_path, monkeypatch):
         ("offline_dump", "offline_dump"),
         ("compare -tp a -gp b -m atb", "--mode atb"),
         ("compare -tp a -gp b --config c.json", "--config"),
-        ("compare -tp a -gp b --consistent_check --backend fsdp", "--consistent_check"),
+        ("compare -tp a -gp b --backend fsdp", "--consistent_check"),
         ("-f mindspore run_ut -api_info a", "MindSpore"),
         ("multi_run_ut -api_info a -n 65", "-n is 65"),
         ("compare -tp a", "two dumps"),

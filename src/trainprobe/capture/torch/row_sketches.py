@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from trainprobe.capture.token_batches import Fit, signs
 from trainprobe.capture.torch_base import private
 from trainprobe.numerics import scan
+from trainprobe.numerics.rows import Fit, signs
 from trainprobe.schema.records import ROW_SKETCH
 
 if scan.KERNELS != ("plain",):
@@ -18,8 +18,6 @@ _IN_ORDER = (0,), (0, 1)
 
 
 class RowSketcher:
-    """Number `j` of a sketch is the sum of the row's elements `j`, `j + 16`, ..., with signs."""
-
     def __init__(self) -> None:
         self._signs: dict[int, bytes] = {}
         self._on_device: dict[tuple[bytes, str, torch.device], torch.Tensor] = {}

@@ -14,7 +14,6 @@ from torch import nn
 from trainprobe.capture import token_batches as batches
 from trainprobe.capture.device.streams import is_capturing
 from trainprobe.capture.recording import Scope
-from trainprobe.capture.token_batches import Fit
 from trainprobe.capture.torch import token_inputs as inputs
 from trainprobe.capture.torch.context import Choosing, Context, flattened
 from trainprobe.capture.torch.module_hooks import After, Before
@@ -22,6 +21,7 @@ from trainprobe.capture.torch.row_sketches import RowSketcher, margins
 from trainprobe.capture.torch.token_inputs import is_readable, on_host
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.unwrapping import dtype_name
+from trainprobe.numerics.rows import Fit, fit_of, mixed
 from trainprobe.schema.records import FITS, LOOSE, MARGINS, NONE, ROW_SKETCH, Rows, Tokens
 
 _TENSOR, _is_tracing = torch.Tensor, private.is_tracing
@@ -147,7 +147,7 @@ class RowRecorder:
         with private.unobserved():
             ids = on_host(given).reshape(rows, columns) if are_ids else None
             if ids is not None:
-                keys = batches.mixed(ids.reshape(-1))
+                keys = mixed(ids.reshape(-1))
                 contents = keys.astype("<u4").tobytes()
             else:
                 fit = Fit(FITS, (0,) if of_samples else (0, 1), rows * columns)
@@ -271,7 +271,7 @@ def _has_parts(module: Any) -> bool:
 def _form_of(tensor: torch.Tensor, batch: _Batch) -> _Form:
     tokens, fit = batch.record, None
     if tensor.is_floating_point():
-        fit = batches.fit(tuple(tensor.shape), tokens.rows, tokens.columns, batch.of_samples)
+        fit = fit_of(tuple(tensor.shape), tokens.rows, tokens.columns, batch.of_samples)
     return fit, dtype_name(tensor.dtype), tensor.numel() // fit.count if fit else 0
 
 

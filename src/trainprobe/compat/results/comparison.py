@@ -1,21 +1,24 @@
 """msprobe's `compare`: asks the engine for the verdict, then writes a table for each rank."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from trainprobe.analysis.compare.two_engines import Tensor, compare_engines
 from trainprobe.api.verdicts import compare
 from trainprobe.compat.results import findings
 from trainprobe.compat.results.items import CHECKSUM, STATISTICS, Dump
 from trainprobe.compat.results.opening import open_dump
-from trainprobe.compat.results.pairing import Pairing
+from trainprobe.compat.results.pairing import Pairing, PairingByValue
 from trainprobe.compat.results.reports import Report, free_stamp, write_verdict
 from trainprobe.compat.results.table import VERDICT, Table
 from trainprobe.formats.msprobe.entries import read_stack_file, read_stacks, without_collection
 from trainprobe.formats.msprobe.folders import DumpFiles
 from trainprobe.formats.msprobe.mappings import Mappings
+from trainprobe.formats.runs import open_run
 from trainprobe.report.tables import write_csv
 from trainprobe.report.verdict import Verdict
 from trainprobe.report.workbooks import PLAIN, write_xlsx
@@ -35,6 +38,7 @@ class Request:
     advisor: bool = False
     fuzzy: bool = False
     first_difference: bool = False
+    by_value: bool = False  # two engines, whose modules have other names and shapes
     mappings: Mappings = field(default_factory=Mappings)
     stack_file: Path | None = None
     ranks: Callable[[int], bool] | None = None
@@ -62,7 +66,7 @@ def compare_dumps(request: Request) -> Report:
     scopes: dict[tuple[Path, Path], list[_Pair]] = {}
     for pair in pairs:
         scope = request.target, request.reference
-        if request.ranks:
+        if request.ranks or request.by_value:
             scope = pair.target, pair.reference
         elif request.steps and not target.is_one_step:
             scope = pair.target.parent.parent, pair.reference.parent.parent
@@ -115,10 +119,16 @@ def _pairs(request: Request, ours: DumpFiles, theirs: DumpFiles, notes: list[str
 def _compare_scope(
     request: Request, ours: Path, theirs: Path, pairs: list[_Pair], report: Report
 ) -> None:
-    options = request.version, request.fuzzy, request.mappings
-    pairings = [Pairing(Dump(pair.target), Dump(pair.reference), *options) for pair in pairs]
-    moved = {path: other for each in pairings for path, other in each.moved_modules().items()}
-    verdict = compare(theirs, ours, mapping=moved or None)
+    if request.by_value:
+        outcome, tensors = compare_engines(open_run(theirs), open_run(ours))
+        items = {_item(own): _item(other) for own, other in tensors.items()}
+        verdict, dumps = Verdict(outcome), (Dump(ours), Dump(theirs))
+        pairings: list[Pairing] = [PairingByValue(*dumps, request.version, items)]
+    else:
+        options = request.version, request.fuzzy, request.mappings
+        pairings = [Pairing(Dump(pair.target), Dump(pair.reference), *options) for pair in pairs]
+        moved = {path: other for each in pairings for path, other in each.moved_modules().items()}
+        verdict = compare(theirs, ours, mapping=moved or None)
     stamp = free_stamp(request.output)
     for done, (pair, pairing) in enumerate(zip(pairs, pairings, strict=True), 1):
         with without_collection():
@@ -134,6 +144,16 @@ def _compare_scope(
         )
     report.files.append(write_verdict(request.output, stamp, verdict))
     report.verdicts.append(verdict)
+
+
+def _item(tensor: Tensor) -> str:
+    """As msprobe names it: `out[1]` is `.output.1`."""
+    name = "out[0]" if tensor.name == "out" else tensor.name
+    key = re.sub(r"\[(\d+)\]", r".\1", name)
+    is_output = key.startswith("out.")
+    return tensor.entry + (
+        f".output{key[3:]}" if is_output else f".input.{key.removeprefix('args.')}"
+    )
 
 
 def _write_table(

@@ -63,7 +63,11 @@ def by_checksum(ours: Item, theirs: Item) -> Measured:
     return Measured(ours, theirs, (ours.checksum_text(), theirs.checksum_text()))
 
 
-def by_elements(ours: Item, theirs: Item, dumps: tuple[Path, Path]) -> Measured:
+def by_elements(
+    ours: Item, theirs: Item, dumps: tuple[Path, Path], by_size: bool = False
+) -> Measured:
+    """`by_size`: the same rows may stand in another shape, as without a dimension for the batch."""
+
     def without(obstacle: int, problem: str) -> Measured:
         cells = _UNSUPPORTED if obstacle in (NO_FILE, EMPTY) else (ABSENT,) * 6
         return Measured(ours, theirs, cells, obstacle=obstacle, problem=problem)
@@ -81,6 +85,8 @@ def by_elements(ours: Item, theirs: Item, dumps: tuple[Path, Path]) -> Measured:
         except TrainprobeError as error:
             return without(UNREADABLE, str(error))
     target, reference = arrays
+    if by_size and target.size == reference.size:
+        reference = reference.reshape(target.shape)
     if target.shape != reference.shape or (target.dtype.kind == "c") != (
         reference.dtype.kind == "c"
     ):

@@ -153,6 +153,25 @@ class Pairing:
         return len(dtypes) == 1 or dtypes <= _FLOATS[self._version]
 
 
+class PairingByValue(Pairing):
+    """Of two engines. `items` gives the reference's for each of the target's."""
+
+    def __init__(self, target: Dump, reference: Dump, version: int, items: dict[str, str]) -> None:
+        super().__init__(target, reference, version, False, Mappings())
+        self._items = items
+
+    def __iter__(self) -> Iterator[tuple[str, list[Item], list[Partner]]]:
+        wanted = set(self._items.values())
+        theirs = {
+            name + item.key: (name, item)
+            for name, items in self.reference
+            for item in items
+            if name + item.key in wanted
+        }
+        for name, items in self.target:
+            yield name, items, [theirs.get(self._items.get(name + each.key, "")) for each in items]
+
+
 def _moved(by_key: dict[str, Item], moves: dict[str, str]) -> dict[str, Item]:
     """The reference's items under the target's keys. What is nested moves with its argument."""
     moved, taken = {}, set()

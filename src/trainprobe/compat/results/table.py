@@ -7,7 +7,7 @@ from typing import Any
 from trainprobe.compat.results import marks, measures
 from trainprobe.compat.results.items import ABSENT, CHECKSUM, STATISTICS, TENSOR, Item
 from trainprobe.compat.results.measures import Measured
-from trainprobe.compat.results.pairing import Pairing
+from trainprobe.compat.results.pairing import Pairing, PairingByValue
 from trainprobe.compat.results.plain_rows import PlainRows, cell_of
 from trainprobe.report.workbooks import ColouredRow
 
@@ -64,6 +64,7 @@ class Table:
     def entries(self) -> Iterator[tuple[str, list[ColouredRow]]]:
         mode, version, line = self._mode, self._version, 2
         dumps = self._pairing.target.path, self._pairing.reference.path
+        by_size = isinstance(self._pairing, PairingByValue)
         unmatched, plain = (ABSENT,) * len(METRICS[mode]), PlainRows(version)
         for name, items, partners in self._pairing:
             if mode == STATISTICS and line > 2 and name not in self._remarks:
@@ -81,7 +82,7 @@ class Table:
                 elif mode == CHECKSUM:
                     measured.append(measures.by_checksum(item, partner[1]))
                 else:
-                    measured.append(measures.by_elements(item, partner[1], dumps))
+                    measured.append(measures.by_elements(item, partner[1], dumps, by_size))
             if version == 26:
                 results = marks.marks_of_26(name, measured, mode)
             else:

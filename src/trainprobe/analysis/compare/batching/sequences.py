@@ -151,7 +151,9 @@ class _Reader:
         found = [masked if len(masked) <= len(set(self._side.streams.values())) else masked[:0]]
         for line in (each for each in self._lines if len(each) > 2):
             keys = self._keys[line]
-            if keys[0] == keys[1] and not self._has_mask[line[0]] and self._position[line[0]] < 2:
+            # A row that is alone in its batch needs no padding before it.
+            may_lead = self._side.records[int(self._batch[line[0]])].rows > 1
+            if keys[0] == keys[1] and may_lead and not self._has_mask[line[0]]:
                 found.append(keys[:1])
             if keys[-1] == keys[-2] and (
                 self._is_continued[line[-1]] or not self._has_mask[line[-1]]
