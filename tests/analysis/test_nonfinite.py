@@ -156,3 +156,13 @@ def test_unchecked_is_not_clean(tmp_path):
 def test_a_run_without_loss_and_gradients_is_not_clean(tmp_path, phases):
     verdict = search(tmp_path, phases=phases, steps=1, loss=lambda y, _: y.sum() * float("nan"))
     assert verdict.status != "clean"
+
+
+@pytest.mark.parametrize(
+    ("bad", "status"), [([-1.0, -1.0], "nonfinite"), ([-1.0, 1.0], "inconclusive")]
+)
+def test_a_loss_that_is_a_view_and_has_finite_gradients(tmp_path, bad, status):
+    model, x = torch.nn.Linear(2, 1), torch.tensor(bad)
+    with trainprobe.record(model, tmp_path):
+        (model(torch.ones(2, 2))[:, 0] + x.log())[0].backward()
+    assert trainprobe.find_nonfinite(tmp_path).status == status

@@ -81,7 +81,7 @@ def find_in_run(
                 progress(len(ranks), len(processes))
     culprits, gaps, notes = _origins(ranks), gaps_of(run, "the run"), notes_on(run)
     if not gaps and (any(rank.unreadable for rank in ranks) or not coverage.compared):
-        gaps.append("outputs or gradients were not recorded, or without their values")
+        gaps.append("outputs, losses or gradients were not recorded, or without their values")
     for process in list(run.processes.values())[:1]:
         if not {"forward", "backward"} & set(process.header.options.get("phases", ["forward"])):
             gaps.append("the run holds no loss and no gradient. Record forward and backward")

@@ -115,6 +115,9 @@ class NonfiniteSearch:
         harms = []
         if origins.lineages:
             harms = [*_harms(graph, origins.lineages), *_persistent_harms(graph, origins.lineages)]
+            for lineage, is_certain in _losses_that_are_views(graph, origins.lineages):
+                harms += [(lineage, "the loss", False)] * is_certain
+                self.unreadable += not is_certain
         if outline is not None and not harms:
             if len(self._harmless) >= (_MOST_KEPT_GRAPHS if origins.lineages else _MOST_OUTLINES):
                 self._harmless.clear()
@@ -286,6 +289,22 @@ def _harms(graph: Graph, lineages: dict[int, Lineage]) -> Iterator[tuple[Lineage
                 is_result = not trains or (id(lineage) in from_outputs and not learns)
                 if not passed_on[value] and graph.from_model[value] and (is_loss or is_result):
                     yield lineage, "the loss" if is_scalar else "a result", False
+
+
+def _losses_that_are_views(
+    graph: Graph, lineages: dict[int, Lineage]
+) -> Iterator[tuple[Lineage, bool]]:
+    """Backward starts from `out[0]` without reading it. So all that is known is whether some
+    elements of `out` are not finite, or all."""
+    for call in graph.calls_where(lambda op: op.name == "ones_like"):
+        record = graph.calls[call]
+        if record.module == NONE and record.inputs and not graph.hashes[value := record.inputs[0]]:
+            is_scalar = graph.elements[value].size == 1
+            while not graph.hashes[value] and len(parents := graph.parents(value)) == 1:
+                value = parents[0]
+            if is_scalar and (lineage := lineages.get(value)) and not lineage.deliberate:
+                found = lineage.found
+                yield lineage, found.nan + found.posinf + found.neginf == graph.elements[value].size
 
 
 def _persistent_harms(

@@ -33,13 +33,14 @@ class EdgePair(NamedTuple):
 
 
 def are_one_implementation(graphs: Sequence[Graph], edges: Sequence[list[Edge]]) -> bool:
-    """Whether the modules that one run calls are all among the other's, wrappers aside."""
-    called = []
+    """Whether the modules that each run calls are all among the other's, wrappers aside."""
+    called, owned = [], []
     for graph, own in zip(graphs, edges, strict=True):
-        modules = (graph.step.tables.modules[each.module] for each in own)
-        paths = ((bare_path(each.path), each) for each in modules)
-        called.append({(path, each.class_name) for path, each in paths if path})
-    return called[0] <= called[1] or called[1] <= called[0]
+        modules, models = graph.step.tables.modules, {each.name.model for each in own}
+        names = [(bare_path(each.path), each.class_name) for each in modules]
+        called.append({names[each.module] for each in own if each.name.path})
+        owned.append({x for x, each in zip(names, modules, strict=True) if each.model in models})
+    return called[0] <= owned[1] and called[1] <= owned[0]
 
 
 def by_name(edges: Sequence[list[Edge]]) -> list[EdgePair]:

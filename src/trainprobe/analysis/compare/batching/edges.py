@@ -128,7 +128,7 @@ class _BatchRows:
             if rows.same == NONE:
                 sketches = sketch_of(rows.sketch)
                 tokens = self._tokens(rows, sketches)
-                if tokens is not None:
+                if tokens is self._all or tokens is self._kept:
                     self._recent.append((rows.width, tokens, sketches))
             else:
                 tokens, sketches = known[rows.same]

@@ -14,7 +14,7 @@ from trainprobe.analysis.compare.batching.edge_pairs import EdgePair
 from trainprobe.analysis.compare.batching.edges import Edge, blocks_of, holders_of
 from trainprobe.analysis.compare.batching.hits import Places
 from trainprobe.analysis.compare.batching.matching import TokenPairs
-from trainprobe.analysis.compare.batching.sensitivity import attention_gains, choice_margins
+from trainprobe.analysis.compare.batching.sensitivity import Drift, attention_gains, choice_margins
 from trainprobe.analysis.compare.batching.sketches import Errors
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
@@ -63,9 +63,10 @@ class RowSweep:
         self._errors = [each.errors(pairs) for each in paired]
         self._margins = [choice_margins(*each) for each in zip(edges, pairs.tokens, strict=True)]
         self._attention = [attention_gains(*each) for each in zip(graphs, edges, strict=True)]
+        self._suspect = graphs[1]
         self._blocks, self._holders = blocks_of(graphs[1]), holders_of(graphs[1])
 
-    def run(self, floor: float, names_agree: bool) -> Swept:
+    def run(self, floor: float, drift: Drift, names_agree: bool) -> Swept:
         """`floor` is the least error that any module is taken to inherit."""
         count, has_choices = self._count, any(self._margins)
         swept = Swept([], 0.0, np.zeros(count, bool), np.zeros(count, bool), has_choices)
@@ -81,7 +82,8 @@ class RowSweep:
                     recent.append((index, recent[-1][1]))
                 continue
             usual = np.maximum(inherited, max(swept.level, floor))
-            base = np.maximum(usual, self._gain(pair) * (latest + floor))
+            own = self._gain(pair) * (latest + floor), drift.at(self._suspect, pair.ours)
+            base = np.maximum(usual, max(own))
             is_tied = self._margin(pair) < _TIE * usual
             limits = self._limits(swept, base, [self._errors[each] for each, _ in recent])
             if _is_excess(errors, limits, ~is_tied):

@@ -1,6 +1,10 @@
-"""Where rounding may grow by more than usual: in attention, and in a choice of experts."""
+"""Where rounding may grow by more than usual: in attention, in a choice of experts, and in weights
+that earlier updates have taken apart."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,9 +13,53 @@ from trainprobe.analysis.compare.batching.sequences import Indices
 from trainprobe.analysis.compare.batching.sketches import NOT_FINITE, Errors
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.numerics.distance import relative_distance
 
 _OF_SCORES, _ORDINARY, _MOST = 0.35, 4.0, 1.5
+_FAR_OFF = 0.1
 _IN_A_FUSED = 1.5  # the size of queries and keys, over that of the tensor which also holds values
+
+
+class Drift(NamedTuple):
+    overall: float = 0.0
+    # By the suspect's module: the relative error of its matrices, and the absolute one of an
+    # element of its vectors, which may have begun at zero.
+    of_modules: Mapping[int, tuple[float, float]] = {}
+
+    def at(self, graph: Graph, edge: Edge) -> float:
+        is_exit, parent = (
+            edge.name.kind == kinds.EXIT,
+            graph.step.tables.modules[edge.module].parent,
+        )
+        relative, absolute = self.of_modules.get(edge.module if is_exit else parent, (0.0, 0.0))
+        return max(relative, absolute and absolute / (_element_size(edge) or math.inf))
+
+
+def drift_of(graphs: tuple[Graph, Graph], listings: list[tuple[int, int]]) -> Drift:
+    """Whether it is more than rounding is for the comparison of the updates to say."""
+    errors = squares = 0.0
+    of_modules: dict[int, tuple[float, float]] = {}
+    for calls in listings:
+        values = [g.calls[call].inputs[0] for g, call in zip(graphs, calls, strict=True)]
+        if not all(g.hashes[value] for g, value in zip(graphs, values, strict=True)):
+            continue
+        a, b = (g.fingerprint(value) for g, value in zip(graphs, values, strict=True))
+        error, element = (
+            relative_distance(a, b) if a.hash != b.hash else 0.0,
+            graphs[1].elements[values[1]],
+        )
+        if error < _FAR_OFF:
+            errors, squares = errors + (error * a.norm) ** 2, squares + a.norm**2
+        if error:
+            relative, absolute = of_modules.get(
+                module := graphs[1].calls[calls[1]].module, (0.0, 0.0)
+            )
+            if len(element.shape) > 1:
+                relative = max(relative, min(error, _FAR_OFF))
+            else:
+                absolute = max(absolute, error * max(a.norm, b.norm) / math.sqrt(element.size))
+            of_modules[module] = relative, absolute
+    return Drift(math.sqrt(errors / squares) if squares else 0.0, of_modules)
 
 
 def attention_gains(graph: Graph, edges: list[Edge]) -> dict[Edge, float]:

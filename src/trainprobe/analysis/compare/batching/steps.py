@@ -1,17 +1,16 @@
 """Judges the forward and backward passes of two steps that were batched differently."""
 
-import math
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.batching.gradients import PER_TOKEN, GradientComparison
 from trainprobe.analysis.compare.batching.judgement import Judgement
 from trainprobe.analysis.compare.batching.paired_rows import PairedRows
 from trainprobe.analysis.compare.batching.recognition import has_other_order, has_other_shapes
+from trainprobe.analysis.compare.batching.sensitivity import drift_of
 from trainprobe.analysis.compare.batching.tokens import judge_tokens
 from trainprobe.analysis.compare.batching.weights import judge_versions, weights_of
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.numerics.distance import relative_distance
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, roundoff
 from trainprobe.schema.records import GUEST, OTHER_THREAD
 
@@ -43,7 +42,8 @@ def judge_batches(
         return Rebatched(Judgement(gaps=[gap]), False) if is_reshaped else None
     gradients = GradientComparison(graphs, _listed_alike(graphs, modules, kinds.GRADIENT))
     trains = [_trains(graph) for graph in graphs]
-    entering = max(_weights_error(graphs, modules), least_roundoff(graphs))
+    drift = drift_of(graphs, _listed_alike(graphs, modules, kinds.PARAMETER))
+    entering = max(drift.overall, least_roundoff(graphs))
     total, is_one_engine = Judgement(), True
     if has_rows:
         tokens = PairedRows(graphs, [range(len(graph.step.tokens)) for graph in graphs])
@@ -52,7 +52,7 @@ def judge_batches(
         if not (is_one_engine or all(trains)):
             total = versions(graphs, tokens)
         if total.culprit is None:
-            _add(total, judge_tokens(tokens, entering))
+            _add(total, judge_tokens(tokens, entering, drift))
         if trains[0] != trains[1] and not (is_rollout or not tokens.names_agree):
             total.gaps.append(f"only the {_RUNS[trains[1]]} has a backward pass")
     if all(trains) and len(gradients) and total.agrees and not gradients.has_overflowed:
@@ -116,19 +116,6 @@ def _listed_alike(
             if reference.elements[values[0]].shape == suspect.elements[values[1]].shape:
                 found[key] = named[key], call
     return list(found.values())
-
-
-def _weights_error(graphs: tuple[Graph, Graph], modules: dict[int, int]) -> float:
-    """Earlier updates have taken them apart. One that is far off is a finding, not a level."""
-    errors = squares = 0.0
-    for calls in _listed_alike(graphs, modules, kinds.PARAMETER):
-        values = [g.calls[call].inputs[0] for g, call in zip(graphs, calls, strict=True)]
-        if all(g.hashes[value] for g, value in zip(graphs, values, strict=True)):
-            a, b = (g.fingerprint(value) for g, value in zip(graphs, values, strict=True))
-            error = relative_distance(a, b) if a.hash != b.hash else 0.0
-            if error < 0.1:
-                errors, squares = errors + (error * a.norm) ** 2, squares + a.norm**2
-    return math.sqrt(errors / squares) if squares else 0.0
 
 
 def _saved_values(graphs: tuple[Graph, Graph]) -> list[str]:

@@ -12,6 +12,7 @@ from trainprobe.analysis.compare.batching.row_culprit import (
 )
 from trainprobe.analysis.compare.batching.row_results import check_results
 from trainprobe.analysis.compare.batching.row_sweep import RowSweep
+from trainprobe.analysis.compare.batching.sensitivity import Drift
 from trainprobe.analysis.compare.batching.unmatched import describe_unmatched, has_other_contexts
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import make_culprit
@@ -23,7 +24,9 @@ _LEAST_ERROR = 1e-5  # sums of fp32 terms in another order differ by about a ten
 _MOST_PAIRS = 16_384
 
 
-def judge_tokens(rows: PairedRows, entering: float, may_lack: bool = False) -> Judgement:
+def judge_tokens(
+    rows: PairedRows, entering: float, drift: Drift | None = None, may_lack: bool = False
+) -> Judgement:
     """`entering` is the error of the weights. `may_lack`: either may have more sequences."""
     if has_other_contexts(rows.sides, rows.matching, rows.missed) and not may_lack:
         return Judgement(_other_data(rows))
@@ -45,7 +48,7 @@ def judge_tokens(rows: PairedRows, entering: float, may_lack: bool = False) -> J
         return judgement
     floor = max(roundoff(rows.dtype), entering, _LEAST_ERROR)
     sweep = RowSweep(rows.graphs, rows.edges, rows.edge_pairs, kept, places_of(rows.sides, kept))
-    swept = sweep.run(floor, rows.names_agree)
+    swept = sweep.run(floor, drift or Drift(), rows.names_agree)
     judgement.error = swept.level
     judgement.compared = len({call for each in swept.agreeing for call, _, _ in each.parts})
     if (excess := swept.excess) is None:
