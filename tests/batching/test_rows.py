@@ -44,6 +44,7 @@ def test_every_way_to_sketch_gives_the_same(seed, kernel, monkeypatch):
     )
     shape = [(3, 5, width), (5, 3, width), (15, width), (3, 2, 5, width)][seed % 4]
     tensor, fit = torch.tensor(chance.normal(size=shape)).to(dtype), fit_of(shape, 3, 5, False)
+    tensor[..., 0] = -torch.inf if dtype == torch.half else torch.finfo(dtype).min
     expected, kept = (
         as_array(sketch_array(tensor.float().numpy(), fit)),
         np.array([1, 7, 14], "<i4"),
@@ -51,6 +52,7 @@ def test_every_way_to_sketch_gives_the_same(seed, kernel, monkeypatch):
     for chosen, rows in (None, expected), (kept.tobytes(), expected[kept]):
         found = as_array(RowSketcher().sketch(tensor, fit, chosen))
         np.testing.assert_allclose(found, rows, atol=1e-4)
+        assert abs(found).max() < 100
 
 
 def test_sketches_estimate_distances():

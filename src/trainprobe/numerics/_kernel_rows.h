@@ -9,31 +9,27 @@ static inline float row_element(const char *row, int64_t index, int is_short) {
     else memcpy(&bits, row + 4 * index, 4);
     float value;
     memcpy(&value, &bits, 4);
-    return value;
+    return value <= -0x1p29f ? 0.0f : value; /* MASKED */
 }
 
 static inline __attribute__((always_inline)) void sketch_row(
-    const char *row, const float *signs, int64_t width, int is_short, int is_result, float *out) {
+    const char *row, const float *signs, int64_t width, int is_short, float *out) {
     float sums[ROW_SKETCH] = {0};
     int64_t start = 0;
     for (; start + ROW_SKETCH <= width; start += ROW_SKETCH)
-        for (int j = 0; j < ROW_SKETCH; j++) {
-            float value = row_element(row, start + j, is_short);
-            sums[j] += (is_result && __builtin_fabsf(value) == __builtin_inff() ? 0.0f : value) * signs[start + j];
-        }
-    for (int j = 0; start + j < width; j++) {
-        float value = row_element(row, start + j, is_short);
-        sums[j] += (is_result && __builtin_fabsf(value) == __builtin_inff() ? 0.0f : value) * signs[start + j];
-    }
+        for (int j = 0; j < ROW_SKETCH; j++)
+            sums[j] += row_element(row, start + j, is_short) * signs[start + j];
+    for (int j = 0; start + j < width; j++)
+        sums[j] += row_element(row, start + j, is_short) * signs[start + j];
     memcpy(out, sums, sizeof sums);
 }
 
-/* The caller vouches for the memory: address, is_bfloat16, rows, signs, kept, is_result. */
+/* The caller vouches for the memory: address, is_bfloat16, rows, signs, kept. */
 static PyObject *sketch_rows(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    if (count != 6) return PyErr_Format(PyExc_TypeError, "sketch_rows takes 6 arguments");
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "sketch_rows takes 5 arguments");
     const char *data = PyLong_AsVoidPtr(args[0]), *kept = NULL;
-    int is_short = args[1] == Py_True, is_result = args[5] == Py_True;
+    int is_short = args[1] == Py_True;
     int64_t rows = PyLong_AsLongLong(args[2]), width = PyBytes_Size(args[3]) / 4, wanted = rows;
     const float *signs = (const float *)PyBytes_AsString(args[3]);
     if (args[4] != Py_None) kept = PyBytes_AsString(args[4]), wanted = PyBytes_Size(args[4]) / 4;
@@ -49,10 +45,8 @@ static PyObject *sketch_rows(PyObject *module, PyObject *const *args, Py_ssize_t
         }
         const char *row = data + (kept ? chosen : i) * width * (is_short ? 2 : 4);
         /* Constant arguments let each loop vectorise. */
-        if (is_short && is_result) sketch_row(row, signs, width, 1, 1, out);
-        else if (is_short) sketch_row(row, signs, width, 1, 0, out);
-        else if (is_result) sketch_row(row, signs, width, 0, 1, out);
-        else sketch_row(row, signs, width, 0, 0, out);
+        if (is_short) sketch_row(row, signs, width, 1, out);
+        else sketch_row(row, signs, width, 0, out);
     }
     return result;
 }

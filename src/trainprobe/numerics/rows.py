@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from trainprobe.schema.records import FITS, LOOSE, MAY_FIT, ROW_SKETCH
 
+# Masks are filled with this or less, as are forbidden tokens' logits. It would hide all else.
+MASKED = -(2.0**29)
+
 
 class Fit(NamedTuple):
     """`axes` hold a tensor's tokens. They come first, in this order, and the rest is one row."""
@@ -32,7 +35,8 @@ def signs(width: int) -> NDArray[np.float32]:
 def sketch_array(array: NDArray[Any], found: Fit) -> bytes:
     """Number `j` of a row's sketch is the sum of its elements `j`, `j + 16`, ..., with signs."""
     rows = np.moveaxis(array, found.axes, range(len(found.axes))).reshape(found.count, -1)
-    terms = rows.astype(np.float32) * signs(rows.shape[1])
+    rows = rows.astype(np.float32)
+    terms = np.where(rows <= MASKED, np.float32(0), rows) * signs(rows.shape[1])
     terms = np.pad(terms, ((0, 0), (0, -rows.shape[1] % ROW_SKETCH)))
     return bytes(terms.reshape(found.count, -1, ROW_SKETCH).sum(axis=1).astype("<f4"))
 
@@ -49,7 +53,9 @@ def fit_of(shape: tuple[int, ...], rows: int, columns: int, of_samples: bool) ->
             return Fit(FITS if len(shape) > 2 else MAY_FIT, (0,), rows)
         return Fit(LOOSE, (0,), shape[0]) if len(shape) == 2 else None
     if shape == (rows, columns) and columns > 1:
-        return None  # as log-probabilities, which also depend on the token that follows
+        return Fit(LOOSE, (0,), rows)  # log-probabilities also depend on the token that follows
+    if len(shape) == 1:
+        return Fit(LOOSE, (0,), shape[0]) if rows > 1 else Fit(LOOSE, (), 1)
     if shape[:2] == (rows, columns):
         return Fit(MAY_FIT if rows == columns > 1 else FITS, (0, 1), count)
     if len(shape) > 2 and shape[:2] == (columns, rows):

@@ -147,8 +147,9 @@ class RankComparison:
     def add_judgement(self, suspect: Graph, judgement: Judgement) -> None:
         result = self.result
         result.differs = result.compared_values = True
-        result.coverage.calls += len(suspect.counted_calls)
-        result.coverage.compared += min(judgement.compared, len(suspect.counted_calls))
+        coverage = result.coverage
+        coverage.calls += len(suspect.counted_calls)
+        coverage.compared = min(coverage.compared + judgement.compared, coverage.calls)
         result.largest_error = max(result.largest_error or 0.0, judgement.error) or None
         gaps = [f"in step {suspect.step.number}, {gap}" for gap in judgement.gaps]
         result.gaps += gaps[: max(_MOST_GAPS - len(result.gaps), 0)]

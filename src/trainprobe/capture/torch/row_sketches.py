@@ -5,7 +5,7 @@ import torch
 
 from trainprobe.capture.torch_base import private
 from trainprobe.numerics import scan
-from trainprobe.numerics.rows import Fit, signs
+from trainprobe.numerics.rows import MASKED, Fit, signs
 from trainprobe.schema.records import ROW_SKETCH
 
 if scan.KERNELS != ("plain",):
@@ -14,7 +14,7 @@ if scan.KERNELS != ("plain",):
 _AT_ONCE = 1 << 22  # elements, which bounds the memory on top of the training's
 _MOST_KNOWN = 256
 _IS_BFLOAT16 = {torch.float32: False, torch.bfloat16: True}
-_IN_ORDER = (0,), (0, 1)
+_IN_ORDER = (), (0,), (0, 1)
 
 
 class RowSketcher:
@@ -22,11 +22,8 @@ class RowSketcher:
         self._signs: dict[int, bytes] = {}
         self._on_device: dict[tuple[bytes, str, torch.device], torch.Tensor] = {}
 
-    def sketch(
-        self, tensor: torch.Tensor, fit: Fit, kept: bytes | None, is_result: bool = False
-    ) -> bytes | torch.Tensor:
-        """`kept` are the rows' indices as int32. The infinities of a result, such as forbidden
-        tokens' logits, count as zero."""
+    def sketch(self, tensor: torch.Tensor, fit: Fit, kept: bytes | None) -> bytes | torch.Tensor:
+        """`kept` are the rows' indices as int32."""
         size = tensor.numel()
         if (known := self._signs.get(width := size // fit.count)) is None:
             if len(self._signs) >= _MOST_KNOWN:
@@ -42,11 +39,11 @@ class RowSketcher:
             end = (tensor.storage_offset() + size) * (2 if is_short else 4)
             if tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes():
                 if not tensor.is_neg() and (address := tensor.data_ptr()):
-                    return sketch_rows(address, is_short, fit.count, known, kept, is_result)
+                    return sketch_rows(address, is_short, fit.count, known, kept)
         with private.unobserved():
             own = self._moved(known, "<f4", tensor.device)
             parts = self.rows(tensor, fit, kept).split(max(_AT_ONCE // width, 1))
-            folded = [_folded(part, own, is_result) for part in parts]
+            folded = [_folded(part, own) for part in parts]
             return folded[0] if len(folded) == 1 else torch.cat(folded)
 
     def rows(self, tensor: torch.Tensor, fit: Fit, kept: bytes | None) -> torch.Tensor:
@@ -70,10 +67,9 @@ class RowSketcher:
         return self._on_device[key]
 
 
-def _folded(rows: torch.Tensor, signs: torch.Tensor, is_result: bool) -> torch.Tensor:
-    terms = (rows if rows.element_size() in (2, 4) else rows.float()) * signs
-    if is_result:
-        terms.nan_to_num_(torch.nan, 0.0, 0.0)
+def _folded(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    rows = rows.float()
+    terms = rows.masked_fill(rows <= MASKED, 0.0).mul_(signs)
     if rest := -len(signs) % ROW_SKETCH:
         terms = torch.nn.functional.pad(terms, (0, rest))
     return terms.reshape(len(rows), -1, ROW_SKETCH).sum(1)

@@ -51,6 +51,18 @@ def are_embedded(module: Any, name: str, given: torch.Tensor) -> bool:
     return given.ndim == 3 and ("embed" in name or first is None or first.ndim < 3)
 
 
+def is_one_sample(module: Any, given: torch.Tensor) -> bool:
+    """[features] without a batch, as opposed to one number for each sample."""
+    first = next(module.parameters(), None)
+    return given.ndim == 1 and first is not None and first.shape[-1:] == given.shape
+
+
+def is_view_of_all(ids: Any, given: torch.Tensor | None) -> bool:
+    if ids is given or given is None or not is_readable(ids):
+        return ids is given
+    return ids.shape == given.shape and ids.data_ptr() == given.data_ptr()
+
+
 def layout_of(
     name: str,
     tensors: Mapping[str, torch.Tensor],

@@ -122,7 +122,7 @@ class RowRecorder:
     def _enter_part(self, scope: Scope, batch: _Batch, kwargs: dict[str, Any]) -> None:
         """A decoder has tokens of its own, and a model may make the positions itself."""
         if (ids := kwargs.get("input_ids")) is not None:
-            if ids is batch.given():
+            if inputs.is_view_of_all(ids, batch.given()):
                 batch.owners.append(scope)
             elif is_readable(ids) and _has_parts(scope.owner):
                 tensors = {name: each for name, each in kwargs.items() if is_readable(each)}
@@ -143,7 +143,8 @@ class RowRecorder:
             return None
         are_ids = given.dtype in inputs.ID_DTYPES and given.ndim <= 2
         of_samples = not (are_ids or inputs.are_embedded(scope.owner, name, given))
-        rows, columns = (len(given), 1) if of_samples else (1, *given.shape[:2])[-2:]
+        samples = 1 if of_samples and inputs.is_one_sample(scope.owner, given) else len(given)
+        rows, columns = (samples, 1) if of_samples else (1, *given.shape[:2])[-2:]
         with private.unobserved():
             ids = on_host(given).reshape(rows, columns) if are_ids else None
             if ids is not None:
@@ -211,7 +212,7 @@ class RowRecorder:
             kept = batches.kept_in_the_last_columns(batch.record, tuple(tensor.shape))
         if kept == b"":
             return
-        if not isinstance(sketch := self._sketcher.sketch(tensor, fit, kept, is_result), bytes):
+        if not isinstance(sketch := self._sketcher.sketch(tensor, fit, kept), bytes):
             self._on_devices.append((len(rows), sketch))
             sketch = b""
         record = Rows(call, slot, batch.index, dtype, width, fit.count, fit.kind, sketch)
@@ -276,11 +277,14 @@ def _form_of(tensor: torch.Tensor, batch: _Batch) -> _Form:
 
 
 def _results(result: Any, is_root: bool) -> list[torch.Tensor]:
-    """The first, and a second of its shape, as a residual is. Of a model, any two."""
+    """The first, and a second of its shape, as a residual is. Of a model, any two, and two
+    more matrices, such as embeddings after their similarities."""
     is_flat = type(result) is tuple and result and type(result[0]) is _TENSOR
     found = [
         each
         for each in (result if is_flat else flattened(out=result).tensors)
         if is_readable(each) and each.is_floating_point() and each.ndim
     ]
-    return [each for each in found[:2] if is_root or each.shape == found[0].shape]
+    if is_root:
+        return found[:2] + [each for each in found[2:4] if each.ndim == 2]
+    return [each for each in found[:2] if each.shape == found[0].shape]

@@ -57,8 +57,8 @@ def by_value(edges: Sequence[list[Edge]], pairs: TokenPairs) -> list[EdgePair]:
     groups = [_by_width(own, tokens) for own, tokens in zip(edges, pairs.tokens, strict=True)]
     found: dict[Edge, Edge] = {}
     taken: set[Edge] = set()
-    for width in groups[0].keys() & groups[1].keys():
-        theirs, ours = groups[0][width], groups[1][width]
+    for form in groups[0].keys() & groups[1].keys():
+        theirs, ours = groups[0][form], groups[1][form]
         errors = _typical_errors([each[0] for each in theirs], [each[0] for each in ours], pairs)
         for own, other in enumerate(errors.argmin(axis=0).tolist()):
             if errors[other].argmin() == own and errors[other, own] < _RELATED:
@@ -70,17 +70,18 @@ def by_value(edges: Sequence[list[Edge]], pairs: TokenPairs) -> list[EdgePair]:
     return [EdgePair(found[each], each) for each in edges[1] if each in found]
 
 
-def _by_width(edges: list[Edge], tokens: np.ndarray) -> dict[int, list[list[Edge]]]:
+def _by_width(edges: list[Edge], tokens: np.ndarray) -> dict[tuple[int, bool], list[list[Edge]]]:
     """Edges that show one tensor stand together."""
-    alike: dict[tuple[int, bytes], list[Edge]] = defaultdict(list)
+    alike: dict[tuple[tuple[int, bool], bytes], list[Edge]] = defaultdict(list)
     probes = tokens[_spread(len(tokens), _PROBES)]
     for edge in (each for each in edges if each.name.kind != kinds.OPERATOR):
         rows = edge.rows_of(probes)
         is_blind = np.isnan(rows).all()
-        alike[edge.name.width, str(id(edge)).encode() if is_blind else rows.tobytes()].append(edge)
+        form = edge.name.width, edge.name.is_pooled
+        alike[form, str(id(edge)).encode() if is_blind else rows.tobytes()].append(edge)
     groups = defaultdict(list)
-    for (width, _), same in alike.items():
-        groups[width].append(same)
+    for (form, _), same in alike.items():
+        groups[form].append(same)
     return groups
 
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainprobe.analysis.compare.batching.pooling import last_tokens, may_be_by_position, tail_of
 from trainprobe.analysis.compare.batching.sequences import Indices, Sequences
 from trainprobe.analysis.compare.batching.sketches import Sketches, copies, sketch_of
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.schema.records import FITS, LOOSE, MARGINS, NONE, ROW_SKETCH, Kind, Rows
+from trainprobe.schema.records import FITS, LOOSE, MARGINS, NONE, Kind, Rows
 from trainprobe.schema.run import bare_path
 
 _RECENT = 8  # edges, among which the rows that a module is handed are looked for
@@ -26,6 +27,7 @@ class EdgeName(NamedTuple):
     slot: int
     repeat: int  # of a module that one model call calls several times
     width: int
+    is_pooled: bool = False  # it has a row for each sequence, which goes by the last token
 
 
 @dataclass(eq=False)
@@ -73,19 +75,25 @@ def edges_of(graph: Graph, sequences: Sequences) -> list[Edge]:
     edges: dict[EdgeName, Edge] = {}
     order: list[Edge] = []
     unknown: set[EdgeName] = set()
+    certain: set[EdgeName] = set()  # of the pooled ones
     layers = holders_of(graph) - blocks_of(graph)
     for batch, listed in by_batch.items():
         repeats, last = Counter[EdgeName](), None
-        for rows, tokens, sketches in _BatchRows(graph, sequences, batch, layers).read(listed):
+        reader = _BatchRows(graph, sequences, batch, layers)
+        for rows, tokens, sketches, is_pooled in reader.read(listed):
             module = graph.calls[rows.call].module
             if module == NONE:
                 continue
             record, kind = graph.step.tables.modules[module], graph.ops[rows.call].kind
-            name = EdgeName(record.model, bare_path(record.path), kind, rows.slot, 0, rows.width)
+            name = EdgeName(
+                record.model, bare_path(record.path), kind, rows.slot, 0, rows.width, is_pooled
+            )
             if tokens is None:
                 unknown.add(name)
                 continue
-            if rows.fit != LOOSE:  # as opposed to a head that is called for one chunk after another
+            if is_pooled and not reader.is_doubtful(rows):
+                certain.add(name)
+            if rows.fit != LOOSE or is_pooled:  # as opposed to a head that is called for each chunk
                 repeats[name] += 1
                 name = name._replace(repeat=repeats[name] - 1)
             if name not in edges:
@@ -94,7 +102,10 @@ def edges_of(graph: Graph, sequences: Sequences) -> list[Edge]:
                 order.insert(len(order) if is_last else order.index(last) + 1, edges[name])  # type: ignore[arg-type]
             last, is_known = edges[name], tokens != NONE
             last.parts.append((rows.call, tokens[is_known], sketches[is_known]))
-    return [each for each in order if each.name._replace(repeat=0) not in unknown]
+    names = ((each, each.name._replace(repeat=0)) for each in order)
+    return [
+        x for x, name in names if name not in unknown and (name in certain or not name.is_pooled)
+    ]
 
 
 class _Order(NamedTuple):
@@ -109,7 +120,7 @@ class _BatchRows:
     """An expert or a head is handed some of the tokens. Its rows are known by their values."""
 
     def __init__(self, graph: Graph, sequences: Sequences, batch: int, layers: set[int]) -> None:
-        self._layers = layers
+        self._layers, self._batch = layers, batch
         self._graph, self._sequences, self._record = graph, sequences, sequences.batches[batch]
         self._all = sequences.first[batch] + np.arange(self._record.rows * self._record.columns)
         self._kept = self._all[sequences.is_kept[self._all]]
@@ -118,12 +129,15 @@ class _BatchRows:
 
     def read(
         self, listed: list[tuple[int, Rows]]
-    ) -> Iterator[tuple[Rows, Indices | None, Sketches]]:
+    ) -> Iterator[tuple[Rows, Indices | None, Sketches, bool]]:
+        """The flag marks rows that are read as one for each sequence. They come again by token."""
         known: dict[int, tuple[Indices | None, Sketches]] = {}
+        tail, anchors = tail_of(listed), last_tokens(self._sequences, self._batch)
+        may_pool = not self._sequences.is_continued.any()
         for index, rows in listed:
             if rows.slot == MARGINS:
                 margins = np.frombuffer(rows.sketch, "<f4")[:, None]
-                yield rows, self._natural(margins), margins
+                yield rows, self._natural(margins), margins, False
                 continue
             if rows.same == NONE:
                 sketches = sketch_of(rows.sketch)
@@ -138,7 +152,17 @@ class _BatchRows:
                 if self._graph.ops[rows.call].kind == kinds.ENTER and not is_natural:
                     if self._inherited(rows, sketches) is not tokens or rows.fit == LOOSE:
                         self._order = _Order(tokens, rows.count, rows.call)
-            yield rows, tokens, sketches
+            if rows.fit == LOOSE and may_pool:
+                is_pooled = len(sketches) == rows.count == len(anchors) and (
+                    index > tail or tokens is None
+                )
+                yield rows, anchors if is_pooled else None, sketches, True
+            yield rows, tokens, sketches, False
+
+    def is_doubtful(self, rows: Rows) -> bool:
+        maker = rows if rows.same == NONE else self._graph.step.rows[rows.same]
+        is_of_layer = self._graph.calls[maker.call].module in self._layers
+        return may_be_by_position(rows, self._record) and not is_of_layer
 
     def _natural(self, sketches: Sketches) -> Indices:
         return self._all if len(sketches) == len(self._all) else self._kept
@@ -157,11 +181,8 @@ class _BatchRows:
                 is_partial = len(earlier) < len(self._all) and natural is None
                 if (found >= 0).all() or (is_partial and self._record.kept and found.max() >= 0):
                     return np.where(found >= 0, tokens[found], NONE)
-        if (inherited := self._inherited(rows, sketches)) is not None:
-            return inherited
-        if natural is None and self._graph.calls[rows.call].module in self._layers:
-            return self._one_for_each_row(sketches)
-        return natural
+        inherited = None if self.is_doubtful(rows) else self._inherited(rows, sketches)
+        return natural if inherited is None else inherited
 
     def _inherited(self, rows: Rows, sketches: Sketches) -> Indices | None:
         order = self._order
@@ -169,11 +190,3 @@ class _BatchRows:
             return None
         is_inside = rows.fit == LOOSE or self._graph.encloses(order.scope, rows.call)
         return order.tokens if is_inside else None
-
-    def _one_for_each_row(self, sketches: Sketches) -> Indices | None:
-        """What is pooled over a sequence goes by its first token."""
-        if sketches.shape != (self._record.rows, ROW_SKETCH):
-            return None
-        grid = self._all.reshape(self._record.rows, -1)
-        is_real = self._sequences.segment[grid] != NONE
-        return np.asarray(grid[np.arange(len(grid)), is_real.argmax(axis=1)])

@@ -43,17 +43,17 @@ class Matching(NamedTuple):
         errors = np.zeros(len(pairs))
         errors[~pairs.is_only] = distance(pairs.where(~pairs.is_only))
         known = np.nan_to_num(errors, nan=np.inf)
-        chosen, least = _nearest(pairs.tokens[own], known)
+        chosen, least = nearest_pairs(pairs.tokens[own], known)
         # The true counterpart may be one whose rows were not kept.
         is_open = np.bincount(pairs.tokens[own], np.isnan(errors))[pairs.tokens[own]] > 0
         is_plain = ~is_open | (known < _NEAR)
         is_meant = (pairs.is_sure & (not any(has_more))) | (known <= 2 * least)
         return pairs.where(
-            (chosen | (_nearest(pairs.tokens[1 - own], known)[0] & is_meant)) & is_plain
+            (chosen | (nearest_pairs(pairs.tokens[1 - own], known)[0] & is_meant)) & is_plain
         )
 
 
-def _nearest(tokens: Indices, errors: Errors) -> tuple[Mask, Errors]:
+def nearest_pairs(tokens: Indices, errors: Errors) -> tuple[Mask, Errors]:
     """Which pairs are their token's best, and for each pair the error of that."""
     order = np.lexsort((errors, tokens))
     is_first = np.diff(tokens[order], prepend=NONE) != 0
@@ -89,6 +89,7 @@ class _Search:
         self._is_start = other.depth[self.tokens] == 0
         beginnings = np.array([each.is_beginning for each in other.segments], bool)
         self._is_beginning = self._is_start & np.repeat(beginnings, lengths)
+        self._positions = other.positions_or_depths[self.tokens]
         self._order = np.argsort(self._keys, kind="stable")
         self._sorted = self._keys[self._order]
         self.is_reached = np.zeros(len(self.tokens), bool)
@@ -145,7 +146,9 @@ class _Search:
             is_whole = is_start & (is_rest | (places + lengths >= self._ends[places]))
             # Requests that stand side by side in one row may happen to have consecutive positions.
             is_possible = is_whole | np.isin(places, after)
-            is_possible |= follows & self._own.is_continued[segment.tokens[at]]
+            token, own = segment.tokens[at], self._own
+            is_there = self._positions[places] == own.position[token]
+            is_possible |= follows & is_there & own.is_continued[token]
         return places[is_possible], lengths[is_possible]
 
     def _common_lengths(self, keys: Indices, places: Indices) -> Indices:

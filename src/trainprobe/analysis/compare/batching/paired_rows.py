@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 
 from trainprobe.analysis.compare.batching import edge_pairs
+from trainprobe.analysis.compare.batching.beams import with_nearer_beams
 from trainprobe.analysis.compare.batching.edge_pairs import EdgePair
 from trainprobe.analysis.compare.batching.edges import edges_of, holders_of
 from trainprobe.analysis.compare.batching.hits import noun_of
-from trainprobe.analysis.compare.batching.matching import TokenPairs, match
-from trainprobe.analysis.compare.batching.sequences import Batches, sequences_of
+from trainprobe.analysis.compare.batching.matching import Matching, TokenPairs, match
+from trainprobe.analysis.compare.batching.sequences import Batches, Indices, Sequences, sequences_of
 from trainprobe.analysis.compare.batching.unmatched import unmatched_tokens
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
@@ -23,11 +25,11 @@ from trainprobe.schema.run import bare_path
 class PairedRows:
     def __init__(self, graphs: tuple[Graph, Graph], batches: Sequence[Sequence[int]]) -> None:
         """`batches` are each side's indices into its step's `tokens`."""
-        self.graphs, self.sides = graphs, sequences_of(_in_streams(graphs, batches))
+        self.graphs = graphs
+        self.sides, self.matching, self.missed = _best_reading(_in_streams(graphs, batches))
+        self.decodes = any(own.is_continued.any() for own in self.sides)
         self.edges = [edges_of(g, own) for g, own in zip(graphs, self.sides, strict=True)]
         self.names_agree = edge_pairs.are_one_implementation(graphs, self.edges)
-        self.matching = match(self.sides)
-        self.missed = unmatched_tokens(self.sides, self.matching)
         self.noun = noun_of(self.sides[1])
         dtypes = [edge.dtype for own in self.edges for edge in own]
         self.dtype = max([*(graph.working_dtype for graph in graphs), *dtypes], key=roundoff)
@@ -45,11 +47,29 @@ class PairedRows:
     @cached_property
     def token_pairs(self) -> TokenPairs:
         has_more = len(self.missed[0]) > 0, len(self.missed[1]) > 0
-        return self.matching.best(partial(edge_pairs.distances, self.edge_pairs), has_more)
+        distance = partial(edge_pairs.distances, self.edge_pairs)
+        return with_nearer_beams(self.sides, self.matching.best(distance, has_more), distance)
 
     def is_kept(self, pairs: TokenPairs) -> Mask:
         theirs, ours = (own.is_kept[x] for own, x in zip(self.sides, pairs.tokens, strict=True))
         return np.asarray(theirs & ours)
+
+
+def _best_reading(
+    sides: list[Batches],
+) -> tuple[tuple[Sequences, Sequences], Matching, list[Indices]]:
+    """Nothing tells [time, batch] from [batch, time], but that the sequences are found."""
+    readings = []
+    for flags in product((False, True), repeat=2):
+        read = [each._replace(is_time_first=flag) for each, flag in zip(sides, flags, strict=True)]
+        if any(x.positions for own in read if own.is_time_first for x in own.records.values()):
+            continue
+        own = sequences_of(read)
+        matching = match(own)
+        readings.append((own, matching, unmatched_tokens(own, matching)))
+        if not any(map(len, readings[-1][2])):
+            return readings[-1]
+    return readings[0]
 
 
 def _in_streams(graphs: tuple[Graph, Graph], batches: Sequence[Sequence[int]]) -> list[Batches]:

@@ -72,11 +72,13 @@ def inputs_of(graph: Graph) -> list[Input]:
 
 
 def has_other_shapes(graphs: tuple[Graph, Graph], has_rows: bool) -> bool:
-    """Whether the first thing to differ is the shape of a batch. A run that only makes more model
-    calls, or has its dimensions in another order, is for the comparison of calls."""
+    """Whether the first thing to differ is the shape of a batch. Without rows, a run that only
+    makes more model calls, or has its dimensions in another order, is compared call by call."""
     shapes = [[graph.elements[v].shape for _, v in _main_arguments(graph)] for graph in graphs]
     if shapes[0] == shapes[1]:
         return False
+    if has_rows:
+        return True
     shorter, longer = sorted(map(inputs_of, graphs), key=len)
     rest = iter(longer)
     if all(any(_are_the_same(one, other) for other in rest) for one in shorter):
@@ -87,10 +89,10 @@ def has_other_shapes(graphs: tuple[Graph, Graph], has_rows: bool) -> bool:
             is_reshaped = one.shape[:1] == other.shape[:1] and math.prod(one.shape) == math.prod(
                 other.shape
             )
-            return has_rows or not (is_permuted or is_reshaped)
+            return not (is_permuted or is_reshaped)
         if not _are_the_same(one, other):
             break
-    return has_rows or hold_the_same_data(graphs) is True
+    return hold_the_same_data(graphs) is True
 
 
 def has_other_order(graphs: tuple[Graph, Graph]) -> bool:

@@ -60,7 +60,8 @@ def row_culprit(rows: PairedRows, excess: Excess, edge: Edge, pairs: TokenPairs)
     theirs, ours = (int(each[worst]) for each in pairs.tokens)
     calls = pair.theirs.call_of(theirs), edge.call_of(ours)
     count, pattern = int(excess.is_hit.sum()), _pattern(rows, excess, pairs)
-    reason = f"{count:,} of {counted(int((~np.isnan(errors)).sum()), rows.noun)} differ"
+    noun = "sequence" if pair.ours.name.is_pooled else rows.noun
+    reason = f"{count:,} of {counted(int((~np.isnan(errors)).sum()), noun)} differ"
     reason += "s" * (count == 1) + f" before {edge.name.path}" * (edge.name.kind == kinds.ENTER)
     place = (int(each[worst]) for each in places_of(rows.sides, pairs))
     details = [f"the worst is {where_it_stands(rows.sides[1], ours, *place)}"]

@@ -5,7 +5,7 @@ The constants come from healthy pretrained models in bf16: see docs/batching.md.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,7 @@ class Swept:
     is_shaken: Mask  # of a sequence that has a rerouted token
     has_choices: bool
     excess: Excess | None = None
+    dismissed: list[int] = field(default_factory=list)  # the edges that differ to no effect
 
 
 class RowSweep:
@@ -91,6 +92,7 @@ class RowSweep:
                 if not self._is_undone(index, limits, usual, latest + floor, is_trusted):
                     swept.excess = self._origin(index, base, limits, list(recent))
                     return swept
+                swept.dismissed.append(index)
                 continue
             swept.is_rerouted |= is_tied & (errors > limits)
             swept.is_shaken = np.isin(self._sequence, self._sequence[swept.is_rerouted])

@@ -20,6 +20,7 @@ class Batches(NamedTuple):
 
     records: dict[int, Tokens]  # by their index in the step
     streams: dict[int, int]  # only tokens of one stream pair, such as those of a decoder
+    is_time_first: bool = False  # each column is a sequence
 
 
 class Segment(NamedTuple):
@@ -48,6 +49,10 @@ class Sequences:
     segment: Indices  # NONE for padding
     depth: Indices  # its place in its segment
     segments: list[Segment]
+
+    @property
+    def positions_or_depths(self) -> Indices:
+        return np.where(self.position == NONE, self.depth, self.position)
 
     def place(self, token: int) -> tuple[int, int, int]:
         """The model call, the row and the column."""
@@ -99,7 +104,8 @@ class _Reader:
         self._is_masked = self._spread("padding", "u1", 0) != 0
         self._has_mask = np.repeat([bool(each.padding) for each in records.values()], sizes)
         self._is_continued = np.zeros(len(keys), bool)
-        self._lines = self._link_rows()
+        self._is_rejected = np.zeros(len(keys), bool)
+        self._lines = [line[~self._is_rejected[line]] for line in self._link_rows()]
 
     def _spread(self, field: str, dtype: str, otherwise: int) -> NDArray[Any]:
         return np.concatenate(
@@ -114,7 +120,8 @@ class _Reader:
     def _grid(self, index: int) -> Indices:
         record = self._side.records[index]
         first: int = self._first[index]
-        return np.arange(first, first + record.rows * record.columns).reshape(record.rows, -1)
+        grid = np.arange(first, first + record.rows * record.columns).reshape(record.rows, -1)
+        return grid.T if self._side.is_time_first and record.rows > 1 else grid
 
     def _link_rows(self) -> list[Indices]:
         """Each row, with the rows of later calls that go on from it."""
@@ -123,7 +130,9 @@ class _Reader:
         for index in self._side.records:
             grid, stream = self._grid(index), self._side.streams[index]
             before, own = latest.get(stream, (None, []))
-            if before is not None and self._goes_on(index, grid, before):
+            if before is not None and (
+                self._takes_back(grid, before) or self._goes_on(index, grid, before)
+            ):
                 self._is_continued[grid] = True
             else:
                 own = [[] for _ in grid]
@@ -132,6 +141,16 @@ class _Reader:
                 line.append(row)
             latest[stream] = grid, own
         return [np.concatenate(line) for line in lines]
+
+    def _takes_back(self, grid: Indices, before: Indices) -> bool:
+        """Speculative decoding goes on from the first draft that it rejects."""
+        now, then = self._position[grid], self._position[before]
+        if len(grid) != 1 or len(before) != 1 or not 0 <= then[0, 0] < now[0, 0] <= then[0, -1]:
+            return False
+        if (np.diff(now) != 1).any() or (np.diff(then) != 1).any():
+            return False
+        self._is_rejected[before[then >= now[0, 0]]] = True
+        return True
 
     def _goes_on(self, index: int, grid: Indices, before: Indices) -> bool:
         record, positions = self._side.records[index], self._position[grid]
@@ -152,7 +171,7 @@ class _Reader:
         for line in (each for each in self._lines if len(each) > 2):
             keys = self._keys[line]
             # A row that is alone in its batch needs no padding before it.
-            may_lead = self._side.records[int(self._batch[line[0]])].rows > 1
+            may_lead = len(self._grid(int(self._batch[line[0]]))) > 1
             if keys[0] == keys[1] and may_lead and not self._has_mask[line[0]]:
                 found.append(keys[:1])
             if keys[-1] == keys[-2] and (

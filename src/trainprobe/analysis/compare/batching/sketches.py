@@ -12,6 +12,7 @@ Errors = NDArray[np.floating[Any]]
 # What stands for a row with a NaN or an infinity. It is as far from any other as a row can be.
 NOT_FINITE = np.float32(3e38)
 _AT_ONCE = 1 << 22
+_FEW = ROW_SKETCH // 2
 
 
 def sketch_of(stored: bytes) -> Sketches:
@@ -27,7 +28,7 @@ def row_errors(a: Sketches, b: Sketches, width: int) -> Errors:
     a, b = a.astype(np.float64), b.astype(np.float64)
     sizes = np.maximum(np.linalg.norm(a, axis=-1), np.linalg.norm(b, axis=-1))
     ordinary = sizes[sizes < NOT_FINITE]
-    share = 2.0 if width < ROW_SKETCH / 2 else 0.1
+    share = 0.1 if width >= _FEW else 2.0 if width * len(ordinary) >= _FEW else 8.0
     least = max(share * float(np.median(ordinary)) if len(ordinary) else 0.0, 1e-300)
     errors: Errors = np.linalg.norm(a - b, axis=-1) / np.maximum(sizes, least)
     return errors

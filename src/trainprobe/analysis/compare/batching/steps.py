@@ -47,7 +47,7 @@ def judge_batches(
     total, is_one_engine = Judgement(), True
     if has_rows:
         tokens = PairedRows(graphs, [range(len(graph.step.tokens)) for graph in graphs])
-        is_rollout = any(own.is_continued.any() for own in tokens.sides) and not all(trains)
+        is_rollout = tokens.decodes and not all(trains)
         is_one_engine = tokens.names_agree and not (is_rollout and any(trains))
         if not (is_one_engine or all(trains)):
             total = versions(graphs, tokens)

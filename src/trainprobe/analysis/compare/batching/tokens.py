@@ -36,12 +36,14 @@ def judge_tokens(
         is_doubtful = all(map(len, rows.missed)) and not rows.matching.candidates.is_sure.all()
         if may_lack and not is_doubtful:
             judgement.notes.append(text)
-        elif any(own.is_continued.any() for own in rows.sides) and not may_lack:
+        elif all(map(len, rows.missed)) and rows.decodes and not may_lack:
             judgement.gaps.append(f"{text}. If the runs have sampled other tokens, {IN_LOCKSTEP}")
         else:
             judgement.gaps.append(text)
     is_kept = rows.is_kept(pairs)
     is_kept[np.flatnonzero(is_kept)[_MOST_PAIRS:]] = False
+    for each in (each for each in rows.edge_pairs if each.ours.name.is_pooled):
+        is_kept |= np.isin(pairs.tokens[1], each.ours.tokens)
     kept = pairs.where(is_kept)
     if not (rows.edge_pairs and len(kept)):
         judgement.gaps.append(f"no {rows.noun}'s rows could be paired")
