@@ -84,6 +84,7 @@ def check_results(trace: Trace) -> PassCheck:
         or not _weight_began_at_zero(errors, weight, steps * max(size, update_size))
     ]
     state = [each for each in errors.plain[ResultKind.STATE] if not each[0] <= late]
+    unsteady = noisy | (_partly_noise(trace) or set())
     gaps = [
         *_other_inputs(trace, errors),
         *_beyond(trace, outputs, early),
@@ -93,7 +94,7 @@ def check_results(trace: Trace) -> PassCheck:
         *_beyond(
             trace, [each for each in state if not _state_of_a_noisy_weight(each[1], noisy)], late
         ),
-        *(() if trace.drift.updates_differ else _other_updates(updates, noisy) or ()),
+        *(() if trace.drift.updates_differ else _other_updates(updates, unsteady) or ()),
     ]
     passed = replace(
         passed,
@@ -218,6 +219,14 @@ def _state_given_to_one(trace: Trace) -> Iterator[str]:
                 is_state = graph.values[value].origin == Origin.CARRIED and graph.used[value]
                 if is_state and graph.elements[value].is_float and value not in values:
                     yield from [name] * name.startswith(absent)
+
+
+@heuristic
+def _partly_noise(trace: Trace) -> set[str]:
+    """The keys' bias has no true gradient. As part of a fused weight, it barely shows in the
+    gradient, and Adam lets it rule the update."""
+    checks = trace.updates
+    return {x for x in checks.by_the_same_rule if checks.memory[x].gradient_error > WIDEST_LIMIT}
 
 
 @heuristic

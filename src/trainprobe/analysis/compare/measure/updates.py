@@ -52,6 +52,7 @@ class UpdateChecks:
     cleared: set[int] = field(default_factory=set)  # the suspect's new weights from those steps
     unfit: list[str] = field(default_factory=list)  # fused weights, under rules that mix elements
     recomputed: set[str] = field(default_factory=set)  # the weights' names
+    by_the_same_rule: set[str] = field(default_factory=set)  # those, and by the same calls
     memory: dict[str, OfAWeight] = field(default_factory=dict)
 
 
@@ -115,6 +116,7 @@ def check_updates(pair: StepPair, pairing: Pairing) -> UpdateChecks:
         others = (each for each in _other_size(pair, pairs, doubts, factor) or ())
         checks.wrong += [each for each in others if each.pair.name not in sure]
         checks.recomputed |= sure
+        checks.by_the_same_rule |= {each.name for each in pairs} if is_same else sure
         if len(found) == len(pairs) and not wrong and codes[0].lines != codes[1].lines:
             checks.rewritten.append(spans)
             checks.cleared.update(each.ours.after[WEIGHT].value for each in pairs)
