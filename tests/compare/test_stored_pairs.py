@@ -8,7 +8,7 @@ from verdicts.pairs import EXPECTED, PAIRS, opened, summary, unpack, verdict
 from verdicts.switches import switched_off, switches
 
 from trainprobe.analysis.compare import step
-from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, comparison_rows
+from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, ComparisonTables
 from trainprobe.api.verdicts import compare_runs
 from trainprobe.viewer.comparison import compared
 from trainprobe.viewer.marks import STATES
@@ -32,12 +32,13 @@ def test_verdict_table_and_page_have_the_same_causes_in_every_step(pair, name):
     runs, options = opened(pair(name))
     in_table = {}
 
-    def add_rows(report):
-        rows = (row for row in comparison_rows(report) if row[COLUMN["result"]] == "cause")
-        at = report.trace.graphs[1].step.rank, report.number
-        in_table[at] = {row[COLUMN["call"]] for row in rows}
+    def add_row(row):
+        calls = in_table.setdefault((row[COLUMN["rank"]], row[COLUMN["step"]]), set())
+        calls.update([row[COLUMN["call"]]] * (row[COLUMN["result"]] == "cause"))
 
-    found, page = compared(*runs, replace(options, receive=add_rows))
+    tables = ComparisonTables([add_row])
+    found, page = compared(*runs, replace(options, receive=tables.add_step))
+    tables.add_culprits((found.culprit, *found.further))
     assert summary(found) == VERDICTS[name]
     for at, calls in in_table.items():
         states = page.open(*at).marks[0].state

@@ -1,7 +1,6 @@
 """Find where two recorded runs really part."""
 
 import argparse
-from functools import partial
 
 from trainprobe.cli import values
 from trainprobe.cli.options import (
@@ -104,7 +103,7 @@ def _compare_values(options: argparse.Namespace) -> int:
 
 
 def _compare_runs(options: argparse.Namespace) -> int:
-    from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, add_comparison_rows
+    from trainprobe.analysis.compare.rows import COMPARISON_COLUMNS, ComparisonTables
     from trainprobe.api.verdicts import comparison_options, comparison_verdict
     from trainprobe.formats.runs import open_run
 
@@ -117,7 +116,8 @@ def _compare_runs(options: argparse.Namespace) -> int:
             "a table's rows are made by one process, which leaves the workers little to do."
         )
     with open_tables(options, COMPARISON_COLUMNS) as tables:
-        settings.receive = partial(add_comparison_rows, tables) if tables else None
+        rows = ComparisonTables(tables)
+        settings.receive = rows.add_step if tables else None
         if wants_page(options):
             from trainprobe.viewer.comparison import compared
 
@@ -125,4 +125,5 @@ def _compare_runs(options: argparse.Namespace) -> int:
             hand_over(options, subject)
         else:
             verdict = comparison_verdict(*runs, settings)
+        rows.add_culprits((verdict.culprit, *verdict.further))
     return print_verdict(options, verdict)

@@ -118,6 +118,8 @@ class _Comparison:
         """Models that seem unrelated are those whose modules most need pairing by hand."""
         reference, suspect = (Graph(run.step(rank, number), Catalogue()) for run in self._runs)
         marks = unpaired_marks(suspect, False), unpaired_marks(reference, True)
+        for culprit in (x for x in self._culprits if (x.rank, x.step) == (rank, number)):
+            marks[0].blame(culprit.call, culprit)
         return OpenStep((suspect, reference), marks)
 
     def _report(self, rank: int, number: int) -> StepReport | None:

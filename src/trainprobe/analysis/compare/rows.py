@@ -1,12 +1,13 @@
 """Runs and comparisons as full tables, a row for each tensor of each call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from trainprobe.analysis.compare.explain.marks import marks_of
+from trainprobe.analysis.compare.explain.marks import CAUSE, marks_of
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.schema.findings import Culprit
 from trainprobe.schema.records import NONE, Kind
 from trainprobe.schema.run import Process, Run
 
@@ -55,9 +56,25 @@ def process_rows(process: Process, results_only: bool = False) -> Iterator[Row]:
                     yield [*start, name, side, value, *_tensor(graph, value), digest, op.settings]
 
 
-def add_comparison_rows(tables: Sequence[Callable[[Row], None]], report: StepReport) -> None:
-    for row in comparison_rows(report):
-        for add_row in tables:
+class ComparisonTables:
+    def __init__(self, tables: Sequence[Callable[[Row], None]]) -> None:
+        self._tables, self._with_causes = tables, set[int]()
+
+    def add_step(self, report: StepReport) -> None:
+        self._with_causes.update([report.number] * bool(report.causes))
+        for row in comparison_rows(report):
+            self._add(row)
+
+    def add_culprits(self, culprits: Iterable[Culprit | None]) -> None:
+        """Those that no comparison of calls has found, such as between other batches."""
+        for each in filter(None, culprits):
+            if each.call != NONE and each.step not in self._with_causes:
+                known = {name: getattr(each, name, None) for name in (*_CALL, "bound")}
+                known |= {"result": CAUSE, "error": each.error_out}
+                self._add([known.get(name) for name in COMPARISON_COLUMNS])
+
+    def _add(self, row: Row) -> None:
+        for add_row in self._tables:
             add_row(row)
 
 
