@@ -1,5 +1,6 @@
 import copy
 import random
+import types
 
 import pytest
 import torch
@@ -92,3 +93,131 @@ def test_nothing_is_left_changed(wrap):
 def test_what_is_no_function_is_refused():
     with pytest.raises(trainprobe.TrainprobeError, match="the suspect must be"):
         trainprobe.assert_equivalent(network(), sample(), ())
+
+
+def with_backward(change):
+    class Identity(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: change(gradient))
+
+    return Identity.apply
+
+
+DOUBLED = with_backward(lambda gradient: 2 * gradient)
+
+
+def test_a_lazy_module_is_refused_and_stays_lazy():
+    module = nn.LazyLinear(4)
+    with pytest.raises(trainprobe.TrainprobeError, match="Call it once first"):
+        trainprobe.assert_equivalent(module, module, sample())
+    assert module(sample()).shape == (32, 4)
+
+
+def test_arguments_that_are_all_ones_get_gradients_unless_they_cannot():
+    arguments = sample(), torch.ones(8)
+    assert refusal(torch.mul, lambda x, w: x * DOUBLED(w), arguments).verdict.culprit
+    statistics = sample(), torch.zeros(8), torch.ones(8)
+    assert trainprobe.assert_equivalent(F.batch_norm, F.batch_norm, statistics).passed
+    masked = sample(), torch.ones(32, 8)
+    assert trainprobe.assert_equivalent(torch.mul, lambda x, m: x * m.bool(), masked).passed
+
+
+@pytest.mark.parametrize("is_loose", [False, True])
+def test_weights_that_a_function_closes_over(is_loose):
+    layer = nn.Linear(8, 4, bias=False)
+    weight = layer.weight
+
+    def read(change):
+        if is_loose:
+            return lambda x: F.linear(x, change(weight))
+        return lambda x: F.linear(x, change(layer.weight))
+
+    assert trainprobe.assert_equivalent(layer, read(torch.clone), sample()).passed
+    assert refusal(read(torch.clone), read(DOUBLED), sample()).verdict.culprit.phase == "backward"
+    assert weight.grad is None
+
+
+def test_what_the_reference_writes_to_counts():
+    def writes(x, total):
+        total.add_(x.detach())
+        return x * 2
+
+    arguments = sample(), sample().flip(0)
+    assert "the reference also runs aten.add_" in str(refusal(writes, lambda x, total: x * 2, arguments))
+    assert trainprobe.assert_equivalent(nn.ReLU(True), nn.ReLU(), sample()).passed
+    verdict = trainprobe.assert_equivalent(lambda x, total: x * 2, writes, arguments)
+    assert "only the suspect writes to args[1]" in str(verdict)
+
+
+def test_tensors_in_objects_count_if_both_have_them():
+    class Box:
+        def __init__(self, held):
+            self.held = held
+
+    def boxed(change):
+        return lambda x: (x * 2, Box(change(x)))
+
+    assert refusal(boxed(torch.sin), boxed(torch.tanh), sample()).verdict.culprit
+    assert trainprobe.assert_equivalent(boxed(torch.sin), lambda x: x * 2, sample()).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_transposed_weight_needs_a_transposed_gradient(dtype):
+    class Transposed(nn.Module):
+        def __init__(self, change):
+            super().__init__()
+            self.weight, self.change = (
+                nn.Parameter(layer.weight.detach().T.to(dtype).contiguous()),
+                change,
+            )
+
+        def forward(self, x):
+            return x @ self.change(self.weight)
+
+    torch.manual_seed(0)
+    x, layer = torch.randn(32, 8), nn.Linear(8, 8, bias=False)
+    assert trainprobe.assert_equivalent(layer, Transposed(torch.clone), x).passed
+    assert "other elements" in str(refusal(layer, Transposed(with_backward(torch.t)), x))
+
+
+def test_an_output_that_another_is_computed_from_under_compile():
+    class WithLoss(nn.Linear):
+        def forward(self, x):
+            return (y := super().forward(x)).square().mean(), y
+
+    module = WithLoss(8, 4)
+    compiled = torch.compile(copy.deepcopy(module), backend="aot_eager")
+    assert trainprobe.assert_equivalent(module, compiled, sample()).passed
+
+
+def test_the_backward_of_a_cast_is_no_loss_of_precision():
+    def by_hand(x):
+        return (x.float() * x.float().square().mean(-1, True).rsqrt()).to(x.dtype)
+
+    assert trainprobe.assert_equivalent(
+        lambda x: F.rms_norm(x, (8,), eps=0), by_hand, sample().bfloat16()
+    ).passed
+
+
+def test_own_generators_and_nested_attributes_are_put_back():
+    class Noisy(nn.BatchNorm1d):
+        def forward(self, x):
+            self.log["calls"].append(1)
+            return super().forward(x + torch.randn(8, generator=self.generator) * x)
+
+    module = Noisy(8)
+    module.log, module.generator = {"calls": []}, torch.Generator()
+    for subject in module, lambda x: module.forward(x):
+        assert trainprobe.assert_equivalent(subject, subject, sample()).status == "identical"
+    assert module.log == {"calls": []} and module.num_batches_tracked == 0
+
+
+def test_outputs_pair_by_their_keys():
+    pair = lambda x: {"a": x.sin(), "b": x.cos()}, lambda x: {"b": x.cos(), "a": x.sin()}
+    assert trainprobe.assert_equivalent(*pair, sample()).passed
+
+
+def test_an_empty_state_inside_an_object_gets_a_gradient():
+    arguments = sample(), types.SimpleNamespace(h=torch.zeros(32, 8))
+    error = refusal(lambda x, state: x + state.h, lambda x, state: x + state.h.detach(), arguments)
+    assert "args[1].h gets a gradient only in the reference" in str(error)

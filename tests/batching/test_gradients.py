@@ -100,3 +100,10 @@ def test_while_the_suspect_runs(tmp_path):
     train(tmp_path / "healthy", 2, against=reference, stop=True)
     with pytest.raises(trainprobe.DivergenceError, match="not divided"):
         train(tmp_path / "faulty", 2, "sum", against=reference, stop=True)
+
+
+def test_one_wrong_gradient_is_no_factor(tmp_path):
+    def shrink(model):
+        model.blocks[0].norm.bias.register_hook(lambda gradient: 0.2 * gradient)
+
+    assert compare(tmp_path, change=shrink, dtype=torch.bfloat16).culprit.module == "blocks.0.norm"

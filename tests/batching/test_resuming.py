@@ -144,3 +144,49 @@ def test_without_lockstep_the_same_pair_does_not_pass_and_the_leader_trains_as_e
     assert not trainprobe.compare(tmp_path / "plain", tmp_path / "alone").passed
     with pytest.raises(trainprobe.TrainprobeError, match="save_lockstep=1"):
         reinforce(tmp_path / "follower", lockstep=tmp_path / "plain")
+
+
+def averaged(folder, saved=None, lost="", scale=1.0, evaluates=False):
+    """Returns what there is to save after six of nine steps."""
+    torch.manual_seed(0)
+    data, model = torch.randn(9, 8, 6), nn.Sequential(nn.Linear(6, 12), nn.Linear(12, 3))
+    rule = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+    parts = {
+        "model": model,
+        "optimizer": (optimizer := torch.optim.AdamW(model.parameters(), 0.01, fused=True)),
+        "average": (average := torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=rule)),
+        "scaler": (scaler := torch.amp.GradScaler("cpu", scale)),
+    }
+    for name in parts.keys() - {lost} if saved else ():
+        parts[name].load_state_dict(saved[name])
+    with trainprobe.record(model, folder):
+        for step in range(6 if saved else 0, 9):
+            with torch.autocast("cpu", torch.half):
+                loss = model(data[step]).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            average.update_parameters(model)
+            if step == 5:
+                saved = copy.deepcopy({name: part.state_dict() for name, part in parts.items()})
+            if evaluates and step % 3 == 2:
+                with torch.no_grad():
+                    model(data[0])
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("both", "lost", "named"),
+    [
+        ({"evaluates": True}, "", ""),
+        ({"scale": 2.0**26}, "", ""),  # it still skips every step
+        ({}, "average", "the average of the weights"),
+        ({"scale": 2.0**20}, "scaler", "the gradient scaler"),
+    ],
+)
+def test_averages_evaluations_and_skipped_steps(tmp_path, both, lost, named):
+    averaged(tmp_path / "resumed", averaged(tmp_path / "whole", **both), lost, **both)
+    verdict = trainprobe.compare(tmp_path / "whole", tmp_path / "resumed")
+    if lost:
+        assert verdict.culprit.kind == "lost state" and f"not restored: {named}" in str(verdict)
+    else:
+        assert verdict.status == "identical", verdict

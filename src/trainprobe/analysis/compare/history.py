@@ -13,6 +13,8 @@ from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.fingerprint_tables import Floats
 from trainprobe.schema.dtypes import roundoff
 
+RESUMED = -2  # as the last step: whatever the first is called, others came before it
+
 
 @dataclass(frozen=True)
 class Remote:

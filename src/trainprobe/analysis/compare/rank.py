@@ -17,7 +17,7 @@ from trainprobe.analysis.compare.bound.noise import Applying, Calibration, Learn
 from trainprobe.analysis.compare.differences import EARLIER
 from trainprobe.analysis.compare.evidence import evidence_of
 from trainprobe.analysis.compare.explain.report import Finding, StepReport
-from trainprobe.analysis.compare.history import History, Remote, StepPair
+from trainprobe.analysis.compare.history import RESUMED, History, Remote, StepPair
 from trainprobe.analysis.compare.step import compare_step, history_after
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph, collection_paused
@@ -73,8 +73,8 @@ class RankComparison:
         self._two_frameworks = headers[0].framework != headers[1].framework
         self._overlap = overlap_of(headers[0].options, headers[1].options)
         self._catalogues, self._history = (Catalogue(), Catalogue()), History(remote or Remote())
-        if is_resumed:  # whatever its first step is called, others came before it
-            self._history = replace(self._history, last_number=-2)
+        if is_resumed:
+            self._history = replace(self._history, last_number=RESUMED)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._updates = [0, 0]
         self._notes: list[str] = []

@@ -1,140 +1,183 @@
 """Calls a module or a function once, forward and backward, and leaves no trace of it."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from trainprobe.capture.nested import Flattened, substituted
+from trainprobe.capture.torch.kept_state import KeptState
 from trainprobe.capture.torch.module_hooks import ModuleHooks
 from trainprobe.capture.torch_base import private
 from trainprobe.numerics.fingerprint import is_mask_fill
 
 _MOST_LEAVES = 100_000
-_CONTAINERS = (dict, list, set)
+_SEED = 0x51F3_9C27  # none that the arguments were drawn with, or the two would line up
 
 
 class Function(nn.Module):
-    """So that a function is recorded as a model is, with the modules that it uses."""
+    """So that a function is recorded as a model is, with the modules and weights that it uses."""
 
-    def __init__(self, function: Callable[..., Any], used: list[nn.Module]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], used: list[nn.Module], weights: dict[str, Any]
+    ) -> None:
         super().__init__()
         self.__dict__["_function"] = function
         for number, module in enumerate(used):
             self.add_module(f"{type(module).__name__.lower()}{number or ''}", module)
+        self._parameters.update(weights)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.__dict__["_function"](*args, **kwargs)
+
+
+class Arguments(NamedTuple):
+    args: Any
+    kwargs: Any
+    tensors: dict[str, torch.Tensor]  # as the call gets them
+    leaves: dict[str, torch.Tensor]  # that are to get gradients
 
 
 class TrialCall:
     """While it is open, it notes the state of all that the call reaches. Closing restores that."""
 
     def __init__(self, subject: Callable[..., Any]) -> None:
-        self._subject, self._undo = subject, ExitStack()
-        self._seen: dict[int, Any] = {}
-        self._outermost: list[nn.Module] = []
+        self._subject, self._called = subject, list[nn.Module]()
 
     def __enter__(self) -> "TrialCall":
-        with ExitStack() as undo:
-            undo.enter_context(_random_state_kept())
-            undo.enter_context(torch.inference_mode(False))
-            self._undo = undo.pop_all()
-        for module in self._subject, getattr(self._subject, "__self__", None):
-            if isinstance(module, nn.Module):
-                self._keep(module)
+        self._state, subject = KeptState(), self._subject
+        self._named = list(
+            _modules_named_by(vars(subject)["_function"] if type(subject) is Function else subject)
+        )
+        try:
+            self._state.enter_context(torch.inference_mode(False))
+            for module in subject, *self._named:
+                self._state.keep(module)
+        except BaseException:
+            self._state.close()
+            raise
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._undo.close()
+        self._state.close()
 
-    def rehearse(self, args: Any, kwargs: Mapping[str, Any]) -> nn.Module:
-        """The model to record. A function is run once, to learn which modules it calls."""
+    def rehearse(self, args: Any, kwargs: Mapping[str, Any], names: dict[int, str]) -> nn.Module:
+        """The model to record. A function is run once, to learn which modules and weights it
+        uses. `names` are those of loose weights, which both sides may share."""
         if isinstance(self._subject, nn.Module):
             return self._subject
         with ModuleHooks(self._before), torch.enable_grad():
-            args, kwargs = self.arguments(args, kwargs, True)[:2]
-            self._subject(*args, **kwargs)
-        return Function(self._subject, self._outermost)
+            given = self.arguments(args, kwargs, ())
+            result = self._subject(*given.args, **given.kwargs)
+        loose = {id(x): x for x in _leaves_behind(leaves_of("", result, True).tensors)}
+        owners = [x for x in self._named if loose.keys() & set(map(id, x.parameters()))]
+        used = list(dict.fromkeys([*self._called, *owners]))
+        inner = {each for module in used for each in [*module.modules()][1:]}
+        used = [each for each in used if each not in inner]
+        for each in (x for module in used for x in module.parameters()):
+            loose.pop(id(each), None)
+        weights = {names.setdefault(key, f"weight{len(names)}"): x for key, x in loose.items()}
+        return Function(self._subject, used, weights)
 
     def arguments(
-        self, args: Any, kwargs: Mapping[str, Any], with_gradients: bool
-    ) -> tuple[Any, Any, dict[str, torch.Tensor]]:
-        """Copies in the subject's dtype and on its device, and those that are to get gradients."""
-        given = tensors_of("args", args) | tensors_of("kwargs", dict(kwargs))
-        weights = [x for module in self._outermost[:1] for x in module.parameters()]
-        is_module = isinstance(self._subject, nn.Module) and type(self._subject) is not Function
-        like = next((each for each in weights if is_module and each.is_floating_point()), None)
-        dtypes = {each.dtype for each in weights if each.is_floating_point()}
-        is_marked = any(each.requires_grad for each in given.values())
+        self, args: Any, kwargs: Mapping[str, Any], learning: Container[str]
+    ) -> Arguments:
+        """Copies in the subject's dtype and on its device."""
+        subject, weights = self._subject, []
+        if isinstance(subject, nn.Module) and type(subject) is not Function:
+            weights = [each for each in subject.parameters() if each.is_floating_point()]
+        dtypes = {each.dtype for each in weights}
         copies: dict[int, torch.Tensor] = {}
-        leaves = {}
-        for name, tensor in given.items():
+        tensors, leaves = {}, {}
+        for name, tensor in arguments_of(args, kwargs).items():
             if id(tensor) in copies:
                 continue
             own = tensor.detach().clone()
-            if like is not None:
+            for like in weights[:1]:
                 is_cast = own.is_floating_point() and own.dtype not in dtypes
                 own = _cast(own, like.dtype) if is_cast else own
                 own = own.to(like.device) if own.ndim or not own.is_cpu else own
-            if with_gradients and (tensor.requires_grad if is_marked else _may_learn(tensor)):
+            if name in learning:
                 leaves[name] = own.requires_grad_()
                 with torch.enable_grad():
                     own = own.clone()  # which the call may write to
-            copies[id(tensor)] = own
+            copies[id(tensor)] = tensors[name] = own
         # A cache among the arguments would be filled by the first call, and read by the second.
         args, kwargs = substituted((args, dict(kwargs)), lambda x: _copied(x, copies))
-        return args, kwargs, leaves
+        return Arguments(args, kwargs, tensors, leaves)
 
     unrecorded = staticmethod(private.unobserved)
+
+    @staticmethod
+    def apart(output: torch.Tensor) -> torch.Tensor:
+        """Its gradient then leaves out that of other outputs which are computed from it."""
+        return output.view_as(output) if output.layout == torch.strided else output
 
     def backward(self, outputs: list[torch.Tensor], directions: list[torch.Tensor]) -> None:
         pairs = [pair for pair in zip(outputs, directions, strict=True) if pair[0].requires_grad]
         if pairs:
-            for leaf in _leaves_behind([output for output, _ in pairs]):
-                self._keep_tensor(leaf, is_state=False)
+            with private.unobserved():
+                for leaf in _leaves_behind([output for output, _ in pairs]):
+                    self._state.keep(leaf)
             torch.autograd.backward([x for x, _ in pairs], [x for _, x in pairs])
 
     def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
-        if id(module) not in self._seen:
-            self._keep(module)
+        self._state.keep(module)
+        if module not in self._called and [*module.parameters(), *module.buffers()]:
+            self._called.append(module)
 
-    def _keep(self, outermost: nn.Module) -> None:
-        if id(outermost) not in self._seen and next(outermost.parameters(), None) is not None:
-            self._outermost.append(outermost)
-        for module in (each for each in outermost.modules() if id(each) not in self._seen):
-            self._seen[id(module)] = module
-            attributes = vars(module)
-            for table in (
-                attributes,
-                *(x for x in attributes.values() if isinstance(x, _CONTAINERS)),
-            ):
-                self._undo.callback(_refill, table, copy.copy(table))
-            held = [*module.parameters(False), *module.buffers(False), *attributes.values()]
-            for tensor in held:
-                if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
-                    self._keep_tensor(tensor, is_state=True)
 
-    def _keep_tensor(self, tensor: torch.Tensor, is_state: bool) -> None:
-        if id(tensor) not in self._seen:
-            self._seen[id(tensor)] = tensor
-            if tensor.is_leaf:
-                self._undo.callback(setattr, tensor, "grad", tensor.grad)
-                tensor.grad = None
-            if is_state and not tensor.is_meta and tensor.layout == torch.strided:
-                self._undo.callback(
-                    _restore, tensor, tensor.data, tensor.detach().to("cpu", copy=True)
-                )
+def _modules_named_by(function: Any) -> Iterator[nn.Module]:
+    """A function may read a module's weights, or call its `forward`, which no hook sees."""
+    found = [getattr(function, "__self__", None)]
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        with suppress(ValueError):  # a variable that is not set yet
+            variables = inspect.getclosurevars(function)
+            found += [*variables.nonlocals.values(), *variables.globals.values()]
+    yield from (each for each in found if isinstance(each, nn.Module))
+
+
+def arguments_of(args: Any, kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return tensors_of("args", args) | tensors_of("kwargs", dict(kwargs))
+
+
+def masks_among(subject: Any, given: Iterable[str]) -> set[str]:
+    """The arguments that are called so."""
+    function = subject.forward if isinstance(subject, nn.Module) else subject
+    names = []
+    with suppress(ValueError):  # a built-in function has none
+        names = list(inspect.signature(function).parameters)
+    masks = tuple(f"args[{number}]" for number, name in enumerate(names) if "mask" in name)
+    return {name for name in given if "mask" in name or name.startswith(masks)}
+
+
+def learning_arguments(
+    given: Mapping[str, torch.Tensor], masks: set[str]
+) -> tuple[set[str], set[str]]:
+    """Those that get gradients, and of those the ones that may be masks or statistics."""
+    if marked := {name for name, each in given.items() if each.requires_grad}:
+        return marked, set()
+    learning = {name for name, each in given.items() if _may_learn(each)}
+    constant = {
+        name
+        for name, each in given.items()
+        if name not in learning
+        and name not in masks
+        and each.is_floating_point()
+        and each.layout == torch.strided
+        if not each.any() or (each == 1).all()
+    }
+    return learning | constant, constant
 
 
 def tensors_of(name: str, value: Any) -> dict[str, torch.Tensor]:
-    leaves = leaves_of(name, value)
+    leaves = leaves_of(name, value, open_objects=True)
     return dict(zip(leaves.names, leaves.tensors, strict=True))
 
 
@@ -146,7 +189,7 @@ def leaves_of(name: str, value: Any, open_objects: bool = False) -> Flattened:
 
 def direction(output: torch.Tensor, number: int) -> torch.Tensor:
     """A random gradient that bf16 holds exactly. Ones would cancel in a softmax or a norm."""
-    generator = torch.Generator().manual_seed(number)
+    generator = torch.Generator().manual_seed(_SEED + number)
     drawn = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
     return drawn.mul(16).round().add(0.5).div(16).to(output.device, output.dtype)
 
@@ -172,11 +215,13 @@ def _copied(value: Any, copies: dict[int, torch.Tensor]) -> Any:
     if isinstance(value, torch.Generator):
         return value.clone_state()
     is_object = hasattr(value, "__dict__") and not callable(value)
-    return copy.deepcopy(value) if is_object or isinstance(value, np.ndarray) else value
+    return (
+        copy.deepcopy(value, dict(copies)) if is_object or isinstance(value, np.ndarray) else value
+    )
 
 
 def _leaves_behind(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    yield from (each for each in outputs if each.is_leaf)
+    yield from (each for each in outputs if each.is_leaf and each.requires_grad)
     waiting: list[Any] = [each.grad_fn for each in outputs if each.grad_fn]
     seen = set(waiting)
     while waiting:
@@ -185,33 +230,3 @@ def _leaves_behind(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
             yield leaf
         waiting += (new := {each for each, _ in node.next_functions if each} - seen)
         seen |= new
-
-
-def _refill(table: Any, before: Any) -> None:
-    table.clear()
-    (table.extend if isinstance(table, list) else table.update)(before)
-
-
-def _restore(tensor: torch.Tensor, data: torch.Tensor, before: torch.Tensor) -> None:
-    """Through `.data`, so that a graph which has saved the tensor can still be differentiated."""
-    with private.unobserved():
-        if tensor.shape != data.shape or tensor.data_ptr() != data.data_ptr():
-            tensor.data = data
-        if data.shape == before.shape and not torch.equal(data.cpu(), before):
-            data.copy_(before)
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    devices = [each for name in ("cuda", "npu", "xpu") if (each := vars(torch).get(name))]
-    devices = [each for each in devices if each.is_initialized()]
-    on_devices = [each.get_rng_state_all() for each in devices]
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-        for device, state in zip(devices, on_devices, strict=True):
-            device.set_rng_state_all(state)

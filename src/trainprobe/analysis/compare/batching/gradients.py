@@ -85,8 +85,14 @@ class GradientComparison:
         return Judgement(gaps=[f"the data is batched differently, and {apart}. {PER_TOKEN}"])
 
     def _other_size(self, limit: float, bias: float) -> Culprit | None:
-        theirs, ours = (np.concatenate([x[side] for x in self._gradients]) for side in (1, 2))
-        if not (factor := float(theirs @ ours) / (float(theirs @ theirs) or math.inf)):
+        # A median, by their sizes over their noise: a single wrong gradient is no factor.
+        sizes = np.array([float(each.theirs @ each.theirs) for each in self._gradients])
+        dots = np.array([float(each.theirs @ each.ours) for each in self._gradients])
+        factors = dots / np.where(sizes > 0, sizes, np.inf)
+        order = np.argsort(factors)
+        if not (
+            factor := float(factors[order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)]])
+        ):
             return None
         rest = float(np.median([each.error(factor) for each in self._gradients]))
         clipped = [self._clipping(side) for side in (0, 1)]

@@ -42,7 +42,10 @@ def lower_precision(trace: Trace) -> Iterator[Candidate]:
 
 @heuristic
 def _lowered_on_purpose(graph: Graph, call: int) -> bool:
-    """A quantiser's scale shows the intent, and so does a cast that saves a collective's bytes."""
+    """A quantiser's scale shows the intent, and so does a cast that saves a collective's bytes.
+    The backward of a cast only returns to the dtype that forward was given."""
+    if (forward := graph.calls[call].forward) != NONE and graph.ops[forward].is_copy:
+        return True
     return call in quantisers_of(graph).calls or call in compressed_gradients(graph)
 
 

@@ -8,12 +8,13 @@ from trainprobe.analysis.compare.attribute.decisions import Decision, Status
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.updates import drift_in_unseen_steps, has_new_weights
 from trainprobe.analysis.compare.heuristics import heuristic
+from trainprobe.analysis.compare.history import RESUMED
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.quantisers import is_scale_state
-from trainprobe.schema.records import NONE
+from trainprobe.schema.records import GRAD_ENABLED, NONE
 
 _RUNS = "reference", "suspect"
 
@@ -99,10 +100,21 @@ def _ends_in_its_own_code(graph: Graph, loose: frozenset[int]) -> bool:
     return any(graph.from_model[value] for call in outside for value in call.outputs)
 
 
+@heuristic
+def _evaluations_at_a_checkpoint(trace: Trace, graph: Graph) -> int:
+    """Those that follow an update open the next step, where the other run has only just resumed."""
+    if trace.pair.history.last_number != RESUMED:
+        return 0
+    entries = (i for i in graph.by_kind[kinds.ENTER] if graph.calls[i].phase == phases.INPUT)
+    is_trained = [bool(graph.ops[i].signature.traits & GRAD_ENABLED) for i in entries]
+    return is_trained.index(True) if any(is_trained) else 0
+
+
 def _only_in(trace: Trace, side: int) -> Iterator[str]:
     graph, other, name = trace.graphs[side], trace.graphs[1 - side], _RUNS[side]
     is_port, partner = trace.pair.evidence.is_port, trace.pairing.partners[side]
-    if extra := trace.pairing.extra_model_calls[side]:
+    extra = trace.pairing.extra_model_calls[side]
+    if extra > (_evaluations_at_a_checkpoint(trace, graph) or 0):
         by_hand = graph.updates_by_hand or (is_port and not graph.by_kind[kinds.OPTIMIZER])
         hint = ". If it updates weights by hand, call run.step()" * by_hand
         yield f"the {name} has {counted(extra, 'more model call')}{hint}"

@@ -58,7 +58,8 @@ def check_results(trace: Trace) -> PassCheck:
     entered = max(errors.roundoff, trace.entering_error, trace.pair.history.drift.output_error)
     outputs = errors.outputs(ResultKind.OUTPUT)
     # Another top-k or argmax result makes a difference whose size rounding does not decide.
-    is_smooth = not (trace.drift.choice_differs or trace.drift.updates_differ)
+    is_rounded = any(error for error, _ in (*outputs, *errors.plain[ResultKind.GRADIENT]))
+    is_smooth = not ((trace.drift.choice_differs and is_rounded) or trace.drift.updates_differ)
     early = min(_MOST_GROWTH * entered, WIDEST_LIMIT) if is_smooth else WIDEST_LIMIT
     entered = max([entered, *(error for error, _ in outputs)])
     late = max(early, min(_KINK_GROWTH * math.sqrt(entered), WIDEST_LIMIT))

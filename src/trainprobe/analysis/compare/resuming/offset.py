@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.align.excerpts import Excerpt
+from trainprobe.analysis.compare.batching.recognition import inputs_of
 from trainprobe.analysis.compare.measure.own_updates import counters
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.numerics.distance import relative_distance
@@ -31,6 +32,7 @@ class Start(NamedTuple):
     weights: dict[str, Fingerprint]
     roundoff: float  # of their coarsest dtype
     updates: float | None  # as the optimizer has counted them
+    batch: bytes  # a digest of the first
 
     def distance(self, other: "Start") -> float:
         shared = self.weights.keys() & other.weights.keys()
@@ -82,22 +84,38 @@ def _search(resumed: Process, whole: Process) -> tuple[int, str] | None:
         return None
     beside = _start(whole.step(later[0]))
     if later[0] == first and own.updates == beside.updates and not own.distance(beside):
-        return None
+        return _past_skipped_steps(own, whole, later, None)
     if own.updates and beside.updates is not None:
         guess = later[0] + round(own.updates - beside.updates)
-        if guess != first and guess in numbers:
+        if guess != first and guess in later:
             there = _start(whole.step(guess))
             noise = max(own.roundoff, there.roundoff) * (own.roundoff != there.roundoff)
             is_nearer = later[0] != first or own.distance(there) <= own.distance(beside) + noise
             if there.updates == own.updates and is_nearer:
-                return guess, "the optimizer's count of its steps"
+                how = guess, "the optimizer's count of its steps"
+                return _past_skipped_steps(own, whole, later[later.index(guess) :], how)
     distances = list(_distances(own, whole, later, beside))
     least = min(distances)
     index = distances.index(least)
     others = [*distances[max(index - 1, 0) : index], *distances[index + 1 : index + 2]]
     is_clear = not least or (others and least < _MUCH_NEARER * min(others))
     is_clear = is_clear and (not least or index > 0 or later[0] > first)
-    return (later[index], "its weights") if is_clear and later[index] != first else None
+    if not is_clear or later[index] == first:
+        return None
+    return _past_skipped_steps(own, whole, later[index:], (later[index], "its weights"))
+
+
+def _past_skipped_steps(
+    own: Start, whole: Process, numbers: list[int], found: tuple[int, str] | None
+) -> tuple[int, str] | None:
+    """While a scaler skips updates, steps begin with the same weights. The batch tells which."""
+    first = _start(whole.step(numbers[0]))
+    for number in numbers[1:] if own.batch != first.batch else ():
+        if (there := _start(whole.step(number))).distance(first):
+            break
+        if there.batch == own.batch:
+            return number, "its weights and its batch"
+    return found
 
 
 def _distances(own: Start, whole: Process, numbers: list[int], first: Start) -> Iterator[float]:
@@ -123,7 +141,12 @@ def _start(step: Step) -> Start:
         for each in step.updates[:16]
         if WEIGHT in each.before and WEIGHT in each.after and counters(each.after)
     ]
-    return Start(weights, coarsest, max(counts, default=None))
+    return Start(
+        weights,
+        coarsest,
+        max(counts, default=None),
+        b"".join(each.digest for each in inputs_of(graph)[:1]),
+    )
 
 
 def _from_there(

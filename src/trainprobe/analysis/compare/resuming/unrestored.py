@@ -1,10 +1,12 @@
 """Names what a resumed run has not restored."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from trainprobe.analysis.compare.align.persistent import persistent_tensors
 from trainprobe.analysis.compare.batching.recognition import hold_the_same_data, inputs_of
 from trainprobe.analysis.compare.measure.own_updates import counters, state_of
 from trainprobe.analysis.compare.resuming.offset import Resumption
@@ -13,7 +15,7 @@ from trainprobe.analysis.graph.arguments import changed_settings
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.graph.gradient_treatment import loss_factors
-from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.findings import Cause, Outcome
 from trainprobe.schema.records import NONE, RANDOM, WEIGHT
@@ -25,6 +27,7 @@ _ADVICE = {
     "the optimizer's state": "Save and load optimizer.state_dict().",
     "the schedule": "Save and load the scheduler's state_dict(), after the optimizer is built.",
     "the gradient scaler": "Save and load the scaler's state_dict().",
+    "the average of the weights": "Save and load the averaged model's state_dict().",
     "the random state": "Save and load the generators' states, on every rank.",
     "the position in the data": "Save the sampler's state, or skip the batches that were seen.",
 }
@@ -66,8 +69,13 @@ def with_unrestored(outcome: Outcome, resumption: Resumption) -> Outcome:
     ]
     found = list(_unrestored(steps)) if steps else []
     for each in [x for x in found if x.call != NONE][:1]:
-        # Other weights explain all that follows. Another loss scale is excused otherwise.
-        if culprit is None or (each.cause == Cause.WEIGHTS and culprit.kind != Cause.WEIGHTS):
+        # Other weights explain all that follows. Another loss scale is excused, or
+        # blamed where it is applied.
+        if (
+            culprit is None
+            or culprit.kind in (Cause.OPERATOR, Cause.FACTOR)
+            or (each.cause == Cause.WEIGHTS and culprit.kind != Cause.WEIGHTS)
+        ):
             culprit = make_culprit(steps[0][1], each.call, each.cause, each.evidence)
             culprit = replace(culprit, advice=_ADVICE[each.what])
             outcome = replace(outcome, status="diverged")
@@ -98,6 +106,7 @@ def _unrestored(steps: list[Graphs]) -> Iterator[Unrestored]:
             yield Unrestored("the schedule", "a step later, " * number + rates[0].describe())
             break
     yield from _scaler(first)
+    yield from _average(first)
     states = [graph.step.end.generators if graph.step.end else {} for graph in first]
     others = [name for name, state in states[1].items() if states[0].get(name, state) != state]
     # Python's and NumPy's are seeded by chance in most programs, which never use them.
@@ -161,6 +170,31 @@ def _optimizer_state(graphs: Graphs) -> Iterator[Unrestored]:
         else:
             continue
         return
+
+
+def _average(graphs: Graphs) -> Iterator[Unrestored]:
+    """Of an average that no recorded model holds, where the step has given equal weights."""
+    tensors = [{each.name: each for each in persistent_tensors(graph)} for graph in graphs]
+
+    def distance(name: str) -> float:
+        values = [
+            (g, own[name].value) for g, own in zip(graphs, tensors, strict=True) if name in own
+        ]
+        found = [graph.fingerprint(value) for graph, value in values if graph.hashes[value]]
+        if len(found) < 2:
+            return math.nan
+        return 0.0 if found[0].hash == found[1].hash else relative_distance(found[0], found[1])
+
+    for name, ours in tensors[1].items():
+        if ours.listing != NONE or ours.follows == NONE or ours.weight:
+            continue
+        if graphs[1].ops[ours.follows].kind != kinds.PARAMETER:
+            continue
+        weight = graphs[1].qualified_name(ours.follows)
+        if distance(weight) == 0 and distance(name) > FLOOR:
+            evidence = f"{name} differs, while that weight is equal"
+            yield Unrestored("the average of the weights", evidence, ours.call)
+            return
 
 
 def _scaler(graphs: Graphs) -> Iterator[Unrestored]:
