@@ -12,6 +12,7 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from verdicts.pairs import EXPECTED, PAIRS, store, unpack, verdict
@@ -21,7 +22,7 @@ from verdicts.switches import FACTORS, HEURISTICS, switched_off, switches
 def first_that_needs(name: str, pairs: list[Path], verdicts: dict) -> list | None:
     for pair in pairs:
         for factor in (0.0,) if name in HEURISTICS else FACTORS:
-            with switched_off(name, factor):
+            with switched_off(name, factor), suppress(ValueError):  # a crash shows no need
                 if verdict(pair) != verdicts[pair.name]:
                     return [pair.name, factor]
     return None

@@ -143,7 +143,9 @@ def test_what_the_reference_writes_to_counts():
         return x * 2
 
     arguments = sample(), sample().flip(0)
-    assert "the reference also runs aten.add_" in str(refusal(writes, lambda x, total: x * 2, arguments))
+    assert "the reference also runs aten.add_" in str(
+        refusal(writes, lambda x, total: x * 2, arguments)
+    )
     assert trainprobe.assert_equivalent(nn.ReLU(True), nn.ReLU(), sample()).passed
     verdict = trainprobe.assert_equivalent(lambda x, total: x * 2, writes, arguments)
     assert "only the suspect writes to args[1]" in str(verdict)

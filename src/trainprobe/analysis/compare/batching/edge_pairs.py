@@ -67,7 +67,17 @@ def by_value(edges: Sequence[list[Edge]], pairs: TokenPairs) -> list[EdgePair]:
     for each in by_name(edges):
         if each.ours not in found and each.theirs not in taken:
             found[each.ours] = each.theirs
-    return [EdgePair(found[each], each) for each in edges[1] if each in found]
+    paired = [EdgePair(found[each], each) for each in edges[1] if each in found]
+    # One output may be nearer to an edge before the other, whose last code then went unjudged.
+    if not all(edges):
+        return paired
+    last = EdgePair(edges[0][-1], edges[1][-1])
+    if last.theirs.name.width == last.ours.name.width and not (
+        last.ours in found and last.theirs in taken
+    ):
+        if _typical_errors([last.theirs], [last.ours], pairs)[0, 0] < _RELATED:
+            paired.append(last)
+    return paired
 
 
 def _by_width(edges: list[Edge], tokens: np.ndarray) -> dict[tuple[int, bool], list[list[Edge]]]:

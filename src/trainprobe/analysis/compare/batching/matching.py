@@ -11,7 +11,6 @@ from trainprobe.schema.columns import Mask
 from trainprobe.schema.records import NONE
 
 _NO_CHANCE = 4  # so many tokens in a row are seldom equal by chance
-_NEAR = 0.1
 _MOST_TWINS, _MOST_GUESSES = 16, 256  # that are kept for a long stretch, and for a single token
 
 
@@ -46,7 +45,7 @@ class Matching(NamedTuple):
         chosen, least = nearest_pairs(pairs.tokens[own], known)
         # The true counterpart may be one whose rows were not kept.
         is_open = np.bincount(pairs.tokens[own], np.isnan(errors))[pairs.tokens[own]] > 0
-        is_plain = ~is_open | (known < _NEAR)
+        is_plain = ~is_open | pairs.is_sure
         is_meant = (pairs.is_sure & (not any(has_more))) | (known <= 2 * least)
         return pairs.where(
             (chosen | (nearest_pairs(pairs.tokens[1 - own], known)[0] & is_meant)) & is_plain
@@ -63,9 +62,18 @@ def nearest_pairs(tokens: Indices, errors: Errors) -> tuple[Mask, Errors]:
 
 
 def match(sides: tuple[Sequences, Sequences]) -> Matching:
+    """A token on its own is looked for at its position. If many are not there, the positions may
+    be the fault."""
+    strict = _match(sides, trusts_positions=True)
+    own = sides[strict.pieces]
+    is_lost = ~strict.is_matched[strict.pieces] & (own.segment != NONE) & own.is_continued
+    return strict if is_lost.sum() < _NO_CHANCE else _match(sides, trusts_positions=False)
+
+
+def _match(sides: tuple[Sequences, Sequences], trusts_positions: bool) -> Matching:
     pieces = int(len(sides[1].segments) >= len(sides[0].segments))
     own, other = sides[pieces], sides[1 - pieces]
-    search, found = _Search(own, other), [np.zeros((3, 0), np.int64)]
+    search, found = _Search(own, other, trusts_positions), [np.zeros((3, 0), np.int64)]
     for segment in own.segments if other.segments else ():
         found += search.place(segment)
     mine, theirs, is_sure = np.concatenate(found, axis=1)
@@ -80,8 +88,8 @@ def match(sides: tuple[Sequences, Sequences]) -> Matching:
 class _Search:
     """The other run's segments as one text, in which this run's are looked for in their order."""
 
-    def __init__(self, own: Sequences, other: Sequences) -> None:
-        self._own, self._other = own, other
+    def __init__(self, own: Sequences, other: Sequences, trusts_positions: bool) -> None:
+        self._own, self._other, self._trusts_positions = own, other, trusts_positions
         parts = [each.tokens for each in other.segments]
         self.tokens = np.concatenate([np.zeros(0, np.int64), *parts])
         lengths = np.array([len(each) for each in parts], np.int64)
@@ -137,18 +145,19 @@ class _Search:
             places, is_start, follows = (x[is_start | follows] for x in (places, is_start, follows))
         lengths = self._common_lengths(keys[at:], places)
         is_rest = at + lengths >= needed
+        is_there = self._positions[places] == self._own.position[segment.tokens[at]]
         if not at:  # the other run may have packed it with no boundary
             may_go_on = not segment.is_beginning or self._own.position[segment.tokens[0]] == NONE
             is_possible = is_start | is_rest | (follows & may_go_on)
+            if self._trusts_positions and not segment.is_beginning:
+                is_possible &= is_there | (lengths >= _NO_CHANCE)
         elif at >= needed:
             is_possible = np.isin(places, after)
         else:
             is_whole = is_start & (is_rest | (places + lengths >= self._ends[places]))
             # Requests that stand side by side in one row may happen to have consecutive positions.
             is_possible = is_whole | np.isin(places, after)
-            token, own = segment.tokens[at], self._own
-            is_there = self._positions[places] == own.position[token]
-            is_possible |= follows & is_there & own.is_continued[token]
+            is_possible |= follows & is_there & self._own.is_continued[segment.tokens[at]]
         return places[is_possible], lengths[is_possible]
 
     def _common_lengths(self, keys: Indices, places: Indices) -> Indices:

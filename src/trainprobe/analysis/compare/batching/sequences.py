@@ -61,10 +61,12 @@ class Sequences:
         return list(self.batches).index(batch), row, column
 
 
-def sequences_of(sides: Sequence[Batches]) -> tuple[Sequences, Sequences]:
+def sequences_of(
+    sides: Sequence[Batches], guesses_padding: bool = True
+) -> tuple[Sequences, Sequences]:
     keys = _keys(sides)
     readers = [_Reader(side, own) for side, own in zip(sides, keys, strict=True)]
-    padding_ids = np.unique(np.concatenate([each.padding_ids() for each in readers]))
+    padding_ids = np.unique(np.concatenate([each.padding_ids(guesses_padding) for each in readers]))
     return readers[0].sequences(padding_ids), readers[1].sequences(padding_ids)
 
 
@@ -163,12 +165,12 @@ class _Reader:
         follows = np.diff(positions, axis=1, prepend=self._position[before[:, -1:]]) == 1
         return bool((follows & ~self._is_masked[grid]).all(axis=1).any())
 
-    def padding_ids(self) -> Indices:
+    def padding_ids(self, guesses: bool) -> Indices:
         """What masks hide, and what is repeated at either end of a row that has no mask. A row
         that has ended is fed padding while the others decode."""
         masked = np.unique(self._keys[self._is_masked])
         found = [masked if len(masked) <= len(set(self._side.streams.values())) else masked[:0]]
-        for line in (each for each in self._lines if len(each) > 2):
+        for line in (each for each in self._lines if guesses and len(each) > 2):
             keys = self._keys[line]
             # A row that is alone in its batch needs no padding before it.
             may_lead = len(self._grid(int(self._batch[line[0]]))) > 1

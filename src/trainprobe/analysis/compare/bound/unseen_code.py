@@ -95,9 +95,11 @@ class UnseenCode:
             kind in (kinds.PARAMETER, kinds.BUFFER) or phase == phases.OPTIMIZER
         ):
             return Difference(0.0, 0.0, 0.0, Route.UNKNOWN, history.causes)
+        if self._pair.evidence.is_rebatched and (
+            origin == Origin.UNRECORDED or kind == kinds.GRADIENT
+        ):
+            return Difference(0.0, 0.0, 0.0, Route.UNKNOWN, history.causes)
         if origin == Origin.UNRECORDED:
-            if self._pair.evidence.is_rebatched:
-                return Difference(0.0, 0.0, 0.0, Route.UNKNOWN, history.causes)
             if self._statistics:
                 return self._between_entries(self._statistics, side, value, call)
             return self._unrecorded(phase)
