@@ -56,7 +56,7 @@ def test_compare(runs, command, name, code, status):
         (["compare", "{}/nowhere", "{}/rerun"], "nowhere: No such file"),
         (["compare", "{}", "{}/rerun"], "Did you mean"),
         (["compare", __file__, "{}/rerun"], "is not a trainprobe run"),
-        (["compare", "{}/rerun"], "required: SUSPECT"),
+        (["compare", "{}/rerun"], "Give a second run"),
         (["show", "{}/rerun", "--step", "7"], "It has step 0-1"),
         (["show", "{}/rerun", "--rank", "7"], "has no rank 7"),
         (["show", "{}/rerun", "--call", "99999"], "not 99999"),

@@ -118,6 +118,6 @@ def test_these_checks_can_fail():
     changes = ("step 0", "step 1"), (".1 ", ".2 "), (":16", ":17"), ("e-03", "e-02"), (" in", " of")
     for change in changes:
         assert not is_shown_truly(real.replace(*change), real)
-    for source in "trainprobe.compare(a)", "callbacks.lightning('monitor', 'x', depth=1)":
+    for source in "trainprobe.compare()", "callbacks.lightning('monitor', 'x', depth=1)":
         with pytest.raises(TypeError):
             check_calls(source)
