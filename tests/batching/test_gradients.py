@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainprobe
-from support.decoder import PAD, Decoder, padded, texts
+from support.decoder import PAD, Decoder, Experts, padded, texts
 from trainprobe.store.reader import open_run
 
 
@@ -107,3 +107,17 @@ def test_one_wrong_gradient_is_no_factor(tmp_path):
         model.blocks[0].norm.bias.register_hook(lambda gradient: 0.2 * gradient)
 
     assert compare(tmp_path, change=shrink, dtype=torch.bfloat16).culprit.module == "blocks.0.norm"
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_in_16_bits_a_router_may_get_other_tokens(tmp_path, dtype, depth):
+    def with_experts(model, share=0.0):
+        model.blocks[1].mlp = Experts().to(dtype)
+        model.blocks[1].mlp.experts[0].bias.register_hook(
+            lambda gradient: gradient + share * gradient.flip(0)
+        )
+
+    both = {"change": with_experts, "dtype": dtype, "depth": depth}
+    verdict = compare(tmp_path, both, change=lambda model: with_experts(model, 0.3))
+    assert (verdict.status == "diverged") == (dtype == torch.float32), verdict

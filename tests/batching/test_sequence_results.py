@@ -162,3 +162,20 @@ def test_tokens_that_a_search_drops_are_no_finding(tmp_path, search, seed, statu
         model(tokens)
     verdict = trainprobe.compare(tmp_path / "reference", tmp_path / "suspect")
     assert verdict.status == status, verdict
+
+
+def test_two_requests_side_by_side_are_no_rejected_draft(tmp_path):
+    def served(model, sequences):
+        for each in sequences:
+            model(each[None, :-3], position_ids=torch.arange(len(each) - 3)[None])
+        for back in 3, 2, 1:
+            ids = torch.stack([each[-back] for each in sequences])
+            model(ids[None], position_ids=torch.tensor([[len(each) - back for each in sequences]]))
+
+    class Table(nn.Embedding):
+        def forward(self, ids, position_ids=None):
+            return super().forward(ids)
+
+    model = Table(VOCABULARY, WIDTH)
+    works = (lambda model, own: [model(each[None]) for each in own]), served
+    assert compare(tmp_path, (model, model), works, texts((9, 10))).passed

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainprobe.analysis.compare.batching.judgement import Judgement
-from trainprobe.analysis.compare.batching.mixing import mixing_of
+from trainprobe.analysis.compare.batching.mixing import may_route, mixing_of
 from trainprobe.analysis.compare.batching.recognition import hold_the_same_data, inputs_of
 from trainprobe.analysis.compare.measure.gradient_noise import below_neighbours
 from trainprobe.analysis.graph import kinds, phases
@@ -17,6 +17,7 @@ from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import call_name, make_culprit, source_line
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.gradient_treatment import Act, treated, unscaled_by_optimizer
+from trainprobe.numerics.distance import WIDEST_LIMIT
 from trainprobe.numerics.fingerprint_tables import Floats
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import NONE, Phase
@@ -181,6 +182,13 @@ class GradientComparison:
         kinks = min(2 * math.sqrt(entering), _MOST_ERROR)
         for index, (each, error) in enumerate(zip(backward, errors, strict=True)):
             if error > max(limit, kinks):
+                is_short = entering > _GROWTH * _LEAST_ERROR
+                if (
+                    is_short
+                    and error < WIDEST_LIMIT
+                    and may_route(graph, graph.calls[each.calls[1]].module)
+                ):
+                    continue
                 agreeing = errors[:index]
                 if not agreeing or error < _STANDS_OUT * max(*agreeing, entering):
                     return None

@@ -6,7 +6,7 @@ from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, RANDOM
+from trainprobe.schema.records import GUEST, NONE, RANDOM
 
 
 class Mixing(NamedTuple):
@@ -42,3 +42,28 @@ def mixing_of(graph: Graph, scope: int | None = None) -> Mixing | None:
             advice = "Give it the same batches, or put it in evaluation mode in both runs."
             return Mixing(Cause.BATCHING, reason, advice)
     return None
+
+
+def sees_choices(graph: Graph) -> bool:
+    return bool(graph.by_kind[kinds.OPERATOR]) and all(x.topic != GUEST for x in graph.step.notes)
+
+
+def has_experts_beside(graph: Graph, module: int) -> bool:
+    """Experts are many weights of one shape, or one weight with a dimension for them."""
+    modules = graph.step.tables.modules
+    around = modules[max(modules[module].parent, 0)].path
+    shapes = [
+        graph.elements[graph.calls[call].inputs[0]].shape
+        for call in graph.weights
+        if graph.step.module_path(call).startswith(around)
+    ]
+    return any(len(each) == 3 or (len(each) == 2 and shapes.count(each) > 4) for each in shapes)
+
+
+def may_route(graph: Graph, module: int) -> bool:
+    """Whether rounding may have sent other tokens through this module, or the ones after it."""
+    if not sees_choices(graph):
+        parent = graph.step.tables.modules[module].parent
+        return any(has_experts_beside(graph, each) for each in (module, max(parent, 0)))
+    choices = graph.calls_where(lambda op: op.name in ("topk", "argmax"))
+    return any(graph.calls[call].module != NONE for call in choices)

@@ -58,19 +58,20 @@ class PairedRows:
 def _best_reading(
     sides: list[Batches],
 ) -> tuple[tuple[Sequences, Sequences], Matching, list[Indices]]:
-    """Without masks, only the other run tells padding from a repeated token, and [time, batch]
-    from [batch, time]. The first reading that finds all sequences is taken."""
+    """Only the other run tells padding without a mask from a repeated token, a rejected draft from
+    another request, and [time, batch] from [batch, time].
+    The first reading that finds all sequences is taken."""
     readings = []
-    for *flags, guesses_padding in product((False, True), repeat=3):
+    for *flags, guesses in product((False, True), repeat=3):
         read = [each._replace(is_time_first=flag) for each, flag in zip(sides, flags, strict=True)]
         if any(x.positions for own in read if own.is_time_first for x in own.records.values()):
             continue
-        own = sequences_of(read, guesses_padding)
+        own = sequences_of(read, guesses)
         matching = match(own)
         readings.append((own, matching, unmatched_tokens(own, matching)))
         if not any(map(len, readings[-1][2])):
             return readings[-1]
-    return readings[1]
+    return min(readings[1::-1], key=lambda each: sum(map(len, each[2])))
 
 
 def _in_streams(graphs: tuple[Graph, Graph], batches: Sequence[Sequence[int]]) -> list[Batches]:

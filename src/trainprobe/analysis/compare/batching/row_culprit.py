@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from trainprobe.analysis.compare.batching.edges import Edge, blocks_of
 from trainprobe.analysis.compare.batching.hits import ADVICE, pattern_of, places_of, where_it_stands
 from trainprobe.analysis.compare.batching.matching import TokenPairs
-from trainprobe.analysis.compare.batching.mixing import mixing_of
+from trainprobe.analysis.compare.batching.mixing import has_experts_beside, mixing_of, sees_choices
 from trainprobe.analysis.compare.batching.paired_rows import PairedRows
 from trainprobe.analysis.compare.batching.row_sweep import Excess
 from trainprobe.analysis.graph import kinds
@@ -14,7 +14,7 @@ from trainprobe.analysis.graph.arguments import module_changes
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.schema.findings import Cause, Culprit
-from trainprobe.schema.records import GUEST, NONE
+from trainprobe.schema.records import NONE
 
 
 def first_astray(rows: PairedRows, agreeing: list[Edge], excess: Excess) -> Edge:
@@ -35,22 +35,12 @@ def first_astray(rows: PairedRows, agreeing: list[Edge], excess: Excess) -> Edge
 
 
 def may_be_routing(rows: PairedRows, excess: Excess, pairs: TokenPairs) -> bool:
-    """Without operators, no choice is seen. Experts are many weights of one shape, or one weight
-    with a dimension for them."""
-    for graph in rows.graphs:
-        if graph.by_kind[kinds.OPERATOR] and all(x.topic != GUEST for x in graph.step.notes):
-            return False
+    """Without operators, no choice is seen."""
+    if any(map(sees_choices, rows.graphs)):
+        return False
     if 5 * excess.is_hit.sum() >= len(pairs) or _pattern(rows, excess, pairs) in ADVICE:
         return False
-    graph = rows.graphs[1]
-    modules = graph.step.tables.modules
-    around = modules[max(modules[excess.pair.ours.module].parent, 0)].path
-    shapes = [
-        graph.elements[graph.calls[call].inputs[0]].shape
-        for call in graph.weights
-        if graph.step.module_path(call).startswith(around)
-    ]
-    return any(len(each) == 3 or (len(each) == 2 and shapes.count(each) > 4) for each in shapes)
+    return has_experts_beside(rows.graphs[1], excess.pair.ours.module)
 
 
 def row_culprit(rows: PairedRows, excess: Excess, edge: Edge, pairs: TokenPairs) -> Culprit:

@@ -61,12 +61,11 @@ class Sequences:
         return list(self.batches).index(batch), row, column
 
 
-def sequences_of(
-    sides: Sequence[Batches], guesses_padding: bool = True
-) -> tuple[Sequences, Sequences]:
+def sequences_of(sides: Sequence[Batches], guesses: bool = True) -> tuple[Sequences, Sequences]:
+    """With `guesses`, tokens may be padding without a mask, or rejected drafts."""
     keys = _keys(sides)
-    readers = [_Reader(side, own) for side, own in zip(sides, keys, strict=True)]
-    padding_ids = np.unique(np.concatenate([each.padding_ids(guesses_padding) for each in readers]))
+    readers = [_Reader(side, own, guesses) for side, own in zip(sides, keys, strict=True)]
+    padding_ids = np.unique(np.concatenate([each.padding_ids() for each in readers]))
     return readers[0].sequences(padding_ids), readers[1].sequences(padding_ids)
 
 
@@ -97,7 +96,8 @@ def _keys(sides: Sequence[Batches]) -> list[Indices]:
 
 
 class _Reader:
-    def __init__(self, side: Batches, keys: Indices) -> None:
+    def __init__(self, side: Batches, keys: Indices, guesses: bool) -> None:
+        self._guesses = guesses
         self._side, self._keys, records = side, keys, side.records
         sizes = [each.rows * each.columns for each in records.values()]
         self._first = dict(zip(records, np.cumsum([0, *sizes]).tolist(), strict=False))
@@ -149,7 +149,7 @@ class _Reader:
         now, then = self._position[grid], self._position[before]
         if len(grid) != 1 or len(before) != 1 or not 0 <= then[0, 0] < now[0, 0] <= then[0, -1]:
             return False
-        if (np.diff(now) != 1).any() or (np.diff(then) != 1).any():
+        if not self._guesses or (np.diff(now) != 1).any() or (np.diff(then) != 1).any():
             return False
         self._is_rejected[before[then >= now[0, 0]]] = True
         return True
@@ -165,12 +165,12 @@ class _Reader:
         follows = np.diff(positions, axis=1, prepend=self._position[before[:, -1:]]) == 1
         return bool((follows & ~self._is_masked[grid]).all(axis=1).any())
 
-    def padding_ids(self, guesses: bool) -> Indices:
+    def padding_ids(self) -> Indices:
         """What masks hide, and what is repeated at either end of a row that has no mask. A row
         that has ended is fed padding while the others decode."""
         masked = np.unique(self._keys[self._is_masked])
         found = [masked if len(masked) <= len(set(self._side.streams.values())) else masked[:0]]
-        for line in (each for each in self._lines if guesses and len(each) > 2):
+        for line in (each for each in self._lines if self._guesses and len(each) > 2):
             keys = self._keys[line]
             # A row that is alone in its batch needs no padding before it.
             may_lead = len(self._grid(int(self._batch[line[0]]))) > 1
