@@ -61,8 +61,8 @@ def lightning(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
     class TrainprobeCallback(base):  # type: ignore[misc, valid-type]
         def on_train_start(self, trainer: Any, module: Any) -> None:
             step = trainer.global_step // max(len(trainer.optimizers), 1)
-            # Whether they share a recorded step depends on the model calls between them.
-            step *= job != "record" or len(trainer.optimizers) < 2
+            if job == "record" and len(trainer.optimizers) > 1:
+                step = 0  # whether they share a step depends on the model calls between them
             session.start(module, trainer.optimizers, step)
 
         def on_train_end(self, trainer: Any, module: Any) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainprobe
+from support.trainings import Cube
 
 
 def network():
@@ -46,17 +47,12 @@ def test_functions_that_are_written_differently():
 
 
 def test_a_wrong_backward_alone():
-    class Cube(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return x**3
-
+    class WrongCube(Cube):
         @staticmethod
         def backward(context, gradient):
             return gradient * 2 * context.saved_tensors[0] ** 2
 
-    assert refusal(lambda x: x**3, Cube.apply, sample()).verdict.culprit.phase == "backward"
+    assert refusal(lambda x: x**3, WrongCube.apply, sample()).verdict.culprit.phase == "backward"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.compare.job import Options as Comparing
 from trainprobe.api.recording import Recorder
 from trainprobe.api.session import Session
@@ -18,8 +19,6 @@ from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Culprit
 from trainprobe.schema.records import NONE
 from trainprobe.store.reader import open_run
-
-_SIDES = "reference", "suspect"
 
 
 class _Called(NamedTuple):
@@ -99,8 +98,11 @@ def _call_both(
 
     models, names = [], dict[int, str]()
     for subject in subjects:
-        with TrialCall(subject) as rehearsal:
-            models.append(rehearsal.rehearse(*arguments, names))
+        if isinstance(subject, torch.nn.Module):
+            models.append(subject)
+        else:
+            with TrialCall(subject) as rehearsal:
+                models.append(rehearsal.rehearse(*arguments, names))
     weights = [each for model in models for each in model.parameters()]
     is_apart = len({each.device for each in weights}) > 1
     short = torch.half if any(each.dtype == torch.half for each in weights) else torch.bfloat16
@@ -183,10 +185,10 @@ def _mismatch(theirs: _Called, ours: _Called) -> str:
         there, here = ([list(each) for each in own.shapes] for own in (theirs, ours))
         return f"the outputs have the shapes {here} in the suspect, and {there} in the reference"
     for name in sorted(theirs.gradients ^ ours.gradients):
-        return f"{name} gets a gradient only in the {_SIDES[name in ours.gradients]}"
+        return f"{name} gets a gradient only in the {RUNS[name in ours.gradients]}"
     for number, learns in enumerate(zip(theirs.learns, ours.learns, strict=True)):
         if learns[0] != learns[1]:
-            return f"output[{number}] requires a gradient only in the {_SIDES[learns[1]]}"
+            return f"output[{number}] requires a gradient only in the {RUNS[learns[1]]}"
     if are_misplaced(theirs.weights, ours.weights):
         return "the weights that are fused or transposed get the gradients of other elements"
     return ""

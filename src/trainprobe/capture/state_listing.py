@@ -98,9 +98,8 @@ class StateListing(ABC):
             self._record_all(Kind.BUFFER, Phase.FORWARD, tensors(buffers=True), NONE)
             options = self._recording.options
             is_followed = self._recording.selects(self._observer.journal.step + 1)
-            is_followed &= not (
-                options.lockstep or options.save_lockstep
-            )  # it would overwrite them
+            if options.lockstep or options.save_lockstep:
+                is_followed = False  # the next step would overwrite them
             # No later step will show what an update without an optimizer object did.
             if last and not self._recording.updated:
                 self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)

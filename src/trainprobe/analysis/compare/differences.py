@@ -14,6 +14,7 @@ Pair = tuple[int, int]  # of calls or of values: the reference's and the suspect
 Key = tuple[bytes, bytes]  # the hashes of a pair of values, which all their copies share
 Excesses = tuple[int, ...]  # indices into `Trace.excesses`
 
+RUNS = "reference", "suspect"  # by side
 EARLIER = 0  # the index of the excess that stands for the first cause in an earlier step
 _MOST_EXCESSES = 6  # that one value carries; the oldest are kept
 

@@ -18,7 +18,7 @@ from trainprobe.numerics import fingerprint_tables
 from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite, norm_and_range
 from trainprobe.operators import Role
 from trainprobe.schema.columns import Ints, Lazy, Mask
-from trainprobe.schema.dtypes import float_format, roundoff
+from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE, Kind, Origin, Spec
 from trainprobe.schema.run import Step
@@ -189,6 +189,12 @@ class Graph:
     @cached_property
     def coarsest_roundoff(self) -> float:
         return max(map(roundoff, self.dtypes), default=0.0)
+
+    @property
+    def tf32_roundoff(self) -> float:
+        """Zero unless its device may compute fp32 with fewer bits."""
+        end = self.step.end
+        return TF32_ROUNDOFF if self.is_accelerated and end and end.reduced_precision else 0.0
 
     def has_nonfinite(self, value: int) -> bool:
         stored = self.stored_fingerprint(value)

@@ -3,7 +3,7 @@
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.distance import FLOOR
-from trainprobe.schema.dtypes import TF32_ROUNDOFF, roundoff
+from trainprobe.schema.dtypes import roundoff
 
 
 def logit_rounding(graph: Graph, value: int) -> float | None:
@@ -21,9 +21,7 @@ def logit_rounding(graph: Graph, value: int) -> float | None:
     widths = {each: e.shape[-1] for each, e in elements.items() if e.is_float and e.shape}
     if not widths:
         return None
-    if graph.is_accelerated and graph.step.end and graph.step.end.reduced_precision:
-        coarsest = max(coarsest, TF32_ROUNDOFF)
     vocabulary = max(widths.values())
     logits = (graph.fingerprint(each) for each, width in widths.items() if width == vocabulary)
     largest = max(max(x.maximum, 0.0 if x.masked else -x.minimum, 1.0) for x in logits)
-    return max(coarsest, FLOOR) * largest
+    return max(coarsest, graph.tf32_roundoff, FLOOR) * largest

@@ -24,11 +24,8 @@ class KeptState(ExitStack):
         self._seen: dict[int, Any] = {}
         self.enter_context(_random_state_kept())
 
-    def __contains__(self, value: Any) -> bool:
-        return id(value) in self._seen
-
     def keep(self, value: Any) -> None:
-        if value in self or not isinstance(
+        if id(value) in self._seen or not isinstance(
             value, nn.Module | torch.Tensor | torch.Generator | dict | list | set | tuple
         ):
             return

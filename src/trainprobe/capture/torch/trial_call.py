@@ -70,8 +70,6 @@ class TrialCall:
     def rehearse(self, args: Any, kwargs: Mapping[str, Any], names: dict[int, str]) -> nn.Module:
         """The model to record. A function is run once, to learn which modules and weights it
         uses. `names` are those of loose weights, which both sides may share."""
-        if isinstance(self._subject, nn.Module):
-            return self._subject
         with ModuleHooks(self._before), torch.enable_grad():
             given = self.arguments(args, kwargs, ())
             result = self._subject(*given.args, **given.kwargs)
@@ -144,7 +142,9 @@ def _modules_named_by(function: Any) -> Iterator[nn.Module]:
 
 
 def arguments_of(args: Any, kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return tensors_of("args", args) | tensors_of("kwargs", dict(kwargs))
+    leaves = leaves_of("args", args, open_objects=True)
+    leaves.add("kwargs", dict(kwargs))
+    return dict(zip(leaves.names, leaves.tensors, strict=True))
 
 
 def masks_among(subject: Any, given: Iterable[str]) -> set[str]:
@@ -174,11 +174,6 @@ def learning_arguments(
         if not each.any() or (each == 1).all()
     }
     return learning | constant, constant
-
-
-def tensors_of(name: str, value: Any) -> dict[str, torch.Tensor]:
-    leaves = leaves_of(name, value, open_objects=True)
-    return dict(zip(leaves.names, leaves.tensors, strict=True))
 
 
 def leaves_of(name: str, value: Any, open_objects: bool = False) -> Flattened:

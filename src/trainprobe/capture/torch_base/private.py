@@ -110,7 +110,7 @@ is_tracing: Callable[[], Any] = torch._C._get_tracing_state
 
 
 def untraced(action: Callable[..., Any], *args: Any) -> Any:
-    if not torch._C._get_tracing_state():
+    if not is_tracing():
         return action(*args)
     with _trace_suspended():
         return action(*args)

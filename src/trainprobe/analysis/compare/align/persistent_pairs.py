@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 from trainprobe.analysis.compare.align.persistent import Persistent, persistent_tensors
 from trainprobe.analysis.compare.align.results import Result, ResultKind
-from trainprobe.analysis.compare.differences import Pair
+from trainprobe.analysis.compare.differences import RUNS, Pair
 from trainprobe.analysis.compare.history import StepPair
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import source_line
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.quantisers import is_scale_state
 from trainprobe.schema.records import NONE
-
-_RUNS = "reference", "suspect"
 
 
 class _Look(NamedTuple):
@@ -94,7 +92,7 @@ def _stopped_before(pair: StepPair, closed: list[bool], calls: Pair, names: tupl
     for side, before in enumerate(pair.history.written_later):
         if closed[side] and wrote[1 - side] and not wrote[side]:
             if not closed[1 - side] or names[side] in before:
-                return _RUNS[side]
+                return RUNS[side]
     return ""
 
 
@@ -118,7 +116,7 @@ class _Pairer:
             missed += self._buffers_of_an_average(side, tensors, [pair[side] for pair in pairs])
             for each in missed[:1]:
                 where = source_line(self._graphs[side], each.call)
-                gaps.append(f"only the {_RUNS[side]} updates {each.name}{where}")
+                gaps.append(f"only the {RUNS[side]} updates {each.name}{where}")
         return PersistentPairs([self._paired(*each) for each in pairs], gaps, written)
 
     def _paired(self, theirs: Persistent, ours: Persistent) -> _Paired:

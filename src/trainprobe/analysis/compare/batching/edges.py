@@ -132,8 +132,8 @@ class _BatchRows:
     ) -> Iterator[tuple[Rows, Indices | None, Sketches, bool]]:
         """The flag marks rows that are read as one for each sequence. They come again by token."""
         known: dict[int, tuple[Indices | None, Sketches]] = {}
-        tail, anchors = tail_of(listed), last_tokens(self._sequences, self._batch)
-        may_pool = not self._sequences.is_continued.any()
+        tail, may_pool = tail_of(listed), not self._sequences.is_continued.any()
+        anchors = last_tokens(self._sequences, self._batch) if may_pool else None
         for index, rows in listed:
             if rows.slot == MARGINS:
                 margins = np.frombuffer(rows.sketch, "<f4")[:, None]
@@ -152,7 +152,7 @@ class _BatchRows:
                 if self._graph.ops[rows.call].kind == kinds.ENTER and not is_natural:
                     if self._inherited(rows, sketches) is not tokens or rows.fit == LOOSE:
                         self._order = _Order(tokens, rows.count, rows.call)
-            if rows.fit == LOOSE and may_pool:
+            if rows.fit == LOOSE and anchors is not None:
                 is_pooled = len(sketches) == rows.count == len(anchors) and (
                     index > tail or tokens is None
                 )

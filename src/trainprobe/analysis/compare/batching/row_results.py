@@ -13,6 +13,7 @@ from trainprobe.analysis.compare.batching.row_culprit import row_culprit
 from trainprobe.analysis.compare.batching.row_sweep import GAIN_OF_ONE, Excess, Swept
 from trainprobe.analysis.compare.batching.sequences import Indices
 from trainprobe.analysis.compare.batching.sketches import NOT_FINITE
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.numerics.distance import WIDEST_LIMIT
@@ -81,7 +82,7 @@ def _lone_outputs(rows: PairedRows, pairs: TokenPairs) -> Iterator[str]:
     """One run may go on to a head or a loss that the other lacks."""
     # Sampling and gradients go on from the outputs, and so show what is wrong with them.
     is_shown = rows.decodes or all(graph.by_kind[kinds.GRADIENT] for graph in rows.graphs)
-    for side, run in enumerate(("reference", "suspect")):
+    for side, run in enumerate(RUNS):
         exits = [each for each in rows.edges[side] if each.name.kind == kinds.EXIT]
         root = next(iter(rows.sides[side].batches.values())).module
         if not (is_shown or any(each.module == root for each in exits)):

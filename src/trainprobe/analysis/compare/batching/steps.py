@@ -9,12 +9,11 @@ from trainprobe.analysis.compare.batching.recognition import has_other_order, ha
 from trainprobe.analysis.compare.batching.sensitivity import drift_of
 from trainprobe.analysis.compare.batching.tokens import judge_tokens
 from trainprobe.analysis.compare.batching.weights import judge_versions, weights_of
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.schema.dtypes import TF32_ROUNDOFF, roundoff
+from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.records import GUEST, OTHER_THREAD
-
-_RUNS = "reference", "suspect"
 
 
 class Rebatched(NamedTuple):
@@ -54,7 +53,7 @@ def judge_batches(
         if total.culprit is None:
             _add(total, judge_tokens(tokens, entering, drift))
         if trains[0] != trains[1] and not (is_rollout or not tokens.names_agree):
-            total.gaps.append(f"only the {_RUNS[trains[1]]} has a backward pass")
+            total.gaps.append(f"only the {RUNS[trains[1]]} has a backward pass")
     if all(trains) and len(gradients) and total.agrees and not gradients.has_overflowed:
         _add(total, gradients.judge(max(entering, total.error), has_rows))
     elif not has_rows and not (all(trains) and len(gradients)):
@@ -80,9 +79,7 @@ def versions(graphs: tuple[Graph, Graph], tokens: PairedRows) -> Judgement:
 
 
 def least_roundoff(graphs: tuple[Graph, Graph]) -> float:
-    ends = (graph.step.end for graph in graphs if graph.is_accelerated)
-    has_tf32 = any(end and end.reduced_precision for end in ends)
-    return max(TF32_ROUNDOFF * has_tf32, *(roundoff(graph.working_dtype) for graph in graphs))
+    return max(max(roundoff(each.working_dtype), each.tf32_roundoff) for each in graphs)
 
 
 def _add(total: Judgement, more: Judgement) -> None:

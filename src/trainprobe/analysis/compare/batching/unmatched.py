@@ -5,10 +5,9 @@ import numpy as np
 from trainprobe.analysis.compare.batching.hits import noun_of
 from trainprobe.analysis.compare.batching.matching import Matching
 from trainprobe.analysis.compare.batching.sequences import Indices, Sequences
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.schema.records import NONE
-
-_RUNS = "reference", "suspect"
 
 
 def unmatched_tokens(sides: tuple[Sequences, Sequences], matching: Matching) -> list[Indices]:
@@ -48,6 +47,6 @@ def describe_unmatched(sides: tuple[Sequences, Sequences], missed: list[Indices]
     where = f"model call {call}, row {row}" + f", column {column}" * (noun == "token")
     count = len(missed[side])
     return (
-        f"{counted(count, noun)} of the {_RUNS[side]} {'has' if count == 1 else 'have'} no "
+        f"{counted(count, noun)} of the {RUNS[side]} {'has' if count == 1 else 'have'} no "
         f"counterpart, the first in {where}"
     )

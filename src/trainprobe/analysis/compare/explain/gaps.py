@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trainprobe.analysis.compare.attribute.decisions import Decision, Status
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.updates import drift_in_unseen_steps, has_new_weights
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.history import RESUMED
 from trainprobe.analysis.graph import kinds, phases
@@ -15,8 +16,6 @@ from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.quantisers import is_scale_state
 from trainprobe.schema.records import GRAD_ENABLED, NONE
-
-_RUNS = "reference", "suspect"
 
 
 class Unpaired(NamedTuple):
@@ -73,7 +72,7 @@ def find_gaps(
 
 def notes_on_unpaired(trace: Trace, unpaired: Unpaired) -> Iterator[str]:
     """Only of what comes from a model, and not of the maxima that a quantiser keeps."""
-    for name, graph, loose in zip(_RUNS, trace.graphs, unpaired.loose, strict=True):
+    for name, graph, loose in zip(RUNS, trace.graphs, unpaired.loose, strict=True):
         results = ((i, graph.calls[i].outputs[0]) for i in _with_results(graph, loose))
         ends = (i for i, value in results if graph.from_model[value] and not graph.used[value])
         ends = (i for i in ends if _may_matter(graph, i))
@@ -111,7 +110,7 @@ def _evaluations_at_a_checkpoint(trace: Trace, graph: Graph) -> int:
 
 
 def _only_in(trace: Trace, side: int) -> Iterator[str]:
-    graph, other, name = trace.graphs[side], trace.graphs[1 - side], _RUNS[side]
+    graph, other, name = trace.graphs[side], trace.graphs[1 - side], RUNS[side]
     is_port, partner = trace.pair.evidence.is_port, trace.pairing.partners[side]
     extra = trace.pairing.extra_model_calls[side]
     if extra > (_evaluations_at_a_checkpoint(trace, graph) or 0):

@@ -22,7 +22,6 @@ from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.numerics.distance import FLOOR, WIDEST_LIMIT
 from trainprobe.numerics.rounding import SAFETY
-from trainprobe.schema.dtypes import TF32_ROUNDOFF
 from trainprobe.schema.records import NONE, OTHER_THREAD, Kind, Origin, Phase
 
 # Healthy networks multiply the error that enters them by tens.
@@ -117,10 +116,10 @@ def check_results(trace: Trace) -> PassCheck:
 
 def _roundoff(trace: Trace) -> float:
     """Of the coarsest dtype that either run has used so far."""
-    ends = (graph.step.end for graph in trace.graphs if graph.is_accelerated)
-    has_tf32 = any(end and end.reduced_precision for end in ends)
-    roundoffs = (*(g.coarsest_roundoff for g in trace.graphs), quantisation_error(trace.pair))
-    return max(FLOOR, TF32_ROUNDOFF * has_tf32, trace.pair.history.passed.roundoff, *roundoffs)
+    roundoffs = (max(each.coarsest_roundoff, each.tf32_roundoff) for each in trace.graphs)
+    return max(
+        FLOOR, quantisation_error(trace.pair), trace.pair.history.passed.roundoff, *roundoffs
+    )
 
 
 @heuristic

@@ -84,7 +84,7 @@ def _search(resumed: Process, whole: Process) -> tuple[int, str] | None:
         return None
     beside = _start(whole.step(later[0]))
     if later[0] == first and own.updates == beside.updates and not own.distance(beside):
-        return _past_skipped_steps(own, whole, later, None)
+        return _past_skipped_steps(own, beside, whole, later[1:])
     if own.updates and beside.updates is not None:
         guess = later[0] + round(own.updates - beside.updates)
         if guess != first and guess in later:
@@ -92,8 +92,8 @@ def _search(resumed: Process, whole: Process) -> tuple[int, str] | None:
             noise = max(own.roundoff, there.roundoff) * (own.roundoff != there.roundoff)
             is_nearer = later[0] != first or own.distance(there) <= own.distance(beside) + noise
             if there.updates == own.updates and is_nearer:
-                how = guess, "the optimizer's count of its steps"
-                return _past_skipped_steps(own, whole, later[later.index(guess) :], how)
+                further = _past_skipped_steps(own, there, whole, later[later.index(guess) + 1 :])
+                return further or (guess, "the optimizer's count of its steps")
     distances = list(_distances(own, whole, later, beside))
     least = min(distances)
     index = distances.index(least)
@@ -102,20 +102,20 @@ def _search(resumed: Process, whole: Process) -> tuple[int, str] | None:
     is_clear = is_clear and (not least or index > 0 or later[0] > first)
     if not is_clear or later[index] == first:
         return None
-    return _past_skipped_steps(own, whole, later[index:], (later[index], "its weights"))
+    further = _past_skipped_steps(own, _start(whole.step(later[index])), whole, later[index + 1 :])
+    return further or (later[index], "its weights")
 
 
 def _past_skipped_steps(
-    own: Start, whole: Process, numbers: list[int], found: tuple[int, str] | None
+    own: Start, first: Start, whole: Process, following: list[int]
 ) -> tuple[int, str] | None:
     """While a scaler skips updates, steps begin with the same weights. The batch tells which."""
-    first = _start(whole.step(numbers[0]))
-    for number in numbers[1:] if own.batch != first.batch else ():
+    for number in following if own.batch != first.batch else ():
         if (there := _start(whole.step(number))).distance(first):
             break
         if there.batch == own.batch:
             return number, "its weights and its batch"
-    return found
+    return None
 
 
 def _distances(own: Start, whole: Process, numbers: list[int], first: Start) -> Iterator[float]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.compare.align.persistent import persistent_tensors
 from trainprobe.analysis.compare.batching.recognition import hold_the_same_data, inputs_of
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.compare.measure.own_updates import counters, state_of
 from trainprobe.analysis.compare.resuming.offset import Resumption
 from trainprobe.analysis.graph import kinds, phases
@@ -21,7 +22,6 @@ from trainprobe.schema.findings import Cause, Outcome
 from trainprobe.schema.records import NONE, RANDOM, WEIGHT
 from trainprobe.schema.run import bare_path
 
-_RUNS = "reference", "suspect"
 _ADVICE = {
     "the weights": "Load all of the model's state, and check that the checkpoint keeps its dtypes.",
     "the optimizer's state": "Save and load optimizer.state_dict().",
@@ -51,8 +51,8 @@ class Unrestored(NamedTuple):
 
 def with_unrestored(outcome: Outcome, resumption: Resumption) -> Outcome:
     runs, (theirs, ours) = resumption.runs, resumption.numbers
-    note = f"the {_RUNS[resumption.side]} resumes at step {resumption.numbers[1 - resumption.side]}"
-    note += f" of the {_RUNS[1 - resumption.side]}, by {resumption.how}"
+    note = f"the {RUNS[resumption.side]} resumes at step {resumption.numbers[1 - resumption.side]}"
+    note += f" of the {RUNS[1 - resumption.side]}, by {resumption.how}"
     note += f". Steps have the suspect's numbers: its {ours} is the reference's {theirs}" * (
         theirs != ours
     )
@@ -159,9 +159,7 @@ def _optimizer_state(graphs: Graphs) -> Iterator[Unrestored]:
             [elements(x)[0] for x in counters(each.before).values()] for each in (theirs, ours)
         ]
         if bool(filled[0]) != bool(filled[1]):
-            yield Unrestored(
-                "the optimizer's state", f"it is empty in the {_RUNS[bool(filled[0])]}"
-            )
+            yield Unrestored("the optimizer's state", f"it is empty in the {RUNS[bool(filled[0])]}")
         elif all(counts) and counts[0][0] != counts[1][0]:
             evidence = (
                 f"it has counted {counts[1][0]:g} steps, and the reference's {counts[0][0]:g}"
