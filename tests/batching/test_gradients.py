@@ -114,10 +114,10 @@ def test_one_wrong_gradient_is_no_factor(tmp_path):
 def test_in_16_bits_a_router_may_get_other_tokens(tmp_path, dtype, depth):
     def with_experts(model, share=0.0):
         model.blocks[1].mlp = Experts().to(dtype)
-        model.blocks[1].mlp.experts[0].bias.register_hook(
+        model.blocks[1].mlp.experts[0].weight.register_hook(
             lambda gradient: gradient + share * gradient.flip(0)
         )
 
     both = {"change": with_experts, "dtype": dtype, "depth": depth}
     verdict = compare(tmp_path, both, change=lambda model: with_experts(model, 0.3))
-    assert (verdict.status == "diverged") == (dtype == torch.float32), verdict
+    assert verdict.status == ("diverged" if dtype == torch.float32 else "inconclusive"), verdict

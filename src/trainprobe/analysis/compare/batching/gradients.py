@@ -67,7 +67,12 @@ class GradientComparison:
         limit, bias = min(_GROWTH * entering, _MOST_ERROR), min(_BIAS * entering, _MOST_ERROR / 2)
         usual = float(np.median([each.error() for each in self._gradients]))
         culprit = self._other_weights_of_micro_batches(bias) or self._other_size(limit, bias)
-        culprit = culprit or self._wrong_from_one_module_on(limit, entering)
+        if culprit is None:
+            culprit = self._wrong_from_one_module_on(limit, entering)
+            if culprit and self._may_be_rerouted(culprit, entering):
+                name = self._graphs[1].qualified_name(culprit.call)
+                gap = f"{name} differs, as if rounding had sent tokens to other experts"
+                return Judgement(gaps=[f"{gap}. Record both runs in fp32"], compared=len(self))
         if culprit or usual <= limit:
             return Judgement(culprit, compared=len(self), error=usual)
         apart = f"the summed gradients are {usual:.1e} apart"
@@ -84,6 +89,11 @@ class GradientComparison:
         if mixing := mixing_of(self._graphs[0]) or mixing_of(self._graphs[1]):
             return Judgement(gaps=[f"{apart}, and {mixing.reason}. {mixing.advice.rstrip('.')}"])
         return Judgement(gaps=[f"the data is batched differently, and {apart}. {PER_TOKEN}"])
+
+    def _may_be_rerouted(self, culprit: Culprit, entering: float) -> bool:
+        graph, is_short = self._graphs[1], entering > _GROWTH * _LEAST_ERROR
+        is_mild = (culprit.error_out or 0.0) < WIDEST_LIMIT
+        return is_short and is_mild and may_route(graph, graph.calls[culprit.call].module)
 
     def _other_size(self, limit: float, bias: float) -> Culprit | None:
         # A median, by their sizes over their noise: a single wrong gradient is no factor.
@@ -182,13 +192,6 @@ class GradientComparison:
         kinks = min(2 * math.sqrt(entering), _MOST_ERROR)
         for index, (each, error) in enumerate(zip(backward, errors, strict=True)):
             if error > max(limit, kinks):
-                is_short = entering > _GROWTH * _LEAST_ERROR
-                if (
-                    is_short
-                    and error < WIDEST_LIMIT
-                    and may_route(graph, graph.calls[each.calls[1]].module)
-                ):
-                    continue
                 agreeing = errors[:index]
                 if not agreeing or error < _STANDS_OUT * max(*agreeing, entering):
                     return None
