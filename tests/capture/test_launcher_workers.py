@@ -50,6 +50,7 @@ def train(index, rank=None, loaders=0):
         raise KeyError("mine")
     if rank is not None:
         dist.barrier()
+        del model  # PyTorch may deadlock if DDP is the last to hold a gloo group
         dist.destroy_process_group()
 
 def record_by_hand(index):

@@ -84,6 +84,7 @@ for work in dist.batch_isend_irecv(operations):
     work.wait()
 debugger.stop()
 dist.barrier()
+del model  # PyTorch may deadlock if DDP is the last to hold a gloo group
 dist.destroy_process_group()
 """
 ON_DEVICE = """

@@ -17,4 +17,5 @@ with torch.profiler.profile(schedule=schedule, on_trace_ready=handler, profile_m
         time.sleep(0.35 if rank == slowed else 0.25)
         model(torch.ones(8, 64)).sum().backward()
         run.step()
+del model  # PyTorch may deadlock if DDP is the last to hold a gloo group
 distributed.destroy_process_group()

@@ -22,4 +22,5 @@ for step in range(75):
     optimizer.zero_grad()
     model(torch.full((4,), float(rank))).square().sum().backward()
     optimizer.step()
+del model  # PyTorch may deadlock if DDP is the last to hold a gloo group
 dist.destroy_process_group()
