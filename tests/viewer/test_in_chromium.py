@@ -261,10 +261,9 @@ def test_view_serves_the_same_page_until_it_is_interrupted(page, runs):
         try:
             page.goto(next(line.split()[1] for line in server.stdout if line.startswith("Open ")))
             expect(page.get_by_label("Histogram")).to_be_visible()
-            for step in "1", "0":
-                page.get_by_label("Step", exact=True).select_option(label=step)
-                expect(page.locator(".node.cause")).to_have_count(0 if int(step) else 2)
-                expect(page.locator(".node").first).to_be_visible()
+            with page.expect_response(lambda answer: "/data/step/0/1?" in answer.url and answer.ok):
+                page.get_by_label("Step", exact=True).select_option(label="1")
+            expect(page.locator(".node.cause")).to_have_count(2)  # the scale is wrong in every step
         finally:
             server.send_signal(signal.SIGINT)
         assert server.wait() == 1
