@@ -147,6 +147,29 @@ def test_what_the_reference_writes_to_counts():
     assert "only the suspect writes to args[1]" in str(verdict)
 
 
+@pytest.mark.parametrize("reach", [lambda x: x.data, lambda x: x.detach().numpy()])
+def test_a_write_that_autograd_does_not_count(reach):
+    def scales(factor):
+        def function(x, total):
+            reach(total)[...] *= factor
+            return x * 2
+
+        return function
+
+    arguments = sample(), sample().flip(0)
+    assert trainprobe.assert_equivalent(scales(3), scales(3), arguments).passed
+    assert refusal(scales(3), scales(2), arguments).verdict.status == "diverged"
+    assert refusal(scales(3), lambda x, total: x * 2, arguments).verdict.status == "diverged"
+    verdict = trainprobe.assert_equivalent(lambda x, total: x * 2, scales(3), arguments)
+    assert "only the suspect writes to args[1]" in str(verdict)
+
+
+def test_an_argument_with_nan_is_not_taken_for_written():
+    arguments = sample(), torch.tensor([torch.nan]), torch.tensor(True), torch.zeros(0, 2)
+    verdict = trainprobe.assert_equivalent(lambda x, *_: x * 2, lambda x, *_: x + x, arguments)
+    assert "writes" not in str(verdict)
+
+
 def test_tensors_in_objects_count_if_both_have_them():
     class Box:
         def __init__(self, held):

@@ -132,13 +132,12 @@ def _call_both(
 def _call(model: Any, folder: Path, plan: _Plan, reference: _Called | None) -> _Called:
     import torch
 
-    from trainprobe.capture.torch.trial_call import TrialCall, direction, leaves_of
+    from trainprobe.capture.torch.trial_call import TrialCall, direction, leaves_of, state_of
     from trainprobe.capture.torch.weight_order import by_value
-    from trainprobe.capture.torch_base.private import version_of
 
     with TrialCall(model) as trial, torch.enable_grad():
         args, kwargs, tensors, leaves = trial.arguments(*plan.arguments, plan.learning)
-        versions = {name: version_of(each) for name, each in tensors.items()}
+        states = {name: state_of(each) for name, each in tensors.items()}
         with Recorder(Session(model, folder, plan.options)) as run:
             result = model(*args, **kwargs)
             found = leaves_of("output", result, plan.opens_objects)
@@ -158,7 +157,7 @@ def _call(model: Any, folder: Path, plan: _Plan, reference: _Called | None) -> _
             written = [
                 name
                 for name, each in tensors.items()
-                if version_of(each) != versions[name] and not any(each is x for x in found.tensors)
+                if state_of(each) != states[name] and not any(each is x for x in found.tensors)
             ]
             for name in reference.written if reference else written:
                 run.save(f"{name} after the call", tensors[name].detach())

@@ -1,6 +1,7 @@
 """Calls a module or a function once, forward and backward, and leaves no trace of it."""
 
 import copy
+import hashlib
 import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from torch import nn
 from trainprobe.capture.nested import Flattened, substituted
 from trainprobe.capture.torch.kept_state import KeptState
 from trainprobe.capture.torch.module_hooks import ModuleHooks
+from trainprobe.capture.torch.token_inputs import is_readable
 from trainprobe.capture.torch_base import private
 from trainprobe.numerics.fingerprint import is_mask_fill
 
@@ -180,6 +182,16 @@ def leaves_of(name: str, value: Any, open_objects: bool = False) -> Flattened:
     leaves = Flattened(torch.is_tensor, _MOST_LEAVES, open_objects)
     leaves.add(name, value)
     return leaves
+
+
+def state_of(tensor: torch.Tensor) -> tuple[int, bytes]:
+    """It changes with a write. One through `.data` or NumPy shows only in the bytes."""
+    version = private.version_of(tensor)
+    if not is_readable(tensor) or tensor.is_quantized or not tensor.numel():
+        return version, b""
+    with private.unobserved():
+        dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return version, hashlib.sha256(dense.view(-1).view(torch.uint8).numpy().data).digest()
 
 
 def direction(output: torch.Tensor, number: int) -> torch.Tensor:
