@@ -22,6 +22,10 @@ _IN_LINE, _FEWEST_IN_LINE = 0.98, 8
 _MOST_FACTOR = 16  # the rounding errors of two dtypes may be in line, but differ by more
 
 
+def distance_between(a: Fingerprint, b: Fingerprint) -> float:
+    return 0.0 if a.hash == b.hash else relative_distance(a, b)
+
+
 def relative_distance(a: Fingerprint, b: Fingerprint, factor: float = 1.0) -> float:
     """||factor * a - b|| over the larger of the two norms. The hashes are known to differ."""
     if not (has_sketch(a) and has_sketch(b)):

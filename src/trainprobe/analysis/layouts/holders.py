@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.layouts.matching import Match, distance_between
+from trainprobe.analysis.layouts.matching import Match
 from trainprobe.analysis.layouts.merging import PLACED, Holder, Whole
 from trainprobe.numerics.cuts import subscript
-from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.distance import FLOOR, distance_between
 from trainprobe.numerics.fingerprint import decode, sketch_distance
 from trainprobe.numerics.scan import fingerprint_array
 from trainprobe.schema.run import Run

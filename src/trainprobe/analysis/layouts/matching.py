@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.layouts.merging import PLACED, SUMMED, TOTALS, Whole, wholes
 from trainprobe.analysis.layouts.outline import Piece
-from trainprobe.numerics.distance import FLOOR, UNRELATED, relative_distance
+from trainprobe.numerics.distance import FLOOR, UNRELATED, distance_between
 from trainprobe.numerics.fingerprint import Fingerprint, encode
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.dtypes import roundoff
@@ -89,10 +89,6 @@ def by_position(a: Whole, b: Whole) -> Match:
         pairs = [(_with_statistics_of(y, x), y) for x, y in pairs]
     distance, worst = max((distance_between(*pair), number) for number, pair in enumerate(pairs))
     return Match(a, b, pairs[worst], distance)
-
-
-def distance_between(x: Fingerprint, y: Fingerprint) -> float:
-    return 0.0 if x.hash == y.hash else relative_distance(x, y)
 
 
 def _with_statistics_of(known: Fingerprint, summed: Fingerprint) -> Fingerprint:

@@ -4,11 +4,12 @@ import statistics
 
 from msgspec.structs import replace
 
-from trainprobe.analysis.layouts.matching import at_least, by_totals, distance_between
+from trainprobe.analysis.layouts.matching import at_least, by_totals
 from trainprobe.analysis.layouts.outline import Name
 from trainprobe.analysis.layouts.pairing import Paired, Pairing
 from trainprobe.analysis.layouts.stages import lineage, parent_of
 from trainprobe.analysis.layouts.virtual import VirtualRun
+from trainprobe.numerics.distance import distance_between
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Step

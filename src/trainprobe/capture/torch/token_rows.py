@@ -180,10 +180,8 @@ class RowRecorder:
     def _leave(self, scope: Scope, result: Any, _: None) -> None:
         batch, is_root = self._batch, not self._recording.scopes
         if batch is not None and scope.recorded and not scope.compiled:
-            call, is_result = (
-                self._recording.journal.call_count - 1,
-                is_root or scope in batch.owners,
-            )
+            call = self._recording.journal.call_count - 1
+            is_result = is_root or scope in batch.owners
             if type(result) is _TENSOR:
                 self._add(call, 0, result, batch, is_result)
             else:
@@ -232,11 +230,8 @@ class RowRecorder:
         scores, arguments = choosing.scores, choosing.signature.arguments
         if batch is None or batch.kept == b"" or not is_readable(scores) or scores.ndim < 2:
             return
-        (fit, dtype, _), width, chosen = (
-            _form_of(scores, batch),
-            scores.shape[-1],
-            arguments.get("k", 1),
-        )
+        fit, dtype, _ = _form_of(scores, batch)
+        width, chosen = scores.shape[-1], arguments.get("k", 1)
         is_last = arguments.get("dim") in (-1, scores.ndim - 1)
         if fit is None or fit.kind == LOOSE or not (is_last and 0 < chosen < width):
             return
@@ -258,9 +253,8 @@ class RowRecorder:
                 flat = [each.reshape(-1).to(waiting[0][1].device) for _, each in waiting]
                 data, start = on_host(torch.cat(flat)).astype("<f4").tobytes(), 0
             for index, each in waiting:
-                rows[index] = replace(
-                    rows[index], sketch=data[start : (start := start + 4 * each.numel())]
-                )
+                end = start + 4 * each.numel()
+                rows[index], start = replace(rows[index], sketch=data[start:end]), end
         with self._recording.journal.lock:
             self._recording.journal.add_rows(tokens, rows)
 

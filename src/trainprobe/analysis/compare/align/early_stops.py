@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Step
 
@@ -23,7 +24,7 @@ def cut_where_stopped(
     if not (reference.end and suspect.end and (reference.end.closed or suspect.end.closed)):
         return reference, suspect, []
     closed, done = [reference.end.closed, suspect.end.closed], [_progress(step) for step in steps]
-    for side, name in enumerate(("reference", "suspect")):
+    for side, name in enumerate(RUNS):
         own, other = done[side], done[1 - side]
         # If both end here, one that has updated its weights as often as before has finished.
         has_finished = own["update"] >= max(earlier_updates[side], 1)

@@ -101,9 +101,8 @@ class GradientComparison:
         dots = np.array([float(each.theirs @ each.ours) for each in self._gradients])
         factors = dots / np.where(sizes > 0, sizes, np.inf)
         order = np.argsort(factors)
-        if not (
-            factor := float(factors[order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)]])
-        ):
+        middle = order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)]
+        if not (factor := float(factors[middle])):
             return None
         rest = float(np.median([each.error(factor) for each in self._gradients]))
         clipped = [self._clipping(side) for side in (0, 1)]

@@ -13,7 +13,7 @@ from trainprobe.analysis.compare.batching.sequences import Indices
 from trainprobe.analysis.compare.batching.sketches import NOT_FINITE, Errors
 from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.numerics.distance import relative_distance
+from trainprobe.numerics.distance import distance_between
 
 _OF_SCORES, _ORDINARY, _MOST = 0.35, 4.0, 1.5
 _FAR_OFF = 0.1
@@ -27,11 +27,9 @@ class Drift(NamedTuple):
     of_modules: Mapping[int, tuple[float, float]] = {}
 
     def at(self, graph: Graph, edge: Edge) -> float:
-        is_exit, parent = (
-            edge.name.kind == kinds.EXIT,
-            graph.step.tables.modules[edge.module].parent,
-        )
-        relative, absolute = self.of_modules.get(edge.module if is_exit else parent, (0.0, 0.0))
+        is_exit = edge.name.kind == kinds.EXIT
+        maker = edge.module if is_exit else graph.step.tables.modules[edge.module].parent
+        relative, absolute = self.of_modules.get(maker, (0.0, 0.0))
         return max(relative, absolute and absolute / (_element_size(edge) or math.inf))
 
 
@@ -44,16 +42,12 @@ def drift_of(graphs: tuple[Graph, Graph], listings: list[tuple[int, int]]) -> Dr
         if not all(g.hashes[value] for g, value in zip(graphs, values, strict=True)):
             continue
         a, b = (g.fingerprint(value) for g, value in zip(graphs, values, strict=True))
-        error, element = (
-            relative_distance(a, b) if a.hash != b.hash else 0.0,
-            graphs[1].elements[values[1]],
-        )
+        error, element = distance_between(a, b), graphs[1].elements[values[1]]
         if error < _FAR_OFF:
             errors, squares = errors + (error * a.norm) ** 2, squares + a.norm**2
         if error:
-            relative, absolute = of_modules.get(
-                module := graphs[1].calls[calls[1]].module, (0.0, 0.0)
-            )
+            module = graphs[1].calls[calls[1]].module
+            relative, absolute = of_modules.get(module, (0.0, 0.0))
             if len(element.shape) > 1:
                 relative = max(relative, min(error, _FAR_OFF))
             else:

@@ -13,7 +13,7 @@ from trainprobe.analysis.compare.batching.sketches import nearest
 from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.distance import FLOOR, distance_between
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit
@@ -51,10 +51,7 @@ def judge_versions(graphs: tuple[Graph, Graph], sides: list[list[Weight]]) -> Ju
     pairs, lone = _by_value(sides)
     if not pairs:
         return Judgement(notes=["no weights pair, so their version is not known"])
-    errors = [
-        0.0 if a.found.hash == b.found.hash else relative_distance(a.found, b.found)
-        for a, b in pairs
-    ]
+    errors = [distance_between(a.found, b.found) for a, b in pairs]
     casts = [max(roundoff(a.dtype), roundoff(b.dtype)) * (a.dtype != b.dtype) for a, b in pairs]
     # Equal dtypes may still have passed through a lower one, but not in the model that rounds.
     others = [

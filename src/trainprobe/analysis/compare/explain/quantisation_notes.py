@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from trainprobe.analysis.compare.bound.trace import Trace
 from trainprobe.analysis.compare.detect.precision import compressed_gradients
 from trainprobe.analysis.compare.detect.quantisation import misfit
+from trainprobe.analysis.compare.differences import RUNS
 from trainprobe.analysis.graph.culprits import source_line
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.quantisers import quantisers_of
@@ -26,7 +27,7 @@ def notes_on_quantisation(trace: Trace) -> Iterator[str]:
     if any(misfit(suspect, each) for each in quantisers_of(suspect).found):
         yield "in both runs, a quantiser's scale does not fit its tensor, which loses much"
     sent = [{d: c for c, d in compressed_gradients(g).values()} for g in trace.graphs]
-    for side, name in enumerate(("reference", "suspect")):
+    for side, name in enumerate(RUNS):
         for dtype in sorted(sent[side].keys() - sent[1 - side].keys()):
             line = source_line(trace.graphs[side], sent[side][dtype])
             yield f"the {name} sends gradients in {dtype}{line}"

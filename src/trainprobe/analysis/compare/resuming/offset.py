@@ -8,7 +8,7 @@ from trainprobe.analysis.compare.align.excerpts import Excerpt
 from trainprobe.analysis.compare.batching.recognition import inputs_of
 from trainprobe.analysis.compare.measure.own_updates import counters
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
-from trainprobe.numerics.distance import relative_distance
+from trainprobe.numerics.distance import distance_between
 from trainprobe.numerics.fingerprint import Fingerprint
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import roundoff
@@ -37,10 +37,7 @@ class Start(NamedTuple):
     def distance(self, other: "Start") -> float:
         shared = self.weights.keys() & other.weights.keys()
         pairs = [(self.weights[name], other.weights[name]) for name in shared]
-        return statistics.fmean(
-            [min(relative_distance(a, b), 1.0) if a.hash != b.hash else 0.0 for a, b in pairs]
-            or [1.0]
-        )
+        return statistics.fmean([min(distance_between(a, b), 1.0) for a, b in pairs] or [1.0])
 
 
 def have_other_steps(reference: Run, suspect: Run) -> bool:

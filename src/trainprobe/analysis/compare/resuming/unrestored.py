@@ -16,7 +16,7 @@ from trainprobe.analysis.graph.arguments import changed_settings
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.graph.gradient_treatment import loss_factors
-from trainprobe.numerics.distance import FLOOR, relative_distance
+from trainprobe.numerics.distance import FLOOR, distance_between
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.findings import Cause, Outcome
 from trainprobe.schema.records import NONE, RANDOM, WEIGHT
@@ -179,9 +179,7 @@ def _average(graphs: Graphs) -> Iterator[Unrestored]:
             (g, own[name].value) for g, own in zip(graphs, tensors, strict=True) if name in own
         ]
         found = [graph.fingerprint(value) for graph, value in values if graph.hashes[value]]
-        if len(found) < 2:
-            return math.nan
-        return 0.0 if found[0].hash == found[1].hash else relative_distance(found[0], found[1])
+        return distance_between(*found) if len(found) == 2 else math.nan
 
     for name, ours in tensors[1].items():
         if ours.listing != NONE or ours.follows == NONE or ours.weight:
