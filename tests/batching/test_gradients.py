@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 import trainprobe
 from support.decoder import PAD, Decoder, Experts, padded, texts
+from trainprobe.analysis.compare.batching.mixing import has_experts_beside
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.store.reader import open_run
 
 
@@ -121,3 +123,16 @@ def test_in_16_bits_a_router_may_get_other_tokens(tmp_path, dtype, depth):
     both = {"change": with_experts, "dtype": dtype, "depth": depth}
     verdict = compare(tmp_path, both, change=lambda model: with_experts(model, 0.3))
     assert verdict.status == ("diverged" if dtype == torch.float32 else "inconclusive"), verdict
+
+
+def test_blocks_10_and_11_are_no_experts_of_block_1(tmp_path):
+    def block():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    model = nn.Sequential(*(block() for _ in range(12)))
+    with trainprobe.record(model, tmp_path / "run", depth="modules"):
+        model(torch.ones(2, 4))
+    graph = Graph(open_run(tmp_path / "run").processes[0].step(0), Catalogue())
+    modules = {each.path: index for index, each in enumerate(graph.step.tables.modules)}
+    assert not has_experts_beside(graph, modules["1.0"])
+    assert has_experts_beside(graph, modules["1"])

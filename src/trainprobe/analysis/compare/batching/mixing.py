@@ -55,7 +55,7 @@ def has_experts_beside(graph: Graph, module: int) -> bool:
     shapes = [
         graph.elements[graph.calls[call].inputs[0]].shape
         for call in graph.weights
-        if graph.step.module_path(call).startswith(around)
+        if not around or f"{graph.step.module_path(call)}.".startswith(f"{around}.")
     ]
     return any(len(each) == 3 or (len(each) == 2 and shapes.count(each) > 4) for each in shapes)
 
