@@ -11,6 +11,7 @@ from trainprobe.analysis.compare.align.common_ground import on_common_ground
 from trainprobe.analysis.compare.align.early_stops import cut_where_stopped
 from trainprobe.analysis.compare.align.modules import ModulePairs
 from trainprobe.analysis.compare.batching.judgement import Judgement
+from trainprobe.analysis.compare.batching.late_updates import LateUpdate, late_update
 from trainprobe.analysis.compare.batching.reduction import without_passes
 from trainprobe.analysis.compare.batching.steps import Rebatched, judge_batches
 from trainprobe.analysis.compare.bound.noise import Applying, Calibration, Learning, NoiseProfile
@@ -77,6 +78,7 @@ class RankComparison:
             self._history = replace(self._history, last_number=RESUMED)
         self._modules: tuple[tuple[int, int], dict[int, int]] | None = None
         self._updates = [0, 0]
+        self._late_updates: list[LateUpdate] = []
         self._notes: list[str] = []
         self._places: dict[Hashable, tuple[int, set[tuple[int, str]]]] = {}
 
@@ -94,6 +96,8 @@ class RankComparison:
         modules, is_first = self._module_pairs(graphs), self._history.last_number < 0
         # Fewer model calls are no sign of an early stop, if the batches are larger.
         are_whole = are_whole and not (stops and self._updates[0] != self._updates[1])
+        if not self._history.has_cause and (late := late_update(graphs)):
+            self._late_updates = [*self._late_updates[-1:], late]
         if rebatched := judge_batches(graphs, modules, are_whole):
             self.result.gaps += [] if are_whole else stops
             return self._add_rebatched(graphs, modules, rebatched)
@@ -109,8 +113,18 @@ class RankComparison:
             pair, modules, calibrate(graphs) if calibrate else None, self._every_bound
         )
         self._history = history_after(report)
+        if report.findings and (first := self._as_late_update(report.findings[0])):
+            causes = (
+                {first.culprit.call: first.culprit} if first.culprit.step == report.number else {}
+            )
+            report = replace(report, findings=[first], causes=causes)
         self._sum_up(report)
         return report
+
+    def _as_late_update(self, finding: Finding) -> Finding | None:
+        found = (each for each in self._late_updates if each.explains(finding))
+        late = None if self.result.found else next(found, None)
+        return late and replace(finding, culprit=late.culprit)
 
     def _add_rebatched(
         self, graphs: tuple[Graph, Graph], modules: dict[int, int], rebatched: Rebatched
@@ -156,7 +170,10 @@ class RankComparison:
         self._notes = list(dict.fromkeys([*self._notes, *judgement.notes]))[:_MOST_NOTES]
         result.notes = list(dict.fromkeys([*result.notes, *self._notes]))
         if culprit := judgement.culprit:
-            self._add_finding(Finding(culprit, culprit.call, judgement.compared))
+            finding = Finding(culprit, culprit.call, judgement.compared)
+            # Data without a counterpart shows only once all passes are read.
+            shown = len(suspect.calls) if culprit.kind == Cause.INPUT else culprit.call
+            self._add_finding(self._as_late_update(replace(finding, shown=shown)) or finding)
 
     def _module_pairs(self, graphs: tuple[Graph, Graph]) -> dict[int, int]:
         # A model's weights are first listed in the step in which it is first called.

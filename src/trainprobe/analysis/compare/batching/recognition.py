@@ -81,7 +81,7 @@ def has_other_shapes(graphs: tuple[Graph, Graph], has_rows: bool) -> bool:
         return True
     shorter, longer = sorted(map(inputs_of, graphs), key=len)
     rest = iter(longer)
-    if all(any(_are_the_same(one, other) for other in rest) for one in shorter):
+    if all(any(are_the_same(one, other) for other in rest) for one in shorter):
         return False
     for one, other in zip(shorter, longer, strict=False):
         if one.shape != other.shape:
@@ -90,7 +90,7 @@ def has_other_shapes(graphs: tuple[Graph, Graph], has_rows: bool) -> bool:
                 other.shape
             )
             return not (is_permuted or is_reshaped)
-        if not _are_the_same(one, other):
+        if not are_the_same(one, other):
             break
     return hold_the_same_data(graphs) is True
 
@@ -117,7 +117,7 @@ def _agree(inputs: list[list[Input]]) -> bool | None:
     return theirs.agree_but_for_padding(ours)
 
 
-def _are_the_same(one: Input, other: Input) -> bool:
+def are_the_same(one: Input, other: Input) -> bool:
     if one.shape != other.shape or one.digest == other.digest:
         return one.shape == other.shape
     return not (one.totals and other.totals) or one.totals.agree_but_for_padding(other.totals)
