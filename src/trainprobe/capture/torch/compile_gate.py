@@ -18,6 +18,7 @@ from torch import nn
 
 from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch.context import flattened
+from trainprobe.capture.torch.scalers import scalers_unwrapped
 from trainprobe.capture.torch_base import private, private_compiler
 from trainprobe.schema.errors import warn
 from trainprobe.schema.run import WRAPPER_NAMES
@@ -47,7 +48,7 @@ class CompileGate:
     def __init__(self) -> None:
         """Comes before any hook or patch of ours."""
         self.listeners: list[Listener] = []
-        self._thread, self._scaler_step = threading.get_ident(), torch.amp.GradScaler.step
+        self._thread = threading.get_ident()
         self._region: Region | None = None
         self._undo, self._lifted = ExitStack(), ExitStack()
         self._watching = False
@@ -94,7 +95,7 @@ class CompileGate:
                 private_compiler.renew_saved_keys(frame)
                 self._lifted.enter_context(private_compiler.own_hooks_lifted())
                 self._lifted.enter_context(private_compiler.own_modes_lifted())
-                self._lifted.enter_context(Patch(torch.amp.GradScaler, "step", self._scaler_step))
+                self._lifted.enter_context(scalers_unwrapped())
 
     def _leave(self, region: Region, result: Any) -> None:
         self._region = None

@@ -1,6 +1,5 @@
 """Marks the optimizer phase, which is also how the end of a step is found."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from trainprobe.capture.patching import Patch, wrap
 from trainprobe.capture.torch.context import Context
+from trainprobe.capture.torch.scalers import ScalerSteps
 from trainprobe.capture.torch.state import StateRecorder
 from trainprobe.schema.records import Phase
 
@@ -27,19 +26,6 @@ def with_closure_wrapped(
     if len(args) > 1 and callable(args[1]):
         return (args[0], around(args[1], args[0]), *args[2:]), kwargs
     return None
-
-
-def wrap_scaler_step(around: Callable[[Callable[[], Any], Any, Any], Any]) -> Patch:
-    """When a gradient scaler skips an update, no hook fires.
-
-    `around` is given the call that it is to make, the scaler and the optimizer.
-    """
-
-    def step(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
-        return around(functools.partial(original, *args, **kwargs), args[0], optimizer)
-
-    return wrap(torch.amp.GradScaler, "step", step)
 
 
 class OptimizerHooks:
@@ -59,7 +45,7 @@ class OptimizerHooks:
         return [
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
-            wrap_scaler_step(self._around_scaler),
+            ScalerSteps(self._around_scaler),
         ]
 
     def after_unseen_update(self, optimizer: Any, with_gradients: bool) -> None:

@@ -23,7 +23,8 @@ from trainprobe.capture.torch.monitor.activations import Activations
 from trainprobe.capture.torch.monitor.collectives import Collectives
 from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
-from trainprobe.capture.torch.optimizers import Arguments, with_closure_wrapped, wrap_scaler_step
+from trainprobe.capture.torch.optimizers import Arguments, with_closure_wrapped
+from trainprobe.capture.torch.scalers import ScalerSteps
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.history import REPLICATED, Block, Closing
 
@@ -49,7 +50,7 @@ class TorchWatch(Watch):
         self._has_ended_one, self._unseen_updates = False, 0
         self._undo, self._unsharding = ExitStack(), ExitStack()
         self._undo.enter_context(CompileGate())
-        self._undo.enter_context(wrap_scaler_step(self._around_scaler))
+        self._undo.enter_context(ScalerSteps(self._around_scaler))
         for inner in names.inner_optimizers(optimizer):
             self._adopt(inner)
         if not self.optimizers:
