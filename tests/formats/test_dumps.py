@@ -154,6 +154,28 @@ def test_older_form_of_stacks(tmp_path):
     assert trainprobe.compare(GOLDEN[1], suspect).culprit.line == 33
 
 
+@pytest.mark.parametrize(
+    ("file", "is_the_users"),
+    [
+        ("/src/tools/msprobe/pytorch/hook_module/wrap_tensor.py", False),
+        ("msprobe/core/dump/hook_manager.py", False),
+        ("C:\\mstt\\msprobe\\mindspore\\cell_processor.py", False),
+        ("/usr/lib/python3/dist-packages/ptdbg_ascend/hook_module/wrap_torch.py", False),
+        ("/src/pytorch/torch/nn/modules/linear.py", False),
+        ("/home/me/msprobe/layers.py", True),
+        ("/home/me/msprobe/pytorch/net/layers.py", True),
+        ("/home/me/torch/layers.py", True),
+    ],
+)
+def test_wrappers_outside_site_packages_are_not_the_users_line(tmp_path, file, is_the_users):
+    def wrap(stacks):
+        for _, frames in stacks.values():
+            frames.insert(0, f"File {file}, line 9, in wrapper, \n return call(*args)")
+
+    suspect = edited(NEW / "statistics_mix/scale", tmp_path / "a", wrap, "stack.json")
+    assert trainprobe.compare(GOLDEN[1], suspect).culprit.line == (9 if is_the_users else 33)
+
+
 def test_other_optimizer_shows_in_the_next_steps_weights(tmp_path):
     def two_steps(name, moved):
         def update(dump):

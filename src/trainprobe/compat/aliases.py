@@ -14,6 +14,8 @@ from trainprobe import compat
 from trainprobe.compat import mindspore
 from trainprobe.schema.errors import TrainprobeError
 
+_IN_ACL_GRAPHS = ("acl_save", "acl_stat", "acl_tensor_save", "get_acl_stat_dict")
+_FOR_TORCHAIR = ("set_fx_dump_config", "set_ge_dump_config")
 # Scripts import these beside names that they do use, so only using them is refused.
 _REFUSED = {
     "PtdbgDispatch": "is not available. Use the task acc_check, or `trainprobe run --check`",
@@ -23,6 +25,17 @@ _REFUSED = {
     ),
     "PrecisionChecker": "is not available. Compare an eager run with a compiled one that is "
     "recorded with `trainprobe run --inside-compiled`",
+    "AclGraphDumper": "dumps from inside a captured graph, which needs msprobe's own Ascend "
+    "kernels. Run the model eagerly with PrecisionDebugger, as `vllm serve --enforce-eager` does",
+    **dict.fromkeys(
+        _IN_ACL_GRAPHS,
+        "works inside a captured graph, which needs msprobe's own Ascend kernels. Run the model "
+        "eagerly, and call PrecisionDebugger.save at level debug",
+    ),
+    "set_ge_dump_config": "is not available. Set `dump_config.enable_dump` and "
+    "`dump_config.dump_path` on torchair's CompilerConfig yourself; trainprobe reads that dump",
+    "set_fx_dump_config": 'is not available. Set `debug.data_dump.type = "npy"` on torchair\'s '
+    "CompilerConfig yourself, or run the model eagerly with PrecisionDebugger",
 }
 # Run with `-m`, which needs a module's own code.
 _PROGRAMS = {"msprobe.core.monitor.anomaly_processor": "monitor/anomaly_processor.py"}
@@ -38,12 +51,16 @@ _MODULES = {
     "msprobe.pytorch": [
         *("PrecisionDebugger", "TrainerMon", "compare", "compare_distributed"),
         *("module_dump", "module_dump_end", "random_save", "seed_all"),
+        *("AclGraphDumper", "acl_save", *_FOR_TORCHAIR),
     ],
+    "msprobe.pytorch.aclgraph_dump": [*_IN_ACL_GRAPHS],
+    "msprobe.pytorch.aclgraph_dumper": ["AclGraphDumper"],
     "msprobe.pytorch.compile_accuracy_checker": [],
     "msprobe.pytorch.compile_accuracy_checker.precision_checker": ["PrecisionChecker"],
     "msprobe.pytorch.monitor": [],
     "msprobe.pytorch.monitor.csv2tb": ["csv2tensorboard_by_step"],
     "msprobe.pytorch.online_dispatch": ["PtdbgDispatch"],
+    "msprobe.pytorch.torchair_dump": [*_FOR_TORCHAIR],
 }
 
 
@@ -75,8 +92,8 @@ class _Aliases(MetaPathFinder, Loader):
             return spec_from_file_location(fullname, file)
         if fullname.startswith("msprobe."):
             raise _AbsentModuleError(
-                f"{fullname} is not available: trainprobe stands in for the documented interface "
-                "of msprobe. See docs/msprobe.md."
+                f"{fullname} is not among the names of msprobe that trainprobe provides. "
+                "docs/msprobe.md lists them."
             )
         return None
 

@@ -87,6 +87,8 @@ class DumpWriter:
 
     def reopen(self) -> None:
         """More entries follow, so the step is incomplete again."""
+        if self._file.closed:
+            self._file = open(self._path, "r+b", buffering=0, opener=own_file)  # noqa: SIM115
         if self._end is not None:
             self._file.truncate(self._file.seek(self._end))
             self._end = None

@@ -45,12 +45,12 @@ class Selection:
         self.next_step()
 
     def next_step(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._in_scope = not self._config.scope
 
     def number(self, stem: str) -> int:
-        self._counts[stem] += 1
-        return self._counts[stem] - 1
+        self.counts[stem] += 1
+        return self.counts[stem] - 1
 
     def begins(self, name: str) -> bool:
         """Whether an entry that begins now lies inside `scope`."""

@@ -4,10 +4,11 @@ import os
 
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.mindspore.process import open_kernel_dump
-from trainprobe.formats.msprobe.folders import find_dump
+from trainprobe.formats.msprobe.folders import find_dump, inner_dumps
 from trainprobe.formats.msprobe.process import open_dump
 from trainprobe.formats.parts import PARTS, join_parts
 from trainprobe.formats.tensor_folders import open_tensor_files
+from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path
 from trainprobe.schema.run import Run
 from trainprobe.store import layout, reader
@@ -26,4 +27,8 @@ def open_run(location: str | os.PathLike[str]) -> Run:
             return open_kernel_dump(path, kernels)
         if run := open_tensor_files(path):
             return run
+        if inner := inner_dumps(path):
+            raise TrainprobeError(
+                f"{path} holds dumps further down. Give one of them, such as {inner[0]}."
+            )
     return reader.open_run(path)

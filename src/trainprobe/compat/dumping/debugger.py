@@ -8,12 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from trainprobe.api.session import open_session
 from trainprobe.compat.config import Config, read_config
 from trainprobe.compat.config_section import Section, read_json_object
 from trainprobe.compat.dumping.apis import Api
+from trainprobe.compat.dumping.service import Service, ServiceConfig
 from trainprobe.compat.dumping.steps import BaseSteps
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.schema.paths import user_path
@@ -22,7 +24,13 @@ _Path = str | os.PathLike[str]
 _debuggers: dict[str, "BaseDebugger"] = {}  # by framework
 
 
+class _Instance:
+    def __get__(self, _: object, owner: type["BaseDebugger"]) -> "BaseDebugger | None":
+        return _debuggers.get(getattr(owner, "_framework", ""))
+
+
 class BaseDebugger(ABC):
+    _instance = _Instance()  # trainers ask it whether there is a debugger yet
     _framework: ClassVar[str]
     _model_type: ClassVar[tuple[type, str]]  # with its name
 
@@ -50,19 +58,32 @@ class BaseDebugger(ABC):
             else read_config(self._path, overrides, self._framework)
         )
         # Scripts construct it inside their loops, and expect the steps to count on.
-        if earlier and replace(earlier._steps.config, dump_enable=config.dump_enable) == config:
+        if earlier and earlier._serves(config):
             vars(self).update(vars(earlier))
+            if not is_bare and config.dump_path != self._first_dump_path:
+                self._steps.redirect(config.dump_path)
             self._steps.models = self._steps.models if model is None else self._checked(model)
             return
         close(self._framework)
         models = self._checked(model)
         self._steps: BaseSteps = self._make_steps(config)
         self._steps.models, self._undo, self._probes = models, ExitStack(), ExitStack()
+        self._first_dump_path: Path = config.dump_path
         _debuggers[self._framework] = self
         self._set_up()
         # A recording that is open ends first, and takes a copy of the dump.
         if recorder := open_session():
             recorder.attachments.before_exit.append(functools.partial(close, self._framework))
+
+    @property
+    def service(self) -> Service:
+        """For `service.config.dump_path`, which may be set, and `service.reset_status()`."""
+        return Service(lambda: current(self._framework)._steps)
+
+    @property
+    def config(self) -> ServiceConfig:
+        """The same as `service.config`."""
+        return self.service.config
 
     @classmethod
     def start(
@@ -165,6 +186,12 @@ class BaseDebugger(ABC):
         debugger._probes.close()
         debugger._probes.callback(debugger._probe(model))
         debugger._steps.dumper.ended = True  # this task has no dump to miss
+
+    def _serves(self, config: Config) -> bool:
+        """A trainer that sets `dump_path` for each stage may construct a debugger for each too."""
+        own = self._steps.config
+        path = config.dump_path if self._steps.is_redirected else own.dump_path
+        return replace(own, dump_enable=config.dump_enable, dump_path=path) == config
 
     def _read_switch(self) -> None:
         config = self._steps.config

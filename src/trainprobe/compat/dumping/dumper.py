@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from trainprobe.store.files import make_folder
 from trainprobe.store.space import NoRoomError
 
 _MOST_WAITING = 4096  # tensors whose statistics the host has not fetched
+_MOST_LEFT = 32  # folders that can be resumed. A trainer that never calls `step` leaves thousands.
 _Result = TypeVar("_Result")
 _FILE_BYTES = 4096  # the header of a tensor's file, and the rest of its last block
 
@@ -57,7 +59,10 @@ class BaseDumper(ABC):
         self._owner, self._process = threading.get_ident(), os.getpid()
         self._lock, self._stacks = threading.RLock(), Stacks()
         self._queue: list[Entry] = []
-        self._disk: JobDisk | None = None
+        self._disks: dict[int, JobDisk] = {}  # by device
+        self._left: dict[Path, tuple[DumpWriter, Counter[str]]] = {}  # in this step
+        self._written: set[Path] = set()  # folders of this step's number
+        self._copied: Path | None = None  # the dump_path of which a recording keeps a copy
         self._bench: EarlierStep | None = None
         self._findings = 0  # entries kept for a NaN, or for another checksum
         self._warned: set[str] = set()
@@ -97,6 +102,8 @@ class BaseDumper(ABC):
 
     def open_step(self, step: int, rank: int, process: str, writes: bool) -> None:
         config = self.config
+        if step != self.step:
+            self._written.clear()
         self.step, self.rank = step, rank
         self.folder = config.dump_path / f"step{step}" / process
         if config.bench_path is not None:
@@ -106,18 +113,30 @@ class BaseDumper(ABC):
                     f"bench_path: {self._bench.file} has no checksums. "
                     'Dump it with "summary_mode": "md5".'
                 )
-        if writes:
-            saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
-            if self._disk is None:
-                framework = MINDSPORE if config.framework == MINDSPORE.name else TORCH
-                job = framework, config.ranks, config.steps
-                self._disk = JobDisk.of_this_process(config.dump_path, *job)
-            self._disk.measure_process()
-            folder = self.make_step_folder(config.dump_path)
-            self.writer = DumpWriter(
-                folder, config.task, config.level, saves, config.extra_info, config.framework
+        if self.folder in self._left:
+            self.writer, self.selection.counts = self._left.pop(self.folder)
+        elif writes:
+            self.writer = self._new_writer(self.make_step_folder(config.dump_path))
+
+    def _new_writer(self, folder: Path) -> DumpWriter:
+        config, device = self.config, folder.stat().st_dev
+        if folder in self._written:
+            self.warn_once(
+                "a dump is replaced by a later one of the same step and dump_path. To keep both, "
+                "call step() between them, or give each its own dump_path"
             )
-            self.writer.space = self._disk
+        self._written.add(folder)
+        if device not in self._disks:
+            framework = MINDSPORE if config.framework == MINDSPORE.name else TORCH
+            job = framework, config.ranks, config.steps
+            self._disks[device] = JobDisk.of_this_process(config.dump_path, *job)
+        self._disks[device].measure_process()
+        saves = config.task in ("tensor", "overflow_check") or bool(config.tensor_list)
+        writer = DumpWriter(
+            folder, config.task, config.level, saves, config.extra_info, config.framework
+        )
+        writer.space = self._disks[device]
+        return writer
 
     def make_step_folder(self, root: Path, *own: str) -> Path:
         """The open step's folder of this process, below `root` and `own`."""
@@ -135,19 +154,37 @@ class BaseDumper(ABC):
             self._write_queue()
             self.writer.finish(problem)
 
-    def close_step(self, problem: str = "") -> None:
+    def leave_folder(self, problem: str = "") -> None:
+        """If the step comes back to this folder, its entries and their numbers go on."""
         self.guarded(self.finish, problem)
         writer, self.writer = self.writer, None
-        if writer is not None:
+        if writer is not None and self.folder is not None:
             writer.close()
-            if (recorder := open_session()) and (kept := recorder.attachments.dump_copies):
-                try:
-                    target = self.make_step_folder(kept.parent, kept.name)
-                    copy_dump(writer.folder, target, recorder.attachments.space)
-                except (OSError, TrainprobeError):
-                    self.warn_once(f"cannot copy the dump into {kept}")
-        self.folder, self.epoch, self.token = None, self.epoch + 1, -1
+            self._copy_into_recording(writer)
+            self._left[self.folder] = writer, self.selection.counts
+            if len(self._left) > _MOST_LEFT:
+                del self._left[next(iter(self._left))]
+        self.folder, self.token = None, -1
         self.selection.next_step()
+
+    def close_step(self, problem: str = "") -> None:
+        self.leave_folder(problem)
+        self._left.clear()
+        self.epoch += 1
+
+    def _copy_into_recording(self, writer: DumpWriter) -> None:
+        recorder = open_session()
+        if recorder is None or (kept := recorder.attachments.dump_copies) is None:
+            return
+        self._copied = self._copied or self.config.dump_path
+        if self._copied != self.config.dump_path:
+            self.warn_once(f"`trainprobe export` will give only the dump in {self._copied}")
+            return
+        try:
+            target = self.make_step_folder(kept.parent, kept.name)
+            copy_dump(writer.folder, target, recorder.attachments.space)
+        except (OSError, TrainprobeError):
+            self.warn_once(f"cannot copy the dump into {kept}")
 
     @property
     def in_tokens(self) -> bool:

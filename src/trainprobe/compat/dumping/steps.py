@@ -5,6 +5,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from trainprobe.compat.config import Config, Slice
@@ -19,11 +20,13 @@ class BaseSteps(ABC):
     def __init__(self, dumper: BaseDumper) -> None:
         self.config, self.dumper, self.saved = dumper.config, dumper, SavedValues(dumper)
         self.number = 0
+        self.dump_path = self.config.dump_path  # of the next start. `config` has that in use.
+        self.is_redirected = False
         self.given_rank: int | None = None
         self.models: Any = None
         self._custom_apis: dict[tuple[int, str], Api] = {}
         self._hooks = ExitStack()
-        self._has_opened = self._has_started = self._rank_was_chosen = False
+        self._has_opened = self.has_started = self._rank_was_chosen = False
 
     @abstractmethod
     def _install(self) -> None:
@@ -46,13 +49,14 @@ class BaseSteps(ABC):
     def start(self, scheduled_tokens: Mapping[str, int] | None = None) -> None:
         """Does nothing in a step or on a rank that is not selected."""
         config, dumper = self.config, self.dumper
-        self._has_started = True
+        self.has_started = True
         if dumper.ended or not dumper.in_own_process():
             return
         dumper.values.request_rows = self._rows_of_request(scheduled_tokens)
         if config.level == "debug" and dumper.on:
             return
         self.stop()
+        self._follow_redirection()
         if dumper.folder is None and not self._open():
             return
         self._on_start()
@@ -77,6 +81,23 @@ class BaseSteps(ABC):
         self._close_step("")
         self.number += 1
 
+    def reset(self) -> None:
+        self._close_step("")
+
+    def redirect(self, dump_path: Path) -> None:
+        """A dump that is under way stays where it is until `stop`."""
+        self.dump_path, self.is_redirected = dump_path, True
+        if not self.dumper.on or self.config.level == "debug":
+            self._follow_redirection()
+
+    def _follow_redirection(self) -> None:
+        if self.dump_path != self.config.dump_path and self.dumper.in_own_process():
+            self.stop()
+            self._on_close(None)
+            self.dumper.on = False
+            self.dumper.leave_folder()
+            self.config.dump_path = self.dump_path
+
     def close(self, error: BaseException | None) -> None:
         """`error` is what has ended the program."""
         config, dumper = self.config, self.dumper
@@ -91,7 +112,7 @@ class BaseSteps(ABC):
         if self._has_opened:
             for text in self._unmatched():
                 warn(text)
-        elif not self._has_started:
+        elif not self.has_started:
             method = "save" if config.level == "debug" else "start"
             method = "monitor" if config.task == "grad_probe" else method
             warn(f"nothing was dumped: {method} was not called")

@@ -1,6 +1,7 @@
 """Puts a dump's hooks into MindSpore, or leaves the dump to its graphs."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from trainprobe.capture.frameworks import MINDSPORE
 from trainprobe.capture.mindspore import graph_dump
@@ -60,6 +61,10 @@ class KernelSteps(Steps):
 
     def start(self, scheduled_tokens: Mapping[str, int] | None = None) -> None:
         pass
+
+    def redirect(self, dump_path: Path) -> None:
+        if dump_path != self.dump_path:
+            self.dumper.warn_once(f"MindSpore's kernel dump cannot move from {self.dump_path}")
 
     def close(self, error: BaseException | None) -> None:
         if error is None and self.dumper.in_own_process():

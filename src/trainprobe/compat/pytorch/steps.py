@@ -1,6 +1,7 @@
 """Puts a dump's hooks into PyTorch, for the steps that are selected."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Steps(BaseSteps):
         self.has_batch = False  # with `enable_dataloader`: the next batch ends a step
         self.apis, self.modules = ApiCalls(self.dumper), ModuleCalls(self.dumper)
         self._operators: OperatorRun | None = None
+        self._recorded: set[Path] = set()
         self._patches, self._lifted = Patches(), ExitStack()
         self._watches_modules = self._has_named_modules = False
 
@@ -72,6 +74,12 @@ class Steps(BaseSteps):
 
     def _on_open(self) -> None:
         if self.config.records_operators and not self.config.fixes and self._operators is None:
+            if self.config.dump_path in self._recorded:
+                self.dumper.warn_once(
+                    "a run of operators cannot go on after dump_path has changed, so its earlier "
+                    "steps are replaced. Give each step its own dump_path, or choose one `step`"
+                )
+            self._recorded.add(self.config.dump_path)
             self.apis.listener = self._operators = OperatorRun(self.dumper, self.models)
 
     def _on_start(self) -> None:

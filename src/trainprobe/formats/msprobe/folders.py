@@ -1,7 +1,9 @@
 """Finds the files of a dump, from any level of its folders."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from trainprobe.schema.errors import TrainprobeError
@@ -35,6 +37,15 @@ def find_dump(path: Path) -> DumpFiles | None:
     except OSError:
         return None
     return DumpFiles(dict(sorted(by_rank.items())), False, False) if by_rank else None
+
+
+def inner_dumps(path: Path) -> list[Path]:
+    """An RL trainer writes one for each stage, or for each stage of each step."""
+    for above in "*", "*/*", "*/*/*":
+        with suppress(OSError):
+            if files := list(islice(path.glob(f"{above}/step[0-9]*/*/dump.json"), 1000)):
+                return sorted({file.parents[2] for file in files})
+    return []
 
 
 def tensor_file(dump_file: Path, data_name: object) -> Path | None:

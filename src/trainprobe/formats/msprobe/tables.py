@@ -28,9 +28,26 @@ ROOT = 0
 
 _DOT, _MAX_ANCESTORS = re.compile(r"\."), 64
 _FRAME = re.compile(r"File (.*), line (\d{1,9}), in (.*?), \n ?(.*)", re.DOTALL)
-_FRAMEWORK = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|trainprobe)[/\\]|^<frozen ")
+_TOOLS = "msprobe|atat|ptdbg_ascend"  # its present name, and its earlier ones
+_INSTALLED = re.compile(rf"-packages/(.*/)?(torch|torch_npu|mindspore|trainprobe|{_TOOLS})/")
+# Elsewhere a folder of such a name may be the user's own, so what lies in it must fit as well.
+_CHECKED_OUT = re.compile(
+    rf"(^|/)(({_TOOLS})/((pytorch|mindspore|core)/)?"
+    r"((hook_module|dump|data_dump|debugger|common|free_benchmark|functional|mindtorch)/"
+    r"|(\w+_)?service\.py|hook_manager\.py|(cell|module)_process[eo]r\.py)"
+    r"|torch(_npu)?/(nn/(modules/|parallel/|functional\.py)|autograd/|_tensor\.py|_ops\.py"
+    r"|optim/optimizer\.py|utils/(checkpoint|_contextlib)\.py)"
+    r"|mindspore/(nn/(cell\.py|layer/|wrap/)|ops/|mint/|common/))"
+)
+_LAUNCHERS = ("/trainprobe/launcher.py", "/trainprobe/launching/launcher.py", "/runpy.py")
 _IN_PLACE_OR_REFLECTED = re.compile(r"[ir](add|sub|mul|truediv|div|pow|matmul|mod|and|or|xor)")
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "multinomial")
+
+
+def _is_of_a_framework(file: str) -> bool:
+    """Or of msprobe, whose wrappers lie between the user's line and the call."""
+    is_known = file.startswith("<frozen ") or file.endswith(_LAUNCHERS)
+    return is_known or bool(_INSTALLED.search(file) or _CHECKED_OUT.search(file))
 
 
 class DumpTables:
@@ -85,14 +102,9 @@ class DumpTables:
     def _frame(self, caller: int, text: str) -> int:
         if (caller, text) not in self._frames:
             match, index = _FRAME.match(encodable(text[:MAX_NAME])), caller
-            is_installed = match is not None and "-packages" in match[1]
-            is_own = match is not None and match[1].endswith(
-                ("/trainprobe/launcher.py", "/trainprobe/launching/launcher.py", "/runpy.py")
-            )
-            if match and not (
-                is_own or (_FRAMEWORK.search(match[1]) and (is_installed or match[1][0] == "<"))
-            ):
+            if match and not _is_of_a_framework(match[1].replace("\\", "/")):
                 index, source = len(self.tables.places), match[4].strip()[:240]
+                is_installed = "-packages" in match[1]
                 self.tables.places.append(
                     StackFrame(caller, match[1], int(match[2]), match[3], source, is_installed)
                 )
