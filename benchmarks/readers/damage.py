@@ -12,6 +12,8 @@ import zipfile
 import zlib
 from contextlib import closing, suppress
 
+from readers import cann
+
 _NUMBERS = (0, -1, 1, 7, 255, 2**31, 2**32 - 1, 2**47, 2**62, 2**63 - 1, 2**63, -(2**63), 10**30)
 _FLOATS = (0.5, -0.0, 1e-320, 1e18, 1e308, -1e308, float("inf"), float("nan"))
 _TEXTS = ("", " ", "-1", "N/A", "1e999999999", "nan", "\ud800", "\0", "\u00b2", "../a", "a." * 200)
@@ -41,7 +43,7 @@ def _damaged(data, draw):
 
 
 def _changed(data, draw, keeps_form):
-    for change in (_in_gzip, _in_zip, _in_header, _in_json, _in_pickle) * keeps_form:
+    for change in (_in_gzip, _in_zip, _in_header, _in_message, _in_json, _in_pickle) * keeps_form:
         with suppress(Exception):  # the file is not, or no longer, of that form
             return change(data, draw)
     is_text = b"\0" not in data and (keeps_form or draw.random() < 0.3)
@@ -100,6 +102,25 @@ def _in_header(data, draw):
         raise ValueError("no header")
     header = _damaged(data[start + width : end], draw)
     return data[:start] + len(header).to_bytes(width, "little") + header + data[end:]
+
+
+def _in_message(data, draw):
+    """Of a CANN dump: one number becomes another, with all lengths put right."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    if data[8:13] != b"\n\x032.0":
+        raise ValueError("no message")
+    message = cann.dump_data().FromString(data[8:end])
+    item = draw.choice([*message.input, *message.output])
+    number = draw.choice((*_NUMBERS, *range(56))) % 2**64
+    name = draw.choice(("data_type", "format", "size", "sub_format", "shape", "original_shape"))
+    if name.endswith("shape"):
+        dims = getattr(item, name).dim
+        at = draw.randrange(len(dims) + 1)
+        dims[at : at + draw.randrange(2)] = [number] * draw.randrange(2)
+    else:
+        setattr(item, name, number if name == "size" else (number + 2**31) % 2**32 - 2**31)
+    header = message.SerializeToString()
+    return len(header).to_bytes(8, "little") + header + data[end:]
 
 
 def _in_json(data, draw):

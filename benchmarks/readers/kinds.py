@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from readers import checkpoints, dumps, profiles
+from readers import cann, checkpoints, dumps, profiles
 
 
 class Kind(NamedTuple):
@@ -20,6 +20,7 @@ _PROFILE = (
 _WEIGHTS = ("diff-weights {good} {bad}", "diff-weights {bad} {bad} --json")
 _COMPARE = "compare {good} {bad} --workers 1"
 _DUMP = ("nan {bad} --workers 1", _COMPARE, "show {bad}")
+_KERNELS = (*_DUMP, "msprobe parse -d {bad} -t npy -o {out} --overwrite")
 _TREND = ("trend {bad}", "trend {good} {bad} --json --sqlite {out}.db")
 
 
@@ -48,6 +49,8 @@ KINDS = {
     "dump ranks": Kind(dumps.dump_ranks, _DUMP, "ranks", 200),
     "kernel files": Kind(dumps.kernel_files, _DUMP, "layers", 150),
     "kernel statistics": Kind(dumps.kernel_statistics, _DUMP, "layers", 500),
+    "CANN files": Kind(cann.kernel_files, _KERNELS, "kernels", 500),
+    "CANN statistics": Kind(cann.kernel_statistics, _DUMP, "kernels", 500),
     "monitor": Kind(dumps.monitor, _TREND, "steps", 5000),
     "monitor names": Kind(dumps.monitor_names, _TREND, "names", 500),
     "monitor ranks": Kind(dumps.monitor_ranks, _TREND, "ranks", 30),

@@ -35,6 +35,7 @@ TERABYTE = 1 << 40
 EVENTS = b'{"traceEvents":['
 DUMP = b'{"task": "statistics", "data": {'
 DOUBLING = b"K\x01q\x00" + b"h\x00\x86q\x00" * 60  # a pair of pairs of pairs
+KERNEL = "Add.add.1.2.1700000000000000"
 HEADER = b"Name,Start Time(us),Duration(us)\n"
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
@@ -100,6 +101,10 @@ def kernel_dump(line):
         ir.write_text(ir.read_text().replace("  Return", f"{line}\n  Return"))
 
     return write
+
+
+def kernel(header):
+    return len(header).to_bytes(8, "little") + header
 
 
 def events(count):
@@ -169,6 +174,15 @@ CASES = {
     "far rank": ("dump", lambda path: dumps.dump(path, 1, True, 9_999_999), TENSOR, 1),
     "long frame": ("dump", kernel_dump("# In file " + "a:1/" * 10**5 + "?"), TENSOR, 0),
     "long scope": ("dump", kernel_dump(f"# Fullname with scope: ({'-a' * 10**5})"), TENSOR, 0),
+    "huge kernel header": (KERNEL, sparse(b"\xff" * 5 + bytes(3)), TENSOR, "up to 4 MiB"),
+    "many inputs": (KERNEL, kernel(b"\x22\0" * 20_000), TENSOR, "over 10,000 inputs"),
+    "huge kernel input": (
+        KERNEL,
+        kernel(b"\x22\x07\x28" + b"\xff" * 5 + b"\1"),
+        TENSOR,
+        "cut short",
+    ),
+    "many tiled axes": (KERNEL, kernel(b"\x22\x44\x1a\x42" + b"\x08\1" * 33), TENSOR, "32 axes"),
     "huge monitor file": ("actv_0-1.csv", sparse(), TREND, "larger than"),
     "pack bomb": ("a.zip", zipped("env", b" " * (16 << 20)), CONFIG, "expands to over"),
     "aliases in settings": ("a.yaml", ALIASES.encode(), CONFIG, "50,000 values"),
@@ -187,6 +201,7 @@ for name, command in {
     "a.npy": "nan {0.parent}",
     "actv_0-1.csv": TREND,
     "statistic.csv": "nan {0.parent}",
+    KERNEL: "nan {0.parent}",
     "m.yaml": MAPPING,
 }.items():
     CASES[f"a pipe as {name}"] = name, os.mkfifo, command, "not a plain file"

@@ -87,7 +87,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     script = command("op_generate", "write a script for one call", ".")
     script.add_argument("-i", "--config_input", type=path, required=True, help="JSON: which call")
     _declare_device(script)
-    add = command("parse", "convert .npy and .pt files, or without -d look into them").add_argument
+    add = command("parse", "convert dumped tensors, or without -d look into them").add_argument
     add("-d", "--dump_path", type=path, help="a file or a folder")
     add("-t", "--type", type=str.lower, choices=("npy", "pt"), help="what to convert to (pt)")
     _declare_graph(command("graph graph_visualize", "write a page that shows one dump, or two"))

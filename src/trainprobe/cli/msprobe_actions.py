@@ -141,7 +141,7 @@ def _parse(options: Namespace) -> Report:
         return convert(options.dump_path, options.type or "pt", options.output, _claim(options))
     if options.type or options.json:
         raise TrainprobeError("-t and --json are for converting. Give the files with -d.")
-    prompt(sys.stdin, print_text)
+    prompt(sys.stdin, print_text, partial(options.outputs.claim, "-out"))
     return Report()
 
 

@@ -2,6 +2,8 @@
 
 import os
 
+from trainprobe.formats.cann.folders import find_cann_dump
+from trainprobe.formats.cann.process import open_cann_dump
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.mindspore.process import open_kernel_dump
 from trainprobe.formats.msprobe.folders import find_dump, inner_dumps
@@ -15,7 +17,7 @@ from trainprobe.store import layout, reader
 
 
 def open_run(location: str | os.PathLike[str]) -> Run:
-    """A recorded run, a dump of msprobe or of MindSpore's kernels, or tensor files."""
+    """A recorded run, a dump of msprobe, a kernel dump of CANN or MindSpore, or tensor files."""
     path = user_path(location)
     if os.path.exists(path) and not layout.is_recorded(path):
         if found := find_dump(path):
@@ -23,6 +25,8 @@ def open_run(location: str | os.PathLike[str]) -> Run:
         if parts := [name for name in PARTS if os.path.isdir(path / name)]:
             if all(find_dump(path / name) or find_kernel_dump(path / name) for name in parts):
                 return join_parts(path, {name: open_run(path / name) for name in parts})
+        if files := find_cann_dump(path):
+            return open_cann_dump(path, files)
         if kernels := find_kernel_dump(path):
             return open_kernel_dump(path, kernels)
         if run := open_tensor_files(path):

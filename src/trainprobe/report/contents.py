@@ -60,6 +60,10 @@ def overview(data: Data) -> Iterator[str]:
     )
     if len(rows) < len(data["tree"]):
         yield f"{len(data['tree']) - len(rows):,} deeper modules are folded: see --module."
+    if "calls" in data:
+        yield from calls(data)
+        if more := sum(data["operators"].values()) - len(data["calls"]):
+            yield f"{more:,} more calls follow: see --module '*'."
     yield from (f"#{saved['call']}  saved: {saved['name']}" for saved in data["saved_values"])
 
 

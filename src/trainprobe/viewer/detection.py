@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainprobe.api.config import open_configs
+from trainprobe.formats.cann.folders import find_cann_dump
 from trainprobe.formats.checkpoints.opening import open_checkpoint
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.msprobe.folders import find_dump
@@ -39,6 +40,7 @@ _TESTS: list[tuple[str, Callable[[Path], object]]] = [
     ("run", _is_run),
     ("monitored run", _is_monitored),
     ("profile", find_sources),
+    ("run", find_cann_dump),
     ("checkpoint", _is_checkpoint),
     ("run", open_tensor_files),
     ("configuration", open_configs),

@@ -266,7 +266,7 @@ def test_parse_prompt(msprobe, pair, tmp_path, monkeypatch):
     done = msprobe("-f", "pytorch", "parse")
     for part in "Max: 5  Min: 1", "[3] 5 against 4", "ErrorPer: 0.25", "DIVERGED", "neg.1.forward":
         assert part in done.out
-    assert "cad is not supported" in done.err
+    assert "x does not exist" in done.err
 
 
 @pytest.mark.parametrize(

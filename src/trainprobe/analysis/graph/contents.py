@@ -17,6 +17,7 @@ from trainprobe.schema.records import FAILED, NONE, RECOMPUTED, Kind, Phase
 from trainprobe.schema.run import Process, Run
 
 Data = dict[str, Any]
+_FIRST_CALLS = 40
 _FIRST_ELEMENTS = 32
 
 
@@ -54,6 +55,8 @@ def overview(run: Run, rank: int | None, step: int | None) -> Data:
             if op.kind in (Kind.SAVED, Kind.SAVED_GRADIENT)
         ]
         data["tree"] = _tree(graph)
+        if graph.step.is_dump and not data["tree"]:  # its operators are all that it has to show
+            data["calls"] = [_call(graph, i) for i in graph.by_kind[Kind.OPERATOR][:_FIRST_CALLS]]
         data["notes"] += [
             note.text if note.call == NONE else f"call {note.call}: {note.text}"
             for note in graph.step.notes

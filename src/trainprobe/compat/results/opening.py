@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from trainprobe.formats.cann.folders import find_cann_dump
 from trainprobe.formats.mindspore.folders import find_kernel_dump
 from trainprobe.formats.msprobe.folders import DumpFiles, find_dump
 from trainprobe.schema.errors import TrainprobeError
@@ -10,9 +11,9 @@ from trainprobe.schema.errors import TrainprobeError
 def open_dump(path: Path) -> DumpFiles:
     if found := find_dump(path):
         return found
-    if find_kernel_dump(path):
+    if find_kernel_dump(path) or find_cann_dump(path):
         raise TrainprobeError(
-            f"{path} is a kernel dump of MindSpore, which msprobe's tables do not cover here. "
+            f"{path} is a kernel dump, which msprobe's tables do not cover here. "
             "Give it to `trainprobe compare` or `trainprobe nan`."
         )
     problem = "holds no dump of msprobe" if path.exists() else "does not exist"

@@ -1,9 +1,10 @@
-"""The `parse` of msprobe 8: a prompt that shows and compares .npy and .pt files."""
+"""The `parse` of msprobe 8: a prompt that converts, shows and compares tensors."""
 
 import argparse
 import json
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,11 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.api.verdicts import compare
-from trainprobe.compat.results.conversion import KERNEL_DUMPS
 from trainprobe.compat.results.element_metrics import tensor_metrics
 from trainprobe.compat.results.items import TENSOR
+from trainprobe.compat.results.kernel_conversion import FORMATS, convert_kernels
+from trainprobe.compat.results.kernel_tables import compare_kernels
 from trainprobe.compat.results.opening import one_dump
+from trainprobe.compat.results.reports import Claim
 from trainprobe.compat.results.table import METRICS
+from trainprobe.formats.cann.files import read_kernel_file
+from trainprobe.formats.cann.folders import kernel_files
 from trainprobe.formats.msprobe.entries import JsonEntries, read_stacks
 from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.report.verdict import printable
@@ -25,11 +30,14 @@ from trainprobe.schema.paths import user_path
 from trainprobe.store.atomic import atomic_output
 
 _HELP = """\
-pt -n FILE                    show a tensor
+dc -n PATH                    convert kernel dumps to .npy [-f FORMAT] [-out FOLDER]
+cad -m FOLDER                 the same, into a folder for each kernel [-out FOLDER]
+pt -n FILE                    show a tensor, or those of a kernel
 pk -f DUMP -n NAME            show a dump's entries whose names begin so
 cn -m FILE -g FILE            compare two tensors [-p COUNT] [-al ATOL] [-rl RTOL] [-s]
-vc -m FOLDER -g FOLDER        compare two folders of tensors
+vc -m FOLDER -g FOLDER        compare two kernel dumps, or folders of tensors [-out FOLDER]
 exit"""
+_RESULTS = Path("parse_data")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
         raise TrainprobeError(f"{self.prog}: {message}. Type help.")
 
 
-def prompt(lines: Iterable[str], say: Callable[[str], None]) -> None:
+def prompt(lines: Iterable[str], say: Callable[[str], None], claim: Claim) -> None:
     """At a terminal a mistake is only reported. In a script it ends the command."""
     is_live = sys.stdin.isatty()
     if is_live:
@@ -47,7 +55,7 @@ def prompt(lines: Iterable[str], say: Callable[[str], None]) -> None:
             return
         try:
             if line.strip():
-                say("\n".join(map(printable, _answer(line).splitlines())))
+                say("\n".join(map(printable, _answer(line, claim).splitlines())))
         except TrainprobeError as error:
             if not is_live:
                 raise
@@ -56,39 +64,65 @@ def prompt(lines: Iterable[str], say: Callable[[str], None]) -> None:
             print(end="Parse >>> ", file=sys.stderr, flush=True)
 
 
-def _answer(line: str) -> str:
+def _answer(line: str, claim: Claim) -> str:
     try:
         command, *words = shlex.split(line)
     except ValueError as error:
         raise TrainprobeError(f"cannot read {line.strip()!r}: {error}. Close the quote.") from None
     if command == "help":
         return _HELP
-    if command in ("cad", "dc"):
-        raise TrainprobeError(f"{command} is not supported. {KERNEL_DUMPS}")
-    if command not in ("pt", "pk", "cn", "vc"):
+    if command not in ("dc", "cad", "pt", "pk", "cn", "vc"):
         raise TrainprobeError(f"there is no command {command!r}. Type help.")
+    given = _parser(command).parse_args(words)
+    if command == "dc":
+        output = given.output or _RESULTS / "dump_convert"
+        return str(convert_kernels(given.name, "npy", output, claim, given.format))
+    if command == "cad":
+        output = given.output or _RESULTS / "batch_dump_convert" / time.strftime("%Y%m%d%H%M%S")
+        return str(convert_kernels(given.target, "npy", output, claim, by_kernel=True))
+    if command == "pt":
+        return _shown(given.name)
+    if command == "pk":
+        return _entries(one_dump(given.file), given.name)
+    if command == "vc":
+        return str(compare_kernels(given.reference, given.target, given.output, _RESULTS))
+    verdict = compare(given.reference, given.target)
+    return f"{_elements(given)}\n{verdict}"
+
+
+def _parser(command: str) -> _Parser:
     parser = _Parser(prog=command, add_help=False, allow_abbrev=False)
     add = parser.add_argument
-    if command in ("pt", "pk"):
-        add("-n", "--name", required=True)
+    if command in ("dc", "pt", "pk"):
+        add("-n", "--name", type=str if command == "pk" else user_path, required=True)
     else:
-        add("-m", "--my_dump_path", dest="target", type=Path, required=True)
-        add("-g", "--golden_dump_path", dest="reference", type=Path, required=True)
+        add("-m", "--my_dump_path", dest="target", type=user_path, required=True)
+    if command in ("cn", "vc"):
+        add("-g", "--golden_dump_path", dest="reference", type=user_path, required=True)
+    if command in ("dc", "cad", "vc"):
+        add("-out", "--output_path", dest="output", type=user_path)
+        add("-cmp_path", "-asc", "--msaccucmp_path")  # of CANN's converter, which is not needed
+    if command == "dc":
+        add("-f", "--format", type=str.upper, choices=FORMATS, default="")
     if command == "pk":
-        add("-f", "--file", type=Path, required=True)
+        add("-f", "--file", type=user_path, required=True)
     if command == "cn":
         add("-p", "--print", dest="count", type=int, default=20)
         add("-al", "--atol", type=float, default=0.001)
         add("-rl", "--rtol", type=float, default=0.001)
         add("-s", "--save", action="store_true")
-    given = parser.parse_args(words)
-    if command == "pt":
-        array = read_tensor(user_path(given.name))
+    return parser
+
+
+def _shown(path: Path) -> str:
+    if not (path.is_file() and kernel_files(path)):
+        array = read_tensor(path)
         return f"{_described(array)}\n{array}"
-    if command == "pk":
-        return _entries(one_dump(user_path(given.file)), given.name)
-    verdict = str(compare(given.reference, given.target))
-    return verdict if command == "vc" else f"{_elements(given)}\n{verdict}"
+    lines = []
+    for each in read_kernel_file(path).tensors:
+        stored = f"stored as {each.dtype}, {each.layout} {list(each.shape)}"
+        lines.append(f"{each.name}: {_described(each.plain().array)}  ({stored})")
+    return "\n".join(lines) or f"{path} holds no tensor"
 
 
 @np.errstate(all="ignore")
@@ -112,7 +146,7 @@ def _entries(dump: Path, start: str) -> str:
 
 @np.errstate(all="ignore")
 def _elements(given: argparse.Namespace) -> str:
-    paths = user_path(given.target), user_path(given.reference)
+    paths = given.target, given.reference
     ours, theirs = map(read_tensor, paths)
     lines = [f"Left:  {_described(ours)}", f"Right: {_described(theirs)}"]
     if (

@@ -1,7 +1,6 @@
 """MindSpore's .ckpt: a protocol buffer, walked without reading the tensors' bytes."""
 
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.formats import protobuf
 from trainprobe.formats.checkpoints.stored import Checkpoint, Weight, checked_shape, element_type
 from trainprobe.formats.torch_archives import read_flat
 from trainprobe.schema.dtypes import numpy_dtype
 
 _TRAILER, _MARK = 17, b"crc_num"
-_MAX_TEXT = 1 << 16
 _BLOCK = 1 << 22
 
 
@@ -38,7 +37,7 @@ def read_mindspore(path: Path, checkpoint: Checkpoint) -> None:
     with path.open("rb") as file:
         end = _verified_length(file, path.stat().st_size)
         file.seek(0)
-        for number, length in _fields(file, end):
+        for number, length in protobuf.fields(file, end):
             if number != 1 or length < 0:
                 raise ValueError("it is damaged or encrypted")
             entry = _entry(file, file.tell() + length)
@@ -84,49 +83,15 @@ def _verified_length(file: IO[bytes], size: int) -> int:
 
 def _entry(file: IO[bytes], end: int) -> _Entry:
     entry = _Entry()
-    for number, length in _fields(file, end):
+    for number, length in protobuf.fields(file, end):
         if number == 1:
-            entry.name = _text(file, length)
+            entry.name = protobuf.text(file, length)
         elif number == 2:
-            for inner, extent in _fields(file, file.tell() + length):
+            for inner, extent in protobuf.fields(file, file.tell() + length):
                 if inner == 1:
-                    stop = file.tell() + extent
-                    entry.dims += [~extent] if extent < 0 else []
-                    while file.tell() < stop and len(entry.dims) < _MAX_TEXT:
-                        entry.dims.append(_varint(file))
+                    entry.dims += protobuf.integers(file, extent)
                 elif inner == 2:
-                    entry.dtype = _text(file, extent).lower()
+                    entry.dtype = protobuf.text(file, extent).lower()
                 elif inner == 3 and extent >= 0:
                     entry.pieces.append((file.tell(), extent))
     return entry
-
-
-def _fields(file: IO[bytes], end: int) -> Iterator[tuple[int, int]]:
-    """Each field's number and length, with the file at its start. An integer n comes as ~n."""
-    while file.tell() < end:
-        (number, wire), value = divmod(_varint(file), 8), _varint(file)
-        if wire not in (0, 2):
-            raise ValueError("it is damaged or encrypted")
-        after = file.tell() + (value if wire else 0)
-        if after > end:
-            raise ValueError("it is cut short")
-        yield number, value if wire else ~value
-        file.seek(after)
-
-
-def _varint(file: IO[bytes]) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = file.read(1)
-        if not byte:
-            raise ValueError("it is cut short")
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise ValueError("it is damaged or encrypted")
-
-
-def _text(file: IO[bytes], length: int) -> str:
-    if not 0 <= length <= _MAX_TEXT:
-        raise ValueError("a name in it is damaged")
-    return file.read(length).decode("utf-8", "backslashreplace")

@@ -27,7 +27,7 @@ def read_statistics(path: Path) -> tuple[list[Dumped], str]:
     table, tensors, problem = CsvFile(path, _COLUMNS, len(_REQUIRED), f"{_REMEDY}."), [], ""
     for row in table:
         try:
-            tensors.append(_tensor(row))
+            tensors.append(tensor_of_row(row))
         except ValueError as error:
             problem = (
                 problem or f"{path} has a row for {row['Op Name'][:200]!r} with {error!s:.200}"
@@ -42,7 +42,7 @@ def read_statistics(path: Path) -> tuple[list[Dumped], str]:
     return tensors, problem
 
 
-def _tensor(row: dict[str, str]) -> Dumped:
+def tensor_of_row(row: dict[str, str]) -> Dumped:
     for name in "Timestamp", "Slot":
         if not re.fullmatch(r"\d{1,20}", row[name]):
             raise ValueError(f"{name} {row[name]!r}")
@@ -83,7 +83,7 @@ def _number(row: dict[str, str], name: str) -> float | None:
     text = row.get(name, "").lower()
     if _DECIMAL_COMMA.fullmatch(text):
         text = text.replace(",", ".")
-    if text in ("", "null", "n/a"):
+    if text in ("", "null", "n/a", "na"):
         return None
     try:
         return float({"true": "1", "false": "0"}.get(text, text.replace("\u2212", "-")))

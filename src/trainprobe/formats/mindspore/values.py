@@ -1,8 +1,12 @@
 """The values of a step: dumped tensors, linked by the IR or else by their contents."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from trainprobe.formats.mindspore.dumped import Dumped
 from trainprobe.formats.msprobe.tables import DumpTables
@@ -22,8 +26,10 @@ class Counts:
 
 
 class Values:
-    def __init__(self, step: Step, tables: DumpTables) -> None:
-        self._step, self._tables, self.counts = step, tables, Counts()
+    def __init__(
+        self, step: Step, tables: DumpTables, read: Callable[[Path], NDArray[Any]] = read_tensor
+    ) -> None:
+        self._step, self._tables, self._read, self.counts = step, tables, read, Counts()
         self._by_contents: dict[object, int] = {}
         self._described: dict[Dumped, Tensor | None] = {}
 
@@ -39,7 +45,7 @@ class Values:
         self.counts.statistics += dumped.file is None
         if dumped.file is not None:
             try:
-                array = read_tensor(dumped.file)
+                array = self._read(dumped.file)
                 fingerprint = fingerprint_array(array)
             except (TrainprobeError, ValueError):
                 self.counts.unreadable += 1

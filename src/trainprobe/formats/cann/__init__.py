@@ -1,0 +1,1 @@
+"""The kernel dumps that CANN writes on Ascend devices."""
