@@ -1,5 +1,6 @@
 """CANN's kernel dumps. No real one is public, so `readers.cann` writes them by the schema."""
 
+import itertools
 import re
 import shutil
 
@@ -127,6 +128,13 @@ def test_other_data_is_not_blamed_on_a_kernel(tmp_path):
     chain(tmp_path / "b", x=X + 1)
     found = trainprobe.compare(tmp_path / "a", tmp_path / "b").culprit
     assert found.op == "Tanh.a" and "input0 already differs" in found.reason
+
+
+@pytest.mark.parametrize("change", [{"x": X * 1.02}, {"second": lambda x: np.exp(x) * 1.02}])
+def test_a_difference_in_a_later_step_is_found(tmp_path, change):
+    for name, step in itertools.product("ab", (0, 1)):
+        chain(tmp_path / name / f"step{step}", **(change if (name, step) == ("b", 1) else {}))
+    assert status(tmp_path / "a", tmp_path / "b") == "diverged"
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])

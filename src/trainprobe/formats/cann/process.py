@@ -1,57 +1,34 @@
 """One device of a dump, as analyses read it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from trainprobe.formats.cann.folders import CannDump
 from trainprobe.formats.cann.kernels import Kernels
 from trainprobe.formats.cann.names import Named
 from trainprobe.formats.cann.translation import Translation
-from trainprobe.formats.mindspore.translation import GraphTables
+from trainprobe.formats.mindspore.base_process import STATISTICS, BaseKernelProcess
 from trainprobe.formats.mindspore.values import Values
-from trainprobe.schema.records import Header, Note, StepEnd, Tables
-from trainprobe.schema.run import Run, Status, Step
+from trainprobe.schema.records import Header, Note, StepEnd
+from trainprobe.schema.run import Run, Step
 
 _UNSEEN = "a kernel dump of CANN has no attributes, modules or source lines"
 _NO_INPUTS = (
     "the dump has no inputs, so a kernel may be blamed for its data or weights. "
     'Dump with "dump_mode": "all"'
 )
-_STATISTICS = "statistics cannot show elements in another order, nor small errors"
 
 
-class CannProcess:
-    notes: Sequence[Note] = ()
-
+class CannProcess(BaseKernelProcess[Named]):
     def __init__(self, files: dict[int, list[Named]], header: Header) -> None:
-        self._files, self.header = files, header
-        self.path = next(iter(files.values()))[0].path.parent
-        self._tables = GraphTables()
-        self._problems: dict[int, str] = {}
-
-    @property
-    def status(self) -> Status:
-        return Status(self.header, self.step_numbers, self.problem)
-
-    @property
-    def problem(self) -> str:
-        return next(iter(self._problems.values()), "")
-
-    @property
-    def tables(self) -> Tables:
-        return self._tables.tables
-
-    @property
-    def step_numbers(self) -> list[int]:
-        return sorted(self._files)
+        super().__init__(files, header, next(iter(files.values()))[0].path.parent)
 
     @property
     def size(self) -> int:
-        first = (each.path for each in next(iter(self._files.values())))
-        return sum(path.stat().st_size for path in first if path.exists()) * len(self._files)
+        first = (each.path for each in next(iter(self._parts.values())))
+        return sum(path.stat().st_size for path in first if path.exists()) * len(self._parts)
 
     def step(self, number: int) -> Step:
-        kernels = Kernels(self._files[number])
+        kernels = Kernels(self._parts[number])
         step = Step(number, self.header.rank, self.tables, lambda s: kernels.read(Path(s.key)))
         step.is_dump, values = True, Values(step, self._tables, kernels.read)
         Translation(step, self._tables, values).write(kernels.all)
@@ -68,12 +45,12 @@ class CannProcess:
             layouts = ", ".join(sorted(kernels.tiled)[:4])
             text = f"some tensors in the layout {layouts} are taken as stored, with their padding"
             step.notes.append(Note("unseen", text))
-        if any(each.is_statistics for each in self._files[number]):
-            step.notes.append(Note("statistics", _STATISTICS))
+        if any(each.is_statistics for each in self._parts[number]):
+            step.notes.append(STATISTICS)
         return step
 
     def unread(self) -> "CannProcess":
-        return CannProcess(self._files, self.header)
+        return CannProcess(self._parts, self.header)
 
 
 def open_cann_dump(path: Path, found: CannDump) -> Run:

@@ -1,5 +1,6 @@
 """Writes kernels as the calls of a step. A kernel reads the latest tensor with equal contents."""
 
+import math
 import re
 from collections.abc import Hashable
 
@@ -11,6 +12,7 @@ from trainprobe.formats.mindspore.values import Values
 from trainprobe.formats.msprobe.tables import ROOT
 from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.numerics.fingerprint import decode, has_nonfinite
+from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.records import (
     GRAD_ENABLED,
     NONE,
@@ -35,6 +37,7 @@ class Translation:
         self._step, self._tables, self._values = step, tables, values
         # What no later kernel computes anything from, by contents: its name, value and phase.
         self._results: dict[Hashable, tuple[str, int, Phase]] = {}
+        self._trained: set[int] = set()  # sizes of gradients and updates, after step 0
         self._unjudged: Phase | None = None  # from this phase on
 
     def write(self, kernels: list[Kernel]) -> None:
@@ -46,6 +49,10 @@ class Translation:
             # Updates turn noise into whole steps, and only inputs would show where there is noise.
             self._step.notes.append(Note("unpaired", _UPDATES_UNSEEN))
             self._unjudged = Phase.FORWARD if self._step.number else Phase.OPTIMIZER
+        for kernel, phase in zip(kernels, phases, strict=True):
+            if phase > Phase.FORWARD and self._step.number:
+                made = self._described(kernel.outputs).values()
+                self._trained.update(math.prod(x.shape) for x in made if not is_discrete(x.dtype))
         for kernel, phase in zip(kernels, phases, strict=True):
             self._kernel(kernel, phase, may_be_read=not has_inputs and kernel is not kernels[-1])
         for name, value, phase in self._results.values():
@@ -74,11 +81,10 @@ class Translation:
     def _kernel(self, kernel: Kernel, phase: Phase, may_be_read: bool) -> None:
         values, file = self._values, kernel.file
         read, made = self._described(kernel.inputs), self._described(kernel.outputs)
-        origin = Origin.CARRIED if self._step.number else Origin.UNRECORDED
-        inputs = {f"input{slot}": values.read(x, NONE, origin) for slot, x in read.items()}
+        inputs = {f"input{slot}": values.read(x, NONE, self._origin(x)) for slot, x in read.items()}
         outputs = {f"output{slot}": values.add(x, Origin.COMPUTED) for slot, x in made.items()}
         if made and self._unjudged is not None and phase >= self._unjudged:
-            inputs = {"input0": values.add_unknown(next(iter(made.values())), origin)}
+            inputs = {"input0": values.add_unknown(next(iter(made.values())), Origin.CARRIED)}
         operator = operator_of(file.type, file.name)
         signature = Signature(
             Kind.OPERATOR, f"cann.{operator}", "kernel", {}, tuple(inputs), tuple(outputs),
@@ -98,6 +104,11 @@ class Translation:
         for tensor, (name, value) in shown:
             if tensor.contents is not None and not (may_be_read and _is_masked(tensor)):
                 self._results.setdefault(tensor.contents, (f"{name} of {operator}", value, phase))
+
+    def _origin(self, tensor: Tensor) -> Origin:
+        """Weights drift in earlier steps, and data does not. A weight has a gradient's size."""
+        is_trained = math.prod(tensor.shape) in self._trained and not is_discrete(tensor.dtype)
+        return Origin.CARRIED if is_trained else Origin.UNRECORDED
 
     def _call(self, call: Call, label: str) -> None:
         self._step.calls.append(call)

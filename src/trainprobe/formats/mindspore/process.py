@@ -3,9 +3,9 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
+from trainprobe.formats.mindspore.base_process import STATISTICS, BaseKernelProcess
 from trainprobe.formats.mindspore.dataflow import Dataflow
 from trainprobe.formats.mindspore.dumped import PARAMETER, Kernel, executions, gather, kernel_counts
 from trainprobe.formats.mindspore.folders import (
@@ -17,57 +17,35 @@ from trainprobe.formats.mindspore.folders import (
 )
 from trainprobe.formats.mindspore.ir import Ir, Node, read_ir
 from trainprobe.formats.mindspore.placing import Placed, place_nodes
-from trainprobe.formats.mindspore.translation import GraphTables, Translation
+from trainprobe.formats.mindspore.translation import Translation
 from trainprobe.formats.mindspore.values import Values
 from trainprobe.formats.tensor_files import read_tensor
 from trainprobe.operators.mindspore import operator_of
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import COLLECTIVE, VIEW, Header, Note, Origin, StepEnd, Tables
-from trainprobe.schema.run import Run, Status, Step
+from trainprobe.schema.records import COLLECTIVE, VIEW, Header, Note, Origin, StepEnd
+from trainprobe.schema.run import Run, Step
 
 _UNSEEN = "a kernel dump leaves out all that ran outside compiled graphs"
 _NO_IR = "without the IR in graphs/, kernels have no source lines, and weights are not told apart"
 _NO_TENSOR = re.compile("Shape|Tuple|List|Sequence|Scalar$|^Scalar|Print|Dump|Summary|^Stream")
-_STATISTICS = "statistics cannot show elements in another order, nor small errors"
 
 
-class KernelProcess:
-    notes: Sequence[Note] = ()
-
+class KernelProcess(BaseKernelProcess[Path]):
     def __init__(self, folders: dict[int, list[Path]], header: Header) -> None:
-        self._folders, self.header = folders, header
-        self.path = next(iter(folders.values()))[0]
-        self._tables = GraphTables()
-        self._problems: dict[int, str] = {}
+        super().__init__(folders, header, next(iter(folders.values()))[0])
         self._graphs: dict[Path | None, tuple[Ir, dict[Node, Placed], Counter[str]]] = {}
         self._counts: dict[Path, Counter[str]] = {}
 
     @property
-    def status(self) -> Status:
-        return Status(self.header, self.step_numbers, self.problem)
-
-    @property
-    def problem(self) -> str:
-        return next(iter(self._problems.values()), "")
-
-    @property
-    def tables(self) -> Tables:
-        return self._tables.tables
-
-    @property
-    def step_numbers(self) -> list[int]:
-        return sorted(self._folders)
-
-    @property
     def size(self) -> int:
         first = sum(entry.stat().st_size for entry in os.scandir(self.path) if entry.is_file())
-        return first * len(self._folders)
+        return first * len(self._parts)
 
     def step(self, number: int) -> Step:
         step = Step(number, self.header.rank, self.tables, lambda s: read_tensor(Path(s.key)))
         step.is_dump, values, problems = True, Values(step, self._tables), list[str]()
         graphs: list[tuple[Path, list[Kernel]]] = []
-        for folder in self._folders[number]:
+        for folder in self._parts[number]:
             try:
                 tensors, problem = read_iteration(folder)
             except OSError as error:
@@ -86,7 +64,7 @@ class KernelProcess:
         else:
             step.end = StepEnd()
         step.notes.append(Note("unseen", _UNSEEN))
-        step.notes += [Note("statistics", _STATISTICS)] * bool(values.counts.statistics)
+        step.notes += [STATISTICS] * bool(values.counts.statistics)
         return step
 
     def _add(self, step: Step, values: Values, folder: Path, kernels: list[Kernel]) -> str:
@@ -119,7 +97,7 @@ class KernelProcess:
         return self._graphs[path]
 
     def unread(self) -> "KernelProcess":
-        return KernelProcess(self._folders, self.header)
+        return KernelProcess(self._parts, self.header)
 
 
 def _is_dumped(operator: str) -> bool:
