@@ -262,3 +262,21 @@ def test_training_of_a_real_model(tmp_path):
     given["sides"] = ["output"]
     pair = dump(tmp_path / "c", **given), dump(tmp_path / "d", kernels=other_rounding, **given)
     assert status(*pair) == "inconclusive"
+
+
+def test_a_function_and_the_kernels_inside_it(tmp_path):
+    """By default an aclnn function is dumped around its kernels, each side in a file of its own."""
+    for name, number, factor in ("a", 3, 2), ("b", 9, 2), ("c", 9, np.nan):
+        call, half, y = f"aclnnMuls_{number}", X.astype(np.float16), X.astype(np.float16) * factor
+        files = [
+            ("L2.aclnnMuls", [X], []),
+            *(("L0.Cast", [X], []), ("L0.Cast", [], [half])),
+            *(("L0.Mul", [half], []), ("L0.Mul", [], [y])),
+            ("L2.aclnnMuls", [], [y]),
+        ]
+        for time, (kernel, *sides) in enumerate(files):
+            write_kernel(tmp_path / name, f"{call}_{kernel}", time, *sides)
+    assert "3 of 3 calls" in str(verdict := trainprobe.compare(tmp_path / "a", tmp_path / "b"))
+    assert verdict.status == "identical"
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "c").culprit.op == "aclnnMuls_9_L0.Mul"
+    assert trainprobe.find_nonfinite(tmp_path / "c").culprit.op == "aclnnMuls_9_L0.Mul"
