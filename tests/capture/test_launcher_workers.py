@@ -10,7 +10,7 @@ import pytest
 import trainprobe
 from support.processes import python, warm
 from support.runs import find, steps_of
-from trainprobe.launching.commands import _training_in
+from trainprobe.launching.commands import training_in
 from trainprobe.schema.records import Kind
 from trainprobe.store.history import open_stored_history
 from trainprobe.store.reader import open_run
@@ -219,10 +219,11 @@ def test_a_worker_may_record_by_itself(run, tmp_path):
 
 
 @heavy
-def test_other_ways_to_start_processes_are_named(run, tmp_path):
+def test_processes_that_cannot_be_followed_are_named(run, tmp_path):
     (tmp_path / "other.py").touch()
-    said = run("subprocess.run([sys.executable, 'other.py']); os.fork() or os._exit(0); os.wait()")
-    assert "starts other.py in a process that is not recorded" in said
+    command = "f'PYTHONPATH=. {sys.executable} other.py'"
+    said = run(f"infer(); os.system({command}); os.fork() or os._exit(0); os.wait()")
+    assert "has started other.py in a process that is not recorded" in said
     assert "with os.fork()" in said
     assert trainprobe.find_nonfinite(tmp_path / "run").status == "inconclusive"
 
@@ -244,4 +245,4 @@ def test_other_ways_to_start_processes_are_named(run, tmp_path):
     ],
 )
 def test_only_commands_that_may_train_are_named(command, named):
-    assert _training_in(command) == named
+    assert training_in(command) == named

@@ -65,6 +65,12 @@ def prepare(monitor: Monitor, rank: int, world_size: int) -> None:
     prepare_folder(monitor._settings, rank, world_size)
 
 
+def close_files(monitor: Monitor, problem: str) -> None:
+    session, monitor._session = monitor._session, None
+    if session is not None:
+        session.close(problem)
+
+
 def with_claim(monitor: Monitor, claim: Claim) -> Monitor:
     return Monitor(None, None, monitor._plan, replace(monitor._settings, claim=claim))
 

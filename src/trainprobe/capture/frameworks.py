@@ -37,6 +37,9 @@ class Framework(NamedTuple):
     # A variable and its value in a process that the launcher adds, and that trains nothing.
     scheduler_variable: tuple[str, str] | None = None
     group_makers: tuple[GroupMaker, ...] = ()
+    # Methods, by their path in the package, that every new model and optimizer calls.
+    model_maker: str = ""
+    optimizer_maker: str = ""
     # Keywords of record(). Most need a backend's own code, so they are refused unless it says so.
     unsupported_options: tuple[str, ...] = tuple(
         "random_on_cpu start_from widen on_cpu inputs_from inside_compiled layout per_token "
@@ -80,6 +83,8 @@ TORCH = Framework(
     replay_path="trainprobe.replay.torch.backend:BACKEND",
     rank_variables=(("RANK", "WORLD_SIZE"), _OPEN_MPI, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")),
     group_makers=(GroupMaker("torch.distributed.distributed_c10d", "_update_default_pg", True),),
+    model_maker="nn.Module.register_parameter",
+    optimizer_maker="optim.Optimizer.__init__",
     unsupported_options=(),
     checked_options=("inputs_from", "start_from", "lockstep"),
 )

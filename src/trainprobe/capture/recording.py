@@ -248,6 +248,11 @@ def flush_open_recordings() -> None:
         recording.guarded(recording.journal.flush)
 
 
+def close_open_recordings(problem: str) -> None:
+    for recording in list(_open_recordings):
+        recording.guarded(recording.close, problem)
+
+
 def _watch_for_forks(recording: Recording) -> None:
     global _fork_handler_installed
     _open_recordings.add(recording)

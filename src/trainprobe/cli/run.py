@@ -171,6 +171,8 @@ def _also(flags: tuple[str, ...]) -> str:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from dataclasses import replace
+
     from trainprobe.compat import importable
     from trainprobe.launching.job import Job
     from trainprobe.launching.launcher import launch
@@ -183,7 +185,8 @@ def execute(options: argparse.Namespace) -> int:
         raise TrainprobeError("name a script, or a module with -m. See `trainprobe run --help`.")
     dump = _graph_dump(options) if options.graph_dump else None
     job = Job(seed=options.seed) if dump else _job(options)
-    sys.path.insert(0, os.path.dirname(importable.__file__))  # where `import msprobe` leads
+    job = replace(job, import_first=os.path.dirname(importable.__file__))  # for `import msprobe`
+    sys.path.insert(0, job.import_first)
     code = launch(job, program[0], is_module, program[1:], options.framework, dump)
     if options.out is None and not code and "msprobe" not in sys.modules:
         print_aside(

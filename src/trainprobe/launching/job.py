@@ -33,6 +33,7 @@ class Job:
     framework: Framework = TORCH
     may_start_ranks: bool = False  # then the world size is not known yet
     directory: Path | None = None  # in which it was started
+    import_first: str = ""  # a folder that leads sys.path, also in the programs that it starts
 
     def build(self, **changed: Any) -> "Recorder | Monitor":
         """This imports NumPy."""

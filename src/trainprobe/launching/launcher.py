@@ -91,7 +91,7 @@ def _followed(job: Job) -> Iterator[None]:
 
     has_live_workers, error = False, None
     with ExitStack() as undo:
-        following = Following(job, ownership, undo)
+        following = Following(job, ownership, undo, job.seed)
         if following.process:
             following.process.begin()
         try:
@@ -100,9 +100,8 @@ def _followed(job: Job) -> Iterator[None]:
             error = raised
             raise
         finally:
-            if following.process and os.getpid() == pid:
-                has_live_workers = following.has_live_workers()
-                following.process.end(error, has_live_workers)
+            has_live_workers = bool(following.process) and following.has_live_workers()
+            following.end(error)
 
 
 def _replace_main() -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """Decides whose the run is, when several of a script's processes call a model."""
 
+import json
 import os
-import pickle
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
 from trainprobe.schema.errors import TrainprobeError, warn
 from trainprobe.store import layout
 from trainprobe.store.claims import NotClaimedError
+
+_one_folder = threading.Lock()
 
 
 class Standing(IntEnum):
@@ -22,53 +25,75 @@ class Standing(IntEnum):
     HELPER = 0  # a worker without a process group
     SCRIPT = 1
     RANK = 2
-    TRAINED = 3  # an optimizer has stepped
+    HAS_OPTIMIZER = 3  # a program that has made one, unlike those that only generate or score
+    TRAINED = 4  # an optimizer has stepped
 
 
 @dataclass
 class _State:
     group: str = ""  # that has the run
+    port: str = ""  # its MASTER_PORT, if it has one: two jobs may be of one size
     standing: int = -1
     ranks: list[int] = field(default_factory=list)
-    refused: set[str] = field(default_factory=set)
+    refused: list[str] = field(default_factory=list)
 
 
 class Ownership:
     """Kept in memory until the script starts a worker, and from then on in a temporary folder."""
 
-    def __init__(self) -> None:
-        self._state = _State()
-        self._folder: Path | None = None
+    def __init__(self, folder: Path | None = None) -> None:
+        self._state, self.folder, self._maker = _State(), folder, 0
 
     def shared_folder(self) -> Path:
-        if self._folder is None:
-            folder = Path(tempfile.mkdtemp(prefix="trainprobe"))
-            (folder / "state").write_bytes(pickle.dumps(self._state))
-            self._folder = folder
-        return self._folder
+        with _one_folder if self.folder is None else nullcontext():
+            if self.folder is None:
+                chosen = tempfile.tempdir
+                folder = Path(tempfile.mkdtemp(prefix="trainprobe"))
+                tempfile.tempdir = chosen  # the script may yet set TMPDIR
+                (folder / "state").write_text(json.dumps(asdict(self._state)))
+                self.folder, self._maker = folder, os.getpid()
+            return self.folder
+
+    @property
+    def is_maker(self) -> bool:
+        """Whether this process has made the folder."""
+        return self._maker == os.getpid()
 
     def remove(self) -> None:
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self.folder is not None and self.is_maker:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder = None
+
+    def refuse(self, reason: str) -> None:
+        """Says that a process is not recorded."""
+        with self.state() as state:
+            _say_once(state, reason)
 
     @contextmanager
     def state(self) -> Iterator[_State]:
         """Changes to it are kept. Once the script has ended, each worker has its own."""
         file = None
         with suppress(FileNotFoundError):
-            file = (self._folder / "state").open("r+b") if self._folder else None
+            file = (self.folder / "state").open("r+b") if self.folder else None
         if file is None:
             yield self._state
             return
         with file:
             if os.name == "posix":
                 os.lockf(file.fileno(), os.F_LOCK, 0)
-            self._state = pickle.load(file)
+            self._state = _State(**json.load(file))
             try:
                 yield self._state
             finally:
                 file.seek(0)
-                pickle.dump(self._state, file)
+                file.write(json.dumps(asdict(self._state)).encode())
+                file.truncate()
+
+
+def _say_once(state: _State, reason: str) -> None:
+    if reason not in state.refused:
+        state.refused.append(reason)
+        warn(f"{reason.rstrip('.')}. The script goes on.")
 
 
 def group_of_ranks(world_size: int) -> str:
@@ -82,7 +107,9 @@ class RunClaim:
         self, ownership: Ownership, folder: Path, group: str, standing: Standing, rank: int
     ) -> None:
         self._ownership, self._folder = ownership, folder
-        self.group, self._standing, self._rank = group, standing, rank
+        self.group, self.standing, self._rank = group, standing, rank
+        self._port = os.environ.get("MASTER_PORT", "")
+        self.on_taken: Callable[[], object] = lambda: None
         self.is_held = self.has_trained = self._is_over = False
 
     def hold(self, create: Callable[[], object], is_update: bool) -> None:
@@ -90,7 +117,7 @@ class RunClaim:
             with self._ownership.state() as state:
                 if not self.is_held:
                     self._take(state, create)
-                elif state.group != self.group:
+                elif not self.is_of_holders(state):
                     self._refuse(state, self._held_by_others())
                 if is_update and not self._is_over:
                     self.has_trained, state.standing = True, Standing.TRAINED
@@ -101,19 +128,24 @@ class RunClaim:
         """Also removes what was stored."""
         if self.is_held and not self._is_over:
             with self._ownership.state() as state:
-                if state.group == self.group:
+                if self.is_of_holders(state):
                     self._remove([self._rank])
                     state.ranks.remove(self._rank)
                     if not state.ranks:
                         state.group, state.standing = "", -1
         self._is_over = True
 
+    def is_of_holders(self, state: _State) -> bool:
+        is_other_job = self._port and state.port and self._port != state.port
+        return state.group == self.group and not is_other_job
+
     def _take(self, state: _State, create: Callable[[], object]) -> None:
         try:
-            if state.group != self.group and state.standing < self._standing:
+            if not self.is_of_holders(state) and state.standing < self.standing:
                 self._remove(state.ranks)
-                state.group, state.standing, state.ranks = self.group, self._standing, []
-            if state.group != self.group or self._rank in state.ranks:
+                state.group, state.port, state.ranks = self.group, self._port, []
+                state.standing = self.standing
+            if not self.is_of_holders(state) or self._rank in state.ranks:
                 raise self._held_by_others()
             create()
         except TrainprobeError as error:
@@ -121,9 +153,10 @@ class RunClaim:
         else:
             self.is_held = True
             state.ranks.append(self._rank)
+            self.on_taken()
 
     def _held_by_others(self) -> TrainprobeError:
-        who = "the script's own process" if self._standing is Standing.SCRIPT else "a worker"
+        who = "the script's own process" if self.standing is Standing.SCRIPT else "a worker"
         return TrainprobeError(
             f"{who} uses a model too, and is not recorded: {self._folder} holds the run of other "
             "processes. To record it, call trainprobe.record() there, with another folder"
@@ -131,9 +164,7 @@ class RunClaim:
 
     def _refuse(self, state: _State, error: TrainprobeError) -> None:
         self._is_over = True
-        if str(error) not in state.refused:
-            state.refused.add(str(error))
-            warn(f"{str(error).rstrip('.')}. The script goes on.")
+        _say_once(state, str(error))
 
     def _remove(self, ranks: list[int]) -> None:
         for rank in ranks:

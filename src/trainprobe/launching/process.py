@@ -1,8 +1,11 @@
 """The recording or monitor of one process: it starts when the script imports its framework."""
 
+import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from trainprobe.capture import ranks, script_hooks
@@ -10,7 +13,7 @@ from trainprobe.capture.frameworks import GroupMaker
 from trainprobe.capture.patching import wrap
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, RunClaim, Standing, group_of_ranks
-from trainprobe.schema.errors import warn
+from trainprobe.schema.errors import TrainprobeError, warn
 
 # Gives the process its rank, and returns its group of processes with that group's standing.
 Identify = Callable[[], tuple[str, Standing]]
@@ -30,37 +33,84 @@ class Process:
         self._claim: RunClaim | None = None
         self._rank = 0, 1
         self._started_as = ranks.from_variables(job.framework)
+        self._pid, self._thread = os.getpid(), threading.main_thread().ident
+        self._has_optimizer = False
+        self._too_few_ranks: TrainprobeError | None = None  # for the layout, so far
+        self.waits_for_group = False
+        self.on_claim: Callable[[], object] = lambda: None
 
-    def watch_imports(self) -> None:
-        def on_import(_: object) -> None:
-            self._undo.enter_context(
-                script_hooks.on_main_thread(self.job.framework.name, self._on_framework)
-            )
+    def watch_imports(self, is_program: bool, on_any_thread: bool) -> None:
+        """With `on_any_thread`, it starts on the thread that first makes a model or optimizer."""
+        framework = self.job.framework
 
-        self._undo.enter_context(script_hooks.after_import(self.job.framework.name, on_import))
+        def on_import(module: object) -> None:
+            if is_program and framework.optimizer_maker:
+                self._before_first(module, framework.optimizer_maker, self._on_optimizer)
+            if on_any_thread and framework.model_maker:
+                for maker in framework.model_maker, framework.optimizer_maker:
+                    self._before_first(module, maker, self._on_this_thread)
+            else:
+                on_main = script_hooks.on_main_thread(framework.name, self._on_framework)
+                self._undo.enter_context(on_main)
+
+        self._undo.enter_context(script_hooks.after_import(framework.name, on_import))
 
     def begin(self, identify: Identify | None = None) -> None:
         """A worker has `identify`. In a fork, the inherited files and claim are the parent's."""
         self._is_worker, self._claim = identify is not None, None
         self._identify = identify or self._as_the_script
+        if self._pid != os.getpid():
+            self._pid, self._thread = os.getpid(), threading.get_ident()
+            self._has_optimizer = self.waits_for_group = False
+            self.on_claim = lambda: None
         if self._has_framework:
             self._safely(self._start)
 
     def end(self, error: BaseException | None, has_live_workers: bool = False) -> None:
+        claim = self._claim
         with self.ownership.state() as state:
             holder, has_refused = state.group, bool(state.refused)
-        claim = self._claim
-        if claim and claim.is_held and claim.group == holder:
+            is_holder = claim and claim.is_held and claim.is_of_holders(state)
+        if claim and is_holder:
             if has_refused and not (claim.has_trained or self._is_worker or self.job.is_monitor):
                 self._session().attachments.problem = "its workers were not recorded"
         elif self._is_worker or holder or has_live_workers:
             self._give_up()
         elif not self._has_framework:  # it leaves an empty run, which says how the script ended
             self._on_framework()
+        if self._too_few_ranks and not (self._is_worker or holder or has_live_workers):
+            _warn_unrecorded(self._too_few_ranks)
         self._has_ended = True
         opened, self._opened = self._opened, None
         if opened is not None:
             opened.__exit__(error and type(error), error, None)
+
+    def close_files(self, problem: str) -> None:
+        """As `end`, from any thread. The hooks stay: only their own thread can remove them."""
+        claim, has_ended, self._has_ended = self._claim, self._has_ended, True
+        with self.ownership.state() as state:
+            if has_ended or not (claim and claim.is_held and claim.is_of_holders(state)):
+                return
+        from trainprobe.api.monitoring import close_files
+        from trainprobe.capture.recording import close_open_recordings
+
+        close_open_recordings(problem)
+        if self.job.is_monitor and self._opened is not None:
+            close_files(self._opened, problem)
+
+    @property
+    def thread(self) -> int | None:
+        """The one that is recorded."""
+        return self._thread
+
+    def before_exec(self) -> None:
+        """Another program takes the process over, and no exit handler will run."""
+        if self._pid == os.getpid() and self._thread == threading.get_ident():
+            if self._claim and not self._claim.has_trained:
+                self._give_up()
+                self._claim = None
+            self.end(None, has_live_workers=True)
+        self.ownership.remove()
 
     def before_worker(self) -> None:
         """The worker may take the run over. Records written after that would pass for new work."""
@@ -88,6 +138,28 @@ class Process:
         from trainprobe.api.recording import session_of
 
         return session_of(self._opened)
+
+    def _before_first(self, framework: object, method: str, action: Callable[[], None]) -> None:
+        def around(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if self._pid == os.getpid():  # and not in a DataLoader's worker
+                patch.remove()
+                action()
+            return original(*args, **kwargs)
+
+        owner, _, name = method.rpartition(".")
+        patch = self._undo.enter_context(wrap(attrgetter(owner)(framework), name, around))
+
+    def _on_this_thread(self) -> None:
+        if not self._has_framework:
+            self._thread = threading.get_ident()
+            self._on_framework()
+
+    def _on_optimizer(self) -> None:
+        self._has_optimizer = True
+        if self._claim and not self._claim.has_trained:
+            self._claim.standing = Standing.HAS_OPTIMIZER
+            if self._thread == threading.get_ident() and self._rank != self._present_rank():
+                self._safely(self._start)  # it has set its variables since
 
     def _on_framework(self) -> None:
         if not self._has_framework:
@@ -124,7 +196,12 @@ class Process:
         self._rank = rank, world_size = self._present_rank()
         if in_group:
             group, standing = group_of_ranks(world_size), Standing.RANK
+        if self._has_optimizer:
+            standing = Standing.HAS_OPTIMIZER
         claim = self._claim = RunClaim(self.ownership, self.job.folder, group, standing, rank)
+        claim.on_taken, self._too_few_ranks = self.on_claim, None
+        if self.waits_for_group and world_size == 1:
+            return
         if self.job.is_monitor:
             from trainprobe.api.monitoring import with_claim
 
@@ -135,7 +212,12 @@ class Process:
             self._opened = with_claim(monitor, claim).__enter__()
         elif self._opened is not None:
             self._session().attachments.step_aside = self._step_aside if self._is_worker else None
-            self._session().restart(claim)
+            try:
+                self._session().restart(claim)
+            except TrainprobeError as error:
+                if world_size > 1 or "layout" not in self.job.keywords:
+                    raise
+                self._too_few_ranks = error  # it may yet start them, or join them
 
     def _present_rank(self) -> tuple[int, int]:
         return self.job.framework.backend().rank_and_world_size()
@@ -153,7 +235,7 @@ class Process:
         if (
             self._claim
             and not (is_destroyed or self._claim.has_trained)
-            and script_hooks.is_main_thread()
+            and self._thread == threading.get_ident()
         ):
             self._safely(self._join_group)
         return result
@@ -171,4 +253,8 @@ class Process:
         try:
             action()
         except Exception as error:
-            warn(f"this process is not recorded: {str(error).rstrip('.')}. The script goes on.")
+            _warn_unrecorded(error)
+
+
+def _warn_unrecorded(error: Exception) -> None:
+    warn(f"this process is not recorded: {str(error).rstrip('.')}. The script goes on.")

@@ -7,6 +7,10 @@ from pathlib import Path
 from trainprobe.capture.frameworks import FRAMEWORKS, Framework
 
 _MOST_FILES = 50
+_STARTERS = frozenset(
+    "multiprocessing distributed subprocess ray lightning pytorch_lightning lightning_fabric "
+    "accelerate".split()
+)
 
 
 def first_framework(target: str, is_module: bool, root: Path) -> Framework | None:
@@ -29,7 +33,7 @@ def _framework_among(modules: list[str]) -> Framework | None:
 def may_start_ranks(target: str, is_module: bool, root: Path) -> bool:
     """Whether a program, or its modules in `root`, import what starts workers or joins them."""
     names = (name for each in _imports_by_file(target, is_module, root) for name in each)
-    return any({"multiprocessing", "distributed"}.intersection(name.split(".")) for name in names)
+    return any(_STARTERS.intersection(name.split(".")) for name in names)
 
 
 def _imports_by_file(target: str, is_module: bool, root: Path) -> Iterator[list[str]]:

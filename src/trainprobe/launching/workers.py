@@ -17,12 +17,14 @@ from typing import Any
 from trainprobe.capture import frameworks, ranks
 from trainprobe.capture.patching import wrap
 from trainprobe.capture.script_hooks import after_import
-from trainprobe.launching import commands
+from trainprobe.launching import endings, ray_workers
+from trainprobe.launching.commands import Commands
 from trainprobe.launching.job import Job
 from trainprobe.launching.ownership import Ownership, Standing, group_of_ranks
 from trainprobe.launching.process import Process
 from trainprobe.launching.seeding import seed_on_import
 from trainprobe.schema.errors import warn
+from trainprobe.store import layout
 
 # By the module of the function that the worker runs.
 _SPAWN = "torch.multiprocessing.spawn"
@@ -50,7 +52,16 @@ _following: list["Following"] = []
 class Following:
     """All that is done to one process that runs the script, or a part of it."""
 
-    def __init__(self, job: Job, ownership: Ownership, undo: ExitStack) -> None:
+    def __init__(
+        self,
+        job: Job,
+        ownership: Ownership,
+        undo: ExitStack,
+        seed: int | None,
+        is_program: bool = False,
+        on_any_thread: bool = False,
+    ) -> None:
+        """`seed` is its own. The others are those of `Process.watch_imports`."""
         self._job, self._ownership, self._undo = job, ownership, undo
         self.process = Process(job, ownership, undo) if job.folder else None
         self.first_pid = os.getpid()
@@ -58,11 +69,12 @@ class Following:
         _following[:] = [self]
         undo.callback(_following.clear)
         undo.enter_context(frameworks.chosen(job.framework if job.folder else None))
-        if job.seed is not None:
-            seed_on_import(job.seed, undo)
+        if seed is not None:
+            seed_on_import(seed, undo)
+        self._commands = Commands(job, ownership, self.process, undo)
         if self.process:
-            self.process.watch_imports()
-            commands.warn_of_unrecorded(undo)
+            self.process.watch_imports(is_program, on_any_thread)
+            ray_workers.follow_driver(ownership, undo)
         if self.process or job.seed is not None:
             undo.enter_context(after_import("multiprocessing.process", self._follow_starts))
             undo.enter_context(after_import("multiprocessing.spawn", self._follow_spawns))
@@ -71,6 +83,21 @@ class Following:
         self._batch: _Batch | None = None
         self._count = 0
         self._starting = threading.local()
+
+    def end(self, error: BaseException | None) -> None:
+        """Of the script, or of a program that it has started."""
+        if not self.process or self.first_pid != os.getpid():
+            return
+        trainings = self._commands.trainings
+        with self._ownership.state() as state:
+            # Ranks on other machines share the run's folder, and not the temporary one.
+            is_elsewhere = bool(trainings) and not state.group and _holds_run(self._job)
+        if not is_elsewhere:
+            self._commands.report_lost()
+        is_running = any(each.is_running() for each in trainings)
+        self.process.end(error, self.has_live_workers() or is_running or is_elsewhere)
+        if self._ownership.is_maker:
+            endings.await_programs(self._ownership.folder, error)
 
     def has_live_workers(self) -> bool:
         """Those that Python will wait for, after the script's last line."""
@@ -148,6 +175,14 @@ class Following:
         return ticket
 
 
+def _holds_run(job: Job) -> bool:
+    with suppress(OSError):
+        return bool(
+            job.folder and (layout.rank_files(job.folder) or layout.is_monitored(job.folder))
+        )
+    return False
+
+
 def _spawned_count() -> int:
     """The `nprocs` of the call of torch.multiprocessing that is starting a worker."""
     for frame in sys._current_frames().values():  # it may start them from other threads
@@ -213,7 +248,7 @@ class _Ticket:
             job = self.job
             if job.seed is not None:
                 job = replace(job, seed=job.seed + self.seed_offset)
-            Following(job, self.ownership, ExitStack())  # its hooks stay until the worker ends
+            Following(job, self.ownership, ExitStack(), job.seed)  # its hooks stay until the end
         return _following[0]
 
     def identify(self) -> tuple[str, Standing]:

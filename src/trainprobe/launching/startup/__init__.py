@@ -1,0 +1,1 @@
+"""The folder that leads PYTHONPATH in the commands that a script starts."""
