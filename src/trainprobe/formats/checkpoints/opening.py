@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from trainprobe.formats.checkpoints import distributed, megatron
+from trainprobe.formats.checkpoints import deepspeed, distributed, megatron
 from trainprobe.formats.checkpoints.mindspore_files import is_mindspore, read_mindspore
 from trainprobe.formats.checkpoints.safetensors_files import is_safetensors, read_safetensors
 from trainprobe.formats.checkpoints.stored import Checkpoint, file_within, reading_weights
@@ -41,7 +41,7 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
     path = user_path(location)
     checkpoint = Checkpoint(path, "")
     with reading_weights(path):
-        if path.name in (distributed.INDEX, megatron.TRACKER) and path.is_file():
+        if path.name in (distributed.INDEX, megatron.TRACKER, deepspeed.TRACKER) and path.is_file():
             _read_folder(path.parent, checkpoint)
         elif path.is_dir():
             _read_folder(path, checkpoint)
@@ -67,6 +67,10 @@ def _read_folder(folder: Path, checkpoint: Checkpoint) -> None:
         return distributed.read_distributed(folder, checkpoint)
     if megatron.rank_folders(folder):
         return megatron.read_megatron(folder, checkpoint)
+    # Hugging Face's Trainer saves the gathered model beside DeepSpeed's folder.
+    is_exported = any(next(folder.glob(pattern), None) for pattern in _CONTENTS[:5])
+    if not is_exported and deepspeed.is_deepspeed(step := deepspeed.step_folder(folder)):
+        return deepspeed.read_deepspeed(step, checkpoint)
     if any(folder.glob("*.distcp")):
         raise TrainprobeError(
             f"{folder} has no {distributed.INDEX}, so saving did not finish or the hidden file "
@@ -87,7 +91,7 @@ def _read_folder(folder: Path, checkpoint: Checkpoint) -> None:
             return _list_unread(folder, checkpoint)
     raise TrainprobeError(
         f"{folder} holds no checkpoint. Give a safetensors, torch or MindSpore file, or a folder "
-        f"with such shards, with {distributed.INDEX} or with mp_rank_* folders."
+        f"with such shards, with {distributed.INDEX}, or from Megatron or DeepSpeed."
     )
 
 
