@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_shards_add_up_to_the_whole(seed):
     whole = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
     activations, weights = [], []
     for rank in range(data * (tensor + 1)):
-        seat = cuts.seat_in(layout, rank, data * (tensor + 1))
+        seat = cuts.seat_in(layout.lines(rank, data * (tensor + 1)), rank, layout)
         columns = np.split(whole, tensor + 1, -1)[seat.tensor[0]]
         rows = np.split(columns, data, layout.batch_dim)[seat.data[0]]
         for number, own in enumerate(np.split(rows, count, layout.batch_dim)):
@@ -78,7 +79,7 @@ def test_shards_add_up_to_the_whole(seed):
             np.split(each, tensor + 1, -1)[seat.tensor[0]] for each in np.split(whole, stride, -1)
         ]
         own = np.concatenate(fused, -1)
-        boxes = cuts.weight_boxes(own.shape, seat, "", -1, stride)
+        boxes = cuts.weight_boxes(cuts.entire("", own.shape), seat, "", -1, stride)
         weights += [(own[box.within], box) for box in boxes if seat.data[0] == 0]
     for shards in activations, weights:
         parts = [(decode(fingerprint_array(a, b.offset, b.whole)), a.size) for a, b in shards]
@@ -96,3 +97,32 @@ def test_a_forgotten_name_is_not_the_root(tmp_path):
     (tmp_path / "map").write_text("a: b\nhead:\n")
     with pytest.raises(TrainprobeError, match="line 2"):
         read_mapping(tmp_path / "map")
+
+
+def test_context_and_expert_lines():
+    lines = read_layout("tp=2,cp=2,ep=2,order=tp-cp-ep-dp-pp").lines(3, 8)
+    assert (lines.tensor, lines.context, lines.data) == ((2, 3), (1, 3), (3, 7))
+    assert (lines.batch, lines.expert, lines.expert_data) == ((1, 3, 5, 7), (1, 3), (3, 7))
+    with pytest.raises(TrainprobeError, match="expert 3 does not divide"):
+        read_layout("ep=3").sizes(8)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_flat_pieces_of_tensor_shards_tile_their_weight(seed):
+    chance = np.random.default_rng(seed)
+    shape = list(chance.integers(1, 5, chance.integers(1, 4)))
+    dim, ranks, stride = (int(chance.integers(*r)) for r in ((0, len(shape)), (2, 4), (1, 3)))
+    shape[dim] *= ranks * stride
+    whole = np.arange(np.prod(shape)).reshape(shape)
+    seen = np.full_like(whole, -1)
+    for rank in range(ranks):
+        own = np.concatenate(np.split(whole, ranks * stride, dim)[rank::ranks], dim)
+        ends = [0, *sorted(chance.integers(0, own.size + 1, 2).tolist()), own.size]
+        for first, end in itertools.pairwise(ends):
+            for run in cuts.run_boxes(own.shape, first, end - first):
+                piece = own.ravel()[run.offset :][: np.prod(run.shape)].reshape(run.shape)
+                for box in cuts.weight_boxes(run, cuts.Seat(tensor=(rank, ranks)), "", dim, stride):
+                    place = cuts.subscript(box.start, box.shape)
+                    assert (seen[place] == -1).all()
+                    seen[place] = piece[box.within]
+    assert (seen == whole).all()

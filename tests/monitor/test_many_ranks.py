@@ -1,5 +1,4 @@
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -55,18 +54,3 @@ def test_gradients_and_collectives(jobs):
     sent, received = sorted(name for name in ddp.names("collective") if "watched_jobs.py" in name)
     assert ddp("collective", sent)[0] < ddp("collective", received)[0]
     assert any(name.startswith("reduce_scatter") for name in fsdp.names("collective"))
-
-
-@pytest.mark.heavy
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed, which no extra installs")
-def test_real_deepspeed(tmp_path):
-    done = torchrun(2, tmp_path, HERE / "deepspeed_jobs.py", tmp_path)
-    assert "TrainprobeWarning" not in done.stderr
-    for stage in 1, 2, 3:
-        for job in "given", "found":
-            stored = Stored(tmp_path / f"{stage}-{job}")
-            assert stored.steps == list(range(6))
-            assert stored.names("gradient") == {"optimizer.0.0", "optimizer.1.0"}
-            assert all(stored("local_gradient", "3.weight"))
-            assert trend(tmp_path / f"{stage}-{job}")["status"] == "healthy"
-        assert cause(trend(tmp_path / f"{stage}-spike")) == ("spike", 4, "3")

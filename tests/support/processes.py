@@ -26,10 +26,11 @@ def python(*arguments, cwd=None, check=True, variables=None, fresh=False):
     return done
 
 
-def torchrun(ranks, folder, *program, check=True):
+def torchrun(ranks, folder, *program, check=True, variables=None):
     # torchrun's own TCP store would listen on every interface, so it and the ranks meet in files.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    variables = {"GLOO_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    variables = {"GLOO_SOCKET_IFNAME": loopback, **(variables or {})}
+    variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     variables["PYTHON_EXEC"] = sys.executable
     return python(
         *("-m", "torch.distributed.run", "--nproc-per-node", ranks, "--local-addr", "127.0.0.1"),

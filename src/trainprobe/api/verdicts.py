@@ -12,7 +12,7 @@ from trainprobe.analysis.compare.one_run import compare_rollouts
 from trainprobe.analysis.compare.resuming.offset import find_resumption, have_other_steps
 from trainprobe.analysis.compare.resuming.unrestored import with_unrestored
 from trainprobe.analysis.config.explaining import explaining_differences
-from trainprobe.analysis.layouts.across import compare_across, differ_in_layout
+from trainprobe.analysis.layouts.across import behind_clipping, compare_across, differ_in_layout
 from trainprobe.analysis.nonfinite.ranks import find_in_run
 from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import given_mapping
@@ -93,7 +93,12 @@ def _compare_steps(runs: tuple[Run, Run], options: Options) -> Comparison:
         )
     with runner_for_runs(options.executor, reference, suspect) as runner:
         if not (any(options.layouts) or (not has_dump and differ_in_layout(reference, suspect))):
-            return replace_fields(compare_rank_by_rank(*runs, options, runner), runs=runs)
+            found = replace_fields(compare_rank_by_rank(*runs, options, runner), runs=runs)
+            if has_dump or options.noise:
+                return found
+            return replace_fields(
+                found, outcome=behind_clipping(runs, found.outcome, options, runner)
+            )
         if options.noise:
             raise TrainprobeError("noise runs cannot be used across layouts. Leave them out.")
         return Comparison(compare_across(runs, options, runner), runs=runs)

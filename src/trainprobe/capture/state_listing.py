@@ -49,7 +49,7 @@ class StateListing(ABC):
             return
         known, self._listed = self._listed, {NONE, *self._listed}
         for kind in Kind.PARAMETER, Kind.BUFFER:
-            tensors = models.tensors(buffers=kind == Kind.BUFFER)
+            tensors = models.tensors(buffers=True) if kind == Kind.BUFFER else self._weights()
             members = [member for member in tensors if member[0].index not in known]
             self._listed.update([member[0].index for member in members])
             self._record_all(kind, Phase.PARAMETER, members, place)
@@ -102,7 +102,7 @@ class StateListing(ABC):
                 is_followed = False  # the next step would overwrite them
             # No later step will show what an update without an optimizer object did.
             if last and not self._recording.updated:
-                self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, tensors(buffers=False), NONE)
+                self._record_all(Kind.PARAMETER, Phase.OPTIMIZER, self._weights(), NONE)
             elif last or not self._optimizers or not is_followed:
                 self._look_again()
         self._listed, self._gradients_listed, self._optimizers = set(), False, []
@@ -125,14 +125,21 @@ class StateListing(ABC):
     @abstractmethod
     def _state_of(self, optimizer: Any) -> StateOf: ...
 
+    def _weights(self) -> Sequence[tuple[Entry, str, Any]]:
+        """As they are kept between two steps."""
+        return self._observer.models.tensors(buffers=False)
+
     def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:  # noqa: B027
         pass
 
     def members_of(self, optimizer: Any) -> list[Member]:
         """In the models' order. A tied weight comes under its first name."""
         weights = self._weights_of(optimizer)
-        if len(weights) == len(self._held) and all(map(is_, weights, self._held)):
-            return self._members
+        if len(weights) != len(self._held) or not all(map(is_, weights, self._held)):
+            self._held, self._members = weights, self._named(optimizer, weights)
+        return self._members
+
+    def _named(self, optimizer: Any, weights: list[Any]) -> list[Member]:
         unnamed = dict(zip(map(id, weights), weights, strict=True))
         members = self._observer.models.tensors(buffers=False)
         held = [unnamed.pop(id(member[2]), None) for member in members]
@@ -149,9 +156,9 @@ class StateListing(ABC):
             if own is not None
         ]
         if unnamed:
-            names = dict(zip(map(id, weights), self._names_of(optimizer), strict=True))
+            ids = map(id, self._weights_of(optimizer))
+            names = dict(zip(ids, self._names_of(optimizer), strict=True))
             found += [(None, names[key], weight) for key, weight in unnamed.items()]
-        self._held, self._members = weights, found
         return found
 
     def _masters(self, weights: list[Any], held: list[Any]) -> Mapping[int, int]:
@@ -166,7 +173,7 @@ class StateListing(ABC):
 
     def _look_again(self) -> None:
         """An update by hand, or what was written after an update, may show in no later step."""
-        self._record_all(Kind.STATE, Phase.OPTIMIZER, self._observer.models.tensors(False), NONE)
+        self._record_all(Kind.STATE, Phase.OPTIMIZER, self._weights(), NONE)
         for reference in self._optimizers:
             if (optimizer := reference()) is not None:
                 self._record_state(optimizer, NONE)

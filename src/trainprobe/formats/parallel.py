@@ -14,8 +14,8 @@ from trainprobe.schema.paths import user_path
 GivenLayout = str | os.PathLike[str] | Mapping[str, Any]
 
 _MAX_BYTES = 1_000_000
-_SHORT = {"tp": "tensor", "dp": "data", "pp": "pipeline"}
-_KEYS = (*AXES, "order", "micro_batches", "batch_dim", "batch_offsets", "shards")
+_SHORT = {"tp": "tensor", "dp": "data", "pp": "pipeline", "cp": "context", "ep": "expert"}
+_KEYS = (*AXES, "expert", "order", "micro_batches", "batch_dim", "batch_offsets", "shards")
 _FORM = "Write lines such as `tensor: 2` and `pipeline: 4`."
 
 
@@ -54,8 +54,8 @@ def _field(key: str, value: Any, where: str) -> Any:
     if key == "batch_offsets":
         return tuple(_number(word, 0, 10**12, where) for word in words)
     named = [str(word).strip().lower() for word in words]
-    # Megatron's orders also name context and expert parallelism, which must be of size 1.
-    axes = [_SHORT.get(word, word) for word in named if word not in ("cp", "ep")]
+    # Megatron's orders also name expert parallelism, which lies within the data ranks.
+    axes = [_SHORT.get(word, word) for word in named if word not in ("ep", "expert")]
     if not set(axes) <= set(AXES) or len(set(axes)) != len(axes):
         raise TrainprobeError(f"{where} must name each axis once, as in tp-dp-pp.")
     return tuple(dict.fromkeys([*axes, *AXES]))

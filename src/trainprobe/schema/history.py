@@ -25,6 +25,7 @@ PERSISTENT = (WEIGHT, BUFFER, OPTIMIZER_STATE)  # they outlive a step
 UPDATE, SIGNS, ROUNDOFF = "update", "signs", "roundoff"  # metrics that analyses use
 # Marks of a step: its model is wrapped for replicas; the training threw away a NaN or Inf gradient.
 REPLICATED, DISCARDED = "replicated", "discarded"
+DATA_GROUP = "data_group"  # the lowest rank that does the same work on other data, says a trainer
 FLAT = "optimizer."  # begins the names of what an optimizer holds outside the models
 NOT_REQUIRED = "not_required"  # a series without rows: the optimizer holds a frozen parameter
 
@@ -66,6 +67,7 @@ class Series(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...] = ()  # when it was first measured
     dtype: str = ""
     is_shard: bool = False
+    first_replica: int = -1  # of a weight: the lowest rank that has it too, if a trainer says so
 
 
 @dataclass

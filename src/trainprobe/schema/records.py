@@ -273,6 +273,13 @@ class StepEnd(Struct, frozen=True, omit_defaults=True):
     generators: dict[
         str, int
     ] = {}  # a digest of each random generator's state at the first model call
+    skipped: bool = False  # a trainer has left out the update, perhaps for another rank's overflow
+    clip: float = (
+        0.0  # the factor by which a trainer says it has clipped the gradients, if one does
+    )
+    layout: str = ""  # how Megatron, DeepSpeed or FSDP1 spreads the job
+    first_experts: dict[int, int] = {}  # by module: the number in the job of its expert 0
+    tied: tuple[int, ...] = ()  # modules whose weight is one that another stage has too
 
 
 class Tables(Struct, omit_defaults=True):

@@ -19,7 +19,7 @@ _CLOSE_UPS = 3  # incidents around which a file has every step
 _VALUE = STATISTICS.index("mean")  # where a metric's value is
 _UNSHOWN = (
     *(history.SIGNS, history.ROUNDOFF, history.NOT_REQUIRED),
-    *(history.REPLICATED, history.DISCARDED),
+    *(history.REPLICATED, history.DATA_GROUP, history.DISCARDED),
 )
 Steps = NDArray[np.int64]
 

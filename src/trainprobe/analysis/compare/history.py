@@ -140,5 +140,5 @@ class StepPair:
 
 def _skips_update(graph: Graph) -> bool:
     gradients = (graph.calls[index].inputs[0] for index in graph.by_kind[kinds.GRADIENT])
-    is_scaled = bool(graph.step.end and graph.step.end.scaled)
-    return is_scaled and any(map(graph.has_nonfinite, gradients))
+    end = graph.step.end
+    return bool(end and end.scaled and (end.skipped or any(map(graph.has_nonfinite, gradients))))

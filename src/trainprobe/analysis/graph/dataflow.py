@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.op_info import OpInfo
+from trainprobe.analysis.graph.padding import without_padding
 from trainprobe.numerics import fingerprint_tables
 from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite, norm_and_range
 from trainprobe.operators import Role
 from trainprobe.schema.columns import Ints, Lazy, Mask
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.records import NONE, Kind, Origin, Spec
+from trainprobe.schema.records import NONE, Kind, Origin, Spec, Value
 from trainprobe.schema.run import Step
 
 T = TypeVar("T")
@@ -79,8 +80,11 @@ def structural(derive: "Callable[[Graph], T]") -> "Callable[[Graph], T]":
 
 class Graph:
     def __init__(self, step: Step, catalogue: Catalogue) -> None:
-        self.step, self.calls, self.values = step, step.calls, step.values
-        self.columns = columns = step.columns()
+        self.step, self.calls = step, step.calls
+        self.values: Sequence[Value] = step.values
+        self.columns = columns = without_padding(step, stored_columns := step.columns())
+        if columns is not stored_columns:
+            self.values = columns.values()
         self._catalogue, ops, elements = catalogue, catalogue.ops, catalogue.elements
         if len(ops) + len(elements) > _MOST_CATALOGUED:
             ops.clear()

@@ -1,5 +1,6 @@
 """What a step does to its loss before backward, and to a gradient between that and the update."""
 
+import math
 from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
@@ -70,6 +71,30 @@ def treated(graph: Graph, gradient: int) -> Treated:
     return Treated(start, [_treatment(graph, *each, versions) for each in reversed(found)])
 
 
+def clip_factor(graph: Graph, gradient: int) -> tuple[float, int]:
+    """By which clipping by a norm has multiplied it, and the call. NaN if none shows."""
+    treatments = treated(graph, gradient).treatments
+    if said := graph.step.end and graph.step.end.clip:
+        calls = (x.call for x in treatments if x.act == Act.CLIP or math.isclose(x.factor, said))
+        return said, next(calls, NONE)
+    clips = [x.call for x in treatments if x.act == Act.CLIP and x.looks != x.call]
+    total = math.prod(_multiplier(graph, call) for call in clips) if clips else math.nan
+    if clips and graph.step.end and graph.step.end.scaled:
+        scale = next((factor for _, factor in loss_factors(graph)), math.nan)
+        # DeepSpeed takes the loss scale out with the same product.
+        if not any(x.act == Act.SCALE and math.isclose(x.factor * scale, 1) for x in treatments):
+            total *= scale
+    return total, clips[0] if clips else NONE
+
+
+def _multiplier(graph: Graph, call: int) -> float:
+    op, inputs = graph.ops[call], graph.calls[call].inputs
+    numbers = [each for each in op.signature.arguments.values() if type(each) is float]
+    found = graph.statistics(inputs[-1]) if graph.elements[inputs[-1]].size == 1 else None
+    factor = numbers[0] if numbers else found[1] if found else math.nan
+    return (1 / factor if op.name == "div" else factor) if factor else math.nan
+
+
 def is_reduced(graph: Graph, gradient: int) -> bool:
     """After backward, as opposed to in a hook of it."""
     return any(
@@ -129,6 +154,14 @@ def _numbers_read(graph: Graph) -> Sequence[int]:
     return [call for call in reads if _is_after_backward(graph, call)]
 
 
+@structural
+def _exchanges(graph: Graph) -> frozenset[int]:
+    """The collectives, but for those of a group of one."""
+    groups = graph.step.tables.groups
+    alone = {each.call for each in graph.step.transfers if len(groups[each.group].ranks) == 1}
+    return frozenset(graph.calls_where(lambda op: op.signature.traits & COLLECTIVE)) - alone
+
+
 def _clipping(graph: Graph, call: int, factors: set[int], versions: set[int]) -> Treatment | None:
     """If the `factors` are computed from one of the gradient's `versions`."""
     seen, waiting, looks, collectives = set(factors), list(factors), [], set()
@@ -141,7 +174,7 @@ def _clipping(graph: Graph, call: int, factors: set[int], versions: set[int]) ->
             continue
         if maker != NONE and parents & versions:
             looks.append(maker)
-        if maker != NONE and graph.ops[maker].signature.traits & COLLECTIVE:
+        if maker in _exchanges(graph):
             collectives.add(maker)
         waiting += (new := parents - seen - versions)
         seen |= new

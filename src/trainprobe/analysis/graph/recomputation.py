@@ -20,7 +20,10 @@ def pass_with_gradients(graph: Graph) -> Callable[[int], int]:
     again = {identity(index): index for index in recomputed}
 
     def find(index: int) -> int:
-        is_tracked = not again or graph.ops[index].signature.traits & GRAD_ENABLED
-        return index if is_tracked else again.get(identity(index), index)
+        second = again.get(identity(index), index) if again else index
+        own, other = graph.ops[index].signature, graph.ops[second].signature
+        # Megatron switches gradients on again for some calls of the first pass.
+        is_tracked = own.traits & GRAD_ENABLED and own.requires_grad == other.requires_grad
+        return index if is_tracked else second
 
     return find

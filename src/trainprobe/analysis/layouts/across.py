@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
+
+import msgspec
 
 from trainprobe.analysis.compare.conclusion import conclude
 from trainprobe.analysis.compare.explain.report import Finding
@@ -11,13 +14,14 @@ from trainprobe.analysis.compare.rank import RankComparison, RankResult
 from trainprobe.analysis.graph.completeness import gaps_of, is_filtered, notes_on, spans
 from trainprobe.analysis.layouts.blame import Blame
 from trainprobe.analysis.layouts.buffers import unmatched_buffer
+from trainprobe.analysis.layouts.clipping import hides_the_cause, unclip, wrong_clip
 from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_rank
-from trainprobe.analysis.layouts.pairing import Pairing
+from trainprobe.analysis.layouts.pairing import Pairing, has_other_tokens
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
 from trainprobe.analysis.ranks.collectives import CollectiveMatcher
 from trainprobe.numerics.cuts import DECLARED, Shape
-from trainprobe.schema.findings import Outcome
+from trainprobe.schema.findings import Cause, Outcome
 from trainprobe.schema.names import abridged
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Kind, Phase
@@ -27,6 +31,7 @@ from trainprobe.workers.executor import TaskRunner
 _REMEDY = "Record with the job's layout (--layout), or with --tensors '*' and give it to compare"
 _ONE_SIDED = "only one of the runs has gradients"
 _ROUGH = "and were compared by norm, mean and range only"
+_UNCLIPPED = "the runs clip by other factors, so their gradients were compared as they were before"
 _NOTE = "the layouts differ, so modules' edges, weights and gradients were merged and compared"
 
 
@@ -41,7 +46,7 @@ def differ_in_layout(reference: Run, suspect: Run) -> bool:
     )
     if not shared or (suspect.world_size == 1 and not has_layout):
         return False
-    traits, shapes = [], []
+    traits, shapes, described = [], [], []
     for run in reference, suspect:
         process = run.processes[min(shared)].unread()
         outline = outline_rank(OutlineJob(process, min(process.step_numbers, default=0), None))[0]
@@ -52,8 +57,11 @@ def differ_in_layout(reference: Run, suspect: Run) -> bool:
         edges = [(site.micro_batch, shape) for site, shape in sizes if site.phase == Phase.FORWARD]
         spread = sorted(outline.peers), max((number for number, _ in edges), default=0)
         stages = outline.has_messages * len({site.module[0] for site in outline.sites})
+        described.append(outline.end.layout)
         shapes.append(sorted(_declared_shapes(outline)))
         traits.append((weights, edges[:1], spread, stages))
+    if described[0] != described[1] and suspect.world_size > 1:
+        return True
     (theirs, their_input, their_spread, their_stages), (ours, our_input, our_spread, our_stages) = (
         traits
     )
@@ -94,7 +102,7 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
     comparison = RankComparison((theirs, ours), None, None, receive is not None, options.is_resumed)
     twins, matcher = Twins(), CollectiveMatcher()
     found: list[Finding] = []
-    gaps, notes = [], [_NOTE]
+    gaps, notes, skipped = [], [_NOTE], 0
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
         outlines = [
             _outlines(
@@ -108,6 +116,11 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
         everyone = [outline for own in outlines for outline in own]
         for outline in everyone if all(each.last_looks for each in everyone) else ():
             outline.sites.update(outline.last_looks)
+        if any(each.end and each.end.scaled and each.end.skipped for each in everyone):
+            skipped += 1
+            for each in everyone:  # whether a gradient overflows depends on how it is cut
+                each.sites = {s: p for s, p in each.sites.items() if s.phase <= Phase.FORWARD}
+        is_unclipped = unclip(everyone)
         models = [WholeModel(own) for own in outlines]
         if not gaps and (buffer := unmatched_buffer(*outlines)):
             gaps.append(
@@ -117,20 +130,38 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
         if mapping and done == 1:
             mapping.check(*({path for _, path in model.modules} for model in models))
         pairing = Pairing((models[0], models[1]), mapping, number)
-        if not any(each.matches for each in pairing.weights + pairing.edges) or _is_flattened(
-            pairing
-        ):
-            gaps.append("no tensors could be merged: the models differ, or FSDP1 has flattened one")
+        if not any(each.matches for each in pairing.weights + pairing.edges):
+            gaps.append("no tensors could be merged: the models differ")
+            break
+        if any(site.name == "_flat_param" for model in models for site in model.sites):
+            gaps.append("one run has FSDP1's flat weights without their names. Record it again")
             break
         step = comparison.add(*twins.steps(number, pairing))
         if step and receive:  # merged tensors show only the first cause
             first = [each.culprit for each in step.findings[:1]]
             receive(replace(step, causes={culprit.call: culprit for culprit in first}))
         _note_what_was_rough(pairing, number, all(map(is_filtered, runs)), gaps, notes)
-        if found := _first_finding(comparison.result, twins, pairing, Blame(runs, number, pairing)):
+        blame = Blame(runs, number, pairing)
+        found = _first_finding(comparison.result, twins, pairing, blame)
+        if is_unclipped and all(each.culprit.phase == "optimizer" for each in found):
+            if wrong := wrong_clip(pairing.weights, max(each.roundoff for each in everyone)):
+                found = [Finding(blame.of_clipping(wrong), 0)]
+        if found and (expert := _behind_other_routes(found[0], twins, pairing)):
+            found = []
+            gaps.append(
+                f"in step {number}, {expert} gets a few other tokens than in the reference, as "
+                "rounding may cause, and what follows cannot be judged. Compare the first step "
+                "of both layouts in fp32"
+            )
+            break
+        if found:
             break
         if progress:
             progress(done, len(numbers[0] & numbers[1]))
+    if skipped == len(numbers[0] & numbers[1]) > 0:
+        gaps.append(
+            "in every step a run skips its update, so no gradient was compared. Record more"
+        )
     result, report = comparison.result, matcher.report(runs[1])
     result.found, result.differs = found, result.differs or len(notes) > 1
     for name, run, own, other in zip(names, runs, numbers, numbers[::-1], strict=True):
@@ -138,6 +169,17 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
             own - other
         )
     return conclude([result], report.gaps + gaps, notes + notes_on(*runs), report.culprits)
+
+
+def behind_clipping(
+    runs: tuple[Run, Run], outcome: Outcome, options: Options, runner: TaskRunner
+) -> Outcome:
+    """The merged gradients of one layout tell why its runs were clipped differently."""
+    if outcome.status in ("identical", "inconclusive") or not hides_the_cause(runs, outcome):
+        return outcome
+    merged = compare_across(runs, replace(options, progress=None, receive=None, keep=None), runner)
+    is_telling = merged.culprit or (merged.gaps and not outcome.culprit)
+    return msgspec.structs.replace(merged, notes=(_UNCLIPPED,)) if is_telling else outcome
 
 
 def _outlines(
@@ -149,17 +191,13 @@ def _outlines(
 ) -> list[Outline]:
     """Empty unless all ranks have the step."""
     outlines = []
-    jobs = (OutlineJob(process.unread(), step, layout) for process in run.processes.values())
+    jobs = (OutlineJob(process.unread(), step, layout, True) for process in run.processes.values())
     for outline, status, parts in runner.map(outline_rank, jobs):
         known = run.statuses.get(status.header.rank)
         run.statuses[status.header.rank] = known if known and known.problem else status
         matcher.add(parts)
         outlines += [outline] if outline else []
     return outlines if len(outlines) == len(run.processes) else []
-
-
-def _is_flattened(pairing: Pairing) -> bool:
-    return any(site.name == "_flat_param" for model in pairing.models for site in model.sites)
 
 
 def _first_finding(
@@ -182,6 +220,19 @@ def _first_finding(
     before = twins.sites[: found.culprit.call]
     agreeing = sum(each is not None and each.site.kind == Kind.EXIT for each in before)
     return [Finding(blame.of(found.culprit, site), found.shown, agreeing)]
+
+
+def _behind_other_routes(found: Finding, twins: Twins, pairing: Pairing) -> str:
+    """The expert before the finding whose tokens rounding has changed."""
+    if found.culprit.phase == "parameter" or found.culprit.kind == Cause.FACTOR:
+        return ""
+    shown = twins.sites[found.shown] if found.shown < len(twins.sites) else None
+    error = 0.0
+    for each in takewhile(lambda each: each is not shown, pairing.edges):
+        if has_other_tokens(each, error):
+            return each.name
+        error = max([error, *(match.distance for match in each.matches.values())])
+    return ""
 
 
 def _note_what_was_rough(

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from trainprobe.analysis.graph.culprits import ADVICE, culprit_at, tensor_pattern
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.gradient_treatment import Act, treated
 from trainprobe.analysis.graph.sequences import align
+from trainprobe.analysis.layouts.clipping import WrongClip
 from trainprobe.analysis.layouts.holders import all_holders, wrong_holders
 from trainprobe.analysis.layouts.matching import Match
 from trainprobe.analysis.layouts.outline import Name, Piece, operation, own_operators
@@ -24,6 +26,7 @@ from trainprobe.schema.run import Run
 
 _SUM_ADVICE = "Add the all-reduce, or check its group."
 _MEAN_ADVICE = "Weight each rank's and micro-batch's loss by its number of rows or tokens."
+_CLIP_ADVICE = "Check the limit, and that the norm counts each weight of the job exactly once."
 _BATCH_NORM_ADVICE = "BatchNorm takes its statistics from each rank's rows. SyncBatchNorm does not."
 
 
@@ -52,6 +55,16 @@ class Blame:
         return replace(
             culprit, module=model.modules[stray.module].path, phase="forward", advice=advice
         )
+
+    def of_clipping(self, wrong: WrongClip) -> Culprit:
+        piece = wrong.piece
+        reason = (
+            f"the gradients agree, but clipping multiplies that of {wrong.name} by "
+            f"{piece.clip:.4g} here and by {wrong.due:.4g} in the reference"
+        )
+        call = piece.call if piece.clip_call == NONE else piece.clip_call
+        culprit = culprit_at(self._runs[1], self._step, piece.rank, call, Cause.CLIPPING, reason)
+        return replace(culprit, phase="backward", advice=_CLIP_ADVICE)
 
     def of(self, found: Culprit, paired: Paired | None) -> Culprit:
         """`found` is the verdict on the twins, and `paired` the site of its call."""
@@ -210,6 +223,9 @@ class Blame:
         if (is_scaled or lack_sum) and len(wrong) >= 0.9 * len(inside):
             path = self._pairing.models[1].modules[home].path if home[1] else ""
             return replace(self._at_the_reduction(culprit) if is_scaled else culprit, module=path)
+        later = len(gradients) - _position(first, self._pairing)
+        if len(wrong) < (0.9 if is_scaled else 0.5) * later:
+            return culprit  # too many of those that backward reaches later agree
         handing = self._module_after(first.site.module, innermost=match.lacks_sum)
         if handing is None:
             return culprit
@@ -232,6 +248,9 @@ class Blame:
             for t in step.transfers
             if t.reduction and step.calls[t.call].phase >= Phase.BACKWARD and t.call < culprit.call
         ]
+        graph = Graph(step, Catalogue())
+        later = treated(graph, step.calls[culprit.call].inputs[0]).treatments
+        calls = [each.call for each in later if each.act == Act.REDUCE] or calls
         if not calls:
             return culprit
         return replace(self._moved(culprit, culprit.rank, calls[0]), advice=culprit.advice)
@@ -257,6 +276,11 @@ class Blame:
             if e.site == edges[i].site._replace(kind=Kind.EXIT)
         )
         return next((end for end in ends if end.pieces[1]), None)
+
+
+def _position(gradient: Paired, pairing: Pairing) -> int:
+    order = _telling(in_backward_order(pairing))
+    return next((number for number, each in enumerate(order) if each is gradient), 0)
 
 
 def _recast(culprit: Culprit, cause: Cause, reason: str) -> Culprit:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -18,6 +18,8 @@ from trainprobe.schema.dtypes import roundoff
 _REORDERED, _LEAST_REORDERED = 20, 0.02
 _SHUFFLED = 0.5
 
+Fit = tuple[object, ...]  # how two runs' pieces are put together
+
 
 @dataclass
 class Match:
@@ -29,6 +31,10 @@ class Match:
     is_reordered: bool = False  # positions were tried, and only the totals agree
     lacks_sum: bool = False  # it would agree if the suspect's ranks were added up or averaged
 
+    @property
+    def fit(self) -> Fit:
+        return tuple((whole.how, whole.cut, whole.shape) for whole in (self.theirs, self.ours))
+
     def stored(self) -> tuple[bytes, bytes]:
         return encode(self.fingerprints[0]), encode(self.fingerprints[1])
 
@@ -39,10 +45,12 @@ def match_pieces(
     over_micro_batches: bool = False,
     rows_are_shuffled: bool = False,
     drift: float = 0.0,
+    proven: Container[Fit] = (),
 ) -> Match | None:
     """None if no two wholes have the same size.
 
     `drift` is how far updates may have moved the statistics of tensors in an unrelated order.
+    The `proven` ways have made earlier tensors agree, so an error is no sign of another order.
     """
     unit = max(roundoff(pieces[0].dtype) for pieces in (theirs, ours))
     lefts, rights = (list(wholes(pieces, over_micro_batches)) for pieces in (theirs, ours))
@@ -63,7 +71,8 @@ def match_pieces(
         if rough is not None:
             rough.is_reordered = rows_are_shuffled
         return rough
-    if rough is not None and not (best.theirs.is_sure and best.ours.is_sure):
+    is_sure = best.theirs.is_sure and best.ours.is_sure
+    if rough is not None and not (is_sure or (best.fit in proven and best.distance < _SHUFFLED)):
         allowed = SAFETY * unit + 5 * FLOOR + drift * (best.distance > _SHUFFLED)
         limit = min(best.distance / _REORDERED, allowed)
         if rough.distance <= limit and best.distance > max(SAFETY * unit, _LEAST_REORDERED):
@@ -94,7 +103,7 @@ def by_position(a: Whole, b: Whole) -> Match:
 def _with_statistics_of(known: Fingerprint, summed: Fingerprint) -> Fingerprint:
     own = math.hypot(*known.sketch.tolist())
     ratio = summed.norm / own if own else 1.0
-    return _rehashed(
+    return rehashed(
         replace(
             summed,
             norm=known.norm * ratio,
@@ -122,7 +131,7 @@ def by_totals(a: Whole, b: Whole, unit: float) -> Match:
     if unit or distance > FLOOR:
         mask_hash = x.mask_hash if x.masked == y.masked else y.mask_hash
         sketch = x.sketch * (1 + max(distance, unit))
-        stand_in = _rehashed(replace(y, sketch=sketch, mask_hash=mask_hash))
+        stand_in = rehashed(replace(y, sketch=sketch, mask_hash=mask_hash))
     return Match(a, b, (x, stand_in), max(distance, sums / norm), by_totals=True)
 
 
@@ -131,6 +140,6 @@ def at_least(match: Match, distance: float) -> Match:
     return by_totals(match.theirs, match.ours, distance) if distance > match.distance else match
 
 
-def _rehashed(found: Fingerprint) -> Fingerprint:
+def rehashed(found: Fingerprint) -> Fingerprint:
     digest = hashlib.blake2b(encode(found), digest_size=8).digest()
     return replace(found, hash=int.from_bytes(digest, "little"))

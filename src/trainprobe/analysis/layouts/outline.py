@@ -1,14 +1,17 @@
 """One rank's step, reduced to what every layout has: modules' edges, weights and gradients."""
 
+import math
+import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.gradient_treatment import clip_factor
 from trainprobe.analysis.ranks.parts import DIRECT, Part, parts_of
 from trainprobe.analysis.ranks.sets import mask_of
 from trainprobe.numerics import cuts
@@ -56,6 +59,8 @@ class Piece(Struct, gc=False):
     shards: list[Shard]
     is_summed: bool  # it goes on into a sum over ranks, or may do so unseen
     code: int  # a digest of the operators in its module's call
+    clip: float = math.nan  # of a gradient: the factor that clipping has put on it
+    clip_call: int = NONE
 
 
 class Site(NamedTuple):
@@ -85,12 +90,14 @@ class Outline:
     peers: list[int] = field(default_factory=list)
     has_messages: bool = False
     end: StepEnd | None = None
+    tied: list[Name] = field(default_factory=list)  # modules whose weight other stages have too
 
 
 class OutlineJob(NamedTuple):
     process: Process
     step: int
     layout: ParallelLayout | None  # given after the recording
+    with_clipping: bool = False
 
 
 def outline_rank(job: OutlineJob) -> tuple[Outline | None, Status, list[Part]]:
@@ -99,18 +106,25 @@ def outline_rank(job: OutlineJob) -> tuple[Outline | None, Status, list[Part]]:
         return None, process.status, []
     graph = Graph(process.step(job.step), Catalogue())
     outline = _Outliner(graph, process.header.world_size, job.layout).outline()
+    for site, pieces in outline.sites.items() if job.with_clipping else ():
+        for piece in pieces.values() if site.kind == Kind.GRADIENT else ():
+            piece.clip, piece.clip_call = clip_factor(graph, piece.value)
     return outline, process.status, parts_of(graph.step)
 
 
-def module_names(modules: list[Module]) -> list[Name]:
-    """A wrapper and what it wraps share one name."""
+def module_names(modules: list[Module], first_experts: Mapping[int, int]) -> list[Name]:
+    """A wrapper and what it wraps share one name. An expert has its number in the job."""
     children, names = Counter(module.parent for module in modules), list[Name]()
     for module in modules:
         parent = "" if module.parent == NONE else names[module.parent][1]
         is_wrapped = module.name in WRAPPER_NAMES and children[module.parent] == 1
-        path = parent if is_wrapped else f"{parent}.{module.name}".removeprefix(".")
-        names.append((module.model, path))
+        own = _renumbered(module.name, first_experts.get(module.parent, 0))
+        names.append((module.model, parent if is_wrapped else f"{parent}.{own}".removeprefix(".")))
     return names
+
+
+def _renumbered(name: str, first: int) -> str:
+    return re.sub(r"\d{1,9}$", lambda number: str(int(number[0]) + first), name) if first else name
 
 
 def own_operators(graph: Graph) -> dict[int, list[int]]:
@@ -133,7 +147,9 @@ def operation(graph: Graph, call: int) -> tuple[object, ...]:
 class _Outliner:
     def __init__(self, graph: Graph, world_size: int, layout: ParallelLayout | None) -> None:
         self._graph, self._step, self._layout = graph, graph.step, layout
-        self._world_size, self._names = world_size, module_names(graph.step.tables.modules)
+        self._first_experts = graph.step.end.first_experts if graph.step.end else {}
+        self._names = module_names(graph.step.tables.modules, self._first_experts)
+        self._world_size = world_size
         self._shares: dict[tuple[int, int], list[Share]] = defaultdict(list)
         for share in graph.step.shares:
             self._shares[share.call, share.slot].append(share)
@@ -150,7 +166,7 @@ class _Outliner:
         found.has_messages = any(transfer.pattern in DIRECT for transfer in step.transfers)
         lines = [step.tables.groups[group].ranks for group in (step.end.peers if step.end else ())]
         if self._layout:
-            lines = [self._layout.line(a, step.rank, self._world_size) for a in ("data", "tensor")]
+            lines = self._layout.lines(step.rank, self._world_size).peers()
         found.peers = list(map(mask_of, lines))
         for index, site in self._sites():
             signature = graph.ops[index].signature
@@ -162,10 +178,26 @@ class _Outliner:
             if site.phase == Phase.PARAMETER and not signature.requires_grad:
                 found.frozen.add((site.module, site.name))
         self._add_final_state(found)
-        for index in graph.by_kind[Kind.OPTIMIZER][:1]:
-            signature = graph.ops[index].signature
-            found.optimizer = signature.name, signature.arguments, index
+        found.tied = [self._names[module] for module in (step.end.tied if step.end else ())]
+        if updates := graph.by_kind[Kind.OPTIMIZER]:
+            found.optimizer = graph.ops[updates[0]].signature.name, self._settings(), updates[0]
         return found
+
+    def _settings(self) -> dict[str, Any]:
+        """ZeRO steps its optimizer once for each group of weights, and shows it only that."""
+        graph, step = self._graph, self._step
+        first, *later = (graph.ops[i].signature.arguments for i in graph.by_kind[Kind.OPTIMIZER])
+        if not (step.end and re.search("ZeRO-[12]", step.end.layout)):
+            return first
+        return first | {
+            name.replace("[0]", f"[{number}]", 1): value
+            for number, settings in enumerate(later, 1)
+            for name, value in settings.items()
+        }
+
+    def _weight_name(self, index: int) -> str:
+        first = self._first_experts.get(self._graph.calls[index].module, 0)
+        return _renumbered(self._graph.ops[index].name, first)
 
     def _add_final_state(self, found: Outline) -> None:
         graph, starts = self._graph, dict[tuple[Name, str], bytes]()
@@ -175,7 +207,7 @@ class _Outliner:
             if call.module == NONE:
                 continue
             key, value = (self._names[call.module], role.name), call.inputs[0]
-            site = Site(key[0], Kind.PARAMETER, Phase.OPTIMIZER, role.name)
+            site = Site(key[0], Kind.PARAMETER, Phase.OPTIMIZER, self._weight_name(index))
             if role.kind == Kind.STATE and site in found.sites:
                 found.last_looks[site] = {"value": self._piece(index, 0, site)}
             elif role.kind == Kind.BUFFER and graph.elements[value].is_float:
@@ -196,7 +228,7 @@ class _Outliner:
                 continue
             name = self._names[call.module]
             if role.kind in (Kind.PARAMETER, Kind.GRADIENT):
-                yield index, Site(name, role.kind, call.phase, role.name)
+                yield index, Site(name, role.kind, call.phase, self._weight_name(index))
             elif role.kind == Kind.EXIT and call.scope in entries:
                 yield index, entries[call.scope]._replace(kind=Kind.EXIT)
             elif role.kind == Kind.ENTER:
@@ -218,7 +250,7 @@ class _Outliner:
         spec = step.spec(value)
         shards = [
             Shard(
-                Box(s.cut, s.whole, s.start, step.spec(s.part).shape),
+                Box(s.cut.removesuffix(cuts.FLAT), s.whole, s.start, step.spec(s.part).shape),
                 step.values[s.part].fingerprint,
                 s.partial,
             )
@@ -239,10 +271,10 @@ class _Outliner:
         rank, element = self._step.rank, self._graph.elements[value]
         seats = cuts.guessed_seats(rank, self._world_size)[-1 if self._world_size == 1 else 0 :]
         if self._layout:
-            seats = [cuts.seat_in(self._layout, rank, self._world_size)]
+            seats = [cuts.seat_in(self._layout.lines(rank, self._world_size), rank, self._layout)]
         name, array = f"{site.module[1]}.{site.name}".removeprefix("."), None
         for seat in seats:
-            boxes = cuts.weight_boxes(element.shape, seat, name)
+            boxes = cuts.weight_boxes(cuts.entire("", element.shape), seat, name)
             if site.phase == Phase.FORWARD:
                 boxes = cuts.activation_boxes(
                     element.shape, element.is_float, seat, site.micro_batch
@@ -251,7 +283,7 @@ class _Outliner:
                 if box.is_in_place:
                     yield Shard(box, self._step.values[value].fingerprint)
                 elif (array := self._step.tensor(value) if array is None else array) is not None:
-                    yield Shard(box, fingerprint_array(array, box.offset, box.whole))
+                    yield Shard(box, fingerprint_array(array[box.within], box.offset, box.whole))
 
     def _summed_values(self) -> bytearray | None:
         graph = self._graph

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainprobe.analysis.compare.align.modules import ModulePairs
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
-from trainprobe.analysis.layouts.matching import Match, by_totals, match_pieces
+from trainprobe.analysis.layouts.matching import Fit, Match, by_totals, match_pieces
 from trainprobe.analysis.layouts.merging import LOCAL, PLACED, TOTALS, Whole, wholes
 from trainprobe.analysis.layouts.outline import Name, Piece, Site
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel, lineage, plain_path
@@ -23,6 +23,10 @@ from trainprobe.schema.records import NONE, Kind, Phase
 
 _SAME_INPUT = 0.02
 _MOST_DRIFT = 0.2  # beyond it, the weights are other ones
+_REROUTED, _MOST_REROUTED = (
+    50,
+    0.15,
+)  # shares of an expert's tokens: for each unit of error, and all
 _LEAST_DRIFT = 2e-3  # after any update: Adam turns the noise in a gradient into whole steps
 
 
@@ -125,7 +129,7 @@ class Pairing:
     def _edges(self, merged: bool, is_evaluation: bool) -> list[Paired]:
         theirs, ours = (_edges_of(model, merged, is_evaluation) for model in self.models)
         found: list[Paired] = []
-        shuffled, open_calls = False, list[Site]()
+        shuffled, open_calls, proven = False, list[Site](), set[Fit]()
         for site, right in ours.items():
             left = theirs.get(site._replace(module=self.to_reference.get(site.module, (NONE, ""))))
             entry = site._replace(kind=Kind.ENTER)
@@ -140,8 +144,11 @@ class Pairing:
                 [(unnamed[0][0], unnamed[1][0])] if len(unnamed[0]) == len(unnamed[1]) == 1 else []
             )
             for a, b in names:
-                if match := match_pieces(left[a], right[b], merged, shuffled, self._drift):
+                if match := match_pieces(left[a], right[b], merged, shuffled, self._drift, proven):
                     paired.matches[b] = match
+                    proven.update(
+                        [match.fit] * (not match.by_totals and match.distance < _SAME_INPUT)
+                    )
             if site.kind == Kind.EXIT:
                 del open_calls[open_calls.index(entry) :]
             else:
@@ -154,6 +161,8 @@ class Pairing:
         theirs, found = self.models[0].sites, []
         for site, right in self.models[1].sites.items():
             left = theirs.get(site._replace(module=self.to_reference.get(site.module, (NONE, ""))))
+            if left is None and site.module in (tied := self.models[1].tied):
+                left = theirs.get(site._replace(module=self.to_reference.get(tied[0], (NONE, ""))))
             if site.phase != Phase.FORWARD and left is not None:
                 found.append(Paired(site, (left, right)))
                 drift = max(self._drift, _LEAST_DRIFT * (site.phase == Phase.OPTIMIZER))
@@ -170,6 +179,7 @@ class Pairing:
             for site in self.models[side].sites:
                 if (
                     site.phase != Phase.FORWARD
+                    and (side or site.module not in self.models[side].tied[1:])
                     and site._replace(module=known.get(site.module, (NONE, ""))) not in paired
                 ):
                     owner = next((known[m] for m in lineage(site.module) if m in known), (0, ""))
@@ -228,6 +238,18 @@ class Pairing:
                     else next(b for b, a in self.to_reference.items() if a == site.module)
                 )
                 self.weights.append(Paired(site._replace(module=owner), ({}, {})))
+
+
+def has_other_tokens(paired: Paired, error: float) -> bool:
+    """Whether a module is given nearly as many rows in both runs, as an expert is if this
+    `error` has decided some tokens' routes."""
+    for name, ours in paired.pieces[1].items() if paired.site.kind == Kind.ENTER else ():
+        if name not in paired.matches and (theirs := paired.pieces[0].get(name)):
+            distinct = ({p.fingerprint: p.shape for p in own} for own in (theirs, ours))
+            few, many = sorted(sum(s[0] for s in own.values() if s) for own in distinct)
+            if 0 < many - few <= max(1, min(_REROUTED * error, _MOST_REROUTED) * many):
+                return True
+    return False
 
 
 def is_other_mean(match: Match) -> bool:

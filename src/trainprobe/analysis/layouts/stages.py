@@ -22,6 +22,8 @@ class _Stage:
         default_factory=lambda: defaultdict(lambda: defaultdict(list))
     )
 
+    frozen: set[tuple[Name, str]] = field(default_factory=set)
+
     def edges(self) -> list[Site]:
         return [site for site in self.sites if site.phase == Phase.FORWARD]
 
@@ -36,6 +38,7 @@ class WholeModel:
         self.modules: dict[Name, Module] = {}
         self.sites: dict[Site, Pieces] = {}
         self.frozen: set[tuple[Name, str]] = set()
+        self.tied: list[Name] = []  # the first has the weight, and later stages have copies
         self.optimizer: tuple[str, dict[str, Any], int] | None = outlines[0].optimizer
         self.first_rank = outlines[0].rank
         ends = [outline.end for outline in outlines]
@@ -46,11 +49,7 @@ class WholeModel:
             self._join(_in_order(classes))
         else:
             stage = _gathered(outlines, None)
-            self.modules, self.sites, self.frozen = (
-                stage.modules,
-                dict(stage.sites),
-                outlines[0].frozen,
-            )
+            self.modules, self.sites, self.frozen = stage.modules, dict(stage.sites), stage.frozen
 
     def micro_batches(self, is_evaluation: bool) -> int:
         numbers = (site.micro_batch for site in self.sites if site.is_evaluation == is_evaluation)
@@ -61,7 +60,8 @@ class WholeModel:
         shared = Counter(path for stage, _ in stages for _, path in stage.modules)
         for number, (stage, outline) in enumerate(stages):
             renamed, spanning = self._add_modules(number, stage, shared)
-            self.frozen |= {(renamed[m], name) for m, name in outline.frozen if m in renamed}
+            self.frozen |= {(renamed[m], name) for m, name in stage.frozen if m in renamed}
+            self.tied += [renamed[module] for module in outline.tied if module in renamed]
             edges = stage.edges()
             for site in edges if number == 0 else ():
                 if site.in_first_call == edges[0].in_first_call:
@@ -154,14 +154,21 @@ def _are_replicas(outlines: list[Outline]) -> bool:
 
 
 def _gathered(outlines: list[Outline], model: int | None) -> _Stage:
-    stage = _Stage()
+    stage, turns = _Stage(), dict[Site, tuple[int, ...]]()
     for outline in outlines:
+        known: tuple[int, ...] = ()
+        stage.frozen |= outline.frozen
         stage.modules |= {n: m for n, m in outline.modules.items() if model in (None, n[0])}
-        for site, pieces in outline.sites.items():
+        for turn, (site, pieces) in enumerate(outline.sites.items()):
             if model in (None, site.module[0]):
+                if site in turns:
+                    known = turns[site]
+                else:  # as another rank's expert: after the last call that both have
+                    turns[site] = (*known, outline.rank, turn)
                 gathered = stage.sites[site]
                 for name, piece in pieces.items():
                     gathered[name].append(piece)
+    stage.sites = {site: stage.sites[site] for site in sorted(turns, key=turns.__getitem__)}
     return stage
 
 

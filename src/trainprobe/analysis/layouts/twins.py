@@ -1,6 +1,8 @@
 """Writes a pairing as two steps with the same calls: what one process would have recorded."""
 
+import re
 import statistics
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,8 +13,10 @@ from trainprobe.analysis.layouts.stages import lineage, parent_of
 from trainprobe.analysis.layouts.virtual import VirtualRun
 from trainprobe.numerics.distance import distance_between
 from trainprobe.numerics.fingerprint import Fingerprint
-from trainprobe.schema.records import NONE, Kind, Phase
+from trainprobe.schema.records import NONE, Kind, Module, Phase
 from trainprobe.schema.run import Step
+
+_OF_A_LAYOUT = re.compile("parallel|partition|local|world|rank|reduce|scatter|_process|^[tpedc]p_")
 
 
 class Twins:
@@ -95,10 +99,15 @@ class Twins:
                 ours[name], path=name[1], name=name[1].rpartition(".")[2], parent=parent
             )
             other = theirs.get(self._pairing.to_reference.get(name, (NONE, "")), module)
+            module, other = (replace(m, settings=_of_the_model(m)) for m in (module, other))
             self._modules[name] = len(self._modules)
             self._runs[0].tables.modules.append(replace(module, settings=other.settings))
             self._runs[1].tables.modules.append(module)
         return self._modules[name]
+
+
+def _of_the_model(module: Module) -> dict[str, Any]:
+    return {name: value for name, value in module.settings.items() if not _OF_A_LAYOUT.search(name)}
 
 
 def _least_errors(weights: list[Paired]) -> dict[Name, float]:

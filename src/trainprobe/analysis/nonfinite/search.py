@@ -312,7 +312,8 @@ def _persistent_harms(
 ) -> Iterator[tuple[Lineage, str, bool]]:
     """What the step leaves in weights, optimizer state and other tensors that outlive it."""
     gradients = (graph.calls[index].inputs[0] for index in graph.by_kind[Kind.GRADIENT])
-    has_overflowed = any(map(graph.has_nonfinite, gradients))
+    is_skipped = graph.step.end and graph.step.end.skipped
+    has_overflowed = is_skipped or any(map(graph.has_nonfinite, gradients))
     for tensor in persistent_tensors(graph):
         look = tensor.last_look
         lineage = lineages.get(tensor.value if look == NONE else graph.calls[look].inputs[0])

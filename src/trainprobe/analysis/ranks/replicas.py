@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainprobe.analysis.graph.culprits import culprit_at
 from trainprobe.analysis.ranks.sets import lowest, mask_of, named, odd_and_usual
-from trainprobe.numerics.cuts import DECLARED
+from trainprobe.numerics.cuts import DECLARED, FLAT
 from trainprobe.numerics.distance import FLOOR, relative_distance
 from trainprobe.numerics.fingerprint import Fingerprint, decode
 from trainprobe.numerics.rounding import SAFETY
@@ -23,6 +23,7 @@ class Weight(NamedTuple):
     model: int
     name: str
     shape: tuple[int, ...]
+    start: tuple[int, ...] = ()  # of the piece that a sharded optimizer has
 
 
 class Holdings(NamedTuple):
@@ -40,13 +41,16 @@ class Holdings(NamedTuple):
 def _listed(step: Step) -> dict[Weight, list[int]]:
     """Each weight's call at each moment."""
     found: dict[Weight, list[int]] = {}
+    starts = {share.call: share.start for share in step.shares if share.cut.endswith(FLAT)}
+    tied = step.end.tied if step.end else ()
     for index, call in enumerate(step.calls):
         signature = step.signature(index)
         if signature.kind in (Kind.PARAMETER, Kind.GRADIENT) and call.module != NONE:
             module = step.tables.modules[call.module]
             name = f"{module.path}.{signature.name}".removeprefix(".")
             moment = END if call.phase == Phase.OPTIMIZER else int(signature.kind == Kind.GRADIENT)
-            weight = Weight(module.model, name, step.spec(call.inputs[0]).shape)
+            named = (0, "the tied embedding") if call.module in tied else (module.model, name)
+            weight = Weight(*named, step.spec(call.inputs[0]).shape, starts.get(index, ()))
             found.setdefault(weight, [NONE] * 3)[moment] = index
     return found
 
@@ -86,7 +90,7 @@ def holdings_of(step: Step) -> Holdings:
         step.number,
         tuple(listed),
         hashes,
-        {(n, mask) for n, calls in enumerate(listed.values()) for mask in groups[calls[START]]},
+        {(n, mask) for n, calls in enumerate(listed.values()) for c in calls for mask in groups[c]},
         {n for n, found in gradients if not found or _is_constant(decode(found))},
         b"".join(step.values[value].fingerprint[:8] for value in inputs),
         any(each.pattern in ("send", "recv", "all_to_all") for each in step.transfers),

@@ -12,13 +12,23 @@ from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.trend.alerts import DRIFT, REPLICAS, Alert
 from trainprobe.analysis.trend.levels import columns_of, levels_of, median
 from trainprobe.schema import history
-from trainprobe.schema.history import GRADIENT, WEIGHT, Block, History, Key
+from trainprobe.schema.history import (
+    DATA_GROUP,
+    GRADIENT,
+    VALUE,
+    WEIGHT,
+    Block,
+    History,
+    Key,
+    Series,
+)
 
 Ranks = tuple[int, ...]
 STRETCH, _SHORTEST = 32, 8  # steps over which a drift must hold
 _APART, _DEVIATIONS = math.log(2), 6  # six median deviations are four standard ones
 _FALLEN = math.log(100)
 _OWN_KINDS = (history.ACTIVATION, history.ACTIVATION_GRADIENT, history.LOCAL_GRADIENT)
+_ROUNDED = 1e-2  # of a norm in 16 bits
 _LEAST_ROUNDED_NORM = 1e-3  # below it, statistics with six decimals are equal by chance
 
 
@@ -31,6 +41,7 @@ class Peers:
         }
         self._replicas: dict[Ranks, list[str]] | None = None
         self._teams: set[Ranks] = set()
+        self._only_declared: set[tuple[str, Ranks]] = set()  # replicas that were never equal
         self._starts: dict[Ranks, Any] = {}
         self._told: set[tuple[str, Ranks | int]] = set()
 
@@ -73,10 +84,12 @@ class Peers:
             for ranks, names in (self._replicas or {}).items():
                 if (REPLICAS, ranks) not in self._told:
                     keys = [Key(kind, name) for kind in (GRADIENT, WEIGHT) for name in names]
+                    keys = [key for key in keys if not self._is_shard(ranks[0], key)]
                     yield from self._parting(ranks, *self._stack(blocks, ranks, keys))
             for ranks in sorted(self._teams):
                 series = self._run.ranks[ranks[0]].series
                 keys = [series[column].key for column in columns_of(series, *_OWN_KINDS)]
+                keys = [key for key in keys if not self._are_other_experts(ranks, key)]
                 yield from self._drifting(ranks, *self._stack(blocks, ranks, keys))
 
     def _find_peers(self, blocks: Mapping[int, Block]) -> None:
@@ -106,6 +119,36 @@ class Peers:
                 is_short = len(own) + 1 == len(usual[own[0]]) and set(own) < set(usual[own[0]])
                 self._replicas[usual[own[0]] if is_short else tuple(own)].append(name)
         self._teams = {*usual.values(), *_sharing(shards)}
+        self._take_declared(blocks, self._replicas)
+
+    def _take_declared(self, blocks: Mapping[int, Block], replicas: dict[Ranks, list[str]]) -> None:
+        """Tensor and context ranks share weights too, but see other parts of the work."""
+        holders, teams, mark = defaultdict(list), defaultdict(list), Key(VALUE, "", 0, DATA_GROUP)
+        for rank, block in sorted(blocks.items()):
+            for each in self._run.ranks[rank].series:
+                if each.first_replica >= 0:
+                    holders[each.key.name, each.first_replica].append(rank)
+            rows = block.rows[:, self._columns[rank][mark]] if mark in self._columns[rank] else ()
+            for first in [row["mean"] for row in rows if row["count"]][:1]:
+                teams[first].append(rank)
+        for (name, _), ranks in holders.items():
+            if len(ranks) > 1 and name not in replicas.setdefault(tuple(ranks), []):
+                replicas[tuple(ranks)].append(name)
+                self._only_declared.add((name, tuple(ranks)))
+        if teams:
+            self._teams = {tuple(ranks) for ranks in teams.values() if len(ranks) > 1}
+
+    def _series(self, rank: int, key: Key) -> Series:
+        column = self._columns[rank].get(key)
+        return Series(key) if column is None else self._run.ranks[rank].series[column]
+
+    def _is_shard(self, rank: int, key: Key) -> bool:
+        """Of a weight that is whole on the rank."""
+        weight = self._series(rank, Key(WEIGHT, key.name))
+        return weight.first_replica >= 0 and self._series(rank, key).is_shard
+
+    def _are_other_experts(self, ranks: Ranks, key: Key) -> bool:
+        return len({self._series(rank, Key(WEIGHT, key.name)).first_replica for rank in ranks}) > 1
 
     def _stack(
         self, blocks: Mapping[int, Block], ranks: Ranks, keys: list[Key]
@@ -122,6 +165,10 @@ class Peers:
     def _parting(self, ranks: Ranks, steps: Any, keys: list[Key], rows: Any) -> Iterator[Alert]:
         hashes = rows["hash"]
         differs = (hashes != hashes[0]).any(axis=0) & (rows["count"] > 0).all(axis=0)
+        is_loose = [(key.name, ranks) in self._only_declared for key in keys]
+        if any(is_loose):  # each tensor rank computes such a gradient itself, in its own order
+            norms = rows["norm"]
+            differs &= ~(np.ptp(norms, axis=0) <= _ROUNDED * norms[0]) | np.logical_not(is_loose)
         if not differs.any():
             return
         at, column = np.unravel_index(differs.argmax(), differs.shape)

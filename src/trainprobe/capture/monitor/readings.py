@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainprobe.numerics.fingerprint import (
     BUCKETS,
@@ -32,6 +33,7 @@ class Scales(NamedTuple):
 class Readings:
     def __init__(self, first_infinities: dict[str, int] | None = None) -> None:
         self.first_infinities = {} if first_infinities is None else first_infinities  # by buffer
+        self.first_replicas: dict[str, int] = {}  # by the weight's name
         self.series: list[Series] = []
         self._columns: dict[Key, int] = {}
         self._counts: dict[int, int] = {}
@@ -58,6 +60,8 @@ class Readings:
     def declare(self, series: Series) -> int:
         if series.key not in self._columns:
             self._columns[series.key] = len(self.series)
+            if series.key.kind == WEIGHT and not (series.key.metric or series.is_shard):
+                series = replace(series, first_replica=self.first_replicas.get(series.key.name, -1))
             self.series.append(series)
         return self._columns[series.key]
 

@@ -26,7 +26,6 @@ class Observer {
       : recording_(recording),
         values_(values),
         native_(native),
-        shares_(get(recording.context, NAME("shares"))),
         sees_operators_(truth(recording.context, NAME("sees_operators"))) {}
 
   // `looking` has all but its inputs.
@@ -35,7 +34,8 @@ class Observer {
         (kind == ENTER || kind == PARAMETER || kind == BUFFER) && looking.phase != OPTIMIZER;
     int keep = is_input ? recording_.most_of_inputs : recording_.most_of_outputs;
     if (keep && !saved) keep = FINGERPRINT;
-    bool in_job = !shares_.is_none();
+    py::object shares = get(recording_.context, NAME("shares"));
+    bool in_job = !shares.is_none();
     if (in_job && !sees_operators_ && values_.awaits_other_ranks())
       call(get(values_.twin, NAME("arrivals")), NAME("poll"));
     Name& method = in_job && kind != GRADIENT ? NAME("look") : NAME("read");
@@ -47,7 +47,7 @@ class Observer {
       call(values_.twin, NAME("offer"), to_list(tensors), py::tuple());
     int index = recording_.add_call(looking);
     if (in_job && keep && (kind == ENTER || kind == EXIT) && !looking.flags)
-      call(shares_, NAME("add_edge"), index, to_list(tensors), to_list<int>(looking.inputs));
+      call(shares, NAME("add_edge"), index, to_list(tensors), to_list<int>(looking.inputs));
     return index;
   }
 
@@ -127,7 +127,7 @@ class Observer {
 
   Recording& recording_;
   Values& values_;
-  py::handle native_, shares_;
+  py::handle native_;
   bool sees_operators_;
   Cache<int> signatures_;
 };

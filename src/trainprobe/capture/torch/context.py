@@ -18,6 +18,8 @@ from trainprobe.capture.torch.job_values import JobValues
 from trainprobe.capture.torch.models import Models
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch.shares import Shares
+from trainprobe.capture.torch.stacks import megatron
+from trainprobe.capture.torch.stacks.wrappers import Wrappers
 from trainprobe.capture.torch.twins import Twins
 from trainprobe.capture.torch.values import is_array
 from trainprobe.capture.torch_base import private
@@ -64,10 +66,24 @@ class Context(Observer):
         self.models = Models(self.journal.add_module, recording.selection, models)
         if recording.live:
             self.models.rescan()
-        header, self.shares = recording.header, None
-        if (header.world_size > 1 or options.layout) and options.depth != "structure":
-            self.shares = Shares(self.journal, self.values, self.models, header, options.layout)
+        self.wrappers = Wrappers(self.models.modules)
+        self.shares: Shares | None = None
+        if recording.header.world_size > 1 or options.layout:
+            self._share()
         self._gradient_hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def notice(self, module: torch.nn.Module) -> None:
+        """It is called from outside any other, so it may be a wrapper around the given model."""
+        self.wrappers.notice(module)
+        # Its micro-batches must merge as those of a larger job do.
+        if self.shares is None and megatron.is_initialised():
+            self._share()
+        if self.shares:
+            self.shares.notice(module)
+
+    def _share(self) -> None:
+        if self.recording.options.depth != "structure":
+            self.shares = Shares(self.recording, self.values, self.models, self.wrappers)
 
     def on_own_thread(self) -> bool:
         """The thread that opened the recording, or one that runs a backward pass. While another

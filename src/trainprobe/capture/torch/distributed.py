@@ -69,6 +69,8 @@ def moves_objects(frame: FrameType | None) -> bool:
         code = frame.f_code
         if "object" in code.co_name and code.co_filename.endswith("distributed_c10d.py"):
             return True
+        if code.co_name == "get_lst_from_rank0":  # ZeRO-3 sends numbers that a process counts up
+            return True
         frame = frame.f_back
     return False
 

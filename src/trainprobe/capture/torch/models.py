@@ -72,7 +72,7 @@ class Models(ModuleTree):
         public = (
             item
             for item in vars(module).items()
-            if item[0][:1] != "_" and item[0] not in _NO_SETTINGS
+            if not item[0].startswith(("_", "ds_")) and item[0] not in _NO_SETTINGS
         )
         return str(name or type(module).__name__), simple_settings(public)
 

@@ -117,9 +117,9 @@ class ModuleRecorder(ModuleCalls):
         ):
             scopes.pop().release()
         is_root = not scopes and not in_backward
-        if is_root and context.shares:
-            context.shares.notice(module)
-            if distributed.is_rehearsal(frame):
+        if is_root:
+            context.notice(module)
+            if context.shares and distributed.is_rehearsal(frame):
                 recording.in_window, recording.rehearsing = False, True
                 return
         discovered = entry is None and is_root
@@ -158,7 +158,7 @@ class ModuleRecorder(ModuleCalls):
     def _record_entry(self, scope: Scope, entry: Entry, leaves: Flattened, is_root: bool) -> None:
         context = self._context
         if is_root and context.shares:
-            context.shares.begin_model_call(scope.module)
+            context.shares.begin_model_call(scope.module, scope.frame)
         if context.what_if and leaves.tensors:
             phase = (
                 Phase.INPUT if is_root else Phase.BACKWARD if scope.in_backward else Phase.FORWARD

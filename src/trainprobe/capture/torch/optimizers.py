@@ -11,8 +11,9 @@ from torch.optim.optimizer import (
 
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.scalers import ScalerSteps
+from trainprobe.capture.torch.stacks.steps import TrainerSteps, clip_factor, inner_optimizers
 from trainprobe.capture.torch.state import StateRecorder
-from trainprobe.schema.records import Phase
+from trainprobe.schema.records import Phase, StepEnd
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +39,8 @@ class OptimizerHooks:
     ) -> None:
         self._before_update, self._on_update = before_update, on_update
         self._context, self._recording, self._state = context, context.recording, state
-        self.scaled = False
+        self._scaled = self._skipped = False
+        self._clips: list[float] = []
         self._updates = 0
 
     def install(self) -> list[Any]:
@@ -46,7 +48,14 @@ class OptimizerHooks:
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
             ScalerSteps(self._around_scaler),
+            TrainerSteps(self._around_trainer),
         ]
+
+    def finish_step(self) -> StepEnd:
+        clip = self._clips[0] if len(self._clips) == 1 else 0.0
+        end = StepEnd(self._scaled, skipped=self._skipped, clip=clip)
+        self._scaled, self._skipped, self._clips = False, False, []
+        return end
 
     def after_unseen_update(self, optimizer: Any, with_gradients: bool) -> None:
         """Compiled code has stepped the optimizer, where no hook fires."""
@@ -78,11 +87,23 @@ class OptimizerHooks:
 
     def _around_scaler(self, step: Callable[[], Any], scaler: Any, optimizer: Any) -> Any:
         updates = self._updates
-        self.scaled |= self._recording.live and scaler.is_enabled()
+        self._scaled |= self._recording.live and scaler.is_enabled()
         result = step()
         if self._updates == updates and hasattr(optimizer, "param_groups"):
             self._run(self._begin, optimizer)
             self._run(self._end, optimizer)
+        return result
+
+    def _around_trainer(self, step: Callable[[], Any], trainer: Any, loss_scale: Any) -> Any:
+        updates = self._updates
+        self._scaled |= self._recording.live and loss_scale is not None
+        result = step()
+        for optimizer in inner_optimizers(trainer) if self._updates == updates else ():
+            self._skipped |= self._recording.live
+            self._run(self._begin, optimizer)
+            self._run(self._end, optimizer)
+        if self._recording.live and not self._skipped:
+            self._context.guarded(lambda: self._clips.append(clip_factor(trainer, result)))
         return result
 
     def _run(self, action: Callable[[Any], None], optimizer: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+from msgspec.structs import replace
 
 from trainprobe import __version__
 from trainprobe.capture.backend import RecordingRequest
@@ -170,9 +171,9 @@ class TorchRecorder:
         self._context.drop_gradient_hooks()
         self._modules.next_step()
         deep_graphs.release()
-        scaled, self._optimizers.scaled = self._optimizers.scaled, False
-        peers = shares.finish_step(last) if shares else ()
-        return StepEnd(scaled, reduced_precision(), peers, generators=self._generators)
+        end = replace(self._optimizers.finish_step(), generators=self._generators)
+        end = replace(end, reduced_precision=reduced_precision())
+        return shares.finish_step(end, last) if shares else end
 
     def run_notes(self) -> list[Note]:
         notes = [note for compiled in self.listeners for note in compiled.notes()]

@@ -5,6 +5,7 @@ weights, are found in the dataflow: they were there before the step, and the ste
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,10 +43,12 @@ class _Finder:
         self._graph = graph
         # For each value, the first value of the same memory.
         self._memory = array("i", range(len(graph.values)))
+        self._place = array("i", self._memory)  # the same, of the same size: in a flat buffer
         self._listings: dict[int, int] = {}  # by memory
         self._firsts: dict[tuple[int, str], int] = {}  # listings, by module and name
         self._gradients: dict[int, int] = {}
         self._writes: dict[tuple[int, int], tuple[int, int]] = {}  # memory and size: value, call
+        self._writes_in_place: dict[int, tuple[int, int]] = {}
 
     def find(self, follows_writes: bool) -> list[Persistent]:
         if not follows_writes:
@@ -71,13 +74,21 @@ class _Finder:
                     aliases.setdefault(value, call.inputs[0])
         sources = graph.columns.sources
         sourced = np.flatnonzero(sources.lengths())
-        aliases.update(zip(sourced.data, sources.items[sources.starts[sourced]].data, strict=True))
+        for value, source in zip(
+            sourced.data, sources.items[sources.starts[sourced]].data, strict=True
+        ):
+            is_buffer = len(graph.values[value].sources) > 1  # around several weights
+            if not (is_buffer and graph.elements[value].size > graph.elements[source].size):
+                aliases[value] = source
         for value in sorted(aliases):
             if (source := aliases[value]) < value:
                 memory[value] = memory[source]
+                if graph.elements[value].size == graph.elements[source].size:
+                    self._place[value] = self._place[source]
         for value, index in writes:
             if graph.hashes[value] and not graph.is_garbage(value):
                 self._writes[memory[value], graph.elements[value].size] = value, index
+                self._writes_in_place[self._place[value]] = value, index
         for index in sorted(index for kind in _LISTED for index in graph.by_kind[kind]):
             self._listings.setdefault(memory[graph.calls[index].inputs[0]], index)
             self._firsts.setdefault((graph.calls[index].module, graph.ops[index].name), index)
@@ -99,9 +110,18 @@ class _Finder:
                 known.last_look = index
             else:
                 known.value, known.call = call.inputs[0], index
+        firsts: dict[int, Persistent] = {}
+        for each in found.values():  # a master is listed under a tied weight's first name alone
+            first = firsts.setdefault(graph.calls[each.listing].inputs[0], each)
+            if each.call == each.listing and first.call != first.listing:
+                each.value, each.call = first.value, first.call
+        places = {self._place[each.value] for each in found.values()}
+        sharing = Counter(self._memory[place] for place in places)
         for each in found.values():
             key = self._memory[each.value], graph.elements[each.value].size
             value, index = self._writes.get(key, (NONE, NONE))
+            if sharing[key[0]] > 1:
+                value, index = self._writes_in_place.get(self._place[each.value], (NONE, NONE))
             if index > each.call:
                 each.value, each.call = value, index
             yield each

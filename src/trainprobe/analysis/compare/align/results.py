@@ -71,9 +71,15 @@ def losses_of(graphs: tuple[Graph, Graph], calls: Pair) -> Pair | None:
     """Backward starts from `ones_like(loss)`, which is the only call that touches the loss."""
     theirs, ours = graphs[0].calls[calls[0]], graphs[1].calls[calls[1]]
     if theirs.inputs and ours.inputs and ours.module == NONE:
-        if graphs[1].elements[ours.inputs[0]].size == 1:
+        if graphs[1].elements[ours.inputs[0]].size == 1 and not all(map(_is_freed, graphs, calls)):
             return theirs.inputs[0], ours.inputs[0]
     return None
+
+
+def _is_freed(graph: Graph, start: int) -> bool:
+    """A pipeline frees a stage's output before backward, and may scale what is left of it."""
+    loss = graph.calls[start].inputs[0]
+    return any(map(graph.is_garbage, (loss, *graph.parents(loss)))) and not graph.from_model[loss]
 
 
 def value_pairs(graphs: tuple[Graph, Graph], calls: Pair, is_root: bool) -> list[Pair]:

@@ -169,6 +169,8 @@ def _master_error(graph: Graph, update: Update, listing: int) -> float:
         return 0.0
     if not graph.has_update_operators:
         return 0.0  # the master was then first looked at after its update
+    if graph.elements[master].size != graph.elements[weight].size:
+        return 0.0  # a sharded optimizer's piece
     element, norm = graph.elements[weight], graph.fingerprint(master).norm
     is_own = graph.producers[master] == NONE and not graph.values[master].sources
     is_own &= norm > SAFETY * element.spacing * math.sqrt(element.size)  # else its copy underflows

@@ -101,6 +101,9 @@ class RouteExplainer:
             [call for call in route if adds_to_old_gradient(graph, call)]
             for graph, route in zip(self._trace.graphs, routes, strict=True)
         )
+        twins = (self._trace.pairing.partner[call] for call in ours)
+        if any(x != NONE and adds_to_old_gradient(self._trace.graphs[0], x) for x in twins):
+            return None  # a trainer's buffer, which both have zeroed as the last step ended
         if ours and not theirs:
             self.reference_call = NONE
             reason = "adds to an earlier step's gradient, which the reference has cleared"

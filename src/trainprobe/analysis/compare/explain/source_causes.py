@@ -7,6 +7,7 @@ from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.explain.blame import Placed
 from trainprobe.analysis.compare.explain.patterns import pattern_of
 from trainprobe.analysis.graph.arguments import module_changes
+from trainprobe.analysis.graph.culprits import source_line
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Kind, Origin, Phase
 
@@ -21,6 +22,14 @@ def other_source(trace: Trace, candidate: Candidate, details: list[str]) -> Plac
     name = next((n for n, v in names if value in (v, suspect.displaced(v))), "its result")
     how = f": {pattern}" if pattern else ""
     if kind in (Kind.PARAMETER, Kind.BUFFER) and phase == Phase.PARAMETER:
+        theirs = candidate.values[0]
+        if theirs != NONE and (writer := reference.producers[theirs]) > candidate.calls[0] != NONE:
+            name, line = suspect.qualified_name(call), source_line(reference, writer)
+            return (
+                call,
+                Cause.STALE,
+                f"{name} stays as it was, and the reference's is written{line}",
+            )
         if suspect.values[value].origin == Origin.CARRIED and trace.pair.history.last:
             reason = f"{suspect.qualified_name(call)} differs after the step before"
             return call, Cause.WEIGHTS, f"{reason}, which may have written to it in place{how}"

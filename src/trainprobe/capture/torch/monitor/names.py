@@ -8,12 +8,9 @@ from torch import nn
 
 from trainprobe.capture.module_tree import joined
 from trainprobe.capture.torch.models import living_modules
+from trainprobe.capture.torch.stacks.wrappers import wrappers_updated_by
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.run import WRAPPER_NAMES
-
-_INNER = ("optimizer", "optim", "base_optimizer", "chained_optimizers", "optimizers")
-_SHARDS = ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat")  # stages 1-2, and 3
-_DEEPEST = 8
 
 
 def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
@@ -53,37 +50,18 @@ def are_replicated(models: Sequence[nn.Module]) -> bool:
     return any(wrapper.process_group.size() > 1 for wrapper in wrappers)
 
 
-def inner_optimizers(given: Any, depth: int = 0) -> Iterator[torch.optim.Optimizer]:
-    """Those that really update: some wrappers are optimizers too, but never call a hook."""
-    if isinstance(given, list | tuple):
-        found = [inner for each in given for inner in inner_optimizers(each, depth + 1)]
-    else:
-        known = getattr(given, "__dict__", {}) if depth < _DEEPEST else {}
-        found = list(inner_optimizers([known[n] for n in _INNER if n in known], depth + 1))
-    if not found and isinstance(given, torch.optim.Optimizer) and hasattr(given, "param_groups"):
-        found = [given]
-    return iter({id(each): each for each in found}.values())
-
-
-def zero_shards(holder: Any, optimizer: Any) -> list[torch.Tensor]:
-    """The flat shards that DeepSpeed's engine, or its ZeRO wrapper, gives `optimizer` in turn."""
-    for wrapper in holder, getattr(holder, "__dict__", {}).get("optimizer"):
-        known = getattr(wrapper, "__dict__", {})
-        if known.get("optimizer") is optimizer:
-            if shards := [shard for name in _SHARDS for shard in known.get(name, ())]:
-                return shards
-    return []
-
-
-def owners_of(optimizer: Any) -> list[nn.Module]:
+def owners_of(optimizer: Any, trainer: Any) -> list[nn.Module]:
     """The outermost modules that hold an optimizer's parameters, or masters of them."""
+    if isinstance(trainer, nn.Module):  # DeepSpeed's engine
+        return [trainer]
     wanted = {
         id(p): at for at, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
     }
     modules = list(living_modules())
-    if engines := [module for module in modules if zero_shards(module, optimizer)]:
-        return engines[:1]
     inner = {id(child) for module in modules for child in module.children()}
+    tensors = [p for group in optimizer.param_groups for p in group["params"]]
+    if wrappers := wrappers_updated_by(tensors, (m for m in modules if id(m) not in inner)):
+        return wrappers
     shares = []
     for root in (module for module in modules if id(module) not in inner):
         ids = {id(x) for p in root.parameters() for x in (p, getattr(p, "main_param", None))}

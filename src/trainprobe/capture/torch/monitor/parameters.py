@@ -4,7 +4,8 @@ import functools
 import statistics
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from trainprobe.capture.torch.context import flattened
 from trainprobe.capture.torch.monitor import health
 from trainprobe.capture.torch.monitor.names import named_parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard, local_part
+from trainprobe.capture.torch.monitor.sharded import Sharded
 from trainprobe.capture.torch.settings import reduced_precision
+from trainprobe.capture.torch.stacks.stack import gradient_of
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.unwrapping import copy_to_host
 from trainprobe.schema import history
-from trainprobe.schema.history import GRADIENT, WEIGHT, Key, sign_places
+from trainprobe.schema.history import GRADIENT, WEIGHT, Key, Series, sign_places
 
 _FEWEST_UNSEEN = 3  # fewer may be a last look at the model, with other weights loaded
 
@@ -35,7 +38,7 @@ class Parameters:
         self._declared: set[int] = set()  # of optimizers
         self.stepped: set[int] = set()  # optimizers that ever have
         self.versions: dict[str, set[int]] = defaultdict(set)  # that this step's backward has met
-        self.shards: list[torch.Tensor] = []  # ZeRO's
+        self._sharded = Sharded()
         self.missed_backward = False  # the models were found only at this step's update
         self._extremes: list[torch.Tensor] | None = []  # of the first gradients
         self._signs: list[tuple[int, torch.Tensor]] = []
@@ -43,6 +46,7 @@ class Parameters:
     def look(self, models: Sequence[nn.Module]) -> None:
         """Parameters may be replaced, added or thawed between steps."""
         self._named = {id(p): (name, p) for name, p in named_parameters(models)}
+        self._sharded.look(models)
         self._trained = {
             n for n, (_, p) in self._named.items() if p.requires_grad or n in self._trained
         }
@@ -68,23 +72,44 @@ class Parameters:
             for handle in self._hooked.popitem()[1][1]:
                 handle.remove()
         self._named = {}
+        self._sharded.forget()
 
     def before_update(self, optimizer: Any) -> None:
-        held = _held(optimizer)
-        if id(optimizer) not in self._declared and "gradients" in self._sampler.measures:
+        held, sampler = _held(optimizer), self._sampler
+        tensors = [each for group in optimizer.param_groups for each in group["params"]]
+        parts = self._sharded.notice(optimizer, tensors)
+        elsewhere = self._sharded.elsewhere() if parts else []
+        self._owned.update(id(each.of.weight) for each in (*parts, *elsewhere))
+        if id(optimizer) not in self._declared and "gradients" in sampler.measures:
             self._declared.add(id(optimizer))
-            self._declare(held)
+            self._sharded.describe_peers(sampler.readings)
+            self._declare(held - self._sharded.flats(optimizer))
+            for part in (each for each in elsewhere if sampler.wants(each.name)):
+                sampler.readings.declare(Series(Key(GRADIENT, part.name), (0,), "", True))
         for name, parameter, state in self._of(optimizer):
-            self._measure_gradient(name, parameter, state, id(parameter) in held)
+            self._measure_before(name, parameter)
+            given = gradient_of(parameter)
+            self._measure_gradient(name, parameter, given, state, id(parameter) in held)
+        for part in (each for each in parts if each.of.length and sampler.wants(each.name)):
+            if part.of.weight.requires_grad:
+                own = part.cut(part.of.flat)
+                self._measure_before(part.name, own)
+                self._measure_gradient(
+                    part.name, own, part.gradient(), part.state(optimizer), False
+                )
 
     def after_update(self, optimizer: Any) -> None:
         for name, parameter, state in self._of(optimizer):
-            self._measure_weight(name, parameter, state)
-
-    def awaits_more(self, optimizer: Any) -> bool:
-        """In one step, ZeRO calls the optimizer once for each shard."""
-        held = _held(optimizer) if self.shards else set()
-        return any(id(shard) in held for shard in self.shards) and id(self.shards[-1]) not in held
+            self._measure_moments(name, state)
+            self._measure_weight(name, parameter)
+        if not (parts := self._sharded.of(optimizer)):
+            return
+        for part in (each for each in parts if each.of.length and self._sampler.wants(each.name)):
+            self._measure_moments(part.name, part.state(optimizer))
+        weights = {id(part.of.weight) for part in (*parts, *self._sharded.elsewhere())}
+        for name, tensor in self._at_rest(self._trained & weights):
+            if self._sampler.wants(name):
+                self._measure_weight(name, tensor)
 
     def updates_between_backward_passes(self) -> int:
         count = statistics.median_high([len(each) - 1 for each in self.versions.values()] or [0])
@@ -100,8 +125,9 @@ class Parameters:
             idle = _held(*(each for each in optimizers if id(each) not in self.stepped))
             held -= {n for n in idle & self._named.keys() if self._turns[self._named[n][0]]}
         for name, parameter in self._watched(self._named.keys() - held - self._owned):
-            self._measure_gradient(name, parameter, {}, False)
-            self._measure_weight(name, parameter, {})
+            self._measure_before(name, parameter)
+            self._measure_gradient(name, parameter, gradient_of(parameter), {}, False)
+            self._measure_weight(name, parameter)
         for column, signs in self._signs:
             self._sampler.readings.put_vector(column, np.packbits(copy_to_host(signs)).tobytes())
         if self._extremes:
@@ -111,10 +137,14 @@ class Parameters:
         self.missed_backward = False
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return (item for number, item in self._named.items() if number in self._trained)
+        return self._at_rest(self._trained)
 
     def frozen(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return (item for number, item in self._named.items() if number not in self._trained)
+        return self._at_rest(self._named.keys() - self._trained)
+
+    def _at_rest(self, numbers: Container[int]) -> Iterator[tuple[str, torch.Tensor]]:
+        for number, item in self._named.items():
+            yield from self._sharded.at_rest(*item) if number in numbers else ()
 
     def buffers(self, models: Sequence[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
         named = named_parameters(models, buffers=True)
@@ -122,40 +152,42 @@ class Parameters:
 
     def states(self, optimizer: Any) -> Iterator[tuple[str, list[tuple[str, torch.Tensor]]]]:
         """Weights that are not the model's own, such as master weights, count as state."""
-        for name, held in self._names_in(optimizer):
-            state = optimizer.state.get(held)
+        plain = ((n, t, t, optimizer.state.get(t)) for n, t in self._names_in(optimizer))
+        cut = (
+            (part.name, part.of.flat, part.cut(part.of.flat), part.state(optimizer))
+            for part in self._sharded.of(optimizer)
+            if part.of.length
+        )
+        for name, held, own, state in chain(plain, cut):
             parts = state.items() if isinstance(state, dict) else [("state", state)]
             leaves = flattened(**{str(part): value for part, value in parts if part != "step"})
             found = list(zip(leaves.names, leaves.tensors, strict=True))
-            found += [("master", held)] * (id(held) not in self._named)
+            found += [("master", own)] * (id(held) not in self._named)
             yield name, [item for item in found if isinstance(item[1], torch.Tensor)]
 
     def groups(self, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        for name, held in self._names_in(optimizer):
+        cut = ((part.name, part.of.flat) for part in self._sharded.of(optimizer))
+        for name, held in chain(self._names_in(optimizer), cut):
             if id(held) in groups and self._sampler.wants(name):
                 yield name, groups[id(held)]
 
     def _names_in(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor that the optimizer updates, under its parameter's name."""
-        held = _held(optimizer)
+        held = _held(optimizer) - self._sharded.flats(optimizer)
         for number, (name, parameter) in self._named.items():
             master: Any = parameter if number in held else getattr(parameter, "main_param", None)
             if id(master) in held:
                 held.discard(id(master))
                 yield name, master
         yield from self._outside(optimizer, held)
-        for place, shard in enumerate(self.shards):  # it holds only one of them at a time
-            if id(shard) not in held and shard in optimizer.state:
-                yield f"{history.FLAT}{place}.0", shard
 
     def _outside(self, optimizer: Any, held: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Those of `held` that no model has. ZeRO's are flat shards of many."""
-        places = {id(shard): place for place, shard in enumerate(self.shards)}
+        """Those of `held` that no model has."""
         for number, group in enumerate(optimizer.param_groups):
             for index, flat in enumerate(group["params"]):
                 if id(flat) in held and id(flat) not in self._named and flat.requires_grad:
-                    yield f"{history.FLAT}{places.get(id(flat), number)}.{index}", flat
+                    yield f"{history.FLAT}{number}.{index}", flat
 
     def _declare(self, held: set[int]) -> None:
         """Frozen parameters get a series too, so that their places among the others are known."""
@@ -170,8 +202,9 @@ class Parameters:
                         Key(GRADIENT, name), parameter if given is None else given
                     )
         if "weights" in self._sampler.measures:  # in the model's order, whoever updates them
-            for name, parameter in self._watched(self._named):
-                self._sampler.declare(Key(WEIGHT, name), parameter)
+            for name, tensor in self._at_rest(self._trained):
+                if self._sampler.wants(name):
+                    self._sampler.declare(Key(WEIGHT, name), tensor)
 
     def _watched(self, numbers: Iterable[int]) -> Iterator[tuple[str, torch.Tensor]]:
         chosen = self._trained.intersection(numbers)
@@ -180,7 +213,7 @@ class Parameters:
 
     def _of(self, optimizer: Any) -> Iterator[tuple[str, torch.Tensor, Any]]:
         """In the model's order. Megatron's optimizers hold a copy of each, as `main_param`."""
-        held = _held(optimizer)
+        held = _held(optimizer) - self._sharded.flats(optimizer)
         for name, parameter in self._watched(self._named):
             master = parameter if id(parameter) in held else getattr(parameter, "main_param", None)
             if id(master) in held:
@@ -217,14 +250,17 @@ class Parameters:
             if gradient is not None:
                 self._sampler.tensor(Key(history.LOCAL_GRADIENT, name), gradient)
 
-    def _measure_gradient(self, name: str, parameter: Any, state: Any, is_held: bool) -> None:
+    def _measure_before(self, name: str, weight: torch.Tensor) -> None:
+        if "weights_before" in self._sampler.measures:
+            self._sampler.tensor(Key(history.WEIGHT_BEFORE, name), weight)
+
+    def _measure_gradient(
+        self, name: str, parameter: Any, given: Any, state: Any, is_held: bool
+    ) -> None:
         sampler, key = self._sampler, Key(GRADIENT, name)
-        if "weights_before" in sampler.measures:
-            sampler.tensor(Key(history.WEIGHT_BEFORE, name), parameter)
         if "gradients" not in sampler.measures:
             return
-        given = getattr(parameter, "main_grad", None)
-        if given is None and (given := parameter.grad) is None:
+        if given is None:
             # Otherwise a wrapper may have taken it away.
             if is_held or not (self._turns[name] or self.missed_backward):
                 sampler.missing(key, parameter)
@@ -243,11 +279,14 @@ class Parameters:
             if momentum is not None and momentum.numel() == gradient.numel():
                 sampler.numbers(key, health.agreement, gradient, momentum)
 
-    def _measure_weight(self, name: str, parameter: torch.Tensor, state: Any) -> None:
+    def _measure_moments(self, name: str, state: Any) -> None:
         sampler = self._sampler
         for kind in history.MOMENTS if "moments" in sampler.measures else ():
             if isinstance(state.get(kind), torch.Tensor):
                 sampler.tensor(Key(kind, name), state[kind])
+
+    def _measure_weight(self, name: str, parameter: torch.Tensor) -> None:
+        sampler = self._sampler
         if "weights" in sampler.measures:
             sampler.tensor(Key(WEIGHT, name), parameter)
         if "spectrum" in sampler.measures and parameter.dim() > 1 and not is_shard(parameter):

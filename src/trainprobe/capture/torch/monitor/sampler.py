@@ -16,6 +16,8 @@ from trainprobe.capture.torch_base.host_fingerprint import fingerprint_host
 from trainprobe.capture.torch_base.unwrapping import dtype_name, has_data, unwrap
 from trainprobe.schema.history import Key, Series
 
+_SHARD = "trainprobe_shard"
+
 
 class Sampler(BaseSampler):
     def __init__(self, metrics: Mapping[str, Metric], fail: Callable[[Exception], None]) -> None:
@@ -109,6 +111,14 @@ def local_part(given: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_shard(tensor: Any) -> bool:
-    return distributed.is_distributed(tensor) and not all(
-        p.is_replicate() for p in tensor.placements
-    )
+    if not distributed.is_distributed(tensor):
+        return hasattr(tensor, _SHARD)
+    return not all(p.is_replicate() for p in tensor.placements)
+
+
+def as_shard(tensor: Any) -> Any:
+    """Another view of a tensor that a trainer has cut out of a weight."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    setattr(view := tensor.detach(), _SHARD, True)
+    return view

@@ -25,6 +25,7 @@ from trainprobe.capture.torch.monitor.parameters import Parameters
 from trainprobe.capture.torch.monitor.sampler import Sampler, is_shard
 from trainprobe.capture.torch.optimizers import Arguments, with_closure_wrapped
 from trainprobe.capture.torch.scalers import ScalerSteps
+from trainprobe.capture.torch.stacks.steps import TrainerSteps, inner_optimizers
 from trainprobe.capture.torch_base import private
 from trainprobe.schema.history import REPLICATED, Block, Closing
 
@@ -41,7 +42,7 @@ class TorchWatch(Watch):
     ) -> None:
         """Without models or an optimizer, it takes those that it sees updated."""
         super().__init__(None if models is None else list(models), owner, torch.Tensor)
-        self._given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        self._in_trainer: list[Any] | None = None  # the optimizers that its step has called
         self.sampler = sampler = Sampler(metrics, owner.on_failure)
         self._parameters, self._activations = Parameters(sampler), Activations(sampler)
         self._persistent = Persistent(sampler, self._parameters)
@@ -51,9 +52,11 @@ class TorchWatch(Watch):
         self._undo, self._unsharding = ExitStack(), ExitStack()
         self._undo.enter_context(CompileGate())
         self._undo.enter_context(ScalerSteps(self._around_scaler))
-        for inner in names.inner_optimizers(optimizer):
+        self._undo.enter_context(TrainerSteps(self._around_trainer))
+        for inner in inner_optimizers(optimizer):
             self._adopt(inner)
-        if not self.optimizers:
+        self._finds_optimizers = not self.optimizers
+        if self._finds_optimizers:
             self._undo.enter_context(register_optimizer_step_pre_hook(self._discover))
 
     def begin_step(self, plan: Plan, is_live: bool) -> None:
@@ -131,23 +134,19 @@ class TorchWatch(Watch):
         if paths:
             self._unsharding.enter_context(ModuleHooks(after=after_forward))
 
-    def _adopt(self, optimizer: Any) -> None:
+    def _adopt(self, optimizer: Any, trainer: Any = None) -> None:
         self.optimizers.append(optimizer)
         self._undo.enter_context(optimizer.register_step_pre_hook(self._before))
         self._undo.enter_context(optimizer.register_step_post_hook(self._after))
         if self._finds_models:
             known = {id(module) for model in self.models for module in model.modules()}
-            self.models += [m for m in names.owners_of(optimizer) if id(m) not in known]
-        holders = (*self._given, *self.models)
-        self._parameters.shards += next(
-            filter(None, (names.zero_shards(holder, optimizer) for holder in holders)), []
-        )
+            self.models += [m for m in names.owners_of(optimizer, trainer) if id(m) not in known]
 
     def _discover(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         def adopt() -> None:
-            for inner in names.inner_optimizers(optimizer):
+            for inner in inner_optimizers(optimizer):
                 if not self._knows(inner):
-                    self._adopt(inner)
+                    self._adopt(inner, optimizer)
                     if self.sampler.measures:
                         self._parameters.look(self.models)
                         self._parameters.missed_backward = self._finds_models
@@ -168,7 +167,27 @@ class TorchWatch(Watch):
         return changed
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._safely(self._end_update, optimizer)
+        if self._in_trainer is None:
+            self._safely(self._end_update, optimizer)
+        elif not any(each is optimizer for each in self._in_trainer):
+            self._in_trainer.append(optimizer)
+
+    def _around_trainer(self, step: Callable[[], Any], trainer: Any, loss_scale: Any) -> Any:
+        """Its update is over only when it has copied and gathered the new weights."""
+        self._safely(self._keep_scale, "backward", loss_scale)
+        self._has_scaler |= loss_scale is not None
+        self._in_trainer = stepped = list[Any]()
+        if self._finds_optimizers:  # all at once, or the first would end the step alone
+            self._discover(trainer, (), {})
+        try:
+            result = step()
+        finally:
+            self._in_trainer = None
+        for optimizer in stepped:
+            self._safely(self._end_update, optimizer)
+        for optimizer in () if stepped else inner_optimizers(trainer):
+            self._safely(self._skip_update, optimizer)
+        return result
 
     def _around_closure(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
         @functools.wraps(closure)
@@ -181,7 +200,7 @@ class TorchWatch(Watch):
 
     def _around_scaler(self, step: Callable[[], Any], scaler: Any, optimizer: Any) -> Any:
         self._safely(self._keep_scale, "backward", private.loss_scale(scaler))
-        inner, updates = list(names.inner_optimizers(optimizer)), self._updates
+        inner, updates = list(inner_optimizers(optimizer)), self._updates
         self._has_scaler = scaler.is_enabled()
         result = step()
         if self._updates == updates and scaler.is_enabled():
@@ -193,6 +212,8 @@ class TorchWatch(Watch):
         if isinstance(value, torch.Tensor) and self.sampler.measures:
             with private.unobserved():
                 self._scales[name] = value.clone()
+        elif isinstance(value, int | float) and self.sampler.measures:
+            self._scales[name] = value
 
     def _skip_update(self, optimizer: Any) -> None:
         if not self.optimizers:
@@ -219,5 +240,4 @@ class TorchWatch(Watch):
         self.sampler.guarded(self._parameters.after_update, optimizer)
         self._parameters.stepped.add(id(optimizer))
         self._updates += 1
-        if not self._parameters.awaits_more(optimizer):
-            self._note_update(optimizer)
+        self._note_update(optimizer)

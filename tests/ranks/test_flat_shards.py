@@ -1,0 +1,146 @@
+"""DeepSpeed's ZeRO and PyTorch's FSDP1 themselves, on CPUs."""
+
+import shutil
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import trainprobe
+from support.long_runs import Stored, trend
+from support.processes import needs_fsdp
+from support.stack_runs import culprit, place, results, run_jobs
+from support.toy import assert_healthy
+from trainprobe.cli.main import main
+
+pytestmark = [
+    pytest.mark.heavy,
+    needs_fsdp,
+    pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed"),
+]
+BF16, SKIPS = {"dtype": "bfloat16"}, {"dtype": "float16", "scale": 14, "steps": 5}
+ALONE = {"one": {}, "one group": {"zero": {"one_group": True}}, "alone": {"stack": "zero3"}}
+HEALTHY = {
+    "zero0": {"stack": "zero0", "save": True},
+    "zero1": {"stack": "zero1", "save": True},
+    "zero2": {"stack": "zero2", "zero": {"round_robin_gradients": True}, "save": True},
+    "zero2 bf16": {"stack": "zero2", **BF16, "given": "inner", "save": True},
+    "zero3": {"stack": "zero3", "save": True},
+    "zero3 bf16": {"stack": "zero3", **BF16, "zero": {"sub_group_size": 400}, "save": True},
+    "zero3 fp16": {"stack": "zero3", "dtype": "float16", "given": "none"},
+    "fsdp": {"stack": "fsdp"},
+    "fsdp bf16": {"stack": "fsdp", **BF16, "given": "none"},
+    "originals bf16": {"stack": "fsdp originals", **BF16, "given": "inner"},
+}
+FAULTS = {
+    "weight": ("blocks.1.up", "parameter"),
+    "gradient": ("blocks.1.up", "backward"),
+    "activation": ("blocks.1.act", "forward"),
+    "decay": ("", "optimizer"),
+}
+FAULTY = [(name, fault) for name in ("zero2 bf16", "zero3") for fault in FAULTS]
+FAULTY += [("fsdp", "weight"), ("fsdp", "gradient"), ("originals bf16", "gradient")]
+WATCHED = ["zero1", "zero2 bf16", "zero3 fp16", "fsdp bf16", "originals bf16"]
+
+
+def alone(name):
+    return "one group" if name.startswith("fsdp") else "one"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    two = HEALTHY | {f"{name} {fault}": HEALTHY[name] | {"fault": fault} for name, fault in FAULTY}
+    two |= {f"watched {name}": HEALTHY[name] | {"watch": "monitor", "steps": 8} for name in WATCHED}
+    two |= {f"bare {name}": HEALTHY[name] | {"watch": ""} for name in ("zero3 bf16", "fsdp")}
+    two |= {f"zero{stage} skips": {"stack": f"zero{stage}", **SKIPS} for stage in (2, 3)}
+    two |= {"zero3 again": HEALTHY["zero3"], "zero0 fp16": {"stack": "zero0", "dtype": "float16"}}
+    return run_jobs(tmp_path_factory.mktemp("zero"), "zero_jobs.py", {1: ALONE, 2: two})
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_shards_merge_into_one_process(runs, name):
+    verdict = trainprobe.compare(runs / alone(name), runs / name)
+    assert_healthy(verdict)
+    assert "norm, mean and range" not in str(verdict)
+    assert trainprobe.find_nonfinite(runs / name).status == "clean"
+    assert main(["ranks", str(runs / name)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("reference", "suspect"),
+    [
+        *(("one", "alone"), ("zero1", "zero2 bf16"), ("zero3", "originals bf16")),
+        *(("zero3", "zero3 fp16"), ("fsdp", "fsdp bf16"), ("zero2 skips", "zero3 skips")),
+    ],
+)
+def test_healthy_pair(runs, reference, suspect):
+    assert_healthy(trainprobe.compare(runs / reference, runs / suspect))
+
+
+def test_uninitialised_padding_is_not_compared(runs):
+    assert trainprobe.compare(runs / "zero3", runs / "zero3 again").status == "identical"
+    assert_healthy(trainprobe.compare(runs / "zero3", runs / "zero3 bf16"))
+
+
+@pytest.mark.parametrize("name", ["zero3 bf16", "fsdp"])
+def test_recording_changes_nothing(runs, name):
+    assert results(runs, name) == results(runs, f"bare {name}") != []
+
+
+@pytest.mark.parametrize("name", ["zero2 skips", "zero3 skips"])
+def test_an_overflow_that_is_skipped_is_no_fault(runs, name):
+    verdict = trainprobe.find_nonfinite(runs / name)
+    assert 0 < results(runs, name)[0]["skipped"] < SKIPS["steps"]
+    assert verdict.status == "clean" and "in 5 steps" in str(verdict)
+
+
+@pytest.mark.parametrize(("name", "fault"), FAULTY)
+def test_fault_is_placed(runs, name, fault):
+    for reference in alone(name), name:
+        assert place(culprit(runs, reference, f"{name} {fault}")) == FAULTS[fault]
+
+
+def test_a_loss_scale_that_deepspeed_forgets(runs):
+    """Without ZeRO, release 0.20.4 divides the gradients by a scale that it has not applied."""
+    assert "12 of 12 gradients are 0.000976" in culprit(runs, "one", "zero0 fp16").reason
+
+
+@pytest.mark.parametrize("name", WATCHED)
+def test_history_names_the_layers(runs, name):
+    assert trend(runs / f"watched {name}")["status"] == "healthy"
+    stored = Stored(runs / f"watched {name}")
+    assert stored.steps == list(range(8))
+    assert {"blocks.0.up.weight", "blocks.1.down.bias"} <= stored.names("gradient")
+
+
+@pytest.mark.parametrize("name", ["zero1", "zero2", "zero2 bf16", "zero3", "zero3 bf16"])
+def test_checkpoint_is_joined_as_deepspeed_joins_it(runs, name, tmp_path, capsys):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    folder = runs / f"{name}.checkpoint"
+    frozen = {"blocks.0.norm.weight": torch.ones(15), "blocks.0.norm.bias": torch.zeros(15)}
+    # Of stage 1, its own tool drops the frozen weights.
+    torch.save(frozen | get_fp32_state_dict_from_zero_checkpoint(folder), tmp_path / "whole.pt")
+    assert main(["diff-weights", str(tmp_path / "whole.pt"), str(folder)]) == 0
+    assert "15 weights" in capsys.readouterr().out
+
+
+def test_checkpoints_that_differ_or_lack_a_rank(runs, tmp_path, capsys):
+    healthy = runs / "zero3.checkpoint"
+    assert main(["diff-weights", str(healthy), str(runs / "zero3 weight.checkpoint")]) == 1
+    assert capsys.readouterr().out.splitlines()[1].strip() == "blocks.1.up.weight"
+    for name, kind in ("zero3", "model"), ("zero3", "optim"), ("zero1", "optim"):
+        copy = shutil.copytree(runs / f"{name}.checkpoint", tmp_path / name / kind)
+        next(copy.glob(f"*/zero_pp_rank_1_*_{kind}_states.pt")).unlink()
+        assert main(["diff-weights", str(healthy), str(copy)]) == 2
+        assert "from all machines" in capsys.readouterr().err
+
+
+def test_checkpoint_whose_model_has_left_its_masters(runs, tmp_path, capsys):
+    healthy = runs / "zero2 bf16.checkpoint"
+    file = next(shutil.copytree(healthy, tmp_path / "copy").glob("*/*_model_states.pt"))
+    state = torch.load(file, weights_only=False)
+    state["module"]["blocks.0.up.bias"] += 1
+    torch.save(state, file)
+    assert main(["diff-weights", str(healthy), str(tmp_path / "copy")]) == 1
+    assert "is not its master's" in capsys.readouterr().out
