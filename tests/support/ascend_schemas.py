@@ -25,6 +25,26 @@ SCHEMAS = {
         'sync=False, str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, '
         "Tensor, Tensor)"
     ),
+    "npu_fusion_attention_v3": (
+        "npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num, str "
+        "input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
+        "float scale=1., float keep_prob=1., int pre_tockens=2147483647, int "
+        "next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None, Tensor? "
+        "actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool "
+        'gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None) -> '
+        "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    ),
+    "npu_fusion_attention_grad_v3": (
+        "npu_fusion_attention_grad_v3(Tensor query, Tensor key, Tensor value, Tensor dy, int "
+        "head_num, str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? "
+        "atten_mask=None, Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? "
+        "softmax_in=None, Tensor? attention_in=None, float scale_value=1., float keep_prob=1., "
+        "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, Tensor? "
+        "seed=None, Tensor? offset=None, SymInt[]? prefix=None, Tensor? actual_seq_qlen=None, "
+        "Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool "
+        'sync=False, str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, '
+        "Tensor, Tensor)"
+    ),
     "npu_rms_norm": (
         "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)"
     ),

@@ -319,7 +319,7 @@ CASES = {
 # These have no kernel for a CPU, or take only fp8. Other operators exercise their rules.
 WITHOUT_CASE = {
     *("cudnn_batch_norm", "cudnn_batch_norm_backward", "_fused_rms_norm_backward"),
-    *("_grouped_mm", "_scaled_mm"),
+    *("_grouped_mm", "_scaled_mm", "matmul_backward", "npu_rms_norm", "npu_rms_norm_backward"),
 }
 
 

@@ -17,6 +17,7 @@ from trainprobe.capture.backend import (
     StartWatch,
     Weight,
 )
+from trainprobe.capture.interventions.determinism import make_attention_repeat
 from trainprobe.capture.options import Options
 from trainprobe.capture.script_hooks import after_import
 from trainprobe.capture.torch import settings
@@ -35,6 +36,8 @@ class TorchBackend(Backend):
 
     def seed(self, seed: int, deterministic: bool) -> None:
         settings.seed_framework(seed, deterministic, torch.use_deterministic_algorithms)
+        if deterministic and torch.backends.cuda.is_built():
+            make_attention_repeat()
 
     def seed_on_import(self, seed: int, undo: ExitStack) -> None:
         def tell_compiler(_: object) -> None:
@@ -44,6 +47,8 @@ class TorchBackend(Backend):
             )
 
         settings.seed_framework(seed, True, private.use_deterministic_kernels)
+        if torch.backends.cuda.is_built():
+            make_attention_repeat()
         undo.enter_context(after_import(private.COMPILER_SETTINGS, tell_compiler))
 
     def check_options(self, options: Options, rank: int) -> None:

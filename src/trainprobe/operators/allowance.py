@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from trainprobe.numerics.operands import Computation
 from trainprobe.numerics.rounding import SAFETY
 from trainprobe.operators.entry import Role, Rule
@@ -24,7 +26,12 @@ class Allowance(NamedTuple):
 def allowance(call: Computation, standard: bool) -> Allowance:
     """Returns what rounding explains of one result. `standard` is false for a custom operator."""
     op = lookup(call.operator)
-    rule = op.rule if standard else None
+    rule = op.rule if standard or op.renamed else None
+    if op.renamed:
+        names = dict(each.split("=") for each in op.renamed.split())
+        call = replace(
+            call, inputs=[replace(x, name=names.get(x.name, x.name)) for x in call.inputs]
+        )
     if rule is None and Role.ATTENTION in op.roles:
         rule = attention
     name = rule.__name__ if rule else GENERIC

@@ -81,6 +81,7 @@ class Op(Struct, frozen=True):
     asks_for_others: str = ""  # an argument without which those others are empty
     opaque: tuple[int, ...] = ()  # results that are scratch space, partly uninitialised
     changed_gradient: str = ""  # under any dispatch mode, this argument's gradient rounds otherwise
+    renamed: str = ""  # a vendor's arguments as its rule knows them, as `gamma=weight`
     dumped: str = ""  # its other names in msprobe's dumps, such as Ascend's functions
     mindspore: str = ""
     backward_of: str = ""

@@ -18,7 +18,11 @@ def settled(call: Invocation, results: Results) -> Results:
         return {key: np.abs(array) for key, array in results.items()}
     if "batch_norm" in name and "backward" not in name and arguments.get("training") is False:
         return {key: array for key, array in results.items() if key in ("out0", "output")}
+    if name == "native_batch_norm" and "out2" in results:
+        return {**results, "out2": _inverse_deviation(call, results["out2"])}
     is_pool = "max_pool" in name and "backward" not in name
+    if is_pool and "out1" in results:  # Ascend's indices are int32
+        results = {**results, "out1": results["out1"].astype(np.int64)}
     if source is None or not source.size or not (Role.CHOOSES in call.op.roles or is_pool):
         return results
     if arguments.get("stable"):
@@ -31,6 +35,27 @@ def settled(call: Invocation, results: Results) -> Results:
         axis = arguments["dim"]
         chosen = {k: np.sort(a.astype(np.float64), axis).astype(a.dtype) for k, a in chosen.items()}
     return chosen
+
+
+def for_reference(call: Invocation) -> Invocation:
+    """Gives a backward call what PyTorch's forward would have saved for it."""
+    saved = call.tensor("save_invstd") if call.name == "native_batch_norm_backward" else None
+    if saved is not None and call.signature.arguments["train"]:
+        slot = call.signature.inputs.index("save_invstd")
+        return call.with_arrays({slot: _inverse_deviation(call, saved)})
+    return call
+
+
+def _inverse_deviation(call: Invocation, saved: Array) -> Array:
+    """Some of Ascend's batch norms save the variance in its place (BatchNormKernelNpu.cpp)."""
+    x = call.tensor("input")
+    if not call.device.startswith("npu") or x is None or saved.shape != x.shape[1:2]:
+        return saved
+    eps = call.signature.arguments["eps"]
+    variance = x.astype(np.float64).var((0, *range(2, x.ndim)))
+    if np.abs(saved - variance).sum() < np.abs(saved - (variance + eps) ** -0.5).sum():
+        return np.asarray((saved.astype(np.float64) + eps) ** -0.5, saved.dtype)
+    return saved
 
 
 def _taken(source: Array, indices: Array, call: Invocation, is_pool: bool) -> Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from trainprobe.operators import Role, lookup, short_name
 from trainprobe.operators.entry import EXACT, GENERAL, NARROW_SUM, THRESHOLD, ULP, WIDE_SUM
+from trainprobe.operators.precision import is_reduced
 from trainprobe.replay.invocation import Invocation
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
 from trainprobe.schema.records import COLLECTIVE, POINTWISE, RANDOM, VIEW, Kind, Signature
@@ -111,17 +112,11 @@ def limits_for(call: Invocation, standard: str, dtype: str, size: int) -> Limits
     elif standard == NARROW_SUM:
         own = narrow = unit * (1.5 + math.sqrt(terms) / 2)
         floor *= math.sqrt(terms)
-    if unit == _FP32 and f"{device}.{_family(call.name)}" in call.reduced_precision:
+    product = "mm" if "linalg" in call.name else call.name  # solvers multiply matrices inside
+    if unit == _FP32 and is_reduced(product, device, call.reduced_precision):
         narrow = max(narrow, 2 * (_BF16 if device == "cpu" else TF32_ROUNDOFF))
         own = max(own, narrow)  # cutting off bits shrinks every product
     return Limits(standard, unit, 0.0, own, wide * (64 + 2 * math.sqrt(terms)), narrow, floor)
-
-
-def _family(name: str) -> str:
-    if Role.CONVOLUTION in lookup(name.removesuffix("_backward")).roles:
-        return "conv"
-    is_product = lookup(name).roles & (Role.MATRIX_PRODUCT | Role.ATTENTION)
-    return "matmul" if is_product or "rnn" in name or "linalg" in name else ""
 
 
 def _terms(call: Invocation, size: int) -> float:

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from trainprobe.operators.draws import is_draw
 from trainprobe.schema.config import FIRST_CALLS, Configuration, Draws, Sample
-from trainprobe.schema.records import NONE, RANDOM, Kind, Phase
+from trainprobe.schema.records import NONE, Kind, Phase
 from trainprobe.schema.run import Process, Step
 
 _WINDOWS = ("scope", "tokens")  # with these, the first call on record is not the first one made
@@ -55,13 +56,8 @@ def _weights(step: Step) -> list[Sample]:
 
 def _random_calls(step: Step, first: int) -> dict[str, list[Draws]]:
     signatures = map(step.signature, range(first, len(step.calls)))
-    counts = Counter(s.name for s in signatures if s.traits & RANDOM and _may_draw(s.arguments))
+    counts = Counter(s.name for s in signatures if is_draw(s))
     return {name: [Draws(count)] for name, count in counts.items()}
-
-
-def _may_draw(arguments: dict[str, object]) -> bool:
-    """Attention kernels count as random even without dropout."""
-    return arguments.get("dropout_p", 1) != 0
 
 
 def _sample(step: Step, call: int, name: str, value: int) -> Sample:

@@ -18,6 +18,7 @@ from trainprobe.analysis.graph.padding import without_padding
 from trainprobe.numerics import fingerprint_tables
 from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite, norm_and_range
 from trainprobe.operators import Role
+from trainprobe.operators.precision import is_reduced
 from trainprobe.schema.columns import Ints, Lazy, Mask
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
 from trainprobe.schema.errors import TrainprobeError
@@ -90,10 +91,11 @@ class Graph:
             ops.clear()
             elements.clear()
         signatures, specs = set(columns.signature.data), set(columns.spec.data)
-        for index in signatures - ops.keys():
-            ops[index] = OpInfo(step.tables.signatures[index])
         for index in specs - elements.keys():
             elements[index] = Element(step.tables.specs[index])
+        on_ascend = any(elements[index].device == "npu" for index in specs)
+        for index in signatures - ops.keys():
+            ops[index] = OpInfo(step.tables.signatures[index], on_ascend)
         self.distinct_ops = {index: ops[index] for index in signatures}
         self.distinct_elements = {index: elements[index] for index in specs}
         self.ops = self._looked_up(self.distinct_ops, columns.signature)
@@ -194,11 +196,15 @@ class Graph:
     def coarsest_roundoff(self) -> float:
         return max(map(roundoff, self.dtypes), default=0.0)
 
-    @property
+    @cached_property
     def tf32_roundoff(self) -> float:
-        """Zero unless its device may compute fp32 with fewer bits."""
-        end = self.step.end
-        return TF32_ROUNDOFF if self.is_accelerated and end and end.reduced_precision else 0.0
+        """Zero unless its device may have computed some of its fp32 with fewer bits."""
+        switches = self.step.end.reduced_precision if self.step.end else ()
+        devices = {element.device for element in self.distinct_elements.values()} - {"cpu"}
+        names = {op.name for op in self.distinct_ops.values() if op.kind == Kind.OPERATOR}
+        names = names or {"mm", "convolution", "rnn"}  # modules' edges do not show what ran
+        reduced = (is_reduced(name, device, switches) for name in names for device in devices)
+        return TF32_ROUNDOFF * any(reduced)
 
     def has_nonfinite(self, value: int) -> bool:
         stored = self.stored_fingerprint(value)
@@ -417,10 +423,6 @@ class Graph:
     def has_update_operators(self) -> bool:
         operators = np.asarray(self.by_kind[kinds.OPERATOR], np.int32)
         return bool((self.columns.phase[operators] == phases.OPTIMIZER).any())
-
-    @cached_property
-    def is_accelerated(self) -> bool:
-        return any(element.device != "cpu" for element in self.distinct_elements.values())
 
     @cached_property
     def is_widened(self) -> bool:

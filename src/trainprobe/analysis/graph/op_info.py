@@ -27,7 +27,7 @@ class ForeachItem:
 
 
 class OpInfo:
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, on_ascend: bool = False) -> None:
         self.signature, self.kind = signature, signature.kind
         namespace, _, short = signature.name.partition(".")
         operator = signature.kind == Kind.OPERATOR
@@ -55,6 +55,8 @@ class OpInfo:
         if self.name.endswith("batch_norm_backward") and signature.arguments.get("train", True):
             # It is handed them, from before or after their update, but uses the batch's own.
             self.read = [i for i in self.read if not signature.inputs[i].startswith("running_")]
+        self._own = _vendors_own(signature) if on_ascend else ()
+        self.read = [i for i in self.read if not self._own or signature.inputs[i] not in self._own]
         self.factors: frozenset[str] = frozenset()  # inputs whose relative errors it passes on
         if operator and self.standard and lookup(self.name).rule in MIXING:
             is_fused = self.name.startswith(("add", "badd"))
@@ -77,7 +79,7 @@ class OpInfo:
                 arguments = {k: v for k, v in arguments.items() if k not in _DROPOUT_STATE}
             each = ForeachItem(arguments)
             each.inputs = [(slot, signature.inputs[slot]) for slot in slots]
-            each.outputs = list(enumerate(signature.outputs))
+            each.outputs = [x for x in enumerate(signature.outputs) if x[1] not in self._own]
             # Under a dispatch mode, PyTorch computes singular vectors that nobody has asked for.
             if arguments.get((op := lookup(self.name)).asks_for_others) is False:
                 each.outputs = [(slot, name) for slot, name in each.outputs if name in op.unique]
@@ -112,6 +114,19 @@ def paired_outputs(
         if set(fewer) <= set(more):
             return [(each, each) for each in fewer]
     return list(zip(first.outputs, second.outputs, strict=False))
+
+
+def _vendors_own(signature: Signature) -> tuple[str, ...]:
+    """Inputs and results on Ascend that cannot be compared."""
+    # Some of its kernels save the variance there, and others the inverse deviation.
+    if signature.name == "aten.native_batch_norm":
+        return ("out2",)
+    if signature.name == "aten.native_batch_norm_backward":
+        return ("save_invstd",)
+    if signature.name == "npu.npu_rotary_mul_backward":  # unwritten, unless the tables learn
+        learning = {signature.inputs[slot] for slot in signature.requires_grad}
+        return () if learning & {"r1", "r2"} else ("out1", "out2")
+    return ()
 
 
 def _element_of(value: Any, item: int) -> Any:

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
+from trainprobe.capture.interventions.fused_dropout import fused_dropout_off
 from trainprobe.capture.patching import Patch
 from trainprobe.capture.torch_base import private
+from trainprobe.operators.draws import WITHOUT_DROPOUT
 from trainprobe.schema.errors import warn
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -16,6 +19,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 # These draw inside a larger kernel, whose arithmetic must stay on the device.
 _FUSED = ("attention", "rnn", "lstm", "gru")
+_MASK_BITS = 128  # Ascend pads its masks to a multiple
 
 
 @contextmanager
@@ -41,6 +45,7 @@ def dropout_off() -> Iterator[None]:
         for name in _RECURRENT:
             patches.enter_context(Patch(functions, name, recurrent(getattr(torch, name))))
         patches.enter_context(Patch(functional, "scaled_dot_product_attention", attention))
+        patches.callback(fused_dropout_off().remove)
         yield
 
 
@@ -66,33 +71,42 @@ class RandomOnCpu(private.TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         if device.type == "meta":
             return func(*args, **kwargs)
-        if any(word in name for word in _FUSED) or "out" in kwargs:
-            self._warn_if_it_draws(func, args, kwargs, device)
+        if name in ("native_dropout", "_npu_dropout"):
+            is_off = args[2:] == (False,)
+            return func(*args, **kwargs) if is_off else _dropout_as_on_cpu(*args[:2])
+        is_fused = any(word in name for word in _FUSED)
+        if is_fused or "out" in kwargs or not private.has_cpu_kernel(func):
+            if device.type != "cpu" and (not is_fused or _has_dropout(func, args, kwargs)):
+                self._warn(func)
             return func(*args, **kwargs)
-        if name == "native_dropout":
-            return _dropout_as_on_cpu(*args) if args[2] is not False else func(*args, **kwargs)
         dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
         if device.type == "cpu" and (dtype not in _HALF_PRECISION or name.startswith("bernoulli")):
             return func(*args, **kwargs)
         return _draw_on_cpu(func, args, kwargs, device, dtype)
 
-    def _warn_if_it_draws(
-        self, func: Any, args: Any, kwargs: dict[str, Any], device: torch.device
-    ) -> None:
-        names = (argument.name for argument in private.schema(func).arguments)
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        draws = "out" in kwargs or given.get("dropout_p") or given.get("dropout")
-        if draws and device.type != "cpu" and not self._warned:
+    def _warn(self, func: Any) -> None:
+        if not self._warned:
             self._warned = True
             warn(f"{func} draws its random numbers on the device. Record with dropout=False too.")
 
 
-def _dropout_as_on_cpu(
-    x: torch.Tensor, rate: float, train: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _has_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    names = (argument.name for argument in private.schema(func).arguments)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return any(
+        given.get(name, off) != off for name, off in {**WITHOUT_DROPOUT, "dropout": 0}.items()
+    )
+
+
+def _dropout_as_on_cpu(x: torch.Tensor, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask has the form that the device's own backward kernel reads."""
     noise = torch.empty_like(x, device="cpu").bernoulli_(1 - rate)
-    noise = (noise.div_(1 - rate) if rate < 1 else noise).to(x.device)
-    return x * noise, noise.bool()
+    mask = noise.bool()
+    if x.device.type == "npu":  # a bit for each element, the lowest first
+        bits = np.pad(mask.reshape(-1).numpy(), (0, -x.numel() % _MASK_BITS))
+        mask = torch.from_numpy(np.packbits(bits, bitorder="little"))
+    noise = noise.div_(1 - rate) if rate < 1 else noise
+    return x * noise.to(x.device), mask.to(x.device)
 
 
 def _draw_on_cpu(

@@ -13,7 +13,7 @@ import torch
 from torch import distributed as dist
 
 from trainprobe.numerics.cuts import DECLARED, Box
-from trainprobe.schema.records import NONE, Group
+from trainprobe.schema.records import NONE, Group, Signature
 
 _REHEARSALS = ("_shape_inference", "_forward_metadata_inference")
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
@@ -113,10 +113,21 @@ def reduction_name(given: Any) -> str:
 
 def work_in(result: Any) -> Any:
     last = result[-1] if isinstance(result, tuple) and result else result
+    if isinstance(last, dist.Work):
+        return last
     try:
         return dist.Work.unbox(last) if isinstance(last, torch.ScriptObject) else None
     except (AttributeError, RuntimeError):
         return None
+
+
+def is_on_current_stream(signature: Signature) -> bool:
+    """Of a collective that has returned no Work, as NCCL's synchronous ones do since PyTorch 2.8.
+
+    One that is being coalesced returns none either, but is launched only when its group ends.
+    """
+    is_coalesced = "coalesced" in signature.name or dist.distributed_c10d._world.pg_coalesce_state
+    return signature.arguments.get("async_op") is False and not is_coalesced
 
 
 def is_complete(work: Any) -> bool:

@@ -12,6 +12,7 @@ from trainprobe.capture.forward_index import ForwardIndex
 from trainprobe.capture.memory import MemoryMap
 from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.torch import distributed
+from trainprobe.capture.torch.batched_transfers import watch_batches
 from trainprobe.capture.torch.context import Context
 from trainprobe.capture.torch.operators import OperatorRecorder
 from trainprobe.capture.torch.twins import Twins
@@ -74,6 +75,7 @@ class Interception(ABC):
         self.operators, self._mode = operators, OperatorMode(context, operators)
         self._undo = ExitStack()
         self._undo.callback(private.route_higher_order_operators(self.in_mode).remove)
+        watch_batches(context, operators, operators.kernels.patches)
         private_compiler.hide_from_its_import(operators.kernels.patches, self._undo)
 
     @abstractmethod

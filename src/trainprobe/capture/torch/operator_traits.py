@@ -21,10 +21,12 @@ from trainprobe.schema.records import (
     Signature,
 )
 
-_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional"}
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional", "npu_custom_dist"}
 # Scratch space and generator state that kernels return, partly uninitialised.
 _OPAQUE_NAMES = ("philox", "rng_state", "unused", "debug_attn_mask", "cum_seq", "reserve")
 _SILENT_NAMESPACES = {"profiler", "prim"}  # bookkeeping and attribute queries
+# A hint to the allocator, which its schema declares as a write.
+_SILENT_OPERATORS = {"aten.record_stream"}
 _TENSOR = object()
 _SYMBOLS = (torch.device, torch.layout, torch.memory_format)
 
@@ -38,7 +40,7 @@ class OperatorTraits:
         namespace, _, short = qualified.partition("::")
         self.name, self.overload = f"{namespace}.{short}", schema.overload_name if schema else ""
         self.choice = Choice(True, False)
-        self.silent = namespace in _SILENT_NAMESPACES
+        self.silent = namespace in _SILENT_NAMESPACES or self.name in _SILENT_OPERATORS
         self._arguments = list(schema.arguments) if schema else []
         returns = list(schema.returns) if schema else []
         names = [argument.name for argument in self._arguments]
@@ -67,6 +69,9 @@ class OperatorTraits:
             self._written.add(names[0])
             if names[0].startswith("output") or short.startswith("recv"):
                 self._unread.add(names[0])
+        if namespace == "npu_custom_dist" and names[0].startswith("output"):
+            self._written.add(names[0])
+            self._unread.add(names[0])
         if ("batch_norm" in short or "instance_norm" in short) and "backward" not in short:
             self._written |= {"running_mean", "running_var"}
         makes_alike = namespace == "aten" and (short.endswith("_like") or short.startswith("new_"))

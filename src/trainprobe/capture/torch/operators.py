@@ -116,6 +116,8 @@ class OperatorRecorder:
                 return None
         if self.transfers.is_pickling() and not traits.is_collective:
             return None
+        if self.transfers.in_batch and traits.name.startswith("npu_custom_dist."):
+            return None  # see `batched_transfers.py`
         form, tensors, collective = self.form_of(traits, args, kwargs, grad_enabled)
         if traits.choice.opens_scope:
             recording.set_scope_window(True)
@@ -328,9 +330,12 @@ class OperatorRecorder:
                 values.unrecorded(tensor, in_place=True)
         for slot in collective.scratch:
             values.written(tensors[slot], MENTION, True, garbage=True)
-        is_done = functools.partial(distributed.is_complete, distributed.work_in(result))
+        work = distributed.work_in(result)
+        is_queued = work is None and distributed.is_on_current_stream(signature)
         for tensor in (*received, *fresh):
-            values.expect(tensor, begun.keep, is_done)
+            values.expect(tensor, begun.keep, functools.partial(distributed.is_complete, work))
+            if is_queued:  # so a fingerprint is taken behind it
+                values.arrived(tensor)
         return index
 
     def _outputs(

@@ -27,6 +27,12 @@ _SWITCHES = {
     "math attention": "backends.cuda.math_sdp_enabled",
 }
 _SHORT_FLOATS = {"cuda": "TF32", "cpu": "TF32 or bf16", "npu": "HF32"}
+_REDUCED: dict[str, tuple[object, ...]] = {
+    "fp32_precision": ("tf32", "bf16"),
+    "allow_tf32": (True,),
+    "cube_math_type": (1, 2, 3),  # torch_npu's ALLOW_FP32_DOWN_PRECISION, USE_FP16 and USE_HF32
+    "allow_hf32": (True,),
+}
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -66,6 +72,7 @@ def reduced_precision() -> tuple[str, ...]:
     switches = {
         "cuda.matmul": backends.cuda.matmul,
         "cuda.conv": getattr(backends.cudnn, "conv", backends.cudnn),
+        "cuda.rnn": getattr(backends.cudnn, "rnn", backends.cudnn),
         "cpu.matmul": getattr(backends.mkldnn, "matmul", None),
         "cpu.conv": getattr(backends.mkldnn, "conv", None),
         "npu.matmul": getattr(npu, "matmul", None),
@@ -76,11 +83,10 @@ def reduced_precision() -> tuple[str, ...]:
 
 def _is_reduced(switch: object) -> bool:
     # The newest spelling comes first: once that is set, reading the older one raises.
-    for name in ("fp32_precision", "allow_tf32", "allow_hf32"):
-        try:
-            return getattr(switch, name) in (True, "tf32", "bf16")
-        except (AttributeError, RuntimeError):
-            continue
+    for name, reduced in _REDUCED.items():
+        with suppress(AttributeError, RuntimeError):
+            if (value := getattr(switch, name)) is not None:  # torch_npu's answer to any name
+                return value in reduced
     return False
 
 

@@ -48,6 +48,8 @@ class Transfers:
         # one that frees a tensor asks for Python, and aborts the process.
         self._groups: WeakKeyDictionary[Any, tuple[int, Group]] = WeakKeyDictionary()
         self.was_pickling = False
+        self.seen = 0  # collectives that were understood
+        self.in_batch = False  # inside `batch_isend_irecv`
 
     def is_pickling(self) -> bool:
         """Whether the operator at hand is still part of a collective on Python objects."""
@@ -59,6 +61,8 @@ class Transfers:
         flat = signature.name.partition(".")[2].replace("_", "")
         pattern = next((p for p in _PATTERNS if p.replace("_", "") in flat), "")
         given = next((named[name] for name in _GROUPS if name in named), None)
+        if given is None and pattern:
+            self._unseen(f"the ranks of {signature.name} are not known: it names no group")
         if given is None or not (pattern or "op_list" in named):
             return None
         try:
@@ -75,6 +79,7 @@ class Transfers:
             pass_on_if_from_handler(error)
             self._unseen(f"the ranks of {signature.name} are not known: {type(error).__name__}")
             return None
+        self.seen += 1
         sent = {slot for leg in legs for slot in leg.sent}
         received = {slot for leg in legs for slot in leg.received}
         scratch = tuple(sent - received) if pattern == "reduce" else ()

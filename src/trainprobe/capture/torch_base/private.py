@@ -310,6 +310,19 @@ def use_deterministic_kernels(mode: bool, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
 
 
+def after_backend_select(keys: Any) -> Any:
+    return keys.remove(torch._C.DispatchKey.BackendSelect)
+
+
+def gpus_in_use() -> int:
+    gpus = range(torch.cuda.device_count())
+    return sum(torch._C._cuda_hasPrimaryContext(i) for i in gpus)  # type: ignore[attr-defined]
+
+
+def has_cpu_kernel(operator: Any) -> bool:
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
+
+
 def in_compiled_node() -> bool:
     return type(current_node()).__name__ == "CompiledFunctionBackward"
 

@@ -68,6 +68,7 @@ MATRICES = [
        mindspore="Dense: input weight bias"),
     Op("matmul", summing.matrix_product, WIDE_SUM, Role.MATRIX_PRODUCT,
        mindspore="MatMulExt: self other"),
+    Op("matmul_backward", summing.matrix_product, WIDE_SUM),
     Op("mm", summing.matrix_product, WIDE_SUM, Role.MATRIX_PRODUCT,
        mindspore="MatMul: self mat2 transpose_a transpose_b"),
     Op("addbmm", check=NARROW_SUM),

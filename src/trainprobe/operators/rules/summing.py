@@ -42,6 +42,10 @@ def _with_bias(
 
 
 def matrix_product(call: Computation) -> tuple[float, float]:
+    if call.operator == "matmul_backward":  # both gradients in one call, as Ascend computes them
+        gradient, x, other = call.inputs
+        terms = gradient.size * x.shape[-1] / call.out.size
+        return _bilinear(call, gradient, other if call.out.name == "out0" else x, terms)
     fused = call.operator in ("addmm", "baddbmm", "addmv")
     bias = call.input("self" if fused else "bias")
     factors = [x for x in call.inputs if x is not bias]

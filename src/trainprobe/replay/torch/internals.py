@@ -98,3 +98,6 @@ def allow_reduced_precision(reduced: tuple[str, ...]) -> None:
     """As the recorded run did. For a worker only: it changes the whole process."""
     torch.backends.cuda.matmul.allow_tf32 = "cuda.matmul" in reduced
     torch.backends.cudnn.allow_tf32 = "cuda.conv" in reduced
+    for family in "matmul", "conv":
+        if switch := getattr(getattr(torch, "npu", None), family, None):
+            switch.allow_hf32 = f"npu.{family}" in reduced

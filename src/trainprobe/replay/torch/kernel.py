@@ -11,6 +11,7 @@ import torch
 from trainprobe.capture.torch.operator_traits import OperatorTraits
 from trainprobe.capture.torch_base import private, private_compiler
 from trainprobe.capture.torch_base.unwrapping import copy_to_host, dtype_name
+from trainprobe.replay import ambiguity
 from trainprobe.replay.invocation import (
     Array,
     CannotRunError,
@@ -76,6 +77,8 @@ class TorchKernel:
     ) -> dict[str, torch.Tensor]:
         found = self._traits.results(returned)
         named = {self.result_name(name): tensor for name, tensor, opaque in found if not opaque}
+        if "max_pool" in signature.name and "out1" in named and named["out1"].dtype == torch.int8:
+            del named["out1"]  # Ascend's padded mask, whose layout is its own
         written = {signature.inputs[s]: tensors[s] for s in signature.written if s in tensors}
         return written | named
 
@@ -89,6 +92,7 @@ class TorchKernel:
             return {_in_lane(name, call): copy_to_host(tensor) for name, tensor in found.items()}
 
     def reference(self, call: Invocation, like: Results) -> Results:
+        call = ambiguity.for_reference(call)
         narrowest = max((roundoff(array.dtype.name) for array in like.values()), default=0.0)
         try:
             found = self._reference(call, like, _highest_precision)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.operators.draws import is_draw
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import GUEST, NONE, RANDOM
+from trainprobe.schema.records import GUEST, NONE
 
 
 class Mixing(NamedTuple):
@@ -25,7 +26,7 @@ def mixing_of(graph: Graph, scope: int | None = None) -> Mixing | None:
             continue
         arguments, module = op.signature.arguments, modules[record.module]
         if op.kind == kinds.OPERATOR:
-            draws = op.signature.traits & RANDOM and arguments.get("dropout_p", 1) != 0
+            draws: object = is_draw(op.signature)
             normalises = "batch_norm" in op.name and arguments.get("training")
         else:
             is_training = arguments.get("self.training") and graph.counted_kind != kinds.OPERATOR

@@ -21,8 +21,9 @@ from trainprobe.analysis.graph.dataflow import Element, Graph
 from trainprobe.analysis.graph.op_info import ForeachItem, OpInfo
 from trainprobe.numerics.operands import Computation, Operand
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
-from trainprobe.operators import Role, lookup
+from trainprobe.operators import Role
 from trainprobe.operators.allowance import GENERIC, Allowance, allowance
+from trainprobe.operators.precision import is_reduced
 from trainprobe.schema.dtypes import TF32_ROUNDOFF
 from trainprobe.schema.records import COLLECTIVE, NONE, POINTWISE, Origin
 
@@ -340,11 +341,7 @@ def roundoffs(graph: Graph, op: OpInfo, elements: list[Element]) -> tuple[float,
     """Of the coarsest dtype among `elements`, and of the dtype that kernels accumulate in."""
     roundoff, end = max([element.roundoff for element in elements]), graph.step.end
     if end and end.reduced_precision and roundoff == _FP32:
-        is_convolution = Role.CONVOLUTION in lookup(op.name.removesuffix("_backward")).roles
-        family = "conv" if is_convolution else ""
-        if op.roles & (Role.MATRIX_PRODUCT | Role.ATTENTION) or "rnn" in op.name:
-            family = "matmul"
-        if f"{elements[0].device}.{family}" in end.reduced_precision:
+        if is_reduced(op.name, elements[0].device, end.reduced_precision):
             return (2.0**-8 if elements[0].device == "cpu" else TF32_ROUNDOFF), _FP32
     return roundoff, min(roundoff, _FP32)
 

@@ -201,7 +201,7 @@ class Explainer:
         if not all(
             has_sketch(self._suspect.fingerprint(v))
             for v in self._suspect.calls[call].inputs
-            if self._suspect.hashes[v]
+            if self._suspect.hashes[v] and self._suspect.elements[v].size
         ):
             self._details += [pattern] * bool(pattern)
             reason = "gives another result from inputs whose statistics agree"

@@ -7,8 +7,9 @@ from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.explain.blame import Blame
 from trainprobe.analysis.graph.culprits import source_line
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.operators.draws import is_draw
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, RANDOM, RECOMPUTED, Phase, StackFrame
+from trainprobe.schema.records import NONE, RECOMPUTED, Phase, StackFrame
 
 _CALL = re.compile(r"checkpoint\w*(\.apply)?\(", re.IGNORECASE)
 _MAX_ROUTE = 400
@@ -19,8 +20,7 @@ _OF_A_RECOMPUTATION = (
 
 
 def draws(graph: Graph, call: int) -> bool:
-    signature = graph.ops[call].signature
-    return bool(signature.traits & RANDOM) and signature.arguments.get("dropout_p", 1) != 0
+    return is_draw(graph.ops[call].signature)
 
 
 def drawn_again(trace: Trace, candidate: Candidate) -> Blame | None:

@@ -14,6 +14,22 @@ _MASKED_LOGIT = -10000.0
 _FAST_GELU_GAIN = 1.702
 
 
+def matmul_backward(
+    *, grad: Tensor, self: Tensor, other: Tensor, mask: list[bool], **_: Any
+) -> tuple[Tensor | None, Tensor | None]:
+    """PyTorch has it for nested tensors alone. On Ascend, each Linear without a bias runs it."""
+    if min(self.dim(), other.dim()) < 2:
+        raise Unsupported("a product with a vector has no reference")
+    if other.dim() == 2:
+        return (
+            grad @ other.mT if mask[0] else None,
+            self.flatten(0, -2).mT @ grad.flatten(0, -2) if mask[1] else None,
+        )
+    if self.shape[:-2] != other.shape[:-2]:
+        raise Unsupported("the kernel chooses whether to add up over a broadcast batch")
+    return grad @ other.mT if mask[0] else None, self.mT @ grad if mask[1] else None
+
+
 def rms_norm(
     *, self: Tensor, gamma: Tensor, epsilon: float = 1e-6, **_: Any
 ) -> tuple[Tensor, Tensor]:
@@ -178,6 +194,7 @@ def apply_adam_w(
 
 
 REFERENCES: dict[str, Callable[..., Any]] = {
+    "aten.matmul_backward": matmul_backward,
     "npu.npu_rms_norm": rms_norm,
     "npu.npu_rms_norm_backward": rms_norm_backward,
     "npu.npu_add_rms_norm": add_rms_norm,

@@ -42,7 +42,11 @@ class _Call:
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "_Call":
         names = {field.name for field in fields(cls)}
-        call = cls(**{name: value for name, value in arguments.items() if name in names})
+        given = {name: value for name, value in arguments.items() if name in names}
+        for name in "actual_seq_qlen", "actual_seq_kvlen":
+            if isinstance(given.get(name), Tensor):
+                given[name] = given[name].tolist()
+        call = cls(**given)
         if call.keep_prob < 1 or call.dropout_mask is not None:
             raise Unsupported("dropout draws its mask on the device")
         if call.padding_mask is not None:
@@ -181,4 +185,7 @@ def fusion_attention_grad(
 REFERENCES: dict[str, Callable[..., Any]] = {
     "npu.npu_fusion_attention": fusion_attention,
     "npu.npu_fusion_attention_grad": fusion_attention_grad,
+    # What scaled_dot_product_attention runs before the Ascend 950
+    "npu.npu_fusion_attention_v3": fusion_attention,
+    "npu.npu_fusion_attention_grad_v3": fusion_attention_grad,
 }
