@@ -13,6 +13,7 @@ from trainprobe.analysis.compare.differences import Bound, Difference, Pair, Rou
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.compare.measure.distances import FP16_UNDERFLOW, Distances
 from trainprobe.analysis.graph import phases
+from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.operators import Role
@@ -21,6 +22,8 @@ from trainprobe.schema.records import NONE
 # Healthy kernels moved a norm by up to 1.8 times their inputs' error, and by 2% in bf16 scans.
 _NORM_GAIN, _LEAST_CHANGE = 3.0, 0.03
 _MAX_ROUTE = 64
+_POOL_BACKWARD = "_with_indices_backward"
+_LAYERS_BACKWARD = "convolution_backward", "batch_norm_backward", _POOL_BACKWARD
 BY_ITS_NORM = "its norm"  # as the name of the rule
 
 
@@ -34,7 +37,9 @@ def kernel_changes_the_norm(
 ) -> Bound | None:
     """The bound that the result breaks, if its norm has moved by more than noise explains."""
     pair = distances.pair
-    if found.actual <= _LEAST_CHANGE or found.other_choice or expected.other_choice:
+    if found.actual <= _LEAST_CHANGE or found.other_choice:
+        return None
+    if expected.other_choice and not _is_pooled_gradient(sides[1], values[1]):
         return None
     if expected.route > Route.COMPUTED or expected.excesses or pair.updates_differ:
         return None
@@ -49,6 +54,7 @@ def kernel_changes_the_norm(
         return None
     entered = max(side.entering_error(value) for side, value in zip(sides, values, strict=True))
     if (moved := _norms_of_its_inputs(distances, sides, values)) is not None:
+        entered = moved if expected.other_choice else entered  # and not that of the indices
         noise, entered = max(noise, entered**2 / 2), min(entered, moved)
     inherited = _NORM_GAIN * math.hypot(entered, pair.roundoff)
     allowed = max(noise + math.hypot(inherited, chance), _LEAST_CHANGE)
@@ -58,25 +64,52 @@ def kernel_changes_the_norm(
 def _norms_of_its_inputs(
     distances: Distances, sides: tuple[Propagation, Propagation], values: Pair
 ) -> float | None:
-    """For a custom backward kernel that both runs call: the largest error of its inputs.
+    """For a backward kernel that both runs call, under any name: the largest error of its inputs.
 
     It is linear in its gradients, so of theirs only the change of norm counts. Behind a ReLU in
     bf16, a gradient is a tenth noise and still has its norm.
     """
     (reference, suspect), (a, b) = distances.pair.graphs, values
     theirs, ours = reference.producers[a], suspect.producers[b]
-    if NONE in (theirs, ours) or reference.ops[theirs].operation != suspect.ops[ours].operation:
+    if NONE in (theirs, ours) or Role.ATTENTION in suspect.ops[ours].roles:
         return None
-    if suspect.ops[ours].standard or Role.ATTENTION in suspect.ops[ours].roles:
+    ops = reference.ops[theirs], suspect.ops[ours]
+    is_custom = ops[0].operation == ops[1].operation and not ops[1].standard
+    if not (
+        is_custom or (_is_layer_backward(reference, theirs) and _is_layer_backward(suspect, ours))
+    ):
         return None
+    gradients = [
+        [each for each in graph.parents(value) if is_gradient(graph, each)]
+        for graph, value in ((reference, a), (suspect, b))
+    ]
+    counterparts = dict(zip(gradients[1], gradients[0], strict=False))
     errors = [0.0]
-    for x, y in zip(reference.parents(a), suspect.parents(b), strict=True):
-        known, sizes = sides[1].values.of(y), (reference.statistics(x), suspect.statistics(y))
-        if known and known.actual and is_gradient(suspect, y) and sizes[0] and sizes[1]:
-            errors.append(1 - _ratio(sizes[0][0], sizes[1][0], distances.scale))
+    for y in (each for each in suspect.parents(b) if suspect.elements[each].is_float or is_custom):
+        known, ours_size = sides[1].values.of(y), suspect.statistics(y)
+        their_size = reference.statistics(counterparts[y]) if y in counterparts else None
+        if known and known.actual and their_size and ours_size:
+            errors.append(1 - _ratio(their_size[0], ours_size[0], distances.scale))
         elif known:
             errors.append(known.actual)
     return max(errors)
+
+
+def _is_layer_backward(graph: Graph, call: int) -> bool:
+    """These follow a ReLU in every CNN. Noise averages out of the norm only if many elements make
+    up the gradient, which they do not in a squeeze-and-excitation block."""
+    if not graph.ops[call].name.endswith(_LAYERS_BACKWARD):
+        return False
+    sizes = [
+        graph.statistics(each) for each in graph.calls[call].inputs if is_gradient(graph, each)
+    ]
+    return any(x and x[0] ** 2 > BUCKETS * max(-x[1], x[2]) ** 2 for x in sizes)
+
+
+def _is_pooled_gradient(side: Propagation, value: int) -> bool:
+    """Another maximum only moves a gradient within its window."""
+    maker = side.graph.producers[value]
+    return maker != NONE and side.graph.ops[maker].name.endswith(_POOL_BACKWARD)
 
 
 def _ratio(a: float, b: float, loss_scale: float) -> float:
@@ -90,7 +123,7 @@ def _comes_from_a_kernel(side: Propagation, value: int) -> bool:
     graph, waiting, seen = side.graph, [value], {value}
     while waiting and len(seen) < _MAX_ROUTE:
         call = graph.producers[current := waiting.pop()]
-        if call != NONE and graph.ops[call].is_fused:
+        if call != NONE and (graph.ops[call].is_fused or _is_layer_backward(graph, call)):
             return graph.calls[call].phase != phases.OPTIMIZER
         parents = [p for p in graph.parents(current) if not (p in seen or side.values.compared[p])]
         seen.update(parents)

@@ -6,6 +6,7 @@ this is one sweep, and why it also settles the pairs that `align` could only gue
 
 from collections.abc import Sequence
 
+from trainprobe.analysis.compare.align.output_gradients import gradients_of_rewritten_modules
 from trainprobe.analysis.compare.align.pairing import Pairing
 from trainprobe.analysis.compare.align.persistent_pairs import (
     PersistentPairs,
@@ -18,6 +19,7 @@ from trainprobe.analysis.compare.bound.boundaries import BoundaryBounds
 from trainprobe.analysis.compare.bound.noise import Calibration
 from trainprobe.analysis.compare.bound.operators import OperatorBounds
 from trainprobe.analysis.compare.bound.quantisation import is_in_a_quantiser
+from trainprobe.analysis.compare.bound.routes import compare_values
 from trainprobe.analysis.compare.bound.screen import Screened, screen_step
 from trainprobe.analysis.compare.bound.state import SweepState
 from trainprobe.analysis.compare.bound.totals import unpaired_totals
@@ -55,15 +57,19 @@ class _Sweep:
     def through_all(self) -> None:
         state, (reference, suspect) = self._state, self._state.graphs
         theirs, ours = map(list, state.pairing.partners)
-        done = 0
+        done, gradients = 0, None
+        if state.evidence.sees_writes:
+            gradients = gradients_of_rewritten_modules(state.graphs, state.pairing)
         for index, op in enumerate(suspect.ops):
-            other = ours[index]
-            while done < other:
+            other, gradient = ours[index], gradients and gradients.get(index)
+            while done < (gradient.readers[0] if gradient and other == NONE else other):
                 # Also calls whose counterparts come later: until then, predictions must do.
                 is_unjudged = theirs[done] == NONE or theirs[done] > index
                 if is_unjudged and reference.ops[done].kind == kinds.OPERATOR:
                     state.reference.advance(done)
                 done += 1
+            if gradient and other == NONE:
+                compare_values(state, *gradient.values, gradient.readers)
             if not self._visit(other, index) and op.kind == kinds.OPERATOR and other != NONE:
                 ours[index] = theirs[other] = NONE
         for other in range(done, len(theirs)):

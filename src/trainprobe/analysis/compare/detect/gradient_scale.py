@@ -111,6 +111,8 @@ def one_gradient_scaled(trace: Trace) -> Iterator[Candidate]:
     for ratio, rest, calls in found:
         noise = 2 * SAFETY * max(rest, usual, trace.pair.roundoff)
         value = suspect.calls[calls[1]].inputs[0]
+        if abs(ratio) < noise and any(each.effect for each in trace.excesses):
+            continue  # it alone is right, and the fault of the others has been found
         if abs(ratio - common) > max(noise, LINEAR_LIMIT) and is_spread(suspect.fingerprint(value)):
             sides = zip(_read(trace, calls), calls, strict=True)
             if all(below_neighbours(*each, call) < ALL_NOISE for each, call in sides):
