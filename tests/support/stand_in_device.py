@@ -3,6 +3,7 @@
 Importing it changes PyTorch for good, so only a subprocess may import it.
 """
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,7 @@ class Traffic:
 
 TRAFFIC = Traffic()
 KERNELS = {}  # operator: the function that this device computes it with, instead of the CPU's
+CHECKS = []  # each is given an operator and its arguments, and raises if the device refuses them
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -70,12 +72,26 @@ class Dev(torch.Tensor):
         def wrap(value):
             if not isinstance(value, torch.Tensor) or to_host:
                 return value
-            return owners[id(value)] if id(value) in owners else Dev(value)
+            if id(value) not in owners:
+                return _aliased(Dev(value), owners.values())
+            if (owner := owners[id(value)]).shape != value.shape:  # `eye` resizes its `out`
+                owner.data = Dev(value)
+            return owner
 
+        for check in CHECKS:
+            check(func, args)
         kernel = KERNELS.get(func, func)
         result = tree_map(wrap, kernel(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
         _count(func, args, result, to_host)
         return result
+
+
+def _aliased(result, inputs):
+    """A view has its base's storage, as on a real device."""
+    for base in inputs:
+        if isinstance(base, Dev) and base.host.untyped_storage() is result.host.untyped_storage():
+            torch._functionalize_unsafe_set(result, base)
+    return result
 
 
 def _count(func, args, result, to_host):
@@ -107,6 +123,12 @@ def _empty_strided(size, stride, dtype=None, **_):
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("empty.memory_format", _empty, "PrivateUse1")
 _library.impl("empty_strided", _empty_strided, "PrivateUse1")
+
+
+def garbage(*shape, dtype=torch.float32):
+    """What a block of a device's allocator may hold, NaN included."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return torch.frombuffer(bytearray(os.urandom(size)), dtype=dtype).view(shape)
 
 
 def skip_trials():
