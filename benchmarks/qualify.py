@@ -1,13 +1,15 @@
-"""Qualifies a GPU for recording, and stops within ten minutes.
+"""Qualifies a GPU or an NPU for recording, and stops within ten minutes.
 
-    python benchmarks/qualify.py [--device cuda] [--out report.json] [stage ...]
+    python benchmarks/qualify.py [--device npu] [--out report.json] [stage ...]
 
 Each stage runs in a process of its own, so that a crash or a hang costs only that one. A stage that
 could not run, or ran out of time, is reported as not checked. Exits with 0 only if all have passed.
-With `--device cpu` it tries itself, without the stages that need streams and graphs.
+The report is the one file to send back. With `--device cpu` it tries itself, without the
+stages that need streams and graphs.
 """
 
 import argparse
+import importlib
 import json
 import os
 import platform
@@ -16,20 +18,23 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from device_conventions import conventions, models
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainprobe
+from trainprobe.capture.torch_base.private import unobserved
 from trainprobe.store.reader import open_run
 
 HERE = Path(__file__).parent
 TOTAL_SECONDS, NOT_CHECKED = 580, 3
+GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
 
 
 class NotCheckedError(Exception):
@@ -56,7 +61,8 @@ def train(device, folder, wrap=lambda model: model, around=nullcontext, **option
     """Three steps, recorded if there is a folder. Returns the bits of the weights."""
     trainprobe.seed_everything(0)
     model, batch = Model().to(device), torch.randn(8, 16, 64).to(device)
-    called, optimizer = wrap(model), torch.optim.AdamW(model.parameters(), fused=True)
+    called = wrap(model)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=device.type != "npu")
     with trainprobe.record(model, folder, **options) if folder else nullcontext():
         for _ in range(3):
             with around():
@@ -86,21 +92,29 @@ def bits(device, folder: Path) -> None:
     require(trainprobe.find_nonfinite(folder / "operators").status == "clean", "it is not clean")
 
 
+def module_of(device):
+    """`torch.cuda` or `torch.npu`"""
+    if device.type not in GRAPHS:
+        raise NotCheckedError("it needs CUDA or an NPU")
+    return torch.get_device_module(device)
+
+
 def streams(device, folder: Path) -> None:
     """On a side stream that the host runs ahead of, the same values are recorded."""
-    if device.type != "cuda":
-        raise NotCheckedError("it needs CUDA")
-    side = torch.cuda.Stream(device)
+    module = module_of(device)
+    side, load = module.Stream(device), torch.ones(4096, 4096, device=device)
 
     class OnSideStream:
         def __enter__(self) -> None:
-            side.wait_stream(torch.cuda.default_stream(device))
-            torch.cuda.set_stream(side)
-            torch.cuda._sleep(10**8)
+            side.wait_stream(module.default_stream(device))
+            module.set_stream(side)
+            with unobserved():
+                for _ in range(20):
+                    load @ load
 
         def __exit__(self, *details: object) -> None:
-            torch.cuda.set_stream(torch.cuda.default_stream(device))
-            torch.cuda.default_stream(device).wait_stream(side)
+            module.set_stream(module.default_stream(device))
+            module.default_stream(device).wait_stream(side)
 
     plain = train(device, folder / "default")
     require(train(device, folder / "side", around=OnSideStream) == plain, "the weights differ")
@@ -110,25 +124,26 @@ def streams(device, folder: Path) -> None:
         model, x = nn.Linear(8, 8).to(device), torch.ones(8, device=device)
         with trainprobe.record(model, folder / "waits"):
             model(x).sum().backward()  # the kernels' first checks wait
-            torch.cuda.set_sync_debug_mode("warn")
+            module.set_sync_debug_mode("warn")
             for _ in range(20):
                 model(x).sum().backward()
-            torch.cuda.set_sync_debug_mode("default")
-    waits = sum("synchronizing CUDA operation" in str(each.message) for each in caught)
+            module.set_sync_debug_mode("default")
+    waits = sum("called a synchronizing" in str(each.message) for each in caught)
     require(waits <= 1, f"the host waited {waits} times within a step")
 
 
 def graphs(device, folder: Path) -> None:
     """A graph that is captured while recording replays rightly, also afterwards."""
-    if device.type != "cuda":
-        raise NotCheckedError("it needs CUDA")
+    module = module_of(device)
+    if not hasattr(module, GRAPHS[device.type]):
+        raise NotCheckedError("this release captures no graphs")
     warnings.filterwarnings("ignore", ".*CUDA graph")
     model, x = Model().to(device).eval(), torch.randn(8, 16, 64, device=device)
-    graph = torch.cuda.CUDAGraph()
+    graph = getattr(module, GRAPHS[device.type])()
     with torch.no_grad():
         with trainprobe.record(model, folder / "run") as run:
             model.block(x)
-            with torch.cuda.graph(graph):
+            with module.graph(graph):
                 result = model.block(x)
             run.step()
             model.block(x)
@@ -142,7 +157,7 @@ def graphs(device, folder: Path) -> None:
 
 def collectives(device, folder: Path) -> None:
     """DDP on one rank."""
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     backend = dist.Backend.default_device_backend_map[device.type]
     dist.init_process_group(backend, (folder / "rendezvous").as_uri(), rank=0, world_size=1)
 
@@ -201,7 +216,10 @@ def bug_cases(device, folder: Path) -> None:
     require(not worse, f"worse than on the CPU: {', '.join(worse)}")
 
 
-IN_PROCESS = {each.__name__: each for each in (bits, streams, graphs, collectives, bug_cases)}
+IN_PROCESS = {
+    each.__name__: each
+    for each in (conventions, bits, models, streams, graphs, collectives, bug_cases)
+}
 
 
 def stages(device: str) -> dict[str, tuple[list[str], int]]:
@@ -241,16 +259,36 @@ def run_stage(arguments: list[str], seconds: float) -> dict:
         except subprocess.TimeoutExpired:
             output.write(f"\nit was stopped after {seconds:.0f} s")
         output.seek(0)
-        text = output.read().strip()[-4000:]
+        text = output.read().strip()[-20_000:]
     status = {0: "passed", NOT_CHECKED: "not checked"}.get(code, "failed")
     return {"status": status, "seconds": round(time.monotonic() - start), "output": text}
+
+
+def accelerator() -> str:
+    """Empty if there is none."""
+    with suppress(ImportError):
+        importlib.import_module("torch_npu")  # older releases do not load themselves
+    found = (x for x in GRAPHS if hasattr(torch, x) and getattr(torch, x).is_available())
+    return next(found, "")
+
+
+def machine(device: torch.device) -> dict[str, str]:
+    found = {"python": platform.python_version(), "processor": platform.machine()}
+    found |= {"torch": torch.__version__, "trainprobe": trainprobe.__version__}
+    if device.type in GRAPHS:
+        found["name"] = module_of(device).get_device_name(device)
+    if torch_npu := sys.modules.get("torch_npu"):
+        found["torch_npu"] = torch_npu.__version__
+        with suppress(AttributeError, RuntimeError):
+            found["cann"] = torch_npu.npu.utils.get_cann_version()
+    return found
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="stage", help=", ".join(stages("cuda")))
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--out", type=Path, help="also write the report there, as JSON")
+    parser.add_argument("--device", default=(present := accelerator()) or "cuda")
+    parser.add_argument("--out", type=Path, default="report.json", help="as JSON")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
@@ -259,12 +297,9 @@ def main() -> int:
     if unknown := set(args.names) - set(chosen):
         parser.error(f"there is no stage {min(unknown)}")
     deadline, results = time.monotonic() + TOTAL_SECONDS, {}
-    report = {"device": args.device, "torch": torch.__version__, "stages": results}
-    report |= {"python": platform.python_version(), "trainprobe": trainprobe.__version__}
-    if args.device.startswith("cuda"):
-        if not torch.cuda.is_available():
-            parser.error("PyTorch finds no GPU. To try this script, give --device cpu")
-        report["name"] = torch.cuda.get_device_name(args.device)
+    if (kind := args.device.partition(":")[0]) in GRAPHS and kind != present:
+        parser.error(f"PyTorch finds no {kind} device. To try this script, give --device cpu")
+    report = {"device": args.device, **machine(torch.device(args.device)), "stages": results}
     for name in args.names or chosen:
         arguments, seconds = chosen[name]
         result = results[name] = run_stage(
@@ -272,8 +307,8 @@ def main() -> int:
         )
         print(f"{name}: {result['status']} ({result['seconds']} s)", flush=True)
         print("".join(f"    {line}\n" for line in result["output"].splitlines()), end="")
-        if args.out:
-            args.out.write_text(json.dumps(report, indent=1))
+        args.out.write_text(json.dumps(report, indent=1))
+    print(f"The report is in {args.out}.")
     statuses = {result["status"] for result in results.values()}
     return 1 if "failed" in statuses else NOT_CHECKED if "not checked" in statuses else 0
 
