@@ -155,3 +155,12 @@ def test_generated_inputs_fit_their_fingerprint(seed):
     assert np.linalg.norm(made) == pytest.approx(np.linalg.norm(real), rel=0.15)
     assert (made == 0).mean() == pytest.approx((real == 0).mean(), abs=0.05)
     assert set(indices.flat) <= set(labels.flat) and np.array_equal(few, real[0, :9])
+
+
+def test_a_large_generated_input_fits_too_and_has_no_ties():
+    chance = np.random.default_rng(0)
+    real = chance.gamma(2.0, size=1 << 20)
+    made = generate(decode(fingerprint_array(real)), real.shape, real.dtype, chance)
+    assert (made.min(), made.max()) == pytest.approx((real.min(), real.max()))
+    assert (made.mean(), made.std()) == pytest.approx((real.mean(), real.std()), rel=0.02)
+    assert np.unique(made).size == made.size

@@ -10,6 +10,8 @@ from trainprobe.numerics.fingerprint import Fingerprint, is_mask_fill
 from trainprobe.replay.invocation import Array
 
 _RISING = re.compile(r"offsets|cum_seq|cu_seq|sorted_sequence|boundaries|crow|offset2bag")
+_MOST_DRAWS = 1 << 17  # a draw is slow, and so many give the mean to 0.3% of the deviation
+_CHUNK = 1 << 14  # stays in the cache
 
 
 def generate(
@@ -77,10 +79,24 @@ def _floats(found: Fingerprint, size: int, chance: np.random.Generator) -> NDArr
     middle = min(max((mean - low) / width, 1e-9), 1 - 1e-9)
     variance = (found.norm / width) ** 2 / others - (mean / width) ** 2
     total = min(max(middle * (1 - middle) / max(variance, 1e-18) - 1, 1e-2), 1e9)
-    values = low + width * chance.beta(middle * total, (1 - middle) * total, size)
+    drawn = low + width * chance.beta(middle * total, (1 - middle) * total, min(size, _MOST_DRAWS))
+    values = drawn if size == drawn.size else _between(np.sort(drawn), size, chance)
     if found.zeros:
         values[chance.random(size, np.float32) < found.zeros / finite] = 0.0
     values[chance.choice(size, 2, replace=False)] = low, high
+    return values
+
+
+def _between(quantiles: Array, size: int, chance: np.random.Generator) -> NDArray[np.float64]:
+    """More values of the same distribution. Interpolating keeps them distinct."""
+    values, gaps = np.empty(size), np.diff(quantiles)
+    for start in range(0, size, _CHUNK):
+        part = chance.random(out=values[start : start + _CHUNK])
+        part *= gaps.size
+        below = part.astype(np.intp)
+        part -= below
+        part *= gaps.take(below, mode="clip")
+        part += quantiles.take(below, mode="clip")
     return values
 
 

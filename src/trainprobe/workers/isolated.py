@@ -26,6 +26,14 @@ Serve = Callable[[Request], tuple[Answer, bool]]
 _SIGNALS = {int(each): each.name for each in signal.Signals}
 _NO_ANSWER = object()
 
+_TUNING = {
+    # Threads that spin while they wait slow a busy machine down many times.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # glibc would hand each large tensor back to the kernel, and fault its pages in again.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str((1 << 31) - 1),
+}
+
 
 @dataclass(frozen=True)
 class Lost:
@@ -90,7 +98,7 @@ class Worker(Generic[Request, Answer]):
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
-                    env={"OMP_NUM_THREADS": threads, **os.environ},
+                    env={"OMP_NUM_THREADS": threads, **_TUNING, **os.environ},
                 )
             if (refusal := _collective(process, self._start)) is _NO_ANSWER:
                 ending = _ending(process.wait())

@@ -27,7 +27,8 @@ METRIC_COLUMNS = (
     *(MAX_RELATIVE, MEAN_RELATIVE, NONFINITE, OVER_RTOL, OVER_ATOL, MAX_ULP, MEAN_ULP, OVER_ULP),
 )
 _LEVELS = {HUNDREDTH: 0.01, THOUSANDTH: 0.001, TEN_THOUSANDTH: 0.0001}
-_CHUNK = 1 << 18
+_CHUNK = 1 << 14  # stays in the cache
+_EXPONENT = np.uint64(0x7FF << 52)
 
 
 class Constants(NamedTuple):
@@ -64,10 +65,10 @@ def measure(index: int, actual: Array, bench: Array | None) -> Output:
         part = slice(start, start + _CHUNK)
         rounded = theirs[part].astype(ours.dtype)
         both_nan = (ours[part] != ours[part]) & (rounded != rounded)
-        sums[UNEQUAL] += int(((ours[part] != rounded) & ~both_nan).sum())
+        sums[UNEQUAL] += int(np.count_nonzero((ours[part] != rounded) & ~both_nan))
         if not is_discrete(dtype):
-            n, b, r = (each.astype(np.float64) for each in (ours[part], theirs[part], rounded))
-            _accumulate(sums, n, b, r, dtype)
+            n, b = (each[part].astype(np.float64, copy=False) for each in (ours, theirs))
+            _accumulate(sums, n, b, rounded, dtype)
     metrics = {UNEQUAL: sums[UNEQUAL] / max(ours.size, 1)}
     if ours.size and not is_discrete(dtype):
         metrics |= _finished(sums, ours.size)
@@ -76,32 +77,42 @@ def measure(index: int, actual: Array, bench: Array | None) -> Output:
 
 
 def _accumulate(sums: dict[str, float], n: Array, b: Array, rounded: Array, dtype: str) -> None:
-    limits, finite = constants_of(dtype), np.isfinite(n) & np.isfinite(b)
-    agree = (n == rounded) | (np.isnan(n) & np.isnan(rounded))
-    sums[NONFINITE] += int((~finite & ~agree).sum())
-    sums["bench not finite"] += int((~np.isfinite(b)).sum())
-    sums["peak"] = max(sums["peak"], float(np.abs(b[np.isfinite(b)]).max(initial=0)))
-    n, b = n[finite], b[finite]
+    limits, count, agreeing = constants_of(dtype), np.count_nonzero, 0
+    if not math.isfinite(n.sum() + b.sum()):
+        finite, rounded = np.isfinite(n) & np.isfinite(b), rounded.astype(np.float64)
+        agree = (n == rounded) | (np.isnan(n) & np.isnan(rounded))
+        agreeing = int(count(~finite & agree))
+        sums[NONFINITE] += int(count(~finite & ~agree))
+        sums["bench not finite"] += int(count(~np.isfinite(b)))
+        sums["peak"] = max(sums["peak"], float(np.abs(b[np.isfinite(b)]).max(initial=0)))
+        n, b = n[finite], b[finite]
     error, size = np.abs(n - b), np.abs(b)
     relative, small = error / (size + 2 * roundoff(dtype)), size <= limits.small
-    exponent = np.maximum(np.where(b == 0, 0, np.frexp(b)[1] - 1), limits.least_exponent)
-    ulps = np.ldexp(error, limits.mantissa - exponent)
+    binade = (size.view(np.uint64) & _EXPONENT).view(np.float64) + (size == 0)
+    ulps = error / (np.maximum(binade, 2.0**limits.least_exponent) * 2.0**-limits.mantissa)
+    of_normal, of_small = np.where(small, 0.0, relative), error * small
     added = {
-        **{name: (relative < x).sum() + (~finite & agree).sum() for name, x in _LEVELS.items()},
-        **{"nn": n @ n, "bb": b @ b, "nb": n @ b, "small": small.sum(), "normal": (~small).sum()},
-        BALANCE: (n > b).sum() - (n < b).sum(),
-        RMSE: error @ error,
-        SMALL_WRONG: (error[small] > limits.benchmark_atol).sum(),
-        MEAN_RELATIVE: relative[~small].sum(),
-        OVER_RTOL: (relative[~small] > limits.rtol).sum(),
-        OVER_ATOL: (error[small] > limits.atol).sum(),
+        **{name: count(relative < x) + agreeing for name, x in _LEVELS.items()},
+        **{"nn": _dot(n, n), "bb": _dot(b, b), "nb": _dot(n, b)},
+        **{"small": count(small), "normal": small.size - count(small)},
+        BALANCE: int(count(n > b)) - int(count(n < b)),
+        RMSE: _dot(error, error),
+        SMALL_WRONG: count(of_small > limits.benchmark_atol),
+        MEAN_RELATIVE: of_normal.sum(),
+        OVER_RTOL: count(of_normal > limits.rtol),
+        OVER_ATOL: count(of_small > limits.atol),
         MEAN_ULP: ulps.sum(),
-        OVER_ULP: (ulps > limits.ulp_limit).sum(),
+        OVER_ULP: count(ulps > limits.ulp_limit),
     }
     for name, value in added.items():
         sums[name] += float(value)
-    for name, values in (MAX_ABS, error), (MAX_RELATIVE, relative[~small]), (MAX_ULP, ulps):
+    largest = {MAX_ABS: error, MAX_RELATIVE: of_normal, MAX_ULP: ulps, "peak": size}
+    for name, values in largest.items():
         sums[name] = max(sums[name], float(values.max(initial=0)))
+
+
+def _dot(x: Array, y: Array) -> float:
+    return float(np.einsum("i,i->", x, y))  # not BLAS, whose threads would fight PyTorch's
 
 
 def _finished(sums: dict[str, float], size: int) -> dict[str, float]:
