@@ -121,3 +121,12 @@ def test_a_program_that_fails_leaves_a_run_that_says_so(tmp_path):
     (tmp_path / "start.py").write_text(script)
     assert python("-m", "trainprobe", "run", "-o", "run", "start.py", cwd=tmp_path).stderr == ""
     assert open_run(tmp_path / "run").processes[0].problem == "the program exited with 3"
+
+
+def test_an_adapter_in_the_place_of_pytorch_is_named_and_the_script_goes_on(tmp_path):
+    (tmp_path / "msadapter.py").touch()
+    (tmp_path / "torch.py").write_text("import msadapter")
+    (tmp_path / "train.py").write_text("import torch; print('trained')")
+    done = python("-m", "trainprobe", "run", "-o", "run", "--seed", "0", "train.py", cwd=tmp_path)
+    assert done.stdout == "trained\n"
+    assert "not recorded: the script runs on msadapter" in done.stderr

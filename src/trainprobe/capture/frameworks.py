@@ -58,6 +58,8 @@ class Framework(NamedTuple):
                 f"this needs {self.title}, which cannot be imported ({error}). "
                 f"Install it with `pip install {self.name}`."
             ) from None
+        if self.name == TORCH.name and (problem := adapter_problem()):
+            raise TrainprobeError(problem)
 
     def backend(self) -> "Backend":
         self.require()
@@ -108,8 +110,21 @@ MINDSPORE = Framework(
 # Where nothing else decides between two, the earlier is taken.
 FRAMEWORKS = {each.name: each for each in (TORCH, MINDSPORE)}
 
+_ADAPTERS = ("msadapter", "mindtorch")
 _NOT_CALLERS = ("trainprobe", "contextlib")
 _chosen: list[Framework] = []
+
+
+def adapter_problem() -> str:
+    """Why nothing can be recorded, if `import torch` leads to an adapter for MindSpore."""
+    adapter = next((name for name in _ADAPTERS if name in sys.modules), "")
+    tensor = getattr(sys.modules.get(TORCH.name), "__dict__", {}).get("Tensor")
+    if not adapter or getattr(tensor, "__module__", "") == TORCH.name:
+        return ""
+    return (
+        f"the script runs on {adapter}, whose modules are neither PyTorch's nor MindSpore's Cells. "
+        "Dump it with msprobe itself: trainprobe reads those dumps"
+    )
 
 
 def named(name: str) -> Framework:

@@ -240,7 +240,8 @@ class Recording:
             return [f"{pattern} matched nothing" for pattern in unmatched]
         if self._model_called:
             return ["nothing was recorded: the options together matched nothing"]
-        return ["nothing was recorded: no model was called in this process"]
+        cause = frameworks.adapter_problem() or "no model was called in this process"
+        return [f"nothing was recorded: {cause}"]
 
 
 def flush_open_recordings() -> None:

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from trainprobe.capture.frameworks import FRAMEWORKS, Framework
 from trainprobe.capture.script_hooks import after_import
+from trainprobe.schema.errors import TrainprobeError, warn
 
 
 def seed_on_import(seed: int, undo: ExitStack) -> None:
@@ -21,4 +22,7 @@ def seed_on_import(seed: int, undo: ExitStack) -> None:
 
 def _seed(framework: Framework, seed: int, undo: ExitStack, _module: object) -> None:
     import_module("numpy.random")  # so that the configuration shows its seed
-    framework.backend().seed_on_import(seed, undo)
+    try:
+        framework.backend().seed_on_import(seed, undo)
+    except TrainprobeError as error:  # it must not fail the script's import
+        warn(f"{framework.title} is not seeded: {error}")
