@@ -1,7 +1,9 @@
 """DeepSpeed's ZeRO and PyTorch's FSDP1 themselves, on CPUs."""
 
 import shutil
+import sys
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,7 +21,13 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed"),
 ]
 BF16, SKIPS = {"dtype": "bfloat16"}, {"dtype": "float16", "scale": 14, "steps": 5}
-ALONE = {"one": {}, "one group": {"zero": {"one_group": True}}, "alone": {"stack": "zero3"}}
+MODULES = {"options": {"depth": "modules"}}
+ALONE = {
+    "one": {},
+    "one modules": MODULES,
+    "one group": {"zero": {"one_group": True}},
+    "alone": {"stack": "zero3"},
+}
 HEALTHY = {
     "zero0": {"stack": "zero0", "save": True},
     "zero1": {"stack": "zero1", "save": True},
@@ -54,6 +62,7 @@ def runs(tmp_path_factory):
     two |= {f"bare {name}": HEALTHY[name] | {"watch": ""} for name in ("zero3 bf16", "fsdp")}
     two |= {f"zero{stage} skips": {"stack": f"zero{stage}", **SKIPS} for stage in (2, 3)}
     two |= {"zero3 again": HEALTHY["zero3"], "zero0 fp16": {"stack": "zero0", "dtype": "float16"}}
+    two["unseen clipping"] = {"stack": "fsdp originals", "fault": "gradient", **MODULES}
     return run_jobs(tmp_path_factory.mktemp("zero"), "zero_jobs.py", {1: ALONE, 2: two})
 
 
@@ -98,6 +107,23 @@ def test_an_overflow_that_is_skipped_is_no_fault(runs, name):
 def test_fault_is_placed(runs, name, fault):
     for reference in alone(name), name:
         assert place(culprit(runs, reference, f"{name} {fault}")) == FAULTS[fault]
+
+
+def test_clipping_that_is_not_recorded_blames_no_other_gradient(runs):
+    assert place(culprit(runs, "one modules", "unseen clipping")) == FAULTS["gradient"]
+
+
+def test_a_release_that_is_not_known_is_still_recorded(tmp_path, monkeypatch):
+    class Engine(torch.nn.Linear):
+        """It lacks all that DeepSpeed's has."""
+
+    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", Mock(DeepSpeedEngine=Engine))
+    monkeypatch.setattr("trainprobe.capture.torch.stacks.steps._STEPS", {})
+    model = Engine(2, 2)
+    recording = trainprobe.record(model, tmp_path, layout="data=1")
+    with pytest.warns(UserWarning, match="unknown way"), recording:
+        model(torch.ones(2)).sum().backward()
+    assert trainprobe.find_nonfinite(tmp_path).status == "clean"
 
 
 def test_a_loss_scale_that_deepspeed_forgets(runs):

@@ -89,6 +89,15 @@ class Blame:
                 Cause.LAYOUT,
                 reason,
             )
+        is_gradient = paired.site.kind == Kind.GRADIENT
+        if is_gradient and (odd := _odd_among_the_clipped(self._pairing)):
+            paired, match = odd[0], odd[0].matches["value"]
+            reason = (
+                f"the gradient of {paired.name} stands out: clipping has made up for it by "
+                f"scaling the others to {odd[1]:.4g} times the reference's"
+            )
+            found = replace(_recast(found, Cause.CODE, reason), error_out=match.distance)
+            is_gradient = False
         holders = wrong_holders(match, self._runs[0], self._step)
         pieces = [holder.piece for holder in holders or all_holders(match.ours)] or [
             _any_piece(paired)
@@ -98,7 +107,7 @@ class Blame:
         if match.lacks_sum:
             reason = "the ranks' values together give the reference's, but nothing reduces them"
             culprit = replace(_recast(culprit, Cause.COLLECTIVE, reason), advice=_SUM_ADVICE)
-        if paired.site.kind == Kind.GRADIENT:
+        if is_gradient:
             culprit = self._in_backward(culprit, paired, match)
         elif is_other_mean(match) and paired.site.kind == Kind.EXIT:
             culprit = replace(culprit, advice=_MEAN_ADVICE)
@@ -276,6 +285,23 @@ class Blame:
             if e.site == edges[i].site._replace(kind=Kind.EXIT)
         )
         return next((end for end in ends if end.pieces[1]), None)
+
+
+def _odd_among_the_clipped(pairing: Pairing) -> tuple[Paired, float] | None:
+    """Where no run shows its clipping, both have the same total norm, and most gradients a common
+    factor. Returns the first that has not, and the factor."""
+    gradients = _telling(in_backward_order(pairing))
+    matches = [each.matches["value"] for each in gradients]
+    totals = [math.hypot(*(m.fingerprints[side].norm for m in matches)) for side in (0, 1)]
+    factors = list(map(_factor, matches))
+    common = statistics.median(factors or [0.0])
+    odd = [
+        each
+        for each, match, factor in zip(gradients, matches, factors, strict=True)
+        if not math.isclose(factor, common, rel_tol=0.05) and match.distance > abs(common - 1)
+    ]
+    is_clipped = common and math.isclose(*totals, rel_tol=abs(common - 1) / 4)
+    return (odd[0], common) if is_clipped and 0 < len(odd) <= len(gradients) / 5 else None
 
 
 def _position(gradient: Paired, pairing: Pairing) -> int:

@@ -55,9 +55,11 @@ class PlaceInJob:
     def begin_model_call(self, frame: FrameType | None) -> None:
         found = self._survey()
         if found.is_megatron and not (self._layout and self._layout.micro_batches):
-            (seat,), count = found.seats, megatron.micro_batches(frame)
-            layout = replace(seat.layout, micro_batches=count)
-            found.seats = [seat._replace(layout=layout, is_read=True)]
+            count = megatron.micro_batches(frame)
+            found.seats = [
+                seat._replace(layout=replace(seat.layout, micro_batches=count), is_read=True)
+                for seat in found.seats
+            ]
 
     def seats(self) -> list[Seat]:
         return self._survey().seats

@@ -66,7 +66,7 @@ class Megatron(Stack):
 
     def resting(self) -> Iterator[Slice]:
         """With overlap, the other ranks' parts arrive only when the module is called."""
-        if self.wrapper.ddp_config.overlap_param_gather:
+        if self._overlaps():
             yield from self._own_parts()
 
     def updated(self) -> Iterator[Slice]:
@@ -83,9 +83,11 @@ class Megatron(Stack):
         return global_lines()._replace(**found)
 
     def sharding(self) -> str:
-        config = self.wrapper.ddp_config
-        overlap = " with overlap" * config.overlap_param_gather
+        config, overlap = self.wrapper.ddp_config, " with overlap" * self._overlaps()
         return f"distributed optimizer{overlap}" if config.use_distributed_optimizer else ""
+
+    def _overlaps(self) -> bool:
+        return bool(getattr(self.wrapper.ddp_config, "overlap_param_gather", False))
 
     def _own_parts(self) -> Iterator[Slice]:
         """The distributed optimizer cuts each bucket into equal parts, through the weights."""

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,8 +14,10 @@ from trainprobe.capture.torch.stacks.fsdp import Fsdp
 from trainprobe.capture.torch.stacks.megatron import Megatron
 from trainprobe.capture.torch.stacks.stack import Slice, Stack
 from trainprobe.capture.torch_base import private
+from trainprobe.schema.errors import warn
 from trainprobe.schema.parallel import Lines
 
+T = TypeVar("T")
 _STACKS: tuple[type[Stack], ...] = (Megatron, DeepSpeed, Fsdp)
 _MOST_HEAP_SEARCHES = 4  # each takes a tenth of a second in a large process
 
@@ -27,6 +29,7 @@ class Wrappers:
         self._modules = modules
         self._found: weakref.WeakKeyDictionary[nn.Module, type[Stack]] = weakref.WeakKeyDictionary()
         self._looked_at: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._unknown: set[type[Stack]] = set()
         self._searches = 0
 
     def notice(self, module: nn.Module) -> None:
@@ -52,7 +55,7 @@ class Wrappers:
                     self.notice(module)
 
     def resting(self) -> list[Slice]:
-        return [each for stack in self._stacks() for each in stack.resting()]
+        return self._ask(lambda stack: stack.resting())
 
     def updated(self, held: list[torch.Tensor]) -> dict[int, list[Slice]]:
         """By the id of each tensor of an optimizer: the parts of weights that it stands for."""
@@ -61,7 +64,7 @@ class Wrappers:
         ids, found = set(map(id, held)), dict[int, list[Slice]]()
         with private.unobserved():
             views = {each.data_ptr(): each for each in held if _is_dense(each) and each.dim() == 1}
-            for each in (each for stack in self._stacks() for each in stack.updated()):
+            for each in self._ask(lambda stack: stack.updated()):
                 if id(each.flat) not in ids and each.flat is each.weight and _is_dense(each.flat):
                     view = views.get(each.flat.data_ptr() + each.offset * each.flat.element_size())
                     if view is not None and view.numel() == each.length:
@@ -72,19 +75,30 @@ class Wrappers:
 
     def elsewhere(self) -> list[Slice]:
         """The weights of which this rank updates nothing."""
-        return [each for stack in self._stacks() for each in stack.updated() if not each.length]
+        return [each for each in self._ask(lambda stack: stack.updated()) if not each.length]
 
     def cuts_weights(self) -> bool:
         return any(each != "ZeRO-0" for each in self.shardings())
 
     def shardings(self) -> list[str]:
-        return sorted({stack.sharding() for stack in self._stacks()} - {""})
+        return sorted(set(self._ask(lambda stack: [stack.sharding()])) - {""})
 
     def lines(self) -> Lines | None:
-        return max((stack.lines() for stack in self._stacks()), key=Lines.size, default=None)
+        return max(self._ask(lambda stack: [stack.lines()]), key=Lines.size, default=None)
 
-    def _stacks(self) -> Iterator[Stack]:
-        return (stack(wrapper) for wrapper, stack in list(self._found.items()))
+    def _ask(self, question: Callable[[Stack], Iterable[T]]) -> list[T]:
+        """All of this is private to the libraries. Without it, a model is recorded as it lies."""
+        answers: list[T] = []
+        for wrapper, stack in list(self._found.items()):
+            try:
+                answers += list(question(stack(wrapper))) if stack not in self._unknown else []
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                self._unknown.add(stack)
+                warn(
+                    f"this release of {stack.wrapper_class} keeps its state in an unknown way "
+                    f"({error}), so its shards get no names and do not merge across layouts."
+                )
+        return answers
 
 
 def wrappers_updated_by(held: list[torch.Tensor], modules: Iterable[nn.Module]) -> list[nn.Module]:
