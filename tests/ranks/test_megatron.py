@@ -81,6 +81,7 @@ def runs(tmp_path_factory):
     two = {name: case for name, (_, case) in ON_TWO.items()}
     two |= {f"{name} {fault}": two[name] | {"fault": fault} for name, fault, *_ in FAULTS}
     two |= {"pp again": two["pp"], "zero bf16 stale": two["zero bf16"] | {"fault": "stale_weights"}}
+    two["ep crash"] = two["ep"] | {"fault": "crash"}
     for name, given in WATCHED.items():
         two[f"watched {name}"] = two[name] | given | {"watch": "monitor", "steps": 8, "rows": 4}
     two |= {f"bare {name}": two[name] | {"watch": ""} for name in ("overlap bf16", "zero skips")}
@@ -127,6 +128,10 @@ def test_fault_is_placed(runs, name, fault, module, phase, words):
         assert place(found)[0].endswith(module) and found.phase == phase, found
         assert words in found.reason
         assert ("experts" in found.module) == ("expert" in fault)
+
+
+def test_a_step_that_is_cut_short_blames_no_expert(runs):
+    assert trainprobe.compare(runs / "one moe", runs / "ep crash").status == "inconclusive"
 
 
 def test_master_weights_have_their_names(runs):

@@ -1,7 +1,8 @@
 """Faults to plant in a Megatron job. The numbered ones re-enact reports to NVIDIA/Megatron-LM."""
 
+from contextlib import suppress
 from importlib import import_module
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from megatron.core import parallel_state as state
@@ -59,6 +60,12 @@ def stale_weights(job, undo):
     """The master weights are updated, and never copied back."""
     for optimizer in job.optimizer.chained_optimizers:
         optimizer._copy_main_params_to_model_params = lambda: None
+
+
+@fault
+def crash(job, undo):
+    undo.enter_context(suppress(MemoryError))
+    job.optimizer.step = Mock(side_effect=MemoryError)
 
 
 @fault

@@ -202,6 +202,7 @@ def run(folder, given):
     job = build(case)
     job.step, job.updates, job.faulty_step = 0, 0, case.steps - 1
     model = {"wrapper": job.models, "inner": job.stages, "none": None}[case.given]
+    digest = None
     with ExitStack() as undo:
         if case.fault:
             FAULTS[case.fault](job, undo)

@@ -146,6 +146,10 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
         if is_unclipped and all(each.culprit.phase == "optimizer" for each in found):
             if wrong := wrong_clip(pairing.weights, max(each.roundoff for each in everyone)):
                 found = [Finding(blame.of_clipping(wrong), 0)]
+        if found and any(_lacks_its_layout(model, found[0]) for model in models):
+            found = []
+            gaps.append(f"step {number} was cut short before its layout was stored")
+            break
         if found and (expert := _behind_other_routes(found[0], twins, pairing)):
             found = []
             gaps.append(
@@ -220,6 +224,11 @@ def _first_finding(
     before = twins.sites[: found.culprit.call]
     agreeing = sum(each is not None and each.site.kind == Kind.EXIT for each in before)
     return [Finding(blame.of(found.culprit, site), found.shown, agreeing)]
+
+
+def _lacks_its_layout(model: WholeModel, found: Finding) -> bool:
+    """A step's end says which ranks are one stage, and which experts each has."""
+    return model.end is None and (model.is_pipelined or found.culprit.phase == "parameter")
 
 
 def _behind_other_routes(found: Finding, twins: Twins, pairing: Pairing) -> str:
