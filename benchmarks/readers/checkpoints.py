@@ -87,6 +87,21 @@ def megatron(folder, count, faulty):
     (folder / "latest_checkpointed_iteration.txt").write_text("7\n")
 
 
+def zero(folder, count, faulty):
+    """Stage 3 on two ranks."""
+    weights = _weights(count, faulty)
+    (step := folder / "global_step7").mkdir(parents=True)
+    for rank in range(2):
+        model = {"module": dict.fromkeys(weights, torch.empty(0))}
+        model["param_shapes"] = [{name: x.shape for name, x in weights.items()}]
+        flat = torch.cat([x.flatten().chunk(2)[rank] for x in weights.values()])
+        state = {"zero_stage": 3, "partition_count": 2, "fp32_flat_groups": [flat]}
+        name = f"zero_pp_rank_{rank}_mp_rank_00"
+        torch.save(model, step / f"{name}_model_states.pt")
+        torch.save({"optimizer_state_dict": state}, step / f"{name}_optim_states.pt")
+    (folder / "latest").write_text(step.name)
+
+
 def varint(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 

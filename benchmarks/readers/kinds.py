@@ -42,6 +42,7 @@ KINDS = {
     "torch": Kind(checkpoints.torch_file, _WEIGHTS, "weights", 1000),
     "old torch": Kind(checkpoints.old_torch_file, _WEIGHTS, "weights", 1000),
     "distributed": Kind(checkpoints.distributed, _WEIGHTS, "layers", 500),
+    "ZeRO": Kind(checkpoints.zero, _WEIGHTS, "weights", 500),
     "Megatron": Kind(checkpoints.megatron, _WEIGHTS, "weights", 500),
     "ckpt": Kind(checkpoints.mindspore, _WEIGHTS, "weights", 1000),
     "tensor files": Kind(checkpoints.tensor_files, (_COMPARE, "nan {bad}"), "files", 500),

@@ -177,27 +177,15 @@ def test_main_grad_behind_a_wrapped_optimizer(is_given, tmp_path):
     assert len(stored.names("weight")) == 8
 
 
-class Zero:
-    """As in DeepSpeed: the optimizer is called once for each group, with its flat shard alone."""
-
-    def __init__(self):
-        self.single_partition_of_fp32_groups = [torch.ones(n, requires_grad=True) for n in (3, 4)]
-        self.optimizer = torch.optim.Adam(self.single_partition_of_fp32_groups[:1])
-
-    def step(self):
-        for shard in self.single_partition_of_fp32_groups:
-            shard.grad, self.optimizer.param_groups[0]["params"] = torch.ones_like(shard), [shard]
-            self.optimizer.step()
-
-
-@pytest.mark.parametrize("is_given", [True, False])
-def test_the_shards_of_zero_share_a_step(is_given, tmp_path):
-    model = network()
-    model.optimizer = optimizer = Zero()  # as DeepSpeed's engine holds it
-    with trainprobe.monitor(*((model, optimizer) if is_given else (None, None)), tmp_path):
+def test_flat_tensors_of_an_unknown_trainer(tmp_path):
+    model, flats = network(), [torch.ones(n, requires_grad=True) for n in (3, 4)]
+    optimizer = torch.optim.Adam([{"params": [flat]} for flat in flats])
+    with trainprobe.monitor(model, optimizer, tmp_path):
         for step in range(3):
             loss_of(model, step).backward()
             model.zero_grad()
+            for flat in flats:
+                flat.grad = torch.ones_like(flat)
             optimizer.step()
     stored = Stored(tmp_path)
     assert (stored.steps, stored("gradient", "optimizer.1.0")) == ([0, 1, 2], [2, 2, 2])
