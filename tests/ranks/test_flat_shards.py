@@ -28,9 +28,11 @@ ALONE = {
     "one group": {"zero": {"one_group": True}},
     "alone": {"stack": "zero3"},
 }
+WIDE_GRADIENTS = {"data_types": {"grad_accum_dtype": "fp32"}}  # another optimizer class
 HEALTHY = {
     "zero0": {"stack": "zero0", "save": True},
     "zero1": {"stack": "zero1", "save": True},
+    "zero1 bf16": {"stack": "zero1", **BF16, "config": WIDE_GRADIENTS, "save": True},
     "zero2": {"stack": "zero2", "zero": {"round_robin_gradients": True}, "save": True},
     "zero2 bf16": {"stack": "zero2", **BF16, "given": "inner", "save": True},
     "zero3": {"stack": "zero3", "save": True},
@@ -48,6 +50,13 @@ FAULTS = {
 }
 FAULTY = [(name, fault) for name in ("zero2 bf16", "zero3") for fault in FAULTS]
 FAULTY += [("fsdp", "weight"), ("fsdp", "gradient"), ("originals bf16", "gradient")]
+# Each with the step, phase and some words of its finding.
+WRONG_UPDATES = {
+    "rate": (0, "optimizer", "lr is 0.013"),
+    "kernel": (0, "optimizer", "1.3 times as large"),
+    "edit": (1, "parameter", "something else has written"),
+    "omitted": (1, "parameter", "was not updated"),
+}
 WATCHED = ["zero1", "zero2 bf16", "zero3 fp16", "fsdp bf16", "originals bf16"]
 
 
@@ -62,6 +71,8 @@ def runs(tmp_path_factory):
     two |= {f"bare {name}": HEALTHY[name] | {"watch": ""} for name in ("zero3 bf16", "fsdp")}
     two |= {f"zero{stage} skips": {"stack": f"zero{stage}", **SKIPS} for stage in (2, 3)}
     two |= {"zero3 again": HEALTHY["zero3"], "zero0 fp16": {"stack": "zero0", "dtype": "float16"}}
+    two |= {fault: {"stack": "zero1", "fault": fault} for fault in WRONG_UPDATES}
+    two["watched omitted"] = {"stack": "zero3", "fault": "omitted", "watch": "monitor", "steps": 8}
     two["unseen clipping"] = {"stack": "fsdp originals", "fault": "gradient", **MODULES}
     return run_jobs(tmp_path_factory.mktemp("zero"), "zero_jobs.py", {1: ALONE, 2: two})
 
@@ -109,6 +120,30 @@ def test_fault_is_placed(runs, name, fault):
         assert place(culprit(runs, reference, f"{name} {fault}")) == FAULTS[fault]
 
 
+@pytest.mark.parametrize("fault", WRONG_UPDATES)
+def test_a_wrong_update_does_not_pass_for_drift(runs, fault):
+    found, (step, phase, words) = culprit(runs, "one", fault), WRONG_UPDATES[fault]
+    assert (found.step, found.phase) == (step, phase) and words in found.reason
+    assert found.rank == 1 or fault in ("kernel", "omitted")
+
+
+def test_history_shows_a_partitioned_weight_that_no_optimizer_has(runs):
+    alert = trend(runs / "watched omitted")["culprit"]
+    assert (alert["kind"], alert["module"]) == ("frozen", "blocks.1.up")
+
+
+def test_one_file_of_a_checkpoint_stands_for_all(runs, tmp_path, capsys):
+    files = [
+        next((runs / f"{name}.checkpoint").glob("*/zero_pp_rank_0_*_model_states.pt"))
+        for name in ("zero3", "zero3 weight")
+    ]
+    assert main(["diff-weights", *map(str, files)]) == 1
+    torch.save(torch.load(files[0], weights_only=False)["module"], empty := tmp_path / "model.pt")
+    assert main(["diff-weights", str(empty), str(empty)]) == 2
+    assert "are empty" in capsys.readouterr().err
+    assert main(["diff-weights", *[str(runs / "zero1 bf16.checkpoint")] * 2]) == 0
+
+
 def test_clipping_that_is_not_recorded_blames_no_other_gradient(runs):
     assert place(culprit(runs, "one modules", "unseen clipping")) == FAULTS["gradient"]
 
@@ -133,7 +168,8 @@ def test_a_loss_scale_that_deepspeed_forgets(runs):
 
 @pytest.mark.parametrize("name", WATCHED)
 def test_history_names_the_layers(runs, name):
-    assert trend(runs / f"watched {name}")["status"] == "healthy"
+    verdict = trend(runs / f"watched {name}")
+    assert verdict["status"] == "healthy" and "never had a gradient" not in verdict["text"]
     stored = Stored(runs / f"watched {name}")
     assert stored.steps == list(range(8))
     assert {"blocks.0.up.weight", "blocks.1.down.bias"} <= stored.names("gradient")

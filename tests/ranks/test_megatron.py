@@ -20,7 +20,7 @@ SKIPS = {"dtype": "float16", "scale": 2.0**20, "steps": 4}
 ALONE = {
     "one": {},
     "one llama": {"llama": True},
-    "one moe": {"moe": True},
+    "one moe": {"moe": True, "rows": 4},
     "one gathering": {"gathering": True},
     "one deep": {"layers": 4},
     "one skips": SKIPS,
@@ -40,7 +40,7 @@ ON_TWO = {
     "zero skips": ("one skips", {"zero": True, **SKIPS}),
     "llama pp": ("one llama", {"pp": 2, "llama": True}),
     "cp": ("one gathering", {"cp": 2, "gathering": True}),
-    "ep": ("one moe", {"ep": 2, "moe": True}),
+    "ep": ("one moe", {"ep": 2, "moe": True}),  # as many micro-batches, each of the same rows
     "moe sp": ("one moe", {"tp": 2, "sp": True, "moe": True}),
 }
 ON_FOUR = {
@@ -59,6 +59,7 @@ FAULTS = [
     ("overlap bf16", "other_weight", "layers.1.mlp.linear_fc2", "parameter", "1.2"),
     ("tp", "nan_gradient", UP, "backward", "NaN"),
     ("ep", "swapped_experts", "", "forward", ""),
+    ("ep", "scaled_expert", "local_experts.1.linear_fc2", "forward", ""),
     ("moe sp", "router_599", "mlp.router", "backward", "nothing reduces them"),
     ("sp", "final_norm_1446", "decoder.final_layernorm", "backward", "nothing reduces them"),
     ("llama pp", "untied_656", "output_layer", "backward", ""),

@@ -56,6 +56,13 @@ def swapped_experts(job, undo):
 
 
 @fault
+def scaled_expert(job, undo):
+    if state.get_expert_model_parallel_rank():
+        last = last_layer(job).mlp.experts.local_experts[-1].linear_fc2
+        last.register_forward_hook(lambda module, given, result: (result[0] * 1.2, result[1]))
+
+
+@fault
 def stale_weights(job, undo):
     """The master weights are updated, and never copied back."""
     for optimizer in job.optimizer.chained_optimizers:

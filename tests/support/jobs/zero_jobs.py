@@ -22,6 +22,7 @@ WORDS, WIDTH, BATCH, MICRO_BATCHES = 37, 15, 8, 2  # odd, so that shards need pa
 DEFAULTS = {
     **{"stack": "plain", "dtype": "float32", "fault": "", "steps": 2, "scale": 10, "clip": 0.5},
     **{"watch": "record", "options": {}, "given": "wrapper", "zero": {}, "save": False},
+    "config": {},
 }
 
 
@@ -74,6 +75,9 @@ def new_model(case):
 def new_optimizer(case, model):
     """Matrices decay, and the others do not."""
     trained = [(name, each) for name, each in model.named_parameters() if each.requires_grad]
+    trained = [
+        each for each in trained if (case.fault, each[0]) != ("omitted", "blocks.1.up.weight")
+    ]
     decays = [name.endswith("weight") and "norm" not in name for name, _ in trained]
     groups = [
         {"params": [w for (_, w), own in zip(trained, decays, strict=True) if own == kind]}
@@ -81,7 +85,12 @@ def new_optimizer(case, model):
     ]
     groups[1]["weight_decay"] = 0.01 if case.fault == "decay" else 0.0
     is_one = case.stack == "fsdp" or case.zero.get("one_group")
-    return torch.optim.AdamW([w for _, w in trained] if is_one else groups, lr=0.01)
+    rate = 0.013 if case.fault == "rate" and distributed.get_rank() else 0.01
+    optimizer = torch.optim.AdamW([w for _, w in trained] if is_one else groups, lr=rate)
+    if case.fault == "kernel":  # it takes larger steps than its settings say
+        optimizer.register_step_pre_hook(lambda own, *_: own.param_groups[0].update(lr=0.013))
+        optimizer.register_step_post_hook(lambda own, *_: own.param_groups[0].update(lr=rate))
+    return optimizer
 
 
 def under_deepspeed(case, model):
@@ -100,6 +109,7 @@ def under_deepspeed(case, model):
         "fp16": {"enabled": case.dtype == "float16", "initial_scale_power": case.scale},
     }
     config["fp16"]["hysteresis"] = 1
+    config |= case.config
     optimizer = new_optimizer(case, model)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
@@ -151,6 +161,8 @@ def run(folder, given):
             undo.enter_context(trainprobe.monitor(watched, stepped, folder, **case.options))
         for step in range(case.steps):
             tokens = torch.randint(WORDS, (BATCH, 9), generator=torch.manual_seed(step))
+            if case.fault == "edit" and step and rank:
+                inner.blocks[1].up.weight.data *= 1.01
             for number, rows in enumerate(tokens.chunk(MICRO_BATCHES * size)[rank::size], 1):
                 logits = model(rows[:, :-1]).float()
                 losses.append(functional.cross_entropy(logits.mT, rows[:, 1:]))

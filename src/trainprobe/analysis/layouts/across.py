@@ -19,6 +19,7 @@ from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_ran
 from trainprobe.analysis.layouts.pairing import Pairing, has_other_tokens
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
+from trainprobe.analysis.layouts.updates import WeightHistory
 from trainprobe.analysis.ranks.collectives import CollectiveMatcher
 from trainprobe.numerics.cuts import DECLARED, Shape
 from trainprobe.schema.findings import Cause, Outcome
@@ -100,7 +101,7 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
     receive = options.receiver()
     theirs, ours = (next(iter(run.processes.values())).header for run in runs)
     comparison = RankComparison((theirs, ours), None, None, receive is not None, options.is_resumed)
-    twins, matcher = Twins(), CollectiveMatcher()
+    twins, matcher, history = Twins(), CollectiveMatcher(), WeightHistory()
     found: list[Finding] = []
     gaps, notes, skipped = [], [_NOTE], 0
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
@@ -129,6 +130,7 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
             )
         if mapping and done == 1:
             mapping.check(*({path for _, path in model.modules} for model in models))
+        models[1].choose_optimizer(models[0])
         pairing = Pairing((models[0], models[1]), mapping, number)
         if not any(each.matches for each in pairing.weights + pairing.edges):
             gaps.append("no tensors could be merged: the models differ")
@@ -146,7 +148,11 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
         if is_unclipped and all(each.culprit.phase == "optimizer" for each in found):
             if wrong := wrong_clip(pairing.weights, max(each.roundoff for each in everyone)):
                 found = [Finding(blame.of_clipping(wrong), 0)]
-        if found and any(_lacks_its_layout(model, found[0]) for model in models):
+        wrong_weight = history.judge(number, pairing)
+        is_before = wrong_weight and wrong_weight.paired.site.phase == Phase.PARAMETER
+        if wrong_weight and (not found or (is_before and found[0].culprit.phase != "input")):
+            found = [Finding(blame.of_weight(wrong_weight), 0)]
+        if found and any(_lacks_its_layout(model, found[0], pairing) for model in models):
             found = []
             gaps.append(f"step {number} was cut short before its layout was stored")
             break
@@ -226,9 +232,11 @@ def _first_finding(
     return [Finding(blame.of(found.culprit, site), found.shown, agreeing)]
 
 
-def _lacks_its_layout(model: WholeModel, found: Finding) -> bool:
-    """A step's end says which ranks are one stage, and which experts each has."""
-    return model.end is None and (model.is_pipelined or found.culprit.phase == "parameter")
+def _lacks_its_layout(model: WholeModel, found: Finding, pairing: Pairing) -> bool:
+    """A step's end says which ranks are one stage and which experts each has, and that no
+    micro-batch is missing."""
+    is_unsure = model.is_pipelined or pairing.joins_micro_batches
+    return model.end is None and (is_unsure or found.culprit.phase == "parameter")
 
 
 def _behind_other_routes(found: Finding, twins: Twins, pairing: Pairing) -> str:

@@ -2,7 +2,9 @@
 
 import math
 import statistics
+from functools import reduce
 from itertools import takewhile
+from operator import or_
 
 from msgspec.structs import replace
 
@@ -17,6 +19,7 @@ from trainprobe.analysis.layouts.outline import Name, Piece, operation, own_oper
 from trainprobe.analysis.layouts.pairing import Paired, Pairing, Stray, is_other_mean
 from trainprobe.analysis.layouts.stages import lineage, parent_of, plain_path
 from trainprobe.analysis.layouts.twins import in_backward_order
+from trainprobe.analysis.layouts.updates import WrongWeight
 from trainprobe.analysis.ranks.sets import named
 from trainprobe.numerics.distance import relative_distance
 from trainprobe.schema.dtypes import roundoff
@@ -65,6 +68,19 @@ class Blame:
         call = piece.call if piece.clip_call == NONE else piece.clip_call
         culprit = culprit_at(self._runs[1], self._step, piece.rank, call, Cause.CLIPPING, reason)
         return replace(culprit, phase="backward", advice=_CLIP_ADVICE)
+
+    def of_weight(self, wrong: WrongWeight) -> Culprit:
+        match = wrong.paired.matches["value"]
+        holders = wrong_holders(match, self._runs[0], self._step)
+        piece = min(
+            (each.piece for each in holders or all_holders(match.ours)), key=lambda p: p.rank
+        )
+        mask = reduce(or_, (each.mask for each in holders or all_holders(match.ours)))
+        where = f"on {'one or more of ' * (not holders)}{named(mask)}"
+        run, details = self._runs[1], (where,) * (mask.bit_count() > 1)
+        return culprit_at(
+            run, self._step, piece.rank, piece.call, wrong.cause, wrong.reason, details=details
+        )
 
     def of(self, found: Culprit, paired: Paired | None) -> Culprit:
         """`found` is the verdict on the twins, and `paired` the site of its call."""

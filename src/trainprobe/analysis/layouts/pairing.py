@@ -1,6 +1,7 @@
 """Pairs the sites of two whole models, and finds the modules that one of them lacks."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.records import NONE, Kind, Phase
 
 _SAME_INPUT = 0.02
+_ROUTED = re.compile("expert|moe|router")
 _MOST_DRIFT = 0.2  # beyond it, the weights are other ones
 _REROUTED, _MOST_REROUTED = (
     50,
@@ -66,6 +68,7 @@ class Pairing:
             self.weights = self._weights()
         self._is_merged: dict[bool, bool] = {}
         self.edges = self._series(is_evaluation=False) + self._series(is_evaluation=True)
+        self.joins_micro_batches = self._is_merged[False]
         self.strays: list[Stray] = []
         self._account_for_unpaired()
         self.has_weighted_loss = self._leave_out_weighted_losses()
@@ -145,6 +148,11 @@ class Pairing:
             )
             for a, b in names:
                 if match := match_pieces(left[a], right[b], merged, shuffled, self._drift, proven):
+                    unit, path = roundoff(right[b][0].dtype), site.module[1]
+                    if match.distance and not unit and _ROUTED.search(path):
+                        continue  # counts, and places in a rank's own buffers
+                    if match.distance > _SAME_INPUT and "experts" in path and not match.by_totals:
+                        match = by_totals(match.theirs, match.ours, unit)  # in the senders' order
                     paired.matches[b] = match
                     proven.update(
                         [match.fit] * (not match.by_totals and match.distance < _SAME_INPUT)

@@ -41,6 +41,7 @@ class WholeModel:
         self.tied: list[Name] = []  # the first has the weight, and later stages have copies
         self.optimizer: tuple[str, dict[str, Any], int] | None = outlines[0].optimizer
         self.first_rank = outlines[0].rank
+        self._optimizers = [(each.rank, each.optimizer) for each in outlines if each.optimizer]
         ends = [outline.end for outline in outlines]
         self.end: StepEnd | None = None if None in ends else ends[0]
         classes = _classes(outlines)
@@ -50,6 +51,15 @@ class WholeModel:
         else:
             stage = _gathered(outlines, None)
             self.modules, self.sites, self.frozen = stage.modules, dict(stage.sites), stage.frozen
+
+    def choose_optimizer(self, reference: "WholeModel") -> None:
+        """That of a rank with a number which none of the reference's groups has, if any."""
+        known = {each for _, own in reference._optimizers for each in _numbers(own[1])}
+        names = {name for name, _ in known}
+        for rank, optimizer in self._optimizers:
+            if any(name in names for name, _ in _numbers(optimizer[1]) - known):
+                self.first_rank, self.optimizer = rank, optimizer
+                return
 
     def micro_batches(self, is_evaluation: bool) -> int:
         numbers = (site.micro_batch for site in self.sites if site.is_evaluation == is_evaluation)
@@ -109,6 +119,12 @@ class WholeModel:
             )
             for name, module in self.modules.items()
         ]
+
+
+def _numbers(settings: dict[str, Any]) -> set[tuple[str, float]]:
+    """Each with its name within its group."""
+    floats = ((name, value) for name, value in settings.items() if isinstance(value, float))
+    return {(name.partition("].")[2], value) for name, value in floats}
 
 
 def parent_of(name: Name) -> Name:

@@ -48,6 +48,7 @@ class Stalls:
         self._streaks: Any = np.zeros((len(_REASONS), 0), np.int64)
         self._totals: Any = self._streaks.copy()
         self._told: Any = np.zeros(0, bool)
+        self._is_elsewhere: Any = np.zeros(0, bool)  # another rank updates it
         self._ever_moved: Any = np.zeros(0, bool)
         self._is_left_out: Any = np.zeros(0, bool)  # of the optimizer, on purpose
         self._first_live: Any = np.zeros(0, np.float32)  # counted in steps
@@ -58,7 +59,7 @@ class Stalls:
     def notes(self) -> list[str]:
         if self._count < _SHORTEST:
             return []
-        idle = self._gradients[np.isinf(self._first_live) & ~self._told]
+        idle = self._gradients[np.isinf(self._first_live) & ~self._told & ~self._is_elsewhere]
         left_out = self._gradients[self._is_left_out & np.isfinite(self._first_live)]
         notes = [
             f"{self._listed(columns)} never {what}"
@@ -229,6 +230,7 @@ class Stalls:
         self._off = [c for c in off if Key(GRADIENT, series[c].key.name) not in numbers]
         self._is_matrix = np.array([_is_matrix(each) for each in own], bool)
         self._is_shard = np.array([each.is_shard for each in own], bool)
+        self._is_elsewhere = np.array([each.shape == (0,) for each in own], bool)
         self._is_outside = np.array([each.key.name.startswith(FLAT) for each in own], bool)
         self._rates = [n for n, each in enumerate(series) if each.key.metric.endswith(".lr")]
         roundoffs = [roundoff(series[column].dtype) or 1.0 for column in self._weights]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
+import typing_extensions  # PyTorch's deprecated functions run inside its wrappers
 
 from trainprobe.capture.backend import Intervention
 from trainprobe.capture.journal import Journal
@@ -26,7 +27,7 @@ from trainprobe.capture.torch_base import private
 from trainprobe.schema.records import GRAD_ENABLED, Call, Kind, Phase, Signature
 
 _TORCH = os.path.dirname(torch.__file__)
-_FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep)
+_FRAMEWORK = (_TORCH + os.sep, _TORCH + "_npu" + os.sep, typing_extensions.__file__)
 _encode = msgspec.msgpack.encode
 
 # Called before an operator with its traits, signature and arguments. What it returns is called

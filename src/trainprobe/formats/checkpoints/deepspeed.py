@@ -48,6 +48,11 @@ def step_folder(folder: Path) -> Path:
     return found
 
 
+def is_partition(path: Path) -> bool:
+    """Such a file means nothing alone. ZeRO-3's model files hold empty weights."""
+    return bool((name := _FILE.fullmatch(path.name)) and name[1])
+
+
 def is_deepspeed(folder: Path) -> bool:
     return any(_FILE.fullmatch(path.name) for path in folder.iterdir())
 
@@ -118,7 +123,7 @@ def _stage(folder: Path, settings: Sequence[Any], split_models: int) -> int:
             f"{folder} was saved by {int(*counts)} ranks, and has not the files of each. "
             "Gather them from all machines."
         )
-    stage = settings[0]["zero_stage"]
+    stage = settings[0].get("zero_stage", 1)  # the optimizer for bf16 does not say
     return int(stage if isinstance(stage, int) else stage.arguments[0])  # an enum
 
 

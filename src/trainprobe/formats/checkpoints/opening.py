@@ -41,7 +41,8 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
     path = user_path(location)
     checkpoint = Checkpoint(path, "")
     with reading_weights(path):
-        if path.name in (distributed.INDEX, megatron.TRACKER, deepspeed.TRACKER) and path.is_file():
+        is_index = path.name in (distributed.INDEX, megatron.TRACKER, deepspeed.TRACKER)
+        if (is_index or deepspeed.is_partition(path)) and path.is_file():
             _read_folder(path.parent, checkpoint)
         elif path.is_dir():
             _read_folder(path, checkpoint)
@@ -56,6 +57,11 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
             else "Is it the right file?"
         )
         raise TrainprobeError(f"{path} holds no weights. {remedy}")
+    if len(checkpoint.weights) > 1 and not any(each.size for each in checkpoint.weights.values()):
+        raise TrainprobeError(
+            f"all weights in {path} are empty, as ZeRO-3 leaves them outside their modules. "
+            "Give the folder that DeepSpeed has saved, or gather the weights before saving."
+        )
     return checkpoint
 
 

@@ -127,7 +127,8 @@ class Parameters:
         for name, parameter in self._watched(self._named.keys() - held - self._owned):
             self._measure_before(name, parameter)
             self._measure_gradient(name, parameter, gradient_of(parameter), {}, False)
-            self._measure_weight(name, parameter)
+            for own, tensor in self._sharded.at_rest(name, parameter):
+                self._measure_weight(own, tensor)
         for column, signs in self._signs:
             self._sampler.readings.put_vector(column, np.packbits(copy_to_host(signs)).tobytes())
         if self._extremes:

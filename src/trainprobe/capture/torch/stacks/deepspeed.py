@@ -48,8 +48,9 @@ class DeepSpeed(Stack):
             context=ranks_of(engine.get("seq_parallel_group")),
             batch=ranks_of(engine.get("seq_data_parallel_group")),
         )
+        used = {getattr(weight, "group_name", None) for _, _, weight in owned_weights(self.wrapper)}
         experts, copies = (
-            [ranks_of(group) for group in (engine.get(name) or {}).values()]
+            [ranks_of(group) for key, group in (engine.get(name) or {}).items() if key in used]
             for name in ("expert_parallel_group", "expert_data_parallel_group")
         )
         if len(experts) == len(copies) == 1:  # layers may each have their own
