@@ -25,6 +25,7 @@ MODULES = {"options": {"depth": "modules"}}
 ALONE = {
     "one": {},
     "one modules": MODULES,
+    "one unclipped": {"clip": 1e9},
     "one group": {"zero": {"one_group": True}},
     "alone": {"stack": "zero3"},
 }
@@ -71,7 +72,7 @@ def runs(tmp_path_factory):
     two |= {f"bare {name}": HEALTHY[name] | {"watch": ""} for name in ("zero3 bf16", "fsdp")}
     two |= {f"zero{stage} skips": {"stack": f"zero{stage}", **SKIPS} for stage in (2, 3)}
     two |= {"zero3 again": HEALTHY["zero3"], "zero0 fp16": {"stack": "zero0", "dtype": "float16"}}
-    two |= {fault: {"stack": "zero1", "fault": fault} for fault in WRONG_UPDATES}
+    two |= {fault: {"stack": "zero1", "fault": fault, "clip": 1e9} for fault in WRONG_UPDATES}
     two["watched omitted"] = {"stack": "zero3", "fault": "omitted", "watch": "monitor", "steps": 8}
     two["unseen clipping"] = {"stack": "fsdp originals", "fault": "gradient", **MODULES}
     return run_jobs(tmp_path_factory.mktemp("zero"), "zero_jobs.py", {1: ALONE, 2: two})
@@ -122,7 +123,7 @@ def test_fault_is_placed(runs, name, fault):
 
 @pytest.mark.parametrize("fault", WRONG_UPDATES)
 def test_a_wrong_update_does_not_pass_for_drift(runs, fault):
-    found, (step, phase, words) = culprit(runs, "one", fault), WRONG_UPDATES[fault]
+    found, (step, phase, words) = culprit(runs, "one unclipped", fault), WRONG_UPDATES[fault]
     assert (found.step, found.phase) == (step, phase) and words in found.reason
     assert found.rank == 1 or fault in ("kernel", "omitted")
 

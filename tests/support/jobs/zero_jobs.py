@@ -6,6 +6,7 @@ import sys
 import warnings
 import zlib
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,6 +73,11 @@ def new_model(case):
     return model
 
 
+def set_rate_of_matrices(rate, optimizer, *ignored):
+    for group in optimizer.param_groups:
+        group["lr"] = rate if group["weight_decay"] else group["lr"]
+
+
 def new_optimizer(case, model):
     """Matrices decay, and the others do not."""
     trained = [(name, each) for name, each in model.named_parameters() if each.requires_grad]
@@ -87,9 +93,9 @@ def new_optimizer(case, model):
     is_one = case.stack == "fsdp" or case.zero.get("one_group")
     rate = 0.013 if case.fault == "rate" and distributed.get_rank() else 0.01
     optimizer = torch.optim.AdamW([w for _, w in trained] if is_one else groups, lr=rate)
-    if case.fault == "kernel":  # it takes larger steps than its settings say
-        optimizer.register_step_pre_hook(lambda own, *_: own.param_groups[0].update(lr=0.013))
-        optimizer.register_step_post_hook(lambda own, *_: own.param_groups[0].update(lr=rate))
+    if case.fault == "kernel":  # it moves the matrices further than its settings say
+        optimizer.register_step_pre_hook(partial(set_rate_of_matrices, 0.013))
+        optimizer.register_step_post_hook(partial(set_rate_of_matrices, rate))
     return optimizer
 
 

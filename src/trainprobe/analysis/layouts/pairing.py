@@ -10,7 +10,7 @@ from typing import NamedTuple
 from trainprobe.analysis.compare.align.modules import ModulePairs
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.layouts.matching import Fit, Match, by_totals, match_pieces
-from trainprobe.analysis.layouts.merging import LOCAL, PLACED, TOTALS, Whole, wholes
+from trainprobe.analysis.layouts.merging import LOCAL, PLACED, SUMMED, TOTALS, Whole, wholes
 from trainprobe.analysis.layouts.outline import Name, Piece, Site
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel, lineage, plain_path
 from trainprobe.analysis.layouts.virtual import VirtualRun
@@ -147,12 +147,10 @@ class Pairing:
                 [(unnamed[0][0], unnamed[1][0])] if len(unnamed[0]) == len(unnamed[1]) == 1 else []
             )
             for a, b in names:
-                if match := match_pieces(left[a], right[b], merged, shuffled, self._drift, proven):
-                    unit, path = roundoff(right[b][0].dtype), site.module[1]
-                    if match.distance and not unit and _ROUTED.search(path):
-                        continue  # counts, and places in a rank's own buffers
-                    if match.distance > _SAME_INPUT and "experts" in path and not match.by_totals:
-                        match = by_totals(match.theirs, match.ours, unit)  # in the senders' order
+                match = match_pieces(left[a], right[b], merged, shuffled, self._drift, proven)
+                if match and _ROUTED.search(site.module[1]):
+                    match = _of_routed_tokens(match, site, roundoff(right[b][0].dtype))
+                if match:
                     paired.matches[b] = match
                     proven.update(
                         [match.fit] * (not match.by_totals and match.distance < _SAME_INPUT)
@@ -246,6 +244,17 @@ class Pairing:
                     else next(b for b, a in self.to_reference.items() if a == site.module)
                 )
                 self.weights.append(Paired(site._replace(module=owner), ({}, {})))
+
+
+def _of_routed_tokens(match: Match, site: Site, unit: float) -> Match | None:
+    """None for what only the block's output can judge."""
+    if not unit:  # counts, and places in a rank's own buffers
+        return None if match.distance else match
+    if match.distance <= _SAME_INPUT or "experts" not in site.module[1]:
+        return match
+    if any(whole.others or whole.how == SUMMED for whole in (match.theirs, match.ours)):
+        return None  # partial sums, in the order of the ranks that sent the tokens
+    return match if match.by_totals else by_totals(match.theirs, match.ours, unit)
 
 
 def has_other_tokens(paired: Paired, error: float) -> bool:
