@@ -130,3 +130,22 @@ def test_an_adapter_in_the_place_of_pytorch_is_named_and_the_script_goes_on(tmp_
     done = python("-m", "trainprobe", "run", "-o", "run", "--seed", "0", "train.py", cwd=tmp_path)
     assert done.stdout == "trained\n"
     assert "not recorded: the script runs on msadapter" in done.stderr
+
+
+def test_a_sweep_is_seeded_past_its_preparation_and_says_what_it_left_out(tmp_path):
+    (tmp_path / "prepare.py").write_text("")
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "model(torch.ones(2)).sum().backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+        "print(torch.initial_seed())\n"
+    )
+    (tmp_path / "sweep.py").write_text(
+        "import subprocess, sys\n"
+        "for name in 'prepare.py', 'train.py', 'train.py':\n"
+        "    subprocess.run([sys.executable, name])\n"
+    )
+    done = python("-m", "trainprobe", "run", "-o", "run", "--seed", "5", "sweep.py", cwd=tmp_path)
+    assert done.stdout.split() == ["5", "6"]
+    assert "was not recorded" in str(trainprobe.compare(tmp_path / "run", tmp_path / "run"))

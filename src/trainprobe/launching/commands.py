@@ -144,7 +144,9 @@ class Commands:
                 return "", None
         shared, count = self._ownership.folder, len(self.trainings)
         mark = f"started.{os.getpid()}.{count}" if name else ""
-        ticket = Ticket(self._job, shared, ranks.from_variables(self._job.framework), mark, count)
+        # A step of preparation that runs only now and then must not shift the training's seed.
+        turn = sum(each.name == name for each in self.trainings)
+        ticket = Ticket(self._job, shared, ranks.from_variables(self._job.framework), mark, turn)
         return ticket.encode(), _Training(name, shared and shared / mark) if name else None
 
     def _start_with(

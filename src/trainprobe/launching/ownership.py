@@ -156,6 +156,9 @@ class RunClaim:
             self.on_taken()
 
     def _held_by_others(self) -> TrainprobeError:
+        from trainprobe.store.job_warnings import mark_unrecorded
+
+        mark_unrecorded(self._folder)
         who = "the script's own process" if self.standing is Standing.SCRIPT else "a worker"
         return TrainprobeError(
             f"{who} uses a model too, and is not recorded: {self._folder} holds the run of other "

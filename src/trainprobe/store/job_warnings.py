@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainprobe.store.files import make_folder, own_file
-from trainprobe.store.layout import warning_folder
+from trainprobe.store.layout import unrecorded_mark, warning_folder
 from trainprobe.store.redaction import redact_message
 
 _MARK = re.compile(r"[0-9a-f]{16}\.txt")
@@ -25,11 +25,17 @@ def is_first_to_warn(folder: Path, text: str) -> bool:
     return True
 
 
+def mark_unrecorded(folder: Path) -> None:
+    with suppress(OSError):
+        make_folder(folder, warning_folder(folder).name)
+        open(unrecorded_mark(folder), "xb", opener=own_file).close()
+
+
 def forget_warnings(folder: Path) -> None:
     """Those of the run that was in the folder before."""
     with suppress(OSError):
         if warning_folder(folder).is_symlink():
             warning_folder(folder).unlink()
         for path in warning_folder(folder).iterdir():
-            if _MARK.fullmatch(path.name):
+            if _MARK.fullmatch(path.name) or path == unrecorded_mark(folder):
                 path.unlink()

@@ -57,6 +57,11 @@ def warning_folder(folder: Path) -> Path:
     return folder / "warnings"
 
 
+def unrecorded_mark(folder: Path) -> Path:
+    """It exists if another process of the script has used a model too."""
+    return warning_folder(folder) / "unrecorded"
+
+
 def is_monitored(folder: Path) -> bool:
     return any(folder.glob("rank*.monitor"))
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from trainprobe.analysis.graph.selections import FILTERS
 from trainprobe.schema.run import Run, Status
+from trainprobe.store.layout import unrecorded_mark
 
 _CHOOSERS = ("modules=", "operators=", "scope=", "tokens=")
 
@@ -86,6 +88,8 @@ def what_if_notes(options: Mapping[str, Any]) -> list[str]:
 def notes_on(*runs: Run) -> list[str]:
     notes = []
     for run in runs:
+        if unrecorded_mark(Path(run.path)).is_file():
+            notes.append("another process of the script used a model too, and was not recorded")
         for process in map(run.status_of, list(run.processes)[:1]):
             options = process.header.options
             if chosen := [f"{name}={options[name]}" for name in FILTERS if name in options]:
