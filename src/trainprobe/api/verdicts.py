@@ -12,7 +12,8 @@ from trainprobe.analysis.compare.one_run import compare_rollouts
 from trainprobe.analysis.compare.resuming.offset import find_resumption, have_other_steps
 from trainprobe.analysis.compare.resuming.unrestored import with_unrestored
 from trainprobe.analysis.config.explaining import explaining_differences
-from trainprobe.analysis.layouts.across import behind_clipping, compare_across, differ_in_layout
+from trainprobe.analysis.layouts.across import behind_clipping, compare_across
+from trainprobe.analysis.layouts.recognition import differ_in_layout
 from trainprobe.analysis.nonfinite.ranks import find_in_run
 from trainprobe.capture.options import parse_count
 from trainprobe.formats.mapping import given_mapping

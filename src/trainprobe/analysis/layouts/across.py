@@ -1,28 +1,23 @@
 """Compares two runs of different layouts, as if one process had run each."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
 
 import msgspec
 
 from trainprobe.analysis.compare.conclusion import conclude
 from trainprobe.analysis.compare.explain.report import Finding
 from trainprobe.analysis.compare.job import Options
-from trainprobe.analysis.compare.rank import RankComparison, RankResult
-from trainprobe.analysis.graph.completeness import gaps_of, is_filtered, notes_on, spans
-from trainprobe.analysis.layouts.blame import Blame
+from trainprobe.analysis.compare.rank import RankComparison
+from trainprobe.analysis.graph.completeness import counted, gaps_of, is_filtered, notes_on, spans
 from trainprobe.analysis.layouts.buffers import unmatched_buffer
-from trainprobe.analysis.layouts.clipping import hides_the_cause, unclip, wrong_clip
+from trainprobe.analysis.layouts.clipping import hides_the_cause, unclip
+from trainprobe.analysis.layouts.first_cause import FirstCause
 from trainprobe.analysis.layouts.outline import Outline, OutlineJob, outline_rank
-from trainprobe.analysis.layouts.pairing import Pairing, has_other_tokens
+from trainprobe.analysis.layouts.pairing import Pairing
 from trainprobe.analysis.layouts.stages import Pieces, WholeModel
 from trainprobe.analysis.layouts.twins import Twins
-from trainprobe.analysis.layouts.updates import WeightHistory
 from trainprobe.analysis.ranks.collectives import CollectiveMatcher
-from trainprobe.numerics.cuts import DECLARED, Shape
-from trainprobe.schema.findings import Cause, Outcome
+from trainprobe.schema.findings import Outcome
 from trainprobe.schema.names import abridged
 from trainprobe.schema.parallel import ParallelLayout
 from trainprobe.schema.records import Kind, Phase
@@ -34,53 +29,6 @@ _ONE_SIDED = "only one of the runs has gradients"
 _ROUGH = "and were compared by norm, mean and range only"
 _UNCLIPPED = "the runs clip by other factors, so their gradients were compared as they were before"
 _NOTE = "the layouts differ, so modules' edges, weights and gradients were merged and compared"
-
-
-def differ_in_layout(reference: Run, suspect: Run) -> bool:
-    if not (reference.processes and suspect.processes):
-        return False
-    if reference.world_size != suspect.world_size:
-        return True
-    shared = reference.processes.keys() & suspect.processes.keys()
-    has_layout = any(
-        "layout" in p.header.options for r in (reference, suspect) for p in r.processes.values()
-    )
-    if not shared or (suspect.world_size == 1 and not has_layout):
-        return False
-    traits, shapes, described = [], [], []
-    for run in reference, suspect:
-        process = run.processes[min(shared)].unread()
-        outline = outline_rank(OutlineJob(process, min(process.step_numbers, default=0), None))[0]
-        if outline is None or outline.end is None:
-            return False
-        sizes = [(site, p.shape) for site, pieces in outline.sites.items() for p in pieces.values()]
-        weights = sum(math.prod(shape) for site, shape in sizes if site.phase == Phase.PARAMETER)
-        edges = [(site.micro_batch, shape) for site, shape in sizes if site.phase == Phase.FORWARD]
-        spread = sorted(outline.peers), max((number for number, _ in edges), default=0)
-        stages = outline.has_messages * len({site.module[0] for site in outline.sites})
-        described.append(outline.end.layout)
-        shapes.append(sorted(_declared_shapes(outline)))
-        traits.append((weights, edges[:1], spread, stages))
-    if described[0] != described[1] and suspect.world_size > 1:
-        return True
-    (theirs, their_input, their_spread, their_stages), (ours, our_input, our_spread, our_stages) = (
-        traits
-    )
-    if their_stages and our_stages and their_stages != our_stages:
-        return True
-    wholes = [[whole for whole, _ in own] for own in shapes]
-    if shapes[0] != shapes[1] and wholes[0] == wholes[1]:
-        return True  # as much may be on each rank, but cut along other dimensions
-    is_resharded = suspect.world_size > 1 and not math.isclose(theirs, ours, rel_tol=0.01)
-    return is_resharded or (their_input != our_input and their_spread != our_spread)
-
-
-def _declared_shapes(outline: Outline) -> Iterator[tuple[Shape, Shape]]:
-    """Of each weight in the whole job, and on this rank."""
-    for site, pieces in outline.sites.items():
-        for piece in pieces.values() if site.phase == Phase.PARAMETER else ():
-            wholes = (shard.box.whole for shard in piece.shards if shard.box.cut == DECLARED)
-            yield next(wholes, piece.shape), piece.shape
 
 
 def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) -> Outcome:
@@ -101,7 +49,8 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
     receive = options.receiver()
     theirs, ours = (next(iter(run.processes.values())).header for run in runs)
     comparison = RankComparison((theirs, ours), None, None, receive is not None, options.is_resumed)
-    twins, matcher, history = Twins(), CollectiveMatcher(), WeightHistory()
+    twins, matcher = Twins(), CollectiveMatcher()
+    causes = FirstCause(runs, twins)
     found: list[Finding] = []
     gaps, notes, skipped = [], [_NOTE], 0
     for done, number in enumerate(sorted(numbers[0] & numbers[1]), 1):
@@ -143,28 +92,10 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
             first = [each.culprit for each in step.findings[:1]]
             receive(replace(step, causes={culprit.call: culprit for culprit in first}))
         _note_what_was_rough(pairing, number, all(map(is_filtered, runs)), gaps, notes)
-        blame = Blame(runs, number, pairing)
-        found = _first_finding(comparison.result, twins, pairing, blame)
-        if is_unclipped and all(each.culprit.phase == "optimizer" for each in found):
-            if wrong := wrong_clip(pairing.weights, max(each.roundoff for each in everyone)):
-                found = [Finding(blame.of_clipping(wrong), 0)]
-        wrong_weight = history.judge(number, pairing)
-        is_before = wrong_weight and wrong_weight.paired.site.phase == Phase.PARAMETER
-        if wrong_weight and (not found or (is_before and found[0].culprit.phase != "input")):
-            found = [Finding(blame.of_weight(wrong_weight), 0)]
-        if found and any(_lacks_its_layout(model, found[0], pairing) for model in models):
-            found = []
-            gaps.append(f"step {number} was cut short before its layout was stored")
-            break
-        if found and (expert := _behind_other_routes(found[0], twins, pairing)):
-            found = []
-            gaps.append(
-                f"in step {number}, {expert} gets a few other tokens than in the reference, as "
-                "rounding may cause, and what follows cannot be judged. Compare the first step "
-                "of both layouts in fp32"
-            )
-            break
-        if found:
+        unit = max(each.roundoff for each in everyone) if is_unclipped else None
+        found, doubt = causes.first(comparison.result, number, pairing, unit)
+        gaps += [doubt] * bool(doubt)
+        if found or doubt:
             break
         if progress:
             progress(done, len(numbers[0] & numbers[1]))
@@ -172,6 +103,8 @@ def compare_across(runs: tuple[Run, Run], options: Options, runner: TaskRunner) 
         gaps.append(
             "in every step a run skips its update, so no gradient was compared. Record more"
         )
+    elif skipped:
+        notes.append(f"a run skips {counted(skipped, 'update')}, whose gradients were not compared")
     result, report = comparison.result, matcher.report(runs[1])
     result.found, result.differs = found, result.differs or len(notes) > 1
     for name, run, own, other in zip(names, runs, numbers, numbers[::-1], strict=True):
@@ -208,48 +141,6 @@ def _outlines(
         matcher.add(parts)
         outlines += [outline] if outline else []
     return outlines if len(outlines) == len(run.processes) else []
-
-
-def _first_finding(
-    result: RankResult, twins: Twins, pairing: Pairing, blame: Blame
-) -> list[Finding]:
-    """Merged tensors show the first cause; what comes after it is not told apart."""
-    found = min(result.found, key=Finding.order, default=None)
-    site = twins.sites[found.culprit.call] if found else None
-    if pairing.strays:
-        stray = min(pairing.strays, key=lambda each: each.position)
-        if site is None or not (
-            site.site.phase == Phase.PARAMETER
-            or any(site is e for e in pairing.edges[: stray.position])
-        ):
-            return [Finding(blame.of_stray(stray), 0)]
-    if found is None:
-        return []
-    if site and (skipped := pairing.skipped_before(site)):
-        return [Finding(blame.of_stray(skipped), 0)]
-    before = twins.sites[: found.culprit.call]
-    agreeing = sum(each is not None and each.site.kind == Kind.EXIT for each in before)
-    return [Finding(blame.of(found.culprit, site), found.shown, agreeing)]
-
-
-def _lacks_its_layout(model: WholeModel, found: Finding, pairing: Pairing) -> bool:
-    """A step's end says which ranks are one stage and which experts each has, and that no
-    micro-batch is missing."""
-    is_unsure = model.is_pipelined or pairing.joins_micro_batches
-    return model.end is None and (is_unsure or found.culprit.phase == "parameter")
-
-
-def _behind_other_routes(found: Finding, twins: Twins, pairing: Pairing) -> str:
-    """The expert before the finding whose tokens rounding has changed."""
-    if found.culprit.phase == "parameter" or found.culprit.kind == Cause.FACTOR:
-        return ""
-    shown = twins.sites[found.shown] if found.shown < len(twins.sites) else None
-    error = 0.0
-    for each in takewhile(lambda each: each is not shown, pairing.edges):
-        if has_other_tokens(each, error):
-            return each.name
-        error = max([error, *(match.distance for match in each.matches.values())])
-    return ""
 
 
 def _note_what_was_rough(

@@ -109,10 +109,12 @@ class StateRecorder(StateListing):
         state = getattr(optimizer, "state", None)  # a wrapper may have none of its own
         if not (isinstance(state, Mapping) and state):
             return no_state
+        if not self._slices:  # once for each weight of every step
+            return lambda weights: [state.get(each, {}) for each in weights]  # it is a defaultdict
 
         def state_of(weight: torch.Tensor) -> Any:
             each = self._slice_of(weight)
-            found = state.get(each.flat if each else weight, {})  # it is a defaultdict
+            found = state.get(each.flat if each else weight, {})
             if each is None or not isinstance(found, Mapping):
                 return found
             return {name: each.of(part) for name, part in found.items()}
