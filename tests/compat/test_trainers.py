@@ -212,3 +212,20 @@ def test_graph_dumpers_are_refused_by_name_with_the_way_round(tmp_path):
     names = "AclGraphDumper", "acl_save", "acl_stat", "set_fx_dump_config", "set_ge_dump_config"
     for line, name, way in zip(lines, names, ways, strict=True):
         assert line.startswith(name) and way in line
+
+
+def test_the_service_tells_where_the_dump_stands(tmp_path):
+    """A logger beside vllm-ascend's dump asks before each `stop`."""
+    debugger = PrecisionDebugger(level="L0", step=[3, "5-6"], dump_path=tmp_path)
+    service, model, seen = debugger.service, layer(2), []
+    assert (service.model, service.dump_iter_dir, service.current_rank) == (None, None, None)
+    debugger.set_init_step(4)
+    for _ in range(4):
+        debugger.start(model, rank_id=1)
+        model(torch.ones(4))
+        seen.append((service.loop, service.primitive_switch, service.should_stop_service))
+        debugger.stop()
+        debugger.step()
+    assert seen == [(0, False, False), (1, True, False), (2, True, False), (3, False, True)]
+    assert (service.model, service.init_step, service.current_rank) == (model, 4, 1)
+    assert (service.dump_iter_dir, service.current_pid) == (str(tmp_path / "step6"), os.getpid())

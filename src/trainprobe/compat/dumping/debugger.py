@@ -140,7 +140,7 @@ class BaseDebugger(ABC):
         steps = current(cls._framework)._steps
         if steps.dumper.folder is not None:
             raise TrainprobeError("this step is being dumped. Call set_init_step before start.")
-        steps.number = _count("set_init_step", step)
+        steps.number = steps.first_number = _count("set_init_step", step)
 
     @classmethod
     def save(cls, variable: Any, name: str, save_backward: bool = True) -> None:

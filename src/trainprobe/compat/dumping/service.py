@@ -70,6 +70,47 @@ class Service(_View):
     def first_start(self) -> bool:
         return not self._steps().has_started
 
+    @property
+    def init_step(self) -> int:
+        return self._steps().first_number
+
+    @property
+    def loop(self) -> int:
+        return self.current_iter - self.init_step
+
+    @property
+    def should_stop_service(self) -> bool:
+        """Whether nothing more will be dumped: the last chosen step is over, or the dump ended."""
+        steps = self._steps()
+        return steps.dumper.ended or steps.is_past_its_steps
+
+    @property
+    def primitive_switch(self) -> bool:
+        dumper = self._steps().dumper
+        return dumper.on and dumper.in_tokens and not dumper.ended
+
+    @property
+    def cur_token_id(self) -> int:
+        return self._steps().dumper.token + 1
+
+    @property
+    def model(self) -> Any:
+        return self._steps().models
+
+    @property
+    def current_rank(self) -> int | None:
+        return self._steps().rank_in_job
+
+    @property
+    def current_pid(self) -> int:
+        return os.getpid()
+
+    @property
+    def dump_iter_dir(self) -> str | None:
+        """Of the step that was dumped last."""
+        folder = self._steps().step_folder
+        return None if folder is None else str(folder)
+
     def __setattr__(self, name: str, value: Any) -> None:
         # Trainers set it to have another model hooked, which each `start` does here anyway.
         if name != "first_start":

@@ -19,7 +19,8 @@ from trainprobe.store.files import make_folder
 class BaseSteps(ABC):
     def __init__(self, dumper: BaseDumper) -> None:
         self.config, self.dumper, self.saved = dumper.config, dumper, SavedValues(dumper)
-        self.number = 0
+        self.number = self.first_number = 0
+        self.step_folder: Path | None = None  # of the latest dump
         self.dump_path = self.config.dump_path  # of the next start. `config` has that in use.
         self.is_redirected = False
         self.given_rank: int | None = None
@@ -27,6 +28,16 @@ class BaseSteps(ABC):
         self._custom_apis: dict[tuple[int, str], Api] = {}
         self._hooks = ExitStack()
         self._has_opened = self.has_started = self._rank_was_chosen = False
+
+    @property
+    def is_past_its_steps(self) -> bool:
+        spans = self.config.steps.spans
+        return bool(spans) and all(self.number > span[-1] for span in spans)
+
+    @property
+    def rank_in_job(self) -> int | None:
+        rank, process = self._process()
+        return rank if process == f"rank{rank}" else None
 
     @abstractmethod
     def _install(self) -> None:
@@ -139,6 +150,7 @@ class BaseSteps(ABC):
         if not self._has_opened and dumps:
             _check_writable(config)
         if dumps:
+            self.step_folder = config.dump_path / f"step{self.number}"
             self._on_open()
         writes, is_first = dumps and not config.records_operators, not self._has_opened
         self._has_opened = True
