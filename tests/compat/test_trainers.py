@@ -95,13 +95,29 @@ def test_a_step_that_comes_back_to_a_folder_adds_to_it(tmp_path):
     assert trainprobe.compare(tmp_path / "actor", tmp_path / "actor").status == "identical"
 
 
-def test_a_reset_starts_the_folder_anew_and_says_so(tmp_path):
+def test_a_stage_that_is_repeated_after_a_reset_keeps_both_dumps(tmp_path):
+    model = layer(2)
+    for name, first in ("a", 1.0), ("b", 1.0), ("c", 2.0):
+        with debugging(tmp_path / name, level="mix") as debugger:
+            for value in first, 1.0:
+                debugger.start(model)
+                model(torch.full((1, 4), value)).sum().backward()
+                debugger.stop()
+                debugger.service.reset_status()
+    assert {FORWARD(1), "Module.0.Linear.parameters_grad.1"} < set(entries(tmp_path / "a"))
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "b").status == "rounding"
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "c").status == "diverged"
+
+
+def test_a_dump_that_has_replaced_another_cannot_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainprobe.compat.dumping.dumper._MOST_LEFT", 1)
     with debugging(tmp_path, level="L0") as debugger:
-        stage(debugger, tmp_path, layer(3))
-        debugger.service.reset_status()
+        for name in "ab":
+            stage(debugger, tmp_path / name, layer(2))
         with pytest.warns(UserWarning, match="replaced by a later one"):
-            stage(debugger, tmp_path, layer(2))
-    assert results(tmp_path) == {FORWARD(0): [1, 2]}
+            stage(debugger, tmp_path / "a", layer(2))
+    verdict = trainprobe.compare(tmp_path / "a", tmp_path / "a")
+    assert verdict.status == "inconclusive" and "replaced an earlier dump" in str(verdict)
 
 
 def test_stages_that_are_left_keep_no_file_open(tmp_path):

@@ -53,6 +53,7 @@ class DumpWriter:
         """`home` is where the folder will be moved, if it will."""
         self.folder, self.tensor_folder = folder, folder / TENSOR_FOLDER
         self.space: Space | None = None  # of a dump that is written during a training
+        self.lost = ""  # why entries are missing, however the step ends
         self.names: set[str] = set()
         self.parents: dict[str, str | None] = {}
         self._stacks: dict[Stack, list[str]] = {}
@@ -98,7 +99,7 @@ class DumpWriter:
         self.reopen()
         self._write_extras()
         self._end = self._file.tell()
-        self._write(_ending(problem))
+        self._write(_ending(problem or self.lost))
 
     def close(self) -> None:
         self._file.close()

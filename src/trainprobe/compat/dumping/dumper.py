@@ -104,6 +104,7 @@ class BaseDumper(ABC):
         config = self.config
         if step != self.step:
             self._written.clear()
+            self._left.clear()
         self.step, self.rank = step, rank
         self.folder = config.dump_path / f"step{step}" / process
         if config.bench_path is not None:
@@ -120,7 +121,7 @@ class BaseDumper(ABC):
 
     def _new_writer(self, folder: Path) -> DumpWriter:
         config, device = self.config, folder.stat().st_dev
-        if folder in self._written:
+        if replaces := folder in self._written:
             self.warn_once(
                 "a dump is replaced by a later one of the same step and dump_path. To keep both, "
                 "call step() between them, or give each its own dump_path"
@@ -136,6 +137,7 @@ class BaseDumper(ABC):
             folder, config.task, config.level, saves, config.extra_info, config.framework
         )
         writer.space = self._disks[device]
+        writer.lost = "it has replaced an earlier dump of the same step" * replaces
         return writer
 
     def make_step_folder(self, root: Path, *own: str) -> Path:
@@ -168,8 +170,8 @@ class BaseDumper(ABC):
         self.selection.next_step()
 
     def close_step(self, problem: str = "") -> None:
+        """After a reset the step keeps its number, and may still come back to its folders."""
         self.leave_folder(problem)
-        self._left.clear()
         self.epoch += 1
 
     def _copy_into_recording(self, writer: DumpWriter) -> None:

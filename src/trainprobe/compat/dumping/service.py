@@ -117,7 +117,7 @@ class Service(_View):
             super().__setattr__(name, value)
 
     def reset_status(self) -> None:
-        """End the dump, and count calls from 0 again. The step keeps its number."""
+        """End the dump. The step keeps its number, and a later dump into its folder adds to it."""
         self._steps().reset()
 
     _reset_status = reset_status
