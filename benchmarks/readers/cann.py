@@ -19,8 +19,9 @@ LAYOUTS = {
 START = 1_700_000_000_000_000
 _MESSAGES = {
     "Shape": "*uint64 dim 1",
-    "Output": "int32 data_type 1, int32 format 2, Shape shape 3, uint64 size 6, "
-    "Shape original_shape 7, int32 sub_format 8, uint64 address 9",
+    "OriginalOp": "string name 1, uint32 output_index 2, int32 data_type 3, int32 format 4",
+    "Output": "int32 data_type 1, int32 format 2, Shape shape 3, OriginalOp original_op 4, "
+    "uint64 size 6, Shape original_shape 7, int32 sub_format 8, uint64 address 9",
     "Input": "int32 data_type 1, int32 format 2, Shape shape 3, uint64 size 5, "
     "Shape original_shape 6, int32 sub_format 7, uint64 address 8, uint32 input_type 11",
     "Space": "uint64 size 3",

@@ -3,6 +3,7 @@
 import io
 import math
 import sys
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -121,3 +122,18 @@ def test_pt_shows_a_kernels_tensors(parse, tmp_path):
     path = write_kernel(tmp_path, "Abs.a", 0, [tensor(IMAGE, "NC1HWC0")])
     out = parse(f"pt -n {path}").out
     assert "input.0: Shape: [2, 19, 3, 4]" in out and "NC1HWC0 [2, 2, 3, 4, 16]" in out
+
+
+@pytest.mark.parametrize("order", ["NHWC", "NCHW", ""])
+def test_an_order_of_axes_is_taken_from_the_file_or_said_to_be_a_guess(msprobe, tmp_path, order):
+    x = np.random.default_rng(0).normal(size=(2, 7, 7, 7)).astype(np.float32)
+    stated = {"original_op": {"name": "a", "format": int(order == "NHWC")}} if order else {}
+    for name, layout in ("a", "ND"), ("b", "NC1HWC0"):
+        made = partial(tensor, layout=layout, order=order or "NCHW")
+        write_kernel(tmp_path / name, "Relu.z", 0, [], [made(x, fields=stated)])
+        write_kernel(tmp_path / name, "Neg.b", 1, [made(x)], [made(-x, fields=stated)])
+    verdict = trainprobe.compare(tmp_path / "a", tmp_path / "b")
+    done = msprobe("parse", "-d", tmp_path / "b", "-t", "npy")
+    assert verdict.status == "identical"
+    assert np.array_equal(np.load(done.file("Neg.b.*.input.0.npy")), x)
+    assert ["several orders" in text for text in (str(verdict), done.out)] == [not order] * 2

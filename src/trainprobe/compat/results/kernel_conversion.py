@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trainprobe.compat.results.reports import Claim, Report
 from trainprobe.compat.results.tensor_output import Output, write_tensors
 from trainprobe.formats.cann import layouts
-from trainprobe.formats.cann.files import Stored, read_kernel_file
+from trainprobe.formats.cann.files import Orders, Stored, read_kernel_file
 from trainprobe.formats.cann.folders import find_cann_dump, kernel_files
 from trainprobe.formats.cann.names import MAPPING, Named, read_mapping
 from trainprobe.schema.errors import TrainprobeError
@@ -33,9 +33,11 @@ def convert_kernels(
     folders = _by_kernel(source) if by_kernel else _as_in(source.resolve(), files)
     tensors, remarks = list[Output](), Counter[str]()
     long_names: dict[Path, dict[str, str]] = defaultdict(dict)
-    for file in files:
+    orders = Orders()
+    for file in sorted(files, key=lambda each: each.time):
         try:
-            found = [(each, *_in_form(each, form)) for each in read_kernel_file(file.path).tensors]
+            own = map(orders.completed, read_kernel_file(file.path).tensors)
+            found = [(each, *_in_form(each, form)) for each in own]
         except TrainprobeError as error:
             if len(files) == 1:
                 raise
@@ -73,12 +75,13 @@ def _in_form(stored: Stored, form: str) -> tuple[NDArray[Any], str]:
     plain = stored.plain()
     if not plain.is_undone:
         return plain.array, f"in the layout {stored.layout} are written as stored"
+    remark = layouts.GUESSED * plain.is_guess
     if form in ("", "ND"):
-        return plain.array, ""
+        return plain.array, remark
     if form == "FRACTAL_Z" and len(plain.order) == 4:
-        return layouts.as_fractal_z(plain), ""
+        return layouts.as_fractal_z(plain), remark
     if sorted(form) == sorted(plain.order):
-        return layouts.reordered(plain, form), ""
+        return layouts.reordered(plain, form), remark
     return plain.array, f"cannot be put into {form}, and are written as ND"
 
 

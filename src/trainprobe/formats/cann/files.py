@@ -7,7 +7,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,10 +38,13 @@ _TILING_DATA = 7  # an `input_type`
 # In the order of their bytes after the message.
 _FIELDS = {
     _INPUT: {1: "dtype", 2: "layout", 3: "shape", 5: "size", 6: "original", 7: "groups", 11: "use"},
-    _OUTPUT: {1: "dtype", 2: "layout", 3: "shape", 6: "size", 7: "original", 8: "groups"},
+    _OUTPUT: {
+        1: "dtype", 2: "layout", 3: "shape", 4: "order", 6: "size", 7: "original", 8: "groups"
+    },
     _BUFFER: {3: "size"},
     _WORKSPACE: {3: "size"},
-}
+}  # fmt: skip
+_ORIGINAL_FORMAT = 4  # in an output's `original_op`
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Stored:
     groups: int
     start: int
     size: int
+    order: str = ""  # of the original shape's axes, if the dump says
 
     @property
     def name(self) -> str:
@@ -79,7 +83,22 @@ class Stored:
         if not self.is_decoded:
             return layouts.Plain(self.as_stored())
         with _reading(self.path):
-            return layouts.undo(self.as_stored(), self.layout, self.original, self.groups)
+            stored = self.as_stored()
+            return layouts.undo(stored, self.layout, self.original, self.groups, self.order)
+
+
+class Orders:
+    """Only outputs state their order. An input has that of the latest output of its form."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[Any, ...], str] = {}
+
+    def completed(self, tensor: Stored) -> Stored:
+        form = tensor.path.parent, tensor.dtype, tensor.layout, tensor.shape, tensor.original
+        if not tensor.is_output:
+            return replace(tensor, order=self._latest.get(form, ""))
+        self._latest[form] = tensor.order
+        return tensor
 
 
 @dataclass
@@ -145,9 +164,18 @@ def _item(message: IO[bytes], length: int, names: dict[int, str]) -> Iterator[tu
     for number, extent in protobuf.fields(message, message.tell() + length):
         if (name := names.get(number)) is None:
             continue
-        if (name in ("shape", "original")) != (extent >= 0):
+        if (name in ("shape", "original", "order")) != (extent >= 0):
             raise ValueError("its header is damaged")
-        yield name, _shape(message, extent) if extent >= 0 else ~extent
+        if name == "order":
+            yield name, _order(message, extent)
+        else:
+            yield name, _shape(message, extent) if extent >= 0 else ~extent
+
+
+def _order(message: IO[bytes], length: int) -> str:
+    """NCHW is number 0, which a message leaves out. An empty one says nothing."""
+    found = dict(protobuf.fields(message, message.tell() + length))
+    return layouts.NAMES.get(~found.get(_ORIGINAL_FORMAT, ~0), "") if found else ""
 
 
 def _shape(message: IO[bytes], length: int) -> layouts.Shape:
@@ -172,5 +200,5 @@ def _tensor(path: Path, side: int, slot: int, item: dict[str, Any], start: int) 
         raise ValueError(f"the shape of its {which} {slot} does not fit its {size:,} bytes")
     return Stored(
         path, side == _OUTPUT, slot, dtype, layout, shape, original, item.get("groups", 0), start,
-        size,
+        size, item.get("order", ""),
     )  # fmt: skip

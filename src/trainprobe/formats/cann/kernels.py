@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.formats.cann.files import Stored, read_kernel_file
+from trainprobe.formats.cann.files import Orders, Stored, read_kernel_file
 from trainprobe.formats.cann.names import Named, is_aclnn
 from trainprobe.formats.mindspore.dumped import Dumped
 from trainprobe.formats.mindspore.statistics import tensor_of_row
@@ -46,6 +46,8 @@ class Kernels:
     def __init__(self, files: list[Named]) -> None:
         self.problems: list[str] = []  # each rules out a pass
         self.tiled: set[str] = set()  # layouts that were not undone, among what has been read
+        self.has_guessed = False  # an order of axes, likewise
+        self._orders = Orders()
         self._stored: dict[Path, Stored] = {}
         latest: dict[tuple[str, str, int], Kernel] = {}
         self.all: list[Kernel] = []
@@ -79,6 +81,7 @@ class Kernels:
             self.problems.append(str(error).rpartition(". ")[0])
             raise
         self.tiled.update([] if plain.is_undone else [stored.layout])
+        self.has_guessed |= plain.is_guess
         return plain.array
 
     def _tensors(self, file: Named) -> Iterator[Dumped]:
@@ -95,7 +98,7 @@ class Kernels:
                 self.problems.append(f"{file.path} is longer than its header says")
             for each in found.tensors:
                 key = file.path / each.name
-                self._stored[key] = each
+                self._stored[key] = self._orders.completed(each)
                 dumped = Dumped(*kernel, each.is_output, each.slot, each.dtype, key)
                 # Packed integers are equal if their bytes are. Of others, bytes say nothing.
                 if not (each.is_decoded or is_discrete(each.dtype)):

@@ -21,9 +21,13 @@ NAMES = {
     50: "FRACTAL_NZ_C0_16", 51: "FRACTAL_NZ_C0_32", 52: "FRACTAL_NZ_C0_2", 53: "FRACTAL_NZ_C0_4",
     54: "FRACTAL_NZ_C0_8",
 }  # fmt: skip
-# A dump has a tensor's plain shape, but not the order of its axes. The first that fits is taken.
+# Where a dump does not give the order of a tensor's axes, the first that fits is taken.
 _IMAGES, _VOLUMES = ("NCHW", "NHWC", "HWCN", "CHWN"), ("NCDHW", "NDHWC", "DHWCN", "DHWNC")
 ORDERS = (*_IMAGES, *_VOLUMES)
+GUESSED = (
+    "fit several orders of axes, and the dump does not say which. The first that fits is taken, "
+    "NCHW before NHWC, so their elements may stand in another order"
+)
 PLAIN = frozenset((*ORDERS, "ND", "MD", "NC", "CN", "NCL", "RESERVED", "ALL", "NULL"))
 
 
@@ -52,10 +56,13 @@ class Plain(NamedTuple):
     array: NDArray[Any]
     order: str = ""  # of its axes, if it is an image, a volume or a filter
     is_undone: bool = True  # else it is as it was stored, padding included
+    is_guess: bool = False  # another order fits too, and would give another array
 
 
-def undo(array: NDArray[Any], layout: str, original: Shape, groups: int = 1) -> Plain:
-    """`original` is the shape that the model knows, or empty if the dump does not have it."""
+def undo(
+    array: NDArray[Any], layout: str, original: Shape, groups: int = 1, stated: str = ""
+) -> Plain:
+    """`original` and `stated` are the shape and order that the model knows, if the dump tells."""
     if layout in PLAIN:
         array = array.reshape(original) if original and math.prod(original) == array.size else array
         return Plain(array, layout if layout in ORDERS and len(layout) == array.ndim else "")
@@ -69,13 +76,18 @@ def undo(array: NDArray[Any], layout: str, original: Shape, groups: int = 1) -> 
     if len(stored) != len(words):
         return Plain(array, is_undone=False)
     tile = {word: size for word, size in zip(words, stored, strict=True) if word.islower()}
+    fits = []
     for order, sizes in _readings(tiling, original):
         joined = _groups_in_a_block(sizes, tile, groups if "G" in tiling.stored else 1)
         counts = _counts(sizes, tile, *joined)
         if stored == tuple(math.prod(counts[axis] for axis in word) for word in words):
-            found = _untiled(array, "".join(words), counts, order, sizes, *joined)
-            is_named = order in ORDERS and len(order) == len(original)
-            return Plain(found.reshape(original), order if is_named else "")
+            fits.append((order, sizes, counts, joined))
+    if fits := [each for each in fits if each[0] == stated] or fits:
+        order, sizes, counts, joined = fits[0]
+        found = _untiled(array, "".join(words), counts, order, sizes, *joined)
+        is_named = order in ORDERS and len(order) == len(original)
+        long_axes = {tuple(x for x in axes if lengths[x] > 1) for axes, lengths, *_ in fits}
+        return Plain(found.reshape(original), order if is_named else "", True, len(long_axes) > 1)
     if not original and array.size == math.prod(tile.values()):  # a scalar takes one tile
         return Plain(array.reshape(-1)[:1].reshape(()))
     return Plain(array, is_undone=False)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trainprobe.formats.cann.folders import CannDump
 from trainprobe.formats.cann.kernels import Kernels
+from trainprobe.formats.cann.layouts import GUESSED
 from trainprobe.formats.cann.names import Named
 from trainprobe.formats.cann.translation import Translation
 from trainprobe.formats.mindspore.base_process import STATISTICS, BaseKernelProcess
@@ -45,6 +46,8 @@ class CannProcess(BaseKernelProcess[Named]):
             layouts = ", ".join(sorted(kernels.tiled)[:4])
             text = f"some tensors in the layout {layouts} are taken as stored, with their padding"
             step.notes.append(Note("unseen", text))
+        if kernels.has_guessed:
+            step.notes.append(Note("unseen", f"some tensors {GUESSED}"))
         if any(each.is_statistics for each in self._parts[number]):
             step.notes.append(STATISTICS)
         return step
