@@ -61,9 +61,16 @@ def test_dc(parse, tmp_path, option, ending, expected):
 def test_conversion_goes_on_after_a_damaged_file_and_keeps_foreign_ones(parse, tmp_path):
     two_kernels(tmp_path / "a")
     first, _ = sorted((tmp_path / "a").iterdir())
-    first.write_bytes(first.read_bytes()[:-9])
-    assert "1 files were not converted" in parse("dc -n a -out b").out
+    whole = first.read_bytes()
+    first.write_bytes(whole[:-9])
+    done = parse("dc -n a -out b")
+    assert done.code == 2 and "1 files were not converted" in done.err
     (target,) = (tmp_path / "b").glob("*output*")
+    assert trainprobe.find_nonfinite(tmp_path / "b").status == "inconclusive"
+    assert trainprobe.compare(tmp_path / "b", tmp_path / "b").status == "inconclusive"
+    first.write_bytes(whole)
+    assert parse("dc -n a -out b").code == 0
+    assert trainprobe.find_nonfinite(tmp_path / "b").status == "clean"
     np.save(target, np.ones(2))
     assert "--overwrite" in parse("dc -n a -out b").err
 

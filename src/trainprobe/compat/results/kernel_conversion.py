@@ -13,9 +13,11 @@ from trainprobe.compat.results.tensor_output import Output, write_tensors
 from trainprobe.formats.cann import layouts
 from trainprobe.formats.cann.files import Orders, Stored, read_kernel_file
 from trainprobe.formats.cann.folders import find_cann_dump, kernel_files
-from trainprobe.formats.cann.names import MAPPING, Named, read_mapping
+from trainprobe.formats.cann.names import MAPPING, UNCONVERTED, Named, read_mapping
+from trainprobe.report.verdict import printable
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.store.atomic import write_text
+from trainprobe.store.files import output_folder
 
 FORMATS = ("STORED", *(name.upper() for name in layouts.NAMES.values()))
 _MAX_NAME_BYTES = 200  # leaves room for the name of a file that is being written
@@ -33,7 +35,7 @@ def convert_kernels(
     folders = _by_kernel(source) if by_kernel else _as_in(source.resolve(), files)
     tensors, remarks = list[Output](), Counter[str]()
     long_names: dict[Path, dict[str, str]] = defaultdict(dict)
-    orders = Orders()
+    orders, failures = Orders(), dict[Path, str]()
     for file in sorted(files, key=lambda each: each.time):
         try:
             own = map(orders.completed, read_kernel_file(file.path).tensors)
@@ -41,7 +43,7 @@ def convert_kernels(
         except TrainprobeError as error:
             if len(files) == 1:
                 raise
-            problems.append(str(error).rpartition(". ")[0])
+            problems.append(failures.setdefault(file.path, str(error).rpartition(". ")[0]))
             continue
         for stored, array, remark in found:
             shape = f".{'x'.join(map(str, array.shape))}" * bool(form)
@@ -58,7 +60,18 @@ def convert_kernels(
         lines = (f"{short},{full}\n" for short, full in (read_mapping(folder) | names).items())
         report.files.append(write_text(folder / MAPPING, "".join(lines)))
     report.notes += [f"{count:,} tensors {text}" for text, count in remarks.items() if text]
-    report.notes += [f"{len(problems):,} files were not converted: {x}" for x in problems[:1]]
+    for file in files:
+        mark = folders[file.path] / f"{_digest(file.full_name)}{UNCONVERTED}"
+        if file.path in failures:
+            output_folder(output, *mark.parent.parts)
+            write_text(output / mark, f"{printable(failures[file.path])}\n")
+        else:
+            (output / mark).unlink(missing_ok=True)
+    if problems:
+        raise TrainprobeError(
+            f"{len(problems):,} files were not converted: {problems[0]}. The others are in "
+            f"{output}. Copy the dump again, or dump again."
+        )
     return report
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from trainprobe.formats.cann.names import Named, by_contents, named_files
+from trainprobe.formats.cann.names import UNCONVERTED, Named, by_contents, named_files
 from trainprobe.formats.guards import Visits
 from trainprobe.formats.mindspore.dumped import parse_file_name
 from trainprobe.formats.mindspore.folders import STATISTICS
@@ -93,6 +93,7 @@ def _is_chosen(number: _Number | None, start: Path) -> bool:
 def _walk(start: Path, problems: list[str]) -> dict[Path, list[Named]]:
     """Nothing, if it holds what another reader makes more of."""
     found, visits, refusals = dict[Path, list[Named]](), Visits(), list[OSError]()
+    too_deep: list[str] = []
     visits.is_first(start)
     for text, inner, names in os.walk(start, onerror=refusals.append, followlinks=True):
         folder = Path(text)
@@ -100,6 +101,11 @@ def _walk(start: Path, problems: list[str]) -> dict[Path, list[Named]]:
         others = set(names) - {each.path.name for each in named}
         if any(_is_of_another_reader(folder, name) for name in others):
             return {}
+        problems += [
+            f"a damaged file was not converted: see {folder / name}"
+            for name in sorted(others)
+            if name.endswith(UNCONVERTED)
+        ][:1]
         for each in named:
             # msprobe's `cad` makes a folder for each kernel's name, and in it one for each time.
             is_sorted = folder != start and folder.name == str(each.time)
@@ -108,8 +114,9 @@ def _walk(start: Path, problems: list[str]) -> dict[Path, list[Named]]:
         shown = (name for name in sorted(inner) if not name.startswith((".", "__")))
         inner[:] = [name for name in shown if visits.is_first(folder / name)]
         if inner and len(folder.parts) - len(start.parts) >= _DEEPEST:
-            problems[:] = [f"the folders in {folder} lie too deep, and were not read"]
+            too_deep = [f"the folders in {folder} lie too deep, and were not read"]
             inner.clear()
+    problems += too_deep
     problems += [f"cannot read {error.filename}: {error.strerror}" for error in refusals]
     # What has been converted may lie beside its source.
     if any(not each.is_converted for files in found.values() for each in files):

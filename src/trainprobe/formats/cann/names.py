@@ -14,6 +14,7 @@ from trainprobe.operators.table import TABLE
 from trainprobe.schema.errors import TrainprobeError
 
 MAPPING = "mapping.csv"  # of names that are too long for a file, and the numbers in their place
+UNCONVERTED = ".unconverted"  # stands among converted tensors for a file that could not be read
 _MAX_MAPPING = 1 << 30
 # Type, name, task, stream (not in old dumps), time, and four more numbers for a kernel's slice.
 _NAME = re.compile(
