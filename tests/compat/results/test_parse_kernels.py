@@ -144,3 +144,15 @@ def test_an_order_of_axes_is_taken_from_the_file_or_said_to_be_a_guess(msprobe, 
     assert verdict.status == "identical"
     assert np.array_equal(np.load(done.file("Neg.b.*.input.0.npy")), x)
     assert ["several orders" in text for text in (str(verdict), done.out)] == [not order] * 2
+
+
+@pytest.mark.parametrize("kinds", [["pt"], ["npy", "pt"]])
+def test_pt_files_are_compared_as_the_dump_that_they_were(msprobe, tmp_path, kinds):
+    for name, factor in ("a", 1), ("b", 1.5):
+        two_kernels(tmp_path / name, factor, dtype=ml_dtypes.bfloat16)
+        write_kernel(tmp_path / name, f"Fill.{'long' * 52}", 5, [], [np.ones(2)])
+        for kind in kinds:
+            msprobe("parse", "-d", tmp_path / name, "-t", kind, output=tmp_path / f"{name}_pt")
+    verdict = trainprobe.compare(tmp_path / "a", tmp_path / "a_pt")
+    assert verdict.status == "identical" and "3 of 3 calls" in str(verdict)
+    assert trainprobe.compare(tmp_path / "a", tmp_path / "b_pt").culprit.op == "Abs.a"

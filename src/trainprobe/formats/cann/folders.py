@@ -106,7 +106,9 @@ def _walk(start: Path, problems: list[str]) -> dict[Path, list[Named]]:
             for name in sorted(others)
             if name.endswith(UNCONVERTED)
         ][:1]
-        for each in named:
+        # A dump may have been converted to both kinds of file.
+        in_pt = {x.full_name.removesuffix(".pt") + ".npy" for x in named if x.is_converted}
+        for each in (x for x in named if x.full_name not in in_pt):
             # msprobe's `cad` makes a folder for each kernel's name, and in it one for each time.
             is_sorted = folder != start and folder.name == str(each.time)
             home = folder.parent.parent if is_sorted else folder

@@ -75,7 +75,7 @@ class Kernels:
         """`key` is the `file` of a kernel's tensor."""
         try:
             if (stored := self._stored.get(key)) is None:
-                return _narrowed(read_tensor(key))
+                return read_tensor(key) if key.suffix == ".pt" else _narrowed(read_tensor(key))
             plain = stored.plain()
         except TrainprobeError as error:
             self.problems.append(str(error).rpartition(". ")[0])

@@ -20,10 +20,10 @@ _MAX_MAPPING = 1 << 30
 _NAME = re.compile(
     r"(?P<type>[^.]+)\.(?P<name>[^.]+)\.\d{1,20}(\.(?P<stream>\d{1,20}))?\.(?P<time>\d{1,20})"
     r"((\.\d{1,10}){4})?(?P<ending>\.bin|\.csv|\.(?P<side>in|out)put\.(?P<slot>\d{1,6})"
-    r"(\.[\dx]*)?\.npy)?",
+    r"(\.[\dx]*)?\.(npy|pt))?",
     re.ASCII,
 )
-_NUMBERED = re.compile(r"[0-9]{8,20}(\.bin|\.csv|\.npy)?")
+_NUMBERED = re.compile(r"[0-9]{8,20}(\.bin|\.csv|\.npy|\.pt)?")
 _TIME_DIGITS = 12  # of microseconds. With fewer, `libz.so.1.2.13` would be a kernel.
 # The counter in the name of an aclnn function's call, and whether it is a kernel inside that.
 _CALL = re.compile(r"(\w+?)_\d+(?:_L(?P<level>[02]))?")
@@ -39,12 +39,12 @@ class Named:
     stream: int
     time: int
     ending: str = ""
-    is_output: bool = False  # this and the slot: of a tensor that has been converted to .npy
+    is_output: bool = False  # this and the slot: of a tensor that has been converted
     slot: int = 0
 
     @property
     def is_converted(self) -> bool:
-        return self.ending.endswith(".npy")
+        return self.ending.endswith((".npy", ".pt"))
 
     @property
     def is_statistics(self) -> bool:
