@@ -245,3 +245,27 @@ def test_the_service_tells_where_the_dump_stands(tmp_path):
     assert seen == [(0, False, False), (1, True, False), (2, True, False), (3, False, True)]
     assert (service.model, service.init_step, service.current_rank) == (model, 4, 1)
     assert (service.dump_iter_dir, service.current_pid) == (str(tmp_path / "step6"), os.getpid())
+
+
+def test_steps_in_which_nothing_ran_are_left_out(tmp_path):
+    model = layer(2)
+    plans = {"a": [0, 1, 0, 1, 0], "busy": [0, 1, 1, 1, 0], "bad": [0, 1, 0, 2, 0], "idle": [0, 0]}
+    for name, plan in plans.items():
+        with debugging(tmp_path / name, "tensor", "L0") as debugger, torch.no_grad():
+            for value in plan:
+                debugger.start(model)
+                if value:
+                    model(torch.full((1, 4), float(value)))
+                debugger.stop()
+                debugger.step()
+
+    def status(a, b):
+        return trainprobe.compare(tmp_path / a, tmp_path / b, workers=1).status
+
+    assert (status("a", "a"), status("a", "bad")) == ("identical", "diverged")
+    assert trainprobe.find_nonfinite(tmp_path / "a").status == "clean"
+    for pair in ("a", "busy"), ("busy", "a"), ("idle", "idle"), ("a/step0", "a/step0"):
+        assert status(*pair) == "inconclusive", pair
+    (last,) = (tmp_path / "a/step4").glob("*/dump.json")
+    last.write_text('{"task": "tensor", "level": "L0", "data": {}}')  # as a killed msprobe's
+    assert status("a", "a") == "inconclusive"

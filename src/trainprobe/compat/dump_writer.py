@@ -23,6 +23,8 @@ from trainprobe.store.space import Space
 
 TENSOR_FOLDER = "dump_tensor_data"
 _MAX_NAME_BYTES = 200
+# msprobe leaves the same empty object when it is killed, so readers have to be told.
+_IDLE_ENDING = '\n}, "idle": true}\n'
 Stack = tuple[str, ...]
 
 
@@ -99,7 +101,8 @@ class DumpWriter:
         self.reopen()
         self._write_extras()
         self._end = self._file.tell()
-        self._write(_ending(problem or self.lost))
+        problem = problem or self.lost
+        self._write(_ending(problem) if problem or self._separator != "\n" else _IDLE_ENDING)
 
     def close(self) -> None:
         self._file.close()

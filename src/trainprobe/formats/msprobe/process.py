@@ -1,6 +1,8 @@
 """One rank of a dump, as analyses read it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from trainprobe.formats.msprobe.entries import (
@@ -15,6 +17,7 @@ from trainprobe.formats.msprobe.tables import DumpTables
 from trainprobe.formats.msprobe.tensors import TensorReader
 from trainprobe.formats.msprobe.translation import Translation
 from trainprobe.formats.tensor_files import read_tensor
+from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import Header, Note, StepEnd, Tables
 from trainprobe.schema.run import Run, Status, Step
 
@@ -27,6 +30,8 @@ _UNREADABLE = (
     "some tensors' shapes are not integers, or statistics not numbers, "
     "or they lie too deep or under too long a name"
 )
+_IDLE = "steps without any entry are left out"
+_MAX_EMPTY_BYTES, _ERROR_LOG = 8192, "dump_error_info.log"
 _CHECKSUMS = "checksums alone cannot tell a fault from rounding: any difference counts as one"
 
 
@@ -65,7 +70,17 @@ class DumpProcess:
 
     @property
     def step_numbers(self) -> list[int]:
-        return sorted(self.files)
+        return sorted(self.files.keys() - self._idle)
+
+    @cached_property
+    def _idle(self) -> set[int]:
+        """Steps in which nothing ran, as when a server has no request. They count as not dumped.
+
+        An empty last step may be a killed one, and a dump of only such steps has missed its aim.
+        """
+        last = max(self.files)
+        idle = {number for number, path in self.files.items() if _is_idle(path, number < last)}
+        return idle if len(idle) < len(self.files) else set()
 
     @property
     def size(self) -> int:
@@ -92,7 +107,7 @@ class DumpProcess:
             problem = "its keys were sorted, which loses the calls' order. Give the original file"
         elif reader.unreadable:
             problem = problem or _UNREADABLE
-        elif (path.parent / "dump_error_info.log").exists():
+        elif path.with_name(_ERROR_LOG).exists():
             problem = problem or "some entries could not be written: see its dump_error_info.log"
         stacks = read_stacks(path.parent)
         Translation(step, self._tables, parents, stacks, self._ranks).add(entries, not problem)
@@ -104,6 +119,7 @@ class DumpProcess:
             step.end = StepEnd()
         self._tensor_files[number] = reader.missing_files, reader.files
         step.notes += [Note("unseen", _UNSEEN)] * (given.header.get("level") != "debug")
+        step.notes += [Note("unseen", _IDLE)] * bool(self._idle)
         if reader.statistics:
             step.notes.append(Note("statistics", _STATISTICS))
         if reader.checksums and not reader.measured:
@@ -113,6 +129,18 @@ class DumpProcess:
     def unread(self) -> "DumpProcess":
         files = {number: path.absolute() for number, path in self.files.items()}
         return DumpProcess(files, self.header, self._ranks)
+
+
+def _is_idle(path: Path, has_ended: bool) -> bool:
+    with suppress(OSError, TrainprobeError):  # reported when the step is read
+        if path.stat().st_size > _MAX_EMPTY_BYTES or path.with_name(_ERROR_LOG).exists():
+            return False
+        given = JsonEntries(path, "data")
+        if list(given) or given.problem or given.header.get("incomplete"):
+            return False
+        lists_all = given.header.get("task") in ("statistics", "tensor")
+        return lists_all and (has_ended or given.header.get("idle") is True)
+    return False
 
 
 def _was_sorted(header: list[str], labels: list[str]) -> bool:
