@@ -269,3 +269,23 @@ def test_steps_in_which_nothing_ran_are_left_out(tmp_path):
     (last,) = (tmp_path / "a/step4").glob("*/dump.json")
     last.write_text('{"task": "tensor", "level": "L0", "data": {}}')  # as a killed msprobe's
     assert status("a", "a") == "inconclusive"
+
+
+@pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+def test_backward_is_not_blamed_for_a_forward_pass_in_another_folder(tmp_path, level):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 8)
+    for name, factor in ("a", 1), ("b", 1), ("c", 2):
+        with debugging(tmp_path / name / "forward", level=level) as debugger:
+            debugger.start(model)
+            loss = model(x * factor).sum()
+            debugger.stop()
+            debugger.service.config.dump_path = tmp_path / name / "backward"
+            debugger.start(model)
+            loss.backward()
+            debugger.stop()
+    same, other = (
+        trainprobe.compare(tmp_path / "a/backward", tmp_path / name / "backward") for name in "bc"
+    )
+    assert same.status == "rounding"
+    assert other.status == "inconclusive" and "its forward inputs are missing" in str(other)

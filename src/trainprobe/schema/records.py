@@ -151,6 +151,8 @@ class Note(Struct, array_like=True, frozen=True, gc=False):
 
 # The text of a note that rules out a pass.
 OTHER_THREAD = "the model also ran on another thread, which is not recorded"
+# The text of a note on a dump in which no backward entry has its forward entry.
+NO_FORWARD = "the dump has backward without its forward pass, so the forward inputs are missing"
 # The topic of a note, if with `per_token` another thread's model calls were recorded after all.
 GUEST = "thread"
 # The text of a step's note if the modules inside its compiled code were recorded, and the start

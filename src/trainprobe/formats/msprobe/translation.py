@@ -19,6 +19,7 @@ from trainprobe.formats.msprobe.tensors import Tensor
 from trainprobe.schema.dtypes import is_discrete
 from trainprobe.schema.records import (
     COLLECTIVE,
+    NO_FORWARD,
     NONE,
     RECOMPUTED,
     VIEW,
@@ -83,6 +84,9 @@ class Translation:
         for entry in entries:
             writers[entry.name.direction](entry)
         self._close_root(is_whole)
+        backward = [entry for entry in entries if entry.name.direction == BACKWARD]
+        if backward and all(self._forward_of(entry)[0] == NONE for entry in backward):
+            self._step.notes.append(Note("unseen", NO_FORWARD))
 
     def _call(self, label: str, call: Call) -> int:
         step = self._step

@@ -18,7 +18,7 @@ from trainprobe.analysis.graph import kinds
 from trainprobe.analysis.graph.culprits import call_name, source_line
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause
-from trainprobe.schema.records import NONE, Phase
+from trainprobe.schema.records import NO_FORWARD, NONE, Phase
 
 _REWIRING = (Cause.REQUIRES_GRAD, Cause.ALIASING, Cause.WEIGHTS)
 
@@ -136,6 +136,15 @@ def steps_end_elsewhere(trace: Trace, decisions: Decisions) -> Iterator[Change]:
 def unrecorded_pass_before_it(trace: Trace, decisions: Decisions) -> Iterator[Change]:
     """A prediction is too low where a whole pass before it, and its rounding, was not recorded."""
     suspect, overlap = trace.graphs[1], trace.pair.evidence.overlap
+    if any(note.text == NO_FORWARD for graph in trace.graphs for note in graph.step.notes):
+        # A backward call also reads what forward saved, which its entry does not show.
+        for index, each in causes_among(decisions, Phase.BACKWARD).items():
+            if each.site != Site.FACT:
+                gap = (
+                    f"values differ at {call_name(suspect, each.calls[1])}, but its forward inputs "
+                    "are missing. Compare forward's dump first, or dump both into one folder"
+                )
+                yield index, Status.UNDECIDED, gap, NONE
     for index, each in causes_among(decisions).items() if overlap.left_out else ():
         call, phase = each.calls[1], suspect.calls[each.calls[1]].phase
         if each.site != Site.ROUTE and each.cause != Cause.PRECISION:
