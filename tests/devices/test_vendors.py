@@ -5,7 +5,8 @@ import pytest
 import trainprobe
 from support.processes import python, warm
 from support.runs import steps_of
-from support.vendors.faults import FAULTS
+from support.vendors.faults import FAULTS, SHORTCUT
+from trainprobe.analysis.compare.bound import operators
 
 pytest.importorskip("transformers")
 pytestmark = [warm, pytest.mark.stand_in, pytest.mark.heavy]
@@ -46,6 +47,26 @@ def test_a_wrong_kernel_is_placed_from_the_other_vendors_run(
     assert (verdict.culprit.module, verdict.culprit.phase) == (module, phase), verdict
     # Where several calls in a row have no counterparts, all are listed.
     assert kernel in verdict.culprit.op + verdict.culprit.reason, verdict
+
+
+@pytest.mark.parametrize("result", [0, 1, 2])
+def test_a_wrong_batch_norm_gradient_is_placed_between_the_cpu_and_ascend(runs, result):
+    """One saves the inverse deviation for backward, and the other the variance."""
+    pair = runs / "resnet cpu", runs / f"resnet native_batch_norm_backward {result}"
+    for reference, suspect in pair, pair[::-1]:
+        verdict = trainprobe.compare(reference, suspect)
+        assert verdict.status == "diverged", verdict
+        # Every layer has the fault. The first bias gradient's bound is wider than it.
+        assert result == 2 or verdict.culprit.module == f"{SHORTCUT}.normalization", verdict
+        assert verdict.culprit.op == "aten.native_batch_norm_backward", verdict
+
+
+def test_a_result_that_was_not_compared_excuses_none_of_its_readers(runs, monkeypatch):
+    """The backward calls are kept from pairing, so that the CPU's saved deviation is read."""
+    monkeypatch.setattr(operators, "shared_inputs", lambda *items: items)
+    verdict = trainprobe.compare(runs / "resnet cpu", runs / "resnet native_batch_norm_backward 0")
+    assert verdict.status == "diverged", verdict
+    assert verdict.culprit.op == "aten.native_batch_norm_backward", verdict
 
 
 def test_what_kernels_leave_unwritten_is_not_compared(runs):

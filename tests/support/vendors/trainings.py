@@ -23,6 +23,10 @@ for (name, dtype, stack), faults in FAULTS.items():
     if name == "llama" and stack != "cuda":
         record(folder / f"no dropout {stack}", "llama with dropout", stack, dtype, 1, dropout=False)
 record(folder / "resnet cpu", "resnet", "cpu")
+for result in 1, 2:
+    planted = {("native_batch_norm_backward", result): FACTORS["resnet"]}
+    run = folder / f"resnet native_batch_norm_backward {result}"
+    record(run, "resnet", "ascend", steps=1, faults=planted)
 record(folder / "resnet again", "resnet", "ascend")
 record(folder / "llama again", "llama", "fused ascend", "bfloat16")
 planted = {("EngineRMSNorm_backward", 0): math.nan}

@@ -55,6 +55,9 @@ class OpInfo:
         if self.name.endswith("batch_norm_backward") and signature.arguments.get("train", True):
             # It is handed them, from before or after their update, but uses the batch's own.
             self.read = [i for i in self.read if not signature.inputs[i].startswith("running_")]
+        # Calls pair by all that they take, so that one on Ascend finds its like on another device.
+        self.taken = self.read
+        self.operation = self.name, len(self.taken), len(signature.outputs)
         self._own = _vendors_own(signature) if on_ascend else ()
         self.read = [i for i in self.read if not self._own or signature.inputs[i] not in self._own]
         self.factors: frozenset[str] = frozenset()  # inputs whose relative errors it passes on
@@ -62,7 +65,6 @@ class OpInfo:
             is_fused = self.name.startswith(("add", "badd"))
             names = (signature.inputs[slot] for slot in self.read)
             self.factors = frozenset(n for n in names if not _is_added(n, is_fused))
-        self.operation = self.name, len(self.read), len(signature.outputs)
         self.settings = repr(signature.arguments)
         # All but the scalar arguments, which an optimizer changes in every step.
         self.form = hash((repr(replace(signature, arguments={}, saved_text={})), *self.read))
@@ -103,6 +105,16 @@ class OpInfo:
         for each in items.values():
             each.inputs += shared
         return list(items.values())
+
+
+def shared_inputs(first: ForeachItem, second: ForeachItem) -> tuple[ForeachItem, ForeachItem]:
+    """Without the inputs that only one of them can compare."""
+    fewer, more = sorted((first, second), key=lambda each: len(each.inputs))
+    if not set(fewer.inputs) < set(more.inputs):
+        return first, second
+    cut = ForeachItem(more.arguments)
+    cut.inputs, cut.outputs = fewer.inputs, more.outputs
+    return (first, cut) if first is fewer else (cut, second)
 
 
 def paired_outputs(

@@ -111,7 +111,7 @@ class Side:
         call, op, elements = self.graph.calls[index], self.graph.ops[index], self.graph.elements
         if op.kind == kinds.ENTER:
             return self.operation(index)
-        read = sorted([elements[call.inputs[slot]].size for slot in op.read])
+        read = sorted([elements[call.inputs[slot]].size for slot in op.taken])
         return op.name, *read, None, *[elements[value].size for value in call.outputs]
 
     def configured(self, index: int) -> Hashable:

@@ -29,7 +29,7 @@ from trainprobe.analysis.compare.differences import (
 from trainprobe.analysis.compare.heuristics import heuristic
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.arguments import Changed
-from trainprobe.analysis.graph.op_info import ForeachItem, paired_outputs
+from trainprobe.analysis.graph.op_info import ForeachItem, paired_outputs, shared_inputs
 from trainprobe.numerics.distance import UNRELATED, WIDEST_LIMIT
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.operators import Role
@@ -90,6 +90,8 @@ class OperatorBounds:
             return False
         work = []
         for items in zip(theirs, ours, strict=True):
+            if left.operation == right.operation and len(left.read) != len(right.read):
+                items = shared_inputs(*items)
             if (inputs := self._inputs(calls, items, tentative)) is None:
                 return False
             work.append((items, inputs))
@@ -192,6 +194,8 @@ class OperatorBounds:
                 state.ledger.undo(inherited.excesses)
             state.settle(a, b, found)
             is_main = False
+        # A result that only one of them lists needs a prediction, or it would excuse its readers.
+        is_measured &= len(items[0].outputs) == len(items[1].outputs)
         if not is_measured or reference.ops[calls[0]].name != suspect.ops[calls[1]].name:
             state.reference.advance(calls[0])
             state.suspect.advance(calls[1])
