@@ -95,7 +95,7 @@ def _compare_steps(runs: tuple[Run, Run], options: Options) -> Comparison:
     with runner_for_runs(options.executor, reference, suspect) as runner:
         if not (any(options.layouts) or (not has_dump and differ_in_layout(reference, suspect))):
             found = replace_fields(compare_rank_by_rank(*runs, options, runner), runs=runs)
-            if has_dump or options.noise:
+            if options.noise or not found.has_trainer:
                 return found
             return replace_fields(
                 found, outcome=behind_clipping(runs, found.outcome, options, runner)

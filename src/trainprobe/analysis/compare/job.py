@@ -55,6 +55,7 @@ class Comparison:
     # Compares a rank again, for its reports. None if the ranks were merged across layouts.
     reports: Callable[[int], Iterator[StepReport]] | None = None
     runs: tuple[Run, Run] | None = None  # under the numbers of steps that were compared
+    has_trainer: bool = False
 
 
 def compare_rank_by_rank(
@@ -111,7 +112,7 @@ def compare_rank_by_rank(
         for report in reports(rank):
             assert options.receive
             options.receive(report)
-    return Comparison(outcome, reports)
+    return Comparison(outcome, reports, has_trainer=any(x.has_trainer for x in results.values()))
 
 
 def _what_senders_explain(results: dict[int, RankResult]) -> dict[int, Remote]:

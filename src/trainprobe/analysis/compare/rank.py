@@ -56,6 +56,7 @@ class RankResult:
     compared_values: bool = False  # that a step computed
     has_gradients: bool | None = None  # False: all of them overflowed under a scaler
     largest_error: float | None = None
+    has_trainer: bool = False  # Megatron, DeepSpeed or FSDP1 has stated a layout
 
 
 class RankComparison:
@@ -87,6 +88,7 @@ class RankComparison:
     ) -> StepReport | None:
         """None if the runs are of unrelated models, or have no calls to compare."""
         are_whole = bool(reference.end and suspect.end)
+        self.result.has_trainer |= bool(suspect.end and suspect.end.layout)
         reference, suspect, stops = cut_where_stopped(reference, suspect, self._updates)
         reduced = on_common_ground(reference, suspect)
         if reduced[0] is not reference:  # with signatures of its own

@@ -16,8 +16,10 @@ _MOST_PADDING = 4096  # elements: fewer than the ranks that share a tensor
 
 
 def without_padding(step: Step, columns: Columns) -> Columns:
+    if not step.transfers:
+        return columns
     is_garbage = (columns.origin == Origin.UNINITIALISED) & (columns.fingerprint_length > 0)
-    if not (step.transfers and is_garbage.any()):
+    if not is_garbage.any():
         return columns
     producers = columns.producers()
     for value in np.flatnonzero(is_garbage).tolist():  # others are parts of a buffer, half filled
