@@ -11,7 +11,7 @@ import torch
 import trainprobe
 from support.long_runs import Stored, trend
 from support.processes import needs_fsdp
-from support.stack_runs import culprit, place, results, run_jobs
+from support.stack_runs import assert_no_alarm, culprit, place, results, run_jobs
 from support.toy import assert_healthy
 from trainprobe.cli.main import main
 
@@ -80,11 +80,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_shards_merge_into_one_process(runs, name):
-    verdict = trainprobe.compare(runs / alone(name), runs / name)
-    assert_healthy(verdict)
-    assert "norm, mean and range" not in str(verdict)
-    assert trainprobe.find_nonfinite(runs / name).status == "clean"
-    assert main(["ranks", str(runs / name)]) == 0
+    assert "norm, mean and range" not in str(assert_no_alarm(runs, alone(name), name))
 
 
 @pytest.mark.parametrize(

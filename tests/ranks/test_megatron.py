@@ -6,7 +6,7 @@ import pytest
 
 import trainprobe
 from support.long_runs import Stored, trend
-from support.stack_runs import culprit, place, results, run_jobs
+from support.stack_runs import assert_no_alarm, culprit, place, results, run_jobs
 from support.toy import assert_healthy
 from trainprobe.cli.main import main
 from trainprobe.store.reader import open_run
@@ -93,9 +93,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_layout_raises_no_alarm(runs, name):
-    assert_healthy(trainprobe.compare(runs / HEALTHY[name][0], runs / name))
-    assert trainprobe.find_nonfinite(runs / name).status == "clean"
-    assert main(["ranks", str(runs / name)]) == 0
+    assert_no_alarm(runs, HEALTHY[name][0], name)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import json
 import trainprobe
 from support.paths import JOBS
 from support.processes import torchrun
+from support.toy import assert_healthy
+from trainprobe.cli.main import main
 from trainprobe.schema.run import bare_path
 
 
@@ -21,6 +23,14 @@ def run_jobs(folder, script, cases_by_ranks):
 
 def results(folder, name):
     return [json.loads(each.read_text()) for each in sorted(folder.glob(f"{name}.?.json"))]
+
+
+def assert_no_alarm(folder, reference, suspect):
+    """From `compare`, `nan` or `ranks`. Returns the comparison's verdict."""
+    assert_healthy(verdict := trainprobe.compare(folder / reference, folder / suspect))
+    assert trainprobe.find_nonfinite(folder / suspect).status == "clean"
+    assert main(["ranks", str(folder / suspect)]) == 0
+    return verdict
 
 
 def culprit(folder, reference, suspect):

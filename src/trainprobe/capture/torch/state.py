@@ -111,15 +111,10 @@ class StateRecorder(StateListing):
             return no_state
         if not self._slices:  # once for each weight of every step
             return lambda weights: [state.get(each, {}) for each in weights]  # it is a defaultdict
-
-        def state_of(weight: torch.Tensor) -> Any:
-            each = self._slice_of(weight)
-            found = state.get(each.flat if each else weight, {})
-            if each is None or not isinstance(found, Mapping):
-                return found
-            return {name: each.of(part) for name, part in found.items()}
-
-        return lambda weights: list(map(state_of, weights))
+        return lambda weights: [
+            own.state(state) if (own := self._slice_of(each)) else state.get(each, {})
+            for each in weights
+        ]
 
     def _on_listed(self, kind: Kind, phase: Phase, listed: Iterable[Listing]) -> None:
         if (shares := self._context.shares) is None or kind == Kind.BUFFER:

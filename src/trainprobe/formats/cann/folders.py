@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from trainprobe.formats.cann.names import UNCONVERTED, Named, by_contents, named_files
 from trainprobe.formats.guards import Visits
+from trainprobe.formats.mindspore.base_process import FoundDump
 from trainprobe.formats.mindspore.dumped import parse_file_name
 from trainprobe.formats.mindspore.folders import STATISTICS
 from trainprobe.schema.errors import TrainprobeError
@@ -22,10 +23,7 @@ _STEP, _RANK = re.compile(r"step([0-9]{1,12})"), re.compile(r"(?:.*_)?rank_?([0-
 
 
 @dataclass
-class CannDump:
-    by_rank: dict[int, dict[int, list[Named]]] = field(default_factory=dict)  # and by step
-    is_one_step: bool = False
-    is_one_rank: bool = False
+class CannDump(FoundDump[Named]):
     problems: list[str] = field(default_factory=list)
 
 

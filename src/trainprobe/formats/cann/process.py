@@ -57,10 +57,5 @@ class CannProcess(BaseKernelProcess[Named]):
 
 
 def open_cann_dump(path: Path, found: CannDump) -> Run:
-    options = {"format": "cann", "one_step": found.is_one_step, "one_rank": found.is_one_rank}
-    options, size = {name: v for name, v in options.items() if v}, max(found.by_rank) + 1
-    processes = {
-        rank: CannProcess(files, Header(rank, size, "", {}, options, 0.0))
-        for rank, files in found.by_rank.items()
-    }
+    processes = {own.rank: CannProcess(files, own) for files, own in found.ranks("cann", "")}
     return Run(path, processes, tuple(found.problems))

@@ -1,6 +1,7 @@
 """What the ranks of MindSpore's and of CANN's kernel dumps have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,6 +13,20 @@ STATISTICS = Note(
     "statistics", "statistics cannot show elements in another order, nor small errors"
 )
 _Part = TypeVar("_Part")
+
+
+@dataclass
+class FoundDump(Generic[_Part]):
+    by_rank: dict[int, dict[int, list[_Part]]] = field(default_factory=dict)  # and by step
+    is_one_step: bool = False
+    is_one_rank: bool = False
+
+    def ranks(self, name: str, framework: str) -> Iterator[tuple[dict[int, list[_Part]], Header]]:
+        """`name` is the format's."""
+        given = {"format": name, "one_step": self.is_one_step, "one_rank": self.is_one_rank}
+        options, size = {key: v for key, v in given.items() if v}, max(self.by_rank) + 1
+        for rank, parts in self.by_rank.items():
+            yield parts, Header(rank, size, framework, {}, options, 0.0)
 
 
 class BaseKernelProcess(Generic[_Part]):

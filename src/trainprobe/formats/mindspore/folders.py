@@ -2,10 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainprobe.formats.guards import MAX_NAME, Visits
+from trainprobe.formats.mindspore.base_process import FoundDump
 from trainprobe.formats.mindspore.dumped import Dumped, parse_file_name
 from trainprobe.formats.mindspore.statistics import read_statistics
 from trainprobe.formats.text import read_text
@@ -19,12 +19,8 @@ _MAX_BYTES = 1 << 30
 _DEEPEST = 5  # a job's folder, the dump, a rank, a net, a graph, an iteration
 
 
-@dataclass
-class KernelDump:
-    # By rank and iteration: a folder for each graph that ran in it.
-    by_rank: dict[int, dict[int, list[Path]]] = field(default_factory=dict)
-    is_one_step: bool = False
-    is_one_rank: bool = False
+class KernelDump(FoundDump[Path]):
+    """An iteration has a folder for each graph that ran in it."""
 
 
 def find_kernel_dump(path: Path) -> KernelDump | None:

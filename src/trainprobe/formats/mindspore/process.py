@@ -107,10 +107,6 @@ def _is_dumped(operator: str) -> bool:
 
 
 def open_kernel_dump(path: Path, found: KernelDump) -> Run:
-    options = {"format": "kernels", "one_step": found.is_one_step, "one_rank": found.is_one_rank}
-    options, size = {name: v for name, v in options.items() if v}, max(found.by_rank) + 1
-    processes = {
-        rank: KernelProcess(folders, Header(rank, size, "mindspore", {}, options, 0.0))
-        for rank, folders in found.by_rank.items()
-    }
+    ranks = found.ranks("kernels", "mindspore")
+    processes = {own.rank: KernelProcess(folders, own) for folders, own in ranks}
     return Run(path, processes)

@@ -54,12 +54,10 @@ def owners_of(optimizer: Any, trainer: Any) -> list[nn.Module]:
     """The outermost modules that hold an optimizer's parameters, or masters of them."""
     if isinstance(trainer, nn.Module):  # DeepSpeed's engine
         return [trainer]
-    wanted = {
-        id(p): at for at, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
-    }
+    tensors = [p for group in optimizer.param_groups for p in group["params"]]
+    wanted = {id(p): at for at, p in enumerate(tensors)}
     modules = list(living_modules())
     inner = {id(child) for module in modules for child in module.children()}
-    tensors = [p for group in optimizer.param_groups for p in group["params"]]
     if wrappers := wrappers_updated_by(tensors, (m for m in modules if id(m) not in inner)):
         return wrappers
     shares = []

@@ -75,8 +75,8 @@ class Parameters:
         self._sharded.forget()
 
     def before_update(self, optimizer: Any) -> None:
-        held, sampler = _held(optimizer), self._sampler
         tensors = [each for group in optimizer.param_groups for each in group["params"]]
+        held, sampler = set(map(id, tensors)), self._sampler
         parts = self._sharded.notice(optimizer, tensors)
         elsewhere = self._sharded.elsewhere() if parts else []
         self._owned.update(id(each.of.weight) for each in (*parts, *elsewhere))

@@ -31,9 +31,9 @@ class Part(NamedTuple):
         return as_shard(self.of.gradient()) if self.is_shard else self.of.gradient()
 
     def state(self, optimizer: Any) -> Any:
-        found = optimizer.state.get(self.of.flat, {})
-        is_named = isinstance(found, Mapping)
-        return {name: self.cut(each) for name, each in found.items()} if is_named else found
+        found = self.of.state(optimizer.state)
+        is_cut = self.is_shard and isinstance(found, Mapping)
+        return {name: as_shard(each) for name, each in found.items()} if is_cut else found
 
 
 class Sharded:

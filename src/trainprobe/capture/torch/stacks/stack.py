@@ -1,7 +1,7 @@
 """What is asked of a library that spreads a training over ranks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,12 @@ class Slice(NamedTuple):
         with private.unobserved():
             part = tensor.detach().view(-1)[self.offset : self.offset + self.length]
             return part.view(self.shape) if self.is_whole else part
+
+    def state(self, states: Mapping[Any, Any]) -> Any:
+        """Its elements of what an optimizer keeps for `flat`."""
+        found = states.get(self.flat, {})  # it is a defaultdict
+        is_named = isinstance(found, Mapping)
+        return {name: self.of(each) for name, each in found.items()} if is_named else found
 
     def gradient(self) -> Any:
         if (found := gradient_of(self.flat)) is None and not self.flat.is_leaf:
