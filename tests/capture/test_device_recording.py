@@ -136,9 +136,11 @@ def test_cuda_agrees_with_the_cpu(tmp_path, depth):
 
 
 @needs_cuda
-def test_cuda_is_waited_for_once_a_step(tmp_path, monkeypatch):
+def test_cuda_is_waited_for_once_a_step(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("trainprobe.capture.torch.values._PENDING_SECONDS", float("inf"))
     model, x = mlp().cuda(), torch.ones(3, 4, device="cuda")
+    with trainprobe.record(model, tmp_path_factory.mktemp("first")):
+        model(x).sum().backward()  # a kernel is checked at its first use, which waits
     with warnings.catch_warnings(record=True) as caught, trainprobe.record(model, tmp_path) as run:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
