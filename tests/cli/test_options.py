@@ -63,7 +63,7 @@ def test_flags_are_the_keywords_of_python():
     assert monitored == keywords_of(trainprobe.monitor) - of_python_alone
     for name, function in ("compare", trainprobe.compare), ("nan", trainprobe.find_nonfinite):
         assert keywords_of(function) <= set(map(keyword_of, flags_of(name)))
-    ways = {"--out", "-m", "--seed", "--framework", "--monitor", "--graph-dump"}
+    ways = {"--out", "-m", "--seed", "--framework", "--monitor", "--profile", "--graph-dump"}
     assert flags_of("run").keys() == {*run.RECORD_FLAGS, *run.MONITOR_FLAGS, *ways}
     for flag, words in ("--depth", recording.DEPTHS), ("--values", recording.SIDES):
         assert set(flags_of("run")[flag].type.load()) == set(words)
@@ -102,6 +102,10 @@ def folder(tmp_path_factory):
         ("run -o x --window 3 a.py", "--watch"),
         ("run -o x --csv-log a.py", "--csv-log is an option of --monitor"),
         ("run -o x --monitor --tensors * a.py", "--tensors does not apply to --monitor"),
+        ("run --profile a.py", "--profile needs a folder"),
+        ("run -o x --profile --every 2 a.py", "--every does not apply to --profile"),
+        ("run -o x --profile --monitor a.py", "--monitor does not apply to --profile"),
+        ("run -o x --graph-dump tensors --profile a.py", "--profile does not apply"),
         ("run -o x --graph-dump tensors --monitor a.py", "--monitor does not apply"),
         ("run -o x --graph-dump tensors --check a.py", "--check does not apply"),
         ("compare run run --saved-values --workers 2", "--workers does not apply"),

@@ -1,4 +1,4 @@
-"""Record an unedited script or module."""
+"""Record, monitor or profile an unedited script or module."""
 
 import argparse
 import os
@@ -35,6 +35,7 @@ EXAMPLES = """\
   trainprobe run -o runs/attention --modules 'blocks.*.attn' --tensors '*' -m mypackage.train
   torchrun --nproc-per-node 2 -m trainprobe run -o runs/two train.py
   trainprobe run -o runs/long --monitor --every 10 train.py
+  trainprobe run -o runs/slow --profile --steps 5-7 train.py
   trainprobe run -o runs/graph --graph-dump tensors --steps 0-1 mindspore_train.py
   trainprobe run script_that_imports_msprobe.py"""
 
@@ -144,6 +145,7 @@ RECORD_FLAGS = (
 )
 _SHARED_BY_MONITOR = (*_OF_ALL, "--every", "--on-request")
 MONITOR_FLAGS = (*_SHARED_BY_MONITOR, *_OF_MONITOR, "--resume")
+_PROFILE_FLAGS = ("--overwrite", "--steps", "--ranks")
 _GRAPH_DUMP_FLAGS = (*_OF_ALL, "--operators", "--values")
 
 
@@ -163,6 +165,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("watching a long run", _also(_SHARED_BY_MONITOR[1:]))
     add_own(group, {"--monitor": switch("monitor instead of recording; see `trend`")} | _OF_MONITOR)
     add_shared(group, "--resume")
+    group = parser.add_argument_group("finding what is slow", _also(_PROFILE_FLAGS[1:]))
+    add_own(group, {"--profile": switch("profile steps 5-7 instead of recording; see `profile`")})
     group = parser.add_argument_group("MindSpore's graph mode", _also(_GRAPH_DUMP_FLAGS[1:]))
     add_own(group, _OF_GRAPH_MODE)
 
@@ -198,9 +202,15 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _job(options: argparse.Namespace) -> "Job":
-    from trainprobe.launching.job import Job
+    from trainprobe.launching.job import Job, Way
 
-    if options.monitor:
+    way = Way.PROFILE if options.profile else Way.MONITOR if options.monitor else Way.RECORD
+    if way is Way.PROFILE:
+        refuse(options, ["--monitor"], reason := "does not apply to --profile. Leave it out")
+        keywords = _keywords(options, _PROFILE_FLAGS, reason)
+        if options.out is None:
+            raise TrainprobeError("--profile needs a folder. Name it with -o.")
+    elif way is Way.MONITOR:
         keywords = _keywords(options, MONITOR_FLAGS, "does not apply to --monitor. Leave it out")
         if options.out is None:
             raise TrainprobeError("--monitor needs a folder. Name it with -o.")
@@ -218,13 +228,14 @@ def _job(options: argparse.Namespace) -> "Job":
     with suppress(OSError):  # it has been removed
         directory = Path.cwd()
     folder = Path(options.out).absolute()
-    return Job(folder, bool(options.monitor), keywords, options.seed, directory=directory)
+    return Job(folder, way, keywords, options.seed, directory=directory)
 
 
 def _graph_dump(options: argparse.Namespace) -> Any:
     from trainprobe.capture.mindspore.graph_dump import chosen_dump, dumping
 
-    refuse(options, ["--monitor"], reason := "does not apply to --graph-dump. Leave it out")
+    reason = "does not apply to --graph-dump. Leave it out"
+    refuse(options, ["--monitor", "--profile"], reason)
     keywords = _keywords(options, _GRAPH_DUMP_FLAGS, reason)
     if options.framework not in (None, MINDSPORE.name):
         raise TrainprobeError(

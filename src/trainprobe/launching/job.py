@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from trainprobe.schema.errors import TrainprobeError
 if TYPE_CHECKING:
     from trainprobe.api.monitoring import Monitor
     from trainprobe.api.recording import Recorder
+    from trainprobe.capture.profiling.request import Request
 
 _CHECK = (
     "import sys; sys.path[:] = sys.argv[1:]; from trainprobe.launching.job import answer; answer()"
@@ -22,23 +24,33 @@ _CHECK = (
 _REFUSAL = b"trainprobe refuses: "
 
 
+class Way(Enum):
+    RECORD = 0
+    MONITOR = 1
+    PROFILE = 2
+
+
 @dataclass(frozen=True)
 class Job:
     """It is pickled for workers. Its paths are absolute: the script may change its directory."""
 
     folder: Path | None = None  # None: nothing is stored
-    is_monitor: bool = False
-    keywords: dict[str, Any] = field(default_factory=dict)  # of record() or monitor()
+    way: Way = Way.RECORD
+    keywords: dict[str, Any] = field(default_factory=dict)  # of record(), monitor() or a profile
     seed: int | None = None
     framework: Framework = TORCH
     may_start_ranks: bool = False  # then the world size is not known yet
     directory: Path | None = None  # in which it was started
     import_first: str = ""  # a folder that leads sys.path, also in the programs that it starts
 
-    def build(self, **changed: Any) -> "Recorder | Monitor":
+    def build(self, **changed: Any) -> "Recorder | Monitor | Request":
         """This imports NumPy."""
         assert self.folder is not None
-        if self.is_monitor:
+        if self.way is Way.PROFILE:
+            from trainprobe.capture.profiling.request import parse_request
+
+            return parse_request(self.framework, self.folder, **self.keywords | changed)
+        if self.way is Way.MONITOR:
             from trainprobe.api.monitoring import monitor
 
             return monitor(None, None, self.folder, **self.keywords | changed)
@@ -87,5 +99,7 @@ def _prepare(job: Job) -> None:
     rank, world_size = ranks.from_variables(job.framework)
     if isinstance(built, recording.Recorder):
         recording.session_of(built).prepare(job.framework, rank, world_size, job.may_start_ranks)
-    else:
+    elif isinstance(built, monitoring.Monitor):
         monitoring.prepare(built, rank, world_size)
+    else:
+        built.prepare_folder(rank, world_size)

@@ -1,4 +1,4 @@
-"""The recording or monitor of one process: it starts when the script imports its framework."""
+"""The recording, monitor or profile of one process: it starts at the framework's import."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ from typing import Any
 from trainprobe.capture import ranks, script_hooks
 from trainprobe.capture.frameworks import GroupMaker
 from trainprobe.capture.patching import wrap
-from trainprobe.launching.job import Job
+from trainprobe.launching.job import Job, Way
 from trainprobe.launching.ownership import Ownership, RunClaim, Standing, group_of_ranks
 from trainprobe.schema.errors import TrainprobeError, warn
 
@@ -29,7 +29,8 @@ class Process:
         self.job, self.ownership, self._undo = job, ownership, undo
         self._identify: Identify | None = None
         self._is_worker = self._has_framework = self._has_ended = False
-        self._opened: Any = None  # the Recorder or Monitor
+        self._opened: Any = None  # the Recorder, Monitor or ProfileSession
+        self._records = job.way is Way.RECORD
         self._claim: RunClaim | None = None
         self._rank = 0, 1
         self._started_as = ranks.from_variables(job.framework)
@@ -72,7 +73,7 @@ class Process:
             holder, has_refused = state.group, bool(state.refused)
             is_holder = claim and claim.is_held and claim.is_of_holders(state)
         if claim and is_holder:
-            if has_refused and not (claim.has_trained or self._is_worker or self.job.is_monitor):
+            if has_refused and self._records and not (claim.has_trained or self._is_worker):
                 self._session().attachments.problem = "its workers were not recorded"
         elif self._is_worker or holder or has_live_workers:
             self._give_up()
@@ -95,8 +96,10 @@ class Process:
         from trainprobe.capture.recording import close_open_recordings
 
         close_open_recordings(problem)
-        if self.job.is_monitor and self._opened is not None:
+        if self.job.way is Way.MONITOR and self._opened is not None:
             close_files(self._opened, problem)
+        elif self.job.way is Way.PROFILE and self._opened is not None:
+            self._opened.close(bool(problem))
 
     @property
     def thread(self) -> int | None:
@@ -122,7 +125,7 @@ class Process:
     def _give_up(self) -> None:
         if self._claim is not None:
             self._claim.give_up()
-        if self._opened is not None and not self.job.is_monitor:
+        if self._opened is not None and self._records:
             self._session().drop_rank()
 
     def _as_the_script(self) -> tuple[str, Standing]:
@@ -174,7 +177,7 @@ class Process:
         for maker in self.job.framework.group_makers:
             follow = partial(self._follow_groups, maker)
             self._undo.enter_context(script_hooks.after_import(maker.module, follow))
-        if not self.job.is_monitor:
+        if self._records:
             from trainprobe.api.recording import session_of
 
             recorder: Any = self.job.build(overwrite=self._overwrites())
@@ -202,14 +205,11 @@ class Process:
         claim.on_taken, self._too_few_ranks = self.on_claim, None
         if self.waits_for_group and world_size == 1:
             return
-        if self.job.is_monitor:
-            from trainprobe.api.monitoring import with_claim
-
+        if not self._records:
             before, self._opened = self._opened, None
             if before is not None:
                 before.__exit__(None, None, None)
-            monitor: Any = self.job.build(overwrite=self._overwrites())
-            self._opened = with_claim(monitor, claim).__enter__()
+            self._opened = self._watcher(claim).__enter__()
         elif self._opened is not None:
             self._session().attachments.step_aside = self._step_aside if self._is_worker else None
             try:
@@ -218,6 +218,16 @@ class Process:
                 if world_size > 1 or "layout" not in self.job.keywords:
                     raise
                 self._too_few_ranks = error  # it may yet start them, or join them
+
+    def _watcher(self, claim: RunClaim) -> Any:
+        built: Any = self.job.build(overwrite=self._overwrites())
+        if self.job.way is Way.PROFILE:
+            from trainprobe.capture.profiling.session import ProfileSession
+
+            return ProfileSession(built, claim)
+        from trainprobe.api.monitoring import with_claim
+
+        return with_claim(built, claim)
 
     def _present_rank(self) -> tuple[int, int]:
         return self.job.framework.backend().rank_and_world_size()

@@ -50,7 +50,7 @@ class TorchWatch(Watch):
         self._skipped, self._scales = False, dict[str, Any]()
         self._has_ended_one, self._unseen_updates = False, 0
         self._undo, self._unsharding = ExitStack(), ExitStack()
-        self._undo.enter_context(CompileGate())
+        self.gate = self._undo.enter_context(CompileGate())
         self._undo.enter_context(scaler_steps(self._around_scaler))
         self._undo.enter_context(TrainerSteps(self._around_trainer))
         for inner in inner_optimizers(optimizer):

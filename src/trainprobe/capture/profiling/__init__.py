@@ -1,0 +1,1 @@
+"""Runs a framework's own profiler over chosen steps, for `trainprobe run --profile`."""
