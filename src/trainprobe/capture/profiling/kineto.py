@@ -25,7 +25,7 @@ class KinetoTrace:
 
     def __init__(self, path: Path, disk: JobDisk) -> None:
         self._path, self._disk = path, disk
-        self._mark, self._step = ExitStack(), -1
+        self._mark, self._step, self._has_started = ExitStack(), 0, False
         self._gc_callbacks: list[Any] = []
         self._profiler = torch.profiler.profile(
             activities=[ProfilerActivity.CPU, *_devices_in_use()],
@@ -37,15 +37,13 @@ class KinetoTrace:
         self._profiler.prepare_trace()
 
     def begin_step(self, step: int) -> None:
-        if self._step < 0:
-            self._start()
+        self._start()
         self._mark.close()
         self._step = step
         self._mark.enter_context(record_function(f"ProfilerStep#{step}"))
 
     def stop(self) -> None:
-        if self._step < 0:  # a warm-up has no other end
-            self._start()
+        self._start()  # a warm-up has no other end
         self._mark.close()
         with ExitStack() as on_device:
             try:
@@ -78,14 +76,15 @@ class KinetoTrace:
 
     def leave_in_fork(self) -> None:
         """A DataLoader's worker would collect events for as long as it lives."""
-        if self._step >= 0:
+        if self._has_started:
             private.silence_in_fork()
             gc.callbacks[:] = [each for each in gc.callbacks if each not in self._gc_callbacks]
 
     def _start(self) -> None:
-        before = list(gc.callbacks)
-        self._profiler.start_trace()
-        self._gc_callbacks = [each for each in gc.callbacks if each not in before]
+        if not self._has_started:
+            self._has_started, before = True, list(gc.callbacks)  # also if it fails half way
+            self._profiler.start_trace()
+            self._gc_callbacks = [each for each in gc.callbacks if each not in before]
 
 
 def _devices_in_use() -> list[ProfilerActivity]:

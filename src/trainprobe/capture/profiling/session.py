@@ -5,6 +5,7 @@ import shlex
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -32,7 +33,8 @@ class ProfileSession:
         self._request, self._claim, self._process = request, claim, os.getpid()
         self._rank, self._world_size = TORCH.backend().rank_and_world_size()
         self._trace: KinetoTrace | ascend.AscendTrace | None = None
-        self._thread = 0  # the profiler belongs to the one that starts it
+        self._thread = threading.current_thread()  # a profiler belongs to the one that starts it
+        self._of_thread, self._outlives_script = threading.local(), False
         self._step, self._began = 0, 0.0
         self._marked: list[int] = []  # in the present trace
         self._saved: list[int] = []
@@ -52,20 +54,25 @@ class ProfileSession:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._is_elsewhere() and os.getpid() == self._process and not self._thread.daemon:
+            self._outlives_script = True  # Python waits for that thread, which alone can stop it
+            return
         with self._undo:
             self.close(error is not None and not (isinstance(error, SystemExit) and not error.code))
 
     def close(self, has_raised: bool) -> None:
         """From any thread. The hooks stay."""
-        if not self._is_closed and os.getpid() == self._process:
-            self._is_closed = True
-            self._watch.stop()
-            self._act(lambda: self._finish(has_raised))
-            if self._saved and self._rank == self._speaker():
-                command = f"trainprobe profile {shlex.quote(str(self._request.folder))}"
-                with suppress(OSError, ValueError):
-                    text = f"trainprobe: profiled {_listed(self._saved)}. Read it with: {command}"
-                    print(text, file=sys.stderr)
+        if self._is_closed or os.getpid() != self._process:
+            return
+        self._is_closed = True
+        self._watch.stop()
+        self._act(lambda: self._finish(has_raised))
+        self._discard()
+        if self._saved and self._rank == self._speaker():
+            command = f"trainprobe profile {shlex.quote(str(self._request.folder))}"
+            with suppress(OSError, ValueError):  # stderr may be closed
+                text = f"trainprobe: profiled {_listed(self._saved)}. Read it with: {command}"
+                print(text, file=sys.stderr)
 
     def on_first_update(self, count: int | None) -> None:
         self._claim.hold(lambda: None, is_update=True)
@@ -77,10 +84,7 @@ class ProfileSession:
         pass_on_if_from_handler(error)
         has_failed, self._has_failed = self._has_failed, True
         self._watch.stop()
-        self._is_acting = True
-        with own_errors_suppressed():
-            self._stop(saves=False)
-        self._is_acting = False
+        self._discard()
         if not (has_failed or isinstance(error, NotClaimedError)):
             reason = str(error) if isinstance(error, TrainprobeError) else repr(error)
             where = f" on rank {self._rank}" if self._world_size > 1 else ""
@@ -102,6 +106,8 @@ class ProfileSession:
         return step in self._request.steps and self._rank in self._request.ranks
 
     def _next_step(self) -> None:
+        if self._is_elsewhere():
+            return
         if self._trace is None and self._step >= _FIRST_PLAIN_STEP:
             self._plain_us.append(round((time.perf_counter() - self._began) * 1e6, 1))
         self._step += 1
@@ -114,7 +120,6 @@ class ProfileSession:
         if self._trace is None and (self._wants(step) or self._wants(step + 1)):
             self._prepare(self._request.stretch_from(step if self._wants(step) else step + 1))
         if self._trace is not None and self._wants(step):
-            self._require_own_thread()
             if not self._marked and sys.getprofile() is not None:  # cProfile's would be replaced
                 raise TrainprobeError(_OWN_PROFILER)
             self._trace.begin_step(step)
@@ -126,7 +131,10 @@ class ProfileSession:
         self._claim.hold(lambda: None, is_update=False)
         if self._has_other_profiler or private.is_profiler_enabled() or sys.getprofile():
             raise TrainprobeError(_OWN_PROFILER)
-        self._thread = threading.get_ident()
+        self._thread = threading.current_thread()
+        if self._thread is not threading.main_thread() and not vars(self._of_thread):
+            self._of_thread.sentinel = _Sentinel()
+            weakref.finalize(self._of_thread.sentinel, self._before_thread_ends).atexit = False
         if ascend.is_in_use():
             self._trace = ascend.AscendTrace(request.folder, self._rank, steps, [*self._plain_us])
         else:
@@ -136,7 +144,8 @@ class ProfileSession:
     def _stop(self, saves: bool, ends_in_step: bool = False) -> None:
         if (trace := self._trace) is None:
             return
-        self._require_own_thread()
+        if self._is_elsewhere():
+            raise TrainprobeError("only the training's thread can stop the profiler")
         self._trace, marked, self._marked = None, self._marked, []
         trace.stop()
         if saves and marked:
@@ -144,17 +153,30 @@ class ProfileSession:
             trace.save([*self._plain_us], ends_in_step and bool(whole))
             self._saved += whole or marked
 
-    def _require_own_thread(self) -> None:
-        if threading.get_ident() != self._thread:
-            raise TrainprobeError(
-                "the thread on which the profiler was started has left the chosen steps "
-                "unfinished. Give --steps that one thread runs to their end"
-            )
+    def _discard(self) -> None:
+        was_acting, self._is_acting = self._is_acting, True
+        with own_errors_suppressed():
+            self._stop(saves=False)
+        self._is_acting = was_acting
+
+    def _is_elsewhere(self) -> bool:
+        return self._trace is not None and threading.get_ident() != self._thread.ident
+
+    def _before_thread_ends(self) -> None:
+        """A profiler that is left running would crash the process."""
+        if os.getpid() == self._process and not self._is_elsewhere():
+            self._act(lambda: self._stop_early(has_raised=False))
+            self._discard()
+            if self._outlives_script:
+                self.close(has_raised=False)
+
+    def _stop_early(self, has_raised: bool) -> None:
+        # What follows the last update is no step, unless the script has no update at all.
+        self._stop(len(self._marked) > 1 or has_raised or not self._step, ends_in_step=True)
 
     def _finish(self, has_raised: bool) -> None:
         self._claim.hold(lambda: None, is_update=False)
-        # What follows the last update is no step, unless the script has no update at all.
-        self._stop(len(self._marked) > 1 or has_raised or not self._step, ends_in_step=True)
+        self._stop_early(has_raised)
         if self._rank != self._speaker():
             return
         if self._rank not in self._request.ranks:
@@ -194,6 +216,10 @@ class ProfileSession:
         if self._trace is not None:
             with own_errors_suppressed():
                 self._trace.leave_in_fork()
+
+
+class _Sentinel:
+    """Is freed with its thread's local data, and on that thread."""
 
 
 def _listed(steps: list[int]) -> str:
