@@ -305,7 +305,8 @@ def test_torchrun_with_chosen_ranks(tmp_path, monkeypatch):
     assert files_in(tmp_path) == ["rank1.pt.trace.json"] and not warnings_of(done)
     trace = read(tmp_path, "rank1.pt.trace.json")
     assert trace["distributedInfo"]["rank"] == 1 and done.stderr.count("Read it with") == 1
-    assert trace["trainprobe"]["modules"]["Linear_0"] == "blocks.0"
+    modules = trace["trainprobe"]["modules"]
+    assert modules["Linear_0"] == "blocks.0" and modules["DistributedDataParallel_0"] == "Net"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -382,3 +383,12 @@ def test_a_trace_is_copied_alike_in_pieces_of_any_size(tmp_path, monkeypatch):
     [copied] = map(json.loads, copies)
     original = json.loads((tmp_path / "trace.json").read_text())
     assert copied == original | {"trainprobe": {}, "traceName": "a.json"}
+
+
+def test_a_frame_with_a_garbled_name_leaves_valid_json(tmp_path):
+    with torch.profiler.profile(with_stack=True) as profiler:
+        torch.nn.Linear(2, 2)(torch.ones(2))
+    profiler.export_chrome_trace(str(path := tmp_path / "trace.json"))
+    path.write_bytes(path.read_bytes().replace(b": forward", b': \xe7"\x01\n\\'))
+    trace_file.copy_trace(path, copy := io.BytesIO(), "a.json", {}, {}, {})
+    assert events(json.loads(copy.getvalue()), "python_function", "torch/nn/modules/linear.py")

@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from trainprobe.capture.profiling import private
 from trainprobe.capture.profiling.origins import Origin, origin_of
 from trainprobe.capture.signals import own_errors_suppressed
@@ -42,13 +44,16 @@ def _paths(called: dict[str, tuple[int, str]]) -> dict[str, str]:
     """Where several models have parts, their paths begin with the models' classes."""
     modules, addresses = list(living_modules()), {address for address, _ in called.values()}
     inner = {id(child) for module in modules for child in module.children()}
+    entered = {id(_unwrapped(module)) for module in modules if id(module) in addresses}
     trees = [list(named_modules([root])) for root in modules if id(root) not in inner]
-    trees.sort(key=lambda tree: (id(tree[0][1]) not in addresses, -len(tree)))  # may share parts
+    trees.sort(key=lambda tree: (id(tree[0][1]) not in entered, -len(tree)))  # may share parts
     places: dict[tuple[int, str], tuple[int, str]] = {}
     for number, tree in enumerate(trees):
         for path, module in tree:
-            # The class tells a module from an earlier one at its address.
-            places.setdefault((id(module), type(module).__name__), (number, path))
+            places.setdefault(_key(module), (number, path))
+    for module in modules:  # a wrapper shares the path of what it wraps
+        if id(module) in addresses and (place := places.get(_key(_unwrapped(module)))):
+            places.setdefault(_key(module), place)
     found = {name: places[key] for name, key in sorted(called.items()) if key in places}
     with_parts = sorted({number for number, path in found.values() if path})
     roots = {number: type(trees[number][0][1]).__name__ for number, _ in found.values()}
@@ -60,3 +65,12 @@ def _paths(called: dict[str, tuple[int, str]]) -> dict[str, str]:
         name: f"{roots[number]}.{path}" if path and len(with_parts) > 1 else path or roots[number]
         for name, (number, path) in found.items()
     }
+
+
+def _key(module: nn.Module) -> tuple[int, str]:
+    """The class tells a module from an earlier one at its address."""
+    return id(module), type(module).__name__
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return next(named_modules([module]), ("", module))[1]

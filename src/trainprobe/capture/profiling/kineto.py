@@ -70,6 +70,7 @@ class KinetoTrace:
         ):
             exported = Path(folder, "trace.json")
             self._profiler.export_chrome_trace(str(exported))
+            self._profiler.profiler = None  # or its events would wait for a garbage collection
             if not exported.exists():
                 raise OSError(errno.EIO, "the profiler could not write it")
             copy_trace(exported, target, path.name, summary, extras.lines, renamed)

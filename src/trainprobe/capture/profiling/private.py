@@ -97,11 +97,12 @@ def python_calls(profiler: Any) -> Iterator[PythonCall | None]:
             continue
         fields = node.extra_fields
         caller, module = fields.caller, fields.module if tag == kinds.PyCall else None
-        yield PythonCall(
-            node.name,
-            node.start_time_ns,
-            caller.file_name,
-            caller.line_number,
-            caller.function_name,
-            module and (module.self_ptr, module.cls_name),
-        )
+        with suppress(UnicodeDecodeError):  # the names of code that has been freed since
+            yield PythonCall(
+                node.name,
+                node.start_time_ns,
+                caller.file_name,
+                caller.line_number,
+                caller.function_name,
+                module and (module.self_ptr, module.cls_name),
+            )

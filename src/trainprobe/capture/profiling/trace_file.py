@@ -17,10 +17,11 @@ from trainprobe.capture.profiling.origins import Origin, origin_of
 from trainprobe.store.redaction import redact_text
 
 _PIECE, _EDGE = 1 << 20, 1 << 16
+_COMPILED_GRAPH = "## Call CompiledFxGraph "  # its hash would be taken for a key
 _EVENT_END = b"\n  },"
 _EVENT = re.compile(
     rb'\{\s*"ph": "X",\s*"cat": "(?P<kind>python_function|(?:gpu_)?user_annotation)",\s*'
-    rb'"name": "(?P<name>.*?)",\s*'
+    rb'"name": "(?P<name>.*?(?:\n(?!  ).*?)*?)",\s*'
     rb'(?P<span>"pid": \d+,\s*"tid": \d+,\s*"ts": (?P<us>\d+)\.(?P<ns>\d{3}),\s*"dur": [\d.]+)'
     rb'(?:\s*,\s*"args": \{(?P<args>[^{}]*)\}\s*\},\s*)?'
 )
@@ -69,37 +70,42 @@ class _Events:
         self._base_ns, self._lines, self._renamed = base_ns, lines, renamed
         self._dropped: dict[bytes, bytes] = {}  # each frame's id, and its nearest kept caller's
         self._origin, self._quoted = cache(_origin_of_frame), cache(_quoted)
-        self._annotation = cache(self._annotation_name)
+        self._name = cache(self._valid_name)
 
     def rewritten(self, event: re.Match[bytes]) -> bytes:
-        if event["kind"] != b"python_function":
-            start, end = (at - event.start() for at in event.span("name"))
-            return event[0][: start - 1] + self._annotation(event["name"]) + event[0][end + 1 :]
-        text = self._frame(event)
+        is_frame = event["kind"] == b"python_function"
+        start, end = (at - event.start() for at in event.span("name"))
+        name = self._name(event["name"], is_frame)
+        text = event[0][: start - 1] + name + event[0][end + 1 :]
+        if not is_frame:
+            return text
+        text = self._frame(event, text)
         line = self._lines.get(self._base_ns + int(event["us"] + event["ns"]))
         if line is None:
             return text
         added = b'{"ph": "X", "cat": "source_line", "name": %s, %s},\n  '
         return added % (self._quoted(line), b" ".join(event["span"].split())) + text
 
-    def _frame(self, event: re.Match[bytes]) -> bytes:
+    def _frame(self, event: re.Match[bytes], text: bytes) -> bytes:
         """Leaves out trainprobe's frames, and those of Python's that they call."""
         if not (ids := _IDS.search(event["args"] or b"")):
-            return event[0]
+            return text
         parent, own = ids.groups()
         origin, kept = self._origin(event["name"]), self._dropped.get(parent)
         if origin is Origin.TRAINPROBE or (kept and origin is Origin.PYTHON):
             self._dropped[own] = kept or parent
             return b""
         if kept is None:
-            return event[0]
-        return event[0].replace(ids[0], b'"Python parent id": %s, "Python id": %s' % (kept, own))
+            return text
+        return text.replace(ids[0], b'"Python parent id": %s, "Python id": %s' % (kept, own))
 
-    def _annotation_name(self, raw: bytes) -> bytes:
-        """The script chooses it, and Kineto does not escape its quotes."""
+    def _valid_name(self, raw: bytes, is_frame: bool) -> bytes:
+        """Kineto escapes no quotes, and names the frames of freed code by whatever lies there."""
         name = raw.decode(errors="replace")
         with suppress(ValueError):
             name = json.loads(f'"{name}"')
+        if is_frame or name.startswith(_COMPILED_GRAPH):
+            return _quoted(name)
         return _quoted(self._renamed.get(name) or redact_text(name))
 
 
