@@ -39,6 +39,7 @@ class Role(Flag):
     SUM = auto()  # its terms may cancel
     LINEAR_AT_ANY_ERROR = auto()  # its rule also holds past `LINEAR_LIMIT`
     EXTREMUM = auto()  # its gradient goes to the elements that equal its result
+    RANKS = auto()  # it returns values and their indices, and equal values in any order
 
     # For explaining a NaN or Inf
     SOFTMAX = auto()

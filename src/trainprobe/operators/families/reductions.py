@@ -37,9 +37,9 @@ REDUCTIONS = [
 ]  # fmt: skip
 
 SCANS = [
-    Op("sort", elementwise.moves, EXACT, Role.CHOOSES,
+    Op("sort", elementwise.moves, EXACT, Role.CHOOSES | Role.RANKS,
        mindspore="SortExt: self dim descending stable > values indices"),
-    Op("topk", elementwise.moves, EXACT, Role.CHOOSES,
+    Op("topk", elementwise.moves, EXACT, Role.CHOOSES | Role.RANKS,
        mindspore="TopK TopkExt: self k dim largest sorted > values indices"),
     Op("cumsum", summing.running_sum, NARROW_SUM,
        mindspore="CumSum: self dim; CumsumExt: self dim dtype"),

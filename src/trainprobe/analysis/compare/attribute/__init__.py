@@ -66,7 +66,8 @@ def _module_returns_the_same(trace: Trace, candidate: Candidate) -> bool:
 @heuristic
 def _makes_up_for_another(trace: Trace, candidate: Candidate) -> bool:
     """Behind an excess that came to nothing, another argument is what made up for it."""
-    return bool(candidate.behind) and not any(trace.excesses[i].effect for i in candidate.behind)
+    behind = [each for i in candidate.behind if not (each := trace.excesses[i]).is_tie_order]
+    return bool(behind) and not any(each.effect for each in behind)
 
 
 PRECEDENCE: tuple[Precedence, ...] = (

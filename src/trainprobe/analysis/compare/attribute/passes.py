@@ -30,7 +30,10 @@ def undone_excess_comes_last(trace: Trace, decisions: Decisions) -> Iterator[Cha
     undone = [i for i, c in causes.items() if c.excess > 0 and trace.excesses[c.excess].is_doubtful]
     others = [i for i, c in causes.items() if i not in undone and c.needs != Needs.NO_OTHER_CAUSE]
     for cause in others[:1] if trace.pair.evidence.sees_operators else ():
-        yield from ((each, Status.VICTIM, "it was undone before", cause) for each in undone)
+        is_update = decisions[cause].phase == Phase.OPTIMIZER
+        for each in undone:
+            if not (is_update and trace.excesses[causes[each].excess].before_update):
+                yield each, Status.VICTIM, "it was undone before", cause
 
 
 @heuristic

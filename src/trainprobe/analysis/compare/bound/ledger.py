@@ -17,6 +17,7 @@ class Followed:
     crossed: bool = False  # it has passed through code that differs, which may undo it
     undone: bool = False  # on some path, later code has made up for it
     passed_forward: bool = False  # it was undone, and had no effect until backward
+    before_update: bool = False  # it took effect in forward or backward
     escaped: bool = False  # it has left the module in which it arose
     is_reordered: bool = False  # a weight in another order, which its readers may expect
     effect: Effect | None = None
@@ -44,6 +45,9 @@ class Ledger:
     def without_effect(self, excesses: Excesses) -> Excesses:
         return tuple(index for index in excesses if not self.entries[index].effect)
 
+    def are_tie_orders(self, excesses: Excesses) -> bool:
+        return bool(excesses) and all(self.entries[i].excess.is_tie_order for i in excesses)
+
     def cross(self, excesses: Excesses) -> None:
         for index in excesses:
             self.entries[index].crossed = True
@@ -62,7 +66,7 @@ class Ledger:
 
     def _take_effect(self, entry: Followed, effect: Effect) -> None:
         if not entry.effect:
-            entry.effect = effect
+            entry.effect, entry.before_update = effect, self.sweep_phase < Phase.OPTIMIZER
             entry.passed_forward = entry.undone and self.sweep_phase > Phase.FORWARD
 
     def fade(self, excesses: Excesses, cancelled: bool, same_code: bool) -> None:
@@ -86,8 +90,9 @@ class Ledger:
                 effect=each.effect,
                 followers=each.followers,
                 phase=each.phase,
-                is_doubtful=each.passed_forward or each.is_reordered,
+                is_doubtful=each.passed_forward or each.is_reordered or each.excess.is_tie_order,
                 is_reordered=each.is_reordered,
+                before_update=each.before_update,
             )
             for each in self.entries
         )

@@ -14,6 +14,12 @@ from trainprobe.analysis.compare.bound.rules import bound_by_rule
 from trainprobe.analysis.compare.bound.scalars import Scalars
 from trainprobe.analysis.compare.bound.screen import screen_limit
 from trainprobe.analysis.compare.bound.state import OTHER_CHOICE, SweepState, reported_limit
+from trainprobe.analysis.compare.bound.ties import (
+    changes_a_reordered_norm,
+    is_tie_order,
+    leaves_no_choice,
+    unsorted_top_k,
+)
 from trainprobe.analysis.compare.bound.trace import Compared, Effect, Excess, ResultCheck, Site
 from trainprobe.analysis.compare.differences import (
     EQUAL,
@@ -240,11 +246,15 @@ class OperatorBounds:
         is_float, same_size = self._suspect.elements[values[1]].is_float, state.same_size(*values)
         is_steered = bool(changes or not same_size) and state.control_flow_may_differ(calls[1])
         deliberate = self.scalars.deliberate(changes, calls[1], is_steered)
+        has_no_choice = not deliberate and leaves_no_choice(state, calls[1], inputs, values)
+        is_tie = has_no_choice and is_tie_order(state, calls, values)
         expected = inherited
         bound: Bound
         if found.other_choice or inherited.other_choice or (is_steered and not deliberate):
             bound = OTHER_CHOICE
             found = replace(found, other_choice=found.other_choice or not (is_float and same_size))
+        elif has_no_choice and not is_float:
+            bound = EXACT
         elif not (is_float and same_size):
             is_restated = any(not change.gap for change in changes)
             is_choice = not (deliberate or is_restated or (inherited.excesses and not same_size))
@@ -257,23 +267,34 @@ class OperatorBounds:
             )
         else:
             typical, bound = self._bound(calls, item, inputs, result, changes, deliberate)
+            if not has_no_choice and unsorted_top_k(state, calls, result, bound):
+                bound = OTHER_CHOICE  # as for its indices
             due = typical
             if inherited.excesses and found.actual < bound.limit:
                 due = bound_by_rule(state.pair, calls, item, inputs, result, with_excesses=True)[0]
             expected = replace(inherited, actual=due, explained=typical)
         found, bound, is_excess = state.judge(values, found, expected, bound, not changes)
         if is_excess:
-            described = "; ".join(change.describe() for change in (deliberate or changes)[:3])
+            named = [] if is_tie else deliberate or changes
+            described = "; ".join(change.describe() for change in named[:3])
             numbers = inherited.explained, found.actual, reported_limit(bound, is_float)
+            effect = self._effect_at_once(calls[1], is_float, is_main, changes, deliberate)
             entry = Followed(
-                Excess(Site.RESULT, calls, values, described, *numbers),
+                Excess(Site.RESULT, calls, values, described, *numbers, is_tie_order=is_tie),
                 is_exact=not is_float or self._masks_differ(*values),
-                is_sized=is_float and found.actual != UNRELATED,
-                crossed=not same_size,
-                effect=self._effect_at_once(calls[1], is_float, is_main, changes, deliberate),
+                is_sized=is_float and found.actual != UNRELATED and not is_tie,
+                crossed=is_tie or not same_size,  # the same code undoes either order
+                effect=None if is_tie else effect,
             )
             found = replace(found, excesses=state.ledger.add(entry))
         result = result._replace(difference=found)
+        if (
+            found.excesses
+            and not changes
+            and changes_a_reordered_norm(state, calls[1], inputs, result, bound)
+        ):
+            for each in state.ledger.of(found.excesses):
+                each.effect = each.effect or Effect.SAME_CODE
         state.result_checks.append(
             ResultCheck(
                 calls, inputs, result, inherited, expected.explained, bound, deliberate, is_excess
@@ -372,6 +393,8 @@ class OperatorBounds:
         if (call.module != NONE and call.phase != phases.BACKWARD) or call.flags & RECOMPUTED:
             return False
         is_read = self._suspect.used[b] or self._reference.used[a]
+        if Role.RANKS in self._suspect.ops[index].roles and b != call.outputs[0]:
+            return False  # a sort returns its indices unasked
         if not self._suspect.ops[index].standard:  # it may leave gradients unset that nobody needs
             is_read = is_read or any(self._suspect.used[each] for each in call.outputs)
             is_read = is_read or self._suspect.ops[index].is_unseen

@@ -67,7 +67,9 @@ class Propagation:
         while waiting:
             current = waiting.pop()
             known, parents = self.values.of(current), self.graph.parents(current)
-            if (self.values.compared[current] and current != value) or not parents:
+            is_reordered = known is not None and self._ledger.are_tie_orders(known.excesses)
+            is_measured = self.values.compared[current] and not is_reordered
+            if (is_measured and current != value) or not parents:
                 largest = max(largest, known.actual if known else 0.0)
             else:
                 if known and self.graph.elements[current].size == 1:  # a factor for all elements
@@ -106,7 +108,7 @@ class Propagation:
                 if self.values.compared[value] or (op.is_copy and graph.is_garbage(value)):
                     continue
                 if graph.is_garbage(value) and not graph.elements[value].is_float:
-                    self._known[value] = EQUAL  # a kernel's unused seed, which is no choice
+                    self._known[value] = self._unset_integers(index, item)
                 elif found := quantised(graph, index, value, self.get):
                     self._known[value] = found
                 elif op.is_copy and item.inputs:
@@ -114,6 +116,17 @@ class Propagation:
                 else:
                     found = self._other_run_has_this_value(index, item, value)
                     self._known[value] = found or self._compute(index, item, value, name)
+
+    def _unset_integers(self, index: int, item: ForeachItem) -> Difference:
+        """A kernel's unused seed is no choice. But what is scattered into empty memory, as the
+        inverse of a permutation is, differs as its indices do."""
+        graph, inputs = self.graph, self.graph.calls[index].inputs
+        if Role.LAST_WRITE_WINS not in graph.ops[index].roles:
+            return EQUAL
+        read = (inputs[slot] for slot, _ in item.inputs)
+        known = (self._known[v] if graph.is_garbage(v) else self.get(v, index) for v in read)
+        differing = [each for each in known if each and (each.excesses or each.other_choice)]
+        return _assembled(differing) if differing else EQUAL
 
     @heuristic
     def _other_run_has_this_value(

@@ -52,7 +52,9 @@ def compare_values(
         state.settle(a, b, EQUAL)
         return EQUAL
     if not suspect.elements[b].is_float and suspect.is_garbage(b):
-        return EQUAL  # a kernel's scratch space
+        # Scratch space is equal, unless indices that differ were scattered into it.
+        held = _merged(state.reference.values.of(a) or EQUAL, state.suspect.values.of(b) or EQUAL)
+        return held if held.excesses or held.other_choice else EQUAL
     found = state.differences.get(key)
     if found is None:
         if state.evidence.same_calls and state.suspect.values.compared[b]:

@@ -34,19 +34,23 @@ def kernel_changes_the_norm(
     values: Pair,
     found: Difference,
     expected: Difference,
+    was_reordered: bool,
 ) -> Bound | None:
-    """The bound that the result breaks, if its norm has moved by more than noise explains."""
+    """The bound that the result breaks, if its norm has moved by more than noise explains. Calls
+    on values that a sort's ties have reordered count as one kernel."""
     pair = distances.pair
     if found.actual <= _LEAST_CHANGE or found.other_choice:
         return None
     if expected.other_choice and not _is_pooled_gradient(sides[1], values[1]):
         return None
-    if expected.route > Route.COMPUTED or expected.excesses or pair.updates_differ:
+    if expected.route > Route.COMPUTED or pair.updates_differ:
+        return None
+    if expected.excesses and not was_reordered:
         return None
     size = pair.graphs[1].elements[values[1]].size
     if size < BUCKETS or (distances.underflow and found.norm < FP16_UNDERFLOW * math.sqrt(size)):
         return None
-    if not any(map(_comes_from_a_kernel, sides, values)):
+    if not (was_reordered or any(map(_comes_from_a_kernel, sides, values))):
         return None
     a, b = (graph.fingerprint(value) for graph, value in zip(pair.graphs, values, strict=True))
     change, noise, chance = _change_of_norm(a, b, distances.scale)

@@ -32,7 +32,13 @@ from trainprobe.analysis.compare.differences import (
 from trainprobe.analysis.compare.measure.distances import FP16_UNDERFLOW, Distances
 from trainprobe.analysis.graph import phases
 from trainprobe.analysis.graph.heuristics import heuristic
-from trainprobe.numerics.distance import FLOOR, is_multiple, is_spread, relative_distance
+from trainprobe.numerics.distance import (
+    FLOOR,
+    WIDEST_LIMIT,
+    is_multiple,
+    is_spread,
+    relative_distance,
+)
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE, POINTWISE
 
@@ -107,7 +113,9 @@ class SweepState:
             bound = bounded(least, "a multiple of the reference")
         elif found.actual < bound.limit:
             sides = self.reference, self.suspect
-            bound = kernel_changes_the_norm(self.distances, sides, values, found, expected) or bound
+            is_tied = self.ledger.are_tie_orders(expected.excesses)
+            moved = kernel_changes_the_norm(self.distances, sides, values, found, expected, is_tied)
+            bound = moved or bound
         if self.calibration:
             bound = self.calibration.bound(values[0], found.actual, expected.explained, bound)
             is_choice |= is_discrete and bound.limit > FLOOR
@@ -138,6 +146,9 @@ class SweepState:
         is_kept = self.statistics is not None and self._statistics_undo_nothing(
             error, excesses, same_code
         )
+        # A wide bound, as behind a kink, must not turn another order into rounding.
+        is_reordered = error > WIDEST_LIMIT and expected.explained <= LINEAR_LIMIT
+        is_kept |= is_reordered and self.ledger.are_tie_orders(excesses)
         return is_kept or (
             not has_fallen and self._wide_bound_clears_nothing(error, excesses, bound)
         )

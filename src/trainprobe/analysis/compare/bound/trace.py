@@ -62,6 +62,8 @@ class Excess:
     phase: Phase | None = None  # of the input or weight that code outside the model made with it
     is_doubtful: bool = False  # it looks like a rewrite, through which another fault has passed
     is_reordered: bool = False  # of a weight that holds the reference's values in another order
+    before_update: bool = False  # it had its effect in forward or backward
+    is_tie_order: bool = False  # of a sort that is free to put equal keys in another order
 
 
 class Compared(NamedTuple):

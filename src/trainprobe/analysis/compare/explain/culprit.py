@@ -27,6 +27,7 @@ from trainprobe.analysis.compare.explain.repeated_updates import (
 )
 from trainprobe.analysis.compare.explain.route_causes import RouteExplainer
 from trainprobe.analysis.compare.explain.stale_values import stale_value
+from trainprobe.analysis.compare.explain.tie_orders import order_of_ties
 from trainprobe.analysis.compare.explain.wide_bounds import details_on_the_norm
 from trainprobe.analysis.graph.arguments import changed_settings, module_changes, show
 from trainprobe.analysis.graph.compiled import (
@@ -44,7 +45,7 @@ from trainprobe.schema.source_lines import location
 # Each knows one family of mistakes by its dataflow. The first that applies is the answer.
 _EXPLANATIONS = {
     Site.FACT: (),
-    Site.RESULT: (blown_up, drawn_again),
+    Site.RESULT: (order_of_ties, blown_up, drawn_again),
     Site.ROUTE: (
         blown_up,
         drawn_again,

@@ -28,6 +28,16 @@ def distance_in_any_order(distances: Distances, values: Pair) -> float:
     return max(abs(theirs[0] - ours[0]) / max(theirs[0], ours[0]), ends / peak) if peak else 0.0
 
 
+def norm_gap(distances: Distances, values: Pair) -> float:
+    """Relative, and without the loss scale. No order brings two tensors closer than this."""
+    graphs, scale = distances.pair.graphs, distances.scale
+    theirs, ours = (graph.statistics(value) for graph, value in zip(graphs, values, strict=True))
+    if not (theirs and ours and max(theirs[0], ours[0])):
+        return 0.0
+    norms = (factor * theirs[0] for factor in (1.0, scale, 1 / scale))
+    return min(abs(each - ours[0]) / max(each, ours[0]) for each in norms)
+
+
 @heuristic
 def _gain_around_zero(graphs: tuple[Graph, Graph], values: Pair) -> float | None:
     """A norm may store its gain less one. Returns the distance that is left without that."""
