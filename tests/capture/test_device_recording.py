@@ -136,13 +136,13 @@ def test_cuda_agrees_with_the_cpu(tmp_path, depth):
 
 
 @needs_cuda
-def test_cuda_is_waited_for_once_a_step(tmp_path, tmp_path_factory, monkeypatch):
+def test_cuda_is_waited_for_once_a_step(tmp_path, monkeypatch):
     monkeypatch.setattr("trainprobe.capture.torch.values._PENDING_SECONDS", float("inf"))
     model, x = mlp().cuda(), torch.ones(3, 4, device="cuda")
-    with trainprobe.record(model, tmp_path_factory.mktemp("first")):
-        model(x).sum().backward()  # a kernel is checked at its first use, which waits
     with warnings.catch_warnings(record=True) as caught, trainprobe.record(model, tmp_path) as run:
         warnings.simplefilter("always")
+        model(x).sum().backward()  # each recording checks the kernel at its first use, which waits
+        run.step()
         torch.cuda.set_sync_debug_mode("warn")
         try:
             for _ in range(3):
@@ -150,6 +150,7 @@ def test_cuda_is_waited_for_once_a_step(tmp_path, tmp_path_factory, monkeypatch)
                 run.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 3
+    waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchroniz" in str(w.message)]
+    assert len(waits) == 3, "\n".join(waits)
     for step in steps_of(tmp_path):
         assert stats(step, step.calls[find(step, "aten.tanh_backward")[0]].outputs[0]).norm > 0
