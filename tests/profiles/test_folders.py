@@ -146,7 +146,9 @@ def test_progress_ends_though_the_last_capture_is_unreadable(tmp_path):
 
 def test_memory_timelines_are_made_only_for_a_page(tmp_path, monkeypatch):
     job, made = gpu_job(tmp_path / "job", ranks=1), []
-    monkeypatch.setattr("trainprobe.analysis.profile.job.timelines", lambda _: made.append(1) or {})
+    monkeypatch.setattr(
+        "trainprobe.analysis.profile.summary.timelines", lambda _: made.append(1) or {}
+    )
     profile(job, "--against", job, "-o", tmp_path / "out")
     assert not made
     profile(job, "--against", job, "--html", tmp_path / "page.html")

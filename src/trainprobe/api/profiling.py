@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainprobe.analysis.profile.job import Job, Summary, summarise
+from trainprobe.analysis.profile.job import Job
+from trainprobe.analysis.profile.peaks import Peak
 from trainprobe.analysis.profile.ranks import Process
 from trainprobe.analysis.profile.slowdown import slowdown
+from trainprobe.analysis.profile.summary import Summary, summarise
 from trainprobe.capture.options import Spans
 from trainprobe.formats.profiles.reading import read_capture
 from trainprobe.formats.profiles.sources import Source, find_sources, kind_of
@@ -102,9 +104,11 @@ def profile_job(
     return job
 
 
-def profile_data(job: Job, baseline: Job | None, threshold: float | None) -> dict[str, Any]:
+def profile_data(
+    job: Job, baseline: Job | None, threshold: float | None, peak: Peak
+) -> dict[str, Any]:
     """What `--json` prints."""
-    data = job.to_dict()
+    data = job.to_dict(peak)
     if baseline is not None:
         data["against"] = slowdown(baseline, job, threshold)
         data["warnings"] += [f"in the baseline, {text}" for text in baseline.warnings]

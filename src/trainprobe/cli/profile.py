@@ -1,4 +1,4 @@
-"""Find where the step time goes, and which rank is slow."""
+"""Find where the step time goes, and what to change."""
 
 import argparse
 from pathlib import Path
@@ -24,6 +24,10 @@ EXAMPLES = """\
   trainprobe profile captures/ -o results/ --trace-steps 12 --trace-ranks 0-3"""
 
 _TRACE_BYTES = 500_000_000
+_OF_DEVICE = {
+    "--peak-tflops": one("N", values.positive, "the device's peak, where its name does not tell"),
+    "--peak-bandwidth": one("GB/S", values.positive, "and that of its memory"),
+}
 _OF_TRACE = {
     "--trace-steps": ranges("only these steps"),
     "--trace-ranks": ranges("only these ranks"),
@@ -37,6 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "--against", detail="(shows what takes longer than there)")
     text = "with --against: exit with 1 if a step is this much slower"
     add_own(parser, {"--threshold": one("PERCENT", values.percent, text)})
+    add_own(parser, _OF_DEVICE)
     add_shared(parser, "--out", detail="the vendor's files, Parquet and one merged trace")
     add_executor(parser)
     add_reports(parser)
@@ -46,6 +51,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from dataclasses import replace
 
+    from trainprobe.analysis.profile.peaks import Peak
     from trainprobe.api.profiling import (
         Output,
         output_files,
@@ -74,7 +80,9 @@ def execute(options: argparse.Namespace) -> int:
     baseline = against and profile_job(against, workers, None, Progress("baseline read"), False)
     progress, has_page = Progress("captures read"), wants_page(options)
     job = profile_job(options.path, workers, options.out and output, progress, has_page)
-    data = profile_data(job, baseline, options.threshold)
+    tflops = options.peak_tflops or 0.0
+    peak = Peak(tflops, tflops, tflops, tflops, options.peak_bandwidth or 0.0)
+    data = profile_data(job, baseline, options.threshold, peak)
     if has_page:
         from trainprobe.viewer.profiles import FILE_TRACE_BYTES, Profile
 

@@ -72,6 +72,12 @@ def seconds(text: str) -> float:
     return value
 
 
+def positive(text: str) -> float:
+    if not 1e-9 < (value := _real(text)) < 1e12:
+        raise ArgumentTypeError(f"cannot read {text!r}. Give a number above 0")
+    return value
+
+
 def percent(text: str) -> float:
     if not 0 <= (value := _real(text.removesuffix("%"))) < 1e9:
         raise ArgumentTypeError(f"cannot read {text!r}. Give a percentage, such as 5")

@@ -25,6 +25,25 @@ class Union(NamedTuple):
     def joined(self, other: "Union") -> "Union":
         return union(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
 
+    def covered(self, times: Times) -> Times:
+        """How much of it lies before each time."""
+        if not len(self.starts):
+            return np.zeros(len(times), np.int64)
+        turns = np.maximum(np.searchsorted(self.starts, times, "right") - 1, 0)
+        lengths = self.ends - self.starts
+        found: Times = (lengths.cumsum() - lengths)[turns]
+        found += np.clip(times - self.starts[turns], 0, lengths[turns])
+        return found
+
+    def holds(self, times: Times) -> NDArray[np.bool_]:
+        ends = np.append(np.iinfo(np.int64).min, self.ends)
+        return times < ends[np.searchsorted(self.starts, times, "right")]
+
+    def without(self, other: "Union") -> "Union":
+        edges = np.unique(np.concatenate([*self, *other]))
+        kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1])
+        return union(edges[:-1][kept], edges[1:][kept])
+
     def outside(self, other: "Union") -> int:
         """The length that `other` does not cover."""
         return self.joined(other).length - other.length
@@ -42,11 +61,20 @@ def _nesting(starts: Times, ends: Times) -> tuple[Times, Times, Times]:
     order = np.lexsort((-ends, starts))
     # A first interval that holds everything stands for "none".
     ends = np.append(np.iinfo(np.int64).max, ends[order])
-    outer = np.maximum(np.arange(len(ends)) - 1, 0)
+    return order, ends, enclosing(ends, np.zeros(1, np.int64))
+
+
+def enclosing(ends: Times, firsts: Times) -> Times:
+    """The one around each interval, in the order of their starts. Interval 0 holds all.
+
+    Those from each of `firsts` on are apart from the ones before, as on another thread.
+    """
+    outer = np.arange(-1, len(ends) - 1)
+    outer[0] = outer[firsts[firsts < len(ends)]] = 0
     waiting = np.arange(1, len(ends))
     while len(waiting := waiting[ends[outer[waiting]] < ends[waiting]]):
         outer[waiting] = outer[outer[waiting]]
-    return order, ends, outer
+    return outer
 
 
 def own_lengths(starts: Times, ends: Times) -> Times:

@@ -20,7 +20,7 @@ _EVENT_BYTES = 110  # beside its name
 _FLOWS_PER_PART = 1 << 32  # ids stay below 2**53, so that a browser reads them exactly
 _CATEGORIES = {
     True: ("kernel", "communication", "copy"),
-    False: ("operator", "scope", "runtime", "host"),
+    False: ("operator", "scope", "runtime", "host", "python"),
 }
 
 

@@ -1,11 +1,12 @@
 """A profile's report: the verdict first, then what stands behind it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.graph.completeness import counted, spans
+from trainprobe.report import profile_costs
 from trainprobe.report.contents import table
+from trainprobe.report.profile_costs import MOST_ROWS, duration, short, short_path
 
 Data = dict[str, Any]
 _PARTS = {
@@ -13,11 +14,6 @@ _PARTS = {
     "exposed_communication_us": "communication not overlapped",
     "idle_us": "idle",
     "copy_us": "copying",
-}
-_CAUSES = {
-    "host": "waiting for the host to launch",
-    "between kernels": "short ones between queued kernels",
-    "unknown": "before kernels whose launch was not captured",
 }
 _WITHOUT_KERNELS = {
     "vendor's summary": "the vendor's step times are used instead",
@@ -28,15 +24,7 @@ _TALLIES = {
     "by_operator": "launched by",
     "by_host_operator": "operator on the host",
 }
-_MOST_RANKS, _MOST_KERNELS = 8, 5
-
-
-def duration(microseconds: float) -> str:
-    if abs(microseconds) >= 1e6:
-        return f"{microseconds / 1e6:.2f} s"
-    if abs(microseconds) >= 1000:
-        return f"{microseconds / 1000:.1f} ms"
-    return f"{microseconds:.0f} us"
+_MOST_RANKS = 8
 
 
 def lines(data: Data) -> Iterator[str]:
@@ -44,17 +32,22 @@ def lines(data: Data) -> Iterator[str]:
         yield from _against(data["against"])
         yield ""
     yield from _verdict(data)
+    yield from [""] * bool(data["account"])
+    yield from profile_costs.findings(data)
+    yield from profile_costs.account(data)
     if data["bound_by"]:
         yield ""
         yield from _ranks(data["ranks"])
     yield from _kernels(data)
+    yield from profile_costs.places(data)
+    yield from profile_costs.roofline(data)
     yield from _memory(data["ranks"])
     yield from _remarks(data)
 
 
 def headlines(data: Data) -> list[str]:
     """The report without its tables."""
-    against = list(_against(data["against"]))[:1] if "against" in data else []
+    against = list(_change(data["against"])) if "against" in data else []
     return [*against, *_verdict(data), *_remarks(data)]
 
 
@@ -64,6 +57,7 @@ def _remarks(data: Data) -> Iterator[str]:
         if ranks and data["bound_by"]:
             yield f"Note: no kernels were captured on rank {spans(ranks)}; {effect}."
     yield from _notes(data)
+    yield from profile_costs.notes(data)
     yield from (f"Warning: {text}." for text in data["warnings"][:10])
     if len(data["warnings"]) > 10:
         yield f"Warning: {len(data['warnings']) - 10:,} more; see --json."
@@ -121,7 +115,6 @@ def _verdict(data: Data) -> Iterator[str]:
             f"{link['gb_per_s']:.1f} GB/s in {link['type']}, "
             f"which costs {duration(1000 * link['lost_ms'])}."
         )
-    yield from _idleness(data["ranks"])
 
 
 def _arrivals(data: Data) -> Iterator[str]:
@@ -146,25 +139,6 @@ def _arrivals(data: Data) -> Iterator[str]:
             f"  In all its collectives, a rank waits for {waiting} and transfers for {moving}."
             + f" None of these {len(late):,} ranks is slow." * (slow is None)
         )
-
-
-def _idleness(ranks: list[Data]) -> Iterator[str]:
-    causes: Counter[str] = Counter()
-    for rank in ranks:
-        causes.update(rank["idle_us"])
-    gaps = [(gap, rank["rank"]) for rank in ranks for gap in rank["longest_gaps"][:1]]
-    if not gaps:
-        return
-    shares = (
-        f"{part / causes.total():.0%} {_CAUSES.get(cause, cause)}"
-        for cause, part in causes.most_common()
-        if part >= causes.total() / 200
-    )
-    yield f"  Gaps between kernels: {', '.join(shares)}."
-    gap, number = max(gaps, key=lambda each: each[0]["length_us"])
-    names = gap["operator"] or gap["before_kernel"], gap["scope"]
-    where = " in ".join(_short(name) for name in names if name)
-    yield f"  The longest is {duration(gap['length_us'])}, on rank {number}, before {where}."
 
 
 def _ranks(ranks: list[Data]) -> Iterator[str]:
@@ -192,12 +166,12 @@ def _kernels(data: Data) -> Iterator[str]:
         if kernels and total:
             rows = [
                 [
-                    _short(k["name"]),
+                    short(k["name"]),
                     f"{k['count']:,}",
                     duration(k["total_us"]),
                     f"{k['total_us'] / total:.0%}",
                 ]
-                for k in kernels[:_MOST_KERNELS]
+                for k in kernels[:MOST_ROWS]
             ]
             yield ""
             yield from table([[title, "calls", "time", "share"], *rows])
@@ -223,14 +197,18 @@ def _memory(ranks: list[Data]) -> Iterator[str]:
     yield f"Memory peaks at {amount} ({memory['component']}), on rank {fullest['rank']}."
     for key, title in (
         ("alive_at_peak", "Alive then"),
+        ("by_module", "By module"),
         ("never_released", f"Never released ({counted(memory['never_released_blocks'], 'block')})"),
     ):
         if memory[key]:
-            holders = (f"{_short(each['name'])} {size(each['bytes'])}" for each in memory[key][:3])
+            cut = short if memory["by_module"] and key != "by_module" else short_path
+            holders = (f"{cut(each['name'])} {size(each['bytes'])}" for each in memory[key][:3])
             yield f"  {title}: {', '.join(holders)}."
+    if memory["by_module"] and memory["earlier_bytes"] > peak(fullest) / 20:
+        yield f"  {size(memory['earlier_bytes'])} of the peak is from before the capture."
 
 
-def _against(data: Data) -> Iterator[str]:
+def _change(data: Data) -> Iterator[str]:
     step = data["step"]
     if data["problem"]:
         yield f"INCONCLUSIVE  {data['problem']}"
@@ -242,20 +220,32 @@ def _against(data: Data) -> Iterator[str]:
         f"{duration(step['baseline_us'])}: {data['change_percent']:+.1f}%"
         + ("" if threshold is None else f"; the threshold is {threshold:g}%")
     )
-    rows = [["", "baseline", "now", "change"]]
-    parts = [
-        (_PARTS[part["name"]], part) for part in data["parts"] if part["us"] or part["baseline_us"]
-    ]
-    kernels = [(f"  {_short(each['name'])}", each) for each in data["kernels"][:_MOST_KERNELS]]
-    for name, change in [*parts[:1], *kernels, *parts[1:]]:
-        sign = "+" * (change["change_us"] >= 0)
-        before, now, more = (duration(change[key]) for key in ("baseline_us", "us", "change_us"))
-        rows.append([name, before, now, sign + more])
+    if cause := data["cause"]:
+        more = "more" if cause["change_us"] > 0 else "less"
+        most = f", most of all in {cause['where']}" * bool(cause["where"])
+        yield f"  {duration(abs(cause['change_us']))} {more} goes to {cause['name']}{most}."
+
+
+def _against(data: Data) -> Iterator[str]:
+    yield from _change(data)
+    if data["problem"]:
+        return
+    rows, least = [["", "baseline", "now", "change"]], data["step"]["baseline_us"] / 200
+    for part in data["account"]:
+        if max(part["us"], part["baseline_us"]) >= least:
+            rows.append(_row(part["name"], part))
+        if part["name"] == "computing":
+            changes = data["operators"] or data["kernels"]
+            rows += [_row(f"  {short(each['name'])}", each) for each in changes[:MOST_ROWS]]
+    if data["layers"]:
+        rows.append(["computing, by module", "", "", ""])
+        rows += [_row(f"  {short_path(each['name'])}", each) for each in data["layers"][:MOST_ROWS]]
     yield from table(rows)
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= 60 else name[:57] + "..."
+def _row(name: str, change: Data) -> list[str]:
+    before, now, more = (duration(change[key]) for key in ("baseline_us", "us", "change_us"))
+    return [name, before, now, "+" * (change["change_us"] >= 0) + more]
 
 
 def exit_code(data: Data) -> int:

@@ -12,15 +12,17 @@ UNKNOWN = -1
 Table = NDArray[np.void]
 
 COMPUTE, COMMUNICATION, COPY = range(3)  # kinds of work on a device
-OPERATOR, SCOPE, RUNTIME, OTHER = range(4)  # kinds of span on the host
+OPERATOR, SCOPE, RUNTIME, OTHER, PYTHON = range(5)  # kinds of span on the host
 
 _SPAN = [("start", "i8"), ("end", "i8"), ("name", "i4"), ("lane", "i4"), ("kind", "i1")]
-HOST = np.dtype(_SPAN)
+# `source` is the program's own frame that a span is, or whose stack it carries.
+HOST = np.dtype([*_SPAN, ("inputs", "i4"), ("source", "i4")])
 KERNEL = np.dtype(
     [
         *_SPAN,
         *(("type", "i4"), ("unit", "i4"), ("device", "i4"), ("step", "i8")),
         *(("launch", "i8"), ("launch_lane", "i4"), ("cube", "f8"), ("vector", "f8")),
+        *(("inputs", "i4"), ("bytes", "f4")),  # of Ascend's kernels, and of copies
     ]
 )
 FLOW = np.dtype(
@@ -30,6 +32,9 @@ BLOCK = np.dtype(  # its ends and its device may be UNKNOWN
     [("name", "i4"), ("size", "i8"), ("start", "i8"), ("end", "i8"), ("device", "i4")]
 )
 USAGE = np.dtype([("time", "i8"), ("allocated", "i8"), ("reserved", "i8")])
+FREQUENCY = np.dtype([("time", "i8"), ("megahertz", "f8"), ("device", "i4")])
+Shape = tuple[int, ...]
+BACKWARD_FLOW = "fwdbwd"  # from an operator to its node in backward
 
 # Longest first, so that reduce-scatter is not taken for a reduce.
 _COLLECTIVES = sorted(
@@ -63,6 +68,16 @@ def blank(dtype: np.dtype[np.void], count: int = 0) -> Table:
 class Lane(NamedTuple):
     process: str
     thread: str
+
+
+class Inputs(NamedTuple):
+    """Of a call, by the position of its arguments."""
+
+    shapes: tuple[Shape, ...] = ()
+    dtypes: tuple[str, ...] = ()  # empty for what is no tensor
+    elements: tuple[int, ...] = ()  # in memory
+    scalars: tuple[str, ...] = ()  # as printed, where the capture has them
+    outputs: tuple[Shape, ...] = ()  # only Ascend's kernels have them
 
 
 class Link(NamedTuple):
@@ -140,6 +155,12 @@ class Capture:
     kernels: Table = field(default_factory=lambda: blank(KERNEL))
     host: Table = field(default_factory=lambda: blank(HOST))
     flows: Table = field(default_factory=lambda: blank(FLOW))  # from host to host
+    inputs: dict[Inputs, int] = field(default_factory=lambda: {Inputs(): 0})  # to their numbers
+    module_paths: dict[str, str] = field(default_factory=dict)  # by the profiler's names
+    plain_step_us: float | None = None  # of steps that ran without the profiler
+    device_names: dict[int, str] = field(default_factory=dict)
+    cube_flops: float = 0.0  # the most that an NPU's cube units can do in 16 bits, if it shows
+    frequencies: Table = field(default_factory=lambda: blank(FREQUENCY))  # of its AI cores
     marks: list[Mark] = field(default_factory=list)
     lost_steps: set[int] = field(default_factory=set)  # marked, but their kernels are missing
     collectives: list[Collective] = field(default_factory=list)
@@ -157,3 +178,6 @@ class Capture:
     # Of figures other than times, so they rule out no comparison of steps.
     other_warnings: list[str] = field(default_factory=list)
     is_partial: bool = False  # some of its events are lost
+
+    def numbered(self, inputs: Inputs) -> int:
+        return self.inputs.setdefault(inputs, len(self.inputs))

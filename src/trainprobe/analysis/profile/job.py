@@ -1,4 +1,4 @@
-"""Sums each capture up, and gathers the summaries of a job."""
+"""Gathers the summaries of a job's captures."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -6,87 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from trainprobe.analysis.profile.arrivals import Arrivals, Key, collectives_of, slowest
-from trainprobe.analysis.profile.breakdown import breakdowns, busy
-from trainprobe.analysis.profile.communication import link_matrix, totals
-from trainprobe.analysis.profile.kernels import (
-    Tally,
-    host_tallies,
-    idle_gaps,
-    launchers,
-    tallies,
-)
+from trainprobe.analysis.profile.account import mean_account
+from trainprobe.analysis.profile.arrivals import Arrivals, slowest
+from trainprobe.analysis.profile.findings import Finding, ranked
+from trainprobe.analysis.profile.kernels import Tally
 from trainprobe.analysis.profile.links import Links
-from trainprobe.analysis.profile.memory import memory_of, timelines
+from trainprobe.analysis.profile.peaks import Peak
+from trainprobe.analysis.profile.rank_findings import of_job, of_links
 from trainprobe.analysis.profile.ranks import BOUNDS, Process, RankProfile, number_ranks
-from trainprobe.schema.profile import UNKNOWN, Capture, MatrixRow, Table
+from trainprobe.analysis.profile.summary import Summary
+from trainprobe.analysis.profile.totals import Totals
+from trainprobe.schema.profile import UNKNOWN, Table
 
 _LISTED = 50  # of names, which may be as many as kernels
-
-
-@dataclass
-class Summary:
-    rank: int | None
-    devices: list[RankProfile]
-    tallies: list[dict[str, dict[str, Tally]]]
-    collectives: list[tuple[Key, int]]
-    collective_groups: set[str]
-    links: list[MatrixRow]
-    groups: dict[str, tuple[int, ...]]
-    is_ascend: bool
-    is_partial: bool
-    warnings: list[str]
-    kernel_us: float  # of all kernels, added up
-    host_span_us: float
-    timelines: dict[str, Table]
-
-
-def summarise(capture: Capture, with_timelines: bool) -> Summary:
-    devices, tallied = [], []
-    numbers = {*np.unique(capture.kernels["device"]).tolist(), *capture.given_steps} - {UNKNOWN}
-    for device in sorted(numbers) or [0]:
-        kernels = capture.kernels[capture.kernels["device"] == device]
-        launched_by = launchers(capture, kernels)
-        total, steps = breakdowns(capture, kernels, device)
-        idle, gaps = idle_gaps(capture, kernels, launched_by)
-        has_host = any(step.host_us for step in steps) if steps else bool(len(capture.host))
-        is_given = device in capture.given_steps
-        basis = "events" if len(kernels) else "vendor's summary" if is_given else "host"
-        devices.append(
-            RankProfile(
-                device=device,
-                path=str(capture.path),
-                basis=basis,
-                shows_host_time=basis == "events" and has_host,
-                total=total,
-                steps=steps,
-                idle_us=idle,
-                longest_gaps=gaps,
-            )
-        )
-        tallied.append(
-            host_tallies(capture) if basis == "host" else tallies(capture, kernels, launched_by)
-        )
-    devices[0].communication, devices[0].memory = totals(capture), memory_of(capture)
-    if capture.rank in (pipeline := capture.groups.get("pp", ())) and len(pipeline) > 1:
-        devices[0].pipeline_stage = pipeline.index(capture.rank)
-    return Summary(
-        rank=capture.rank,
-        devices=devices,
-        tallies=tallied,
-        collectives=collectives_of(capture),
-        collective_groups={each.group for each in capture.collectives},
-        links=[row for row in link_matrix(capture) if row.pick == "total"],
-        groups=capture.groups,
-        is_ascend=capture.is_ascend,
-        is_partial=capture.is_partial,
-        warnings=capture.warnings,
-        kernel_us=int((capture.kernels["end"] - capture.kernels["start"]).sum()) / 1000,
-        host_span_us=busy(capture.host).span / 1000,
-        timelines=timelines(capture) if with_timelines else {},
-    )
 
 
 @dataclass
@@ -101,6 +34,9 @@ class Job:
     vendors: set[bool] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
     is_partial: bool = False  # some of its time could not be read
+    slow: RankProfile | None = None
+    _details: dict[str, Totals] = field(default_factory=dict)  # by basis
+    _missing: dict[str, str] = field(default_factory=dict)
     _kernel_us: float = 0.0
     _host_span_us: float = 0.0
     _processes: list[Process] = field(default_factory=list)
@@ -110,11 +46,13 @@ class Job:
 
     def add(self, summary: Summary, worker: str, device: int | None) -> Process:
         """`worker` and `device` tell captures apart that name no rank."""
-        for own, tallied in zip(summary.devices, summary.tallies, strict=True):
+        for own, detail in zip(summary.devices, summary.details, strict=True):
             self.tallied_steps[own.basis] += len(own.counted())
-            for key, named in tallied.items():
+            for key, named in detail.tallies.items():
                 for name, tally in named.items():
                     self.kernels[key][name].add(tally)
+            self._details.setdefault(own.basis, Totals()).add(detail, len(own.counted()))
+        self._missing |= summary.missing
         self._host_span_us = max(self._host_span_us, summary.host_span_us)
         self._kernel_us += summary.kernel_us
         self.vendors.add(summary.is_ascend)
@@ -150,6 +88,40 @@ class Job:
                     f"{process.devices[0].path} is another run of rank {process.rank}, "
                     "and is not compared with the others"
                 )
+        lateness = self._arrivals.lateness(len(self._firsts))
+        for first, late in zip(self._firsts, lateness, strict=True):
+            first.across_ranks = late._asdict() if late else None
+            if late:
+                first.charge_waiting(late.waiting_us)
+        steps = max((len(each.counted()) for each in self.ranks), default=0)
+        slow = slowest(lateness, self.step_time() * steps or self._host_span_us) if steps else None
+        self.slow = None if slow is None else self._firsts[slow]
+
+    @property
+    def totals(self) -> Totals:
+        """Of the ranks that have kernels, if any has."""
+        return self._details.get("events") or self._details.get("host") or Totals()
+
+    def _timed(self) -> list[RankProfile]:
+        """The ranks of a mean step."""
+        return [each for each in self.ranks if each.basis != "host"] or self.ranks
+
+    def account(self) -> dict[str, float]:
+        return mean_account((each.account, 1) for each in self._timed())
+
+    def findings(self) -> list[Finding]:
+        steps = max(len(each.counted()) for each in self.ranks)
+        found = of_job(self._timed(), self.slow) + of_links(
+            self._listed_links(), steps, self.account()
+        )
+        return ranked(found, self.plain_step_time() or self.step_time())
+
+    def plain_step_time(self) -> float | None:
+        times = [each.plain_step_us for each in self.ranks if each.plain_step_us]
+        return statistics.mean(times) if times else None
+
+    def _listed_links(self) -> list[dict[str, Any]]:
+        return self._links.listed([each.rank for each in self._firsts])
 
     def memory_timelines(self) -> dict[int, list[tuple[str, Table]]]:
         return {each.rank: each.timelines for each in self._processes if not each.is_repeated}
@@ -164,7 +136,7 @@ class Job:
         return {name: sum(parts[name] for parts in own) / max(len(own), 1) for name in BOUNDS}
 
     def step_time(self) -> float:
-        return sum(self.parts().values()) or self._mean("host_us")
+        return sum(self.parts().values()) or statistics.fmean(r.step_time() for r in self.ranks)
 
     def time_after_kernels(self) -> float | None:
         """The part of a mean step after the last kernel. None where no capture shows the host."""
@@ -172,21 +144,16 @@ class Job:
         return self._mean("idle_after_us") if is_shown else None
 
     def _mean(self, name: str) -> float:
-        ranks = [each for each in self.ranks if each.basis != "host"] or self.ranks
-        return sum(each.mean(name) for each in ranks) / len(ranks)
+        return statistics.fmean(each.mean(name) for each in self._timed())
 
-    def to_dict(self) -> dict[str, Any]:
-        firsts, parts = self._firsts, self.parts()
-        lateness = self._arrivals.lateness(len(firsts))
-        links = self._links.listed([each.rank for each in firsts])
-        for first, late in zip(firsts, lateness, strict=True):
-            first.across_ranks = late._asdict() if late else None
-        steps = max(len(each.counted()) for each in self.ranks)
-        slow = slowest(lateness, self.step_time() * steps or self._host_span_us)
+    def to_dict(self, peak: Peak) -> dict[str, Any]:
+        """`peak` is as far as the user gives it."""
+        firsts, parts, links, slow = self._firsts, self.parts(), self._listed_links(), self.slow
+        is_compared = any(each.across_ranks for each in firsts)
         bound = BOUNDS[max(parts, key=parts.__getitem__)] if any(parts.values()) else None
         if bound:
             status = f"{bound}-bound"
-        elif self.step_time() or self.kernels.get("host_operator") or any(lateness):
+        elif self.step_time() or self.kernels.get("host_operator") or is_compared:
             status = "host only"
         else:
             status = "memory only" if any(each.memory for each in self.ranks) else "inconclusive"
@@ -195,9 +162,14 @@ class Job:
             "status": status,
             "bound_by": bound,
             "step": {"time_us": self.step_time(), **parts, "bubble_us": self._mean("bubble_us")},
+            "plain_step_us": self.plain_step_time(),
+            "account": [{"kind": kind, "time_us": time} for kind, time in self.account().items()],
+            "findings": msgspec.to_builtins(self.findings()),
+            **self.totals.to_dict(self.plain_step_time() or self.step_time(), peak),
+            "missing": self._missing,
             "idle_after_us": self.time_after_kernels(),
-            "slow_rank": None if slow is None else firsts[slow].rank,
-            "slow_rank_excess_us": None if slow is None else self._excess(firsts[slow]),
+            "slow_rank": None if slow is None else slow.rank,
+            "slow_rank_excess_us": None if slow is None else self._excess(slow),
             "slow_links": sorted(
                 (link for link in links if link["lost_ms"]), key=lambda link: -link["lost_ms"]
             ),

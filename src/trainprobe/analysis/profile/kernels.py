@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from trainprobe.analysis.profile.breakdown import busy
+from trainprobe.analysis.profile.critical_path import DISPATCH_NS
 from trainprobe.formats.profiles.lanes import by_lane, names_around
 from trainprobe.numerics.intervals import Times, own_lengths
 from trainprobe.schema.profile import (
@@ -21,8 +22,6 @@ from trainprobe.schema.profile import (
 )
 
 LONGEST_GAPS = 10
-# A queued kernel follows the last one within this; longer, it was waiting for something.
-_DISPATCH_NS = 30_000
 _CAUSES = ("host", "between kernels", "waiting on the device", "unknown")
 
 
@@ -115,7 +114,7 @@ def idle_gaps(
     launches, lengths = kernels["launch"][following], ends - starts
     is_known = launches != UNKNOWN
     causes = np.select(
-        [is_known & (launches >= starts), lengths < _DISPATCH_NS, is_known], [0, 1, 2], 3
+        [is_known & (launches >= starts), lengths < DISPATCH_NS, is_known], [0, 1, 2], 3
     )
     totals = {
         name: int(lengths[causes == number].sum()) / 1000 for number, name in enumerate(_CAUSES)

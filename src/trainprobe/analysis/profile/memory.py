@@ -3,8 +3,11 @@
 import numpy as np
 from msgspec import Struct
 
+from trainprobe.analysis.profile.activities import Activity
+from trainprobe.analysis.profile.findings import stack_of
+from trainprobe.analysis.profile.host_timeline import HostTimeline
 from trainprobe.formats.profiles.lanes import by_lane
-from trainprobe.schema.profile import UNKNOWN, USAGE, Capture, Table
+from trainprobe.schema.profile import UNKNOWN, USAGE, Capture, Table, Texts
 
 _LARGEST, _TIMELINE_POINTS = 10, 400
 _PREFERRED = ("PTA", "MindSpore", "GPU", "GE", "CPU")  # components are never added up
@@ -32,6 +35,8 @@ class Memory(Struct):
     peaks: dict[str, Peak]
     blocks: int
     alive_at_peak: list[Holder]  # of the blocks that the capture saw
+    by_module: list[Holder]  # the same blocks, by the module or phase that allocated them
+    earlier_bytes: int  # of the peak, allocated before the capture began
     never_released_blocks: int
     never_released: list[Holder]
 
@@ -39,7 +44,7 @@ class Memory(Struct):
         return self.peaks[self.component].size
 
 
-def memory_of(capture: Capture) -> Memory | None:
+def memory_of(capture: Capture, host: HostTimeline) -> Memory | None:
     blocks, peaks = capture.blocks, {}
     for name, usage in capture.usage.items():
         allocated, reserved = (int(usage[key].max()) for key in ("allocated", "reserved"))
@@ -59,14 +64,34 @@ def memory_of(capture: Capture) -> Memory | None:
     time, is_kept = peaks[component].time_ns, blocks["end"] == UNKNOWN
     # The table of blocks and the timeline take their times a few microseconds apart.
     alive = blocks[(blocks["start"] <= time + 1000) & (is_kept | (blocks["end"] > time))]
+    seen = alive[alive["start"] != UNKNOWN]
     return Memory(
         component,
         peaks,
         len(blocks),
         _holders(alive, texts),
+        _by_module(seen, host),
+        max(peaks[component].size - int(seen["size"].sum()), 0),
         int(is_kept.sum()),
         _holders(blocks[is_kept], texts),
     )
+
+
+def _by_module(blocks: Table, host: HostTimeline) -> list[Holder]:
+    calls, named = host.calls, blocks.copy()
+    rows, labels = host.doing(blocks["start"]), Texts()
+    if not (calls.modules[rows].any() or calls.sources[rows].any()):
+        return []
+    keys = calls.modules, calls.sources, calls.is_backward, calls.activities
+    places, inverse = np.unique([key[rows] for key in keys], axis=1, return_inverse=True)
+    numbers = []
+    for module, source, is_backward, activity in places.T.tolist():
+        name = stack_of(calls.text(module)) or calls.text(source)
+        if activity in (Activity.OPTIMIZER, Activity.DATA_LOADER):
+            name = Activity(activity).label
+        numbers.append(labels(f"{name} (backward)".lstrip() if is_backward else name))
+    named["name"] = np.array(numbers)[inverse.ravel()]
+    return _holders(named, labels.listed())
 
 
 def _peak_of(blocks: Table) -> Peak:

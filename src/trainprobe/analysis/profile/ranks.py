@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
+from trainprobe.analysis.profile.account import OTHER_RANKS, mean_account
 from trainprobe.analysis.profile.breakdown import Breakdown, summed
 from trainprobe.analysis.profile.communication import added_totals
+from trainprobe.analysis.profile.findings import Finding, averaged
 from trainprobe.analysis.profile.kernels import LONGEST_GAPS, Gap
 from trainprobe.analysis.profile.memory import Memory
 from trainprobe.schema.profile import Table
@@ -32,6 +34,9 @@ class RankProfile(msgspec.Struct, kw_only=True):
     steps: list[Breakdown]
     idle_us: dict[str, float]
     longest_gaps: list[Gap]
+    account: dict[str, float] = {}  # of a mean step
+    findings: list[Finding] = []
+    plain_step_us: float | None = None  # without the profiler
     communication: dict[str, Any] = {}
     across_ranks: dict[str, Any] | None = None
     memory: Memory | None = None
@@ -48,7 +53,13 @@ class RankProfile(msgspec.Struct, kw_only=True):
         return {name: idle if name == "idle_us" else self.mean(name) for name in BOUNDS}
 
     def step_time(self) -> float:
-        return sum(self.parts().values()) or self.mean("host_us")
+        return sum(self.parts().values()) or self.mean("host_us") or sum(self.account.values())
+
+    def charge_waiting(self, total_us: float) -> None:
+        """Of its time in collectives, it waited for so long. At most the exposed part counts."""
+        exposed = self.account.get("communication", 0.0)
+        if (waiting := min(total_us / len(self.counted()), exposed)) > 0:
+            self.account |= {"communication": exposed - waiting, OTHER_RANKS: waiting}
 
     def counted(self) -> list[Breakdown]:
         """The steps of a mean. One without kernels counts too, since it takes time."""
@@ -61,6 +72,9 @@ class RankProfile(msgspec.Struct, kw_only=True):
 
     def extend(self, other: "RankProfile") -> None:
         """With other steps of the same device. The time between the captures counts nowhere."""
+        counts = len(self.counted()), len(other.counted())
+        self.findings = averaged(zip((self.findings, other.findings), counts, strict=True))
+        self.account = mean_account(zip((self.account, other.account), counts, strict=True))
         self.total = summed([self.total, other.total])
         self.steps = sorted(self.steps + other.steps, key=lambda step: step.step or 0)
         idle = Counter(self.idle_us)

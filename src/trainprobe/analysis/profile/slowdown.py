@@ -2,10 +2,19 @@
 
 from typing import Any
 
+from trainprobe.analysis.profile.account import OTHER_RANKS
+from trainprobe.analysis.profile.findings import LEAST_SHARE
 from trainprobe.analysis.profile.job import Job
 from trainprobe.analysis.profile.ranks import RankProfile
 
-_LISTED = 20
+_LISTED, _MOST_COSTS = 20, 2000
+_FINDINGS = {  # where they are not named as the part of the step is
+    "launches": ("tiny kernels", "launches"),
+    "compilation": ("recompilation", "compilation", "dynamic shapes"),
+    "copies": ("pageable copy",),
+    "communication": ("retransmission", "slow link", "small packets", "communication"),
+    OTHER_RANKS: ("slow rank",),
+}
 
 
 def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]:
@@ -27,15 +36,22 @@ def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]
     else:
         status = "slower" if percent > threshold else "within threshold"
     # Kernels have other names on other devices. The operators that launch them do not.
-    key, basis = "type" if baseline.vendors == job.vendors else "operator", "events"
-    if not any(job.parts().values()):
-        key, basis = "host_operator", "host"
-    old, new = (
-        {name: t.total_us / each.tallied_steps[basis] for name, t in each.kernels[key].items()}
-        for each in (baseline, job)
-    )
-    names = old | new if old and new else {}
-    kernels = [_change(name, old.get(name, 0.0), new.get(name, 0.0)) for name in names]
+    key = "type" if any(job.parts().values()) else "host_operator"
+    old, new = _kernels(baseline, key), _kernels(job, key)
+    is_alike = baseline.vendors == job.vendors and _paired_share(old, new) > 0.5
+    has_operators = baseline.kernels["operator"] and job.kernels["operator"]
+    if key == "type" and not is_alike and (has_operators or baseline.vendors != job.vendors):
+        key = "operator"
+        old, new = _kernels(baseline, key), _kernels(job, key)
+    account = _changes(baseline.account(), job.account())
+    costs = {
+        name: _changes(*(_times(each.totals.listed(name)) for each in (baseline, job)))
+        for name in ("operators", "modules", "layers", "sources")
+    }
+    for name in "modules", "layers", "sources":  # two programs, or two ways to name their modules
+        if not any(each["baseline_us"] and each["us"] for each in costs[name]):
+            costs[name] = []
+    kernels = _changes(old, new)
     parts = baseline.parts()
     return {
         "status": status,
@@ -47,8 +63,56 @@ def slowdown(baseline: Job, job: Job, threshold: float | None) -> dict[str, Any]
         "step": _change("step", before, now),
         "parts": [_change(name, parts[name], time) for name, time in job.parts().items()],
         "kernels_by": key,
-        "kernels": sorted(kernels, key=lambda change: -abs(change["change_us"]))[:_LISTED],
+        "kernels": kernels[:_LISTED],
+        "account": account,
+        **{name: changes[:_MOST_COSTS] for name, changes in costs.items()},
+        "cause": None if problem else _cause(baseline, job, account, costs, kernels),
     }
+
+
+def _kernels(job: Job, key: str) -> dict[str, float]:
+    steps = job.tallied_steps["host" if key == "host_operator" else "events"]
+    return {name: tally.total_us / steps for name, tally in job.kernels[key].items()}
+
+
+def _times(rows: list[dict[str, Any]]) -> dict[str, float]:
+    return {row["name"]: row["time_us"] for row in rows if row["time_us"]}
+
+
+def _paired_share(*sides: dict[str, float]) -> float:
+    shared = sides[0].keys() & sides[1].keys()
+    return min(sum(side[name] for name in shared) / (sum(side.values()) or 1) for side in sides)
+
+
+def _changes(old: dict[str, float], new: dict[str, float]) -> list[dict[str, Any]]:
+    names = old | new if old and new else {}
+    changes = (_change(name, old.get(name, 0.0), new.get(name, 0.0)) for name in names)
+    return sorted(changes, key=lambda change: -abs(change["change_us"]))
+
+
+def _cause(
+    baseline: Job,
+    job: Job,
+    account: list[dict[str, Any]],
+    costs: dict[str, list[dict[str, Any]]],
+    kernels: list[dict[str, Any]],
+) -> dict[str, Any] | None:
+    """The part that changed most in the step's own direction, and where."""
+    change = job.step_time() - baseline.step_time()
+    if not account or abs(change) < LEAST_SHARE * baseline.step_time():
+        return None
+
+    def most(changes: list[dict[str, Any]]) -> dict[str, Any]:
+        return max(changes, key=lambda each: each["change_us"] * change)
+
+    part, slower = most(account), job if change > 0 else baseline
+    if part["name"] == "computing":
+        leaders = [most(each) for each in (costs["operators"] or kernels, costs["layers"]) if each]
+        names = [e["name"] for e in leaders if e["change_us"] / (part["change_us"] or 1) > 0.25]
+        return part | {"where": " in ".join(names)}
+    kinds = _FINDINGS.get(part["name"], (part["name"].removesuffix("s"), part["name"]))
+    places = (each.where for each in slower.findings() if each.kind in kinds)
+    return part | {"where": next(places, "")}
 
 
 def _problem(*jobs: Job, is_strict: bool) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from trainprobe.formats.profiles.ascend_trace import type_in_name
 from trainprobe.formats.profiles.csv_files import CsvFile
 from trainprobe.formats.profiles.lanes import by_lane, numbering
+from trainprobe.formats.profiles.shapes import inputs_of
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
     BLOCK,
@@ -20,6 +22,7 @@ from trainprobe.schema.profile import (
     UNKNOWN,
     USAGE,
     Capture,
+    Inputs,
     Table,
 )
 
@@ -34,6 +37,11 @@ _KERNELS = {
     "stream": ("Stream ID",),
     "cube": ("aic_cube_fops", "cube_fops"),
     "vector": ("aiv_vector_fops", "vector_fops"),
+    "shapes": ("Input Shapes",),
+    "dtypes": ("Input Data Types",),
+    "outputs": ("Output Shapes",),
+    "cycles": ("aic_total_cycles",),
+    "core time": ("aicore_time(us)",),
 }
 _BLOCKS = {
     "name": ("Name",),
@@ -61,6 +69,8 @@ STEP_COLUMNS = {
 }
 _STEP_PARTS = ("computing", "exposed", "communication", "free")
 _MOST_PROBLEMS = 10
+_CUBE_FLOP = 2 * 16**3  # a cube unit multiplies two 16 by 16 matrices in a cycle
+_LONG_US = 20  # the table rounds times, which matters below this
 # The units whose kernels have a count of each kind, where the capture has any.
 _CUBES, _VECTORS = ("AI_CORE", "MIX_AIC"), ("AI_VECTOR_CORE", "MIX_AIV")
 
@@ -88,6 +98,11 @@ def kernel_row(
     return start, end, text(name), lane, work, text(kind), text(unit)
 
 
+@lru_cache(4096)
+def kernel_inputs(shapes: str, dtypes: str, outputs: str) -> Inputs:
+    return inputs_of(shapes, dtypes, outputs=outputs)
+
+
 def read_kernels(capture: Capture, paths: list[Path]) -> None:
     rows, lane_of, untimed, uncounted = [], numbering(capture), Counter[str](), 0
     for file, row in _rows(capture, paths, _KERNELS, 3):
@@ -107,7 +122,12 @@ def read_kernels(capture: Capture, paths: list[Path]) -> None:
         cube, vector = file.real(get("cube", "0")), file.real(get("vector", "0"))
         unit = get("unit", "").upper()
         uncounted += (cube is None and unit in _CUBES) or (vector is None and unit in _VECTORS)
-        rows.append((*first, *place, UNKNOWN, UNKNOWN, cube or 0.0, vector or 0.0))
+        inputs = kernel_inputs(get("shapes", ""), get("dtypes", ""), get("outputs", ""))
+        counts = cube or 0.0, vector or 0.0, capture.numbered(inputs), 0
+        rows.append((*first, *place, UNKNOWN, UNKNOWN, *counts))
+        if unit == "AI_CORE" and (time := file.real(get("core time", "")) or 0) > _LONG_US:
+            rate = (file.real(get("cycles", "")) or 0) / time * 1e6  # of all its cores together
+            capture.cube_flops = max(capture.cube_flops, rate * _CUBE_FLOP)
     capture.kernels = _on_devices(capture, np.array(rows, KERNEL), paths[0])
     _fill_steps(capture.kernels)
     capture.warnings += [

@@ -14,6 +14,12 @@ from trainprobe.schema.profile import COMMUNICATION, COMPUTE, KERNEL, UNKNOWN, C
 
 _COMPUTING = ("AI_", "MIX_", "DSA", "FFTS", "KERNEL_")
 _LAUNCHES = ("HostToDevice", "async_npu", "mindspore_to_npu")  # the later, the nearer the program
+_GRAPH_NODE = re.compile(r"-op\d+$")
+_OTHER_PROCESSES, _AI_CPU, _COLLECTIVES = 8000, 9000, 10000  # their numbers in MindSpore's timeline
+_SUMMARY_THREADS = ("100000", "100001", "100003")  # steps, scopes, and operators on the host
+_MINDSPORE_COLLECTIVES = (
+    *("AllReduce", "AllGather", "ReduceScatter", "AlltoAll", "Broadcast", "Send", "Receive"),
+)
 
 
 def is_ascend(capture: Capture, events: TraceEvents) -> bool:
@@ -62,15 +68,45 @@ def interpret_ascend(capture: Capture, events: TraceEvents) -> None:
         ]
     )
     chosen = chosen[np.sort(np.unique(marks, return_index=True)[1])]
-    kernels = as_table(spans[chosen], KERNEL, np.where(is_whole[chosen], COMMUNICATION, COMPUTE))
+    kernels = as_table(spans, chosen, KERNEL, np.where(is_whole[chosen], COMMUNICATION, COMPUTE))
     kernels["unit"], kernels["device"] = spans["task"][chosen], devices[kernels["lane"]]
-    names, inverse = np.unique(kernels["name"], return_inverse=True)
-    types = np.array([capture.texts(type_in_name(texts[name])) for name in names], int)
-    kernels["type"] = types[inverse]
+    _add_types(capture, kernels)
+    capture.frequencies = events.frequencies
+    capture.frequencies["device"] = devices[events.frequencies["device"]]
     if not len(capture.kernels):  # a table of kernels says more of each
         capture.kernels = kernels
     _add_launches(capture, events.flows())
     _add_collectives(capture, events, chosen[is_whole[chosen]])
+
+
+def is_mindspore_timeline(events: TraceEvents) -> bool:
+    """Before 2.3 it had no categories, and named its kernels as the graph does."""
+    return not (events.spans["cat"].any() or events.spans["task"].any()) and bool(
+        events.named(_GRAPH_NODE.search).any()
+    )
+
+
+def interpret_mindspore_timeline(capture: Capture, events: TraceEvents) -> None:
+    """A process that is a device has its number. The others show the same time again, by scope."""
+    pids = np.array([p if isinstance(p, int) and 0 <= p < 2**31 else 0 for p in events.pids])
+    pids, is_node = pids[events.spans["lane"]], events.named(_GRAPH_NODE.search)
+    is_repeated = np.array([str(tid) in _SUMMARY_THREADS for tid in events.tids])
+    on_device = (pids < _OTHER_PROCESSES) | np.isin(pids, (_AI_CPU, _COLLECTIVES))
+    chosen = np.flatnonzero(is_node & on_device & ~is_repeated[events.spans["lane"]])
+    communicates = events.named(lambda name: type_in_name(name).startswith(_MINDSPORE_COLLECTIVES))
+    kinds = np.where(communicates[chosen], COMMUNICATION, COMPUTE)
+    kernels = capture.kernels = as_table(events.spans, chosen, KERNEL, kinds)
+    pids = pids[chosen]
+    kernels["device"] = np.where(pids < _OTHER_PROCESSES, pids, pids.min(initial=_AI_CPU) % _AI_CPU)
+    kernels["unit"][pids == _AI_CPU] = capture.texts("AI_CPU")
+    _add_types(capture, kernels)
+
+
+def _add_types(capture: Capture, kernels: Table) -> None:
+    names, inverse = np.unique(kernels["name"], return_inverse=True)
+    texts = capture.texts.listed()
+    types = np.array([capture.texts(type_in_name(texts[name])) for name in names], int)
+    kernels["type"] = types[inverse]
 
 
 def _devices_of_lanes(capture: Capture, events: TraceEvents) -> Any:

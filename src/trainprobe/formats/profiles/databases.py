@@ -14,6 +14,7 @@ from trainprobe.formats.profiles.ascend_tables import (
     adopt_blocks,
     adopt_steps,
     adopt_usage,
+    kernel_inputs,
     kernel_row,
 )
 from trainprobe.formats.profiles.communication_files import (
@@ -21,16 +22,20 @@ from trainprobe.formats.profiles.communication_files import (
     adopt_matrix,
     step_number,
 )
+from trainprobe.formats.profiles.frames import innermost_own
 from trainprobe.formats.profiles.hccl import SubTask, add_sub_tasks, collective_named
-from trainprobe.formats.profiles.kineto import is_annotation
+from trainprobe.formats.profiles.kineto import is_annotation, name_sources
 from trainprobe.formats.profiles.lanes import numbering
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import (
+    BACKWARD_FLOW,
     FLOW,
+    FREQUENCY,
     HOST,
     KERNEL,
     OPERATOR,
     OTHER,
+    PYTHON,
     RUNTIME,
     SCOPE,
     UNKNOWN,
@@ -44,9 +49,9 @@ from trainprobe.schema.profile import (
 from trainprobe.store.files import opened
 
 Query = Callable[[str], Iterator[Any]]
-_OPERATORS, _QUEUE = 50001, 50002  # PYTORCH_API.type
+_OPERATORS, _QUEUE, _FRAMES = 50001, 50002, 50003  # PYTORCH_API.type
 _INSTRUCTIONS, _ROUND = 10, 10_000  # for each byte of a file, and between two looks
-_FLOWS = {_OPERATORS: "fwdbwd", _QUEUE: "async_task_queue"}  # as the text export names them
+_FLOWS = {_OPERATORS: BACKWARD_FLOW, _QUEUE: "async_task_queue"}  # as the text export names them
 
 
 @contextmanager
@@ -93,6 +98,12 @@ def _device_column(query: Query, table: str) -> str:
     return f"ifnull(deviceId, {UNKNOWN})" if "deviceid" in columns else str(UNKNOWN)
 
 
+def _optional(query: Query, table: str, *names: str) -> str:
+    """For a query: these columns, or NULL for each that the export lacks."""
+    columns = {row[1] for row in query(f"PRAGMA table_info({table})")}
+    return ", ".join(name if name in columns else "NULL" for name in names)
+
+
 def _real(cell: Any) -> float | None:
     """None for NULL, and for text such as `N/A`."""
     try:
@@ -124,6 +135,12 @@ def read_database(capture: Capture, paths: list[Path]) -> None:
         capture.collectives = capture.collectives or [collective for collective, _ in collectives]
         if not len(capture.kernels):
             _read_kernels(capture, query, strings, launches, collectives)
+        if not len(capture.frequencies):
+            rows = query(
+                "SELECT timestampNs, freq, deviceId FROM AICORE_FREQ "
+                "WHERE freq > 0 AND timestampNs NOT NULL AND deviceId NOT NULL"
+            )
+            capture.frequencies = np.array(list(rows), FREQUENCY)
         if not len(capture.blocks):
             rows = query(
                 "SELECT name, size, allocationTime, releaseTime, "
@@ -158,26 +175,35 @@ def _read_host(
     for start, end, thread, connection, name in query(
         "SELECT startNs, endNs, globalTid, connectionId, name FROM CANN_API"
     ):
-        rows.append((start, end, capture.texts(strings[name]), lane("CANN", thread), RUNTIME))
+        rows.append((start, end, capture.texts(strings[name]), lane("CANN", thread), RUNTIME, 0, 0))
         launches[connection] = start, lane("CANN", thread)
     connections, flow_ends = defaultdict(list), defaultdict(list)
     for number, connection in query("SELECT id, connectionId FROM CONNECTION_IDS"):
         connections[number].append(connection)
-    for start, end, thread, number, name, kind in query(
-        "SELECT startNs, endNs, globalTid, connectionId, name, type FROM PYTORCH_API"
+    stacks = defaultdict(list)
+    for number, frame in query("SELECT id, stack FROM PYTORCH_CALLCHAINS ORDER BY stackDepth"):
+        stacks[number].append(strings[frame])
+    extras = _optional(query, "PYTORCH_API", "inputShapes", "inputDtypes", "callchainId")
+    for start, end, thread, number, name, kind, shapes, dtypes, stack in query(
+        f"SELECT startNs, endNs, globalTid, connectionId, name, type, {extras} FROM PYTORCH_API"
     ):
         text = strings[name]
         is_operator = kind == _OPERATORS and not text.startswith("ProfilerStep#")
-        role = OPERATOR if is_operator else OTHER
+        role = OPERATOR if is_operator else PYTHON if kind == _FRAMES else OTHER
         if text.startswith("nn.Module") or (is_operator and is_annotation(text)):
             role = SCOPE
         place = int(start), lane("Python", thread)
-        rows.append((place[0], int(end), capture.texts(text), place[1], role))
+        inputs = capture.numbered(kernel_inputs(strings[shapes], strings[dtypes], ""))
+        source = capture.texts(innermost_own(stacks.get(stack, ())))
+        rows.append((place[0], int(end), capture.texts(text), place[1], role, inputs, source))
         for connection in connections.get(number, ()):
             flow_ends[kind, connection].append(place)
             if is_operator:
                 launches[connection] = place
+    for start, end, thread in query("SELECT startNs, endNs, globalTid FROM GC_RECORD"):
+        rows.append((start, end, capture.texts("GC"), lane("Python", thread), PYTHON, 0, 0))
     capture.host = np.array(rows, HOST)
+    name_sources(capture)
     flows = [
         (capture.texts(_FLOWS[kind]), *min(ends), *max(ends))
         for (kind, _), ends in flow_ends.items()
@@ -223,20 +249,22 @@ def _read_kernels(
         "WHERE s.value IN ('aic_cube_fops', 'aiv_vector_fops') AND p.value NOT NULL"
     )))  # fmt: skip
     rows, device, none, lane_of = [], 0, (UNKNOWN, UNKNOWN), numbering(capture)
-    for task, start, end, device, stream, connection, name, kind, unit in query(
+    extras = _optional(query, "COMPUTE_TASK_INFO", "inputShapes", "inputDataTypes", "outputShapes")
+    for task, start, end, device, stream, connection, name, kind, unit, *shapes in query(
         "SELECT globalTaskId, startNs, endNs, deviceId, streamId, connectionId, name, opType, "
-        "c.taskType FROM TASK JOIN COMPUTE_TASK_INFO c USING (globalTaskId)"
+        f"c.taskType, {extras} FROM TASK JOIN COMPUTE_TASK_INFO c USING (globalTaskId)"
     ):
         lane = lane_of("Ascend Hardware", f"Stream {stream}")
         first = kernel_row(capture, start, end, strings[name], strings[kind], strings[unit], lane)
         flops = counted[task, "aic_cube_fops"], counted[task, "aiv_vector_fops"]
-        rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops))
+        inputs = capture.numbered(kernel_inputs(*(strings[each] for each in shapes)))
+        rows.append((*first, device, UNKNOWN, *launches.get(connection, none), *flops, inputs, 0))
     devices = dict(query("SELECT connectionId, deviceId FROM TASK WHERE deviceId NOT NULL"))
     for each, connection in collectives:
         lane = lane_of("HCCL", f"Group {each.group}")
         first = kernel_row(capture, each.start, each.end, each.name, each.type, "HCCL", lane)
         own = devices.get(connection, device)
-        rows.append((*first, own, UNKNOWN, *launches.get(connection, none), 0.0, 0.0))
+        rows.append((*first, own, UNKNOWN, *launches.get(connection, none), 0.0, 0.0, 0, 0))
     capture.kernels = np.array(rows, KERNEL)
 
 

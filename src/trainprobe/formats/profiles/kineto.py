@@ -1,14 +1,16 @@
 """What the events of a torch.profiler trace mean."""
 
 import re
-from collections.abc import Callable
+import statistics
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from trainprobe.formats.profiles.blocks import blocks_of
 from trainprobe.formats.profiles.collective_kernels import collective_of
-from trainprobe.formats.profiles.lanes import by_lane, names_around
+from trainprobe.formats.profiles.frames import own_frame
+from trainprobe.formats.profiles.lanes import around, by_lane, names_around
 from trainprobe.formats.profiles.trace_events import (
     DEVICE_CATEGORIES,
     LAUNCH_CATEGORIES,
@@ -18,13 +20,16 @@ from trainprobe.formats.profiles.trace_events import (
 )
 from trainprobe.numerics.intervals import innermost
 from trainprobe.schema.profile import (
+    BACKWARD_FLOW,
     COMMUNICATION,
     COMPUTE,
     COPY,
+    FLOW,
     HOST,
     KERNEL,
     OPERATOR,
     OTHER,
+    PYTHON,
     RUNTIME,
     SCOPE,
     UNKNOWN,
@@ -32,9 +37,12 @@ from trainprobe.schema.profile import (
     Capture,
     Collective,
     Lane,
+    Table,
+    blank,
     collective_type,
 )
 
+_UNCLOSED_NS = 100_000  # a shorter one misleads nobody
 _BYTES = {"double": 8, "long": 8, "float": 4, "int": 4, "half": 2, "bfloat16": 2, "short": 2}
 
 
@@ -45,34 +53,81 @@ def is_annotation(name: str) -> bool:
 
 def add_host(capture: Capture, events: TraceEvents, is_runtime: Any) -> None:
     """The same for Ascend's traces, which have the same categories."""
-    spans, texts = events.spans, capture.texts.listed()
-
-    def named(fits: Callable[[str], bool]) -> Any:
-        return np.array(list(map(fits, texts)), bool)[spans["name"]]
-
+    spans, named = events.spans, events.named
     is_operator = events.of_category("cpu_op", "operator")
     is_marked = events.of_category("user_annotation")
     is_scope = is_marked | named(lambda name: name.startswith("nn.Module"))
     if not is_marked.any() and (is_operator & named(lambda name: "::" in name)).any():
         is_scope |= is_operator & named(is_annotation)
     is_step = named(lambda name: name.startswith("ProfilerStep#"))
+    is_line = events.of_category("source_line")
+    is_python = is_line | events.of_category("python_function", "gc")
     kinds = np.select(
-        [is_step, is_scope, is_operator, is_runtime],
-        [OTHER, SCOPE, OPERATOR, RUNTIME],
+        [is_step, is_scope, is_operator, is_runtime, is_python],
+        np.array([OTHER, SCOPE, OPERATOR, RUNTIME, PYTHON], np.int8),
         OTHER,
     )
-    chosen = (
-        is_operator
-        | is_scope
-        | is_runtime
-        | events.of_category("python_function", "enqueue", "dequeue")
-    )
-    capture.host, capture.marks = as_table(spans[chosen], HOST, kinds[chosen]), events.marks()
+    is_kept = is_operator | is_scope | is_runtime | events.of_category("enqueue", "dequeue")
+    # A line has the very span of the call that it makes, and must come before it.
+    chosen = np.append(np.flatnonzero(is_line), np.flatnonzero((is_kept | is_python) & ~is_line))
+    capture.host, capture.marks = as_table(spans, chosen, HOST, kinds[chosen]), events.marks()
+    name_sources(capture)
+    _drop_unclosed(capture)
+
+
+def _drop_unclosed(capture: Capture) -> None:
+    """The profiler misses the end of a built-in call that raises. It then outlasts its caller."""
+    host, texts = capture.host, capture.texts.listed()
+    rows = np.flatnonzero((host["kind"] == PYTHON) & (host["end"] - host["start"] > _UNCLOSED_NS))
+    is_built_in = np.array([text.startswith("<built-in") for text in texts])[host["name"][rows]]
+    is_call = np.isin(host["start"][rows], host["start"][rows[is_built_in]])  # or its source line
+    calls = host[rows := rows[is_call]]
+    frames = host[(host["kind"] == PYTHON) & ~np.isin(host["start"], calls["start"])]
+    frames = frames[~np.array([text.startswith("<built-in") for text in texts])[frames["name"]]]
+    callers = around(frames, calls["start"], calls["lane"])
+    is_unclosed = calls["end"] > np.append(frames["end"], 2**62)[callers] + 1000
+    if is_unclosed.any():
+        capture.host = np.delete(host, rows[is_unclosed])
+
+
+def name_sources(capture: Capture) -> None:
+    frames, texts = capture.host["kind"] == PYTHON, capture.texts.listed()
+    names, inverse = np.unique(capture.host["name"][frames], return_inverse=True)
+    own = [capture.texts(own_frame(texts[name])) for name in names.tolist()]
+    capture.host["source"][frames] = np.array(own, np.int32)[inverse]
+
+
+def add_own_notes(capture: Capture, notes: Any) -> None:
+    """What `trainprobe run --profile` adds to a trace."""
+    if not isinstance(notes, dict):
+        return
+    if isinstance(paths := notes.get("modules"), dict):
+        capture.module_paths = {name: str(path) for name, path in paths.items()}
+    if isinstance(times := notes.get("plain_step_us"), list):
+        with suppress(ValueError, TypeError):
+            capture.plain_step_us = statistics.median(t for t in map(float, times) if 0 < t < 1e12)
+
+
+def _backward_flows(capture: Capture, events: TraceEvents) -> Table:
+    """Older traces have no flows. A node is made by the last operator with its sequence number."""
+    spans = events.spans[events.of_category("cpu_op", "operator") & (events.spans["link"] >= 0)]
+    spans = spans[np.argsort(-spans["start"], kind="stable")]
+    is_node = np.array(["Backward" in text for text in capture.texts.numbers])[spans["name"]]
+    nodes, operators = spans[is_node], spans[~is_node]
+    found = look_up(operators["link"], nodes["link"])
+    nodes, operators = nodes[found != UNKNOWN], operators[found[found != UNKNOWN]]
+    flows = blank(FLOW, len(nodes))
+    flows["name"] = capture.texts(BACKWARD_FLOW)
+    flows["from"], flows["from_lane"] = operators["start"], operators["lane"]
+    flows["to"], flows["to_lane"] = nodes["start"], nodes["lane"]
+    return flows[flows["from"] < flows["to"]]
 
 
 def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     spans, texts = events.spans, capture.texts.listed()
     capture.is_ascend, capture.flows = False, events.flows()
+    if not (capture.flows["name"] == capture.texts(BACKWARD_FLOW)).any():
+        capture.flows = np.append(capture.flows, _backward_flows(capture, events))
     is_launch = events.of_category(*LAUNCH_CATEGORIES)
     add_host(capture, events, is_launch)
     chosen = np.flatnonzero(events.of_category(*DEVICE_CATEGORIES))
@@ -82,7 +137,7 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     kinds = np.where(
         events.of_category("kernel")[chosen], np.where(communicates, COMMUNICATION, COMPUTE), COPY
     )
-    kernels = capture.kernels = as_table(spans[chosen], KERNEL, kinds)
+    kernels = capture.kernels = as_table(spans, chosen, KERNEL, kinds)
     types = np.array([capture.texts(_function(texts[name])) for name in names], int)
     kernels["type"] = types[inverse]
     pids = np.array(
@@ -93,11 +148,15 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
         capture.lanes[lane] = Lane(
             f"GPU {pids[lane]}", capture.lanes[lane].thread.replace("thread", "stream").strip()
         )
-    launches = spans[is_launch & (spans["link"] != UNKNOWN)]
-    found = look_up(launches["link"], spans["link"][chosen])
-    known = found != UNKNOWN
-    kernels["launch"][known] = launches["start"][found[known]]
-    kernels["launch_lane"][known] = launches["lane"][found[known]]
+    launches = np.flatnonzero(is_launch & (spans["link"] != UNKNOWN))
+    found = look_up(spans["link"][launches], spans["link"][chosen])
+    launches = launches[found[known := found != UNKNOWN]]
+    kernels["launch"][known] = spans["start"][launches]
+    kernels["launch_lane"][known] = spans["lane"][launches]
+    properties = events.keys.get("deviceProperties")
+    for device in properties if isinstance(properties, list) else ():
+        if isinstance(device, dict) and isinstance(device.get("id"), int):
+            capture.device_names[device["id"]] = str(device.get("name", ""))[:200]
     if isinstance(information := events.keys.get("distributedInfo"), dict):
         _add_rank(capture, information)
     _add_collectives(capture, events, chosen, collective_kinds)
@@ -116,9 +175,17 @@ def _add_rank(capture: Capture, information: dict[str, Any]) -> None:
 
 def _function(name: str) -> str:
     """`void at::native::softmax<float>(...)` is of the type `softmax`."""
-    name = re.sub(r"^void |\(anonymous namespace\)|cutlass::Kernel2?<", "", name)
-    bare = re.split(r"[<>(]", name, maxsplit=1)[0]
-    return bare.rpartition("::")[2].strip() or name
+    name = re.sub(r"\(anonymous namespace\)|cutlass::Kernel2?<", "", name[:4000])
+    name = re.sub(r"\)\s*[<>]=?\s*\(", ")(", name)  # a comparison in a template's argument
+    bare, depth = "", 0
+    for part in re.split(r"([<>(])", name):
+        if depth == 0 and part in ("(", ">"):
+            break
+        depth += {"<": 1, ">": -1}.get(part, 0)
+        bare += part if depth == 0 and part != ">" else ""
+    # A return type may come first. A copy's name has spaces, but no namespace.
+    has_type = name.startswith("void ") or "::" in bare
+    return (re.split(r"::|\s", bare.strip())[-1] if has_type else bare.strip()) or name
 
 
 def _add_collectives(
@@ -130,8 +197,8 @@ def _add_collectives(
         np.isin(host["name"], [n for n, text in enumerate(texts) if text.startswith("nccl:")])
     ]
     chosen = np.flatnonzero(kernels["kind"] == COMMUNICATION)
-    around = innermost(notes["start"], notes["end"], kernels["launch"][chosen])
-    for index, note in zip(chosen.tolist(), around.tolist(), strict=True):
+    noted = innermost(notes["start"], notes["end"], kernels["launch"][chosen])
+    for index, note in zip(chosen.tolist(), noted.tolist(), strict=True):
         kernel, given = kernels[index], events.arguments.get(int(spans[index]), {})
         name = texts[kernel["name"]].replace("(anonymous namespace)::", "").partition("(")[0]
         said = given.get("Collective name") or (

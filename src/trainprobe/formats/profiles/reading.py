@@ -8,10 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from trainprobe.formats.profiles import ascend_tables, communication_files, databases
-from trainprobe.formats.profiles.ascend_trace import interpret_ascend, is_ascend
+from trainprobe.formats.profiles.ascend_trace import (
+    interpret_ascend,
+    interpret_mindspore_timeline,
+    is_ascend,
+    is_mindspore_timeline,
+)
 from trainprobe.formats.profiles.hccl import collective_named
-from trainprobe.formats.profiles.kineto import interpret_kineto
+from trainprobe.formats.profiles.kineto import add_own_notes, interpret_kineto
 from trainprobe.formats.profiles.memory_records import read_memory_records
+from trainprobe.formats.profiles.memory_snapshots import read_snapshot
 from trainprobe.formats.profiles.sources import Source, missing_slices
 from trainprobe.formats.profiles.steps import number_steps
 from trainprobe.formats.profiles.trace_events import TraceEvents
@@ -52,6 +58,7 @@ def read_capture(source: Source) -> Capture:
     read("database", databases.read_database)
     read("steps", ascend_tables.read_steps)
     read("records", read_memory_records)
+    read("snapshot", read_snapshot)
     if capture.is_ascend and not capture.collectives:
         texts = capture.texts.listed()
         whole = capture.kernels[capture.kernels["kind"] == COMMUNICATION]
@@ -89,12 +96,18 @@ def _redact_annotations(capture: Capture) -> None:
 
 
 def _read_trace(capture: Capture, paths: list[Path]) -> None:
-    own = Capture(capture.path, texts=capture.texts, warnings=capture.warnings)
+    own = Capture(
+        capture.path, texts=capture.texts, inputs=capture.inputs, warnings=capture.warnings
+    )
     events = TraceEvents(own)
     events.read(paths)
     capture.kernels["lane"] += len(own.lanes)  # the trace's lanes come first
     capture.lanes = own.lanes + capture.lanes
-    if len(capture.kernels) or is_ascend(capture, events):
+    add_own_notes(capture, events.keys.get("trainprobe"))
+    is_of_cann = len(capture.kernels) or is_ascend(capture, events)
+    if not is_of_cann and is_mindspore_timeline(events):
+        interpret_mindspore_timeline(capture, events)
+    elif is_of_cann:
         interpret_ascend(capture, events)
     else:
         interpret_kineto(capture, events)
@@ -111,6 +124,7 @@ def _read_rank(capture: Capture, paths: list[Path]) -> None:
 
 def _read_groups(capture: Capture, paths: list[Path]) -> None:
     given = communication_files.read_json(paths[0])
+    add_own_notes(capture, given.get("trainprobe") if isinstance(given, dict) else None)
     groups = given.get("parallel_group_info") if isinstance(given, dict) else None
     for group in groups.values() if isinstance(groups, dict) else ():
         if isinstance(group, dict) and isinstance(ranks := group.get("global_ranks"), list):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainprobe.formats.guards import Visits
 from trainprobe.formats.profiles.memory_records import slices_in
+from trainprobe.formats.profiles.memory_snapshots import is_snapshot
 from trainprobe.formats.profiles.trace_stream import TraceStream
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.names import natural_order
@@ -79,8 +80,8 @@ def find_sources(location: str | os.PathLike[str]) -> list[Source]:
     if not sources:
         raise TrainprobeError(
             f"{path} {'holds no' if path.is_dir() else 'is not a'} capture that trainprobe knows. "
-            "Give a trace of torch.profiler, a folder that msprof, torch_npu or MindSpore has "
-            "exported, or a folder of those."
+            "Give a trace of torch.profiler, a memory snapshot, a folder that msprof, torch_npu "
+            "or MindSpore has exported, or a folder of those."
         )
     return sources
 
@@ -112,6 +113,8 @@ def _of_file(path: Path) -> Iterator[Source]:
     path.stat()
     if kind and kind not in ("trace", "partial trace", *_DESCRIPTIONS):
         yield Source(path, {kind: [path]}, _rank_of(path))
+    elif path.is_file() and is_snapshot(path):
+        yield Source(path, {"snapshot": [path]}, _rank_of(path))
     elif path.is_file() and (_is_named_as_trace(path) or TraceStream(path).is_trace()):
         yield Source(path, {"trace": [path]}, _rank_of(path))
 
@@ -186,6 +189,8 @@ def _among(children: list[Path], depth: int, visits: Visits) -> Iterator[Source]
         if shapes.get(child) in of_traces:
             if not (child.suffix == ".gz" and child.with_suffix("") in shapes):  # unpacked since
                 yield Source(child, {"trace": [child]}, _rank_of(child))
+        elif child.suffix in (".pickle", ".pkl") and not of_traces and _may_be_a_snapshot(child):
+            yield Source(child, {"snapshot": [child]}, _rank_of(child))
         elif child.is_dir() and depth < _DEEPEST and child.name != "FRAMEWORK":
             try:
                 yield from _in_folder(child, depth + 1, visits)
@@ -196,6 +201,13 @@ def _among(children: list[Path], depth: int, visits: Visits) -> Iterator[Source]
 def _may_be_a_trace(path: Path) -> bool:
     try:
         return _is_named_as_trace(path) or (path.is_file() and TraceStream(path).is_trace())
+    except TrainprobeError:
+        return True
+
+
+def _may_be_a_snapshot(path: Path) -> bool:
+    try:
+        return path.is_file() and is_snapshot(path)
     except TrainprobeError:
         return True
 

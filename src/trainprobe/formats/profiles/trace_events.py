@@ -1,14 +1,17 @@
 """Gathers a trace's events into compact tables. What they mean is decided once all are there."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
+from trainprobe.formats.profiles.frames import innermost_own
+from trainprobe.formats.profiles.shapes import inputs_of
 from trainprobe.formats.profiles.trace_stream import Batch, TraceStream
 from trainprobe.numerics.intervals import Times
-from trainprobe.schema.profile import FLOW, UNKNOWN, Capture, Lane, Mark, Table, blank
+from trainprobe.schema.profile import FLOW, FREQUENCY, UNKNOWN, Capture, Lane, Mark, Table, blank
 
 SPAN = np.dtype(
     [
@@ -17,8 +20,11 @@ SPAN = np.dtype(
         ("name", "i4"),
         ("lane", "i4"),
         ("cat", "i4"),
-        ("link", "i8"),
+        ("link", "i8"),  # a correlation, or an operator's sequence number
         ("task", "i4"),
+        ("inputs", "i4"),
+        ("source", "i4"),
+        ("bytes", "f4"),
     ]
 )
 _FLOW_END = np.dtype(
@@ -38,15 +44,43 @@ MEMORY = np.dtype(
 DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
 _CORRELATED = {*DEVICE_CATEGORIES, *LAUNCH_CATEGORIES, "Kernel", "Memcpy", "Memset", "Runtime"}
-_REPEATED_FLOWS = {"ac2g", "async_gpu"}  # they say what `correlation` does
+_OPERATORS = {"cpu_op", "Operator", "operator"}
+_REPEATED_FLOWS = {"ac2g", "async_gpu", "async"}  # they say what `correlation` does
 _STEP = "ProfilerStep#"
+_KEYS = ("distributedInfo", "baseTimeNanoseconds", "deviceProperties", "trainprobe")
+_NULL = msgspec.Raw(b"null")
+T = TypeVar("T")
 
 
-class _Correlation(msgspec.Struct):
+class _Launch(msgspec.Struct, gc=False):
     correlation: int = UNKNOWN
+    bytes: float = 0.0
 
 
-_correlation = msgspec.json.Decoder(_Correlation).decode
+class _Operator(msgspec.Struct, gc=False):
+    dims: msgspec.Raw = msgspec.field(name="Input Dims", default=_NULL)
+    types: msgspec.Raw = msgspec.field(name="Input type", default=_NULL)
+    values: msgspec.Raw = msgspec.field(name="Concrete Inputs", default=_NULL)
+    strides: msgspec.Raw = msgspec.field(name="Input Strides", default=_NULL)
+    stack: str = msgspec.field(name="Call stack", default="")
+    sequence: int = msgspec.field(name="Sequence number", default=UNKNOWN)
+
+
+def _decoded(events: list[Any], kind: type[T]) -> list[T]:
+    """Their arguments, with the defaults for those that are damaged."""
+    try:
+        text = b"[%b]" % b",".join([event.args for event in events])
+        return msgspec.json.decode(text, type=list[kind])  # type: ignore[valid-type]
+    except (ValueError, RecursionError):
+        if (half := len(events) // 2) == 0:
+            return [kind()]
+        return _decoded(events[:half], kind) + _decoded(events[half:], kind)
+
+
+def _bounded(numbers: list[Any]) -> list[Any]:
+    if numbers and not -(2**63) < min(numbers) <= max(numbers) < 2**63:
+        return [number if abs(number) < 2**63 else UNKNOWN for number in numbers]
+    return numbers
 
 
 class TraceEvents:
@@ -58,6 +92,8 @@ class TraceEvents:
             kind: [np.zeros(0, kind)] for kind in (SPAN, _FLOW_END, MEMORY)
         }
         self._count = 0
+        self._inputs: dict[bytes, int] = {}  # by their text
+        self._frequencies: list[tuple[int, float, int]] = []
         self.arguments: dict[int, dict[str, Any]] = {}  # of communication, by span
         self.labels: dict[int | str, str] = {}  # of processes
         self.keys: dict[str, Any] = {}
@@ -68,12 +104,11 @@ class TraceEvents:
             for batch in stream:
                 self._add(batch)
             self._capture.warnings += stream.warnings
-            self.keys = {
-                name: stream.key(name) for name in ("distributedInfo", "baseTimeNanoseconds")
-            }
+            self.keys = {name: stream.key(name) for name in _KEYS}
         self.spans, self._ends, self.memory = (
             np.concatenate(self._parts.pop(kind)) for kind in (SPAN, _FLOW_END, MEMORY)
         )
+        self.frequencies = np.array(self._frequencies, FREQUENCY)  # with lanes for devices
         base = self.keys.get("baseTimeNanoseconds")
         if isinstance(base, int) and 0 < base < 2**61 and self.spans["start"].max(initial=0) < base:
             for times in (
@@ -99,6 +134,9 @@ class TraceEvents:
             if len(text) < 32 and text.lower() in names
         ]
         return np.isin(self.spans["cat"], numbers)
+
+    def named(self, fits: Callable[[str], object]) -> Any:
+        return np.array([bool(fits(text)) for text in self._text.numbers])[self.spans["name"]]
 
     def marks(self) -> list[Mark]:
         steps = {
@@ -147,13 +185,14 @@ class TraceEvents:
         spans["name"] = [texts.setdefault(event.name, len(texts)) for event in complete]
         spans["cat"] = [texts.setdefault(event.cat, len(texts)) for event in complete]
         spans["lane"] = [lanes.setdefault((event.pid, event.tid), len(lanes)) for event in complete]
-        links, tasks = spans["link"], spans["task"]
+        launches = [n for n, event in enumerate(complete) if event.cat in _CORRELATED]
+        given = _decoded([complete[n] for n in launches], _Launch)
+        spans["link"][launches] = _bounded([each.correlation for each in given])
+        spans["bytes"][launches] = _bounded([each.bytes for each in given])
+        self._add_operators(spans, complete)
+        tasks = spans["task"]
         for index, event in enumerate(complete):
             if event.cat in _CORRELATED:
-                try:
-                    links[index] = _correlation(event.args).correlation
-                except (ValueError, OverflowError):
-                    continue
                 if "ccl" in event.name:
                     self.arguments[self._count + index] = _arguments(event.args)
             elif not event.cat or event.name.startswith("gloo:"):
@@ -174,6 +213,27 @@ class TraceEvents:
             ]
         )
 
+    def _add_operators(self, spans: Table, events: list[Any]) -> None:
+        rows = [n for n, event in enumerate(events) if event.cat in _OPERATORS]
+        given = _decoded([events[n] for n in rows], _Operator)
+        spans["link"][rows] = _bounded([each.sequence for each in given])
+        spans["inputs"][rows] = [
+            0 if each.dims is _NULL else self._numbered(each) for each in given
+        ]
+        spans["source"][rows] = [
+            self._text(innermost_own(each.stack.split(";"))) if each.stack else 0 for each in given
+        ]
+
+    def _numbered(self, given: _Operator) -> int:
+        text = b",".join((given.dims, given.types, given.values, given.strides))
+        if (number := self._inputs.get(text)) is None:
+            try:
+                number = self._capture.numbered(inputs_of(*msgspec.json.decode(b"[%b]" % text)))
+            except (ValueError, RecursionError):
+                number = 0
+            self._inputs[text] = number
+        return number
+
     def _add_others(self, events: list[tuple[Any, int]]) -> None:
         flows, memory, lanes = [], [], self._lanes
         for event, time in events:
@@ -190,13 +250,21 @@ class TraceEvents:
                 self._names[key] = str(_arguments(event.args).get("name", ""))
             elif event.ph == "M" and event.name == "process_labels":
                 self.labels[event.pid] = str(_arguments(event.args).get("labels", ""))
+            elif event.ph == "C" and event.name == "AI Core Freq":
+                value = _arguments(event.args).get("MHz")
+                if isinstance(value, int | float) and 0 < value < 1e6:
+                    lane = lanes.setdefault((event.pid, event.tid), len(lanes))
+                    self._frequencies.append((time, value, lane))
             elif event.name == "[memory]":
                 numbers = _memory_fields(_arguments(event.args))
                 if (
                     all(type(number) is int and abs(number) < 2**63 for number in numbers)
                     and abs(numbers[4]) < 2**31
                 ):
-                    lane = lanes.setdefault((event.pid, event.tid), len(lanes))
+                    key = event.pid, str(event.tid)  # as older traces give it for spans
+                    lane = lanes.setdefault(
+                        key if key in lanes else (event.pid, event.tid), len(lanes)
+                    )
                     memory.append((time, lane, numbers[0] % 2**64, *numbers[1:]))
         self._parts[_FLOW_END].append(np.array(flows, _FLOW_END))
         self._parts[MEMORY].append(np.array(memory, MEMORY))
@@ -233,9 +301,9 @@ def look_up(keys: Times, wanted: Times) -> Times:
     return np.where(keys[found] == wanted, found, UNKNOWN)
 
 
-def as_table(spans: Table, dtype: np.dtype[np.void], kinds: Any) -> Table:
-    table = blank(dtype, len(spans))
-    for name in "start", "end", "name", "lane":
-        table[name] = spans[name]
+def as_table(spans: Table, rows: Times, dtype: np.dtype[np.void], kinds: Any) -> Table:
+    table = blank(dtype, len(rows))
+    for name in set(dtype.names or ()).intersection(SPAN.names or ()):
+        table[name] = spans[name][rows]
     table["kind"] = kinds
     return table

@@ -1,0 +1,103 @@
+"""The kernels that a step waits for, and how long it would take with some work left out.
+
+The host launches kernels in order, and runs ahead of the device until a sync. A kernel starts when
+it has been launched and the one before it has ended. So the stretch between two syncs takes as long
+as the host's work, or as the latest of: a launch, and then all the device's work from there on.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.analysis.profile.breakdown import busy
+from trainprobe.formats.profiles.lanes import by_lane
+from trainprobe.numerics.intervals import Times
+from trainprobe.schema.profile import UNKNOWN, Table
+
+Amounts = NDArray[np.float64]
+
+DISPATCH_NS = 30_000  # a queued kernel follows the last within this, unless it waits for something
+LONGEST_LATENCY_NS = 300_000  # from a launch to an idle device, through Ascend's task queue too
+_OVERLAP_NS = 5_000  # by which a kernel may begin before the end of the one that it follows
+_LEAST_GAP_NS, _USUAL_LATENCY_NS = 1_000, 10_000
+
+
+def critical_kernels(kernels: Table) -> Times:
+    """In order. From the last one back, each follows the one that ended last before it began."""
+    if not len(kernels):
+        return np.zeros(0, np.int64)
+    order = np.argsort(kernels["end"], kind="stable")
+    starts, ends = kernels["start"][order], kernels["end"][order]
+    turns = np.arange(len(order))
+    before = np.minimum(np.searchsorted(ends, starts, "right"), turns) - 1
+    for own in by_lane(kernels["lane"][order]).values():  # its own stream's, if that is as near
+        later, earlier = own[1:], own[:-1]
+        is_near = np.abs(starts[later] - ends[earlier]) <= _OVERLAP_NS
+        before[later[is_near]] = earlier[is_near]
+    path, turn, steps = [], len(order) - 1, before.tolist()
+    while turn >= 0:
+        path.append(turn)
+        turn = steps[turn]
+    return order[path[::-1]]
+
+
+class Path:
+    """The critical kernels, with what lies before each."""
+
+    def __init__(self, kernels: Table, launches: Times, start: int, has_host: bool) -> None:
+        self.rows = critical_kernels(kernels)
+        starts, ends, launches = (
+            x[self.rows] for x in (kernels["start"], kernels["end"], launches)
+        )
+        before = np.append(start, ends[:-1])[: len(ends)]
+        starts = np.clip(before, starts, ends)
+        self.lengths, gaps = ends - starts, np.maximum(starts - before, 0)
+        unseen = np.where((gaps >= DISPATCH_NS) & has_host, starts, start - 1)
+        is_known = launches != UNKNOWN
+        self.launches = np.where(is_known, launches, unseen)
+        waits, is_late = starts - self.launches, self.launches >= before
+        usual = np.median(waits[is_late & is_known]) if (is_late & is_known).any() else None
+        usual = _USUAL_LATENCY_NS if usual is None else min(max(usual, 0), LONGEST_LATENCY_NS)
+        is_late |= is_known & (self.launches + usual >= before)
+        work = busy(kernels)  # other streams' kernels in a gap take their time in any case
+        others = np.maximum(work.covered(starts) - work.covered(before), 0)
+        self.gaps = np.where(is_late, np.minimum(gaps, others + _LEAST_GAP_NS), gaps)
+        self.latencies = np.where(is_late, waits, np.minimum(waits, usual * is_known))
+        self.ends = ends
+
+    def caught_up(self, times: Times) -> Times:
+        """When the device has done all that was launched up to each time."""
+        launched = np.maximum.accumulate(self.launches)
+        done: Times = np.append(0, self.ends)[np.searchsorted(launched, times, "right")]
+        return done
+
+
+class Replay:
+    """`edges` bound the pieces of the host's time. `syncs` are those at which it has waited."""
+
+    def __init__(self, path: Path, edges: Times, syncs: Times) -> None:
+        self._path, self._syncs = path, syncs
+        launches = np.clip(path.launches, edges[0], edges[-1])
+        self._pieces = np.minimum(np.searchsorted(edges, launches, "right"), len(edges) - 1) - 1
+        lengths = np.maximum(edges[self._pieces + 1] - edges[self._pieces], 1)
+        self._fractions = (launches - edges[self._pieces]) / lengths
+        self._splits = np.searchsorted(np.maximum.accumulate(launches), edges[syncs], "right")
+
+    def time(self, work: Amounts, saved: Any = 0.0, kept: Any = slice(None)) -> float:
+        """With this work for each piece, this much less for each kernel, and only these syncs."""
+        path, host = self._path, np.append(0.0, work.cumsum())
+        edges = np.concatenate([[0], self._syncs[kept], [len(work)]])
+        splits = np.concatenate([[0], self._splits[kept], [len(path.rows)]])
+        lengths = np.maximum(path.lengths - saved, 0.0)
+        gaps = path.gaps * ((lengths > 0) | (path.lengths == 0) | (path.gaps > DISPATCH_NS))
+        device = np.append(0.0, (gaps + lengths).cumsum())
+        launches = host[self._pieces] + self._fractions * work[self._pieces]
+        leads = launches + path.latencies + lengths - device[1:]
+        times, has_kernels = np.diff(host[edges]), np.diff(splits) > 0
+        if has_kernels.any():
+            firsts, lasts = splits[:-1][has_kernels], splits[1:][has_kernels]
+            lead = np.maximum.reduceat(leads, firsts) - host[edges[:-1][has_kernels]]
+            ends = device[lasts] + np.maximum(lead, -device[firsts])
+            times[has_kernels] = np.maximum(times[has_kernels], ends)
+        return float(times.sum())

@@ -1,0 +1,96 @@
+"""A job's findings, from those of its ranks and from what lies between them."""
+
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from msgspec import structs
+
+from trainprobe.analysis.profile.account import OTHER_RANKS
+from trainprobe.analysis.profile.findings import Finding
+from trainprobe.analysis.profile.ranks import RankProfile
+
+_EXPLAINS = 0.5  # of a slow rank's delay
+
+
+def of_job(ranks: list[RankProfile], slow: RankProfile | None) -> list[Finding]:
+    """The mean over the ranks. What makes a slow rank late costs all ranks its delay."""
+    alike: dict[tuple[str, str], list[tuple[RankProfile, Finding]]] = defaultdict(list)
+    for rank in ranks:
+        for each in _without_waiting(rank):
+            alike[each.key].append((rank, each))
+    delay = (slow.across_ranks or {})["delay_us"] / len(slow.counted()) if slow else 0.0
+    found, explained = [], 0.0
+    count = sum(rank.basis != "vendor's summary" for rank in ranks)
+    for own in alike.values():
+        times = [each.time_us for _, each in own] + [0.0] * (count - len(own))
+        time = statistics.fmean(times)
+        for rank, each in own:
+            if (
+                rank is slow
+                and (excess := min(each.time_us - statistics.median_low(times), delay)) > 0
+            ):
+                time, explained = statistics.median_low(times) + excess, explained + excess
+        largest = max((each for _, each in own), key=lambda each: each.time_us)
+        where = sorted({rank.rank for rank, each in own if each.time_us > largest.time_us / 2})
+        found.append(structs.replace(largest, time_us=time, ranks=where))
+    waiting = statistics.fmean(rank.account.get(OTHER_RANKS, 0.0) for rank in ranks)
+    if slow is None:
+        found.append(
+            Finding(
+                kind="uneven ranks",
+                time_us=waiting,
+                where="collectives",
+                detail="ranks arrive at different times, and no one rank is always late",
+                advice="Give all ranks equal work in each step, as by batching samples of like "
+                "length, and let all log and collect garbage in the same steps.",
+                ranks=sorted({rank.rank for rank in ranks}),
+            )
+        )
+    elif explained < _EXPLAINS * delay:
+        others = [rank.account.get(OTHER_RANKS, 0.0) for rank in ranks if rank is not slow]
+        found.append(
+            Finding(
+                kind="slow rank",
+                time_us=min(delay, max(others, default=0.0) or delay),
+                where=f"rank {slow.rank}",
+                detail="all other ranks wait for it",
+                advice="Compare its capture with another rank's, with --against. If the same "
+                "kernels take longer, check its device; if it has more work, share that out.",
+                ranks=[slow.rank],
+            )
+        )
+    return found
+
+
+def _without_waiting(rank: RankProfile) -> list[Finding]:
+    """A collective's wait for another rank is no fault of the collective."""
+    transfer = rank.account.get("communication", 0.0)
+    return [
+        structs.replace(each, time_us=min(each.time_us, transfer))
+        if each.kind == "communication"
+        else each
+        for each in rank.findings
+    ]
+
+
+def of_links(links: list[dict[str, Any]], steps: int, account: dict[str, float]) -> list[Finding]:
+    """Only the slowest, since a collective waits for that one."""
+    link = max(links, key=lambda each: each["lost_ms"], default=None)
+    if link is None or not link["lost_ms"]:
+        return []
+    source, target = (
+        f"member {link['local_' + end]}" if link[end] is None else f"rank {link[end]}"
+        for end in ("source", "target")
+    )
+    exposed = account.get("communication", 0.0) + account.get(OTHER_RANKS, 0.0)
+    return [
+        Finding(
+            kind="slow link",
+            time_us=min(1000 * link["lost_ms"] / steps, exposed),
+            where=f"the {link['transport']} link from {source} to {target}",
+            detail=f"{link['gb_per_s']:.1f} GB/s, under half of what links like it carry",
+            advice="Check its cable and ports, or leave one of its nodes out.",
+            ranks=sorted({link[end] for end in ("source", "target")} - {None}),
+        )
+    ]

@@ -1,0 +1,112 @@
+"""The counted steps of one device: its kernels, its host's timeline, and a replay of both."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainprobe.analysis.profile.activities import Activity
+from trainprobe.analysis.profile.breakdown import Breakdown, busy
+from trainprobe.analysis.profile.calls import Calls
+from trainprobe.analysis.profile.critical_path import Amounts, Path, Replay
+from trainprobe.analysis.profile.cuda_graphs import origins
+from trainprobe.analysis.profile.host_timeline import HostTimeline
+from trainprobe.formats.profiles.lanes import by_lane
+from trainprobe.numerics.intervals import Union, union
+from trainprobe.schema.profile import OPERATOR, RUNTIME, UNKNOWN, Mark, Table
+
+_OPERATOR_WEIGHT = 5  # the profiler's cost for an operator or a launch, in Python calls
+_MOST_OVERHEAD_NS = 2_000  # for a Python call; any more is noise between the steps
+_LEAST_LEFT = 0.1  # of a piece's time
+_TRUSTED = 0.85  # kernels take a little longer under the profiler
+
+
+class Steps:
+    def __init__(
+        self, calls: Calls, kernels: Table, counted: Sequence[Breakdown], device: int
+    ) -> None:
+        self.calls, self.kernels, self.count, self.device = calls, kernels, len(counted), device
+        self.numbers = [step.step for step in counted if step.step is not None]
+        self.is_counted = np.isin(kernels["step"], self.numbers) | (not self.numbers)
+        launched = calls.at(kernels["launch"], calls.threads[kernels["launch_lane"]])
+        # A kernel is on its way when its launch returns, which may first have loaded its code.
+        returns = np.minimum(calls.spans["end"][launched], kernels["start"])
+        is_call = (calls.spans["kind"][launched] == RUNTIME) & (returns > kernels["launch"])
+        self.launches = np.where(is_call, returns, kernels["launch"])
+        self.is_replayed = calls.named(lambda name: "GraphLaunch" in name)[launched]
+        self.launched, self.unplaced = origins(calls, kernels, launched, self.is_replayed)
+        marks = {mark.step: mark for mark in calls.capture.marks if mark.is_on_host}
+        self.marks = [marks[number] for number in self.numbers if number in marks]
+        self.windows = self._windows(counted, marks)
+        marked = np.array([mark[1:3] for mark in self.marks], np.int64)
+        self.live = self.windows.joined(union(*marked.reshape(-1, 2).T))
+        start, end = int(self.live.starts[0]), int(self.live.ends[-1])
+        within = np.flatnonzero((kernels["end"] > start) & (kernels["start"] < end))
+        own = kernels if len(within) == len(kernels) else kernels[within]
+        self.path = Path(own, self.launches[within], start, has_host=len(calls.spans) > 1)
+        self.critical = within[self.path.rows]
+        if len(marked):  # the host's time after its last step is not the steps' own
+            end = int(marked.max())
+        edges = np.concatenate([*self.live, marked.ravel()]).clip(start, end)
+        host = self.host = HostTimeline(calls, launched, self.path, edges)
+        waits = host.waits
+        chosen = np.flatnonzero(waits.is_sync & (waits.ends >= start) & (waits.ends <= end))
+        chosen = chosen[np.argsort(waits.ends[chosen], kind="stable")]
+        self.syncs = waits.rows[chosen]
+        self._replay = Replay(
+            self.path, host.edges, np.searchsorted(host.edges, waits.ends[chosen])
+        )
+        self.is_live = self.live.holds(host.edges[:-1])
+        is_work = self.is_live & ~host.is_waiting & (host.main != UNKNOWN)
+        self.work: Amounts = np.diff(host.edges) * is_work.astype(np.float64)
+        # A host that never waits for its device times only its own work.
+        plain, least = calls.capture.plain_step_us, _TRUSTED * self.path.lengths.sum() / self.count
+        self.plain_us = plain if plain and 1000 * plain >= least else None
+        self._discount_profiler()
+        self.whole = self._replay.time(self.work)
+
+    def gain_us(self, host: Any = 0.0, device: Any = None, syncs: Any = None) -> float:
+        """What a step gains without this share of each piece, these nanoseconds of each kernel,
+        and these syncs."""
+        saved = 0.0 if device is None else device[self.critical]
+        kept = slice(None) if syncs is None else ~syncs
+        time = self._replay.time(self.work * (1.0 - host), saved, kept)
+        return max(self.whole - time, 0.0) / 1000 / self.count
+
+    def in_a_step(self, total: Any, noun: str) -> str:
+        count = float(total) / self.count
+        digits = int(count < 10 and count % 1 > 0)
+        return f"{count:,.{digits}f} {noun}{'s' * (count != 1)} in a step"
+
+    def _windows(self, counted: Sequence[Breakdown], marks: dict[int, Mark]) -> Union:
+        """The times that `Breakdown` counts for them."""
+        kernels, rows, found = self.kernels, by_lane(self.kernels["step"]), []
+        for step in counted:
+            own = kernels if step.step is None else kernels[rows.get(step.step, slice(0))]
+            if len(own):
+                before, after = (1000 * (t or 0) for t in (step.idle_before_us, step.idle_after_us))
+                found.append((own["start"].min() - round(before), own["end"].max() + round(after)))
+            elif step.step in marks:
+                found.append(marks[step.step][1:3])
+            elif len(host := busy(self.calls.capture.host).starts):
+                found.append((host[0], self.calls.capture.host["end"].max()))
+        return union(*np.array(found or [(0, 0)], np.int64).T)
+
+    def _discount_profiler(self) -> None:
+        """Where steps were also timed without it, its cost is spread over the calls it saw."""
+        capture, edges = self.calls.capture, self.host.edges
+        self.work[self.host.activities == Activity.PROFILER] = 0.0
+        if self.plain_us is None:
+            return
+        host = capture.host
+        host = host[np.isin(self.calls.threads[host["lane"]], [self.host.main, *self.host.helpers])]
+        weights = np.where(np.isin(host["kind"], (OPERATOR, RUNTIME)), _OPERATOR_WEIGHT, 1) / 2
+        turns = np.searchsorted(edges, host["start"]), np.searchsorted(edges, host["end"], "right")
+        seen = np.add(*(np.bincount(each, weights, len(edges) + 1)[1:-1] for each in turns))
+        work, low, high = self.work, 0.0, float(_MOST_OVERHEAD_NS)
+        for _ in range(8):
+            cost = (low + high) / 2
+            time = self._replay.time(np.maximum(work - cost * seen, _LEAST_LEFT * work))
+            is_slower = time > 1000 * self.plain_us * self.count
+            low, high = (cost, high) if is_slower else (low, cost)
+        self.work = np.maximum(work - low * seen, _LEAST_LEFT * work)

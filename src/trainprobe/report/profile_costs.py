@@ -1,0 +1,118 @@
+"""The parts of a profile's report that say what to change, and what costs the most."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from trainprobe.analysis.graph.completeness import spans
+from trainprobe.report.contents import table
+
+Data = dict[str, Any]
+MOST_ROWS = 5
+_WIDTH = 100
+
+
+def duration(microseconds: float) -> str:
+    if abs(microseconds) >= 1e6:
+        return f"{microseconds / 1e6:.2f} s"
+    if abs(microseconds) >= 1000:
+        return f"{microseconds / 1000:.1f} ms"
+    return f"{microseconds:.0f} us"
+
+
+def short(name: str) -> str:
+    return name if len(name) <= 60 else name[:57] + "..."
+
+
+def short_path(name: str) -> str:
+    """Of a module or a file, whose end says the most."""
+    return name if len(name) <= 60 else "..." + name[-57:]
+
+
+def findings(data: Data) -> Iterator[str]:
+    step = data["plain_step_us"] or data["step"]["time_us"]
+    ranks = {rank["rank"] for rank in data["ranks"]}
+    for number, each in enumerate(data["findings"][:MOST_ROWS], 1):
+        some = f", on rank {spans(each['ranks'])}" * (set() < set(each["ranks"]) < ranks)
+        cost = f"{duration(each['time_us'])} ({each['time_us'] / step:.0%})"
+        yield f"{number}. {each['kind']}, {cost}: {each['where']}{some}"
+        detail = each["detail"][:1].upper() + each["detail"][1:]
+        yield from textwrap.wrap(
+            f"{detail}. {each['advice']}",
+            _WIDTH,
+            initial_indent="   ",
+            subsequent_indent="   ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    if (more := len(data["findings"]) - MOST_ROWS) > 0:
+        yield f"{more} more; see --json."
+    if data["account"] and not data["findings"]:
+        yield "Nothing was found in this capture that would gain 2% of a step."
+
+
+def account(data: Data) -> Iterator[str]:
+    time = data["step"]["time_us"]
+    large = [part for part in data["account"] if part["time_us"] >= time / 200]
+    parts = [(part["kind"], part["time_us"]) for part in large]
+    if (rest := time - sum(own for _, own in parts)) >= max(time / 2000, 0.5):
+        parts.append(("the rest", rest))
+    rows = [[name, duration(own), f"{own / time:.0%}"] for name, own in parts]
+    if len(rows) > 1:
+        yield ""
+        yield from table([["the time goes to", "in a step", "share"], *rows])
+
+
+def places(data: Data) -> Iterator[str]:
+    for key, title in ("layers", "module"), ("sources", "source line"):
+        rows = [
+            [short_path(row["name"])]
+            + [duration(row[name]) for name in ("forward_us", "backward_us", "idle_us")]
+            for row in data[key][:MOST_ROWS]
+        ]
+        if rows:
+            yield ""
+            yield from table([[title, "forward", "backward", "idle"], *rows])
+
+
+def roofline(data: Data) -> Iterator[str]:
+    if not (found := data["roofline"]):
+        return
+    rows = [
+        [
+            short(f"{row['operator']} {row['shapes']}"),
+            row["dtype"],
+            duration(row["time_us"]),
+            _rate(row["tflops"]),
+            f"{row['gb_per_s']:,.0f}" if row["bytes"] else "-",
+            "-" if row["bound"] is None else f"{row['share_of_peak']:.0%} ({row['bound']})",
+        ]
+        for row in found["operators"][:MOST_ROWS]
+    ]
+    yield ""
+    yield from table([["call", "dtype", "in a step", "TFLOP/s", "GB/s", "of the peak"], *rows])
+    done = f"A step does {found['flop'] / 1e9:,.1f} GFLOP"
+    if found["uncounted_us"] >= data["step"]["time_us"] / 200:
+        yield f"{done}, and {duration(found['uncounted_us'])} of calls whose FLOPs do not show."
+    elif (share := found["share_of_peak"]) is not None:
+        yield f"{done}, at {_rate(found['tflops'])} TFLOP/s: {share:.0%} of the peak."
+    elif found["flop"]:
+        yield f"{done}, at {_rate(found['tflops'])} TFLOP/s. --peak-tflops gives its share."
+
+
+def _rate(tflops: float) -> str:
+    return "-" if not tflops else f"{tflops:.3g}" if tflops < 100 else f"{tflops:,.0f}"
+
+
+def notes(data: Data) -> Iterator[str]:
+    time, plain = data["step"]["time_us"], data["plain_step_us"]
+    if plain and time > 1.05 * plain:
+        yield (
+            f"Note: without the profiler a step takes {duration(plain)}, "
+            "and the findings are for that."
+        )
+    if missing := data["missing"]:
+        yield (
+            f"Note: the capture lacks {', '.join(missing)}. Profile with "
+            f"{', '.join(missing.values())}, or with `trainprobe run --profile`."
+        )
