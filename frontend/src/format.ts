@@ -45,3 +45,22 @@ export function extent(numbers: Iterable<number | null>): [number, number] {
 
 export const pixels = (sizes: Record<string, number>) =>
   Object.fromEntries(Object.entries(sizes).map(([name, size]) => [name, `${size}px`]));
+
+export const percent = (share: number, decimals = 1) => `${(100 * share).toFixed(decimals)}%`;
+
+// Nothing for 0, which stands for a count that is not known.
+export function rate(number: number): string {
+  if (!(number > 0 && Number.isFinite(number))) return "";
+  return number < 100 ? figure(number, number < 1 ? 2 : 3) : count(Math.round(number));
+}
+
+// As in "0-3, 6".
+export function spans(numbers: number[]): string {
+  const runs: number[][] = [];
+  for (const number of numbers.toSorted((a, b) => a - b)) {
+    const last = runs.at(-1);
+    if (last?.at(-1) === number - 1) last[1] = number;
+    else runs.push([number]);
+  }
+  return runs.map((run) => run.join("-")).join(", ");
+}

@@ -1,7 +1,7 @@
 import { go, useAddress } from "../address";
 import { duration, extent } from "../format";
 import { Card, Key, Select } from "../parts/frame";
-import { type Change, PARTS, type Profile, type Times } from "./model";
+import { PARTS, type Profile, type Times } from "./model";
 
 const MEAN = -1;
 
@@ -43,7 +43,7 @@ export function Breakdown({ profile }: { profile: Profile }) {
     </>
   );
   return (
-    <Card title="Step time by rank" tools={tools} class="wide">
+    <Card title="Step time by rank" tools={tools}>
       <div class={ranks.length > 12 ? "bars dense scrolls" : "bars"}>
         {ranks.map(({ rank, device }, at) => (
           <div class={rank === profile.slow_rank ? "slow" : ""}>
@@ -71,53 +71,6 @@ export function Breakdown({ profile }: { profile: Profile }) {
           </div>
         ))}
       </div>
-    </Card>
-  );
-}
-
-export function Against({ against }: { against: NonNullable<Profile["against"]> }) {
-  const parts = against.parts.filter(({ us, baseline_us }) => us || baseline_us);
-  const all = [against.step, ...parts, ...against.kernels];
-  const largest = extent(all.map(({ change_us }) => Math.abs(change_us)))[1] || 1;
-  const row = ({ name, baseline_us, us, change_us }: Change, label = name) => (
-    <tr>
-      <td class="long" title={label}>
-        {label}
-      </td>
-      <td class="number">{duration(baseline_us)}</td>
-      <td class="number">{duration(us)}</td>
-      <td class="number">
-        {change_us > 0 && "+"}
-        {duration(change_us)}
-      </td>
-      <td class="change">
-        <i
-          class={change_us > 0 ? "more" : "less"}
-          style={{ width: `${(50 * Math.abs(change_us)) / largest}%` }}
-        />
-      </td>
-    </tr>
-  );
-  const head = (title: string) => (
-    <tr>
-      <th>{title}</th>
-      <th class="number">reference</th>
-      <th class="number">suspect</th>
-      <th class="number">change</th>
-      <th />
-    </tr>
-  );
-  return (
-    <Card title="What takes longer" class="wide">
-      <table>
-        <tbody>
-          {head("In a step")}
-          {row(against.step, "all")}
-          {parts.map((part) => row(part, PARTS[part.name]))}
-          {against.kernels.length > 0 && head("Largest changes")}
-          {against.kernels.slice(0, 8).map((kernel) => row(kernel))}
-        </tbody>
-      </table>
     </Card>
   );
 }

@@ -1,10 +1,11 @@
 import uPlot from "uplot";
 import { go, useAddress } from "../address";
-import { useData } from "../data";
+import { load, useResult } from "../data";
 import { bytes, counted, duration, extent } from "../format";
 import { Card, Pending, Select } from "../parts/frame";
 import { line, Plot } from "../parts/Plot";
-import type { Profile, Rank } from "./model";
+import type { Holder, Profile, Rank } from "./model";
+import { Name } from "./Name";
 
 type Timeline = { us: number[] } & Record<"allocated" | "reserved", (number | null)[]>;
 
@@ -15,13 +16,14 @@ function peakOf({ memory }: Rank): number {
 
 export function Memory({ profile }: { profile: Profile }) {
   const address = useAddress();
-  const ranks = profile.ranks.filter(
-    ({ rank, memory }) => memory && profile.withMemory.includes(rank),
-  );
+  const ranks = profile.ranks.filter(({ memory }) => memory);
   const own =
     ranks.find(({ rank }) => rank === address.number("rank")) ??
     ranks.toSorted((a, b) => peakOf(b) - peakOf(a))[0];
-  const state = useData<{ components: Record<string, Timeline> }>(`memory/${own.rank}`);
+  const hasTimeline = profile.withMemory.includes(own.rank);
+  const state = useResult(`memory/${own.rank}`, async () =>
+    hasTimeline ? load<{ components: Record<string, Timeline> }>(`memory/${own.rank}`) : undefined,
+  );
   const components = Object.keys(state.data?.components ?? {});
   const name =
     [address.text("component"), own.memory?.component].find((each) =>
@@ -65,14 +67,15 @@ export function Memory({ profile }: { profile: Profile }) {
       <Select
         label="Rank"
         value={own.rank}
-        options={profile.withMemory}
+        options={ranks.map(({ rank }) => rank)}
         pick={(rank) => go({ rank })}
       />
     </>
   );
-  const holders = own.memory?.alive_at_peak.slice(0, 5) ?? [];
+  const { alive_at_peak = [], by_module = [], earlier_bytes = 0 } = own.memory ?? {};
+  const peak = `${bytes(peakOf(own))}${own.memory?.peaks[own.memory.component].is_lower_bound ? " or more" : ""}`;
   return (
-    <Card title="Memory" tools={tools}>
+    <Card title="Memory" tools={tools} class="wide">
       {timeline ? (
         <Plot
           label="Memory over time"
@@ -83,25 +86,37 @@ export function Memory({ profile }: { profile: Profile }) {
           y={bytes}
         />
       ) : (
-        <Pending state={state} />
+        hasTimeline && <Pending state={state} />
       )}
-      {holders.length > 0 && (
-        <table>
-          <caption>
-            Alive at the peak of {bytes(peakOf(own))}
-            {own.memory?.peaks[own.memory.component].is_lower_bound && " or more"}
-          </caption>
-          <tbody>
-            {holders.map((holder) => (
-              <tr>
-                <td class="long">{holder.name}</td>
-                <td class="number">{counted(holder.blocks, "block")}</td>
-                <td class="number">{bytes(holder.bytes)}</td>
-              </tr>
-            ))}
-          </tbody>
-        </table>
+      <div class="holders">
+        <Holders title={`Alive at the peak of ${peak}`} holders={alive_at_peak} />
+        <Holders title="Alive at the peak, by module" holders={by_module} isPath />
+      </div>
+      {earlier_bytes > 0 && by_module.length > 0 && (
+        <p class="quiet">{bytes(earlier_bytes)} of the peak is from before the capture.</p>
       )}
     </Card>
+  );
+}
+
+function Holders(props: { title: string; holders: Holder[]; isPath?: boolean }) {
+  const largest = extent(props.holders.map((holder) => holder.bytes))[1];
+  if (!props.holders.length) return null;
+  return (
+    <table>
+      <caption>{props.title}</caption>
+      <tbody>
+        {props.holders.map((holder) => (
+          <tr>
+            <Name text={holder.name} isPath={props.isPath || holder.name.includes("/")} />
+            <td class="number">{counted(holder.blocks, "block")}</td>
+            <td class="number">{bytes(holder.bytes)}</td>
+            <td class="share">
+              <i style={{ width: `${(100 * holder.bytes) / largest}%` }} />
+            </td>
+          </tr>
+        ))}
+      </tbody>
+    </table>
   );
 }

@@ -1,27 +1,44 @@
 import { useState } from "preact/hooks";
 import { go, useAddress } from "../address";
 import { download, gzipped, unzipped, useData } from "../data";
-import { count, duration } from "../format";
+import { count, duration, percent } from "../format";
 import { Button, Card, Page, Pending, Select, Verdict } from "../parts/frame";
-import { Against, Breakdown } from "./Breakdown";
+import { Against } from "./Against";
+import { Breakdown } from "./Breakdown";
 import { Arrivals, LinkMatrix } from "./Communication";
+import { Costs } from "./Costs";
+import { Account, Findings } from "./Findings";
 import { Memory } from "./Memory";
 import type { Profile } from "./model";
+import { Roofline } from "./Roofline";
 import "./profile.css";
 
 export function ProfileView() {
   const state = useData<Profile>("profile");
   const profile = state.data;
+  const against = profile?.against?.problem ? undefined : profile?.against;
   return (
-    <Page controls={profile && <Trace limit={profile.traceBytes} />}>
-      <Verdict />
+    <Page
+      controls={profile && profile.status !== "memory only" && <Trace limit={profile.traceBytes} />}
+    >
+      <Verdict>
+        {against && (
+          <Button class="bare" press={() => document.querySelector(".against")?.scrollIntoView()}>
+            See what takes longer
+          </Button>
+        )}
+      </Verdict>
       {profile ? (
         <div class="profile">
-          {profile.against && !profile.against.problem && <Against against={profile.against} />}
+          {profile.account.length > 0 && <Findings profile={profile} />}
+          {profile.account.length > 0 && <Account account={profile.account} />}
           <Breakdown profile={profile} />
+          <Costs profile={profile} />
+          {profile.roofline && <Roofline found={profile.roofline} profile={profile} />}
+          {profile.ranks.some((rank) => rank.memory) && <Memory profile={profile} />}
+          {against && <Against against={against} />}
           <Kernels tallies={profile.kernels} />
           {profile.links.length > 0 && <LinkMatrix links={profile.links} />}
-          {profile.withMemory.length > 0 && <Memory profile={profile} />}
           {profile.ranks.some((rank) => rank.across_ranks) && (
             <Arrivals ranks={profile.ranks} slow={profile.slow_rank} />
           )}
@@ -96,7 +113,7 @@ function Kernels({ tallies }: { tallies: Profile["kernels"] }) {
                 </td>
                 <td class="number">{count(kernel.count)}</td>
                 <td class="number">{duration(kernel.total_us)}</td>
-                <td class="number">{((100 * kernel.total_us) / total).toFixed(1)}%</td>
+                <td class="number">{percent(kernel.total_us / total)}</td>
                 <td class="share">
                   <i style={{ width: `${(100 * kernel.total_us) / tallies[key][0].total_us}%` }} />
                 </td>

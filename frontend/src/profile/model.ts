@@ -23,6 +23,8 @@ export interface Rank {
     component: string;
     peaks: Record<string, Peak>;
     alive_at_peak: Holder[];
+    by_module: Holder[];
+    earlier_bytes: number;
   } | null;
 }
 
@@ -42,13 +44,71 @@ export interface Change {
   change_us: number;
 }
 
-export interface Profile {
+export interface Cost {
+  name: string;
+  time_us: number;
+  forward_us: number;
+  backward_us: number;
+  idle_us: number;
+  flop: number;
+}
+
+export interface Call {
+  operator: string;
+  shapes: string;
+  dtype: string;
+  time_us: number;
+  flop: number;
+  bytes: number | null;
+  tflops: number;
+  gb_per_s: number;
+  bound: string | null;
+  share_of_peak: number | null;
+}
+
+interface Finding {
+  kind: string;
+  time_us: number;
+  where: string;
+  detail: string;
+  advice: string;
+  ranks: number[];
+}
+
+export const PLACES = {
+  layers: "layers",
+  modules: "modules",
+  sources: "source lines",
+  operators: "operators",
+};
+export type Place = keyof typeof PLACES;
+
+export interface Profile extends Record<Place, Cost[]> {
+  status: string;
+  step: { time_us: number };
+  plain_step_us: number | null;
+  findings: Finding[];
+  account: { kind: string; time_us: number }[];
+  devices: string[];
+  roofline: {
+    flop: number;
+    tflops: number;
+    share_of_peak: number | null;
+    uncounted_us: number;
+    peak: Record<string, number | null>; // TFLOP/s by dtype, and GB/s of "memory"
+    operators: Call[];
+  } | null;
   ranks: Rank[];
   parts: Times[]; // of each rank's mean step
   slow_rank: number | null;
   links: Link[];
   kernels: Record<string, { name: string; count: number; total_us: number }[]>;
-  against?: { problem: string; step: Change; parts: Change[]; kernels: Change[] };
+  against?: Record<Place | "parts" | "account" | "kernels", Change[]> & {
+    problem: string;
+    step: Change;
+    cause: Change | null;
+    kernels_by: string;
+  };
   withMemory: number[];
   traceBytes: number;
 }

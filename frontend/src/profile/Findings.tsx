@@ -1,0 +1,67 @@
+import { duration, extent, percent, spans } from "../format";
+import { Card } from "../parts/frame";
+import type { Profile } from "./model";
+
+export function Findings({ profile }: { profile: Profile }) {
+  const step = profile.plain_step_us || profile.step.time_us;
+  const ranks = new Set(profile.ranks.map(({ rank }) => rank)).size;
+  const tools = !!profile.plain_step_us && profile.findings.length > 0 && (
+    <small>Shares are of a step without the profiler, {duration(step)}</small>
+  );
+  return (
+    <Card title="What to change" tools={tools} class="wide">
+      {profile.findings.length ? (
+        <ol class="findings">
+          {profile.findings.map((each) => (
+            <li>
+              <span class="number">
+                <b>{duration(each.time_us)}</b>
+                {step > 0 && <small>{percent(each.time_us / step, 0)} of a step</small>}
+              </span>
+              <div>
+                <p>
+                  <b>{each.kind}</b> <code>{each.where}</code>
+                  {each.ranks.length > 0 &&
+                    each.ranks.length < ranks &&
+                    `, on rank ${spans(each.ranks)}`}
+                </p>
+                {each.detail && (
+                  <p class="quiet">{`${each.detail[0].toUpperCase()}${each.detail.slice(1)}.`}</p>
+                )}
+                <p>{each.advice}</p>
+              </div>
+            </li>
+          ))}
+        </ol>
+      ) : (
+        <p>Nothing was found in this capture that would gain 2% of a step.</p>
+      )}
+    </Card>
+  );
+}
+
+export function Account({ account }: { account: Profile["account"] }) {
+  const step = account.reduce((sum, { time_us }) => sum + time_us, 0);
+  const parts = account.filter(({ time_us }) => time_us >= step / 200);
+  const rest = parts.reduce((left, { time_us }) => left - time_us, step);
+  if (rest >= Math.max(step / 2000, 0.5)) parts.push({ kind: "the rest", time_us: rest });
+  const longest = extent(parts.map(({ time_us }) => time_us))[1];
+  return (
+    <Card title="Where a step's time goes">
+      <table>
+        <tbody>
+          {parts.map(({ kind, time_us }) => (
+            <tr>
+              <td>{kind}</td>
+              <td class="number">{duration(time_us)}</td>
+              <td class="number">{percent(time_us / step)}</td>
+              <td class="share broad">
+                <i style={{ width: `${(100 * time_us) / longest}%` }} />
+              </td>
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </Card>
+  );
+}
