@@ -158,6 +158,7 @@ class Capture:
     inputs: dict[Inputs, int] = field(default_factory=lambda: {Inputs(): 0})  # to their numbers
     module_paths: dict[str, str] = field(default_factory=dict)  # by the profiler's names
     plain_step_us: float | None = None  # of steps that ran without the profiler
+    python_slowdown: float = 1.0  # of the interpreter under the profiler, where it was measured
     device_names: dict[int, str] = field(default_factory=dict)
     cube_flops: float = 0.0  # the most that an NPU's cube units can do in 16 bits, if it shows
     frequencies: Table = field(default_factory=lambda: blank(FREQUENCY))  # of its AI cores

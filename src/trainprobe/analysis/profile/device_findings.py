@@ -74,7 +74,7 @@ class DeviceFindings:
             stacks = [stack_of(text) if n in used else "" for n, text in enumerate(calls.texts)]
             module, share = heaviest(calls.modules[rows], weights, stacks)
         source, of_source = heaviest(calls.sources[rows], weights, calls.texts)
-        places = [module] * (share > 0.5) + [source] * (of_source > 0.25)
+        places = [f"module {module}"] * (share > 0.5) + [source] * (of_source > 0.25)
         return name + f" in {', '.join(places)}" * bool(places)
 
     def _count(self, chosen: Any, noun: str) -> str:

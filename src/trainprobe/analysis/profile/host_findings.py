@@ -18,7 +18,7 @@ _MOST_PLACES = 3  # for one kind
 _TINY_NS = 10_000  # about what a launch costs the host
 _MANY, _SOME = 50, 10  # launches in a step: of one function, and of all
 _FUSED_PASSES = 2.5  # a fused update moves as much memory as so many elementwise operators
-_LOOP_SHARE = 0.9  # of the host's time in a loop over the weights, which a fused update saves
+_LOOP_SHARE = 0.95  # of the host's time in a loop over the weights, which a fused update saves
 _FUSED = re.compile(r"_fused_|fused|apply_adam|multi_tensor_(?!apply_kernel)", re.IGNORECASE)
 
 
@@ -206,8 +206,9 @@ class HostFindings:
             line, share = self._place(pieces, own)
             callee, callee_share = self._place(pieces, self._host.callees[self._host.rows])
             # The rest of a function that syncs is worth only what would be left without the sync.
-            syncs = self._functions[calls.sources[steps.syncs]] == self._functions[place]
-            syncs &= self._is_for_reading(place)
+            function = self._functions[np.bincount(own[pieces], steps.work[pieces]).argmax()]
+            syncs = self._functions[calls.sources[steps.syncs]] == function
+            syncs &= bool(syncs.any()) and self._is_for_reading(function)
             where = line if share > 0.5 else calls.text(place) or self._between(pieces)
             called = f"called from {calls.text(place)}" * (where != calls.text(place) != "")
             callee = re.sub(r" at 0x\w+", "", callee)

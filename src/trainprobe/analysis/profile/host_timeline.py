@@ -58,7 +58,8 @@ class HostTimeline:
         # Neighbours of one kind and place are joined, or a long trace would fill the memory.
         is_first = np.zeros(len(edges), bool)
         is_first[np.searchsorted(edges[:-1], np.append(self.waits.ends, window))] = True
-        for key in calls.sources, calls.modules, self.callees, self._computes:
+        is_built_in = calls.named(lambda name: name.startswith("<built-in"))
+        for key in calls.sources, calls.modules, self.callees, self._computes, is_built_in:
             is_first[1:-1] |= np.diff(key[rows]) != 0
         is_first[1:-1] |= (np.diff(activities) != 0) | np.diff(is_waiting)
         is_first[:-1] |= np.isin(activities, (Activity.CPU_OPERATORS, Activity.SLOW_CALLS))

@@ -11,13 +11,13 @@ from trainprobe.analysis.profile.calls import Calls
 from trainprobe.analysis.profile.critical_path import Amounts, Path, Replay
 from trainprobe.analysis.profile.cuda_graphs import origins
 from trainprobe.analysis.profile.host_timeline import HostTimeline
+from trainprobe.analysis.profile.profiler_cost import profiler_cost
 from trainprobe.formats.profiles.lanes import by_lane
 from trainprobe.numerics.intervals import Union, union
-from trainprobe.schema.profile import OPERATOR, RUNTIME, UNKNOWN, Mark, Table
+from trainprobe.schema.profile import RUNTIME, UNKNOWN, Mark, Table
 
-_OPERATOR_WEIGHT = 5  # the profiler's cost for an operator or a launch, in Python calls
-_MOST_OVERHEAD_NS = 2_000  # for a Python call; any more is noise between the steps
 _LEAST_LEFT = 0.1  # of a piece's time
+_MOST_ON_DEVICES = 4.0  # times the usual cost: a traced launch costs more
 _TRUSTED = 0.85  # kernels take a little longer under the profiler
 
 
@@ -60,7 +60,8 @@ class Steps:
         is_work = self.is_live & ~host.is_waiting & (host.main != UNKNOWN)
         self.work: Amounts = np.diff(host.edges) * is_work.astype(np.float64)
         # A host that never waits for its device times only its own work.
-        plain, least = calls.capture.plain_step_us, _TRUSTED * self.path.lengths.sum() / self.count
+        plain = calls.capture.plain_step_us
+        least = _TRUSTED * self.path.lengths[self.is_counted[self.critical]].sum() / self.count
         self.plain_us = plain if plain and 1000 * plain >= least else None
         self._discount_profiler()
         self.whole = self._replay.time(self.work)
@@ -93,20 +94,20 @@ class Steps:
         return union(*np.array(found or [(0, 0)], np.int64).T)
 
     def _discount_profiler(self) -> None:
-        """Where steps were also timed without it, its cost is spread over the calls it saw."""
-        capture, edges = self.calls.capture, self.host.edges
+        """Where steps were timed without it too: as much of its cost as explains the gap."""
         self.work[self.host.activities == Activity.PROFILER] = 0.0
         if self.plain_us is None:
             return
-        host = capture.host
-        host = host[np.isin(self.calls.threads[host["lane"]], [self.host.main, *self.host.helpers])]
-        weights = np.where(np.isin(host["kind"], (OPERATOR, RUNTIME)), _OPERATOR_WEIGHT, 1) / 2
-        turns = np.searchsorted(edges, host["start"]), np.searchsorted(edges, host["end"], "right")
-        seen = np.add(*(np.bincount(each, weights, len(edges) + 1)[1:-1] for each in turns))
-        work, low, high = self.work, 0.0, float(_MOST_OVERHEAD_NS)
+        # The steps end with the device's last kernel, and began amid the last of the step before.
+        tail = int(self.live.ends[-1] - self.host.edges[-1])
+        target, cost = 1000 * self.plain_us * self.count + tail, profiler_cost(self.host, self.work)
+        # A CPU's arithmetic varies too much from step to step to say that the cost was higher.
+        low, high = 0.0, _MOST_ON_DEVICES if len(self.kernels) else 1.0
+
+        def less(share: float) -> Amounts:
+            return np.maximum(self.work - share * cost, _LEAST_LEFT * self.work)
+
         for _ in range(8):
-            cost = (low + high) / 2
-            time = self._replay.time(np.maximum(work - cost * seen, _LEAST_LEFT * work))
-            is_slower = time > 1000 * self.plain_us * self.count
-            low, high = (cost, high) if is_slower else (low, cost)
-        self.work = np.maximum(work - low * seen, _LEAST_LEFT * work)
+            share = (low + high) / 2
+            low, high = (share, high) if self._replay.time(less(share)) > target else (low, share)
+        self.work = less(low)

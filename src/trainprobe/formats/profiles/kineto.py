@@ -103,6 +103,9 @@ def add_own_notes(capture: Capture, notes: Any) -> None:
         return
     if isinstance(paths := notes.get("modules"), dict):
         capture.module_paths = {name: str(path) for name, path in paths.items()}
+    with suppress(ValueError, TypeError):
+        if 1 < (factor := float(notes.get("python_slowdown", 1))) < 10:
+            capture.python_slowdown = factor
     if isinstance(times := notes.get("plain_step_us"), list):
         with suppress(ValueError, TypeError):
             capture.plain_step_us = statistics.median(t for t in map(float, times) if 0 < t < 1e12)
