@@ -198,3 +198,21 @@ def test_the_merged_trace_has_flows_between_host_threads(export, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     flows = [event["cat"] for event in events if event["ph"] == "s"]
     assert (flows.count("async_task_queue"), flows.count("fwdbwd")) == (159, 27)
+
+
+def test_a_slow_loader_leads_and_explains_the_comparison():
+    slow, fixed = KINETO / "resnet-loader-slow", KINETO / "resnet-loader-fixed"
+    data = profile(slow, "--against", fixed)
+    assert data["findings"][0]["kind"] == data["against"]["cause"]["name"] == "data loader"
+    # The device works off the step before during a seventh of it.
+    assert 0.8 < data["findings"][0]["time_us"] / (415791 / 6) < 0.9
+    assert "for 69.3 ms a step" in data["findings"][0]["detail"]
+    assert "data loader" not in [each["kind"] for each in profile(fixed)["findings"]]
+
+
+def test_nvidia_pairs_with_amd_by_module():
+    modules = profile(KINETO / "mi300-vit", "--against", KINETO / "h100-vit")["against"]["modules"]
+    assert len(modules) > 100
+    assert all(each["us"] and each["baseline_us"] for each in modules)
+    assert sum(each["baseline_us"] for each in modules) == pytest.approx(1220.9, rel=0.01)
+    assert sum(each["us"] for each in modules) == pytest.approx(1716.3, rel=0.01)

@@ -38,7 +38,8 @@ def has_flops(name: str) -> bool:
     if op.name.startswith("conv") and op.name[4].isdigit():  # these call `convolution`
         return False
     is_attention = Role.ATTENTION in op.roles and not op.name.endswith("_math")
-    return is_attention or op.rule in (summing.matrix_product, summing.convolution)
+    is_convolution = "convolution" in op.name or "conv_depthwise" in op.name
+    return is_attention or is_convolution or op.rule is summing.matrix_product
 
 
 def work_of(name: str, inputs: Inputs) -> Work:
@@ -88,7 +89,7 @@ def _arithmetic(name: str, inputs: Inputs) -> tuple[int, int, Shape]:
             raise ValueError
         # Either input may be transposed.
         *batch, rows, columns = inputs.outputs[0]
-        if len(shapes[0]) > len(inputs.outputs[0]):  # a tiled format
+        if any(len(shape) > 3 and shape[-2] == 16 >= shape[-1] for shape in shapes):  # in tiles
             raise ValueError
         return _product((*batch, rows, math.prod(shapes[0][-2:]) // rows), (columns,), columns)
     if _ATTENTION.match(short):

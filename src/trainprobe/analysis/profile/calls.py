@@ -115,7 +115,7 @@ class Calls:
         is_operator = (spans["kind"] == OPERATOR) & ~self.named(
             lambda name: name.startswith(_NO_OPERATORS) or re.search(r"Backward\d*$", name)
         )
-        is_named = is_operator & self.named(lambda name: "::" in name)
+        is_named = self.is_named = is_operator & self.named(lambda name: "::" in name)
         # The outermost is what the program called, whichever vendor's operator does the work.
         outer, self.inner = self.outermost(is_named), self.innermost(is_named)
         for others in is_operator, spans["kind"] == OPERATOR:
@@ -137,12 +137,13 @@ class Calls:
         ends = [self.at(flows[end], self.threads[flows[f"{end}_lane"]]) for end in ("from", "to")]
         made[nodes[ends[1]]] = ends[0]
         # A module inside a node is recomputed there, or is of a nested backward.
-        rows = np.flatnonzero(self.is_backward & (modules < nodes))
-        forward = made[nodes[rows]]
+        forward = made[nodes]
+        rows = np.flatnonzero((forward != 0) & ((modules < nodes) | (self.frames < nodes)))
+        known = self.sources[forward[rows]]
+        self.sources[rows] = np.where(known, known, self.sources[rows])
+        rows = np.flatnonzero(modules < nodes)
+        forward = forward[rows]
         self.modules[rows] = self.modules[forward]
-        is_known = forward != 0
-        rows, forward = rows[is_known], forward[is_known]
-        self.sources[rows] = np.where(self.sources[forward], *self.sources[[forward, rows]])
         is_linked = outer[forward] != 0
         called, inverse = np.unique(self.operators[forward[is_linked]], return_inverse=True)
         labels = [self._number(f"{self.texts[name]} backward") for name in called.tolist()]

@@ -16,6 +16,7 @@ from trainprobe.operators.work import COMPOSITE, Work, has_flops, work_of
 from trainprobe.schema.profile import COMPUTE, OPERATOR, Inputs
 
 _REDUCED = re.compile(r"tf32|tensorop_s\d+gemm|s1688|xf32|_MX_", re.IGNORECASE)
+_PASSING = Inputs()
 
 
 class Cost(Struct):
@@ -57,8 +58,10 @@ class Computing:
             self.lengths *= kernels["kind"] == COMPUTE
         else:
             self.rows, self.lengths = _own_times(steps)
-        owners = _owners(calls)[self.rows]
+        owners, is_passing = (each[self.rows] for each in _owners(calls))
         names, inputs = calls.spans["name"][owners], calls.spans["inputs"][owners]
+        inputs[is_passing] = len(self._inputs)
+        self._inputs.append(_PASSING)
         self._calls = owners.astype(np.int64)
         if len(kernels):  # one of Ascend's kernels says more than an operator without shapes
             is_own = (owners == 0) | ((inputs == 0) & (kernels["inputs"] != 0))
@@ -66,7 +69,9 @@ class Computing:
             self._calls[is_own] = len(calls.spans) + np.flatnonzero(is_own)
         keys, self.kinds = np.unique(names.astype(np.int64) << 32 | inputs, return_inverse=True)
         self._keys = [(calls.text(key >> 32), self._inputs[key % 2**32]) for key in keys.tolist()]
-        self.works: list[Work] = [work_of(*key) for key in self._keys]
+        self.works: list[Work] = [
+            Work(0, None, "") if key[1] is _PASSING else work_of(*key) for key in self._keys
+        ]
         # A call's FLOPs are booked with its first kernel.
         timed = np.flatnonzero(self.lengths > 0)
         replays = kernels["launch"][timed] * (steps.is_replayed[timed]) if len(kernels) else 0
@@ -154,16 +159,17 @@ def _own_times(steps: Steps) -> tuple[Rows, Times]:
     return rows, np.maximum(lengths - inside[rows].astype(np.int64), 0) * computes
 
 
-def _owners(calls: Calls) -> Rows:
-    """For each span, the call whose work it does: the outermost with FLOPs, or else its own."""
-    is_operator: Mask = calls.spans["kind"] == OPERATOR
-    is_composite = calls.named(COMPOSITE.__contains__)
-    counts = is_operator & calls.named(lambda name: "::" in name and has_flops(name))
-    counts &= calls.inner == np.arange(len(counts))
+def _owners(calls: Calls) -> tuple[Rows, Mask]:
+    """For each span, the call whose work it does: the outermost with FLOPs, or else its own.
+
+    And whether that call only passes its FLOPs on to others, as `linear` does to `addmm`.
+    """
+    is_composite, may_count = calls.named(COMPOSITE.__contains__), calls.named(has_flops)
+    counts = calls.is_named & may_count
     is_plain = counts & ~is_composite
     counts = is_plain | (counts & ~calls.holding(calls.parents[np.flatnonzero(counts)]))
     owners = calls.outermost(counts)
-    return np.where(owners != 0, owners, calls.inner)
+    return np.where(owners != 0, owners, calls.inner), (owners == 0) & may_count[calls.inner]
 
 
 def _printed(inputs: Inputs) -> str:

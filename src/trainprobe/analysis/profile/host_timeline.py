@@ -117,7 +117,8 @@ class HostTimeline:
 
         long = np.flatnonzero(np.diff(edges) >= LONG_NS)
         own, lengths = rows[long], edges[long + 1] - edges[long]
-        is_call = (activities[long] == Activity.LAUNCHES) & ~is_python[long]
+        is_call = (activities[long] == Activity.LAUNCHES) & (calls.spans["kind"][own] != PYTHON)
+        is_call &= ~is_python[long]
         activities[long[is_call & (lengths >= _SLOW_CALL_NS)]] = Activity.SLOW_CALLS
         is_aten = calls.named(lambda name: name.startswith("aten::"))
         if launched.any():

@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from trainprobe.analysis.profile.account import mean_account
+from trainprobe.analysis.profile.across_ranks import of_job, of_links
 from trainprobe.analysis.profile.arrivals import Arrivals, slowest
-from trainprobe.analysis.profile.findings import Finding, ranked
+from trainprobe.analysis.profile.finding import Finding, ranked
 from trainprobe.analysis.profile.kernels import Tally
 from trainprobe.analysis.profile.links import Links
 from trainprobe.analysis.profile.peaks import Peak
-from trainprobe.analysis.profile.rank_findings import of_job, of_links
 from trainprobe.analysis.profile.ranks import BOUNDS, Process, RankProfile, number_ranks
 from trainprobe.analysis.profile.summary import Summary
 from trainprobe.analysis.profile.totals import Totals

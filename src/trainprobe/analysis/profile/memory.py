@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import Struct
 
 from trainprobe.analysis.profile.activities import Activity
-from trainprobe.analysis.profile.findings import stack_of
+from trainprobe.analysis.profile.finding import stack_of
 from trainprobe.analysis.profile.host_timeline import HostTimeline
 from trainprobe.formats.profiles.lanes import by_lane
 from trainprobe.schema.profile import UNKNOWN, USAGE, Capture, Table, Texts
@@ -65,13 +65,15 @@ def memory_of(capture: Capture, host: HostTimeline) -> Memory | None:
     # The table of blocks and the timeline take their times a few microseconds apart.
     alive = blocks[(blocks["start"] <= time + 1000) & (is_kept | (blocks["end"] > time))]
     seen = alive[alive["start"] != UNKNOWN]
+    points = capture.usage.get(component)
+    first = 0 if points is None else int(points["allocated"][points["time"].argmin()])
     return Memory(
         component,
         peaks,
         len(blocks),
         _holders(alive, texts),
         _by_module(seen, host),
-        max(peaks[component].size - int(seen["size"].sum()), 0),
+        max(min(peaks[component].size - int(seen["size"].sum()), first), 0),
         int(is_kept.sum()),
         _holders(blocks[is_kept], texts),
     )

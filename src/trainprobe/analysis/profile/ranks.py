@@ -10,7 +10,7 @@ import msgspec
 from trainprobe.analysis.profile.account import OTHER_RANKS, mean_account
 from trainprobe.analysis.profile.breakdown import Breakdown, summed
 from trainprobe.analysis.profile.communication import added_totals
-from trainprobe.analysis.profile.findings import Finding, averaged
+from trainprobe.analysis.profile.finding import Finding, averaged
 from trainprobe.analysis.profile.kernels import LONGEST_GAPS, Gap
 from trainprobe.analysis.profile.memory import Memory
 from trainprobe.schema.profile import Table

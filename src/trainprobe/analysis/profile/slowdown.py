@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainprobe.analysis.profile.account import OTHER_RANKS
-from trainprobe.analysis.profile.findings import LEAST_SHARE
+from trainprobe.analysis.profile.finding import LEAST_SHARE, WHOLE_STEP
 from trainprobe.analysis.profile.job import Job
 from trainprobe.analysis.profile.ranks import RankProfile
 
@@ -112,7 +112,7 @@ def _cause(
         return part | {"where": " in ".join(names)}
     kinds = _FINDINGS.get(part["name"], (part["name"].removesuffix("s"), part["name"]))
     places = (each.where for each in slower.findings() if each.kind in kinds)
-    return part | {"where": next(places, "")}
+    return part | {"where": next((each for each in places if WHOLE_STEP not in each), "")}
 
 
 def _problem(*jobs: Job, is_strict: bool) -> str:

@@ -11,9 +11,11 @@ from trainprobe.analysis.profile.breakdown import breakdowns, busy
 from trainprobe.analysis.profile.calls import Calls
 from trainprobe.analysis.profile.communication import link_matrix, totals
 from trainprobe.analysis.profile.costs import Computing, Costs, Forms
-from trainprobe.analysis.profile.device_findings import DeviceFindings
-from trainprobe.analysis.profile.findings import ranked
-from trainprobe.analysis.profile.host_findings import HostFindings
+from trainprobe.analysis.profile.finding import ranked
+from trainprobe.analysis.profile.findings.device import DeviceFindings
+from trainprobe.analysis.profile.findings.dispatch import dispatching
+from trainprobe.analysis.profile.findings.host_time import HostTime
+from trainprobe.analysis.profile.findings.pauses import pauses
 from trainprobe.analysis.profile.kernels import Tally, host_tallies, idle_gaps, launchers, tallies
 from trainprobe.analysis.profile.memory import memory_of, timelines
 from trainprobe.analysis.profile.peaks import Peak, peak_of
@@ -79,8 +81,11 @@ def summarise(capture: Capture, with_timelines: bool) -> Summary:
             host_tallies(capture) if basis == "host" else tallies(capture, kernels, launched_by)
         )
         counted = Steps(calls, kernels, devices[-1].counted(), device)
-        name, unplaced = capture.device_names.get(device, ""), unplaced + counted.unplaced
-        details.append(Detail(tallied, *_explain(capture, counted, devices[-1]), name))
+        unplaced += counted.unplaced
+        # ROCm's events number their devices otherwise than its list of them.
+        name = capture.device_names.get(device) or min(capture.device_names.values(), default="")
+        peak = peak_of(name := name * (basis == "events"), capture.cube_flops)
+        details.append(Detail(tallied, *_explain(counted, devices[-1], peak), peak, name))
         if len(devices) == 1:
             devices[0].memory = memory_of(capture, counted.host)
     devices[0].communication = totals(capture)
@@ -104,21 +109,19 @@ def summarise(capture: Capture, with_timelines: bool) -> Summary:
     )
 
 
-def _explain(capture: Capture, steps: Steps, profile: RankProfile) -> tuple[Costs, Forms, Peak]:
+def _explain(steps: Steps, profile: RankProfile, peak: Peak) -> tuple[Costs, Forms]:
     """Gives the profile its account and its findings."""
-    peak = peak_of(
-        capture.device_names.get(profile.device, "") * bool(len(steps.kernels)), capture.cube_flops
-    )
     idle, computing = idle_times(steps), Computing(steps)
     time = profile.step_time() or steps.windows.length / 1000
     profile.account = account(steps, idle, profile.parts(), time)
     profile.plain_step_us = steps.plain_us
     on_device = DeviceFindings(steps, computing, peak, idle[1][Activity.COMPILATION.label])
-    on_host = HostFindings(steps, computing, idle[0], on_device.pageable)
+    host = HostTime(steps, computing, idle[0], on_device.pageable)
     if profile.basis != "vendor's summary":
         # Half the bar, since the job's own is for the mean over its ranks.
-        profile.findings = ranked([*on_device, *on_host], steps.whole / 2000 / steps.count)
-    return computing.costs(idle[0]), computing.forms(), peak
+        found = [*on_device, *pauses(host), *dispatching(host)]
+        profile.findings = ranked(found, steps.whole / 2000 / steps.count)
+    return computing.costs(idle[0]), computing.forms()
 
 
 def _missing(capture: Capture, calls: Calls, unplaced: int) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from trainprobe.analysis.profile.costs import Cost, Costs, Forms
-from trainprobe.analysis.profile.findings import stack_of
+from trainprobe.analysis.profile.finding import stack_of
 from trainprobe.analysis.profile.peaks import Peak
 from trainprobe.analysis.profile.roofline import roofline
 from trainprobe.analysis.profile.summary import Detail

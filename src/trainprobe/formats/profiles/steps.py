@@ -39,7 +39,11 @@ def _check_launches(capture: Capture) -> None:
     kernels, host = capture.kernels, capture.host
     named = [n for text, n in capture.texts.numbers.items() if "LaunchKernel" in text]
     launches = np.sort(host["start"][(host["kind"] == RUNTIME) & np.isin(host["name"], named)])
-    seen, steps = np.sort(kernels["launch"]), set(np.unique(kernels["step"]).tolist())
+    seen, steps = kernels["launch"], set(np.unique(kernels["step"]).tolist())
+
+    # While a CUDA graph is captured, launches run no kernel.
+    named = [n for text, n in capture.texts.numbers.items() if "StreamBeginCapture" in text]
+    seen = np.sort(np.append(seen, host["start"][np.isin(host["name"], named)]))
 
     def holds(times: Times, mark: Mark) -> bool:
         return bool(np.searchsorted(times, mark.start) < np.searchsorted(times, mark.end))

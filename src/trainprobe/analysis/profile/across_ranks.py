@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from trainprobe.analysis.profile.account import OTHER_RANKS
-from trainprobe.analysis.profile.findings import Finding
+from trainprobe.analysis.profile.finding import Finding
 from trainprobe.analysis.profile.ranks import RankProfile
 
 _EXPLAINS = 0.5  # of a slow rank's delay

@@ -11,7 +11,7 @@ from trainprobe.analysis.profile.account import compiling_operators
 from trainprobe.analysis.profile.calls import Mask
 from trainprobe.analysis.profile.costs import Computing
 from trainprobe.analysis.profile.critical_path import Amounts
-from trainprobe.analysis.profile.findings import Finding, heaviest, stack_of
+from trainprobe.analysis.profile.finding import Finding, heaviest, stack_of
 from trainprobe.analysis.profile.peaks import Peak
 from trainprobe.analysis.profile.steps import Steps
 from trainprobe.schema.profile import COMMUNICATION, COMPUTE, COPY, is_point_to_point
@@ -115,7 +115,7 @@ class DeviceFindings:
         yield from self._finding(
             "fp32 matmul",
             saved,
-            f"{self._count(saved, 'kernel')} multiply matrices in fp32",
+            f"matrices are multiplied in fp32, by {self._count(saved, 'kernel')}",
             f"Run forward under torch.autocast with {'float16' if is_old else 'bfloat16'}."
             + " torch.set_float32_matmul_precision('high') gains a part of it." * bool(can_tf32),
         )
@@ -162,7 +162,7 @@ class DeviceFindings:
         yield from self._finding(
             "layout conversion",
             self._lengths * chosen,
-            f"{self._count(chosen, 'kernel')} only change a tensor's layout",
+            f"tensors are only rearranged, by {self._count(chosen, 'kernel')}",
             "Set torch.npu.config.allow_internal_format = False."
             if self._is_ascend
             else "Convert the model and its inputs once: .to(memory_format=torch.channels_last).",
@@ -248,7 +248,7 @@ class DeviceFindings:
         yield from self._finding(
             "small packets",
             small * self._steps.is_counted,
-            f"{self._count(small, 'collective')} send packets too small for {link}",
+            f"packets are too small for {link}, in {self._count(small, 'collective')}",
             "Send fewer, larger messages: raise DDP's bucket_cap_mb, or join tensors first.",
         )
         yield from self._finding(

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 LEAST_SHARE = 0.02  # of a step. Timing a step twice shows about as much.
+WHOLE_STEP = "the whole step"
 _OF_SEVERAL_PLACES = ("python", "cpu operator", "slow call", "host sync", "ai cpu")
 
 
