@@ -40,8 +40,8 @@ class Union(NamedTuple):
         return times < ends[np.searchsorted(self.starts, times, "right")]
 
     def without(self, other: "Union") -> "Union":
-        edges = np.unique(np.concatenate([*self, *other]))
-        kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1])
+        edges = np.sort(np.concatenate([*self, *other]), kind="stable")
+        kept = self.holds(edges[:-1]) & ~other.holds(edges[:-1]) & (np.diff(edges) > 0)
         return union(edges[:-1][kept], edges[1:][kept])
 
     def outside(self, other: "Union") -> int:

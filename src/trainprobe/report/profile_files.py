@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainprobe.analysis.profile.calls import Calls
 from trainprobe.analysis.profile.communication import (
     bandwidth,
     class_of,
@@ -85,7 +86,7 @@ def write_capture(folder: Path, capture: Capture, devices: Sequence[RankProfile]
 
 def _write_kernels(folder: Path, capture: Capture) -> None:
     texts, kernels = capture.texts.listed(), capture.kernels
-    operators, scopes = launchers(capture, kernels)
+    operators, scopes = launchers(Calls(capture), kernels)
     numbers = {"step": "step", "device": "device"} | {
         f"{name}_ns": name for name in ("start", "end", "launch")
     }

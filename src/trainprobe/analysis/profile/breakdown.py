@@ -124,7 +124,8 @@ def summed(parts: Sequence[Breakdown]) -> Breakdown:
 def _of_events(
     kernels: Table, marks: dict[int, Mark], receives: Sequence[Collective]
 ) -> tuple[Breakdown, list[Breakdown]]:
-    kernels = kernels[np.argsort(kernels["step"], kind="stable")]
+    if (np.diff(kernels["step"]) < 0).any():
+        kernels = kernels[np.argsort(kernels["step"], kind="stable")]
     is_receive = np.isin(kernels["start"], [each.start for each in receives])
     is_receive &= kernels["kind"] == COMMUNICATION
     numbers, work = kernels["step"].copy(), busy(kernels)
@@ -153,7 +154,8 @@ def busy(kernels: Table) -> Union:
 
 def _of_kernels(kernels: Table, is_receive: NDArray[np.bool_]) -> Breakdown:
     compute, communication, copies = (
-        busy(kernels[kernels["kind"] == kind]) for kind in (COMPUTE, COMMUNICATION, COPY)
+        union(kernels["start"][is_own], kernels["end"][is_own])
+        for is_own in (kernels["kind"] == kind for kind in (COMPUTE, COMMUNICATION, COPY))
     )
     bubble = busy(kernels[is_receive])
     working = compute.joined(communication)

@@ -47,11 +47,15 @@ class Calls:
         rows = np.flatnonzero(~is_left_out)
         lanes = self.threads[host["lane"][rows]]
         order = np.lexsort((-host["end"][rows], host["start"][rows], lanes))
-        spans = self.spans = blank(HOST, len(rows) + 1)
-        np.take(host, rows[order], out=spans[1:], mode="clip")
-        spans["lane"], spans["kind"][0] = np.append(UNKNOWN, lanes[order]), OTHER
-        spans["end"][0] = np.iinfo(np.int64).max
-        self._firsts = np.searchsorted(spans["lane"], np.arange(len(threads) + 1))
+        self.lanes = np.append(UNKNOWN, lanes[order]).astype(np.int32)  # each span's thread
+        # The capture's own table is put in this order, since a copy would be large.
+        order = np.concatenate([rows[order], np.flatnonzero(is_left_out)])
+        table = blank(HOST, len(host) + 1)
+        capture.host = np.take(host, order, out=table[1:], mode="clip")
+        spans = self.spans = table[: len(rows) + 1]
+        spans["kind"][0], spans["end"][0] = OTHER, np.iinfo(np.int64).max
+        del host, order, rows, lanes
+        self._firsts = np.searchsorted(self.lanes, np.arange(len(threads) + 1))
         self.parents = enclosing(spans["end"], self._firsts).astype(np.int32)
         self.activities = self._highest(activities[spans["name"]])
         self._place()

@@ -35,11 +35,14 @@ def critical_kernels(kernels: Table) -> Times:
         later, earlier = own[1:], own[:-1]
         is_near = np.abs(starts[later] - ends[earlier]) <= _OVERLAP_NS
         before[later[is_near]] = earlier[is_near]
-    path, turn, steps = [], len(order) - 1, before.tolist()
+    # Most follow the one just before them, so the path is taken in stretches.
+    jumps = np.flatnonzero((before != turns - 1) | (turns == 0))
+    firsts = jumps[np.searchsorted(jumps, turns, "right") - 1]
+    is_on_path, turn = np.zeros(len(order), bool), len(order) - 1
     while turn >= 0:
-        path.append(turn)
-        turn = steps[turn]
-    return order[path[::-1]]
+        is_on_path[firsts[turn] : turn + 1] = True
+        turn = before[firsts[turn]]
+    return order[is_on_path]
 
 
 class Path:

@@ -20,6 +20,7 @@ from trainprobe.schema.profile import OPERATOR, PYTHON, RUNTIME, UNKNOWN
 _SKEW_NS = 10_000  # between the host's clock and the device's
 _QUEUE_FULL_NS = 100_000  # a launch takes a tenth of this, unless the device's queue is full
 _SLOW_CALL_NS = 2_000_000  # no dispatch takes so long
+_BATCH = 1 << 19  # of pieces, to bound the memory
 _MOST_HELPERS = 8  # autograd has a thread for each device
 _BACKWARD = re.compile(r"torch/(_tensor|autograd/\w+)\.py\(\d+\): (backward|grad)$")
 
@@ -39,7 +40,7 @@ class HostTimeline:
     def __init__(self, calls: Calls, launched: Rows, path: Path, window: Times) -> None:
         self.calls, spans = calls, calls.spans
         self.main, self.helpers = _threads(calls, launched)
-        is_own = np.isin(spans["lane"], [self.main, *self.helpers])
+        is_own = np.isin(calls.lanes, [self.main, *self.helpers])
         is_own[0] = False
         self.waits, self.callees = _waits(calls, is_own, path), _callees(calls)
         collections = spans[(calls.activities == Activity.GARBAGE_COLLECTION) & ~is_own]
@@ -51,10 +52,13 @@ class HostTimeline:
         is_new = np.append(True, edges[1:] != edges[:-1])
         edges = edges[is_new & (edges >= window.min()) & (edges <= window.max())]
         edges = np.append(edges, edges[-1] + 1) if len(edges) < 2 else edges
-        rows = self.doing(edges[:-1])
+        del is_new
+        starts = np.array_split(edges[:-1], 1 + len(edges) // _BATCH)
+        rows = np.concatenate([self.doing(each) for each in starts])
         activities = self._of_pieces(edges, rows, launched)
         self._add_unseen_waits(edges, rows, activities, path)
-        is_waiting = union(self.waits.starts, self.waits.ends).holds(edges[:-1])
+        waiting = union(self.waits.starts, self.waits.ends)
+        is_waiting = np.concatenate([waiting.holds(each) for each in starts])
         # Neighbours of one kind and place are joined, or a long trace would fill the memory.
         is_first = np.zeros(len(edges), bool)
         is_first[np.searchsorted(edges[:-1], np.append(self.waits.ends, window))] = True
@@ -156,8 +160,8 @@ def _threads(calls: Calls, launched: Rows) -> tuple[int, list[int]]:
     rows = launched[launched != 0]
     if not len(rows):
         rows = np.flatnonzero(spans["kind"] == OPERATOR)
-    forward, backward = (spans["lane"][rows[calls.is_backward[rows] == n]] for n in (0, 1))
-    candidates = next((own for own in (forward, backward, spans["lane"][1:]) if len(own)), None)
+    forward, backward = (calls.lanes[rows[calls.is_backward[rows] == n]] for n in (0, 1))
+    candidates = next((own for own in (forward, backward, calls.lanes[1:]) if len(own)), None)
     if candidates is None:
         return UNKNOWN, []
     counts, host = np.bincount(candidates), calls.capture.host

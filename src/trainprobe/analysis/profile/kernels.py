@@ -6,8 +6,9 @@ import numpy as np
 from msgspec import Struct
 
 from trainprobe.analysis.profile.breakdown import busy
+from trainprobe.analysis.profile.calls import Calls
 from trainprobe.analysis.profile.critical_path import DISPATCH_NS
-from trainprobe.formats.profiles.lanes import by_lane, names_around
+from trainprobe.formats.profiles.lanes import by_lane
 from trainprobe.numerics.intervals import Times, own_lengths
 from trainprobe.schema.profile import (
     COMPUTE,
@@ -50,22 +51,13 @@ class Gap(Struct):
     scope: str
 
 
-def launchers(capture: Capture, kernels: Table) -> tuple[Times, Times]:
+def launchers(calls: Calls, kernels: Table) -> tuple[Times, Times]:
     """The names of the operator and of the scope around each kernel's launch; 0 if unknown."""
-    host, numbers = capture.host, capture.texts.numbers
-    is_chosen = {kind: host["kind"] == kind for kind in (OPERATOR, SCOPE, RUNTIME)}
-    # Vendors list their own calls inside PyTorch's operators, which alone are alike everywhere.
-    named = [number for text, number in numbers.items() if "::" in text]
-    is_named = is_chosen[OPERATOR] & np.isin(host["name"], named)
-    is_chosen[OPERATOR] &= is_named | ~np.isin(host["lane"], host["lane"][is_named])
-    is_chosen[RUNTIME] &= host["name"] != numbers.get(
-        "Node@launch", UNKNOWN
-    )  # its caller says more
-    operators, scopes, calls = (
-        names_around(host[chosen], kernels["launch"], kernels["launch_lane"])
-        for chosen in is_chosen.values()
-    )
-    return np.where(operators, operators, calls), scopes
+    names, kinds = calls.spans["name"], calls.spans["kind"]
+    rows = calls.at(kernels["launch"], calls.threads[kernels["launch_lane"]])
+    is_call = (kinds == RUNTIME) & ~calls.named("Node@launch".__eq__)  # its caller says more
+    operators = np.where(calls.inner[rows], calls.inner[rows], calls.innermost(is_call)[rows])
+    return names[operators], names[calls.innermost(kinds == SCOPE)[rows]]
 
 
 def tallies(

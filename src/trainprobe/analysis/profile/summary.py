@@ -59,7 +59,7 @@ def summarise(capture: Capture, with_timelines: bool) -> Summary:
     for device in sorted(numbers) or [0]:
         kernels = capture.kernels
         kernels = kernels[kernels["device"] == device] if len(numbers) > 1 else kernels
-        launched_by = launchers(capture, kernels)
+        launched_by = launchers(calls, kernels)
         total, steps = breakdowns(capture, kernels, device)
         idle, gaps = idle_gaps(capture, kernels, launched_by)
         has_host = any(step.host_us for step in steps) if steps else bool(len(capture.host))

@@ -88,9 +88,8 @@ class TraceEvents:
         self._capture, self._text = capture, capture.texts
         self._lanes: dict[tuple[int | str, int | str], int] = {}
         self._names: dict[tuple[int | str, int | str | None], str] = {}  # of processes and threads
-        self._parts: dict[Any, list[Table]] = {
-            kind: [np.zeros(0, kind)] for kind in (SPAN, _FLOW_END, MEMORY)
-        }
+        # These grow in place. Many small arrays, joined at the end, would take twice the memory.
+        self._tables = {kind: bytearray() for kind in (SPAN, _FLOW_END, MEMORY)}
         self._count = 0
         self._inputs: dict[bytes, int] = {}  # by their text
         self._frequencies: list[tuple[int, float, int]] = []
@@ -106,7 +105,7 @@ class TraceEvents:
             self._capture.warnings += stream.warnings
             self.keys = {name: stream.key(name) for name in _KEYS}
         self.spans, self._ends, self.memory = (
-            np.concatenate(self._parts.pop(kind)) for kind in (SPAN, _FLOW_END, MEMORY)
+            np.frombuffer(table, kind) for kind, table in self._tables.items()
         )
         self.frequencies = np.array(self._frequencies, FREQUENCY)  # with lanes for devices
         base = self.keys.get("baseTimeNanoseconds")
@@ -203,7 +202,7 @@ class TraceEvents:
                     self.arguments[self._count + index] = {k: arguments.get(k) for k in _OF_TASKS}
                 elif event.cat or "count" in arguments:
                     self.arguments[self._count + index] = arguments
-        self._parts[SPAN].append(spans)
+        self._tables[SPAN] += spans.tobytes()
         self._count += len(spans)
         self._add_others(
             [
@@ -266,8 +265,8 @@ class TraceEvents:
                         key if key in lanes else (event.pid, event.tid), len(lanes)
                     )
                     memory.append((time, lane, numbers[0] % 2**64, *numbers[1:]))
-        self._parts[_FLOW_END].append(np.array(flows, _FLOW_END))
-        self._parts[MEMORY].append(np.array(memory, MEMORY))
+        self._tables[_FLOW_END] += np.array(flows, _FLOW_END).tobytes()
+        self._tables[MEMORY] += np.array(memory, MEMORY).tobytes()
 
 
 _OF_TASKS = ("src rank", "dst rank", "size(Byte)", "link type", "transport type")

@@ -113,7 +113,9 @@ def _launches(host: HostTime) -> Iterator[Finding]:
         kind="tiny kernels" if share > 0.5 else "launches",
         time_us=host.gain_after_others(others, pieces, saved),
         where=source or WHOLE_STEP + f", most often {operator}" * bool(operator),
-        detail=f"{count}, {share:.0%} of them shorter than the host's work to start one",
+        detail=f"{count}, and the host cannot start them faster"
+        if share <= 0.5
+        else f"{count}, {share:.0%} of them shorter than the host's work to start one",
         advice="Work on whole tensors instead of looping over their parts, or compile this "
         "function."
         if source

@@ -149,7 +149,7 @@ def _between(host: HostTime, pieces: Mask) -> str:
     """Without stacks, the operators before and after its longest stretch."""
     calls, spans = host.calls, host.calls.spans
     longest = np.flatnonzero(pieces)[host.steps.work[pieces].argmax()]
-    is_outer = (calls.outer == np.arange(len(spans))) & (spans["lane"] == host.timeline.main)
+    is_outer = (calls.outer == np.arange(len(spans))) & (calls.lanes == host.timeline.main)
     rows = np.flatnonzero(is_outer)
     turn = int(np.searchsorted(spans["start"][rows], host.timeline.edges[longest], "right"))
     names = [calls.text(spans["name"][row]) for row in rows[max(turn - 1, 0) : turn + 1]]
