@@ -164,7 +164,7 @@ def _in_database(path, draw):
         column = draw.choice(database.execute(f"PRAGMA table_info({table})").fetchall())[1]
         value = draw.choice((None, b"a", "", "a", "1", *_FLOATS, *_NUMBERS[:10]))
         update = f'UPDATE {table} SET "{column}" = ?1 WHERE rowid % {draw.randint(1, 3)} = 0'
-        rename = f'ALTER TABLE {table} RENAME "{column}" TO other'
+        rename = f'ALTER TABLE {table} RENAME "{column}" TO "other {column}"'
         change = draw.choice((*[update] * 8, rename, f"DROP TABLE {table}"))
         with suppress(sqlite3.IntegrityError):
             database.execute(change, [value] * (change is update))

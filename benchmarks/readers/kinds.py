@@ -35,6 +35,7 @@ KINDS = {
     "profile tables": Kind(profiles.tables, _PROFILE, "kernels", 3000),
     "profile databases": Kind(profiles.databases, _PROFILE, "kernels", 4000),
     "profile ranks": Kind(profiles.ranks, _PROFILE, "ranks", 100),
+    "memory snapshot": Kind(profiles.snapshot, _PROFILE, "events", 4000),
     "memory records": Kind(profiles.memory_records, _PROFILE, "records", 100_000),
     "safetensors": Kind(checkpoints.safetensors, _WEIGHTS, "weights", 2000),
     "renamed weights": Kind(checkpoints.renamed, _WEIGHTS, "weights", 1000),

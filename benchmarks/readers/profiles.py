@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 import sqlite3
 from contextlib import closing
 
@@ -10,6 +11,9 @@ import numpy as np
 from trainprobe.formats.profiles.memory_records import MAGIC, RECORD, SIZE
 
 EPOCH_US = 1_736_408_883_973_810
+_OPERATORS = ["aten::mm", "aten::add", "aten::convolution", "aten::item", "MmBackward0"]
+_SHAPES = {"Input Dims": [[8, 4, 4], [4, 4, 1]], "Input type": ["float"] * 2, "Sequence number": 1}
+_SHAPES["Concrete Inputs"] = ["", "", "", "[1]", "[0]", "[1]", "False"]
 TABLES = {
     "STRING_IDS": "id, value",
     "RANK_DEVICE_MAP": "rankId",
@@ -61,7 +65,9 @@ def _kineto(count, faulty, rank=0):
         if n % 20 == 0:
             events.append(_span("user_annotation", f"ProfilerStep#{step}", at, 2000, 9, 0))
         events += [
-            _span("cpu_op", f"aten::op{n % 9}", at + 0.125, 12.5, *host, Dims=[{"a": 1}, {}]),
+            _span("python_function", f"a.py({n % 7}): f", at, 20, *host, Dims=[{"a": 1}, {}]),
+            _span("python_function", f"nn.Module: Linear_{n % 3}", at, 15, *host),
+            _span("cpu_op", _OPERATORS[n % len(_OPERATORS)], at + 0.125, 12.5, *host, **_SHAPES),
             _span("cuda_runtime", "cudaLaunchKernel", at + 2, 4, *host, correlation=n),
             {"ph": "i", "name": "[memory]", "pid": 9, "tid": n // 20, "ts": at + 3, "args": memory},
             flow | {"ph": "sf"[n % 2], "id": n // 2, "ts": at + 1},
@@ -224,3 +230,16 @@ def memory_records(folder, count, faulty):
     (data.parent / "start_info").write_text(json.dumps(start))
     (data.parent / "info.json").write_text(json.dumps({"CPU": [{"Frequency": "100.0"}]}))
     (data.parent / "host_start.log").write_text("[Host]\nclock_monotonic_raw: 5000\ncntvct: 70\n")
+
+
+def snapshot(folder, count, faulty):
+    frames = [{"filename": "model.py", "line": 3, "name": "forward"}]
+    history = [
+        {"action": ("alloc", "free_completed")[n % 2], "addr": n // 2, "size": 512}
+        | {"time_us": n, "frames": frames}
+        for n in range(count)
+    ]
+    blocks = [{"size": 512, "state": "active_allocated", "frames": frames}]
+    segments = [{"device": 0, "address": 2**40, "total_size": 512, "blocks": blocks}]
+    with (folder / "memory.pickle").open("wb") as file:
+        pickle.dump({"segments": segments, "device_traces": [history]}, file)

@@ -149,6 +149,17 @@ def test_optimizers_accumulated_batches_and_skipped_updates_share_a_step(run, tm
     assert len({(each.rank, each.worker) for each in find_sources(tmp_path / "out")}) == 1
 
 
+@pytest.mark.heavy
+def test_an_optimizer_that_is_made_anew_in_each_step(run, tmp_path):
+    body = """
+        for number, batch in batches(5):
+            model(batch).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+    """
+    run(body, "--steps", "2-3")
+    assert steps_of(read(tmp_path)) == {2: ["load 2", "SGD"], 3: ["load 3", "SGD"]}
+
+
 @pytest.mark.parametrize(
     ("body", "steps", "said"),
     [

@@ -1,7 +1,10 @@
 """Costs by module and line, FLOPs and memory, on real traces of the CPU and on made-up ones."""
 
+import gzip
+import json
 import pickle
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,7 +194,7 @@ def test_a_memory_snapshot(tmp_path):
     memory = data["ranks"][0]["memory"]
     assert (data["status"], memory["peaks"]["GPU 0"]["allocated_bytes"]) == ("memory only", 5632)
     assert [(each["name"], each["bytes"]) for each in memory["alive_at_peak"]] == [
-        *(("/job/model.py(3): forward", 4096), ("(unknown)", 1024)),
+        *(("/job/model.py(3): forward", 4096), ("(from before the history)", 1024)),
         ("/job/model.py(2): forward", 512),
     ]
 
@@ -206,3 +209,21 @@ def test_a_snapshot_that_is_cut_or_holds_code_is_refused(tmp_path):
         code, text = command(path)
         assert (code, f"{path} is not a whole memory snapshot" in text) == (2, True)
     assert not (tmp_path / "ran").exists()
+
+
+# Of Linear(512, 1024), ReLU and Linear(1024, 256) on 4,096 rows, with SGD and torch 2.11.
+H100 = Path(__file__).parent / "h100"
+
+
+def test_a_real_graph_that_was_captured_and_replayed_three_times():
+    flops = {
+        row["name"]: row["flop"] for row in profile(H100 / "graph-captured.json.gz")["modules"]
+    }
+    assert flops["Sequential_0/Linear_0"] == 3 * 2 * (2 * 4096 * 512 * 1024)
+    assert flops["Sequential_0/Linear_1"] == 3 * 3 * (2 * 4096 * 1024 * 256)
+
+
+def test_a_real_snapshot_peaks_where_the_allocator_said(tmp_path):
+    taken = json.loads(gzip.decompress((H100 / "snapshot.json.gz").read_bytes()))
+    (path := tmp_path / "snapshot.pickle").write_bytes(pickle.dumps(taken))
+    assert profile(path)["ranks"][0]["memory"]["peaks"]["GPU 0"]["allocated_bytes"] == 133_180_928

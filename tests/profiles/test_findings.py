@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.captures import command, profile
+from support.captures import command, gpu_job, profile
 from support.gpu_program import traced
 
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
@@ -112,7 +112,8 @@ def test_the_first_finding_is_the_planted_one_and_keeps_its_promise(kind, tmp_pa
     assert first["kind"] == kind
     assert first["time_us"] == pytest.approx(gain, rel=0.1)
     assert ("AdamW" if kind == "optimizer" else "train.py(40): prepare") in first["where"]
-    assert mended["findings"] == []
+    left = [each["kind"] for each in mended["findings"]]
+    assert left == ["exposed copy"] * (kind == "pageable copy")
     parts = [part["time_us"] for part in slow["account"]]
     assert sum(parts) == pytest.approx(slow["step"]["time_us"])
     assert "unknown" not in [part["kind"] for part in slow["account"]]
@@ -238,3 +239,93 @@ def test_the_report_names_the_settings_that_a_capture_lacks(tmp_path):
     text = command(traced(tmp_path / "trace.json", step))[1]
     assert "with_stack=True, record_shapes=True, profile_memory=True" in text
     assert list(planted(tmp_path / "full.json", "python", True)["missing"]) == ["memory"]
+
+
+@pytest.mark.parametrize("has_stacks", [True, False])
+def test_a_closure_is_not_the_optimizers_time(has_stacks, tmp_path):
+    def step(p):
+        with p.inside("Optimizer.step#AdamW.step", "user_annotation"):
+            with p.inside("train.py(7): closure" if has_stacks else "closure"):
+                p.work(900)
+                model(p)
+                with p.inside("autograd::engine::evaluate_function: MmBackward0", "cpu_op"):
+                    p.operator("aten::mm", 850, shapes=PRODUCT)
+            p.operator("aten::_fused_adamw_", 100)
+        p.item()
+
+    data = profile(traced(tmp_path / "trace.json", step))
+    assert [each["kind"] for each in data["findings"]] == ["python"]
+    assert "optimizer" not in [part["kind"] for part in data["account"]]
+
+
+def test_without_stacks_a_pause_is_placed_in_its_own_annotation(tmp_path):
+    def step(p):
+        with p.inside("forward", "user_annotation"):
+            p.operator("aten::mm", 850)
+            p.item()
+            p.work(5)
+        p.work(3000, "logging", "user_annotation")
+
+    assert profile(traced(tmp_path / "trace.json", step))["findings"][0]["where"] == "logging"
+
+
+@pytest.mark.parametrize(("length", "gains"), [(5000, []), (15000, [4900])])
+def test_filling_the_queue_once_is_no_cost_of_each_step(length, gains, tmp_path):
+    def step(p):
+        p.work(length, LOADER, "user_annotation")
+        model(p)
+
+    found = profile(traced(tmp_path / "trace.json", step))["findings"]
+    assert [each["time_us"] for each in found] == pytest.approx(gains, abs=50)
+
+
+def test_one_long_pause_is_told_as_such_and_is_never_more_than_the_step(tmp_path):
+    def step(p):
+        p.work(300_000 * (10_000 < p.now < 20_000), "train.py(40): log")
+        model(p)
+        p.item()
+
+    data = profile(traced(tmp_path / "trace.json", step, trainprobe={"plain_step_us": [10_200]}))
+    assert data["findings"][0]["detail"].endswith("in 1 of 4 steps")
+    assert data["findings"][0]["time_us"] == pytest.approx(75_000, rel=0.01)
+    assert data["findings"][0]["time_us"] < data["plain_step_us"]
+
+
+def test_a_threshold_does_not_pass_what_the_profilers_cost_hides(tmp_path):
+    def step(p):
+        model(p)
+        p.work(20_000)
+
+    paths = [
+        traced(tmp_path / f"{time}.json", step, trainprobe={"plain_step_us": [time]})
+        for time in (18_000, 11_000)
+    ]
+    code, text = command(paths[0], "--against", paths[1], "--threshold", 20)
+    assert (code, "+64% before it was started" in text) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("slow", "fault", "kind"),
+    [
+        ([2, 3], {"compute": lambda rank, step: 1200 if rank > 1 else 600}, "slow rank"),
+        ([1], {"compute": lambda rank, step: 1200 if rank == 1 else 600}, "slow rank"),
+        ([1], {"loading": lambda rank: 600 * (rank == 1)}, "python"),
+        ([], {"compute": lambda rank, step: 1400 if rank == step else 600}, "uneven ranks"),
+    ],
+)
+def test_what_makes_ranks_late_costs_all_their_delay(slow, fault, kind, tmp_path):
+    data = profile(gpu_job(tmp_path / "job", **fault))
+    first = data["findings"][0]
+    assert (data["slow_ranks"], first["kind"]) == (slow, kind)
+    assert (first["time_us"], first["ranks"]) == (pytest.approx(600, abs=15), slow or [0, 1, 2, 3])
+
+
+def test_a_kernel_without_a_time_stretches_no_step(tmp_path):
+    def step(p):
+        model(p)
+        p.item()
+        p.events[-3].update(ts=0, dur=0)
+
+    data = profile(traced(tmp_path / "trace.json", step, baseTimeNanoseconds=10**18))
+    assert data["step"]["time_us"] < 10_500
+    assert data["warnings"] == ["rank 0: 4 of its kernels have no time, and are left out"]

@@ -78,7 +78,12 @@ def test_steps_add_up_to_the_capture_though_the_host_runs_ahead():
     data = profile(KINETO / "diff-test")
     (rank,) = data["ranks"]
     length = data["step"]["time_us"] * len(rank["steps"])
-    assert length == pytest.approx(rank["total"]["span_us"], rel=0.002)
+    queued = 39_242  # from the first kernel to the last that was launched before the capture
+    assert length == pytest.approx(rank["total"]["span_us"] - queued, rel=0.002)
+
+
+def test_kernels_that_were_launched_before_the_capture_are_of_no_step():
+    assert profile(KINETO / "mi300-qwen")["step"]["computing_us"] == pytest.approx(29743, abs=1)
 
 
 def test_a_capture_without_a_device():

@@ -39,7 +39,8 @@ def has_flops(name: str) -> bool:
         return False
     is_attention = Role.ATTENTION in op.roles and not op.name.endswith("_math")
     is_convolution = "convolution" in op.name or "conv_depthwise" in op.name
-    return is_attention or is_convolution or op.rule is summing.matrix_product
+    is_recurrent = Role.RECURRENT in lookup(op.name.removesuffix("_backward")).roles
+    return is_attention or is_convolution or is_recurrent or op.rule is summing.matrix_product
 
 
 def work_of(name: str, inputs: Inputs) -> Work:

@@ -130,6 +130,8 @@ def _arrivals(data: Data) -> Iterator[str]:
         excess = data["slow_rank_excess_us"]
         if excess and excess[key := max(excess, key=excess.get)] > 0:
             yield f"  In a step, it is {_PARTS[key]} for {duration(excess[key])} more than they."
+    if len(data["slow_ranks"]) > 1:
+        yield f"  Ranks {spans(data['slow_ranks'])} are slow: the others wait for them."
     if late:
         waiting, moving = (
             duration(sum(each[key] for each in late.values()) / len(late))
@@ -137,7 +139,7 @@ def _arrivals(data: Data) -> Iterator[str]:
         )
         yield (
             f"  In all its collectives, a rank waits for {waiting} and transfers for {moving}."
-            + f" None of these {len(late):,} ranks is slow." * (slow is None)
+            + f" None of these {len(late):,} ranks is slow." * (not data["slow_ranks"])
         )
 
 

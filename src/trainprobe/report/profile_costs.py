@@ -34,6 +34,7 @@ def findings(data: Data) -> Iterator[str]:
     ranks = {rank["rank"] for rank in data["ranks"]}
     for number, each in enumerate(data["findings"][:MOST_ROWS], 1):
         some = f", on rank {spans(each['ranks'])}" * (set() < set(each["ranks"]) < ranks)
+        some *= each["kind"] != "slow rank"
         cost = f"{duration(each['time_us'])} ({each['time_us'] / step:.0%})"
         yield f"{number}. {each['kind']}, {cost}: {each['where']}{some}"
         detail = each["detail"][:1].upper() + each["detail"][1:]
@@ -47,7 +48,10 @@ def findings(data: Data) -> Iterator[str]:
         )
     if (more := len(data["findings"]) - MOST_ROWS) > 0:
         yield f"{more} more; see --json."
-    if data["account"] and not data["findings"]:
+    unknown = sum(part["time_us"] for part in data["account"] if part["kind"] == "unknown")
+    if unknown > data["step"]["time_us"] / 10:
+        yield f"The capture does not show why the device is idle for {duration(unknown)}."
+    elif data["account"] and not data["findings"]:
         yield "Nothing was found in this capture that would gain 2% of a step."
 
 
@@ -108,7 +112,7 @@ def notes(data: Data) -> Iterator[str]:
     time, plain = data["step"]["time_us"], data["plain_step_us"]
     if plain and time > 1.05 * plain:
         yield (
-            f"Note: without the profiler a step takes {duration(plain)}, "
+            f"Note: without the profiler a step would take {duration(plain)}, "
             "and the findings are for that."
         )
     if missing := data["missing"]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.profile.account import OTHER_RANKS
 from trainprobe.analysis.profile.finding import Finding
 from trainprobe.analysis.profile.ranks import RankProfile
@@ -13,29 +14,33 @@ from trainprobe.analysis.profile.ranks import RankProfile
 _EXPLAINS = 0.5  # of a slow rank's delay
 
 
-def of_job(ranks: list[RankProfile], slow: RankProfile | None) -> list[Finding]:
+def of_job(ranks: list[RankProfile], slow: list[RankProfile]) -> list[Finding]:
     """The mean over the ranks. What makes a slow rank late costs all ranks its delay."""
     alike: dict[tuple[str, str], list[tuple[RankProfile, Finding]]] = defaultdict(list)
     for rank in ranks:
         for each in _without_waiting(rank):
             alike[each.key].append((rank, each))
-    delay = (slow.across_ranks or {})["delay_us"] / len(slow.counted()) if slow else 0.0
+    numbers = sorted(rank.rank for rank in slow)
+    others = [rank.account.get(OTHER_RANKS, 0.0) for rank in ranks if rank.rank not in numbers]
+    delay = statistics.median(others) if slow and others else 0.0
+    if len(slow) == 1:
+        alone = (slow[0].across_ranks or {})["delay_us"] / len(slow[0].counted())
+        delay = min(alone, max(others, default=0.0) or alone)
     found, explained = [], 0.0
     count = sum(rank.basis != "vendor's summary" for rank in ranks)
     for own in alike.values():
         times = [each.time_us for _, each in own] + [0.0] * (count - len(own))
         time = statistics.fmean(times)
-        for rank, each in own:
-            if (
-                rank is slow
-                and (excess := min(each.time_us - statistics.median_low(times), delay)) > 0
-            ):
-                time, explained = statistics.median_low(times) + excess, explained + excess
+        late = [each.time_us for rank, each in own if rank.rank in numbers]
+        if slow and len(late) >= len(slow):
+            usual = statistics.median_low(times)
+            if (excess := min(min(late) - usual, delay)) > 0:
+                time, explained = usual + excess, explained + excess
         largest = max((each for _, each in own), key=lambda each: each.time_us)
         where = sorted({rank.rank for rank, each in own if each.time_us > largest.time_us / 2})
         found.append(structs.replace(largest, time_us=time, ranks=where))
     waiting = statistics.fmean(rank.account.get(OTHER_RANKS, 0.0) for rank in ranks)
-    if slow is None:
+    if not slow:
         found.append(
             Finding(
                 kind="uneven ranks",
@@ -48,16 +53,15 @@ def of_job(ranks: list[RankProfile], slow: RankProfile | None) -> list[Finding]:
             )
         )
     elif explained < _EXPLAINS * delay:
-        others = [rank.account.get(OTHER_RANKS, 0.0) for rank in ranks if rank is not slow]
         found.append(
             Finding(
                 kind="slow rank",
-                time_us=min(delay, max(others, default=0.0) or delay),
-                where=f"rank {slow.rank}",
-                detail="all other ranks wait for it",
+                time_us=delay,
+                where=f"rank {spans(numbers)}",
+                detail="all other ranks wait for this",
                 advice="Compare its capture with another rank's, with --against. If the same "
                 "kernels take longer, check its device; if it has more work, share that out.",
-                ranks=[slow.rank],
+                ranks=numbers,
             )
         )
     return found
@@ -66,8 +70,9 @@ def of_job(ranks: list[RankProfile], slow: RankProfile | None) -> list[Finding]:
 def _without_waiting(rank: RankProfile) -> list[Finding]:
     """A collective's wait for another rank is no fault of the collective."""
     transfer = rank.account.get("communication", 0.0)
+    caveat = "" if rank.across_ranks else ". With one rank alone, waiting for others counts too"
     return [
-        structs.replace(each, time_us=min(each.time_us, transfer))
+        structs.replace(each, time_us=min(each.time_us, transfer), detail=each.detail + caveat)
         if each.kind == "communication"
         else each
         for each in rank.findings

@@ -33,7 +33,7 @@ _NAMED = {
     r"|(cu|hip)Mem(Create|Map|Unmap|Release|SetAccess|Alloc|Free)"
     r"|<built-in function _(cuda|npu)_emptyCache",
     Activity.DATA_LOADER: r"enumerate\(Data(Loader|Pipe)\)"
-    r"|.*torch/utils/data/dataloader\.py\(\d+\): __(next|iter)__",
+    r"|.*torch/utils/data/dataloader\.py\(\d+\): __(next|iter|del)__",
     Activity.GARBAGE_COLLECTION: r"(Python )?GC$|<built-in function collect>",
     Activity.COMPILATION: r"(dynamo|entire_(frame|backward)_compile)$|.*\(dynamo_timed\)$"
     r"|.*torch/_dynamo/convert_frame\.py\(\d+\): _compile$"

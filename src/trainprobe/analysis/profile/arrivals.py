@@ -26,6 +26,7 @@ class Lateness(NamedTuple):
     of: int
     delay_us: float  # for which all others waited for this rank alone
     usual_delay_us: float  # without the largest, which may only be a late start
+    usual_lateness_us: float  # behind the first to arrive, again without the largest
 
 
 def collectives_of(capture: Capture) -> list[tuple[Key, int]]:
@@ -74,10 +75,11 @@ class Arrivals:
         renamed = ((aliases.get(key[0], key[0]), *key[1:]) for key in self._keys)
         same = np.array([numbers.setdefault(key, len(numbers)) for key in renamed], int)
         least, second = np.full((2, len(numbers)), _NEVER)
+        most = np.zeros(len(numbers), np.int64)
         for keys, lengths in map(np.hstack, self._captures.values()):
             own = same[keys]
             second[own] = np.minimum(second[own], np.maximum(least[own], lengths))
-            least[own] = np.minimum(least[own], lengths)
+            least[own], most[own] = np.minimum(least[own], lengths), np.maximum(most[own], lengths)
         found: list[Lateness | None] = [None] * ranks
         for position, captures in self._captures.items():
             keys, lengths = np.hstack(captures)
@@ -86,6 +88,7 @@ class Arrivals:
             if not len(own):
                 continue
             delays = np.where(lengths == least[own], second[own] - lengths, 0) / 1000
+            behind = (most[own] - lengths) / 1000
             found[position] = Lateness(
                 transferring_us=int(least[own].sum()) / 1000,
                 waiting_us=int((lengths - least[own]).sum()) / 1000,
@@ -93,6 +96,7 @@ class Arrivals:
                 of=len(own),
                 delay_us=float(delays.sum()),
                 usual_delay_us=float(delays.sum() - delays.max() * (len(own) > 1)),
+                usual_lateness_us=float(behind.sum() - behind.max()),
             )
         return found
 
@@ -107,3 +111,13 @@ def slowest(lateness: list[Lateness | None], span_us: float) -> int | None:
         return None
     stands_out = delays[0][0] > 3 * delays[len(delays) // 2][0]
     return delays[0][1] if stands_out and delays[0][0] > _SLOW_SHARE * span_us else None
+
+
+def late_together(lateness: list[Lateness | None], span_us: float) -> list[int]:
+    """Several that are always late, as those of one slow node. None alone holds the others up."""
+    late = [
+        number
+        for number, each in enumerate(lateness)
+        if each and each.usual_lateness_us > max(_SLOW_SHARE * span_us, 4 * each.waiting_us)
+    ]
+    return late if 1 < len(late) <= len(lateness) / 2 else []

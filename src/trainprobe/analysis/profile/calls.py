@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.profile.activities import activity_of
+from trainprobe.analysis.profile.activities import Activity, activity_of
 from trainprobe.formats.profiles.frames import function_of
 from trainprobe.numerics.intervals import Times, enclosing
 from trainprobe.schema.profile import (
@@ -57,8 +57,8 @@ class Calls:
         del host, order, rows, lanes
         self._firsts = np.searchsorted(self.lanes, np.arange(len(threads) + 1))
         self.parents = enclosing(spans["end"], self._firsts).astype(np.int32)
-        self.activities = self._highest(activities[spans["name"]])
         self._place()
+        self.activities = self._highest(activities[spans["name"]])
 
     def named(self, fits: Callable[[str], object]) -> Mask:
         fitting: Mask = np.array([bool(fits(text)) for text in self.texts])[self.spans["name"]]
@@ -107,11 +107,26 @@ class Calls:
         self.texts.append(text)
         return len(self.texts) - 1
 
-    def _highest(self, activities: NDArray[np.int8]) -> NDArray[np.int8]:
-        own = activities.copy()
-        for activity in np.unique(own)[np.unique(own) > 0].tolist():
-            activities[self.innermost(own == activity) != 0] = activity
+    def _highest(self, own: NDArray[np.int8]) -> NDArray[np.int8]:
+        activities = np.zeros_like(own)
+        for activity in np.flatnonzero(np.bincount(own))[1:].tolist():
+            around = self.innermost(own == activity)
+            if activity == Activity.OPTIMIZER:
+                around[self._in_closures(around)] = 0
+            activities[around != 0] = activity
         return activities
+
+    def _in_closures(self, updates: Rows) -> Mask:
+        """`step(closure)` runs forward and backward too. The update follows the last backward."""
+        starts, ends = self.spans["start"], self.spans["end"]
+        backward = np.sort(ends[self.is_backward])
+        last = np.append(0, backward)[np.searchsorted(backward, ends, "right")]
+        holds_backward = (last > starts) & (updates != 0)
+        is_closure = holds_backward & (self.spans["source"] != 0)
+        is_closure &= ~self.named(lambda name: name.endswith(": step"))
+        is_early = (updates != 0) & holds_backward[updates] & (starts < last[updates])
+        found: Mask = is_early | (self.innermost(is_closure) > updates)
+        return found
 
     def _place(self) -> None:
         """A node of backward takes the place of the operator that made it."""

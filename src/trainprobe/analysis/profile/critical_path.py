@@ -77,10 +77,14 @@ class Path:
 
 
 class Replay:
-    """`edges` bound the pieces of the host's time. `syncs` are those at which it has waited."""
+    """`edges` bound the pieces of the host's time. `syncs` are those at which it has waited.
 
-    def __init__(self, path: Path, edges: Times, syncs: Times) -> None:
-        self._path, self._syncs = path, syncs
+    Steps of a loop repeat, so the last stretch goes on in the first. Kernels of other steps are
+    left out, and so is the time that it takes to fill the device's queue once.
+    """
+
+    def __init__(self, path: Path, edges: Times, syncs: Times, is_own: Any, repeats: bool) -> None:
+        self._path, self._syncs, self._is_own, self._repeats = path, syncs, is_own, repeats
         launches = np.clip(path.launches, edges[0], edges[-1])
         self._pieces = np.minimum(np.searchsorted(edges, launches, "right"), len(edges) - 1) - 1
         lengths = np.maximum(edges[self._pieces + 1] - edges[self._pieces], 1)
@@ -92,15 +96,24 @@ class Replay:
         path, host = self._path, np.append(0.0, work.cumsum())
         edges = np.concatenate([[0], self._syncs[kept], [len(work)]])
         splits = np.concatenate([[0], self._splits[kept], [len(path.rows)]])
-        lengths = np.maximum(path.lengths - saved, 0.0)
+        lengths = np.maximum(path.lengths - saved, 0.0) * self._is_own
         gaps = path.gaps * ((lengths > 0) | (path.lengths == 0) | (path.gaps > DISPATCH_NS))
-        device = np.append(0.0, (gaps + lengths).cumsum())
+        device = np.append(0.0, (gaps * self._is_own + lengths).cumsum())
         launches = host[self._pieces] + self._fractions * work[self._pieces]
-        leads = launches + path.latencies + lengths - device[1:]
-        times, has_kernels = np.diff(host[edges]), np.diff(splits) > 0
+        leads = np.where(self._is_own, launches + path.latencies + lengths - device[1:], -np.inf)
+        # For each stretch: the host's work, the device's, and when the device is done.
+        on_host, on_device = np.diff(host[edges]), np.diff(device[splits])
+        done, has_kernels = on_device.copy(), np.diff(splits) > 0
         if has_kernels.any():
-            firsts, lasts = splits[:-1][has_kernels], splits[1:][has_kernels]
-            lead = np.maximum.reduceat(leads, firsts) - host[edges[:-1][has_kernels]]
-            ends = device[lasts] + np.maximum(lead, -device[firsts])
-            times[has_kernels] = np.maximum(times[has_kernels], ends)
-        return float(times.sum())
+            lead = (
+                np.maximum.reduceat(leads, splits[:-1][has_kernels]) - host[edges[:-1][has_kernels]]
+            )
+            done[has_kernels] = np.maximum(
+                done[has_kernels], device[splits[1:][has_kernels]] + lead
+            )
+        times = np.maximum(on_host, done)
+        if not self._repeats:
+            return float(times.sum())
+        if len(times) == 1:
+            return float(max(on_host[0], on_device[0]))
+        return float(times[1:-1].sum() + max(on_host[-1] + times[0], done[-1] + on_device[0]))

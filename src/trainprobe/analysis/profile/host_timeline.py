@@ -15,14 +15,17 @@ from trainprobe.analysis.profile.activities import (
 from trainprobe.analysis.profile.calls import LONG_NS, Calls, Mask, Rows
 from trainprobe.analysis.profile.critical_path import DISPATCH_NS, Path
 from trainprobe.numerics.intervals import Times, union
-from trainprobe.schema.profile import OPERATOR, PYTHON, RUNTIME, UNKNOWN
+from trainprobe.schema.profile import OPERATOR, PYTHON, RUNTIME, SCOPE, UNKNOWN
 
 _SKEW_NS = 10_000  # between the host's clock and the device's
 _QUEUE_FULL_NS = 100_000  # a launch takes a tenth of this, unless the device's queue is full
 _SLOW_CALL_NS = 2_000_000  # no dispatch takes so long
 _BATCH = 1 << 19  # of pieces, to bound the memory
 _MOST_HELPERS = 8  # autograd has a thread for each device
-_BACKWARD = re.compile(r"torch/(_tensor|autograd/\w+)\.py\(\d+\): (backward|grad)$")
+# PyTorch's own ways to its operators: autograd's engine and Functions, and compiled code.
+_DISPATCHING = re.compile(
+    r"torch/(_tensor|autograd/\w+)\.py\(\d+\): (backward|grad|apply)$|torch/_dynamo/eval_frame\.py"
+)
 
 
 class Waits(NamedTuple):
@@ -43,6 +46,7 @@ class HostTimeline:
         is_own = np.isin(calls.lanes, [self.main, *self.helpers])
         is_own[0] = False
         self.waits, self.callees = _waits(calls, is_own, path), _callees(calls)
+        self.scopes = spans["name"][calls.innermost(spans["kind"] == SCOPE)]
         collections = spans[(calls.activities == Activity.GARBAGE_COLLECTION) & ~is_own]
         self._collecting = union(collections["start"], collections["end"])
         times = [spans["start"][is_own], spans["end"][is_own], self.waits.ends, window]
@@ -63,7 +67,14 @@ class HostTimeline:
         is_first = np.zeros(len(edges), bool)
         is_first[np.searchsorted(edges[:-1], np.append(self.waits.ends, window))] = True
         is_built_in = calls.named(lambda name: name.startswith("<built-in"))
-        for key in calls.sources, calls.modules, self.callees, self._computes, is_built_in:
+        for key in (
+            calls.sources,
+            calls.modules,
+            self.callees,
+            self._computes,
+            is_built_in,
+            self.scopes,
+        ):
             is_first[1:-1] |= np.diff(key[rows]) != 0
         is_first[1:-1] |= (np.diff(activities) != 0) | np.diff(is_waiting)
         is_first[:-1] |= np.isin(activities, (Activity.CPU_OPERATORS, Activity.SLOW_CALLS))
@@ -94,7 +105,9 @@ class HostTimeline:
         own = np.full(len(spans), Activity.UNKNOWN, np.int8)
         if np.isin(spans["kind"], (OPERATOR, PYTHON)).any():
             own[:] = Activity.PYTHON
-        is_engine = np.array([bool(_BACKWARD.search(text)) for text in calls.texts])[self.callees]
+        is_engine = np.array([bool(_DISPATCHING.search(text)) for text in calls.texts])[
+            self.callees
+        ]
         own[is_called | is_engine] = Activity.LAUNCHES
         own[self._computes] = Activity.COMPUTING
         named = np.flatnonzero(calls.named(SYNCHRONISING.match) & (spans["kind"] == RUNTIME))
@@ -124,6 +137,8 @@ class HostTimeline:
         is_call = (activities[long] == Activity.LAUNCHES) & (calls.spans["kind"][own] != PYTHON)
         is_call &= ~is_python[long]
         activities[long[is_call & (lengths >= _SLOW_CALL_NS)]] = Activity.SLOW_CALLS
+        is_hook = (activities[long] == Activity.OPTIMIZER) & (calls.outer[own] == 0)
+        activities[long[is_hook & (lengths >= _SLOW_CALL_NS)]] = Activity.PYTHON
         is_aten = calls.named(lambda name: name.startswith("aten::"))
         if launched.any():
             runtime = np.flatnonzero(calls.spans["kind"] == RUNTIME)

@@ -9,7 +9,7 @@ import msgspec
 
 from trainprobe.analysis.profile.account import mean_account
 from trainprobe.analysis.profile.across_ranks import of_job, of_links
-from trainprobe.analysis.profile.arrivals import Arrivals, slowest
+from trainprobe.analysis.profile.arrivals import Arrivals, late_together, slowest
 from trainprobe.analysis.profile.finding import Finding, ranked
 from trainprobe.analysis.profile.kernels import Tally
 from trainprobe.analysis.profile.links import Links
@@ -34,7 +34,7 @@ class Job:
     vendors: set[bool] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
     is_partial: bool = False  # some of its time could not be read
-    slow: RankProfile | None = None
+    slow: list[RankProfile] = field(default_factory=list)
     _details: dict[str, Totals] = field(default_factory=dict)  # by basis
     _missing: dict[str, str] = field(default_factory=dict)
     _kernel_us: float = 0.0
@@ -94,8 +94,10 @@ class Job:
             if late:
                 first.charge_waiting(late.waiting_us)
         steps = max((len(each.counted()) for each in self.ranks), default=0)
-        slow = slowest(lateness, self.step_time() * steps or self._host_span_us) if steps else None
-        self.slow = None if slow is None else self._firsts[slow]
+        span = (self.step_time() * steps or self._host_span_us) if steps else 0.0
+        slow = slowest(lateness, span)
+        positions = late_together(lateness, span) if slow is None else [slow]
+        self.slow = [self._firsts[position] for position in positions]
 
     @property
     def totals(self) -> Totals:
@@ -148,7 +150,8 @@ class Job:
 
     def to_dict(self, peak: Peak) -> dict[str, Any]:
         """`peak` is as far as the user gives it."""
-        firsts, parts, links, slow = self._firsts, self.parts(), self._listed_links(), self.slow
+        firsts, parts, links = self._firsts, self.parts(), self._listed_links()
+        slow = self.slow[0] if len(self.slow) == 1 else None
         is_compared = any(each.across_ranks for each in firsts)
         bound = BOUNDS[max(parts, key=parts.__getitem__)] if any(parts.values()) else None
         if bound:
@@ -169,6 +172,7 @@ class Job:
             "missing": self._missing,
             "idle_after_us": self.time_after_kernels(),
             "slow_rank": None if slow is None else slow.rank,
+            "slow_ranks": sorted(each.rank for each in self.slow),
             "slow_rank_excess_us": None if slow is None else self._excess(slow),
             "slow_links": sorted(
                 (link for link in links if link["lost_ms"]), key=lambda link: -link["lost_ms"]

@@ -36,7 +36,8 @@ class RankProfile(msgspec.Struct, kw_only=True):
     longest_gaps: list[Gap]
     account: dict[str, float] = {}  # of a mean step
     findings: list[Finding] = []
-    plain_step_us: float | None = None  # without the profiler
+    plain_step_us: float | None = None  # what these steps would take without the profiler
+    timed_step_us: float | None = None  # what steps before them took
     communication: dict[str, Any] = {}
     across_ranks: dict[str, Any] | None = None
     memory: Memory | None = None

@@ -1,5 +1,6 @@
 """What takes longer in one job than in another, for each step."""
 
+import statistics
 from typing import Any
 
 from trainprobe.analysis.profile.account import OTHER_RANKS
@@ -133,6 +134,14 @@ def _doubt(baseline: Job, job: Job, limit: float) -> str:
     """What the captures leave open, if the answer depends on it."""
     before, now, jobs = baseline.step_time(), job.step_time(), (baseline, job)
     is_slower = now > limit * before
+    timed = [[rank.timed_step_us or 0.0 for rank in each.ranks] for each in jobs]
+    if all(timed[0] + timed[1]):
+        old, new = map(statistics.fmean, timed)
+        if is_slower != (new > limit * old):
+            return (
+                f"a step takes {now / before - 1:+.0%} under the profiler, and "
+                f"{new / old - 1:+.0%} before it was started"
+            )
     tails = [each.time_after_kernels() for each in jobs]
     if tails.count(None) == 1:
         if is_slower != (now - (tails[1] or 0) > limit * (before - (tails[0] or 0))):

@@ -53,18 +53,23 @@ class Steps:
         chosen = np.flatnonzero(waits.is_sync & (waits.ends >= start) & (waits.ends <= end))
         chosen = chosen[np.argsort(waits.ends[chosen], kind="stable")]
         self.syncs = waits.rows[chosen]
-        self._replay = Replay(
-            self.path, host.edges, np.searchsorted(host.edges, waits.ends[chosen])
+        cuts, is_own = (
+            np.searchsorted(host.edges, waits.ends[chosen]),
+            self.is_counted[self.critical],
         )
+        self._replay = Replay(self.path, host.edges, cuts, is_own, repeats=bool(self.marks))
         self.is_live = self.live.holds(host.edges[:-1])
         is_work = self.is_live & ~host.is_waiting & (host.main != UNKNOWN)
         self.work: Amounts = np.diff(host.edges) * is_work.astype(np.float64)
+        seen = self._replay.time(self.work)
+        self.work[host.activities == Activity.PROFILER] = 0.0
         # A host that never waits for its device times only its own work.
-        plain = calls.capture.plain_step_us
-        least = _TRUSTED * self.path.lengths[self.is_counted[self.critical]].sum() / self.count
-        self.plain_us = plain if plain and 1000 * plain >= least else None
-        self._discount_profiler()
+        timed, least = calls.capture.plain_step_us, self.path.lengths[is_own].sum() / self.count
+        self.timed_us = timed if timed and 1000 * timed >= _TRUSTED * least else None
+        if self.timed_us:
+            self._discount_profiler(self.timed_us)
         self.whole = self._replay.time(self.work)
+        self.profiler_us = (seen - self.whole) / 1000 / self.count
 
     def gain_us(self, host: Any = 0.0, device: Any = None, syncs: Any = None) -> float:
         """What a step gains without this share of each piece, these nanoseconds of each kernel,
@@ -93,14 +98,11 @@ class Steps:
                 found.append((host[0], self.calls.capture.host["end"].max()))
         return union(*np.array(found or [(0, 0)], np.int64).T)
 
-    def _discount_profiler(self) -> None:
-        """Where steps were timed without it too: as much of its cost as explains the gap."""
-        self.work[self.host.activities == Activity.PROFILER] = 0.0
-        if self.plain_us is None:
-            return
-        # The steps end with the device's last kernel, and began amid the last of the step before.
-        tail = int(self.live.ends[-1] - self.host.edges[-1])
-        target, cost = 1000 * self.plain_us * self.count + tail, profiler_cost(self.host, self.work)
+    def _discount_profiler(self, timed_us: float) -> None:
+        """As much of its cost as explains why a usual step takes longer than one without it."""
+        lengths = [mark.end - mark.start for mark in self.marks] or [0]
+        unusual = max(sum(lengths) - len(lengths) * float(np.median(lengths)), 0.0)
+        target, cost = 1000 * timed_us * self.count + unusual, profiler_cost(self.host, self.work)
         # A CPU's arithmetic varies too much from step to step to say that the cost was higher.
         low, high = 0.0, _MOST_ON_DEVICES if len(self.kernels) else 1.0
 

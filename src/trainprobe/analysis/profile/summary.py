@@ -114,7 +114,8 @@ def _explain(steps: Steps, profile: RankProfile, peak: Peak) -> tuple[Costs, For
     idle, computing = idle_times(steps), Computing(steps)
     time = profile.step_time() or steps.windows.length / 1000
     profile.account = account(steps, idle, profile.parts(), time)
-    profile.plain_step_us = steps.plain_us
+    if steps.timed_us:
+        profile.plain_step_us, profile.timed_step_us = time - steps.profiler_us, steps.timed_us
     on_device = DeviceFindings(steps, computing, peak, idle[1][Activity.COMPILATION.label])
     host = HostTime(steps, computing, idle[0], on_device.pageable)
     if profile.basis != "vendor's summary":
@@ -131,9 +132,12 @@ def _missing(capture: Capture, calls: Calls, unplaced: int) -> dict[str, str]:
     has_operators = (capture.host["kind"] == OPERATOR).any()
     has_units = not (capture.is_ascend and len(capture.kernels)) or capture.kernels["inputs"].any()
     lacks = {
-        "operators": ("ProfilerActivity.CPU", has_operators),
+        "operators": ("ProfilerActivity.CPU", has_operators or unplaced),
         "stacks": ("with_stack=True", calls.sources.any() or calls.modules.any()),
-        "shapes": ("record_shapes=True", len(capture.inputs) > 1),
+        "shapes": (
+            "record_shapes=True",
+            len(capture.inputs) > 1 or (unplaced and not has_operators),
+        ),
         "memory": ("profile_memory=True", capture.usage or len(capture.blocks)),
         "kernel details": ("profiler_level=ProfilerLevel.Level1", has_units),
         "the operators of its CUDA graphs": (

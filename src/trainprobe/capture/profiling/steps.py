@@ -77,10 +77,13 @@ class StepWatch(TorchWatch):
                     self._after(inner, (), {})
 
     def _adopt(self, optimizer: Any, trainer: Any = None) -> None:
+        # One for the very weights of another takes its place.
+        known = len(self.optimizers)
+        self.optimizers[:] = [o for o in self.optimizers if _weights(o) != _weights(optimizer)]
         self.optimizers.append(optimizer)
         # The first optimizer has ended step 0 alone. Counted in step 1, the others would make
         # every later step end between two updates of one iteration.
-        if self._ended == 1 and not self._updated:
+        if self._ended == 1 and not self._updated and len(self.optimizers) > known:
             self._latecomers.add(id(optimizer))
 
     def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -125,6 +128,11 @@ class StepWatch(TorchWatch):
         if self._wait is not None:
             self._wait.remove()
         self._waiting = self._wait = self._update = None
+
+
+def _weights(optimizer: Any) -> set[int]:
+    groups = getattr(optimizer, "param_groups", ())
+    return {id(weight) for group in groups for weight in group["params"]} or {id(optimizer)}
 
 
 def _outermost_update() -> FrameType | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 
 _FRAME = re.compile(r"(.+)\((\d+)\): (.*)")
+_GENERATED = re.compile(r"(^|/)c[a-z0-9]{51}\.py$")  # by Inductor
 _INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
 # Nobody edits these to speed a training up. Libraries of models are not among them.
 _LIBRARIES = (
@@ -25,9 +26,11 @@ def own_frame(frame: str) -> str:
     match = _FRAME.fullmatch(frame := frame.strip()[:1000].replace("\\", "/"))
     if not match or frame.startswith(("<frozen", "<string>", "<eval_with_key>")):
         return ""
+    if _GENERATED.search(match[1]):
+        return ""
     if installed := _INSTALLED.match(match[1]):
         frame = frame[installed.end() :]
-    is_ours = "/trainprobe/" in frame and frame.startswith("/") and "/src/" in frame
+    is_ours = "/src/trainprobe/" in frame  # where it is installed from a clone
     return "" if is_ours or re.split(r"[/(]", frame)[0] in _library_roots() else frame
 
 

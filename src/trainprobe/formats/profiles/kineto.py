@@ -93,8 +93,17 @@ def _drop_unclosed(capture: Capture) -> None:
 def name_sources(capture: Capture) -> None:
     frames, texts = capture.host["kind"] == PYTHON, capture.texts.listed()
     names, inverse = np.unique(capture.host["name"][frames], return_inverse=True)
-    own = [capture.texts(own_frame(texts[name])) for name in names.tolist()]
-    capture.host["source"][frames] = np.array(own, np.int32)[inverse]
+    own = [own_frame(texts[name]) for name in names.tolist()]
+    # An operator's stack may have whole paths, where frames have them from `sys.path` on.
+    files, sources = {frame.rpartition("(")[0] for frame in own}, capture.host["source"]
+    shortened = np.arange(len(texts), dtype=np.int32)
+    for source in np.unique(sources).tolist():
+        parts = texts[source].split("/")
+        ends = ("/".join(parts[n:]) for n in range(len(parts)))
+        known = (end for end in ends if end.rpartition("(")[0] in files)
+        shortened[source] = capture.texts(next(known, texts[source]))
+    sources[:] = shortened[sources]
+    sources[frames] = np.array(list(map(capture.texts, own)), np.int32)[inverse]
 
 
 def add_own_notes(capture: Capture, notes: Any) -> None:
@@ -134,6 +143,11 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
     is_launch = events.of_category(*LAUNCH_CATEGORIES)
     add_host(capture, events, is_launch)
     chosen = np.flatnonzero(events.of_category(*DEVICE_CATEGORIES))
+    # CUPTI gives zeros for a kernel whose times it has lost.
+    is_lost = (spans["start"][chosen] == events.base) & (spans["end"][chosen] == events.base)
+    if is_lost.any():
+        capture.warnings.append(f"{is_lost.sum():,} of its kernels have no time, and are left out")
+        chosen = chosen[~is_lost]
     names, inverse = np.unique(spans["name"][chosen], return_inverse=True)
     collective_kinds = {name: collective_of(texts[name]) for name in names.tolist()}
     communicates = np.array(list(map(bool, collective_kinds.values())), bool)[inverse]
@@ -153,6 +167,12 @@ def interpret_kineto(capture: Capture, events: TraceEvents) -> None:
         )
     launches = np.flatnonzero(is_launch & (spans["link"] != UNKNOWN))
     found = look_up(spans["link"][launches], spans["link"][chosen])
+    if len(launches):  # those with lower numbers were launched before the capture began
+        links = spans["link"][chosen]
+        is_earlier = (links != UNKNOWN) & (links < spans["link"][launches].min())
+        kernels["launch"][is_earlier] = (
+            min(capture.host["start"].min(), spans["start"][chosen].min(initial=2**62)) - 2
+        )
     launches = launches[found[known := found != UNKNOWN]]
     kernels["launch"][known] = spans["start"][launches]
     kernels["launch_lane"][known] = spans["lane"][launches]

@@ -14,6 +14,7 @@ from trainprobe.store.files import opened
 
 MAX_SNAPSHOT = 512 << 20
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_EARLIER, _NO_STACK = "(from before the history)", "(no Python stack, as in backward)"
 _ROUNDING = 512  # of the caching allocator; its history has the sizes that were asked for
 
 
@@ -56,17 +57,17 @@ def _replay(
 ) -> list[tuple[int, ...]]:
     """Goes back from the last state, since the history may begin anywhere. Returns the blocks."""
 
-    def source(record: Any) -> int:
+    def source(record: Any, otherwise: str) -> int:
         frames = record.get("frames") or ()
         named = (f"{f['filename']}({f['line']}): {f['name']}" for f in frames)
-        return capture.texts(innermost_own(each for each in named if ".py(" in each))
+        return capture.texts(innermost_own(each for each in named if ".py(" in each) or otherwise)
 
     live = {}  # by address: name, size and end
     for segment in segments:
         address = segment["address"]
         for block in segment["blocks"]:
             if block["state"] != "inactive":
-                live[address] = source(block), int(block["size"]), UNKNOWN
+                live[address] = source(block, _EARLIER), int(block["size"]), UNKNOWN
             address += block["size"]
     allocated = sum(size for _, size, _ in live.values())
     reserved = sum(int(segment["total_size"]) for segment in segments)
@@ -78,11 +79,11 @@ def _replay(
         action, size = event["action"], int(event.get("size", 0))
         reserved -= _RESERVES.get(action, 0) * size
         if action == "free_completed":
-            live[event["addr"]] = 0, (size := size + -size % _ROUNDING), time
+            live[event["addr"]] = capture.texts(_EARLIER), (size := size + -size % _ROUNDING), time
             allocated += size
         elif action == "alloc" and event["addr"] in live:
             _, size, end = live.pop(event["addr"])
-            rows.append((source(event), size, time, end, device))
+            rows.append((source(event, _NO_STACK), size, time, end, device))
             allocated -= size
         elif action == "oom":
             capture.other_warnings.append(f"a request for {size:,} bytes ran out of memory")

@@ -18,12 +18,6 @@ def number_steps(capture: Capture) -> None:
         for device in np.unique(kernels["device"]):
             own = kernels["device"] == device
             turns[own] = _in_turn(kernels[own], turns[own], is_launched[own])
-            # The device may still be working off what was launched before the profiler began.
-            if is_launched[own].any():
-                first = kernels["start"][own & is_launched].min()
-                is_behind = kernels["launch"][own & is_launched].min() < kernels["start"][own]
-                if (is_behind & (kernels["start"][own] < first)).any():
-                    turns[own & (kernels["start"] < first)] = 0
         kernels["step"] = numbers[turns]
     _check_launches(capture)
     whole = kernels[kernels["kind"] == COMMUNICATION]

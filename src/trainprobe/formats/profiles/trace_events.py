@@ -108,7 +108,7 @@ class TraceEvents:
             np.frombuffer(table, kind) for kind, table in self._tables.items()
         )
         self.frequencies = np.array(self._frequencies, FREQUENCY)  # with lanes for devices
-        base = self.keys.get("baseTimeNanoseconds")
+        base, self.base = self.keys.get("baseTimeNanoseconds"), 0
         if isinstance(base, int) and 0 < base < 2**61 and self.spans["start"].max(initial=0) < base:
             for times in (
                 self.spans["start"],
@@ -117,6 +117,7 @@ class TraceEvents:
                 self.memory["time"],
             ):
                 times += base
+            self.base = base
         self.pids, self.tids = [pid for pid, _ in self._lanes], [tid for _, tid in self._lanes]
         self._capture.lanes += [
             Lane(

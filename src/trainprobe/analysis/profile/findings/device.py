@@ -22,6 +22,7 @@ _FP32_KERNEL = re.compile(
 )
 _UNALIGNED_KERNEL = re.compile(r"(bf16|f16|h\d+gemm|s\d+gemm).*align[124]\b")
 _LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|^batched_transpose_|^TransData")
+_REDUCES = re.compile("reduce", re.IGNORECASE)
 _SIXTEEN_BITS = ("float16", "bfloat16")
 _REACHED = 0.65  # of its peak, by a large product in 16 bits
 _THROTTLED = 0.95
@@ -56,7 +57,11 @@ class DeviceFindings:
         if (saved > 0).any():
             time = self._steps.gain_us(device=saved)
             yield Finding(
-                kind=kind, time_us=time, where=self._where(saved), detail=detail, advice=advice
+                kind=kind,
+                time_us=time,
+                where=self._where(saved),
+                detail=detail,
+                advice=advice.strip(),
             )
 
     def _where(self, saved: Amounts) -> str:
@@ -88,6 +93,16 @@ class DeviceFindings:
             np.maximum(self._lengths - pinned, 1) * self.pageable,
             f"{megabytes / self._steps.count:,.1f} MB in a step are in memory that is not pinned",
             "Pin it (pin_memory=True in the DataLoader), and copy with non_blocking=True.",
+        )
+
+        chosen = self._named(re.compile("HtoD|DtoH")) & (self._kernels["bytes"] > _LARGE_COPY)
+        lengths = self._lengths * (chosen & ~self.pageable)
+        computing = self._lengths[self._kernels["kind"] == COMPUTE].sum()
+        yield from self._finding(
+            "exposed copy",
+            lengths * min(computing / max(lengths.sum(), 1), 1.0),
+            f"nothing is computed during {self._count(lengths, 'transfer')}",
+            "Copy on a side stream while the device computes, as by prefetching the next batch.",
         )
 
     def _fp32(self) -> Iterator[Finding]:
@@ -267,8 +282,9 @@ class DeviceFindings:
             "communication",
             lengths * chosen,
             f"{self._count(chosen, 'collective')}; this much is not hidden behind computing",
-            "Overlap it with computing (async_op=True, prefetching, smaller buckets), or send "
-            "less: 16-bit gradients, or no_sync() while accumulating.",
+            "Overlap it with computing: start it earlier, with async_op=True, and wait later. "
+            + "If it reduces gradients, send them in 16 bits, and use no_sync() while accumulating."
+            * bool(2 * lengths[chosen & self._named(_REDUCES)].sum() > lengths[chosen].sum()),
         )
         yield from self._finding(
             "pipeline bubble",

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainprobe.analysis.profile.activities import Activity
+from trainprobe.analysis.profile.activities import COMPILED, Activity
+from trainprobe.analysis.profile.calls import Mask
 from trainprobe.analysis.profile.critical_path import DISPATCH_NS
 from trainprobe.analysis.profile.finding import WHOLE_STEP, Finding, heaviest
 from trainprobe.analysis.profile.findings.host_time import HostTime, largest
 from trainprobe.schema.profile import OPERATOR
 
 _TINY_NS = 10_000  # about what a launch costs the host
-_MANY, _SOME = 50, 10  # launches in a step: of one function, and of all
+_MANY, _SOME = 50, 3  # launches in a step: of one function, and of all
+_USUAL_SHARE = 0.1  # healthy eager trainings spend up to 7% of a profiled step on dispatch
 _FUSED_PASSES = 2.5  # a fused update moves as much memory as so many elementwise operators
 _LOOP_SHARE = 0.95  # of the host's time in a loop over the weights, which a fused update saves
 _FUSED = re.compile(r"_fused_|fused|apply_adam|multi_tensor_(?!apply_kernel)", re.IGNORECASE)
@@ -42,7 +44,7 @@ def _optimizer(host: HostTime) -> Iterator[Finding]:
     overhead = share if is_foreach or count < _MANY * steps.count else _LOOP_SHARE
     saved = pieces * np.where(is_computing, share, overhead) * (elementwise or 1.0)
     fused = np.where(lengths < _TINY_NS, overhead > share, share) * lengths
-    rows = host.entries(Activity.OPTIMIZER)
+    rows = np.flatnonzero(calls.named(lambda name: name.startswith("Optimizer.step#")))
     yield Finding(
         kind="optimizer",
         time_us=host.gain_after_others(host.is_named, saved, fused if len(steps.kernels) else None),
@@ -105,21 +107,35 @@ def _launches(host: HostTime) -> Iterator[Finding]:
     operator = heaviest(calls.operators[rows[counted]], None, calls.texts)[0]
     saved = computing.lengths * is_tiny * bool(source) if has_device else None
     others = host.is_named | host.of(Activity.OPTIMIZER)
-    graph = "graph mode" if calls.capture.is_ascend else "torch.compile"
-    if has_device and not calls.capture.is_ascend:
-        graph = "a CUDA graph, as with torch.compile(mode='reduce-overhead')"
+    time = host.gain_after_others(others, pieces, saved)
+    if not source and 1000 * time * steps.count < _USUAL_SHARE * steps.whole:
+        return
     count = steps.in_a_step(counted.sum(), "kernel" if has_device else "operator")
     yield Finding(
         kind="tiny kernels" if share > 0.5 else "launches",
-        time_us=host.gain_after_others(others, pieces, saved),
+        time_us=time,
         where=source or WHOLE_STEP + f", most often {operator}" * bool(operator),
         detail=f"{count}, and the host cannot start them faster"
         if share <= 0.5
         else f"{count}, {share:.0%} of them shorter than the host's work to start one",
-        advice="Work on whole tensors instead of looping over their parts, or compile this "
-        "function."
+        advice="Work on whole tensors instead of their parts in a loop, or compile this function."
         if source
-        else f"Run the step in {graph}, or use larger batches.",
+        else _launch_advice(host, counted),
+    )
+
+
+def _launch_advice(host: HostTime, counted: Mask) -> str:
+    steps, calls = host.steps, host.calls
+    if not len(steps.kernels):
+        is_compiled = calls.named(COMPILED.match).any()
+        return "Use larger batches" + ", or torch.compile" * (not is_compiled) + "."
+    if calls.capture.is_ascend:
+        return "Run the step in graph mode, or use larger batches."
+    if steps.is_replayed[counted].mean() > 0.5:
+        return "Most come from a CUDA graph already. Capture the rest too, or use larger batches."
+    return (
+        "Run the step in a CUDA graph, as with torch.compile(mode='reduce-overhead'), or use "
+        "larger batches."
     )
 
 

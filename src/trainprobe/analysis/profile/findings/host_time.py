@@ -10,6 +10,7 @@ from trainprobe.analysis.profile.costs import Computing
 from trainprobe.analysis.profile.critical_path import Amounts
 from trainprobe.analysis.profile.finding import LEAST_SHARE, heaviest
 from trainprobe.analysis.profile.steps import Steps
+from trainprobe.numerics.intervals import Times
 from trainprobe.schema.profile import PYTHON
 
 _MOST_PLACES = 3  # for one kind
@@ -69,11 +70,16 @@ class HostTime:
         return heaviest(self.calls.sources[rows], lengths, self.calls.texts)[0]
 
     def how_often(self, rows: Rows, noun: str) -> str:
-        """One long pause is not a cost of every step."""
-        starts = np.sort([mark.start for mark in self.steps.marks])
-        hit = len(np.unique(np.searchsorted(starts, self.calls.spans["start"][rows], "right")))
-        some = f", in {hit} of {self.steps.count} steps" * (0 < hit < len(starts))
+        spans = self.calls.spans[rows]
+        some = self.in_some_steps(spans["start"], spans["end"] - spans["start"])
         return f"{len(rows):,} {noun}{'s' * (len(rows) != 1)}{some}"
+
+    def in_some_steps(self, starts: Times, lengths: Any) -> str:
+        """One long pause is not a cost of every step."""
+        marks = np.sort([mark.start for mark in self.steps.marks])
+        totals = np.bincount(np.searchsorted(marks, starts, "right"), lengths, 1)
+        hit = int((totals > totals.max() / 10).sum())
+        return f", in {hit} of {self.steps.count} steps" * (0 < hit < len(marks))
 
     def is_for_reading(self, source: int) -> bool:
         """Whether a function is there to read results, as opposed to being the training loop."""

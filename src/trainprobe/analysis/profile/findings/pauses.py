@@ -10,7 +10,13 @@ from trainprobe.analysis.profile.activities import Activity
 from trainprobe.analysis.profile.calls import Mask
 from trainprobe.analysis.profile.finding import Finding
 from trainprobe.analysis.profile.findings.host_time import HostTime, largest
-from trainprobe.schema.profile import OPERATOR, PYTHON, SCOPE
+from trainprobe.schema.profile import OPERATOR, PYTHON
+
+_WORKERS = re.compile(r"MultiProcessing|: _try_get_data|multiprocessing/")
+_RESTART = re.compile(r"dataloader\.py\(\d+\): (__iter__|_shutdown_workers)")
+_WAITING = re.compile(
+    r"(queue|threading|concurrent/futures/\w+|multiprocessing/\w+)\.py|acquire of"
+)
 
 
 def pauses(host: HostTime) -> Iterator[Finding]:
@@ -30,16 +36,19 @@ def pauses(host: HostTime) -> Iterator[Finding]:
 def _loader(host: HostTime) -> Iterator[Finding]:
     if not host.is_worth(pieces := host.of(Activity.DATA_LOADER)):
         return
-    steps, calls, rows = host.steps, host.calls, host.entries(Activity.DATA_LOADER)
-    has_workers = calls.named(re.compile("MultiProcessing|_try_get_data").search).any()
-    is_restarted = calls.named(re.compile(r"dataloader\.py\(\d+\): __iter__").search)[rows]
-    lengths = calls.spans["end"][rows] - calls.spans["start"][rows]
+    steps, calls = host.steps, host.calls
+    inside = (calls.activities == Activity.DATA_LOADER) & steps.live.holds(calls.spans["start"])
+    has_workers = (inside & calls.named(_WORKERS.search)).any()
+    is_restarted = (inside & calls.named(_RESTART.search)).any()
     source, share = host.place(pieces)
     if not has_workers:
         detail = "batches are made in the training process"
         advice = "Give the DataLoader workers: num_workers=4 or more, with pin_memory=True."
-    elif 2 * lengths[is_restarted].sum() > lengths.sum():
-        detail, advice = "its workers are started anew", "Set persistent_workers=True."
+    elif is_restarted:
+        detail, advice = (
+            "its workers are started anew",
+            "Keep one DataLoader for all epochs, with persistent_workers=True.",
+        )
     else:
         detail = "the training waits for its workers"
         advice = "Raise num_workers, or make a sample cheaper, as by decoding the data once."
@@ -128,9 +137,15 @@ def _python(host: HostTime) -> Iterator[Finding]:
             kind="python",
             time_us=host.gain(pieces, syncs) - steps.gain_us(syncs=syncs),
             where=where,
-            detail=", ".join(filter(None, [f"mostly in {callee}" * (callee_share > 0.5), called]))
-            or "Python code that runs no operator",
-            advice="Take this work out of the step: do it once, less often, or in another process.",
+            detail=(
+                ", ".join(filter(None, [f"mostly in {callee}" * (callee_share > 0.5), called]))
+                or "Python code that runs no operator"
+            )
+            + host.in_some_steps(host.timeline.edges[:-1][pieces], steps.work[pieces]),
+            advice="It waits for another thread or process. Speed that one up, or let more of them "
+            "work ahead."
+            if callee_share > 0.5 and _WAITING.search(callee)
+            else "Take this work out of the step: do it once, less often, or in another process.",
         )
 
 
@@ -140,9 +155,8 @@ def _python_places(host: HostTime) -> Any:
     has_operators = calls.holding(np.flatnonzero(spans["kind"] == OPERATOR))
     is_frame = (spans["kind"] == PYTHON) & (spans["source"] != 0)
     whole = spans["source"][calls.outermost(is_frame & ~has_operators)]
-    scopes = spans["name"][calls.innermost(spans["kind"] == SCOPE)]
     frames = np.where(whole != 0, whole, host.functions[spans["source"][calls.frames]])
-    return np.where(frames != 0, frames, scopes)[host.timeline.rows]
+    return np.where(frames != 0, frames, host.timeline.scopes)[host.timeline.rows]
 
 
 def _between(host: HostTime, pieces: Mask) -> str:
@@ -186,8 +200,8 @@ def _slow_calls(host: HostTime) -> Iterator[Finding]:
             time_us=host.gain(pieces),
             where=" in ".join(dict.fromkeys(filter(None, (*places, host.place(pieces)[0])))),
             detail="the host is held for milliseconds by " + host.how_often(rows[pieces], "call"),
-            advice="A first call for a shape loads and tunes kernels: profile later steps, "
-            "pad batches to a few sizes, or turn torch.backends.cudnn.benchmark off.",
+            advice="A first call for a shape loads and tunes kernels. Profile later steps, or pad "
+            "batches to a few sizes.",
         )
 
 
