@@ -7,6 +7,7 @@ import torch
 import trainprobe
 from support.processes import python, warm
 from support.runs import calls, find, mlp, record_training, stats, steps_of, train
+from trainprobe.capture.torch.values import ValueTracker
 from trainprobe.schema.records import Kind
 
 pytestmark = warm
@@ -154,3 +155,29 @@ def test_cuda_is_waited_for_once_a_step(tmp_path, monkeypatch):
     assert len(waits) == 3, "\n".join(waits)
     for step in steps_of(tmp_path):
         assert stats(step, step.calls[find(step, "aten.tanh_backward")[0]].outputs[0]).norm > 0
+
+
+def test_a_rounded_master_weight_is_found_where_each_look_is_a_new_value(tmp_path, monkeypatch):
+    def as_on_a_device(self, site, memory, old):
+        old.fingerprint = b""  # it has not arrived yet
+        return look_again(self, site, memory, old)
+
+    look_again = ValueTracker._look_again
+    monkeypatch.setattr(ValueTracker, "_look_again", as_on_a_device)
+    monkeypatch.setenv("TRAINPROBE_RECORDER", "python")
+    for name in "reference", "suspect":
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(8, 8, bias=False).bfloat16(), torch.randn(4, 8).bfloat16()
+        master = model.weight.detach().float().requires_grad_()
+        optimizer = torch.optim.SGD([master], 0.01)
+        with trainprobe.record(model, tmp_path / name) as run:
+            model(x).float().square().mean().backward()
+            with torch.no_grad():
+                master.grad = model.weight.grad.float()
+                optimizer.step()
+                model.weight.copy_(master)
+                if name == "suspect":
+                    master.copy_(model.weight)
+            run.step()
+    verdict = trainprobe.compare(tmp_path / "reference", tmp_path / "suspect")
+    assert "is overwritten with its own copy in bfloat16" in str(verdict)

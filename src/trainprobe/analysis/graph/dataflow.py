@@ -244,7 +244,21 @@ class Graph:
         return self.as_sequence(self.columns.producers())
 
     def original(self, value: int) -> int:
-        """The value before any views, copies and casts."""
+        """The value before any views, copies and casts.
+
+        On a device, a second look at a tensor is a new value even if it finds the same bits.
+        """
+        while self.producers[value := self.copied_from(value)] == NONE:
+            record = self.values[value]
+            if record.origin != Origin.REFRESHED or not (record.sources and record.fingerprint):
+                break
+            if record.fingerprint != self.stored_fingerprint(record.sources[0]):
+                break
+            value = record.sources[0]
+        return value
+
+    def copied_from(self, value: int) -> int:
+        """The same by the step's structure alone."""
         while (call := self.producers[value]) != NONE and self.ops[call].is_copy:
             if not (parents := self.parents(value)):
                 break

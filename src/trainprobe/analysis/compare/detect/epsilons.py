@@ -61,7 +61,7 @@ def _epsilons(graph: Graph) -> Sequence[tuple[int, str]]:
     for index in graph.calls_where(
         lambda op: op.name in _ROOTS and op.signature.outputs and op.read
     ):
-        maker = graph.producers[graph.original(graph.calls[index].inputs[0])]
+        maker = graph.producers[graph.copied_from(graph.calls[index].inputs[0])]
         if maker != NONE and graph.ops[maker].name == "add" and len(graph.calls[maker].inputs) == 1:
             if graph.ops[index].signature.arguments.get("exponent", 0.5) in (0.5, -0.5):
                 found += [(maker, "other")] * ("other" in graph.ops[maker].signature.arguments)

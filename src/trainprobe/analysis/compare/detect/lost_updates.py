@@ -136,10 +136,11 @@ def updates_round_away(trace: Trace) -> Iterator[Candidate]:
 def master_weight_rounded(trace: Trace) -> Iterator[Candidate]:
     """A master weight that is loaded from its own rounded copy loses what it was there to keep."""
     suspect = trace.graphs[1]
-    updated = {each.ours.after[WEIGHT].value: each for each in trace.updates.pairs}
+    ends = ((each.ours.after[WEIGHT].value, each) for each in trace.updates.pairs)
+    updated = {suspect.original(value): each for value, each in ends if value != NONE}
     for index in _rounding_copies(suspect) if not _rounding_copies(trace.graphs[0]) else ():
         target, source = suspect.calls[index].inputs
-        if target in updated and suspect.original(source) == suspect.original(target):
+        if (target := suspect.original(target)) in updated and suspect.original(source) == target:
             reason = (
                 f"the master weight of {updated[target].name} is overwritten with its own copy in "
                 f"{suspect.elements[source].dtype}, so its small updates are lost"

@@ -94,7 +94,7 @@ def _hidden_writes(graph: Graph) -> Sequence[Pair]:
         if not graph.ops[index].signature.traits & COLLECTIVE
         for value in graph.calls[index].outputs[:1]
         if (old := overwritten(graph, value)) != NONE and graph.elements[old].is_float
-        if graph.from_model[old] and graph.producers[graph.original(old)] != NONE
+        if graph.from_model[old] and graph.producers[graph.copied_from(old)] != NONE
         if not graph.is_garbage(old)
     ]
 
