@@ -17,7 +17,7 @@ from pathlib import Path
 
 import slowed_training
 
-_ROUNDS, _STEPS, _TOLERANCE = 6, 3, 0.25
+_STEPS, _TOLERANCE = 3, 0.25
 
 
 def findings(plant: str, device: str, folder: Path) -> list[dict]:
@@ -32,7 +32,7 @@ def step_times(plant: str, device: str) -> list[float]:
     """In ms: planted, and mended."""
     trainings = [slowed_training.training(plant, device, is_mended) for is_mended in (False, True)]
     times: list[list[float]] = [[], []]
-    for _ in range(_ROUNDS):
+    for _ in range(16 if device == "cpu" else 6):
         for own, training in zip(times, trainings, strict=True):
             next(training)  # takes up what the other has left on the device
             start = time.perf_counter()

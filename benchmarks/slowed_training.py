@@ -92,7 +92,7 @@ def training(plant: str, device: str, is_mended: bool = False) -> Iterator[None]
     is_gpu, fault = device != "cpu", "" if is_mended else plant
     width, length, batch = (2048, 1024, 16) if is_gpu else (256, 128, 4)
     model = Model(width, (32000 if is_gpu else 1000) + (fault == "unaligned shapes")).to(device)
-    count = 600 * (plant == "optimizer")
+    count = (600 if is_gpu else 2000) * (plant == "optimizer")
     spare = [nn.Parameter(torch.ones(4, device=device)) for _ in range(count)]
     for weight in spare:
         weight.grad = torch.ones_like(weight)
@@ -102,7 +102,7 @@ def training(plant: str, device: str, is_mended: bool = False) -> Iterator[None]
     samples = Tokens(length, (plant == "data loader") * (1 if is_gpu else 2))
     loader = DataLoader(samples, batch, num_workers=workers, pin_memory=is_gpu)
     heap = [[number] for number in range(300_000 * (fault == "garbage collection"))]
-    rows = torch.randn(3000 if not is_gpu else 1000, 64, device=device)
+    rows = torch.randn(1000 if is_gpu else 9000, 64, device=device)
     table = torch.ones(2**26 if plant == "pageable copy" else 1)
     table = table.pin_memory() if is_gpu and is_mended else table
     square = torch.randn(1200, 1200, device="cpu" if fault == "cpu operator" else device)

@@ -30,7 +30,9 @@ class Program:
             self.now += LAUNCH // 2
         start = max(self.now + LATENCY, self.streams.get(stream, 0) + 1, after)
         cat = "gpu_memcpy" if kernel.startswith("Memcpy") else "kernel"
-        self.events.append(span(cat, kernel, start, length, stream, correlation=self._number, **given))
+        self.events.append(
+            span(cat, kernel, start, length, stream, correlation=self._number, **given)
+        )
         self.streams[stream] = start + length
 
     def operator(self, name, length, kernel="gemm", shapes=(), dtype="c10::BFloat16", **given):

@@ -8,7 +8,7 @@ from trainprobe.analysis.profile.critical_path import Amounts
 from trainprobe.analysis.profile.host_timeline import HostTimeline
 from trainprobe.schema.profile import PYTHON
 
-_EVENT_NS = 1_000  # a Python call, an operator and a launch each measure 500 to 900
+_EVENT_NS = 750  # a Python call, an operator and a launch each measure 500 to 900
 _CLOCK = re.compile(r"<built-in \w+ (perf_counter|monotonic|time|process_time|now)(_ns)?[ >]")
 
 

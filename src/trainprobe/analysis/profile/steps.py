@@ -16,8 +16,9 @@ from trainprobe.formats.profiles.lanes import by_lane
 from trainprobe.numerics.intervals import Union, union
 from trainprobe.schema.profile import RUNTIME, UNKNOWN, Mark, Table
 
-_LEAST_LEFT = 0.1  # of a piece's time
-_MOST_ON_DEVICES = 4.0  # times the usual cost: a traced launch costs more
+_LEAST_LEFT = 0.1  # of a piece's time. A call of an empty function is ten times as slow.
+_LEFT_ON_CPU = 0.5  # loops of tiny operators measure 1.6 to 2.3 times as slow
+_MOST_ON_DEVICES = 5.3  # times the usual cost: a traced launch costs more
 _TRUSTED = 0.85  # kernels take a little longer under the profiler
 
 
@@ -103,11 +104,15 @@ class Steps:
         lengths = [mark.end - mark.start for mark in self.marks] or [0]
         unusual = max(sum(lengths) - len(lengths) * float(np.median(lengths)), 0.0)
         target, cost = 1000 * timed_us * self.count + unusual, profiler_cost(self.host, self.work)
-        # A CPU's arithmetic varies too much from step to step to say that the cost was higher.
-        low, high = 0.0, _MOST_ON_DEVICES if len(self.kernels) else 1.0
+        low, high, least = 0.0, _MOST_ON_DEVICES, _LEAST_LEFT * self.work
+        if not len(self.kernels):  # a CPU's arithmetic varies too much to tell more than the usual
+            high, target = 1.0, _TRUSTED * target
+            least = np.where(
+                self.host.activities == Activity.PYTHON, least, _LEFT_ON_CPU * self.work
+            )
 
         def less(share: float) -> Amounts:
-            return np.maximum(self.work - share * cost, _LEAST_LEFT * self.work)
+            return np.maximum(self.work - share * cost, least)
 
         for _ in range(8):
             share = (low + high) / 2

@@ -29,7 +29,7 @@ class KinetoTrace:
         self._path, self._disk = path, disk
         self._mark, self._step, self._has_started = ExitStack(), 0, False
         self._gc_callbacks: list[Any] = []
-        self._traced_loop_s = 0.0
+        self._loop_s, self._traced_loop_s = _loop_seconds(), float("inf")
         self._profiler = torch.profiler.profile(
             activities=[ProfilerActivity.CPU, *_devices_in_use()],
             record_shapes=True,
@@ -52,7 +52,7 @@ class KinetoTrace:
         self._mark.close()
         with ExitStack() as on_device:
             try:
-                self._traced_loop_s = _loop_seconds()
+                self._traced_loop_s = min(self._traced_loop_s, _loop_seconds())
                 # The profiler waits only for the current device, and would make a context on it.
                 for index in (used := _cuda_devices()):
                     torch.cuda.synchronize(index)
@@ -65,7 +65,9 @@ class KinetoTrace:
         """With `ends_in_step`, the last mark is given a name that no reader takes for a step's."""
         path, extras = self._path, read_extras(self._profiler)
         summary: dict[str, Any] = {"plain_step_us": plain_step_us, "modules": extras.modules}
-        summary["python_slowdown"] = round(self._traced_loop_s / _loop_seconds(), 2)
+        summary["python_slowdown"] = round(
+            self._traced_loop_s / min(self._loop_s, _loop_seconds()), 2
+        )
         mark = f"ProfilerStep#{self._step}"
         renamed = {mark: f"Unfinished step {self._step}"} if ends_in_step else {}
         self._disk.measure_process()
@@ -93,14 +95,15 @@ class KinetoTrace:
             self._has_started, before = True, list(gc.callbacks)  # also if it fails half way
             self._profiler.start_trace()
             self._gc_callbacks = [each for each in gc.callbacks if each not in before]
+            self._traced_loop_s = _loop_seconds()
 
 
 def _loop_seconds() -> float:
     """Some versions of Python interpret at half their speed while calls are traced."""
     times = []
-    for _ in range(5):
+    for _ in range(10):
         start, total = time.perf_counter(), 0
-        for number in range(5000):
+        for number in range(2500):
             total += number * number % 7
         times.append(time.perf_counter() - start)
     return min(times)
