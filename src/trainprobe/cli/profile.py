@@ -1,6 +1,8 @@
 """Find where the step time goes, and what to change."""
 
 import argparse
+import os
+import sys
 from pathlib import Path
 
 from trainprobe.cli import values
@@ -49,6 +51,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from trainprobe.analysis.graph.garbage import collection_paused
+
+    if "numpy" not in sys.modules:  # nothing here needs its threads, which spin as they start
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with collection_paused():
+        return _profile(options)
+
+
+def _profile(options: argparse.Namespace) -> int:
     from dataclasses import replace
 
     from trainprobe.analysis.profile.peaks import Peak

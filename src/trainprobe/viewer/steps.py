@@ -6,7 +6,8 @@ from functools import cached_property, lru_cache
 
 from trainprobe.analysis.compare.explain.marks import counterparts
 from trainprobe.analysis.compare.measure.saved_tensors import SavedTensors
-from trainprobe.analysis.graph.dataflow import Graph, collection_paused
+from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.viewer.calls import CHUNK, call_columns, tensors_in_chunk

@@ -4,7 +4,8 @@ from trainprobe.analysis.compare.batching.rollouts import Rollouts
 from trainprobe.analysis.compare.conclusion import conclude
 from trainprobe.analysis.compare.rank import RankComparison
 from trainprobe.analysis.graph.completeness import gaps_of, notes_on, spans
-from trainprobe.analysis.graph.dataflow import Catalogue, Graph, collection_paused
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.run import Run

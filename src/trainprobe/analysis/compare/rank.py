@@ -21,7 +21,8 @@ from trainprobe.analysis.compare.explain.report import Finding, StepReport
 from trainprobe.analysis.compare.history import RESUMED, History, Remote, StepPair
 from trainprobe.analysis.compare.step import compare_step, history_after
 from trainprobe.analysis.graph import kinds
-from trainprobe.analysis.graph.dataflow import Catalogue, Graph, collection_paused
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.analysis.graph.selections import overlap_of
 from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.formats.mapping import ModuleMapping

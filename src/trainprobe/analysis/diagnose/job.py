@@ -12,7 +12,8 @@ from trainprobe.analysis.diagnose.rules.ranks import RankStep, summary_of
 from trainprobe.analysis.diagnose.tally import Tally
 from trainprobe.analysis.diagnose.training_step import TrainingStep
 from trainprobe.analysis.graph.completeness import counted, gaps_of, is_filtered, notes_on
-from trainprobe.analysis.graph.dataflow import Catalogue, Graph, collection_paused
+from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.analysis.graph.reads import has_every_operator
 from trainprobe.analysis.nonfinite.ranks import Progress, find_in_run
 from trainprobe.analysis.ranks.consistency import check_ranks

@@ -1,11 +1,9 @@
 """One step of one run as a dataflow graph."""
 
-import gc
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
@@ -28,17 +26,6 @@ from trainprobe.schema.run import Step
 T = TypeVar("T")
 _UNINITIALISED = Origin.UNINITIALISED  # looking up an enum's member is slow
 _MOST_CATALOGUED = 100_000  # scalars that change with every step make ever more signatures
-
-
-@contextmanager
-def collection_paused() -> Iterator[None]:
-    """Graphs are millions of small objects with no cycles, which the collector would rescan."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 class Element:

@@ -1,8 +1,9 @@
 """Gathers a trace's events into compact tables. What they mean is decided once all are there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -49,6 +50,11 @@ _REPEATED_FLOWS = {"ac2g", "async_gpu", "async"}  # they say what `correlation` 
 _STEP = "ProfilerStep#"
 _KEYS = ("distributedInfo", "baseTimeNanoseconds", "deviceProperties", "trainprobe")
 _NULL = msgspec.Raw(b"null")
+_KEY = attrgetter("ph", "cat", "name", "pid", "tid")
+_REPEATED, _NO_SPAN, _PLAIN, _OPERATES, _CORRELATES, _COMMUNICATES, _DESCRIBED = range(7)  # roles
+_MOST = 2**62
+_Size = Annotated[int, msgspec.Meta(gt=-_MOST, lt=_MOST)]
+_Device = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
 T = TypeVar("T")
 
 
@@ -64,6 +70,15 @@ class _Operator(msgspec.Struct, gc=False):
     strides: msgspec.Raw = msgspec.field(name="Input Strides", default=_NULL)
     stack: str = msgspec.field(name="Call stack", default="")
     sequence: int = msgspec.field(name="Sequence number", default=UNKNOWN)
+
+
+class _Memory(msgspec.Struct, gc=False):
+    size: _Size | None = msgspec.field(name="Bytes", default=None)
+    address: int | None = msgspec.field(name="Addr", default=None)
+    allocated: Any = msgspec.field(name="Total Allocated", default=None)
+    reserved: Any = msgspec.field(name="Total Reserved", default=None)
+    kind: Any = msgspec.field(name="Device Type", default=None)
+    device: _Device | None = msgspec.field(name="Device Id", default=None)
 
 
 def _decoded(events: list[Any], kind: type[T]) -> list[T]:
@@ -177,45 +192,57 @@ class TraceEvents:
 
     def _add(self, batch: Batch) -> None:
         events, starts, ends = batch
-        texts, lanes = self._text.numbers, self._lanes
-        chosen = [index for index, event in enumerate(events) if event.ph == "X"]
-        complete = [events[index] for index in chosen]
+        # Most events of a batch have the name and the place of another, so each is looked at once.
+        keys = list(map(_KEY, events))
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        alike = np.fromiter(map(numbers.__getitem__, keys), np.int32, len(keys))
+        table = np.array([self._described(*key) for key in numbers], np.int32).reshape(-1, 4)
+        roles, chosen = table[alike, 0], np.flatnonzero(table[alike, 0] >= _PLAIN)
         spans = np.zeros(len(chosen), SPAN)
         spans["start"], spans["end"], spans["link"] = starts[chosen], ends[chosen], UNKNOWN
-        spans["name"] = [texts.setdefault(event.name, len(texts)) for event in complete]
-        spans["cat"] = [texts.setdefault(event.cat, len(texts)) for event in complete]
-        spans["lane"] = [lanes.setdefault((event.pid, event.tid), len(lanes)) for event in complete]
-        launches = [n for n, event in enumerate(complete) if event.cat in _CORRELATED]
-        given = _decoded([complete[n] for n in launches], _Launch)
-        spans["link"][launches] = _bounded([each.correlation for each in given])
-        spans["bytes"][launches] = _bounded([each.bytes for each in given])
-        self._add_operators(spans, complete)
-        tasks = spans["task"]
-        for index, event in enumerate(complete):
-            if event.cat in _CORRELATED:
-                if "ccl" in event.name:
-                    self.arguments[self._count + index] = _arguments(event.args)
-            elif not event.cat or event.name.startswith("gloo:"):
-                arguments = _arguments(event.args)
-                if "Task Type" in arguments:
-                    tasks[index] = self._text(str(arguments["Task Type"]) or "Other")
-                elif "link type" in arguments:
-                    self.arguments[self._count + index] = {k: arguments.get(k) for k in _OF_TASKS}
-                elif event.cat or "count" in arguments:
-                    self.arguments[self._count + index] = arguments
+        spans["name"], spans["cat"], spans["lane"] = table[alike[chosen], 1:].T
+
+        def of_role(*wanted: int) -> tuple[Times, list[Any]]:
+            rows = np.flatnonzero(np.isin(roles[chosen], wanted))
+            return rows, [events[n] for n in chosen[rows].tolist()]
+
+        rows, launches = of_role(_CORRELATES, _COMMUNICATES)
+        given = _decoded(launches, _Launch)
+        spans["link"][rows] = _bounded([each.correlation for each in given])
+        spans["bytes"][rows] = _bounded([each.bytes for each in given])
+        self._add_operators(spans, *of_role(_OPERATES))
+        for row, event in zip(*of_role(_COMMUNICATES, _DESCRIBED), strict=True):
+            arguments, index = _arguments(event.args), self._count + int(row)
+            if "Task Type" in arguments:
+                spans["task"][row] = self._text(str(arguments["Task Type"]) or "Other")
+            elif "link type" in arguments:
+                self.arguments[index] = {key: arguments.get(key) for key in _OF_TASKS}
+            elif event.cat or "count" in arguments:
+                self.arguments[index] = arguments
         self._tables[SPAN] += spans.tobytes()
         self._count += len(spans)
+        others = np.flatnonzero(roles == _NO_SPAN)
         self._add_others(
-            [
-                e
-                for e in zip(events, starts.tolist(), strict=True)
-                if e[0].ph != "X" and e[0].cat not in _REPEATED_FLOWS
-            ]
+            zip([events[n] for n in others.tolist()], starts[others].tolist(), strict=True)
         )
 
-    def _add_operators(self, spans: Table, events: list[Any]) -> None:
-        rows = [n for n, event in enumerate(events) if event.cat in _OPERATORS]
-        given = _decoded([events[n] for n in rows], _Operator)
+    def _described(
+        self, phase: str, cat: str, name: str, pid: int | str, tid: int | str
+    ) -> tuple[int, int, int, int]:
+        """An event's role, and a span's numbers."""
+        if phase != "X":
+            return _REPEATED if cat in _REPEATED_FLOWS else _NO_SPAN, 0, 0, 0
+        if cat in _CORRELATED:
+            role = _COMMUNICATES if "ccl" in name else _CORRELATES
+        elif not cat or name.startswith("gloo:"):
+            role = _DESCRIBED
+        else:
+            role = _OPERATES if cat in _OPERATORS else _PLAIN
+        lane = self._lanes.setdefault((pid, tid), len(self._lanes))
+        return role, self._text(name), self._text(cat), lane
+
+    def _add_operators(self, spans: Table, rows: Times, events: list[Any]) -> None:
+        given = _decoded(events, _Operator)
         spans["link"][rows] = _bounded([each.sequence for each in given])
         spans["inputs"][rows] = [
             0 if each.dims is _NULL else self._numbered(each) for each in given
@@ -234,10 +261,12 @@ class TraceEvents:
             self._inputs[text] = number
         return number
 
-    def _add_others(self, events: list[tuple[Any, int]]) -> None:
+    def _add_others(self, events: Iterable[tuple[Any, int]]) -> None:
         flows, memory, lanes = [], [], self._lanes
         for event, time in events:
-            if event.ph in ("s", "f"):
+            if event.name == "[memory]":
+                memory.append((event, time))
+            elif event.ph in ("s", "f"):
                 number = (
                     event.id
                     if isinstance(event.id, int) and abs(event.id) < 2**63
@@ -255,33 +284,30 @@ class TraceEvents:
                 if isinstance(value, int | float) and 0 < value < 1e6:
                     lane = lanes.setdefault((event.pid, event.tid), len(lanes))
                     self._frequencies.append((time, value, lane))
-            elif event.name == "[memory]":
-                numbers = _memory_fields(_arguments(event.args))
-                if (
-                    all(type(number) is int and abs(number) < 2**63 for number in numbers)
-                    and abs(numbers[4]) < 2**31
-                ):
-                    key = event.pid, str(event.tid)  # as older traces give it for spans
-                    lane = lanes.setdefault(
-                        key if key in lanes else (event.pid, event.tid), len(lanes)
-                    )
-                    memory.append((time, lane, numbers[0] % 2**64, *numbers[1:]))
         self._tables[_FLOW_END] += np.array(flows, _FLOW_END).tobytes()
-        self._tables[MEMORY] += np.array(memory, MEMORY).tobytes()
+        self._add_memory(memory)
+
+    def _add_memory(self, events: list[tuple[Any, int]]) -> None:
+        """Without an address, a release is paired with an allocation of its size."""
+        rows, lanes = [], self._lanes
+        changes = _decoded([event for event, _ in events], _Memory)
+        for (event, time), (size, address, allocated, reserved, kind, device) in zip(
+            events, map(msgspec.structs.astuple, changes), strict=True
+        ):
+            if size is not None:
+                key = event.pid, str(event.tid)  # as older traces give it for spans
+                lane = lanes.setdefault(key if key in lanes else (event.pid, event.tid), len(lanes))
+                address = abs(size) if address is None else address % 2**64
+                allocated = allocated if type(allocated) is int and allocated < _MOST else UNKNOWN
+                reserved = reserved if type(reserved) is int and reserved < _MOST else UNKNOWN
+                device = -(kind == 0) if device is None else device
+                rows.append(
+                    (time, lane, address, size, max(allocated, -1), max(reserved, -1), device)
+                )
+        self._tables[MEMORY] += np.array(rows, MEMORY).tobytes()
 
 
 _OF_TASKS = ("src rank", "dst rank", "size(Byte)", "link type", "transport type")
-
-
-def _memory_fields(given: dict[str, Any]) -> list[Any]:
-    """Without an address, a release is paired with an allocation of its size."""
-    size, totals = given.get("Bytes", 0), map(given.get, ("Total Allocated", "Total Reserved"))
-    return [
-        given.get("Addr", abs(size) if type(size) is int else 0),
-        size,
-        *(total if type(total) is int else UNKNOWN for total in totals),
-        given.get("Device Id", -1 if given.get("Device Type") == 0 else 0),
-    ]
 
 
 def _arguments(raw: msgspec.Raw) -> dict[str, Any]:
