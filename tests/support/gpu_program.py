@@ -1,4 +1,4 @@
-"""Runs a made-up program on a made-up GPU, and writes what torch.profiler would. Times are in us."""
+"""Runs a made-up program on a made-up GPU, and writes its trace. Times are in us."""
 
 import json
 from contextlib import contextmanager

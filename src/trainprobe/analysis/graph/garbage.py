@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Graphs and traces are millions of small objects with no cycles, which the collector would rescan."""
+    """Graphs and traces are millions of small objects without cycles, which it would rescan."""
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000)
     try:
