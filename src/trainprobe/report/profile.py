@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.graph.completeness import counted, spans
+from trainprobe.analysis.profile.links import link_name
 from trainprobe.report import profile_costs
 from trainprobe.report.contents import table
 from trainprobe.report.profile_costs import MOST_ROWS, duration, short, short_path
@@ -106,12 +107,8 @@ def _verdict(data: Data) -> Iterator[str]:
     if step["bubble_us"] > time / 200:
         yield f"  Pipeline receives take {duration(step['bubble_us'])} of {unit}."
     for link in data["slow_links"][:3]:
-        source, target = (
-            f"member {link['local_' + end]}" if link[end] is None else f"rank {link[end]}"
-            for end in ("source", "target")
-        )
         yield (
-            f"  The {link['transport']} link from {source} to {target} is slow: "
+            f"  The {link_name(link)} is slow: "
             f"{link['gb_per_s']:.1f} GB/s in {link['type']}, "
             f"which costs {duration(1000 * link['lost_ms'])}."
         )

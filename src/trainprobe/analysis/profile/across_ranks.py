@@ -9,6 +9,7 @@ from msgspec import structs
 from trainprobe.analysis.graph.completeness import spans
 from trainprobe.analysis.profile.account import OTHER_RANKS
 from trainprobe.analysis.profile.finding import Finding
+from trainprobe.analysis.profile.links import link_name
 from trainprobe.analysis.profile.ranks import RankProfile
 
 _EXPLAINS = 0.5  # of a slow rank's delay
@@ -84,16 +85,12 @@ def of_links(links: list[dict[str, Any]], steps: int, account: dict[str, float])
     link = max(links, key=lambda each: each["lost_ms"], default=None)
     if link is None or not link["lost_ms"]:
         return []
-    source, target = (
-        f"member {link['local_' + end]}" if link[end] is None else f"rank {link[end]}"
-        for end in ("source", "target")
-    )
     exposed = account.get("communication", 0.0) + account.get(OTHER_RANKS, 0.0)
     return [
         Finding(
             kind="slow link",
             time_us=min(1000 * link["lost_ms"] / steps, exposed),
-            where=f"the {link['transport']} link from {source} to {target}",
+            where=f"the {link_name(link)}",
             detail=f"{link['gb_per_s']:.1f} GB/s, under half of what links like it carry",
             advice="Check its cable and ports, or leave one of its nodes out.",
             ranks=sorted({link[end] for end in ("source", "target")} - {None}),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from trainprobe.schema.profile import (
     SCOPE,
     UNKNOWN,
     Capture,
+    Table,
     blank,
 )
 
@@ -90,6 +92,9 @@ class Calls:
             here = np.flatnonzero(threads == thread)
             found[here] = self.on_thread(times[here], thread, is_closed=True)
         return found
+
+    def launching(self, kernels: Table) -> Rows:
+        return self.at(kernels["launch"], self.threads[kernels["launch_lane"]])
 
     def on_thread(self, times: Times, thread: int, is_closed: bool = False) -> Rows:
         first, last = self._firsts[thread : thread + 2]
@@ -182,6 +187,13 @@ class Calls:
             depths[number] = depths[above] + 1
         return paths
 
+    @cached_property
+    def scopes(self) -> Rows:
+        """For each span, the name of the innermost annotation or module."""
+        names: Rows = self.spans["name"][self.innermost(self.spans["kind"] == SCOPE)]
+        return names
+
+    @cached_property
     def functions(self) -> Rows:
         """From a source line to the frame that it lies in. Many functions are called `forward`."""
         sources, numbers = self.spans["source"], dict[str, int]()

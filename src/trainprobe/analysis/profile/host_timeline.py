@@ -15,7 +15,7 @@ from trainprobe.analysis.profile.activities import (
 from trainprobe.analysis.profile.calls import LONG_NS, Calls, Mask, Rows
 from trainprobe.analysis.profile.critical_path import DISPATCH_NS, Path
 from trainprobe.numerics.intervals import Times, union
-from trainprobe.schema.profile import OPERATOR, PYTHON, RUNTIME, SCOPE, UNKNOWN
+from trainprobe.schema.profile import OPERATOR, PYTHON, RUNTIME, UNKNOWN
 
 _SKEW_NS = 10_000  # between the host's clock and the device's
 _QUEUE_FULL_NS = 100_000  # a launch takes a tenth of this, unless the device's queue is full
@@ -46,7 +46,6 @@ class HostTimeline:
         is_own = np.isin(calls.lanes, [self.main, *self.helpers])
         is_own[0] = False
         self.waits, self.callees = _waits(calls, is_own, path), _callees(calls)
-        self.scopes = spans["name"][calls.innermost(spans["kind"] == SCOPE)]
         collections = spans[(calls.activities == Activity.GARBAGE_COLLECTION) & ~is_own]
         self._collecting = union(collections["start"], collections["end"])
         times = [spans["start"][is_own], spans["end"][is_own], self.waits.ends, window]
@@ -73,7 +72,7 @@ class HostTimeline:
             self.callees,
             self._computes,
             is_built_in,
-            self.scopes,
+            calls.scopes,
         ):
             is_first[1:-1] |= np.diff(key[rows]) != 0
         is_first[1:-1] |= (np.diff(activities) != 0) | np.diff(is_waiting)

@@ -15,7 +15,6 @@ from trainprobe.schema.profile import (
     KERNEL,
     OPERATOR,
     RUNTIME,
-    SCOPE,
     UNKNOWN,
     Capture,
     Table,
@@ -54,10 +53,10 @@ class Gap(Struct):
 def launchers(calls: Calls, kernels: Table) -> tuple[Times, Times]:
     """The names of the operator and of the scope around each kernel's launch; 0 if unknown."""
     names, kinds = calls.spans["name"], calls.spans["kind"]
-    rows = calls.at(kernels["launch"], calls.threads[kernels["launch_lane"]])
+    rows = calls.launching(kernels)
     is_call = (kinds == RUNTIME) & ~calls.named("Node@launch".__eq__)  # its caller says more
     operators = np.where(calls.inner[rows], calls.inner[rows], calls.innermost(is_call)[rows])
-    return names[operators], names[calls.innermost(kinds == SCOPE)[rows]]
+    return names[operators], calls.scopes[rows]
 
 
 def tallies(

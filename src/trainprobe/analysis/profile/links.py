@@ -71,3 +71,12 @@ class Links:
             return lambda local: smallest[0][local] if local >= 0 else None
         is_world = len(seats) > 1 and all(local == rank for local, rank in seats.items())
         return lambda local: local if is_world and 0 <= local < 1 << 20 else seats.get(local)
+
+
+def link_name(link: dict[str, Any]) -> str:
+    """Of one that `Links.listed` gives, without an article."""
+    source, target = (
+        f"member {link['local_' + end]}" if link[end] is None else f"rank {link[end]}"
+        for end in ("source", "target")
+    )
+    return f"{link['transport']} link from {source} to {target}"

@@ -17,7 +17,7 @@ def profiler_cost(host: HostTimeline, work: Amounts) -> Amounts:
     calls, edges = host.calls, host.edges
     spans = calls.capture.host
     spans = spans[np.isin(calls.threads[spans["lane"]], [host.main, *host.helpers])]
-    functions = calls.functions()
+    functions = calls.functions
     is_call = functions[spans["source"]] == spans["source"]  # a source line costs nothing
     is_call |= spans["kind"] != PYTHON
     is_clock = np.array([bool(_CLOCK.match(text)) for text in calls.texts])[spans["name"]]

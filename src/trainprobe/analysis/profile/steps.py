@@ -27,9 +27,9 @@ class Steps:
         self, calls: Calls, kernels: Table, counted: Sequence[Breakdown], device: int
     ) -> None:
         self.calls, self.kernels, self.count, self.device = calls, kernels, len(counted), device
-        self.numbers = [step.step for step in counted if step.step is not None]
-        self.is_counted = np.isin(kernels["step"], self.numbers) | (not self.numbers)
-        launched = calls.at(kernels["launch"], calls.threads[kernels["launch_lane"]])
+        numbers = [step.step for step in counted if step.step is not None]
+        self.is_counted = np.isin(kernels["step"], numbers) | (not numbers)
+        launched = calls.launching(kernels)
         # A kernel is on its way when its launch returns, which may first have loaded its code.
         returns = np.minimum(calls.spans["end"][launched], kernels["start"])
         is_call = (calls.spans["kind"][launched] == RUNTIME) & (returns > kernels["launch"])
@@ -37,7 +37,7 @@ class Steps:
         self.is_replayed = calls.named(lambda name: "GraphLaunch" in name)[launched]
         self.launched, self.unplaced = origins(calls, kernels, launched, self.is_replayed)
         marks = {mark.step: mark for mark in calls.capture.marks if mark.is_on_host}
-        self.marks = [marks[number] for number in self.numbers if number in marks]
+        self.marks = [marks[number] for number in numbers if number in marks]
         self.windows = self._windows(counted, marks)
         marked = np.array([mark[1:3] for mark in self.marks], np.int64)
         self.live = self.windows.joined(union(*marked.reshape(-1, 2).T))
@@ -54,13 +54,11 @@ class Steps:
         chosen = np.flatnonzero(waits.is_sync & (waits.ends >= start) & (waits.ends <= end))
         chosen = chosen[np.argsort(waits.ends[chosen], kind="stable")]
         self.syncs = waits.rows[chosen]
-        cuts, is_own = (
-            np.searchsorted(host.edges, waits.ends[chosen]),
-            self.is_counted[self.critical],
-        )
+        cuts = np.searchsorted(host.edges, waits.ends[chosen])
+        is_own = self.is_counted[self.critical]
         self._replay = Replay(self.path, host.edges, cuts, is_own, repeats=bool(self.marks))
-        self.is_live = self.live.holds(host.edges[:-1])
-        is_work = self.is_live & ~host.is_waiting & (host.main != UNKNOWN)
+        is_live = self.live.holds(host.edges[:-1])
+        is_work = is_live & ~host.is_waiting & (host.main != UNKNOWN)
         self.work: Amounts = np.diff(host.edges) * is_work.astype(np.float64)
         seen = self._replay.time(self.work)
         self.work[host.activities == Activity.PROFILER] = 0.0

@@ -79,11 +79,12 @@ def _drop_unclosed(capture: Capture) -> None:
     """The profiler misses the end of a built-in call that raises. It then outlasts its caller."""
     host, texts = capture.host, capture.texts.listed()
     rows = np.flatnonzero((host["kind"] == PYTHON) & (host["end"] - host["start"] > _UNCLOSED_NS))
-    is_built_in = np.array([text.startswith("<built-in") for text in texts])[host["name"][rows]]
-    is_call = np.isin(host["start"][rows], host["start"][rows[is_built_in]])  # or its source line
+    is_built_in = np.array([text.startswith("<built-in") for text in texts])
+    starts = host["start"][rows]
+    is_call = np.isin(starts, starts[is_built_in[host["name"][rows]]])  # or its source line
     calls = host[rows := rows[is_call]]
     frames = host[(host["kind"] == PYTHON) & ~np.isin(host["start"], calls["start"])]
-    frames = frames[~np.array([text.startswith("<built-in") for text in texts])[frames["name"]]]
+    frames = frames[~is_built_in[frames["name"]]]
     callers = around(frames, calls["start"], calls["lane"])
     is_unclosed = calls["end"] > np.append(frames["end"], 2**62)[callers] + 1000
     if is_unclosed.any():

@@ -24,7 +24,7 @@ class HostTime:
         self.computing, self._idle = computing, idle
         self.least = LEAST_SHARE / 2 * steps.whole
         self.sources = self.calls.sources[self.timeline.rows]
-        self.functions, outer = self.calls.functions(), self.calls.outer
+        self.functions, outer = self.calls.functions, self.calls.outer
         self.copying = np.isin(outer[steps.syncs], outer[steps.launched[copies]])
         self.copying &= outer[steps.syncs] != 0
         self.is_named = self.of(Activity.PYTHON, Activity.SLOW_CALLS, Activity.CPU_OPERATORS)

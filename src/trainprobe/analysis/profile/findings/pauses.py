@@ -156,7 +156,7 @@ def _python_places(host: HostTime) -> Any:
     is_frame = (spans["kind"] == PYTHON) & (spans["source"] != 0)
     whole = spans["source"][calls.outermost(is_frame & ~has_operators)]
     frames = np.where(whole != 0, whole, host.functions[spans["source"][calls.frames]])
-    return np.where(frames != 0, frames, host.timeline.scopes)[host.timeline.rows]
+    return np.where(frames != 0, frames, calls.scopes)[host.timeline.rows]
 
 
 def _between(host: HostTime, pieces: Mask) -> str:
