@@ -6,6 +6,7 @@ import pytest
 import trainprobe
 from support.processes import python
 from support.runs import find, process_of, steps_of
+from trainprobe.cli.main import main
 from trainprobe.schema.records import COLLECTIVE, Kind
 
 RUN = "-m", "trainprobe", "run", "-o"
@@ -125,3 +126,24 @@ def test_two_ranks_rerun_identically(tmp_path, monkeypatch, warm_executable):
         assert len(find(step, kind=Kind.GRADIENT)) == 4
     verdict = trainprobe.compare(tmp_path / "a", tmp_path / "b")
     assert verdict.status == "identical", verdict
+
+
+ENDLESS = """
+import os, signal, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(5):
+    model(torch.ones(2)).backward()
+    optimizer.step()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "said"), [((), "may be stopped"), (("--profile",), "profiled steps 1-2")]
+)
+def test_a_long_training_is_told_when_its_steps_are_stored(tmp_path, options, said):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    arguments = tmp_path / "run", "--steps", "1-2", *options, tmp_path / "train.py"
+    assert python(*RUN, *arguments, check=False).stderr.count(said) == 1
+    assert main(["profile" if options else "nan", str(tmp_path / "run")]) == 0

@@ -1,6 +1,5 @@
 """Analyses that run while a training is recorded."""
 
-import sys
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from trainprobe.capture.supervision import Decision
 from trainprobe.formats.runs import open_run
 from trainprobe.numerics.fingerprint import decode, has_nonfinite
 from trainprobe.report.verdict import Verdict
-from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
+from trainprobe.schema.errors import DivergenceError, TrainprobeError, say, warn
 from trainprobe.schema.findings import Coverage, Culprit, Outcome
 from trainprobe.schema.records import NONE, Note, StepPart
 from trainprobe.schema.run import Step
@@ -69,7 +68,7 @@ class LiveComparison:
         tensors, pattern = _around(step, verdict.culprit, held)
         if self._stop:
             return Decision(True, tensors, done=True, interrupt=DivergenceError(verdict))
-        print(f"trainprobe: {verdict}", file=sys.stderr)
+        say(str(verdict))
         return Decision(True, tensors, pattern)
 
     def finish(self, problem: str) -> list[Note]:
@@ -140,7 +139,7 @@ class NonfiniteWatch:
             )
             self.verdict = Verdict(outcome)
             self._notes.append(Note("event", f"a NaN or Inf first appeared in step {culprit.step}"))
-            print(f"trainprobe: {self.verdict}", file=sys.stderr)
+            say(str(self.verdict))
         self._owed = bool(pattern)
         return Decision(True, tensors, pattern, done=not (self._events_left or self._owed))
 

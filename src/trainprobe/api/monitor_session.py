@@ -1,7 +1,6 @@
 """Takes each step of a monitored training to its file, outputs and alerts."""
 
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +22,7 @@ from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.formats.documents import read_document
 from trainprobe.report import history_tables, trend
 from trainprobe.report.verdict import printable
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import TrainprobeError, say, warn
 from trainprobe.schema.history import VALUE, Block, Closing
 from trainprobe.store import layout
 from trainprobe.store.claims import Claim, NotClaimedError
@@ -248,7 +247,7 @@ class MonitorSession:
             return
         self._last_alert = Alert(gravest.rule, self._step, gravest.rank, gravest.key, "")
         data = trend.incident_data(incidents(alerts, self.plan.every)[0])
-        print(printable(f"trainprobe: {data['kind']} at {trend.headline(data)}"), file=sys.stderr)
+        say(printable(f"{data['kind']} at {trend.headline(data)}"))
         if self._settings.on_alert:
             _call_users(self._settings.on_alert, data)
         count = self._settings.record_on_alert

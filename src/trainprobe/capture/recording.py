@@ -20,7 +20,7 @@ from trainprobe.capture.selection import Choice, Selection
 from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision, Supervisor
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import TrainprobeError, say, warn
 from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
 from trainprobe.store.claims import NotClaimedError
 from trainprobe.store.space import NoRoomError
@@ -143,7 +143,14 @@ class Recording:
         elif self.options.steps.ends_before(self.journal.step) and not self.options.on_request:
             if not self._requests.reach(self.journal.step):
                 self.close()
+                self._announce_end()
         self._hooks.follow_selection()
+
+    def _announce_end(self) -> None:
+        """An unedited script may go on for days, and its user need not wait for that."""
+        is_first = not any(rank in self.options.ranks for rank in range(self.header.rank))
+        if self.options.claim and self._steps_recorded and is_first:
+            say(f"the chosen steps are in {self.folder}. The script goes on, and may be stopped.")
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run a piece of the recorder, so that no error of ours reaches the training."""

@@ -6,7 +6,6 @@ that the others have not reached, and adds those to a list that all of them read
 
 import os
 import signal
-import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -14,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 from trainprobe.capture.options import Spans, parse_numbers
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import TrainprobeError, say, warn
 from trainprobe.store.files import own_file, read_bounded
 
 REQUEST, USUAL_STEPS = "record", 3
@@ -75,8 +74,7 @@ class Requests:
         with open(own_file(self._folder / _LIST, flags), "wb") as listed:
             listed.write(f"{Spans(spans)}\n".encode())
         self._read_list()
-        with suppress(OSError, ValueError):  # stderr may be closed
-            print(f"trainprobe: recording step {Spans(spans)}, as requested", file=sys.stderr)
+        say(f"recording step {Spans(spans)}, as requested")
 
     def _read_list(self) -> None:
         lines = self._listed()

@@ -34,6 +34,12 @@ def warning_once_per_job(rank: int, is_first: Callable[[str], bool]) -> Iterator
         _job.clear()
 
 
+def say(message: str) -> None:
+    """Print a line on stderr from inside a training, without ever raising."""
+    with suppress(OSError, ValueError):  # stderr may be closed, or lead to a full disk
+        print(f"trainprobe: {message}", file=sys.stderr, flush=True)
+
+
 def warn(message: str, topic: str = "") -> None:
     """Warn without ever raising, even where warnings are turned into errors.
 
@@ -47,4 +53,4 @@ def warn(message: str, topic: str = "") -> None:
         try:
             warnings.warn(f"trainprobe: {message}", TrainprobeWarning, stacklevel=2)
         except TrainprobeWarning:
-            print(f"trainprobe: {message}", file=sys.stderr)
+            say(message)

@@ -22,6 +22,7 @@ import torch
 
 from trainprobe.capture.options import parse_choice
 from trainprobe.capture.user_cache import exclusive, user_cache
+from trainprobe.schema.errors import say
 
 FOLDER, SWITCH = "TRAINPROBE_BUILDS", "TRAINPROBE_RECORDER"
 # Other ranks may be waiting in a collective, which NCCL gives up after ten minutes.
@@ -155,13 +156,10 @@ def _build_once(compiler: Sequence[str], folder: Path, stem: str, insist: bool) 
     if insist or not log.exists() or log.stat().st_mtime < time.time() - FAILURE_SECONDS:
         with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
             built = Path(scratch, "recorder.so")
-            with suppress(OSError, ValueError):  # stderr may be closed
-                print(
-                    f"trainprobe: building the native recorder for torch {torch.__version__}. "
-                    "This takes about a minute, once.",
-                    file=sys.stderr,
-                    flush=True,
-                )
+            say(
+                f"building the native recorder for torch {torch.__version__}. "
+                "This takes about a minute, once."
+            )
             if not (failure := _build_and_check(compiler, built)):
                 log.unlink(missing_ok=True)
                 return built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from trainprobe.capture.disk import JobDisk
 from trainprobe.capture.frameworks import TORCH
@@ -18,7 +18,7 @@ from trainprobe.capture.profiling.kineto import KinetoTrace
 from trainprobe.capture.profiling.request import Request
 from trainprobe.capture.profiling.steps import StepWatch
 from trainprobe.capture.signals import own_errors_suppressed, pass_on_if_from_handler
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import TrainprobeError, say, warn
 from trainprobe.store.claims import Claim, NotClaimedError
 
 _FIRST_PLAIN_STEP = 2  # earlier ones allocate, compile and tune
@@ -38,6 +38,7 @@ class ProfileSession:
         self._step, self._began = 0, 0.0
         self._marked: list[int] = []  # in the present trace
         self._saved: list[int] = []
+        self._has_announced = False
         self._plain_us: deque[float] = deque(maxlen=_MOST_PLAIN_STEPS)
         self._is_acting = self._has_other_profiler = self._has_failed = self._is_closed = False
         self._undo = ExitStack()
@@ -68,11 +69,13 @@ class ProfileSession:
         self._watch.stop()
         self._act(lambda: self._finish(has_raised))
         self._discard()
-        if self._saved and self._rank == self._speaker():
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._saved and self._rank == self._speaker() and not self._has_announced:
+            self._has_announced = True
             command = f"trainprobe profile {shlex.quote(str(self._request.folder))}"
-            with suppress(OSError, ValueError):  # stderr may be closed
-                text = f"trainprobe: profiled {_listed(self._saved)}. Read it with: {command}"
-                print(text, file=sys.stderr)
+            say(f"profiled {_listed(self._saved)}. Read it with: {command}")
 
     def on_first_update(self, count: int | None) -> None:
         self._claim.hold(lambda: None, is_update=True)
@@ -113,6 +116,8 @@ class ProfileSession:
         self._step += 1
         if self._marked and not self._wants(self._step):
             self._stop(saves=True)
+            if self._request.steps.ends_before(self._step):  # the training may go on for days
+                self._announce()
         self._begin_step()
 
     def _begin_step(self) -> None:
