@@ -36,7 +36,13 @@ class _Session:
 
 
 def huggingface(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
-    """A TrainerCallback. `job` is "monitor" or "record", and `options` are that function's."""
+    """A callback for the Hugging Face Trainer.
+
+    Args:
+        job: "monitor" or "record".
+        folder: Where the run is stored.
+        options: The keywords of that function.
+    """
     from transformers import TrainerCallback
 
     session = _Session(job, folder, options)
@@ -52,7 +58,13 @@ def huggingface(job: str, folder: str | os.PathLike[str], **options: Any) -> Any
 
 
 def lightning(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
-    """A Lightning Callback. `job` is "monitor" or "record", and `options` are that function's."""
+    """A callback for Lightning's Trainer.
+
+    Args:
+        job: "monitor" or "record".
+        folder: Where the run is stored.
+        options: The keywords of that function.
+    """
     # Its two packages have a class each, and a trainer accepts only its own.
     is_old = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
     base = import_module("pytorch_lightning" if is_old else "lightning.pytorch").Callback
@@ -75,7 +87,13 @@ def lightning(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
 
 
 def mindspore(job: str, folder: str | os.PathLike[str], **options: Any) -> Any:
-    """For Model.train. `job` is "monitor" or "record", and `options` are that function's."""
+    """A callback for MindSpore's `Model.train`.
+
+    Args:
+        job: "monitor" or "record".
+        folder: Where the run is stored.
+        options: The keywords of that function.
+    """
     frameworks.MINDSPORE.require()
     session = _Session(job, folder, options)
 

@@ -13,14 +13,15 @@ import pytest
 
 import trainprobe
 from support.command_lines import own_arguments
-from support.docs.manual import PAGES, blocks_of, is_shown_truly
+from support.docs.manual import ORIGINAL_OF, PAGES, blocks_of, is_shown_truly
 from support.docs.prepared import OF_MINDSPORE
 from trainprobe import callbacks
 from trainprobe.cli.parser import parse
 from trainprobe.formats.mapping import read_mapping
 from trainprobe.formats.parallel import read_layout
 
-BLOCKS = {page: blocks_of(page) for page in PAGES}
+# A translation has its original's examples: see test_translations.py.
+BLOCKS = {page: blocks_of(page) for page in PAGES if page not in ORIGINAL_OF}
 EXAMPLES = {
     page: [block for block in blocks if block.language in ("sh", "python")]
     for page, blocks in BLOCKS.items()

@@ -2,12 +2,14 @@
 
 import inspect
 import re
+import runpy
 
 import pytest
 
 import trainprobe
 from support.command_lines import all_parsers
-from support.docs.manual import PAGES, anchors_of, prose_of
+from support.docs.manual import ORIGINAL_OF, PAGES, anchors_of, prose_of
+from support.paths import ROOT
 from trainprobe.cli.options import SHARED
 from trainprobe.cli.parser import COMMANDS
 
@@ -16,7 +18,7 @@ FLAGS = {
     for name, parser in all_parsers().items()
 }
 # These pages also name the options of pytest and of the benchmarks.
-OF_DEVELOPERS = ("architecture.md", "figures.md")
+OF_DEVELOPERS = ("CONTRIBUTING.md", "architecture.md", "extending.md", "figures.md")
 
 
 def code_in(page):
@@ -48,14 +50,26 @@ def test_commands_options_and_names_in_the_text_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    linked = set(re.findall(r"\(docs/([\w-]+\.md)\)", prose_of("README.md")))
-    assert linked == PAGES.keys() - {"README.md"}
+    linked = set(re.findall(r"\((?:docs/)?([\w.-]+\.md)\)", prose_of("README.md")))
+    assert PAGES.keys() - linked - ORIGINAL_OF.keys() == {"README.md"}
 
 
-def test_the_reference_has_every_command_and_public_name():
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in OF_DEVELOPERS])
+def test_explanations_stand_outside_the_cells_of_tables(page):
+    rows = re.findall(r"^\|.*", re.sub(r"\]\([^)]*\)", "", prose_of(page)), re.M)
+    assert not [cell for row in rows for cell in row.split("|") if len(cell) > 250]
+
+
+def test_the_python_reference_is_what_the_docstrings_give():
+    made = runpy.run_path(str(ROOT / "scripts" / "python_reference.py"))["page"]()
+    assert PAGES["python.md"].read_text("utf-8") == made, "run scripts/python_reference.py"
+    assert set(re.findall(r"^### (\w+)$", made, re.M)) == set(trainprobe.__all__)
+    assert all(f"| `{field}` |" in made for field in trainprobe.Culprit.__struct_fields__)
+
+
+def test_the_reference_has_every_command():
     rows = re.findall(r"^\| `([^`(]+)", prose_of("reference.md"), re.M)
     assert [row.split()[1] for row in rows if row.startswith("trainprobe ")] == list(COMMANDS)
-    assert {row for row in rows if re.fullmatch(r"\w*[a-z]\w*", row)} == set(trainprobe.__all__)
 
 
 def test_the_reference_says_which_commands_have_a_shared_option():
@@ -74,8 +88,9 @@ def test_the_reference_says_which_commands_have_a_shared_option():
 
 
 def test_every_option_and_keyword_is_in_the_manual():
+    guides = PAGES.keys() - ORIGINAL_OF.keys() - {"python.md"}
     words = {
-        word for page in PAGES for code in code_in(page) for word in re.findall(r"[\w-]+", code)
+        word for page in guides for code in code_in(page) for word in re.findall(r"[\w-]+", code)
     }
     own = (flags for name, flags in FLAGS.items() if " msprobe" not in name)
     for flag in set().union(*own) - {"-h", "--version"}:

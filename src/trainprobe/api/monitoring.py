@@ -101,6 +101,7 @@ def monitor(
     Args:
         model: A module, a list of modules, or None to take those that the optimizer updates.
         optimizer: An optimizer, a wrapper or a list of them, or None to take each that steps.
+        folder: Where the history is stored. `trainprobe trend` reads it.
         measures: What to measure: "default", "all", or names from docs/monitor.md.
         modules: Only modules and parameters whose path matches, such as `"blocks.*.attn"`.
         steps: Steps to measure, from 0: `"100-"`, `[0, "10-20"]`.

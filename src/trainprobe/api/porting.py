@@ -18,10 +18,12 @@ def copy_weights(
 ) -> dict[str, str]:
     """Overwrite the weights and running statistics of `target` with those of `source`.
 
-    Each is a torch.nn.Module or a mindspore.nn.Cell. Unless every weight of both finds its
-    counterpart, nothing is copied. Returns the target's names, each with the source's.
+    Unless every weight of both finds its counterpart, nothing is copied. Returns the target's
+    names, each with the source's.
 
     Args:
+        source: A torch.nn.Module or a mindspore.nn.Cell.
+        target: One of either framework, which is changed in place.
         mapping: The target's modules or weights to the source's, as a dictionary or a file.
             Needed only where names, order and shapes do not show it.
     """

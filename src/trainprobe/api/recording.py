@@ -110,6 +110,7 @@ def record(
 
     Args:
         model: A module or Cell, a list of them, or None to take every model that is called.
+        folder: Where the run is stored. It is made if it is missing.
         depth: "operators", "modules", or "structure" (calls and shapes, no values).
         steps: Steps to record, from 0: `3`, `"4-6"`, `[0, "10-"]`.
         first_step: The number of the first step, for a run that resumes from a checkpoint.
@@ -231,7 +232,12 @@ def record(
 
 
 def seed_everything(seed: int = 0, *, deterministic: bool = True) -> None:
-    """Seed Python, NumPy and the imported frameworks, and ask for deterministic kernels."""
+    """Seed Python, NumPy and the imported frameworks. Call it before the model is built.
+
+    Args:
+        seed: The same in both runs of a comparison.
+        deterministic: Also ask for deterministic kernels, which may be slower.
+    """
     for framework in frameworks.in_use():
         framework.backend().seed_everything(seed, deterministic)
 
@@ -249,6 +255,7 @@ def save_setup(
     Call it just before the training loop. All ranks pass the same folder.
 
     Args:
+        folder: Where the configuration is stored.
         model: A module or a list of them, whose weights are fingerprinted.
         optimizer: An optimizer or a list of them.
         batch: The first batch: a tensor, or any nested value.

@@ -43,7 +43,7 @@ def compare(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Verdict:
-    """Find where two recorded runs really part.
+    """Find where two recorded runs diverge by more than rounding explains.
 
     The status is "identical", "rounding", "diverged" or "inconclusive".
 
@@ -128,7 +128,13 @@ def diagnose(
     """Find ordinary bugs in one run: in its loop, its loss, its precision and its ranks.
 
     The status is "clean", "faulty" or "inconclusive". `culprit` is the worst finding, and `further`
-    has the others. `ignore` names rules to switch off; the other keywords are those of `compare`.
+    has the others.
+
+    Args:
+        run: A recorded run, or a dump.
+        ignore: Rules to switch off, by their names in docs/diagnose.md.
+        workers: Processes to spread the ranks over. By default, one a core for large runs.
+        scheduler: The address of a Dask cluster to use instead.
     """
     ignored = parse_ignored(ignore)
     return Verdict(diagnose_run(open_run(run), ignored, parse_executor(workers, scheduler)))
@@ -139,7 +145,12 @@ def find_nonfinite(
 ) -> Verdict:
     """Find the origin of the first harmful NaN or Inf.
 
-    The status is "clean", "nonfinite" or "inconclusive". The keywords are those of `compare`.
+    The status is "clean", "nonfinite" or "inconclusive".
+
+    Args:
+        run: A recorded run, or a dump.
+        workers: Processes to spread the ranks over. By default, one a core for large runs.
+        scheduler: The address of a Dask cluster to use instead.
     """
     return Verdict(find_in_run(open_run(run), None, parse_executor(workers, scheduler)))
 

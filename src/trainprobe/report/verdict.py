@@ -16,7 +16,15 @@ _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float
 
 
 class Verdict:
-    """`passed`, `status` and `culprit` are the answer. Printed, it is the report of the command."""
+    """The answer to a question. Printed, or as a notebook cell's result, it is the report.
+
+    It has no truth value, so write `assert verdict.passed, verdict`.
+
+    Attributes:
+        status: The report's first word, in lower case, such as "rounding" or "diverged".
+        culprit: The first or worst finding as a `Culprit`, or None.
+        further: The other findings, which do not follow from that one.
+    """
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -66,30 +74,41 @@ def printable(text: str) -> str:
 def _lines(outcome: Outcome) -> list[str]:
     culprit, status = outcome.culprit, outcome.status.upper()
     if culprit is None:
-        lines = [f"{status}  {headline(outcome)}"]
-    else:
-        lines = [f"{status}  step {culprit.step}, rank {culprit.rank}, {culprit.phase}"]
-        lines += [f"  {line}" for line in finding(culprit)]
-    lines.append(coverage_line(outcome))
-    if culprit is not None:
-        lines.append(f"Cause: {culprit.kind}. {culprit.advice}")
-        if culprit.call >= 0:
-            where = f"--step {culprit.step} --rank {culprit.rank} --call {culprit.call}"
-            run = "SUSPECT" if outcome.question == "compare" else "RUN"
-            lines.append(f"To see the call: trainprobe show {run} {where}")
-        if culprit.save_with:
-            runs = "both runs" if outcome.question == "compare" else "the run"
-            lines.append(f"To see its tensors, record {runs} again with: {culprit.save_with}")
-    for other in outcome.further if outcome.question == "diagnose" else ():
-        lines.append(f"Also, in step {other.step}, rank {other.rank}, {other.phase}:")
-        lines += [f"  {line}" for line in finding(other)]
-        lines.append(f"  Cause: {other.kind}. {other.advice}")
-    for other in outcome.further if outcome.question != "diagnose" else ():
-        where = f"{other.module or '(root)'}   {location(other.file, other.line)}"
-        lines.append(
-            f"Also, in step {other.step}, {other.phase}: {where}   {other.op}: {other.reason}"
-        )
-    lines += [f"Not checked: {gap}." for gap in outcome.gaps[culprit is None :]]
+        return [f"{status}  {headline(outcome)}", coverage_line(outcome), *remarks(outcome)]
+    lines = [f"{status}  {moment(culprit)}", *(f"  {line}" for line in finding(culprit))]
+    lines += [coverage_line(outcome), remedy(culprit)]
+    if culprit.call >= 0:
+        where = f"--step {culprit.step} --rank {culprit.rank} --call {culprit.call}"
+        run = "SUSPECT" if outcome.question == "compare" else "RUN"
+        lines.append(f"To see the call: trainprobe show {run} {where}")
+    lines += saving_hint(outcome, culprit)
+    for other in outcome.further:
+        if outcome.question == "diagnose":
+            lines.append(f"Also, in {moment(other)}:")
+            lines += [f"  {line}" for line in (*finding(other), remedy(other))]
+        else:
+            where = f"{other.module or '(root)'}   {location(other.file, other.line)}"
+            lines.append(f"Also, in {moment(other)}: {where}   {other.op}: {other.reason}")
+    return lines + remarks(outcome)
+
+
+def moment(culprit: Culprit) -> str:
+    return f"step {culprit.step}, rank {culprit.rank}, {culprit.phase}"
+
+
+def remedy(culprit: Culprit) -> str:
+    return f"Cause: {culprit.kind}. {culprit.advice}"
+
+
+def saving_hint(outcome: Outcome, culprit: Culprit) -> list[str]:
+    runs = "both runs" if outcome.question == "compare" else "the run"
+    hint = f"To see its tensors, record {runs} again with: {culprit.save_with}"
+    return [hint] * bool(culprit.save_with)
+
+
+def remarks(outcome: Outcome) -> list[str]:
+    """What was left out, and the notes. Without a culprit, the first gap is the headline."""
+    lines = [f"Not checked: {gap}." for gap in outcome.gaps[outcome.culprit is None :]]
     lines += [f"Not applied: {each}." for each in unapplied_rules(outcome)]
     return lines + [f"Note: {note}." for note in outcome.notes]
 

@@ -39,9 +39,34 @@ class Cause(str, Enum):
 
 
 class Culprit(Struct, frozen=True, kw_only=True):
-    """The call at which a run went wrong."""
+    """The call at which a run went wrong.
 
-    module: str  # as in named_modules(); "" for the root, or outside any module
+    Attributes:
+        module: Its path in `named_modules()`, or "" for the root and outside any module.
+        phase: "input", "parameter", "forward", "backward" or "optimizer".
+        op: The operator.
+        file: Your code, not the framework's. For backward, the forward call that caused it, or a
+            backward that you wrote.
+        line: The line in that file.
+        step: The step, from 0.
+        rank: The rank, from 0.
+        reason: What happened.
+        kind: The kind of cause, as in docs/compare.md, or the rule of docs/diagnose.md.
+        source: The text of the line.
+        stack: Each frame as "file:line in function", the innermost first.
+        model: Which one, when several were recorded.
+        call: Its number within the step, for `trainprobe show --call`, or -1.
+        error_in: The relative L2 error that came in.
+        error_out: The one that went out.
+        bound: The one that rounding explains.
+        precision: The lowest-precision dtype that `bound` allows for.
+        details: Further lines of evidence.
+        advice: What to do next.
+        save_with: The options of `trainprobe run` that save the tensors around it.
+        repeats: How many further modules have the same cause on the same line.
+    """
+
+    module: str
     phase: str
     op: str
     file: str | None
@@ -50,19 +75,18 @@ class Culprit(Struct, frozen=True, kw_only=True):
     rank: int
     reason: str
     kind: str
-    source: str = ""  # the text of the line
-    stack: tuple[str, ...] = ()  # "file:line in function", innermost first
-    model: int = 0  # which one, when several were recorded
-    call: int = -1  # its number within the step, for `trainprobe show`
-    # Relative L2 errors: what came in, what went out, and what rounding explains.
+    source: str = ""
+    stack: tuple[str, ...] = ()
+    model: int = 0
+    call: int = -1
     error_in: float | None = None
     error_out: float | None = None
     bound: float | None = None
-    precision: str = ""  # the lowest-precision dtype that `bound` allows for
+    precision: str = ""
     details: tuple[str, ...] = ()
     advice: str = ""
-    save_with: str = ""  # the options of `trainprobe run` that save the tensors around it
-    repeats: int = 0  # further modules with the same cause on the same line
+    save_with: str = ""
+    repeats: int = 0
 
 
 class Coverage(Struct, kw_only=True):

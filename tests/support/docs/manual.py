@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from support.paths import ROOT
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+_PATHS = *ROOT.glob("README*.md"), ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")
+PAGES = {path.name: path for path in sorted(_PATHS)}
+ORIGINAL_OF = {page: page.replace(".zh", "") for page in PAGES if page.endswith(".zh.md")}
 _FENCE = re.compile(r"^(?:<!-- not run: ([^\n]+) -->\n)?```(\w*)\n(.*?)^```\n", re.M | re.S)
 # Not those in a name or a place: blocks.1, train.py:16, #42, step 0, [8, 32].
 _FREE_NUMBER = re.compile(

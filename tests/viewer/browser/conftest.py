@@ -7,7 +7,6 @@ import torch
 
 from support.pages import record, written
 
-
 PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
 # Without the channel, Playwright expects a Firefox that it has patched. Without DNS, it asks
 # nothing of Mozilla's servers.

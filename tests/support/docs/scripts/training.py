@@ -53,5 +53,5 @@ def train(batch=loader[0]):
 
 
 if __name__ == "__main__":
-    for batch in loader:
+    for batch in loader * 2:
         train(batch)
