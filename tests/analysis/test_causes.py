@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import trainprobe
+from support import toy
 from trainprobe.cli.main import main
 
 
@@ -314,3 +315,31 @@ def test_the_table_has_the_culprit_of_a_late_start(tmp_path):
                 optimizer.step()
     culprit = trainprobe.compare(tmp_path / "a", tmp_path / "b").culprit
     assert (culprit.step, culprit.call) in cause_rows(tmp_path)
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_a_frozen_weight_is_shown_where_it_is_used(tmp_path, depth):
+    def freeze(model):
+        model.blocks[1].up.weight.requires_grad_(False)
+
+    verdict = toy.compare(tmp_path, {"change": freeze}, steps=1, depth=depth)
+    toy.assert_blames(verdict, "blocks.1.up", "parameter", "requires_grad")
+    assert "self.up(" in verdict.culprit.source and not verdict.further
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_write_into_stored_data_is_named(tmp_path, is_stored):
+    def loader(clones, shift=0.0):
+        stored = torch.randn(24, 8, generator=torch.Generator().manual_seed(0))
+
+        def load(step, _):
+            x = (stored + shift * step) if clones else stored
+            x[step] = 0
+            return x
+
+        return load
+
+    suspect = loader(False) if is_stored else loader(True, 0.5)
+    verdict = toy.compare(tmp_path, {"data": suspect}, {"data": loader(True)})
+    assert verdict.culprit.kind == "input data"
+    assert ("stored data may need a clone()" in str(verdict)) == is_stored, verdict

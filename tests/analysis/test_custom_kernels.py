@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trainprobe
-from support import toy
+from support import custom_kernels, toy
 from support.custom_kernels import KERNELS, Build, custom_operator, last_rows, noisy, record, scaled
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -66,3 +66,36 @@ def test_a_gradient_that_cancels_is_not_blamed_and_the_report_says_so(tmp_path):
     verdict = compare(tmp_path, "layer_norm", FP32, Build(), last=True, gain=0.05)
     assert verdict.culprit is None
     assert "fused.my_layer_norm_bwd adds an error of over 5%. Its bound is wide" in str(verdict)
+
+
+def eager_and_fused(folder, monkeypatch, build):
+    """The layer before the kernel is called on a line of other text in each run."""
+
+    def eager(block, x):
+        hidden = block.up(block.norm(x))
+        return x + block.down(KERNELS["swiglu"](hidden, block.gain))
+
+    def fused(block, x):
+        return x + block.down(custom_operator("swiglu")(block.up(block.norm(x)), block.gain))
+
+    def using(forward):
+        def change(model):
+            model.blocks[0].gain = torch.nn.Parameter(torch.ones(2 * toy.WIDTH))
+            toy.rewrite(model.blocks[0], forward)
+
+        return change
+
+    ours = {"change": using(fused), "precision": "bf16"}
+    monkeypatch.setattr(custom_kernels, "_build", [build])
+    return toy.compare(folder, ours, {"change": using(eager)}, build=lambda: toy.Toy(1), steps=1)
+
+
+def test_a_wrong_backward_kernel_is_blamed_against_eager_code(tmp_path, monkeypatch):
+    verdict = eager_and_fused(tmp_path, monkeypatch, Build(backward=lambda x: x.flip(0)))
+    toy.assert_blames(verdict, "blocks.0", "backward")
+    assert verdict.culprit.op == "fused.my_swiglu_bwd"
+
+
+@pytest.mark.heavy
+def test_a_right_one_passes_against_eager_code(tmp_path, monkeypatch):
+    toy.assert_healthy(eager_and_fused(tmp_path, monkeypatch, Build()))

@@ -104,3 +104,70 @@ def test_a_scale_that_is_never_taken_out_is_named(tmp_path):
 def test_the_right_order_passes(tmp_path, reference, suspect, scale, has_scaler, fused):
     verdict = pair(tmp_path, reference, suspect, scale, has_scaler, fused)
     assert verdict.passed, verdict
+
+
+def averaging(acts, count=3.0):
+    def backward(loss, optimizer):
+        weights = optimizer.param_groups[0]["params"]
+        (loss / count if "early" in acts else loss).backward()
+        known = {
+            "early": lambda: None,
+            "late": lambda: [each.grad.div_(count) for each in weights],
+            "most": lambda: [each.grad.div_(count) for each in weights[1:]],
+            "halve": lambda: [each.grad.div_(2) for each in weights],
+            "clip": partial(clip_grad_norm_, weights, 0.05),
+        }
+        for act in acts.split():
+            known[act]()
+        optimizer.step()
+
+    return backward
+
+
+def averaged(tmp_path, reference, suspect, count=3.0):
+    ours = {"backward": averaging(suspect, count), "precision": "amp-bf16"}
+    return compare(tmp_path, ours, {"backward": averaging(reference, count)}, build=partial(Toy, 1))
+
+
+@pytest.mark.heavy(but={"count": [3.0], "suspect": ["late"]})
+@pytest.mark.parametrize("count", [3.0, 4.0, 1.2])
+@pytest.mark.parametrize(
+    ("reference", "suspect"),
+    [
+        ("early", "late"),
+        ("late", "early"),
+        ("early clip", "late clip"),
+        ("late clip", "early clip"),
+    ],
+)
+def test_the_gradients_may_be_divided_instead_of_the_loss(tmp_path, reference, suspect, count):
+    verdict = averaged(tmp_path, reference, suspect, count)
+    assert verdict.passed, verdict
+
+
+@pytest.mark.heavy
+def test_the_gradients_of_a_summed_loss_may_be_divided(tmp_path):
+    def summed(logits, labels):
+        return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+
+    suspect = {"loss": summed, "backward": averaging("late", 24), "precision": "amp-bf16"}
+    verdict = compare(tmp_path, suspect, build=partial(Toy, 1))
+    assert verdict.passed, verdict
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("count", [3.0, 4.0, 1.2])
+@pytest.mark.parametrize(
+    ("reference", "suspect"),
+    [
+        ("early", ""),
+        ("early", "most"),
+        ("early", "halve"),
+        ("early", "late late"),
+        ("early clip", "clip late"),
+        ("late", "early late"),
+    ],
+)
+def test_a_factor_that_is_not_undone_in_time_is_a_fault(tmp_path, reference, suspect, count):
+    verdict = averaged(tmp_path, reference, suspect, count)
+    assert verdict.culprit and verdict.culprit.step == 0, verdict

@@ -200,3 +200,48 @@ def test_lost_updates_come_after_any_other_cause(tmp_path):
 def test_a_weight_may_stand_still_if_its_updates_are_kept(tmp_path, reference, suspect):
     verdict = pair(tmp_path, reference, suspect, "bf16", steps=7)
     assert verdict.passed, verdict
+
+
+def grouped(is_spared, settings=(("weight_decay", 0.0),), **options):
+    def optimizer(weights):
+        groups = [{"params": []}, {"params": [], **dict(settings)}]
+        for number, weight in enumerate(weights):
+            groups[is_spared(number, weight)]["params"].append(weight)
+        return torch.optim.AdamW(groups, lr=1e-3, weight_decay=0.1, **options)
+
+    return optimizer
+
+
+def is_vector(number, weight):
+    return weight.dim() == 1
+
+
+def is_bias(number, weight):
+    return weight.dim() == 1 and number != 2
+
+
+@pytest.mark.heavy(but={"options": [{}], "is_spared": [is_bias], "precision": ["amp-bf16"]})
+@pytest.mark.parametrize("precision", ["fp32", "amp-bf16", "bf16"])
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("is_spared", [is_bias, lambda *_: False], ids=["a gain", "none"])
+def test_a_weight_in_another_group_is_named(tmp_path, is_spared, options, precision):
+    optimizers = grouped(is_vector, **options), grouped(is_spared, **options)
+    culprit = pair(tmp_path, *optimizers, precision, steps=1).culprit
+    assert (culprit.kind, culprit.phase) == ("setting", "optimizer")
+    assert "is in a group whose weight_decay is 0.1 here and 0 in the" in culprit.reason
+    assert is_spared is not is_bias or culprit.reason.startswith("blocks.0.norm.weight is")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("reference", "suspect"),
+    [
+        (grouped(is_vector), grouped(is_vector, foreach=True)),
+        (grouped(is_vector, fused=True), grouped(is_vector)),
+        (grouped(is_vector, ()), grouped(is_bias, ())),
+        (grouped(is_vector, [("tag", 1)]), grouped(is_bias, [("tag", 1)])),
+    ],
+)
+def test_other_groups_with_the_same_settings_pass(tmp_path, reference, suspect):
+    verdict = pair(tmp_path, reference, suspect)
+    assert verdict.passed, verdict

@@ -17,6 +17,7 @@ from trainprobe.analysis.compare.attribute.passes import (
     unrecorded_pass_before_it,
 )
 from trainprobe.analysis.compare.attribute.updates import (
+    cast_explains_the_weights,
     formula_explains_new_weights,
     one_cause_for_an_update,
     treatment_explains_the_update,
@@ -80,6 +81,7 @@ PRECEDENCE: tuple[Precedence, ...] = (
     one_cause_for_an_update,
     treatment_explains_the_update,
     formula_explains_new_weights,
+    cast_explains_the_weights,
     saturation_explains_its_module,
     any_cause_explains_a_last_resort,
     steps_end_elsewhere,

@@ -11,6 +11,7 @@ from trainprobe.analysis.compare.attribute.decisions import (
     causes_among,
     explains,
 )
+from trainprobe.analysis.compare.attribute.updates import is_written_later
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Needs
 from trainprobe.analysis.graph import kinds
@@ -65,7 +66,9 @@ def loss_explains_backward(trace: Trace, decisions: Decisions) -> Iterator[Chang
 def rewiring_explains_backward(trace: Trace, decisions: Decisions) -> Iterator[Change]:
     """With a frozen, tied or missing weight there is another graph to differentiate."""
     if (cause := _rewiring(decisions)) != NONE:
-        yield from explains(cause, causes_among(decisions, *LATE), "the autograd graph differs")
+        late = causes_among(decisions, *LATE)
+        left = (i for i, each in causes_among(decisions).items() if is_written_later(trace, each))
+        yield from explains(cause, (*late, *left), "the autograd graph differs")
 
 
 def _rewiring(decisions: Decisions) -> int:

@@ -20,7 +20,13 @@ from trainprobe.analysis.graph.heuristics import heuristic
 from trainprobe.schema.findings import Cause
 from trainprobe.schema.records import NONE, Phase
 
-_OF_UPDATES = {"lost_state": 0, "other_optimizer_setting": 1, "other_update_rule": 3}  # by rank
+_OF_UPDATES = {  # by rank
+    "lost_state": 0,
+    "narrowed_between_updates": 0,
+    "other_optimizer_setting": 1,
+    "weight_in_another_group": 2,
+    "other_update_rule": 4,
+}
 
 
 def _after_backward(trace: Trace, decisions: Decisions) -> list[int]:
@@ -31,11 +37,11 @@ def _after_backward(trace: Trace, decisions: Decisions) -> list[int]:
         for index, each in causes_among(decisions).items()
         if ops[call := each.calls[1]].kind in kinds.LISTINGS
         or calls[call].module == calls[call].forward == NONE
-        if decisions[index].phase in LATE or _is_written_later(trace, each)
+        if decisions[index].phase in LATE or is_written_later(trace, each)
     ]
 
 
-def _is_written_later(trace: Trace, candidate: Candidate) -> bool:
+def is_written_later(trace: Trace, candidate: Candidate) -> bool:
     """Of a weight that one run leaves as it began, and that is compared at its first listing."""
     theirs = candidate.calls[0]
     is_first = trace.graphs[1].calls[candidate.calls[1]].phase == Phase.PARAMETER
@@ -79,7 +85,7 @@ def one_cause_for_an_update(trace: Trace, decisions: Decisions) -> Iterator[Chan
         if each.detector in _OF_UPDATES:
             return _OF_UPDATES[each.detector]
         is_precise = each.site == Site.RESULT or each.cause in (Cause.SETTING, Cause.PRECISION)
-        return 2 if is_precise and not has_other_count and _on_one_line(trace, each.calls) else 4
+        return 3 if is_precise and not has_other_count and _on_one_line(trace, each.calls) else 5
 
     yield from explains(min(inside or of_updates, key=rank), inside, "the update differs")
 
@@ -88,6 +94,16 @@ def _on_one_line(trace: Trace, calls: Pair) -> bool:
     """In optimizers of one class, whose calls do not pair by chance."""
     classes = [[g.ops[i].name for i in g.by_kind[kinds.OPTIMIZER]] for g in trace.graphs]
     return classes[0] == classes[1] and is_one_line(trace.graphs, calls)
+
+
+@heuristic
+def cast_explains_the_weights(trace: Trace, decisions: Decisions) -> Iterator[Change]:
+    """Without operators, weights that were rounded between two steps differ for no reason."""
+    routes = causes_among(decisions, Phase.PARAMETER).items()
+    for index, each in causes_among(decisions).items():
+        if each.detector == "narrowed_between_updates":
+            weights = (i for i, other in routes if other.site == Site.ROUTE)
+            yield from explains(index, weights, "the weights were rounded")
 
 
 @heuristic

@@ -69,6 +69,8 @@ class OperatorBounds:
             return False
         if ours.calls[calls[1]].module == NONE or ours.ops[calls[1]].is_fused:
             return False
+        if self._differentiate_one_call(calls):
+            return False
         read = [
             [graph.calls[call].inputs[slot] for slot in graph.ops[call].read]
             for graph, call in zip(state.graphs, calls, strict=True)
@@ -83,6 +85,14 @@ class OperatorBounds:
             if state.key((a, b)) not in state.differences
         )
         return any(each and each.actual > WIDEST_LIMIT for each in new)
+
+    @heuristic
+    def _differentiate_one_call(self, calls: Pair) -> bool:
+        """Backward calls have their forward calls' lines. If those calls have agreed, other text
+        is no reason for doubt, and a gradient that differs was wrong when it was handed in."""
+        state = self._state
+        theirs, ours = (g.calls[call].forward for g, call in zip(state.graphs, calls, strict=True))
+        return ours != NONE and state.pairing.partner[ours] == theirs and bool(state.agrees[ours])
 
     def _compare(self, calls: Pair, tentative: bool) -> bool:
         state = self._state

@@ -32,6 +32,7 @@ class Candidate:
     site: Site = Site.FACT
     values: Pair = (NONE, NONE)
     blamed: int = NONE  # the suspect's call, where that is not `calls[1]`
+    blamed_before: int = NONE  # the same, where that is a call of the step before
     phase: Phase | None = None  # where that is not the call's
     inherited: float | None = None
     measured: float | None = None

@@ -16,6 +16,7 @@ from trainprobe.analysis.compare.detect.candidates import (
 )
 from trainprobe.analysis.compare.differences import Pair
 from trainprobe.analysis.compare.measure.gradient_noise import ALL_NOISE, below_neighbours
+from trainprobe.analysis.compare.measure.loss_scale import factor_moved_to_the_gradients
 from trainprobe.analysis.compare.measure.own_updates import state_of
 from trainprobe.analysis.graph import kinds, phases
 from trainprobe.analysis.graph.culprits import source_line
@@ -158,7 +159,8 @@ def _scale_of(trace: Trace, side: int) -> float:
     factors = [factor for _, factor in loss_factors(graph)]
     if factors and graph.step.end and graph.step.end.scaled:
         return factors[0]
-    return next((each for each in factors if math.isclose(each, scale, rel_tol=1e-3)), 1.0)
+    own = next((each for each in factors if math.isclose(each, scale, rel_tol=1e-3)), 1.0)
+    return 1.0 if own != 1 and factor_moved_to_the_gradients(trace.graphs) else own
 
 
 @heuristic

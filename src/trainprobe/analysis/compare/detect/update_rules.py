@@ -31,8 +31,8 @@ def other_update_rule(trace: Trace) -> Iterator[Candidate]:
     is_skipped = not trace.graphs[1].by_kind[kinds.OPTIMIZER] and not any(x.ratio for x in wrong)
     for first in () if is_skipped else wrong[:1]:
         pair, suspect = first.pair, trace.graphs[1]
-        calls = _optimizer_calls(trace, pair)
-        reason = _describe(trace, first, calls, pair.name + _and_others(len(wrong) - 1))
+        calls = optimizer_calls(trace, pair)
+        reason = _describe(trace, first, calls, pair.name + and_others(len(wrong) - 1))
         blamed = suspect.producers[pair.ours.after[WEIGHT].value]
         if name := other_counter(pair):
             reason += f": {_counts(pair, name)}"
@@ -63,7 +63,7 @@ def _is_the_work_of_eps(trace: Trace, wrong: WrongUpdate) -> bool:
 
 def _settings(trace: Trace, pair: UpdatePair) -> list[tuple[str, Any]]:
     """Of both runs' optimizers."""
-    calls = zip(trace.graphs, _optimizer_calls(trace, pair), strict=True)
+    calls = zip(trace.graphs, optimizer_calls(trace, pair), strict=True)
     return [each for graph, call in calls for each in graph.ops[call].signature.arguments.items()]
 
 
@@ -81,16 +81,16 @@ def _describe(trace: Trace, wrong: WrongUpdate, calls: Pair, name: str) -> str:
     return f"from gradients that agree, the update of {name} is {how} the reference's"
 
 
-def _and_others(count: int) -> str:
-    return f" (and of {counted(count, 'more weight')})" if count else ""
+def and_others(count: int, of: str = "of ") -> str:
+    return f" (and {of}{counted(count, 'more weight')})" if count else ""
 
 
 def _counts(pair: UpdatePair, name: str) -> str:
     there, here = (elements(each.before[name])[0] for each in (pair.theirs, pair.ours))
-    return f"its {_shown(name)} is {here:g} here and {there:g} in the reference"
+    return f"its {state_name(name)} is {here:g} here and {there:g} in the reference"
 
 
-def _shown(name: str) -> str:
+def state_name(name: str) -> str:
     return name.removeprefix(STATE).lstrip(".") or STATE
 
 
@@ -100,7 +100,7 @@ def _first_reader(graph: Graph, update: Update, name: str, otherwise: int) -> in
     return next(readers, otherwise)
 
 
-def _optimizer_calls(trace: Trace, pair: UpdatePair) -> Pair:
+def optimizer_calls(trace: Trace, pair: UpdatePair) -> Pair:
     """The optimizers' own, or the first operators of an update by hand."""
     theirs, ours = (
         start - 1 if start and graph.ops[start - 1].kind == kinds.OPTIMIZER else start
@@ -129,9 +129,9 @@ def lost_state(trace: Trace) -> Iterator[Candidate]:
     for pair, text in found[:1]:
         yield Candidate(
             Needs.A_LATER_DIFFERENCE,
-            _optimizer_calls(trace, pair),
+            optimizer_calls(trace, pair),
             Cause.LOST_STATE,
-            f"the optimizer's state of {pair.name}{_and_others(len(found) - 1)} differs: {text}",
+            f"the optimizer's state of {pair.name}{and_others(len(found) - 1)} differs: {text}",
             phase=phases.OPTIMIZER,
         )
 
@@ -144,8 +144,8 @@ def _is_empty(update: Update, name: str) -> bool:
 def _emptiness(pair: UpdatePair, side: int, name: str) -> str:
     own, other = (pair.theirs, pair.ours)[:: 1 - 2 * side]
     if any(not _is_empty(own, each) for each in own.before if each.startswith(STATE)):
-        return f"its {_shown(name)} is zero {_RUNS[side]}, and not {_RUNS[1 - side]}"
-    steps = [f"at {_shown(n)} {elements(x)[0]:g}" for n, x in counters(other.before).items()]
+        return f"its {state_name(name)} is zero {_RUNS[side]}, and not {_RUNS[1 - side]}"
+    steps = [f"at {state_name(n)} {elements(x)[0]:g}" for n, x in counters(other.before).items()]
     return f"empty {_RUNS[side]}, {steps[0] if steps else 'filled'} {_RUNS[1 - side]}"
 
 
@@ -180,7 +180,7 @@ def _other_start(trace: Trace, pair: UpdatePair) -> str:
             ):
                 if _has_begun(pair, side) or not counters(updates[1 - side].before):
                     return _emptiness(pair, side, name)
-    calls = _optimizer_calls(trace, pair)
+    calls = optimizer_calls(trace, pair)
     if trace.graphs[0].ops[calls[0]].name != trace.graphs[1].ops[calls[1]].name:
         return ""
     is_wrong = any(each.pair is pair for each in trace.updates.wrong)
@@ -197,7 +197,7 @@ def _has_begun(pair: UpdatePair, side: int) -> bool:
 
 def _far_apart(trace: Trace, pair: UpdatePair) -> str:
     """Both runs were loaded, so their states are equal up to a cast."""
-    suspect, calls = trace.graphs[1], _optimizer_calls(trace, pair)
+    suspect, calls = trace.graphs[1], optimizer_calls(trace, pair)
     is_alike = trace.graphs[0].ops[calls[0]].name == suspect.ops[calls[1]].name
     if trace.pair.after_unseen_steps or trace.reordered or not is_alike:
         return ""
@@ -210,5 +210,5 @@ def _far_apart(trace: Trace, pair: UpdatePair) -> str:
                 pair.ours.after[WEIGHT].dtype
             )
             if found and found.actual > WIDEST_LIMIT and is_loaded:
-                return f"its {_shown(name)} is {found.actual:.1e} apart before the first update"
+                return f"its {state_name(name)} is {found.actual:.1e} apart before the first update"
     return ""

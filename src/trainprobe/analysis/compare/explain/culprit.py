@@ -1,6 +1,7 @@
 """Places a cause on a call, and says what kind it is."""
 
 from dataclasses import replace as replace_fields
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -25,6 +26,7 @@ from trainprobe.analysis.compare.explain.repeated_updates import (
     average_with_another_decay,
     repeated_update,
 )
+from trainprobe.analysis.compare.explain.reused_batches import details_on_reused_batch
 from trainprobe.analysis.compare.explain.route_causes import RouteExplainer
 from trainprobe.analysis.compare.explain.stale_values import stale_value
 from trainprobe.analysis.compare.explain.tie_orders import order_of_ties
@@ -37,9 +39,10 @@ from trainprobe.analysis.graph.compiled import (
 )
 from trainprobe.analysis.graph.culprits import make_culprit
 from trainprobe.analysis.graph.dataflow import Graph
+from trainprobe.analysis.graph.readers import readers_of
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.findings import Cause, Culprit
-from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Phase
+from trainprobe.schema.records import COLLECTIVE, NONE, Kind, Phase, StackFrame
 from trainprobe.schema.source_lines import location
 
 # Each knows one family of mistakes by its dataflow. The first that applies is the answer.
@@ -79,6 +82,8 @@ class Explainer:
             and (found := self._in_compiled_code())
         ):
             return found
+        if candidate.cause is not None and (earlier := candidate.blamed_before) != NONE:
+            return self._blamed(Blame(earlier, candidate.cause, candidate.reason, is_earlier=True))
         if blame := self._known_mistake():
             return self._blamed(blame)
         if candidate.cause is not None:
@@ -122,6 +127,8 @@ class Explainer:
             phase = Phase.OPTIMIZER
         if candidate.phase == Phase.INPUT and cause != Cause.RANDOM:
             cause = Cause.INPUT
+        if cause == Cause.INPUT and record.phase == Phase.INPUT:
+            self._details += details_on_reused_batch(self._trace, candidate)
         elements = (
             []
             if NONE in candidate.values
@@ -146,6 +153,8 @@ class Explainer:
             precision=self._trace.pair.working_dtype,
             details=tuple(self._details),
         )
+        if line := _first_use_of_a_weight(suspect, call):
+            culprit = replace(culprit, file=line.file, line=line.line, source=line.text)
         return replace(
             culprit, advice=advice_for(self._trace, candidate, call, cause) or culprit.advice
         )
@@ -312,6 +321,19 @@ def _begun_in_forward(trace: Trace, candidate: Candidate) -> Candidate:
                 limit=each.limit,
             )
     return candidate
+
+
+def _first_use_of_a_weight(graph: Graph, listing: int) -> StackFrame | None:
+    """All weights are listed at the model's call, whose line says nothing of any one of them."""
+    call = graph.calls[listing]
+    if graph.ops[listing].kind != Kind.PARAMETER or call.phase != Phase.PARAMETER:
+        return None
+    # A tied weight has readers in several modules, and without operators none has any.
+    uses = [*readers_of(graph, call.inputs[0]), *graph.by_kind[Kind.ENTER]]
+    uses = [each for each in uses if graph.calls[each].phase == Phase.FORWARD]
+    own = (each for each in uses if graph.calls[each].module == call.module)
+    readers = (each for each in uses if graph.ops[each].kind == Kind.OPERATOR)
+    return next((frame for each in chain(own, readers) for frame in graph.step.stack(each)), None)
 
 
 def _updated_weight(graph: Graph, call: int) -> str:

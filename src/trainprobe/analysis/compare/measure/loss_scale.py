@@ -3,10 +3,18 @@
 import math
 import statistics
 from collections.abc import Sequence
+from itertools import takewhile
 
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.analysis.graph.gradient_treatment import loss_factors, treated
+from trainprobe.analysis.graph.gradient_treatment import (
+    Act,
+    loss_factors,
+    treated,
+    unscaled_by_optimizer,
+)
 from trainprobe.analysis.graph.heuristics import heuristic
+from trainprobe.numerics.distance import FLOOR
+from trainprobe.numerics.rounding import SAFETY
 from trainprobe.schema.records import NONE, Kind, Phase
 
 _SAMPLES = 25
@@ -32,10 +40,65 @@ def _factor_on_the_loss(graphs: tuple[Graph, Graph]) -> float | None:
 
 
 @heuristic
+def factor_moved_to_the_gradients(graphs: tuple[Graph, Graph]) -> float | None:
+    """One run divides each micro-batch's loss, or averages it, and the other divides the sum of the
+    gradients. That must happen to every gradient, before anything reads its size."""
+    listed = [[g.calls[call].inputs[0] for call in g.by_kind[Kind.GRADIENT]] for g in graphs]
+    if not all(listed):
+        return None
+    late = list(map(unscaled_by_optimizer, graphs))
+    factors = [_first_scalings(g, values[-1]) for g, values in zip(graphs, listed, strict=True)]
+    if factors[0] == factors[1] or not all(0 < each < math.inf for each in (*factors, *late)):
+        return None
+    if not _losses_differ_by(graphs, scale := factors[0] / factors[1] * late[1] / late[0]):
+        return None
+    for graph, values, factor in zip(graphs, listed, factors, strict=True):
+        if not all(math.isclose(_first_scalings(graph, value), factor) for value in values):
+            return None
+    # Any value may then differ by that factor, so a fault of its size would pass.
+    theirs, ours = (
+        math.hypot(*(found[0] for found in map(graph.statistics, values) if found)) / each
+        for graph, values, each in zip(graphs, listed, late, strict=True)
+    )
+    is_left = 0 < theirs * ours < math.inf and not _is_near(ours / theirs, 1.0, scale)
+    return None if is_left else scale
+
+
+def _losses_differ_by(graphs: tuple[Graph, Graph], scale: float) -> bool:
+    """By the constants that they are multiplied by, or else by their values."""
+    if math.isclose(scale, 1, rel_tol=FLOOR):
+        return False
+    totals = [math.prod(factor for _, factor in loss_factors(graph)) for graph in graphs]
+    if math.isclose(totals[1], scale * totals[0], rel_tol=FLOOR):
+        return True
+    theirs, ours = map(_size_of_first_loss, graphs)
+    return 0 < theirs * ours < math.inf and _is_near(ours / theirs, scale, scale)
+
+
+def _size_of_first_loss(graph: Graph) -> float:
+    starts = (graph.calls[call] for call in graph.calls_where(lambda op: op.name == "ones_like"))
+    roots = (each.inputs[0] for each in starts if each.module == NONE and each.inputs)
+    found = next((graph.statistics(v) for v in roots if graph.elements[v].size == 1), None)
+    return found[0] if found else 0.0
+
+
+def _is_near(ratio: float, due: float, scale: float) -> bool:
+    """Far nearer to what is due than to that with one `scale` more or less."""
+    return SAFETY * abs(math.log(ratio / due)) < abs(math.log(scale))
+
+
+def _first_scalings(graph: Graph, gradient: int) -> float:
+    """The product of the constants that it is multiplied by before it is clipped or used."""
+    treatments = treated(graph, gradient).treatments
+    linear = takewhile(lambda each: each.act in (Act.SCALE, Act.REDUCE), treatments)
+    return math.prod(each.factor for each in linear)
+
+
+@heuristic
 def loss_scale(graphs: tuple[Graph, Graph], partners: Sequence[int]) -> float | None:
     """Suspect over reference. A factor that is never taken out again is a fault."""
     reference, suspect = graphs
-    if exact := _factor_on_the_loss(graphs):
+    if exact := _factor_on_the_loss(graphs) or factor_moved_to_the_gradients(graphs):
         return exact
     flowing: list[float] = []
     final: list[float] = []
