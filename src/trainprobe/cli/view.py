@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainprobe.cli import compare, values
@@ -25,19 +26,6 @@ EXAMPLES = """\
   trainprobe view runs/long
   trainprobe view yesterday/ today/ --html slower.html"""
 
-# By the kind and the number of inputs.
-_COMMANDS = {
-    ("run", 1): "nan",
-    ("run", 2): "compare",
-    ("saved values", 2): "compare",
-    ("monitored run", 1): "trend",
-    ("monitored run", 2): "trend",
-    ("profile", 1): "profile",
-    ("profile", 2): "profile",
-    ("checkpoint", 2): "diff-weights",
-    ("configuration", 2): "diff-config",
-}
-
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add_input(parser, "path", "whatever another command reads; of two, the reference")
@@ -52,12 +40,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from trainprobe.viewer.detection import kind_of_inputs
+    from trainprobe.viewer.detection import COMMANDS, kind_of_inputs
 
     paths = [path for path in (options.path, options.other) if path is not None]
     kind = kind_of_inputs(paths)
-    if (command := _COMMANDS.get((kind, len(paths)))) is None:
+    if (command := COMMANDS[kind][len(paths) - 1]) is None:
         raise TrainprobeError(f"{paths[0]} is a {kind}, which is shown against another. Give two.")
+    if command == "nan" and _can_be_diagnosed(paths[0]):
+        command = "diagnose"  # which includes what `nan` finds
     against = [f"--against={paths.pop(0)}"] if command == "profile" and paths[1:] else []
     asked = options.build_parser([command]).parse_args([command, *against, "--", *map(str, paths)])
     for flag, value in given(options, (*PAIRING, "--workers", "--scheduler", "--html")).items():
@@ -71,6 +61,13 @@ def execute(options: argparse.Namespace) -> int:
     for subject in subjects:
         _serve(subject, options.port or 0)
     return code
+
+
+def _can_be_diagnosed(path: Path) -> bool:
+    from trainprobe.analysis.diagnose.job import has_whole_steps
+    from trainprobe.formats.runs import open_run
+
+    return has_whole_steps(open_run(path))
 
 
 def _serve(subject: "Subject", port: int) -> None:

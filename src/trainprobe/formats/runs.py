@@ -35,4 +35,9 @@ def open_run(location: str | os.PathLike[str]) -> Run:
             raise TrainprobeError(
                 f"{path} holds dumps further down. Give one of them, such as {inner[0]}."
             )
+        if path.suffix.lower() == ".json" and path.is_file():
+            raise TrainprobeError(
+                f"{path} is not a dump of msprobe. Give a dump.json or debug.json, or a folder of "
+                "them. Traces are for `trainprobe profile`, and settings for `diff-config`."
+            )
     return reader.open_run(path)

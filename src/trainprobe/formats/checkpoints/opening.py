@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from trainprobe.formats.checkpoints import deepspeed, distributed, megatron
@@ -11,13 +12,15 @@ from trainprobe.formats.checkpoints.safetensors_files import is_safetensors, rea
 from trainprobe.formats.checkpoints.stored import Checkpoint, file_within, reading_weights
 from trainprobe.formats.checkpoints.torch_files import read_torch
 from trainprobe.formats.checkpoints.training_state import leave_out_training_state
+from trainprobe.formats.pickles import PickledTensor
 from trainprobe.formats.text import read_text
-from trainprobe.formats.torch_archives import is_torch_file
+from trainprobe.formats.torch_archives import TorchArchive, is_torch_file
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.paths import user_path
 from trainprobe.store.files import opened
 
 _MAX_INDEX = 100_000_000
+_LFS = b"version https://git-lfs"
 _READERS = (
     ("safetensors", is_safetensors, read_safetensors),
     ("torch", is_torch_file, read_torch),
@@ -41,8 +44,7 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
     path = user_path(location)
     checkpoint = Checkpoint(path, "")
     with reading_weights(path):
-        is_index = path.name in (distributed.INDEX, megatron.TRACKER, deepspeed.TRACKER)
-        if (is_index or deepspeed.is_partition(path)) and path.is_file():
+        if _stands_for_its_folder(path):
             _read_folder(path.parent, checkpoint)
         elif path.is_dir():
             _read_folder(path, checkpoint)
@@ -63,6 +65,37 @@ def open_checkpoint(location: str | os.PathLike[str], everything: bool = False) 
             "Give the folder that DeepSpeed has saved, or gather the weights before saving."
         )
     return checkpoint
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it is meant to be one, sound or not. Files of one bare tensor each are none."""
+    if not path.is_dir():
+        return _stands_for_its_folder(path) or _holds_weights(path)
+    if (path / megatron.TRACKER).is_file() or (path / distributed.INDEX).is_file():
+        return True
+    if megatron.rank_folders(path) or deepspeed.is_deepspeed(deepspeed.step_folder(path)):
+        return True
+    firsts = (min(path.glob(pattern), default=None) for pattern in _CONTENTS)
+    return any(path.glob("*.distcp")) or any(f.is_file() and _holds_weights(f) for f in firsts if f)
+
+
+def _stands_for_its_folder(path: Path) -> bool:
+    is_index = path.name in (distributed.INDEX, megatron.TRACKER, deepspeed.TRACKER)
+    return (is_index or deepspeed.is_partition(path)) and path.is_file()
+
+
+def _holds_weights(path: Path) -> bool:
+    with opened(path) as file:
+        start = file.read(1 << 16)
+    if is_torch_file(start[:32]):
+        with suppress(TrainprobeError), reading_weights(path):
+            return not isinstance(TorchArchive(path, keep_others=False).contents, PickledTensor)
+        return True
+    if path.suffix.lower() == ".json":
+        return b'"weight_map"' in start
+    # Text that begins with empty lines looks like MindSpore's format, which has no magic number.
+    is_binary = bool(re.search(rb"[\x01-\x08\x0e-\x19]", start))
+    return is_safetensors(start) or (is_mindspore(start) and is_binary) or start.startswith(_LFS)
 
 
 def _read_folder(folder: Path, checkpoint: Checkpoint) -> None:
@@ -120,7 +153,7 @@ def _read_file(path: Path, checkpoint: Checkpoint, may_be_index: bool = True) ->
             if is_one(start):
                 checkpoint.format = name
                 return read(path, checkpoint)
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(_LFS):
         raise TrainprobeError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
     raise TrainprobeError(
         f"{path} is not a safetensors, torch or MindSpore file. "

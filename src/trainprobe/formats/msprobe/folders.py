@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from trainprobe.formats.text import open_text
 from trainprobe.schema.errors import TrainprobeError
 
 _FILES = ("dump.json", "debug.json")
 _STEP, _PROCESS = re.compile(r"step(\d{1,12})"), re.compile(r"rank(\d{1,7})?|proc\d+")
+# msprobe's own config.json has a task and a level too, and a training's settings may have "data".
+_CONTENTS = re.compile(
+    r'"(dump_data_dir|input_args|input_kwargs)"\s*:'
+    r'|"level"\s*:\s*"(L[012]|mix|debug)"[^{}]*"data"\s*:\s*\{'
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ def find_dump(path: Path) -> DumpFiles | None:
     """None if there is no dump at `path`. A process outside any group counts as rank 0."""
     try:
         if path.is_file():
-            return _one(path) if path.suffix.lower() == ".json" else None
+            return _one(path) if path.suffix.lower() == ".json" and _is_dump(path) else None
         if file := _file_in(path):
             return _one(file)
         if ranks := _ranks_in(path):
@@ -58,6 +64,15 @@ def tensor_file(dump_file: Path, data_name: object) -> Path | None:
         return path if path.is_file() and not path.is_symlink() else None
     except (OSError, ValueError):
         return None
+
+
+def _is_dump(file: Path) -> bool:
+    """By its start. A damaged one may lack that, so little is asked of one with the usual name."""
+    with open_text(file) as text:
+        start = text.read(1 << 16)
+    is_placed = bool(_PROCESS.fullmatch(file.absolute().parent.name))
+    is_named = file.name in _FILES and (is_placed or ":" not in start or '"data"' in start)
+    return is_named or bool(_CONTENTS.search(start))
 
 
 def _one(file: Path) -> DumpFiles:

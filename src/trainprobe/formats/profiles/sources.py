@@ -68,22 +68,25 @@ class Source:
 
 def find_sources(location: str | os.PathLike[str]) -> list[Source]:
     path = user_path(location).absolute()
-    try:
-        if not path.is_dir():
-            sources = list(_of_file(path))
-        elif path.name in _EXPORTS and _files_in([path]):  # its rank is told one level up
-            sources = list(_in_folder(path.parent, 0, Visits()))
-        else:
-            sources = list(_in_folder(path, 0, Visits()))
-    except OSError as error:
-        raise unreadable(error.filename or path, error) from None
-    if not sources:
+    if not (sources := sources_at(path)):
         raise TrainprobeError(
             f"{path} {'holds no' if path.is_dir() else 'is not a'} capture that trainprobe knows. "
             "Give a trace of torch.profiler, a memory snapshot, a folder that msprof, torch_npu "
             "or MindSpore has exported, or a folder of those."
         )
     return sources
+
+
+def sources_at(path: Path) -> list[Source]:
+    """Empty where there is no capture."""
+    path = path.absolute()
+    try:
+        if not path.is_dir():
+            return list(_of_file(path))
+        is_export = path.name in _EXPORTS and _files_in([path])  # its rank is told one level up
+        return list(_in_folder(path.parent if is_export else path, 0, Visits()))
+    except OSError as error:
+        raise unreadable(error.filename or path, error) from None
 
 
 def kind_of(name: str) -> str | None:
