@@ -10,6 +10,7 @@ from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.weights.comparison import WeightsOutcome
 from trainprobe.analysis.weights.judging import DIFFERENT, MISSING, SAME, UNCHECKED, Pair
 from trainprobe.report.verdict import printable
+from trainprobe.schema.numerals import fixed
 
 WEIGHT_COLUMNS: dict[str, type] = {
     **dict.fromkeys(("reference", "suspect", "result", "explained", "reason", "paired_by"), str),
@@ -120,8 +121,8 @@ def _finding(pair: Pair) -> Iterator[str]:
         return
     yield f"  {name}"
     figures = ""
-    if pair.relative_error:
-        figures = f"error {pair.relative_error:.1e}, cosine {pair.cosine:.6f}; "
+    if pair.relative_error and pair.cosine is not None:
+        figures = f"error {pair.relative_error:.1e}, cosine {fixed(pair.cosine, 6)}; "
     yield f"    {figures}{pair.reason}"
 
 

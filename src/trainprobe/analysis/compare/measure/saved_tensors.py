@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.elements import ElementMetrics, as_real, compare_elements, locate_errors
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.numerals import fixed, percent
 
 
 class SavedTensors:
@@ -35,11 +36,11 @@ class SavedTensors:
             return []
         found = compare_elements(*arrays)
         return [
-            f"cosine {found.cosine:.6f}, distance {found.distance:.3g}, largest error "
+            f"cosine {fixed(found.cosine, 6)}, distance {found.distance:.3g}, largest error "
             f"{found.max_abs_error:.3g} (relative {found.max_rel_error:.3g}, "
             f"{found.max_ulp:.3g} ULP)",
-            f"{found.within_0_1_percent:.1%} within 0.1%, {found.within_0_5_percent:.1%} within "
-            f"0.5%; {locate_errors(*arrays, found)}",
+            f"{percent(found.within_0_1_percent, 1)} within 0.1%, "
+            f"{percent(found.within_0_5_percent, 1)} within 0.5%; {locate_errors(*arrays, found)}",
         ]
 
     def _both(self, a: int, b: int) -> tuple[NDArray[Any], NDArray[Any]] | None:
