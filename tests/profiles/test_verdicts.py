@@ -4,7 +4,15 @@ from pathlib import Path
 import polars
 import pytest
 
-from support.captures import command, gpu_job, profile, span
+from support.captures import (
+    SAMPLES,
+    all_to_all_trace,
+    command,
+    gpu_job,
+    needs_samples,
+    profile,
+    span,
+)
 from support.processes import torchrun, warm
 
 pytestmark = warm
@@ -86,6 +94,29 @@ def test_only_exposed_receives_are_subtracted(tmp_path):
     keys = "bubble_us", "stage_us", "overlapped_us", "exposed_without_receives_us", "free_us"
     assert [rank["total"][key] for key in keys] == [70, 70, 50, 10, 10]
     assert list(rank["communication"]["collective"]["types"]) == ["reducescatter"]
+
+
+@pytest.mark.parametrize(("note", "bubble"), [("nccl:all_to_all", 0), ("nccl:coalesced", 600)])
+def test_a_kernel_without_an_annotation_does_what_its_namesakes_do(tmp_path, note, bubble):
+    data = profile(all_to_all_trace(tmp_path / "t.json", note))
+    assert (data["step"]["bubble_us"], data["warnings"]) == (bubble, [])
+
+
+def test_without_any_annotation_a_pipeline_is_in_doubt(tmp_path):
+    (warning,) = profile(all_to_all_trace(tmp_path / "t.json", "forward"))["warnings"]
+    assert "may be all-to-alls" in warning
+
+
+@needs_samples
+@pytest.mark.parametrize("name", ["diff-test", "nccl-2rank"])
+def test_real_all_to_alls_are_no_pipeline(name):
+    ranks = profile(SAMPLES / "kineto" / name)["ranks"]
+    assert not any(rank["total"]["bubble_us"] or "p2p" in rank["communication"] for rank in ranks)
+
+
+def test_the_slow_rank_is_among_those_that_are_listed(tmp_path):
+    job = gpu_job(tmp_path / "job", 16, compute=lambda rank, step: 900 if rank == 13 else 600)
+    assert "\n13    4 " in command(job)[1]
 
 
 def test_a_threshold_fails_a_build(tmp_path):

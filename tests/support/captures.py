@@ -63,6 +63,21 @@ def gpu_job(folder, ranks=4, steps=4, compute=lambda rank, step: 600, loading=la
     return folder
 
 
+def all_to_all_trace(path, note="nccl:all_to_all"):
+    """The first of two SendRecv kernels was launched where the capture does not show it."""
+    events = [
+        span("user_annotation", "ProfilerStep#0", 0, 1000),
+        span("kernel", "ncclKernel_SendRecv_RING", 10, 300, 9),
+        span("user_annotation", note, 20, 5),
+        span("cuda_runtime", "cudaLaunchKernel", 21, 1, correlation=1),
+        span("kernel", "ncclKernel_SendRecv_RING", 310, 300, 9, correlation=1),
+        span("cuda_runtime", "cudaLaunchKernel", 30, 1, correlation=2),
+        span("kernel", "gemm", 610, 390, 7, correlation=2),
+    ]
+    path.write_text(json.dumps({"traceEvents": events}))
+    return path
+
+
 def kernel_rows(count=12):
     rows = [["Step Id", "Name", "Type", "Accelerator Core", "Start Time(us)", "Duration(us)"]]
     for index in range(count):

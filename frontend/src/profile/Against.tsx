@@ -81,7 +81,10 @@ export function Against({ against }: { against: NonNullable<Profile["against"]> 
             <th>In a step</th>
             {columns}
           </tr>
-          {row({ ...against.step, name: "all" })}
+          {row({
+            ...against.step,
+            name: against.is_of_slowest_rank ? "all, on the slowest rank" : "all",
+          })}
           {parts.map((part) => row(part, false, part.name === against.cause?.name))}
         </tbody>
         {group("changed", { operators: against.operators, kernels }, false)}

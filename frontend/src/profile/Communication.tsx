@@ -2,14 +2,18 @@ import { go, useAddress } from "../address";
 import { count, duration, extent, figure } from "../format";
 import { Card, Select } from "../parts/frame";
 import { HeatMap } from "../parts/HeatMap";
-import type { Link, Rank } from "./model";
+import { type Link, type Profile, rankOrder } from "./model";
 
 const MOST_WRITTEN = 16; // ranks for which each cell still has room for its number
 const LEAST_MEGABYTES = 1; // below it, latency decides, and a rate says nothing
 
 export function LinkMatrix({ links }: { links: Link[] }) {
   const types = [...new Set(links.map(({ type }) => type))].sort();
-  const type = useAddress().text("links") ?? links.find(({ lost_ms }) => lost_ms)?.type ?? "";
+  const asked = useAddress().text("links");
+  const type =
+    ["", ...types].find((each) => each === asked) ??
+    links.find(({ lost_ms }) => lost_ms)?.type ??
+    "";
   const cells = new Map<string, { megabytes: number; milliseconds: number; isSlow: boolean }>();
   const placed = links.filter(({ source, target }) => source !== null && target !== null);
   for (const link of placed.filter((each) => !type || each.type === type)) {
@@ -53,9 +57,12 @@ export function LinkMatrix({ links }: { links: Link[] }) {
           scale={{ share: (value) => 1 - value / fastest, ends: [figure(fastest, 3), "0 GB/s"] }}
           height={360}
           names={sources.map((rank) => `from ${rank}`)}
+          marks={sources.flatMap((from, row): [number, string][] =>
+            targets.some((to) => cells.get(`${from} to ${to}`)?.isSlow) ? [[row, "slow"]] : [],
+          )}
           tick={(column) => `to ${targets[column]}`}
           describe={(row, column) =>
-            `${sources[row]} to ${targets[column]}: ${figure(rate(sources[row], targets[column]), 3) || "under 1 MB"}`
+            `${sources[row]} to ${targets[column]}: ${figure(rate(sources[row], targets[column]), 3) || (cells.has(`${sources[row]} to ${targets[column]}`) ? "under 1 MB" : "nothing was sent")}`
           }
         />
       ) : (
@@ -106,24 +113,28 @@ export function LinkMatrix({ links }: { links: Link[] }) {
   );
 }
 
-export function Arrivals({ ranks, slow }: { ranks: Rank[]; slow: number | null }) {
+export function Arrivals({ profile }: { profile: Profile }) {
+  const ranks = rankOrder(profile).map((at) => profile.ranks[at]);
+  const isSlow = (rank: number) => profile.slow_ranks.includes(rank);
   return (
-    <Card title="Collectives">
+    <Card title="Collectives" tools={<small>Totals over all steps</small>}>
       <div class="scrolls">
         <table>
-          <tbody>
+          <thead>
             <tr>
               <th>rank</th>
               <th class="number">waits</th>
               <th class="number">transfers</th>
               <th class="number">arrives last</th>
             </tr>
+          </thead>
+          <tbody>
             {ranks.map(
               ({ rank, across_ranks: late }) =>
                 late && (
-                  <tr class={rank === slow ? "differs" : ""}>
+                  <tr class={isSlow(rank) ? "differs" : ""}>
                     <td>
-                      {rank} {rank === slow && "(slow)"}
+                      {rank} {isSlow(rank) && "(slow)"}
                     </td>
                     <td class="number">{duration(late.waiting_us)}</td>
                     <td class="number">{duration(late.transferring_us)}</td>

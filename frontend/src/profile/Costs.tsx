@@ -51,11 +51,11 @@ export function Costs({ profile }: { profile: Profile }) {
   if (!place) return null;
   const step = profile.step.time_us || roots.reduce((sum, root) => sum + length(root), 0);
   const longest = extent(roots.map(length))[1] || 1;
-  const flipped = address.text("flipped")?.split(".").map(Number) ?? [];
+  const flipped = address.text(`flipped-${place}`)?.split(".").map(Number) ?? [];
   const isOpen = (node: Node) => length(node) >= OPEN_SHARE * longest !== flipped.includes(node.id);
   const flip = ({ id }: Node) => {
     const ids = flipped.includes(id) ? flipped.filter((each) => each !== id) : [...flipped, id];
-    go({ flipped: ids.join(".") || null }, true);
+    go({ [`flipped-${place}`]: ids.join(".") || null }, true);
   };
   const shown = (nodes: Node[]): Node[] =>
     nodes
@@ -75,9 +75,7 @@ export function Costs({ profile }: { profile: Profile }) {
       <Tabs
         names={places.map((each) => PLACES[each])}
         chosen={PLACES[place]}
-        pick={(name) =>
-          go({ costs: places.find((e) => PLACES[e] === name) ?? null, flipped: null })
-        }
+        pick={(name) => go({ costs: places.find((e) => PLACES[e] === name) ?? null })}
       />
     </>
   );
@@ -95,11 +93,7 @@ export function Costs({ profile }: { profile: Profile }) {
                 forward
               </th>
               <th class="number">backward</th>
-              {hasIdle && (
-                <th class="number" title="Nothing computed while the host was here">
-                  idle
-                </th>
-              )}
+              {hasIdle && <th class="number">idle</th>}
               {hasFlops && <th class="number">TFLOP/s</th>}
               <th />
             </tr>
@@ -144,6 +138,13 @@ export function Costs({ profile }: { profile: Profile }) {
           </tbody>
         </table>
       </div>
+      {(isTree || hasIdle) && (
+        <p class="quiet">
+          {isTree &&
+            "A module's figures include its children's, except under own. The terminal and --json list each without. "}
+          {hasIdle && "Idle is the part of a step's idle time in which the host was here."}
+        </p>
+      )}
     </Card>
   );
 }

@@ -10,7 +10,7 @@ export function Findings({ profile }: { profile: Profile }) {
   );
   return (
     <Card title="What to change" tools={tools} class="wide">
-      {profile.findings.length ? (
+      {profile.findings.length > 0 && (
         <ol class="findings">
           {profile.findings.map((each) => (
             <li>
@@ -22,6 +22,7 @@ export function Findings({ profile }: { profile: Profile }) {
                 <p>
                   <b>{each.kind}</b> <code>{each.where}</code>
                   {each.ranks.length > 0 &&
+                    each.kind !== "slow rank" &&
                     each.ranks.length < ranks &&
                     `, on rank ${spans(each.ranks)}`}
                 </p>
@@ -33,24 +34,20 @@ export function Findings({ profile }: { profile: Profile }) {
             </li>
           ))}
         </ol>
-      ) : (
-        <p>Nothing was found in this capture that would gain 2% of a step.</p>
       )}
+      <p>{profile.notes.findings.join(" ")}</p>
     </Card>
   );
 }
 
-export function Account({ account }: { account: Profile["account"] }) {
-  const step = account.reduce((sum, { time_us }) => sum + time_us, 0);
-  const parts = account.filter(({ time_us }) => time_us >= step / 200);
-  const rest = parts.reduce((left, { time_us }) => left - time_us, step);
-  if (rest >= Math.max(step / 2000, 0.5)) parts.push({ kind: "the rest", time_us: rest });
-  const longest = extent(parts.map(({ time_us }) => time_us))[1];
+export function Account({ profile }: { profile: Profile }) {
+  const [parts, step] = [profile.accountParts, profile.step.time_us];
+  const longest = extent(parts.map(([, time_us]) => time_us))[1];
   return (
     <Card title="Where a step's time goes">
       <table>
         <tbody>
-          {parts.map(({ kind, time_us }) => (
+          {parts.map(([kind, time_us]) => (
             <tr>
               <td>{kind}</td>
               <td class="number">{duration(time_us)}</td>
@@ -62,6 +59,7 @@ export function Account({ account }: { account: Profile["account"] }) {
           ))}
         </tbody>
       </table>
+      <p class="quiet">{profile.notes.account.join(" ")}</p>
     </Card>
   );
 }

@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { go, useAddress } from "../address";
 import { download, gzipped, unzipped, useData } from "../data";
-import { count, duration, percent } from "../format";
+import { count, duration, figure, percent } from "../format";
 import { Button, Card, Page, Pending, Select, Verdict } from "../parts/frame";
 import { Against } from "./Against";
 import { Breakdown } from "./Breakdown";
@@ -30,18 +30,16 @@ export function ProfileView() {
       </Verdict>
       {profile ? (
         <div class="profile">
-          {profile.account.length > 0 && <Findings profile={profile} />}
-          {profile.account.length > 0 && <Account account={profile.account} />}
+          {profile.accountParts.length > 0 && <Findings profile={profile} />}
+          {profile.accountParts.length > 0 && <Account profile={profile} />}
           <Breakdown profile={profile} />
           <Costs profile={profile} />
           {profile.roofline && <Roofline found={profile.roofline} profile={profile} />}
           {profile.ranks.some((rank) => rank.memory) && <Memory profile={profile} />}
           {against && <Against against={against} />}
-          <Kernels tallies={profile.kernels} />
+          <Kernels profile={profile} />
           {profile.links.length > 0 && <LinkMatrix links={profile.links} />}
-          {profile.ranks.some((rank) => rank.across_ranks) && (
-            <Arrivals ranks={profile.ranks} slow={profile.slow_rank} />
-          )}
+          {profile.ranks.some((rank) => rank.across_ranks) && <Arrivals profile={profile} />}
         </div>
       ) : (
         <Pending state={state} />
@@ -62,7 +60,7 @@ function Trace({ limit }: { limit: number }) {
       }
       download("trace.json.gz", blob);
       setMessage(
-        `Open it in Perfetto. Past ${count(Math.round(limit / 1e6))} MB, the shortest events are left out.`,
+        `Open it in Perfetto. Past ${figure(limit / 1e6)} MB, the shortest events are left out.`,
       );
     } catch (error) {
       setMessage((error as Error).message);
@@ -78,19 +76,23 @@ function Trace({ limit }: { limit: number }) {
   );
 }
 
-function Kernels({ tallies }: { tallies: Profile["kernels"] }) {
+function Kernels({ profile }: { profile: Profile }) {
+  const tallies = profile.kernels;
   const keys = Object.keys(tallies).filter((key) => tallies[key].length);
   const key =
     [useAddress().text("by"), "by_type"].find((each) => keys.includes(each ?? "")) ?? keys[0];
   if (!key) return null;
-  // Lists of names and scopes are cut short, and not every kernel has an operator.
-  const total =
-    (tallies.by_type ?? tallies[key]).reduce((sum, each) => sum + each.total_us, 0) || 1;
+  const total = profile.kernelTotals[key] || 1;
   const options = keys.map((each): [string, string] => [each, each.slice(3).replaceAll("_", " ")]);
   return (
     <Card
       title={key === "by_host_operator" ? "Top operators" : "Top kernels"}
-      tools={<Select label="By" value={key} options={options} pick={(by) => go({ by })} />}
+      tools={
+        <>
+          <small>Totals over all steps and ranks</small>
+          <Select label="By" value={key} options={options} pick={(by) => go({ by })} />
+        </>
+      }
     >
       <div class="scrolls">
         <table>
@@ -98,9 +100,7 @@ function Kernels({ tallies }: { tallies: Profile["kernels"] }) {
             <tr>
               <th>name</th>
               <th class="number">calls</th>
-              <th class="number" title="Over all steps and ranks">
-                total time
-              </th>
+              <th class="number">total time</th>
               <th class="number">share</th>
               <th />
             </tr>

@@ -33,13 +33,8 @@ export function Roofline({ found, profile }: { found: Found; profile: Profile })
   const tools = [...ROOFS, "other"]
     .filter(dtypes)
     .map((roof) => <Key colour={`dtype ${roof}`}>{dtypes(roof)}</Key>);
-  const done = `A step does ${rate(found.flop / 1e9) || 0} GFLOP`;
-  const share =
-    found.share_of_peak === null ? "" : `: ${percent(found.share_of_peak, 0)} of the peak`;
   const notes = [
-    found.uncounted_us >= profile.step.time_us / 200
-      ? `${done}, and ${duration(found.uncounted_us)} of calls whose FLOPs do not show.`
-      : found.flop > 0 && `${done}, at ${rate(found.tflops)} TFLOP/s${share}.`,
+    ...profile.notes.roofline,
     !hasPeak && "No peak is known for these calls; --peak-tflops and --peak-bandwidth give one.",
     drawn.length > 0 &&
       drawn.length < calls.length &&

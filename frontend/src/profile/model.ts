@@ -17,7 +17,7 @@ export interface Rank {
   rank: number;
   device: number;
   basis: string;
-  steps: Times[];
+  mean_step: Times;
   across_ranks: { waiting_us: number; transferring_us: number; last_in: number; of: number } | null;
   memory: {
     component: string;
@@ -88,19 +88,13 @@ export interface Profile extends Record<Place, Cost[]> {
   step: { time_us: number };
   plain_step_us: number | null;
   findings: Finding[];
-  account: { kind: string; time_us: number }[];
   devices: string[];
   roofline: {
-    flop: number;
-    tflops: number;
-    share_of_peak: number | null;
-    uncounted_us: number;
     peak: Record<string, number | null>; // TFLOP/s by dtype, and GB/s of "memory"
     operators: Call[];
   } | null;
   ranks: Rank[];
-  parts: Times[]; // of each rank's mean step
-  slow_rank: number | null;
+  slow_ranks: number[];
   links: Link[];
   kernels: Record<string, { name: string; count: number; total_us: number }[]>;
   against?: Record<Place | "parts" | "account" | "kernels", Change[]> & {
@@ -108,9 +102,23 @@ export interface Profile extends Record<Place, Cost[]> {
     step: Change;
     cause: Change | null;
     kernels_by: string;
+    is_of_slowest_rank: boolean;
   };
+  // What viewer/profiles.py adds:
+  stepParts: Record<string, Times>[]; // by place in `ranks`, and step
+  accountParts: [kind: string, time_us: number][];
+  kernelTotals: Record<string, number>;
+  notes: Record<"findings" | "account" | "roofline", string[]>;
   withMemory: number[];
   traceBytes: number;
+}
+
+export const MANY_RANKS = 12; // more do not fit their box
+
+// Places in `ranks`. Where the list scrolls, the slow ones come first, to be in sight.
+export function rankOrder({ ranks, slow_ranks }: Profile): number[] {
+  const isLater = (at: number) => ranks.length > MANY_RANKS && !slow_ranks.includes(ranks[at].rank);
+  return [...ranks.keys()].sort((a, b) => Number(isLater(a)) - Number(isLater(b)));
 }
 
 export const PARTS: Record<string, string> = {

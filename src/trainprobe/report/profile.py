@@ -7,7 +7,8 @@ from trainprobe.analysis.graph.completeness import counted, spans
 from trainprobe.analysis.profile.links import link_name
 from trainprobe.report import profile_costs
 from trainprobe.report.contents import table
-from trainprobe.report.profile_costs import MOST_ROWS, duration, short, short_path
+from trainprobe.report.profile_costs import MOST_ROWS, duration, rate, short, short_path
+from trainprobe.schema.numerals import fixed, percent
 
 Data = dict[str, Any]
 _PARTS = {
@@ -38,7 +39,7 @@ def lines(data: Data) -> Iterator[str]:
     yield from profile_costs.account(data)
     if data["bound_by"]:
         yield ""
-        yield from _ranks(data["ranks"])
+        yield from _ranks(data)
     yield from _kernels(data)
     yield from profile_costs.places(data)
     yield from profile_costs.roofline(data)
@@ -65,6 +66,8 @@ def _remarks(data: Data) -> Iterator[str]:
 
 
 def size(count: int) -> str:
+    if count < 1 << 10:
+        return f"{count} B"
     if count < 1 << 20:
         return f"{count / 1024:,.1f} KiB"
     return f"{count / 2**20:,.1f} MiB"
@@ -91,7 +94,7 @@ def _verdict(data: Data) -> Iterator[str]:
     unit = "a step" if any(rank["steps"] for rank in data["ranks"]) else "the capture"
     if data["bound_by"]:
         parts = ", ".join(
-            f"{name} {duration(step[key])} ({step[key] / time:.0%})"
+            f"{name} {duration(step[key])} ({percent(step[key] / time)})"
             for key, name in _PARTS.items()
             if step[key] >= time / 200
         )
@@ -109,7 +112,7 @@ def _verdict(data: Data) -> Iterator[str]:
     for link in data["slow_links"][:3]:
         yield (
             f"  The {link_name(link)} is slow: "
-            f"{link['gb_per_s']:.1f} GB/s in {link['type']}, "
+            f"{rate(link['gb_per_s'])} GB/s in {link['type']}, "
             f"which costs {duration(1000 * link['lost_ms'])}."
         )
 
@@ -140,40 +143,54 @@ def _arrivals(data: Data) -> Iterator[str]:
         )
 
 
-def _ranks(ranks: list[Data]) -> Iterator[str]:
-    shown = ranks
+def _ranks(data: Data) -> Iterator[str]:
+    """Each rank's mean step, in the parts that the verdict gives for all."""
+    shown = ranks = data["ranks"]
     if len(ranks) > _MOST_RANKS:
-        shown = sorted(ranks, key=lambda rank: -rank["total"]["span_us"])[:_MOST_RANKS]
-    keys = "span_us", "computing_us", "communication_us", "exposed_communication_us", "free_us"
-    rows = [["rank", "steps", "span", "computing", "communication", "not overlapped", "idle"]]
+        slow = data["slow_ranks"]
+        shown = sorted(ranks, key=lambda r: (r["rank"] not in slow, -r["mean_step"]["time_us"]))
+        shown = shown[:_MOST_RANKS]
+    columns = {
+        "time_us": "a step takes" if any(rank["steps"] for rank in ranks) else "time",
+        "computing_us": "computing",
+        "communication_us": "communication",
+        "exposed_communication_us": "not overlapped",
+        **({"copy_us": "copying"} if data["step"]["copy_us"] else {}),
+        "idle_us": "idle",
+    }
+    rows = [["rank", "steps", *columns.values()]]
     for rank in shown:
         is_one_of_several = sum(other["path"] == rank["path"] for other in ranks) > 1
         name = f"{rank['rank']}" + f" (device {rank['device']})" * is_one_of_several
-        rows.append(
-            [name, str(len(rank["steps"]) or "-"), *(duration(rank["total"][key]) for key in keys)]
-        )
+        times = (duration(rank["mean_step"][key]) for key in columns)
+        rows.append([name, str(len(rank["steps"]) or "-"), *times])
     yield from table(rows)
     if len(shown) < len(ranks):
-        yield f"These are the longest of {len(ranks):,} ranks; see --json or --out."
+        which = "the slow and the longest" if data["slow_ranks"] else "the longest"
+        yield f"These are {which} of {len(ranks):,} ranks; see --json or --out."
+
+
+def kernel_total(data: Data, key: str) -> float:
+    """What shares in that list are of. Some lists are cut short, or leave kernels out."""
+    whole = data["kernels"].get(key if key == "by_host_operator" else "by_type", ())
+    return float(sum(each["total_us"] for each in whole))
 
 
 def _kernels(data: Data) -> Iterator[str]:
     for key, title in _TALLIES.items():
-        kernels = data["kernels"].get(key)
-        whole = data["kernels"].get("by_type" if key == "by_operator" else key, ())
-        total = sum(each["total_us"] for each in whole)
+        kernels, total = data["kernels"].get(key), kernel_total(data, key)
         if kernels and total:
             rows = [
                 [
                     short(k["name"]),
                     f"{k['count']:,}",
                     duration(k["total_us"]),
-                    f"{k['total_us'] / total:.0%}",
+                    percent(k["total_us"] / total),
                 ]
                 for k in kernels[:MOST_ROWS]
             ]
             yield ""
-            yield from table([[title, "calls", "time", "share"], *rows])
+            yield from table([[title, "calls", "total time", "share"], *rows])
     if flops := data["flops"]:
         yield (
             f"Over the time of all kernels, cube units do {flops['cube_gflops']:,.1f} GFLOPS, "
@@ -212,11 +229,11 @@ def _change(data: Data) -> Iterator[str]:
     if data["problem"]:
         yield f"INCONCLUSIVE  {data['problem']}"
         return
-    threshold = data["threshold_percent"]
+    threshold, change = data["threshold_percent"], round(data["change_percent"], 6) + 0.0
     whose = " of the slowest rank" * data["is_of_slowest_rank"]
     yield (
         f"{data['status'].upper()}  a step{whose} takes {duration(step['us'])}, against "
-        f"{duration(step['baseline_us'])}: {data['change_percent']:+.1f}%"
+        f"{duration(step['baseline_us'])}: {'+' * (change >= 0)}{fixed(change, 1)}%"
         + ("" if threshold is None else f"; the threshold is {threshold:g}%")
     )
     if cause := data["cause"]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.graph.completeness import spans
+from trainprobe.analysis.profile.account import OF_DEVICE, OTHER_RANKS
 from trainprobe.report.contents import table
+from trainprobe.schema.numerals import fixed, percent
 
 Data = dict[str, Any]
 MOST_ROWS = 5
@@ -17,7 +19,9 @@ def duration(microseconds: float) -> str:
         return f"{microseconds / 1e6:.2f} s"
     if abs(microseconds) >= 1000:
         return f"{microseconds / 1000:.1f} ms"
-    return f"{microseconds:.0f} us"
+    if abs(microseconds) >= 10:
+        return f"{microseconds:.0f} us"
+    return f"{round(microseconds, 3) + 0.0:.2g} us"  # times are whole nanoseconds
 
 
 def short(name: str) -> str:
@@ -35,7 +39,7 @@ def findings(data: Data) -> Iterator[str]:
     for number, each in enumerate(data["findings"][:MOST_ROWS], 1):
         some = f", on rank {spans(each['ranks'])}" * (set() < set(each["ranks"]) < ranks)
         some *= each["kind"] != "slow rank"
-        cost = f"{duration(each['time_us'])} ({each['time_us'] / step:.0%})"
+        cost = f"{duration(each['time_us'])} ({percent(each['time_us'] / step)})"
         yield f"{number}. {each['kind']}, {cost}: {each['where']}{some}"
         detail = each["detail"][:1].upper() + each["detail"][1:]
         yield from textwrap.wrap(
@@ -48,6 +52,10 @@ def findings(data: Data) -> Iterator[str]:
         )
     if (more := len(data["findings"]) - MOST_ROWS) > 0:
         yield f"{more} more; see --json."
+    yield from findings_note(data)
+
+
+def findings_note(data: Data) -> Iterator[str]:
     unknown = sum(part["time_us"] for part in data["account"] if part["kind"] == "unknown")
     if unknown > data["step"]["time_us"] / 10:
         yield f"The capture does not show why the device is idle for {duration(unknown)}."
@@ -55,16 +63,34 @@ def findings(data: Data) -> Iterator[str]:
         yield "Nothing was found in this capture that would gain 2% of a step."
 
 
-def account(data: Data) -> Iterator[str]:
+def account_parts(data: Data) -> list[tuple[str, float]]:
+    """The smallest are joined."""
     time = data["step"]["time_us"]
     large = [part for part in data["account"] if part["time_us"] >= time / 200]
     parts = [(part["kind"], part["time_us"]) for part in large]
-    if (rest := time - sum(own for _, own in parts)) >= max(time / 2000, 0.5):
+    if parts and (rest := time - sum(own for _, own in parts)) >= max(time / 2000, 0.5):
         parts.append(("the rest", rest))
-    rows = [[name, duration(own), f"{own / time:.0%}"] for name, own in parts]
+    return parts
+
+
+def account_note(data: Data) -> Iterator[str]:
+    """How its parts make up the verdict's."""
+    step, kinds = data["step"], [kind for kind, _ in account_parts(data)]
+    causes = [kind for kind in kinds if kind not in (*OF_DEVICE.values(), OTHER_RANKS, "the rest")]
+    if data["bound_by"] and causes:
+        yield f"The idle time, {duration(step['idle_us'])}, is listed by its causes."
+    if OTHER_RANKS in kinds:
+        exposed = duration(step["exposed_communication_us"])
+        yield f"Communication that is not overlapped, {exposed}, includes {OTHER_RANKS}."
+
+
+def account(data: Data) -> Iterator[str]:
+    time = data["step"]["time_us"]
+    rows = [[name, duration(own), percent(own / time)] for name, own in account_parts(data)]
     if len(rows) > 1:
         yield ""
         yield from table([["the time goes to", "in a step", "share"], *rows])
+        yield from account_note(data)
 
 
 def places(data: Data) -> Iterator[str]:
@@ -87,25 +113,31 @@ def roofline(data: Data) -> Iterator[str]:
             short(f"{row['operator']} {row['shapes']}"),
             row["dtype"],
             duration(row["time_us"]),
-            _rate(row["tflops"]),
-            f"{row['gb_per_s']:,.0f}" if row["bytes"] else "-",
-            "-" if row["bound"] is None else f"{row['share_of_peak']:.0%} ({row['bound']})",
+            rate(row["tflops"]),
+            rate(row["gb_per_s"]) if row["bytes"] else "-",
+            "-" if row["bound"] is None else f"{percent(row['share_of_peak'])} ({row['bound']})",
         ]
         for row in found["operators"][:MOST_ROWS]
     ]
     yield ""
     yield from table([["call", "dtype", "in a step", "TFLOP/s", "GB/s", "of the peak"], *rows])
-    done = f"A step does {found['flop'] / 1e9:,.1f} GFLOP"
+    yield from roofline_note(data)
+
+
+def roofline_note(data: Data) -> Iterator[str]:
+    if not (found := data["roofline"]):
+        return
+    done = f"A step does {fixed(found['flop'] / 1e9, 1)} GFLOP"
     if found["uncounted_us"] >= data["step"]["time_us"] / 200:
         yield f"{done}, and {duration(found['uncounted_us'])} of calls whose FLOPs do not show."
     elif (share := found["share_of_peak"]) is not None:
-        yield f"{done}, at {_rate(found['tflops'])} TFLOP/s: {share:.0%} of the peak."
+        yield f"{done}, at {rate(found['tflops'])} TFLOP/s: {percent(share)} of the peak."
     elif found["flop"]:
-        yield f"{done}, at {_rate(found['tflops'])} TFLOP/s. --peak-tflops gives its share."
+        yield f"{done}, at {rate(found['tflops'])} TFLOP/s. --peak-tflops gives its share."
 
 
-def _rate(tflops: float) -> str:
-    return "-" if not tflops else f"{tflops:.3g}" if tflops < 100 else f"{tflops:,.0f}"
+def rate(number: float) -> str:
+    return "-" if not number else f"{number:.3g}" if number < 100 else f"{number:,.0f}"
 
 
 def notes(data: Data) -> Iterator[str]:

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from trainprobe.analysis.profile.job import Job
+from trainprobe.analysis.profile.ranks import BOUNDS, RankProfile
 from trainprobe.api.profiling import Output, profile_job
-from trainprobe.report import profile
+from trainprobe.report import profile, profile_costs
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.profile import UNKNOWN, Table
 from trainprobe.viewer.subject import Data, summary_of
@@ -45,8 +46,16 @@ class Profile:
             return self._trace()
         if kind != "profile":
             raise LookupError(kind)
-        return self._data | {
-            "parts": [rank.parts() for rank in self._job.ranks],
+        data = self._data
+        return data | {
+            "stepParts": [_step_parts(rank) for rank in self._job.ranks],
+            "accountParts": profile_costs.account_parts(data),
+            "kernelTotals": {key: profile.kernel_total(data, key) for key in data["kernels"]},
+            "notes": {
+                "findings": list(profile_costs.findings_note(data)),
+                "account": list(profile_costs.account_note(data)),
+                "roofline": list(profile_costs.roofline_note(data)),
+            },
             "withMemory": list(self._timelines),
             "traceBytes": self._output.trace_bytes,
         }
@@ -66,6 +75,16 @@ class Profile:
             with path.open("rb") as file, gzip.GzipFile(None, "wb", 3, packed, mtime=0) as out:
                 shutil.copyfileobj(file, out)
         return packed.getvalue()
+
+
+def _step_parts(rank: RankProfile) -> dict[int, Data]:
+    """Of the steps that make up its mean step, in the same form."""
+    found = {}
+    for step in rank.counted():
+        if step.step is not None:
+            parts = {name: getattr(step, name) for name in BOUNDS}
+            found[step.step] = {"time_us": sum(parts.values()) or step.host_us or 0.0, **parts}
+    return found
 
 
 def _memory(timelines: list[tuple[str, Table]]) -> Data:

@@ -91,7 +91,7 @@ def of_links(links: list[dict[str, Any]], steps: int, account: dict[str, float])
             kind="slow link",
             time_us=min(1000 * link["lost_ms"] / steps, exposed),
             where=f"the {link_name(link)}",
-            detail=f"{link['gb_per_s']:.1f} GB/s, under half of what links like it carry",
+            detail=f"{link['gb_per_s']:.3g} GB/s, under half of what links like it carry",
             advice="Check its cable and ports, or leave one of its nodes out.",
             ranks=sorted({link[end] for end in ("source", "target")} - {None}),
         )

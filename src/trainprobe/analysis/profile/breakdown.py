@@ -46,6 +46,11 @@ class Breakdown(Struct, kw_only=True, omit_defaults=True):
     host_us: float | None = None  # from one step's mark to its end
     is_stub: bool = False  # marked only because the profiler was still on after the loop
 
+    @property
+    def idle_us(self) -> float:
+        """Between its kernels, before them and after them."""
+        return self.free_us + (self.idle_before_us or 0.0) + (self.idle_after_us or 0.0)
+
 
 def breakdowns(capture: Capture, kernels: Table, device: int) -> tuple[Breakdown, list[Breakdown]]:
     """The total and each step, of one device and its kernels."""

@@ -177,7 +177,7 @@ class Job:
             "slow_links": sorted(
                 (link for link in links if link["lost_ms"]), key=lambda link: -link["lost_ms"]
             ),
-            "ranks": msgspec.to_builtins(self.ranks),
+            "ranks": [_rank_data(each) for each in self.ranks],
             "groups": {
                 group: sorted(firsts[n].rank for n in own) for group, own in members.items()
             },
@@ -218,6 +218,12 @@ class Job:
             found[f"{unit}_gflops"] = flop / self._kernel_us / 1000
             found[f"{unit}_gflops_while_computing"] = flop / total.total_us / 1000
         return found
+
+
+def _rank_data(rank: RankProfile) -> dict[str, Any]:
+    mean = {"time_us": rank.step_time(), **rank.parts()}
+    mean["communication_us"] = rank.mean("communication_us")
+    return {**msgspec.to_builtins(rank), "mean_step": mean}
 
 
 def _listed(tallied: dict[str, Tally], count: int) -> list[dict[str, Any]]:

@@ -50,8 +50,7 @@ class RankProfile(msgspec.Struct, kw_only=True):
 
     def parts(self) -> dict[str, float]:
         """They add up to a step's time."""
-        idle = self.mean("free_us") + self.mean("idle_before_us") + self.mean("idle_after_us")
-        return {name: idle if name == "idle_us" else self.mean(name) for name in BOUNDS}
+        return {name: self.mean(name) for name in BOUNDS}
 
     def step_time(self) -> float:
         return sum(self.parts().values()) or self.mean("host_us") or sum(self.account.values())

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -222,14 +223,20 @@ def _add_collectives(
     ]
     chosen = np.flatnonzero(kernels["kind"] == COMMUNICATION)
     noted = innermost(notes["start"], notes["end"], kernels["launch"][chosen])
-    for index, note in zip(chosen.tolist(), noted.tolist(), strict=True):
+    said = [
+        str(events.arguments.get(int(spans[index]), {}).get("Collective name") or "")
+        or (texts[notes["name"][note]] if note != UNKNOWN else "")
+        for index, note in zip(chosen.tolist(), noted.tolist(), strict=True)
+    ]
+    if not any(said) and "sendrecv" in collective_kinds.values():
+        capture.other_warnings.append(
+            "its SendRecv kernels are taken for a pipeline's, and may be all-to-alls. "
+            "ProfilerActivity.CPU would tell"
+        )
+    kinds = _collective_types(kernels[chosen], said, collective_kinds)
+    for index, kind in zip(chosen.tolist(), kinds, strict=True):
         kernel, given = kernels[index], events.arguments.get(int(spans[index]), {})
         name = texts[kernel["name"]].replace("(anonymous namespace)::", "").partition("(")[0]
-        said = given.get("Collective name") or (
-            texts[notes["name"][note]] if note != UNKNOWN else ""
-        )
-        if (kind := collective_type(str(said))) == "other":
-            kind = collective_kinds[int(kernel["name"])]
         counts = [given.get(key) for key in ("In msg nelems", "Out msg nelems")]
         count = max((n for n in counts if isinstance(n, int)), default=0)
         size = count * _BYTES.get(str(given.get("dtype")).lower(), 1)
@@ -246,6 +253,22 @@ def _add_collectives(
                 texts[name], collective_type(texts[name]), start, end, "gloo", is_named_alike=False
             )
         )
+
+
+def _collective_types(kernels: Table, said: list[str], by_name: dict[int, str]) -> list[str]:
+    """A kernel that was launched before the capture has no annotation. It is then taken to do
+    what its namesakes on its stream do, if they all do the same."""
+    places = kernels[["name", "lane"]].tolist()
+    told = [collective_type(text) if text else "" for text in said]
+    usual = defaultdict[tuple[int, int], set[str]](set)
+    for (name, lane), kind in zip(places, told, strict=True):
+        usual[name, lane] |= {by_name[name] if kind == "other" else kind} - {""}
+    kinds = []
+    for (name, lane), kind in zip(places, told, strict=True):
+        if not kind and len(usual[name, lane]) == 1:
+            (kind,) = usual[name, lane]
+        kinds.append(by_name[name] if kind in ("", "other") else kind)
+    return kinds
 
 
 def _add_memory(capture: Capture, events: TraceEvents) -> None:

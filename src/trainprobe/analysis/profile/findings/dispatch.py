@@ -10,6 +10,7 @@ from trainprobe.analysis.profile.calls import Mask
 from trainprobe.analysis.profile.critical_path import DISPATCH_NS
 from trainprobe.analysis.profile.finding import WHOLE_STEP, Finding, heaviest
 from trainprobe.analysis.profile.findings.host_time import HostTime, largest
+from trainprobe.schema.numerals import percent
 from trainprobe.schema.profile import OPERATOR
 
 _TINY_NS = 10_000  # about what a launch costs the host
@@ -117,7 +118,7 @@ def _launches(host: HostTime) -> Iterator[Finding]:
         where=source or WHOLE_STEP + f", most often {operator}" * bool(operator),
         detail=f"{count}, and the host cannot start them faster"
         if share <= 0.5
-        else f"{count}, {share:.0%} of them shorter than the host's work to start one",
+        else f"{count}, {percent(share)} of them shorter than the host's work to start one",
         advice="Work on whole tensors instead of their parts in a loop, or compile this function."
         if source
         else _launch_advice(host, counted),
