@@ -1,34 +1,39 @@
 // A monitored run, or two: incidents, heat maps and curves.
 import { useMemo } from "preact/hooks";
 import { go, useAddress, useKeys } from "../address";
-import { useResult } from "../data";
-import { count, counted } from "../format";
+import { count, counted, holds } from "../format";
 import {
   Button,
   Card,
   Empty,
   focusSearch,
-  Key,
   Page,
   Pending,
   Search,
   Select,
   Verdict,
 } from "../parts/frame";
-import { ByLayer, ByRank, Curves } from "./charts";
-import { cut, type Incident, index, loadTable, rowOf, type Table } from "./model";
+import { Action, useHeld } from "../parts/steady";
+import { Wrapped } from "../parts/Wrapped";
+import { Curves } from "./Curves";
+import { ByLayer, ByRank } from "./maps";
+import {
+  findings,
+  type Incident,
+  index,
+  loadTable,
+  type Series,
+  type Stretch,
+  type Table,
+} from "./model";
 
 import "./trends.css";
 
-const hasTwo = index.paths.length > 1;
-const groupOf = (incident: Incident | null) =>
-  Math.max(
-    index.groups.findIndex(([kind, metric]) => kind === incident?.op && !metric),
-    0,
-  );
-const nameOf = ({ name, micro_batch }: Incident) =>
-  micro_batch ? `${name} #${micro_batch}` : name;
-const words = (name: string) => name.replaceAll("_", " ");
+function measureName(group: number): string {
+  const [kind, metric] = index.groups[group];
+  const own = kind.replaceAll("_", " ").replace(/^value$/, "logged value");
+  return metric ? `${own}: ${metric}` : own;
+}
 
 export function TrendsView() {
   useKeys({ "/": focusSearch });
@@ -44,34 +49,37 @@ function Trends() {
   const address = useAddress();
   const rank = index.ranks.find((each) => each === address.number("rank")) ?? index.ranks[0];
   const group = Math.min(
-    address.number("measure") ?? groupOf(index.culprit),
+    address.number("measure") ?? findings()[0]?.measure ?? 0,
     index.groups.length - 1,
   );
-  const isMetric = Boolean(index.groups[group][1]);
+  const isNumber = index.groups[group][2];
   const statistic = Math.max(
-    index.statistics.indexOf(isMetric ? "mean" : (address.text("statistic") ?? "")),
+    index.statistics.indexOf(isNumber ? "mean" : (address.text("statistic") ?? "")),
     0,
   );
   const [whole] = index.stretches;
-  const [first, last] = [address.number("from") ?? whole[0], address.number("to") ?? whole[1]];
-  // A file has some stretches only. The narrowest that holds the one asked for is cut to it.
-  const holding = index.stretches.findLast(([from, to]) => from <= first && last <= to) ?? whole;
-  const rest = [...(index.isServed ? [first, last] : holding), group, statistic].join("/");
-  const state = useResult(`${rank}/${rest}/${first}/${last}`, async () =>
-    cut(await loadTable(rank, rest), first, last),
-  );
+  const stretch: Stretch = [
+    Math.max(address.number("from") ?? 0, whole[0]),
+    Math.min(address.number("to") ?? Infinity, whole[1]),
+  ];
+  const measure = [group, statistic];
+  const state = useHeld(`${rank}/${stretch}/${measure}`, async () => ({
+    table: await loadTable("table", rank, stretch, measure),
+    title: [
+      measureName(group),
+      ...(isNumber ? [] : [index.statistics[statistic]]),
+      ...(index.ranks.length > 1 ? [`rank ${rank}`] : []),
+    ].join(", "),
+  }));
   const controls = (
     <>
       <Select
         label="Measure"
         value={group}
-        options={index.groups.map(([kind, metric], at): [number, string] => [
-          at,
-          words(metric ? `${kind}: ${metric}` : kind),
-        ])}
-        pick={(measure) => go({ measure })}
+        options={index.groups.map((_, at): [number, string] => [at, measureName(at)])}
+        pick={(next) => go({ measure: next })}
       />
-      {!isMetric && (
+      {!isNumber && (
         <Select
           label="Statistic"
           value={index.statistics[statistic]}
@@ -85,22 +93,18 @@ function Trends() {
         options={index.ranks.toSorted((a, b) => a - b)}
         pick={(next) => go({ rank: next })}
       />
+      <Action isOff={`${stretch}` === `${whole}`} press={() => go({ from: null, to: null })}>
+        All steps
+      </Action>
     </>
   );
-  const isZoomed = first > whole[0] || last < whole[1];
   return (
     <Page controls={controls}>
       <Verdict />
       <div class={index.incidents.length ? "trends" : ""}>
-        <div class="column">
+        <div class="trend-charts" aria-busy={state.isStale}>
           {state.data ? (
-            <Charts
-              table={state.data}
-              rest={rest}
-              rank={rank}
-              isZoomed={isZoomed}
-              stretch={[first, last]}
-            />
+            <Charts {...state.data} measure={measure} rank={rank} stretch={stretch} />
           ) : (
             <Pending state={state} />
           )}
@@ -113,40 +117,53 @@ function Trends() {
 
 function Charts(props: {
   table: Table;
-  rest: string;
+  title: string;
+  measure: number[];
   rank: number;
-  isZoomed: boolean;
-  stretch: [number, number];
+  stretch: Stretch;
 }) {
-  const { table } = props;
+  const { table, rank, stretch } = props;
   const address = useAddress();
   const query = address.text("q") ?? "";
-  const names = useMemo(
-    () => table.names.filter((each) => each.toLowerCase().includes(query.toLowerCase())),
-    [table, query],
-  );
-  const wanted = [address.text("name"), index.culprit && nameOf(index.culprit)];
-  const name = wanted.find((each) => table.names.includes(each as string)) ?? table.names[0];
+  const all = useMemo(() => [...table.rows.keys()], [table]);
+  const names = useMemo(() => all.filter((each) => holds(each, query)), [all, query]);
+  const wanted = [address.text("name") ?? findings()[0]?.row, ...findings().map(({ row }) => row)];
+  const name = wanted.find((each) => table.rows.has(each)) ?? all[0];
+  const isUnseen = findings().some(({ row, measure }) => row === wanted[0] && measure === null);
   const modes: [string, string][] = [
     ["median", "against its median"],
     ["size", "by size"],
   ];
-  if (hasTwo) modes.unshift(["reference", "against the reference"]);
+  if (index.paths.length > 1) modes.unshift(["reference", "against the reference"]);
   const mode = modes.find(([key]) => key === address.text("colour"))?.[0] ?? modes[0][0];
-  const zoomOut = props.isZoomed && (
-    <Button press={() => go({ from: null, to: null })}>All steps</Button>
-  );
-  if (!(table.names.length && table.steps.length))
-    return <Empty>This was not measured here. {zoomOut}</Empty>;
+  if (!(all.length && table.firsts.length)) return <Empty>This was not measured here.</Empty>;
   const tools = (
     <>
       <Search label="Filter layers" value={query} type={(q) => go({ q: q || null }, true)} />
       <Select label="Colour" value={mode} options={modes} pick={(colour) => go({ colour })} />
     </>
   );
+  const hasRanks = index.ranks.length > 1;
+  const distances = index.comparedRanks.includes(rank) && (
+    <Distances rank={rank} stretch={stretch} />
+  );
   return (
     <>
-      <Card title="Layer by step" tools={tools}>
+      {isUnseen && name !== wanted[0] && (
+        <p class="gap">
+          The finding's tensor, <code>{wanted[0]}</code>, was measured in no step, so it has no
+          curve.
+        </p>
+      )}
+      <Card title={name} tools={<small>{props.title}. Drag to zoom.</small>} class="curve">
+        <Curves label={`Curve of ${name}`} table={table} runs={table.rows.get(name) as Series[]} />
+      </Card>
+      {hasRanks ? (
+        <ByRank {...props} name={name} pick={(next) => go({ rank: next, name }, true)} />
+      ) : (
+        distances
+      )}
+      <Card title="Layer by step" tools={tools} class="wide">
         {names.length ? (
           <ByLayer
             table={table}
@@ -159,78 +176,54 @@ function Charts(props: {
           <Empty>No layer has that in its name.</Empty>
         )}
       </Card>
-      <Card
-        title={name}
-        tools={
-          <>
-            {rowOf(table, name).includes(Infinity) && <Key colour="broken">NaN or Inf</Key>}
-            {zoomOut || <small>Drag to zoom</small>}
-          </>
-        }
-        class="curve"
-      >
-        <Curves
-          label={`Curve of ${name}`}
-          steps={table.steps}
-          curves={table.runs.map((_, run) => rowOf(table, name, run))}
-          names={hasTwo ? ["suspect", "reference"] : ["value"]}
-          inputs={[table, name]}
-          zoom={(from, to) => go({ from: Math.max(from, 0), to })}
-        />
-      </Card>
-      {index.ranks.length > 1 && (
-        <ByRank
-          rest={props.rest}
-          name={name}
-          rank={props.rank}
-          stretch={props.stretch}
-          pick={(rank) => go({ rank, name }, true)}
-        />
-      )}
-      {index.distances.length > 1 && (
-        <Card title="Largest distance between the runs' gradients">
+      {hasRanks && distances}
+    </>
+  );
+}
+
+function Distances({ rank, stretch }: { rank: number; stretch: Stretch }) {
+  const state = useHeld(`${rank}/${stretch}`, () => loadTable("distances", rank, stretch));
+  const table = state.data;
+  return (
+    <Card title="Largest distance between the runs' gradients" class="distances">
+      {table ? (
+        <div aria-busy={state.isStale}>
           <Curves
             label="Distance between the runs"
-            steps={index.distances.map(([step]) => step)}
-            curves={[
-              index.distances.map(([, distance]) =>
-                typeof distance === "number" ? distance : Infinity,
-              ),
-            ]}
-            names={["distance"]}
-            inputs={[]}
+            table={table}
+            runs={table.rows.get("distance") as Series[]}
           />
-        </Card>
+          <p class="gap">{table.note}</p>
+        </div>
+      ) : (
+        <Pending state={state} />
       )}
-    </>
+    </Card>
   );
 }
 
 function Incidents() {
   const show = (incident: Incident) => {
-    const [whole, ...closeUps] = index.stretches;
+    const [, ...closeUps] = index.stretches;
     const near = closeUps.find(([from, to]) => from <= incident.step && incident.step <= to);
     const reach = closeUps.length && (closeUps[0][1] - closeUps[0][0]) >> 1;
-    const own = [Math.max(incident.step - reach, whole[0]), incident.step + reach];
+    const own = [Math.max(incident.step - reach, 0), incident.step + reach];
     const [from, to] = near ?? (reach && index.isServed ? own : [null, null]);
-    go({
-      rank: incident.rank,
-      measure: groupOf(incident),
-      name: nameOf(incident),
-      from,
-      to,
-      statistic: null,
-      q: null,
-    });
+    const { rank, measure, row } = incident;
+    go({ rank, measure, name: row, from, to, statistic: null, q: null });
   };
+  const { incidents, incidentCount } = index;
+  const some = incidents.length < incidentCount ? `The gravest ${incidents.length} of ` : "";
   return (
-    <Card title={counted(index.incidents.length, "incident")} class="incidents">
-      {index.incidents.map((incident) => (
+    <Card title={some + counted(incidentCount, "incident")} class="incidents">
+      {incidents.map((incident) => (
         <Button press={() => show(incident)}>
           <span>
             <b>{incident.kind}</b> step {count(incident.step)}, rank {incident.rank}
           </span>
-          <code>{incident.name}</code>
+          <code>
+            <Wrapped text={incident.name} />
+          </code>
           <small>{incident.reason}</small>
         </Button>
       ))}

@@ -1,89 +1,103 @@
-// Tables of series by step, as viewer/trends.py writes them, and the scales that colour them.
+// Tables of series by step, as viewer/trends.py writes them.
 import { index as anyIndex, floatsOf, type Index, load } from "../data";
-import { extent, figure } from "../format";
-import type { Scale } from "../parts/HeatMap";
+import { count, toldApart } from "../format";
 
 export interface Incident {
   step: number;
   rank: number;
   name: string;
-  op: string;
-  micro_batch: number;
   kind: string;
   reason: string;
+  measure: number | null; // the group that shows it, if one does
+  row: string;
 }
 
 interface TrendsIndex extends Index {
   culprit: Incident | null;
   incidents: Incident[];
-  distances: [number, number | string][];
+  incidentCount: number;
   ranks: number[];
-  groups: [kind: string, metric: string][];
+  comparedRanks: number[];
+  groups: [kind: string, metric: string, isNumber: boolean][];
   statistics: string[];
-  stretches: [number, number][];
+  stretches: Stretch[];
 }
 
 export const index = anyIndex as TrendsIndex;
 
+export const findings = () => [...(index.culprit ? [index.culprit] : []), ...index.incidents];
+
+export type Stretch = [first: number, last: number];
+
+// By column, the least and the greatest value of its steps. NaN: not measured. Infinity: NaN or Inf.
+export interface Series {
+  low: Float32Array;
+  high: Float32Array;
+}
+
 export interface Table {
-  steps: number[];
+  stretch: Stretch;
+  firsts: number[]; // the steps that each column stands for
+  lasts: number[];
+  rows: Map<string, Series[]>; // by name: the suspect's, then the reference's
+  note?: string;
+}
+
+interface Written extends Pick<Table, "firsts" | "lasts" | "note"> {
   names: string[];
-  runs: Float32Array[]; // the suspect, then the reference
+  runs: string[][];
 }
 
-export async function loadTable(rank: number, rest: string): Promise<Table> {
-  type Written = { steps: number[]; names: [string, number | null][]; runs: string[] };
-  const { steps, names, runs } = await load<Written>(`table/${rank}/${rest}`);
-  const label = ([name, micro]: [string, number | null]) => (micro ? `${name} #${micro}` : name);
-  return { steps, names: names.map(label), runs: runs.map(floatsOf) };
-}
-
-export function rowOf({ steps, names, runs }: Table, name: string, run = 0): Float32Array {
-  const start = names.indexOf(name) * steps.length;
-  if (start < 0) return new Float32Array(steps.length).fill(Number.NaN);
-  return runs[run].subarray(start, start + steps.length);
-}
-
-export function stacked(rows: Float32Array[]): Float32Array {
-  const all = new Float32Array(rows.length * (rows[0]?.length ?? 0));
-  for (const [at, row] of rows.entries()) all.set(row, at * row.length);
-  return all;
-}
-
-export function medianSize(values: ArrayLike<number>): number {
-  const sizes = Float32Array.from(values, Math.abs).filter((size) => size > 0 && size < Infinity);
-  return sizes.sort()[sizes.length >> 1] ?? 0;
-}
-
-// How many times `usual` a value is, up to `reach` times more or less.
-export function ratioScale(usual: (cell: number) => number, reach: number, of: string): Scale {
+// A file has some stretches only. The narrowest that holds the one asked for is cut to it.
+export async function loadTable(
+  kind: "table" | "distances",
+  rank: number,
+  [first, last]: Stretch,
+  measure: number[] = [],
+): Promise<Table> {
+  const { stretches } = index;
+  const holding = stretches.findLast(([from, to]) => from <= first && last <= to) ?? stretches[0];
+  const key = [kind, rank, ...(index.isServed ? [first, last] : holding), ...measure].join("/");
+  const { firsts, lasts, names, runs, note } = await load<Written>(key);
+  const start = lasts.findLastIndex((step) => step < first) + 1;
+  const end = Math.max(firsts.findLastIndex((step) => step <= last) + 1, start);
+  const floats = runs.map((ends) => ends.map(floatsOf));
+  const seriesOf = (row: number) =>
+    floats.map((ends) => {
+      const [low, high = low] = ends.map((all) =>
+        all.subarray(row * firsts.length + start, row * firsts.length + end),
+      );
+      return { low, high };
+    });
   return {
-    share: (value, cell) => Math.log(Math.abs(value / usual(cell))) / Math.log(reach),
-    ends: [`1/${reach}`, `${reach} times ${of}`],
-    hasTwoSides: true,
+    stretch: [Math.min(first, firsts[start] ?? first), Math.max(last, lasts[end - 1] ?? last)],
+    firsts: firsts.slice(start, end),
+    lasts: lasts.slice(start, end),
+    rows: new Map(names.map((name, row) => [name, seriesOf(row)])),
+    note,
   };
 }
 
-export function sizeScale(values: Float32Array): Scale {
-  const [low, high] = extent(values.map((value) => Math.abs(value) || Number.NaN));
-  return {
-    share: (value) => Math.max(Math.log(Math.abs(value) / low) / Math.log(high / low), 0),
-    ends: low > high ? ["0", "0"] : [figure(low, 2), `${figure(high, 2)}, on a log scale`],
-  };
+export function blank({ firsts }: Table): Series {
+  const values = new Float32Array(firsts.length).fill(Number.NaN);
+  return { low: values, high: values };
 }
 
-export function cut(table: Table, first: number, last: number): Table {
-  const { steps, names, runs } = table;
-  const start = Math.max(
-    steps.findLastIndex((step) => step <= first),
-    0,
-  );
-  const end = steps.findLastIndex((step) => step <= last) + 1;
-  const within = (all: Float32Array) =>
-    stacked(
-      names.map((_, row) =>
-        all.subarray(row * steps.length + start, row * steps.length + Math.max(end, start)),
-      ),
-    );
-  return { names, steps: steps.slice(start, end), runs: runs.map(within) };
+export const isBroken = ({ low, high }: Series, column: number) =>
+  low[column] === Infinity || high[column] === Infinity;
+
+export const isPooled = ({ firsts, lasts }: Table) => firsts.some((step, at) => step !== lasts[at]);
+
+// As in "steps 328 to 335: 0.51 to 212; reference 0.49 to 0.55".
+export function describe(table: Table, column: number, series: Series[], other = "reference") {
+  const [first, last] = [table.firsts[column], table.lasts[column]];
+  if (first === undefined) return "";
+  const texts = toldApart(series.flatMap(({ low, high }) => [low[column], high[column]]));
+  const values = series.map((each, at) => {
+    const [low, high] = texts.slice(2 * at);
+    if (isBroken(each, column)) return "NaN or Inf";
+    return low === high ? low || "not measured" : `${low} to ${high}`;
+  });
+  const steps = first === last ? `step ${count(first)}` : `steps ${count(first)} to ${count(last)}`;
+  return `${steps}: ${values.join(`; ${other} `)}`;
 }

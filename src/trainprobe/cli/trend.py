@@ -23,16 +23,18 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from trainprobe.analysis.trend.verdict import decide
     from trainprobe.formats.histories import open_history
     from trainprobe.report import contents, history_tables, trend
 
     runs = [open_history(path) for path in (options.run, options.other) if path is not None]
-    data = trend.of_runs(runs, Progress("steps read"))
+    outcome = decide(runs, Progress("steps read"))
+    data = trend.of_outcome(runs, outcome)
     if options.sqlite:
         history_tables.write_database(options.sqlite, runs[-1], data["incidents"])
     if wants_page(options):
         from trainprobe.viewer.trends import Trends
 
-        hand_over(options, Trends(runs, data))
+        hand_over(options, Trends(runs, data, outcome.contrasts))
     text = contents.joined(trend.lines(data))
     return print_answer(options, contents.strict(data), text, trend.exit_code(data))

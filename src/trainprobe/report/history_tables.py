@@ -10,7 +10,7 @@ import numpy as np
 
 from trainprobe.analysis.trend.survey import windows
 from trainprobe.report.tables import as_text
-from trainprobe.schema.history import STATISTICS, Block, History, Key, Series
+from trainprobe.schema.history import STATISTICS, VALUE, Block, History, Key, Series
 from trainprobe.store.databases import insert, new_database
 from trainprobe.store.files import own_file
 
@@ -20,23 +20,21 @@ CREATE TABLE series (id INTEGER PRIMARY KEY, rank, {", ".join(Key._fields)}, sha
 CREATE TABLE measurements (series REFERENCES series, step, {", ".join(STATISTICS)});
 CREATE TABLE incidents (position INTEGER PRIMARY KEY, step, rank, kind, name, reason);
 CREATE VIEW readings AS SELECT step, rank, {", ".join(Key._fields)},
-  iif(metric = '', norm, mean) AS value, {", ".join(STATISTICS)}
+  iif(metric = '' AND kind != '{VALUE}', norm, mean) AS value, {", ".join(STATISTICS)}
   FROM measurements JOIN series ON id = series;
 """
 
 
 def readings(series: Sequence[Series], block: Block, rank: int) -> list[dict[str, Any]]:
-    """A tensor's `value` is its norm. A metric has a value and no statistics."""
+    """A tensor's `value` is its norm, and a logged one's its mean. A metric has no statistics."""
     turns, columns = np.nonzero(block.rows["count"])
     rows, found = block.rows[turns, columns][list(STATISTICS)].tolist(), []
     for step, column, row in zip(block.steps[turns].tolist(), columns.tolist(), rows, strict=True):
         each, statistics = series[column], dict(zip(STATISTICS, row, strict=True))
         found.append({"step": step, "rank": rank, **each.key._asdict()})
-        if each.key.metric:
-            found[-1]["value"] = statistics["mean"]
-        else:
-            found[-1] |= {"value": statistics["norm"], **statistics}
-            found[-1] |= {"shape": each.shape, "dtype": each.dtype}
+        found[-1]["value"] = statistics["mean" if each.key.is_number else "norm"]
+        if not each.key.metric:
+            found[-1] |= {**statistics, "shape": each.shape, "dtype": each.dtype}
     return found
 
 
@@ -60,7 +58,8 @@ class TensorBoardLog:
     def __call__(self, rows: list[dict[str, Any]]) -> None:
         for row in rows:
             micro = f"/micro{row['micro']}" * bool(row["micro"])
-            tag = f"{row['kind']}.{row['metric'] or 'norm'}/{row['name']}{micro}"
+            statistic = row["metric"] or ("mean" if row["kind"] == VALUE else "norm")
+            tag = f"{row['kind']}.{statistic}/{row['name']}{micro}"
             value = math.nan if row.get("nonfinite") else row["value"]
             self._writer.add_scalar(tag, value, row["step"])
 

@@ -11,6 +11,7 @@ from trainprobe.analysis.trend.survey import Progress, Survey
 from trainprobe.analysis.trend.verdict import Outcome, decide
 from trainprobe.schema import history
 from trainprobe.schema.history import History, Key
+from trainprobe.schema.numerals import fixed, percent
 
 Data = dict[str, Any]
 _SHOWN, _LISTED, _CURVE = 5, 100, 1000
@@ -57,6 +58,7 @@ def _place(key: Key, step: int, rank: int) -> Data:
         "module": key.owner.rpartition(".")[0] if is_in_module else "",
         "name": key.name,
         "op": key.kind,
+        "metric": key.metric,
         "micro_batch": key.micro,
         "phase": _PHASES.get(key.kind, "backward"),
         "file": None,
@@ -80,7 +82,10 @@ def incident_data(incident: Incident) -> Data:
 
 def of_runs(runs: list[History], progress: Progress | None = None) -> Data:
     """Of one run, or of a reference and a suspect."""
-    outcome = decide(runs, progress)
+    return of_outcome(runs, decide(runs, progress))
+
+
+def of_outcome(runs: list[History], outcome: Outcome) -> Data:
     found, culprit = outcome.surveys[-1], outcome.culprit
     data: Data = {
         "status": outcome.status,
@@ -209,9 +214,14 @@ def _details(culprit: Data) -> Iterator[str]:
         if culprit["op"] == history.GRADIENT:
             yield f"{culprit['count']:,} of {counted(culprit['of'], 'parameter')} diverge here"
         words = {
-            "similarity": "direction similarity {:.3f}",
-            "sign_agreement": "equal signs {:.1%}",
-            "histogram_shift": "in other intervals {:.1%}",
+            "similarity": ("direction similarity", fixed, 3),
+            "sign_agreement": ("equal signs", percent, 1),
+            "histogram_shift": ("in other intervals", percent, 1),
         }
-        if known := [t.format(culprit[k]) for k, t in words.items() if culprit[k] is not None]:
+        known = [
+            f"{text} {write(culprit[key], decimals)}"
+            for key, (text, write, decimals) in words.items()
+            if culprit[key] is not None
+        ]
+        if known:
             yield ", ".join(known)

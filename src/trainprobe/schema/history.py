@@ -55,6 +55,11 @@ class Key(NamedTuple):
         return self.kind == VALUE and "loss" in self.name
 
     @property
+    def is_number(self) -> bool:
+        """A metric or a logged value. It is its row's `mean`, since a norm has no sign."""
+        return bool(self.metric) or self.kind == VALUE
+
+    @property
     def owner(self) -> str:
         """The name of the tensor, or of the parameter that a state or a setting belongs to."""
         return (

@@ -26,7 +26,7 @@ def test_trends_of_two_runs_and_two_ranks(page, tmp_path, monkeypatch):
     page.goto(written(tmp_path / "p.html", "trend", tmp_path / "a", tmp_path / "b").as_uri())
     expect(page.get_by_label("Verdict")).to_contain_text("step 30, rank 1")
     expect(page.locator(".curve")).to_contain_text("3.weight")
-    expect(page.locator(".curve .u-legend")).to_contain_text("reference")
+    expect(page.locator(".curve .keys")).to_contain_text("reference")
     ranks = page.locator("canvas[aria-label='Rank by step']")
     box = ranks.bounding_box()
     ranks.hover(position={"x": box["width"] * 30.5 / 40, "y": box["height"] * 0.75})

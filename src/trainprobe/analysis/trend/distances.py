@@ -43,6 +43,7 @@ _STEP = np.dtype(
         *((name, "f8") for name in (*MEASURES, SETTINGS, NONFINITE)),  # NaN where not measured
         *((f"{name}_at", "i4") for name in (*MEASURES, SETTINGS, NONFINITE)),  # in `keys`
         *((name, "?") for name in ("differs", "gradients_differ", "locals_agree", "is_broken")),
+        ("has_bad_gradient", "?"),  # NaN or Inf, in either run
     ]
 )
 
@@ -164,6 +165,7 @@ class Meter:
         distances, statistics, _, matters = self.of_gradients(blocks, self._usual_gradient)
         a, b = (table.rows for table in tables(blocks, self.gradients))
         is_shared = _are_shared(a, b)
+        found["has_bad_gradient"] = (is_shared & ~_are_finite(a, b)).any(axis=1)
         distances[is_shared & np.isnan(distances)] = 0  # NONFINITE or `is_broken` has those
         _put_largest(found, GRADIENTS, distances)
         _put_largest(found, STATISTICS, statistics)

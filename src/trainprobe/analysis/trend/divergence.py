@@ -12,6 +12,7 @@ from trainprobe.analysis.trend.distances import Distances, Meter
 from trainprobe.analysis.trend.pairing import Pairing
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, Block, History, Key, RankHistory
+from trainprobe.schema.numerals import significant
 
 
 @dataclass
@@ -80,7 +81,8 @@ def _of_rank(
         return result
     judgement, own = bounds.judge(found), slice(len(rows) - found.has_close)
     result.steps, result.is_compared = rows["step"][own], judgement.is_compared[own]
-    result.curve = rows[["step", distances.GRADIENTS]][own].tolist()
+    farthest = np.where(rows["has_bad_gradient"], np.nan, rows[distances.GRADIENTS])
+    result.curve = list(zip(result.steps.tolist(), farthest[own].tolist(), strict=True))
     result.kinds, result.has_close = found.compared, found.has_close
     result.other_constants = found.other_constants
     if rows["differs"].any():
@@ -132,13 +134,15 @@ def _reason(mark: Mark, key: Key, value: float, theirs: Any, ours: Any) -> str:
         return f"it holds NaN or Inf only {'here' if ours['nonfinite'] else 'in the reference'}"
     if mark.measure == distances.SETTINGS:
         now, before = ours["mean"], theirs["mean"]
-        factor = f", {now / before:.4g} times as much" if now and before else ""
-        name = key.metric.partition(".")[2]
-        return f"{name} is {now:.6g} here and {before:.6g} in the reference{factor}"
-    if mark.measure == distances.RATE and abs(value) < math.log(distances.FARTHEST):
-        return (
-            f"although the gradients agree, updates are {math.exp(value):.4g} times the reference's"
+        factor = f", {significant(now / before, 4)} times as much" if now and before else ""
+        name, now, before = (
+            key.metric.partition(".")[2],
+            *(significant(x, 6) for x in (now, before)),
         )
+        return f"{name} is {now} here and {before} in the reference{factor}"
+    if mark.measure == distances.RATE and abs(value) < math.log(distances.FARTHEST):
+        factor = significant(math.exp(value), 4)
+        return f"although the gradients agree, updates are {factor} times the reference's"
     if key.kind == history.WEIGHT:
         return "its change differs from the reference's"
     return _norms(theirs, ours)
@@ -160,7 +164,7 @@ def _of_gradient(
     reason = _norms(theirs, ours)
     if mark.measure == distances.SCALE:
         factor = math.exp(min(float(row[distances.SCALE]), 700))
-        reason += f"; the median gradient is {factor:.4g} times the reference's"
+        reason += f"; the median gradient is {significant(factor, 4)} times the reference's"
     if (before := int(found.steps["step"][mark.at - 1])) < step - 1:
         reason += f"; the last step that both measured before is {before:,}"
     return Divergence(

@@ -110,7 +110,10 @@ class Spikes:
         rise, size = (math.exp(min(values[first], 700)) for values in (rises, sizes))
         norm = block.rows["norm"][at, columns[first]]
         reason = f"its norm is {norm:.3g}, {rise:.3g} times the recent {norm / rise:.3g}"
+        step, key = int(block.steps[at]), self._series[columns[first]].key
+        if key.is_number:  # a policy's loss may be negative
+            value = block.rows["mean"][at, columns[first]]
+            reason = f"it is {value:.3g}, {rise:.3g} times its recent magnitude"
         if size > 2 * rise:
             reason += f", and {size:.3g} times its usual share"
-        step, key = int(block.steps[at]), self._series[columns[first]].key
         return Alert(SPIKE, step, self._rank, key, reason, float(sizes.max()), count=len(columns))
