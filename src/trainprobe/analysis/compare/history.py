@@ -1,6 +1,6 @@
 """What the comparison of one step is given, and what it leaves to that of the next."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -91,6 +91,7 @@ class History:
     passed: Passed = Passed()
     has_cause: bool = False
     cause_error: float = 0.0  # of the first cause
+    cause_sites: frozenset[Hashable] = frozenset()  # by `site_of`
     has_reordered: bool = False  # weights, along with the code that reads them
     is_in_doubt: bool = False  # a difference that could not be judged has reached the weights
     agreeing: int = 0  # calls
@@ -136,6 +137,12 @@ class StepPair:
         """Whether one run has skipped an update, in this step or before it."""
         is_skipped = self.has_scaler and len(set(map(_skips_update, self.graphs))) == 2
         return self.history.drift.updates_differ or is_skipped
+
+
+def site_of(graph: Graph, call: int) -> Hashable:
+    """Equal for the same code in each step: the module, the line and the operator."""
+    record = graph.calls[call]
+    return record.module, record.place, record.phase, graph.ops[call].signature.name
 
 
 def _skips_update(graph: Graph) -> bool:

@@ -23,7 +23,6 @@ from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.parallel import ParallelLayout
-from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
 from trainprobe.workers.executor import Executor, TaskRunner
 
@@ -133,13 +132,10 @@ def _in_the_job(report: StepReport, outcome: Outcome, messages: set[bytes]) -> S
     step = report.trace.graphs[1].step
     received = {each.culprit.call for each in report.findings if each.is_received(messages)}
     causes = {call: each for call, each in report.causes.items() if call not in received}
-    for culprit in (outcome.culprit, *outcome.further):
-        if (
-            culprit
-            and (culprit.rank, culprit.step) == (step.rank, step.number)
-            and culprit.call != NONE
-        ):
-            causes[culprit.call] = culprit
+    numbers = step.call_numbers or range(len(step.calls))  # other batches leave only some calls
+    for culprit in filter(None, (outcome.culprit, *outcome.further)):
+        if (culprit.rank, culprit.step) == (step.rank, step.number) and culprit.call in numbers:
+            causes[numbers.index(culprit.call)] = culprit
     return replace(report, causes=causes if outcome.culprit else {})
 
 

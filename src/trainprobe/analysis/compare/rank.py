@@ -28,7 +28,7 @@ from trainprobe.analysis.ranks.parts import Part, parts_of
 from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Cause, Coverage
-from trainprobe.schema.records import NONE, Header
+from trainprobe.schema.records import NONE, Header, Phase
 from trainprobe.schema.run import Process, Status, Step
 
 _NOTED = ("unseen", "changed", "statistics", "checksums")
@@ -148,6 +148,8 @@ class RankComparison:
             findings = [_renumbered(each, numbers, report.number) for each in report.findings]
             if judgement.culprit:  # all that comes after the weights follows from it
                 findings = [each for each in findings if each.culprit.phase == "parameter"]
+                early = (c for c in report.causes if ours.calls[c].phase == Phase.PARAMETER)
+                report = replace(report, causes={call: report.causes[call] for call in early})
             has_cause = has_cause or any(each.culprit.phase == "parameter" for each in findings)
             gaps = report.gaps if judgement.agrees and graphs[1].by_kind[kinds.GRADIENT] else []
             counts = Coverage(compared=report.coverage.compared)

@@ -1,5 +1,6 @@
 """Compares one step of two runs, stage by stage."""
 
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from trainprobe.analysis.compare.align.calls import align_calls
@@ -13,8 +14,10 @@ from trainprobe.analysis.compare.detect.lost_updates import standstills
 from trainprobe.analysis.compare.detect.updates import first_weights
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.compare.explain.step_report import explain
-from trainprobe.analysis.compare.history import History, LastStep, StepPair
+from trainprobe.analysis.compare.history import History, LastStep, StepPair, site_of
 from trainprobe.analysis.compare.measure.distances import measure
+from trainprobe.schema.findings import Cause
+from trainprobe.schema.records import COLLECTIVE, NONE
 
 
 def compare_step(
@@ -53,6 +56,15 @@ def _same_calls_that_agree(pair: StepPair, modules: dict[int, int]) -> StepRepor
     return None if report.gaps else report
 
 
+def _own_sites(report: StepReport) -> Iterator[Hashable]:
+    """Of its causes, without those that may have come from another rank."""
+    suspect = report.trace.graphs[1]
+    for call, culprit in report.causes.items():
+        if call != NONE and not suspect.ops[call].signature.traits & COLLECTIVE:
+            if culprit is None or culprit.kind not in (Cause.INPUT, Cause.UNRECORDED):
+                yield site_of(suspect, call)
+
+
 def history_after(report: StepReport) -> History:
     trace, history, updates = report.trace, report.trace.pair.history, report.trace.updates
     causes = [each for each in report.findings if not each.comes_last]
@@ -65,6 +77,7 @@ def history_after(report: StepReport) -> History:
         passed=report.passed,
         has_cause=history.has_cause or bool(causes),
         cause_error=history.cause_error if history.has_cause else next(first_error, 0.0),
+        cause_sites=history.cause_sites | set(_own_sites(report)),
         has_reordered=history.has_reordered or bool(trace.reordered),
         is_in_doubt=history.is_in_doubt
         or any(d.status == Status.UNDECIDED for d in report.decisions),

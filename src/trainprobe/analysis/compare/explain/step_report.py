@@ -20,6 +20,7 @@ from trainprobe.analysis.compare.explain.pass_rule import PassCheck, check_resul
 from trainprobe.analysis.compare.explain.quantisation_notes import notes_on_quantisation
 from trainprobe.analysis.compare.explain.report import Finding, Sent, StepReport
 from trainprobe.analysis.compare.explain.wide_bounds import notes_on_wide_bounds
+from trainprobe.analysis.compare.history import site_of
 from trainprobe.analysis.graph import kinds
 from trainprobe.numerics.distance import FLOOR
 from trainprobe.schema.findings import Cause, Coverage, Culprit
@@ -42,10 +43,8 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
         ),
         key=Finding.order,
     )
-    causes: dict[int, Culprit | None] = {
-        each.candidate.blamed if each.candidate.blamed != NONE else each.candidate.calls[1]: None
-        for each in (decisions[index] for index in confirmed[_MOST_EXPLAINED:])
-    }
+    unexplained = (_blamed(decisions[index]) for index in confirmed[_MOST_EXPLAINED:])
+    causes: dict[int, Culprit | None] = dict.fromkeys([*unexplained, *_repeats(trace, decisions)])
     number = trace.graphs[1].step.number
     causes |= {f.culprit.call: f.culprit for f in reversed(findings) if f.culprit.step == number}
     has_cause = history.has_cause or not all(each.comes_last for each in findings)
@@ -86,6 +85,18 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
         sent=_sent(trace, unpaired, decisions),
         hints=list(notes_on_unpaired(trace, unpaired)) if is_open else (),
     )
+
+
+def _blamed(decision: Decision) -> int:
+    candidate = decision.candidate
+    return candidate.calls[1] if candidate.blamed == NONE else candidate.blamed
+
+
+def _repeats(trace: Trace, decisions: Sequence[Decision]) -> list[int]:
+    """Causes of earlier steps that differ again by themselves. The verdict has them already."""
+    suspect, sites = trace.graphs[1], trace.pair.history.cause_sites
+    calls = (_blamed(d) for d in decisions if d.status == Status.VICTIM and d.victim_of == NONE)
+    return [call for call in calls if call != NONE and site_of(suspect, call) in sites]
 
 
 def _followers(trace: Trace, candidate: Candidate) -> int:
