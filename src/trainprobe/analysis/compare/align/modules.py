@@ -75,19 +75,31 @@ class ModulePairs:
         self._match_leftovers()
 
     def _pair(self, left: int, right: int) -> None:
+        if self._claim(left, right):
+            self._match_children(left, right)
+
+    def _claim(self, left: int, right: int) -> bool:
+        """Pairs two modules if both are free. Returns whether they are a pair."""
         left, right = self._left.unwrapped(left), self._right.unwrapped(right)
         if right not in self.to_reference and left not in self._taken:
             self.to_reference[right] = left
             self._taken.add(left)
-        if self.to_reference.get(right) == left:
-            self._match_children(left, right)
+        return self.to_reference.get(right) == left
 
     def _follow(self, mapping: ModuleMapping) -> None:
         by_path = {(m.model, m.path): index for index, m in enumerate(self._left.modules)}
-        # Innermost first, so that an entry for a child overrides what its parent's implies.
-        for index, module in reversed(list(enumerate(self._right.modules))):
-            if (found := mapping.lookup(module.path)) and (module.model, found[1]) in by_path:
-                self._pair(by_path[module.model, found[1]], index)
+        order = {entry: ("*" in entry, place) for place, entry in enumerate(mapping.entries)}
+        given = {
+            (by_path[module.model, found[1]], index): order[found[0]]
+            for index, module in reversed(list(enumerate(self._right.modules)))
+            if (found := mapping.lookup(module.path)) and (module.model, found[1]) in by_path
+        }
+        # All entries first, so that none loses its module to what another implies for children.
+        # Of two that want one module, the one that `lookup` would prefer gets it.
+        for pair in sorted(given, key=given.__getitem__):
+            self._claim(*pair)
+        for pair in given:
+            self._pair(*pair)
 
     def _match_children(self, left: int, right: int) -> None:
         a, b = self._left, self._right
