@@ -16,6 +16,7 @@ from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.analysis.graph.reads import has_every_operator
 from trainprobe.analysis.nonfinite.ranks import Progress, find_in_run
+from trainprobe.analysis.nonfinite.search import Trail
 from trainprobe.analysis.ranks.consistency import check_ranks
 from trainprobe.analysis.ranks.sets import mask_of, named
 from trainprobe.schema.errors import TrainprobeError
@@ -90,13 +91,22 @@ def _unseen_in(graph: Graph) -> list[str]:
     return found
 
 
-def diagnose_run(
-    run: Run, ignored: Collection[str], executor: Executor, progress: Progress | None = None
-) -> Outcome:
+def has_whole_steps(run: Run) -> bool:
+    """Whether it holds every operator, as the rules need."""
     options = next((each.header.options for each in run.processes.values()), {})
-    is_whole = (
-        not (run.is_dump or is_filtered(run)) and options.get("depth", "operators") == "operators"
-    )
+    has_operators = options.get("depth", "operators") == "operators"
+    return has_operators and not (run.is_dump or is_filtered(run))
+
+
+def diagnose_run(
+    run: Run,
+    ignored: Collection[str],
+    executor: Executor,
+    progress: Progress | None = None,
+    trails: list[Trail] | None = None,
+) -> Outcome:
+    """`trails` receives those of `find_in_run`."""
+    is_whole = has_whole_steps(run)
     chosen = [name for name in STEP_RULES if name not in ignored and is_whole]
     ranks, is_job = [], len(run.processes) > 1
     with runner_for_runs(executor, run) as runner:
@@ -109,7 +119,7 @@ def diagnose_run(
     found = [
         (RULES[x.kind].harm, x) for x in _merged(x for t in tallies for x in t.culprits(False))
     ]
-    others = {NAN: lambda: find_in_run(run, None, executor)}
+    others = {NAN: lambda: find_in_run(run, None, executor, trails)}
     others |= {RANKS: lambda: check_ranks(run, executor)} if is_job else {}
     outcomes = [check() for name, check in others.items() if name not in ignored]
     for outcome in outcomes:

@@ -62,7 +62,7 @@ def find_in_run(
     executor: Executor | None = None,
     trails: list[Trail] | None = None,
 ) -> Outcome:
-    """`trails` receives the culprit's way, then its way through each rank that it reaches."""
+    """`trails` receives the way from each origin, then that through each rank which is reached."""
     coverage, matcher, ranks = Coverage(), CollectiveMatcher(), []
     with runner_for_runs(executor or Executor(), run) as runner:
         processes = [process.unread() for process in run.processes.values()]
@@ -79,7 +79,8 @@ def find_in_run(
             found.parts = []
             if progress:
                 progress(len(ranks), len(processes))
-    culprits, gaps, notes = _origins(ranks), gaps_of(run, "the run"), notes_on(run)
+    origins, victims = _origins(ranks)
+    culprits, gaps, notes = _by_place(origins, victims), gaps_of(run, "the run"), notes_on(run)
     if not gaps and (any(rank.unreadable for rank in ranks) or not coverage.compared):
         gaps.append("outputs, losses or gradients were not recorded, or without their values")
     for process in list(run.processes.values())[:1]:
@@ -91,7 +92,7 @@ def find_in_run(
         report = matcher.report(run)
         gaps[:0] = [*map(as_gap, report.culprits), *report.gaps]
     elif trails is not None:
-        trails += _trails(ranks, culprits[0])
+        trails += _trails(ranks, origins, victims)
     if skipped := max((rank.skipped for rank in ranks), default=0):
         notes.append(f"gradients overflowed in {skipped:,} steps, whose updates were skipped")
     return Outcome(
@@ -105,19 +106,20 @@ def find_in_run(
     )
 
 
-def _trails(ranks: list[_Searched], origin: Culprit) -> list[Trail]:
-    """On its own rank, the way to the harm is preferred to the way out."""
-    found: list[Trail] = []
-    for rank in ranks:
-        if rank.status.header.rank == origin.rank:
-            own = (t for c, t in rank.trails if (c.step, c.call) == (origin.step, origin.call))
-            found[:0] = list(own)[-1:]
-        elif rank.culprit is not None and rank.culprit.step <= origin.step + 1:
-            found += [trail for culprit, trail in rank.trails if culprit == rank.culprit][-1:]
-    return found
+def _trails(ranks: list[_Searched], origins: list[Culprit], victims: list[Culprit]) -> list[Trail]:
+    """On an origin's own rank, the way to the harm is preferred to the way out."""
+    by_rank, found = {rank.status.header.rank: rank for rank in ranks}, dict[int, Trail]()
+    reached = [each for each in victims if each.step <= origins[0].step + 1]
+    for number, culprit in enumerate([*origins, *reached]):
+        known, at = by_rank[culprit.rank].trails, (culprit.step, culprit.call)
+        for trail in [trail for each, trail in known if (each.step, each.call) == at][-1:]:
+            found.setdefault(culprit.rank, trail._replace(is_origin=number < len(origins)))
+    return list(found.values())
 
 
-def _origins(ranks: list[_Searched]) -> list[Culprit]:
+def _origins(ranks: list[_Searched]) -> tuple[list[Culprit], list[Culprit]]:
+    """Where it arises in the first step that has one, and where it arrives on other ranks."""
+
     def order(culprit: Culprit) -> tuple[int, int, int]:
         return culprit.step, culprit.call, culprit.rank
 
@@ -135,20 +137,28 @@ def _origins(ranks: list[_Searched]) -> list[Culprit]:
         steps = [(victims[0].step,), (victims[0].step + 1, victims[0].step - 1)]
         handed = ([c for rank in ranks for c, _ in rank.handed if c.step in near] for near in steps)
         own += next(filter(None, handed), [])
-    if not own:
-        if victims and victims[0].kind == Cause.UNRECORDED:
-            reason = f"{victims[0].reason}, or overflow in the reduction: no recorded rank sent any"
+    if not own and victims:
+        first, *victims = victims
+        if first.kind == Cause.UNRECORDED:
+            reason = f"{first.reason}, or overflow in the reduction: no recorded rank sent any"
             advice = "Record all ranks. If these are all, reduce in a dtype with more range."
-            return [replace(victims[0], reason=reason, advice=advice)]
-        return victims[:1]
+            first = replace(first, reason=reason, advice=advice)
+        own = [first]
     own.sort(key=order)
-    own = [culprit for culprit in own if culprit.step == own[0].step]
-    first, details = own[0], list(own[0].details)
-    sharing = mask_of(
-        c.rank for c in own if (c.file, c.line, c.module) == (first.file, first.line, first.module)
-    )
-    if others := sharing & ~(1 << first.rank):
-        details.append(f"the same on {named(others)}")
-    if victims := [victim for victim in victims if not sharing >> victim.rank & 1]:
-        details.append(spread_line(victims))
-    return [replace(first, details=tuple(details)), *(c for c in own if not sharing >> c.rank & 1)]
+    return [culprit for culprit in own if culprit.step == own[0].step], victims
+
+
+def _by_place(origins: list[Culprit], victims: list[Culprit]) -> list[Culprit]:
+    """One culprit for each line and module, which names the other ranks that share it."""
+    places: dict[object, list[Culprit]] = {}
+    for each in origins:
+        places.setdefault((each.file, each.line, each.module), []).append(each)
+    with_origin, found = {each.rank for each in origins}, list[Culprit]()
+    for first, *others in places.values():
+        details = list(first.details)
+        if sharing := mask_of(each.rank for each in others if each.rank != first.rank):
+            details.append(f"the same on {named(sharing)}")
+        if not found and (reached := [x for x in victims if x.rank not in with_origin]):
+            details.append(spread_line(reached))
+        found.append(replace(first, details=tuple(details)))
+    return found

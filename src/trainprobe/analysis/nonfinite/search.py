@@ -50,12 +50,13 @@ class Stop(NamedTuple):
 
 
 class Trail(NamedTuple):
-    """The way of a NaN or Inf through one rank: the first call of each module on it."""
+    """The way of a NaN or Inf through one rank: the first call of each module that computes with
+    it. Views and copies only hand it on."""
 
     rank: int
     stops: list[Stop]
     target: str
-    arrived: bool = False
+    is_origin: bool = True  # otherwise it arrives from another rank
 
 
 def outline(parts: list[StepPart]) -> Hashable:
@@ -173,7 +174,7 @@ class NonfiniteSearch:
     def _culprit(self, lineage: Lineage, target: str) -> Culprit:
         trail = Trail(lineage.graph.step.rank, _stops(lineage), target)
         culprit = self._origin_of(lineage, _path(trail))
-        self.trails.append((culprit, trail._replace(arrived=self.arrived)))
+        self.trails.append((culprit, trail))
         return culprit
 
     def _origin_of(self, lineage: Lineage, path: str) -> Culprit:
@@ -350,9 +351,10 @@ def _stops(lineage: Lineage | None) -> list[Stop]:
     while lineage is not None:
         graph, index = lineage.graph, lineage.call
         place = graph.step.module_path(index), graph.calls[index].phase.label
-        if stops and (stops[-1].module, stops[-1].phase) == place:
-            stops.pop()
-        stops.append(Stop(graph.step.number, index, *place, call_name(graph, index)))
+        if lineage.parent is None or not graph.ops[index].is_copy:  # a cast may be the origin
+            if stops and (stops[-1].module, stops[-1].phase) == place:
+                stops.pop()
+            stops.append(Stop(graph.step.number, index, *place, call_name(graph, index)))
         lineage = lineage.parent
     return stops[::-1]
 
