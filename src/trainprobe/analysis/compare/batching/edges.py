@@ -47,11 +47,21 @@ class Edge:
         return re.sub(r"\d+", "*", self.name.path, count=1), self.name.kind, self.name.slot
 
     def rows_of(self, tokens: Indices) -> Sketches:
-        order = np.argsort(self.tokens, kind="stable")
-        at = order[np.searchsorted(self.tokens[order], tokens).clip(max=len(order) - 1)]
+        at = self._find(tokens)
         rows: Sketches = np.concatenate([sketches for _, _, sketches in self.parts])[at]
         rows[self.tokens[at] != tokens] = np.nan
         return rows
+
+    def calls_of(self, tokens: Indices) -> Indices:
+        """Of tokens that have rows here."""
+        calls, sizes = zip(*((call, len(own)) for call, own, _ in self.parts), strict=True)
+        found: Indices = np.repeat(calls, sizes)[self._find(tokens)]
+        return found
+
+    def _find(self, tokens: Indices) -> Indices:
+        order = np.argsort(self.tokens, kind="stable")
+        at: Indices = order[np.searchsorted(self.tokens[order], tokens).clip(max=len(order) - 1)]
+        return at
 
     def call_of(self, token: int) -> int:
         return next((call for call, own, _ in self.parts if token in own), self.parts[0][0])

@@ -19,7 +19,7 @@ class Rollouts:
 
     def add(self, graph: Graph) -> Judgement | None:
         """None if the step lacks a rollout, or a pass over whole sequences."""
-        if not all(batches := _training_and_rollout(graph)):
+        if not all(batches := training_and_rollout(graph)):
             return None
         graphs = graph, graph
         tokens = PairedRows(graphs, batches)
@@ -49,7 +49,7 @@ def _model(graph: Graph, batch: int) -> int:
     return graph.step.tables.modules[graph.step.tokens[batch].module].model
 
 
-def _training_and_rollout(graph: Graph) -> tuple[list[int], list[int]]:
+def training_and_rollout(graph: Graph) -> tuple[list[int], list[int]]:
     """A rollout is the calls that go on from a cache, with those that filled it. Without any, it
     is the calls of another model."""
     records = dict(enumerate(graph.step.tokens))

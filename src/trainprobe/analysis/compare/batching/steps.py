@@ -88,6 +88,7 @@ def _add(total: Judgement, more: Judgement) -> None:
     total.notes += more.notes
     total.compared += more.compared
     total.error = total.error or more.error
+    total.followed = total.followed or more.followed
 
 
 def _trains(graph: Graph) -> bool:

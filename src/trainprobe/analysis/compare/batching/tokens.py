@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainprobe.analysis.compare.batching.hits import places_of
-from trainprobe.analysis.compare.batching.judgement import IN_LOCKSTEP, Judgement
+from trainprobe.analysis.compare.batching.judgement import IN_LOCKSTEP, Followed, Judgement
 from trainprobe.analysis.compare.batching.paired_rows import PairedRows
 from trainprobe.analysis.compare.batching.row_culprit import (
     first_astray,
@@ -20,7 +20,7 @@ from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause, Culprit
 from trainprobe.schema.records import Phase
 
-_LEAST_ERROR = 1e-5  # sums of fp32 terms in another order differ by about a tenth of this
+LEAST_ERROR = 1e-5  # sums of fp32 terms in another order differ by about a tenth of this
 _MOST_PAIRS = 16_384
 
 
@@ -48,14 +48,14 @@ def judge_tokens(
     if not (rows.edge_pairs and len(kept)):
         judgement.gaps.append(f"no {rows.noun}'s rows could be paired")
         return judgement
-    floor = max(roundoff(rows.dtype), entering, _LEAST_ERROR)
+    floor = max(roundoff(rows.dtype), entering, LEAST_ERROR)
     sweep = RowSweep(rows.graphs, rows.edges, rows.edge_pairs, kept, places_of(rows.sides, kept))
     swept = sweep.run(floor, drift or Drift(), rows.names_agree)
-    judgement.error = swept.level
+    judgement.error, judgement.followed = swept.level, Followed(rows, kept, swept)
     judgement.compared = len({call for each in swept.agreeing for call, _, _ in each.parts})
     if (excess := swept.excess) is None:
         check_results(judgement, rows, (kept, pairs.where(~is_kept)), swept, floor)
-    elif floor > _LEAST_ERROR and may_be_routing(rows, excess, kept):
+    elif floor > LEAST_ERROR and may_be_routing(rows, excess, kept):
         judgement.gaps.append(
             f"a few {rows.noun}s differ from {excess.pair.ours.name.path or 'the root'} on, as if "
             "rounding had sent them to other experts. Record both runs with depth='operators'"
