@@ -34,7 +34,8 @@ export function useKeys(actions: Record<string, () => void>) {
   // Before the paint, or a key pressed at first sight is lost.
   useLayoutEffect(() => {
     const press = (event: KeyboardEvent) => {
-      const isTyping = (event.target as Element).matches?.("input, select, textarea");
+      // Not in a menu, which has the focus after each choice and is seldom typed into.
+      const isTyping = (event.target as Element).matches?.("input:not([type=checkbox]), textarea");
       if (isTyping && event.key === "Escape") (event.target as HTMLElement).blur();
       const action = latest.current[event.key];
       if (action && !(isTyping || event.ctrlKey || event.metaKey || event.altKey)) {

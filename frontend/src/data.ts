@@ -6,7 +6,6 @@ export interface Summary {
   tone: string;
   title: string;
   lines: string[];
-  finding?: string[];
 }
 
 export interface Index {

@@ -70,12 +70,12 @@ def test_a_page_follows_a_nan_across_ranks(job, tmp_path):
     origin, *reached = contents(written(tmp_path / "p.html", "nan", folder / "ddp nan"))[0][
         "trails"
     ]
-    assert (origin["rank"], origin["arrived"], origin["stops"][0]["op"]) == (
+    assert (origin["rank"], origin["isOrigin"], origin["stops"][0]["op"]) == (
         last,
-        False,
+        True,
         "aten.sqrt",
     )
-    assert [(each["rank"], each["arrived"]) for each in reached] == [(0, True)]
+    assert [(each["rank"], each["isOrigin"]) for each in reached] == [(0, False)]
 
 
 def test_what_a_rank_only_sends_is_still_its_fault(job):

@@ -1,10 +1,13 @@
 """Small trainings to look at, and a page's data without a browser."""
 
 import base64
+import csv
 import gzip
 import json
 import re
+from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
@@ -24,14 +27,14 @@ class Block(nn.Module):
         return x + y.tanh()
 
 
-def record(folder, scale=1.0, dtype=torch.float32, extra="", **options):
+def record(folder, scale=1.0, dtype=torch.float32, has_gate=False, **options):
     """The second block, which has the scale, is named like a script tag."""
     torch.manual_seed(0)
     model = nn.Sequential()
     for name, own in ("first", 1.0), (TAG, scale), ("last", 1.0):
         model.add_module(name, Block(own))
-    if extra:
-        model.add_module(*{"soft": ("soft", nn.Softsign()), "gate": ("gate", Gate())}[extra])
+    if has_gate:
+        model.add_module("gate", Gate())
     optimizer = torch.optim.SGD(model.to(dtype).parameters(), lr=0.01)
     with trainprobe.record(model, folder, **options):
         for _ in range(2):
@@ -49,6 +52,24 @@ class Gate(nn.Module):
 
     def forward(self, x):
         return x * self.weight
+
+
+@contextmanager
+def as_rank(rank, world_size):
+    """A recording is of that rank, with no process group."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANK", str(rank))
+        patch.setenv("WORLD_SIZE", str(world_size))
+        yield
+
+
+def causes_in_table(path):
+    """The calls, by rank and step."""
+    found = {}
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        for row in (row for row in csv.DictReader(file) if row["result"] == "cause"):
+            found.setdefault((int(row["rank"]), int(row["step"])), set()).add(int(row["call"]))
+    return found
 
 
 def written(path, *arguments):

@@ -11,8 +11,6 @@ import pytest
 import torch
 
 import trainprobe
-from support.captures import gpu_job
-from support.long_runs import monitored
 from support.pages import TAG, Block, calls_in, contents, record, written
 from support.paths import SHARED_SAMPLES
 from trainprobe.cli.main import main
@@ -87,8 +85,9 @@ def test_a_single_rank_is_compared_once_and_shows_the_same(runs, tmp_path, monke
 
 
 def test_source_lines_are_those_of_the_culprits_function(tmp_path):
-    run = record(tmp_path / "run", torch.nan, extra="gate")  # the gate's `forward` lies near
-    lines = contents(written(tmp_path / "p.html", "nan", run))[0]["sources"][0]["lines"]
+    run = record(tmp_path / "run", torch.nan, has_gate=True)  # the gate's `forward` lies near
+    (culprit,) = contents(written(tmp_path / "p.html", "nan", run))[0]["culprits"]
+    lines = culprit["sources"][0]["lines"]
     assert [text.split()[-1] for _, text in lines] == ['id="from-source">', "y.tanh()"]
 
 
@@ -172,51 +171,6 @@ def test_one_wrong_element_shows_in_its_cell(tmp_path, shape):
     assert np.argwhere(heat).tolist() == [cell.tolist()]
     assert heat.max() == pytest.approx(3, rel=1e-5)
     assert [sum(counts) for counts in picture["counts"]] == [values.size] * 2
-
-
-def test_pooled_steps_keep_a_spike_and_a_close_up_has_its_step(tmp_path):
-    def spike(step, model):
-        model[3].weight.grad *= 500 if step == 333 else 1
-
-    monitored(tmp_path / "run", 450, spike)
-    index, parts = contents(written(tmp_path / "p.html", "trend", tmp_path / "run"))
-    for (first, last), step in zip(index["stretches"], (332, 333), strict=True):
-        table = parts[f"table/0/{first}/{last}/0/0"]
-        norms = floats(table["runs"][0]).reshape(len(table["names"]), -1)
-        row, column = np.unravel_index(norms.argmax(), norms.shape)
-        assert (table["names"][row][0], table["steps"][column]) == ("3.weight", step)
-
-
-def test_view_tells_each_kind_of_input(runs, tmp_path, capsys):
-    for name, lr in ("a", 0.1), ("b", 0.2):
-        torch.save({"w": torch.full((2, 2), lr), "b": torch.zeros(2)}, tmp_path / f"{name}.pt")
-        (tmp_path / f"{name}.yaml").write_text(f"lr: {lr}\n")
-    monitored(tmp_path / "long")
-    gpu_job(tmp_path / "job")
-    for names, view, status in [
-        ("long", "trends", "HEALTHY"),
-        ("long long", "trends", "IDENTICAL"),
-        ("job", "profile", "COMPUTE-BOUND"),
-        ("job job", "profile", "COMPARED"),
-        ("a.pt b.pt", "report", "DIFFERENT"),
-        ("a.yaml b.yaml", "report", "ERROR"),
-        (str(runs / "healthy"), "steps", "CLEAN"),
-    ]:
-        paths = [tmp_path / name for name in names.split()]
-        index = contents(written(tmp_path / "p.html", "view", *paths))[0]
-        assert (index["view"], index["summary"]["status"]) == (view, status)
-    (tmp_path / "notes.txt").write_text("hello")
-    for arguments, words in [
-        ("long job", "Give two of one kind"),
-        ("a.pt", "Give two"),
-        ("absent", "there is no"),
-        ("notes.txt", "is no run"),
-        ("long --mapping=m", "--mapping does not apply"),
-        ("long --port=70000", "cannot listen"),
-    ]:
-        given = [word if word[0] == "-" else str(tmp_path / word) for word in arguments.split()]
-        assert main(["view", *given]) == 2
-        assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["nan", "show", "ranks"])

@@ -34,7 +34,7 @@ export function Rows({ label, length, height, chosen, row, pick, keys }: Props) 
     if (target >= 0 && target < length) pick(target, true);
     keys?.[event.key]?.();
   };
-  const shown = Math.ceil(Math.max(innerHeight - 300, 480) / height) + 10;
+  const shown = Math.ceil(Math.max(innerHeight, 480) / height) + 10;
   const first = Math.max(Math.min(Math.floor(top / height) - 5, length - shown), 0);
   return (
     <div
@@ -60,7 +60,7 @@ export function Rows({ label, length, height, chosen, row, pick, keys }: Props) 
             style={pixels({ top: place * height, height })}
             onClick={() => {
               pick(place, false);
-              box.current?.focus();
+              box.current?.focus({ preventScroll: true });
             }}
           >
             {row(place)}

@@ -23,8 +23,11 @@ export function Page({ controls, children }: Children & { controls?: ComponentCh
   );
 }
 
-export function Verdict({ children, aside }: Children & { aside?: ComponentChildren }) {
-  const { status, tone, title, lines } = index.summary;
+// `title` and `lines` stand in for those of the summary.
+export function Verdict(
+  props: Children & { aside?: ComponentChildren; title?: string; lines?: string[] },
+) {
+  const { status, tone, title, lines, children, aside } = { ...index.summary, ...props };
   return (
     <section class={`card verdict ${tone}`} aria-label="Verdict">
       {aside}
@@ -32,18 +35,24 @@ export function Verdict({ children, aside }: Children & { aside?: ComponentChild
         <span class="status">{status}</span> {title}
       </h1>
       {children}
-      {lines.map((line) => (
-        <p class={lineClass(line)}>{withCode(line.trim())}</p>
-      ))}
+      <Lines lines={lines} />
     </section>
   );
 }
+
+export const Lines = ({ lines }: { lines: string[] }) => (
+  <>
+    {lines.map((line) => (
+      <p class={lineClass(line)}>{withCode(line.trim())}</p>
+    ))}
+  </>
+);
 
 const withCode = (text: string) =>
   text.split(/`(trainprobe [^`]*)`/).map((part, at) => (at % 2 ? <code>{part}</code> : part));
 
 function lineClass(line: string): string {
-  if (/^(Not checked|Warning):/.test(line)) return "gap";
+  if (/^(Not checked|Not applied|Warning):/.test(line)) return "gap";
   return /^( {2}|Cause:|Also)/.test(line) ? "" : "quiet";
 }
 

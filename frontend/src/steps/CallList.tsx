@@ -1,59 +1,63 @@
 import { useMemo } from "preact/hooks";
-import { go, useAddress } from "../address";
-import { counted, fileName, scientific } from "../format";
+import { go, useAddress, useKeys } from "../address";
+import { count, counted, scientific } from "../format";
 import { Search, Select } from "../parts/frame";
 import { Rows } from "../parts/Rows";
-import { isComparison, NONE, PHASES, type Step } from "./model";
+import { isComparison, NONE, PHASES, type Step, suspectsCall } from "./model";
 import { GROUPS, Sign, WORDS } from "./Sign";
+import { searchCalls } from "./search";
 import { isInMicro, type Selection, selectCall } from "./selection";
+import { countedNoun } from "./Tally";
 
-// The suspect's calls that pass the search and the filters.
-export function useFound(step: Step, micro: number): number[] {
-  const address = useAddress();
-  const [query, only, during] = ["q", "only", "in"].map((name) => address.text(name) ?? "");
-  return useMemo(() => {
-    const [side] = step.sides;
-    const { calls } = side;
-    const tests = (query.toLowerCase().match(/\S+/g) ?? []).map((word) => {
-      const has = (text: string) => text.toLowerCase().includes(word);
-      const names = calls.names.map(has);
-      const modules = calls.modules.map(({ path, type }) => has(`${path} ${type}`));
-      const places = calls.places.map(([, file, line, , text]) =>
-        has(`${fileName(file)}:${line} ${text}`),
-      );
-      return (call: number) =>
-        names[calls.name[call]] || modules[calls.module[call]] || places[calls.place[call]];
-    });
-    return [...calls.module.keys()].filter(
-      (call) =>
-        (only ? side.group(call) === only : query || side.group(call) !== "hidden") &&
-        (!during || side.phase(call) === during) &&
-        isInMicro(calls.micro[call], micro) &&
-        tests.every((test) => test(call)),
-    );
-  }, [step, query, only, during, micro]);
-}
-
-export function CallList({
-  step,
-  selection,
-  found,
-}: {
-  step: Step;
-  selection: Selection;
-  found: number[];
-}) {
+// The suspect's calls that pass the search and the filters, which act only while they are shown.
+export function CallList(props: { step: Step; selection: Selection; isActive: boolean }) {
+  const { step, selection } = props;
   const [side] = step.sides;
   const address = useAddress();
+  const query = address.text("q") ?? "";
+  const only = GROUPS.find((group) => group === address.text("only")) ?? "";
+  const during = PHASES.find((phase) => phase === address.text("in")) ?? "";
+  const found = useMemo(
+    () =>
+      searchCalls(side, query).filter(
+        (call) =>
+          (only ? side.group(call) === only : query.trim() || side.group(call) !== "hidden") &&
+          (!during || side.phase(call) === during) &&
+          isInMicro(side.calls.micro[call], selection.micro),
+      ),
+    [side, query, only, during, selection.micro],
+  );
+  const ofTheVerdict = useMemo(() => found.filter(side.isCounted).length, [found]);
+  const from = suspectsCall(step, selection);
+  const visit = (call?: number) =>
+    props.isActive && call !== undefined && selectCall(0, call, true);
+  const opened = selection.side
+    ? step.sides[1].counterpart.get(selection.module)
+    : selection.module;
+  const inside = useMemo(() => side.inside(opened ?? NONE), [side, opened]);
+  const isInside = (call: number) => inside(side.calls.module[call]);
+  useKeys({
+    j: () =>
+      visit(from === NONE ? (found.find(isInside) ?? found[0]) : found.find((x) => x > from)),
+    k: () =>
+      visit(
+        from === NONE
+          ? (found.findLast(isInside) ?? found.at(-1))
+          : found.findLast((x) => x < from),
+      ),
+  });
   const row = (place: number) => {
     const call = found[place];
     const level = side.calls.level[call];
+    const path = side.path(side.calls.module[call]);
     return (
-      <span class="call">
+      <span class="call" title={`${side.name(call)}\n${path}`}>
         <Sign group={side.group(call)} />
         <span class="name">{side.name(call)}</span>
         <small class="number">{isComparison && level !== null && scientific(level)}</small>
-        <small class="where">{side.path(side.calls.module[call])}</small>
+        <small class="where path">
+          <bdi>{path}</bdi>
+        </small>
       </span>
     );
   };
@@ -61,8 +65,8 @@ export function CallList({
     <>
       <div class="filters">
         <Search
-          label="Operator, module or line"
-          value={address.text("q") ?? ""}
+          label="Pattern, or text of a line"
+          value={query}
           type={(q) => go({ q: q || null }, true)}
           enter={() => {
             if (found.length) selectCall(0, found[0]);
@@ -71,23 +75,26 @@ export function CallList({
         />
         <Select
           label="Result"
-          value={address.text("only") ?? ""}
+          value={only}
           options={[["", "any"], ...GROUPS.map((group): [string, string] => [group, WORDS[group]])]}
-          pick={(only) => go({ only: only || null })}
+          pick={(group) => go({ only: group || null })}
         />
         <Select
           label="Phase"
-          value={address.text("in") ?? ""}
+          value={during}
           options={[["", "any"], ...PHASES]}
           pick={(name) => go({ in: name || null })}
         />
-        <small role="status">{counted(found.length, "call")}</small>
+        <small role="status">
+          {counted(found.length, "call")}
+          {ofTheVerdict < found.length && `, ${count(ofTheVerdict)} of them ${countedNoun(side)}`}
+        </small>
       </div>
       <Rows
         label="Calls"
         length={found.length}
         height={40}
-        chosen={selection.side ? NONE : found.indexOf(selection.call)}
+        chosen={found.indexOf(from)}
         row={row}
         pick={(place, isPassing) => selectCall(0, found[place], isPassing)}
       />

@@ -3,31 +3,37 @@ import { useMemo, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
 import { go, useAddress } from "../address";
 import { figure, scientific } from "../format";
-import { Button, Card, Key } from "../parts/frame";
+import { Card, Key } from "../parts/frame";
 import { logScale, Plot } from "../parts/Plot";
+import { Action } from "../parts/steady";
 import { colour } from "../parts/theme";
-import { type Group, index, isComparison, NONE, type Side, type Step } from "./model";
+import { type Group, index, isComparison, NONE, type Side, type Step, suspectsCall } from "./model";
 import { GROUPS, SHAPES, Sign, WORDS } from "./Sign";
 import { isInMicro, type Selection, selectCall } from "./selection";
 
-const COLUMNS = 600;
-const TITLE = isComparison
-  ? "Relative error, in execution order"
-  : "Largest magnitude, in execution order";
+const COLUMNS = 400;
+const TITLE = isComparison ? "Relative error by call" : "Largest magnitude by call";
 
-export function Chart({ step, selection }: { step: Step; selection: Selection }) {
+export function Chart(props: { step: Step; selection: Selection }) {
+  const [{ calls, countsOf }] = props.step.sides;
+  const { cause, victim } = countsOf(NONE);
+  const hasLevels = useMemo(() => calls.level.some((level) => level !== null), [calls]);
+  return hasLevels || cause + victim ? <Levels {...props} /> : null;
+}
+
+function Levels({ step, selection }: { step: Step; selection: Selection }) {
   const [side] = step.sides;
   const address = useAddress();
   const end = side.calls.module.length - 1;
-  const last = Math.min(address.number("to") ?? end, end);
-  const first = Math.max(Math.min(address.number("from") ?? 0, last - 1), 0);
+  // A zoom outlasts a change of step, unless this one ends before it begins.
+  const from = address.number("from") ?? 0;
+  const last = from < end ? Math.min(address.number("to") ?? end, end) : end;
+  const first = from < end ? Math.max(Math.min(from, last - 1), 0) : 0;
   const thin = useMemo(
     () => thinned(side, first, last, selection.micro),
     [side, first, last, selection.micro],
   );
-  const chosen = selection.side
-    ? (step.sides[1].calls.partner[selection.call] ?? NONE)
-    : selection.call;
+  const chosen = suspectsCall(step, selection);
   const [pointed, setPointed] = useState(NONE);
   const latest = useRef(NONE);
   const labels = useRef<(value: number) => string>(String);
@@ -37,9 +43,7 @@ export function Chart({ step, selection }: { step: Step; selection: Selection })
     const levels = thin.calls.flatMap((call) => side.calls.level[call] || []).sort((a, b) => a - b);
     const y = logScale([...levels.slice(Math.floor(levels.length / 30)), ...thin.band], 14);
     y.range[0] /= 10;
-    const isBroken = (call: number) =>
-      !isComparison &&
-      (side.group(call) === "victim" || (side.group(call) === "cause" && index.trails.length > 0));
+    const isBroken = (call: number) => index.nonfiniteStates.includes(side.calls.state[call]);
     const hasBroken = thin.calls.some(isBroken);
     if (hasBroken) y.range[1] *= 10;
     labels.current = (value) => {
@@ -49,8 +53,15 @@ export function Chart({ step, selection }: { step: Step; selection: Selection })
     const [floor, ceiling] = y.range;
     const height = (call: number) =>
       isBroken(call) ? ceiling : Math.min(Math.max(side.calls.level[call] ?? 0, floor), ceiling);
-    const position = (plot: uPlot, call: number, inCanvas: boolean) =>
-      [plot.valToPos(call, "x", inCanvas), plot.valToPos(height(call), "y", inCanvas)] as const;
+    // A cause without a level, such as other code, stands above the scale.
+    const position = (plot: uPlot, call: number, inCanvas: boolean) => {
+      const isOff =
+        side.group(call) === "cause" && side.calls.level[call] === null && !isBroken(call);
+      const down = isOff
+        ? plot.valToPos(ceiling, "y", inCanvas) - 8 * (inCanvas ? devicePixelRatio : 1)
+        : plot.valToPos(height(call), "y", inCanvas);
+      return [plot.valToPos(call, "x", inCanvas), down] as const;
+    };
     const point = (plot: uPlot) => {
       const { left = -1, top = -1 } = plot.cursor;
       const distance = (call: number) => {
@@ -82,36 +93,49 @@ export function Chart({ step, selection }: { step: Step; selection: Selection })
     const options = {
       series: [{}, band],
       scales: { y, x: { range: [first - 0.5, last + 0.5] as [number, number] } },
-      padding: [24, 12, 0, 0] as uPlot.Padding,
+      padding: [20, 12, 0, 0] as uPlot.Padding,
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 6 } },
       hooks: { draw: [draw], setCursor: [point], ready: [listen] },
     };
     return [options, [thin.starts, thin.band.map((bound) => bound && Math.max(bound, floor))]];
   };
+  const [culprit] = side.countsOf(NONE).cause ? [] : index.culprits;
+  const rank = index.ranks.length > 1 ? `, rank ${culprit?.rank}` : "";
+  const cause = culprit ? `cause: see step ${culprit.step}${rank}` : WORDS.cause;
   const tools = (
     <>
       {GROUPS.map((group) => (
         <span class="key">
-          <Sign group={group} /> {WORDS[group]}
+          <Sign group={group} /> {group === "cause" ? cause : WORDS[group]}
         </span>
       ))}
-      {isComparison && <Key colour="band">what rounding explains</Key>}
-      {last - first < end && <Button press={() => go({ from: null, to: null })}>Zoom out</Button>}
+      {isComparison && <Key colour="band">rounding</Key>}
     </>
   );
   return (
     <Card title={TITLE} tools={tools} class="chart">
-      <Plot
-        label={TITLE}
-        height={190}
-        make={make}
-        inputs={[thin, chosen]}
-        y={(value) => labels.current(value)}
-        zoom={(from, to) => go({ from: Math.max(from, 0), to })}
-      />
+      {/* biome-ignore lint/a11y/noStaticElementInteractions: it only leaves the focus alone */}
+      <div onMouseDown={keepFocus}>
+        <Plot
+          label={TITLE}
+          height={128}
+          make={make}
+          inputs={[thin, chosen]}
+          y={(value) => labels.current(value)}
+          zoom={(from, to) => go({ from: Math.max(from, 0), to })}
+        />
+      </div>
+      <Action isOff={last - first === end} press={() => go({ from: null, to: null })}>
+        Zoom out
+      </Action>
       <output>{pointed > NONE && pointed <= end && describe(side, pointed)}</output>
     </Card>
   );
+}
+
+// A drag would take it from the list that has it. A field must lose it, or it would get the keys.
+function keepFocus(event: MouseEvent) {
+  if (!document.activeElement?.matches("input")) event.preventDefault();
 }
 
 function describe(side: Side, call: number): string {

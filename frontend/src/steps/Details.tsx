@@ -1,11 +1,13 @@
 // All that is known of the selected call, or else of the opened module.
-import { load, useResult } from "../data";
+import { load } from "../data";
 import { count, figure, fileName, scientific } from "../format";
 import { Button, Pending } from "../parts/frame";
+import { useHeld } from "../parts/steady";
 import { index, isComparison, NONE, SIDES, type Side, type Step } from "./model";
 import { Pictures } from "./Pictures";
-import { GROUPS, Sign, WORDS } from "./Sign";
-import { type Selection, selectCall } from "./selection";
+import { Sign } from "./Sign";
+import { type Selection, selectCall, siteOf } from "./selection";
+import { Tally } from "./Tally";
 
 type Cells = (string | undefined)[]; // by side
 type Table = [string, Cells][];
@@ -38,7 +40,7 @@ export function Details({ step, selection }: { step: Step; selection: Selection 
         />
       ) : (
         <CallDetails
-          key={`${step.key}/${side}/${call}`}
+          key={`${side}/${siteOf(own, call)}`} // the same call in another step keeps its folds
           step={step}
           number={side}
           calls={both(call, own.calls.partner[call])}
@@ -61,7 +63,6 @@ function ModuleDetails({
 }) {
   const records = modules.map((at, number) => step.sides[number].calls.modules[at]);
   const settings = records.map((each) => each && new Map([["class", each.type], ...each.settings]));
-  const counts = side.countsOf(module);
   const notes = side.calls.notes.filter(([call]) => call === NONE && side.parent(module) === NONE);
   return (
     <>
@@ -69,13 +70,7 @@ function ModuleDetails({
         <Sign group={side.moduleGroup(module)} />{" "}
         {module === NONE ? "Whole step" : side.path(module)}
       </h2>
-      <p class="tally">
-        {GROUPS.filter((group) => counts[group]).map((group) => (
-          <span class="key">
-            <Sign group={group} /> {WORDS[group]} <b>{count(counts[group])}</b>
-          </span>
-        ))}
-      </p>
+      <Tally side={side} module={module} />
       <Paired title="Settings" table={sideBySide(settings)} marksChanges />
       {notes.map(([, text]) => (
         <p class="quiet">Note: {text}</p>
@@ -96,7 +91,7 @@ function CallDetails({ step, number, calls }: { step: Step; number: number; call
     const more = isEdge ? (modules[step.sides[each].calls.module[at]]?.settings ?? []) : [];
     return at === NONE ? undefined : new Map([...signatures[signature[at]].arguments, ...more]);
   });
-  const tensors = useResult("", () =>
+  const tensors = useHeld(`${step.key}/${calls}`, () =>
     Promise.all(calls.map((at, each) => tensorsOf(step, each, at))),
   );
   const names = [...new Set(tensors.data?.toReversed().flatMap((own) => [...(own?.keys() ?? [])]))];
@@ -135,13 +130,15 @@ function CallDetails({ step, number, calls }: { step: Step; number: number; call
       {notes.map(([at, text]) => at === call && <p class="gap">{text}</p>)}
       <Paired title="Arguments" table={sideBySide(settings)} marksChanges />
       {step.withTensors.has(calls[0]) && <Pictures path={`${step.key}/${calls[0]}`} />}
-      {tensors.data ? tables.slice(0, MOST_TENSORS) : <Pending state={tensors} />}
-      {tables.length > MOST_TENSORS && (
-        <details>
-          <summary>{count(tables.length - MOST_TENSORS)} more tensors</summary>
-          {tables.slice(MOST_TENSORS)}
-        </details>
-      )}
+      <div aria-busy={tensors.isStale}>
+        {tensors.data ? tables.slice(0, MOST_TENSORS) : <Pending state={tensors} />}
+        {tables.length > MOST_TENSORS && (
+          <details>
+            <summary>{count(tables.length - MOST_TENSORS)} more tensors</summary>
+            {tables.slice(MOST_TENSORS)}
+          </details>
+        )}
+      </div>
       {calls.map(
         (at, each) => at !== NONE && <Stack side={step.sides[each]} number={each} call={at} />,
       )}

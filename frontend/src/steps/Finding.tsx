@@ -1,42 +1,101 @@
-// The verdict on runs, with the culprit's source lines and a NaN's way.
+// The verdict on runs: its findings, and the chosen one with its evidence, remedy and source lines.
+import { useAddress } from "../address";
 import { fileName } from "../format";
-import { Button, Card, Verdict } from "../parts/frame";
-import { index, isComparison, SIDES, type Source } from "./model";
+import { Button, Lines, Verdict } from "../parts/frame";
+import { type Culprit, index, SIDES, type Source, type Step } from "./model";
 import { Sign } from "./Sign";
 import { goTo } from "./selection";
+import { Coverage } from "./Tally";
 
-export function Finding() {
-  const [culprit] = index.culprits;
-  if (!culprit) return <Verdict />;
-  const { file, line, source } = culprit;
-  const own =
-    index.sources[0] ??
-    (file && line ? { file, line, function: "", lines: [[line, source]] } : null);
-  const theirs = index.sources[1];
-  const text = (of: Source) => of.lines.find(([number]) => number === of.line)?.[1];
-  const differs = own && theirs && text(own as Source) !== text(theirs);
-  const aside = own && (
+export const goToFinding = (number: number) =>
+  index.culprits[number] && goTo(index.culprits[number], { finding: number || null });
+
+export function useFinding(): number {
+  const number = useAddress().number("finding") ?? 0;
+  return number < index.culprits.length ? number : 0;
+}
+
+export function Findings({ step }: { step?: Step }) {
+  const number = useFinding();
+  const culprit = index.culprits[number];
+  if (!culprit) {
+    return (
+      <div class="outcome">
+        <Verdict>
+          <Coverage step={step} />
+        </Verdict>
+      </div>
+    );
+  }
+  const aside = (
     <div class="sources">
-      <Lines source={own as Source} side={differs ? SIDES[0] : ""} around={differs ? 1 : 3} />
-      {differs && <Lines source={theirs} side={SIDES[1]} around={1} />}
+      <Sources culprit={culprit} />
+      <div>
+        <Coverage step={step} />
+        <Lines lines={index.summary.lines} />
+      </div>
     </div>
   );
   return (
-    <Verdict aside={aside}>
-      <p class="finding">
-        <Button class="bare code" press={() => goTo(culprit)} title="Show the culprit">
-          {culprit.module || "(root)"}
-        </Button>{" "}
-        {index.summary.finding?.[0]}
-      </p>
-      {index.summary.finding?.slice(1).map((each) => (
-        <p>{each}</p>
-      ))}
-    </Verdict>
+    <div class="outcome">
+      {index.culprits.length > 1 && <List chosen={number} />}
+      <Verdict aside={aside} title={culprit.moment} lines={culprit.lines}>
+        <p class="finding">
+          <Button class="bare code" press={() => goToFinding(number)} title="Show its call">
+            {culprit.module || "(root)"}
+          </Button>{" "}
+          {culprit.reason}
+        </p>
+      </Verdict>
+    </div>
   );
 }
 
-function Lines({ source, side, around }: { source: Source; side: string; around: number }) {
+function List({ chosen }: { chosen: number }) {
+  const place = ({ rank, module, file, line }: Culprit) =>
+    [
+      index.ranks.length > 1 && `rank ${rank}`,
+      file && `${file.split(/[\\/]/).at(-1)}:${line}`,
+      module,
+    ]
+      .filter(Boolean)
+      .join(", ");
+  return (
+    <section class="card choices" aria-label="Findings">
+      <h2>{index.culprits.length} findings</h2>
+      {index.culprits.map((each, number) => (
+        <button
+          type="button"
+          class="call"
+          aria-pressed={number === chosen}
+          title={`${place(each)}\n${each.reason}`}
+          onClick={() => goToFinding(number)}
+        >
+          <Sign group="cause" />
+          <span class="name">{each.kind}</span>
+          <small class="where">{place(each)}</small>
+        </button>
+      ))}
+    </section>
+  );
+}
+
+function Sources({ culprit: { file, line, source, sources } }: { culprit: Culprit }) {
+  const own: Source | null =
+    sources[0] ?? (file && line ? { file, line, function: "", lines: [[line, source]] } : null);
+  const theirs = sources[1];
+  const text = (of: Source) => of.lines.find(([number]) => number === of.line)?.[1];
+  if (!own) return null;
+  if (!theirs || text(own) === text(theirs)) return <Excerpt source={own} side="" around={1} />;
+  return (
+    <>
+      <Excerpt source={own} side={SIDES[0]} around={0} />
+      <Excerpt source={theirs} side={SIDES[1]} around={0} />
+    </>
+  );
+}
+
+function Excerpt({ source, side, around }: { source: Source; side: string; around: number }) {
   const at = source.lines.findIndex(([number]) => number === source.line);
   const lines = source.lines.slice(Math.max(at - around, 0), at + around + 1);
   return (
@@ -57,43 +116,5 @@ function Lines({ source, side, around }: { source: Source; side: string; around:
         </div>
       ))}
     </figure>
-  );
-}
-
-export function Trails() {
-  if (isComparison || !index.trails.length) return null;
-  const steps = new Set(index.trails.flatMap(({ stops }) => stops.map(({ step }) => step)));
-  return (
-    <Card title="Path of the NaN or Inf" class="trails">
-      {index.trails.map(({ ranks, rank, arrived, stops, target }, number) => (
-        <div class="trail">
-          <b>{ranks}</b>
-          <ol>
-            {stops.map((stop, at) => (
-              <li>
-                <Button
-                  class={`stop ${at || arrived || number ? "" : "cause"}`}
-                  press={() => goTo({ ...stop, rank })}
-                  title={`${stop.op}, in ${stop.phase} of step ${stop.step}`}
-                >
-                  <Sign group={at || arrived || number ? "victim" : "cause"} />
-                  {stop.module || (at ? stop.op : "")}
-                  <small>
-                    {at ? "" : `${arrived ? "arrives by" : "originates in"} ${stop.op} `}
-                    {stop.phase !== stops[at - 1]?.phase &&
-                      stop.phase !== "forward" &&
-                      `${stop.phase} `}
-                    {steps.size > 1 && stop.step !== stops[at - 1]?.step && `step ${stop.step}`}
-                  </small>
-                </Button>
-              </li>
-            ))}
-            <li>
-              <b>{target}</b>
-            </li>
-          </ol>
-        </div>
-      ))}
-    </Card>
   );
 }

@@ -5,7 +5,7 @@ import { count, pixels, scientific } from "../format";
 import { Button, Empty, Tabs } from "../parts/frame";
 import { HEIGHT, WIDTH } from "./layout";
 import { isComparison, NONE, PHASES, SIDES, type Side, type Step } from "./model";
-import { laidOut, nodesIn, type Placed } from "./nodes";
+import { laidOut, microFor, nodesIn, type Placed, resultOf } from "./nodes";
 import { Sign } from "./Sign";
 import { openModule, type Selection, selectCall } from "./selection";
 
@@ -20,13 +20,7 @@ const EDGES: Record<string, string> = {
 
 export function Flow({ step, selection }: { step: Step; selection: Selection }) {
   const side = step.sides[selection.side];
-  const own = side.calls.micro[selection.call] ?? NONE;
-  const micro =
-    own !== NONE
-      ? own
-      : selection.micro !== NONE
-        ? selection.micro
-        : (step.microBatches[0] ?? NONE);
+  const micro = microFor(side, selection.module, selection.phase, selection.call, selection.micro);
   const open = (module: number, phase = selection.phase) =>
     openModule(step, selection.side, module, phase);
   return (
@@ -38,11 +32,7 @@ export function Flow({ step, selection }: { step: Step; selection: Selection }) 
               {side.shortName(module)}
             </Button>
           ))}
-          {step.microBatches.length > 1 && selection.phase !== "optimizer" && (
-            <small>micro-batch {micro}</small>
-          )}
         </nav>
-
         <Tabs
           names={PHASES}
           chosen={selection.phase}
@@ -59,15 +49,21 @@ export function Flow({ step, selection }: { step: Step; selection: Selection }) 
 }
 
 function Graph(props: { step: Step; number: number; selection: Selection; micro: number }) {
-  const { step, number, selection, micro } = props;
+  const { step, number, selection } = props;
   const [side, selected] = [step.sides[number], step.sides[selection.side]];
   const isOwn = number === selection.side;
   const module = isOwn ? selection.module : selected.counterpart.get(selection.module);
   const call = isOwn ? selection.call : (selected.calls.partner[selection.call] ?? NONE);
+  // Where the batches differ, so do their numbers.
+  const wanted = isOwn || !step.isRebatched ? props.micro : NONE;
+  const micro = microFor(side, module ?? NONE, selection.phase, call, wanted);
+  const view = call !== NONE && side.group(call) === "hidden" ? call : NONE;
   const nodes = useMemo(
-    () => (module === undefined ? [] : nodesIn(side, module, selection.phase, micro)),
-    [side, module, selection.phase, micro],
+    () => (module === undefined ? [] : nodesIn(side, module, selection.phase, micro, view)),
+    [side, module, selection.phase, micro, view],
   );
+  const hasMicro =
+    side.microBatches.length > 1 && micro !== NONE && selection.phase !== "optimizer";
   const focus = useMemo(() => {
     const holding = (test: (each: number) => boolean) =>
       nodes.findIndex(({ calls }) => calls.some(test));
@@ -77,7 +73,9 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
     ];
     return found.find((at) => at !== NONE) ?? 0;
   }, [nodes, call]);
-  const around = useAddress().number("around") ?? focus;
+  const asked = useAddress().number("around");
+  const around = asked ?? focus;
+  const target = asked ?? (call === NONE ? "" : focus);
   const start = (Math.floor(around / (WINDOW / 3)) - 1) * (WINDOW / 3);
   const first = Math.max(Math.min(start, nodes.length - WINDOW), 0);
   const shown = useMemo(
@@ -88,15 +86,20 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
   const box = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     if (!(shown && box.current)) return;
-    const { x, y } = shown.nodes[around - first] ?? shown.nodes[0];
-    const { clientWidth, clientHeight, firstElementChild: drawing } = box.current;
+    const { clientWidth, firstElementChild: drawing } = box.current;
     // A little too wide, it is shrunk to fit. Any smaller, it could not be read.
     const zoom = Math.min(Math.max((clientWidth - 2) / shown.width, LEAST_ZOOM), 1);
     (drawing as HTMLElement).style.setProperty("zoom", String(zoom));
+  }, [shown]);
+  // Only for another place in the graph. The same place in another step stays where it was put.
+  useLayoutEffect(() => {
+    if (!(shown && box.current)) return;
+    const { x, y } = shown.nodes[around - first] ?? shown.nodes[0];
+    const { clientWidth, clientHeight, firstElementChild: drawing } = box.current;
     const scale = drawing?.getBoundingClientRect().width ?? shown.width;
     const [left, top] = [x, y].map((at) => (at * scale) / shown.width);
     box.current.scrollTo(left - clientWidth / 2, top - clientHeight / 2);
-  }, [shown, around]);
+  }, [side.keys[module ?? NONE], selection.phase, !shown, target]);
   const pick = ({ child, calls }: Placed) =>
     child === NONE
       ? selectCall(number, calls[0])
@@ -104,9 +107,10 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
   const later = nodes.length - first - WINDOW;
   return (
     <section class="side" aria-label={SIDES[number]}>
-      {(isComparison || nodes.length > WINDOW) && (
+      {(isComparison || hasMicro || nodes.length > WINDOW) && (
         <h3>
           {isComparison && SIDES[number]}
+          {hasMicro && <small>micro-batch {micro}</small>}
           {first > 0 && (
             <Button press={() => go({ around: Math.max(first - WINDOW / 3, 0) })}>
               {count(first)} earlier
@@ -154,7 +158,7 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
         <Empty>
           {module === undefined
             ? "It has no counterpart of this module."
-            : `Nothing was recorded here in ${selection.phase}.`}
+            : `Nothing was recorded here in ${selection.phase}${hasMicro ? ` of micro-batch ${micro}` : ""}.`}
         </Empty>
       )}
     </section>
@@ -163,8 +167,8 @@ function Graph(props: { step: Step; number: number; selection: Selection; micro:
 
 function Node(props: { side: Side; node: Placed; isChosen: boolean; pick: () => void }) {
   const { side, node } = props;
-  const { calls, child, group, x, y } = node;
-  const result = calls.findLast((call) => side.kind(call) === "exit") ?? calls[calls.length - 1];
+  const { child, group, x, y } = node;
+  const result = resultOf(side, node);
   const level = side.calls.level[result];
   const own = EDGES[side.kind(result)] ?? side.name(result).replace(AFFIXES, "");
   const name = child === NONE ? own : side.shortName(child);

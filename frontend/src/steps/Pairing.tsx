@@ -1,93 +1,181 @@
-// Modules with no counterpart. Those that the user pairs make a file for --mapping.
+// Which module is which. The pairs that the user makes or corrects are a file for --mapping.
 import { useMemo, useState } from "preact/hooks";
 import { go, useAddress } from "../address";
 import { download } from "../data";
-import { Button } from "../parts/frame";
+import { count, counted } from "../format";
+import { Button, Card, Select } from "../parts/frame";
 import { Rows } from "../parts/Rows";
-import { index, NONE, SIDES, type Step } from "./model";
+import { asYaml, type Entry, entriesIn, flawOf, forEveryLayer, merged, pairedBy } from "./mapping";
+import { index, SIDES, type Side, type Step } from "./model";
+import { searchModules } from "./search";
 import { openModule, type Selection } from "./selection";
 
-type Pair = [ours: string, theirs: string];
-
-export const unpaired = (step: Step) =>
-  step.sides.map(({ calls, counterpart }) =>
-    [...calls.modules.keys()].filter((at) => !counterpart.has(at)),
-  );
-
-function pairsIn(text = "[]"): Pair[] {
-  try {
-    return JSON.parse(text).filter(
-      ([ours, theirs]: unknown[]) => typeof ours === "string" && typeof theirs === "string",
-    );
-  } catch {
-    return []; // an address that was cut short
-  }
-}
+type Partners = (string | undefined)[]; // by module: its counterpart's path
 
 export function Pairing({ step, selection }: { step: Step; selection: Selection }) {
-  const pairs = pairsIn(useAddress().text("pairs"));
-  const lonely = useMemo(() => unpaired(step), [step]);
-  const [chosen, setChosen] = useState([NONE, NONE]);
-  const path = (side: number, module: number) => step.sides[side].calls.modules[module].path;
-  const left = lonely.map((own, side) =>
-    own.filter((at) => !pairs.some((pair) => pair[side] === path(side, at))),
-  );
-  const keep = (kept: Pair[]) => go({ pairs: kept.length ? JSON.stringify(kept) : null });
-  const canPair = left.every((own, side) => own.includes(chosen[side]));
-  const save = () => {
-    // A JSON string is a YAML string too, whatever it holds.
-    const entries = new Map([...(index.mapping ?? []), ...pairs]);
-    const lines = [...entries].map(
-      (pair) => `${pair.map((name) => JSON.stringify(name)).join(": ")}\n`,
-    );
-    download("mapping.yaml", new Blob(lines));
+  const text = useAddress().text("pairs");
+  const { added, paths, entries, partners } = useMemo(() => {
+    const paths = step.sides.map(({ calls }) => new Set(calls.modules.map(({ path }) => path)));
+    const added = entriesIn(text);
+    const entries = merged(index.mapping ?? [], added, paths);
+    const pairs = [...pairedBy(entries, paths)].map(([ours, [theirs]]): Entry => [ours, theirs]);
+    return { added, paths, entries, partners: partnersWith(step, pairs) };
+  }, [step, text]);
+  const [shows, setShows] = useState(partners.flat().includes(undefined) ? "unpaired" : "all");
+  const [chosen, setChosen] = useState<Partners>([undefined, undefined]);
+  const [isStarred, setIsStarred] = useState(true);
+  const [typed, setTyped] = useState<Partners>();
+
+  const starred = isWhole(chosen) && isStarred && forEveryLayer(chosen);
+  const draft = typed ?? (starred && pairedBy([starred], paths).size > 1 ? starred : chosen);
+  const flaw = isWhole(draft) ? flawOf(draft, paths) : "Choose a module of each run.";
+  const keep = (kept: Entry[]) => go({ pairs: kept.length ? JSON.stringify(kept) : null });
+  const pair = () => {
+    keep([...added, draft as Entry]);
+    setChosen([undefined, undefined]);
+    setTyped(undefined);
   };
+  const tools = (
+    <>
+      <Select label="Show" value={shows} options={["unpaired", "all"]} pick={setShows} />
+      <button
+        type="button"
+        class="primary"
+        disabled={!added.length}
+        onClick={() => download("mapping.yaml", new Blob([asYaml(entries)]))}
+      >
+        Save mapping.yaml
+      </button>
+    </>
+  );
   return (
-    <div class="pairing">
-      {left.map((own, side) => (
-        <>
-          <h3>Only in the {SIDES[side]}</h3>
-          <Rows
-            label={`Only in the ${SIDES[side]}`}
-            length={own.length}
-            height={24}
-            chosen={own.indexOf(chosen[side])}
-            row={(place) => (
-              <span class="branch">
-                <span class="name">{step.sides[side].path(own[place])}</span>
-                <small>{step.sides[side].calls.modules[own[place]].type}</small>
-              </span>
-            )}
-            pick={(place, isPassing) => {
-              setChosen(chosen.with(side, own[place]));
-              openModule(step, side, own[place], selection.phase, isPassing);
-            }}
-          />
-        </>
-      ))}
-      {pairs.map((pair) => (
-        <p class="pair">
-          <span>{pair.join(" = ")}</span>
-          <Button class="bare" press={() => keep(pairs.filter((each) => each !== pair))}>
-            Undo
-          </Button>
-        </p>
-      ))}
+    <Card title="Pairs of modules" tools={tools} class="pairing">
+      <div class="lists">
+        {[1, 0].map((number) => (
+          <div key={number}>
+            <Modules
+              side={step.sides[number]}
+              name={SIDES[number]}
+              partners={partners[number]}
+              showsAll={shows === "all"}
+              chosen={chosen[number]}
+              pick={(module, isPassing) => {
+                setChosen(chosen.with(number, step.sides[number].calls.modules[module].path));
+                setTyped(undefined);
+                openModule(step, number, module, selection.phase, isPassing);
+              }}
+            />
+            <input
+              aria-label={`Name in the ${SIDES[number]}`}
+              placeholder="A path. * stands for one part of it."
+              value={draft[number] ?? ""}
+              onInput={(event) => setTyped(draft.with(number, event.currentTarget.value))}
+            />
+          </div>
+        ))}
+      </div>
       <p class="controls">
-        <button
-          type="button"
-          disabled={!canPair}
-          onClick={() => keep([...pairs, [path(0, chosen[0]), path(1, chosen[1])]])}
-        >
+        <button type="button" disabled={!!flaw} onClick={pair}>
           Pair
         </button>
-        <button type="button" class="primary" disabled={!pairs.length} onClick={save}>
-          Save mapping.yaml
-        </button>
+        <label class="choice">
+          <input
+            type="checkbox"
+            checked={isStarred}
+            onChange={() => {
+              setIsStarred(!isStarred);
+              setTyped(undefined);
+            }}
+          />
+          in every layer, with *
+        </label>
+        <output>
+          {flaw || `This pairs ${counted(pairedBy([draft as Entry], paths).size, "module")}.`}
+        </output>
+        <small>
+          Then compare again with <code>--mapping</code>. A pair's children pair by themselves.
+        </small>
       </p>
-      <small>
-        Choose one on each side and pair them. Then compare again with <code>--mapping</code>.
-      </small>
-    </div>
+      <ul class="entries" aria-label="Mapping">
+        {entries.map((entry) => (
+          <li>
+            <span>{entry.toReversed().join(" = ")}</span>
+            {added.includes(entry) ? (
+              <Button class="bare" press={() => keep(added.filter((each) => each !== entry))}>
+                Undo
+              </Button>
+            ) : (
+              <small>given</small>
+            )}
+          </li>
+        ))}
+      </ul>
+    </Card>
+  );
+}
+
+const isWhole = (names: Partners): names is Entry => !names.includes(undefined);
+
+// By side. A module whose counterpart has been given to another is left without one.
+function partnersWith({ sides }: Step, byHand: Entry[]): Partners[] {
+  const given = [new Map(byHand), new Map(byHand.map(([ours, theirs]) => [theirs, ours]))];
+  return sides.map(({ calls, counterpart }, number) =>
+    calls.modules.map(({ path }, module) => {
+      const found = sides[1 - number].calls.modules[counterpart.get(module) ?? -1]?.path;
+      return given[number].get(path) ?? (given[1 - number].has(found) ? undefined : found);
+    }),
+  );
+}
+
+function Modules(props: {
+  side: Side;
+  name: string;
+  partners: Partners;
+  showsAll: boolean;
+  chosen?: string;
+  pick: (module: number, isPassing: boolean) => void;
+}) {
+  const { side, name, partners, showsAll } = props;
+  const [query, setQuery] = useState("");
+  const found = useMemo(
+    () => searchModules(side, query).filter((at) => showsAll || partners[at] === undefined),
+    [side, query, partners, showsAll],
+  );
+  const row = (place: number) => {
+    const [module, partner] = [found[place], partners[found[place]]];
+    const other = partner === undefined ? "unpaired" : `= ${partner || "(root)"}`;
+    return (
+      <span class="listed" title={`${side.path(module)}\n${other}`}>
+        <span class="name path">
+          <bdi>{side.path(module)}</bdi>
+        </span>
+        <small>{side.calls.modules[module].type}</small>
+        <small class="where path">
+          <bdi>{showsAll && other}</bdi>
+        </small>
+      </span>
+    );
+  };
+  return (
+    <>
+      <h3>
+        {name} <small>{count(found.length)}</small>
+        <input
+          type="search"
+          aria-label={`Search the ${name}`}
+          placeholder="Pattern, or text of a path or class"
+          value={query}
+          onInput={(event) => setQuery(event.currentTarget.value)}
+        />
+      </h3>
+      <Rows
+        label={`Modules of the ${name}`}
+        length={found.length}
+        height={38}
+        chosen={found.findIndex((module) => side.calls.modules[module].path === props.chosen)}
+        row={row}
+        pick={(place, isPassing) => props.pick(found[place], isPassing)}
+      />
+    </>
   );
 }

@@ -1,9 +1,10 @@
 // What saved tensors add: a histogram, and where in the tensor the error lies.
 import { useMemo } from "preact/hooks";
-import { floatsOf, useData } from "../data";
+import { floatsOf, load } from "../data";
 import { count, extent, figure } from "../format";
 import { Key, Pending } from "../parts/frame";
 import { HeatMap } from "../parts/HeatMap";
+import { useHeld } from "../parts/steady";
 
 interface Picture {
   name: string;
@@ -17,10 +18,10 @@ interface Picture {
 }
 
 export function Pictures({ path }: { path: string }) {
-  const state = useData<{ pictures: Picture[] }>(`pictures/${path}`);
+  const state = useHeld(path, () => load<{ pictures: Picture[] }>(`pictures/${path}`));
   if (!state.data) return <Pending state={state} />;
   return (
-    <>
+    <div aria-busy={state.isStale}>
       {state.data.pictures.map((picture) => (
         <div class="picture">
           <h3>Values of {picture.name}</h3>
@@ -31,7 +32,7 @@ export function Pictures({ path }: { path: string }) {
           ))}
         </div>
       ))}
-    </>
+    </div>
   );
 }
 

@@ -1,24 +1,22 @@
 // A comparison, or one run: the verdict, and one step of one rank to look into.
-import { useLayoutEffect, useMemo, useState } from "preact/hooks";
-import { go, useAddress, useKeys } from "../address";
+import { useMemo, useRef } from "preact/hooks";
+import { type Changes, go, useAddress, useKeys } from "../address";
 import { load, useResult } from "../data";
-import { focusSearch, Page, Pending, Select, Tabs } from "../parts/frame";
-import { CallList, useFound } from "./CallList";
-import { Chart } from "./Chart";
-import { Details } from "./Details";
-import { Finding, Trails } from "./Finding";
-import { Flow } from "./Flow";
+import { count } from "../format";
+import { Page, Pending, Select, Tabs } from "../parts/frame";
+import { Findings, goToFinding, useFinding } from "./Finding";
 import { index, isComparison, NONE, openStep, type Step, type StepData } from "./model";
-import { Pairing, unpaired } from "./Pairing";
-import { goTo, openModule, selectCall, selectionIn } from "./selection";
+import { microChoices, portable, type Selection, selectionIn } from "./selection";
 import "./steps.css";
-import { Tree } from "./Tree";
+import "./flow.css";
+import "./pairing.css";
+import { Workbench } from "./Workbench";
 
 const KEYS = {
   "/": "search",
   "j k": "next and previous call",
+  "u d": "up and down a module",
   c: "culprit",
-  u: "up a module",
   "[ ]": "step",
 };
 
@@ -26,7 +24,7 @@ export function StepsView() {
   if (index.start) return <Steps start={index.start} />;
   return (
     <Page>
-      <Finding />
+      <Findings />
     </Page>
   );
 }
@@ -39,113 +37,102 @@ function Steps({ start }: { start: [number, number] }) {
     if (!(index.ranks.includes(rank) && index.steps.includes(number))) {
       throw new Error(`There is no step ${number} of rank ${rank}. Choose another above.`);
     }
-    return openStep(key, await load<StepData>(`step/${key}`));
+    return openStep(rank, number, await load<StepData>(`step/${key}`));
   });
-  // The module stays open, since its name means the same elsewhere. A call's number may not.
-  const move = (changes: { step?: number; rank?: number }) => {
-    const selection = state.data && selectionIn(state.data, address);
-    const module = selection && (state.data?.sides[selection.side].keys[selection.module] ?? "");
-    const kept = selection && {
-      module: module ?? null,
-      phase: selection.phase,
-      side: selection.side || null,
-    };
-    go({ call: null, around: null, from: null, to: null, ...kept, ...changes });
+  // The last step stays until the next is there. Taken away, it would take the scroll positions,
+  // the focus and the folds with it.
+  const kept = useRef<{ step: Step; selection: Selection }>(undefined);
+  if (state.data) kept.current = { step: state.data, selection: selectionIn(state.data, address) };
+  const shown = kept.current;
+
+  const move = (changes: Changes) =>
+    go({
+      call: null,
+      ...(state.data && shown && portable(shown.step, shown.selection)),
+      ...changes,
+    });
+  const stepBy = (by: number) => {
+    const next = index.steps[index.steps.indexOf(number) + by];
+    if (next !== undefined) move({ step: next });
   };
-  const stepBy = (by: number) =>
-    move({ step: index.steps[index.steps.indexOf(number) + by] ?? number });
-  useKeys({
-    "[": () => stepBy(-1),
-    "]": () => stepBy(1),
-    c: () => index.culprits[0] && goTo(index.culprits[0]),
-  });
-  const microBatches = state.data?.microBatches ?? [];
+  const finding = useFinding();
+  useKeys({ "[": () => stepBy(-1), "]": () => stepBy(1), c: () => goToFinding(finding) });
+
+  const panes = panesOf(shown?.step);
+  const usual = shown?.step.isRebatched || (!isComparison && index.question === "compare");
+  const pane = [address.text("pane"), usual && "Tokens"].find((x) => x && panes.has(x)) || "Graph";
+  const micros = shown ? microChoices(shown.step) : [];
+  const [steps, ranks] = useMemo(choices, []);
   const controls = (
     <>
-      <Select label="Step" value={number} options={index.steps} pick={(step) => move({ step })} />
-      {microBatches.length > 1 && (
-        <Select
-          label="Micro-batch"
-          value={address.number("micro") ?? NONE}
-          options={[[NONE, "all"], ...microBatches]}
-          pick={(micro) => {
-            move({});
-            go({ micro: micro === NONE ? null : micro }, true);
-          }}
+      {panes.size > 1 && (
+        <Tabs
+          names={[...panes.values()]}
+          chosen={panes.get(pane) as string}
+          pick={(title) => go({ pane: title.split(" ")[0] })}
         />
       )}
-      <Select
-        label="Rank"
-        value={rank}
-        options={index.isMerged ? [[rank, "all, merged"]] : index.ranks}
-        pick={(next) => move({ rank: next })}
-      />
+      <Select label="Step" value={number} options={steps} pick={(step) => move({ step })} />
+      {micros.length > 0 && (
+        <Select
+          key="micro"
+          label="Micro-batch"
+          value={shown?.selection.micro ?? NONE}
+          options={[[NONE, "all"], ...micros]}
+          pick={(micro) => move({ micro: micro === NONE ? null : micro })}
+        />
+      )}
+      <Select label="Rank" value={rank} options={ranks} pick={(next) => move({ rank: next })} />
     </>
   );
   return (
     <Page controls={controls}>
-      <Finding />
-      <Trails />
-      {state.data ? <Opened step={state.data} /> : <Pending state={state} />}
-      <footer>
-        {Object.entries(KEYS).map(([keys, action]) => (
-          <span>
-            {keys.split(" ").map((each) => (
-              <kbd>{each}</kbd>
-            ))}{" "}
-            {action}
-          </span>
-        ))}
-      </footer>
+      <div class="steps">
+        <Findings step={shown?.step} />
+        <div class={state.problem ? "opened failed" : "opened"}>
+          {shown && <Workbench {...shown} pane={pane} isActive={!!state.data} />}
+          {!state.data && <Pending state={state} />}
+        </div>
+        <footer>
+          {Object.entries(KEYS).map(([keys, action]) => (
+            <span>
+              {keys.split(" ").map((each) => (
+                <kbd>{each}</kbd>
+              ))}{" "}
+              {action}
+            </span>
+          ))}
+        </footer>
+      </div>
     </Page>
   );
 }
 
-function Opened({ step }: { step: Step }) {
-  const address = useAddress();
-  const selection = selectionIn(step, address);
-  const found = useFound(step, selection.micro);
-  const canPair = useMemo(() => isComparison && unpaired(step).some((own) => own.length), [step]);
-  const hasChart = useMemo(() => {
-    const { calls, countsOf } = step.sides[0];
-    return (
-      calls.level.some((level) => level !== null) ||
-      countsOf(NONE).cause + countsOf(NONE).victim > 0
+// Each with its title.
+function panesOf(step?: Step): Map<string, string> {
+  const panes = new Map([["Graph", "Graph"]]);
+  if (step?.hasTokens) panes.set("Tokens", "Tokens");
+  if (step?.sides[1]?.calls.modules.length && step.sides[0].calls.modules.length) {
+    const lone = step.sides.flatMap(({ keys, counterpart }) =>
+      keys.filter((_, module) => !counterpart.has(module)),
     );
-  }, [step]);
-  const tabs = ["Modules", "Calls", ...(canPair ? ["Unpaired"] : [])];
-  const tab = tabs.find((name) => name === address.text("tab")) ?? tabs[0];
-  const [searches, setSearches] = useState(0);
-  useLayoutEffect(() => {
-    if (searches) focusSearch();
-  }, [searches]);
-  const side = step.sides[selection.side];
-  const from = selection.side ? (side.calls.partner[selection.call] ?? NONE) : selection.call;
-  const visit = (call?: number) => call !== undefined && selectCall(0, call, true);
-  useKeys({
-    "/": () => {
-      go({ tab: "Calls" }, true);
-      setSearches(searches + 1);
-    },
-    j: () => visit(found.find((call) => call > from)),
-    k: () => visit(found.findLast((call) => call < from)),
-    u: () => openModule(step, selection.side, side.parent(selection.module), selection.phase),
-  });
-  return (
-    <>
-      {hasChart && <Chart step={step} selection={selection} />}
-      <div class="workbench">
-        <section class="card finder" aria-label="Finder">
-          <div class="head">
-            <Tabs names={tabs} chosen={tab} pick={(name) => go({ tab: name }, true)} />
-          </div>
-          {tab === "Modules" && <Tree step={step} selection={selection} />}
-          {tab === "Calls" && <CallList step={step} selection={selection} found={found} />}
-          {tab === "Unpaired" && <Pairing step={step} selection={selection} />}
-        </section>
-        <Flow step={step} selection={selection} />
-        <Details step={step} selection={selection} />
-      </div>
-    </>
-  );
+    panes.set("Pairing", lone.length ? `Pairing (${count(lone.length)} unpaired)` : "Pairing");
+  }
+  return panes;
+}
+
+// The steps and the ranks. Among many, those with a finding are named, and such ranks come first.
+function choices(): [number, string][][] {
+  const named = (all: number[], found: Set<number>) =>
+    all.map((each): [number, string] => [
+      each,
+      all.length > 1 && found.has(each) ? `${each} (finding)` : String(each),
+    ]);
+  const origins = index.trails.flatMap(({ isOrigin, ranks }) => (isOrigin ? ranks : []));
+  const found = new Set([...index.culprits.map(({ rank }) => rank), ...origins]);
+  const ranks = index.ranks.toSorted((a, b) => Number(found.has(b)) - Number(found.has(a)));
+  return [
+    named(index.steps, new Set(index.culprits.map(({ step }) => step))),
+    index.isMerged ? [[ranks[0], "all, merged"]] : named(ranks, found),
+  ];
 }

@@ -1,19 +1,21 @@
-import { useMemo, useState } from "preact/hooks";
+import { type Dispatch, type StateUpdater, useMemo } from "preact/hooks";
 import { pixels } from "../format";
 import { Rows } from "../parts/Rows";
 import { NONE, type Step } from "./model";
 import { Sign } from "./Sign";
 import { openModule, type Selection } from "./selection";
 
-export function Tree({ step, selection }: { step: Step; selection: Selection }) {
+// The keys of the modules that the user has unfolded.
+type Folds = [Set<string>, Dispatch<StateUpdater<Set<string>>>];
+
+export function Tree(props: { step: Step; selection: Selection; folds: Folds }) {
+  const { step, selection } = props;
   const [side] = step.sides;
   const current = selection.side
     ? step.sides[1].counterpart.get(selection.module)
     : selection.module;
-  // By key, so that folds outlast a change of step. The way to the selection is always open.
-  const [unfolded, setUnfolded] = useState(
-    new Set(side.childrenOf(NONE).map((at) => side.keys[at])),
-  );
+  const [unfolded, setUnfolded] = props.folds;
+  // The way to the selection is always open.
   const above = useMemo(() => new Set(side.lineage(side.parent(current ?? NONE))), [side, current]);
   const isOpen = (module: number) => above.has(module) || unfolded.has(side.keys[module]);
   const rows = useMemo(() => {

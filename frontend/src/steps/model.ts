@@ -20,22 +20,38 @@ export interface Place {
   module: string;
 }
 
+export interface Culprit extends Place {
+  kind: string;
+  moment: string; // its step, rank and phase, in words
+  reason: string;
+  lines: string[]; // the evidence and the remedy
+  file: string | null;
+  line: number | null;
+  source: string;
+  sources: (Source | null)[]; // by side
+}
+
+export interface Trail {
+  name: string;
+  ranks: number[];
+  rank: number; // whose calls the stops are
+  isOrigin: boolean;
+  target: string;
+  stops: (Omit<Place, "rank"> & { phase: string; op: string })[];
+}
+
 interface StepsIndex extends Index {
-  culprits: (Place & { file: string | null; line: number | null; source: string })[];
+  question: string;
+  coverage: string;
+  culprits: Culprit[];
   ranks: number[];
   steps: number[];
   start: [number, number] | null;
   startCall?: number | null; // the call that `show` was asked for
   states: [string, Group][];
   chunk: number;
-  sources: (Source | null)[];
-  trails: {
-    ranks: string;
-    rank: number;
-    arrived: boolean;
-    target: string;
-    stops: (Omit<Place, "rank"> & { phase: string; op: string })[];
-  }[];
+  nonfiniteStates: number[];
+  trails: Trail[];
   isMerged?: boolean;
   mapping?: Pairs;
 }
@@ -48,7 +64,14 @@ export const PHASES = ["forward", "backward", "optimizer"];
 interface Columns {
   modules: { path: string; name: string; parent: number; type: string; settings: Pairs }[];
   places: [caller: number, file: string, line: number, function: string, text: string][];
-  signatures: { kind: string; inputs: string[]; outputs: string[]; arguments: Pairs }[];
+  signatures: {
+    kind: string;
+    inputs: string[];
+    outputs: string[];
+    arguments: Pairs;
+    operatorNames: string[];
+    tensorName: string | null;
+  }[];
   shapes: string[];
   names: string[];
   notes: [number, string][];
@@ -60,6 +83,8 @@ interface Columns {
   place: number[];
   forward: number[];
   micro: number[];
+  counted: number[]; // the calls that a verdict counts
+  countedKind: string;
   reads: number[][];
   hasEveryOperator: boolean;
   state: number[];
@@ -72,6 +97,8 @@ export interface StepData {
   sides: Columns[];
   modulePairs: [number, number][];
   withTensors: number[];
+  hasTokens: boolean;
+  isRebatched: boolean;
 }
 
 export type Counts = Record<Group, number>;
@@ -82,10 +109,14 @@ export class Side {
   readonly counts = new Map<number, Counts>();
   readonly keys: string[] = []; // for addresses: a module's number differs between ranks
   readonly counterpart = new Map<number, number>([[NONE, NONE]]);
+  readonly microBatches: number[];
+  private readonly counted: Set<number>;
   private readonly shown = new Map(PHASES.map((phase) => [phase, [] as number[]]));
   private readonly doubtful = new Set<number>();
 
   constructor(readonly calls: Columns) {
+    this.microBatches = [...new Set(calls.micro)].filter((number) => number !== NONE);
+    this.counted = new Set(calls.counted);
     const models: number[] = [];
     calls.modules.forEach(({ parent, path }, module) => {
       models.push(parent === NONE ? this.childrenOf(NONE).length : models[parent]);
@@ -119,6 +150,7 @@ export class Side {
   shownIn = (phase: string) => this.shown.get(phase) as number[];
   countsOf = (module: number) => this.counts.get(module) as Counts;
   group = (call: number) => index.states[this.calls.state[call]][1];
+  isCounted = (call: number) => this.counted.has(call);
   kind = (call: number) => this.calls.signatures[this.calls.signature[call]].kind;
   name = (call: number) => this.calls.names[this.calls.name[call]];
   phase = (call: number) => PHASES[Math.max(this.calls.phase[call] - 2, 0)];
@@ -150,6 +182,14 @@ export class Side {
     return module === NONE ? [NONE] : [...this.lineage(this.parent(module)), module];
   }
 
+  // A test of whether a module is this one or lies in it.
+  inside(module: number): (other: number) => boolean {
+    const flags: boolean[] = [];
+    for (const { parent } of this.calls.modules)
+      flags.push(flags.length === module || flags[parent]);
+    return (other) => module === NONE || !!flags[other];
+  }
+
   moduleGroup(module: number): Group {
     const group = summedUp(this.countsOf(module));
     return group === "agrees" && this.doubtful.has(module) ? "unchecked" : group;
@@ -171,12 +211,15 @@ export const summedUp = (counts: Counts): Group =>
 
 export interface Step {
   key: string; // "rank/step"
+  rank: number;
   sides: Side[];
   withTensors: Set<number>;
-  microBatches: number[];
+  hasTokens: boolean;
+  isRebatched: boolean;
 }
 
-export function openStep(key: string, data: StepData): Step {
+export function openStep(rank: number, number: number, data: StepData): Step {
+  const { hasTokens, isRebatched } = data;
   const sides = data.sides.map((columns) => new Side(columns));
   const [ours, theirs] = sides;
   for (const [own, other] of data.modulePairs) {
@@ -190,6 +233,10 @@ export function openStep(key: string, data: StepData): Step {
     }
   });
   for (const side of sides) side.tally();
-  const microBatches = [...new Set(ours.calls.micro)].filter((number) => number !== NONE);
-  return { key, sides, withTensors: new Set(data.withTensors), microBatches };
+  const withTensors = new Set(data.withTensors);
+  return { key: `${rank}/${number}`, rank, sides, withTensors, hasTokens, isRebatched };
 }
+
+// The selected call, or its counterpart if it is the reference's.
+export const suspectsCall = (step: Step, { side, call }: { side: number; call: number }) =>
+  side ? (step.sides[1].calls.partner[call] ?? NONE) : call;

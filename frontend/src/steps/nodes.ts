@@ -17,7 +17,24 @@ export interface Placed extends FlowNode {
 const STORED = new Set(["parameter", "buffer", "gradient", "state"]);
 const ENTRIES = new Set(["enter", "boundary_gradient"]);
 
-export function nodesIn(side: Side, module: number, phase: string, micro: number): FlowNode[] {
+// The graph shows one micro-batch: the call's, the wanted one, or the first that the module is in.
+export function microFor(side: Side, module: number, phase: string, call: number, wanted: number) {
+  const { micro, module: owners } = side.calls;
+  if (call !== NONE && micro[call] !== NONE) return micro[call];
+  if (side.microBatches.includes(wanted)) return wanted;
+  const inside = side.inside(module);
+  const first = side.shownIn(phase).find((each) => micro[each] !== NONE && inside(owners[each]));
+  return first === undefined ? NONE : micro[first];
+}
+
+// Views and copies are left out, but for the `chosen` call.
+export function nodesIn(
+  side: Side,
+  module: number,
+  phase: string,
+  micro: number,
+  chosen: number,
+): FlowNode[] {
   const { calls } = side;
   const childOf = new Int32Array(calls.modules.length).fill(NONE);
   calls.modules.forEach(({ parent }, at) => {
@@ -26,7 +43,10 @@ export function nodesIn(side: Side, module: number, phase: string, micro: number
   const nodes: FlowNode[] = [];
   const visits = new Map<number, FlowNode>();
   const stored: number[] = [];
-  for (const call of side.shownIn(phase)) {
+  const shown = side.shownIn(phase);
+  const isAdded =
+    chosen !== NONE && side.group(chosen) === "hidden" && side.phase(chosen) === phase;
+  for (const call of isAdded ? [...shown, chosen].sort((a, b) => a - b) : shown) {
     const owner = calls.module[call];
     const child = owner === NONE ? NONE : childOf[owner];
     if ((owner !== module && child === NONE) || !isInMicro(calls.micro[call], micro)) continue;
@@ -52,13 +72,19 @@ export function nodesIn(side: Side, module: number, phase: string, micro: number
   return nodes;
 }
 
+export const resultOf = (side: Side, { calls }: FlowNode) =>
+  calls.findLast((call) => side.kind(call) === "exit") ?? calls[calls.length - 1];
+
+// The call that is selected for a node as a whole.
+export const standingFor = (side: Side, node: FlowNode) =>
+  node.calls.find((call) => side.group(call) === "cause") ?? resultOf(side, node);
+
 function groupOf(side: Side, { calls, child }: FlowNode): Group {
+  if (child === NONE) return side.group(calls[0]);
   const counts = noCounts();
   for (const call of calls) counts[side.group(call)]++;
   const group = summedUp(counts);
-  return child !== NONE && group === "agrees" && side.moduleGroup(child) === "unchecked"
-    ? "unchecked"
-    : group;
+  return group === "agrees" && side.moduleGroup(child) === "unchecked" ? "unchecked" : group;
 }
 
 export function laidOut(side: Side, nodes: FlowNode[]) {

@@ -1,4 +1,4 @@
-"""Find where two recorded runs really part."""
+"""Find where two recorded runs diverge by more than rounding explains."""
 
 import argparse
 
@@ -70,11 +70,19 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _compare_rollouts(options: argparse.Namespace) -> int:
-    from trainprobe.api.verdicts import compare
+    from trainprobe.analysis.compare.one_run import compare_rollouts
+    from trainprobe.formats.runs import open_run
+    from trainprobe.report.verdict import Verdict
 
-    of_two = *PAIRING, *TABLES, *_OF_SAVED_VALUES, "--html", "--workers", "--scheduler"
+    of_two = *PAIRING, *TABLES, *_OF_SAVED_VALUES, "--workers", "--scheduler"
     refuse(options, of_two, "needs two runs. Give the suspect too")
-    return print_verdict(options, compare(options.reference))
+    run = open_run(options.reference)
+    verdict = Verdict(compare_rollouts(run))
+    if wants_page(options):
+        from trainprobe.viewer.one_run import one_run
+
+        hand_over(options, one_run(run, verdict))
+    return print_verdict(options, verdict)
 
 
 def _compare_values(options: argparse.Namespace) -> int:

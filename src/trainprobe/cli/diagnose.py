@@ -28,13 +28,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from trainprobe.analysis.diagnose.job import diagnose_run, parse_ignored
+    from trainprobe.analysis.nonfinite.search import Trail
     from trainprobe.formats.runs import open_run
     from trainprobe.report.verdict import Verdict
 
     ignored, run = parse_ignored(options.ignore or ()), open_run(options.run)
-    verdict = Verdict(diagnose_run(run, ignored, executor_of(options), Progress("ranks read")))
+    trails: list[Trail] = []
+    progress = Progress("ranks read")
+    verdict = Verdict(diagnose_run(run, ignored, executor_of(options), progress, trails))
     if wants_page(options):
         from trainprobe.viewer.one_run import one_run
 
-        hand_over(options, one_run(run, verdict))
+        hand_over(options, one_run(run, verdict, trails))
     return print_verdict(options, verdict)

@@ -8,6 +8,7 @@ from trainprobe.analysis.graph.arguments import show
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.reads import has_every_operator, reads_of
+from trainprobe.capture.selection import operator_names
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.records import NONE
 from trainprobe.viewer.subject import Data, rounded
@@ -39,6 +40,8 @@ def call_columns(graph: Graph) -> Data:
         "place": [call.place for call in calls],
         "forward": [call.forward for call in calls],
         "micro": _micro_batches(graph),
+        "counted": list(graph.counted_calls),
+        "countedKind": graph.counted_kind.name.lower(),
         "reads": reads_of(graph),
         "hasEveryOperator": has_every_operator(graph),
         "notes": [(note.call, note.text) for note in graph.step.notes],
@@ -74,8 +77,13 @@ def _as_text(settings: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _signature(graph: Graph, index: int) -> Data:
     signature = graph.step.tables.signatures[index]
+    is_operator = signature.kind == kinds.OPERATOR
+    names = operator_names(signature.name, signature.overload) if is_operator else []
     return {
         "kind": signature.kind.name.lower(),
+        # What the options' patterns know an operator by, and a weight within its module.
+        "operatorNames": list(dict.fromkeys(names)),
+        "tensorName": signature.name if signature.kind in kinds.LISTINGS else None,
         "inputs": signature.inputs,
         "outputs": signature.outputs,
         "arguments": _as_text(signature.arguments),

@@ -1,7 +1,13 @@
 """Two runs, compared call by call."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
+from trainprobe.analysis.compare.align.modules import ModulePairs
+from trainprobe.analysis.compare.batching.edge_marks import edge_marks
+from trainprobe.analysis.compare.batching.judgement import Judgement
+from trainprobe.analysis.compare.batching.steps import judge_batches
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.compare.job import Comparison, Options
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
@@ -10,8 +16,11 @@ from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
-from trainprobe.viewer.marks import comparison_marks, unpaired_marks
+from trainprobe.viewer.findings import culprits_of, own_source
+from trainprobe.viewer.marks import Marks, comparison_marks, rebatched_marks, unpaired_marks
 from trainprobe.viewer.steps import FILE_CALLS, OpenStep, Steps
+from trainprobe.viewer.subject import Data
+from trainprobe.viewer.tokens import between_runs
 from trainprobe.viewer.verdicts import source_around
 
 _MERGED = 0  # the rank under which merged layouts are shown
@@ -52,11 +61,12 @@ class _Comparison:
     ) -> None:
         self._verdict, self._runs, self._options = verdict, runs, options
         self._kept = kept.steps  # none if the job has several ranks
-        self._culprits = [each for each in (verdict.culprit, *verdict.further) if each]
+        self._culprits = culprits_of(verdict)
         self._merged = {} if comparison.reports else kept.steps
         self._reports = comparison.reports
         # A step is judged from those before it, so going forward on a rank is the cheap way.
         self._at, self._following = (NONE, NONE), iter(list[StepReport]())
+        self._ahead: StepReport | None = None
 
     def subject(self) -> Steps:
         paths, mapping = [str(run.path) for run in self._runs], self._options.mapping
@@ -65,7 +75,7 @@ class _Comparison:
         subject.index["mapping"] = list(mapping.entries.items()) if mapping else []
         if self._culprits:
             with suppress(TrainprobeError):  # the verdict stands without its source lines
-                self._add_sources(subject)
+                subject.index["culprits"][0]["sources"] = self._sources(subject)
         if self._merged:  # the culprit's rank and call are those of the job
             for culprit in subject.index["culprits"]:
                 culprit |= {"rank": _MERGED, "call": self._first_merged_cause(culprit["step"])}
@@ -86,17 +96,19 @@ class _Comparison:
             for rank in sorted(reference.processes.keys() & suspect.processes.keys())
         }
 
-    def _add_sources(self, subject: Steps) -> None:
+    def _sources(self, subject: Steps) -> list[Data | None]:
+        """Of the first culprit. Each other one may cost a comparison of its rank."""
         culprit, suspect = self._culprits[0], self._runs[1]
         if culprit.call == NONE or culprit.rank not in suspect.processes:
-            return
+            return []
         if self._merged:
-            graph = Graph(suspect.step(culprit.rank, culprit.step), Catalogue())
-            subject.index["sources"] = [source_around(graph, culprit.call)]
-        else:
-            step = subject.open(culprit.rank, culprit.step)
-            calls = culprit.call, step.marks[0].partner[culprit.call]
-            subject.index["sources"] = list(map(source_around, step.graphs, calls))
+            return [
+                own_source(Graph(suspect.step(culprit.rank, culprit.step), Catalogue()), culprit)
+            ]
+        step = subject.open(culprit.rank, culprit.step)
+        if (own := own_source(step.graphs[0], culprit)) is None:
+            return []
+        return [own, source_around(step.graphs[1], step.marks[0].partner[culprit.call])]
 
     def _first_merged_cause(self, number: int) -> int:
         report = self._merged.get(number)
@@ -104,41 +116,66 @@ class _Comparison:
 
     def _open(self, rank: int, number: int) -> OpenStep:
         report = self._kept.get(number) or self._report(rank, number)
-        if report is None or report.trace.pair.evidence.is_rebatched:
-            return self._uncompared(rank, number)
-        theirs, ours = comparison_marks(report)
-        wrappers = _wrapper_pairs(report)
-        theirs.hide_edges(report.trace.graphs[0], set(wrappers.values()))
-        ours.hide_edges(report.trace.graphs[1], set(wrappers))
-        return OpenStep(
-            report.trace.graphs[::-1], (ours, theirs), {**report.trace.pairing.modules, **wrappers}
-        )
+        if report and not report.trace.pair.evidence.is_rebatched:
+            trace = report.trace
+            step = _paired(trace.graphs, comparison_marks(report), trace.pairing.modules)
+            if self._merged:
+                return step
+        else:
+            step, report = self._without_paired_calls(rank, number, report), None
+        # As in a table, a finding that no comparison of calls has made is added from the verdict.
+        for culprit in () if report and report.causes else self._culprits:
+            if (culprit.rank, culprit.step) == (rank, number):
+                step.marks[0].blame(culprit.call, culprit)
+        return step
 
-    def _uncompared(self, rank: int, number: int) -> OpenStep:
-        """Models that seem unrelated are those whose modules most need pairing by hand."""
+    def _without_paired_calls(self, rank: int, number: int, report: StepReport | None) -> OpenStep:
         reference, suspect = (Graph(run.step(rank, number), Catalogue()) for run in self._runs)
-        marks = unpaired_marks(suspect, False), unpaired_marks(reference, True)
-        for culprit in (x for x in self._culprits if (x.rank, x.step) == (rank, number)):
-            marks[0].blame(culprit.call, culprit)
-        return OpenStep((suspect, reference), marks)
+        graphs = reference, suspect
+        modules = ModulePairs(*graphs, self._options.mapping).to_reference
+        modules.pop(NONE)
+        rebatched = judge_batches(graphs, modules, all(graph.step.end for graph in graphs))
+        if rebatched is None:  # models that seem unrelated most need pairing by hand
+            marks = unpaired_marks(suspect, False), unpaired_marks(reference, True)
+            return OpenStep((suspect, reference), marks)
+        is_after_a_cause = any(each.step < number for each in self._culprits)
+        edges = edge_marks(rebatched.judgement, is_after_a_cause)
+        both = rebatched_marks(graphs, edges, None if self._merged else report)
+        return _paired(graphs, both, modules, rebatched.judgement)
 
     def _report(self, rank: int, number: int) -> StepReport | None:
+        """None for a step whose calls were not paired."""
         if self._at[0] != rank or self._at[1] >= number:
-            self._following = self._reports(rank) if self._reports else iter(())
-        self._at = NONE, NONE
-        for report in self._following:
-            if report.number == number:
-                self._at = rank, number
-                return report
-        return None
+            self._following, self._ahead = self._reports(rank) if self._reports else iter(()), None
+        self._at = NONE, NONE  # in case a step cannot be read
+        if self._ahead is None or self._ahead.number < number:
+            self._ahead = next((each for each in self._following if each.number >= number), None)
+        self._at = rank, number
+        return self._ahead if self._ahead and self._ahead.number == number else None
 
 
-def _wrapper_pairs(report: StepReport) -> dict[int, int]:
+def _paired(
+    graphs: tuple[Graph, Graph],
+    marks: tuple[Marks, Marks],
+    modules: Mapping[int, int],
+    judgement: Judgement | None = None,
+) -> OpenStep:
+    """The reference comes first. Only steps that were batched differently have a judgement."""
+    wrappers = _wrapper_pairs(graphs, modules)
+    marks[0].hide_edges(graphs[0], set(wrappers.values()))
+    marks[1].hide_edges(graphs[1], set(wrappers))
+    has_rows = all(graph.step.tokens for graph in graphs)
+    tokens = partial(between_runs, graphs, judgement) if has_rows else None
+    pairs = {**modules, **wrappers}
+    return OpenStep(graphs[::-1], marks[::-1], pairs, tokens, is_rebatched=judgement is not None)
+
+
+def _wrapper_pairs(graphs: tuple[Graph, Graph], modules: Mapping[int, int]) -> dict[int, int]:
     """Modules such as DDP, which the comparison looks through."""
-    theirs, ours = (graph.step.tables.modules for graph in report.trace.graphs)
-    pairs = dict(report.trace.pairing.modules)
+    theirs, ours = (graph.step.tables.modules for graph in graphs)
+    pairs = dict(modules)
     taken = {NONE, *pairs.values()}
-    for own, other in report.trace.pairing.modules.items():
+    for own, other in modules.items():
         while NONE not in (own, other):
             own, other = ours[own].parent, theirs[other].parent
             if own == NONE or own in pairs or other in taken:
@@ -146,4 +183,4 @@ def _wrapper_pairs(report: StepReport) -> dict[int, int]:
             if ours[own].class_name == theirs[other].class_name:
                 pairs[own] = other
                 taken.add(other)
-    return {own: other for own, other in pairs.items() if own not in report.trace.pairing.modules}
+    return {own: other for own, other in pairs.items() if own not in modules}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trainprobe.analysis.compare.batching.edge_marks import EdgeMark
 from trainprobe.analysis.compare.explain import marks as results
 from trainprobe.analysis.compare.explain.report import StepReport
 from trainprobe.analysis.graph import kinds
@@ -17,17 +18,19 @@ _VIEW, _THEIRS_ALONE = "a view or copy", "only in the reference"
 _FINITE, _MASK, _UNSEEN, _NONFINITE = "finite", "a mask's infinities", "no values", "NaN or Inf"
 _NO_RESULT, _BEHIND = "it has no result", "behind a cause"
 _SEEN_LATER, _WRAPPER = "cause, measured further on", "a wrapper hands it on"
+_OTHER_BATCH, _ORIGIN = "not compared: the batches differ", "cause, with NaN or Inf"
 # Each state with its group. A call has the last of its results' states.
 STATES = {
     **dict.fromkeys((_VIEW, _WRAPPER), "hidden"),
     **dict.fromkeys((_FINITE, _MASK), "plain"),
     **dict.fromkeys((results.IDENTICAL, results.ROUNDING, results.AGREES_LATER), "agrees"),
     **dict.fromkeys((results.ONE_SIDED, _THEIRS_ALONE, results.NOT_COMPARED), "unchecked"),
-    **dict.fromkeys((_NO_RESULT, _UNSEEN, results.NOT_JUDGED), "unchecked"),
+    **dict.fromkeys((_NO_RESULT, _UNSEEN, _OTHER_BATCH, results.NOT_JUDGED), "unchecked"),
     **dict.fromkeys((_NONFINITE, _BEHIND, results.FOLLOWS), "victim"),
-    **dict.fromkeys((_SEEN_LATER, results.CAUSE), "cause"),
+    **dict.fromkeys((_SEEN_LATER, _ORIGIN, results.CAUSE), "cause"),
 }
 _CODES = {state: code for code, state in enumerate(STATES)}
+NONFINITE_CODES = _CODES[_NONFINITE], _CODES[_ORIGIN]
 
 
 @dataclass
@@ -46,14 +49,16 @@ class Marks:
 
     def blame(self, call: int, culprit: Culprit | None = None) -> None:
         if 0 <= call < len(self.state):
-            is_identical = self.level[call] == 0
-            self.state[call] = _CODES[results.CAUSE]
+            is_identical, is_nonfinite = self.level[call] == 0, self.state[call] in NONFINITE_CODES
+            self.state[call] = _CODES[_ORIGIN if is_nonfinite else results.CAUSE]
             if culprit and culprit.error_out is not None:
                 if is_identical and culprit.error_out:  # its statistics will show no difference
                     self.state[call] = _CODES[_SEEN_LATER]
-                self.level[call], self.bound[call] = map(
-                    rounded, (culprit.error_out, culprit.bound)
-                )
+                # In full: rounded twice, they might differ from the verdict's in the last digit.
+                self.level[call], self.bound[call] = culprit.error_out, culprit.bound
+
+    def take(self, call: int, state: int, level: float | None, bound: float | None) -> None:
+        self.state[call], self.level[call], self.bound[call] = state, level, bound
 
     def hide_edges(self, graph: Graph, wrappers: set[int]) -> None:
         """Having no counterpart, they would make the whole model look unchecked."""
@@ -82,10 +87,32 @@ def comparison_marks(report: StepReport) -> tuple[Marks, Marks]:
     return theirs, ours
 
 
+def rebatched_marks(
+    graphs: tuple[Graph, Graph], edges: dict[int, EdgeMark], report: StepReport | None
+) -> tuple[Marks, Marks]:
+    """The reference's and the suspect's. `report` has only the weights, gradients and update."""
+    theirs, ours = (_all_alike(graph, _OTHER_BATCH) for graph in graphs)
+    for call, edge in sorted(edges.items(), key=lambda item: _CODES[item[1].result]):
+        ours.take(call, _CODES[edge.result], rounded(edge.error), None)
+        ours.partner[call], theirs.partner[edge.other] = edge.other, call  # the gravest stays
+    if report:
+        numbers = [graph.step.call_numbers for graph in report.trace.graphs]
+        for side, (whole, part) in enumerate(
+            zip((theirs, ours), comparison_marks(report), strict=True)
+        ):
+            for index, (call, other) in enumerate(zip(numbers[side], part.partner, strict=True)):
+                whole.take(call, part.state[index], part.level[index], part.bound[index])
+                whole.partner[call] = NONE if other == NONE else numbers[1 - side][other]
+    return theirs, ours
+
+
 def unpaired_marks(graph: Graph, is_reference: bool) -> Marks:
+    return _all_alike(graph, _THEIRS_ALONE if is_reference else results.ONE_SIDED)
+
+
+def _all_alike(graph: Graph, state: str) -> Marks:
     marks = Marks(partner=[NONE] * len(graph.calls))
-    alone = _THEIRS_ALONE if is_reference else results.ONE_SIDED
-    marks.state = [_CODES[_VIEW if op.is_copy else alone] for op in graph.ops]
+    marks.state = [_CODES[_VIEW if op.is_copy else state] for op in graph.ops]
     marks.level, marks.bound = [None] * len(graph.calls), [None] * len(graph.calls)
     return marks
 

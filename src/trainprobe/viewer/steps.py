@@ -11,14 +11,15 @@ from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.viewer.calls import CHUNK, call_columns, tensors_in_chunk
-from trainprobe.viewer.marks import STATES, Marks
+from trainprobe.viewer.findings import culprits_of, verdict_data
+from trainprobe.viewer.marks import NONFINITE_CODES, STATES, Marks
 from trainprobe.viewer.pictures import picture
 from trainprobe.viewer.subject import Data
-from trainprobe.viewer.verdicts import culprit_data, verdict_summary
 
 # A file takes no further step once it has this many calls, and pictures of this many elements.
 FILE_CALLS, _FILE_ELEMENTS = 100_000, 200_000_000
 _PICTURES_OF_A_CALL = 4
+_NO_TOKENS = "This step has no rows of tokens to compare. Record with --per-token."
 
 
 @dataclass
@@ -28,6 +29,8 @@ class OpenStep:
     graphs: Sequence[Graph]
     marks: Sequence[Marks]
     module_pairs: dict[int, int] = field(default_factory=dict)
+    token_map: Callable[[], Data] | None = None
+    is_rebatched: bool = False
 
     @cached_property
     def saved_tensors(self) -> SavedTensors:
@@ -53,24 +56,26 @@ class Steps:
         paths: list[str],
         steps: dict[int, list[int]],
         open_step: Callable[[int, int], OpenStep],
+        also_wanted: Sequence[tuple[int, int]] = (),
     ) -> None:
+        """`also_wanted` are ranks and steps that a file holds right after the culprits'."""
         self._steps, self.open = steps, lru_cache(maxsize=2)(open_step)
-        culprits = [each for each in (verdict.culprit, *verdict.further) if each]
         self._places = [(rank, step) for rank, own in steps.items() for step in own]
-        wanted = [(each.rank, each.step) for each in culprits] or self._places[:1]
-        # The culprits' steps, the first one's on the other ranks, then the rest.
-        self._places.sort(key=lambda at: (at != wanted[0], at not in wanted, at[1] != wanted[0][1]))
+        wanted = [*((x.rank, x.step) for x in culprits_of(verdict)), *also_wanted]
+        wanted = list(dict.fromkeys(wanted)) or self._places[:1]
+        order = {at: place for place, at in enumerate(wanted)}
+        # Those that are wanted, the first one's step on the other ranks, then the rest.
+        self._places.sort(key=lambda at: (order.get(at, len(order)), at[1] != wanted[0][1]))
         self.index: Data = {
             "view": "steps",
             "paths": paths,
-            "summary": verdict_summary(verdict),
-            "culprits": list(map(culprit_data, culprits)),
+            **verdict_data(verdict),
             "ranks": list(steps),
             "steps": sorted({step for own in steps.values() for step in own}),
             "start": self._places[0] if self._places else None,
             "states": list(STATES.items()),
+            "nonfiniteStates": NONFINITE_CODES,
             "chunk": CHUNK,
-            "sources": [],
             "trails": [],
         }
 
@@ -80,7 +85,7 @@ class Steps:
         self.index |= {"start": (rank, step), "startCall": call}
 
     def answer(self, kind: str, numbers: tuple[int, ...]) -> Data:
-        if len(numbers) != {"step": 2, "tensors": 4, "pictures": 3}[kind]:
+        if len(numbers) != {"step": 2, "tokens": 2, "tensors": 4, "pictures": 3}[kind]:
             raise LookupError(kind)
         rank, number, *within = numbers
         if number not in self._steps.get(rank, ()):
@@ -89,6 +94,8 @@ class Steps:
             step = self.open(rank, number)
             if kind == "tensors":
                 return tensors_in_chunk(step.graphs[within[0]], within[1])
+            if kind == "tokens":
+                return step.token_map() if step.token_map else {"problem": _NO_TOKENS}
             return _pictures(step, within[0]) if kind == "pictures" else _columns(step)
 
     def keys(self) -> Iterator[str]:
@@ -102,6 +109,7 @@ class Steps:
             except TrainprobeError:  # the page has been told why
                 continue
             calls += len(step.graphs[0].calls)
+            yield from [f"tokens/{rank}/{number}"] * bool(step.token_map)
             for side, graph in enumerate(step.graphs):
                 chunks = range(-(-len(graph.calls) // CHUNK))
                 yield from (f"tensors/{rank}/{number}/{side}/{chunk}" for chunk in chunks)
@@ -123,6 +131,8 @@ def _columns(step: OpenStep) -> Data:
         "sides": [call_columns(graph) | marks.columns() for graph, marks in sides],
         "modulePairs": list(step.module_pairs.items()),
         "withTensors": _with_tensors(step),
+        "hasTokens": bool(step.token_map),
+        "isRebatched": step.is_rebatched,
     }
 
 

@@ -30,6 +30,7 @@ def test_view_serves_the_same_page_until_it_is_interrupted(page, runs):
             expect(page.get_by_label("Histogram")).to_be_visible()
             with page.expect_response(lambda answer: "/data/step/0/1?" in answer.url and answer.ok):
                 page.get_by_label("Step", exact=True).select_option(label="1")
+            expect(page.locator("[aria-busy=true]")).to_have_count(0)  # all requests are answered
             expect(page.locator(".node.cause")).to_have_count(2)  # the scale is wrong in every step
         finally:
             server.send_signal(signal.SIGINT)

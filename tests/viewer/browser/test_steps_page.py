@@ -1,6 +1,5 @@
 """The page of one or two recorded runs."""
 
-import shutil
 from functools import partial
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import trainprobe
-from support.browser import expect, saved
+from support.browser import expect
 from support.pages import TAG, Block, record, written
 
 pytestmark = pytest.mark.heavy
@@ -60,7 +59,7 @@ def test_the_keyboard_is_enough_and_a_link_keeps_the_selection(page, runs):
     expect(title).to_have_text("aten.tanh_backward")
     page.reload()
     expect(title).to_have_text("aten.tanh_backward")
-    expect(page.locator(".flow nav")).to_contain_text("micro-batch 1")
+    expect(page.locator(".side").last).to_contain_text("micro-batch 1")
     page.keyboard.press("c")
     expect(title).to_have_text("aten.mul")
     page.go_back()
@@ -111,20 +110,6 @@ def test_the_theme_follows_the_system_and_the_chart_zooms(page, runs):
     page.mouse.move(box["x"] + 400, box["y"] + 50, steps=3)
     page.mouse.up()
     expect(page.get_by_role("button", name="Zoom out")).to_be_visible()
-
-
-def test_pairing_by_hand_gives_a_mapping_that_compare_reads(page, tmp_path):
-    pair = record(tmp_path / "a", extra="soft"), record(tmp_path / "b", extra="gate")
-    page.goto(written(tmp_path / "p.html", "compare", *pair).as_uri())
-    page.get_by_role("button", name="Unpaired").click()
-    for side in "suspect", "reference":
-        page.get_by_label(f"Only in the {side}").get_by_role("option").click()
-    page.get_by_role("button", name="Pair", exact=True).click()
-    mapping = shutil.copy(saved(page, "Save mapping.yaml"), tmp_path / "mapping.yaml")
-    assert mapping.read_text() == '"gate": "soft"\n'
-    page.goto(written(tmp_path / "q.html", "compare", *pair, "--mapping", mapping).as_uri())
-    expect(page.get_by_role("button", name="Calls")).to_be_visible()
-    expect(page.get_by_role("button", name="Unpaired")).to_have_count(0)
 
 
 def test_a_nans_path_leads_to_each_call(page, tmp_path):
