@@ -11,7 +11,7 @@ export interface Scale {
 
 interface Props {
   label: string;
-  values: Float32Array; // NaN: nothing there. Infinity: NaN or Inf there.
+  values: Float32Array; // NaN: nothing there. Infinity: NaN or Inf there; -Infinity: in the reference.
   columns: number;
   scale: Scale;
   describe: (row: number, column: number) => string;
@@ -19,16 +19,17 @@ interface Props {
   names?: string[];
   tick?: (column: number) => string;
   chosen?: number;
+  marks?: [row: number, text: string][];
   pick?: (row: number) => void;
 }
 
 const NAME_HEIGHT = 12;
 
 export function HeatMap(props: Props) {
-  const { values, columns, scale, names, chosen, pick } = props;
+  const { values, columns, scale, names, chosen, marks, pick } = props;
   const rows = values.length / columns;
   const canvas = useRef<HTMLCanvasElement>(null);
-  const [pointed, setPointed] = useState("");
+  const [pointed, setPointed] = useState<[number, number]>();
   const isDark = useIsDark();
   useEffect(() => paint(canvas.current as HTMLCanvasElement, props), [values, scale, isDark]);
 
@@ -54,7 +55,7 @@ export function HeatMap(props: Props) {
     }
   };
   return (
-    <figure class={names ? "heat named" : "heat"}>
+    <figure class={`heat ${names ? "named" : ""} ${marks?.length ? "marked" : ""}`}>
       <div class="cells" style={pixels({ height: rows * rowHeight })}>
         {names?.map(
           (name, row) =>
@@ -71,14 +72,19 @@ export function HeatMap(props: Props) {
           ref={canvas}
           aria-label={props.label}
           tabIndex={pick ? 0 : undefined}
-          onMouseMove={(event) => setPointed(props.describe(...cellAt(event)))}
-          onMouseLeave={() => setPointed("")}
+          onMouseMove={(event) => setPointed(cellAt(event))}
+          onMouseLeave={() => setPointed(undefined)}
           onClick={(event) => pick?.(cellAt(event)[0])}
           onKeyDown={press}
         />
         {chosen !== undefined && (
           <i class="row" style={pixels({ top: chosen * rowHeight, height: rowHeight })} />
         )}
+        {marks?.map(([row, text]) => (
+          <span class="mark" style={pixels({ top: (row + 0.5) * rowHeight })}>
+            ◂ {text}
+          </span>
+        ))}
       </div>
       {props.tick && (
         <div class="columns">
@@ -103,8 +109,15 @@ export function HeatMap(props: Props) {
             <i class="swatch broken" /> NaN or Inf
           </span>
         )}
-        <output>{pointed}</output>
+        {values.includes(-Infinity) && (
+          <span>
+            <i class="swatch broken-reference" /> NaN or Inf in the reference
+          </span>
+        )}
       </figcaption>
+      <output class="pointed">
+        {pointed && pointed[0] < rows && pointed[1] < columns && props.describe(...pointed)}
+      </output>
     </figure>
   );
 }
@@ -116,19 +129,20 @@ function paint(canvas: HTMLCanvasElement, { values, columns, scale }: Props) {
     context.fillStyle = colour(name); // which spells it as #rrggbb
     return [1, 3, 5].map((at) => Number.parseInt(String(context.fillStyle).slice(at, at + 2), 16));
   };
-  const [cold, calm, warm, hot, broken] = ["cold", "calm", "warm", "hot", "broken"].map(channels);
+  const [cold, calm, warm, hot] = ["cold", "calm", "warm", "hot"].map(channels);
+  const [ours, theirs] = ["broken", "broken-reference"].map(channels);
   const image = context.createImageData(canvas.width, canvas.height);
   values.forEach((value, cell) => {
     if (Number.isNaN(value)) return;
     const share = Math.min(Math.max(scale.share(value, cell) || 0, -1), 1);
-    const [from, to, part] =
-      value === Infinity
-        ? [broken, broken, 0]
-        : share < 0
-          ? [calm, cold, -share]
-          : share < 0.5
-            ? [calm, warm, 2 * share]
-            : [warm, hot, 2 * share - 1];
+    const broken = value > 0 ? ours : theirs;
+    const [from, to, part] = !Number.isFinite(value)
+      ? [broken, broken, 0]
+      : share < 0
+        ? [calm, cold, -share]
+        : share < 0.5
+          ? [calm, warm, 2 * share]
+          : [warm, hot, 2 * share - 1];
     for (let at = 0; at < 3; at++)
       image.data[4 * cell + at] = from[at] + part * (to[at] - from[at]);
     image.data[4 * cell + 3] = 255;

@@ -1,6 +1,6 @@
-import { useEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
-import { bytes, count, extent, figure, pixels } from "../format";
+import { bytes, count, extent, figure, pixels, toldApart, type Writer } from "../format";
 import { colour, useIsDark } from "./theme";
 
 interface Props {
@@ -8,15 +8,18 @@ interface Props {
   height: number;
   make: () => [Partial<uPlot.Options>, uPlot.AlignedData];
   inputs: unknown[];
-  x?: (value: number) => string;
-  y?: (value: number) => string;
+  x?: Writer;
+  y?: Writer;
+  describe?: (point: number) => string; // for the point under the mouse
   zoom?: (first: number, last: number) => void;
 }
 
-export function Plot({ label, height, make, inputs, x = count, y = figure, zoom }: Props) {
+export function Plot(props: Props) {
+  const { label, height, make, inputs, x = count, y = figure, describe, zoom } = props;
+  const [pointed, setPointed] = useState<number | null>(null);
   const box = useRef<HTMLDivElement>(null);
   const isDark = useIsDark();
-  useEffect(() => {
+  useLayoutEffect(() => {
     const element = box.current as HTMLElement;
     const [options, data] = make();
     const isLog = options.scales?.y?.distr === 3;
@@ -26,6 +29,8 @@ export function Plot({ label, height, make, inputs, x = count, y = figure, zoom 
       );
       if (select.width) zoom?.(Math.floor(first), Math.ceil(last));
     };
+    const setCursor = ({ cursor }: uPlot) => describe && setPointed(cursor.idx ?? null);
+    setPointed(null);
     const plot = new uPlot(
       {
         width: element.clientWidth,
@@ -36,11 +41,15 @@ export function Plot({ label, height, make, inputs, x = count, y = figure, zoom 
         cursor: { y: false, drag: { setScale: !zoom, dist: 6 } },
         axes: [
           { ...axis(x), size: 26, space: 80, grid: { show: false }, ...(x === count && WHOLE) },
-          { ...axis(y), size: 66, ...(isLog && DECADES), ...(y === bytes && BINARY) },
+          { ...axis(y), size: 66, space: 22, ...(isLog && DECADES), ...(y === bytes && BINARY) },
         ],
         ...options,
         scales: { ...options.scales, x: { time: false, ...options.scales?.x } },
-        hooks: { ...options.hooks, setSelect: [setSelect] },
+        hooks: {
+          ...options.hooks,
+          setSelect: [setSelect],
+          setCursor: [...(options.hooks?.setCursor ?? []), setCursor],
+        },
       },
       data,
       element,
@@ -55,23 +64,32 @@ export function Plot({ label, height, make, inputs, x = count, y = figure, zoom 
     };
   }, [isDark, ...inputs]);
   return (
-    <div
-      class="plot"
-      role="img"
-      aria-label={label}
-      ref={box}
-      style={pixels({ minHeight: height })}
-    />
+    <>
+      <div
+        class="plot"
+        role="img"
+        aria-label={label}
+        ref={box}
+        style={pixels({ minHeight: height })}
+      />
+      {describe && <output class="pointed">{pointed !== null && describe(pointed)}</output>}
+    </>
   );
 }
 
-function axis(text: (value: number) => string): uPlot.Axis {
+function axis(text: Writer): uPlot.Axis {
   return {
     stroke: colour("quiet"),
     font: "11px system-ui, sans-serif",
     grid: { stroke: colour("grid"), width: 1 },
     ticks: { show: false },
-    values: (_, splits) => splits.map((value) => (value === null ? "" : text(value))),
+    values: (_, splits) => {
+      const texts = toldApart(
+        splits.filter((value) => value !== null),
+        text,
+      );
+      return splits.map((value) => (value === null ? "" : (texts.shift() as string)));
+    },
   };
 }
 
