@@ -150,7 +150,7 @@ def test_a_page_shows_the_merged_model(runs, tmp_path):
     page = written(tmp_path / "p.html", "compare", runs / "one", runs / "megatron element")
     index, parts = contents(page)
     side = parts["step/0/0"]["sides"][0]
-    assert index["isMerged"] and "0.05" in str(index["sources"])
+    assert index["isMerged"] and "0.05" in str(index["culprits"][0]["sources"])
     assert [module for module, _ in calls_in(index, side, "cause")] == ["blocks.3.mlp.act"]
     assert "blocks.2" in dict(calls_in(index, side, "agrees"))
 
