@@ -62,8 +62,10 @@ def through_the_server(page: Page, runs: list[Path]) -> None:
             browse(page, address)
             for rank in "5", "20", "63":
                 start = time.perf_counter()
-                page.get_by_label("Rank").select_option(label=rank)
-                print(f"rank {rank} after", seconds_until(page, ".node", start))
+                page.get_by_label("Rank").select_option(label=[rank, f"{rank} (finding)"])
+                # The last rank's graph stays until the next has come.
+                shown = ".workbench[aria-busy=false] .node"
+                print(f"rank {rank} after", seconds_until(page, shown, start))
         finally:
             server.terminate()
 
