@@ -12,7 +12,7 @@ def judged(farthest, is_half=True, every=1, lone_skips=(), sizes=1.0):
     rows = blank_steps(np.arange(len(farthest)) * every)
     rows[distances.GRADIENTS], rows[distances.TYPICAL] = farthest, np.array(farthest) / 2
     rows["size"] = sizes
-    rows["differs"] = rows["gradients_differ"] = True
+    rows["differs"] = rows["gradients_differ"] = np.array(farthest) > 0
     found = Distances(rows, {}, False, True, True, is_half, set(), list(lone_skips), [], [])
     divergence, doubts, _ = bounds.judge(found)
     return divergence and (divergence.rule, divergence.at), {mark.rule: mark.at for mark in doubts}
@@ -30,6 +30,12 @@ def test_slow_drift_passes_until_a_fault_could_hide_in_it():
 def test_a_distance_that_stays_up_is_a_fault_and_one_that_fades_is_not():
     assert judged([*QUIET, 0.4, 0.2, 0.2, 0.3, 0.2])[0] == ("shift", 20)
     assert judged([*QUIET, 0.4, 0.03, 0.04, 0.03, 0.04]) == (None, {})
+
+
+def test_rounding_that_came_in_late_may_still_flip_a_router():
+    grown, flipped = [0.0] * 20 + list(np.geomspace(1e-4, 0.02, 12)), [0.4, 0.2, 0.2, 0.3, 0.2]
+    assert judged(grown + flipped) == (None, {"unexplained": 32})
+    assert judged(grown + QUIET + flipped)[0] == ("shift", 52)
 
 
 @pytest.mark.parametrize(("after", "every"), [([0.3, 0.3], 1), ([0.3] * 8, 10)])

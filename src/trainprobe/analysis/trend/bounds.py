@@ -123,6 +123,7 @@ class _Steps:
         agrees = (~rows["differs"] & found.is_exact)[:, None]
         repeats = np.append(0, streaks(agrees, np.zeros(1, np.int64))[:-1, 0])
         self._follows_repeats = (repeats >= _REPEATED) & rows["differs"] & ~self.has_skipped
+        self._has_just_agreed = _before(agrees[:, 0].astype(float)).max(axis=1) > 0
         has_gradients = ~np.isnan(rows[d.GRADIENTS])  # the close has none
         self._has_equal_gradients = has_gradients & ~rows["gradients_differ"]
         typical = np.where(has_gradients, rows[d.TYPICAL], rows[d.TYPICAL_UPDATE])
@@ -208,6 +209,8 @@ class _Steps:
         is_whole = _ahead(self._is_adjacent, False).all(axis=1) & ~np.isnan(ahead).any(axis=1)
         earlier = np.cumsum(~np.isnan(values)) - 1
         is_settled = earlier >= (_SETTLING if is_half else 1)
+        if is_half:  # rounding that came in late is still growing, and equal steps are no yardstick
+            is_settled &= ~self._has_just_agreed
         if name in (d.GRADIENTS, d.SCALE):
             # A fault that is there from the start has no steps before it. But it is uneven among
             # the parameters, or gives all of them one factor.
