@@ -1,4 +1,7 @@
 import json
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 
@@ -105,3 +108,10 @@ def test_help_loads_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0 and "compare" in done.stdout, done.stderr
+
+
+def test_a_reports_advice_can_be_pasted_into_a_shell(runs, command, tmp_path):
+    suspect = shutil.copytree(runs / "faulty", tmp_path / "my run's")
+    advice = re.search("To see the call: (.*)", command("compare", runs / "reference", suspect)[1])
+    code, shown = command(*shlex.split(advice[1])[1:])[:2]
+    assert code == 0 and "aten.native_layer_norm in blocks.1.norm" in shown

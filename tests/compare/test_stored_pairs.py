@@ -70,7 +70,7 @@ def test_the_short_way_gives_the_verdict_of_the_long_one(pair, name, monkeypatch
 
 @pytest.mark.parametrize("switch", switches())
 def test_some_verdict_needs(pair, switch):
-    assert switch in NEEDS, "see 'A detector or an excuse' in docs/architecture.md"
+    assert switch in NEEDS, "see 'A detector or an excuse' in docs/extending.md"
     name, factor = NEEDS[switch]
     with switched_off(switch, factor):
         assert verdict(pair(name)) != VERDICTS[name]

@@ -28,7 +28,13 @@ class LiveComparison:
     window, only_nonfinite = 0, False
 
     def __init__(
-        self, reference: Path, rank: int, stop: bool, framework: str, options: Mapping[str, Any]
+        self,
+        folder: Path,
+        reference: Path,
+        rank: int,
+        stop: bool,
+        framework: str,
+        options: Mapping[str, Any],
     ) -> None:
         """`options` are the suspect's, as in its header."""
         processes = open_run(reference).processes
@@ -36,7 +42,7 @@ class LiveComparison:
             raise TrainprobeError(
                 f"against: {reference} has no steps of rank {rank}. Record it first."
             )
-        self._reference, self._stop = processes[rank], stop
+        self._folder, self._reference, self._stop = folder, processes[rank], stop
         self._numbers = set(self._reference.step_numbers)
         theirs = self._reference.header
         self._comparison = RankComparison(
@@ -83,9 +89,8 @@ class LiveComparison:
         return []
 
     def _verdict(self) -> Verdict:
-        return Verdict(
-            conclude([self._comparison.result], self._gaps, [], lacks_ranks=self._is_job)
-        )
+        outcome = conclude([self._comparison.result], self._gaps, [], lacks_ranks=self._is_job)
+        return Verdict(outcome, self._folder)
 
     def _step(self, number: int) -> tuple[Step | None, set[bytes]]:
         if (
@@ -106,8 +111,8 @@ class NonfiniteWatch:
 
     only_nonfinite = True
 
-    def __init__(self, events: int, window: int) -> None:
-        self.window, self._events_left = window, events
+    def __init__(self, folder: Path, events: int, window: int) -> None:
+        self._folder, self.window, self._events_left = folder, window, events
         self._coverage = Coverage()
         self._search = NonfiniteSearch(self._coverage)
         self._notes: list[Note] = []
@@ -137,7 +142,7 @@ class NonfiniteWatch:
             outcome = Outcome(
                 status="nonfinite", question="nan", culprit=culprit, coverage=self._coverage
             )
-            self.verdict = Verdict(outcome)
+            self.verdict = Verdict(outcome, self._folder)
             self._notes.append(Note("event", f"a NaN or Inf first appeared in step {culprit.step}"))
             say(str(self.verdict))
         self._owed = bool(pattern)

@@ -67,7 +67,7 @@ class Session:
         if any(getattr(options, name) for name in framework.checked_options):
             framework.backend().check_options(options, rank)
         if rank in options.ranks:
-            _supervisor(options, rank, framework)
+            _supervisor(self._folder, options, rank, framework)
             if options.layout and not may_grow:
                 options.layout.sizes(world_size)
         if rank in options.ranks or world_size == 1:
@@ -129,7 +129,7 @@ class Session:
         )
         if rank not in options.ranks or framework.is_scheduler():
             return
-        self.supervisor = _supervisor(options, rank, framework)
+        self.supervisor = _supervisor(self._folder, options, rank, framework)
         request = RecordingRequest(
             self._model,
             self._folder,
@@ -176,7 +176,7 @@ def open_session() -> Session | None:
 
 
 def _supervisor(
-    options: Options, rank: int, framework: Framework
+    folder: Path, options: Options, rank: int, framework: Framework
 ) -> "LiveComparison | NonfiniteWatch | None":
     if options.against is None and not options.watch:
         return None
@@ -184,9 +184,9 @@ def _supervisor(
 
     if options.against is not None:
         return LiveComparison(
-            options.against, rank, options.stop, framework.name, options.for_header()
+            folder, options.against, rank, options.stop, framework.name, options.for_header()
         )
-    return NonfiniteWatch(options.watch, options.window)
+    return NonfiniteWatch(folder, options.watch, options.window)
 
 
 def _checker(options: Options, framework: Framework) -> Any:

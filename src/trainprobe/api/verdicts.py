@@ -62,7 +62,8 @@ def compare(
     if suspect is None:
         if noise or mapping or layout or reference_layout:
             raise TrainprobeError("noise, mapping and layouts need two runs. Give the suspect too.")
-        return Verdict(compare_rollouts(open_run(reference)))
+        run = open_run(reference)
+        return Verdict(compare_rollouts(run), run.path)
     runs = open_run(reference), open_run(suspect)
     options = comparison_options(runs, noise, mapping, (reference_layout, layout))
     options.executor = parse_executor(workers, scheduler)
@@ -115,7 +116,7 @@ def verdict_of(outcome: Outcome, reference: Run, suspect: Run) -> Verdict:
     if differences := explaining_differences(outcome, reference, suspect):
         note = mention(differences, outcome.culprit is not None)
         outcome = replace(outcome, notes=(*outcome.notes, note))
-    return Verdict(outcome)
+    return Verdict(outcome, suspect.path)
 
 
 def diagnose(
@@ -136,8 +137,8 @@ def diagnose(
         workers: Processes to spread the ranks over. By default, one a core for large runs.
         scheduler: The address of a Dask cluster to use instead.
     """
-    ignored = parse_ignored(ignore)
-    return Verdict(diagnose_run(open_run(run), ignored, parse_executor(workers, scheduler)))
+    ignored, opened = parse_ignored(ignore), open_run(run)
+    return Verdict(diagnose_run(opened, ignored, parse_executor(workers, scheduler)), opened.path)
 
 
 def find_nonfinite(
@@ -152,7 +153,8 @@ def find_nonfinite(
         workers: Processes to spread the ranks over. By default, one a core for large runs.
         scheduler: The address of a Dask cluster to use instead.
     """
-    return Verdict(find_in_run(open_run(run), None, parse_executor(workers, scheduler)))
+    opened = open_run(run)
+    return Verdict(find_in_run(opened, None, parse_executor(workers, scheduler)), opened.path)
 
 
 def parse_executor(workers: int | None, scheduler: str | None) -> Executor:

@@ -92,7 +92,7 @@ def execute(options: argparse.Namespace) -> int:
     chosen.resume, chosen.baseline = options.resume, options.baseline
     claim_results(options, Path(chosen.settings.folder))
     with open_tables(options, CHECK_COLUMNS) as chosen.tables:
-        verdict = Verdict(check_run(run, chosen))
+        verdict = Verdict(check_run(run, chosen), run.path)
     if wants_page(options):
         from trainprobe.viewer.one_run import one_run
 

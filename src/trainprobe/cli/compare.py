@@ -77,7 +77,7 @@ def _compare_rollouts(options: argparse.Namespace) -> int:
     of_two = *PAIRING, *TABLES, *_OF_SAVED_VALUES, "--workers", "--scheduler"
     refuse(options, of_two, "needs two runs. Give the suspect too")
     run = open_run(options.reference)
-    verdict = Verdict(compare_rollouts(run))
+    verdict = Verdict(compare_rollouts(run), run.path)
     if wants_page(options):
         from trainprobe.viewer.one_run import one_run
 

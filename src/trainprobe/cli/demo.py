@@ -40,11 +40,9 @@ def execute(options: argparse.Namespace) -> int:
     if verdict.culprit is None:
         return 3
     sys.stdout.flush()
-    paths = shlex.quote(str(reference)), shlex.quote(str(suspect))
+    paths = shlex.join(map(str, (reference, suspect)))
     print(
-        f"\nSee it in a browser: {page}\n"
-        f"The runs are kept. Try:\n  trainprobe compare {paths[0]} {paths[1]}\n"
-        f"  trainprobe show {paths[1]} --call {verdict.culprit.call}",
+        f"\nSee it in a browser: {page}\nThe runs are kept. Try:\n  trainprobe compare {paths}",
         file=sys.stderr,
     )
     return 0  # finding the planted bug is success

@@ -35,7 +35,7 @@ def execute(options: argparse.Namespace) -> int:
     ignored, run = parse_ignored(options.ignore or ()), open_run(options.run)
     trails: list[Trail] = []
     progress = Progress("ranks read")
-    verdict = Verdict(diagnose_run(run, ignored, executor_of(options), progress, trails))
+    verdict = Verdict(diagnose_run(run, ignored, executor_of(options), progress, trails), run.path)
     if wants_page(options):
         from trainprobe.viewer.one_run import one_run
 

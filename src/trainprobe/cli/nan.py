@@ -27,5 +27,5 @@ def execute(options: argparse.Namespace) -> int:
         verdict, subject = searched(*search)
         hand_over(options, subject)
     else:
-        verdict = Verdict(find_in_run(*search))
+        verdict = Verdict(find_in_run(*search), options.run)
     return print_verdict(options, verdict)

@@ -62,7 +62,7 @@ def execute(options: argparse.Namespace) -> int:
         for row in rank_table(run, reference, metric, workers) if tables else ():
             for add_row in tables:
                 add_row(row)
-    verdict = Verdict(check_ranks(run, workers, Progress("ranks read")))
+    verdict = Verdict(check_ranks(run, workers, Progress("ranks read")), run.path)
     if wants_page(options):
         from trainprobe.viewer.one_run import one_run
 

@@ -1,5 +1,7 @@
 """A verdict: what analyses return to users, and its report."""
 
+import shlex
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -26,8 +28,8 @@ class Verdict:
         further: The other findings, which do not follow from that one.
     """
 
-    def __init__(self, outcome: Outcome) -> None:
-        self._outcome = outcome
+    def __init__(self, outcome: Outcome, run: Path | None = None) -> None:
+        self._outcome, self._run = outcome, run
         self.status: str = outcome.status
         self.culprit: Culprit | None = outcome.culprit
         self.further: tuple[Culprit, ...] = outcome.further
@@ -50,7 +52,7 @@ class Verdict:
         return result
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, _lines(self._outcome)))
+        return "\n".join(map(printable, _lines(self._outcome, self._run)))
 
     __repr__ = __str__
 
@@ -71,16 +73,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_digests(text))
 
 
-def _lines(outcome: Outcome) -> list[str]:
+def _lines(outcome: Outcome, run: Path | None) -> list[str]:
     culprit, status = outcome.culprit, outcome.status.upper()
     if culprit is None:
         return [f"{status}  {headline(outcome)}", coverage_line(outcome), *remarks(outcome)]
     lines = [f"{status}  {moment(culprit)}", *(f"  {line}" for line in finding(culprit))]
     lines += [coverage_line(outcome), remedy(culprit)]
-    if culprit.call >= 0:
+    if culprit.call >= 0 and run is not None:
         where = f"--step {culprit.step} --rank {culprit.rank} --call {culprit.call}"
-        run = "SUSPECT" if outcome.question == "compare" else "RUN"
-        lines.append(f"To see the call: trainprobe show {run} {where}")
+        lines.append(f"To see the call: trainprobe show {shlex.quote(str(run))} {where}")
     lines += saving_hint(outcome, culprit)
     for other in outcome.further:
         if outcome.question == "diagnose":

@@ -16,12 +16,12 @@ from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
+from trainprobe.viewer.culprits import source_around
 from trainprobe.viewer.findings import culprits_of, own_source
 from trainprobe.viewer.marks import Marks, comparison_marks, rebatched_marks, unpaired_marks
 from trainprobe.viewer.steps import FILE_CALLS, OpenStep, Steps
 from trainprobe.viewer.subject import Data
 from trainprobe.viewer.tokens import between_runs
-from trainprobe.viewer.verdicts import source_around
 
 _MERGED = 0  # the rank under which merged layouts are shown
 

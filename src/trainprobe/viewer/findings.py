@@ -4,8 +4,8 @@ from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.report import verdict as text
 from trainprobe.report.verdict import Verdict, printable
 from trainprobe.schema.findings import Culprit, Outcome
+from trainprobe.viewer.culprits import culprit_data, source_around
 from trainprobe.viewer.subject import Data, summary_of
-from trainprobe.viewer.verdicts import culprit_data, source_around
 
 
 def culprits_of(verdict: Verdict) -> list[Culprit]:

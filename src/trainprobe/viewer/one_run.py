@@ -21,7 +21,7 @@ from trainprobe.workers.executor import Executor
 
 def searched(run: Run, progress: Progress | None, executor: Executor) -> tuple[Verdict, Steps]:
     trails: list[Trail] = []
-    verdict = Verdict(find_in_run(run, progress, executor, trails))
+    verdict = Verdict(find_in_run(run, progress, executor, trails), run.path)
     return verdict, one_run(run, verdict, trails)
 
 

@@ -11,6 +11,7 @@ from trainprobe.analysis.graph.quantisers import (
 from trainprobe.analysis.graph.tensor_names import tensor_name
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
+from trainprobe.schema.numerals import percent
 from trainprobe.schema.records import NONE
 
 # Clipping a Gaussian at 2.3 deviations loses this much, and e4m3's rounding at most as much.
@@ -29,10 +30,8 @@ def misfit(graph: Graph, quantiser: Quantiser) -> Fault | None:
             return None
         loss = quantiser.clipping
         if loss > max(quantiser.peak - 1, _MOST_LOSS):  # more than cutting off the peaks can lose
-            name = tensor_name(graph, quantiser.tensor)
-            reason = (
-                f"{name} wraps round in {quantiser.format}, and loses {loss:.0%}: clamp it first"
-            )
+            name, share = tensor_name(graph, quantiser.tensor), percent(loss)
+            reason = f"{name} wraps round in {quantiser.format}, and loses {share}: clamp it first"
             return Cause.OVERFLOW, reason
         what = f"saturates in {quantiser.format}: scaled, it reaches {quantiser.peak:.3g} times"
         what += " the largest value"
@@ -42,7 +41,7 @@ def misfit(graph: Graph, quantiser: Quantiser) -> Fault | None:
         what += " of the range"
     else:
         return None
-    reason = f"{tensor_name(graph, quantiser.tensor)} {what}, and loses {loss:.0%}"
+    reason = f"{tensor_name(graph, quantiser.tensor)} {what}, and loses {percent(loss)}"
     if is_stale(graph, quantiser):
         reason += ". Its scale is stale: it does not come from the tensor as it is now"
     return Cause.SATURATION, reason

@@ -122,7 +122,7 @@ def _compare_scope(
     if request.by_value:
         outcome, tensors = compare_engines(open_run(theirs), open_run(ours))
         items = {_item(own): _item(other) for own, other in tensors.items()}
-        verdict, dumps = Verdict(outcome), (Dump(ours), Dump(theirs))
+        verdict, dumps = Verdict(outcome, ours), (Dump(ours), Dump(theirs))
         pairings: list[Pairing] = [PairingByValue(*dumps, request.version, items)]
     else:
         options = request.version, request.fuzzy, request.mappings

@@ -18,6 +18,7 @@ from trainprobe.numerics.rounding import LINEAR_LIMIT
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
+from trainprobe.schema.numerals import percent
 from trainprobe.schema.records import GRADIENT, NONE, STATE, WEIGHT, Update
 
 _RUNS = "in the reference", "here"
@@ -70,7 +71,9 @@ def _settings(trace: Trace, pair: UpdatePair) -> list[tuple[str, Any]]:
 def _describe(trace: Trace, wrong: WrongUpdate, calls: Pair, name: str) -> str:
     op = trace.graphs[0].ops[calls[0]]
     optimizer = op.name if op.kind == kinds.OPTIMIZER else "update"
-    how = f"{wrong.error:.1%} off" if math.isnan(wrong.ratio) else f"{wrong.ratio:.4g} times"
+    how = (
+        f"{percent(wrong.error, 1)} off" if math.isnan(wrong.ratio) else f"{wrong.ratio:.4g} times"
+    )
     if not wrong.ratio:
         return f"the update of {name} is missing, although there is a gradient"
     if wrong.is_recomputed:

@@ -30,6 +30,7 @@ from trainprobe.numerics.rounding import SAFETY
 from trainprobe.numerics.samples import elements
 from trainprobe.schema.dtypes import roundoff
 from trainprobe.schema.findings import Cause
+from trainprobe.schema.numerals import percent
 from trainprobe.schema.records import GRADIENT, NONE, WEIGHT, Phase
 
 # Adam makes whole steps of the noise in a few weights, so among this many the median decides.
@@ -181,7 +182,7 @@ def other_update_formula(trace: Trace) -> Iterator[Candidate]:
         why = "; ".join(formulas) or "the formula, the schedule or a weight's group differs"
         reason = (
             f"from gradients that agree, the update of {suspect.qualified_name(call)} is "
-            f"{share:.1%} off that of the reference's {reference.ops[calls[0]].name}: {why}"
+            f"{percent(share, 1)} off that of the reference's {reference.ops[calls[0]].name}: {why}"
         )
         yield Candidate(Needs.NO_OTHER_CAUSE, calls, Cause.SETTING, reason)
 

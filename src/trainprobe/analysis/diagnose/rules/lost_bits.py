@@ -13,6 +13,7 @@ from trainprobe.analysis.graph.readers import readers_of
 from trainprobe.numerics.samples import elements
 from trainprobe.operators import Role
 from trainprobe.schema.dtypes import is_discrete, roundoff
+from trainprobe.schema.numerals import percent
 from trainprobe.schema.records import GRADIENT, NONE, RANDOM, WEIGHT
 
 _SHORT = roundoff("float16")  # and coarser
@@ -78,9 +79,8 @@ def updates_lost(step: TrainingStep) -> Results:
             for old, new in [(before, step)]
             if old and old.trains
         )
-        reason = (
-            f"the update changes {moving:.0%} of the weights' elements: it rounds away in {dtype}"
-        )
+        few = percent(moving)
+        reason = f"the update changes {few} of the weights' elements: it rounds away in {dtype}"
         if before and before.trains:
             yield Finding(call, reason, may_be_meant=is_warming_up, key="all")
 

@@ -1,21 +1,10 @@
-"""A verdict as the page opens on it."""
+"""A culprit's place and source lines, for the page."""
 
 from trainprobe.analysis.graph.dataflow import Graph
-from trainprobe.report import verdict as text
-from trainprobe.report.verdict import Verdict, printable
 from trainprobe.schema.findings import Culprit
-from trainprobe.viewer.subject import Data, summary_of
+from trainprobe.viewer.subject import Data
 
 _AROUND, _REACH = 3, 12  # recorded lines on either side of a culprit's, and how far they may lie
-
-
-def verdict_summary(verdict: Verdict) -> Data:
-    outcome, lines = text.outcome_of(verdict), str(verdict).splitlines()
-    summary = summary_of(lines[:1], text.exit_code(verdict))
-    finding = text.finding(outcome.culprit) if outcome.culprit else []
-    summary["finding"] = list(map(printable, finding[1:]))
-    summary["lines"] = lines[1 + len(finding) :]
-    return summary
 
 
 def culprit_data(culprit: Culprit) -> Data:
