@@ -17,7 +17,7 @@ HEAD = """\
 <!-- Made by scripts/python_reference.py. Edit the docstrings, and run that. -->
 
 These names of `trainprobe` are public, and so is [`trainprobe.compat`](msprobe.md). All else is private.
-A keyword is the command line's option of the same name: `tensor_budget` is `--tensor-budget`, and
+Most keywords are the command line's options of the same names: `tensor_budget` is `--tensor-budget`, and
 `dropout=False` is `--no-dropout`. The package has type annotations.
 """  # noqa: E501
 SECTIONS = {

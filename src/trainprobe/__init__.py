@@ -61,6 +61,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "callbacks":
+        return import_module("trainprobe.callbacks")
     if name not in _HOMES:
         raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
     return getattr(import_module(f"trainprobe.{_HOMES[name]}"), name)

@@ -1,7 +1,9 @@
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import trainprobe
 from support.processes import python
@@ -147,3 +149,29 @@ def test_a_long_training_is_told_when_its_steps_are_stored(tmp_path, options, sa
     arguments = tmp_path / "run", "--steps", "1-2", *options, tmp_path / "train.py"
     assert python(*RUN, *arguments, check=False).stderr.count(said) == 1
     assert main(["profile" if options else "nan", str(tmp_path / "run")]) == 0
+
+
+def test_an_interrupted_watch_says_how_to_pass_and_a_nan_needs_no_second_run(tmp_path, capsys):
+    model = torch.nn.Linear(2, 1)
+    with pytest.raises(KeyboardInterrupt), trainprobe.record(model, tmp_path / "stopped", watch=1):
+        model(torch.ones(2)).backward()
+        raise KeyboardInterrupt
+    assert "Choose steps that end before" in str(trainprobe.find_nonfinite(tmp_path / "stopped"))
+    with trainprobe.record(model, tmp_path / "nan", watch=1):
+        (model(torch.ones(2)) * torch.nan).backward()
+    said = capsys.readouterr().err
+    assert f"trainprobe show {tmp_path / 'nan'}" in said and "again" not in said
+
+
+def test_a_script_for_msprobe_is_told_when_its_steps_are_stored(tmp_path):
+    config = {"task": "statistics", "level": "L0", "step": [1], "dump_path": str(tmp_path / "dump")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    script = ENDLESS.replace(
+        "for step in range(5):",
+        "from msprobe.pytorch import PrecisionDebugger\n"
+        "debugger = PrecisionDebugger('config.json')\n"
+        "for step in range(5):\n    debugger.start(model)",
+    ).replace("optimizer.step()", "debugger.stop(), debugger.step()")
+    (tmp_path / "train.py").write_text(script)
+    said = python(*RUN[:-1], "train.py", cwd=tmp_path, check=False).stderr
+    assert said.count(f"the chosen steps are in {tmp_path / 'dump'}") == 1

@@ -21,6 +21,8 @@ from support.diagnosis import (
     noted,
     texts,
 )
+from trainprobe.analysis.diagnose.rule import JOB_RULES, Finding
+from trainprobe.analysis.diagnose.rules.ranks import RankStep
 
 CASES = {}
 
@@ -397,3 +399,13 @@ def test_its_buggy_twin_is_one(name, tmp_path):
     train, found, _ = CASES[name]
     verdict = diagnosed(tmp_path, lambda: train(True))
     assert findings(verdict) == [found], verdict
+
+
+@pytest.mark.parametrize(("theirs", "is_found"), [(b"shard 1", True), (b"shard 0", False)])
+def test_replicas_that_clip_unreduced_gradients_are_no_shards(theirs, is_found):
+    def rank(norm, weight):
+        return RankStep(frozenset(), True, (), 0, {}, False, 7, norm, (weight,), {})
+
+    ranks = {0: rank(b"0", b"shard 0"), 1: rank(b"1", theirs)}
+    ((_, result),) = JOB_RULES["clipped-by-one-shard"].check(ranks)
+    assert isinstance(result, Finding) == is_found

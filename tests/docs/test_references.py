@@ -10,6 +10,7 @@ import trainprobe
 from support.command_lines import all_parsers
 from support.docs.manual import ORIGINAL_OF, PAGES, anchors_of, prose_of
 from support.paths import ROOT
+from support.processes import python
 from trainprobe.cli.options import SHARED
 from trainprobe.cli.parser import COMMANDS
 
@@ -64,6 +65,7 @@ def test_the_python_reference_is_what_the_docstrings_give():
     made = runpy.run_path(str(ROOT / "scripts" / "python_reference.py"))["page"]()
     assert PAGES["python.md"].read_text("utf-8") == made, "run scripts/python_reference.py"
     assert set(re.findall(r"^### (\w+)$", made, re.M)) == set(trainprobe.__all__)
+    python("-c", "import trainprobe; trainprobe.callbacks.lightning", fresh=True)
     assert all(f"| `{field}` |" in made for field in trainprobe.Culprit.__struct_fields__)
 
 

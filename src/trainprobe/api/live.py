@@ -139,8 +139,9 @@ class NonfiniteWatch:
         self._events_left -= 1
         tensors, pattern = _around(step, culprit, held)
         if self.verdict is None:
+            saved = replace(culprit, save_with="")  # the watch saves its tensors
             outcome = Outcome(
-                status="nonfinite", question="nan", culprit=culprit, coverage=self._coverage
+                status="nonfinite", question="nan", culprit=saved, coverage=self._coverage
             )
             self.verdict = Verdict(outcome, self._folder)
             self._notes.append(Note("event", f"a NaN or Inf first appeared in step {culprit.step}"))

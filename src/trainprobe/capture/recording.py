@@ -20,7 +20,7 @@ from trainprobe.capture.selection import Choice, Selection
 from trainprobe.capture.signals import pass_on_if_from_handler
 from trainprobe.capture.step_records import StepRecords
 from trainprobe.capture.supervision import Decision, Supervision, Supervisor
-from trainprobe.schema.errors import TrainprobeError, say, warn
+from trainprobe.schema.errors import TrainprobeError, say_stored, warn
 from trainprobe.schema.records import NONE, Header, Note, Phase, RunEnd, StepEnd
 from trainprobe.store.claims import NotClaimedError
 from trainprobe.store.space import NoRoomError
@@ -147,10 +147,9 @@ class Recording:
         self._hooks.follow_selection()
 
     def _announce_end(self) -> None:
-        """An unedited script may go on for days, and its user need not wait for that."""
         is_first = not any(rank in self.options.ranks for rank in range(self.header.rank))
         if self.options.claim and self._steps_recorded and is_first:
-            say(f"the chosen steps are in {self.folder}. The script goes on, and may be stopped.")
+            say_stored(self.folder)
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run a piece of the recorder, so that no error of ours reaches the training."""

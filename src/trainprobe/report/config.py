@@ -21,6 +21,7 @@ from trainprobe.schema.hidden import HIDDEN, without_digests
 
 _PER_TOPIC = 6  # of each level
 _MENTIONED = 3
+_LABELS = {"model": "parameter counts"}  # nothing else of a model is compared under that name
 _VALUE = 120
 CONFIG_COLUMNS = ("level", "topic", "name", "A", "B", "remark", "ranks")
 
@@ -59,7 +60,7 @@ class ConfigReport:
         if hidden and not self._everything:
             yield f"  and {hidden:,} more, which `trainprobe diff-config --all` lists"
         for level, label in (PASS, "Pass"), (UNCHECKED, "Not checked"):
-            if names := [topic for topic, its in outcome.topics.items() if its == level]:
+            if names := [_LABELS.get(x, x) for x, its in outcome.topics.items() if its == level]:
                 yield f"{label}: {', '.join(names)}."
         yield from (f"Not checked: {gap}." for gap in outcome.gaps)
         yield from (f"Note: {note}." for note in outcome.notes)
@@ -71,7 +72,7 @@ def mention(differences: Sequence[Difference], has_culprit: bool) -> str:
     more = f", and {len(differences) - _MENTIONED:,} more" * (len(differences) > _MENTIONED)
     listed = "; ".join(texts) + more
     how = ", which may explain it" if has_culprit else " in what decides the rounding"
-    return f"the configurations differ{how} ({listed}). See `trainprobe diff-config`"
+    return f"the configurations differ{how} ({listed}). `trainprobe diff-config` takes both runs"
 
 
 def describe(difference: Difference, sides: tuple[str, str] = ("A", "B")) -> str:

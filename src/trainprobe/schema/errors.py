@@ -40,6 +40,11 @@ def say(message: str) -> None:
         print(f"trainprobe: {message}", file=sys.stderr, flush=True)
 
 
+def say_stored(folder: object) -> None:
+    """An unedited script may go on for days, and its user need not wait for that."""
+    say(f"the chosen steps are in {folder}. The script goes on, and may be stopped.")
+
+
 def warn(message: str, topic: str = "") -> None:
     """Warn without ever raising, even where warnings are turned into errors.
 

@@ -45,8 +45,8 @@ class Culprit(Struct, frozen=True, kw_only=True):
         module: Its path in `named_modules()`, or "" for the root and outside any module.
         phase: "input", "parameter", "forward", "backward" or "optimizer".
         op: The operator.
-        file: Your code, not the framework's. For backward, the forward call that caused it, or a
-            backward that you wrote.
+        file: Your code or a library's, but not the framework's own. For backward, the forward call
+            that caused it, or a backward that you wrote.
         line: The line in that file.
         step: The step, from 0.
         rank: The rank, from 0.
@@ -97,6 +97,7 @@ class Coverage(Struct, kw_only=True):
     compared: int = 0
     covered: int = 0  # no counterpart, but the values after them were compared
     unjudged: int = 0  # compared, but their inputs were too far apart to blame or clear them
+    boundaries: int = 0  # modules' inputs, outputs and gradients, compared where batches differ
     agree_before: int = 0
     follow: int = 0
     replicas: int = 0  # weights and gradients that were compared with other ranks'
@@ -108,6 +109,7 @@ class Coverage(Struct, kw_only=True):
         self.compared += other.compared
         self.covered += other.covered
         self.unjudged += other.unjudged
+        self.boundaries += other.boundaries
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

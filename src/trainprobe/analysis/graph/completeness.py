@@ -41,7 +41,8 @@ def gaps_of(run: Run, name: str) -> list[str]:
     for problem, ranks in by_problem.items():
         where = f" on rank {spans(ranks)}" if len(run.processes) > 1 else ""
         if problem:
-            gaps.append(f"{name} is incomplete{where}: {problem}")
+            remedy = ". Choose steps that end before you stop it" * ("KeyboardInterrupt" in problem)
+            gaps.append(f"{name} is incomplete{where}: {problem}{remedy}")
     if not any(status.step_numbers for status in statuses.values()):
         gaps.append(f"{name} is empty")
     gaps += [f"in {name}, {text}" for text in _selections_without_match(statuses.values())]

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
 from typing import Any, TypeVar
@@ -11,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.analysis.graph import kinds, phases
+from trainprobe.analysis.graph.chosen_dtype import chosen_dtype
 from trainprobe.analysis.graph.op_info import OpInfo
 from trainprobe.analysis.graph.padding import without_padding
 from trainprobe.numerics import fingerprint_tables
 from trainprobe.numerics.fingerprint import Fingerprint, decode, has_nonfinite, norm_and_range
-from trainprobe.operators import Role
 from trainprobe.operators.precision import is_reduced
 from trainprobe.schema.columns import Ints, Lazy, Mask
 from trainprobe.schema.dtypes import TF32_ROUNDOFF, float_format, roundoff
@@ -373,46 +372,7 @@ class Graph:
     @cached_property
     @structural
     def working_dtype(self) -> str:
-        """The dtype of most matrix products in forward: the precision that was chosen. Where
-        forward was not recorded, a later phase stands in for it."""
-        found = map(self._usual_dtype, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
-        usual = next(filter(None, found), "float32")
-        # Adapters in fp32 make most of the products, but the model around them is the choice.
-        stored = Counter[str]()
-        for element in (self.elements[self.calls[call].inputs[0]] for call in self.weights):
-            stored[element.dtype] += element.size
-        short = (x for x in ("bfloat16", "float16") if 2 * stored[x] > stored.total())
-        return max((usual, *short), key=roundoff)
-
-    def _usual_dtype(self, phase: int) -> str:
-        columns, computing = self.columns, (kinds.OPERATOR, kinds.EXIT, self.counted_kind)
-        chosen = self.by_call(lambda op: op.kind in computing and not op.is_copy, bool)
-        chosen &= columns.phase == phase
-        is_heavy, first = self.by_call(_is_heavy, bool), np.full(len(chosen), NONE, np.int32)
-        for values in columns.inputs, columns.outputs:
-            has_any = values.lengths() > 0
-            first[has_any] = values.items[values.starts[:-1][has_any]]
-        # Attention's own products are in fp32 on its plain path, whatever the model's are.
-        is_batched = self.by_call(lambda op: op.name == "bmm", bool)
-        if (is_heavy & ~is_batched & chosen).any():
-            chosen &= ~is_batched
-        heavy, others = Counter[str](), Counter[str]()
-        for counts, calls in (heavy, is_heavy), (others, ~is_heavy):
-            for spec, count in Counter(
-                columns.spec[first[calls & chosen & (first >= 0)]].data
-            ).items():
-                element = self.distinct_elements[spec]
-                # Autocast leaves complex products alone, so they show no choice.
-                if element.is_float and not element.dtype.startswith("complex"):
-                    counts[element.dtype] += count
-        counts = heavy or others
-        # Where only modules are seen, autocast shows in the third or so that multiply matrices.
-        needed = counts.total() / (2 if heavy else 4)
-        for dtype in sorted(counts, key=roundoff, reverse=True):
-            needed -= counts[dtype]
-            if needed < 0:
-                return dtype
-        return ""
+        return chosen_dtype(self)
 
     @cached_property
     def updates_by_hand(self) -> bool:
@@ -469,13 +429,6 @@ class Graph:
         while call != NONE and call != scope:
             call = self.calls[call].scope
         return call == scope
-
-
-def _is_heavy(op: OpInfo) -> bool:
-    # Autocast on a CPU leaves products with a vector in fp32, and a spectral norm has many.
-    # A quantised product returns whatever dtype it is asked for.
-    multiplies = op.roles & (Role.MATRIX_PRODUCT | Role.CONVOLUTION)
-    return bool(multiplies) and op.name not in ("mv", "dot", "_scaled_mm", "_int_mm")
 
 
 def _spread(

@@ -15,6 +15,7 @@ from trainprobe.analysis.graph.compiled import (
     gradient_taps,
     unit_of_gradient,
 )
+from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.culprits import call_name, make_culprit
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.nonfinite.origins import Lineage, Origins
@@ -183,7 +184,7 @@ class NonfiniteSearch:
         call, role = graph.calls[index], graph.ops[index]
         self.arrived = bool(role.signature.traits & COLLECTIVE)
         element, phase = graph.elements[origin.value], call.phase
-        what = f"{_counts(origin.found)} of {element.size:,} elements"
+        what = f"{_counts(origin.found)} of {counted(element.size, 'element')}"
         cause = Cause.NAN if origin.found.nan else Cause.OVERFLOW
         details = []
         if graph.is_from_compiled(origin.value, index):
@@ -379,7 +380,7 @@ def _counts(found: Fingerprint) -> str:
 
 def _summary(found: Fingerprint) -> str:
     parts = [f"from {found.minimum:.6g} to {found.maximum:.6g}"] * (found.minimum == found.minimum)
-    parts += [f"{found.zeros:,} zeros"] * bool(found.zeros)
+    parts += [counted(found.zeros, "zero")] * bool(found.zeros)
     return ", ".join(filter(None, [*parts, _counts(found)]))
 
 

@@ -12,7 +12,7 @@ from trainprobe.compat.config import Config, Slice
 from trainprobe.compat.dumping.apis import Api
 from trainprobe.compat.dumping.dumper import BaseDumper
 from trainprobe.compat.dumping.saved_values import SavedValues
-from trainprobe.schema.errors import TrainprobeError, warn
+from trainprobe.schema.errors import TrainprobeError, say_stored, warn
 from trainprobe.store.files import make_folder
 
 
@@ -90,7 +90,10 @@ class BaseSteps(ABC):
 
     def step(self) -> None:
         self._close_step("")
-        self.number += 1
+        was_past, self.number = self.is_past_its_steps, self.number + 1
+        if self.is_past_its_steps and not was_past and self._has_opened and not self.dumper.ended:
+            if not any(rank in self.config.ranks for rank in range(self._place_in_job()[0])):
+                say_stored(self.config.dump_path)
 
     def reset(self) -> None:
         self._close_step("")

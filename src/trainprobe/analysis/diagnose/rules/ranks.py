@@ -26,6 +26,7 @@ class RankStep(NamedTuple):
     is_librarys_loop: bool
     own_clip: int  # a call that clips by the norm of this rank's gradients alone
     norm_before: bytes  # a hash of the norms that it clips by
+    weights: tuple[bytes, ...]  # hashes of those that it updates
     # By a weight, its hash and that of its gradient from backward: what the update reads, where.
     finished: dict[bytes, tuple[bytes, int]]
 
@@ -58,6 +59,7 @@ def summary_of(step: TrainingStep) -> RankStep:
         b"".join(
             graph.hashes[v] for x in found if x.call in own for v in graph.calls[x.looks].outputs
         ),
+        tuple(graph.hashes[weight.value] for weight in step.trained),
         dict(_finished(step)),
     )
 
@@ -115,7 +117,10 @@ def clipped_by_one_shard(ranks: Ranks) -> JobResults:
     """Each rank clips its part of the gradients by that part's own norm."""
     clipping = {rank: own for rank, own in ranks.items() if own.own_clip != NONE and own.has_peers}
     for rank, own in list(clipping.items())[:1]:
-        if others := [x for x, each in clipping.items() if each.norm_before != own.norm_before]:
+        others = [x for x, each in clipping.items() if each.norm_before != own.norm_before]
+        if others and all(clipping[x].weights == own.weights for x in others):
+            yield rank, Refuted("any")  # replicas, whose missing reduction `ranks` finds
+        elif others:
             reason = (
                 f"clips by the norm of this rank's gradients alone, which is not that on "
                 f"{named(mask_of(others))}"

@@ -43,7 +43,7 @@ def _loader(host: HostTime) -> Iterator[Finding]:
     source, share = host.place(pieces)
     if not has_workers:
         detail = "batches are made in the training process"
-        advice = "Give the DataLoader workers: num_workers=4 or more, with pin_memory=True."
+        advice = "Give the DataLoader workers: num_workers, up to the number of free cores."
     elif is_restarted:
         detail, advice = (
             "its workers are started anew",
