@@ -84,6 +84,27 @@ def test_integers_from_rounded_floats_have_no_bound_and_do_not_pass():
     assert not report.causes and "too far apart" in report.gaps[0]
 
 
+def squeezed(kept, count, dtype=np.float32, gain=1):
+    """A ReLU that lets `count` elements through, all of the size `kept`."""
+    x = -np.abs(X)
+    x[:count, 0] = kept
+    step = StepBuilder()
+    y = step.op("aten.clone", np.copy, step.enter(X.astype(dtype)))
+    y = step.op("aten.mul", lambda _: x.astype(dtype), y, other=1)
+    return step.leave(step.op("aten.relu", lambda a: np.maximum(a, 0) * dtype(gain), y))
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_relu_may_keep_a_few_elements_that_are_mostly_error(count):
+    assert not report_of(squeezed(1e-3, count), squeezed(6e-4, count, np.float16)).causes
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_factor_on_a_few_elements_beyond_their_error_is_found(count):
+    report = report_of(squeezed(0.02, count), squeezed(0.02, count, np.float16, gain=0.4))
+    assert list(report.causes) == [3]
+
+
 def test_a_wrong_kernel_is_followed_through_every_stage():
     report = report_of(model(), model(tanh=lambda a: np.tanh(a) * np.float32(1.01)))
     (excess,) = report.trace.excesses[1:]

@@ -22,6 +22,8 @@ class Remote:
 
     error: float = 0.0  # the largest that they put down to rounding
     sent: frozenset[bytes] = frozenset()  # hashes of messages that they judged themselves
+    # By collective: the squared distance that rounding has put into all that went into it.
+    rounding: Mapping[Hashable, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Compares two runs of one layout: every rank, every step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
 from trainprobe.analysis.compare.conclusion import conclude, mark_arrivals, sent_to
-from trainprobe.analysis.compare.explain.report import StepReport
+from trainprobe.analysis.compare.explain.report import Finding, StepReport
 from trainprobe.analysis.compare.history import Remote
 from trainprobe.analysis.compare.rank import (
     RankJob,
@@ -23,6 +23,7 @@ from trainprobe.formats.mapping import ModuleMapping
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.findings import Outcome
 from trainprobe.schema.parallel import ParallelLayout
+from trainprobe.schema.records import NONE
 from trainprobe.schema.run import Run
 from trainprobe.workers.executor import Executor, TaskRunner
 
@@ -89,10 +90,11 @@ def compare_rank_by_rank(
     if options.mapping and shared:
         options.mapping.check(*paths)
     mark_arrivals(results)
-    remotes |= _what_senders_explain(results)
-    for rank, summary in zip(remotes, runner.map(compare_rank, map(job, remotes)), strict=True):
-        results[rank] = summary.result
-    mark_arrivals(results)
+    for again in _second_looks(results, remotes):
+        remotes |= again
+        for rank, summary in zip(again, runner.map(compare_rank, map(job, again)), strict=True):
+            results[rank] = summary.result
+        mark_arrivals(results)
     of_the_job, notes = traffic.report(suspect), notes_on(reference, suspect)
     gaps, lacks_ranks = (
         of_the_job.gaps + gaps_between(reference, suspect),
@@ -114,7 +116,40 @@ def compare_rank_by_rank(
     return Comparison(outcome, reports, has_trainer=any(x.has_trainer for x in results.values()))
 
 
-def _what_senders_explain(results: dict[int, RankResult]) -> dict[int, Remote]:
+def _second_looks(
+    results: dict[int, RankResult], remotes: dict[int, Remote]
+) -> Iterator[dict[int, Remote]]:
+    """The ranks to compare again, with what the others know. The caller updates both arguments.
+
+    A rank judges little after its first finding, so clearing that may bring up one in a later step.
+    """
+    has_asked_senders, last_step = False, NONE
+    while True:
+        first = min((f for r in results.values() for f in r.found), key=Finding.order, default=None)
+        if not has_asked_senders and (again := _what_senders_explain(results, remotes)):
+            has_asked_senders = True
+            yield again
+        elif first and first.behind_collective and first.culprit.step > last_step:
+            last_step = first.culprit.step
+            yield _what_all_have_rounded(results, remotes)
+        else:
+            return
+
+
+def _what_all_have_rounded(
+    results: dict[int, RankResult], remotes: dict[int, Remote]
+) -> dict[int, Remote]:
+    squares: dict[Hashable, float] = {}
+    for result in results.values():
+        for key, square in result.rounding.items():
+            squares[key] = squares.get(key, 0.0) + square
+    reached = (rank for rank, result in results.items() if result.found and len(results) > 1)
+    return {rank: replace(remotes.get(rank, Remote()), rounding=squares) for rank in reached}
+
+
+def _what_senders_explain(
+    results: dict[int, RankResult], remotes: dict[int, Remote]
+) -> dict[int, Remote]:
     """If no rank began a difference, it may be the senders' rounding. The ranks that it reached
     have judged nothing after it, and are compared again."""
     found = [each for result in results.values() for each in result.found]
@@ -124,7 +159,12 @@ def _what_senders_explain(results: dict[int, RankResult]) -> dict[int, Remote]:
         return {}
     error = max((result.sent_error for result in results.values()), default=0.0)
     reached = (rank for rank, result in results.items() if result.found)
-    return {rank: Remote(error, frozenset(sent_to(rank, results))) for rank in reached}
+    return {
+        rank: replace(
+            remotes.get(rank, Remote()), error=error, sent=frozenset(sent_to(rank, results))
+        )
+        for rank in reached
+    }
 
 
 def _in_the_job(report: StepReport, outcome: Outcome, messages: set[bytes]) -> StepReport:

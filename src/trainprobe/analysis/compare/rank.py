@@ -49,6 +49,7 @@ class RankResult:
     unconfirmed: Finding | None = None  # only other ranks can confirm it
     sent: dict[int, set[bytes]] = field(default_factory=dict)  # differing values, by destination
     sent_error: float = 0.0  # the largest that rounding put into what it gave other ranks
+    rounding: dict[Hashable, float] = field(default_factory=dict)  # its share of `Remote`'s
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # notes for a verdict without a culprit
@@ -205,6 +206,7 @@ class RankComparison:
         for to, messages in report.sent.messages.items():
             result.sent.setdefault(to, set()).update(messages)
         result.sent_error = max(result.sent_error, report.sent.error)
+        result.rounding.update(report.sent.rounding)
         result.unconfirmed = result.unconfirmed or report.sent.unconfirmed
         if result.found:
             first = result.found[0]

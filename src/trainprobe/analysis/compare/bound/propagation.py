@@ -1,7 +1,7 @@
 """Predicts the error of values that have no counterpart, along one run's dataflow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -41,11 +41,17 @@ Expect = Callable[["Propagation", int, int], Difference]
 
 class Propagation:
     def __init__(
-        self, graphs: tuple[Graph, Graph], side: int, expect: Expect, ledger: Ledger
+        self,
+        graphs: tuple[Graph, Graph],
+        side: int,
+        expect: Expect,
+        ledger: Ledger,
+        received: Mapping[int, float],
     ) -> None:
+        """`received` has the errors that other ranks have put into the results of collectives."""
         self.graph, self._other, self.side = graphs[side], graphs[1 - side], side
         self.values, self._expect, self._ledger = KnownValues(self.graph), expect, ledger
-        self._known = self.values.differences
+        self._known, self._received = self.values.differences, received
 
     def get(self, value: int, call: int) -> Difference:
         """`call` is the one that reads the value."""
@@ -74,6 +80,7 @@ class Propagation:
             else:
                 if known and self.graph.elements[current].size == 1:  # a factor for all elements
                     largest = max(largest, known.explained)
+                largest = max(largest, self._received.get(current, 0.0))
                 waiting += [parent for parent in parents if parent not in seen]
                 seen.update(parents)
         return largest
@@ -199,7 +206,8 @@ class Propagation:
             if excesses:
                 actual = self._predict(index, item, value, name, [each.actual for each in known])
             if op.signature.traits & COLLECTIVE:
-                route = Route.OPAQUE
+                route, received = Route.OPAQUE, self._received.get(value, 0.0)
+                actual, explained = max(actual, received), max(explained, received)
         return Difference(
             actual, explained, 0.0, route, excesses, other_choice, False, elementwise, start,
             length, *coarsest,

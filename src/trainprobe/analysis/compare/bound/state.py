@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from trainprobe.analysis.compare.align.pairing import Pairing
 from trainprobe.analysis.compare.bound.ledger import Ledger
 from trainprobe.analysis.compare.bound.noise import Calibration
+from trainprobe.analysis.compare.bound.other_ranks import rounding_received
 from trainprobe.analysis.compare.bound.propagation import Propagation
 from trainprobe.analysis.compare.bound.size_changes import kernel_changes_the_norm
 from trainprobe.analysis.compare.bound.statistics import StatisticsBounds
@@ -39,6 +40,7 @@ from trainprobe.numerics.distance import (
     is_spread,
     relative_distance,
 )
+from trainprobe.numerics.fingerprint import BUCKETS, Fingerprint
 from trainprobe.numerics.rounding import LINEAR_LIMIT, SAFETY
 from trainprobe.schema.records import NONE, POINTWISE
 
@@ -63,8 +65,10 @@ class SweepState:
         self.ledger = Ledger(pair.history)
         self.statistics = StatisticsBounds(pair) if pair.evidence.only_statistics else None
         self.unseen = UnseenCode(pair, self.ledger, self.statistics)
+        received = [rounding_received(pair.graphs[s], s, pair.history.remote) or {} for s in (0, 1)]
         self.reference, self.suspect = (
-            Propagation(pair.graphs, side, self.unseen.expect, self.ledger) for side in (0, 1)
+            Propagation(pair.graphs, side, self.unseen.expect, self.ledger, received[side])
+            for side in (0, 1)
         )
         self.differences: dict[Key, Difference] = {}
         self.bounds: dict[Key, Bound] = {}
@@ -131,7 +135,9 @@ class SweepState:
         ):
             self.is_rounded |= error > 0
             if error and excesses:
-                self.ledger.fade(excesses, error < CANCELLED * expected.actual, same_code)
+                spared = self._undone_under_a_wide_bound(excesses, bound) or ()
+                faded = tuple(each for each in excesses if each not in spared)
+                self.ledger.fade(faded, error < CANCELLED * expected.actual, same_code)
             return replace(found, explained=error, other_choice=is_choice), bound, False
         else:
             explained = min(expected.explained, error)
@@ -171,6 +177,15 @@ class SweepState:
         return any(error > CANCELLED * (each.excess.measured or 0.0) for each in entries)
 
     @heuristic
+    def _undone_under_a_wide_bound(self, excesses: Excesses, bound: Bound) -> Excesses:
+        """Nor does such a bound show that an excess has come back which other code was seen to
+        undo: the error may as well be noise, as that of Adam's steps is."""
+        if bound.limit <= WIDEST_LIMIT or not self.evidence.sees_writes:
+            return ()
+        entries = zip(excesses, self.ledger.of(excesses), strict=True)
+        return tuple(index for index, each in entries if each.undone and each.crossed)
+
+    @heuristic
     def _judged_by_its_sender(self, value: int) -> bool:
         """A message has the error that it had on the rank that sent it."""
         return self.graphs[1].hashes[value] in self.history.remote.sent
@@ -180,11 +195,12 @@ class SweepState:
         """However wide a bound is, rounding does not negate or multiply a whole tensor."""
         if found.other_choice or expected.other_choice or expected.route == Route.UNKNOWN:
             return False
-        underflow = FP16_UNDERFLOW * math.sqrt(self.graphs[1].elements[values[1]].size)
+        size = self.graphs[1].elements[values[1]].size
+        underflow = FP16_UNDERFLOW * math.sqrt(size)
         if self.pair.updates_differ or (self.distances.underflow and found.norm < underflow):
             return False
         a, b = (graph.fingerprint(v) for graph, v in zip(self.graphs, values, strict=True))
-        if not is_multiple(a, b):
+        if not is_multiple(a, b) or _few_elements_are_left(b, size, found, expected):
             return False
         if found.actual <= LINEAR_LIMIT:  # so close, any two tensors are in line
             rest = relative_distance(a, b, b.body_norm / a.body_norm)
@@ -193,6 +209,16 @@ class SweepState:
         # A factor may itself be a value that is mostly rounding error.
         entered = self.reference.entering_error(values[0]), self.suspect.entering_error(values[1])
         return 2 * SAFETY * max(entered) < found.actual
+
+
+@heuristic
+def _few_elements_are_left(
+    result: Fingerprint, size: int, found: Difference, expected: Difference
+) -> bool:
+    """A ReLU or a mask may keep a few elements that are no larger than their input's error. So few
+    are in line with any others."""
+    is_few = not is_spread(result) or size - result.zeros < min(result.zeros, BUCKETS)
+    return is_few and found.actual < expected.explained
 
 
 def reported_limit(bound: Bound, is_float: bool) -> float:

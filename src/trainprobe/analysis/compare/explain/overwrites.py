@@ -25,6 +25,10 @@ def overwritten_in_this_step(trace: Trace, candidate: Candidate) -> Blame | None
     writer, old = _writer(trace.graphs, candidate.values, candidate.measured or 0.0)
     if writer == NONE or suspect.ops[writer].signature.traits & COLLECTIVE:
         return None
+    reference = trace.graphs[0]
+    writers = (call for _, call in versions(reference, candidate.values[0]) if call != NONE)
+    if any(reference.ops[call].signature.traits & COLLECTIVE for call in writers):
+        return None  # the reference reduces it in place, and the suspect copies the result back
     op, phases = suspect.ops[writer], (suspect.calls[writer].phase, suspect.calls[reader].phase)
     is_saved = phases == (Phase.FORWARD, Phase.BACKWARD)
     # Arithmetic in place on the way to its reader is only more code.

@@ -1,7 +1,7 @@
 """The result of comparing one step: the only input of the verdict, the tables and the viewer."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from trainprobe.analysis.compare.attribute.decisions import Decision
 from trainprobe.analysis.compare.bound.trace import Trace
@@ -18,6 +18,7 @@ class Finding:
     digest: bytes = b""  # of the suspect's value
     arrived: bool = False  # from another rank
     after_arrival: bool = False
+    behind_collective: bool = False  # whose result could only be predicted
 
     @property
     def comes_last(self) -> bool:
@@ -41,6 +42,7 @@ class Sent:
     messages: Mapping[int, set[bytes]]  # their hashes, by destination
     error: float = 0.0  # the largest that rounding explains
     unconfirmed: Finding | None = None  # an excess whose effect only those ranks can show
+    rounding: Mapping[Hashable, float] = field(default_factory=dict)  # as in `Remote`
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from trainprobe.analysis.compare.attribute.decisions import Decision, Status
+from trainprobe.analysis.compare.bound.other_ranks import rounding_sent
 from trainprobe.analysis.compare.bound.trace import Site, Trace
 from trainprobe.analysis.compare.detect.candidates import Candidate
 from trainprobe.analysis.compare.detect.lost_updates import note_on_lost_updates
@@ -19,6 +20,7 @@ from trainprobe.analysis.compare.explain.gaps import (
 from trainprobe.analysis.compare.explain.pass_rule import PassCheck, check_results
 from trainprobe.analysis.compare.explain.quantisation_notes import notes_on_quantisation
 from trainprobe.analysis.compare.explain.report import Finding, Sent, StepReport
+from trainprobe.analysis.compare.explain.routes import calls_behind
 from trainprobe.analysis.compare.explain.wide_bounds import notes_on_wide_bounds
 from trainprobe.analysis.compare.history import site_of
 from trainprobe.analysis.graph import kinds
@@ -118,6 +120,8 @@ def _finding(trace: Trace, unpaired: Unpaired, decision: Decision, followers: in
         ):
             maker = NONE
     is_from_the_start = candidate.site == Site.FACT and decision.phase == Phase.PARAMETER
+    has_route = candidate.site == Site.ROUTE and value != NONE and suspect.step.transfers
+    route = calls_behind(trace, 1, value) if has_route else []
     return Finding(
         culprit,
         candidate.calls[1] if candidate.site == Site.ROUTE else culprit.call,
@@ -125,6 +129,7 @@ def _finding(trace: Trace, unpaired: Unpaired, decision: Decision, followers: in
         followers,
         digest,
         arrived=maker != NONE and bool(suspect.ops[maker].signature.traits & COLLECTIVE),
+        behind_collective=any(suspect.ops[call].signature.traits & COLLECTIVE for call in route),
     )
 
 
@@ -155,4 +160,6 @@ def _sent(trace: Trace, unpaired: Unpaired, decisions: Sequence[Decision]) -> Se
             elif unconfirmed is None and (decision := dismissed.get(known.excesses[0])):
                 followers = _followers(trace, decision.candidate)
                 unconfirmed = _finding(trace, unpaired, decision, followers)
-    return Sent(messages, error, unconfirmed)
+    # The same calls have their collectives in pairs, so no result of one is predicted.
+    rounding = {} if trace.pair.evidence.same_calls else rounding_sent(trace.values)
+    return Sent(messages, error, unconfirmed, rounding)
