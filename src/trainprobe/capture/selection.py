@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from trainprobe.capture.options import Options
+from trainprobe.schema.run import spellings
 
 
 class PatternSet:
@@ -27,7 +28,8 @@ class PatternSet:
     def matches(self, names: Iterable[str]) -> bool:
         if not self._tests:
             return False
-        hits = {t for name in names for t, test in self._tests.items() if t == name or test(name)}
+        known = [each for name in names for each in spellings(name)]
+        hits = {t for name in known for t, test in self._tests.items() if t == name or test(name)}
         self.unmatched = [text for text in self.unmatched if text not in hits]
         return bool(hits)
 

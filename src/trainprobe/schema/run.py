@@ -38,6 +38,18 @@ def bare_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in WRAPPER_NAMES)
 
 
+def spellings(path: str) -> list[str]:
+    """What patterns know a path by: itself, and without its wrappers, from the outermost on.
+
+    What a wrapper keeps has no other spelling, since that would be the wrapper's own path.
+    """
+    found, parts = [path], path.split(".")
+    while parts[-1] not in WRAPPER_NAMES and not WRAPPER_NAMES.isdisjoint(parts):
+        parts.remove(next(part for part in parts if part in WRAPPER_NAMES))
+        found.append(".".join(parts))
+    return found
+
+
 @dataclass
 class Step:
     number: int

@@ -14,7 +14,7 @@ from trainprobe.analysis.graph.kinds import LISTINGS
 from trainprobe.numerics.statistics import has_sketch
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.records import FAILED, NONE, RECOMPUTED, Kind, Phase
-from trainprobe.schema.run import Process, Run
+from trainprobe.schema.run import Process, Run, spellings
 
 Data = dict[str, Any]
 _FIRST_CALLS = 40
@@ -70,7 +70,8 @@ def overview(run: Run, rank: int | None, step: int | None) -> Data:
 def calls_in(graph: Graph, pattern: str) -> Data:
     modules, inside = graph.step.tables.modules, {NONE: pattern in ("*", "")}
     for index, module in enumerate(modules):
-        inside[index] = inside[module.parent] or fnmatch.fnmatchcase(module.path, pattern)
+        matches = (fnmatch.fnmatchcase(path, pattern) for path in spellings(module.path))
+        inside[index] = inside[module.parent] or any(matches)
     chosen = [index for index, call in enumerate(graph.calls) if inside[call.module]]
     if not chosen:
         raise TrainprobeError(
