@@ -18,7 +18,11 @@ _Floats = NDArray[np.float64]
 
 
 class ElementMetrics(Struct, frozen=True):
-    """Over the elements that are finite in both tensors, and not mask fills in both."""
+    """Over the elements that are finite in both tensors, and not mask fills in both.
+
+    With `nonfinite_mismatches`, the cosine and the errors leave out the worst elements and may read
+    as a match, so no report shows them. The two shares count those elements as far off.
+    """
 
     cosine: float
     distance: float

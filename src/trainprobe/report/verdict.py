@@ -176,7 +176,8 @@ def coverage_line(outcome: Outcome) -> str:
     if outcome.culprit is not None:
         verb = "agrees" if counts.agree_before == 1 else "agree"
         before = f"{counted(counts.agree_before, 'call')} before it {verb}."
-        after = f" {counts.follow:,} later differences follow from it." * bool(counts.follow)
+        later = f"{counted(counts.follow, 'later difference')} follow{'s' * (counts.follow == 1)}"
+        after = f" {later} from it." * bool(counts.follow)
         return f"{before}{after} {text}."
     if counts.unjudged:
         text += f"; {counts.unjudged:,} had inputs too far apart to be judged on their own"

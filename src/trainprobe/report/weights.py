@@ -10,7 +10,7 @@ from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.weights.comparison import WeightsOutcome
 from trainprobe.analysis.weights.judging import DIFFERENT, MISSING, SAME, UNCHECKED, Pair
 from trainprobe.report.verdict import printable
-from trainprobe.schema.numerals import fixed
+from trainprobe.schema.numerals import cosine
 
 WEIGHT_COLUMNS: dict[str, type] = {
     **dict.fromkeys(("reference", "suspect", "result", "explained", "reason", "paired_by"), str),
@@ -122,7 +122,7 @@ def _finding(pair: Pair) -> Iterator[str]:
     yield f"  {name}"
     figures = ""
     if pair.relative_error and pair.cosine is not None:
-        figures = f"error {pair.relative_error:.1e}, cosine {fixed(pair.cosine, 6)}; "
+        figures = f"error {pair.relative_error:.1e}, cosine {cosine(pair.cosine)}; "
     yield f"    {figures}{pair.reason}"
 
 

@@ -14,6 +14,10 @@ def fixed(number: float, decimals: int) -> str:
     return _unless_whole(number, decimals, "f")
 
 
+def cosine(number: float) -> str:
+    return fixed(round(number, 13), 6)  # later decimals are the rounding of its float64 sums
+
+
 def percent(share: float, decimals: int = 0) -> str:
     share, least = round(share, 9), 10.0**-decimals  # parts that add up leave less than that
     text = f"{100 * share:.{decimals}f}"

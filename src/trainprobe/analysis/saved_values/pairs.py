@@ -116,8 +116,11 @@ def judge_value(
         return
     found = compare_elements(a, b)
     norm = decode(fingerprint_array(a)).body_norm
-    pair.max_abs_error = found.max_abs_error
-    pair.relative_error = found.distance / norm if norm else None
+    if found.nonfinite_mismatches:
+        pair.gap = None
+    else:
+        pair.max_abs_error = found.max_abs_error
+        pair.relative_error = found.distance / norm if norm else None
     values = f"is {_shown(b[pair.first])} here and {_shown(a[pair.first])} in the reference"
     counts = f"{pair.differing:,} of {pair.elements:,} differ"
     if pair.kind == TOKENS:

@@ -21,6 +21,7 @@ from trainprobe.numerics.scan import fingerprint_array
 
 SAME, DIFFERENT, MISSING, UNCHECKED = "same", "different", "missing", "unchecked"
 _FEWEST_FOR_A_FACTOR = 8
+_NONFINITE = "NaN or Inf on one side only"
 
 
 class Pair(Struct, kw_only=True):
@@ -60,7 +61,8 @@ def settle_casts(pairs: list[Pair]) -> None:
                 pair.result = SAME
             else:
                 pair.explained.remove("cast")
-                pair.reason = f"by {pair.max_abs_error:.3g} at most"
+                largest = pair.max_abs_error
+                pair.reason = _NONFINITE if largest is None else f"by {largest:.3g} at most"
 
 
 def _line_up(pair: Pair, arrays: list[NDArray[Any]]) -> bool:
@@ -114,12 +116,10 @@ def _compare(pair: Pair, a: NDArray[Any], b: NDArray[Any]) -> None:
         pair.relative_error, pair.distance, pair.cosine, pair.max_abs_error = 0.0, 0.0, 1.0, 0.0
         return
     found, ours = compare_elements(a, b), decode(fingerprint_array(a))
-    pair.distance, pair.cosine, pair.max_abs_error = (
-        found.distance,
-        found.cosine,
-        found.max_abs_error,
-    )
-    pair.relative_error = found.distance / ours.body_norm if ours.body_norm else None
+    if not found.nonfinite_mismatches:
+        pair.distance, pair.cosine = found.distance, found.cosine
+        pair.max_abs_error = found.max_abs_error
+        pair.relative_error = found.distance / ours.body_norm if ours.body_norm else None
     if dtype := explaining_cast(a, b):
         if loss := underflow(a, b, dtype):
             pair.result, pair.reason = DIFFERENT, loss
@@ -131,8 +131,7 @@ def _compare(pair: Pair, a: NDArray[Any], b: NDArray[Any]) -> None:
         return
     pair.result = DIFFERENT
     if found.nonfinite_mismatches:
-        pair.relative_error = None
-        pair.reason = f"NaN or Inf on one side only: {locate_errors(a, b, found)}"
+        pair.reason = f"{_NONFINITE}: {locate_errors(a, b, found)}"
     elif not found.distance:  # the metrics leave out mask fills, and digits beyond float64's
         count = sum(int(unequal(x, y).sum()) for _, x, y in paired_chunks(a, b))
         pair.reason = f"{count:,} of its elements differ, all of them very large"

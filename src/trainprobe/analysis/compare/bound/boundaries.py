@@ -172,7 +172,7 @@ class BoundaryBounds:
             if found.excesses:
                 state.ledger.reach_a_result(found.excesses, bool(reordered))
         if found.excesses and call.phase != phases.PARAMETER and not sees_operators:
-            state.ledger.entries[found.excesses[0]].followers += 1
+            state.ledger.count_follower(found.excesses, calls[1])
 
     @heuristic
     def _made_for_the_model(self, excess: Excess, calls: Pair) -> bool:

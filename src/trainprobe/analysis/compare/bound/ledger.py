@@ -48,6 +48,11 @@ class Ledger:
     def are_tie_orders(self, excesses: Excesses) -> bool:
         return bool(excesses) and all(self.entries[i].excess.is_tie_order for i in excesses)
 
+    def count_follower(self, excesses: Excesses, call: int) -> None:
+        """The call in which an excess arose does not follow from it."""
+        entry = self.entries[excesses[0]]
+        entry.followers += entry.excess.calls[1] != call
+
     def cross(self, excesses: Excesses) -> None:
         for index in excesses:
             self.entries[index].crossed = True

@@ -124,7 +124,7 @@ class OperatorBounds:
         self.unjudged += not (is_judged or excesses)
         state.agrees[calls[1]] = not excesses
         if excesses:
-            state.ledger.entries[excesses[0]].followers += 1
+            state.ledger.count_follower(excesses, calls[1])
         return True
 
     def _result_sizes(self, side: int, calls: Pair) -> list[int]:

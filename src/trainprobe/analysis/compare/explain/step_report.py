@@ -36,7 +36,7 @@ def explain(trace: Trace, decisions: Sequence[Decision]) -> StepReport:
     followers = [_followers(trace, each.candidate) for each in decisions]
     for index, each in enumerate(decisions):
         if each.status == Status.VICTIM and each.victim_of != NONE:
-            followers[each.victim_of] += followers[index]
+            followers[each.victim_of] += followers[index] + (each.candidate.excess != NONE)
     confirmed = [i for i, each in enumerate(decisions) if each.status == Status.CONFIRMED]
     findings = sorted(
         (

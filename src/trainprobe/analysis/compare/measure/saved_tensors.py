@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.graph.completeness import counted
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.numerics.elements import ElementMetrics, as_real, compare_elements, locate_errors
 from trainprobe.schema.errors import TrainprobeError
-from trainprobe.schema.numerals import fixed, percent
+from trainprobe.schema.numerals import cosine, percent
 
 
 class SavedTensors:
@@ -35,10 +36,15 @@ class SavedTensors:
         if arrays is None:
             return []
         found = compare_elements(*arrays)
-        return [
-            f"cosine {fixed(found.cosine, 6)}, distance {found.distance:.3g}, largest error "
+        figures = (
+            f"cosine {cosine(found.cosine)}, distance {found.distance:.3g}, largest error "
             f"{found.max_abs_error:.3g} (relative {found.max_rel_error:.3g}, "
-            f"{found.max_ulp:.3g} ULP)",
+            f"{found.max_ulp:.3g} ULP)"
+        )
+        if count := found.nonfinite_mismatches:
+            figures = f"NaN or Inf on one side only, in {counted(count, 'element')}"
+        return [
+            figures,
             f"{percent(found.within_0_1_percent, 1)} within 0.1%, "
             f"{percent(found.within_0_5_percent, 1)} within 0.5%; {locate_errors(*arrays, found)}",
         ]
