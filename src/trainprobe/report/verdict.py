@@ -171,6 +171,11 @@ def coverage_line(outcome: Outcome) -> str:
     if outcome.question != "compare":
         return f"Checked {counts.compared:,} of {counts.calls:,} calls in {steps}."
     text = f"Compared {counts.compared:,} of {counts.calls:,} calls in {steps}"
+    if counts.boundaries:
+        others = f"{counts.boundaries:,} module inputs, outputs or gradients"
+        text += f", and also {others}"
+        if not counts.compared:
+            text = f"Compared {others} in {steps}, in place of {counted(counts.calls, 'call')}"
     if counts.covered:
         text += f"; {counts.covered:,} more are covered by the values after them"
     if outcome.culprit is not None:

@@ -162,21 +162,28 @@ class RankComparison:
                 self._history, has_cause=self._history.has_cause or bool(judgement.culprit)
             )
             self.add_judgement(graphs[1], judgement)
+        else:
+            self._count(graphs[1], judgement)
         return report
+
+    def _count(self, suspect: Graph, judgement: Judgement) -> None:
+        coverage = self.result.coverage
+        coverage.calls += len(suspect.counted_calls)
+        counted = len(judgement.compared.intersection(suspect.counted_calls))
+        coverage.compared += counted
+        coverage.boundaries += len(judgement.compared) - counted
 
     def add_judgement(self, suspect: Graph, judgement: Judgement) -> None:
         result = self.result
         result.differs = result.compared_values = True
-        coverage = result.coverage
-        coverage.calls += len(suspect.counted_calls)
-        coverage.compared = min(coverage.compared + judgement.compared, coverage.calls)
+        self._count(suspect, judgement)
         result.largest_error = max(result.largest_error or 0.0, judgement.error) or None
         gaps = [f"in step {suspect.step.number}, {gap}" for gap in judgement.gaps]
         result.gaps += gaps[: max(_MOST_GAPS - len(result.gaps), 0)]
         self._notes = list(dict.fromkeys([*self._notes, *judgement.notes]))[:_MOST_NOTES]
         result.notes = list(dict.fromkeys([*result.notes, *self._notes]))
         if culprit := judgement.culprit:
-            finding = Finding(culprit, culprit.call, judgement.compared)
+            finding = Finding(culprit, culprit.call, judgement.agreeing)
             # Data without a counterpart shows only once all passes are read.
             shown = len(suspect.calls) if culprit.kind == Cause.INPUT else culprit.call
             self._add_finding(self._as_late_update(replace(finding, shown=shown)) or finding)

@@ -66,15 +66,16 @@ class GradientComparison:
         entering = max(entering, _LEAST_ERROR)
         limit, bias = min(_GROWTH * entering, _MOST_ERROR), min(_BIAS * entering, _MOST_ERROR / 2)
         usual = float(np.median([each.error() for each in self._gradients]))
+        calls = {each.calls[1] for each in self._gradients}
         culprit = self._other_weights_of_micro_batches(bias) or self._other_size(limit, bias)
         if culprit is None:
             culprit = self._wrong_from_one_module_on(limit, entering)
             if culprit and self._may_be_rerouted(culprit, entering):
                 name = self._graphs[1].qualified_name(culprit.call)
                 gap = f"{name} differs, as if rounding had sent tokens to other experts"
-                return Judgement(gaps=[f"{gap}. Record both runs in fp32"], compared=len(self))
+                return Judgement(gaps=[f"{gap}. Record both runs in fp32"], compared=calls)
         if culprit or usual <= limit:
-            return Judgement(culprit, compared=len(self), error=usual)
+            return Judgement(culprit, compared=calls, error=usual)
         apart = f"the summed gradients are {usual:.1e} apart"
         if rows_agree and usual > math.sqrt(entering):  # as far as a flipped ReLU takes them
             reason = f"every token's output agrees, but {apart}"

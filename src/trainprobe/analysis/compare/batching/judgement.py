@@ -24,7 +24,8 @@ class Judgement:
     culprit: Culprit | None = None
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    compared: int = 0  # calls
+    compared: set[int] = field(default_factory=set)  # the suspect's calls
+    agreeing: int = 0  # how many of them come before the culprit
     error: float = 0.0  # the usual one, of what agreed
     followed: Followed | None = None
 

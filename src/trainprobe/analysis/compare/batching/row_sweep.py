@@ -37,6 +37,11 @@ class Excess(NamedTuple):
     limits: Errors
     last_agreeing: EdgePair | None
 
+    @property
+    def worst(self) -> int:
+        """The pair of tokens that the verdict names."""
+        return int(np.where(self.is_hit, self.errors, 0.0).argmax())
+
 
 @dataclass
 class Swept:
@@ -64,7 +69,7 @@ class RowSweep:
         self._errors = [each.errors(pairs) for each in paired]
         self._margins = [choice_margins(*each) for each in zip(edges, pairs.tokens, strict=True)]
         self._attention = [attention_gains(*each) for each in zip(graphs, edges, strict=True)]
-        self._suspect = graphs[1]
+        self._suspect, self._tokens = graphs[1], pairs.tokens[1]
         self._blocks, self._holders = blocks_of(graphs[1]), holders_of(graphs[1])
 
     def run(self, floor: float, drift: Drift, names_agree: bool) -> Swept:
@@ -104,6 +109,15 @@ class RowSweep:
             trusted.add(pair.pattern)
             recent.append((index, base))
         return swept
+
+    def measured_calls(self) -> set[int]:
+        """The suspect's calls in which some token has an error, be it 0."""
+        return {
+            call
+            for pair, errors in zip(self._paired, self._errors, strict=True)
+            if len(tokens := self._tokens[~np.isnan(errors)])
+            for call in np.unique(pair.ours.calls_of(tokens)).tolist()
+        }
 
     def _gain(self, pair: EdgePair) -> float:
         return max(own.get(edge, 0.0) for own, edge in zip(self._attention, pair, strict=True))

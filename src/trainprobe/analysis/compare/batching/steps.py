@@ -86,7 +86,8 @@ def _add(total: Judgement, more: Judgement) -> None:
     total.culprit = total.culprit or more.culprit
     total.gaps += more.gaps
     total.notes += more.notes
-    total.compared += more.compared
+    total.compared |= more.compared
+    total.agreeing += more.agreeing
     total.error = total.error or more.error
     total.followed = total.followed or more.followed
 

@@ -52,7 +52,8 @@ def judge_tokens(
     sweep = RowSweep(rows.graphs, rows.edges, rows.edge_pairs, kept, places_of(rows.sides, kept))
     swept = sweep.run(floor, drift or Drift(), rows.names_agree)
     judgement.error, judgement.followed = swept.level, Followed(rows, kept, swept)
-    judgement.compared = len({call for each in swept.agreeing for call, _, _ in each.parts})
+    judgement.compared = sweep.measured_calls()
+    judgement.agreeing = len({call for each in swept.agreeing for call, _, _ in each.parts})
     if (excess := swept.excess) is None:
         check_results(judgement, rows, (kept, pairs.where(~is_kept)), swept, floor)
     elif floor > LEAST_ERROR and may_be_routing(rows, excess, kept):
