@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from support.captures import SAMPLES, needs_samples, profile
+from trainprobe.cli.main import main
 
 pytestmark = needs_samples
 ASCEND, KINETO = SAMPLES / "ascend", SAMPLES / "kineto"
@@ -213,6 +214,11 @@ def test_a_slow_loader_leads_and_explains_the_comparison():
     assert 0.8 < data["findings"][0]["time_us"] / (415791 / 6) < 0.9
     assert "for 69.3 ms a step" in data["findings"][0]["detail"]
     assert "data loader" not in [each["kind"] for each in profile(fixed)["findings"]]
+
+
+def test_the_report_says_how_little_of_the_peak_it_can_name(capsys):
+    main(["profile", str(KINETO / "resnet-loader-slow")])
+    assert "The blocks alive then are 127" in capsys.readouterr().out
 
 
 def test_nvidia_pairs_with_amd_by_module():

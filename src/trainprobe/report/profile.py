@@ -220,6 +220,8 @@ def _memory(ranks: list[Data]) -> Iterator[str]:
             cut = short if memory["by_module"] and key != "by_module" else short_path
             holders = (f"{cut(each['name'])} {size(each['bytes'])}" for each in memory[key][:3])
             yield f"  {title}: {', '.join(holders)}."
+    if 0 < (listed := sum(each["bytes"] for each in memory["alive_at_peak"])) < peak(fullest) / 2:
+        yield f"  The blocks alive then are {size(listed)} of the peak."
     if memory["by_module"] and memory["earlier_bytes"] > peak(fullest) / 20:
         yield f"  {size(memory['earlier_bytes'])} of the peak is from before the capture."
 
