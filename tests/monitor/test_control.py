@@ -84,6 +84,17 @@ def test_outputs(tmp_path):
         assert [value for (value,) in database.execute(query, wanted)] == norms
 
 
+def test_tensorboard_has_a_logged_value_with_its_sign(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    optimizer = torch.optim.AdamW((model := network()).parameters(), 1e-3)
+    with trainprobe.monitor(model, optimizer, tmp_path, tensorboard=True) as run:
+        train(model, optimizer, 3, lambda step, model: run.log("reward", step - 2.0))
+    events = EventAccumulator(str(tmp_path / "tensorboard" / "rank0")).Reload()
+    found = [(each.step, each.value) for each in events.Scalars("value.mean/reward")]
+    assert found == [(0, -2), (1, -1), (2, 0)]
+
+
 def test_no_failure_reaches_the_training(tmp_path, monkeypatch):
     def fail(*arguments):
         raise OSError("no room")
