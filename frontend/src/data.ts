@@ -34,6 +34,7 @@ export function bytesOf(base64: string): Uint8Array<ArrayBuffer> {
 }
 
 export const floatsOf = (base64: string) => new Float32Array(bytesOf(base64).buffer);
+export const doublesOf = (base64: string) => new Float64Array(bytesOf(base64).buffer);
 
 export async function gzipped(key: string): Promise<Blob> {
   if (index.isServed) {

@@ -17,11 +17,11 @@ export function figure(number: number | string | null | undefined, digits = 4): 
   return size && (size < 1e-3 || size >= 1e6) ? short.toExponential() : String(short);
 }
 
-// With as many digits as tell the numbers apart, up to those of a float32.
+// With as many digits as tell the numbers apart, up to those of a float64.
 export function toldApart(numbers: number[], text = figure as Writer): string[] {
   for (let digits = 4; ; digits++) {
     const texts = numbers.map((number) => text(number, digits));
-    if (digits >= 8 || new Set(texts).size === new Set(numbers).size) return texts;
+    if (digits >= 15 || new Set(texts).size === new Set(numbers).size) return texts;
   }
 }
 

@@ -19,11 +19,12 @@ def gradients(step):
 
 
 def write_history(folder, steps, values=gradients, rank=0, world_size=1):
-    """`values` gives a step's norms and numbers by key, always for the same keys."""
+    """`steps` are numbers, or their count. `values` gives a step's norms and numbers by key,
+    always for the same keys."""
     writer, keys = HistoryWriter(folder, rank, world_size), list(values(0))
     series = [Series(key, () if key.is_number else (16, 16), "float32") for key in keys]
     vectors = np.zeros((1, len(keys)), VECTOR)
-    for step in range(steps):
+    for step in range(steps) if isinstance(steps, int) else steps:
         rows = np.array([[_row(*each) for each in values(step).items()]], ROW)
         writer.append(series, Block(np.array([step]), rows, np.zeros(1, bool), vectors))
     writer.close("")

@@ -1,6 +1,7 @@
 """What a page holds, and what its server gives to whom."""
 
 import base64
+import csv
 import gzip
 import http.client
 import json
@@ -36,6 +37,10 @@ def runs(tmp_path_factory):
 
 def floats(text):
     return np.frombuffer(base64.b64decode(text), "<f4")
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
 
 
 def test_a_healthy_pair_has_no_cause_or_victim_and_stays_in_the_band(runs, tmp_path):
@@ -111,6 +116,9 @@ def test_wrappers_pair_and_masks_and_unrelated_models_are_shown(tmp_path):
     index, step, side = opened("a", "a")
     assert not calls_in(index, side, "unchecked")
     assert len(step["modulePairs"]) == len(side["modules"]) == 3
+    assert ("", "Wrapper input") in calls_in(index, side, "agrees")
+    main(["compare", *[str(tmp_path / "a")] * 2, "--csv", str(tmp_path / "t.csv")])
+    assert {row["result"] for row in rows_of(tmp_path / "t.csv")} == {"identical"}
     index, step, side = opened("a", "b")
     assert calls_in(index, side, "unchecked") and not calls_in(index, side, "agrees")
     assert step["modulePairs"] == [] and set(side["level"]) == {None}
@@ -171,6 +179,26 @@ def test_one_wrong_element_shows_in_its_cell(tmp_path, shape):
     assert np.argwhere(heat).tolist() == [cell.tolist()]
     assert heat.max() == pytest.approx(3, rel=1e-5)
     assert [sum(counts) for counts in picture["counts"]] == [values.size] * 2
+
+
+def test_a_nan_on_one_side_leaves_no_figure_that_reads_as_a_match(tmp_path, capsys):
+    model = torch.nn.Identity()
+    for name, values in ("a", torch.ones(3)), ("b", torch.tensor([1, torch.nan, 1])):
+        np.save(tmp_path / f"{name}.npy", values)
+        torch.save({"weight": values}, tmp_path / f"{name}.pt")
+        with trainprobe.record(model, tmp_path / name) as run:
+            run.save("value", values)
+    for command, ending, *options in [
+        ("compare", ".npy"),
+        ("diff-weights", ".pt"),
+        ("compare", "", "--saved-values"),
+    ]:
+        pair, table = (tmp_path / f"{name}{ending}" for name in "ab"), tmp_path / "t.csv"
+        page = written(tmp_path / "p.html", command, *pair, *options, "--csv", table)
+        shown, (row,) = capsys.readouterr().out + str(contents(page)), rows_of(table)
+        assert "NaN or Inf on one side only" in shown and "cosine 1" not in shown
+        assert "later difference" not in shown
+        assert not any(map(row.get, ("cosine", "distance", "max_abs_error", "relative_error")))
 
 
 @pytest.mark.parametrize("command", ["nan", "show", "ranks"])

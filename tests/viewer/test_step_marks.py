@@ -99,6 +99,20 @@ def test_many_tokens_share_columns_that_keep_the_verdicts_worst(tmp_path):
     assert found["rows"][row]["calls"][column] == culprit.call
     first, last = (found["columns"][min(columns)][end] for end in ("first", "last"))
     assert first[0] == last[0] == 1 and first[1] <= 123 <= last[1]
+    assert found["worst"] == column
+
+
+@pytest.mark.parametrize("depth", ["operators", "modules"])
+def test_the_verdict_counts_what_the_page_shows_as_compared(tmp_path, depth):
+    runs = [recorded(tmp_path / work.__name__, work, depth=depth) for work in (whole, packed)]
+    coverage = trainprobe.compare(*runs).to_dict()["coverage"]
+    index, parts, _ = compared(tmp_path, *runs)
+    side = parts["step/0/0"]["sides"][0]
+    agreeing = {c for c, state in enumerate(side["state"]) if index["states"][state][1] == "agrees"}
+    assert coverage["compared"] == len(agreeing & set(side["counted"]))
+    others = [side["signatures"][side["signature"][c]] for c in agreeing - set(side["counted"])]
+    assert coverage["boundaries"] == sum(each["tensorName"] is None for each in others) > 0
+    assert f"{coverage['boundaries']} module inputs, outputs or gradients" in index["coverage"]
 
 
 def test_nan_in_both_runs_is_no_agreement(tmp_path):

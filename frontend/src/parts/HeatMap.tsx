@@ -60,12 +60,18 @@ export function HeatMap(props: Props) {
         {names?.map(
           (name, row) =>
             isNamed(row) && (
-              <span
-                class={row === chosen ? "name chosen" : "name"}
+              <button
+                type="button"
+                tabIndex={-1} // the keyboard chooses rows on the canvas
+                class={row === chosen ? "bare name chosen" : "bare name"}
                 style={pixels({ top: (row + 0.5) * rowHeight })}
+                onClick={() => {
+                  canvas.current?.focus({ preventScroll: true });
+                  pick?.(row);
+                }}
               >
                 <bdi>{name}</bdi>
-              </span>
+              </button>
             ),
         )}
         <canvas

@@ -41,7 +41,13 @@ export function Plot(props: Props) {
         cursor: { y: false, drag: { setScale: !zoom, dist: 6 } },
         axes: [
           { ...axis(x), size: 26, space: 80, grid: { show: false }, ...(x === count && WHOLE) },
-          { ...axis(y), size: 66, space: 22, ...(isLog && DECADES), ...(y === bytes && BINARY) },
+          {
+            ...axis(y),
+            size: widthOfLabels,
+            space: 22,
+            ...(isLog && DECADES),
+            ...(y === bytes && BINARY),
+          },
         ],
         ...options,
         scales: { ...options.scales, x: { time: false, ...options.scales?.x } },
@@ -77,10 +83,20 @@ export function Plot(props: Props) {
   );
 }
 
+const FONT = "11px system-ui, sans-serif";
+
+// Most fit in one width, so that charts line up.
+function widthOfLabels(_: uPlot, labels: string[] | null): number {
+  const context = document.createElement("canvas").getContext("2d") as CanvasRenderingContext2D;
+  context.font = FONT;
+  const widths = (labels ?? []).map((label) => context.measureText(label).width);
+  return Math.ceil(Math.max(66, ...widths.map((width) => width + 10)));
+}
+
 function axis(text: Writer): uPlot.Axis {
   return {
     stroke: colour("quiet"),
-    font: "11px system-ui, sans-serif",
+    font: FONT,
     grid: { stroke: colour("grid"), width: 1 },
     ticks: { show: false },
     values: (_, splits) => {

@@ -118,8 +118,10 @@ function Table({ columns, numeric, rows }: Rows) {
 }
 
 function text(cell: Cell): string {
-  if (typeof cell === "number") return Number.isSafeInteger(cell) ? count(cell) : figure(cell);
-  return String(cell ?? "");
+  if (typeof cell !== "number") return String(cell ?? "");
+  if (Number.isSafeInteger(cell)) return count(cell);
+  // It is not rounded to 1, but a column has no room for the digits that tell it from 1.
+  return Math.abs(Math.abs(cell) - 1) < 1e-7 ? `≈${Math.sign(cell)}` : figure(cell);
 }
 
 // Empty cells come last either way. NaN counts as larger than any number.

@@ -1,5 +1,5 @@
 // Each group has a shape of its own, so that colour is never needed.
-import { type Group, isComparison } from "./model";
+import { type Group, index, isComparison } from "./model";
 
 export const SHAPES: Record<Group, string> = {
   cause:
@@ -13,7 +13,7 @@ export const SHAPES: Record<Group, string> = {
 
 export const WORDS: Record<Group, string> = {
   cause: "cause",
-  victim: isComparison ? "victim" : "NaN or Inf",
+  victim: isComparison || index.question === "compare" ? "victim" : "NaN or Inf",
   agrees: "agrees",
   plain: "finite",
   unchecked: isComparison ? "not compared" : "no values",

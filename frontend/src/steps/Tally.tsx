@@ -60,7 +60,10 @@ export function Coverage({ step }: { step?: Step }) {
     `The verdict counts ${countedNoun(side)}, over all the steps and ranks that it has read.`,
     "The page also shows other calls, such as modules' inputs, weights and gradients.",
     "Neither counts views and copies.",
-    isByToken && "Where the batches differ, the calls compared are such other calls.",
+    isByToken &&
+      "Where the batches differ, no operator of the forward or backward pass is compared. Modules' " +
+        "inputs and outputs and the summed gradients are, and the verdict gives their number apart. " +
+        "It leaves out the weights, which are among the other calls here.",
     isComparison &&
       "A paired call that returns no tensor, or could not be judged, is compared for the verdict " +
         "and not compared here.",
@@ -72,7 +75,11 @@ export function Coverage({ step }: { step?: Step }) {
   return (
     <details class="coverage quiet">
       <summary>
-        {index.coverage} <span>This step has {count(side.calls.counted.length)} such calls.</span>
+        {index.coverage}{" "}
+        <span>
+          This step has {count(side.calls.counted.length)}{" "}
+          {isByToken ? countedNoun(side) : "such calls"}.
+        </span>
       </summary>
       <div class="card">
         {" "}

@@ -98,7 +98,8 @@ function Drawing(props: {
   }, [rows, isDark]);
   const [pointed, setPointed] = useState("");
   const [picked, setPicked] = useState<Cell>([NONE, NONE]);
-  const chosen = call === NONE ? undefined : cellOf(rows, call, picked);
+  const named = call !== NONE && side.group(call) === "cause" ? map.worst : null;
+  const chosen = call === NONE ? undefined : cellOf(rows, call, picked, named);
   const inSight = chosen?.[0] ?? rows.findIndex(({ group }) => group === "cause");
   const box = useRef<HTMLDivElement>(null);
   const height = rows.length > 14 ? 14 : 22;
@@ -218,11 +219,12 @@ function Drawing(props: {
   );
 }
 
-// The cell that was picked for this call, or else the call's worst.
-function cellOf(rows: Row[], call: number, picked: Cell): Cell | undefined {
+// The cell that was picked for this call, the one that the verdict names, or the call's worst.
+function cellOf(rows: Row[], call: number, picked: Cell, named: number | null): Cell | undefined {
   if (rows[picked[0]]?.calls[picked[1]] === call) return picked;
   const row = rows.findIndex(({ calls }) => calls.includes(call));
   if (row === NONE) return undefined;
+  if (named !== null && rows[row].calls[named] === call) return [row, named];
   const own = rows[row].errors.map((error, at) => (rows[row].calls[at] === call ? error : -1));
   return [row, own.indexOf(Math.max(...own))];
 }

@@ -50,6 +50,7 @@ interface StepsIndex extends Index {
   startCall?: number | null; // the call that `show` was asked for
   states: [string, Group][];
   chunk: number;
+  wrapperNames: string[];
   nonfiniteStates: number[];
   trails: Trail[];
   isMerged?: boolean;

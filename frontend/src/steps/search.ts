@@ -1,6 +1,6 @@
 // Searches take the patterns of the command line's options, as capture/selection.py reads them.
 import { fileName } from "../format";
-import type { Side } from "./model";
+import { index, type Side } from "./model";
 
 type Test<T> = (item: T) => boolean;
 const STAR = null;
@@ -34,6 +34,17 @@ function partTest(part: string): Test<string> | typeof STAR {
     ranges.some(([, low, high = low]) => low <= letter && letter <= high) !== isNegated;
 }
 
+// As in schema/run.py: a path, and that path without its wrappers, from the outermost on.
+function spellings(path: string): string[] {
+  const isWrapper = (part = "") => index.wrapperNames.includes(part);
+  const [found, parts] = [[path], path.split(".")];
+  while (!isWrapper(parts.at(-1)) && parts.some(isWrapper)) {
+    parts.splice(parts.findIndex(isWrapper), 1);
+    found.push(parts.join("."));
+  }
+  return found;
+}
+
 // Every word must match, and one of its parts between commas. A part that matches nothing as a
 // pattern is looked for as text, so that half a name finds something too.
 function search(
@@ -43,7 +54,8 @@ function search(
   byText: (has: Test<string>) => Test<number>,
 ): number[] {
   const testOf = (part: string) => {
-    const exact = byPattern(patternTest(part));
+    const matches = patternTest(part);
+    const exact = byPattern((name) => spellings(name).some(matches));
     const lower = part.toLowerCase();
     return items.some(exact) ? exact : byText((text) => text.toLowerCase().includes(lower));
   };

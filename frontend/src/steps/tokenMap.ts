@@ -23,6 +23,7 @@ export interface TokenMap {
   noun: string;
   sides: string[]; // the trusted one first
   floor: number;
+  worst: number | null; // the column of the token that the verdict names
   columns: Column[];
   unpaired: Unpaired[];
   rows: { module: number; edge: string; isLayer: boolean; calls: number[] }[];

@@ -5,7 +5,7 @@ import { extent, figure } from "../format";
 import { Key } from "../parts/frame";
 import { logScale, Plot } from "../parts/Plot";
 import { colour } from "../parts/theme";
-import { describe, findings, index, isBroken, isPooled, type Series, type Table } from "./model";
+import { describe, findings, GAP, index, isBroken, type Series, type Table } from "./model";
 
 const RUNS = ["suspect", "reference"];
 const BROKEN = ["broken", "broken-reference"];
@@ -14,8 +14,10 @@ const FEW_POINTS = 30;
 export function Curves({ label, table, runs }: { label: string; table: Table; runs: Series[] }) {
   const floor = useRef(0); // of a log scale that holds zeros
   const middles = table.firsts.map((first, at) => (first + table.lasts[at]) / 2);
-  const broken = runs.map((run) => middles.filter((_, at) => isBroken(run, at)));
-  const hasBands = isPooled(table);
+  const broken =
+    table.broken?.map((columns) => columns.flatMap((at) => middles[at] ?? [])) ??
+    runs.map((run) => middles.filter((_, at) => isBroken(run, at)));
+  const hasBands = table.isPooled;
   const make = (): [Partial<uPlot.Options>, uPlot.AlignedData] => {
     const lines = runs.flatMap((run, at) =>
       (hasBands ? [run.high, run.low] : [run.high]).map((values) => ({ at, values })),
@@ -29,15 +31,18 @@ export function Curves({ label, table, runs }: { label: string; table: Table; ru
     // uPlot breaks a line at null, and draws it on across undefined.
     const drawn = lines.map(({ at, values }) =>
       Array.from(values, (value, column) => {
-        if (isBroken(runs[at], column)) return null;
+        if (isBroken(runs[at], column) || runs[at].states?.[column] === GAP) return null;
         return Number.isNaN(value) ? undefined : Math.max(value, y?.range[0] ?? value);
       }),
     );
-    const series = lines.map(({ at, values }) => ({
+    const series = lines.map(({ at, values }, line) => ({
       stroke: colour(RUNS[at]),
       width: hasBands ? 1 : 1.5,
       dash: at ? [5, 3] : undefined,
-      points: { show: values.filter(Number.isFinite).length < FEW_POINTS },
+      points:
+        values.filter(Number.isFinite).length < FEW_POINTS
+          ? { show: true }
+          : { show: false, filter: () => lonePoints(drawn[line]) },
     }));
     const bands = (hasBands ? runs : []).map((_, at) => ({
       series: [2 * at + 1, 2 * at + 2] as [number, number],
@@ -78,6 +83,13 @@ export function Curves({ label, table, runs }: { label: string; table: Table; ru
       </p>
     </>
   );
+}
+
+// Between two breaks, a single value makes no line.
+function lonePoints(values: (number | null | undefined)[]): number[] {
+  const places = [...values.keys()].filter((at) => values[at] !== undefined);
+  const isValue = (turn: number) => typeof values[places[turn]] === "number";
+  return places.filter((_, turn) => isValue(turn) && !isValue(turn - 1) && !isValue(turn + 1));
 }
 
 function drawMarks(plot: uPlot, broken: number[][]) {

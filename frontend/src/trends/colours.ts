@@ -12,14 +12,14 @@ export interface Cells {
 const hasNegative = (rows: Series[]) => rows.some(({ low }) => low.some((value) => value < 0));
 
 export function median(values: ArrayLike<number>): number {
-  const known = Float32Array.from(values).filter(Number.isFinite).sort();
+  const known = Float64Array.from(values).filter(Number.isFinite).sort();
   return known[known.length >> 1] ?? Number.NaN;
 }
 
 // A column of several steps has the colour of the one that is farthest from the scale's middle.
 function cells(
   rows: Series[],
-  share: (value: number, row: number, column: number, end: keyof Series) => number,
+  share: (value: number, row: number, column: number, end: "low" | "high") => number,
   ends: [string, string],
   hasTwoSides = true,
 ): Cells {
@@ -75,7 +75,7 @@ export function againstMedian(rows: Series[]): Cells {
 // Each row against its counterpart, up to `reach` times more or less.
 export function against(rows: Series[], others: Series[], of: string, reach = 4): Cells {
   const isSigned = hasNegative([...rows, ...others]);
-  const share = (value: number, row: number, column: number, end: keyof Series) => {
+  const share = (value: number, row: number, column: number, end: "low" | "high") => {
     const usual = others[row][end][column];
     if (!isSigned) return ratio(value, usual, reach);
     return value === usual ? 0 : (value - usual) / Math.max(Math.abs(value), Math.abs(usual));
@@ -84,13 +84,14 @@ export function against(rows: Series[], others: Series[], of: string, reach = 4)
   return cells(rows, share, ends);
 }
 
-export function withBrokenReference({ values, scale }: Cells, theirs: Series[]): Cells {
+// A NaN shows even in a step that the other run has not measured.
+export function withBroken({ values, scale }: Cells, ours: Series[], theirs: Series[]): Cells {
   const columns = theirs[0].high.length;
-  const marked = values.map((value, cell) =>
-    value !== Infinity && isBroken(theirs[Math.floor(cell / columns)], cell % columns)
-      ? -Infinity
-      : value,
-  );
+  const marked = values.map((value, cell) => {
+    const [row, column] = [Math.floor(cell / columns), cell % columns];
+    if (isBroken(ours[row], column)) return Infinity;
+    return isBroken(theirs[row], column) ? -Infinity : value;
+  });
   return { values: marked, scale };
 }
 

@@ -4,17 +4,20 @@ import { count } from "../format";
 import { Card, Pending } from "../parts/frame";
 import { HeatMap } from "../parts/HeatMap";
 import { useHeld } from "../parts/steady";
-import { against, againstMedian, bySize, median, reachOf, withBrokenReference } from "./colours";
-import { blank, describe, index, loadTable, type Series, type Stretch, type Table } from "./model";
+import { against, againstMedian, bySize, median, reachOf, withBroken } from "./colours";
+import { onEvenAxis } from "./evenAxis";
+import {
+  blank,
+  describe,
+  index,
+  isBroken,
+  loadTable,
+  type Series,
+  type Stretch,
+  type Table,
+} from "./model";
 
 const MOST_RANKS = 64; // those with findings come first
-
-const ticksOf =
-  ({ firsts, lasts }: Table) =>
-  (column: number) =>
-    column
-      ? count((column === firsts.length - 1 ? lasts : firsts)[column])
-      : `step ${count(firsts[0])}`;
 
 export function ByLayer(props: {
   table: Table;
@@ -24,24 +27,38 @@ export function ByLayer(props: {
   pick: (name: string) => void;
 }) {
   const { table, names, mode } = props;
-  const seriesOf = (name: string) => table.rows.get(name) as Series[];
-  const cells = useMemo(() => {
-    const [ours, theirs] = [0, 1].map((run) => names.map((name) => seriesOf(name)[run]));
-    if (mode !== "reference") return mode === "size" ? bySize(ours) : againstMedian(ours);
-    return withBrokenReference(against(ours, theirs, "the reference's"), theirs);
+  const shared = mode === "reference" ? table.shared : undefined;
+  const { drawn, columnAt } = useMemo(() => {
+    const sidesOf = (rows: Table["rows"]) =>
+      [0, 1].map((run) => names.map((name) => (rows.get(name) as Series[])[run]));
+    const [ours, theirs] = sidesOf(table.rows);
+    const [left, right] = sidesOf(shared ?? table.rows);
+    const cells =
+      mode === "reference"
+        ? withBroken(against(left, right, "the reference's"), ours, theirs)
+        : (mode === "size" ? bySize : againstMedian)(ours);
+    return onEvenAxis(table, cells, left[0].states);
   }, [table, names, mode]);
+  const describeCell = (row: number, cell: number) => {
+    const [name, column] = [names[row], columnAt(row, cell)];
+    const [own, both] = [table.rows.get(name) as Series[], shared?.get(name)];
+    const isCompared = both && !Number.isNaN(both[0].high[column]);
+    if (!isCompared || own.some((run) => isBroken(run, column))) {
+      return `${name}, ${describe(table, column, own)}`;
+    }
+    const limit = table.isPooled ? ", where both measured" : "";
+    return `${name}, ${describe(table, column, both)}${limit}`;
+  };
   const chosen = names.indexOf(props.name);
   return (
     <HeatMap
       label="Layer by step"
-      {...cells}
-      columns={table.firsts.length}
+      {...drawn}
       height={names.length > 40 ? 360 : 12 * Math.max(names.length, 25)}
       names={names}
-      tick={ticksOf(table)}
       chosen={chosen < 0 ? undefined : chosen}
       pick={(row) => props.pick(names[row])}
-      describe={(row, column) => `${names[row]}, ${describe(table, column, seriesOf(names[row]))}`}
+      describe={describeCell}
     />
   );
 }
@@ -86,7 +103,8 @@ export function ByRank(props: {
       low: low.map((value, at) => (Number.isNaN(value) ? row.low[at] : value)),
       high: high.map((value, at) => (Number.isNaN(value) ? row.high[at] : value)),
     }));
-    return { rows, usual, cells: against(rows, others, of, reachOf(rows, usual)) };
+    const cells = against(rows, others, of, reachOf(rows, usual));
+    return { rows, usual, even: onEvenAxis(tables[0], cells) };
   }, [state.data, props.name]);
   const faulty = ranks.indexOf(index.culprit?.rank ?? -1);
   const part = state.data && ranks.length < index.ranks.length;
@@ -106,15 +124,14 @@ export function ByRank(props: {
         <div aria-busy={state.isStale}>
           <HeatMap
             label="Rank by step"
-            {...drawn.cells}
-            columns={tables[0].firsts.length}
+            {...drawn.even.drawn}
             height={160}
             names={ranks.map((rank) => `rank ${rank}`)}
-            tick={ticksOf(tables[0])}
             chosen={ranks.includes(props.rank) ? ranks.indexOf(props.rank) : undefined}
             marks={faulty < 0 ? [] : [[faulty, `rank ${ranks[faulty]}`]]}
             pick={(row) => props.pick(ranks[row])}
-            describe={(row, column) => {
+            describe={(row, cell) => {
+              const column = drawn.even.columnAt(row, cell);
               const series = ranks.length > 2 ? [drawn.rows[row], drawn.usual] : [drawn.rows[row]];
               return `rank ${ranks[row]}, ${describe(tables[0], column, series, "median")}`;
             }}

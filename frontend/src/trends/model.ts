@@ -1,5 +1,5 @@
 // Tables of series by step, as viewer/trends.py writes them.
-import { index as anyIndex, floatsOf, type Index, load } from "../data";
+import { index as anyIndex, doublesOf, floatsOf, type Index, load } from "../data";
 import { count, toldApart } from "../format";
 
 export interface Incident {
@@ -31,21 +31,32 @@ export type Stretch = [first: number, last: number];
 
 // By column, the least and the greatest value of its steps. NaN: not measured. Infinity: NaN or Inf.
 export interface Series {
-  low: Float32Array;
-  high: Float32Array;
+  low: Float32Array | Float64Array;
+  high: Float32Array | Float64Array;
+  states?: number[]; // of the run, whatever the series
 }
+
+// As in viewer/step_axis.py. A column between the steps of a regular `every` is no gap.
+export const [MEASURED, BETWEEN, GAP] = [0, 1, 2];
 
 export interface Table {
   stretch: Stretch;
   firsts: number[]; // the steps that each column stands for
   lasts: number[];
+  isPooled: boolean;
   rows: Map<string, Series[]>; // by name: the suspect's, then the reference's
+  shared?: Map<string, Series[]>; // in the steps that both measured, unless those are all
+  broken?: number[][]; // of distances: by run, the columns in which it has NaN or Inf
   note?: string;
 }
 
-interface Written extends Pick<Table, "firsts" | "lasts" | "note"> {
+type WrittenRun = { ends: string[]; states: number[] };
+
+interface Written extends Pick<Table, "firsts" | "lasts" | "broken" | "note"> {
   names: string[];
-  runs: string[][];
+  isPrecise: boolean;
+  runs: WrittenRun[];
+  shared?: WrittenRun[];
 }
 
 // A file has some stretches only. The narrowest that holds the one asked for is cut to it.
@@ -58,22 +69,33 @@ export async function loadTable(
   const { stretches } = index;
   const holding = stretches.findLast(([from, to]) => from <= first && last <= to) ?? stretches[0];
   const key = [kind, rank, ...(index.isServed ? [first, last] : holding), ...measure].join("/");
-  const { firsts, lasts, names, runs, note } = await load<Written>(key);
+  const { firsts, lasts, names, isPrecise, runs, shared, broken, note } = await load<Written>(key);
   const start = lasts.findLastIndex((step) => step < first) + 1;
   const end = Math.max(firsts.findLastIndex((step) => step <= last) + 1, start);
-  const floats = runs.map((ends) => ends.map(floatsOf));
-  const seriesOf = (row: number) =>
-    floats.map((ends) => {
-      const [low, high = low] = ends.map((all) =>
-        all.subarray(row * firsts.length + start, row * firsts.length + end),
-      );
-      return { low, high };
-    });
+  const rowsOf = (written: WrittenRun[]) => {
+    const floats = written.map(({ ends }) =>
+      ends.map((x) => (isPrecise ? doublesOf : floatsOf)(x)),
+    );
+    const states = written.map((run) => run.states.slice(start, end));
+    const seriesOf = (row: number) =>
+      floats.map((ends, run): Series => {
+        const [low, high = low] = ends.map((all) =>
+          all.subarray(row * firsts.length + start, row * firsts.length + end),
+        );
+        return { low, high, states: states[run] };
+      });
+    return new Map(names.map((name, row) => [name, seriesOf(row)]));
+  };
+  const isPool = (at: number) =>
+    firsts[at] < lasts[at] && runs.some(({ states }) => states[at] === MEASURED);
   return {
     stretch: [Math.min(first, firsts[start] ?? first), Math.max(last, lasts[end - 1] ?? last)],
     firsts: firsts.slice(start, end),
     lasts: lasts.slice(start, end),
-    rows: new Map(names.map((name, row) => [name, seriesOf(row)])),
+    isPooled: [...firsts.keys()].slice(start, end).some(isPool),
+    rows: rowsOf(runs),
+    shared: shared?.length ? rowsOf(shared) : undefined,
+    broken: broken?.map((columns) => columns.map((column) => column - start)),
     note,
   };
 }
@@ -86,16 +108,22 @@ export function blank({ firsts }: Table): Series {
 export const isBroken = ({ low, high }: Series, column: number) =>
   low[column] === Infinity || high[column] === Infinity;
 
-export const isPooled = ({ firsts, lasts }: Table) => firsts.some((step, at) => step !== lasts[at]);
-
 // As in "steps 328 to 335: 0.51 to 212; reference 0.49 to 0.55".
 export function describe(table: Table, column: number, series: Series[], other = "reference") {
   const [first, last] = [table.firsts[column], table.lasts[column]];
   if (first === undefined) return "";
-  const texts = toldApart(series.flatMap(({ low, high }) => [low[column], high[column]]));
+  const numbers = series.flatMap(({ low, high }) => [low[column], high[column]]);
+  // A count keeps all its digits. In a float32, any large number would look like one.
+  const areCounts =
+    series[0].high instanceof Float64Array &&
+    numbers.every((number) => Number.isSafeInteger(number) || !Number.isFinite(number));
+  const texts = toldApart(numbers).map((text, at) =>
+    areCounts && Number.isFinite(numbers[at]) ? count(numbers[at]) : text,
+  );
+  const isTheirs = table.broken?.[1].includes(column) && !table.broken[0].includes(column);
   const values = series.map((each, at) => {
     const [low, high] = texts.slice(2 * at);
-    if (isBroken(each, column)) return "NaN or Inf";
+    if (isBroken(each, column)) return `NaN or Inf${isTheirs ? " in the reference" : ""}`;
     return low === high ? low || "not measured" : `${low} to ${high}`;
   });
   const steps = first === last ? `step ${count(first)}` : `steps ${count(first)} to ${count(last)}`;

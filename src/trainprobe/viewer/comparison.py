@@ -9,6 +9,7 @@ from trainprobe.analysis.compare.batching.edge_marks import edge_marks
 from trainprobe.analysis.compare.batching.judgement import Judgement
 from trainprobe.analysis.compare.batching.steps import judge_batches
 from trainprobe.analysis.compare.explain.report import StepReport
+from trainprobe.analysis.compare.explain.wrappers import wrapper_pairs
 from trainprobe.analysis.compare.job import Comparison, Options
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.api.verdicts import compare_runs, verdict_of
@@ -161,26 +162,7 @@ def _paired(
     judgement: Judgement | None = None,
 ) -> OpenStep:
     """The reference comes first. Only steps that were batched differently have a judgement."""
-    wrappers = _wrapper_pairs(graphs, modules)
-    marks[0].hide_edges(graphs[0], set(wrappers.values()))
-    marks[1].hide_edges(graphs[1], set(wrappers))
     has_rows = all(graph.step.tokens for graph in graphs)
     tokens = partial(between_runs, graphs, judgement) if has_rows else None
-    pairs = {**modules, **wrappers}
+    pairs = {**modules, **wrapper_pairs(graphs, modules)}
     return OpenStep(graphs[::-1], marks[::-1], pairs, tokens, is_rebatched=judgement is not None)
-
-
-def _wrapper_pairs(graphs: tuple[Graph, Graph], modules: Mapping[int, int]) -> dict[int, int]:
-    """Modules such as DDP, which the comparison looks through."""
-    theirs, ours = (graph.step.tables.modules for graph in graphs)
-    pairs = dict(modules)
-    taken = {NONE, *pairs.values()}
-    for own, other in modules.items():
-        while NONE not in (own, other):
-            own, other = ours[own].parent, theirs[other].parent
-            if own == NONE or own in pairs or other in taken:
-                break
-            if ours[own].class_name == theirs[other].class_name:
-                pairs[own] = other
-                taken.add(other)
-    return {own: other for own, other in pairs.items() if own not in modules}

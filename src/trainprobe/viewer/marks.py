@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from trainprobe.analysis.compare.batching.edge_marks import EdgeMark
 from trainprobe.analysis.compare.explain import marks as results
 from trainprobe.analysis.compare.explain.report import StepReport
-from trainprobe.analysis.graph import kinds
+from trainprobe.analysis.compare.explain.wrappers import shown_partners
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.nonfinite.origins import Origins
 from trainprobe.numerics.fingerprint import Fingerprint, is_mask_fill
@@ -17,11 +17,11 @@ from trainprobe.viewer.subject import Data, rounded
 _VIEW, _THEIRS_ALONE = "a view or copy", "only in the reference"
 _FINITE, _MASK, _UNSEEN, _NONFINITE = "finite", "a mask's infinities", "no values", "NaN or Inf"
 _NO_RESULT, _BEHIND = "it has no result", "behind a cause"
-_SEEN_LATER, _WRAPPER = "cause, measured further on", "a wrapper hands it on"
+_SEEN_LATER = "cause, measured further on"
 _OTHER_BATCH, _ORIGIN = "not compared: the batches differ", "cause, with NaN or Inf"
 # Each state with its group. A call has the last of its results' states.
 STATES = {
-    **dict.fromkeys((_VIEW, _WRAPPER), "hidden"),
+    _VIEW: "hidden",
     **dict.fromkeys((_FINITE, _MASK), "plain"),
     **dict.fromkeys((results.IDENTICAL, results.ROUNDING, results.AGREES_LATER), "agrees"),
     **dict.fromkeys((results.ONE_SIDED, _THEIRS_ALONE, results.NOT_COMPARED), "unchecked"),
@@ -60,13 +60,11 @@ class Marks:
     def take(self, call: int, state: int, level: float | None, bound: float | None) -> None:
         self.state[call], self.level[call], self.bound[call] = state, level, bound
 
-    def hide_edges(self, graph: Graph, wrappers: set[int]) -> None:
-        """Having no counterpart, they would make the whole model look unchecked."""
-        alone = _CODES[results.ONE_SIDED], _CODES[_THEIRS_ALONE]
-        for index, call in enumerate(graph.calls if wrappers else ()):
-            is_edge = call.module in wrappers and graph.ops[index].kind != kinds.OPERATOR
-            if is_edge and self.state[index] in alone:
-                self.state[index] = _CODES[_WRAPPER]
+    def add_victims(self, edges: dict[int, EdgeMark]) -> None:
+        """In one run, whose levels stay magnitudes."""
+        for call, edge in edges.items():
+            if edge.result == results.FOLLOWS and self.state[call] not in NONFINITE_CODES:
+                self.state[call] = _CODES[results.FOLLOWS]
 
     def columns(self) -> Data:
         return vars(self)
@@ -74,7 +72,7 @@ class Marks:
 
 def comparison_marks(report: StepReport) -> tuple[Marks, Marks]:
     """The reference's and the suspect's."""
-    (reference, suspect), partners = report.trace.graphs, report.trace.pairing.partners
+    (reference, suspect), partners = report.trace.graphs, shown_partners(report.trace)
     ours, theirs = Marks(partner=list(partners[1])), unpaired_marks(reference, is_reference=True)
     for op, other, marks in zip(suspect.ops, ours.partner, results.marks_of(report), strict=True):
         if worst := results.worst(marks):

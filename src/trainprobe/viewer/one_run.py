@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
+from trainprobe.analysis.compare.batching.edge_marks import edge_marks
+from trainprobe.analysis.compare.batching.rollouts import Rollouts
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
 from trainprobe.analysis.nonfinite.ranks import Progress, find_in_run
 from trainprobe.analysis.nonfinite.search import Trail
 from trainprobe.analysis.ranks.sets import mask_of, named
-from trainprobe.report.verdict import Verdict
+from trainprobe.report.verdict import Verdict, outcome_of
 from trainprobe.schema.errors import TrainprobeError
 from trainprobe.schema.run import Run
 from trainprobe.viewer.findings import culprits_of, own_source
@@ -37,10 +39,13 @@ def one_run(run: Run, verdict: Verdict, trails: Sequence[Trail] = ()) -> Steps:
 
     def open_step(rank: int, number: int) -> OpenStep:
         graph = graph_of(rank, number)
-        marks = run_marks(graph)
+        marks, is_rollout = run_marks(graph), has_rollout(graph)
+        is_judged = is_rollout and outcome_of(verdict).question == "compare"
+        if judgement := Rollouts().add(graph) if is_judged else None:
+            marks.add_victims(edge_marks(judgement, is_after_a_cause=False))
         for call in (cause[2] for cause in causes if cause[:2] == (rank, number)):
             marks.blame(call)
-        tokens = partial(within_run, graph) if has_rollout(graph) else None
+        tokens = partial(within_run, graph, judgement) if is_rollout else None
         return OpenStep([graph], [marks], token_map=tokens)
 
     steps = {rank: run.status_of(rank).step_numbers for rank in run.processes}

@@ -17,11 +17,12 @@ _CHUNK = 1 << 20  # elements that are widened at a time
 Floats = NDArray[np.float64]
 
 
-def as_base64(table: NDArray[Any]) -> str:
-    """As float32. NaN marks an empty cell, and infinity one that holds NaN or Inf."""
-    limit = np.finfo(np.float32).max
+def as_base64(table: NDArray[Any], is_precise: bool = False) -> str:
+    """As float32 or float64. NaN marks an empty cell, and infinity one that holds NaN or Inf."""
+    dtype = np.dtype("<f8" if is_precise else "<f4")
+    limit = np.finfo(dtype).max
     kept = np.where(np.isinf(table), np.inf, np.clip(table, -limit, limit))
-    return base64.b64encode(kept.astype("<f4").tobytes()).decode()
+    return base64.b64encode(kept.astype(dtype).tobytes()).decode()
 
 
 def picture(tensors: list[tuple[Graph, int]]) -> Data | None:

@@ -43,8 +43,9 @@ class Report:
 
 
 def _arranged(columns: Mapping[str, type]) -> dict[str, list[int]]:
-    """A page is narrower than a CSV file. So the name comes first, the errors follow the result,
-    and the two sides share a column. Returns the places in a row that each column shows."""
+    """A page is narrower than a CSV file. So the name comes first, the two sides share a column,
+    and the errors and those columns follow the result. Returns the places in a row that each
+    column shows."""
     shown: dict[str, list[int]] = {}
     for place, name in enumerate(columns):
         side, _, rest = name.partition("_")
@@ -52,9 +53,10 @@ def _arranged(columns: Mapping[str, type]) -> dict[str, list[int]]:
         shown.setdefault((rest or "name") if is_paired else name, []).append(place)
     order = sorted(shown, key=lambda name: name != "name")
     if "result" in order:
-        errors = [name for name in order if columns.get(name) is float]
-        order = [name for name in order if name not in errors]
-        order[order.index("result") + 1 : order.index("result") + 1] = errors
+        figures = [name for name in order if columns.get(name) is float]
+        figures += [name for name in order if name != "name" and len(shown[name]) > 1]
+        order = [name for name in order if name not in figures]
+        order[order.index("result") + 1 : order.index("result") + 1] = figures
     return {name: shown[name] for name in order}
 
 

@@ -10,6 +10,7 @@ from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.garbage import collection_paused
 from trainprobe.report.verdict import Verdict
 from trainprobe.schema.errors import TrainprobeError
+from trainprobe.schema.run import WRAPPER_NAMES
 from trainprobe.viewer.calls import CHUNK, call_columns, tensors_in_chunk
 from trainprobe.viewer.findings import culprits_of, verdict_data
 from trainprobe.viewer.marks import NONFINITE_CODES, STATES, Marks
@@ -76,6 +77,7 @@ class Steps:
             "states": list(STATES.items()),
             "nonfiniteStates": NONFINITE_CODES,
             "chunk": CHUNK,
+            "wrapperNames": sorted(WRAPPER_NAMES),
             "trails": [],
         }
 

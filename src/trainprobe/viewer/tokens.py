@@ -29,9 +29,9 @@ def has_rollout(graph: Graph) -> bool:
     return bool(graph.step.tokens) and all(training_and_rollout(graph))
 
 
-def within_run(graph: Graph) -> Data:
-    """Of a step's rollout against its training."""
-    judgement = Rollouts().add(graph)
+def within_run(graph: Graph, judgement: Judgement | None = None) -> Data:
+    """Of a step's rollout against its training, which is judged here unless it has been."""
+    judgement = judgement or Rollouts().add(graph)
     followed = judgement.followed if judgement else None
     rows = followed.rows if followed else PairedRows((graph, graph), training_and_rollout(graph))
     return _as_data(token_map(rows, followed), ("training", "rollout"))
@@ -42,6 +42,7 @@ def _as_data(found: TokenMap, sides: tuple[str, str]) -> Data:
         "noun": found.noun,
         "sides": sides,
         "floor": found.floor,
+        "worst": found.worst,
         "columns": [each._asdict() for each in found.columns],
         "unpaired": [each._asdict() for each in found.unpaired],
         "rows": [_edge(row.pair.ours) | {"calls": row.calls.tolist()} for row in found.rows],

@@ -15,21 +15,22 @@ from trainprobe.report import trend
 from trainprobe.schema import history
 from trainprobe.schema.history import STATISTICS, History, Key, RankHistory
 from trainprobe.viewer.pictures import as_base64
+from trainprobe.viewer.step_axis import COLUMNS, MEASURED, Columns, StepAxis, Steps
 from trainprobe.viewer.subject import Data, summary_of
 
-_COLUMNS = 400  # longer stretches are pooled, each column keeping its least and greatest value
 _CLOSE_UPS = 3  # incidents around which a file has every step
 _UNSHOWN = (
     *(history.SIGNS, history.ROUNDOFF, history.NOT_REQUIRED),
     *(history.REPLICATED, history.DATA_GROUP, history.DISCARDED),
 )
 _SIDES = ("suspect", "reference")
-Steps = NDArray[np.int64]
 
 
-class _Columns(NamedTuple):
-    firsts: Steps  # the first step that each stands for
-    lasts: Steps
+class _Pooled(NamedTuple):
+    """The least and the greatest values of one run, by statistic, suspect's series and column."""
+
+    table: NDArray[Any]
+    states: list[int]
 
 
 class Trends:
@@ -40,7 +41,9 @@ class Trends:
     ) -> None:
         self._runs, self._contrasts = runs[::-1], contrasts
         ranks = self._runs[0].ranks
-        self._steps = np.unique(np.concatenate([own.steps for own in ranks.values()]))
+        steps = [[own.steps for own in run.ranks.values()] for run in self._runs]
+        measured = [np.unique(np.concatenate(each)) for each in steps]
+        self._steps, self._axis = measured[0], StepAxis(measured)
         keys = (s.key for own in ranks.values() for s in own.series if s.key.metric not in _UNSHOWN)
         self._groups = sorted({(key.kind, key.metric) for key in keys}, key=_order)
         self._pooled = lru_cache(maxsize=4)(self._pool)
@@ -51,7 +54,7 @@ class Trends:
             dict.fromkeys([*(m["rank"] for m in marked if m["rank"] in ranks), *ranks])
         )
         stretches = [(0, max(len(self._steps) - 1, 0))]
-        if len(self._steps) > _COLUMNS:
+        if len(self._steps) > COLUMNS:
             stretches += dict.fromkeys(self._around(m["step"]) for m in marked[:_CLOSE_UPS])
         self.index: Data = {
             "view": "trends",
@@ -114,23 +117,37 @@ class Trends:
         return {key: key.name + f" #{key.micro}" * bool(has_many and key.micro) for key in keys}
 
     def _table(self, rank: int, first: int, last: int, group: int, statistic: int) -> Data:
-        rows, (columns, tables) = self._rows(rank, group), self._pooled(rank, first, last)
-        chosen = []
-        for run, table in zip(self._runs, tables, strict=True):
-            series = run.ranks[rank].series if rank in run.ranks else []
-            places = {each.key: number for number, each in enumerate(series)}
-            chosen.append(table[:, statistic, [places.get(key, -1) for key in rows]])
-        return _written(columns, list(rows.values()), chosen)
+        rows, (columns, pooled) = self._rows(rank, group), self._pooled(rank, first, last)
+        places = [n for n, s in enumerate(self._runs[0].ranks[rank].series) if s.key in rows]
+        chosen = [_Pooled(table[:, statistic, places], states) for table, states in pooled]
+        # A logged count, such as that of tokens, has more digits than a float32.
+        written = _written(columns, chosen, _is_number(self._groups[group]))
+        own, shared = written["runs"][:2], written["runs"][2:]
+        names = list(rows.values())
+        return written | {"names": names, "runs": own, "shared": shared * (shared != own)}
 
     def _distances(self, rank: int, first: int, last: int) -> Data:
-        curve, columns = self._contrasts[rank].curve, self._columns(first, last)
+        curve, columns = self._contrasts[rank].curve, self._axis.columns(first, last)
         steps, values = (np.array(each) for each in zip(*curve, strict=True))
         values[np.isnan(values)] = np.inf
-        table = np.full((2, 1, len(columns.firsts)), np.nan)
-        if len(columns.firsts):
-            is_inside = (steps >= columns.firsts[0]) & (steps <= last)
-            _add(table, columns, steps[is_inside], values[is_inside, None])
-        return _written(columns, ["distance"], [table]) | {"note": self._end(rank, int(steps[-1]))}
+        table, is_held = np.full((2, 1, len(columns.firsts)), np.nan), columns.hold(steps)
+        columns.add(table, steps[is_held], values[is_held, None])
+        is_broken = np.isinf(table[1, 0])
+        return _written(columns, [_Pooled(table, columns.states(steps))]) | {
+            "names": ["distance"],
+            "note": self._end(rank, int(steps[-1])),
+            "broken": self._whose_nan(rank, first, last, is_broken) if is_broken.any() else None,
+        }
+
+    def _whose_nan(self, rank: int, first: int, last: int, is_broken: Any) -> list[list[int]]:
+        """By run, the columns in which its gradients leave no distance."""
+        series = self._runs[0].ranks[rank].series
+        places = [n for n, each in enumerate(series) if each.key.kind == history.GRADIENT]
+        ours, theirs = (
+            is_broken & np.isinf(each.table[1, 0, places]).any(axis=0)
+            for each in self._pooled(rank, first, last)[1][2:]
+        )
+        return [np.flatnonzero(each).tolist() for each in (ours | (is_broken & ~theirs), theirs)]
 
     def _end(self, rank: int, last: int) -> str:
         """Why the distances end before the steps do, if they do."""
@@ -144,18 +161,12 @@ class Trends:
 
     def _around(self, step: int) -> tuple[int, int]:
         middle = int(np.searchsorted(self._steps, step))
-        first = min(max(middle - _COLUMNS // 4, 0), len(self._steps) - _COLUMNS // 2)
-        return first, first + _COLUMNS // 2 - 1
+        first = min(max(middle - COLUMNS // 4, 0), len(self._steps) - COLUMNS // 2)
+        return first, first + COLUMNS // 2 - 1
 
-    def _columns(self, first: int, last: int) -> _Columns:
-        steps = self._steps[(self._steps >= first) & (self._steps <= last)]
-        width = -(-len(steps) // _COLUMNS) or 1
-        starts = np.arange(0, len(steps), width)
-        return _Columns(steps[starts], steps[np.minimum(starts + width, len(steps)) - 1])
-
-    def _pool(self, rank: int, first: int, last: int) -> tuple[_Columns, list[NDArray[Any]]]:
-        columns = self._columns(first, last)
-        return columns, [_pooled(run.ranks.get(rank), columns) for run in self._runs]
+    def _pool(self, rank: int, first: int, last: int) -> tuple[Columns, list[_Pooled]]:
+        columns = self._axis.columns(first, last)
+        return columns, _pooled([run.ranks.get(rank) for run in self._runs], columns)
 
 
 def _is_number(group: tuple[str, str]) -> bool:
@@ -168,45 +179,51 @@ def _order(group: tuple[str, str]) -> tuple[bool, bool, int, str]:
     return bool(metric), kind != history.GRADIENT, place, kind + metric
 
 
-def _written(columns: _Columns, names: list[str], tables: list[NDArray[Any]]) -> Data:
+def _written(columns: Columns, runs: list[_Pooled], is_precise: bool = False) -> Data:
     """Where each column is one step, its least and its greatest value are written once."""
-    is_pooled = bool((columns.firsts != columns.lasts).any())
+    has_values = np.any([np.equal(each.states, MEASURED) for each in runs], axis=0)
+    is_pooled = bool(((columns.firsts != columns.lasts) & has_values).any())
     return {
         "firsts": columns.firsts.tolist(),
         "lasts": columns.lasts.tolist(),
-        "names": names,
-        "runs": [[as_base64(end) for end in table[not is_pooled :]] for table in tables],
+        "isPrecise": is_precise,
+        "runs": [
+            {"ends": [as_base64(x, is_precise) for x in table[not is_pooled :]], "states": states}
+            for table, states in runs
+        ],
     }
 
 
-def _pooled(own: RankHistory | None, columns: _Columns) -> NDArray[Any]:
-    """The least and the greatest values, by statistic, series and column.
-
-    A last, empty series stands for those that it lacks.
-    """
-    count = len(own.series) if own else 0
-    table = np.full((2, len(STATISTICS), count + 1, len(columns.firsts)), np.nan)
-    if own is None or not len(columns.firsts):
-        return table
-    is_inside = (own.steps >= columns.firsts[0]) & (own.steps <= columns.lasts[-1])
-    for window in windows(own.steps[is_inside], count):
-        block = own.block(window[0], window[-1])
-        is_bad, is_missing = block.rows["nonfinite"] > 0, block.rows["count"] == 0
-        # A reference may have measured steps that lie between the columns.
-        is_shown = block.steps <= columns.lasts[_places(columns, block.steps)]
+def _pooled(runs: list[RankHistory | None], columns: Columns) -> list[_Pooled]:
+    """Each run's own values. Of two runs, then each one's in the steps where both have a value."""
+    keys = [each.key for each in runs[0].series] if runs[0] else []
+    steps = [own.steps if own else np.zeros(0, np.int64) for own in runs]
+    every = np.unique(np.concatenate(steps))
+    if len(runs) > 1:
+        steps += [np.intersect1d(steps[0], steps[1])] * 2
+    tables = np.full((len(steps), 2, len(STATISTICS), len(keys), len(columns.firsts)), np.nan)
+    for window in windows(every[columns.hold(every)], len(keys) * len(runs)):
+        rows = [_rows_at(own, keys, window) for own in runs]
+        has = [each["count"] > 0 for each in rows]
+        is_lopsided = not np.array_equal(has[0], has[-1])
         for number, name in enumerate(STATISTICS):
-            values = np.where(is_missing, np.nan, block.rows[name].astype(np.float64))
-            values[is_bad & (name != "nonfinite")] = np.inf
-            _add(table[:, number, :count], columns, block.steps[is_shown], values[is_shown])
-    return table
+            for side, own in enumerate(rows):
+                values = np.where(has[side], own[name].astype(np.float64), np.nan)
+                values[(own["nonfinite"] > 0) & (name != "nonfinite")] = np.inf
+                columns.add(tables[side, :, number], window, values)
+                if len(runs) > 1:
+                    shared = np.where(has[1 - side], values, np.nan) if is_lopsided else values
+                    columns.add(tables[2 + side, :, number], window, shared)
+    return [_Pooled(table, columns.states(own)) for table, own in zip(tables, steps, strict=True)]
 
 
-def _places(columns: _Columns, steps: Steps) -> Steps:
-    return np.searchsorted(columns.firsts, steps, "right") - 1
-
-
-def _add(table: NDArray[Any], columns: _Columns, steps: Steps, values: NDArray[Any]) -> None:
-    """Takes values by step and series into the least and the greatest, by series and column."""
-    places, starts = np.unique(_places(columns, steps), return_index=True)
-    for end, choose in zip(table, (np.fmin, np.fmax), strict=True):
-        end[:, places] = choose(choose.reduceat(values, starts).T, end[:, places])
+def _rows_at(own: RankHistory | None, keys: list[Key], steps: Steps) -> NDArray[Any]:
+    """By step and key. What was not measured has a count of 0."""
+    rows = np.zeros((len(steps), len(keys)), history.ROW)
+    if own and len(common := np.intersect1d(own.steps, steps, assume_unique=True)):
+        places = {each.key: number for number, each in enumerate(own.series)}
+        known = np.flatnonzero([key in places for key in keys])
+        found = own.block(common[0], common[-1]).at(common).rows
+        theirs = [places[keys[number]] for number in known]
+        rows[np.searchsorted(steps, common)[:, None], known] = found[:, theirs]
+    return rows

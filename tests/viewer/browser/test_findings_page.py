@@ -1,12 +1,14 @@
 """Several findings on one page, a NaN among many ranks, and the map of tokens."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import trainprobe
 from support.browser import expect
-from support.decoder import Decoder, decoded, recorded, texts, whole
+from support.decoder import Decoder, decoded, packed, recorded, texts, whole
 from support.pages import as_rank, written
 from support.pointing import hover
 
@@ -157,6 +159,8 @@ def test_the_map_shows_which_tokens_differ_from_which_layer_on(page, by_token, n
     beside = [each.get_attribute("aria-label") for each in page.locator(".beside i").all()]
     assert beside[-1].startswith("15 padding tokens") and beside[:-2] == [lone] * bool(lone)
 
+    if name != "window":
+        expect(layers.get_by_role("img").last).to_have_accessible_name("victim")
     hover(cells, 6.5 / len(pixels), (row + 0.5) / len(names))
     output = page.locator(".tokens output")
     expect(output).to_contain_text("blocks.1, sequence 0, position 6: error")
@@ -166,3 +170,12 @@ def test_the_map_shows_which_tokens_differ_from_which_layer_on(page, by_token, n
     page.mouse.move(0, 0)
     cells.press("ArrowLeft")
     expect(output).to_contain_text("blocks.1, sequence 0, position 5: error")
+
+
+def test_the_map_opens_on_the_verdicts_worst_of_nearly_equal_tokens(page, tmp_path):
+    model = Decoder()
+    model.blocks[0].mlp[2].register_forward_hook(lambda module, args, out: out * 3)
+    runs = recorded(tmp_path / "a", whole), recorded(tmp_path / "b", packed, model)
+    page.goto(written(tmp_path / "p.html", "compare", *runs).as_uri())
+    worst = re.search(r"the worst is (sequence \d+, position \d+)", str(trainprobe.compare(*runs)))
+    expect(page.locator(".tokens output")).to_contain_text(f"{worst[1]}:")

@@ -121,10 +121,44 @@ def test_distances_say_where_they_end_and_follow_the_zoom(page, pair):
     for place, words in (0.3, ": 0"), (0.7, ": NaN or Inf"), (0.9, ": not measured"):
         hover(chart, place)
         expect(text).to_contain_text(words)
+    expect(page.locator(".distances .key")).to_have_text("NaN or Inf in the reference")
     drag(curve(page)[0], 0.55, 0.65)
     expect(page.locator(".distances")).not_to_contain_text("several steps")
     hover(chart, 0.01)
     expect(text).to_have_text(re.compile(r"step 5[45]\d: 0"))
+
+
+_INK = """(plot, place) => {
+  const [canvas, over] = ["canvas", ".u-over"].map((name) => plot.querySelector(name));
+  const x = (over.offsetLeft + place * over.offsetWidth) * devicePixelRatio;
+  const context = new OffscreenCanvas(1, canvas.height).getContext("2d");  // reading twice warns
+  context.drawImage(canvas, -Math.round(x), 0);
+  const { data } = context.getImageData(0, 0, 1, canvas.height);
+  return data.some((red, at) => at % 4 === 0 && data[at + 3] > 99 && data[at + 2] > red + 80);
+}"""
+
+
+def test_a_gap_is_empty_another_every_is_no_difference_and_counts_are_whole(page, tmp_path):
+    def values(step):
+        return gradients(step) | {Key(VALUE, "tokens"): 1e9 + step}
+
+    write_history(tmp_path / "a", range(0, 1000, 10), values)
+    write_history(tmp_path / "b", [*range(200), *range(600, 1000)], values)
+    page.goto(written(tmp_path / "p.html", "trend", tmp_path / "a", tmp_path / "b").as_uri())
+    (cells, text), places = heat(page), (0.1, 0.155, 0.21, 0.59, 0.61, 0.904)
+    expect(page.locator(".heat .columns span").nth(2)).to_have_text("500")
+    colours = [colour_at(cells, place, 0.5) for place in places]
+    assert colours == ["calm", "calm", None, None, "calm", "calm"]
+    for card in ".curve", ".distances":  # the suspect is blue
+        ink = [page.locator(f"{card} .plot").evaluate(_INK, place) for place in places]
+        assert ink == [bool(each) for each in colours]
+    page.get_by_role("button", name=LAYERS[2]).click()
+    expect(page.locator(".curve h2")).to_have_text(LAYERS[2])
+    page.get_by_label("Measure").select_option(label="logged value")
+    expect(page.locator(".curve h2")).to_have_text("tokens")
+    hover(cells, 0.705)
+    expect(text).to_contain_text("1,000,000,700; reference 1,000,000,700, where both measured")
+    assert page.locator(".curve .u-over").evaluate("over => over.offsetLeft") > 75
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def test_long_names_stand_beside_their_errors_which_sort_both_ways(page, tmp_pat
     row = page.locator("tbody tr", has_text="layers.10.")
     for text in name.format(10), "0.999998":
         expect(row.get_by_role("cell", name=text, exact=True)).to_be_in_viewport(ratio=0.99)
+    expect(page.locator("thead")).to_contain_text("max abs errordtypeshapereason")
     row.locator("td").last.scroll_into_view_if_needed()
     expect(row.locator("td").first).to_be_in_viewport(ratio=0.99)
     names = page.locator("tbody td:first-child")
@@ -45,6 +46,15 @@ def test_long_names_stand_beside_their_errors_which_sort_both_ways(page, tmp_pat
         expect(button).to_be_focused()
     page.get_by_label("Filter rows").fill("layers.1*.mlp*fc1")
     expect(names).to_have_count(3)
+
+
+def test_a_figure_next_to_1_stays_short(page, tmp_path):
+    weight = torch.randn(999, generator=torch.Generator().manual_seed(0))
+    for name, factor in ("a", 1), ("b", 1001):
+        torch.save({"w": weight * factor, "v": weight + 1e-7 * factor}, tmp_path / f"{name}.pt")
+    page.goto(written(tmp_path / "p.html", "view", tmp_path / "a.pt", tmp_path / "b.pt").as_uri())
+    expect(page.locator("tbody")).to_contain_text("≈1")
+    expect(page.locator("body")).not_to_contain_text("0.99999999999999")
 
 
 def test_two_json_files_of_settings_are_compared_as_such(page, tmp_path):

@@ -203,6 +203,17 @@ def test_a_search_finds_what_the_options_patterns_select(page, job):
         assert int(status.text_content().split()[0]) == count, text
 
 
+def test_a_search_looks_through_wrappers(page, tmp_path):
+    model = named(module=named(layer=named(_checkpoint_wrapped_module=named(up=nn.Linear(2, 2)))))
+    with trainprobe.record(model, tmp_path / "run"):
+        model(torch.ones(1, 2))
+    page.goto(written(tmp_path / "p.html", "show", tmp_path / "run").as_uri() + "#tab=Calls")
+    status, search = page.locator(".filters small"), page.get_by_role("searchbox")
+    for text, count in ("layer.up.weight", 2), ("lay?r.up addmm", 1), ("module.*.up.bias", 2):
+        search.fill(text)
+        assert int(status.text_content().split()[0]) == count, text
+
+
 def long_names(folder, name, activation, branches):
     layers = [named(**{name: activation()}) for _ in range(3)]
     heads = named(**{each: nn.Tanh() for each in branches})

@@ -5,8 +5,10 @@ from typing import Any
 
 from trainprobe.analysis.compare.explain.marks import CAUSE, marks_of
 from trainprobe.analysis.compare.explain.report import StepReport
+from trainprobe.analysis.compare.explain.wrappers import shown_partners
 from trainprobe.analysis.graph.culprits import call_name
 from trainprobe.analysis.graph.dataflow import Catalogue, Graph
+from trainprobe.numerics.elements import ElementMetrics
 from trainprobe.schema.findings import Culprit
 from trainprobe.schema.records import NONE, Kind
 from trainprobe.schema.run import Process, Run
@@ -15,8 +17,8 @@ _CALL = {"rank": int, "step": int, "call": int, "phase": str, "module": str, "op
 _CALL |= {"file": str, "line": int, "tensor": str}
 _TENSOR = {"dtype": str, "shape": str, "min": float, "max": float, "mean": float, "norm": float}
 _TENSOR |= {"nan": int, "posinf": int, "neginf": int}
-_METRICS = ("cosine", "distance", "max_abs_error", "max_rel_error")
-_METRICS += ("within_0_1_percent", "within_0_5_percent", "max_ulp", "mean_ulp")  # type: ignore[assignment]
+_SHARES = ("within_0_1_percent", "within_0_5_percent")
+_METRICS = ("cosine", "distance", "max_abs_error", "max_rel_error", *_SHARES, "max_ulp", "mean_ulp")
 
 RUN_COLUMNS = {**_CALL, "side": str, "value": int, **_TENSOR, "hash": str, "arguments": str}
 COMPARISON_COLUMNS = {
@@ -82,8 +84,9 @@ def comparison_rows(report: StepReport) -> Iterator[Row]:
     """The results of each of the suspect's calls, then the calls that only the reference has."""
     trace, (reference, suspect) = report.trace, report.trace.graphs
     blank, no_metrics = [None] * len(_TENSOR), [None] * len(_METRICS)
+    partners = shown_partners(trace)
     for index, marks in enumerate(marks_of(report)):
-        other = trace.pairing.partner[index]
+        other = partners[1][index]
         if other == NONE and suspect.ops[index].kind == Kind.STATE and index not in report.causes:
             continue  # the new weights stand for the state of another optimizer
         for name, a, b, result, error, bound, _ in marks:
@@ -101,15 +104,20 @@ def comparison_rows(report: StepReport) -> Iterator[Row]:
             metrics = trace.distances.saved.metrics(a, b)
             yield [
                 *(*start, other, reference.step.module_path(other), *_tensor(reference, a)),
-                *([getattr(metrics, name) for name in _METRICS] if metrics else no_metrics),
+                *(_metrics(metrics) if metrics else no_metrics),
             ]
-    for index, other in enumerate(trace.pairing.partners[0]):
+    for index, other in enumerate(partners[0]):
         is_lone = other == NONE and reference.ops[index].kind != Kind.STATE
         for name, a in reference.results(index).items() if is_lone else ():
             start = _call(reference, index)
             start[2], module = None, start[4]
             known = [index, module, *_tensor(reference, a)]
             yield [*start, name, "only in the reference", None, None, *blank, *known, *no_metrics]
+
+
+def _metrics(found: ElementMetrics) -> Row:
+    shown = _SHARES if found.nonfinite_mismatches else _METRICS
+    return [getattr(found, name) if name in shown else None for name in _METRICS]
 
 
 def _call(graph: Graph, index: int) -> Row:

@@ -45,8 +45,7 @@ def may_be_routing(rows: PairedRows, excess: Excess, pairs: TokenPairs) -> bool:
 
 def row_culprit(rows: PairedRows, excess: Excess, edge: Edge, pairs: TokenPairs) -> Culprit:
     """`edge` is blamed. It may come before the one that was measured."""
-    graph, pair, errors = rows.graphs[1], excess.pair, excess.errors
-    worst = int(np.where(excess.is_hit, errors, 0.0).argmax())
+    graph, pair, errors, worst = rows.graphs[1], excess.pair, excess.errors, excess.worst
     theirs, ours = (int(each[worst]) for each in pairs.tokens)
     calls = pair.theirs.call_of(theirs), edge.call_of(ours)
     count, pattern = int(excess.is_hit.sum()), _pattern(rows, excess, pairs)

@@ -55,6 +55,7 @@ class TokenMap:
     columns: list[Column]
     rows: list[Row]
     unpaired: list[Unpaired]
+    worst: int | None  # the column of the token that the verdict names
 
 
 def token_map(rows: PairedRows, followed: Followed | None = None) -> TokenMap:
@@ -77,7 +78,13 @@ def token_map(rows: PairedRows, followed: Followed | None = None) -> TokenMap:
             recent.append(errors)
     lone = [x for side in (1, 0) for x in _unpaired(side, rows.sides[side], pairs.tokens[side])]
     floor = max(roundoff(rows.dtype), LEAST_ERROR)
-    return TokenMap(rows.noun, floor, columns, found, sorted(lone, key=lambda x: x.kind == PADDING))
+    lone.sort(key=lambda each: each.kind == PADDING)
+    worst = None
+    if followed and (excess := followed.swept.excess):
+        theirs, ours = (own[excess.worst] for own in followed.pairs.tokens)
+        is_named = (ordered.tokens[0] == theirs) & (ordered.tokens[1] == ours)
+        worst = int(column_of[is_named.argmax()])
+    return TokenMap(rows.noun, floor, columns, found, lone, worst)
 
 
 def errors_at(pair: EdgePair, pairs: TokenPairs) -> tuple[Indices, Errors, Indices]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from trainprobe.analysis.compare.differences import Bounded, Difference
 from trainprobe.analysis.compare.explain.report import StepReport
+from trainprobe.analysis.compare.explain.wrappers import shown_partners
 from trainprobe.analysis.graph.dataflow import Graph
 from trainprobe.analysis.graph.reads import has_every_operator, reads_of
 from trainprobe.numerics.distance import FLOOR
@@ -44,16 +45,16 @@ def worst(marks: list[Mark]) -> Mark | None:
 
 def marks_of(report: StepReport) -> Iterator[list[Mark]]:
     """For each of the suspect's calls."""
-    marks = (_call_marks(report, index) for index in range(len(report.trace.graphs[1].calls)))
+    marks = (_call_marks(report, *pair) for pair in enumerate(shown_partners(report.trace)[1]))
     if report.findings or report.causes or report.is_after_a_cause:
         return _with_downstream(report, list(marks))
     return marks
 
 
-def _call_marks(report: StepReport, index: int) -> list[Mark]:
+def _call_marks(report: StepReport, index: int, other: int) -> list[Mark]:
     reference, suspect = report.trace.graphs
     ours = suspect.results(index)
-    theirs = counterparts(ours, reference, report.trace.pairing.partner[index])
+    theirs = counterparts(ours, reference, other)
     marks = [_mark(report, index, name, theirs.get(name, NONE), b) for name, b in ours.items()]
     if index not in report.causes:
         return marks
