@@ -205,3 +205,14 @@ def test_rows_change_no_bit_of_the_training(tmp_path, monkeypatch, recorder):
         ):
             whole(model, texts()).float().square().mean().backward()
     assert trainprobe.compare(tmp_path / "plain", tmp_path / "rows").status == "identical"
+
+
+def test_dropout_in_the_reference_alone_is_named(tmp_path):
+    def with_dropout():
+        model = Decoder()
+        model.blocks[0].mlp.append(nn.Dropout())
+        return model
+
+    theirs = recorded(tmp_path / "reference", whole, with_dropout().train())
+    verdict = trainprobe.compare(theirs, recorded(tmp_path / "own", decoded, with_dropout().eval()))
+    assert verdict.culprit.kind == "random state" and "on one side only" in str(verdict), verdict

@@ -103,7 +103,7 @@ def _verdict(data: Data) -> Iterator[str]:
         yield f"{data['status'].upper()}  the capture has no device events, operators or steps"
     else:
         length = f"; a step takes {duration(time)}" * bool(time)
-        yield f"HOST ONLY  the capture has no device events{length}"
+        yield f"HOST ONLY  all work runs on the CPU, or no device was profiled{length}"
     if (after := data["idle_after_us"] or 0) > time / 10:
         yield f"  The host keeps working for {duration(after)} of {unit} after the last kernel."
     yield from _arrivals(data)

@@ -68,9 +68,13 @@ def row_culprit(rows: PairedRows, excess: Excess, edge: Edge, pairs: TokenPairs)
     elif NONE not in scopes and (changes := module_changes(rows.graphs, scopes)):
         details += [each.describe() for each in changes[:2]]
         cause = Cause.SETTING
-    if mixing := mixing_of(graph, scopes[1]):
+    mixings = [mixing_of(each, scope) for each, scope in zip(rows.graphs, scopes, strict=True)]
+    if mixing := mixings[1] or mixings[0]:
         cause, advice = mixing.cause, mixing.advice
         details.append(mixing.reason)
+        if not all(mixings):
+            details.append("it does so on one side only")
+            advice = "Put this module in evaluation mode on both sides, or take it out."
     culprit = make_culprit(
         graph,
         calls[1],
