@@ -1,6 +1,7 @@
 """What monitoring and `trend` cost.
 
 python benchmarks/monitor_cost.py time [MEASURES]   # overhead.py's medium, with an AdamW step
+python benchmarks/monitor_cost.py device [MEASURES] # overhead.py's large, on a GPU
 python benchmarks/monitor_cost.py long              # 100,000 steps, then `trend` on their rows
 """
 
@@ -8,25 +9,26 @@ import resource
 import statistics
 import sys
 import tempfile
-import time
+from functools import partial
 
 import torch
-from overhead import WORKLOADS
+from overhead import WORKLOADS, cost_of
 from profile_cost import cost
 
 import trainprobe
 from trainprobe.capture.monitor.persistent import PERIOD
 
 
-def step_time(folder: str, measures: str = "default") -> None:
-    model, forward_and_backward = WORKLOADS["medium"][0]("cpu")
-    optimizer = torch.optim.AdamW(model.parameters())
+def step_time(build, device: str, folder: str, measures: str = "default") -> None:
+    model, forward_and_backward = build(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
-    def timed() -> float:
-        start = time.process_time()
+    def work(_: int) -> None:
         forward_and_backward()
         optimizer.step()
-        return time.process_time() - start
+
+    def timed() -> float:
+        return cost_of(work, 0, device)[0]
 
     ratios = []
     count = PERIOD + 1  # the optimizer's state is read once in a period
@@ -57,5 +59,9 @@ def long_run(folder: str) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        work = {"time": step_time, "long": long_run}.get("".join(sys.argv[1:2]))
+        work = {
+            "time": partial(step_time, WORKLOADS["medium"][0], "cpu"),
+            "device": partial(step_time, partial(WORKLOADS["large"][0], updates=False), "cuda"),
+            "long": long_run,
+        }.get("".join(sys.argv[1:2]))
         work(scratch, *sys.argv[2:]) if work else sys.exit(__doc__)

@@ -10,6 +10,7 @@ from torch import nn
 import trainprobe
 from support.long_runs import Stored, loss_of, monitored, network, train, trend
 from support.processes import python, warm
+from trainprobe.capture.torch.monitor import parameters
 
 pytestmark = [warm, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -259,3 +260,17 @@ torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-7)
 @pytest.mark.stand_in
 def test_a_device_gives_the_same_rows_and_is_not_waited_for_within_a_step(tmp_path):
     python("-c", ON_A_DEVICE, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("switch", "layer", "is_tf32"),
+    [
+        ("cpu.conv", nn.Linear(8, 8), False),
+        ("cpu.conv", nn.Conv1d(16, 16, 1), True),
+        ("cpu.matmul", nn.Linear(8, 8), True),
+    ],
+)
+def test_tf32_counts_only_where_the_model_uses_it(tmp_path, monkeypatch, switch, layer, is_tf32):
+    monkeypatch.setattr(parameters, "reduced_precision", lambda: [switch])
+    monitored(tmp_path, model=nn.Sequential(layer, network()))
+    assert (Stored(tmp_path)("value", "", metric="roundoff")[0] > 1e-4) == is_tf32

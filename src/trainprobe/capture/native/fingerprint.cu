@@ -98,6 +98,73 @@ DEVICE double add(Totals& t, int64 x, uint64& word, bool&) {
   return double(x);
 }
 
+// What the number of a row of 64 indices decides, for one of the eight threads that share it.
+struct Row {
+  uint64 signs, weight;
+  unsigned shuffle;
+};
+
+DEVICE Row row_of(int64 number) {
+  const unsigned own = threadIdx.x & 7;
+  uint64 signs = scramble(number), more = fold(signs) * GOLDEN;
+  return {signs >> own, more >> 32 | 1, unsigned(more >> 26 & 63) ^ own};
+}
+
+// Adds a thread's eight elements of a whole row as `add` would, in fewer instructions. Declines if
+// one may be a NaN, an infinity or a fill.
+template <class Element>
+DEVICE bool add_ordinary(Totals& t, const Element (&elements)[8], const uint64 (&keys)[8],
+                         const Row& row, double (&sketch)[8]) {
+  float values[8];
+  bool is_ordinary = sizeof(widen(elements[0])) == sizeof(float);
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    values[i] = widen(elements[i]) + 0.0f;  // which makes -0 into 0
+    is_ordinary &= fabsf(values[i]) < -HALF_FILL_HIGH;
+  }
+  if (!is_ordinary) return false;
+  uint64 words = 0;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    float x = values[i];
+    double wide = x;
+    t.nonzero += x != 0;
+    t.low = fminf(t.low, x), t.high = fmaxf(t.high, x);
+    t.sum += wide, t.body_squares += wide * wide;
+    words += __float_as_uint(x) * keys[i];
+    sketch[i] += __longlong_as_double(__double_as_longlong(wide) ^ row.signs >> 8 * i << 63);
+  }
+  t.count += 8;
+  t.hash += words * row.weight;
+  return true;
+}
+
+// Walks the whole rows of a dense tensor, and loads the next while it adds one up. Returns the slot
+// at which the general walk goes on.
+template <class Element>
+DEVICE int walk_dense(const CudaScan& s, int slot, int stride, const uint64 (&keys)[8], Totals& t,
+                      double (&sketch)[8]) {
+  const int whole = s.run / 64;
+  Row next = {};
+  Element loaded[8] = {};
+  auto load = [&](int at) {
+    if (at >= whole) return;
+    next = row_of((s.offset >> 6) + at);
+    const Element* first = static_cast<const Element*>(s.data) + int64(at) * 64;
+#pragma unroll
+    for (int i = 0; i < 8; i++) loaded[i] = first[next.shuffle ^ 8 * i];
+  };
+  for (load(slot); slot < whole; slot += stride) {
+    const Row row = next;
+    Element elements[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) elements[i] = loaded[i];
+    load(slot + stride);
+    if (!add_ordinary(t, elements, keys, row, sketch)) break;
+  }
+  return slot;
+}
+
 // Eight threads share a slot. Each reads whichever elements fall in its own eight buckets.
 template <class Element>
 DEVICE void walk(const CudaScan& s, int program, Totals& t, double (&sketch)[8]) {
@@ -105,8 +172,11 @@ DEVICE void walk(const CudaScan& s, int program, Totals& t, double (&sketch)[8])
   uint64 keys[8];
 #pragma unroll
   for (int i = 0; i < 8; i++) keys[i] = scramble(~uint64(own + 8 * i)) | 1;
-  for (int slot = program * (THREADS / 8) + threadIdx.x / 8; slot < s.slots;
-       slot += s.programs * (THREADS / 8)) {
+  const int stride = s.programs * (THREADS / 8);
+  int slot = program * (THREADS / 8) + threadIdx.x / 8;
+  if (s.rows == s.slots && s.step == 1 && s.offset % 64 == 0)
+    slot = walk_dense<Element>(s, slot, stride, keys, t, sketch);
+  for (; slot < s.slots; slot += stride) {
     int64 row = slot, start = s.offset, base = 0;
     if (s.rows < s.slots) {  // there are several runs
       unsigned rest = slot, at[4];
@@ -119,15 +189,21 @@ DEVICE void walk(const CudaScan& s, int program, Totals& t, double (&sketch)[8])
     }
     int64 along = row * 64 - (start & 63);  // where in its run the row begins, perhaps before it
     int begin = along < 0 ? -along : 0, end = s.run - along < 64 ? s.run - along : 64;
-    uint64 signs = scramble((start >> 6) + row), more = fold(signs) * GOLDEN;
-    int shuffle = int(more >> 26 & 63) ^ own;
+    const Row own_row = row_of((start >> 6) + row);
+    const int shuffle = own_row.shuffle;
+    const Element* first = static_cast<const Element*>(s.data) + base + along * s.step;
     // All loads come first, so that they wait for memory together.
     Element elements[8] = {};
+    if (end - begin == 64) {
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      int lane = shuffle ^ 8 * i;
-      if (begin <= lane && lane < end)
-        elements[i] = static_cast<const Element*>(s.data)[base + (along + lane) * s.step];
+      for (int i = 0; i < 8; i++) elements[i] = first[int64(shuffle ^ 8 * i) * s.step];
+      if (add_ordinary(t, elements, keys, own_row, sketch)) continue;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        int lane = shuffle ^ 8 * i;
+        if (begin <= lane && lane < end) elements[i] = first[int64(lane) * s.step];
+      }
     }
     uint64 words = 0, fill_words = 0;
 #pragma unroll
@@ -141,10 +217,10 @@ DEVICE void walk(const CudaScan& s, int program, Totals& t, double (&sketch)[8])
       t.body_squares += body * body;
       words += word * keys[i];
       if (is_fill) fill_words += keys[i];
-      sketch[i] += signs >> (own + 8 * i) & 1 ? -body : body;
+      sketch[i] += own_row.signs >> 8 * i & 1 ? -body : body;
     }
-    t.hash += words * (more >> 32 | 1);
-    t.mask_hash += fill_words * (more >> 32 | 1);
+    t.hash += words * own_row.weight;
+    t.mask_hash += fill_words * own_row.weight;
   }
 }
 

@@ -69,8 +69,6 @@ class OperatorBounds:
             return False
         if ours.calls[calls[1]].module == NONE or ours.ops[calls[1]].is_fused:
             return False
-        if self._differentiate_one_call(calls):
-            return False
         read = [
             [graph.calls[call].inputs[slot] for slot in graph.ops[call].read]
             for graph, call in zip(state.graphs, calls, strict=True)
@@ -78,13 +76,15 @@ class OperatorBounds:
         if ours.ops[calls[1]].is_commutative and len(read[0]) == len(read[1]) == 2:
             if self._swapped_operands(read[0], read[1], calls[1]):
                 read[0].reverse()
-        new = (
+        new = [
             state.distances.between(a, b, calls[1])
             for a, b in zip(*read, strict=False)
             if ours.elements[b].is_float and theirs.hashes[a] != ours.hashes[b]
             if state.key((a, b)) not in state.differences
-        )
-        return any(each and each.actual > WIDEST_LIMIT for each in new)
+        ]
+        far = sum(bool(each and each.actual > WIDEST_LIMIT) for each in new)
+        # If more than the gradient differs, backward has another form, as for a transposed weight.
+        return far > self._differentiate_one_call(calls)
 
     @heuristic
     def _differentiate_one_call(self, calls: Pair) -> bool:

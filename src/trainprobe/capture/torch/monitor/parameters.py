@@ -21,6 +21,7 @@ from trainprobe.capture.torch.settings import reduced_precision
 from trainprobe.capture.torch.stacks.stack import gradient_of
 from trainprobe.capture.torch_base import private
 from trainprobe.capture.torch_base.unwrapping import copy_to_host
+from trainprobe.operators.precision import is_reduced
 from trainprobe.schema import history
 from trainprobe.schema.history import GRADIENT, WEIGHT, Key, Series, sign_places
 
@@ -41,12 +42,15 @@ class Parameters:
         self._sharded = Sharded()
         self.missed_backward = False  # the models were found only at this step's update
         self._extremes: list[torch.Tensor] | None = []  # of the first gradients
+        self._products = _products_of(())
         self._signs: list[tuple[int, torch.Tensor]] = []
 
     def look(self, models: Sequence[nn.Module]) -> None:
         """Parameters may be replaced, added or thawed between steps."""
         self._named = {id(p): (name, p) for name, p in named_parameters(models)}
         self._sharded.look(models)
+        if self._extremes is not None:
+            self._products = _products_of(models)
         self._trained = {
             n for n, (_, p) in self._named.items() if p.requires_grad or n in self._trained
         }
@@ -295,9 +299,20 @@ class Parameters:
                 sampler.numbers(Key(WEIGHT, name), health.spectrum, weight)
 
     def _note_precision(self, extremes: list[torch.Tensor]) -> None:
-        device = extremes[0].device.type
-        is_reduced = any(name.startswith(device) for name in reduced_precision())
-        self._sampler.note_precision([value.item() for value in extremes], is_reduced)
+        device, switches = extremes[0].device.type, reduced_precision()
+        has_tf32 = any(is_reduced(each, device, switches) for each in self._products)
+        self._sampler.note_precision([value.item() for value in extremes], has_tf32)
+
+
+def _products_of(models: Sequence[nn.Module]) -> list[str]:
+    """TF32 is on by default for cuDNN alone, which a model without its layers never calls."""
+    modules = [module for model in models for module in model.modules()]
+    # Sharding may flatten a layer's weight, and a filter may be applied without a layer.
+    convolves = any(isinstance(each, nn.modules.conv._ConvNd) for each in modules) or any(
+        each.dim() > 2 for model in models for each in chain(model.parameters(), model.buffers())
+    )
+    recurs = any(isinstance(each, nn.RNNBase) for each in modules)
+    return ["mm", *["convolution"] * (convolves or not models), *["_cudnn_rnn"] * recurs]
 
 
 def _held(*optimizers: Any) -> set[int]:
