@@ -1,5 +1,6 @@
 """record(check=True): what passes, what fails, and what is left unchecked."""
 
+import gc
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import trainprobe
 from support.ascend_schemas import SCHEMAS
 from support.checks import command, stored
 from support.toy import train
+from trainprobe.replay.invocation import Invocation
 from trainprobe.replay.registry import REGISTERED
 
 
@@ -158,3 +160,20 @@ def test_compiled_code_does_not_pass(tmp_path, capsys):
         model(torch.randn(3, 4)).square().mean().backward()
     code, found = command(capsys, "check", tmp_path)
     assert code == 3 and "compiled" in found["gaps"][0]
+
+
+def test_no_copy_waits_for_the_garbage_collector(tmp_path):
+    """Trainers switch it off, and a check's copies are several times the model's size."""
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with trainprobe.record(model, tmp_path, check=True):
+        for flags in 0, gc.DEBUG_SAVEALL:  # the first step imports
+            gc.collect()
+            gc.set_debug(flags)
+            model(torch.randn(4, 8)).square().sum().backward()
+            optimizer.step()
+        gc.collect()
+        gc.set_debug(0)
+    held = [each for each in gc.garbage if type(each) in (Tensor, Invocation)]
+    gc.garbage.clear()
+    assert not held

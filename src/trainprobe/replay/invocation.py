@@ -76,11 +76,9 @@ class Invocation:
 
     def with_scalars(self, change: Callable[[Any], Any]) -> "Invocation":
         def visit(value: Any) -> Any:
-            if isinstance(value, list):
-                return [visit(item) for item in value]
             return value if isinstance(value, dict) else change(value)
 
-        return self.with_arguments({k: visit(v) for k, v in self.signature.arguments.items()})
+        return self.with_arguments(map_arguments(visit, self.signature))
 
     def with_arguments(self, arguments: dict[str, Any]) -> "Invocation":
         return replace(self, signature=msgspec.structs.replace(self.signature, arguments=arguments))
@@ -132,6 +130,15 @@ class Kernel(Protocol):
 
     def reference(self, call: Invocation, like: Results) -> Results:
         """In float64, from contiguous inputs. It leaves out what it does not predict."""
+
+
+def map_arguments(change: Callable[[Any], Any], signature: Signature) -> dict[str, Any]:
+    """Also inside lists. A closure that called itself would keep its tensors alive in a cycle."""
+    return {name: _mapped(change, value) for name, value in signature.arguments.items()}
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    return [_mapped(change, item) for item in value] if isinstance(value, list) else change(value)
 
 
 def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -19,6 +19,7 @@ from trainprobe.replay.invocation import (
     Input,
     Invocation,
     Results,
+    map_arguments,
 )
 from trainprobe.replay.registry import REGISTERED
 from trainprobe.replay.standards import DRAWS, is_stock
@@ -238,8 +239,6 @@ def _arguments(
     call: Invocation, tensors: dict[int, torch.Tensor], widen: Widen, device: torch.device
 ) -> dict[str, Any]:
     def restored(value: Any) -> Any:
-        if isinstance(value, list):
-            return [restored(item) for item in value]
         if not isinstance(value, dict):
             return value
         ((kind, content),) = value.items()
@@ -257,7 +256,7 @@ def _arguments(
         copies_to_host = content == "cpu" and call.name == "_to_copy"
         return _CPU if copies_to_host else device
 
-    arguments = {name: restored(value) for name, value in call.signature.arguments.items()}
+    arguments = map_arguments(restored, call.signature)
     if widen is not _same:
         arguments |= {key: False for key in ("half_to_float", "pin_memory") if arguments.get(key)}
     if "device" in arguments and arguments["device"] is None and not tensors:
