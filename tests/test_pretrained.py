@@ -27,7 +27,6 @@ if variant == "eps":
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 for text in [
     "Rain fell on the harbour all morning, and the boats stayed in.",
-    "A list of things to buy: eggs, milk, flour, and a new lamp.",
     "def add(a, b): return a + b",
 ]:
     batch = tokenizer(text, return_tensors="pt")

@@ -31,13 +31,9 @@ def test_every_case_is_found(options):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "suite, alarms",
-    # Micro-batches are not matched with one large batch.
-    [("more", set()), ("blind_1", {"weighted_micro_batches"}), ("blind_2", set())],
-)
-def test_the_further_suites(suite, alarms):
+@pytest.mark.parametrize("suite", ["more", "blind_1", "blind_2"])
+def test_the_further_suites(suite):
     command = [sys.executable, SCORE, "--suite", SCORE.parent / suite]
     done = subprocess.run(command, capture_output=True, text=True)
     assert re.search(r"^found (\d+)/\1 ", done.stdout, re.M), done.stdout + done.stderr
-    assert set(re.findall(r"^false alarm +(\w+)", done.stdout, re.M)) <= alarms
+    assert not re.findall(r"^false alarm +(\w+)", done.stdout, re.M)

@@ -11,7 +11,8 @@ from support.pages import written
 from support.pointing import colour_at, drag, hover, scroll_down, served
 from trainprobe.schema.history import GRADIENT, SETTING, UPDATE, VALUE, WEIGHT, Key
 
-pytestmark = pytest.mark.heavy
+# These are slow, and about data. test_trends_page.py has the same charts in Firefox.
+pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("browser", ["chromium"], indirect=True)]
 
 
 @pytest.fixture(scope="module")

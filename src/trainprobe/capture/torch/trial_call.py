@@ -129,7 +129,8 @@ class TrialCall:
 
     def _before(self, module: nn.Module, args: Any, frame: FrameType) -> None:
         self._state.keep(module)
-        if module not in self._called and [*module.parameters(), *module.buffers()]:
+        # Megatron's wrapper has a list named `buffers`.
+        if module not in self._called and [*module.parameters(), *torch.nn.Module.buffers(module)]:
             self._called.append(module)
 
 

@@ -309,7 +309,10 @@ def _products_of(models: Sequence[nn.Module]) -> list[str]:
     modules = [module for model in models for module in model.modules()]
     # Sharding may flatten a layer's weight, and a filter may be applied without a layer.
     convolves = any(isinstance(each, nn.modules.conv._ConvNd) for each in modules) or any(
-        each.dim() > 2 for model in models for each in chain(model.parameters(), model.buffers())
+        tensor is not None and tensor.dim() > 2
+        for module in modules
+        for are_buffers in (False, True)
+        for _, tensor in private.own_tensors(module, are_buffers)
     )
     recurs = any(isinstance(each, nn.RNNBase) for each in modules)
     return ["mm", *["convolution"] * (convolves or not models), *["_cudnn_rnn"] * recurs]
