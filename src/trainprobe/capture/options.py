@@ -32,6 +32,10 @@ class Spans:
         return not self.spans or any(low <= number <= high for low, high in self.spans)
 
     @property
+    def first(self) -> int:
+        return min((low for low, _ in self.spans), default=0)
+
+    @property
     def has_end(self) -> bool:
         return self.ends_before(_OPEN_END)
 

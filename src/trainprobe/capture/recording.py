@@ -143,13 +143,10 @@ class Recording:
         elif self.options.steps.ends_before(self.journal.step) and not self.options.on_request:
             if not self._requests.reach(self.journal.step):
                 self.close()
-                self._announce_end()
+                is_first = self.header.rank == self.options.ranks.first
+                if self.options.claim and self._steps_recorded and is_first:
+                    say_stored(self.folder)
         self._hooks.follow_selection()
-
-    def _announce_end(self) -> None:
-        is_first = not any(rank in self.options.ranks for rank in range(self.header.rank))
-        if self.options.claim and self._steps_recorded and is_first:
-            say_stored(self.folder)
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run a piece of the recorder, so that no error of ours reaches the training."""

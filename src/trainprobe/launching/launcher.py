@@ -20,7 +20,7 @@ from trainprobe.launching import program_imports
 from trainprobe.launching.job import Job, prepare
 from trainprobe.launching.ownership import Ownership
 from trainprobe.launching.workers import Following
-from trainprobe.schema.errors import DivergenceError, TrainprobeError, warn
+from trainprobe.schema.errors import DivergenceError, TrainprobeError, say, warn
 
 
 def launch(
@@ -57,7 +57,7 @@ def launch(
             else:
                 _run_script(os.path.abspath(target))
     except DivergenceError as error:
-        print(f"trainprobe: {error.verdict}", file=sys.stderr)
+        say(str(error.verdict))
         return 1
     except (Exception, KeyboardInterrupt) as error:
         if not started:

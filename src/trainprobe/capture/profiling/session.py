@@ -202,7 +202,8 @@ class ProfileSession:
 
     def _speaker(self) -> int:
         """The rank that speaks for the job."""
-        return next((rank for rank in range(self._world_size) if rank in self._request.ranks), 0)
+        first = self._request.ranks.first
+        return first if first < self._world_size else 0
 
     def _before_other_profiler(self) -> None:
         def give_way() -> None:

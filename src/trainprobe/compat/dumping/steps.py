@@ -92,7 +92,7 @@ class BaseSteps(ABC):
         self._close_step("")
         was_past, self.number = self.is_past_its_steps, self.number + 1
         if self.is_past_its_steps and not was_past and self._has_opened and not self.dumper.ended:
-            if not any(rank in self.config.ranks for rank in range(self._place_in_job()[0])):
+            if self._place_in_job()[0] == self.config.ranks.first:
                 say_stored(self.config.dump_path)
 
     def reset(self) -> None:

@@ -42,15 +42,14 @@ class Parameters:
         self._sharded = Sharded()
         self.missed_backward = False  # the models were found only at this step's update
         self._extremes: list[torch.Tensor] | None = []  # of the first gradients
-        self._products = _products_of(())
+        self._models: Sequence[nn.Module] = ()
         self._signs: list[tuple[int, torch.Tensor]] = []
 
     def look(self, models: Sequence[nn.Module]) -> None:
         """Parameters may be replaced, added or thawed between steps."""
         self._named = {id(p): (name, p) for name, p in named_parameters(models)}
         self._sharded.look(models)
-        if self._extremes is not None:
-            self._products = _products_of(models)
+        self._models = models
         self._trained = {
             n for n, (_, p) in self._named.items() if p.requires_grad or n in self._trained
         }
@@ -75,7 +74,7 @@ class Parameters:
         while self._hooked:
             for handle in self._hooked.popitem()[1][1]:
                 handle.remove()
-        self._named = {}
+        self._named, self._models = {}, ()
         self._sharded.forget()
 
     def before_update(self, optimizer: Any) -> None:
@@ -300,7 +299,7 @@ class Parameters:
 
     def _note_precision(self, extremes: list[torch.Tensor]) -> None:
         device, switches = extremes[0].device.type, reduced_precision()
-        has_tf32 = any(is_reduced(each, device, switches) for each in self._products)
+        has_tf32 = any(is_reduced(each, device, switches) for each in _products_of(self._models))
         self._sampler.note_precision([value.item() for value in extremes], has_tf32)
 
 
